@@ -1,0 +1,1 @@
+"""The ops that models are written over, and the tensor runtime under them."""

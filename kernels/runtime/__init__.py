@@ -1,0 +1,1 @@
+"""The tensor runtime under the ops: one adapter a framework, over a CPU or CUDA device."""

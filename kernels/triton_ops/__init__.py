@@ -1,0 +1,1 @@
+"""The ops as Triton kernels. One file a kernel, with its launcher."""

@@ -1,0 +1,1 @@
+"""The `sluice` command: the supervisor, the single services and the clients."""

@@ -1,0 +1,1 @@
+"""HTTP: validation, chat templates, tokenizing, stop strings and routing."""

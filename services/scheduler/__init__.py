@@ -1,0 +1,1 @@
+"""Admission, batching, blocks, the prefix cache and preemption, over plain integers."""

@@ -1,0 +1,1 @@
+"""Models, each written once as arithmetic over the ops."""

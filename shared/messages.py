@@ -1,0 +1,179 @@
+"""Everything that crosses Redis, as msgspec structs.
+
+    gateway ── Submit, Abort ──▶ scheduler ── Reset, Plan ──────────▶ worker
+    gateway ◀──── Output ─────── scheduler ◀── Ready, Result, Fault ── worker
+
+Each arrow is a Redis list. A step costs one message each way and one to each gateway, never one a
+token.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_STOP_IDS = 16
+MAX_TOP_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length", "error"]
+TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first
+
+
+class SamplingParams(Struct, frozen=True, array_like=True):
+    """Checked and complete: the gateway has applied every default and clamped every value."""
+
+    max_tokens: int  # at least 1
+    temperature: float = 0.0  # 0 is greedy; otherwise at least 1e-5
+    top_k: int = 0  # 0 is off; otherwise below the vocabulary size
+    top_p: float = 1.0
+    seed: int = 0  # a signed 64-bit integer
+    choice: int = 0  # with the seed and the position, picks the random numbers of a draw
+    stop_ids: tuple[int, ...] = ()  # EOS ids included; at most MAX_STOP_IDS
+    top_logprobs: int = 0  # at most MAX_TOP_LOGPROBS
+
+
+# Gateway to scheduler
+
+
+class Submit(Struct, tag=True, array_like=True):
+    request: str  # unique over all gateways
+    gateway: str
+    prompt: list[int]
+    params: SamplingParams
+    cache_salt: str = ""
+
+
+class Abort(Struct, tag=True, array_like=True):
+    """Has no answer. Aborting a request that has ended does nothing."""
+
+    request: str
+
+
+# Scheduler to gateway
+
+
+class Delta(Struct, array_like=True, gc=False):
+    """What one step added to one request. A stop token is included."""
+
+    request: str
+    position: int  # of the first of these tokens, counted within the output
+    tokens: list[int]
+    logprobs: list[float]  # the model's own, before temperature; always finite
+    top_logprobs: list[TopLogprobs] | None  # one list a token, if the request asked for any
+    cached_tokens: int  # prompt tokens that came from the prefix cache
+    finish: FinishReason | None = None
+    error: str | None = None  # set when finish is "error"
+
+
+class Refusal(Struct, array_like=True):
+    request: str
+    reason: Literal["queue_full", "too_long", "not_ready"]
+    message: str
+
+
+class Output(Struct, array_like=True):
+    """A Submit is accepted or refused once. An accepted one ends in one Delta with a finish."""
+
+    accepted: list[str] = []
+    refused: list[Refusal] = []
+    deltas: list[Delta] = []
+
+
+# Scheduler to worker
+
+
+class Reset(Struct, tag=True, array_like=True):
+    """Start an incarnation: forget every row, answer Ready, and expect step 0."""
+
+    incarnation: str
+
+
+class Admit(Struct, array_like=True):
+    row: int
+    serial: int  # tells this use of the row from earlier ones whose results are still on the way
+    tokens: list[int]  # the prompt, and the output so far if the request was preempted
+    cached: int  # tokens whose KV is already in `blocks`
+    limit: int  # the row finishes at this many tokens
+    blocks: list[int]
+    params: SamplingParams
+
+
+class Plan(Struct, tag=True, array_like=True):
+    """One step, as changes to the worker's rows, applied in the order of the fields."""
+
+    incarnation: str
+    step: int
+    release: list[int] = []
+    admit: list[Admit] = []
+    grow: list[tuple[int, int]] = []  # (row, block): append the block to the row's table
+    rows: list[int] = []  # the rows to run...
+    counts: list[int] = []  # ...and at most how many tokens of each
+    after_idle: bool = False  # the replica had no request since the last plan: no starvation
+
+
+# Worker to scheduler
+
+
+class Capacity(Struct, frozen=True):
+    """What a worker can hold. It knows the device, so it decides, and the other services follow."""
+
+    max_model_len: int
+    max_rows: int
+    max_step_tokens: int
+    block_size: int
+    num_blocks: int  # usable blocks, numbered from 1; block 0 is the null block
+
+    @property
+    def max_request_tokens(self) -> int:
+        """The longest prompt plus output that could finish alone."""
+        return min(self.max_model_len, self.num_blocks * self.block_size)
+
+
+class Ready(Struct, tag=True, array_like=True):
+    incarnation: str
+    capacity: Capacity
+    cache_layout: str
+    weights_digest: str
+
+
+class Result(Struct, tag=True, array_like=True):
+    """The tokens of one step, as parallel lists. A row appears once for each token that it made."""
+
+    incarnation: str
+    step: int
+    rows: list[int] = []
+    serials: list[int] = []
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    finishes: list[FinishReason | None] = []
+    top_logprobs: dict[int, TopLogprobs] = {}  # by index into the lists above
+    gpu_time: float = 0.0
+    starved_time: float = 0.0  # the device stood idle this long before the step, with work to do
+
+
+class Fault(Struct, tag=True, array_like=True):
+    """The worker refused a plan, and runs nothing more until the next Reset."""
+
+    message: str
+
+
+# Scheduler to anyone who asks
+
+
+class ReplicaStatus(Struct):
+    """A heartbeat. It expires, so a replica without one is dead."""
+
+    replica: str
+    instance: str  # new with each scheduler process: a change means that its requests are lost
+    ready: bool  # a worker is up and has answered the last Reset
+    capacity: Capacity | None  # None until the first worker is up
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0  # held by requests, or by steps in flight
+    cached_blocks: int = 0  # free, but still holding a prefix
+    preemptions: int = 0
+    gpu_time: float = 0.0
+    starved_time: float = 0.0
+
+
+ToScheduler = Submit | Abort | Ready | Result | Fault
+ToWorker = Reset | Plan

@@ -1,0 +1,154 @@
+"""A model's config.json, checked, with each family's spellings and defaults made explicit."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from sluice.shared.errors import SluiceError
+from sluice.shared.model_folder import read_json
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Rope(msgspec.Struct, frozen=True):
+    """transformers' `rope_parameters`."""
+
+    rope_theta: Positive
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: Positive = 1.0
+    original_max_position_embeddings: Size | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    model_type: str
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size
+    head_dim: Size
+    max_position_embeddings: Size
+    rms_norm_eps: Positive
+    rope: Rope
+    tie_word_embeddings: bool = False
+    dtype: str | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    rope_interleaved: bool = False  # rotate neighbours (0, 1), (2, 3)..., not the two halves
+
+    def context_length(self, requested: int | None) -> int:
+        """The longest sequence to serve, given --max-model-len."""
+        longest = self.max_position_embeddings
+        if self.rope.rope_type == "yarn":
+            original = self.rope.original_max_position_embeddings or longest
+            longest = max(longest, int(original * self.rope.factor))
+        if requested is not None and requested > longest:
+            raise SluiceError(
+                f"--max-model-len {requested} is more than the model's context of {longest} tokens."
+            )
+        return requested or longest
+
+
+@dataclass(frozen=True)
+class Family:
+    defaults: dict[str, Any]  # transformers' own, for keys that config.json may leave out
+    switches: dict[str, str | bool]  # a field of ModelConfig: its value, or the key that holds it
+
+
+ATTENTION_BIAS: dict[str, str | bool] = {
+    "qkv_bias": "attention_bias",
+    "output_bias": "attention_bias",
+}
+QWEN = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768}
+FAMILIES = {
+    "llama": Family(
+        {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048},
+        ATTENTION_BIAS | {"mlp_bias": "mlp_bias"},
+    ),
+    "qwen2": Family(QWEN, {"qkv_bias": True}),
+    "qwen3": Family(QWEN | {"head_dim": 128}, ATTENTION_BIAS | {"qk_norm": True}),
+    "ernie4_5": Family(
+        {
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 5e5,
+            "max_position_embeddings": 131072,
+            "head_dim": 128,
+            "num_key_value_heads": 2,
+            "tie_word_embeddings": True,
+        },
+        dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias"], "use_bias")
+        | {"rope_interleaved": True},
+    ),
+}
+SWITCHES = ["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "rope_interleaved"]
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    raw = _without_nulls(read_json(path))
+    family = FAMILIES.get(str(raw.get("model_type")))
+    if family is None:
+        raise SluiceError(
+            f"{path} has the model type {raw.get('model_type')!r}. "
+            f"Sluice serves {', '.join(FAMILIES)}."
+        )
+    raw = family.defaults | raw
+    if feature := _unsupported_feature(raw):
+        raise SluiceError(f"{path} asks for {feature}, which Sluice does not support.")
+    try:
+        config = msgspec.convert(raw | _derived_fields(raw, family), ModelConfig, strict=False)
+    except KeyError as error:
+        raise SluiceError(f"{path} has no {error}.") from error
+    except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise SluiceError(f"{path} is not a valid model config: {error}") from error
+    if config.num_attention_heads % config.num_key_value_heads or config.head_dim % 2:
+        raise SluiceError(
+            f"{path} needs an even head_dim, and query heads in equal groups over the KV heads."
+        )
+    return config
+
+
+def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
+    rope = _without_nulls(dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {}))
+    heads = int(raw["num_attention_heads"])
+    switches = {
+        field: raw.get(source, False) if isinstance(source, str) else source
+        for field, source in (dict.fromkeys(SWITCHES, False) | family.switches).items()
+    }
+    return switches | {
+        "num_key_value_heads": raw.get("num_key_value_heads", heads),
+        "head_dim": raw.get("head_dim", int(raw["hidden_size"]) // heads),
+        "dtype": raw.get("dtype", raw.get("torch_dtype")),
+        "rope": {"rope_theta": raw["rope_theta"], "rope_type": rope.get("type", "default")} | rope,
+    }
+
+
+def _unsupported_feature(raw: dict[str, Any]) -> str | None:
+    """Name a setting that would change the model's output if it were ignored."""
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+        return f"the activation {raw['hidden_act']!r}"
+    if raw.get("quantization_config"):
+        return "quantised weights"
+    if raw.get("use_sliding_window"):
+        return "sliding-window attention"
+    if raw.get("partial_rotary_factor", 1) != 1:
+        return "a partial rotary factor"
+    return None
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,73 @@
+"""Finding a model's files: a folder as it is, or a hub name through the download cache."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from sluice.shared.errors import SluiceError
+
+# Nothing else is fetched: no pickle and no code.
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def find_folder(name: str, revision: str | None = None, *, weights: bool = False) -> Path:
+    """Return the folder of a model, downloading what is missing, with progress."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists():
+        raise SluiceError(f"{name} is a file. Give the model's folder, or its name on the hub.")
+    if path.is_absolute() or name.startswith("."):
+        raise SluiceError(f"The model folder {name} does not exist.")
+    patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
+    try:
+        folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+    except hub_errors.GatedRepoError as error:
+        raise SluiceError(
+            f"{name} is gated. Accept its terms on huggingface.co, and set HF_TOKEN."
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise SluiceError(f"{name} has no revision {revision}.") from error
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        cause = str(error).strip().partition("\n")[0]
+        raise SluiceError(
+            f"{name} is not a folder, and could not be downloaded from huggingface.co. Check the "
+            f"name and the network, and set HF_TOKEN if the model is private. ({cause})"
+        ) from error
+    return Path(folder)
+
+
+def read_text(path: Path) -> str:
+    """Read a text file however it was saved: UTF-8 or UTF-16, with a BOM or CRLF."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except FileNotFoundError as error:
+        raise SluiceError(f"{path.parent} has no {path.name}.") from error
+    except (OSError, UnicodeDecodeError) as error:
+        raise SluiceError(f"Cannot read {path}: {error}") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """Read a JSON object. An optional file that is missing reads as an empty one."""
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SluiceError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise SluiceError(f"{path} must hold a JSON object.")
+    return value

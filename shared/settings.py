@@ -1,0 +1,89 @@
+"""Every setting, once. The CLI makes a flag of each field; `SLUICE_<FIELD>` sets it too."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="SLUICE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
+    )
+
+    model: str = Field(min_length=1, description="A Hugging Face model name, or a folder.")
+    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
+    served_model_name: str | None = Field(
+        None, description="The model's name in the API. Default: MODEL."
+    )
+    tokenizer: str | None = Field(
+        None, description="A hub name or folder to take the tokenizer from. Default: MODEL."
+    )
+    chat_template: str | None = Field(
+        None, description="A Jinja chat template, or a file that holds one. Default: the model's."
+    )
+    generation_config: Literal["auto", "none"] = Field(
+        "auto", description="Whether generation_config.json gives the sampling defaults."
+    )
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    api_server_count: int = Field(1, ge=1, le=64, description="Gateway processes on the port.")
+    request_timeout: float = Field(
+        3600, gt=0, description="Seconds after which an unfinished request ends with an error."
+    )
+    drain_timeout: float = Field(
+        30, ge=0, description="Seconds that running requests get to finish after SIGTERM."
+    )
+
+    runtime: Literal["auto", "paddle", "torch"] = Field(
+        "auto",
+        description="auto takes Paddle on CUDA, else PyTorch on CUDA, else Paddle on the CPU.",
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers CUDA.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = Field(
+        "auto", description="auto is float32 on the CPU, and the checkpoint's 16-bit type on CUDA."
+    )
+    enforce_eager: bool = Field(
+        False, description="Launch kernels one by one, with no CUDA graphs."
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        "auto", description="dummy makes seeded random weights and reads no checkpoint."
+    )
+
+    max_model_len: int | None = Field(
+        None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."
+    )
+    max_num_seqs: int = Field(256, ge=1, le=4096, description="The most requests that run at once.")
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, le=131072, description="Tokens a step. Default: 8192 on CUDA, 512 on the CPU."
+    )
+    max_waiting: int = Field(
+        4096, ge=0, description="The most requests that wait for a row; further ones get 429."
+    )
+    block_size: int = Field(16, ge=1, le=1024, description="Tokens in a block of the KV cache.")
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The share of the card's memory that the worker may fill."
+    )
+    num_device_blocks: int | None = Field(
+        None, ge=1, description="Blocks in the KV pool. Default: sized from free memory."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of prefixes seen before.")
+
+    redis_url: str | None = Field(
+        None,
+        description="The Redis that joins the services. Default: `serve` starts a private one.",
+    )
+    data_dir: Path | None = Field(
+        None, description="Where Sluice keeps its files. Default: one folder for each port."
+    )
+    replica_id: str = Field(
+        "0",
+        pattern=r"^[\w.-]+$",
+        description="Pairs a scheduler with its worker on a shared Redis.",
+    )
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
