@@ -1,0 +1,3 @@
+from sluice.services.cli.main import main
+
+main()

@@ -1,0 +1,184 @@
+"""`sluice bench`: time the workloads against a server, and print the figures."""
+
+import asyncio
+import contextlib
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from sluice.services.cli.client import Server, raise_if_refused, read_event
+from sluice.services.cli.process_setup import allow_many_sockets
+from sluice.services.cli.workloads import Workload
+from sluice.shared.errors import SluiceError
+from sluice.shared.keys import HEARTBEAT_INTERVAL
+
+GPU_COUNTERS = ("sluice:gpu_busy_seconds_total", "sluice:gpu_starved_seconds_total")
+COLUMNS = {
+    "workload": "workload",
+    "seconds": "seconds",
+    "output_tok_s": "output\ntok/s",
+    "input_tok_s": "input\ntok/s",
+    "ttft_p50_ms": "TTFT\np50 ms",
+    "tpot_p50_ms": "TPOT\np50 ms",
+    "client_cpu": "client\nCPU",
+    "starved_share": "starved\nshare",
+}
+
+
+@dataclass(frozen=True)
+class Latency:
+    first_token: float
+    per_token: float
+
+
+def run_bench(
+    server: Server,
+    model: str | None,
+    workloads: list[Workload],
+    *,
+    seed: int,
+    warm_up: bool,
+    wait: float,
+    as_json: bool,
+) -> None:
+    rows: list[dict[str, Any]] = []
+
+    async def measure_all() -> None:
+        async with server.session() as http:
+            if wait:
+                await _wait_until_ready(http, server, wait)
+            target = Target(http, server.url, model or await server.first_model(http))
+            for workload in workloads:
+                if not as_json:
+                    print(f"Running {workload.name}", file=sys.stderr)
+                if warm_up:  # so that no compilation is timed
+                    await target.send_all(workload.bodies(seed, warm_up=True), workload.concurrency)
+                rows.append(await _measure(target, workload, seed))
+                if as_json:
+                    print(json.dumps(rows[-1]), flush=True)
+
+    allow_many_sockets()
+    try:
+        asyncio.run(measure_all())
+    finally:
+        if rows and not as_json:  # a late failure does not lose the earlier figures
+            _print_table(rows)
+
+
+@dataclass(frozen=True)
+class Target:
+    http: aiohttp.ClientSession
+    url: str
+    model: str
+
+    async def send_all(self, bodies: list[dict[str, Any]], concurrency: int) -> list[Latency]:
+        async def stream(queue: Iterator[dict[str, Any]]) -> list[Latency]:
+            return [await self.send(body) for body in queue]
+
+        queue = iter(bodies)
+        try:
+            async with asyncio.TaskGroup() as group:
+                streams = [group.create_task(stream(queue)) for _ in range(concurrency)]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [latency for stream in streams for latency in stream.result()]
+
+    async def send(self, body: dict[str, Any]) -> Latency:
+        start = time.perf_counter()
+        async with self.http.post(
+            f"{self.url}/v1/completions",
+            data=msgspec.json.encode(body | {"model": self.model}),
+            headers={"Content-Type": "application/json"},
+        ) as reply:
+            await raise_if_refused(reply)
+            # Parsing each event would fill this process's core before the server was busy.
+            chunks = [(time.perf_counter(), chunk) async for chunk in reply.content.iter_any()]
+        tokens = _completion_tokens(b"".join(chunk for _, chunk in chunks))
+        if tokens != body["max_tokens"]:
+            raise SluiceError(
+                f"Asked for {body['max_tokens']} tokens and got {tokens}. The server must honour "
+                "ignore_eos, and have room for each request: see --scale."
+            )
+        last = chunks[-1][0]
+        first = next((at for at, chunk in chunks if b'"choices"' in chunk), last)
+        return Latency(first - start, (last - first) / max(tokens - 1, 1))
+
+    async def gpu_seconds(self) -> list[float] | None:
+        """Sluice's counters of busy and of starved time, or None from another server."""
+        if await self._read_gpu_counters() is None:
+            return None
+        await asyncio.sleep(3 * HEARTBEAT_INTERVAL)  # they trail the worker by a heartbeat or two
+        return await self._read_gpu_counters()
+
+    async def _read_gpu_counters(self) -> list[float] | None:
+        from prometheus_client.parser import text_string_to_metric_families
+
+        async with self.http.get(f"{self.url}/metrics") as reply:
+            lines = (await reply.text(errors="replace")).splitlines()
+        ours = "\n".join(line for line in lines if line.startswith(GPU_COUNTERS))
+        samples = [s for family in text_string_to_metric_families(ours) for s in family.samples]
+        values = [[s.value for s in samples if s.name == name] for name in GPU_COUNTERS]
+        return [sum(replicas) for replicas in values] if all(values) else None
+
+
+async def _measure(target: Target, workload: Workload, seed: int) -> dict[str, Any]:
+    bodies = workload.bodies(seed)
+    before = await target.gpu_seconds()
+    start, cpu_start = time.perf_counter(), time.process_time()
+    latencies = await target.send_all(bodies, workload.concurrency)
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    row = {
+        "workload": workload.name,
+        "seconds": round(seconds, 3),
+        "output_tok_s": round(sum(body["max_tokens"] for body in bodies) / seconds, 1),
+        "input_tok_s": round(sum(len(body["prompt"]) for body in bodies) / seconds, 1),
+        "ttft_p50_ms": round(1e3 * statistics.median(each.first_token for each in latencies), 1),
+        "tpot_p50_ms": round(1e3 * statistics.median(each.per_token for each in latencies), 2),
+        "client_cpu": round(cpu_seconds / seconds, 2),
+    }
+    if before and (after := await target.gpu_seconds()):
+        busy, starved = after[0] - before[0], after[1] - before[1]
+        if busy > 0:
+            row["starved_share"] = round(starved / (busy + starved), 4)
+    return row
+
+
+def _completion_tokens(stream: bytes) -> int:
+    """Read the usage, or the error, from the last few events of a whole stream."""
+    for line in reversed(stream.rsplit(b"\n", 8)[-8:]):
+        if (event := read_event(line)) and (usage := event.get("usage")):
+            return usage.get("completion_tokens", 0)
+    raise SluiceError("A stream ended with no usage. The server must honour stream_options.")
+
+
+async def _wait_until_ready(http: aiohttp.ClientSession, server: Server, seconds: float) -> None:
+    try:
+        async with asyncio.timeout(seconds):
+            while True:
+                with contextlib.suppress(aiohttp.ClientError):
+                    async with http.get(f"{server.url}/health") as reply:
+                        if reply.status < 500:  # a server with no such route is up too
+                            return
+                await asyncio.sleep(0.1)
+    except TimeoutError as error:
+        raise SluiceError(f"{server.url} was not healthy after {seconds:g} s.") from error
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    keys = [key for key in COLUMNS if any(key in row for row in rows)]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for key in keys:
+        table.add_column(COLUMNS[key], justify="left" if key == "workload" else "right")
+    for row in rows:
+        table.add_row(*(str(row.get(key, "")) for key in keys))
+    Console().print(table)

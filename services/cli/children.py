@@ -1,0 +1,96 @@
+"""Child processes that cannot outlive their parent, however it ends.
+
+They live in a process group of their own. A terminal's Ctrl-C therefore reaches the parent alone,
+which stops them in order. The group's leader is a shell that blocks on a pipe from the parent and
+kills the group, grandchildren included, when the pipe closes. On Linux the kernel also kills each
+child with its parent, which covers a shell that was killed too.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, Self
+
+PR_SET_PDEATHSIG = 1
+GUARD = ["/bin/sh", "-c", "read -r line; kill -s KILL 0"]
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    last_words: Callable[[], str]  # its own account of why it ended, or ""
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def why_it_ended(self) -> str:
+        code = self.process.returncode
+        who = f"The {self.name} (pid {self.process.pid})"
+        if code == -signal.SIGKILL:
+            return (
+                f"{who} was killed by SIGKILL. Unless someone sent that, the machine ran out of "
+                "memory: free some, or try a smaller model or a lower --num-device-blocks."
+            )
+        if code < 0:
+            return f"{who} was ended by signal {-code} ({signal.strsignal(-code)})."
+        return (code and self.last_words()) or f"{who} exited with status {code}."
+
+
+class Children:
+    """A context that kills whatever still runs when it ends."""
+
+    def __enter__(self) -> Self:
+        self.started: list[Child] = []
+        self._guard = subprocess.Popen(
+            GUARD, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0
+        )
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # The guard is reaped last, so the group's id cannot have passed to a stranger.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for child in reversed(self.started):  # Redis last, so that nobody logs its loss
+                child.process.kill()
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        for child in self.started:
+            child.process.wait()
+        self._guard.communicate()
+
+    def start(
+        self,
+        name: str,
+        command: Sequence[str],
+        variables: dict[str, str],
+        last_words: Callable[[], str],
+        *,
+        pass_fds: Sequence[int] = (),
+        output: IO[bytes] | None = None,
+    ) -> Child:
+        """Call this on the main thread: Linux ties a child to the thread that started it."""
+        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+        def before_exec() -> None:
+            # Under `stty tostop`, a background group would be stopped for writing a log line.
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+            if prctl:
+                prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+        process = subprocess.Popen(
+            command,
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=pass_fds,
+            process_group=self._guard.pid,
+            preexec_fn=before_exec,
+        )
+        self.started.append(Child(name, process, last_words))
+        return self.started[-1]

@@ -1,0 +1,161 @@
+"""The commands and their options. Each imports its own code when it runs, and no other's."""
+
+from typing import Annotated
+
+import typer
+
+from sluice.services.cli.flags import read_settings, with_settings
+from sluice.shared.settings import Settings
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Url = Annotated[str, typer.Option(envvar="SLUICE_URL", help="The server, with or without /v1.")]
+ServedModel = Annotated[
+    str | None,
+    typer.Option(envvar="SLUICE_SERVED_MODEL_NAME", help="Default: the server's first model."),
+]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="SLUICE_API_KEY", help="Sent as a bearer token.")
+]
+# A descriptor that the supervisor hands to its child.
+INHERITED = typer.Option(None, hidden=True)
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Sluice serves language models over OpenAI's API.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Rich's table cuts long flag names short in 80 columns
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_top_level)
+    epilog = "Each flag is also a variable: --max-model-len is SLUICE_MAX_MODEL_LEN."
+    for service in (serve, gateway, scheduler, worker):
+        app.command(service.__name__, epilog=epilog)(with_settings(service))
+    for tool in (chat, bench, doctor):
+        app.command()(tool)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("sluice-llm"))
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def serve(settings: Settings) -> None:
+    """Serve a model: start and supervise every service."""
+    from sluice.services.cli.supervisor import serve_mesh
+
+    raise typer.Exit(serve_mesh(settings))
+
+
+def gateway(
+    settings: Settings, error_fd: int | None = INHERITED, listen_fd: int | None = INHERITED
+) -> None:
+    """Run the HTTP gateway alone. Needs --redis-url."""
+    if listen_fd is None and settings.api_server_count > 1:
+        from sluice.services.cli.supervisor import serve_gateways
+
+        raise typer.Exit(serve_gateways(settings))
+
+    from sluice.services.cli.single_service import run_gateway
+
+    run_gateway(settings, error_fd, listen_fd)
+
+
+def scheduler(settings: Settings, error_fd: int | None = INHERITED) -> None:
+    """Run a replica's scheduler alone. Needs --redis-url."""
+    from sluice.services.cli.single_service import run_scheduler
+
+    run_scheduler(settings, error_fd)
+
+
+def worker(settings: Settings, error_fd: int | None = INHERITED) -> None:
+    """Run a replica's worker alone. Needs --redis-url."""
+    from sluice.services.cli.single_service import run_worker
+
+    run_worker(settings, error_fd)
+
+
+def chat(
+    url: Url = DEFAULT_URL,
+    model: ServedModel = None,
+    api_key: ApiKey = None,
+    system_prompt: Annotated[
+        str | None, typer.Option(envvar="SLUICE_SYSTEM_PROMPT", help="Opens the conversation.")
+    ] = None,
+    quick: Annotated[
+        str | None,
+        typer.Option("--quick", "-q", envvar="SLUICE_QUICK", help="Send this message and exit."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(envvar="SLUICE_MAX_TOKENS", min=1, help="The longest reply.")
+    ] = None,
+) -> None:
+    """Talk to a running server."""
+    from sluice.services.cli.chat import run_chat
+    from sluice.services.cli.client import Server
+
+    run_chat(Server.at(url, api_key), model, system_prompt, quick, max_tokens)
+
+
+def bench(
+    workloads: Annotated[
+        list[str] | None,
+        typer.Argument(help="Any of single, chat, batch, prefill and rollout. Default: all."),
+    ] = None,
+    url: Url = DEFAULT_URL,
+    model: ServedModel = None,
+    api_key: ApiKey = None,
+    seed: Annotated[
+        int, typer.Option(envvar="SLUICE_SEED", help="Change it to miss a warm prefix cache.")
+    ] = 0,
+    scale: Annotated[
+        float,
+        typer.Option(envvar="SLUICE_SCALE", help="Multiplies counts and lengths; 0.1 suits a CPU."),
+    ] = 1.0,
+    warm_up: Annotated[
+        bool, typer.Option(envvar="SLUICE_WARM_UP", help="First run untimed, on other prompts.")
+    ] = True,
+    wait: Annotated[
+        float, typer.Option(envvar="SLUICE_WAIT", min=0, help="Seconds to wait for the server.")
+    ] = 0,
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="SLUICE_JSON", help="Print a JSON line a workload.")
+    ] = False,
+) -> None:
+    """Measure any OpenAI-compatible server."""
+    from sluice.services.cli.bench import run_bench
+    from sluice.services.cli.client import Server
+    from sluice.services.cli.workloads import choose_workloads
+
+    chosen = choose_workloads(workloads or [], scale)
+    server = Server.at(url, api_key)
+    run_bench(server, model, chosen, seed=seed, warm_up=warm_up, wait=wait, as_json=as_json)
+
+
+def doctor(
+    runtime: Annotated[str | None, typer.Option(help="The runtime to check, as in serve.")] = None,
+    device: Annotated[str | None, typer.Option(help="The device to check, as in serve.")] = None,
+    redis_url: Annotated[
+        str | None, typer.Option(help="A Redis to check. Default: start a private one.")
+    ] = None,
+) -> None:
+    """Check this machine, and say how to fix what fails."""
+    from sluice.services.cli.doctor import run_doctor
+
+    flags = {"model": "unused", "runtime": runtime, "device": device, "redis_url": redis_url}
+    run_doctor(read_settings(flags))

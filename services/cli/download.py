@@ -1,0 +1,65 @@
+"""Fetching and checking the model once, before any service starts."""
+
+import logging
+from pathlib import Path
+
+import huggingface_hub
+
+from sluice.shared.model_config import read_model_config
+from sluice.shared.model_folder import find_folder, read_json
+from sluice.shared.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def with_local_model(settings: Settings, *, weights: bool) -> Settings:
+    """Return settings that name folders, so that every service reads the same files offline."""
+    model, revision = settings.model, settings.revision
+    if weights and not _is_here(model, revision, weights=True):
+        # A model that cannot be served is refused before its weights are downloaded.
+        _check(_fetch(model, revision, weights=False), settings)
+    folder = _fetch(model, revision, weights=weights)
+    _check(folder, settings)
+    tokenizer = None
+    if settings.tokenizer and settings.tokenizer != model:
+        tokenizer = str(_fetch(settings.tokenizer, None, weights=False))
+    local = {"model": str(folder), "tokenizer": tokenizer, "served_model_name": settings.model_name}
+    return settings.model_copy(update=local)
+
+
+def _check(folder: Path, settings: Settings) -> None:
+    read_model_config(folder).context_length(settings.max_model_len)
+
+
+def _fetch(name: str, revision: str | None, *, weights: bool) -> Path:
+    if Path(name).expanduser().exists():
+        return find_folder(name)
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    if not _is_here(name, revision, weights=weights):
+        if weights:
+            log.info("Downloading the weights of %s", name)
+        return find_folder(name, revision, weights=weights)
+    disable_progress_bars()  # the hub's client draws them even when it has nothing to fetch
+    try:
+        return find_folder(name, revision, weights=weights)
+    finally:
+        enable_progress_bars()
+
+
+def _is_here(name: str, revision: str | None, *, weights: bool) -> bool:
+    """Whether `name` is a local path, or a hub model that has been downloaded in full."""
+    if Path(name).expanduser().exists():
+        return True
+    try:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    except (ValueError, OSError):  # not a hub name; find_folder says so
+        return False
+    if not isinstance(config, str):
+        return False
+    if not weights:
+        return True
+    folder = Path(config).parent
+    index = read_json(folder / "model.safetensors.index.json", optional=True)
+    shards = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
+    return all((folder / shard).exists() for shard in shards)

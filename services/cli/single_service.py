@@ -1,0 +1,55 @@
+"""Running one service in this process, started by hand or by the supervisor."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+
+from sluice.services.cli.listeners import open_listeners
+from sluice.services.cli.process_setup import allow_many_sockets, configure_logging
+from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.errors import SluiceError
+from sluice.shared.settings import Settings
+
+
+def run_gateway(settings: Settings, error_fd: int | None, listen_fd: int | None) -> None:
+    with _service("gateway", settings, error_fd):
+        allow_many_sockets()
+        if listen_fd is None:
+            (listener,) = open_listeners(settings.host, settings.port, 1)
+        else:
+            listener = socket.socket(fileno=listen_fd)
+        from sluice.services.gateway.service import run
+
+        run(settings, listener)
+
+
+def run_scheduler(settings: Settings, error_fd: int | None) -> None:
+    with _service("scheduler", settings, error_fd):
+        from sluice.services.scheduler.service import run
+
+        run(settings)
+
+
+def run_worker(settings: Settings, error_fd: int | None) -> None:
+    with _service("worker", settings, error_fd):
+        from sluice.services.worker.service import run
+
+        run(settings)
+
+
+@contextlib.contextmanager
+def _service(name: str, settings: Settings, error_fd: int | None) -> Iterator[None]:
+    configure_logging(name)
+    try:
+        connect(settings.redis_url).close()  # fail before the slow imports and the weights
+        try:
+            yield
+        except REDIS_DOWN as error:
+            raise SluiceError(f"The {name} lost its connection to Redis: {error}") from error
+    except SluiceError as error:
+        if error_fd is None:
+            raise
+        # Several children often meet the same problem. The supervisor prints it once.
+        os.write(error_fd, str(error).encode(errors="replace"))
+        raise SystemExit(1) from error
