@@ -1,0 +1,132 @@
+"""Chat messages to prompt text, with the model's Jinja template, as transformers renders it."""
+
+import json
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import msgspec
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from sluice.services.gateway.errors import ApiError
+from sluice.shared.errors import SluiceError
+from sluice.shared.model_folder import read_json, read_text
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+        try:
+            self._template = sandbox.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SluiceError(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}) "
+                "Give a working one with --chat-template."
+            ) from error
+        self._defaults = {"tools": None, "documents": None, **special_tokens}
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        plain = [_plain_message(message, index) for index, message in enumerate(messages)]
+        try:
+            return self._template.render(self._defaults | variables | {"messages": plain})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ApiError(
+                f"The chat template refused these messages: {error}", "messages"
+            ) from error
+
+
+def find_template_source(folder: Path, override: str | None) -> str | None:
+    """Return the template that --chat-template gives, or else the tokenizer folder's, if any."""
+    if override is not None:
+        if "{{" in override or "{%" in override:
+            return override
+        path = os.path.expanduser(override)  # noqa: PTH111 (Path's raises on an unknown user)
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that is too long)
+            raise SluiceError(f"--chat-template {override} is neither a file nor a Jinja template.")
+        return read_text(Path(path))
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    for file in ("chat_template.json", "tokenizer_config.json"):
+        match read_json(folder / file, optional=True).get("chat_template"):
+            case str(source):
+                return source
+            case list(templates):
+                for named in templates:
+                    if isinstance(named, dict) and named.get("name") == "default":
+                        return named.get("template")
+    return None
+
+
+def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
+    """Rewrite OpenAI's variants in the one form that every template takes."""
+    role, content = message.get("role"), message.get("content")
+    if role not in ROLES:
+        raise ApiError(f"messages[{index}].role must be one of {', '.join(ROLES)}.", "messages")
+    if content is None and role == "assistant":
+        content = ""
+    elif isinstance(content, list):
+        content = "\n".join(_text_of(part, index) for part in content)
+    elif not isinstance(content, str):
+        raise ApiError(
+            f"messages[{index}].content must be a string or a list of text parts.", "messages"
+        )
+    plain = {key: value for key, value in message.items() if value is not None}
+    if isinstance(calls := plain.get("tool_calls"), list):
+        plain["tool_calls"] = [_with_parsed_arguments(call, index) for call in calls]
+    return plain | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _text_of(part: Any, index: int) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise ApiError(f"messages[{index}].content may hold only parts of type text.", "messages")
+
+
+def _with_parsed_arguments(call: Any, index: int) -> Any:
+    """OpenAI sends a call's arguments as JSON text, and templates expect an object."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                return call | {
+                    "function": function | {"arguments": msgspec.json.decode(text or "{}")}
+                }
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise ApiError(
+                    f"messages[{index}].tool_calls has arguments that are not JSON.", "messages"
+                ) from error
+    return call
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only yields its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> Scope:
+        line = next(parser.stream).lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

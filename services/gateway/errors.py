@@ -1,0 +1,28 @@
+"""The error that a client sees, in OpenAI's shape."""
+
+import msgspec
+from starlette.responses import Response
+
+RETRY_AFTER_SECONDS = 1
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+    def json(self) -> bytes:
+        if self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return msgspec.json.encode({"error": error})
+
+    def response(self) -> Response:
+        headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if self.status in (429, 503) else None
+        return Response(self.json(), self.status, headers, media_type="application/json")

@@ -1,0 +1,115 @@
+"""The gateway's side of Redis: messages out, outputs in, and the replicas' statuses."""
+
+import asyncio
+import contextlib
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Protocol
+
+import msgspec
+import redis.asyncio
+
+from sluice.shared import keys
+from sluice.shared.messages import Abort, Output, ReplicaStatus, Submit
+
+FAST_POLL_INTERVAL = 0.05  # while no replica is ready, or Redis is away
+BLOCK_SECONDS = 1
+MAX_OUTPUTS_A_READ = 64
+FLUSH_TIMEOUT = 1
+# Each of these may have cost a message, so all count as losing Redis.
+LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
+
+
+class Listener(Protocol):
+    @property
+    def ready(self) -> bool: ...
+    def on_output(self, output: Output) -> None: ...
+    def on_statuses(self, statuses: list[ReplicaStatus]) -> None: ...
+    def on_link_lost(self, error: Exception) -> None: ...
+
+
+class Link:
+    def __init__(self, client: redis.asyncio.Redis) -> None:
+        self.gateway = uuid.uuid4().hex
+        self._redis: Any = client
+        # One queue and one writer, so that an Abort never overtakes its Submit.
+        self._outbox: list[tuple[str, Submit | Abort]] = []
+        self._outbox_filled = asyncio.Event()
+        self._closing = False
+
+    def send(self, replica: str, message: Submit | Abort) -> None:
+        self._outbox.append((replica, message))
+        self._outbox_filled.set()
+
+    @contextlib.asynccontextmanager
+    async def running(self, listener: Listener) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as group:
+            writer = group.create_task(self._write(listener.on_link_lost))
+            readers = [group.create_task(loop(listener)) for loop in (self._read, self._poll)]
+            yield
+            # The loops check this flag too, because redis-py can swallow a cancellation.
+            self._closing = True
+            self._outbox_filled.set()
+            await asyncio.wait([writer], timeout=FLUSH_TIMEOUT)  # for the last Aborts
+            for task in (writer, *readers):
+                task.cancel()
+        with contextlib.suppress(*LINK_ERRORS):
+            await self._redis.aclose()
+
+    async def _write(self, on_lost: Callable[[Exception], None]) -> None:
+        while self._outbox or not self._closing:
+            await self._outbox_filled.wait()
+            self._outbox_filled.clear()
+            batch, self._outbox = self._outbox, []
+            try:
+                await self._push(batch)
+            except LINK_ERRORS as error:
+                if self._closing:
+                    return
+                # Every live request is about to fail, so no Submit is wanted. A scheduler may
+                # outlive the outage and go on generating, so every Abort is.
+                self._outbox = [item for item in batch + self._outbox if isinstance(item[1], Abort)]
+                self._outbox_filled.set()
+                on_lost(error)
+                await asyncio.sleep(FAST_POLL_INTERVAL)
+
+    async def _push(self, batch: list[tuple[str, Submit | Abort]]) -> None:
+        by_inbox = defaultdict(list)
+        for replica, message in batch:
+            by_inbox[keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))
+        pipeline = self._redis.pipeline(transaction=False)
+        for inbox, messages in by_inbox.items():
+            pipeline.rpush(inbox, *messages).expire(inbox, keys.INBOX_TTL)
+        await pipeline.execute()
+
+    async def _read(self, listener: Listener) -> None:
+        inbox = keys.gateway_inbox(self.gateway)
+        decode = msgspec.msgpack.Decoder(Output).decode
+        while not self._closing:
+            try:
+                # Take the backlog too: a gateway that is behind then sends several tokens in one
+                # event, and catches up.
+                pipeline = self._redis.pipeline(transaction=False)
+                pipeline.blpop([inbox], BLOCK_SECONDS).lpop(inbox, MAX_OUTPUTS_A_READ)
+                first, backlog = await pipeline.execute()
+                for data in ([first[1]] if first else []) + (backlog or []):
+                    listener.on_output(decode(data))
+            except LINK_ERRORS as error:
+                listener.on_link_lost(error)
+                await asyncio.sleep(FAST_POLL_INTERVAL)
+
+    async def _poll(self, listener: Listener) -> None:
+        while not self._closing:
+            try:
+                listener.on_statuses(await self._statuses())
+            except LINK_ERRORS as error:
+                listener.on_link_lost(error)
+            await asyncio.sleep(keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL)
+
+    async def _statuses(self) -> list[ReplicaStatus]:
+        replicas = sorted(await self._redis.smembers(keys.REPLICAS))
+        if not replicas:
+            return []
+        found = await self._redis.mget([keys.replica_status(name.decode()) for name in replicas])
+        return [msgspec.msgpack.decode(data, type=ReplicaStatus) for data in found if data]

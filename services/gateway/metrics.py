@@ -1,0 +1,45 @@
+"""Prometheus metrics, made from the replicas' statuses, so every gateway gives the same answer."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sluice.services.gateway.router import Router
+from sluice.shared.messages import ReplicaStatus
+
+Reading = tuple[str, str, Callable[[ReplicaStatus], float]]
+
+# The `vllm:` names are those that existing dashboards and autoscalers read.
+GAUGES: list[Reading] = [
+    ("vllm:num_requests_running", "Requests that hold a row.", lambda s: s.running),
+    ("vllm:num_requests_waiting", "Requests that wait for a row.", lambda s: s.waiting),
+    (
+        "vllm:kv_cache_usage_perc",
+        "The share of KV blocks in use, from 0 to 1.",
+        lambda s: s.used_blocks / s.capacity.num_blocks if s.capacity else 0,
+    ),
+]
+COUNTERS: list[Reading] = [
+    ("vllm:num_preemptions_total", "Preemptions for lack of blocks.", lambda s: s.preemptions),
+    ("sluice:gpu_busy_seconds_total", "Time that the device ran steps.", lambda s: s.gpu_time),
+    (
+        "sluice:gpu_starved_seconds_total",
+        "Time that the device waited for a plan while there was work.",
+        lambda s: s.starved_time,
+    ),
+]
+
+
+class ReplicaMetrics(Collector):
+    def __init__(self, model_name: str, router: Router) -> None:
+        self._model_name = model_name
+        self._router = router
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, readings in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for name, description, read in readings:
+                family = kind(name, description, labels=["model_name", "replica"])
+                for status in self._router.replicas.values():
+                    family.add_metric([self._model_name, status.replica], read(status))
+                yield family

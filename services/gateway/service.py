@@ -1,0 +1,76 @@
+"""The gateway process: load the tokenizer, serve on a given socket, and drain on a signal."""
+
+import gc
+import math
+import signal
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from sluice.services.gateway.app import create_app
+from sluice.services.gateway.link import Link
+from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.router import Router, shutting_down
+from sluice.shared.connection import connect_async
+from sluice.shared.settings import Settings
+
+BACKLOG = 4096
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so they close it
+LAST_WRITE_SECONDS = 2  # for clients to read their final error before the process exits
+GC_THRESHOLD = 20_000
+
+
+def run(settings: Settings, listener: socket.socket) -> None:
+    """Serve until SIGTERM or SIGINT. Several processes may share `listener`."""
+    model = ServedModel(settings)
+    router = Router(Link(connect_async(settings.redis_url)), settings.request_timeout)
+    config = uvicorn.Config(
+        create_app(model, router),
+        loop="auto",  # uvloop wherever it is installed
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=LAST_WRITE_SECONDS,
+    )
+    # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
+    DrainingServer(config, router, settings.drain_timeout).run([listener])
+
+
+class DrainingServer(uvicorn.Server):
+    """Keeps listening while it drains, so that probes and new requests get an answer."""
+
+    def __init__(self, config: uvicorn.Config, router: Router, drain_timeout: float) -> None:
+        super().__init__(config)
+        self._router = router
+        self._drain_timeout = drain_timeout
+        self._drain_deadline = math.inf
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        async with self._router.link.running(self._router):
+            await super().serve(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        wait = self._drain_timeout if sig == signal.SIGTERM else 0
+        self._drain_deadline = min(self._drain_deadline, time.monotonic() + wait)
+        self._router.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn asks this ten times a second, and shuts down on True."""
+        router = self._router
+        if router.draining and (
+            not router.open_responses or time.monotonic() >= self._drain_deadline
+        ):
+            router.fail_all(shutting_down())
+            return True
+        return await super().on_tick(counter)

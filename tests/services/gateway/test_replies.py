@@ -1,0 +1,186 @@
+"""What a client gets back, given exact tokens."""
+
+import importlib.metadata
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.services.gateway.stand_in import MODEL, events, logprob_at
+from tests.support import wait_for
+
+HI_FOX = [26843, 15107, 116, 228]
+EOS = 2
+USER = [{"role": "user", "content": "Hi"}]
+
+
+def test_a_completion_has_its_text_finish_reason_and_usage(gateway, scheduler, encode):
+    scheduler.will_say(encode(" Paris, of course"))
+    reply = gateway.openai.completions.create(model=MODEL, prompt=list(range(1000, 1020)))
+    assert (reply.object, reply.model) == ("text_completion", MODEL)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (
+        " Paris, of course",
+        "length",
+    )
+    assert reply.choices[0].logprobs is None
+    usage = reply.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (20, 4, 24)
+    assert usage.prompt_tokens_details.cached_tokens == 16
+
+
+def test_a_chat_reply_counts_its_eos_but_does_not_show_it(gateway, scheduler):
+    scheduler.will_say([*HI_FOX, EOS], "stop")
+    reply = gateway.openai.chat.completions.create(
+        model=MODEL, messages=USER, extra_body={"skip_special_tokens": False}
+    )
+    choice = reply.choices[0]
+    assert (choice.message.role, choice.message.content) == ("assistant", "Hi 🦊")
+    assert (reply.object, choice.finish_reason) == ("chat.completion", "stop")
+    assert reply.usage.completion_tokens == 5
+
+
+def test_a_chat_stream_has_one_role_one_finish_and_then_usage(gateway, scheduler):
+    scheduler.will_say([*HI_FOX, EOS], "stop")
+    *chunks, last = gateway.openai.chat.completions.create(
+        model=MODEL, messages=USER, stream=True, stream_options={"include_usage": True}
+    )
+    choices = [chunk.choices[0] for chunk in chunks]
+    rest = [None] * (len(choices) - 1)
+    assert "".join(choice.delta.content for choice in choices) == "Hi 🦊"
+    assert [choice.delta.role for choice in choices] == ["assistant", *rest]
+    assert [choice.finish_reason for choice in choices] == [*rest, "stop"]
+    assert {(chunk.id, chunk.object) for chunk in chunks} == {(last.id, "chat.completion.chunk")}
+    assert (last.choices, last.usage.completion_tokens) == ([], 5)
+
+
+def test_each_token_gets_a_chunk_of_whole_characters_and_none_comes_before(gateway, scheduler):
+    scheduler.will_say([])
+    with gateway.stream() as stream:
+        texts = []
+        for position, token in enumerate(HI_FOX):
+            finish = "length" if position == 3 else None
+            scheduler.emit(scheduler.submitted(), position, [token], finish)
+            texts.append(next(stream)["choices"][0]["text"])
+        assert texts == ["Hi", " ", "", "🦊"]
+        assert list(stream) == ["[DONE]"]
+
+
+def test_an_output_cut_inside_a_character_ends_with_a_replacement(gateway, scheduler):
+    scheduler.will_say(HI_FOX[:3])
+    assert gateway.complete().json()["choices"][0]["text"] == "Hi \ufffd"
+
+
+def test_continuous_usage_is_in_every_chunk(gateway, scheduler):
+    scheduler.will_say([100, 101], finish=None, per_delta=2)
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    with gateway.stream(stream_options=options) as stream:
+        assert next(stream)["usage"]["completion_tokens"] == 2
+
+
+def test_chat_logprobs_give_true_bytes_and_the_alternatives(gateway, scheduler):
+    scheduler.will_say(HI_FOX)
+    reply = gateway.openai.chat.completions.create(
+        model=MODEL, messages=USER, logprobs=True, top_logprobs=2
+    )
+    content = reply.choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in content) == "Hi 🦊".encode()
+    assert [entry.logprob for entry in content] == [logprob_at(at) for at in range(4)]
+    assert [other.logprob for other in content[3].top_logprobs] == [-1, -2]
+    assert (content[0].token, content[3].token) == ("Hi", "bytes:\\x8a")
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_completion_logprobs_list_the_chosen_token_beside_the_best(
+    gateway, scheduler, encode, count
+):
+    scheduler.will_say(encode("one, two"))
+    reply = gateway.openai.completions.create(model=MODEL, prompt="a", logprobs=count)
+    logprobs = reply.choices[0].logprobs
+    assert logprobs.tokens == ["one", ",", " two"]
+    assert logprobs.text_offset == [0, 3, 4]
+    assert logprobs.token_logprobs == [logprob_at(at) for at in range(3)]
+    assert len(logprobs.top_logprobs[2]) == count + 1
+    assert logprobs.top_logprobs[2][" two"] == logprob_at(2)
+
+
+def test_token_ids_are_returned_where_vllm_puts_them(gateway, scheduler):
+    scheduler.will_say(HI_FOX)
+    choice = gateway.complete(return_token_ids=True).json()["choices"][0]
+    assert (choice["prompt_token_ids"], choice["token_ids"]) == ([5, 6], HI_FOX)
+    *chunks, _ = events(gateway.chat(return_token_ids=True, stream=True).iter_lines())
+    assert chunks[0]["prompt_token_ids"] == scheduler.submitted(2).prompt
+    assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == HI_FOX
+
+
+@pytest.mark.parametrize(("skip", "text"), [(True, "Hi"), (False, "<|im_start|>Hi")])
+def test_special_tokens_are_shown_only_on_request(gateway, scheduler, skip, text):
+    scheduler.will_say([1, HI_FOX[0]])
+    assert gateway.complete(skip_special_tokens=skip).json()["choices"][0]["text"] == text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("per_delta", [1, 2, 100])
+def test_a_stop_string_ends_everything_at_the_token_that_completes_it(
+    gateway, scheduler, encode, stream, per_delta
+):
+    tokens = encode(" four, five, six, seven")
+    scheduler.will_say(tokens, finish=None, per_delta=per_delta)
+    reply = gateway.complete(
+        stop=["ur, fi"],
+        logprobs=1,
+        return_token_ids=True,
+        stream=stream,
+        stream_options={"include_usage": True},
+    )
+    chunks = list(events(reply.iter_lines()))[:-1] if stream else [reply.json()]
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    assert "".join(choice["text"] for choice in choices) == " fo"
+    assert [token for choice in choices for token in choice["token_ids"]] == tokens[:3]
+    assert sum(len(choice["logprobs"]["top_logprobs"]) for choice in choices) == 3
+    assert (choices[-1]["finish_reason"], chunks[-1]["usage"]["completion_tokens"]) == ("stop", 3)
+    scheduler.wait_for_abort(scheduler.submitted())
+
+
+def test_a_stop_string_in_the_last_token_wins_over_length(gateway, scheduler, encode):
+    scheduler.will_say(encode(" four, five"))
+    choice = gateway.complete(stop="ur, fi").json()["choices"][0]
+    assert (choice["text"], choice["finish_reason"]) == (" fo", "stop")
+
+
+def test_text_held_back_for_a_stop_string_is_flushed_on_length(gateway, scheduler, encode):
+    scheduler.will_say(encode(" four,"))
+    with gateway.stream(stop=["ur, fi"]) as stream:
+        *chunks, _ = stream
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == " four,"
+    assert chunks[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_the_model_is_listed_with_its_context(gateway):
+    [model] = gateway.openai.models.list()
+    assert (model.id, model.max_model_len) == (MODEL, 8192)
+    assert gateway.openai.models.retrieve(MODEL) == model
+
+
+def test_the_version_is_the_installed_one(gateway):
+    version = importlib.metadata.version("sluice-llm")
+    assert gateway.http.get("/version").json() == {"version": version}
+
+
+def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
+    status = scheduler.status
+    status.running, status.waiting, status.used_blocks = 3, 4, 256
+    status.preemptions, status.gpu_time, status.starved_time = 5, 6.5, 0.5
+
+    def samples():
+        families = text_string_to_metric_families(gateway.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    wait_for(lambda: samples()[-1].value, "the new status")
+    assert {sample.name: sample.value for sample in samples()} == {
+        "vllm:num_requests_running": 3,
+        "vllm:num_requests_waiting": 4,
+        "vllm:kv_cache_usage_perc": 0.25,
+        "vllm:num_preemptions_total": 5,
+        "sluice:gpu_busy_seconds_total": 6.5,
+        "sluice:gpu_starved_seconds_total": 0.5,
+    }
+    assert samples()[0].labels == {"model_name": MODEL, "replica": "0"}
