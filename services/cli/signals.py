@@ -34,6 +34,6 @@ class SignalQueue:
         return number if number in _stop_signals() else None
 
 
-def _stop_signals() -> list[int]:
+def _stop_signals() -> list[signal.Signals]:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM] + ([] if under_nohup else [signal.SIGHUP])
