@@ -1,0 +1,202 @@
+"""Model folders: templates, special tokens, EOS ids and sampling defaults."""
+
+import asyncio
+import json
+import logging
+import threading
+from datetime import datetime
+
+import pytest
+
+from sluice.services.gateway.bodies import ChatBody, CompletionBody
+from sluice.services.gateway.chat_template import ChatTemplate
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.model import ServedModel
+from sluice.shared.errors import SluiceError
+from sluice.shared.settings import Settings
+
+WORDS = ["<s>", "</s>", "<unk>"] + [f"▁w{n}" for n in range(3, 12)]
+FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+BOS, TEXT = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+FILES = {
+    "config.json": {
+        "model_type": "llama",
+        "vocab_size": 10,
+        "eos_token_id": 7,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    },
+    "tokenizer.json": {
+        "version": "1.0",
+        "truncation": {"max_length": 2, "stride": 0, "strategy": "LongestFirst"},
+        "added_tokens": [
+            {"id": at, "content": word, "special": True} | FLAGS
+            for at, word in enumerate(WORDS[:3])
+        ],
+        "pre_tokenizer": METASPACE,
+        "decoder": METASPACE,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [BOS, TEXT],
+            "pair": [BOS, TEXT, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: at for at, word in enumerate(WORDS)},
+            "unk_token": "<unk>",
+        },
+    },
+    "tokenizer_config.json": {
+        "bos_token": {"content": "<s>"},
+        "eos_token": "</s>",
+        "chat_template": "{{ bos_token }}{{ messages[0].content }}",
+    },
+}
+USER = [{"role": "user", "content": "w3"}]
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Load a tiny folder with some files added, replaced or, given None, left out."""
+
+    def load(files=None, **settings):
+        for name, content in (FILES | (files or {})).items():
+            if content is not None:
+                text = content if isinstance(content, str) else json.dumps(content)
+                (tmp_path / name).write_text(text)
+        return ServedModel(Settings(model=str(tmp_path), **settings))
+
+    return load
+
+
+def chat_prompt(model, **fields):
+    return asyncio.run(model.prompt_of(ChatBody(messages=USER, **fields)))
+
+
+def text_prompt(model, text, **fields):
+    return asyncio.run(model.prompt_of(CompletionBody(prompt=text, **fields)))
+
+
+def params(model, **fields):
+    return model.sampling.resolve(CompletionBody(prompt="", **fields), max_tokens=1)
+
+
+def test_a_prompt_has_one_bos_whoever_adds_it(load):
+    model = load()
+    assert chat_prompt(model) == chat_prompt(model, add_special_tokens=True) == [0, 3]
+    assert text_prompt(model, "w3") == text_prompt(model, "<s>w3") == [0, 3]
+    assert text_prompt(model, "w3", add_special_tokens=False) == [3]
+
+
+def test_truncation_in_the_tokenizer_file_does_not_cut_a_prompt(load):
+    assert text_prompt(load(), "w3 w4 w5 w6") == [0, 3, 4, 5, 6]
+
+
+def test_text_with_a_token_that_the_model_lacks_is_refused(load):
+    with pytest.raises(ApiError, match="token id 11"):
+        text_prompt(load(), "w11")
+
+
+def test_the_event_loop_runs_while_a_prompt_is_tokenized(load, monkeypatch):
+    model, loop_ran = load(), threading.Event()
+    monkeypatch.setattr(model.tokenizer, "encode", lambda *_, **__: [3 if loop_ran.wait(10) else 4])
+
+    async def tokenize():
+        asyncio.get_running_loop().call_soon(loop_ran.set)
+        return await model.prompt_of(CompletionBody(prompt="w3"))
+
+    assert asyncio.run(tokenize()) == [3]
+
+
+def test_the_template_comes_from_the_flag_then_its_own_file_then_the_config(load, tmp_path):
+    named = [{"name": "rag", "template": "w9"}, {"name": "default", "template": "w4"}]
+    assert chat_prompt(load({"tokenizer_config.json": {"chat_template": named}})) == [4]
+    assert chat_prompt(load({"chat_template.jinja": "w5"})) == [5]
+    assert chat_prompt(load({"mine.txt": "w6"}, chat_template=str(tmp_path / "mine.txt"))) == [6]
+    model = load(chat_template="{{ word }}")
+    assert chat_prompt(model, chat_template_kwargs={"word": "w7"}) == [7]
+
+
+def test_a_model_with_no_template_serves_only_completions(load):
+    model = load({"tokenizer_config.json": None})
+    assert text_prompt(model, "w3") == [0, 3]
+    with pytest.raises(ApiError, match="--chat-template"):
+        chat_prompt(model)
+
+
+def test_the_tokenizer_can_come_from_another_folder(load, smollm2_folder):
+    model = load({"tokenizer.json": None}, tokenizer=str(smollm2_folder))
+    assert text_prompt(model, "<|im_end|>") == [2]
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        ({"tokenizer.json": None}, {}, "has no tokenizer.json"),
+        ({"tokenizer.json": {"model": 5}}, {}, "not a valid tokenizer"),
+        ({}, {"chat_template": "missing.jinja"}, "neither a file nor"),
+        ({}, {"chat_template": "{% if %}"}, "not valid Jinja"),
+        ({"generation_config.json": {"top_p": 7}}, {}, "--generation-config none"),
+        ({"generation_config.json": {"eos_token_id": "end"}}, {}, "eos_token_id"),
+    ],
+)
+def test_a_bad_folder_or_flag_is_explained_at_start(load, files, settings, message):
+    with pytest.raises(SluiceError, match=message):
+        load(files, **settings)
+
+
+def test_every_eos_id_stops_and_ignore_eos_overrides_them_all(load):
+    assert params(load()).stop_ids == (1, 7)
+    model = load({"generation_config.json": {"eos_token_id": [5, 6]}}, generation_config="none")
+    assert params(model).stop_ids == (1, 5, 6)
+    assert params(model, ignore_eos=True).stop_ids == ()
+
+
+def test_sampling_defaults_are_applied_and_logged_and_can_be_overridden(load, caplog):
+    caplog.set_level(logging.INFO)
+    config = {"temperature": 0.5, "top_k": 4, "repetition_penalty": 1.1, "min_p": 0.0}
+    model = load({"generation_config.json": config})
+    assert (params(model).temperature, params(model).top_k) == (0.5, 4)
+    assert (params(model, temperature=0).temperature, params(model, top_k=0).top_k) == (0, 0)
+    applied, warning = caplog.messages
+    assert "temperature=0.5, top_k=4" in applied
+    assert "repetition_penalty=1.1" in warning
+    assert params(load(generation_config="none")).temperature == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
+        ("{% generation %}{{ eos_token }}{% endgeneration %}", "</s>"),
+        ("  {% if tools is none %}\nplain{% endif %}", "plain"),
+        ("{{ strftime_now('%C') }}", datetime.now().strftime("%C")),
+    ],
+)
+def test_templates_have_what_transformers_gives_them(source, text):
+    assert ChatTemplate(source, {"eos_token": "</s>"}).render(USER, {}) == text
+
+
+def test_a_template_sees_the_arguments_of_a_tool_call_as_an_object():
+    message = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"city": "Oslo"}'}}]}
+    template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments.city }}", {})
+    assert template.render([message], {}) == "Oslo"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_raises_or_reaches_past_the_sandbox_gives_400(source, message):
+    with pytest.raises(ApiError, match=message) as caught:
+        ChatTemplate(source, {}).render(USER, {})
+    assert caught.value.status == 400
