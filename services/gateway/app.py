@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import importlib.metadata
 import time
 
@@ -9,7 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from sluice.services.gateway.bodies import MAX_BODY_BYTES, ChatBody, CompletionBody, parse_body
+from sluice.services.gateway.bodies import (
+    MAX_BODY_BYTES,
+    BodyT,
+    ChatBody,
+    CompletionBody,
+    parse_body,
+)
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.generation import Generation
 from sluice.services.gateway.metrics import ReplicaMetrics
@@ -19,6 +26,7 @@ from sluice.services.gateway.response import GenerationResponse
 from sluice.services.gateway.router import Router
 from sluice.shared.messages import Submit
 
+INLINE_BODY_BYTES = 2**17  # a larger body is checked in a thread, to keep streams moving
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -30,12 +38,10 @@ class Routes:
         self._version = importlib.metadata.version("sluice-llm")
 
     async def completions(self, request: Request) -> Response:
-        body = parse_body(await _read_body(request), CompletionBody)
-        return await self._generate(body, CompletionReply)
+        return await self._generate(await _body_of(request, CompletionBody), CompletionReply)
 
     async def chat(self, request: Request) -> Response:
-        body = parse_body(await _read_body(request), ChatBody)
-        return await self._generate(body, ChatReply)
+        return await self._generate(await _body_of(request, ChatBody), ChatReply)
 
     async def _generate(self, body: CompletionBody | ChatBody, kind: type[Reply]) -> Response:
         model, router = self._model, self._router
@@ -113,7 +119,7 @@ def create_app(model: ServedModel, router: Router) -> FastAPI:
     return app
 
 
-async def _read_body(request: Request) -> bytes:
+async def _body_of(request: Request, kind: type[BodyT]) -> BodyT:
     chunks, size = [], 0
     try:
         async for chunk in request.stream():
@@ -124,7 +130,10 @@ async def _read_body(request: Request) -> bytes:
             chunks.append(chunk)
     except ClientDisconnect as error:
         raise ApiError("The client closed the connection.") from error
-    return b"".join(chunks)
+    data = b"".join(chunks)
+    if size > INLINE_BODY_BYTES:
+        return await asyncio.to_thread(parse_body, data, kind)
+    return parse_body(data, kind)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

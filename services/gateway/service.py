@@ -41,6 +41,8 @@ def run(settings: Settings, listener: socket.socket) -> None:
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=LAST_WRITE_SECONDS,
     )
+    # Accepted sockets inherit this. Without uvloop, Nagle's algorithm could hold a token back.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
