@@ -70,6 +70,12 @@ def environment(extra=None):
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
+def _default_signals():
+    """A suite run under nohup, or in the background, would pass these on as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def launched(*arguments, env=None, command=None, port=None):
     """Start `sluice ARGUMENTS` on a free port, in a process group of its own, as a shell would.
@@ -88,6 +94,7 @@ def launched(*arguments, env=None, command=None, port=None):
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                preexec_fn=_default_signals,
             )
         server = Server(process, port, log_path)
         try:

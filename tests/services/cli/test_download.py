@@ -1,0 +1,116 @@
+"""Serving by hub name, against a local stand-in for the hub."""
+
+import hashlib
+import json
+import os
+import signal
+import threading
+from dataclasses import dataclass, field
+
+import pytest
+
+from tests.server import launched, serving
+from tests.services.cli.support import (
+    TINY_CONFIG,
+    TINY_FLAGS,
+    QuietHandler,
+    http_server,
+    start_error,
+)
+from tests.support import wait_for
+
+COMMIT = "c0" * 20
+
+
+@dataclass
+class Hub:
+    repos: dict
+    env: dict = field(default_factory=dict)
+    downloads: list = field(default_factory=list)
+    release_weights: threading.Event = field(default_factory=threading.Event)
+
+
+def handler_for(hub):
+    class Handler(QuietHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0].removeprefix("/api/models")
+            owner, name, action, *rest = [*path.strip("/").split("/"), "", ""]
+            files = hub.repos.get(f"{owner}/{name}")
+            if files is None:
+                self.reply(404, {"error": "Not found"}, {"X-Error-Code": "RepoNotFound"})
+            elif action == "tree":
+                entries = [{"path": path, "size": len(data)} for path, data in files.items()]
+                self.reply(200, [entry | {"type": "file", "oid": COMMIT} for entry in entries])
+            elif action == "resolve":
+                self.send_file(f"{owner}/{name}/{rest[1]}", files[rest[1]])
+            else:
+                siblings = [{"rfilename": path} for path in files]
+                self.reply(200, {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings})
+
+        do_HEAD = do_GET
+
+        def send_file(self, path, data):
+            if self.command == "GET":
+                hub.downloads.append(path)
+                if path.endswith(".safetensors"):
+                    hub.release_weights.wait()
+            etag = hashlib.sha1(data).hexdigest()
+            self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": etag})
+
+    return Handler
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path):
+    def model(**changes):
+        config = json.dumps(TINY_CONFIG | changes).encode()
+        return {"config.json": config, "model.safetensors": b"not weights"}
+
+    words = {path.name: path.read_bytes() for path in tiny_model.glob("tokenizer*")}
+    hub = Hub({"a/tiny": model(), "a/mamba": model(model_type="mamba"), "a/words": words})
+    with http_server(handler_for(hub)) as url:
+        hub.env = {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path / "hub"}
+        hub.env |= {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        yield hub
+        hub.release_weights.set()
+
+
+def test_a_wrong_hub_name_gets_one_message(hub):
+    assert "a/absent is not a folder" in start_error("serve", "a/absent", env=hub.env)
+
+
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub):
+    hub.release_weights.set()
+    assert "'mamba'" in start_error("serve", "a/mamba", env=hub.env)
+    assert hub.downloads == ["a/mamba/config.json"]
+
+
+def test_a_hub_model_keeps_its_name_and_dummy_weights_fetch_none(hub):
+    hub.release_weights.set()
+    with serving("a/tiny", *TINY_FLAGS, "--tokenizer", "a/words", env=hub.env) as server:
+        assert [model.id for model in server.client.models.list()] == ["a/tiny"]
+    assert sorted(hub.downloads) == [
+        "a/tiny/config.json",
+        "a/words/tokenizer.json",
+        "a/words/tokenizer_config.json",
+    ]
+
+
+def test_a_download_shows_progress_and_a_cached_model_shows_none(hub, tmp_path):
+    hub.release_weights.set()
+    logs = []
+    for _ in range(2):
+        # The missing tokenizer ends each start just after the model has been fetched.
+        with launched("serve", "a/tiny", "--tokenizer", tmp_path / "no", env=hub.env) as server:
+            server.process.wait(60)
+            logs.append(server.log())
+    assert "Downloading the weights" in logs[0] and "100%" in logs[0]
+    assert logs[1].splitlines() == [f"Error: The model folder {tmp_path}/no does not exist."]
+
+
+def test_ctrl_c_ends_a_stalled_download_quietly(hub):
+    with launched("serve", "a/tiny", env=hub.env) as server:
+        wait_for(lambda: "a/tiny/model.safetensors" in hub.downloads, "the download to begin")
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(30) == 130
+        assert "Traceback" not in server.log()
