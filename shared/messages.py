@@ -13,6 +13,7 @@ from msgspec import Struct
 
 MAX_STOP_IDS = 16
 MAX_TOP_LOGPROBS = 20
+MAX_STEPS_AHEAD = 4  # plans that have been sent and have no result yet
 
 FinishReason = Literal["stop", "length", "error"]
 TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first

@@ -1,0 +1,90 @@
+"""The ops that a model is written over. There are two sets: Triton for CUDA, Paddle for the CPU.
+
+A step is `stage`, then the model's forward pass from `prepare` on, then its head from `last_tokens`
+to `sample`. Only `stage` sees host data. The rest depends on a Shape and on device memory alone,
+so a graph can replay it.
+
+An op's result is valid until the next call of the same op with the same width.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from sluice.kernels.pool import Pool, Region
+from sluice.kernels.rows import Rows, Step
+from sluice.kernels.runtime.base import Tensor
+
+Batch = Any  # an op set's own view of the step, which a model only passes on
+
+
+class Shape(NamedTuple):
+    """What a forward pass is launched for."""
+
+    tokens: int  # padding included
+    kind: Literal["decode", "shared", "mixed"]  # shared: decode, with prefixes in common
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    width: int
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    keys: Region
+    values: Region
+    rope: Tensor  # [context, width] in fp32: for each position, the cosines and then the sines
+    interleaved: bool = False
+    query_norm: Norm | None = None  # over each head, before the rope; both or neither
+    key_norm: Norm | None = None
+
+
+class Ops(Protocol):
+    rows: Rows
+
+    def shapes(self) -> tuple[list[Shape], list[int]]:
+        """The shapes and the run counts that `stage` pads to, largest first, for warming up."""
+
+    def stage(self, step: Step) -> tuple[Shape, int]:
+        """Send the step and all queued row changes to the device. Return its shape and runs."""
+
+    def prepare(self, shape: Shape, pool: Pool) -> Batch:
+        """Find each token's id, position and slot in the pool, from the row state."""
+
+    def embed(self, batch: Batch, table: Tensor) -> Tensor: ...
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+        """Add x into the residual, in place, and return the residual's RMS norm."""
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
+        """silu(gate) * up, where the linear layer gives gate and up side by side."""
+
+    def rope_kv(self, batch: Batch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
+        """Rotate queries and keys, write keys and values to the pool, and return the queries."""
+
+    def attention(self, batch: Batch, queries: Tensor, layer: AttentionLayer) -> Tensor:
+        """Causal attention over each row's blocks: [tokens, query heads * width]."""
+
+    def last_tokens(self, hidden: Tensor, runs: int) -> Tensor:
+        """The last token of each run: [runs, width]."""
+
+    def sample(self, logits: Tensor) -> None:
+        """Advance each run's row, draw its next token if it is due, and fill the table `drawn`."""

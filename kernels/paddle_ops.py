@@ -1,0 +1,208 @@
+"""The ops in Paddle, for the CPU, in fp32. Indices and row state are NumPy over the same memory."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+
+from sluice.kernels import draw
+from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
+from sluice.kernels.pool import NULL_BLOCK, Pool, Region
+from sluice.kernels.rows import Bounds, Drawn, Finish, Row, Rows, Run, Step
+from sluice.kernels.runtime.base import Runtime, Tensor
+from sluice.kernels.tables import Tables
+
+GATHER_TOKENS = 16384  # runs attend together until their gathered contexts reach this many tokens
+
+
+@dataclass
+class Group:
+    """Runs with the same count and similar contexts, which attend in one batched matmul."""
+
+    tokens: Tensor  # [runs * count], among the step's
+    lines: Tensor  # [runs * kv heads * context], in a region of the pool
+    mask: Tensor  # [runs, 1, 1, count, context], added to the scores
+
+
+@dataclass
+class PaddleBatch:
+    pool: Tensor  # [lines, head width]
+    ids: Tensor
+    positions: Tensor
+    lines: Tensor  # [tokens * kv heads]: where each token's KV goes in a region
+    groups: list[Group]
+
+    def region(self, region: Region) -> Tensor:
+        return self.pool[region.offset // region.width :]
+
+
+class PaddleOps:
+    def __init__(self, runtime: Runtime, bounds: Bounds, heads: Heads) -> None:
+        self.heads = heads
+        self.bounds = bounds
+        self.tables = Tables(runtime.device, bounds.table_shapes())
+        self.rows = Rows(self.tables, bounds)
+        self._state, self._tokens, self._blocks, self._runs, self._drawn = map(
+            self.tables.host_view, ["rows", "tokens", "blocks", "runs", "drawn"]
+        )
+        self._num_runs = 0
+
+    def shapes(self) -> tuple[list[Shape], list[int]]:
+        return [], []  # nothing is padded or compiled
+
+    def stage(self, step: Step) -> tuple[Shape, int]:
+        self._num_runs = len(step.rows)
+        self.rows.write_runs(step, self._num_runs)
+        indices, values = self.tables.take_writes()
+        self.tables.memory.host_view(np.int32)[indices] = values
+        return Shape(step.num_tokens, "mixed"), self._num_runs
+
+    def prepare(self, shape: Shape, pool: Pool) -> PaddleBatch:
+        rows, counts, last_tokens = self._runs[: self._num_runs].T
+        starts, computed = last_tokens + 1 - counts, self._state[rows, Row.COMPUTED]
+        live = self._state[rows, Row.DONE] == 0
+        token_rows, token_live = np.repeat(rows, counts), np.repeat(live, counts)
+        positions = (np.arange(shape.tokens) + np.repeat(computed - starts, counts)) * token_live
+        ids = self._tokens[token_rows, positions] * token_live
+
+        alike = defaultdict(list)
+        for run in np.flatnonzero(live):
+            alike[counts[run], int(computed[run] + counts[run]).bit_length()].append(run)
+        groups = []
+        for (count, context_bits), runs in alike.items():
+            size = max(1, GATHER_TOKENS >> context_bits)
+            for some in (runs[first : first + size] for first in range(0, len(runs), size)):
+                groups.append(self._group(pool, rows[some], starts[some], computed[some], count))
+
+        return PaddleBatch(
+            paddle.from_dlpack(pool.memory.host_view(np.float32).reshape(-1, self.heads.width)),
+            paddle.to_tensor(ids),
+            paddle.to_tensor(positions),
+            paddle.to_tensor(self._lines(pool, token_rows, positions, token_live).ravel()),
+            groups,
+        )
+
+    def _lines(
+        self, pool: Pool, rows: np.ndarray, positions: np.ndarray, live: np.ndarray | bool = True
+    ) -> np.ndarray:
+        """The pool's lines for these positions, with a last axis over the KV heads."""
+        size = self.bounds.block_size
+        blocks = np.where(live, self._blocks[rows, positions // size], NULL_BLOCK).astype(np.int64)
+        first = blocks * (pool.layout.block_elements // self.heads.width) + positions % size
+        return first[..., None] + np.arange(self.heads.kv) * size
+
+    def _group(
+        self, pool: Pool, rows: np.ndarray, starts: np.ndarray, computed: np.ndarray, count: int
+    ) -> Group:
+        query_positions = computed[:, None] + np.arange(count)
+        positions = np.arange(query_positions.max() + 1)
+        # A shorter row repeats its last token: a mask could not hide a NaN in unwritten memory.
+        lines = self._lines(pool, rows[:, None], np.minimum(positions, query_positions[:, -1:]))
+        mask = np.where(positions <= query_positions[..., None], np.float32(0), -np.inf)
+        return Group(
+            paddle.to_tensor((starts[:, None] + np.arange(count)).ravel()),
+            paddle.to_tensor(lines.transpose(0, 2, 1).ravel()),
+            paddle.to_tensor(mask[:, None, None]),
+        )
+
+    def embed(self, batch: PaddleBatch, table: Tensor) -> Tensor:
+        return paddle.gather(table, batch.ids)
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+        if x is not None:
+            residual.add_(x)
+        return _rms_norm(residual, norm)
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        out = paddle.matmul(x, linear.weight, transpose_y=True)
+        return out if linear.bias is None else out + linear.bias
+
+    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
+        gate, up = paddle.split(self.linear(x, linear), 2, axis=1)
+        return paddle.nn.functional.silu(gate) * up
+
+    def rope_kv(self, batch: PaddleBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
+        heads = self.heads
+        by_head = qkv.reshape([qkv.shape[0], -1, heads.width])
+        queries, keys, values = paddle.split(by_head, [heads.queries, heads.kv, heads.kv], axis=1)
+        if layer.query_norm and layer.key_norm:
+            queries, keys = _rms_norm(queries, layer.query_norm), _rms_norm(keys, layer.key_norm)
+        cos, sin = paddle.split(paddle.gather(layer.rope, batch.positions).unsqueeze(1), 2, axis=2)
+        keys = _rotate(keys, cos, sin, layer.interleaved)
+        batch.region(layer.keys).scatter_(batch.lines, keys.reshape([-1, heads.width]))
+        batch.region(layer.values).scatter_(batch.lines, values.reshape([-1, heads.width]))
+        return _rotate(queries, cos, sin, layer.interleaved)
+
+    def attention(self, batch: PaddleBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
+        kv, size, width = self.heads.kv, self.heads.group, self.heads.width
+        out = paddle.zeros([queries.shape[0], kv * size * width])
+        for group in batch.groups:
+            runs, _, _, count, context = group.mask.shape
+            keys, values = (
+                paddle.gather(batch.region(region), group.lines).reshape([runs, kv, context, width])
+                for region in (layer.keys, layer.values)
+            )
+            q = paddle.gather(queries, group.tokens).reshape([runs, count, kv, size, width])
+            q = q.transpose([0, 2, 3, 1, 4]).reshape([runs, kv, -1, width]) * width**-0.5
+            scores = paddle.matmul(q, keys, transpose_y=True).reshape([runs, kv, size, count, -1])
+            weights = paddle.nn.functional.softmax(scores + group.mask)
+            mixed = paddle.matmul(weights.reshape([runs, kv, -1, context]), values)
+            mixed = mixed.reshape([runs, kv, size, count, width]).transpose([0, 3, 1, 2, 4])
+            out.scatter_(group.tokens, mixed.reshape([runs * count, -1]))
+        return out
+
+    def last_tokens(self, hidden: Tensor, runs: int) -> Tensor:
+        return paddle.gather(hidden, paddle.to_tensor(self._runs[:runs, Run.LAST_TOKEN].copy()))
+
+    def sample(self, logits: Tensor) -> None:
+        self._drawn[:, Drawn.TOKEN] = -1
+        for run, row_logits in enumerate(np.from_dlpack(logits)):
+            row, count, _ = self._runs[run]
+            state = self._state[row]
+            if not state[Row.DONE]:
+                state[Row.COMPUTED] += count
+                if state[Row.COMPUTED] == state[Row.LENGTH]:
+                    token = _draw_token(state, draw.clamp(row_logits), self._drawn[run])
+                    self._drawn[run, Drawn.FINISH] = self._append(row, token)
+
+    def _append(self, row: int, token: int) -> Finish:
+        state = self._state[row]
+        self._tokens[row, state[Row.LENGTH]] = token
+        state[Row.LENGTH] += 1
+        finish = Finish.LENGTH if state[Row.LENGTH] == state[Row.LIMIT] else Finish.NONE
+        finish = Finish.STOP if token in state[Row.STOP_IDS :] else finish
+        state[Row.DONE] = finish != Finish.NONE
+        return finish
+
+
+def _draw_token(state: np.ndarray, logits: np.ndarray, drawn: np.ndarray) -> int:
+    temperature, top_p = state.view(np.float32)[[Row.TEMPERATURE, Row.TOP_P]].tolist()
+    if temperature == 0:
+        token = int(logits.argmax())
+    else:
+        seed = int(state[Row.SEED_LOW : Row.SEED_HIGH + 1].view(np.int64)[0])
+        kept = draw.kept_tokens(logits, temperature, int(state[Row.TOP_K]), top_p)
+        token = draw.draw(logits, kept, temperature, seed, state[Row.CHOICE], state[Row.LENGTH])
+    shifted = logits - logits.max()
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), draw.LOWEST_LOGPROB)
+    drawn[Drawn.TOKEN] = token
+    drawn.view(np.float32)[Drawn.LOGPROB] = logprobs[token]
+    if wanted := int(state[Row.TOP_LOGPROBS]):
+        top = np.flatnonzero(draw.kept_tokens(logits, 1.0, wanted, 1.0))
+        top = top[np.argsort(-logits[top], kind="stable")]
+        drawn[Drawn.TOP_TOKENS :][: len(top)] = top
+        drawn.view(np.float32)[Drawn.TOP_LOGPROBS :][: len(top)] = logprobs[top]
+    return token
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    if interleaved:
+        a, b = paddle.unbind(x.reshape([*x.shape[:2], -1, 2]), axis=3)
+        return paddle.stack([a * cos - b * sin, b * cos + a * sin], axis=3).reshape(x.shape)
+    a, b = paddle.split(x, 2, axis=2)
+    return paddle.concat([a * cos - b * sin, b * cos + a * sin], axis=2)

@@ -1,0 +1,195 @@
+"""Row state: each running request's tokens, lengths, blocks and parameters, kept on the device.
+
+A step reads its input tokens from here and appends what it samples, so the next step can be
+launched before this one has been read.
+
+    tokens   | KV is in the pool | to compute |  still to sample  |
+             0               COMPUTED      LENGTH               LIMIT
+
+A row samples when a step brings COMPUTED up to LENGTH. After a stop token or at LIMIT it is DONE:
+steps that are already queued for it write to the null block and emit nothing.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from sluice.kernels.tables import Tables
+from sluice.shared.messages import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Admit
+
+
+class Row(IntEnum):
+    """The columns of the table `rows`. Floats are stored as their bits."""
+
+    COMPUTED = 0
+    LENGTH = 1
+    LIMIT = 2
+    DONE = 3
+    TEMPERATURE = 4
+    TOP_P = 5
+    SEED_LOW = 6
+    SEED_HIGH = 7
+    TOP_K = 8
+    CHOICE = 9
+    TOP_LOGPROBS = 10
+    STOP_IDS = 11  # padded with -1
+    WIDTH = STOP_IDS + MAX_STOP_IDS
+
+
+class Run(IntEnum):
+    """The columns of the table `runs`. A run is one row's share of a step."""
+
+    ROW = 0
+    COUNT = 1
+    LAST_TOKEN = 2  # its index among the step's tokens
+    WIDTH = 3
+
+
+class Drawn(IntEnum):
+    """The columns of the table `drawn`, which has a line for each run."""
+
+    TOKEN = 0  # -1 if the run drew none
+    LOGPROB = 1
+    FINISH = 2
+    TOP_TOKENS = 3
+    TOP_LOGPROBS = TOP_TOKENS + MAX_TOP_LOGPROBS
+    WIDTH = TOP_LOGPROBS + MAX_TOP_LOGPROBS
+
+
+class Finish(IntEnum):
+    NONE = 0
+    STOP = 1
+    LENGTH = 2
+
+
+@dataclass(frozen=True)
+class Bounds:
+    rows: int
+    context: int
+    block_size: int
+    tokens: int  # the most that a step can hold, padding included. It sizes every per-token buffer.
+
+    @property
+    def dummy_row(self) -> int:
+        """Padding belongs to this row, which is always DONE."""
+        return self.rows
+
+    @property
+    def runs(self) -> int:
+        return min(self.rows, self.tokens)
+
+    @property
+    def blocks_per_row(self) -> int:
+        return -(-self.context // self.block_size)
+
+    def table_shapes(self) -> dict[str, tuple[int, int]]:
+        return {
+            "rows": (self.rows + 1, Row.WIDTH),
+            "tokens": (self.rows + 1, self.context),
+            "blocks": (self.rows + 1, self.blocks_per_row),
+            "runs": (self.runs, Run.WIDTH),
+            "drawn": (self.runs, Drawn.WIDTH),
+        }
+
+
+@dataclass(frozen=True)
+class Step:
+    """The runs of a step, as the host sees them. The device has the last word on lengths."""
+
+    rows: np.ndarray
+    counts: np.ndarray
+    starts: np.ndarray  # where each run's tokens begin among the step's
+    contexts: np.ndarray  # the row's COMPUTED after this step, at most
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self.counts.sum())
+
+
+class PlanError(Exception):
+    """A plan that would reach outside the buffers. None of its step has been launched."""
+
+
+class Rows:
+    """Writes row state, and keeps the little of it that the host needs for planning."""
+
+    def __init__(self, tables: Tables, bounds: Bounds) -> None:
+        self.tables = tables
+        self.bounds = bounds
+        self.blocks = np.zeros((bounds.rows, bounds.blocks_per_row), np.int32)
+        self.admissions = 0
+        self._num_blocks = np.zeros(bounds.rows, np.int32)  # 0 for a free row
+        self._planned = np.zeros(bounds.rows, np.int32)
+        self.reset()
+
+    def reset(self) -> None:
+        self._num_blocks[:] = 0
+        self.tables.discard_writes()
+        self.tables.write("rows", [1], self.bounds.dummy_row, Row.DONE)
+
+    def release(self, row: int) -> None:
+        self._check_row(row)
+        self._num_blocks[row] = 0
+
+    def admit(self, admit: Admit) -> None:
+        row, length, params = admit.row, len(admit.tokens), admit.params
+        self._check_row(row)
+        if self._num_blocks[row]:
+            raise PlanError(f"row {row} is admitted while it is in use")
+        if not 0 <= admit.cached < length < admit.limit <= self.bounds.context:
+            raise PlanError(
+                f"row {row} has {admit.cached} cached of {length} tokens and a limit of "
+                f"{admit.limit}, in a context of {self.bounds.context}"
+            )
+        state = np.full(Row.WIDTH, -1, np.int32)
+        state[: Row.TEMPERATURE] = admit.cached, length, admit.limit, 0
+        state.view(np.float32)[Row.TEMPERATURE : Row.SEED_LOW] = params.temperature, params.top_p
+        state[Row.SEED_LOW : Row.TOP_K] = np.array([params.seed], np.int64).view(np.int32)
+        state[Row.TOP_K : Row.STOP_IDS] = params.top_k, params.choice, params.top_logprobs
+        state[Row.STOP_IDS :][: len(params.stop_ids)] = params.stop_ids
+        self.tables.write("rows", state, row)
+        self.tables.write("tokens", admit.tokens[admit.cached :], row, admit.cached)
+        self._planned[row] = admit.cached
+        self.admissions += 1
+        self.grow(row, admit.blocks)
+
+    def grow(self, row: int, blocks: list[int]) -> None:
+        self._check_row(row)
+        start = int(self._num_blocks[row])
+        end = start + len(blocks)
+        if end > self.bounds.blocks_per_row:
+            raise PlanError(f"row {row} has {end} blocks, of at most {self.bounds.blocks_per_row}")
+        self.blocks[row, start:end] = blocks
+        self._num_blocks[row] = end
+        self.tables.write("blocks", blocks, row, start)
+
+    def advance(self, row_list: list[int], count_list: list[int]) -> Step:
+        """Check a step's runs against the buffers, and count their tokens as planned."""
+        rows, counts = np.array(row_list, np.int32), np.array(count_list, np.int32)
+        if (total := sum(count_list)) > self.bounds.tokens:
+            raise PlanError(f"a step of {total} tokens is over the bound of {self.bounds.tokens}")
+        if row_list:
+            self._check_row(min(row_list))
+            self._check_row(max(row_list))
+        if len(set(row_list)) != len(count_list) or min(count_list, default=1) < 1:
+            raise PlanError("a step must run each of its rows once, for one token or more")
+        contexts = self._planned[rows] + counts
+        room = np.minimum(self._num_blocks[rows] * self.bounds.block_size, self.bounds.context)
+        if (contexts > room).any():
+            raise PlanError(f"rows {rows[contexts > room].tolist()} run past their blocks")
+        self._planned[rows] = contexts
+        return Step(rows, counts, np.cumsum(counts, dtype=np.int32) - counts, contexts)
+
+    def write_runs(self, step: Step, padded: int) -> None:
+        runs = np.zeros((padded, Run.WIDTH), np.int32)
+        runs[:, Run.ROW] = self.bounds.dummy_row
+        used = runs[: len(step.rows)]
+        used[:, Run.ROW] = step.rows
+        used[:, Run.COUNT] = step.counts
+        used[:, Run.LAST_TOKEN] = step.starts + step.counts - 1
+        self.tables.write("runs", runs)
+
+    def _check_row(self, row: int) -> None:
+        if not 0 <= row < self.bounds.rows:
+            raise PlanError(f"row {row} is not among the {self.bounds.rows} rows")

@@ -1,0 +1,89 @@
+"""What the ops need from a tensor framework. `contract.py` checks an adapter against it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
+
+import ml_dtypes
+import numpy as np
+
+from sluice.kernels.runtime.device import Device
+
+Tensor = Any  # the framework's own: contiguous, with .shape, .dtype and .data_ptr()
+DType = Literal["float32", "float16", "bfloat16", "int32"]
+
+NUMPY_TYPES: dict[str, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "int32": np.dtype(np.int32),
+}
+
+
+def numpy_type(tensor: Tensor) -> np.dtype:
+    return NUMPY_TYPES[str(tensor.dtype).rpartition(".")[2]]
+
+
+class Pointer:
+    """A typed address in raw memory. It is all that a Triton launch asks of a tensor."""
+
+    def __init__(self, address: int, dtype: DType) -> None:
+        self.address = address
+        self.dtype = dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
+class Runtime(ABC):
+    name: Literal["paddle", "torch"]
+    device: Device
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: DType) -> Tensor: ...
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor: ...
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        """Write x [m, k] times the transpose of weight [n, k] into the memory of out [m, n]."""
+
+    @abstractmethod
+    def capture(self, launch: Callable[[], object]) -> Graph:
+        """Record, and do not run, what `launch` puts on the stream. CUDA only."""
+
+    @abstractmethod
+    def join(self, rank: int, size: int, address: str) -> None:
+        """Form a group of `size` processes, which meet at rank 0's host:port."""
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sum over the group, in place."""
+
+    def view(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """The first elements of a flat tensor, in another shape, on the same memory."""
+        return tensor[: math.prod(shape)].view(list(shape))
+
+    def upload(self, target: Tensor, values: np.ndarray, offset: int = 0) -> None:
+        """Write values, converted to the tensor's type, from element `offset` on."""
+        values = np.ascontiguousarray(values, numpy_type(target))
+        assert offset + values.size <= math.prod(target.shape)
+        address = target.data_ptr() + offset * values.itemsize
+        self.device.copy(address, values.ctypes.data, values.nbytes)
+
+    def tensor(self, values: np.ndarray, dtype: DType) -> Tensor:
+        tensor = self.empty(values.shape, dtype)
+        self.upload(tensor, values)
+        return tensor
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        values = np.empty(tuple(tensor.shape), numpy_type(tensor))
+        self.device.copy(values.ctypes.data, tensor.data_ptr(), values.nbytes)
+        self.device.synchronize()
+        return values

@@ -1,0 +1,140 @@
+"""A device as raw memory, copies and events. No tensor framework is involved at this level."""
+
+import ctypes
+import mmap
+import os
+import platform
+import tempfile
+import time
+import uuid
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+import psutil
+
+from sluice.shared.errors import SluiceError
+
+
+@dataclass
+class Memory:
+    """An allocation outside the framework's allocator. It is freed with this object."""
+
+    address: int
+    nbytes: int
+    array: np.ndarray | None = None  # the same bytes, where the host can reach them
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def host_view(self, dtype: type[np.generic]) -> np.ndarray:
+        assert self.array is not None, "this memory is on the card"
+        return self.array.view(dtype)
+
+
+class Event(Protocol):
+    def record(self) -> None:
+        """Mark the point that the stream has been filled to."""
+
+    def wait(self) -> None:
+        """Block until the device has passed the mark. Any thread may wait."""
+
+    def seconds_since(self, earlier: "Event") -> float: ...
+
+
+class Device(ABC):
+    """All work goes down one stream, in order. On a CPU it is done by the time that it returns."""
+
+    kind: Literal["cpu", "cuda"]
+    description: str
+    capability = (0, 0)
+    processors = 1
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """Uninitialised memory of a kind that another process could map."""
+
+    @abstractmethod
+    def pinned(self, nbytes: int) -> Memory:
+        """Host memory that the device can copy to and from while the host goes on."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy between any two addresses. An unpinned source is read before it returns."""
+
+    @abstractmethod
+    def event(self) -> Event: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def require(self, nbytes: int, what: str, fix: str) -> None:
+        free, _ = self.memory()
+        if nbytes > free:
+            raise SluiceError(
+                f"Too little memory on {self.description}: {nbytes / 2**30:.2f} GiB are needed for "
+                f"{what}, and {free / 2**30:.2f} GiB are free. {fix}"
+            )
+
+
+class CpuEvent:
+    def __init__(self) -> None:
+        self.time = 0.0
+
+    def record(self) -> None:
+        self.time = time.perf_counter()
+
+    def wait(self) -> None:
+        pass
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, CpuEvent)
+        return self.time - earlier.time
+
+
+class CpuDevice(Device):
+    kind = "cpu"
+
+    def __init__(self) -> None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        self.processors = len(affinity(0)) if affinity else os.cpu_count() or 1
+        self.description = f"the CPU ({platform.machine()}, {self.processors} cores)"
+
+    def memory(self) -> tuple[int, int]:
+        host = psutil.virtual_memory()
+        limit = _container_memory_limit() or host.total
+        return min(host.available, limit - psutil.Process().memory_info().rss), min(
+            host.total, limit
+        )
+
+    def allocate(self, nbytes: int) -> Memory:
+        # Shared memory with no name, so that not even a SIGKILL leaves it behind.
+        create = getattr(os, "memfd_create", None)
+        with os.fdopen(create("sluice"), "r+b") if create else tempfile.TemporaryFile() as file:
+            file.truncate(nbytes)
+            array = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
+        return Memory(array.ctypes.data, nbytes, array)
+
+    def pinned(self, nbytes: int) -> Memory:
+        array = np.zeros(nbytes, np.uint8)
+        return Memory(array.ctypes.data, nbytes, array)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def event(self) -> Event:
+        return CpuEvent()
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _container_memory_limit() -> int | None:
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # no cgroup, or "max"
+        return None

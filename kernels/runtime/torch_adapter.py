@@ -1,0 +1,55 @@
+"""The runtime on PyTorch."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from sluice.kernels.runtime.base import DType, Graph, Runtime, Tensor
+from sluice.kernels.runtime.device import CpuDevice
+
+
+def has_cuda() -> bool:
+    return torch.cuda.is_available() and torch.version.hip is None
+
+
+class TorchRuntime(Runtime):
+    name = "torch"
+
+    def __init__(self, cuda: bool) -> None:
+        torch.set_grad_enabled(False)
+        if cuda:
+            from sluice.kernels.runtime.cuda_device import CudaDevice
+
+            # The default stream cannot be captured, so everything runs on a stream of our own.
+            self._stream = torch.cuda.Stream()
+            torch.cuda.set_stream(self._stream)
+            self.device = CudaDevice(self._stream.cuda_stream)
+        else:
+            self.device = CpuDevice()
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device.kind)
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        return self.empty(shape, dtype).zero_()
+
+    def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        torch.mm(x, weight.t(), out=out)
+
+    def capture(self, launch: Callable[[], object]) -> Graph:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launch()
+        finally:
+            graph.capture_end()
+        return graph
+
+    def join(self, rank: int, size: int, address: str) -> None:
+        backend = "nccl" if self.device.kind == "cuda" else "gloo"
+        torch.distributed.init_process_group(
+            backend, f"tcp://{address}", rank=rank, world_size=size
+        )
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        torch.distributed.all_reduce(tensor)

@@ -1,0 +1,66 @@
+"""Integer tables on the device, in one allocation, so that a step's writes travel in one copy."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sluice.kernels.runtime.base import Pointer
+from sluice.kernels.runtime.device import Device
+
+ALIGNMENT = 32  # in elements
+
+
+@dataclass(frozen=True)
+class Table:
+    offset: int
+    shape: tuple[int, int]
+    pointer: Pointer
+
+
+class Tables:
+    """Writes are queued on the host. The op set takes them, and applies them before its step."""
+
+    def __init__(self, device: Device, shapes: dict[str, tuple[int, int]]) -> None:
+        sizes = [-(-math.prod(shape) // ALIGNMENT) * ALIGNMENT for shape in shapes.values()]
+        device.require(4 * sum(sizes), "the row state", "Lower --max-num-seqs or --max-model-len.")
+        self.memory = device.allocate(4 * sum(sizes))
+        zeros = np.zeros(sum(sizes), np.int32)
+        device.copy(self.memory.address, zeros.ctypes.data, zeros.nbytes)
+        self._tables: dict[str, Table] = {}
+        offset = 0
+        for (name, shape), size in zip(shapes.items(), sizes, strict=True):
+            pointer = Pointer(self.memory.address + 4 * offset, "int32")
+            self._tables[name] = Table(offset, shape, pointer)
+            offset += size
+        self._starts: list[int] = []
+        self._values: list[np.ndarray] = []
+
+    def __getitem__(self, name: str) -> Table:
+        return self._tables[name]
+
+    def host_view(self, name: str) -> np.ndarray:
+        table = self._tables[name]
+        flat = self.memory.host_view(np.int32)[table.offset :]
+        return flat[: math.prod(table.shape)].reshape(table.shape)
+
+    def write(self, name: str, values: ArrayLike, row: int = 0, column: int = 0) -> None:
+        """Queue a run of values. The writes of one step have no order, so they must not overlap."""
+        table = self._tables[name]
+        flat = np.asarray(values, np.int32).ravel()
+        start = row * table.shape[1] + column
+        assert start >= 0 and start + len(flat) <= table.shape[0] * table.shape[1], name
+        self._starts.append(table.offset + start)
+        self._values.append(flat)
+
+    def take_writes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The queued writes, as indices into the whole allocation and their values."""
+        lengths = np.array([len(values) for values in self._values], np.int32)
+        values = np.concatenate(self._values)
+        shifts = np.array(self._starts, np.int32) - (np.cumsum(lengths, dtype=np.int32) - lengths)
+        self.discard_writes()
+        return np.arange(len(values), dtype=np.int32) + np.repeat(shifts, lengths), values
+
+    def discard_writes(self) -> None:
+        self._starts, self._values = [], []

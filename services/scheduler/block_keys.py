@@ -1,0 +1,20 @@
+"""A block's key: a hash chained over everything that its KV depends on, the same in any process."""
+
+from array import array
+from hashlib import sha256
+
+import msgspec
+
+
+def root_key(weights_digest: str, cache_layout: str, generation: int) -> bytes:
+    return sha256(msgspec.msgpack.encode([weights_digest, cache_layout, generation])).digest()
+
+
+def extend_keys(keys: list[bytes], root: bytes, salt: str, tokens: list[int], size: int) -> None:
+    """Append the keys of the full blocks of `tokens` that `keys` does not cover yet."""
+    # The letters keep a salt from ever being taken for a block of tokens.
+    key = keys[-1] if keys else sha256(root + b"s" + salt.encode()).digest()
+    data, stride = array("i", tokens[len(keys) * size :]).tobytes(), 4 * size
+    for end in range(stride, len(data) + 1, stride):
+        key = sha256(key + b"t" + data[end - stride : end]).digest()
+        keys.append(key)

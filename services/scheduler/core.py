@@ -1,0 +1,238 @@
+"""The scheduling policy for one incarnation: requests and results in, plans and deltas out.
+
+There is no prefill or decode phase. Each request has tokens still to compute, and a step takes
+them under one budget: decodes first, then chunks of prompts, then newly admitted requests.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from sluice.services.scheduler.block_keys import extend_keys
+from sluice.services.scheduler.blocks import BlockPool
+from sluice.services.scheduler.request import Request
+from sluice.shared.messages import Admit, Capacity, Delta, Plan, Result
+
+
+@dataclass
+class StepInFlight:
+    runs: list[tuple[Request, int, int]] = field(default_factory=list)  # (request, serial, end)
+    releases: list[list[int]] = field(default_factory=list)  # blocks that it may still write to
+
+
+class Scheduler:
+    def __init__(self, incarnation: str, capacity: Capacity, root_key: bytes | None) -> None:
+        """With no root key, nothing is cached."""
+        self.incarnation = incarnation
+        self.capacity = capacity
+        self.pool = BlockPool(capacity.num_blocks)
+        self.waiting: dict[str, Request] = {}  # in order of admission
+        self.running: dict[int, Request] = {}  # by row, oldest first
+        self.in_flight: deque[StepInFlight] = deque()
+        self.next_step = 0
+        self.preemptions = 0
+        self._root_key = root_key
+        self._free_rows = list(reversed(range(capacity.max_rows)))
+        self._released_rows: list[int] = []
+        self._serials = count()
+        self._computing: dict[bytes, Request] = {}  # blocks of admitted prompts, until published
+        self._was_idle = True
+
+    def add(self, request: Request) -> None:
+        assert request.limit <= self.capacity.max_request_tokens
+        self.waiting[request.id] = request
+
+    def remove(self, request: Request) -> None:
+        if self.waiting.pop(request.id, None) is None:
+            self._vacate(request)
+        self._was_idle |= not self.waiting and not self.running
+
+    # Planning
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if nothing can run until a message comes."""
+        plan, step = Plan(self.incarnation, self.next_step), StepInFlight()
+        budget = self.capacity.max_step_tokens
+        all_have_room = self._grow_running(plan)
+
+        decodes, prefills = [], []
+        for request in self.running.values():
+            if request.planned < len(request.tokens) - 1:
+                prefills.append(request)
+            elif request.planned < min(request.limit - 1, self._room(request)):
+                decodes.append(request)
+        for request in decodes + prefills:
+            if budget:
+                budget -= self._run(request, budget, plan, step)
+        if budget and all_have_room:
+            self._admit_waiting(budget, plan, step)
+
+        if not plan.rows:
+            return None
+        plan.release, self._released_rows = self._released_rows, []
+        plan.after_idle, self._was_idle = self._was_idle, False
+        self.in_flight.append(step)
+        self.next_step += 1
+        return plan
+
+    def _room(self, request: Request) -> int:
+        return len(request.blocks) * self.capacity.block_size
+
+    def _run(self, request: Request, budget: int, plan: Plan, step: StepInFlight) -> int:
+        tokens = min(max(len(request.tokens) - request.planned, 1), budget)
+        request.planned += tokens
+        plan.rows.append(request.row)
+        plan.counts.append(tokens)
+        step.runs.append((request, request.serial, request.planned))
+        return tokens
+
+    def _grow_running(self, plan: Plan) -> bool:
+        """Give a block to each row that has filled its last, oldest first. Tell if all got one."""
+        size = self.capacity.block_size
+        full = [r for r in self.running.values() if len(r.blocks) * size == r.planned < r.limit - 1]
+        for request in full:
+            while not self.pool.num_free and request.serial >= 0:
+                if self._blocks_are_coming():
+                    return False
+                self._preempt(next(reversed(self.running.values())))
+            if request.serial < 0:
+                return False  # it was the youngest left, so the rest of `full` has gone too
+            request.blocks.append(self.pool.allocate())
+            plan.grow.append((request.row, request.blocks[-1]))
+        return True
+
+    def _blocks_are_coming(self) -> bool:
+        """Whether the steps in flight will give blocks back, or end a request that holds some."""
+        return any(step.releases for step in self.in_flight) or any(
+            request.planned == request.limit - 1 for request in self.running.values()
+        )
+
+    def _preempt(self, request: Request) -> None:
+        self._vacate(request)
+        self.waiting = {request.id: request} | self.waiting
+        self.preemptions += 1
+
+    def _admit_waiting(self, budget: int, plan: Plan, step: StepInFlight) -> None:
+        """First come, first served, except that one who waits for a shared prefix is passed."""
+        admitted = []
+        for request in self.waiting.values():
+            if not budget or not self._free_rows:
+                break
+            if request.awaits in self._computing:
+                continue
+            hits = self._match_prefix(request)
+            if request.awaits in self._computing:
+                continue
+            if not self._fits(request, hits):
+                break
+            plan.admit.append(self._admit(request, hits))
+            budget -= self._run(request, budget, plan, step)
+            admitted.append(request)
+        for request in admitted:
+            del self.waiting[request.id]
+
+    def _match_prefix(self, request: Request) -> list[int]:
+        if self._root_key is None:
+            return []
+        self._extend_keys(request)
+        # The last token is always computed, as its logits are needed.
+        keys = request.keys[: (len(request.tokens) - 1) // self.capacity.block_size]
+        hits = self.pool.match(keys)
+        request.awaits = keys[len(hits)] if len(hits) < len(keys) else None
+        return hits
+
+    def _fits(self, request: Request, hits: list[int]) -> bool:
+        """All of its known tokens must fit, with a block to spare for each row that is running."""
+        new = -(-len(request.tokens) // self.capacity.block_size) - len(hits)
+        return new + self.pool.count_free(hits) + len(self.running) <= self.pool.num_free
+
+    def _admit(self, request: Request, hits: list[int]) -> Admit:
+        self.pool.hold(hits)
+        request.blocks, request.published = hits, len(hits)
+        request.computed = request.planned = self._room(request)
+        if not request.num_output:
+            request.cached_tokens = request.computed
+        while self._room(request) < len(request.tokens):
+            request.blocks.append(self.pool.allocate())
+        for key in request.keys[request.published :]:
+            self._computing.setdefault(key, request)
+        request.row, request.serial = self._free_rows.pop(), next(self._serials)
+        self.running[request.row] = request
+        return Admit(
+            request.row,
+            request.serial,
+            list(request.tokens),
+            request.computed,
+            request.limit,
+            list(request.blocks),
+            request.params,
+        )
+
+    def _vacate(self, request: Request) -> None:
+        """The row is free at once, as plans run in order. The blocks wait for the steps in flight."""
+        del self.running[request.row]
+        self._free_rows.append(request.row)
+        self._released_rows.append(request.row)
+        for key in request.keys[request.published :]:
+            if self._computing.get(key) is request:
+                del self._computing[key]
+        if request.computed < request.planned:
+            self.in_flight[-1].releases.append(request.blocks)
+        else:
+            self.pool.release(request.blocks)
+        request.serial, request.blocks = -1, []
+
+    # Committing
+
+    def expects(self, result: Result) -> bool:
+        oldest = self.next_step - len(self.in_flight)
+        return bool(self.in_flight) and (result.incarnation, result.step) == (
+            self.incarnation,
+            oldest,
+        )
+
+    def commit(self, result: Result) -> list[tuple[Request, Delta]]:
+        """Apply the result of the oldest step in flight."""
+        assert self.expects(result)
+        step, size = self.in_flight.popleft(), self.capacity.block_size
+        for request, serial, end in step.runs:
+            if request.serial == serial:
+                request.computed = end
+                if end // size > request.published and self._root_key is not None:
+                    self._publish(request)
+        for blocks in step.releases:
+            self.pool.release(blocks)
+
+        deltas = []
+        for index, row in enumerate(result.rows):
+            owner = self.running.get(row)
+            if owner is None or owner.serial != result.serials[index]:
+                continue  # it was aborted or preempted after this step was planned
+            top = result.top_logprobs.get(index)
+            delta = Delta(
+                owner.id,
+                owner.num_output,
+                [result.tokens[index]],
+                [result.logprobs[index]],
+                None if top is None else [top],
+                owner.cached_tokens,
+                result.finishes[index],
+            )
+            owner.tokens.append(result.tokens[index])
+            deltas.append((owner, delta))
+            if delta.finish:
+                self.remove(owner)
+        return deltas
+
+    def _publish(self, request: Request) -> None:
+        self._extend_keys(request)
+        full = request.computed // self.capacity.block_size
+        for index in range(request.published, full):
+            self.pool.publish(request.blocks[index], request.keys[index])
+            self._computing.pop(request.keys[index], None)
+        request.published = full
+
+    def _extend_keys(self, request: Request) -> None:
+        assert self._root_key is not None
+        size = self.capacity.block_size
+        extend_keys(request.keys, self._root_key, request.salt, request.tokens, size)

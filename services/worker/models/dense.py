@@ -1,0 +1,81 @@
+"""The dense decoder of Llama, Qwen2, Qwen3 and ERNIE 4.5.
+
+The families differ only in their biases, a norm on queries and keys, and how the rope pairs its
+inputs. `ModelConfig` has a switch for each.
+"""
+
+from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops
+from sluice.kernels.pool import CacheLayout
+from sluice.kernels.runtime.base import Tensor
+from sluice.services.worker.models.rope import rope_table
+from sluice.services.worker.parameters import Parameters
+from sluice.shared.model_config import ModelConfig
+
+
+class Layer:
+    def __init__(
+        self, name: str, config: ModelConfig, params: Parameters, layout: CacheLayout, rope: Tensor
+    ) -> None:
+        hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
+        queries, kv = config.num_attention_heads * head, config.num_key_value_heads * head
+
+        def norm(part: str, width: int) -> Norm:
+            return Norm(params.declare({f"{name}.{part}.weight": (width,)}), config.rms_norm_eps)
+
+        def linear(module: str, inputs: int, bias: bool, **outputs: int) -> Linear:
+            return params.linear(
+                {f"{name}.{module}.{k}": n for k, n in outputs.items()}, inputs, bias
+            )
+
+        self.input_norm = norm("input_layernorm", hidden)
+        self.qkv = linear(
+            "self_attn", hidden, config.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
+        )
+        self.attention = AttentionLayer(
+            keys=layout.declare(f"{name}.keys", config.num_key_value_heads, head),
+            values=layout.declare(f"{name}.values", config.num_key_value_heads, head),
+            rope=rope,
+            interleaved=config.rope_interleaved,
+            query_norm=norm("self_attn.q_norm", head) if config.qk_norm else None,
+            key_norm=norm("self_attn.k_norm", head) if config.qk_norm else None,
+        )
+        self.output = linear("self_attn", queries, config.output_bias, o_proj=hidden)
+        self.mlp_norm = norm("post_attention_layernorm", hidden)
+        self.gate_up = linear("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
+        self.down = linear("mlp", inner, config.mlp_bias, down_proj=hidden)
+
+    def forward(self, ops: Ops, batch: Batch, residual: Tensor, x: Tensor | None) -> Tensor:
+        """x is the last layer's output, which has yet to be added to the residual."""
+        x = ops.add_norm(residual, x, self.input_norm)
+        queries = ops.rope_kv(batch, ops.linear(x, self.qkv), self.attention)
+        x = ops.linear(ops.attention(batch, queries, self.attention), self.output)
+        x = ops.add_norm(residual, x, self.mlp_norm)
+        return ops.linear(ops.gated_linear(x, self.gate_up), self.down)
+
+
+class DenseModel:
+    def __init__(
+        self, config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
+    ) -> None:
+        table = (config.vocab_size, config.hidden_size)
+        rope = params.runtime.tensor(rope_table(config, context), "float32")
+        self.embedding = params.declare({"model.embed_tokens.weight": table})
+        self.layers = [
+            Layer(f"model.layers.{index}", config, params, layout, rope)
+            for index in range(config.num_hidden_layers)
+        ]
+        self.norm = Norm(params.declare({"model.norm.weight": table[1:]}), config.rms_norm_eps)
+        if config.tie_word_embeddings:
+            params.ignored.add("lm_head.weight")  # some checkpoints store the copy
+            self.head = Linear(self.embedding)
+        else:
+            self.head = Linear(params.declare({"lm_head.weight": table}))
+
+    def forward(self, ops: Ops, batch: Batch) -> Tensor:
+        residual, x = ops.embed(batch, self.embedding), None
+        for layer in self.layers:
+            x = layer.forward(ops, batch, residual, x)
+        return ops.add_norm(residual, x, self.norm)
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return ops.linear(hidden, self.head)

@@ -1,0 +1,51 @@
+"""The table of rotary cosines and sines, in fp32 as transformers makes it."""
+
+import math
+
+import numpy as np
+
+from sluice.shared.model_config import ModelConfig, Rope
+
+
+def rope_table(config: ModelConfig, context: int) -> np.ndarray:
+    """[context, head_dim]: for each position, the cosines and then the sines."""
+    rope, width = config.rope, config.head_dim
+    original = rope.original_max_position_embeddings or config.max_position_embeddings
+    frequencies = rope.rope_theta ** -(np.arange(0, width, 2) / width)
+
+    # Every scaling slows some share of each frequency down by the factor.
+    slowed: np.ndarray | float = 0.0
+    if rope.rope_type == "linear":
+        slowed = 1.0
+    elif rope.rope_type == "llama3":
+        turns = original * frequencies / (2 * math.pi)
+        slowed = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1, 0])
+    elif rope.rope_type == "yarn":
+        slowed = _yarn_ramp(rope, width, original)
+    frequencies = frequencies * (1 - slowed + slowed / rope.factor)
+
+    angles = np.arange(context, dtype=np.float32)[:, None] * frequencies.astype(np.float32)
+    table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+    return table * _yarn_magnitude(rope) if rope.rope_type == "yarn" else table
+
+
+def _yarn_ramp(rope: Rope, width: int, original: int) -> np.ndarray:
+    low, high = (
+        width * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(rope.rope_theta))
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return np.clip((np.arange(width // 2) - low) / max(high - low, 1e-3), 0, 1)
+
+
+def _yarn_magnitude(rope: Rope) -> float:
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+
+    if rope.attention_factor:
+        return rope.attention_factor
+    if rope.mscale and rope.mscale_all_dim:
+        return magnitude(rope.mscale) / magnitude(rope.mscale_all_dim)
+    return magnitude(1)

@@ -1,0 +1,83 @@
+"""Filling a model's parameters from a checkpoint or from a seed, and the digest of what went in."""
+
+import hashlib
+import logging
+import math
+import os
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.services.worker.checkpoint import read_checkpoint
+from sluice.services.worker.parameters import Parameters
+from sluice.shared.errors import SluiceError
+
+log = logging.getLogger(__name__)
+
+Source = Callable[[str], np.ndarray]
+DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
+
+
+def checkpoint_source(folder: Path, params: Parameters) -> Source:
+    """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
+    tensors = read_checkpoint(folder)
+    # Older exports store the rope's frequencies, which the config determines.
+    stored = {name for name in tensors if not name.endswith("rotary_emb.inv_freq")}
+    if missing := params.slots.keys() - stored:
+        raise SluiceError(f"The checkpoint in {folder} lacks {_some(missing)}.")
+    if stray := stored - params.slots.keys() - params.ignored:
+        raise SluiceError(f"The checkpoint in {folder} has {_some(stray)}, unknown to its config.")
+    for name, slot in params.slots.items():
+        if tensors[name].shape != slot.shape:
+            raise SluiceError(
+                f"{name} in {folder} has the shape {tensors[name].shape}; "
+                f"config.json implies {slot.shape}."
+            )
+    return tensors.__getitem__
+
+
+def dummy_source(params: Parameters) -> Source:
+    def make(name: str) -> np.ndarray:
+        shape = params.slots[name].shape
+        if "norm" in name:
+            return np.ones(shape, np.float32)
+        rng = np.random.default_rng(zlib.crc32(name.encode()))
+        values = 0.02 * rng.standard_normal(min(math.prod(shape), DUMMY_PERIOD), np.float32)
+        return np.resize(values.astype(NUMPY_TYPES[params.dtype]), shape)
+
+    return make
+
+
+def load_weights(params: Parameters, source: Source) -> str:
+    """Fill every slot in place. Return a digest of the content, however it was sharded."""
+
+    def load(name: str) -> bytes:
+        values, slot = source(name), params.slots[name]
+        digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
+        digest.update(values.reshape(-1).view(np.uint8).data)
+        params.runtime.upload(slot.tensor, values, slot.offset)
+        return digest.digest()
+
+    names, console = sorted(params.slots), Console(stderr=True)
+    log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, params.dtype)
+    digests = []
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        loaded = threads.map(load, names)
+        if console.is_terminal:
+            loaded = iter(track(loaded, "Loading weights", len(names), console=console))
+        for digest in loaded:
+            digests.append(digest)
+            if not console.is_terminal and len(digests) % -(-len(names) // 4) == 0:
+                log.info("Loaded %d of %d tensors", len(digests), len(names))
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _some(names: set[str]) -> str:
+    first, *rest = sorted(names)
+    return f"{first} and {len(rest)} more tensors" if rest else first

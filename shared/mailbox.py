@@ -1,0 +1,39 @@
+"""A service's end of the Redis lists, for a loop that blocks: one round trip a turn."""
+
+import logging
+from typing import Any
+
+import msgspec
+import redis
+
+from sluice.shared import keys
+
+log = logging.getLogger(__name__)
+
+BATCH = 1024
+
+
+class Mailbox:
+    def __init__(self, client: redis.Redis, inbox: str, message_type: Any) -> None:
+        self._inbox = inbox
+        self._pipeline = client.pipeline(transaction=False)
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(message_type)
+
+    def send(self, inbox: str, message: msgspec.Struct) -> None:
+        """Queue a message for the next exchange."""
+        self._pipeline.rpush(inbox, self._encoder.encode(message))
+        self._pipeline.expire(inbox, keys.INBOX_TTL)
+
+    def exchange(self, timeout: float) -> list[Any]:
+        """Send what is queued, wait for a message, and return all that have come."""
+        self._pipeline.blpop([self._inbox], timeout)
+        self._pipeline.lpop(self._inbox, BATCH)
+        *_, first, rest = self._pipeline.execute()
+        messages = []
+        for data in ([first[1]] if first else []) + (rest or []):
+            try:
+                messages.append(self._decoder.decode(data))
+            except msgspec.DecodeError as error:
+                log.error("Dropped a message that this version cannot read: %s", error)
+        return messages
