@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 GRACE = 5  # seconds that a gateway gets to end its streams and exit, beyond any drain
 HEALTH_INTERVAL = 0.1
+CLEAR_LINE_AND_SHOW_CURSOR = b"\r\x1b[K\x1b[?25h"
 
 
 def serve_mesh(settings: Settings) -> int:
@@ -41,6 +42,7 @@ def serve_mesh(settings: Settings) -> int:
         settings = with_local_model(settings, weights=settings.load_format != "dummy")
 
         signals = SignalQueue()
+        stack.callback(_restore_terminal)
         path = stack.enter_context(socket_path(folder))
         children = stack.enter_context(Children())
         url = redis_program and start_redis(children, redis_program, folder, path)
@@ -134,6 +136,13 @@ def _interrupt(gateways: list[Child]) -> None:
     for gateway in gateways:
         with contextlib.suppress(subprocess.TimeoutExpired):
             gateway.process.wait(max(0, deadline - time.monotonic()))
+
+
+def _restore_terminal() -> None:
+    """A worker killed under its progress bar leaves half a line, and the cursor hidden."""
+    if sys.stderr.isatty():
+        with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone
+            os.write(sys.stderr.fileno(), CLEAR_LINE_AND_SHOW_CURSOR)
 
 
 def _announce(settings: Settings, address: tuple[str, int], healthy: threading.Event) -> None:
