@@ -1,8 +1,8 @@
 """The ops that a model is written over. There are two sets: Triton for CUDA, Paddle for the CPU.
 
-A step is `stage`, then the model's forward pass from `prepare` on, then its head from `last_tokens`
-to `sample`. Only `stage` sees host data. The rest depends on a Shape and on device memory alone,
-so a graph can replay it.
+A step is `stage`, then the model's forward pass from `prepare` on, then `logits` and `sample`.
+Only `stage` sees host data. The rest depends on sizes and on device memory alone, so a graph can
+replay it.
 
 An op's result is valid until the next call of the same op with the same width.
 """
@@ -83,8 +83,8 @@ class Ops(Protocol):
     def attention(self, batch: Batch, queries: Tensor, layer: AttentionLayer) -> Tensor:
         """Causal attention over each row's blocks: [tokens, query heads * width]."""
 
-    def last_tokens(self, hidden: Tensor, runs: int) -> Tensor:
-        """The last token of each run: [runs, width]."""
+    def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
+        """For the last token of each run: [runs, vocabulary]."""
 
     def sample(self, logits: Tensor) -> None:
         """Advance each run's row, draw its next token if it is due, and fill the table `drawn`."""

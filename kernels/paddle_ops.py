@@ -152,8 +152,9 @@ class PaddleOps:
             out.scatter_(group.tokens, mixed.reshape([runs * count, -1]))
         return out
 
-    def last_tokens(self, hidden: Tensor, runs: int) -> Tensor:
-        return paddle.gather(hidden, paddle.to_tensor(self._runs[:runs, Run.LAST_TOKEN].copy()))
+    def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
+        last = paddle.to_tensor(self._runs[:runs, Run.LAST_TOKEN].copy())
+        return self.linear(paddle.gather(hidden, last), head)
 
     def sample(self, logits: Tensor) -> None:
         self._drawn[:, Drawn.TOKEN] = -1

@@ -1,9 +1,14 @@
 """Fixtures that every part of the suite uses."""
 
+import functools
+
 import pytest
 
+from sluice.kernels.runtime.select import select_runtime
 from sluice.shared.model_folder import find_folder
+from tests.interpreter import prepare_triton
 from tests.support import SMOLLM2, running_redis
+from tests.tiny_models import write_tiny_model
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +21,29 @@ def redis_url():
     """A real, empty Redis on a socket of its own."""
     with running_redis() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    """What a server would take: CUDA if there is a card, else Paddle on the CPU."""
+    return select_runtime()
+
+
+@pytest.fixture(scope="session")
+def cpu_runtime(runtime):
+    if runtime.device.kind != "cpu":
+        pytest.skip("this process runs on CUDA; hide the card to test the CPU's ops")
+    return runtime
+
+
+@pytest.fixture(scope="session")
+def triton_runtime(runtime):
+    prepare_triton(runtime)
+    return runtime
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny checkpoint, by its name in tiny_models.CONFIGS."""
+    root = tmp_path_factory.mktemp("tiny")
+    return functools.cache(lambda name: write_tiny_model(name, root / name))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Pointer, Runtime, Tensor
+from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Runtime, Tensor
 
 REINSTALL = "Reinstall the framework at the version that docs/install.md names."
 DRIVER = "Install the cuda-bindings of your CUDA version, and check the driver with nvidia-smi."
@@ -76,7 +76,7 @@ def _add_ones(x: Tensor, ones: Tensor) -> None:
     from sluice.kernels.triton_ops.elementwise import add_bias
     from sluice.kernels.triton_ops.launch import Launcher
 
-    add_bias(Launcher(overlap=False), x, Pointer(ones.data_ptr(), "float32"))
+    add_bias(Launcher(overlap=False), x, ones)
 
 
 def _triton(runtime: Runtime) -> None:

@@ -39,8 +39,7 @@ class Graphs:
     def warm_up(self) -> None:
         """Run every shape on padding alone, so that all is compiled and allocated."""
         shapes, run_counts = self.ops.shapes()
-        if shapes:
-            self.ops.stage(self.ops.rows.advance([], []))
+        self.ops.stage(self.ops.rows.advance([], []))
         for shape in shapes:
             self._forward(shape)
         for runs in run_counts:
@@ -55,4 +54,4 @@ class Graphs:
         self._hidden = self.model.forward(self.ops, self.ops.prepare(shape, self.pool))
 
     def _sample(self, runs: int) -> None:
-        self.ops.sample(self.model.logits(self.ops, self.ops.last_tokens(self._hidden, runs)))
+        self.ops.sample(self.ops.logits(self._hidden, runs, self.model.head))

@@ -64,7 +64,8 @@ def start(settings: Settings, runtime: Runtime, triton: bool) -> Engine:
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(load_weights, params, source)
-        graphs.warm_up()
+        if device.kind == "cuda":
+            graphs.warm_up()
         digest = loading.result()
     device.synchronize()
 
@@ -96,7 +97,7 @@ def _make_ops(
     if triton:
         from sluice.kernels.triton_ops.op_set import TritonOps
 
-        return TritonOps(runtime, bounds, heads, dtype)
+        return TritonOps(runtime, bounds, heads, config.vocab_size, dtype)
     from sluice.kernels.paddle_ops import PaddleOps
 
     return PaddleOps(runtime, bounds, heads)

@@ -76,6 +76,3 @@ class DenseModel:
         for layer in self.layers:
             x = layer.forward(ops, batch, residual, x)
         return ops.add_norm(residual, x, self.norm)
-
-    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.head)

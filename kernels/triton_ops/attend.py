@@ -1,0 +1,73 @@
+"""The loop that all attention kernels share: a tile of queries over a range of one row's blocks.
+
+It is FlashAttention's online softmax. The state is the weighted sum of values, the largest score
+so far (in base 2) and the sum of weights. Query heads that share a KV head lie in one tile, so
+each key is read once for all of them.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that an empty range gives weight 0 and never NaN
+
+
+class Geometry(NamedTuple):
+    """Each field is a constexpr."""
+
+    KV_HEADS: tl.constexpr
+    GROUP: tl.constexpr  # query heads for each KV head
+    WIDTH: tl.constexpr
+    PADDED_WIDTH: tl.constexpr
+    SCALE: tl.constexpr  # of scores, with the change to base 2
+    BLOCK_SIZE: tl.constexpr
+    BLOCK_STRIDE: tl.constexpr
+    ROW_BLOCKS: tl.constexpr
+
+
+@triton.jit
+def head_offsets(line, head_in_group, present, geometry):
+    """Offsets and mask of a tile in [lines, query heads, width], for this program's KV head."""
+    head = (line.to(tl.int64) * geometry.KV_HEADS + tl.program_id(0)) * geometry.GROUP + head_in_group
+    column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
+    return head[:, None] * geometry.WIDTH + column, present[:, None] & (column < geometry.WIDTH)
+
+
+@triton.jit
+def empty_state(QUERIES: tl.constexpr, geometry):
+    return (
+        tl.zeros([QUERIES, geometry.PADDED_WIDTH], tl.float32),
+        tl.full([QUERIES], NO_SCORE, tl.float32),
+        tl.zeros([QUERIES], tl.float32),
+    )
+
+
+@triton.jit
+def attend(
+    mixed, best, total, q, keys, values, blocks, start, end, last_seen, geometry,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Unless MASKED, the range is whole tiles of keys, and every query sees all of it."""
+    column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
+    head = tl.program_id(0) * (geometry.BLOCK_SIZE * geometry.WIDTH)
+    for first in range(start, end, KEYS):
+        position = first + tl.arange(0, KEYS)
+        present = position < end if MASKED else tl.full([KEYS], True, tl.int1)
+        block = tl.load(blocks + position // geometry.BLOCK_SIZE, present, 0)
+        line = block.to(tl.int64) * geometry.BLOCK_STRIDE
+        line += head + position % geometry.BLOCK_SIZE * geometry.WIDTH
+        inside = present[:, None] & (column < geometry.WIDTH)
+        k = tl.load(keys + line[:, None] + column, inside, 0)
+        v = tl.load(values + line[:, None] + column, inside, 0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(position[None, :] <= last_seen, scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1) * geometry.SCALE)
+        weights = tl.exp2(scores * geometry.SCALE - new_best[:, None])
+        fade = tl.exp2(best - new_best)
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        best = new_best
+    return mixed, best, total

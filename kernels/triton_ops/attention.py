@@ -1,0 +1,71 @@
+"""Paged attention for a whole step: launches the kernels that its shape calls for."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.ops import AttentionLayer, Heads, Shape
+from sluice.kernels.pool import Pool
+from sluice.kernels.runtime.base import Runtime, Tensor
+from sluice.kernels.tables import Tables
+from sluice.kernels.triton_ops.attend import Geometry
+from sluice.kernels.triton_ops.attention_work import AttentionWork
+from sluice.kernels.triton_ops.decode_attention import decode_attention, shared_attention
+from sluice.kernels.triton_ops.launch import Launcher
+from sluice.kernels.triton_ops.prefill_attention import prefill_attention
+from sluice.kernels.triton_ops.tuning import Tile
+
+
+class Attention:
+    def __init__(
+        self, runtime: Runtime, launch: Launcher, tables: Tables, work: AttentionWork, heads: Heads
+    ) -> None:
+        self.launch = launch
+        self.tables = tables
+        self.work = work
+        self.heads = heads
+        self.partials = runtime.zeros([work.num_slots, heads.queries, heads.width], "float32")
+        self.masses = runtime.zeros([work.num_slots, heads.queries], "float32")
+
+    def __call__(
+        self, out: Tensor, queries: Tensor, shape: Shape, pool: Pool, layer: AttentionLayer
+    ) -> None:
+        work, tuning, geometry = self.work, self.work.tuning, self._geometry(pool)
+        inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values)
+
+        def launch(kernel: Any, programs: int, tile: Tile, *args: Any, **options: int) -> None:
+            pointers = (self.tables[arg].pointer if isinstance(arg, str) else arg for arg in args)
+            options |= {"num_warps": tile.warps, "num_stages": tile.stages}
+            grid = self.heads.kv, programs
+            self.launch(kernel, grid, *pointers, geometry, tile.queries, tile.keys, **options)
+
+        if shape.kind == "mixed":
+            launch(
+                prefill_attention, work.num_tiles(shape.tokens), tuning.prefill,
+                out, *inputs, "rows", "blocks", "counts", "tiles",
+            )  # fmt: skip
+        if shape.kind != "decode":
+            launch(
+                shared_attention, work.num_groups, tuning.shared,
+                *inputs, "blocks", "counts", "groups", "members", self.partials, self.masses,
+            )  # fmt: skip
+        launch(
+            decode_attention, work.num_parts(shape.tokens), tuning.decode,
+            out, *inputs, "rows", "blocks", "parts", self.partials, self.masses, "arrivals",
+            PADDED_GROUP=triton.next_power_of_2(self.heads.group),
+        )  # fmt: skip
+
+    def _geometry(self, pool: Pool) -> Geometry:
+        heads = self.heads
+        return Geometry(
+            KV_HEADS=tl.constexpr(heads.kv),
+            GROUP=tl.constexpr(heads.group),
+            WIDTH=tl.constexpr(heads.width),
+            PADDED_WIDTH=tl.constexpr(max(triton.next_power_of_2(heads.width), 16)),
+            SCALE=tl.constexpr(math.log2(math.e) / math.sqrt(heads.width)),
+            BLOCK_SIZE=tl.constexpr(pool.layout.block_size),
+            BLOCK_STRIDE=tl.constexpr(pool.layout.block_elements),
+            ROW_BLOCKS=tl.constexpr(self.work.bounds.blocks_per_row),
+        )

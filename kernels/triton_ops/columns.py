@@ -1,0 +1,37 @@
+"""The columns of the tables in `rows.py`, as the plain constants that a kernel can read.
+
+Triton hashes the value of such a global into its cache key, so a changed layout is recompiled.
+"""
+
+import triton.language as tl
+
+from sluice.kernels.rows import Drawn, Finish, Row, Run
+
+ROW_COMPUTED = tl.constexpr(Row.COMPUTED.value)
+ROW_LENGTH = tl.constexpr(Row.LENGTH.value)
+ROW_LIMIT = tl.constexpr(Row.LIMIT.value)
+ROW_DONE = tl.constexpr(Row.DONE.value)
+ROW_TEMPERATURE = tl.constexpr(Row.TEMPERATURE.value)
+ROW_TOP_P = tl.constexpr(Row.TOP_P.value)
+ROW_SEED_LOW = tl.constexpr(Row.SEED_LOW.value)
+ROW_SEED_HIGH = tl.constexpr(Row.SEED_HIGH.value)
+ROW_TOP_K = tl.constexpr(Row.TOP_K.value)
+ROW_CHOICE = tl.constexpr(Row.CHOICE.value)
+ROW_TOP_LOGPROBS = tl.constexpr(Row.TOP_LOGPROBS.value)
+ROW_STOP_IDS = tl.constexpr(Row.STOP_IDS.value)
+ROW_WIDTH = tl.constexpr(Row.WIDTH.value)
+
+RUN_ROW = tl.constexpr(Run.ROW.value)
+RUN_COUNT = tl.constexpr(Run.COUNT.value)
+RUN_LAST_TOKEN = tl.constexpr(Run.LAST_TOKEN.value)
+RUN_WIDTH = tl.constexpr(Run.WIDTH.value)
+
+DRAWN_TOKEN = tl.constexpr(Drawn.TOKEN.value)
+DRAWN_LOGPROB = tl.constexpr(Drawn.LOGPROB.value)
+DRAWN_FINISH = tl.constexpr(Drawn.FINISH.value)
+DRAWN_TOP_TOKENS = tl.constexpr(Drawn.TOP_TOKENS.value)
+DRAWN_TOP_LOGPROBS = tl.constexpr(Drawn.TOP_LOGPROBS.value)
+DRAWN_WIDTH = tl.constexpr(Drawn.WIDTH.value)
+
+FINISH_STOP = tl.constexpr(Finish.STOP.value)
+FINISH_LENGTH = tl.constexpr(Finish.LENGTH.value)

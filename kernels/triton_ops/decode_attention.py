@@ -1,0 +1,107 @@
+"""Attention for runs of one token, split over the context.
+
+    queries, out  [tokens, query heads * width]
+    partials      [slots, query heads, width] in fp32: a part's own softmax result...
+    masses        [slots, query heads]: ...and log2 of its sum of weights
+    grid          KV heads x parts
+
+A row in one part writes its output at once. Otherwise each part leaves a partial result, and the
+last to arrive merges them, which saves a launch. `shared_attention` runs first and leaves the
+partial results for prefixes that rows have in common.
+"""
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.triton_ops.attend import NO_SCORE, attend, empty_state, head_offsets
+from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+from sluice.kernels.triton_ops.launch import await_inputs
+
+
+@triton.jit
+def decode_attention(
+    out, queries, keys, values, rows, blocks, parts, partials, masses, arrivals, geometry,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    part = parts + 8 * tl.program_id(1)
+    row, token, start, end = tl.load(part), tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
+    slot, first_slot = tl.load(part + 4), tl.load(part + 5)
+    slots, own_parts = tl.load(part + 6), tl.load(part + 7)
+    done = tl.load(rows + row * ROW_WIDTH + ROW_DONE)
+    end = tl.minimum(end, tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + 1)
+    await_inputs(OVERLAP)
+    if done == 0:
+        lane = tl.arange(0, QUERIES)
+        present = lane < geometry.GROUP
+        offsets, inside = head_offsets(token, lane, present, geometry)
+        mixed, best, total = empty_state(QUERIES, geometry)
+        mixed, best, total = attend(
+            mixed, best, total, tl.load(queries + offsets, inside, 0), keys, values,
+            blocks + row * geometry.ROW_BLOCKS, start, end, end - 1, geometry, KEYS, True,
+        )  # fmt: skip
+        if slots == 1:
+            tl.store(out + offsets, mixed / total[:, None], inside)
+        else:
+            _store_partial(partials, masses, mixed, best, total, slot, lane, present, geometry)
+            arrived = arrivals + first_slot * geometry.KV_HEADS + tl.program_id(0)
+            tl.debug_barrier()  # the whole program's stores must precede its arrival
+            if tl.atomic_add(arrived, 1) == own_parts - 1:
+                tl.store(arrived, 0)
+                _merge(out, partials, masses, token, first_slot, slots, geometry, PADDED_GROUP)
+
+
+@triton.jit
+def shared_attention(
+    queries, keys, values, blocks, counts, groups, members, partials, masses, geometry,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    lane = tl.arange(0, QUERIES)
+    head = lane % geometry.GROUP
+    for index in range(tl.program_id(1), tl.load(counts + 1), tl.num_programs(1)):
+        group = groups + 6 * index
+        present = lane // geometry.GROUP < tl.load(group + 2)
+        member = members + 2 * (tl.load(group + 1) + lane // geometry.GROUP)
+        offsets, inside = head_offsets(tl.load(member, present, 0), head, present, geometry)
+        start, end = tl.load(group + 3), tl.load(group + 4)
+        mixed, best, total = empty_state(QUERIES, geometry)
+        mixed, best, total = attend(
+            mixed, best, total, tl.load(queries + offsets, inside, 0), keys, values,
+            blocks + tl.load(group) * geometry.ROW_BLOCKS, start, end, end - 1, geometry, KEYS, True,
+        )  # fmt: skip
+        slot = tl.load(member + 1, present, 0) + tl.load(group + 5)
+        _store_partial(partials, masses, mixed, best, total, slot, head, present, geometry)
+
+
+@triton.jit
+def _store_partial(partials, masses, mixed, best, total, slot, head, present, geometry):
+    total = tl.maximum(total, 1e-30)  # a part may be empty
+    offsets, inside = head_offsets(slot, head, present, geometry)
+    tl.store(partials + offsets, mixed / total[:, None], inside)
+    line = (slot * geometry.KV_HEADS + tl.program_id(0)) * geometry.GROUP + head
+    tl.store(masses + line, best + tl.log2(total), present)
+
+
+@triton.jit
+def _merge(out, partials, masses, token, first_slot, slots, geometry, PADDED_GROUP: tl.constexpr):
+    SLOTS: tl.constexpr = (16 + PADDED_GROUP - 1) // PADDED_GROUP
+    head = tl.arange(0, PADDED_GROUP)
+    column = tl.arange(0, geometry.PADDED_WIDTH)[None, None, :]
+    mixed, best, total = empty_state(PADDED_GROUP, geometry)
+    for first in range(0, slots, SLOTS):
+        slot = first + tl.arange(0, SLOTS)[:, None]
+        present = (slot < slots) & (head[None, :] < geometry.GROUP)
+        line = ((first_slot + slot) * geometry.KV_HEADS + tl.program_id(0)) * geometry.GROUP
+        line += head[None, :]
+        # Other programs wrote these, so read past this processor's cache.
+        mass = tl.load(masses + line, present, NO_SCORE, cache_modifier=".cg")
+        inside = present[:, :, None] & (column < geometry.WIDTH)
+        address = partials + line[:, :, None] * geometry.WIDTH + column
+        partial = tl.load(address, inside, 0, cache_modifier=".cg")
+        new_best = tl.maximum(best, tl.max(mass, 0))
+        weight, fade = tl.exp2(mass - new_best[None, :]), tl.exp2(best - new_best)
+        mixed = mixed * fade[:, None] + tl.sum(partial * weight[:, :, None], 0)
+        total = total * fade + tl.sum(weight, 0)
+        best = new_best
+    offsets, wanted = head_offsets(token, head, head < geometry.GROUP, geometry)
+    tl.store(out + offsets, mixed / total[:, None], wanted)

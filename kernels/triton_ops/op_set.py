@@ -1,0 +1,157 @@
+"""The ops as Triton launches, over buffers that never move, so that a graph can replay them."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+
+from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
+from sluice.kernels.pool import Pool
+from sluice.kernels.rows import Bounds, Rows, Run, Step
+from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Runtime, Tensor
+from sluice.kernels.tables import Tables
+from sluice.kernels.triton_ops.attention import Attention
+from sluice.kernels.triton_ops.attention_work import SMALLEST_GROUP, AttentionWork
+from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
+from sluice.kernels.triton_ops.launch import Launcher
+from sluice.kernels.triton_ops.matmul import matmul
+from sluice.kernels.triton_ops.norm import add_norm
+from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
+from sluice.kernels.triton_ops.rope_kv import rope_kv
+from sluice.kernels.triton_ops.sampler import Sampler
+from sluice.kernels.triton_ops.tuning import MatmulTile, tune_attention, tune_matmul
+from sluice.kernels.triton_ops.upload import Uploader
+
+
+@dataclass(frozen=True)
+class TritonBatch:
+    shape: Shape
+    pool: Pool
+
+
+def buckets(largest: int) -> list[int]:
+    """The sizes to pad to: 1, 2, 4, 8, every 16 to 256, every 64 to 1024, then 8 to a doubling."""
+    sizes, size = [], 1
+    while size < largest:
+        sizes.append(size)
+        size += min(size, 16) if size < 256 else max(64, 1 << (size.bit_length() - 4))
+    return [*sizes, largest]
+
+
+class TritonOps:
+    def __init__(
+        self, runtime: Runtime, bounds: Bounds, heads: Heads, vocab: int, dtype: DType
+    ) -> None:
+        self.runtime = runtime
+        self.bounds = bounds
+        self.heads = heads
+        self.vocab = vocab
+        self.dtype = dtype
+        self.launch = Launcher(overlap=runtime.device.capability >= (9, 0))
+        self.work = AttentionWork(bounds, heads, tune_attention(runtime.device, heads, dtype))
+        per_token = dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1))
+        self.tables = Tables(
+            runtime.device, bounds.table_shapes() | per_token | self.work.table_shapes()
+        )
+        self.rows = Rows(self.tables, bounds)
+        self.uploader = Uploader(runtime.device, self.tables)
+        self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
+        self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype)
+        self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+
+    def shapes(self) -> tuple[list[Shape], list[int]]:
+        runs = self._run_buckets[::-1]
+        return [
+            *(Shape(tokens, "mixed") for tokens in self._token_buckets[:0:-1]),
+            *(Shape(tokens, "shared") for tokens in runs if tokens >= SMALLEST_GROUP),
+            *(Shape(tokens, "decode") for tokens in runs),
+        ], runs
+
+    def stage(self, step: Step) -> tuple[Shape, int]:
+        used = step.num_tokens
+        if used:
+            runs = _pad(len(step.rows), self._run_buckets)
+            tokens = runs if used == len(step.rows) else _pad(used, self._token_buckets)
+        else:  # all padding, as far as any shape reads
+            runs, tokens = self.bounds.runs, self.bounds.tokens
+        token_rows = np.full(tokens, self.bounds.dummy_row, np.int32)
+        token_rows[:used] = np.repeat(step.rows, step.counts)
+        self.tables.write("token_rows", token_rows)
+        self.tables.write("token_offsets", np.arange(used) - np.repeat(step.starts, step.counts))
+        self.rows.write_runs(step, runs)
+        shape = self.work.write(self.rows, step, tokens)
+        self.uploader.flush()
+        return shape, runs
+
+    def prepare(self, shape: Shape, pool: Pool) -> TritonBatch:
+        prepare(self.tables, self.bounds, shape.tokens)
+        return TritonBatch(shape, pool)
+
+    def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
+        out = self._buffer("embed", batch.shape.tokens, table.shape[1])
+        gather(self.launch, out, table, self.tables["ids"])
+        return out
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+        out = self._buffer("norm", *residual.shape)
+        add_norm(self.launch, out, residual, x, norm)
+        return out
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        return self._linear(self._buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear)
+
+    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
+        out = self._buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
+        if linear.bias is None and (tile := self._tile(x, linear, gated=True)):
+            matmul(self.launch, out, x, linear.weight, tile)
+        else:
+            gate(self.launch, out, self.linear(x, linear))
+        return out
+
+    def rope_kv(self, batch: TritonBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
+        queries = self._buffer("queries", qkv.shape[0], self.heads.queries * self.heads.width)
+        rope_kv(self.launch, queries, qkv, self.tables, batch.pool, layer, self.heads)
+        return queries
+
+    def attention(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
+        out = self._buffer("attention", *queries.shape)
+        self._attention(out, queries, batch.shape, batch.pool, layer)
+        return out
+
+    def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
+        last = self._buffer("last", runs, hidden.shape[1], self.bounds.runs)
+        gather(self.launch, last, hidden, self.tables["runs"], Run.LAST_TOKEN.value)
+        return self._linear(self._buffer("logits", runs, self.vocab, self.bounds.runs), last, head)
+
+    def sample(self, logits: Tensor) -> None:
+        self.sampler(logits)
+
+    def _linear(self, out: Tensor, x: Tensor, linear: Linear) -> Tensor:
+        if tile := self._tile(x, linear, gated=False):
+            matmul(self.launch, out, x, linear.weight, tile)
+        else:
+            self.runtime.matmul(x, linear.weight, out)
+        if linear.bias is not None:
+            add_bias(self.launch, out, linear.bias)
+        return out
+
+    def _tile(self, x: Tensor, linear: Linear, gated: bool) -> MatmulTile | None:
+        lines, inputs = linear.weight.shape
+        return tune_matmul(self.runtime.device, x.shape[0], lines, inputs, gated)
+
+    def _buffer(self, name: str, lines: int, width: int, most_lines: int | None = None) -> Tensor:
+        """The first lines of a buffer, which is made at its full size when it is first asked for."""
+        if (name, width) not in self._buffers:
+            size = (most_lines or self.bounds.tokens) * width
+            self.runtime.device.require(
+                size * NUMPY_TYPES[self.dtype].itemsize,
+                "a step's buffers",
+                "Lower --max-num-batched-tokens or --max-num-seqs.",
+            )
+            self._buffers[name, width] = self.runtime.zeros([size], self.dtype)
+        return self.runtime.view(self._buffers[name, width], [lines, width])
+
+
+def _pad(size: int, sizes: list[int]) -> int:
+    return sizes[bisect_left(sizes, size)]

@@ -1,0 +1,46 @@
+"""Causal attention for runs of several tokens, over the cached blocks and their own.
+
+    queries, out  [tokens, query heads * width]
+    grid          KV heads x tiles, the longest tiles first
+"""
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.triton_ops.attend import attend, empty_state, head_offsets
+from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+from sluice.kernels.triton_ops.launch import await_inputs
+
+
+@triton.jit
+def prefill_attention(
+    out, queries, keys, values, rows, blocks, counts, tiles, geometry,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    lane = tl.arange(0, QUERIES)
+    token = lane // geometry.GROUP
+    for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
+        tile = tiles + 4 * index
+        row, first_token = tl.load(tile), tl.load(tile + 1)
+        live = 1 - tl.load(rows + row * ROW_WIDTH + ROW_DONE)
+        first = live * (tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + tl.load(tile + 2))
+        count = live * tl.load(tile + 3)
+        offsets, inside = head_offsets(
+            first_token + token, lane % geometry.GROUP, token < count, geometry
+        )
+        q = tl.load(queries + offsets, inside, 0)
+        table = blocks + row * geometry.ROW_BLOCKS
+
+        seen_by_all = first // KEYS * KEYS
+        last_seen = first + token[:, None]
+        mixed, best, total = empty_state(QUERIES, geometry)
+        mixed, best, total = attend(
+            mixed, best, total, q, keys, values, table,
+            0, seen_by_all, last_seen, geometry, KEYS, False,
+        )  # fmt: skip
+        mixed, best, total = attend(
+            mixed, best, total, q, keys, values, table,
+            seen_by_all, first + count, last_seen, geometry, KEYS, True,
+        )  # fmt: skip
+        tl.store(out + offsets, mixed * (1 / tl.maximum(total, 1e-30))[:, None], inside)

@@ -1,0 +1,44 @@
+"""A step's per-token inputs, from the row state.
+
+The host says only which row each token belongs to, and how far into that row's run it lies. The id,
+the position and the slot (block * block size + offset) come from the device's own lengths.
+"""
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.rows import Bounds
+from sluice.kernels.tables import Tables
+from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+
+PER_TOKEN_TABLES = ["token_rows", "token_offsets", "ids", "positions", "slots"]
+BLOCK = 256
+
+
+@triton.jit(do_not_specialize=["count"])
+def _prepare(
+    rows, tokens, blocks, token_rows, token_offsets, ids, positions, slots, count,
+    CONTEXT: tl.constexpr, ROW_BLOCKS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = token < count
+    row = tl.load(token_rows + token, inside, 0)
+    live = inside & (tl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0)
+    position = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED, live, 0)
+    position += tl.load(token_offsets + token, live, 0)
+    block = tl.load(blocks + row * ROW_BLOCKS + position // BLOCK_SIZE, live, 0)  # 0: the null block
+    tl.store(ids + token, tl.load(tokens + row * CONTEXT + position, live, 0), inside)
+    tl.store(positions + token, position, inside)
+    tl.store(slots + token, block * BLOCK_SIZE + position % BLOCK_SIZE, inside)
+
+
+def prepare(tables: Tables, bounds: Bounds, count: int) -> None:
+    # Never overlapped: once this has begun, all that the host staged is in place.
+    _prepare[(triton.cdiv(count, BLOCK),)](
+        *(tables[name].pointer for name in ["rows", "tokens", "blocks", *PER_TOKEN_TABLES]),
+        count,
+        bounds.context,
+        bounds.blocks_per_row,
+        bounds.block_size,
+        BLOCK,
+    )

@@ -1,0 +1,63 @@
+"""Tile sizes, measured on an H200. Triton's autotuner needs PyTorch and slows the start."""
+
+from dataclasses import dataclass, replace
+
+import triton
+
+from sluice.kernels.ops import Heads
+from sluice.kernels.runtime.base import NUMPY_TYPES, DType
+from sluice.kernels.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class Tile:
+    queries: int  # (token, head) pairs
+    keys: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class AttentionTuning:
+    prefill: Tile
+    decode: Tile
+    shared: Tile
+    decode_programs: int  # contexts are split until there are about this many programs...
+    shared_programs: int
+    shortest_part: int = 128  # ...but not into parts of fewer tokens than this
+    least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
+
+
+def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
+    prefill, decode, shared = Tile(128, 128, 8, 3), Tile(16, 64, 4, 3), Tile(64, 64, 4, 3)
+    if device.capability[0] != 9:  # other cards may have as little as 99 KiB of shared memory
+        prefill = Tile(128, 64, 8, 2)
+    shrink = triton.cdiv(triton.next_power_of_2(heads.width) * NUMPY_TYPES[dtype].itemsize, 256)
+
+    def fit(tile: Tile) -> Tile:
+        queries = max(tile.queries // shrink, 16, triton.next_power_of_2(heads.group))
+        return replace(tile, queries=queries, keys=max(tile.keys // shrink, 16))
+
+    return AttentionTuning(
+        fit(prefill), fit(decode), fit(shared), 3 * device.processors, 2 * device.processors
+    )
+
+
+@dataclass(frozen=True)
+class MatmulTile:
+    tokens: int
+    lines: int  # of the weight
+    columns: int
+    warps: int
+    stages: int = 1
+    ahead: int = 0  # columns that are fetched into the L2 cache before the input exists
+
+
+def tune_matmul(
+    device: Device, tokens: int, lines: int, inputs: int, gated: bool
+) -> MatmulTile | None:
+    """None leaves the product to the runtime."""
+    columns = triton.next_power_of_2(inputs)
+    if tokens == 1 and columns <= 32768:
+        return MatmulTile(1, max(16384 // columns >> gated, 1), columns, 8)
+    return None

@@ -1,0 +1,34 @@
+"""Running the Triton kernels in tests: on a card if there is one, else in Triton's interpreter."""
+
+import os
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+
+from tests.support import missing
+
+
+def prepare_triton(runtime):
+    """Call this before any kernel is imported."""
+    if not find_spec("triton"):
+        missing("Triton is not installed")
+    if runtime.device.kind == "cuda":
+        return
+    assert "triton" not in sys.modules, "Triton was imported before the interpreter was chosen"
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    # It copies PyTorch tensors to the host and back. Ours are there already.
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda self, *args: None
+
+    # It holds a scalar as an array of one element, which NumPy 2.4 will not turn into an index.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index
+    np.seterr(all="ignore")  # masked lanes may overflow, as they do unseen on a card

@@ -1,0 +1,51 @@
+"""An op set on a workbench: NumPy in, NumPy out, in fp64."""
+
+import numpy as np
+
+from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.shared.messages import Admit, SamplingParams
+
+
+class Bench:
+    def __init__(self, runtime, ops, dtype):
+        self.runtime, self.ops, self.dtype = runtime, ops, dtype
+        self.rng = np.random.default_rng(0)
+
+    def rounded(self, values):
+        return np.asarray(values).astype(NUMPY_TYPES[self.dtype]).astype(np.float64)
+
+    def random(self, *shape):
+        return self.rounded(self.rng.standard_normal(shape))
+
+    def tensor(self, values):
+        return self.runtime.tensor(values, self.dtype)
+
+    def assert_close(self, tensor, expected, lines=slice(None)):
+        """Line by line, so that one wrong token cannot hide among many right ones."""
+        actual = self.runtime.download(tensor).astype(np.float64)[lines].reshape(len(expected), -1)
+        expected = expected.reshape(actual.shape)
+        error = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert error.max() < (2e-5 if self.dtype == "float32" else 2e-2)
+
+    def poison_outputs(self):
+        for buffer in getattr(self.ops, "_buffers", {}).values():
+            self.runtime.upload(buffer, np.full(tuple(buffer.shape), np.nan))
+
+    def admit(self, row, tokens, blocks, cached=0, limit=None, **params):
+        limit = limit or self.ops.rows.bounds.context
+        params = SamplingParams(limit - len(tokens), **params)
+        self.ops.rows.admit(Admit(row, 0, tokens, cached, limit, blocks, params))
+
+    def stage(self, counts):
+        """Stage a step of {row: tokens}."""
+        return self.ops.stage(self.ops.rows.advance(list(counts), list(counts.values())))
+
+    def read(self, address, shape, dtype):
+        values = np.empty(shape, dtype)
+        self.runtime.device.copy(values.ctypes.data, address, values.nbytes)
+        self.runtime.device.synchronize()
+        return values
+
+    def table(self, name):
+        table = self.ops.rows.tables[name]
+        return self.read(table.pointer.address, table.shape, np.int32)

@@ -1,0 +1,44 @@
+"""compile_for.py ARCH FOLDER: compile all that a model would launch on a card, with no card.
+
+Prints one JSON line a kernel. It is a process of its own, as the tests' has chosen the interpreter.
+"""
+
+import json
+import sys
+
+from triton.runtime.jit import JITFunction
+
+from sluice.kernels.ops import Heads
+from sluice.kernels.pool import CacheLayout, Pool
+from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
+from sluice.kernels.runtime.triton_driver import launch_triton_on
+from sluice.kernels.triton_ops.op_set import TritonOps
+from sluice.services.worker.graphs import Graphs
+from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.parameters import Parameters
+from sluice.shared.model_config import read_model_config
+from sluice.shared.model_folder import find_folder
+
+compiled, run = {}, JITFunction.run
+
+
+def compile_only(self, *args, warmup, **options):
+    kernel = run(self, *args, warmup=True, **options)
+    compiled[kernel.hash] = kernel
+
+
+JITFunction.run = compile_only
+runtime = PaddleRuntime(cuda=False)
+runtime.device.capability, runtime.device.processors = divmod(int(sys.argv[1]), 10), 132
+runtime.matmul = lambda x, weight, out: None  # the CPU has none in bf16
+launch_triton_on(0, runtime.device.capability)
+
+config, layout = read_model_config(find_folder(sys.argv[2])), CacheLayout(16, "bfloat16")
+model = DenseModel(config, Parameters(runtime, "bfloat16"), layout, 512)
+heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+ops = TritonOps(runtime, Bounds(256, 512, 16, 256), heads, config.vocab_size, "bfloat16")
+Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
+for kernel in compiled.values():
+    report = {"name": kernel.name, "shared": kernel.metadata.shared}
+    print(json.dumps(report | {"cubin": kernel.metadata_group[f"{kernel.name}.cubin"]}))

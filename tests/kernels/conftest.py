@@ -1,0 +1,29 @@
+"""Each kernel test runs on both op sets. On a card it also runs in bf16, which the interpreter gets wrong."""
+
+import pytest
+
+from sluice.kernels.ops import Heads
+from sluice.kernels.rows import Bounds
+from tests.kernels.bench import Bench
+
+BOUNDS = Bounds(rows=8, context=512, block_size=16, tokens=160)
+HEADS = Heads(4, 2, 16)
+
+
+@pytest.fixture(params=["paddle-float32", "triton-float32", "triton-bfloat16"])
+def make_bench(request, runtime):
+    op_set, dtype = request.param.split("-")
+    if dtype == "bfloat16" and runtime.device.kind != "cuda":
+        pytest.skip("bf16 needs a card")
+    request.getfixturevalue("cpu_runtime" if op_set == "paddle" else "triton_runtime")
+
+    def make(bounds=BOUNDS, heads=HEADS, vocab=64):
+        if op_set == "paddle":
+            from sluice.kernels.paddle_ops import PaddleOps
+
+            return Bench(runtime, PaddleOps(runtime, bounds, heads), dtype)
+        from sluice.kernels.triton_ops.op_set import TritonOps
+
+        return Bench(runtime, TritonOps(runtime, bounds, heads, vocab, dtype), dtype)
+
+    return make

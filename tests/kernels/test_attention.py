@@ -1,0 +1,151 @@
+"""The rope, the write to the pool and paged attention, against a slow fp64 reference.
+
+The pool is NaN wherever nothing has been cached, and its blocks are handed out in random order.
+"""
+
+import numpy as np
+import pytest
+
+from sluice.kernels.ops import AttentionLayer, Heads, Norm
+from sluice.kernels.pool import CacheLayout, Pool
+from sluice.kernels.rows import Bounds, Row
+from sluice.kernels.runtime.base import NUMPY_TYPES
+
+
+class Scene:
+    def __init__(self, make_bench, heads, block_size=16, interleaved=False, normed=False):
+        self.bounds = Bounds(rows=12, context=1024, block_size=block_size, tokens=160)
+        self.bench = bench = make_bench(self.bounds, heads)
+        self.heads, self.interleaved = heads, interleaved
+        layout = CacheLayout(block_size, bench.dtype)
+        _, keys, values, _ = (layout.declare(name, heads.kv, heads.width) for name in "akvz")
+        self.pool = Pool(bench.runtime.device, layout, 4096 // block_size)
+        # [block, region, position, head, width]; the pool has heads before positions
+        self.cache = np.full((self.pool.num_blocks + 1, 4, block_size, heads.kv, heads.width), np.nan)
+        self.free = (1 + bench.rng.permutation(self.pool.num_blocks)).tolist()
+        angles = bench.rng.uniform(0, 7, (1024, heads.width // 2))
+        self.rope = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+        self.norms = [bench.random(heads.width) for _ in range(2 * normed)]
+        rope = bench.runtime.tensor(self.rope, "float32")
+        norms = (Norm(bench.tensor(weight), 0.1) for weight in self.norms)
+        self.layer = AttentionLayer(keys, values, rope, interleaved, *norms)
+        self.runs = {}
+
+    def add(self, row, cached, count, shared_blocks=()):
+        size, blocks = self.bounds.block_size, list(shared_blocks)
+        blocks += [self.free.pop() for _ in range(len(blocks), -(-(cached + count) // size))]
+        for position in range(len(shared_blocks) * size, cached):
+            kv = self.bench.random(2, self.heads.kv, self.heads.width)
+            self.cache[blocks[position // size], 1:3, position % size] = kv
+        self.bench.admit(row, [0] * (cached + count), blocks, cached)
+        self.runs[row] = cached, count, blocks
+        return blocks
+
+    def check(self, done=()):
+        """Run a step, compare its output and the whole pool, and return its shape."""
+        bench, ops, heads = self.bench, self.bench.ops, self.heads
+        if done:
+            bench.stage({})
+            for row in done:
+                ops.rows.tables.write("rows", [1], row, Row.DONE)
+        shape, _ = bench.stage({row: count for row, (_, count, _) in self.runs.items()})
+        stored = np.ascontiguousarray(self.cache.swapaxes(2, 3), NUMPY_TYPES[bench.dtype])
+        bench.runtime.device.copy(self.pool.memory.address, stored.ctypes.data, stored.nbytes)
+        qkv = bench.random(shape.tokens, heads.queries + 2 * heads.kv, heads.width)
+        for _ in range(2):  # the second pass has poisoned outputs and used arrival counters
+            bench.poison_outputs()
+            batch = ops.prepare(shape, self.pool)
+            queries = ops.rope_kv(batch, bench.tensor(qkv.reshape(shape.tokens, -1)), self.layer)
+            out = ops.attention(batch, queries, self.layer)
+
+        start = 0
+        for row, (cached, count, blocks) in self.runs.items():
+            lines, start = slice(start, start + count), start + count
+            if row not in done:
+                bench.assert_close(out, self.reference(qkv[lines], cached, blocks), lines)
+        after = bench.read(self.pool.memory.address, stored.shape, stored.dtype).astype(np.float64)
+        tolerance = 1e-5 if bench.dtype == "float32" else 2e-2
+        np.testing.assert_allclose(after.swapaxes(2, 3)[1:], self.cache[1:], tolerance, tolerance)
+        return shape
+
+    def reference(self, qkv, cached, blocks):
+        heads, size, outputs = self.heads, self.bounds.block_size, []
+        for position, token in enumerate(qkv, cached):
+            q, k, v = np.split(token, [heads.queries, heads.queries + heads.kv])
+            if self.norms:
+                q, k = (
+                    x / np.sqrt((x**2).mean(1, keepdims=True) + 0.1) * weight
+                    for x, weight in zip((q, k), self.norms, strict=True)
+                )
+            q, k = self.rotate(q, position), self.rotate(k, position)
+            self.cache[blocks[position // size], 1:3, position % size] = k, v
+            keys, values = (
+                np.concatenate(self.cache[blocks, region])[: position + 1].repeat(heads.group, 1)
+                for region in (1, 2)
+            )
+            weights = np.exp(np.einsum("hd,phd->hp", q, keys) / np.sqrt(heads.width))
+            outputs.append(np.einsum("hp,phd->hd", weights / weights.sum(1, keepdims=True), values))
+        return np.array(outputs)
+
+    def rotate(self, x, position):
+        half = self.heads.width // 2
+        a, b = (np.s_[:, 0::2], np.s_[:, 1::2]) if self.interleaved else (np.s_[:, :half], np.s_[:, half:])
+        turned = (x[a] + 1j * x[b]) * (self.rope[position, :half] + 1j * self.rope[position, half:])
+        out = np.empty_like(x)
+        out[a], out[b] = turned.real, turned.imag
+        return out
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (Heads(8, 2, 128), {"normed": True}),
+        (Heads(14, 2, 24), {"interleaved": True, "block_size": 5}),
+        (Heads(2, 2, 16), {"block_size": 64}),
+    ],
+    ids=["groups of 4", "ragged", "no grouping"],
+)
+def test_a_mixed_batch(make_bench, heads, options):
+    scene = Scene(make_bench, heads, **options)
+    scene.add(3, cached=150, count=1)
+    scene.add(0, cached=0, count=37)
+    scene.add(7, cached=0, count=1)
+    scene.add(1, cached=131, count=18)
+    scene.add(11, cached=15, count=2)
+    scene.check()
+
+
+def test_many_short_prompts(make_bench):
+    scene = Scene(make_bench, Heads(4, 2, 16))
+    for row in range(12):
+        scene.add(row, cached=row, count=2)
+    scene.check()
+
+
+def test_decode_splits_a_long_context(make_bench):
+    scene = Scene(make_bench, Heads(3, 1, 16))
+    for row, cached in enumerate([1000, 15, 16, 63, 64]):
+        scene.add(row, cached, count=1)
+    assert scene.check().kind != "shared"
+
+
+@pytest.mark.parametrize("prefills", [0, 1])
+def test_rows_that_share_a_prefix(make_bench, prefills):
+    scene = Scene(make_bench, Heads(8, 1, 16))
+    prefix = scene.add(0, cached=730, count=1)[:45]
+    for row in range(1, 10):  # more than one tile holds, and one that shares a little less
+        scene.add(row, cached=720 + 21 * (row - 1), count=1, shared_blocks=prefix[: 45 - (row == 4)])
+    scene.add(10, cached=40, count=1)
+    if prefills:
+        scene.add(11, cached=720, count=3, shared_blocks=prefix)
+    scene.check(done=[2])
+    if work := getattr(scene.bench.ops, "work", None):
+        assert work._groups, "the rows were not grouped, so the shared kernel went untested"
+
+
+def test_a_finished_row_writes_only_to_the_null_block(make_bench):
+    scene = Scene(make_bench, Heads(4, 2, 16))
+    scene.add(0, cached=20, count=1)
+    scene.add(1, cached=300, count=1)
+    scene.add(2, cached=5, count=9)
+    scene.check(done=[1, 2])

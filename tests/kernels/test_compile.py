@@ -1,0 +1,47 @@
+"""Every kernel compiles for Ampere and Hopper, from Paddle tensors and with no PyTorch driver."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sluice.kernels
+
+CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+}
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less
+
+
+def kernel_names():
+    """Jitted functions that are launched, as opposed to called by other kernels."""
+    folder = Path(sluice.kernels.__file__).parent / "triton_ops"
+    source = "\n".join(path.read_text() for path in folder.glob("*.py"))
+    jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
+    return {name for name in jitted if not re.search(rf"(?<!def )(?<![\w.]){name}\(", source)}
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tmp_path, arch):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(arch), tmp_path]
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["name"] for kernel in kernels} == kernel_names()
+    for kernel in kernels:
+        assert Path(kernel["cubin"]).stat().st_size > 0
+        assert kernel["shared"] <= SHARED_MEMORY[arch], kernel
