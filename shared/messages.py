@@ -13,9 +13,11 @@ from msgspec import Struct
 
 MAX_STOP_IDS = 16
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIAS = 1024
 MAX_STEPS_AHEAD = 4  # plans that have been sent and have no result yet
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
+LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
 TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first
 
 
@@ -30,6 +32,15 @@ class SamplingParams(Struct, frozen=True, array_like=True):
     choice: int = 0  # with the seed and the position, picks the random numbers of a draw
     stop_ids: tuple[int, ...] = ()  # EOS ids included; at most MAX_STOP_IDS
     top_logprobs: int = 0  # at most MAX_TOP_LOGPROBS
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # above 0; covers the prompt and the output
+    presence_penalty: float = 0.0  # these two cover the output alone
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # distinct ids; at most MAX_LOGIT_BIAS
+    min_tokens: int = 0  # no stop id is drawn before the output has this many tokens
+    prompt_logprobs: int | None = None  # score the prompt, with this many alternatives a token
+    grammar: str | None = None  # in llguidance's own form; the gateway has compiled it once
 
 
 # Gateway to scheduler
@@ -41,6 +52,7 @@ class Submit(Struct, tag=True, array_like=True):
     prompt: list[int]
     params: SamplingParams
     cache_salt: str = ""
+    priority: int = 0  # lower goes first
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -52,17 +64,27 @@ class Abort(Struct, tag=True, array_like=True):
 # Scheduler to gateway
 
 
+class Scores(Struct, array_like=True):
+    """The model's own logprobs of consecutive prompt tokens. A prompt's first token has none."""
+
+    logprobs: list[float] = []
+    ranks: list[int] = []  # 1 is the likeliest token
+    top_logprobs: list[TopLogprobs] = []  # empty if the request asked for no alternatives
+
+
 class Delta(Struct, array_like=True, gc=False):
     """What one step added to one request. A stop token is included."""
 
     request: str
     position: int  # of the first of these tokens, counted within the output
     tokens: list[int]
-    logprobs: list[float]  # the model's own, before temperature; always finite
+    logprobs: list[float]  # in the request's mode; always finite
     top_logprobs: list[TopLogprobs] | None  # one list a token, if the request asked for any
     cached_tokens: int  # prompt tokens that came from the prefix cache
     finish: FinishReason | None = None
     error: str | None = None  # set when finish is "error"
+    prompt_scores: Scores | None = None  # with the first token, if the request asked for them
+    weight_version: str = ""  # of the weights that made these tokens
 
 
 class Refusal(Struct, array_like=True):

@@ -6,6 +6,8 @@ from typing import Literal
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from sluice.shared.messages import LogprobsMode
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -25,6 +27,16 @@ class Settings(BaseSettings):
     )
     generation_config: Literal["auto", "none"] = Field(
         "auto", description="Whether generation_config.json gives the sampling defaults."
+    )
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs",
+        description="The model's own; after temperature; or of the distribution drawn from.",
+    )
+    tool_call_parser: str = Field(
+        "auto", description="The model's format for tool calls. auto reads the chat template."
+    )
+    reasoning_parser: str = Field(
+        "auto", description="The model's format for reasoning. auto reads the chat template."
     )
 
     host: str = Field("127.0.0.1", description="The address to listen on.")

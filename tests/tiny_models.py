@@ -22,11 +22,20 @@ COMMON = {
     "eos_token_id": 1,
     "pad_token_id": 2,
 }
-LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 SHORT = {"original_max_position_embeddings": 64}
 CONFIGS = {
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
-    "llama-llama3-rope": {"model_type": "llama", "rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE | SHORT},
+    "llama-llama3-rope": {
+        "model_type": "llama",
+        "rope_theta": 500.0,
+        "rope_scaling": LLAMA3_ROPE | SHORT,
+    },
     "llama-linear-rope": {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}},
     "qwen2": {"model_type": "qwen2", "num_attention_heads": 8, "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "num_attention_heads": 6, "hidden_size": 72},
@@ -73,7 +82,9 @@ def tiny_tensors(name):
     """Large enough that attention is peaked and every bias and norm matters."""
     rng = np.random.RandomState(0)  # the legacy generator's stream is frozen
     return {
-        key: (rng.normal(1, 0.3, shape) if "norm" in key else rng.normal(0, 0.2, shape)).astype("f4")
+        key: (rng.normal(1, 0.3, shape) if "norm" in key else rng.normal(0, 0.2, shape)).astype(
+            "f4"
+        )
         for key, shape in tensor_shapes(COMMON | CONFIGS[name]).items()
     }
 

@@ -61,7 +61,7 @@ class CudaDevice(Device):
         address = int(checked(driver.cuMemAllocHost(nbytes)))
         buffer = (ctypes.c_uint8 * nbytes).from_address(address)
         weakref.finalize(buffer, driver.cuMemFreeHost, address).atexit = False
-        return Memory(address, nbytes, np.frombuffer(buffer, np.uint8))
+        return Memory(address, nbytes, np.frombuffer(memoryview(buffer), np.uint8))
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self.enter()

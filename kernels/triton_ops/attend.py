@@ -29,7 +29,9 @@ class Geometry(NamedTuple):
 @triton.jit
 def head_offsets(line, head_in_group, present, geometry):
     """Offsets and mask of a tile in [lines, query heads, width], for this program's KV head."""
-    head = (line.to(tl.int64) * geometry.KV_HEADS + tl.program_id(0)) * geometry.GROUP + head_in_group
+    head = (
+        line.to(tl.int64) * geometry.KV_HEADS + tl.program_id(0)
+    ) * geometry.GROUP + head_in_group
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
     return head[:, None] * geometry.WIDTH + column, present[:, None] & (column < geometry.WIDTH)
 

@@ -93,20 +93,32 @@ class AttentionWork:
             members = np.concatenate([group.members for group in groups])
             rows.tables.write("members", np.stack([token[members], first_slot[members]], axis=1))
             rows.tables.write("groups", self._group_parts(groups, row, group_parts))
-        tiles = [] if decoding.all() else self._tiles(step)
+        tiles = np.empty(0) if decoding.all() else self._tiles(step)
         rows.tables.write("tiles", tiles)
         rows.tables.write("counts", [len(tiles), len(groups) * group_parts])
         return Shape(tokens, "mixed" if len(tiles) else "shared" if groups else "decode")
 
     def _tiles(self, step: Step) -> np.ndarray:
-        run, index = _expand(np.where(step.counts > 1, _divide_up(step.counts, self.tile_tokens), 0))
+        run, index = _expand(
+            np.where(step.counts > 1, _divide_up(step.counts, self.tile_tokens), 0)
+        )
         offset = index * self.tile_tokens
         left = step.counts[run] - offset
-        tiles = [step.rows[run], step.starts[run] + offset, offset, np.minimum(left, self.tile_tokens)]
+        tiles = [
+            step.rows[run],
+            step.starts[run] + offset,
+            offset,
+            np.minimum(left, self.tile_tokens),
+        ]
         return np.stack(tiles, axis=1)[np.argsort(left - step.contexts[run])]  # the longest first
 
     def _parts(
-        self, row: np.ndarray, token: np.ndarray, start: np.ndarray, end: np.ndarray, group_parts: int
+        self,
+        row: np.ndarray,
+        token: np.ndarray,
+        start: np.ndarray,
+        end: np.ndarray,
+        group_parts: int,
     ) -> tuple[np.ndarray, np.ndarray]:
         length = end - start
         longest = max(_divide_up(int(length.sum()), self._spare_parts), self.tuning.shortest_part)

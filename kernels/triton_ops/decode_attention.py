@@ -65,9 +65,10 @@ def shared_attention(
         offsets, inside = head_offsets(tl.load(member, present, 0), head, present, geometry)
         start, end = tl.load(group + 3), tl.load(group + 4)
         mixed, best, total = empty_state(QUERIES, geometry)
+        table = blocks + tl.load(group) * geometry.ROW_BLOCKS
         mixed, best, total = attend(
             mixed, best, total, tl.load(queries + offsets, inside, 0), keys, values,
-            blocks + tl.load(group) * geometry.ROW_BLOCKS, start, end, end - 1, geometry, KEYS, True,
+            table, start, end, end - 1, geometry, KEYS, True,
         )  # fmt: skip
         slot = tl.load(member + 1, present, 0) + tl.load(group + 5)
         _store_partial(partials, masses, mixed, best, total, slot, head, present, geometry)

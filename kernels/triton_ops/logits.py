@@ -1,7 +1,7 @@
 """What the sampler's kernels share: reading logits, a row's parameters, and the chunk summaries.
 
-    summary  [runs, 3, chunks]: each chunk's best logit; log of its mass relative to that best;
-             and the same at the row's temperature, over its kept tokens
+summary  [runs, 3, chunks]: each chunk's best logit; log of its mass relative to that best;
+         and the same at the row's temperature, over its kept tokens
 """
 
 import triton

@@ -29,4 +29,6 @@ def add_norm(launch: Launcher, out: Tensor, residual: Tensor, x: Tensor | None, 
     tokens, width = residual.shape
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 4), 16)
-    launch(_add_norm, (tokens,), out, residual, x, norm.weight, norm.eps, width, block, num_warps=warps)
+    launch(
+        _add_norm, (tokens,), out, residual, x, norm.weight, norm.eps, width, block, num_warps=warps
+    )

@@ -141,7 +141,7 @@ class TritonOps:
         return tune_matmul(self.runtime.device, x.shape[0], lines, inputs, gated)
 
     def _buffer(self, name: str, lines: int, width: int, most_lines: int | None = None) -> Tensor:
-        """The first lines of a buffer, which is made at its full size when it is first asked for."""
+        """The first lines of a buffer, which is made at its full size on first use."""
         if (name, width) not in self._buffers:
             size = (most_lines or self.bounds.tokens) * width
             self.runtime.device.require(

@@ -1,7 +1,7 @@
 """Causal attention for runs of several tokens, over the cached blocks and their own.
 
-    queries, out  [tokens, query heads * width]
-    grid          KV heads x tiles, the longest tiles first
+queries, out  [tokens, query heads * width]
+grid          KV heads x tiles, the longest tiles first
 """
 
 import triton

@@ -26,7 +26,9 @@ def _prepare(
     live = inside & (tl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0)
     position = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED, live, 0)
     position += tl.load(token_offsets + token, live, 0)
-    block = tl.load(blocks + row * ROW_BLOCKS + position // BLOCK_SIZE, live, 0)  # 0: the null block
+    block = tl.load(
+        blocks + row * ROW_BLOCKS + position // BLOCK_SIZE, live, 0
+    )  # 0: the null block
     tl.store(ids + token, tl.load(tokens + row * CONTEXT + position, live, 0), inside)
     tl.store(positions + token, position, inside)
     tl.store(slots + token, block * BLOCK_SIZE + position % BLOCK_SIZE, inside)

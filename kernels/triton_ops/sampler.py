@@ -1,9 +1,9 @@
 """The seeded sampler, which `draw.py` defines. Greedy, filtered and plain rows share its launches.
 
-    _summarize    every chunk of every row, in one read of the logits
-    find_cuts     filtered rows only: the pivot of top-k and top-p
-    _weigh_kept   filtered rows only: each chunk's mass again, over the kept tokens
-    _draw         a chunk, a token within it, its logprob, and the row's new state
+_summarize    every chunk of every row, in one read of the logits
+find_cuts     filtered rows only: the pivot of top-k and top-p
+_weigh_kept   filtered rows only: each chunk's mass again, over the kept tokens
+_draw         a chunk, a token within it, its logprob, and the row's new state
 """
 
 import triton
@@ -174,7 +174,13 @@ def _lengthen(row, token, length):
 
 class Sampler:
     def __init__(
-        self, runtime: Runtime, launch: Launcher, tables: Tables, bounds: Bounds, vocab: int, dtype: DType
+        self,
+        runtime: Runtime,
+        launch: Launcher,
+        tables: Tables,
+        bounds: Bounds,
+        vocab: int,
+        dtype: DType,
     ) -> None:
         self.launch = launch
         self.tables = tables

@@ -44,5 +44,7 @@ class Uploader:
         np.concatenate([indices, values], out=pinned.host_view(np.int32)[: 2 * count])
         self.device.copy(self._on_device.address, pinned.address, 8 * count)
         copied.record()
-        tables, writes = (Pointer(m.address, "int32") for m in (self.tables.memory, self._on_device))
+        tables, writes = (
+            Pointer(m.address, "int32") for m in (self.tables.memory, self._on_device)
+        )
         _scatter[(triton.cdiv(count, BLOCK),)](tables, writes, count, BLOCK)

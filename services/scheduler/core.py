@@ -169,7 +169,7 @@ class Scheduler:
         )
 
     def _vacate(self, request: Request) -> None:
-        """The row is free at once, as plans run in order. The blocks wait for the steps in flight."""
+        """The row is free at once, as plans run in order. Its blocks wait for steps in flight."""
         del self.running[request.row]
         self._free_rows.append(request.row)
         self._released_rows.append(request.row)

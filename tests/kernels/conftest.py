@@ -1,4 +1,4 @@
-"""Each kernel test runs on both op sets. On a card it also runs in bf16, which the interpreter gets wrong."""
+"""Each test runs on both op sets, and on a card in bf16 too, which the interpreter gets wrong."""
 
 import pytest
 

@@ -21,7 +21,9 @@ class Scene:
         _, keys, values, _ = (layout.declare(name, heads.kv, heads.width) for name in "akvz")
         self.pool = Pool(bench.runtime.device, layout, 4096 // block_size)
         # [block, region, position, head, width]; the pool has heads before positions
-        self.cache = np.full((self.pool.num_blocks + 1, 4, block_size, heads.kv, heads.width), np.nan)
+        self.cache = np.full(
+            (self.pool.num_blocks + 1, 4, block_size, heads.kv, heads.width), np.nan
+        )
         self.free = (1 + bench.rng.permutation(self.pool.num_blocks)).tolist()
         angles = bench.rng.uniform(0, 7, (1024, heads.width // 2))
         self.rope = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
@@ -89,7 +91,11 @@ class Scene:
 
     def rotate(self, x, position):
         half = self.heads.width // 2
-        a, b = (np.s_[:, 0::2], np.s_[:, 1::2]) if self.interleaved else (np.s_[:, :half], np.s_[:, half:])
+        a, b = (
+            (np.s_[:, 0::2], np.s_[:, 1::2])
+            if self.interleaved
+            else (np.s_[:, :half], np.s_[:, half:])
+        )
         turned = (x[a] + 1j * x[b]) * (self.rope[position, :half] + 1j * self.rope[position, half:])
         out = np.empty_like(x)
         out[a], out[b] = turned.real, turned.imag
@@ -134,7 +140,9 @@ def test_rows_that_share_a_prefix(make_bench, prefills):
     scene = Scene(make_bench, Heads(8, 1, 16))
     prefix = scene.add(0, cached=730, count=1)[:45]
     for row in range(1, 10):  # more than one tile holds, and one that shares a little less
-        scene.add(row, cached=720 + 21 * (row - 1), count=1, shared_blocks=prefix[: 45 - (row == 4)])
+        scene.add(
+            row, cached=720 + 21 * (row - 1), count=1, shared_blocks=prefix[: 45 - (row == 4)]
+        )
     scene.add(10, cached=40, count=1)
     if prefills:
         scene.add(11, cached=720, count=3, shared_blocks=prefix)

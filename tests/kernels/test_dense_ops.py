@@ -36,7 +36,11 @@ def test_add_norm_updates_the_residual_and_returns_its_norm(make_bench, width, a
 @pytest.mark.parametrize("biased", [True, False])
 def test_linear_and_its_gated_form(make_bench, tokens, biased):
     bench = make_bench()
-    x, weight, bias = bench.random(tokens, 200), bench.random(2 * 1030, 200) / 16, bench.random(2060)
+    x, weight, bias = (
+        bench.random(tokens, 200),
+        bench.random(2 * 1030, 200) / 16,
+        bench.random(2060),
+    )
     linear = Linear(bench.tensor(weight), bench.tensor(bias) if biased else None)
     product = x @ weight.T + bias * biased
     gate, up = np.split(product, 2, axis=1)

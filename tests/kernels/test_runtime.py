@@ -34,7 +34,9 @@ def test_two_ranks_sum_in_place_and_never_import_the_other_framework(runtime):
     script = RANK.format(name=runtime.name, name_title=runtime.name.title())
     address = f"127.0.0.1:{free_port()}"
     ranks = [
-        subprocess.Popen([sys.executable, "-P", "-c", script, rank, address], stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [sys.executable, "-P", "-c", script, rank, address], stdout=subprocess.PIPE
+        )
         for rank in "01"
     ]
     try:

@@ -23,7 +23,9 @@ def kept_by_sorting(logits, temperature, top_k=0, top_p=1.0):
     order = np.argsort(-logits, kind="stable")[: top_k or None]
     weights = np.exp((logits[order] - logits.max()) / temperature)
     before = np.cumsum(weights) - weights
-    return np.isin(np.arange(len(logits)), order[before < top_p * weights.sum()] if top_p < 1 else order)
+    return np.isin(
+        np.arange(len(logits)), order[before < top_p * weights.sum()] if top_p < 1 else order
+    )
 
 
 def sample(bench, logits, params, prompt=(1, 2, 3), **options):
@@ -81,7 +83,9 @@ def test_logprobs_are_the_models_own_and_ties_go_to_the_lowest_id(make_bench, ki
     greedy, drawn = sample(bench, logits, [{"top_logprobs": 20}, {"temperature": 3.0}])
     assert greedy[Drawn.TOKEN] == top[0]
     assert greedy[Drawn.TOP_TOKENS : Drawn.TOP_LOGPROBS].tolist() == top.tolist()
-    np.testing.assert_allclose(greedy.view(np.float32)[Drawn.TOP_LOGPROBS :], logprobs[top], atol=1e-4)
+    np.testing.assert_allclose(
+        greedy.view(np.float32)[Drawn.TOP_LOGPROBS :], logprobs[top], atol=1e-4
+    )
     expected = logprobs[drawn[Drawn.TOKEN]]
     assert drawn.view(np.float32)[Drawn.LOGPROB] == pytest.approx(expected, abs=1e-4)
 
