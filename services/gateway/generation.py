@@ -13,6 +13,13 @@ from sluice.shared.messages import Delta, TopLogprobs
 MAX_UNSENT_TOKENS = 8192
 
 
+class VersionSpan(Struct):
+    """The weights that made the output's tokens from `start` up to the next span."""
+
+    start: int
+    version: str
+
+
 class Piece(Struct):
     """A run of output. All lists but the first have one item a token."""
 
@@ -37,6 +44,8 @@ class Generation:
         self.error: ApiError | None = None
         self.output_tokens = 0
         self.cached_tokens = 0
+        self.weight_version = ""  # the last that was used
+        self.weight_versions: list[VersionSpan] = []
         self._streamed = streamed
         self._detokenizer = Detokenizer(token_bytes)
         self._stops = StopMatcher(stops)
@@ -58,6 +67,8 @@ class Generation:
             return self.fail(ApiError(problem, status=408, code="slow_reader"))
         if delta.tokens:
             self._add_tokens(delta)
+        elif not self.output_tokens:
+            self.weight_version = delta.weight_version
         if self._stops.matched:
             self._end("stop")
         elif delta.finish == "error":
@@ -82,6 +93,9 @@ class Generation:
     def _add_tokens(self, delta: Delta) -> None:
         piece = self._unsent
         self.cached_tokens = delta.cached_tokens
+        if delta.weight_version != self.weight_version or not self.weight_versions:
+            self.weight_version = delta.weight_version
+            self.weight_versions.append(VersionSpan(self.output_tokens, delta.weight_version))
         # A stop token keeps its id and its logprob, but is no part of the text.
         stop_token_index = len(delta.tokens) - 1 if delta.finish == "stop" else None
         for index, token in enumerate(delta.tokens):

@@ -39,7 +39,7 @@ class Reply:
         }
 
     def whole(self, generation: Generation) -> bytes:
-        reply = self._with_choice(generation.take(), generation.finish)
+        reply = self._with_choice(generation.take(), generation)
         return encode(reply | {"usage": self._usage(generation)})
 
     def events(self, generation: Generation) -> bytes:
@@ -48,7 +48,7 @@ class Reply:
         options = self._body.stream_options
         events = b""
         if piece.tokens or generation.finish:
-            chunk = self._with_choice(piece, generation.finish)
+            chunk = self._with_choice(piece, generation)
             if options.include_usage:
                 chunk["usage"] = self._usage(generation) if options.continuous_usage_stats else None
             events = _event(encode(chunk))
@@ -61,14 +61,16 @@ class Reply:
             events += _event(encode(self._envelope | usage))
         return events + _event(b"[DONE]")
 
-    def _with_choice(self, piece: Piece, finish: str | None) -> Json:
+    def _with_choice(self, piece: Piece, generation: Generation) -> Json:
         choice: Json = {
             "index": 0,
             "logprobs": self._logprobs(piece) if self._wants_logprobs else None,
-            "finish_reason": finish,
+            "finish_reason": generation.finish,
         }
+        if generation.finish:
+            choice["weight_versions"] = generation.weight_versions
         self._add_text(choice, "".join(piece.texts))
-        reply = {**self._envelope, "choices": [choice]}
+        reply = {**self._envelope, "choices": [choice], "weight_version": generation.weight_version}
         if self._body.return_token_ids:
             choice["token_ids"] = piece.tokens
             if self._first:

@@ -82,13 +82,14 @@ class Scheduler:
     def accept(self, submit):
         self.send(submit, Output(accepted=[submit.request]))
 
-    def emit(self, submit, position, tokens, finish=None, error=None):
+    def emit(self, submit, position, tokens, finish=None, error=None, version="v0"):
         """The alternatives at every position are the ids 200, 201 and so on."""
         logprobs = [logprob_at(position + index) for index in range(len(tokens))]
         best = [(200 + rank, -1.0 - rank) for rank in range(submit.params.top_logprobs)]
         top = [best] * len(tokens) if best else None
         cached = len(submit.prompt) // 16 * 16
         delta = Delta(submit.request, position, tokens, logprobs, top, cached, finish, error)
+        delta.weight_version = version
         self.send(submit, Output(deltas=[delta]))
 
     def send(self, submit, output):

@@ -154,6 +154,34 @@ def test_text_held_back_for_a_stop_string_is_flushed_on_length(gateway, schedule
     assert chunks[-1]["choices"][0]["finish_reason"] == "length"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_says_which_weights_made_each_token(gateway, scheduler, stream):
+    def script(submit):
+        scheduler.accept(submit)
+        scheduler.emit(submit, 0, [100, 101], version="old")
+        scheduler.emit(submit, 2, [102], version="new")
+        scheduler.emit(submit, 3, [103], version="new")
+        scheduler.emit(submit, 4, [], "abort", version="unused")
+
+    scheduler.script = script
+    reply = gateway.chat(stream=stream)
+    last = list(events(reply.iter_lines()))[-2] if stream else reply.json()
+    spans = [{"start": 0, "version": "old"}, {"start": 2, "version": "new"}]
+    assert (last["weight_version"], last["choices"][0]["weight_versions"]) == ("new", spans)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens", [[], HI_FOX])
+def test_an_aborted_request_gets_200_with_what_it_has(gateway, scheduler, stream, tokens):
+    scheduler.script = lambda submit: scheduler.emit(submit, 0, tokens, "abort")
+    reply = gateway.complete(stream=stream, logprobs=0, return_token_ids=True).raise_for_status()
+    body = next(events(reply.iter_lines())) if stream else reply.json()
+    [choice] = body["choices"]
+    assert (choice["finish_reason"], choice["token_ids"]) == ("abort", tokens)
+    assert len(choice["logprobs"]["token_logprobs"]) == len(tokens)
+    assert body["weight_version"] == "v0"
+
+
 def test_the_model_is_listed_with_its_context(gateway):
     [model] = gateway.openai.models.list()
     assert (model.id, model.max_model_len) == (MODEL, 8192)
