@@ -38,8 +38,9 @@ class PaddleBatch:
 
 
 class PaddleOps:
-    def __init__(self, runtime: Runtime, bounds: Bounds, heads: Heads) -> None:
+    def __init__(self, runtime: Runtime, bounds: Bounds, heads: Heads, vocab: int) -> None:
         self.heads = heads
+        self.vocab = vocab
         self.bounds = bounds
         self.tables = Tables(runtime.device, bounds.table_shapes())
         self.rows = Rows(self.tables, bounds)

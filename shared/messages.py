@@ -4,7 +4,7 @@
     gateway ◀──── Output ─────── scheduler ◀── Ready, Result, Fault ── worker
 
 Each arrow is a Redis list. A step costs one message each way and one to each gateway, never one a
-token.
+token. Between steps, Compile, Compiled and Forget keep the worker's stock of grammars.
 """
 
 from typing import Literal
@@ -110,6 +110,18 @@ class Reset(Struct, tag=True, array_like=True):
     incarnation: str
 
 
+class Compile(Struct, tag=True, array_like=True):
+    """Compile a grammar off the step loop, answer Compiled, and keep it until Forget or Reset."""
+
+    incarnation: str
+    grammar: int
+    text: str
+
+
+class Forget(Struct, tag=True, array_like=True):
+    grammar: int
+
+
 class Admit(Struct, array_like=True):
     row: int
     serial: int  # tells this use of the row from earlier ones whose results are still on the way
@@ -117,7 +129,10 @@ class Admit(Struct, array_like=True):
     cached: int  # tokens whose KV is already in `blocks`
     limit: int  # the row finishes at this many tokens
     blocks: list[int]
-    params: SamplingParams
+    params: SamplingParams  # without the grammar's text
+    prompt_length: int
+    grammar: int | None = None  # one that has been Compiled
+    score_from: int | None = None  # the first position whose next token, in the prompt, is unscored
 
 
 class Plan(Struct, tag=True, array_like=True):
@@ -158,6 +173,12 @@ class Ready(Struct, tag=True, array_like=True):
     weights_digest: str
 
 
+class Compiled(Struct, tag=True, array_like=True):
+    incarnation: str
+    grammar: int
+    error: str | None = None
+
+
 class Result(Struct, tag=True, array_like=True):
     """The tokens of one step, as parallel lists. A row appears once for each token that it made."""
 
@@ -169,6 +190,8 @@ class Result(Struct, tag=True, array_like=True):
     logprobs: list[float] = []
     finishes: list[FinishReason | None] = []
     top_logprobs: dict[int, TopLogprobs] = {}  # by index into the lists above
+    errors: dict[int, str] = {}  # likewise: that token is void, and its request fails
+    scores: list[tuple[int, int, Scores]] = []  # (row, serial, its prompt's next scores)
     gpu_time: float = 0.0
     starved_time: float = 0.0  # the device stood idle this long before the step, with work to do
 
@@ -198,5 +221,5 @@ class ReplicaStatus(Struct):
     starved_time: float = 0.0
 
 
-ToScheduler = Submit | Abort | Ready | Result | Fault
-ToWorker = Reset | Plan
+ToScheduler = Submit | Abort | Ready | Compiled | Result | Fault
+ToWorker = Reset | Compile | Forget | Plan

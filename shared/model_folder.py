@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import msgspec
 from huggingface_hub import errors as hub_errors
 
 from sluice.shared.errors import SluiceError
@@ -71,3 +72,26 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise SluiceError(f"{path} must hold a JSON object.")
     return value
+
+
+def read_eos_ids(folder: Path) -> set[int]:
+    """The model's own. Its tokenizer's `eos_token` ends a reply too."""
+    for file in ("generation_config.json", "config.json"):
+        value = read_json(folder / file, optional=True).get("eos_token_id")
+        if value is not None:
+            try:
+                return msgspec.convert(value if isinstance(value, list) else [value], set[int])
+            except msgspec.ValidationError as error:
+                raise SluiceError(f"{folder / file} has a bad eos_token_id: {error}") from error
+    return set()
+
+
+def read_special_tokens(folder: Path) -> dict[str, str]:
+    """Return `bos_token`, `eos_token` and the like, which chat templates use by those names."""
+    tokens = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in read_json(folder / file, optional=True).items():
+            content: Any = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(content, str):
+                tokens[name] = content
+    return tokens

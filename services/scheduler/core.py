@@ -2,16 +2,23 @@
 
 There is no prefill or decode phase. Each request has tokens still to compute, and a step takes
 them under one budget: decodes first, then chunks of prompts, then newly admitted requests.
+Lower priority values go first, for prompts and for blocks, and are preempted last.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
+
+from msgspec.structs import replace
 
 from sluice.services.scheduler.block_keys import extend_keys
 from sluice.services.scheduler.blocks import BlockPool
+from sluice.services.scheduler.grammars import GrammarIndex
 from sluice.services.scheduler.request import Request
 from sluice.shared.messages import Admit, Capacity, Delta, Plan, Result
+
+PRIORITY = attrgetter("priority")
 
 
 @dataclass
@@ -26,7 +33,8 @@ class Scheduler:
         self.incarnation = incarnation
         self.capacity = capacity
         self.pool = BlockPool(capacity.num_blocks)
-        self.waiting: dict[str, Request] = {}  # in order of admission
+        self.grammars = GrammarIndex(incarnation)
+        self.waiting: dict[str, Request] = {}  # in order of admission, once sorted by priority
         self.running: dict[int, Request] = {}  # by row, oldest first
         self.in_flight: deque[StepInFlight] = deque()
         self.next_step = 0
@@ -37,12 +45,17 @@ class Scheduler:
         self._serials = count()
         self._computing: dict[bytes, Request] = {}  # blocks of admitted prompts, until published
         self._was_idle = True
+        self._is_sorted = True
 
     def add(self, request: Request) -> None:
         assert request.limit <= self.capacity.max_request_tokens
+        if self.waiting and next(reversed(self.waiting.values())).priority > request.priority:
+            self._is_sorted = False
         self.waiting[request.id] = request
+        self.grammars.hold(request)
 
     def remove(self, request: Request) -> None:
+        self.grammars.release(request)
         if self.waiting.pop(request.id, None) is None:
             self._vacate(request)
         self._was_idle |= not self.waiting and not self.running
@@ -61,7 +74,7 @@ class Scheduler:
                 prefills.append(request)
             elif request.planned < min(request.limit - 1, self._room(request)):
                 decodes.append(request)
-        for request in decodes + prefills:
+        for request in decodes + sorted(prefills, key=PRIORITY):
             if budget:
                 budget -= self._run(request, budget, plan, step)
         if budget and all_have_room:
@@ -90,13 +103,13 @@ class Scheduler:
         """Give a block to each row that has filled its last, oldest first. Tell if all got one."""
         size = self.capacity.block_size
         full = [r for r in self.running.values() if len(r.blocks) * size == r.planned < r.limit - 1]
-        for request in full:
+        for request in sorted(full, key=PRIORITY):
             while not self.pool.num_free and request.serial >= 0:
                 if self._blocks_are_coming():
                     return False
-                self._preempt(next(reversed(self.running.values())))
+                self._preempt(max(reversed(self.running.values()), key=PRIORITY))
             if request.serial < 0:
-                return False  # it was the youngest left, so the rest of `full` has gone too
+                return False  # it was the last in rank, so the rest of `full` has gone too
             request.blocks.append(self.pool.allocate())
             plan.grow.append((request.row, request.blocks[-1]))
         return True
@@ -110,15 +123,19 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._vacate(request)
         self.waiting = {request.id: request} | self.waiting
+        self._is_sorted = False
         self.preemptions += 1
 
     def _admit_waiting(self, budget: int, plan: Plan, step: StepInFlight) -> None:
-        """First come, first served, except that one who waits for a shared prefix is passed."""
+        """By priority, then arrival. One who waits for a grammar or a shared prefix is passed."""
+        if not self._is_sorted:
+            self.waiting = {r.id: r for r in sorted(self.waiting.values(), key=PRIORITY)}
+            self._is_sorted = True
         admitted = []
         for request in self.waiting.values():
             if not budget or not self._free_rows:
                 break
-            if request.awaits in self._computing:
+            if request.awaits in self._computing or not self.grammars.is_ready(request):
                 continue
             hits = self._match_prefix(request)
             if request.awaits in self._computing:
@@ -135,8 +152,7 @@ class Scheduler:
         if self._root_key is None:
             return []
         self._extend_keys(request)
-        # The last token is always computed, as its logits are needed.
-        keys = request.keys[: (len(request.tokens) - 1) // self.capacity.block_size]
+        keys = request.keys[: request.skippable // self.capacity.block_size]
         hits = self.pool.match(keys)
         request.awaits = keys[len(hits)] if len(hits) < len(keys) else None
         return hits
@@ -165,7 +181,10 @@ class Scheduler:
             request.computed,
             request.limit,
             list(request.blocks),
-            request.params,
+            request.params if request.grammar is None else replace(request.params, grammar=None),
+            request.prompt_length,
+            request.grammar,
+            request.score_from,
         )
 
     def _vacate(self, request: Request) -> None:
@@ -203,26 +222,22 @@ class Scheduler:
         for blocks in step.releases:
             self.pool.release(blocks)
 
+        for row, serial, scores in result.scores:
+            if owner := self._owner(row, serial):
+                owner.add_scores(scores)
         deltas = []
         for index, row in enumerate(result.rows):
-            owner = self.running.get(row)
-            if owner is None or owner.serial != result.serials[index]:
-                continue  # it was aborted or preempted after this step was planned
-            top = result.top_logprobs.get(index)
-            delta = Delta(
-                owner.id,
-                owner.num_output,
-                [result.tokens[index]],
-                [result.logprobs[index]],
-                None if top is None else [top],
-                owner.cached_tokens,
-                result.finishes[index],
-            )
-            owner.tokens.append(result.tokens[index])
-            deltas.append((owner, delta))
-            if delta.finish:
-                self.remove(owner)
+            if owner := self._owner(row, result.serials[index]):
+                delta = _take_token(owner, result, index)
+                deltas.append((owner, delta))
+                if delta.finish:
+                    self.remove(owner)
         return deltas
+
+    def _owner(self, row: int, serial: int) -> Request | None:
+        """None if the request was aborted or preempted after its step was planned."""
+        owner = self.running.get(row)
+        return owner if owner and owner.serial == serial else None
 
     def _publish(self, request: Request) -> None:
         self._extend_keys(request)
@@ -236,3 +251,22 @@ class Scheduler:
         assert self._root_key is not None
         size = self.capacity.block_size
         extend_keys(request.keys, self._root_key, request.salt, request.tokens, size)
+
+
+def _take_token(request: Request, result: Result, index: int) -> Delta:
+    position, cached = request.num_output, request.cached_tokens
+    if error := result.errors.get(index):
+        return Delta(request.id, position, [], [], None, cached, "error", error)
+    token, top = result.tokens[index], result.top_logprobs.get(index)
+    request.tokens.append(token)
+    scores, request.scores = request.scores, None
+    return Delta(
+        request.id,
+        position,
+        [token],
+        [result.logprobs[index]],
+        None if top is None else [top],
+        cached,
+        result.finishes[index],
+        prompt_scores=scores,
+    )

@@ -19,6 +19,7 @@ from sluice.shared.messages import (
     MAX_STEPS_AHEAD,
     Abort,
     Capacity,
+    Compiled,
     Delta,
     Fault,
     Output,
@@ -60,6 +61,10 @@ class Replica:
             case Abort():
                 if (request := self.requests.pop(message.request, None)) and self.scheduler:
                     self.scheduler.remove(request)
+            case Compiled() if self.scheduler:
+                for request in self.scheduler.grammars.settle(message):
+                    self.scheduler.remove(request)
+                    self._fail(request, f"The grammar cannot be used: {message.error}")
             case Ready() if self.scheduler is None:
                 if message.incarnation == self._incarnation:
                     self._resume(message)
@@ -78,6 +83,7 @@ class Replica:
         """Plan as far ahead as is useful, and hand over all that is to be sent."""
         ahead = min(1 + math.ceil(QUEUED_SECONDS / self._step_seconds), MAX_STEPS_AHEAD)
         if scheduler := self.scheduler:
+            self._to_worker += scheduler.grammars.take_messages()
             preemptions = scheduler.preemptions
             while len(scheduler.in_flight) < ahead and (plan := scheduler.plan()):
                 self._to_worker.append(plan)
@@ -114,7 +120,7 @@ class Replica:
         )
         self._status.capacity = ready.capacity
         for request in list(self.requests.values()):
-            request.keys = []  # a new worker may have other weights, or another block size
+            request.restart()
             if message := _too_long(request, ready.capacity):
                 self._fail(request, message)
             else:

@@ -1,6 +1,6 @@
 """A request, as the scheduler holds it."""
 
-from sluice.shared.messages import Submit
+from sluice.shared.messages import Scores, Submit
 
 
 class Request:
@@ -14,8 +14,9 @@ class Request:
     """
 
     __slots__ = (
-        "awaits", "blocks", "cached_tokens", "computed", "gateway", "id", "keys", "limit", "params",
-        "planned", "prompt_length", "published", "resets", "row", "salt", "serial", "tokens",
+        "awaits", "blocks", "cached_tokens", "computed", "gateway", "grammar", "id", "keys",
+        "limit", "params", "planned", "priority", "prompt_length", "published", "resets", "row",
+        "salt", "scores", "serial", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -23,6 +24,7 @@ class Request:
         self.gateway = submit.gateway
         self.params = submit.params
         self.salt = submit.cache_salt
+        self.priority = submit.priority
         self.tokens = list(submit.prompt)
         self.prompt_length = len(submit.prompt)
         self.limit = self.prompt_length + submit.params.max_tokens
@@ -30,6 +32,9 @@ class Request:
         self.resets = 0
         self.keys: list[bytes] = []  # of its full blocks
         self.awaits: bytes | None = None  # a block that another request is about to publish
+        self.grammar: int | None = None  # the id under which the worker holds it
+        # Of the prompt so far. They leave with the first token.
+        self.scores = None if submit.params.prompt_logprobs is None else Scores()
 
         self.row = -1
         self.serial = -1  # -1 unless it is running
@@ -41,3 +46,24 @@ class Request:
     @property
     def num_output(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def score_from(self) -> int | None:
+        return None if self.scores is None else len(self.scores.logprobs)
+
+    @property
+    def skippable(self) -> int:
+        """Leading tokens whose logits are not needed, so that their KV may come from a cache."""
+        return len(self.tokens) - 1 if self.scores is None else len(self.scores.logprobs)
+
+    def add_scores(self, scores: Scores) -> None:
+        assert self.scores is not None
+        self.scores.logprobs += scores.logprobs
+        self.scores.ranks += scores.ranks
+        self.scores.top_logprobs += scores.top_logprobs
+
+    def restart(self) -> None:
+        """Forget what came from the last worker: the next may have other weights or blocks."""
+        self.keys = []
+        if self.scores is not None:
+            self.scores = Scores()

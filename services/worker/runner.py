@@ -11,6 +11,7 @@ import numpy as np
 
 from sluice.kernels.rows import Drawn, Finish, PlanError
 from sluice.kernels.runtime.device import Device
+from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
 from sluice.shared.messages import MAX_STEPS_AHEAD, FinishReason, Plan, Result
 
@@ -40,7 +41,8 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, device: Device, graphs: Graphs) -> None:
+    def __init__(self, device: Device, graphs: Graphs, grammars: Grammars) -> None:
+        self.grammars = grammars
         self.device = device
         self.graphs = graphs
         self.rows = graphs.ops.rows
@@ -50,6 +52,9 @@ class Runner:
         self._receipts: SimpleQueue[Receipt] = SimpleQueue()
         for _ in range(MAX_STEPS_AHEAD + 1):
             self._receipts.put(Receipt(device, self.rows.bounds.runs))
+
+    def reset(self) -> None:
+        self.rows.reset()
 
     def launch(self, plan: Plan) -> Launched:
         self._change_rows(plan)

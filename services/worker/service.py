@@ -6,6 +6,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
 
@@ -19,10 +20,12 @@ from sluice.services.worker.startup import Engine, start
 from sluice.shared import keys
 from sluice.shared.connection import REDIS_DOWN, connect
 from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import Fault, Plan, Ready, Reset, ToWorker
+from sluice.shared.messages import Compile, Compiled, Fault, Forget, Plan, Ready, Reset, ToWorker
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
+
+Reply = Launched | Ready | Compiled | Fault
 
 
 class Worker:
@@ -33,14 +36,20 @@ class Worker:
         self._incarnation: str | None = None  # None: run nothing until the next Reset
         self._next_step = 0
 
-    def handle(self, message: ToWorker) -> Launched | Ready | Fault | None:
+    def handle(self, message: ToWorker) -> Reply | Future[Compiled] | None:
         engine = self.engine
         if isinstance(message, Reset):
             self._incarnation, self._next_step = message.incarnation, 0
-            engine.runner.rows.reset()
+            engine.runner.reset()
+            engine.grammars.clear()
             layout = engine.runner.graphs.pool.layout.describe()
             return Ready(message.incarnation, engine.capacity, layout, engine.weights_digest)
         if self._incarnation is None:
+            return None
+        if isinstance(message, Compile):
+            return engine.grammars.compile(message)
+        if isinstance(message, Forget):
+            engine.grammars.forget(message.grammar)
             return None
         try:
             return self._launch(message)
@@ -62,7 +71,7 @@ class WorkerService:
         self.client = client
         self.replica = replica
         self.worker = worker
-        self._replies: SimpleQueue[Launched | Ready | Fault] = SimpleQueue()
+        self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._failure: Exception | None = None
         self._id = uuid.uuid4().hex
 
@@ -77,7 +86,10 @@ class WorkerService:
                 self._lost_messages()
                 continue
             for message in messages:
-                if reply := self.worker.handle(message):
+                reply = self.worker.handle(message)
+                if isinstance(reply, Future):
+                    reply.add_done_callback(lambda done: self._replies.put(done.result()))
+                elif reply:
                     self._replies.put(reply)
         raise self._failure
 

@@ -10,6 +10,7 @@ from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import DType, Runtime
 from sluice.kernels.runtime.device import Device
+from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.parameters import Census, Parameters
@@ -34,6 +35,7 @@ class Engine:
     runner: Runner
     capacity: Capacity
     weights_digest: str
+    grammars: Grammars
 
 
 def start(settings: Settings, runtime: Runtime, triton: bool) -> Engine:
@@ -66,6 +68,8 @@ def start(settings: Settings, runtime: Runtime, triton: bool) -> Engine:
         loading = thread.submit(load_weights, params, source)
         if device.kind == "cuda":
             graphs.warm_up()
+        tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
+        grammars = Grammars(folder, tokenizer_folder, config.vocab_size)
         digest = loading.result()
     device.synchronize()
 
@@ -76,7 +80,7 @@ def start(settings: Settings, runtime: Runtime, triton: bool) -> Engine:
         bounds.context, bounds.rows, budget, bounds.block_size, graphs.pool.num_blocks
     )
     _report(capacity, graphs, time.monotonic() - began)
-    return Engine(Runner(device, graphs), capacity, digest)
+    return Engine(Runner(device, graphs, grammars), capacity, digest, grammars)
 
 
 def _choose_dtype(settings: Settings, config: ModelConfig, device: Device) -> DType:
@@ -100,7 +104,7 @@ def _make_ops(
         return TritonOps(runtime, bounds, heads, config.vocab_size, dtype)
     from sluice.kernels.paddle_ops import PaddleOps
 
-    return PaddleOps(runtime, bounds, heads)
+    return PaddleOps(runtime, bounds, heads, config.vocab_size)
 
 
 def _count_blocks(

@@ -34,7 +34,7 @@ class Bench:
     def admit(self, row, tokens, blocks, cached=0, limit=None, **params):
         limit = limit or self.ops.rows.bounds.context
         params = SamplingParams(limit - len(tokens), **params)
-        self.ops.rows.admit(Admit(row, 0, tokens, cached, limit, blocks, params))
+        self.ops.rows.admit(Admit(row, 0, tokens, cached, limit, blocks, params, len(tokens)))
 
     def stage(self, counts):
         """Stage a step of {row: tokens}."""

@@ -21,7 +21,7 @@ def make_bench(request, runtime):
         if op_set == "paddle":
             from sluice.kernels.paddle_ops import PaddleOps
 
-            return Bench(runtime, PaddleOps(runtime, bounds, heads), dtype)
+            return Bench(runtime, PaddleOps(runtime, bounds, heads, vocab), dtype)
         from sluice.kernels.triton_ops.op_set import TritonOps
 
         return Bench(runtime, TritonOps(runtime, bounds, heads, vocab, dtype), dtype)
