@@ -1,0 +1,103 @@
+"""A worker with no model, which keeps the real one's rules and knows what every block holds.
+
+A token's KV is a hash of the weights, the salt and every token up to it. Each step checks all the
+KV that it attends to, so a block that is stale, shared wrongly or overwritten fails at once.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from sluice.shared.messages import Admit, Plan, Ready, Reset, Result
+
+STOP = 0
+
+
+def kv_of(weights, tokens):
+    return list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=weights))[1:]
+
+
+def next_token(weights, tokens):
+    """Tagged with its position in the thousands. About one in forty is the stop token."""
+    draw = kv_of(weights, tokens)[-1] % 40
+    return STOP if draw == 0 else 1000 * len(tokens) + draw
+
+
+def continuation(weights, prompt, params):
+    """What an undisturbed request makes."""
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + params.max_tokens:
+        tokens.append(next_token(weights, tokens))
+        if tokens[-1] in params.stop_ids:
+            break
+    return tokens[len(prompt) :]
+
+
+@dataclass
+class Row:
+    admit: Admit
+    computed: int
+    done: bool = False
+
+
+class FakeWorker:
+    def __init__(self, capacity, weights=1):
+        self.capacity = capacity
+        self.weights = weights
+        self.memory = {}  # (block, offset): KV
+        self.rows = {}
+        self.computed_tokens = 0
+        self._expected = None
+
+    def handle(self, message):
+        if isinstance(message, Reset):
+            self.rows, self._expected = {}, (message.incarnation, 0)
+            return Ready(message.incarnation, self.capacity, "layout", str(self.weights))
+        assert isinstance(message, Plan)
+        assert (message.incarnation, message.step) == self._expected
+        self._expected = (message.incarnation, message.step + 1)
+        self._change_rows(message)
+        assert sum(message.counts) <= self.capacity.max_step_tokens
+        assert len(set(message.rows)) == len(message.rows)
+        result = Result(message.incarnation, message.step, gpu_time=0.001)
+        for row, count in zip(message.rows, message.counts, strict=True):
+            self._run(self.rows[row], count, result)
+        return result
+
+    def _change_rows(self, plan):
+        for row in plan.release:
+            del self.rows[row]
+        for admit in plan.admit:
+            assert admit.row not in self.rows and 0 <= admit.row < self.capacity.max_rows
+            assert admit.cached < len(admit.tokens) < admit.limit
+            self.rows[admit.row] = Row(admit, admit.cached)
+        for row, block in plan.grow:
+            self.rows[row].admit.blocks.append(block)
+
+    def _run(self, row, count, result):
+        admit, size = row.admit, self.capacity.block_size
+        if row.done:
+            return
+        assert all(1 <= block <= self.capacity.num_blocks for block in admit.blocks)
+        end = row.computed + count
+        assert count >= 1 and end <= len(admit.tokens)
+        for position, kv in enumerate(kv_of(self.weights, admit.tokens[:end])):
+            slot = admit.blocks[position // size], position % size
+            if position >= row.computed:
+                self.memory[slot] = kv
+            assert self.memory.get(slot) == kv, f"wrong KV for position {position} in {slot}"
+        row.computed = end
+        self.computed_tokens += count
+        if end == len(admit.tokens):
+            self._sample(row, result)
+
+    def _sample(self, row, result):
+        admit = row.admit
+        admit.tokens.append(token := next_token(self.weights, admit.tokens))
+        finish = "length" if len(admit.tokens) == admit.limit else None
+        finish = "stop" if token in admit.params.stop_ids else finish
+        row.done = finish is not None
+        result.rows.append(admit.row)
+        result.serials.append(admit.serial)
+        result.tokens.append(token)
+        result.logprobs.append(-1.0)
+        result.finishes.append(finish)
