@@ -8,10 +8,15 @@ The noise is Philox4x32-10, keyed by the seed and counted by (index, position, c
 does not depend on the batch or on the filters.
 """
 
+import math
+
 import numpy as np
 
 CHUNK = 2048
 FLOOR = -(2.0**100)  # logits are clamped to ±FLOOR and NaN becomes FLOOR, so all sums are finite
+# A grammar sets a logit to FLOOR. Where it allows only stop ids, it prevails over min_tokens.
+TOO_EARLY = FLOOR / 2  # a stop id before min_tokens
+LOWEST_ALLOWED = FLOOR / 4  # no bias or penalty takes a logit lower
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -19,14 +24,16 @@ def clamp(logits: np.ndarray) -> np.ndarray:
     return np.fmin(np.fmax(logits, FLOOR), -FLOOR)
 
 
-def kept_tokens(logits: np.ndarray, temperature: float, top_k: int, top_p: float) -> np.ndarray:
-    """A mask: the best k, then the fewest of those that hold top_p of their mass.
-
-    Ties go to the lowest id.
+def kept_tokens(
+    logits: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float = 0.0
+) -> np.ndarray:
+    """A mask: those at least min_p times as likely as the best, the best k of them, then the fewest
+    of those that hold top_p of their mass. Ties go to the lowest id.
     """
-    if not top_k and top_p >= 1:
+    if not top_k and top_p >= 1 and not min_p:
         return np.ones(len(logits), bool)
-    ranked = np.sort(logits)[::-1][: top_k or None]
+    likely = logits[logits >= logits.max() + temperature * math.log(min_p)] if min_p else logits
+    ranked = np.sort(likely)[::-1][: top_k or None]
     if top_p < 1:
         mass = np.cumsum(np.exp((ranked.astype(np.float64) - ranked[0]) / temperature))
         ranked = ranked[: np.searchsorted(mass, top_p * mass[-1]) + 1]

@@ -14,6 +14,8 @@ from sluice.kernels.pool import Pool, Region
 from sluice.kernels.rows import Rows, Step
 from sluice.kernels.runtime.base import Tensor
 
+SCORE_LINES = 128  # a prompt's logits are made for at most this many tokens at a time
+
 Batch = Any  # an op set's own view of the step, which a model only passes on
 
 
@@ -86,5 +88,14 @@ class Ops(Protocol):
     def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
         """For the last token of each run: [runs, vocabulary]."""
 
-    def sample(self, logits: Tensor) -> None:
-        """Advance each run's row, draw its next token if it is due, and fill the table `drawn`."""
+    def sample(self, logits: Tensor, adjusted: bool = False) -> None:
+        """Advance each run's row, draw its next token if it is due, and fill the table `drawn`.
+
+        `adjusted` is the step's, and needs its masks to have been sent.
+        """
+
+    def score(self, hidden: Tensor, first: int, head: Linear) -> None:
+        """From the table `targets`, fill `scores` for a slice of the step's tokens.
+
+        It is never captured, and it comes before `logits`, whose memory it may use.
+        """

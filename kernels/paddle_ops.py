@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from sluice.kernels import draw
+from sluice.kernels.cpu_sampler import CpuSampler
 from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
 from sluice.kernels.pool import NULL_BLOCK, Pool, Region
-from sluice.kernels.rows import Bounds, Drawn, Finish, Row, Rows, Run, Step
+from sluice.kernels.rows import Bounds, Row, Rows, Run, Step
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.tables import Tables
 
@@ -40,13 +40,13 @@ class PaddleBatch:
 class PaddleOps:
     def __init__(self, runtime: Runtime, bounds: Bounds, heads: Heads, vocab: int) -> None:
         self.heads = heads
-        self.vocab = vocab
         self.bounds = bounds
-        self.tables = Tables(runtime.device, bounds.table_shapes())
+        self.tables = Tables(runtime.device, bounds.table_shapes(vocab))
         self.rows = Rows(self.tables, bounds)
-        self._state, self._tokens, self._blocks, self._runs, self._drawn = map(
-            self.tables.host_view, ["rows", "tokens", "blocks", "runs", "drawn"]
+        self._state, self._tokens, self._blocks, self._runs = map(
+            self.tables.host_view, ["rows", "tokens", "blocks", "runs"]
         )
+        self._sampler = CpuSampler(self.tables)
         self._num_runs = 0
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
@@ -157,45 +157,11 @@ class PaddleOps:
         last = paddle.to_tensor(self._runs[:runs, Run.LAST_TOKEN].copy())
         return self.linear(paddle.gather(hidden, last), head)
 
-    def sample(self, logits: Tensor) -> None:
-        self._drawn[:, Drawn.TOKEN] = -1
-        for run, row_logits in enumerate(np.from_dlpack(logits)):
-            row, count, _ = self._runs[run]
-            state = self._state[row]
-            if not state[Row.DONE]:
-                state[Row.COMPUTED] += count
-                if state[Row.COMPUTED] == state[Row.LENGTH]:
-                    token = _draw_token(state, draw.clamp(row_logits), self._drawn[run])
-                    self._drawn[run, Drawn.FINISH] = self._append(row, token)
+    def sample(self, logits: Tensor, adjusted: bool = False) -> None:
+        self._sampler.sample(np.from_dlpack(logits))
 
-    def _append(self, row: int, token: int) -> Finish:
-        state = self._state[row]
-        self._tokens[row, state[Row.LENGTH]] = token
-        state[Row.LENGTH] += 1
-        finish = Finish.LENGTH if state[Row.LENGTH] == state[Row.LIMIT] else Finish.NONE
-        finish = Finish.STOP if token in state[Row.STOP_IDS :] else finish
-        state[Row.DONE] = finish != Finish.NONE
-        return finish
-
-
-def _draw_token(state: np.ndarray, logits: np.ndarray, drawn: np.ndarray) -> int:
-    temperature, top_p = state.view(np.float32)[[Row.TEMPERATURE, Row.TOP_P]].tolist()
-    if temperature == 0:
-        token = int(logits.argmax())
-    else:
-        seed = int(state[Row.SEED_LOW : Row.SEED_HIGH + 1].view(np.int64)[0])
-        kept = draw.kept_tokens(logits, temperature, int(state[Row.TOP_K]), top_p)
-        token = draw.draw(logits, kept, temperature, seed, state[Row.CHOICE], state[Row.LENGTH])
-    shifted = logits - logits.max()
-    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), draw.LOWEST_LOGPROB)
-    drawn[Drawn.TOKEN] = token
-    drawn.view(np.float32)[Drawn.LOGPROB] = logprobs[token]
-    if wanted := int(state[Row.TOP_LOGPROBS]):
-        top = np.flatnonzero(draw.kept_tokens(logits, 1.0, wanted, 1.0))
-        top = top[np.argsort(-logits[top], kind="stable")]
-        drawn[Drawn.TOP_TOKENS :][: len(top)] = top
-        drawn.view(np.float32)[Drawn.TOP_LOGPROBS :][: len(top)] = logprobs[top]
-    return token
+    def score(self, hidden: Tensor, first: int, head: Linear) -> None:
+        self._sampler.score(np.from_dlpack(self.linear(hidden, head)), first)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

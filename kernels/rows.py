@@ -8,6 +8,9 @@ launched before this one has been read.
 
 A row samples when a step brings COMPUTED up to LENGTH. After a stop token or at LIMIT it is DONE:
 steps that are already queued for it write to the null block and emit nothing.
+
+A row is adjusted if a grammar, a bias, min_tokens or a penalty changes its logits. A step with no
+such row launches nothing for them.
 """
 
 from dataclasses import dataclass
@@ -16,7 +19,9 @@ from enum import IntEnum
 import numpy as np
 
 from sluice.kernels.tables import Tables
-from sluice.shared.messages import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Admit
+from sluice.shared.messages import MAX_LOGIT_BIAS, MAX_STOP_IDS, MAX_TOP_LOGPROBS, Admit
+
+PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it and its inverse
 
 
 class Row(IntEnum):
@@ -28,12 +33,22 @@ class Row(IntEnum):
     DONE = 3
     TEMPERATURE = 4
     TOP_P = 5
-    SEED_LOW = 6
-    SEED_HIGH = 7
-    TOP_K = 8
-    CHOICE = 9
-    TOP_LOGPROBS = 10
-    STOP_IDS = 11  # padded with -1
+    MIN_P = 6
+    REPETITION = 7
+    PRESENCE = 8
+    FREQUENCY = 9
+    SEED_LOW = 10
+    SEED_HIGH = 11
+    TOP_K = 12
+    CHOICE = 13
+    TOP_LOGPROBS = 14
+    MODE = 15
+    PROMPT_LENGTH = 16
+    MIN_LENGTH = 17  # no stop id is drawn while LENGTH is below this
+    ADJUST_UNTIL = 18  # the row's logits are adjusted while LENGTH is below this
+    PENALISED = 19
+    NUM_BIASES = 20
+    STOP_IDS = 21  # padded with -1
     WIDTH = STOP_IDS + MAX_STOP_IDS
 
 
@@ -47,14 +62,22 @@ class Run(IntEnum):
 
 
 class Drawn(IntEnum):
-    """The columns of the table `drawn`, which has a line for each run."""
+    """The columns of the tables `drawn`, with a line a run, and `scores`, with a line a token."""
 
     TOKEN = 0  # -1 if the run drew none
     LOGPROB = 1
-    FINISH = 2
+    FINISH = RANK = 2
     TOP_TOKENS = 3
     TOP_LOGPROBS = TOP_TOKENS + MAX_TOP_LOGPROBS
     WIDTH = TOP_LOGPROBS + MAX_TOP_LOGPROBS
+
+
+class Mode(IntEnum):
+    """Which distribution a row's logprobs are of."""
+
+    RAW = 0
+    TEMPERATURE = 1
+    PROCESSED = 2
 
 
 class Finish(IntEnum):
@@ -83,13 +106,18 @@ class Bounds:
     def blocks_per_row(self) -> int:
         return -(-self.context // self.block_size)
 
-    def table_shapes(self) -> dict[str, tuple[int, int]]:
+    def table_shapes(self, vocab: int) -> dict[str, tuple[int, int]]:
         return {
             "rows": (self.rows + 1, Row.WIDTH),
             "tokens": (self.rows + 1, self.context),
             "blocks": (self.rows + 1, self.blocks_per_row),
             "runs": (self.runs, Run.WIDTH),
             "drawn": (self.runs, Drawn.WIDTH),
+            "biases": (self.rows + 1, 2 * MAX_LOGIT_BIAS),
+            "masks": (self.runs, -(-vocab // 32)),
+            "mask_lines": (self.runs, 1),
+            "targets": (self.tokens, 2),
+            "scores": (self.tokens, Drawn.WIDTH),
         }
 
 
@@ -101,6 +129,7 @@ class Step:
     counts: np.ndarray
     starts: np.ndarray  # where each run's tokens begin among the step's
     contexts: np.ndarray  # the row's COMPUTED after this step, at most
+    adjusted: bool  # whether any of its rows is
 
     @property
     def num_tokens(self) -> int:
@@ -121,6 +150,8 @@ class Rows:
         self.admissions = 0
         self._num_blocks = np.zeros(bounds.rows, np.int32)  # 0 for a free row
         self._planned = np.zeros(bounds.rows, np.int32)
+        self._admitted_length = np.zeros(bounds.rows, np.int32)
+        self._adjust_until = np.zeros(bounds.rows, np.int32)
         self.reset()
 
     def reset(self) -> None:
@@ -133,7 +164,7 @@ class Rows:
         self._num_blocks[row] = 0
 
     def admit(self, admit: Admit) -> None:
-        row, length, params = admit.row, len(admit.tokens), admit.params
+        row, length = admit.row, len(admit.tokens)
         self._check_row(row)
         if self._num_blocks[row]:
             raise PlanError(f"row {row} is admitted while it is in use")
@@ -142,15 +173,14 @@ class Rows:
                 f"row {row} has {admit.cached} cached of {length} tokens and a limit of "
                 f"{admit.limit}, in a context of {self.bounds.context}"
             )
-        state = np.full(Row.WIDTH, -1, np.int32)
-        state[: Row.TEMPERATURE] = admit.cached, length, admit.limit, 0
-        state.view(np.float32)[Row.TEMPERATURE : Row.SEED_LOW] = params.temperature, params.top_p
-        state[Row.SEED_LOW : Row.TOP_K] = np.array([params.seed], np.int64).view(np.int32)
-        state[Row.TOP_K : Row.STOP_IDS] = params.top_k, params.choice, params.top_logprobs
-        state[Row.STOP_IDS :][: len(params.stop_ids)] = params.stop_ids
+        state = _first_state(admit)
         self.tables.write("rows", state, row)
-        self.tables.write("tokens", admit.tokens[admit.cached :], row, admit.cached)
-        self._planned[row] = admit.cached
+        first = 0 if state[Row.PENALISED] else admit.cached  # only penalties read cached tokens
+        self.tables.write("tokens", admit.tokens[first:], row, first)
+        if biases := admit.params.logit_bias:
+            self.tables.write("biases", np.array(list(biases), "i4, f4").view(np.int32), row)
+        self._planned[row], self._admitted_length[row] = admit.cached, length
+        self._adjust_until[row] = state[Row.ADJUST_UNTIL]
         self.admissions += 1
         self.grow(row, admit.blocks)
 
@@ -179,7 +209,18 @@ class Rows:
         if (contexts > room).any():
             raise PlanError(f"rows {rows[contexts > room].tolist()} run past their blocks")
         self._planned[rows] = contexts
-        return Step(rows, counts, np.cumsum(counts, dtype=np.int32) - counts, contexts)
+        adjusted = bool((contexts < self._adjust_until[rows]).any())
+        return Step(rows, counts, np.cumsum(counts, dtype=np.int32) - counts, contexts, adjusted)
+
+    def draws(self, step: Step) -> np.ndarray:
+        """Which runs will draw a token, unless their row is DONE."""
+        return step.contexts >= self._admitted_length[step.rows]
+
+    def write_mask_lines(self, step: Step, masked_runs: list[int]) -> None:
+        """Every adjusted step needs this. These runs take the first lines of the table `masks`."""
+        lines = np.full(len(step.rows), -1, np.int32)
+        lines[masked_runs] = range(len(masked_runs))
+        self.tables.write("mask_lines", lines)
 
     def write_runs(self, step: Step, padded: int) -> None:
         runs = np.zeros((padded, Run.WIDTH), np.int32)
@@ -193,3 +234,25 @@ class Rows:
     def _check_row(self, row: int) -> None:
         if not 0 <= row < self.bounds.rows:
             raise PlanError(f"row {row} is not among the {self.bounds.rows} rows")
+
+
+def _first_state(admit: Admit) -> np.ndarray:
+    params, state = admit.params, np.full(Row.WIDTH, -1, np.int32)
+    repetition = min(max(params.repetition_penalty, PENALTY_RANGE[0]), PENALTY_RANGE[1])
+    penalties = repetition, params.presence_penalty, params.frequency_penalty
+    penalised = penalties != (1, 0, 0)
+    held_back = params.min_tokens and params.stop_ids
+    min_length = min(admit.prompt_length + params.min_tokens, admit.limit) if held_back else 0
+    always_adjusted = penalised or params.logit_bias or admit.grammar is not None
+
+    state[: Row.TEMPERATURE] = admit.cached, len(admit.tokens), admit.limit, 0
+    floats = params.temperature, params.top_p, params.min_p, *penalties
+    state.view(np.float32)[Row.TEMPERATURE : Row.SEED_LOW] = floats
+    state[Row.SEED_LOW : Row.TOP_K] = np.array([params.seed], np.int64).view(np.int32)
+    state[Row.TOP_K : Row.MODE] = params.top_k, params.choice, params.top_logprobs
+    state[Row.MODE] = Mode[params.logprobs_mode.removesuffix("_logprobs").upper()]
+    state[Row.PROMPT_LENGTH : Row.ADJUST_UNTIL] = admit.prompt_length, min_length
+    state[Row.ADJUST_UNTIL] = admit.limit if always_adjusted else min_length
+    state[Row.PENALISED : Row.STOP_IDS] = penalised, len(params.logit_bias)
+    state[Row.STOP_IDS :][: len(params.stop_ids)] = params.stop_ids
+    return state

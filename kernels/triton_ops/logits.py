@@ -1,7 +1,10 @@
 """What the sampler's kernels share: reading logits, a row's parameters, and the chunk summaries.
 
-summary  [runs, 3, chunks]: each chunk's best logit; log of its mass relative to that best;
-         and the same at the row's temperature, over its kept tokens
+summary  [runs, 2, 2, chunks]: each chunk's best logit, and the log of its mass relative to that,
+         in the distribution that is DRAWN from and in the one whose logprobs are REPORTED
+
+A source is where a run's logits lie: (the model's, the adjusted copy in fp32, whether to take the
+copy). So one compiled sampler serves both kinds of row, and a plain row reads nothing more.
 """
 
 import triton
@@ -9,7 +12,10 @@ import triton.language as tl
 
 from sluice.kernels import draw
 from sluice.kernels.triton_ops.columns import (
+    ROW_ADJUST_UNTIL,
     ROW_DONE,
+    ROW_LENGTH,
+    ROW_MIN_P,
     ROW_TEMPERATURE,
     ROW_TOP_K,
     ROW_TOP_P,
@@ -21,12 +27,33 @@ from sluice.kernels.triton_ops.columns import (
 CHUNK = tl.constexpr(draw.CHUNK)
 GROUP = tl.constexpr(32)  # tokens that the filter takes or skips together
 FLOOR = tl.constexpr(draw.FLOOR)
+TOO_EARLY = tl.constexpr(draw.TOO_EARLY)
 ABSENT = tl.constexpr(2 * draw.FLOOR)  # past the vocabulary: below every logit, and of mass 0
+DRAWN, REPORTED = tl.constexpr(0), tl.constexpr(1)
 
 
 @triton.jit
-def load_logits(logits, ids, present):
-    x = tl.load(logits + ids, present, 0).to(tl.float32)
+def source_of(logits, adjusted, row, run, VOCAB: tl.constexpr):
+    start = run.to(tl.int64) * VOCAB
+    return logits + start, adjusted + start, is_adjusted(row)
+
+
+@triton.jit
+def is_adjusted(row):
+    return tl.load(row + ROW_LENGTH) < tl.load(row + ROW_ADJUST_UNTIL)
+
+
+@triton.jit
+def load_logits(source, ids, present):
+    if source[2]:
+        x = tl.load(source[1] + ids, present, 0)
+    else:
+        x = tl.load(source[0] + ids, present, 0).to(tl.float32)
+    return clamp(x, present)
+
+
+@triton.jit
+def clamp(x, present):
     return tl.where(present, tl.where(x > FLOOR, tl.minimum(x, -FLOOR), FLOOR), ABSENT)
 
 
@@ -36,34 +63,45 @@ def row_of(rows, runs, run):
 
 
 @triton.jit
+def load_float(address):
+    return tl.load(address).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def sampling_of(row):
     """Whether the row is greedy, whether it is filtered, and one over its temperature."""
-    temperature = tl.load(row + ROW_TEMPERATURE).to(tl.float32, bitcast=True)
-    narrowed = (tl.load(row + ROW_TOP_K) > 0) | (top_p_of(row) < 1)
+    temperature = load_float(row + ROW_TEMPERATURE)
+    narrowed = (tl.load(row + ROW_TOP_K) > 0) | (load_float(row + ROW_TOP_P) < 1)
+    narrowed |= load_float(row + ROW_MIN_P) > 0
     greedy = temperature == 0
     filtered = narrowed & (temperature > 0) & (tl.load(row + ROW_DONE) == 0)
     return greedy, filtered, 1 / tl.where(greedy, 1.0, temperature)
 
 
 @triton.jit
-def top_p_of(row):
-    return tl.load(row + ROW_TOP_P).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def load_summary(summary, run, VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr):
+def summary_of(summary, run, WHICH: tl.constexpr, VOCAB: tl.constexpr):
+    """Where the chunks' best logits begin, and where their masses do."""
     CHUNKS: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
-    chunk = tl.arange(0, PADDED_CHUNKS)
-    summary += run * 3 * CHUNKS + chunk
-    return (
-        tl.load(summary, chunk < CHUNKS, ABSENT),
-        tl.load(summary + CHUNKS, chunk < CHUNKS, -float("inf")),
-        tl.load(summary + 2 * CHUNKS, chunk < CHUNKS, -float("inf")),
-    )
+    bests = summary + (4 * run + 2 * WHICH) * CHUNKS
+    return bests, bests + CHUNKS
 
 
 @triton.jit
-def is_kept(x, ids, cuts, run):
-    """A filter is a pivot, and the last id that is kept among the logits equal to it."""
-    pivot = tl.load(cuts + 2 * run).to(tl.float32, bitcast=True)
-    return (x > pivot) | ((x == pivot) & (ids <= tl.load(cuts + 2 * run + 1)))
+def load_summary(
+    summary, run, WHICH: tl.constexpr, VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr
+):
+    bests, masses = summary_of(summary, run, WHICH, VOCAB)
+    chunk = tl.arange(0, PADDED_CHUNKS)
+    present = chunk * CHUNK < VOCAB
+    return tl.load(bests + chunk, present, ABSENT), tl.load(masses + chunk, present, -float("inf"))
+
+
+@triton.jit
+def load_cut(cuts, run):
+    return load_float(cuts + 2 * run), tl.load(cuts + 2 * run + 1)
+
+
+@triton.jit
+def is_kept(x, ids, cut):
+    """A cut is a pivot, and the last id that is kept among the logits equal to it."""
+    return (x > cut[0]) | ((x == cut[0]) & (ids <= cut[1]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
+from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Linear, Norm, Shape
 from sluice.kernels.pool import Pool
 from sluice.kernels.rows import Bounds, Rows, Run, Step
 from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Runtime, Tensor
@@ -51,7 +51,7 @@ class TritonOps:
         self.work = AttentionWork(bounds, heads, tune_attention(runtime.device, heads, dtype))
         per_token = dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1))
         self.tables = Tables(
-            runtime.device, bounds.table_shapes() | per_token | self.work.table_shapes()
+            runtime.device, bounds.table_shapes(vocab) | per_token | self.work.table_shapes()
         )
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
@@ -122,10 +122,22 @@ class TritonOps:
     def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
         last = self._buffer("last", runs, hidden.shape[1], self.bounds.runs)
         gather(self.launch, last, hidden, self.tables["runs"], Run.LAST_TOKEN.value)
-        return self._linear(self._buffer("logits", runs, self.vocab, self.bounds.runs), last, head)
+        return self._linear(self._logits_buffer(runs), last, head)
 
-    def sample(self, logits: Tensor) -> None:
+    def sample(self, logits: Tensor, adjusted: bool = False) -> None:
+        if adjusted:
+            self.sampler.adjust(logits)
         self.sampler(logits)
+
+    def score(self, hidden: Tensor, first: int, head: Linear) -> None:
+        logits = self._logits_buffer(hidden.shape[0])
+        self.runtime.matmul(hidden, head.weight, logits)  # of any height, with nothing to compile
+        if head.bias is not None:
+            add_bias(self.launch, logits, head.bias)
+        self.sampler.score(logits, first)
+
+    def _logits_buffer(self, lines: int) -> Tensor:
+        return self._buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_LINES))
 
     def _linear(self, out: Tensor, x: Tensor, linear: Linear) -> Tensor:
         if tile := self._tile(x, linear, gated=False):

@@ -1,7 +1,8 @@
 """The seeded sampler, which `draw.py` defines. Greedy, filtered and plain rows share its launches.
 
+adjust        in an adjusted step only: such rows' logits, changed, in fp32
 _summarize    every chunk of every row, in one read of the logits
-find_cuts     filtered rows only: the pivot of top-k and top-p
+find_cuts     filtered rows only: the pivot of min-p, top-k and top-p
 _weigh_kept   filtered rows only: each chunk's mass again, over the kept tokens
 _draw         a chunk, a token within it, its logprob, and the row's new state
 """
@@ -9,24 +10,24 @@ _draw         a chunk, a token within it, its logprob, and the row's new state
 import triton
 import triton.language as tl
 
-from sluice.kernels import draw
 from sluice.kernels.rows import Bounds
-from sluice.kernels.runtime.base import DType, Runtime, Tensor
+from sluice.kernels.runtime.base import DType, Pointer, Runtime, Tensor
 from sluice.kernels.tables import Tables
+from sluice.kernels.triton_ops.adjust import adjust
 from sluice.kernels.triton_ops.columns import (
     DRAWN_FINISH,
-    DRAWN_LOGPROB,
     DRAWN_TOKEN,
-    DRAWN_TOP_LOGPROBS,
-    DRAWN_TOP_TOKENS,
     DRAWN_WIDTH,
     FINISH_LENGTH,
     FINISH_STOP,
+    MODE_PROCESSED,
+    MODE_RAW,
     ROW_CHOICE,
     ROW_COMPUTED,
     ROW_DONE,
     ROW_LENGTH,
     ROW_LIMIT,
+    ROW_MODE,
     ROW_SEED_HIGH,
     ROW_SEED_LOW,
     ROW_STOP_IDS,
@@ -40,60 +41,84 @@ from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.logits import (
     ABSENT,
     CHUNK,
+    DRAWN,
     GROUP,
+    REPORTED,
+    clamp,
     is_kept,
+    load_cut,
     load_logits,
     load_summary,
     row_of,
     sampling_of,
+    source_of,
+    summary_of,
 )
+from sluice.kernels.triton_ops.logprobs import report, score
 from sluice.kernels.triton_ops.top_filter import find_cuts
 
-LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)
 SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widened to fp32; even
 
 
 @triton.jit
-def _summarize(logits, summary, maxima, rows, runs, VOCAB: tl.constexpr, OVERLAP: tl.constexpr):
+def _summarize(
+    logits, adjusted, summary, maxima, rows, runs, VOCAB: tl.constexpr, OVERLAP: tl.constexpr
+):
     await_inputs(OVERLAP)
-    chunk, chunks, run = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    chunk, run = tl.program_id(0), tl.program_id(1)
     GROUPS: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     group = chunk * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
     ids = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    x = load_logits(logits + run.to(tl.int64) * VOCAB, ids, ids < VOCAB)
-    _, filtered, scale = sampling_of(row_of(rows, runs, run))
+    row = row_of(rows, runs, run)
+    source = source_of(logits, adjusted, row, run, VOCAB)
+    x = load_logits(source, ids, ids < VOCAB)
+    _, filtered, scale = sampling_of(row)
     group_best = tl.max(x, 1)
     best = tl.max(group_best)
-    summary += run * 3 * chunks + chunk
-    tl.store(summary, best)
-    tl.store(summary + chunks, tl.log(tl.sum(tl.exp(x - best))))
-    tl.store(summary + 2 * chunks, tl.log(tl.sum(tl.exp((x - best) * scale))))
+    mass = tl.log(tl.sum(tl.exp((x - best) * scale)))
+    bests, masses = summary_of(summary, run, DRAWN, VOCAB)
+    tl.store(bests + chunk, best)
+    tl.store(masses + chunk, mass)
     if filtered:
         tl.store(maxima + run * GROUPS + group, group_best, group < GROUPS)
+    if (tl.load(row + ROW_MODE) == MODE_RAW) & (source[2] | (scale != 1)):
+        if source[2]:
+            x = clamp(tl.load(source[0] + ids, ids < VOCAB, 0).to(tl.float32), ids < VOCAB)
+            best = tl.max(x)
+        mass = tl.log(tl.sum(tl.exp(x - best)))
+    bests, masses = summary_of(summary, run, REPORTED, VOCAB)
+    tl.store(bests + chunk, best)
+    tl.store(masses + chunk, mass)
 
 
 @triton.jit
-def _weigh_kept(logits, summary, cuts, rows, runs, VOCAB: tl.constexpr, OVERLAP: tl.constexpr):
+def _weigh_kept(
+    logits, adjusted, summary, cuts, rows, runs, VOCAB: tl.constexpr, OVERLAP: tl.constexpr
+):
     await_inputs(OVERLAP)
-    chunk, chunks, run = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    _, filtered, scale = sampling_of(row_of(rows, runs, run))
+    chunk, run = tl.program_id(0), tl.program_id(1)
+    row = row_of(rows, runs, run)
+    _, filtered, scale = sampling_of(row)
     if filtered:
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
-        x = load_logits(logits + run.to(tl.int64) * VOCAB, ids, ids < VOCAB)
-        summary += run * 3 * chunks + chunk
-        weights = tl.where(is_kept(x, ids, cuts, run), tl.exp((x - tl.load(summary)) * scale), 0.0)
-        tl.store(summary + 2 * chunks, tl.log(tl.sum(weights)))
+        x = load_logits(source_of(logits, adjusted, row, run, VOCAB), ids, ids < VOCAB)
+        bests, masses = summary_of(summary, run, DRAWN, VOCAB)
+        weights = tl.exp((x - tl.load(bests + chunk)) * scale)
+        mass = tl.log(tl.sum(tl.where(is_kept(x, ids, load_cut(cuts, run)), weights, 0.0)))
+        tl.store(masses + chunk, mass)
+        _bests, masses = summary_of(summary, run, REPORTED, VOCAB)
+        tl.store(masses + chunk, mass, tl.load(row + ROW_MODE) == MODE_PROCESSED)
 
 
 @triton.jit
 def _draw(
-    logits, summary, cuts, rows, runs, tokens, drawn,
+    logits, adjusted, summary, cuts, rows, runs, tokens, drawn,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, CONTEXT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     run = tl.program_id(0)
     row = row_of(rows, runs, run)
-    logits += run.to(tl.int64) * VOCAB
+    source = source_of(logits, adjusted, row, run, VOCAB)
     drawn += run * DRAWN_WIDTH
     live, length = tl.load(row + ROW_DONE) == 0, tl.load(row + ROW_LENGTH)
     computed = tl.load(row + ROW_COMPUTED) + tl.load(runs + run * RUN_WIDTH + RUN_COUNT)
@@ -101,24 +126,29 @@ def _draw(
     tl.debug_barrier()  # every thread must have read the row before one of them changes it
     tl.store(row + ROW_COMPUTED, computed, live)
     if live & (computed == length):
-        chunk_best, raw_mass, kept_mass = load_summary(summary, run, VOCAB, PADDED_CHUNKS)
-        best = tl.max(chunk_best)
-        log_total = tl.log(tl.sum(tl.exp(chunk_best - best + raw_mass)))
+        chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
+        report_best, report_mass = load_summary(summary, run, REPORTED, VOCAB, PADDED_CHUNKS)
+        best, cut = tl.max(chunk_best), load_cut(cuts, run)
 
         noise = _gumbel(row, tl.arange(0, PADDED_CHUNKS), length, 0)
-        merit = (chunk_best - best) * scale + kept_mass + noise
+        merit = (chunk_best - best) * scale + chunk_mass + noise
         first = tl.argmax(tl.where(greedy, chunk_best, merit), 0) * CHUNK
         ids = first + tl.arange(0, CHUNK)
-        x = load_logits(logits, ids, ids < VOCAB)
-        allowed = (ids < VOCAB) & (is_kept(x, ids, cuts, run) | (filtered == 0))
+        x = load_logits(source, ids, ids < VOCAB)
+        allowed = (ids < VOCAB) & (is_kept(x, ids, cut) | (filtered == 0))
         merits = tl.where(allowed, (x - best) * scale + _gumbel(row, ids, length, 1), -float("inf"))
         token = first + tl.argmax(tl.where(greedy, x, merits), 0)
-
-        logit = tl.max(tl.where(ids == token, x, ABSENT))
         tl.store(drawn + DRAWN_TOKEN, token)
-        tl.store(drawn + DRAWN_LOGPROB, _logprob_bits(logit, best, log_total))
-        _top_logprobs(logits, drawn, row, chunk_best, best, log_total, VOCAB, PADDED_CHUNKS)
         tl.store(tokens + tl.load(runs + run * RUN_WIDTH + RUN_ROW) * CONTEXT + length, token)
+
+        mode = tl.load(row + ROW_MODE)
+        report(
+            drawn, (source[0], source[1], source[2] & (mode != MODE_RAW)), token,
+            tl.load(row + ROW_TOP_LOGPROBS), report_best, report_mass,
+            tl.where(mode == MODE_RAW, 1.0, scale),
+            (tl.where(filtered & (mode == MODE_PROCESSED), cut[0], ABSENT), cut[1]),
+            VOCAB, PADDED_CHUNKS,
+        )  # fmt: skip
         tl.store(drawn + DRAWN_FINISH, _lengthen(row, token, length + 1))
     else:
         tl.store(drawn + DRAWN_TOKEN, -1)
@@ -136,30 +166,6 @@ def _gumbel(row, index, position, LEVEL: tl.constexpr):
         tl.load(row + ROW_SEED_HIGH).to(tl.uint32, bitcast=True),
     )
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
-
-
-@triton.jit
-def _logprob_bits(logit, best, log_total):
-    return tl.maximum(logit - best - log_total, LOWEST_LOGPROB).to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _top_logprobs(
-    logits, drawn, row, chunk_best, best, log_total,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr,
-):  # fmt: skip
-    """Take the best token that is left, and lower its chunk's best to the next one there."""
-    last_logit, last_token = best, -1
-    for rank in range(tl.load(row + ROW_TOP_LOGPROBS)):
-        chunk = tl.argmax(chunk_best, 0)
-        ids = chunk * CHUNK + tl.arange(0, CHUNK)
-        x = load_logits(logits, ids, ids < VOCAB)
-        x = tl.where((x < last_logit) | ((x == last_logit) & (ids > last_token)), x, ABSENT)
-        last_logit, last_token = tl.max(x), chunk * CHUNK + tl.argmax(x, 0)
-        tl.store(drawn + DRAWN_TOP_TOKENS + rank, last_token)
-        tl.store(drawn + DRAWN_TOP_LOGPROBS + rank, _logprob_bits(last_logit, best, log_total))
-        runner_up = tl.max(tl.where(ids == last_token, ABSENT, x))
-        chunk_best = tl.where(tl.arange(0, PADDED_CHUNKS) == chunk, runner_up, chunk_best)
 
 
 @triton.jit
@@ -187,24 +193,42 @@ class Sampler:
         self.context = bounds.context
         self.bits = SIGNIFICANT_BITS[dtype]
         self.chunks, groups = triton.cdiv(vocab, CHUNK.value), triton.cdiv(vocab, GROUP.value)
-        self.summary = runtime.zeros([bounds.runs, 3, self.chunks], "float32")
+        self.padded_chunks = max(triton.next_power_of_2(self.chunks), 2)
+        runtime.device.require(4 * bounds.runs * vocab, "the sampler", "Lower --max-num-seqs.")
+        self.adjusted = runtime.zeros([bounds.runs, vocab], "float32")
+        self.summary = runtime.zeros([bounds.runs, 2, 2, self.chunks], "float32")
         self.maxima = runtime.zeros([bounds.runs, groups], "float32")
         self.listed = runtime.zeros([bounds.runs, groups], "int32")
         self.cuts = runtime.zeros([bounds.runs, 2], "int32")
 
     def __call__(self, logits: Tensor) -> None:
-        (count, vocab), launch, summary, cuts = logits.shape, self.launch, self.summary, self.cuts
-        rows, runs, tokens, drawn = (
-            self.tables[name].pointer for name in ["rows", "runs", "tokens", "drawn"]
-        )
-        padded = max(triton.next_power_of_2(self.chunks), 2)
-        launch(_summarize, (self.chunks, count), logits, summary, self.maxima, rows, runs, vocab)
+        (count, vocab), launch, padded = logits.shape, self.launch, self.padded_chunks
+        rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
+        inputs, cuts = (logits, self.adjusted, self.summary), self.cuts
+        launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab)
         launch(
-            find_cuts, (count,), logits, summary, self.maxima, self.listed, cuts, rows, runs,
+            find_cuts, (count,), *inputs, self.maxima, self.listed, cuts, rows, runs,
             vocab, padded, self.bits, num_warps=16,
         )  # fmt: skip
-        launch(_weigh_kept, (self.chunks, count), logits, summary, cuts, rows, runs, vocab)
+        launch(_weigh_kept, (self.chunks, count), *inputs, cuts, rows, runs, vocab)
         launch(
-            _draw, (count,), logits, summary, cuts, rows, runs, tokens, drawn,
+            _draw, (count,), *inputs, cuts, rows, runs, tokens, drawn,
             vocab, padded, self.context, num_warps=8,
         )  # fmt: skip
+
+    def adjust(self, logits: Tensor) -> None:
+        count, vocab = logits.shape
+        tables = self._pointers("rows", "runs", "tokens", "biases", "masks", "mask_lines")
+        self.launch(
+            adjust, (self.chunks, count), logits, self.adjusted, *tables, vocab, self.context
+        )
+
+    def score(self, logits: Tensor, first: int) -> None:
+        count, vocab = logits.shape
+        self.launch(
+            score, (count,), logits, self.adjusted, *self._pointers("targets", "scores"), first,
+            vocab, self.padded_chunks, num_warps=8,
+        )  # fmt: skip
+
+    def _pointers(self, *names: str) -> list[Pointer]:
+        return [self.tables[name].pointer for name in names]

@@ -1,15 +1,22 @@
-"""The two halves of a step, forward and sample, run eagerly or replayed from CUDA graphs.
+"""The parts of a step, run eagerly or replayed from CUDA graphs.
+
+    a plain step      forward ─▶ sample
+    an adjusted one   forward ─▶ logits ─▶ (the host sends masks) ─▶ sample_adjusted
 
 They are captured apart: a forward pass depends on the number of tokens, and the head only on the
-number of runs.
+number of runs. Prompts are scored after the forward pass, outside the graphs.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from sluice.kernels.ops import Ops, Shape
 from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
 from sluice.services.worker.models.dense import DenseModel
+
+Part = Callable[[Any], None]  # takes a Shape, or a number of runs
 
 
 class Graphs:
@@ -17,41 +24,66 @@ class Graphs:
         self.model = model
         self.ops = ops
         self.pool = pool
-        self._hidden: Tensor = None  # where graphs are used, every shape leaves it at one address
-        self._forward_graphs: dict[Shape, Graph] = {}
-        self._sample_graphs: dict[int, Graph] = {}
+        # Where graphs are used, every size leaves these at one address, as views of one buffer.
+        self._hidden: Tensor = None
+        self._logits: Tensor = None
+        self._graphs: dict[tuple[str, Shape | int], tuple[Graph, Tensor]] = {}
 
     def __len__(self) -> int:
-        return len(self._forward_graphs) + len(self._sample_graphs)
+        return len(self._graphs)
 
     def forward(self, shape: Shape) -> None:
-        if self._forward_graphs:
-            self._forward_graphs[shape].replay()
+        if self._graphs:
+            graph, self._hidden = self._graphs["_forward", shape]
+            graph.replay()
         else:
             self._forward(shape)
+
+    def score(self, start: int, end: int) -> None:
+        self.ops.score(self._hidden[start:end], start, self.model.head)
 
     def sample(self, runs: int) -> None:
-        if self._sample_graphs:
-            self._sample_graphs[runs].replay()
-        else:
-            self._sample(runs)
+        self._run(self._sample, runs)
+
+    def logits(self, runs: int) -> None:
+        self._run(self._make_logits, runs)
+
+    def sample_adjusted(self, runs: int) -> None:
+        self._run(self._sample_adjusted, runs)
 
     def warm_up(self) -> None:
-        """Run every shape on padding alone, so that all is compiled and allocated."""
-        shapes, run_counts = self.ops.shapes()
+        """Run every part at every size on padding alone, so that all is compiled and allocated."""
         self.ops.stage(self.ops.rows.advance([], []))
-        for shape in shapes:
-            self._forward(shape)
-        for runs in run_counts:
-            self._sample(runs)
+        for part, size in self._parts():
+            part(size)
+        self.score(0, 1)
 
     def capture(self, runtime: Runtime) -> None:
+        for part, size in self._parts():
+            self._graphs[part.__name__, size] = runtime.capture(partial(part, size)), self._hidden
+
+    def _parts(self) -> Iterator[tuple[Part, Shape | int]]:
         shapes, run_counts = self.ops.shapes()
-        self._forward_graphs = {s: runtime.capture(partial(self._forward, s)) for s in shapes}
-        self._sample_graphs = {n: runtime.capture(partial(self._sample, n)) for n in run_counts}
+        for shape in shapes:
+            yield self._forward, shape
+        for runs in run_counts:
+            for part in (self._sample, self._make_logits, self._sample_adjusted):
+                yield part, runs
+
+    def _run(self, part: Part, runs: int) -> None:
+        if self._graphs:
+            self._graphs[part.__name__, runs][0].replay()
+        else:
+            part(runs)
 
     def _forward(self, shape: Shape) -> None:
         self._hidden = self.model.forward(self.ops, self.ops.prepare(shape, self.pool))
 
     def _sample(self, runs: int) -> None:
         self.ops.sample(self.ops.logits(self._hidden, runs, self.model.head))
+
+    def _make_logits(self, runs: int) -> None:
+        self._logits = self.ops.logits(self._hidden, runs, self.model.head)
+
+    def _sample_adjusted(self, runs: int) -> None:
+        self.ops.sample(self._logits, adjusted=True)

@@ -1,7 +1,8 @@
 """Turns plans into launches, and finished steps into results.
 
 `launch` returns as soon as the step is queued on the device. `collect` waits for it, on another
-thread, so step N+1 is launched before step N is read.
+thread, so step N+1 is launched before step N is read. Only a step under a grammar waits for the one
+before it, and then with its forward pass already queued.
 """
 
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from sluice.kernels.rows import Drawn, Finish, PlanError
+from sluice.kernels.rows import Bounds, Drawn, Finish, PlanError
 from sluice.kernels.runtime.device import Device
 from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
+from sluice.services.worker.masks import Masks
+from sluice.services.worker.scoring import Scoring, Span, read_top_logprobs, slices
 from sluice.shared.messages import MAX_STEPS_AHEAD, FinishReason, Plan, Result
 
 FINISH_REASONS: dict[int, FinishReason | None] = {
@@ -23,12 +26,13 @@ FINISH_REASONS: dict[int, FinishReason | None] = {
 
 
 class Receipt:
-    """Where one step in flight leaves its times and its tokens."""
+    """Where one step in flight leaves its times, its tokens and its prompts' scores."""
 
-    def __init__(self, device: Device, runs: int) -> None:
+    def __init__(self, device: Device, bounds: Bounds) -> None:
         self.start, self.end = device.event(), device.event()
-        self.memory = device.pinned(runs * Drawn.WIDTH * 4)
-        self.drawn = self.memory.host_view(np.int32).reshape(runs, Drawn.WIDTH)
+        self._memory = device.pinned((bounds.runs + bounds.tokens) * Drawn.WIDTH * 4)
+        lines = self._memory.host_view(np.int32).reshape(-1, Drawn.WIDTH)
+        self.drawn, self.scores = lines[: bounds.runs], lines[bounds.runs :]
 
 
 @dataclass
@@ -38,38 +42,55 @@ class Launched:
     rows: np.ndarray
     serials: np.ndarray
     top_logprobs: np.ndarray  # how many each run asked for
+    scored: list[Span]
+    errors: dict[int, str]  # by run
 
 
 class Runner:
     def __init__(self, device: Device, graphs: Graphs, grammars: Grammars) -> None:
-        self.grammars = grammars
         self.device = device
         self.graphs = graphs
         self.rows = graphs.ops.rows
+        self._masks = Masks(device, self.rows, grammars)
+        self._scoring = Scoring(self.rows)
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
         self._previous: Receipt | None = None  # kept for its end time
         self._receipts: SimpleQueue[Receipt] = SimpleQueue()
         for _ in range(MAX_STEPS_AHEAD + 1):
-            self._receipts.put(Receipt(device, self.rows.bounds.runs))
+            self._receipts.put(Receipt(device, self.rows.bounds))
 
     def reset(self) -> None:
         self.rows.reset()
+        self._masks.reset()
+        self._scoring.reset()
 
     def launch(self, plan: Plan) -> Launched:
         self._change_rows(plan)
         step = self.rows.advance(plan.rows, plan.counts)
-        receipt = self._receipts.get()
+        constrained, scored = self._masks.assign(step), self._scoring.assign(step)
+        receipt, errors = self._receipts.get(), {}
         receipt.start.record()
         shape, runs = self.graphs.ops.stage(step)
         if plan.rows:
             self.graphs.forward(shape)
+        if scored:
+            for start, end in slices(scored):
+                self.graphs.score(start, end)
+            self._download("scores", receipt.scores[: scored[-1].end])
+        if step.adjusted:
+            self.graphs.logits(runs)
+            self._masks.catch_up()
+            errors = self._masks.send(constrained, receipt.end, receipt.drawn)
+            self.graphs.sample_adjusted(runs)
+        elif plan.rows:
             self.graphs.sample(runs)
-            drawn = self.rows.tables["drawn"].pointer.address
-            self.device.copy(receipt.memory.address, drawn, receipt.drawn[: len(plan.rows)].nbytes)
+        self._download("drawn", receipt.drawn[: len(plan.rows)])
         receipt.end.record()
-        rows = step.rows
-        return Launched(plan, receipt, rows, self._serials[rows], self._top_logprobs[rows])
+        if not step.adjusted:
+            self._masks.catch_up()  # before the last step's receipt can be used again
+        serials, top_logprobs = self._serials[step.rows], self._top_logprobs[step.rows]
+        return Launched(plan, receipt, step.rows, serials, top_logprobs, scored, errors)
 
     def collect(self, launched: Launched) -> Result:
         """Call this once for each launch, in order."""
@@ -77,22 +98,22 @@ class Runner:
         receipt.end.wait()
         runs = np.flatnonzero(receipt.drawn[: len(plan.rows), Drawn.TOKEN] >= 0)
         drawn = receipt.drawn[runs]
-        floats = drawn.view(np.float32)
         result = Result(
             plan.incarnation,
             plan.step,
             rows=launched.rows[runs].tolist(),
             serials=launched.serials[runs].tolist(),
             tokens=drawn[:, Drawn.TOKEN].tolist(),
-            logprobs=floats[:, Drawn.LOGPROB].tolist(),
+            logprobs=drawn.view(np.float32)[:, Drawn.LOGPROB].tolist(),
             finishes=[FINISH_REASONS[code] for code in drawn[:, Drawn.FINISH].tolist()],
+            scores=[span.read(receipt.scores) for span in launched.scored],
             gpu_time=receipt.end.seconds_since(receipt.start),
         )
         wanted = launched.top_logprobs[runs]
         for index in np.flatnonzero(wanted).tolist():
-            tokens = drawn[index, Drawn.TOP_TOKENS :][: wanted[index]].tolist()
-            logprobs = floats[index, Drawn.TOP_LOGPROBS :][: wanted[index]].tolist()
-            result.top_logprobs[index] = list(zip(tokens, logprobs, strict=True))
+            [result.top_logprobs[index]] = read_top_logprobs(drawn[index, None], wanted[index])
+        if errors := launched.errors:
+            result.errors = {n: errors[run] for n, run in enumerate(runs.tolist()) if run in errors}
         if self._previous:
             if not plan.after_idle:
                 result.starved_time = receipt.start.seconds_since(self._previous.end)
@@ -100,12 +121,22 @@ class Runner:
         self._previous = receipt
         return result
 
+    def _download(self, table: str, lines: np.ndarray) -> None:
+        if len(lines):
+            self.device.copy(
+                lines.ctypes.data, self.rows.tables[table].pointer.address, lines.nbytes
+            )
+
     def _change_rows(self, plan: Plan) -> None:
         for row in plan.release:
             self.rows.release(row)
+            self._masks.release(row)
+            self._scoring.release(row)
         for admit in plan.admit:
             self._check_blocks(admit.blocks)
             self.rows.admit(admit)
+            self._masks.admit(admit)
+            self._scoring.admit(admit)
             self._serials[admit.row] = admit.serial
             self._top_logprobs[admit.row] = admit.params.top_logprobs
         for row, block in plan.grow:

@@ -1,0 +1,107 @@
+"""Sampling and scoring in NumPy, over the tables' own memory. The Triton kernels agree with it."""
+
+import numpy as np
+
+from sluice.kernels import draw
+from sluice.kernels.rows import Drawn, Finish, Mode, Row
+from sluice.kernels.tables import Tables
+
+
+class CpuSampler:
+    def __init__(self, tables: Tables) -> None:
+        self._state, self._tokens, self._runs, self._drawn = map(
+            tables.host_view, ["rows", "tokens", "runs", "drawn"]
+        )
+        self._biases, self._masks, self._mask_lines, self._targets, self._scores = map(
+            tables.host_view, ["biases", "masks", "mask_lines", "targets", "scores"]
+        )
+
+    def sample(self, logits: np.ndarray) -> None:
+        self._drawn[:, Drawn.TOKEN] = -1
+        for run, row_logits in enumerate(logits):
+            row, count, _ = self._runs[run]
+            state = self._state[row]
+            if state[Row.DONE]:
+                continue
+            state[Row.COMPUTED] += count
+            if state[Row.COMPUTED] == state[Row.LENGTH]:
+                raw = adjusted = draw.clamp(row_logits)
+                if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
+                    adjusted = self._adjust(raw, row, run)
+                token = _draw_token(state, raw, adjusted, self._drawn[run])
+                self._drawn[run, Drawn.FINISH] = self._append(row, token)
+
+    def score(self, logits: np.ndarray, first: int) -> None:
+        for index, line in enumerate(logits, first):
+            target, alternatives = self._targets[index]
+            if target >= 0:
+                raw = draw.clamp(line)
+                _report(self._scores[index], raw, _log_softmax(raw), target, alternatives)
+                ahead = (raw > raw[target]).sum() + (raw[:target] == raw[target]).sum()
+                self._scores[index, Drawn.RANK] = 1 + ahead
+
+    def _adjust(self, raw: np.ndarray, row: int, run: int) -> np.ndarray:
+        state, logits = self._state[row], raw.copy()
+        ids, biases = self._biases[row].reshape(-1, 2)[: state[Row.NUM_BIASES]].T
+        logits[ids] += biases.view(np.float32)
+        if state[Row.PENALISED]:
+            repetition, presence, frequency = state.view(np.float32)[Row.REPETITION :][:3]
+            seen = self._tokens[row, : state[Row.LENGTH]]
+            with np.errstate(over="ignore"):
+                old = logits[seen]
+                logits[seen] = np.where(old > 0, old / repetition, old * repetition)
+            ids, counts = np.unique(seen[state[Row.PROMPT_LENGTH] :], return_counts=True)
+            logits[ids] -= presence + frequency * counts.astype(np.float32)
+        logits = np.fmin(np.fmax(logits, draw.LOWEST_ALLOWED), -draw.FLOOR)
+        if state[Row.LENGTH] < state[Row.MIN_LENGTH]:
+            stop_ids = state[Row.STOP_IDS :]
+            logits[stop_ids[stop_ids >= 0]] = draw.TOO_EARLY
+        if (line := self._mask_lines[run, 0]) >= 0:
+            allowed = np.unpackbits(self._masks[line].view(np.uint8), bitorder="little")
+            logits[allowed[: len(logits)] == 0] = draw.FLOOR
+        return logits
+
+    def _append(self, row: int, token: int) -> Finish:
+        state = self._state[row]
+        self._tokens[row, state[Row.LENGTH]] = token
+        state[Row.LENGTH] += 1
+        finish = Finish.LENGTH if state[Row.LENGTH] == state[Row.LIMIT] else Finish.NONE
+        finish = Finish.STOP if token in state[Row.STOP_IDS :] else finish
+        state[Row.DONE] = finish != Finish.NONE
+        return finish
+
+
+def _draw_token(state: np.ndarray, raw: np.ndarray, logits: np.ndarray, drawn: np.ndarray) -> int:
+    temperature, top_p, min_p = state.view(np.float32)[Row.TEMPERATURE :][:3].tolist()
+    kept = None
+    if temperature == 0:
+        token = int(logits.argmax())
+    else:
+        seed = int(state[Row.SEED_LOW : Row.SEED_HIGH + 1].view(np.int64)[0])
+        kept = draw.kept_tokens(logits, temperature, int(state[Row.TOP_K]), top_p, min_p)
+        token = draw.draw(logits, kept, temperature, seed, state[Row.CHOICE], state[Row.LENGTH])
+    if state[Row.MODE] == Mode.RAW:
+        logits, logprobs = raw, _log_softmax(raw)
+    elif state[Row.MODE] == Mode.TEMPERATURE or kept is None:
+        logprobs = _log_softmax(logits, temperature or 1.0)
+    else:
+        logprobs = _log_softmax(np.where(kept, logits, -np.inf), temperature)
+    _report(drawn, logits, logprobs, token, state[Row.TOP_LOGPROBS])
+    return token
+
+
+def _log_softmax(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+    shifted = (logits - logits.max()) / np.float32(temperature)
+    return np.maximum(shifted - np.log(np.exp(shifted).sum()), draw.LOWEST_LOGPROB)
+
+
+def _report(
+    line: np.ndarray, logits: np.ndarray, logprobs: np.ndarray, token: int, alternatives: int
+) -> None:
+    line[Drawn.TOKEN] = token
+    line.view(np.float32)[Drawn.LOGPROB] = logprobs[token]
+    if alternatives:
+        top = np.flatnonzero(draw.kept_tokens(logits, 1.0, int(alternatives), 1.0))
+        top = top[np.argsort(-logits[top], kind="stable")]
+        line[Drawn.TOP_TOKENS :][: len(top)] = top
+        line.view(np.float32)[Drawn.TOP_LOGPROBS :][: len(top)] = logprobs[top]

@@ -1,0 +1,92 @@
+"""Prompt scoring: which of a step's tokens are scored, and reading their scores back.
+
+The logits at a position score the token after it, so a prompt's last position scores nothing.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sluice.kernels.ops import SCORE_LINES
+from sluice.kernels.rows import Drawn, PlanError, Rows, Step
+from sluice.shared.messages import Admit, Scores, TopLogprobs
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of a step, all of one prompt."""
+
+    row: int
+    serial: int
+    start: int
+    end: int
+    alternatives: int
+
+    def read(self, scores: np.ndarray) -> tuple[int, int, Scores]:
+        lines = scores[self.start : self.end]
+        logprobs = lines.view(np.float32)[:, Drawn.LOGPROB].tolist()
+        top = read_top_logprobs(lines, self.alternatives) if self.alternatives else []
+        return self.row, self.serial, Scores(logprobs, lines[:, Drawn.RANK].tolist(), top)
+
+
+class Scoring:
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self._unfinished: dict[int, Admit] = {}  # by row
+
+    def reset(self) -> None:
+        self._unfinished.clear()
+
+    def admit(self, admit: Admit) -> None:
+        if admit.score_from is not None:
+            if admit.score_from < admit.cached:
+                raise PlanError(f"row {admit.row} is to score positions that are cached")
+            self._unfinished[admit.row] = admit
+
+    def release(self, row: int) -> None:
+        self._unfinished.pop(row, None)
+
+    def assign(self, step: Step) -> list[Span]:
+        """Queue each token's target, if the step scores any. Precedes staging."""
+        if not self._unfinished:
+            return []
+        spans, targets = [], np.full((step.num_tokens, 2), -1, np.int32)
+        for run in np.flatnonzero(np.isin(step.rows, list(self._unfinished))):
+            admit, context = self._unfinished[step.rows[run]], int(step.contexts[run])
+            computed = context - int(step.counts[run])
+            first, last = (
+                max(computed, admit.score_from or 0),
+                min(context, admit.prompt_length - 1),
+            )
+            if first < last:
+                start, wanted = (
+                    int(step.starts[run]) + first - computed,
+                    admit.params.prompt_logprobs,
+                )
+                span = Span(admit.row, admit.serial, start, start + last - first, wanted or 0)
+                targets[span.start : span.end, 0] = admit.tokens[first + 1 : last + 1]
+                targets[span.start : span.end, 1] = span.alternatives
+                spans.append(span)
+            if last == admit.prompt_length - 1:
+                self.release(admit.row)
+        self.rows.tables.write("targets", targets)
+        return spans
+
+
+def slices(spans: list[Span]) -> list[tuple[int, int]]:
+    """Cover the spans with (start, end) of at most SCORE_LINES tokens. Short prompts share one."""
+    covered: list[tuple[int, int]] = []
+    for span in spans:
+        start = span.start
+        if covered and start < covered[-1][0] + SCORE_LINES:
+            start, _ = covered.pop()
+        covered += [
+            (n, min(n + SCORE_LINES, span.end)) for n in range(start, span.end, SCORE_LINES)
+        ]
+    return covered
+
+
+def read_top_logprobs(lines: np.ndarray, count: int) -> list[TopLogprobs]:
+    tokens = lines[:, Drawn.TOP_TOKENS :][:, :count].tolist()
+    logprobs = lines.view(np.float32)[:, Drawn.TOP_LOGPROBS :][:, :count].tolist()
+    return [list(zip(*pair, strict=True)) for pair in zip(tokens, logprobs, strict=True)]
