@@ -88,10 +88,10 @@ class Ops(Protocol):
     def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
         """For the last token of each run: [runs, vocabulary]."""
 
-    def sample(self, logits: Tensor, adjusted: bool = False) -> None:
+    def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         """Advance each run's row, draw its next token if it is due, and fill the table `drawn`.
 
-        `adjusted` is the step's, and needs its masks to have been sent.
+        The flags are the step's, and spare launches. An adjusted step must have sent its masks.
         """
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:

@@ -157,7 +157,7 @@ class PaddleOps:
         last = paddle.to_tensor(self._runs[:runs, Run.LAST_TOKEN].copy())
         return self.linear(paddle.gather(hidden, last), head)
 
-    def sample(self, logits: Tensor, adjusted: bool = False) -> None:
+    def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         self._sampler.sample(np.from_dlpack(logits))
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:

@@ -130,6 +130,7 @@ class Step:
     starts: np.ndarray  # where each run's tokens begin among the step's
     contexts: np.ndarray  # the row's COMPUTED after this step, at most
     adjusted: bool  # whether any of its rows is
+    filtered: bool  # whether any of them has min-p, top-k or top-p
 
     @property
     def num_tokens(self) -> int:
@@ -152,6 +153,7 @@ class Rows:
         self._planned = np.zeros(bounds.rows, np.int32)
         self._admitted_length = np.zeros(bounds.rows, np.int32)
         self._adjust_until = np.zeros(bounds.rows, np.int32)
+        self._filtered = np.zeros(bounds.rows, bool)
         self.reset()
 
     def reset(self) -> None:
@@ -164,7 +166,7 @@ class Rows:
         self._num_blocks[row] = 0
 
     def admit(self, admit: Admit) -> None:
-        row, length = admit.row, len(admit.tokens)
+        row, length, params = admit.row, len(admit.tokens), admit.params
         self._check_row(row)
         if self._num_blocks[row]:
             raise PlanError(f"row {row} is admitted while it is in use")
@@ -177,10 +179,11 @@ class Rows:
         self.tables.write("rows", state, row)
         first = 0 if state[Row.PENALISED] else admit.cached  # only penalties read cached tokens
         self.tables.write("tokens", admit.tokens[first:], row, first)
-        if biases := admit.params.logit_bias:
+        if biases := params.logit_bias:
             self.tables.write("biases", np.array(list(biases), "i4, f4").view(np.int32), row)
         self._planned[row], self._admitted_length[row] = admit.cached, length
         self._adjust_until[row] = state[Row.ADJUST_UNTIL]
+        self._filtered[row] = params.top_k or params.top_p < 1 or params.min_p
         self.admissions += 1
         self.grow(row, admit.blocks)
 
@@ -210,7 +213,8 @@ class Rows:
             raise PlanError(f"rows {rows[contexts > room].tolist()} run past their blocks")
         self._planned[rows] = contexts
         adjusted = bool((contexts < self._adjust_until[rows]).any())
-        return Step(rows, counts, np.cumsum(counts, dtype=np.int32) - counts, contexts, adjusted)
+        starts = np.cumsum(counts, dtype=np.int32) - counts
+        return Step(rows, counts, starts, contexts, adjusted, bool(self._filtered[rows].any()))
 
     def draws(self, step: Step) -> np.ndarray:
         """Which runs will draw a token, unless their row is DONE."""

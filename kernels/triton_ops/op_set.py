@@ -124,10 +124,10 @@ class TritonOps:
         gather(self.launch, last, hidden, self.tables["runs"], Run.LAST_TOKEN.value)
         return self._linear(self._logits_buffer(runs), last, head)
 
-    def sample(self, logits: Tensor, adjusted: bool = False) -> None:
+    def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         if adjusted:
             self.sampler.adjust(logits)
-        self.sampler(logits)
+        self.sampler(logits, filtered)
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
         logits = self._logits_buffer(hidden.shape[0])

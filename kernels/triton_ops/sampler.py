@@ -1,10 +1,12 @@
 """The seeded sampler, which `draw.py` defines. Greedy, filtered and plain rows share its launches.
 
-adjust        in an adjusted step only: such rows' logits, changed, in fp32
+adjust        adjusted rows only: their logits, changed, in fp32
 _summarize    every chunk of every row, in one read of the logits
 find_cuts     filtered rows only: the pivot of min-p, top-k and top-p
 _weigh_kept   filtered rows only: each chunk's mass again, over the kept tokens
 _draw         a chunk, a token within it, its logprob, and the row's new state
+
+A kernel that no row of the step needs is not launched.
 """
 
 import triton
@@ -201,16 +203,17 @@ class Sampler:
         self.listed = runtime.zeros([bounds.runs, groups], "int32")
         self.cuts = runtime.zeros([bounds.runs, 2], "int32")
 
-    def __call__(self, logits: Tensor) -> None:
+    def __call__(self, logits: Tensor, filtered: bool) -> None:
         (count, vocab), launch, padded = logits.shape, self.launch, self.padded_chunks
         rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
         inputs, cuts = (logits, self.adjusted, self.summary), self.cuts
         launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab)
-        launch(
-            find_cuts, (count,), *inputs, self.maxima, self.listed, cuts, rows, runs,
-            vocab, padded, self.bits, num_warps=16,
-        )  # fmt: skip
-        launch(_weigh_kept, (self.chunks, count), *inputs, cuts, rows, runs, vocab)
+        if filtered:
+            launch(
+                find_cuts, (count,), *inputs, self.maxima, self.listed, cuts, rows, runs,
+                vocab, padded, self.bits, num_warps=16,
+            )  # fmt: skip
+            launch(_weigh_kept, (self.chunks, count), *inputs, cuts, rows, runs, vocab)
         launch(
             _draw, (count,), *inputs, cuts, rows, runs, tokens, drawn,
             vocab, padded, self.context, num_warps=8,

@@ -16,7 +16,7 @@ from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
 from sluice.services.worker.models.dense import DenseModel
 
-Part = Callable[[Any], None]  # takes a Shape, or a number of runs
+Part = Callable[..., None]
 
 
 class Graphs:
@@ -27,63 +27,66 @@ class Graphs:
         # Where graphs are used, every size leaves these at one address, as views of one buffer.
         self._hidden: Tensor = None
         self._logits: Tensor = None
-        self._graphs: dict[tuple[str, Shape | int], tuple[Graph, Tensor]] = {}
+        self._graphs: dict[tuple[str, tuple[Any, ...]], Graph] = {}
+        self._hidden_of: dict[Shape, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self._graphs)
 
     def forward(self, shape: Shape) -> None:
+        self._run(self._forward, shape)
         if self._graphs:
-            graph, self._hidden = self._graphs["_forward", shape]
-            graph.replay()
-        else:
-            self._forward(shape)
+            self._hidden = self._hidden_of[shape]
 
     def score(self, start: int, end: int) -> None:
         self.ops.score(self._hidden[start:end], start, self.model.head)
 
-    def sample(self, runs: int) -> None:
-        self._run(self._sample, runs)
+    def sample(self, runs: int, filtered: bool) -> None:
+        self._run(self._sample, runs, filtered)
 
     def logits(self, runs: int) -> None:
         self._run(self._make_logits, runs)
 
-    def sample_adjusted(self, runs: int) -> None:
-        self._run(self._sample_adjusted, runs)
+    def sample_adjusted(self, runs: int, filtered: bool) -> None:
+        self._run(self._sample_adjusted, runs, filtered)
 
     def warm_up(self) -> None:
         """Run every part at every size on padding alone, so that all is compiled and allocated."""
         self.ops.stage(self.ops.rows.advance([], []))
-        for part, size in self._parts():
-            part(size)
+        for part, args in self._parts():
+            part(*args)
         self.score(0, 1)
 
     def capture(self, runtime: Runtime) -> None:
-        for part, size in self._parts():
-            self._graphs[part.__name__, size] = runtime.capture(partial(part, size)), self._hidden
+        for part, args in self._parts():
+            self._graphs[part.__name__, args] = runtime.capture(partial(part, *args))
+            if isinstance(args[0], Shape):
+                self._hidden_of[args[0]] = self._hidden
 
-    def _parts(self) -> Iterator[tuple[Part, Shape | int]]:
+    def _parts(self) -> Iterator[tuple[Part, tuple[Any, ...]]]:
         shapes, run_counts = self.ops.shapes()
         for shape in shapes:
-            yield self._forward, shape
+            yield self._forward, (shape,)
         for runs in run_counts:
-            for part in (self._sample, self._make_logits, self._sample_adjusted):
-                yield part, runs
+            yield self._make_logits, (runs,)
+            for filtered in (True, False):
+                yield self._sample_adjusted, (runs, filtered)
+                yield self._sample, (runs, filtered)
 
-    def _run(self, part: Part, runs: int) -> None:
+    def _run(self, part: Part, *args: Any) -> None:
         if self._graphs:
-            self._graphs[part.__name__, runs][0].replay()
+            self._graphs[part.__name__, args].replay()
         else:
-            part(runs)
+            part(*args)
 
     def _forward(self, shape: Shape) -> None:
         self._hidden = self.model.forward(self.ops, self.ops.prepare(shape, self.pool))
 
-    def _sample(self, runs: int) -> None:
-        self.ops.sample(self.ops.logits(self._hidden, runs, self.model.head))
+    def _sample(self, runs: int, filtered: bool) -> None:
+        self.ops.sample(self.ops.logits(self._hidden, runs, self.model.head), False, filtered)
 
     def _make_logits(self, runs: int) -> None:
         self._logits = self.ops.logits(self._hidden, runs, self.model.head)
 
-    def _sample_adjusted(self, runs: int) -> None:
-        self.ops.sample(self._logits, adjusted=True)
+    def _sample_adjusted(self, runs: int, filtered: bool) -> None:
+        self.ops.sample(self._logits, True, filtered)

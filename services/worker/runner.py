@@ -82,9 +82,9 @@ class Runner:
             self.graphs.logits(runs)
             self._masks.catch_up()
             errors = self._masks.send(constrained, receipt.end, receipt.drawn)
-            self.graphs.sample_adjusted(runs)
+            self.graphs.sample_adjusted(runs, step.filtered)
         elif plan.rows:
-            self.graphs.sample(runs)
+            self.graphs.sample(runs, step.filtered)
         self._download("drawn", receipt.drawn[: len(plan.rows)])
         receipt.end.record()
         if not step.adjusted:
