@@ -3,6 +3,10 @@
     first use ──Compile──▶ compiling ──Compiled──▶ ready ──unused, oldest first: Forget──▶ gone
 
 The worker compiles beside its step loop and keeps what it is told to, so this is the cache's index.
+
+The requests on one compiled copy share its lexer, which makes one mask at a time, and fails for all
+once it has too many states. So a busy grammar is compiled several times, and a request that fails
+on a shared copy goes on with a private one.
 """
 
 from dataclasses import dataclass, field
@@ -12,12 +16,15 @@ from sluice.services.scheduler.request import Request
 from sluice.shared.messages import Compile, Compiled, Forget
 
 MAX_UNUSED = 64
+MAX_COPIES = 8
+HUGE = 1 << 16  # characters; such a grammar is slow to compile, so it has one shared copy
 
 
-@dataclass
-class Grammar:
+@dataclass(eq=False)
+class Copy:
     id: int
     text: str
+    private: bool
     ready: bool = False
     users: dict[str, Request] = field(default_factory=dict)
 
@@ -26,51 +33,75 @@ class GrammarIndex:
     def __init__(self, incarnation: str) -> None:
         self._incarnation = incarnation
         self._ids = count()
-        self._by_text: dict[str, Grammar] = {}
-        self._by_id: dict[int, Grammar] = {}
+        self._copies: dict[int, Copy] = {}
+        self._on_offer: dict[str, list[Copy]] = {}  # by text: those that take new requests
         self._unused: dict[int, None] = {}  # oldest first
         self._messages: list[Compile | Forget] = []
 
     def hold(self, request: Request) -> None:
         if (text := request.params.grammar) is None:
             return
-        if (grammar := self._by_text.get(text)) is None:
-            grammar = Grammar(next(self._ids), text)
-            self._by_text[text] = self._by_id[grammar.id] = grammar
-            self._messages.append(Compile(self._incarnation, grammar.id, text))
-        self._unused.pop(grammar.id, None)
-        grammar.users[request.id] = request
-        request.grammar = grammar.id
+        copies = self._on_offer.setdefault(text, [])
+        copy = min(copies, key=lambda copy: len(copy.users), default=None)
+        if copy is None or (copy.users and len(copies) < MAX_COPIES and len(text) < HUGE):
+            copies.append(copy := self._compile(text, private=False))
+        self._use(copy, request)
 
     def release(self, request: Request) -> None:
-        if request.grammar is None or (grammar := self._by_id.get(request.grammar)) is None:
+        if request.grammar is None:
             return
-        del grammar.users[request.id]
-        if grammar.users:
+        copy = self._copies[request.grammar]
+        del copy.users[request.id]
+        if copy.users:
             return
-        if not grammar.ready:
-            self._forget(grammar)  # the worker may not have begun it
+        if not copy.ready or copy not in self._on_offer.get(copy.text, []):
+            self._forget(copy)
             return
-        self._unused[grammar.id] = None
+        self._unused[copy.id] = None
         if len(self._unused) > MAX_UNUSED:
-            self._forget(self._by_id[next(iter(self._unused))])
+            self._forget(self._copies[next(iter(self._unused))])
+
+    def retry(self, request: Request) -> bool:
+        """Move a request whose matcher failed to a private copy. False if it had one already."""
+        if request.grammar is None or (copy := self._copies[request.grammar]).private:
+            return False
+        self._withdraw(copy)
+        self.release(request)
+        self._use(self._compile(copy.text, private=True), request)
+        return True
 
     def is_ready(self, request: Request) -> bool:
-        return request.grammar is None or self._by_id[request.grammar].ready
+        return request.grammar is None or self._copies[request.grammar].ready
 
     def settle(self, compiled: Compiled) -> list[Request]:
         """Take the worker's answer. Return the requests that it dooms, for the caller to end."""
-        grammar = self._by_id.get(compiled.grammar)
-        if grammar is None or compiled.incarnation != self._incarnation:
+        copy = self._copies.get(compiled.grammar)
+        if copy is None or compiled.incarnation != self._incarnation:
             return []
-        grammar.ready = compiled.error is None
-        return [] if grammar.ready else list(grammar.users.values())
+        copy.ready = compiled.error is None
+        return [] if copy.ready else list(copy.users.values())
 
     def take_messages(self) -> list[Compile | Forget]:
         messages, self._messages = self._messages, []
         return messages
 
-    def _forget(self, grammar: Grammar) -> None:
-        del self._by_text[grammar.text], self._by_id[grammar.id]
-        self._unused.pop(grammar.id, None)
-        self._messages.append(Forget(grammar.id))
+    def _compile(self, text: str, private: bool) -> Copy:
+        copy = Copy(next(self._ids), text, private)
+        self._copies[copy.id] = copy
+        self._messages.append(Compile(self._incarnation, copy.id, text))
+        return copy
+
+    def _use(self, copy: Copy, request: Request) -> None:
+        self._unused.pop(copy.id, None)
+        copy.users[request.id] = request
+        request.grammar = copy.id
+
+    def _withdraw(self, copy: Copy) -> None:
+        if others := [other for other in self._on_offer.pop(copy.text, []) if other is not copy]:
+            self._on_offer[copy.text] = others
+
+    def _forget(self, copy: Copy) -> None:
+        self._withdraw(copy)
+        del self._copies[copy.id]
+        self._unused.pop(copy.id, None)
+        self._messages.append(Forget(copy.id))

@@ -49,7 +49,7 @@ class Grammars:
             self.forget(grammar)
 
     def matcher(self, grammar: int) -> LLMatcher:
-        """A row's own matcher, at the grammar's start."""
+        """A row's own matcher, at the grammar's start. It still shares that copy's lexer."""
         future = self._compiled.get(grammar)
         if future is None or not future.done() or future.exception():
             raise PlanError(f"grammar {grammar} has not been compiled")
