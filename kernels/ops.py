@@ -7,6 +7,7 @@ replay it.
 An op's result is valid until the next call of the same op with the same width.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -62,6 +63,9 @@ class Ops(Protocol):
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         """The shapes and the run counts that `stage` pads to, largest first, for warming up."""
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Within this, ops need only compile their kernels, and their results mean nothing."""
 
     def stage(self, step: Step) -> tuple[Shape, int]:
         """Send the step and all queued row changes to the device. Return its shape and runs."""

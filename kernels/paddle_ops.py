@@ -1,6 +1,7 @@
 """The ops in Paddle, for the CPU, in fp32. Indices and row state are NumPy over the same memory."""
 
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +52,9 @@ class PaddleOps:
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         return [], []  # nothing is padded or compiled
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def stage(self, step: Step) -> tuple[Shape, int]:
         self._num_runs = len(step.rows)

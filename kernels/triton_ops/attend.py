@@ -37,6 +37,14 @@ def head_offsets(line, head_in_group, present, geometry):
 
 
 @triton.jit
+def pool_lines(blocks, position, present, geometry):
+    """Where these positions of a row begin in a region, for this program's KV head."""
+    block = tl.load(blocks + position // geometry.BLOCK_SIZE, present, 0)
+    in_block = tl.program_id(0) * geometry.BLOCK_SIZE + position % geometry.BLOCK_SIZE
+    return block.to(tl.int64) * geometry.BLOCK_STRIDE + in_block * geometry.WIDTH
+
+
+@triton.jit
 def empty_state(QUERIES: tl.constexpr, geometry):
     return (
         tl.zeros([QUERIES, geometry.PADDED_WIDTH], tl.float32),
@@ -52,13 +60,10 @@ def attend(
 ):  # fmt: skip
     """Unless MASKED, the range is whole tiles of keys, and every query sees all of it."""
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
-    head = tl.program_id(0) * (geometry.BLOCK_SIZE * geometry.WIDTH)
     for first in range(start, end, KEYS):
         position = first + tl.arange(0, KEYS)
         present = position < end if MASKED else tl.full([KEYS], True, tl.int1)
-        block = tl.load(blocks + position // geometry.BLOCK_SIZE, present, 0)
-        line = block.to(tl.int64) * geometry.BLOCK_STRIDE
-        line += head + position % geometry.BLOCK_SIZE * geometry.WIDTH
+        line = pool_lines(blocks, position, present, geometry)
         inside = present[:, None] & (column < geometry.WIDTH)
         k = tl.load(keys + line[:, None] + column, inside, 0)
         v = tl.load(values + line[:, None] + column, inside, 0)

@@ -13,15 +13,16 @@ partial results for prefixes that rows have in common.
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attend import NO_SCORE, attend, empty_state, head_offsets
+from sluice.kernels.triton_ops.attend import NO_SCORE, attend, empty_state, head_offsets, pool_lines
 from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
-from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.launch import await_inputs, prefetch
 
 
 @triton.jit
 def decode_attention(
     out, queries, keys, values, rows, blocks, parts, partials, masses, arrivals, geometry,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr, AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     part = parts + 8 * tl.program_id(1)
     row, token, start, end = tl.load(part), tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
@@ -29,6 +30,12 @@ def decode_attention(
     slots, own_parts = tl.load(part + 6), tl.load(part + 7)
     done = tl.load(rows + row * ROW_WIDTH + ROW_DONE)
     end = tl.minimum(end, tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + 1)
+    blocks += row * geometry.ROW_BLOCKS
+    if OVERLAP and AHEAD > 0:
+        position = start + tl.arange(0, AHEAD)
+        line = pool_lines(blocks, position, (position < end) & (done == 0), geometry)[:, None]
+        prefetch(keys + line, geometry.WIDTH)
+        prefetch(values + line, geometry.WIDTH)
     await_inputs(OVERLAP)
     if done == 0:
         lane = tl.arange(0, QUERIES)
@@ -37,7 +44,7 @@ def decode_attention(
         mixed, best, total = empty_state(QUERIES, geometry)
         mixed, best, total = attend(
             mixed, best, total, tl.load(queries + offsets, inside, 0), keys, values,
-            blocks + row * geometry.ROW_BLOCKS, start, end, end - 1, geometry, KEYS, True,
+            blocks, start, end, end - 1, geometry, KEYS, True,
         )  # fmt: skip
         if slots == 1:
             tl.store(out + offsets, mixed / total[:, None], inside)

@@ -4,6 +4,10 @@ On Hopper a kernel may be launched early and then wait on the device for its inp
 dependent launch). That hides the gap between launches, which is most of a small model's step.
 """
 
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +16,25 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launcher:
     overlap: bool
+    _compile_only: bool = False
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        kernel[grid](*args, OVERLAP=self.overlap, launch_pdl=self.overlap, **options)
+        options |= {"OVERLAP": self.overlap, "launch_pdl": self.overlap}
+        kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Within this, kernels are compiled side by side and not run. Errors wait for a launch."""
+        threads = ThreadPoolExecutor(os.cpu_count())
+        with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+            self._compile_only = True
+            try:
+                yield
+            finally:
+                self._compile_only = False
 
 
 @triton.jit
@@ -29,3 +46,16 @@ def await_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(starts, ELEMENTS: tl.constexpr):
+    """Start to bring the elements that follow each of [n, 1] addresses into the L2 cache.
+
+    It changes no value, so it may come before `await_inputs` whatever it points to.
+    """
+    STEP: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth  # a line of the cache
+    piece = tl.arange(0, triton.next_power_of_2((ELEMENTS + STEP - 1) // STEP))[None, :]
+    addresses = starts + tl.minimum(piece * STEP, ELEMENTS - 1)
+    instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(instruction, "=r,l", [addresses], tl.int32, False, 1)

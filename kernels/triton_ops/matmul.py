@@ -9,80 +9,102 @@ and by taking in the gated activation. With GATED, the weight's second half is `
 import triton
 import triton.language as tl
 
-from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
 from sluice.kernels.triton_ops.elementwise import silu_times
-from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.tuning import MatmulTile
+from sluice.kernels.triton_ops.launch import Launcher, await_inputs, prefetch
+from sluice.kernels.triton_ops.tuning import FEW_TILES, MOST_PARTIAL_SUMS, MatmulTile, tune_matmul
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _matvec(
-    out, x, weight, tokens, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
+    out, x, weight, outputs, inputs, GATED: tl.constexpr,
     LINES: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program holds whole lines of the weight in registers before its input exists."""
     line = tl.program_id(0) * LINES + tl.arange(0, LINES)
     column = tl.arange(0, COLUMNS)[None, :]
-    inside = (line[:, None] < OUTPUTS) & (column < INPUTS)
-    weight += line[:, None].to(tl.int64) * INPUTS + column
+    inside = (line[:, None] < outputs) & (column < inputs)
+    weight += line[:, None].to(tl.int64) * inputs + column
     first = tl.load(weight, inside, 0, eviction_policy="evict_first")
     if GATED:
-        second = tl.load(weight + OUTPUTS * INPUTS, inside, 0, eviction_policy="evict_first")
+        second = tl.load(weight + outputs * inputs, inside, 0, eviction_policy="evict_first")
     await_inputs(OVERLAP)
-    for token in tl.static_range(1):
-        vector = tl.load(x + token * INPUTS + column, column < INPUTS, 0).to(tl.float32)
-        result = tl.sum(first.to(tl.float32) * vector, 1)
-        if GATED:
-            result = silu_times(result, tl.sum(second.to(tl.float32) * vector, 1))
-        tl.store(out + token * OUTPUTS + line, result, line < OUTPUTS)
+    vector = tl.load(x + column, column < inputs, 0).to(tl.float32)
+    result = tl.sum(first.to(tl.float32) * vector, 1)
+    if GATED:
+        result = silu_times(result, tl.sum(second.to(tl.float32) * vector, 1))
+    tl.store(out + line, result, line < outputs)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    out, x, weight, tokens, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
-    LINES: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, AHEAD: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    out, x, weight, partials, arrivals, tokens, outputs, inputs, GATED: tl.constexpr,
+    LINES: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, SPLITS: tl.constexpr,
+    AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program streams some lines of the weight past all tokens. Gate and up lines alternate."""
-    lane = tl.program_id(0) * LINES + tl.arange(0, LINES)
-    line = lane // 2 % OUTPUTS + lane % 2 * OUTPUTS if GATED else lane % OUTPUTS
-    weight += line[:, None].to(tl.int64) * INPUTS
+    split, tile = tl.program_id(0), tl.program_id(1)
+    lane = tile * LINES + tl.arange(0, LINES)
+    line = lane // 2 % outputs + lane % 2 * outputs if GATED else lane % outputs
+    weight += line[:, None].to(tl.int64) * inputs
+    share = tl.cdiv(inputs, SPLITS * COLUMNS) * COLUMNS
+    start = split * share
     if OVERLAP and AHEAD > 0:
-        _prefetch(weight + tl.arange(0, AHEAD // 64)[None, :] * 64 % INPUTS)
+        prefetch(weight + tl.minimum(start, inputs - AHEAD), AHEAD)
     await_inputs(OVERLAP)
     token, column = tl.arange(0, TOKENS), tl.arange(0, COLUMNS)[None, :]
-    x += token[:, None] * INPUTS
+    x += token[:, None] * inputs
     total = tl.zeros([LINES, TOKENS], tl.float32)
-    for first in range(0, INPUTS, COLUMNS):
-        inside = column < (INPUTS - first if INPUTS % COLUMNS else COLUMNS)
+    for first in range(start, tl.minimum(start + share, inputs), COLUMNS):
+        inside = first + column < inputs
         lines = tl.load(weight + first + column, inside, 0, eviction_policy="evict_first")
         vectors = tl.load(x + first + column, inside & (token[:, None] < tokens), 0)
         total = tl.dot(lines, tl.trans(vectors), total, input_precision="ieee")
-    result = tl.trans(total)
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, [TOKENS, LINES // 2, 2]))
-        result = silu_times(gate, up)
-    WIDTH: tl.constexpr = result.shape[1]
-    output = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    token = token[:, None]
-    tl.store(out + token * OUTPUTS + output, result, (token < tokens) & (output < OUTPUTS))
+
+    last = True
+    if SPLITS > 1:  # the last program to arrive adds the partial sums, always in the same order
+        partials += tile * (SPLITS * LINES * TOKENS)
+        partials += tl.arange(0, LINES)[:, None] * TOKENS + token[None, :]
+        tl.store(partials + split * (LINES * TOKENS), total)
+        tl.debug_barrier()
+        last = tl.atomic_add(arrivals + tile, 1) == SPLITS - 1
+    if last:
+        if SPLITS > 1:
+            tl.store(arrivals + tile, 0)
+            total = tl.load(partials, cache_modifier=".cg")
+            for other in tl.static_range(1, SPLITS):
+                total += tl.load(partials + other * (LINES * TOKENS), cache_modifier=".cg")
+        result = tl.trans(total)
+        if GATED:
+            gate, up = tl.split(tl.reshape(result, [TOKENS, LINES // 2, 2]))
+            result = silu_times(gate, up)
+        output = tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+        wanted = (token[:, None] < tokens) & (output < outputs)
+        tl.store(out + token[:, None] * outputs + output, result, wanted)
 
 
-@triton.jit
-def _prefetch(addresses):
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1
-    )
+class Matmul:
+    def __init__(self, runtime: Runtime, launch: Launcher) -> None:
+        self.device = runtime.device
+        self.launch = launch
+        self.partials = runtime.zeros([MOST_PARTIAL_SUMS], "float32")
+        self.arrivals = runtime.zeros([FEW_TILES], "int32")
 
+    def tile(self, x: Tensor, weight: Tensor) -> MatmulTile | None:
+        """None where the runtime's matmul is as fast."""
+        lines, inputs = weight.shape
+        return tune_matmul(self.device, x.shape[0], lines, inputs, numpy_type(x).itemsize)
 
-def matmul(launch: Launcher, out: Tensor, x: Tensor, weight: Tensor, tile: MatmulTile) -> None:
-    """The activation is gated if `out` is half as wide as the weight is long."""
-    (tokens, outputs), (lines, inputs) = out.shape, weight.shape
-    args = out, x, weight, tokens, outputs, inputs, lines != outputs, tile.lines, tile.columns
-    if tile.tokens == 1:
-        launch(_matvec, (triton.cdiv(outputs, tile.lines),), *args, num_warps=tile.warps)
-    else:
-        launch(
-            _matmul, (triton.cdiv(lines, tile.lines),), *args, tile.tokens, tile.ahead,
-            num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
+    def __call__(self, out: Tensor, x: Tensor, weight: Tensor, tile: MatmulTile) -> None:
+        """The activation is gated if `out` is half as wide as the weight is long."""
+        (tokens, outputs), (lines, inputs) = out.shape, weight.shape
+        sizes = outputs, inputs, lines != outputs, tile.lines, tile.columns
+        if tile.tokens == 1:
+            grid = (triton.cdiv(outputs, tile.lines),)
+            self.launch(_matvec, grid, out, x, weight, *sizes, num_warps=tile.warps)
+        else:
+            self.launch(
+                _matmul, (tile.splits, triton.cdiv(lines, tile.lines)), out, x, weight,
+                self.partials, self.arrivals, tokens, *sizes, tile.tokens, tile.splits, tile.ahead,
+                num_warps=tile.warps, num_stages=tile.stages,
+            )  # fmt: skip

@@ -1,6 +1,7 @@
 """The ops as Triton launches, over buffers that never move, so that a graph can replay them."""
 
 from bisect import bisect_left
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +15,12 @@ from sluice.kernels.triton_ops.attention import Attention
 from sluice.kernels.triton_ops.attention_work import SMALLEST_GROUP, AttentionWork
 from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
 from sluice.kernels.triton_ops.launch import Launcher
-from sluice.kernels.triton_ops.matmul import matmul
+from sluice.kernels.triton_ops.matmul import Matmul
 from sluice.kernels.triton_ops.norm import add_norm
 from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
 from sluice.kernels.triton_ops.rope_kv import rope_kv
 from sluice.kernels.triton_ops.sampler import Sampler
-from sluice.kernels.triton_ops.tuning import MatmulTile, tune_attention, tune_matmul
+from sluice.kernels.triton_ops.tuning import tune_attention
 from sluice.kernels.triton_ops.upload import Uploader
 
 
@@ -56,6 +57,7 @@ class TritonOps:
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
         self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
+        self.matmul = Matmul(runtime, self.launch)
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self._buffers: dict[tuple[str, int], Tensor] = {}
@@ -67,6 +69,9 @@ class TritonOps:
             *(Shape(tokens, "shared") for tokens in runs if tokens >= SMALLEST_GROUP),
             *(Shape(tokens, "decode") for tokens in runs),
         ], runs
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return self.launch.compiling()
 
     def stage(self, step: Step) -> tuple[Shape, int]:
         used = step.num_tokens
@@ -103,8 +108,8 @@ class TritonOps:
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
         out = self._buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
-        if linear.bias is None and (tile := self._tile(x, linear, gated=True)):
-            matmul(self.launch, out, x, linear.weight, tile)
+        if linear.bias is None and (tile := self.matmul.tile(x, linear.weight)):
+            self.matmul(out, x, linear.weight, tile)
         else:
             gate(self.launch, out, self.linear(x, linear))
         return out
@@ -140,17 +145,13 @@ class TritonOps:
         return self._buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_LINES))
 
     def _linear(self, out: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        if tile := self._tile(x, linear, gated=False):
-            matmul(self.launch, out, x, linear.weight, tile)
+        if tile := self.matmul.tile(x, linear.weight):
+            self.matmul(out, x, linear.weight, tile)
         else:
             self.runtime.matmul(x, linear.weight, out)
         if linear.bias is not None:
             add_bias(self.launch, out, linear.bias)
         return out
-
-    def _tile(self, x: Tensor, linear: Linear, gated: bool) -> MatmulTile | None:
-        lines, inputs = linear.weight.shape
-        return tune_matmul(self.runtime.device, x.shape[0], lines, inputs, gated)
 
     def _buffer(self, name: str, lines: int, width: int, most_lines: int | None = None) -> Tensor:
         """The first lines of a buffer, which is made at its full size on first use."""

@@ -15,6 +15,7 @@ class Tile:
     keys: int
     warps: int
     stages: int
+    ahead: int = 0  # keys and values that are fetched into the L2 cache before the queries exist
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class AttentionTuning:
 
 
 def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
-    prefill, decode, shared = Tile(128, 128, 8, 3), Tile(16, 64, 4, 3), Tile(64, 64, 4, 3)
+    prefill, decode, shared = Tile(128, 32, 4, 5), Tile(16, 32, 1, 3), Tile(64, 32, 4, 5)
     if device.capability[0] != 9:  # other cards may have as little as 99 KiB of shared memory
         prefill = Tile(128, 64, 8, 2)
     shrink = triton.cdiv(triton.next_power_of_2(heads.width) * NUMPY_TYPES[dtype].itemsize, 256)
@@ -39,7 +40,7 @@ def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTunin
         return replace(tile, queries=queries, keys=max(tile.keys // shrink, 16))
 
     return AttentionTuning(
-        fit(prefill), fit(decode), fit(shared), 3 * device.processors, 2 * device.processors
+        fit(prefill), fit(decode), fit(shared), 6 * device.processors, 2 * device.processors
     )
 
 
@@ -51,13 +52,23 @@ class MatmulTile:
     warps: int
     stages: int = 1
     ahead: int = 0  # columns that are fetched into the L2 cache before the input exists
+    splits: int = 1
+
+
+FEW_TILES = 64  # a weight of fewer tiles than this cannot fill the card, so its columns are split
+MOST_PARTIAL_SUMS = FEW_TILES * 4 * 64 * 32  # tiles, splits, lines, tokens
 
 
 def tune_matmul(
-    device: Device, tokens: int, lines: int, inputs: int, gated: bool
+    device: Device, tokens: int, lines: int, inputs: int, itemsize: int
 ) -> MatmulTile | None:
     """None leaves the product to the runtime."""
     columns = triton.next_power_of_2(inputs)
     if tokens == 1 and columns <= 32768:
-        return MatmulTile(1, max(16384 // columns >> gated, 1), columns, 8)
-    return None
+        return MatmulTile(1, max(8192 // columns, 1), columns, 4 if columns <= 8192 else 8)
+    if tokens > 32 or lines > 8192:
+        return None
+    splits = 4 if triton.cdiv(lines, 64) < FEW_TILES else 1
+    stages = 6 if splits == 1 and device.capability[0] == 9 else 4
+    ahead = 512 if inputs >= 512 else 0
+    return MatmulTile(16 if tokens <= 16 else 32, 64, 256 // itemsize, 4, stages, ahead, splits)

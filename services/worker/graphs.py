@@ -8,6 +8,7 @@ number of runs. Prompts are scored after the forward pass, outside the graphs.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -53,9 +54,11 @@ class Graphs:
     def warm_up(self) -> None:
         """Run every part at every size on padding alone, so that all is compiled and allocated."""
         self.ops.stage(self.ops.rows.advance([], []))
-        for part, args in self._parts():
-            part(*args)
-        self.score(0, 1)
+        for mode in (self.ops.compiling(), nullcontext()):
+            with mode:
+                for part, args in self._parts():
+                    part(*args)
+                self.score(0, 1)
 
     def capture(self, runtime: Runtime) -> None:
         for part, args in self._parts():

@@ -25,7 +25,9 @@ compiled, run = {}, JITFunction.run
 
 def compile_only(self, *args, warmup, **options):
     kernel = run(self, *args, warmup=True, **options)
-    compiled[kernel.hash] = kernel
+    if not warmup:  # while the warm-up only compiles, this is a future
+        kernel = kernel.result() if hasattr(kernel, "result") else kernel
+        compiled[kernel.hash] = kernel
 
 
 JITFunction.run = compile_only

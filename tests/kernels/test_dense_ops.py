@@ -49,6 +49,15 @@ def test_linear_and_its_gated_form(make_bench, tokens, biased):
     bench.assert_close(gated, gate / (1 + np.exp(-gate)) * up)
 
 
+def test_a_tall_weight_is_not_split(make_bench):
+    bench = make_bench()
+    x, weight = bench.random(7, 600), bench.random(4100, 600)
+    linear = Linear(bench.tensor(weight))
+    bench.assert_close(
+        twice(bench, lambda: bench.ops.linear(bench.tensor(x), linear)), x @ weight.T
+    )
+
+
 def test_embed_and_logits_follow_the_runs(make_bench):
     bench = make_bench(vocab=64)
     table, layout = bench.random(64, 1100), CacheLayout(16, bench.dtype)

@@ -14,7 +14,9 @@ TINY_GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
 BLOCK_SIZE = 16
 ON_THE_CPU = "--device", "cpu"  # which computes in fp32, as the goldens did
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, for this route
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning"
+)  # the client's, for this route
 
 
 def check(server, golden, salt=""):
