@@ -54,16 +54,12 @@ class Scoring:
         for run in np.flatnonzero(np.isin(step.rows, list(self._unfinished))):
             admit, context = self._unfinished[step.rows[run]], int(step.contexts[run])
             computed = context - int(step.counts[run])
-            first, last = (
-                max(computed, admit.score_from or 0),
-                min(context, admit.prompt_length - 1),
-            )
+            first = max(computed, admit.score_from or 0)
+            last = min(context, admit.prompt_length - 1)
             if first < last:
-                start, wanted = (
-                    int(step.starts[run]) + first - computed,
-                    admit.params.prompt_logprobs,
-                )
-                span = Span(admit.row, admit.serial, start, start + last - first, wanted or 0)
+                start = int(step.starts[run]) + first - computed
+                wanted = admit.params.prompt_logprobs or 0
+                span = Span(admit.row, admit.serial, start, start + last - first, wanted)
                 targets[span.start : span.end, 0] = admit.tokens[first + 1 : last + 1]
                 targets[span.start : span.end, 1] = span.alternatives
                 spans.append(span)

@@ -31,10 +31,13 @@ class Bench:
         for buffer in getattr(self.ops, "_buffers", {}).values():
             self.runtime.upload(buffer, np.full(tuple(buffer.shape), np.nan))
 
-    def admit(self, row, tokens, blocks, cached=0, limit=None, **params):
+    def admit(self, row, tokens, blocks, cached=0, limit=None, grammar=None, **params):
+        prompt_length = params.pop("prompt_length", len(tokens))
         limit = limit or self.ops.rows.bounds.context
         params = SamplingParams(limit - len(tokens), **params)
-        self.ops.rows.admit(Admit(row, 0, tokens, cached, limit, blocks, params, len(tokens)))
+        self.ops.rows.admit(
+            Admit(row, 0, tokens, cached, limit, blocks, params, prompt_length, grammar)
+        )
 
     def stage(self, counts):
         """Stage a step of {row: tokens}."""

@@ -5,45 +5,17 @@ import pytest
 
 from sluice.kernels import draw
 from sluice.kernels.rows import Drawn, Finish, Row
-
-VOCAB = 8300  # several chunks and more than one tile of groups, with a ragged end
-
-
-def make_logits(rng, kind):
-    noise = rng.standard_normal(VOCAB)
-    return {
-        "peaked": noise * 5,
-        "flat": noise * 0.3,
-        "tied": np.round(noise) - 1,
-        "masked": np.where(rng.random(VOCAB) < 0.004, noise, -np.inf),
-    }[kind]
-
-
-def kept_by_sorting(logits, temperature, top_k=0, top_p=1.0):
-    order = np.argsort(-logits, kind="stable")[: top_k or None]
-    weights = np.exp((logits[order] - logits.max()) / temperature)
-    before = np.cumsum(weights) - weights
-    return np.isin(
-        np.arange(len(logits)), order[before < top_p * weights.sum()] if top_p < 1 else order
-    )
-
-
-def sample(bench, logits, params, prompt=(1, 2, 3), **options):
-    """Draw once for each line of logits, in rows that are not in the order of their runs."""
-    bench.ops.rows.reset()
-    rows = list(range(len(params)))[::-1]
-    for row, own in zip(rows, params, strict=True):
-        bench.admit(row, list(prompt), [1], **own | options)
-    _, runs = bench.stage(dict.fromkeys(rows, len(prompt)))
-    bench.ops.sample(bench.tensor(np.resize(logits, (runs, logits.shape[-1]))))
-    return bench.table("drawn")[: len(params)]
-
+from tests.kernels.sampling_reference import VOCAB, kept_by_sorting, make_logits, sample
 
 FILTERS = [
     {"temperature": 1.0, "top_k": 50},
     {"temperature": 0.7, "top_p": 0.9},
     {"temperature": 1.3, "top_k": 700, "top_p": 0.55},
     {"temperature": 1.0, "top_p": 1e-9},
+    {"temperature": 0.8, "min_p": 0.1},
+    {"temperature": 1.0, "min_p": 1.0},
+    {"temperature": 2.0, "min_p": 0.3, "top_p": 0.7},
+    {"temperature": 1.5, "min_p": 0.05, "top_k": 30, "top_p": 0.8},
 ]
 
 
