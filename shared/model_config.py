@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -11,13 +11,14 @@ from sluice.shared.model_folder import read_json
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+RopeType = Literal["default", "linear", "llama3", "yarn"]
 
 
 class Rope(msgspec.Struct, frozen=True):
     """transformers' `rope_parameters`."""
 
     rope_theta: Positive
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: RopeType = "default"
     factor: Positive = 1.0
     original_max_position_embeddings: Size | None = None
     low_freq_factor: Positive = 1.0
@@ -107,9 +108,10 @@ def read_model_config(folder: Path) -> ModelConfig:
             f"Sluice serves {', '.join(FAMILIES)}."
         )
     raw = family.defaults | raw
-    if feature := _unsupported_feature(raw):
-        raise SluiceError(f"{path} asks for {feature}, which Sluice does not support.")
     try:
+        if feature := _unsupported_feature(raw):
+            raise SluiceError(f"{path} asks for {feature}, which Sluice does not support.")
+        _check_purpose_and_rope(path, raw)
         config = msgspec.convert(raw | _derived_fields(raw, family), ModelConfig, strict=False)
     except KeyError as error:
         raise SluiceError(f"{path} has no {error}.") from error
@@ -122,8 +124,24 @@ def read_model_config(folder: Path) -> ModelConfig:
     return config
 
 
-def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
+def _check_purpose_and_rope(path: Path, raw: dict[str, Any]) -> None:
+    for name in map(str, raw.get("architectures", [])):
+        if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
+            raise SluiceError(f"{path} is for {name}. Sluice serves models that generate text.")
+    if (kind := _rope_fields(raw)["rope_type"]) not in get_args(RopeType):
+        raise SluiceError(
+            f"{path} has the rope type {kind!r}. Sluice has {', '.join(get_args(RopeType))}."
+        )
+
+
+def _rope_fields(raw: dict[str, Any]) -> dict[str, Any]:
     rope = _without_nulls(dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {}))
+    # Scaling is often added by hand, to a config that has its theta under rope_parameters.
+    theta = dict(raw.get("rope_parameters") or {}).get("rope_theta") or raw["rope_theta"]
+    return {"rope_theta": theta, "rope_type": rope.get("type", "default")} | rope
+
+
+def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
     heads = int(raw["num_attention_heads"])
     switches = {
         field: raw.get(source, False) if isinstance(source, str) else source
@@ -133,7 +151,7 @@ def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
         "num_key_value_heads": raw.get("num_key_value_heads", heads),
         "head_dim": raw.get("head_dim", int(raw["hidden_size"]) // heads),
         "dtype": raw.get("dtype", raw.get("torch_dtype")),
-        "rope": {"rope_theta": raw["rope_theta"], "rope_type": rope.get("type", "default")} | rope,
+        "rope": _rope_fields(raw),
     }
 
 
@@ -145,7 +163,7 @@ def _unsupported_feature(raw: dict[str, Any]) -> str | None:
         return "quantised weights"
     if raw.get("use_sliding_window"):
         return "sliding-window attention"
-    if raw.get("partial_rotary_factor", 1) != 1:
+    if (raw | _rope_fields(raw)).get("partial_rotary_factor", 1) != 1:
         return "a partial rotary factor"
     return None
 

@@ -47,6 +47,8 @@ def _read_file(path: Path) -> dict[str, np.ndarray]:
     except FileNotFoundError as error:
         raise SluiceError(f"The checkpoint's file {path} is missing.") from error
     except (safetensors.SafetensorError, OSError) as error:
+        if _is_lfs_pointer(path):
+            raise SluiceError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from error
         raise SluiceError(f"{path} is truncated, damaged or unreadable: {error}") from error
     body = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:body].tobytes())
@@ -61,3 +63,11 @@ def _read_file(path: Path) -> dict[str, np.ndarray]:
         dtype = NUMPY_TYPES[STORED_TYPES[entry["dtype"]]]
         tensors[name] = data[body + start : body + end].view(dtype).reshape(entry["shape"])
     return tensors
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(64).startswith(b"version https://git-lfs")
+    except OSError:
+        return False
