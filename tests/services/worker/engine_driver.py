@@ -1,6 +1,8 @@
 """A real worker under the real scheduler, with the messages carried by hand."""
 
 from collections import defaultdict
+from concurrent.futures import Future, wait
+from itertools import count
 
 from sluice.services.scheduler.replica import Replica
 from sluice.services.worker.runner import Launched
@@ -16,30 +18,62 @@ def start_worker(runtime, folder, triton, **settings):
     return Worker(start(Settings(model=str(folder), **defaults | settings), runtime, triton))
 
 
+class Driver:
+    """A new incarnation on a worker. As in a server, steps are launched before others are read."""
+
+    def __init__(self, worker):
+        self.worker = worker
+        self.replica = Replica("0", max_waiting=1000, prefix_caching=True)
+        self.sent = []  # every message to the worker
+        self.compiling = []
+        self._deltas = defaultdict(list)
+        self._ids = count()
+        self.replica.see_worker(b"worker")
+        self.run()
+
+    def submit(self, prompt, params, **fields):
+        """Return the list that the request's deltas will be added to."""
+        request = str(next(self._ids))
+        self.replica.handle(Submit(request, "gateway", prompt, params, **fields))
+        return self._deltas[request]
+
+    def run_one(self, prompt, params):
+        deltas = self.submit(prompt, params)
+        self.run()
+        return deltas
+
+    def turn(self):
+        """Carry one round of messages. Tell whether there were any for the worker."""
+        for future in [future for future in self.compiling if future.done()]:
+            self.compiling.remove(future)
+            self.replica.handle(future.result())
+        messages, outputs = self.replica.take_messages()
+        self.sent += messages
+        for output in outputs.values():
+            assert not output.refused
+            for delta in output.deltas:
+                self._deltas[delta.request].append(delta)
+        for reply in [self.worker.handle(message) for message in messages]:
+            if isinstance(reply, Future):
+                self.compiling.append(reply)
+            elif isinstance(reply, Launched):
+                self.replica.handle(self.worker.engine.runner.collect(reply))
+            elif reply:
+                self.replica.handle(reply)
+        return bool(messages)
+
+    def run(self):
+        while self.turn() or self.compiling:
+            assert not wait(self.compiling, timeout=60).not_done
+
+
 def generate(worker, prompts, params):
-    """Each prompt's deltas. As in a server, several steps are launched before the first is read."""
-    replica, deltas = Replica("0", max_waiting=1000, prefix_caching=True), defaultdict(list)
-
-    def run_until_idle():
-        while True:
-            messages, outputs = replica.take_messages()
-            for output in outputs.values():
-                assert not output.refused
-                for delta in output.deltas:
-                    deltas[delta.request].append(delta)
-            if not messages:
-                return
-            for reply in [worker.handle(message) for message in messages]:
-                launched = isinstance(reply, Launched)
-                replica.handle(worker.engine.runner.collect(reply) if launched else reply)
-
-    replica.see_worker(b"worker")
-    run_until_idle()
-    for index, prompt in enumerate(prompts):
-        own = params[index] if isinstance(params, list) else params
-        replica.handle(Submit(str(index), "gateway", prompt, own))
-    run_until_idle()
-    return [deltas[str(index)] for index in range(len(prompts))]
+    """Each prompt's deltas."""
+    driver = Driver(worker)
+    each = params if isinstance(params, list) else [params] * len(prompts)
+    outputs = [driver.submit(prompt, own) for prompt, own in zip(prompts, each, strict=True)]
+    driver.run()
+    return outputs
 
 
 def tokens_of(deltas):
