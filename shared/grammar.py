@@ -23,9 +23,10 @@ def grammar_tokenizer(model_folder: Path, tokenizer_folder: Path, vocab_size: in
         spec |= {"truncation": None, "padding": None}
         added = spec.get("added_tokens") or []
         spec["added_tokens"] = [token for token in added if token["id"] < vocab_size]
-        eos_ids = read_eos_ids(model_folder)
-        eos_ids.add(_id_of(read_special_tokens(tokenizer_folder).get("eos_token"), spec))
-        if not (usable := sorted(token for token in eos_ids if 0 <= token < vocab_size)):
+        ids, eos_ids = _ids_by_piece(spec), read_eos_ids(model_folder)
+        if (eos := read_special_tokens(tokenizer_folder).get("eos_token")) in ids:
+            eos_ids.add(ids[eos])
+        if not (usable := sorted(eos_ids.intersection(ids.values()))):
             raise ValueError("it has no EOS token to end a reply with")
         return LLTokenizer(json.dumps(spec), n_vocab=vocab_size, eos_token=usable)
     except (SluiceError, ValueError, KeyError, TypeError) as error:
@@ -49,10 +50,8 @@ def error_of(matcher: LLMatcher) -> str:
     return matcher.get_error().replace("<non-verbose/>", "").strip()
 
 
-def _id_of(piece: str | None, spec: dict[str, Any]) -> int:
-    """-1 if the tokenizer has no such token."""
+def _ids_by_piece(spec: dict[str, Any]) -> dict[str, int]:
     vocab = spec["model"]["vocab"]
     if isinstance(vocab, list):  # Unigram lists (piece, score) in the order of the ids
         vocab = {entry[0]: token for token, entry in enumerate(vocab)}
-    added = {token["content"]: token["id"] for token in spec["added_tokens"]}
-    return added.get(piece, vocab.get(piece, -1))
+    return vocab | {token["content"]: token["id"] for token in spec["added_tokens"]}
