@@ -1,97 +1,126 @@
-"""The JSON bodies of the generation routes, and every check that needs no model."""
+"""The JSON bodies of OpenAI's two generation routes, and every check that needs no model."""
+# ruff: noqa: RUF012 (msgspec copies an empty default; ruff cannot see that these are Structs)
 
-import re
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from sluice.services.gateway import limits
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.unsupported import refuse_unsupported
-from sluice.shared.messages import MAX_TOP_LOGPROBS
+from sluice.services.gateway.options import (
+    Name,
+    Options,
+    Schema,
+    StreamOptions,
+    StructuredOutputs,
+    TopCount,
+)
 
-MAX_BODY_BYTES = 8 * 2**20
-MAX_STOP_STRINGS = 32
-MAX_STOP_LENGTH = 256
-MAX_SALT_LENGTH = 1024
-MAX_TEMPERATURE = 1e6  # far past any use, and with its inverse well inside float32
-INT64 = range(-(2**63), 2**63)
-
-TokenCount = Annotated[int, Meta(ge=1)]
-TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
-
-
-class Sampling(Struct, kw_only=True):
-    """The fields that generation_config.json can give defaults for."""
-
-    temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+ROLES = ("system", "developer", "user", "assistant", "tool")
+# A template may read any key of a message, so it stays a dict. chat_template.py checks it.
+MESSAGE_SCHEMA = {
+    "required": ["role"],
+    "properties": {"role": {"enum": list(ROLES)}, "content": {"type": ["string", "array", "null"]}},
+}
+Message = Annotated[dict[str, Any], Meta(extra_json_schema=MESSAGE_SCHEMA)]
+Messages = Annotated[list[Message], Meta(min_length=1)]
+Prompts = str | list[int | str | list[int]]
 
 
-class StreamOptions(Struct, frozen=True):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+class NamedSchema(Struct):
+    schema: Schema | None = None
 
 
-class Body(Sampling, kw_only=True):
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def constraint(self) -> StructuredOutputs | None:
+        if self.type != "json_schema":
+            return StructuredOutputs(json_object=True) if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.schema is None:
+            raise ApiError("response_format needs json_schema.schema.", "response_format")
+        return StructuredOutputs(json=self.json_schema.schema)
+
+
+class Function(Struct, omit_defaults=True):
+    # Any name that can stand between a format's markers as it is.
+    name: Annotated[str, Meta(max_length=256, pattern=r'^[^"\\<{\s\x00-\x1f]+$')]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChosenFunction(Struct):
+    name: str
+
+
+class ChosenTool(Struct):
+    function: ChosenFunction
+    type: Literal["function"] = "function"
+
+
+Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
+
+
+class Body(Options, kw_only=True):
     """What completions and chat share."""
 
     model: str | None = None
-    max_tokens: TokenCount | None = None
-    seed: int | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    guided_grammar: str | None = None
+    echo: bool = False
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
-    cache_salt: Annotated[str, Meta(max_length=MAX_SALT_LENGTH)] = ""
+    return_tokens_as_token_ids: bool = False
+    cache_salt: Name = ""
+    priority: int = 0
+    request_id: Name = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    @property
-    def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
-
-    @property
-    def alternatives(self) -> int | None:
-        """How many of the best tokens to list at each position. None asks for no logprobs."""
-        raise NotImplementedError
+    def constraints(self) -> dict[str, StructuredOutputs | None]:
+        found = super().constraints()
+        if self.response_format:
+            found["response_format"] = self.response_format.constraint()
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                found[f"guided_{kind}"] = StructuredOutputs(**{kind: value})
+        return found
 
 
 class CompletionBody(Body, kw_only=True):
-    prompt_field: ClassVar[str] = "prompt"
-
-    prompt: str | list[Any]
-    max_tokens: TokenCount | None = 16
+    prompt: Prompts
+    max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     logprobs: TopCount | None = None
     add_special_tokens: bool = True
 
-    @property
-    def alternatives(self) -> int | None:
-        return self.logprobs
-
-    def single_prompt(self) -> str | list[int]:
-        prompt = self.prompt
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise ApiError("Several prompts in one request are not supported.", "prompt")
-            prompt = prompt[0]
-        try:
-            return prompt if isinstance(prompt, str) else msgspec.convert(prompt, list[int])
-        except msgspec.ValidationError as error:
-            raise ApiError("prompt must be a string or a list of token ids.", "prompt") from error
-
 
 class ChatBody(Body, kw_only=True):
-    prompt_field: ClassVar[str] = "messages"
-
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
-    max_completion_tokens: TokenCount | None = None
+    messages: Messages
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    add_generation_prompt: bool = True
+    tools: Tools = []
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    include_reasoning: bool = True
+    documents: list[dict[str, Any]] = []
+    add_generation_prompt: bool | None = None  # true unless the final message is continued
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False  # the template writes them
 
@@ -99,47 +128,40 @@ class ChatBody(Body, kw_only=True):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ApiError(
+                "continue_final_message and add_generation_prompt cannot both be true.",
+                "continue_final_message",
+            )
+        if self.forces_a_call and not self.callable_functions:
+            raise ApiError("tool_choice asks for a function that is not in tools.", "tool_choice")
 
     @property
-    def alternatives(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
+    def forces_a_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, ChosenTool):
+            return [f for f in functions if f.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else functions
 
 
-BodyT = TypeVar("BodyT", bound=Body)
-
-
-def parse_body(data: bytes, kind: type[BodyT]) -> BodyT:
+def split_prompts(given: Prompts, field: str) -> list[str] | list[list[int]]:
+    """OpenAI's four forms: a text, token ids, or a list of either."""
+    if isinstance(given, str):
+        return [given]
     try:
-        # This decoder refuses NaN, infinities, invalid UTF-8 and lone surrogates.
-        fields = msgspec.json.decode(data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(f"The body is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise ApiError("The body must be a JSON object.")
-    # A null means the default, except that a completion's null max_tokens lifts the default of 16.
-    fields = {k: v for k, v in fields.items() if v is not None or k == "max_tokens"}
-    for name, value in fields.items():
-        # A prompt is long, and its ids are checked against the vocabulary in any case.
-        if name != "prompt" and _holds_huge_integer(value):
-            raise ApiError(f"{name} holds an integer that does not fit in 64 bits.", name)
-    refuse_unsupported(fields, kind.__struct_fields__)
-    try:
-        return msgspec.convert(fields, kind)
+        if not given or isinstance(given[0], int):
+            return [msgspec.convert(given, list[int])]
+        if len(given) > limits.MAX_PROMPTS:
+            problem = f"{field} holds {len(given)} prompts; the most is {limits.MAX_PROMPTS}."
+            raise ApiError(problem, field)
+        if isinstance(given[0], str):
+            return msgspec.convert(given, list[str])
+        return msgspec.convert(given, list[list[int]])
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$.")
-        named = re.match(r"\w+", path) or re.search(r"(?<=field `)\w+", problem)
-        name = named[0] if named else "body"
-        raise ApiError(f"Invalid {path.rstrip('`') or name}: {problem}.", name) from error
-
-
-def _holds_huge_integer(value: Any) -> bool:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, list):
-            pending += value
-        elif isinstance(value, dict):
-            pending += value.values()
-        elif isinstance(value, int) and value not in INT64:
-            return True
-    return False
+        raise ApiError(
+            f"{field} must be a string, a list of token ids, or a list of either kind.", field
+        ) from error

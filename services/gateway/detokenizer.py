@@ -1,5 +1,6 @@
 """Token ids to text, one token at a time: whole characters only, cut at a stop string."""
 
+from bisect import bisect_left
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
@@ -22,22 +23,26 @@ class Detokenizer:
 
 
 class StopMatcher:
-    """Passes text through up to the first stop string, holding back what may yet become one."""
+    """Passes text through up to a stop string, holding back what may yet become one.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    The string that ends first wins, so the result does not depend on how the text is split.
+    """
+
+    def __init__(self, stops: Sequence[str], *, keep_match: bool = False) -> None:
+        self._stops = sorted(stops)
+        self._keep_match = keep_match
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, *, may_stop: bool = True) -> str:
         """Return the text that is now safe to send. Add no more once `matched` is set."""
         if not self._stops:
             return text
-        text = self._held + text
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.matched = True
-            self._held = ""
-            return text[: min(starts)]
+        seen, text = len(self._held), self._held + text
+        if may_stop and (matches := self._matches(text, seen)):
+            end, start = min(matches)
+            self.matched, self._held = text[start:end], ""
+            return text[: end if self._keep_match else start]
         safe = 0
         while safe < len(text) and not self._begins_a_stop(text[safe:]):
             safe += 1
@@ -48,5 +53,14 @@ class StopMatcher:
         held, self._held = self._held, ""
         return held
 
+    def _matches(self, text: str, seen: int) -> list[tuple[int, int]]:
+        """The end and the start of each stop string's first match that ends past `seen`."""
+        return [
+            (start + len(stop), start)
+            for stop in self._stops
+            if stop in text and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
+
     def _begins_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

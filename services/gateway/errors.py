@@ -6,6 +6,17 @@ from starlette.responses import Response
 RETRY_AFTER_SECONDS = 1
 
 
+class ErrorDetails(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None  # the field at fault
+    code: str | None
+
+
+class ErrorReply(msgspec.Struct):
+    error: ErrorDetails
+
+
 class ApiError(Exception):
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
@@ -20,8 +31,7 @@ class ApiError(Exception):
             kind = "rate_limit_error"
         else:
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return msgspec.json.encode({"error": error})
+        return msgspec.json.encode(ErrorReply(ErrorDetails(str(self), kind, self.param, self.code)))
 
     def response(self) -> Response:
         headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if self.status in (429, 503) else None

@@ -1,15 +1,16 @@
-"""One request's output, between the router that fills it and the response that empties it."""
+"""A request's output, between the router that fills it and the response that empties it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
 from sluice.services.gateway.detokenizer import Detokenizer, StopMatcher
 from sluice.services.gateway.errors import ApiError
-from sluice.shared.messages import Delta, TopLogprobs
+from sluice.services.gateway.job import Job
+from sluice.shared.messages import Delta, Scores, TopLogprobs
 
-# A stream whose client is this far behind is ended, which bounds its buffer.
+# A stream whose client is this far behind on a choice is ended, which bounds its buffer.
 MAX_UNSENT_TOKENS = 8192
 
 
@@ -20,102 +21,155 @@ class VersionSpan(Struct):
     version: str
 
 
-class Piece(Struct):
-    """A run of output. All lists but the first have one item a token."""
+class Ending(Struct):
+    reason: str  # stop, length or abort
+    matched: int | str | None  # the stop token or the stop string
+    weight_versions: list[VersionSpan]
 
+
+class Piece(Struct):
+    """A run of one choice's output. All lists but the first have one item a token."""
+
+    index: int
     texts: list[str] = []  # to be joined
     tokens: list[int] = []
     logprobs: list[float] = []
     top_logprobs: list[TopLogprobs] = []  # empty if the request asked for none
     offsets: list[int] = []  # where each token starts in the whole output's text
+    cached_tokens: int = 0
+    prompt_scores: Scores | None = None
+    ending: Ending | None = None
+
+
+class Group:
+    """The choices of one request. It ends when all have finished, or when one fails."""
+
+    def __init__(self, job: Job, token_bytes: Sequence[bytes]) -> None:
+        self.changed = asyncio.Event()
+        self.streamed = job.stream
+        self.unaccepted = job.choices
+        self.ended = False
+        self.error: ApiError | None = None
+        self.weight_version = ""  # the last that was used
+        self.on_end: Callable[[], None] | None = None
+        self.unsent: dict[int, Piece] = {}
+        self.generations = [Generation(self, at, job, token_bytes) for at in range(job.choices)]
+        self._unfinished = job.choices
+
+    def take(self) -> list[Piece]:
+        """Return all that has arrived since the last call, in the order of the choices."""
+        unsent, self.unsent = self.unsent, {}
+        return [unsent[index] for index in sorted(unsent)]
+
+    def end_one(self, error: ApiError | None) -> None:
+        self._unfinished -= 1
+        if not self.ended and (error or not self._unfinished):
+            self.ended, self.error = True, error
+            if self.on_end:
+                self.on_end()
+        self.changed.set()
+
+    def close(self) -> None:
+        """Break the cycles, so that the output is freed without waiting for a collection."""
+        self.on_end, self.generations = None, []
 
 
 class Generation:
-    """Ends exactly once: after that, `add` and `fail` do nothing.
+    """One choice. It ends exactly once: after that, `add` and `fail` do nothing.
 
     Tokens become text as they arrive, so a stop string frees its row however slow the client is.
     """
 
-    def __init__(self, token_bytes: Sequence[bytes], stops: Sequence[str], streamed: bool) -> None:
-        self.changed = asyncio.Event()
-        self.accepted = False
-        self.ended = False  # with either a finish or an error
-        self.finish: str | None = None
-        self.error: ApiError | None = None
-        self.output_tokens = 0
-        self.cached_tokens = 0
-        self.weight_version = ""  # the last that was used
-        self.weight_versions: list[VersionSpan] = []
-        self._streamed = streamed
+    def __init__(self, group: Group, index: int, job: Job, token_bytes: Sequence[bytes]) -> None:
+        self.ended = False
+        self._group = group
+        self._index = index
+        self._options = options = job.options
+        self._accepted = False
         self._detokenizer = Detokenizer(token_bytes)
-        self._stops = StopMatcher(stops)
+        self._stops = StopMatcher(
+            options.stop_strings, keep_match=options.include_stop_str_in_output
+        )
+        self._tokens = 0
         self._characters = 0
-        self._unsent = Piece()
+        self._versions: list[VersionSpan] = []
 
     def accept(self) -> None:
-        self.accepted = True
-        self.changed.set()
+        if not self._accepted:
+            self._accepted = True
+            self._group.unaccepted -= 1
+            self._group.changed.set()
 
     def add(self, delta: Delta) -> None:
         if self.ended:
             return
-        if delta.tokens and delta.position != self.output_tokens:
-            problem = f"Expected output token {self.output_tokens}, but got {delta.position}."
+        group = self._group
+        if delta.tokens and delta.position != self._tokens:
+            problem = f"Expected output token {self._tokens}, but got {delta.position}."
             return self.fail(ApiError(problem, status=500, code="output_lost"))
-        if self._streamed and len(self._unsent.tokens) >= MAX_UNSENT_TOKENS:
+        if (piece := group.unsent.get(self._index)) is None:
+            piece = group.unsent[self._index] = Piece(self._index)
+        elif group.streamed and len(piece.tokens) >= MAX_UNSENT_TOKENS:
             problem = f"The client fell {MAX_UNSENT_TOKENS} tokens behind the stream."
             return self.fail(ApiError(problem, status=408, code="slow_reader"))
+        if delta.tokens or not group.weight_version:
+            group.weight_version = delta.weight_version
         if delta.tokens:
-            self._add_tokens(delta)
-        elif not self.output_tokens:
-            self.weight_version = delta.weight_version
+            piece.cached_tokens = delta.cached_tokens
+            piece.prompt_scores = piece.prompt_scores or delta.prompt_scores
+            if self._options.max_tokens == 0:
+                return self._end(piece, "length", None)
+            self._add_tokens(piece, delta)
+
         if self._stops.matched:
-            self._end("stop")
+            self._end(piece, "stop", self._stops.matched)
         elif delta.finish == "error":
             problem = delta.error or "The replica could not finish the request."
             self.fail(ApiError(problem, status=500, code="generation_failed"))
         elif delta.finish is not None:
-            self._unsent.texts.append(self._held_text())
-            self._end("stop" if self._stops.matched else delta.finish)
-        elif self._streamed:
-            self.changed.set()
+            self._finish(piece, delta)
+        elif group.streamed:
+            group.changed.set()
 
     def fail(self, error: ApiError) -> None:
         if not self.ended:
-            self.error = error
-            self._end(None)
+            self.ended = True
+            self._group.end_one(error)
 
-    def take(self) -> Piece:
-        """Return all that has arrived since the last call."""
-        piece, self._unsent = self._unsent, Piece()
-        return piece
-
-    def _add_tokens(self, delta: Delta) -> None:
-        piece = self._unsent
-        self.cached_tokens = delta.cached_tokens
-        if delta.weight_version != self.weight_version or not self.weight_versions:
-            self.weight_version = delta.weight_version
-            self.weight_versions.append(VersionSpan(self.output_tokens, delta.weight_version))
+    def _add_tokens(self, piece: Piece, delta: Delta) -> None:
+        options = self._options
+        if not self._versions or self._versions[-1].version != delta.weight_version:
+            self._versions.append(VersionSpan(self._tokens, delta.weight_version))
         # A stop token keeps its id and its logprob, but is no part of the text.
-        stop_token_index = len(delta.tokens) - 1 if delta.finish == "stop" else None
+        hides_last = delta.finish == "stop" and not options.include_stop_str_in_output
+        hidden = len(delta.tokens) - 1 if hides_last else None
         for index, token in enumerate(delta.tokens):
-            self.output_tokens += 1
+            self._tokens += 1
             piece.tokens.append(token)
             piece.logprobs.append(delta.logprobs[index])
             piece.offsets.append(self._characters)
             if delta.top_logprobs:
                 piece.top_logprobs.append(delta.top_logprobs[index])
-            if index != stop_token_index:
+            if index != hidden:
                 text = self._detokenizer.add(token)
                 self._characters += len(text)
-                piece.texts.append(self._stops.add(text))
+                piece.texts.append(
+                    self._stops.add(text, may_stop=self._tokens > options.min_tokens)
+                )
                 if self._stops.matched:
                     break
 
-    def _held_text(self) -> str:
-        return self._stops.add(self._detokenizer.flush()) + self._stops.flush()
+    def _finish(self, piece: Piece, delta: Delta) -> None:
+        piece.texts += [self._stops.add(self._detokenizer.flush()), self._stops.flush()]
+        if self._stops.matched:
+            self._end(piece, "stop", self._stops.matched)
+        elif delta.finish == "stop" and delta.tokens:
+            self._end(piece, "stop", delta.tokens[-1])
+        else:
+            self._end(piece, str(delta.finish), None)
 
-    def _end(self, finish: str | None) -> None:
+    def _end(self, piece: Piece, reason: str, matched: int | str | None) -> None:
+        self.accept()  # a queued request can be aborted before it is accepted
         self.ended = True
-        self.finish = finish
-        self.changed.set()
+        piece.ending = Ending(reason, matched, self._versions)
+        self._group.end_one(None)

@@ -1,15 +1,29 @@
-"""The gateway's view of the served model: it turns a body into a prompt and checks its length."""
+"""The gateway's view of the served model: its tokenizer, template, defaults and grammars."""
 
 import asyncio
+from collections.abc import Sequence
 
-from sluice.services.gateway.bodies import ChatBody, CompletionBody, Sampling
-from sluice.services.gateway.chat_template import ChatTemplate, find_template_source
+from sluice.services.gateway.bodies import Body
+from sluice.services.gateway.chat_format import ChatFormat
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.sampling import SamplingRules, check_ids, read_defaults, read_eos_ids
+from sluice.services.gateway.grammars import Grammars
+from sluice.services.gateway.limits import MAX_SUBMITTED_TOKENS
+from sluice.services.gateway.sampling import (
+    Defaults,
+    SamplingRules,
+    check_ids,
+    read_defaults,
+    too_long,
+)
 from sluice.services.gateway.tokenizer import Tokenizer
 from sluice.shared.model_config import read_model_config
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model_folder import find_folder, read_eos_ids
 from sluice.shared.settings import Settings
+
+INLINE_TOKENS = 2**14  # more ids than this are checked in a thread
+# A text with more characters than this for each token of the context is hardly going to fit.
+PROBE_CHARACTERS = 8
+PROBE_SLACK = 64  # tokens that the cut at the end of a probe could add
 
 
 class ServedModel:
@@ -18,18 +32,18 @@ class ServedModel:
         config = read_model_config(folder)
         self.name = settings.model_name
         self.context_length = config.context_length(settings.max_model_len)
-        self._vocab_size = config.vocab_size
+        self.vocab_size = config.vocab_size
 
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, config.vocab_size)
-        source = find_template_source(tokenizer_folder, settings.chat_template)
-        self._template = ChatTemplate(source, self.tokenizer.special_tokens) if source else None
+        self.chat = ChatFormat(tokenizer_folder, self.tokenizer, settings)
+        self.grammars = Grammars(folder, tokenizer_folder, config.vocab_size)
 
         eos_ids = read_eos_ids(folder)
         if self.tokenizer.eos_id is not None:
             eos_ids.add(self.tokenizer.eos_id)
-        defaults = read_defaults(folder) if settings.generation_config == "auto" else Sampling()
-        self.sampling = SamplingRules(config.vocab_size, eos_ids, defaults)
+        defaults = read_defaults(folder) if settings.generation_config == "auto" else Defaults()
+        self.sampling = SamplingRules(config.vocab_size, eos_ids, defaults, settings.logprobs_mode)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
@@ -40,51 +54,64 @@ class ServedModel:
                 code="model_not_found",
             )
 
-    async def prompt_of(self, body: CompletionBody | ChatBody) -> list[int]:
-        """Text goes to a thread, so that a long one stalls no stream."""
-        if isinstance(body, ChatBody):
-            prompt = await asyncio.to_thread(self._encode_chat, body)
-        elif isinstance(given := body.single_prompt(), str):
-            prompt = await asyncio.to_thread(self._encode, given, body)
-        else:
-            prompt = given
-        if not prompt:
-            raise ApiError("The prompt has no tokens.", body.prompt_field)
-        # Text is checked too: a tokenizer may know more tokens than its model does.
-        check_ids(prompt, self._vocab_size, body.prompt_field)
-        return prompt
+    async def prompts_of(
+        self,
+        given: Sequence[str | list[int]],
+        field: str,
+        *,
+        add_special_tokens: bool = True,
+        kept: slice | None = None,
+    ) -> list[list[int]]:
+        """Checked token ids. Text goes to a thread, so that a long one stalls no stream."""
 
-    def _encode_chat(self, body: ChatBody) -> list[int]:
-        if self._template is None:
+        def prepare() -> list[list[int]]:
+            prompts, total = [], 0
+            for prompt in given:
+                if isinstance(prompt, str):
+                    if kept is None:
+                        self._refuse_early(prompt, field)
+                    prompt = self.encode(prompt, field, add_special_tokens=add_special_tokens)
+                prompts.append(self._checked(prompt[kept] if kept else prompt, field))
+                if (total := total + len(prompts[-1])) > MAX_SUBMITTED_TOKENS:
+                    raise ApiError(f"{field} holds over {MAX_SUBMITTED_TOKENS} tokens.", field)
+            return prompts
+
+        if isinstance(given[0], str) or sum(map(len, given)) > INLINE_TOKENS:
+            return await asyncio.to_thread(prepare)
+        return prepare()
+
+    def kept_tokens(self, body: Body) -> slice | None:
+        """The part of a prompt that truncate_prompt_tokens keeps."""
+        count = body.truncate_prompt_tokens
+        if count is None:
+            return None
+        if count == -1:
+            count = self.context_length - (body.max_tokens or 1)
+        if count < 1:
             raise ApiError(
-                "This model has no chat template. Use /v1/completions, or start the server with "
-                "--chat-template.",
-                "messages",
+                "truncate_prompt_tokens would leave no prompt.", "truncate_prompt_tokens"
             )
-        variables = {"add_generation_prompt": body.add_generation_prompt}
-        text = self._template.render(body.messages, variables | body.chat_template_kwargs)
-        return self._encode(text, body)
+        return slice(-count, None) if body.truncation_side == "left" else slice(count)
 
-    def _encode(self, text: str, body: CompletionBody | ChatBody) -> list[int]:
+    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         try:
-            return self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:  # such as a word outside a vocabulary with no unknown token
-            raise ApiError(f"Cannot tokenize the prompt: {error}", body.prompt_field) from error
+            raise ApiError(f"Cannot tokenize the prompt: {error}", field) from error
 
+    def _refuse_early(self, text: str, field: str) -> None:
+        """Refuse a text whose start overflows the context, without paying for the rest."""
+        size = PROBE_CHARACTERS * (self.context_length + PROBE_SLACK)
+        while 2 * size < len(text):
+            count = len(self.encode(text[:size], field, add_special_tokens=False))
+            if count > self.context_length + PROBE_SLACK:
+                has = f"{count} in the first {size} of its {len(text)} characters"
+                raise too_long(self.context_length, has, field)
+            size *= 2
 
-def output_budget(body: CompletionBody | ChatBody, prompt_tokens: int, limit: int) -> int:
-    """Return the most tokens to generate, where a prompt and its output may hold `limit`."""
-    room = limit - prompt_tokens
-    if room < 1:
-        wanted, field = "leaves no room for an output", body.prompt_field
-    elif body.max_tokens is not None and body.max_tokens > room:
-        total = prompt_tokens + body.max_tokens
-        wanted, field = f"with {body.max_tokens} output tokens makes {total}", "max_tokens"
-    else:
-        return body.max_tokens or room
-    raise ApiError(
-        f"This model's maximum context length is {limit} tokens, but the prompt has "
-        f"{prompt_tokens}, which {wanted}.",
-        field,
-        code="context_length_exceeded",
-    )
+    def _checked(self, prompt: list[int], field: str) -> list[int]:
+        if not prompt:
+            raise ApiError("The prompt has no tokens.", field)
+        # Text is checked too: a tokenizer may know more tokens than its model does.
+        check_ids(prompt, self.vocab_size, field)
+        return prompt

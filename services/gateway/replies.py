@@ -1,158 +1,142 @@
-"""The JSON of replies: a whole one, or the server-sent events of a stream."""
+"""What the replies of all routes share: a whole one, or the server-sent events of a stream."""
 
 import time
 import uuid
-from collections.abc import Iterator
-from itertools import repeat
 from typing import Any
 
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
-from sluice.services.gateway.bodies import Body
-from sluice.services.gateway.generation import Generation, Piece
-from sluice.services.gateway.vocabulary import Vocabulary
-from sluice.shared.messages import TopLogprobs
+from sluice.services.gateway.generation import Piece, VersionSpan
+from sluice.services.gateway.job import Job
+from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.options import StreamOptions
+from sluice.shared.messages import Scores
 
-Json = dict[str, Any]
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class Choice(Struct, kw_only=True):
+    index: int
+    finish_reason: str | None = None
+    stop_reason: int | str | UnsetType | None = UNSET
+    weight_versions: list[VersionSpan] | UnsetType = UNSET
+    token_ids: list[int] | UnsetType = UNSET
 
 
 class Reply:
-    """What completions and chat share. A subclass shapes the choice."""
+    """Turns pieces of output into JSON. It may run in a thread, so it reads nothing else."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    def __init__(self, job: Job, model: ServedModel, id_prefix: str) -> None:
+        self.id = f"{id_prefix}-{uuid.uuid4().hex}"
+        self.weight_version = ""
+        self._job = job
+        self._model = model
+        self._scores: dict[int, Scores] = {}
 
-    def __init__(self, body: Body, prompt: list[int], model: str, vocabulary: Vocabulary) -> None:
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self.streamed = body.stream
-        self._body = body
-        self._prompt = prompt
-        self._vocabulary = vocabulary
-        self._wants_logprobs = body.alternatives is not None
-        self._first = True
-        self._envelope: Json = {
-            "id": self.id,
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def whole(self, generation: Generation) -> bytes:
-        reply = self._with_choice(generation.take(), generation)
-        return encode(reply | {"usage": self._usage(generation)})
-
-    def events(self, generation: Generation) -> bytes:
-        """One event for all that has arrived, if anything has, and then the end, if it has come."""
-        piece = generation.take()
-        options = self._body.stream_options
-        events = b""
-        if piece.tokens or generation.finish:
-            chunk = self._with_choice(piece, generation)
-            if options.include_usage:
-                chunk["usage"] = self._usage(generation) if options.continuous_usage_stats else None
-            events = _event(encode(chunk))
-        if not generation.ended:
-            return events
-        if generation.error:
-            events += _event(generation.error.json())
-        elif options.include_usage:
-            usage = {"choices": [], "usage": self._usage(generation)}
-            events += _event(encode(self._envelope | usage))
-        return events + _event(b"[DONE]")
-
-    def _with_choice(self, piece: Piece, generation: Generation) -> Json:
-        choice: Json = {
-            "index": 0,
-            "logprobs": self._logprobs(piece) if self._wants_logprobs else None,
-            "finish_reason": generation.finish,
-        }
-        if generation.finish:
-            choice["weight_versions"] = generation.weight_versions
-        self._add_text(choice, "".join(piece.texts))
-        reply = {**self._envelope, "choices": [choice], "weight_version": generation.weight_version}
-        if self._body.return_token_ids:
-            choice["token_ids"] = piece.tokens
-            if self._first:
-                self._add_prompt_ids(reply, choice)
-        self._first = False
-        return reply
-
-    def _usage(self, generation: Generation) -> Json:
-        return {
-            "prompt_tokens": len(self._prompt),
-            "completion_tokens": generation.output_tokens,
-            "total_tokens": len(self._prompt) + generation.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-        }
-
-    def _add_text(self, choice: Json, text: str) -> None:
+    def whole(self, pieces: list[Piece]) -> bytes:
         raise NotImplementedError
 
-    def _add_prompt_ids(self, reply: Json, choice: Json) -> None:
+    def events(self, pieces: list[Piece]) -> bytes:
+        return b"".join([event(self._chunk(p)) for p in pieces if p.tokens or p.ending])
+
+    def last_event(self) -> bytes:
+        return b""
+
+    def entries(self, pieces: list[Piece]) -> int:
+        """About how many logprobs writing these takes."""
+        job, entries = self._job, 0
+        for piece in pieces:
+            entries += len(piece.tokens) * (1 + (job.alternatives or 0))
+            if piece.prompt_scores:
+                width = 1 + (job.prompt_alternatives or 0)
+                entries += len(piece.prompt_scores.logprobs) * width * job.options.n
+        return entries
+
+    def _chunk(self, piece: Piece) -> bytes:
         raise NotImplementedError
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _prompt_of(self, piece: Piece) -> list[int]:
+        return self._job.prompts[piece.index // self._job.options.n]
+
+    def _scores_of(self, piece: Piece) -> Scores | None:
+        """The choices of a prompt share its scores. One that was aborted early has none."""
+        prompt = piece.index // self._job.options.n
+        if piece.prompt_scores:
+            self._scores[prompt] = piece.prompt_scores
+        return self._scores.get(prompt)
+
+
+class ChoicesReply(Reply):
+    """A reply in OpenAI's style: choices and usage in an envelope. A subclass shapes both."""
+
+    def __init__(
+        self, job: Job, model: ServedModel, id_prefix: str, stream_options: StreamOptions
+    ) -> None:
+        super().__init__(job, model, id_prefix)
+        self._created = int(time.time())
+        self._stream_options = stream_options
+        self._started: set[int] = set()
+        self._prompt_tokens = sum(map(len, job.prompts))
+        self._cached_tokens = self._output_tokens = 0
+
+    def whole(self, pieces: list[Piece]) -> bytes:
+        # One call for each choice, because no other thread runs during a call.
+        choices = [Raw(encode(self._counted_choice(piece))) for piece in pieces]
+        return encode(self._envelope(choices, self._usage(), pieces[0]))
+
+    def last_event(self) -> bytes:
+        if not self._stream_options.include_usage:
+            return b""
+        return event(encode(self._envelope([], self._usage(), None)))
+
+    def _chunk(self, piece: Piece) -> bytes:
+        opening = None if self._started else piece
+        choice, options = self._counted_choice(piece), self._stream_options
+        usage: Usage | UnsetType | None = UNSET
+        if options.include_usage:
+            usage = self._usage() if options.continuous_usage_stats else None
+        return encode(self._envelope([choice], usage, opening))
+
+    def _counted_choice(self, piece: Piece) -> Choice:
+        if first := piece.index not in self._started:
+            self._started.add(piece.index)
+            if piece.index % self._job.options.n == 0:
+                self._cached_tokens += piece.cached_tokens
+        self._output_tokens += len(piece.tokens)
+        choice = self._choice(piece, first)
+        if ending := piece.ending:
+            choice.finish_reason = choice.finish_reason or ending.reason
+            at_eos = ending.matched in self._model.sampling.eos_ids
+            choice.stop_reason = None if at_eos else ending.matched
+            choice.weight_versions = ending.weight_versions
+        return choice
+
+    def _usage(self) -> Usage:
+        prompt, output = self._prompt_tokens, self._output_tokens
+        return Usage(prompt, output, prompt + output, PromptDetails(self._cached_tokens))
+
+    def _choice(self, piece: Piece, first: bool) -> Choice:
+        """`first` says that this is the first piece of its choice."""
+        raise NotImplementedError
+
+    def _envelope(
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+    ) -> Struct:
+        """`opening` is the reply's first piece, in the envelope that holds it."""
         raise NotImplementedError
 
 
-class CompletionReply(Reply):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
-    def _add_text(self, choice: Json, text: str) -> None:
-        choice["text"] = text
-
-    def _add_prompt_ids(self, reply: Json, choice: Json) -> None:
-        choice["prompt_token_ids"] = self._prompt
-
-    def _logprobs(self, piece: Piece) -> Json:
-        label = self._vocabulary.label
-        labels, tops = [], []
-        for token, logprob, best in _scored(piece):
-            top: dict[str, float] = {}
-            for other, value in best:
-                top.setdefault(label(other), value)  # of two ids with one label, the better
-            labels.append(label(token))
-            top[labels[-1]] = logprob  # the chosen token is always listed
-            tops.append(top)
-        return {
-            "tokens": labels,
-            "token_logprobs": piece.logprobs,
-            "top_logprobs": tops,
-            "text_offset": piece.offsets,
-        }
-
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _add_text(self, choice: Json, text: str) -> None:
-        # The role waits for the first token, which clients time by the first chunk.
-        message = {"role": "assistant", "content": text} if self._first else {"content": text}
-        choice["delta" if self.streamed else "message"] = message
-
-    def _add_prompt_ids(self, reply: Json, choice: Json) -> None:
-        reply["prompt_token_ids"] = self._prompt
-
-    def _logprobs(self, piece: Piece) -> Json:
-        content = []
-        for token, logprob, best in _scored(piece):
-            entry = self._entry(token, logprob)
-            entry["top_logprobs"] = [self._entry(*other) for other in best]
-            content.append(entry)
-        return {"content": content}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = self._vocabulary.token_bytes[token]
-        return {"token": self._vocabulary.label(token), "logprob": logprob, "bytes": list(data)}
-
-
-def _scored(piece: Piece) -> Iterator[tuple[int, float, TopLogprobs]]:
-    return zip(piece.tokens, piece.logprobs, piece.top_logprobs or repeat([]), strict=False)
-
-
-def _event(data: bytes) -> bytes:
+def event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data

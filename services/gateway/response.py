@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.generation import Generation
-from sluice.services.gateway.replies import Reply
+from sluice.services.gateway.generation import Group, Piece
+from sluice.services.gateway.replies import Reply, event
 from sluice.services.gateway.router import Router
 from sluice.shared.messages import ReplicaStatus, Submit
 
@@ -19,6 +20,7 @@ STREAM_HEADERS = [
 ]
 # After its deadline, a client has this long to read the rest before its connection is dropped.
 READ_GRACE_SECONDS = 30
+INLINE_ENTRIES = 4096  # more logprobs than this are written in a thread, to keep streams moving
 
 
 class GenerationResponse(Response):
@@ -28,56 +30,75 @@ class GenerationResponse(Response):
         self,
         router: Router,
         replica: ReplicaStatus,
-        submit: Submit,
-        generation: Generation,
+        submits: list[Submit],
+        group: Group,
         reply: Reply,
     ) -> None:
         super().__init__()
         self._router = router
         self._replica = replica
-        self._submit = submit
-        self._generation = generation
+        self._submits = submits
+        self._group = group
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._router.running(self._submit, self._replica, self._generation):
-            watcher = asyncio.create_task(self._abort_on_disconnect(receive))
-            try:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._router.request_timeout + READ_GRACE_SECONDS):
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._router.request_timeout
+        with contextlib.ExitStack() as stack:
+            for submit, generation in zip(self._submits, self._group.generations, strict=True):
+                stack.enter_context(self._router.running(submit, self._replica, generation))
+            stack.callback(asyncio.create_task(self._abort_on_disconnect(receive)).cancel)
+            with contextlib.suppress(TimeoutError):
+                # The router times the request, which a pause prolongs. This times the reader.
+                async with asyncio.timeout(None) as reading:
+                    self._group.on_end = lambda: reading.reschedule(
+                        max(deadline, loop.time()) + READ_GRACE_SECONDS
+                    )
+                    try:
                         await self._respond(scope, receive, send)
-            finally:
-                watcher.cancel()
+                    finally:
+                        self._group.close()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        while not generation.ended:
-            if generation.accepted and self._reply.streamed:
-                break
-            await generation.changed.wait()
-            generation.changed.clear()
-        if self._reply.streamed and (generation.accepted or not generation.error):
+        group = self._group
+        while not group.ended and (group.unaccepted or not group.streamed):
+            await group.changed.wait()
+            group.changed.clear()
+        if group.streamed and not group.unaccepted:
             await self._stream(send)
-        elif generation.error:
-            await generation.error.response()(scope, receive, send)
+        elif group.error:
+            await group.error.response()(scope, receive, send)
         else:
-            whole = Response(self._reply.whole(generation), media_type="application/json")
-            await whole(scope, receive, send)
+            whole = await self._written(self._reply.whole)
+            await Response(whole, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        generation, changed = self._generation, self._generation.changed
+        group, changed = self._group, self._group.changed
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
             changed.clear()
-            more = not generation.ended
+            more = not group.ended
+            events = await self._written(self._reply.events)
+            if not more:
+                events += event(group.error.json()) if group.error else self._reply.last_event()
+                events += event(b"[DONE]")
             # `send` waits while the socket is full. Tokens then gather, and leave as one event.
-            if events := self._reply.events(generation):
+            if events:
                 await send({"type": "http.response.body", "body": events, "more_body": more})
             if not more:
                 return
             await changed.wait()
 
+    async def _written(self, write: Callable[[list[Piece]], bytes]) -> bytes:
+        pieces = self._group.take()
+        self._reply.weight_version = self._group.weight_version
+        if self._reply.entries(pieces) > INLINE_ENTRIES:
+            return await asyncio.to_thread(write, pieces)
+        return write(pieces)
+
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._router.fail(self._submit.request, ApiError("The client closed the connection."))
+        closed = ApiError("The client closed the connection.")
+        for submit in self._submits:
+            self._router.fail(submit.request, closed)

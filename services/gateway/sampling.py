@@ -3,65 +3,112 @@
 import logging
 import random
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from sluice.services.gateway.bodies import Body, Sampling
 from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.job import Job
+from sluice.services.gateway.options import Options, Sampling
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import MAX_STOP_IDS, SamplingParams
+from sluice.shared.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams
 from sluice.shared.model_folder import read_json
 
 log = logging.getLogger(__name__)
 
 GREEDY_BELOW = 1e-5
 MIN_TOP_P = 1e-9  # keeps only the best token of any vocabulary, and is not 0 in float32
+MAX_BIAS = 100.0
 
 # Keys of generation_config.json that Sluice does not apply, with the value that changes nothing.
 UNAPPLIED_DEFAULTS: dict[str, Any] = {
-    "repetition_penalty": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "min_p": 0,
     "typical_p": 1,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "min_new_tokens": 0,
-    "max_new_tokens": None,
     "suppress_tokens": [],
 }
 
 
+class Defaults(Sampling, kw_only=True):
+    max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
 class SamplingRules:
-    def __init__(self, vocab_size: int, eos_ids: set[int], defaults: Sampling) -> None:
+    def __init__(
+        self, vocab_size: int, eos_ids: set[int], defaults: Defaults, mode: LogprobsMode
+    ) -> None:
+        self.eos_ids = {token for token in eos_ids if 0 <= token < vocab_size}
         self._vocab_size = vocab_size
-        self._eos_ids = {token for token in eos_ids if 0 <= token < vocab_size}
         self._defaults = defaults
-        if len(self._eos_ids) > MAX_STOP_IDS:
+        self._mode = mode
+        if len(self.eos_ids) > MAX_STOP_IDS:
             raise SluiceError(
-                f"The model has {len(self._eos_ids)} EOS ids; Sluice takes at most {MAX_STOP_IDS}."
+                f"The model has {len(self.eos_ids)} EOS ids; Sluice takes at most {MAX_STOP_IDS}."
             )
 
-    def resolve(self, body: Body, max_tokens: int) -> SamplingParams:
-        temperature = _first(body.temperature, self._defaults.temperature, 1.0)
-        top_k = _first(body.top_k, self._defaults.top_k, 0)
-        top_p = _first(body.top_p, self._defaults.top_p, 1.0)
-        if temperature < GREEDY_BELOW:
-            temperature, top_k, top_p = 0.0, 0, 1.0
-        return SamplingParams(
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k if 0 < top_k < self._vocab_size else 0,
-            top_p=max(top_p, MIN_TOP_P),
-            seed=random.getrandbits(63) if body.seed is None else body.seed,
-            stop_ids=self._stop_ids(body),
-            top_logprobs=min(body.alternatives or 0, self._vocab_size),
-        )
+    def resolve(self, job: Job, limit: int) -> list[SamplingParams]:
+        """The parameters of each choice, where a prompt and its output may hold `limit` tokens."""
+        defaults = self._defaults if job.model_defaults else Defaults()
+        shared = self._shared(job, defaults)
+        resolved = []
+        for prompt in job.prompts:
+            max_tokens = _output_budget(job, len(prompt), limit, defaults.max_new_tokens)
+            # Equal prompts of one unseeded request must not draw the same tokens.
+            seed = random.getrandbits(63) if job.options.seed is None else job.options.seed
+            for choice in range(job.options.n):
+                # A scored prompt is computed afresh, so one choice does it for all. In a stream
+                # each does its own, since another's scores might come after its first chunk.
+                scored = job.prompt_alternatives if choice == 0 or job.stream else None
+                params = SamplingParams(
+                    max_tokens,
+                    seed=seed,
+                    choice=choice,
+                    prompt_logprobs=self._at_most(scored),
+                    **shared,
+                )
+                resolved.append(params)
+        return resolved
 
-    def _stop_ids(self, body: Body) -> tuple[int, ...]:
-        check_ids(body.stop_token_ids, self._vocab_size, "stop_token_ids")
-        ids = set(body.stop_token_ids) | (set() if body.ignore_eos else self._eos_ids)
+    def _shared(self, job: Job, defaults: Defaults) -> dict[str, Any]:
+        options = job.options
+
+        def setting(name: str, neutral: float) -> Any:
+            values = (getattr(options, name), getattr(defaults, name), neutral)
+            return next(value for value in values if value is not None)
+
+        shared = {
+            "stop_ids": self._stop_ids(options),
+            "top_logprobs": self._at_most(job.alternatives or 0),
+            "logprobs_mode": job.logprobs_mode or self._mode,
+            "repetition_penalty": setting("repetition_penalty", 1.0),
+            "presence_penalty": setting("presence_penalty", 0.0),
+            "frequency_penalty": setting("frequency_penalty", 0.0),
+            "logit_bias": self._logit_bias(options),
+            "min_tokens": options.min_tokens,
+            "grammar": job.grammar,
+        }
+        temperature, top_k = setting("temperature", 1.0), setting("top_k", 0)
+        if temperature < GREEDY_BELOW:
+            return shared
+        return shared | {
+            "temperature": temperature,
+            "top_k": top_k if 0 < top_k < self._vocab_size else 0,
+            "top_p": max(setting("top_p", 1.0), MIN_TOP_P),
+            "min_p": setting("min_p", 0.0),
+        }
+
+    def _at_most(self, alternatives: int | None) -> int | None:
+        return alternatives and min(alternatives, self._vocab_size)
+
+    def _logit_bias(self, options: Options) -> tuple[tuple[int, float], ...]:
+        bias = {int(token): value for token, value in options.logit_bias.items()}
+        check_ids(list(bias), self._vocab_size, "logit_bias")
+        return tuple((token, max(-MAX_BIAS, min(value, MAX_BIAS))) for token, value in bias.items())
+
+    def _stop_ids(self, options: Options) -> tuple[int, ...]:
+        check_ids(options.stop_token_ids, self._vocab_size, "stop_token_ids")
+        ids = set(options.stop_token_ids) | (set() if options.ignore_eos else self.eos_ids)
         if len(ids) > MAX_STOP_IDS:
             raise ApiError(
                 f"stop_token_ids and the model's EOS ids make {len(ids)} ids together; "
@@ -69,6 +116,33 @@ class SamplingRules:
                 "stop_token_ids",
             )
         return tuple(sorted(ids))
+
+
+def _output_budget(job: Job, prompt_tokens: int, limit: int, default: int | None) -> int:
+    """At least 1: for `max_tokens: 0` a token is made, and dropped."""
+    options, room = job.options, limit - prompt_tokens
+    if room < 1:
+        raise too_long(
+            limit, f"{prompt_tokens}, which leaves no room for an output", job.prompt_field
+        )
+    budget = options.max_tokens
+    if budget is None:
+        budget = min(max(default, options.min_tokens), room) if default else room
+    elif budget > room:
+        total = f"{prompt_tokens}, which with {budget} output tokens makes {prompt_tokens + budget}"
+        raise too_long(limit, total, options.spelling("max_tokens"))
+    if options.min_tokens > budget:
+        field = options.spelling("min_tokens")
+        raise ApiError(f"{field} is more than the {budget} tokens that the output may have.", field)
+    return max(budget, 1)
+
+
+def too_long(limit: int, prompt_has: str, field: str) -> ApiError:
+    return ApiError(
+        f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_has}.",
+        field,
+        code="context_length_exceeded",
+    )
 
 
 def check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
@@ -79,22 +153,11 @@ def check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
             )
 
 
-def read_eos_ids(folder: Path) -> set[int]:
-    for file in ("generation_config.json", "config.json"):
-        value = read_json(folder / file, optional=True).get("eos_token_id")
-        if value is not None:
-            try:
-                return msgspec.convert(value if isinstance(value, list) else [value], set[int])
-            except msgspec.ValidationError as error:
-                raise SluiceError(f"{folder / file} has a bad eos_token_id: {error}") from error
-    return set()
-
-
-def read_defaults(folder: Path) -> Sampling:
+def read_defaults(folder: Path) -> Defaults:
     path = folder / "generation_config.json"
     config = read_json(path, optional=True)
     try:
-        defaults = msgspec.convert(config, Sampling)
+        defaults = msgspec.convert(config, Defaults)
     except msgspec.ValidationError as error:
         raise SluiceError(
             f"{path} has a bad sampling default: {error}. --generation-config none ignores them."
@@ -109,7 +172,3 @@ def read_defaults(folder: Path) -> Sampling:
                 "generation_config.json sets %s=%s, which is not applied.", key, config[key]
             )
     return defaults
-
-
-def _first(*values: Any) -> Any:
-    return next(value for value in values if value is not None)

@@ -1,14 +1,13 @@
 """Text to token ids, over either API of the tokenizers library."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import tokenizers
 
 from sluice.services.gateway.vocabulary import Vocabulary
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_json
+from sluice.shared.model_folder import read_json, read_special_tokens
 
 
 class Tokenizer:
@@ -23,7 +22,7 @@ class Tokenizer:
         except Exception as error:  # before 1.0 the library raises plain Exceptions
             raise SluiceError(f"{path} is not a valid tokenizer: {error}") from error
         self.vocabulary = Vocabulary(spec, vocab_size)
-        self.special_tokens = _read_special_tokens(folder)
+        self.special_tokens = read_special_tokens(folder)
         self.eos_id = self._special_id("eos_token")
         self._bos_id = self._special_id("bos_token")
         self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [self._bos_id]
@@ -42,14 +41,3 @@ class Tokenizer:
     def _special_id(self, name: str) -> int | None:
         token = self.special_tokens.get(name)
         return None if token is None else self._backend.token_to_id(token)
-
-
-def _read_special_tokens(folder: Path) -> dict[str, str]:
-    """Return `bos_token`, `eos_token` and the like, which chat templates use by those names."""
-    tokens = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        for name, value in read_json(folder / file, optional=True).items():
-            content: Any = value.get("content") if isinstance(value, dict) else value
-            if name.endswith("_token") and isinstance(content, str):
-                tokens[name] = content
-    return tokens

@@ -5,7 +5,7 @@ starts with a space keeps it wherever it stands.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from sluice.shared.errors import SluiceError
@@ -23,17 +23,30 @@ class Vocabulary:
         if isinstance(vocab, list):  # Unigram lists (piece, score) in the order of the ids
             vocab = {piece: token for token, (piece, _) in enumerate(vocab)}
         self.token_bytes = [b""] * size
+        self.pieces = [""] * size  # as tokenizer.json spells them
         for piece, token in vocab.items():
             if token < size:
-                self.token_bytes[token] = spell(piece)
+                self.token_bytes[token], self.pieces[token] = spell(piece), piece
 
         self.bytes_without_special = self.token_bytes.copy()
         for added in spec.get("added_tokens") or []:
             token, content, special = added["id"], added["content"], added.get("special")
             if token < size:
+                self.pieces[token] = content
                 literal = special or spell is _spell_byte_level
                 self.token_bytes[token] = content.encode() if literal else spell(content)
                 self.bytes_without_special[token] = b"" if special else self.token_bytes[token]
+        self._adds_a_space = _adds_a_space(spec.get("decoder"))
+
+    def bytes_showing(self, markers: Collection[str]) -> list[bytes]:
+        """Hide special tokens, except those among the markers that a parser must see."""
+        shown = zip(self.pieces, self.token_bytes, self.bytes_without_special, strict=True)
+        return [data if piece in markers else hidden for piece, data, hidden in shown]
+
+    def decode(self, tokens: list[int]) -> str:
+        """A whole text, without the space that the tokenizer puts before one."""
+        text = b"".join([self.token_bytes[token] for token in tokens]).decode(errors="replace")
+        return text.removeprefix(" ") if self._adds_a_space else text
 
     def label(self, token: int) -> str:
         """A token's name in logprobs. Parts of characters are spelled out, so that they differ."""
@@ -76,6 +89,14 @@ def _speller(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
         return piece.encode()
 
     return spell
+
+
+def _adds_a_space(decoder: dict[str, Any] | None) -> bool:
+    return decoder is None or any(
+        step.get("start") if step["type"] == "Strip" else step.get("prepend_scheme") != "never"
+        for step in _steps(decoder)
+        if step["type"] in ("Strip", "Metaspace")
+    )
 
 
 def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import uuid
 
@@ -20,6 +21,7 @@ from sluice.shared.messages import (
     Delta,
     Output,
     ReplicaStatus,
+    Scores,
     Submit,
     ToScheduler,
 )
@@ -40,6 +42,13 @@ run(Settings.model_validate_json(sys.argv[1]), socket.socket(fileno=int(sys.argv
 
 def logprob_at(position):
     return -(position + 1) / 8
+
+
+def scores_of(prompt, alternatives):
+    """A prompt token's logprob is minus its id, and its rank is its id."""
+    best = [(200 + rank, -1.0 - rank) for rank in range(alternatives)]
+    scored = prompt[1:]
+    return Scores([-float(token) for token in scored], scored, [best] * len(scored) if best else [])
 
 
 class Scheduler:
@@ -90,6 +99,8 @@ class Scheduler:
         cached = len(submit.prompt) // 16 * 16
         delta = Delta(submit.request, position, tokens, logprobs, top, cached, finish, error)
         delta.weight_version = version
+        if position == 0 and tokens and submit.params.prompt_logprobs is not None:
+            delta.prompt_scores = scores_of(submit.prompt, submit.params.prompt_logprobs)
         self.send(submit, Output(deltas=[delta]))
 
     def send(self, submit, output):
@@ -170,11 +181,13 @@ def events(lines):
 @contextlib.contextmanager
 def running_gateway(folder, redis_url, **settings):
     settings |= {"model": str(folder), "served_model_name": MODEL, "redis_url": redis_url}
+    data = tempfile.TemporaryDirectory()
+    settings["data_dir"] = data.name
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fd = listener.fileno()
         command = [sys.executable, "-c", GATEWAY_MAIN, json.dumps(settings), str(fd)]
         gateway = Gateway(subprocess.Popen(command, pass_fds=[fd]), listener.getsockname()[1])
-    with gateway.process, gateway.http, gateway.openai:
+    with data, gateway.process, gateway.http, gateway.openai:
         try:
             gateway.wait_until("/live", 200)
             yield gateway

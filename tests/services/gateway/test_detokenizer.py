@@ -83,11 +83,28 @@ def test_all_text_is_sent_but_a_stop_string_and_what_may_begin_one(pieces, stops
     for piece in pieces:
         text += piece
         sent += matcher.add(piece)
-        starts = [text.find(stop) for stop in stops if stop in text]
-        assert matcher.matched == bool(starts)
-        if starts:
-            assert sent + matcher.flush() == text[: min(starts)]
+        spans = [(text.find(s) + len(s), text.find(s)) for s in stops if s in text]
+        assert bool(matcher.matched) == bool(spans)
+        if spans:
+            assert sent + matcher.flush() == text[: min(spans)[1]]
             return
         held = max([n for s in stops for n in range(len(s)) if text.endswith(s[:n])], default=0)
         assert sent == text[: len(text) - held]
     assert sent + matcher.flush() == text
+
+
+@seeded
+@given(
+    st.lists(st.text("abc", max_size=3), max_size=10),
+    st.lists(st.text("abc", min_size=1, max_size=4), max_size=4),
+    st.booleans(),
+)
+def test_any_split_of_a_text_stops_where_the_whole_does(pieces, stops, keep_match):
+    def run(pieces):
+        matcher, sent = StopMatcher(stops, keep_match=keep_match), ""
+        for piece in pieces:
+            if not matcher.matched:
+                sent += matcher.add(piece)
+        return sent + matcher.flush(), matcher.matched
+
+    assert run(pieces) == run(["".join(pieces)])

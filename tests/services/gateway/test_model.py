@@ -8,10 +8,12 @@ from datetime import datetime
 
 import pytest
 
-from sluice.services.gateway.bodies import ChatBody, CompletionBody
+from sluice.services.gateway.bodies import ChatBody, Function, Tool
 from sluice.services.gateway.chat_template import ChatTemplate
 from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.job import Job
 from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.options import Options
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
@@ -74,15 +76,18 @@ def load(tmp_path):
 
 
 def chat_prompt(model, **fields):
-    return asyncio.run(model.prompt_of(ChatBody(messages=USER, **fields)))
+    body = ChatBody(messages=USER, **fields)
+    return text_prompt(model, model.chat.render(body), add_special_tokens=body.add_special_tokens)
 
 
 def text_prompt(model, text, **fields):
-    return asyncio.run(model.prompt_of(CompletionBody(prompt=text, **fields)))
+    return asyncio.run(model.prompts_of([text], "prompt", **fields))[0]
 
 
 def params(model, **fields):
-    return model.sampling.resolve(CompletionBody(prompt="", **fields), max_tokens=1)
+    asked = {"prompt_field": "prompt", "alternatives": None, "prompt_alternatives": None}
+    job = Job(options=Options(**fields), prompts=[[3]], stream=False, **asked)
+    return model.sampling.resolve(job, 100)[0]
 
 
 def test_a_prompt_has_one_bos_whoever_adds_it(load):
@@ -107,9 +112,9 @@ def test_the_event_loop_runs_while_a_prompt_is_tokenized(load, monkeypatch):
 
     async def tokenize():
         asyncio.get_running_loop().call_soon(loop_ran.set)
-        return await model.prompt_of(CompletionBody(prompt="w3"))
+        return await model.prompts_of(["w3"], "prompt")
 
-    assert asyncio.run(tokenize()) == [3]
+    assert asyncio.run(tokenize()) == [[3]]
 
 
 def test_the_template_comes_from_the_flag_then_its_own_file_then_the_config(load, tmp_path):
@@ -119,6 +124,27 @@ def test_the_template_comes_from_the_flag_then_its_own_file_then_the_config(load
     assert chat_prompt(load({"mine.txt": "w6"}, chat_template=str(tmp_path / "mine.txt"))) == [6]
     model = load(chat_template="{{ word }}")
     assert chat_prompt(model, chat_template_kwargs={"word": "w7"}) == [7]
+
+
+def test_a_template_named_tool_use_serves_the_requests_that_have_tools(load):
+    named = [
+        {"name": "default", "template": "w4"},
+        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
+    ]
+    model = load({"tokenizer_config.json": {"chat_template": named}})
+    assert chat_prompt(model) == [4]
+    assert chat_prompt(model, tools=[Tool(function=Function("w5"))]) == [5]
+
+
+def test_documents_and_reasoning_effort_reach_a_template_that_reads_them(load):
+    model = load(chat_template="{{ documents[0].text }} {{ 'w4' if enable_thinking else 'w5' }}")
+    assert chat_prompt(model, documents=[{"text": "w3"}], reasoning_effort="low") == [3, 4]
+    assert chat_prompt(model, documents=[{"text": "w3"}], reasoning_effort="none") == [3, 5]
+
+
+def test_a_whole_text_is_decoded_without_the_space_that_encoding_added(load):
+    model = load()
+    assert model.tokenizer.vocabulary.decode([3, 4]) == "w3 w4"
 
 
 def test_a_model_with_no_template_serves_only_completions(load):
@@ -140,6 +166,8 @@ def test_the_tokenizer_can_come_from_another_folder(load, smollm2_folder):
         ({"tokenizer.json": {"model": 5}}, {}, "not a valid tokenizer"),
         ({}, {"chat_template": "missing.jinja"}, "neither a file nor"),
         ({}, {"chat_template": "{% if %}"}, "not valid Jinja"),
+        ({}, {"tool_call_parser": "pythonic"}, "--tool-call-parser cannot be 'pythonic'.* hermes"),
+        ({}, {"reasoning_parser": "granite"}, "--reasoning-parser cannot be 'granite'.* qwen3"),
         ({"generation_config.json": {"top_p": 7}}, {}, "--generation-config none"),
         ({"generation_config.json": {"eos_token_id": "end"}}, {}, "eos_token_id"),
     ],
@@ -158,13 +186,16 @@ def test_every_eos_id_stops_and_ignore_eos_overrides_them_all(load):
 
 def test_sampling_defaults_are_applied_and_logged_and_can_be_overridden(load, caplog):
     caplog.set_level(logging.INFO)
-    config = {"temperature": 0.5, "top_k": 4, "repetition_penalty": 1.1, "min_p": 0.0}
+    config = {"temperature": 0.5, "top_k": 4, "repetition_penalty": 1.1, "typical_p": 0.9}
+    config |= {"max_new_tokens": 20}
     model = load({"generation_config.json": config})
     assert (params(model).temperature, params(model).top_k) == (0.5, 4)
     assert (params(model, temperature=0).temperature, params(model, top_k=0).top_k) == (0, 0)
     applied, warning = caplog.messages
     assert "temperature=0.5, top_k=4" in applied
-    assert "repetition_penalty=1.1" in warning
+    assert "typical_p=0.9" in warning
+    assert (params(model).repetition_penalty, params(model).max_tokens) == (1.1, 20)
+    assert params(model, repetition_penalty=1, max_tokens=30).max_tokens == 30
     assert params(load(generation_config="none")).temperature == 1
 
 
@@ -187,6 +218,8 @@ def test_a_template_sees_the_arguments_of_a_tool_call_as_an_object():
     message = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"city": "Oslo"}'}}]}
     template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments.city }}", {})
     assert template.render([message], {}) == "Oslo"
+    adding = ChatTemplate("{{ '>' + messages[0].tool_calls[0].function.arguments }}", {})
+    assert adding.render([message], {}) == '>{"city": "Oslo"}'
 
 
 @pytest.mark.parametrize(

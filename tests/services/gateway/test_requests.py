@@ -1,11 +1,12 @@
 """What a request becomes for the scheduler, and which requests never reach it."""
 
+import functools
 import json
 
 import openai
 import pytest
 
-from sluice.services.gateway.bodies import MAX_BODY_BYTES
+from sluice.services.gateway.limits import MAX_BODY_BYTES
 from sluice.shared.messages import Output, Refusal, SamplingParams
 from tests.services.gateway.stand_in import MODEL
 
@@ -23,10 +24,14 @@ def error_of(reply, status):
 
 def test_every_sampling_field_reaches_the_scheduler(gateway, scheduler):
     fields = {"max_tokens": 9, "temperature": 0.5, "top_k": 7, "top_p": 0.25, "seed": -(2**63)}
-    gateway.complete(**fields, stop_token_ids=[9], logprobs=4, cache_salt="a").raise_for_status()
+    fields |= {"min_p": 0.1, "min_tokens": 3, "prompt_logprobs": 2, "repetition_penalty": 1.5}
+    fields |= {"presence_penalty": 0.5, "frequency_penalty": -0.5}
+    renamed = {"stop_token_ids": [9], "logprobs": 4, "logit_bias": {"7": 1, "8": -1e9}}
+    gateway.complete(**fields, **renamed, cache_salt="a", priority=-3).raise_for_status()
     submit = scheduler.submitted()
-    assert submit.params == SamplingParams(**fields, stop_ids=(2, 9), top_logprobs=4)
-    assert (submit.prompt, submit.cache_salt) == ([5, 6], "a")
+    renamed = {"stop_ids": (2, 9), "top_logprobs": 4, "logit_bias": ((7, 1), (8, -100))}
+    assert submit.params == SamplingParams(**fields, **renamed)
+    assert (submit.prompt, submit.cache_salt, submit.priority) == ([5, 6], "a", -3)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +103,49 @@ def test_messages_go_through_the_template(gateway, scheduler, encode, first, sec
     assert scheduler.submitted().prompt == encode(SYSTEM + text)
 
 
+def test_a_final_message_can_be_continued_and_echoed(gateway, scheduler, encode):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    fields = {"messages": [*messages, {"role": "assistant", "content": "Hi, "}]}
+    scheduler.will_say(encode("you"))
+    reply = gateway.chat(**fields, continue_final_message=True, echo=True)
+    assert scheduler.submitted().prompt == encode(SYSTEM + USER + ASSISTANT + "Hi, ")
+    assert reply.json()["choices"][0]["message"]["content"] == "Hi, you"
+    both = gateway.chat(**fields, continue_final_message=True, add_generation_prompt=True)
+    assert error_of(both, 400)["param"] == "continue_final_message"
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate_prompt_tokens": 2}, range(8998, 9000)),
+        ({"truncate_prompt_tokens": 2, "truncation_side": "right"}, range(2)),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 192}, range(1000, 9000)),
+    ],
+)
+def test_a_prompt_is_cut_only_on_request(gateway, scheduler, fields, kept):
+    gateway.complete(prompt=list(range(9000)), **fields).raise_for_status()
+    assert scheduler.submitted().prompt == list(kept)
+
+
+@pytest.mark.parametrize(
+    ("fields", "what"),
+    [
+        ({"prompt": [[5]] * 5, "n": 1024}, "5120 choices"),
+        ({"prompt": [5] * 5000, "n": 1024}, "5120000 prompt tokens"),
+        ({"guided_choice": ["a" * 40_000], "n": 1024}, "bytes of grammar"),
+    ],
+)
+def test_what_n_multiplies_has_a_limit_too(gateway, scheduler, fields, what):
+    assert what in error_of(gateway.complete(**fields), 400)["message"]
+    assert not scheduler.submits
+
+
+def test_a_text_far_past_the_context_is_refused_by_its_start(gateway):
+    error = error_of(gateway.complete(prompt="word " * 1_000_000), 400)
+    assert "in the first 66048 of its 5000000 characters" in error["message"]
+    assert gateway.complete(prompt=" " * 200_000).status_code == 200  # few, long tokens
+
+
 def test_neutral_values_and_bookkeeping_fields_are_accepted(gateway):
     neutral = {"n": 1, "echo": False, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
     neutral |= {"logit_bias": {}, "tools": [], "response_format": {"type": "text"}, "min_p": None}
@@ -108,10 +156,11 @@ def test_neutral_values_and_bookkeeping_fields_are_accepted(gateway):
     ("field", "value"),
     [
         *[("prompt", v) for v in ("", [], [[]], None, 5, [49152], [5, -1], [2**70], [1.5], [True])],
-        *[("prompt", v) for v in (["a", "b"], [[5], [6]], [5, "a"], [5] * 8192)],
-        *[("max_tokens", v) for v in (0, -1, 1.5, "3", 2**63)],
+        *[("prompt", v) for v in ([5, "a"], ["a", [5]], ["a", ""], [[5], [-1]], [[[5]]])],
+        *[("prompt", v) for v in ([5] * 8192, [[5]] * 2049, "a b " * 100_000)],
+        *[("max_tokens", v) for v in (-1, 1.5, "3", 2**63)],
         *[("temperature", v) for v in (-0.1, 1e300, 10**30, "hot")],
-        *[("stop", v) for v in ("", [""], [5], ["a"] * 33, "a" * 257)],
+        *[("stop", v) for v in ("", [""], [5], ["a"] * 257, "a" * 257)],
         *[("stop_token_ids", v) for v in ([49152], [-1], list(range(10, 26)))],
         ("top_p", 0),
         ("top_p", 1.1),
@@ -123,16 +172,25 @@ def test_neutral_values_and_bookkeeping_fields_are_accepted(gateway):
         ("stream", "yes"),
         ("stream_options", {"include_usage": 3}),
         ("cache_salt", "a" * 1025),
-        ("n", 2),
-        ("echo", True),
-        ("presence_penalty", 0.5),
+        *[("n", v) for v in (0, 1025)],
+        *[("logit_bias", v) for v in ({"-1": 1}, {"a": 1}, {"5": "x"})],
+        ("logit_bias", {str(token): 1 for token in range(1025)}),
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", -2.5),
+        ("repetition_penalty", 1e-300),
+        ("priority", 2**63),
+        ("truncate_prompt_tokens", 0),
+        ("metadata", functools.reduce(lambda inner, _: [inner], range(65), 1)),
+        ("best_of", 2),
+        ("suffix", "end"),
+        ("bad_words", ["a"]),
         ("repetition_penalty", 0),
         ("logit_bias", {"49152": 1}),
-        ("min_p", 0.1),
-        ("min_tokens", 4),
-        ("prompt_logprobs", 0),
+        ("min_p", 1.1),
+        ("min_tokens", 17),
+        ("prompt_logprobs", 21),
         ("tools", [{"type": "function"}]),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "json_schema"}),
     ],
     ids=lambda value: repr(value)[:24],
 )
@@ -154,7 +212,13 @@ def test_a_bad_field_gets_400_by_name_before_any_stream(gateway, scheduler, fiel
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
         ("top_logprobs", 2),
         ("max_completion_tokens", 0),
-        ("continue_final_message", True),
+        ("tools", [{"type": "function"}]),
+        ("tools", [{"type": "function", "function": {"name": "ignored_by_the_template"}}]),
+        ("tool_choice", "required"),
+        ("tool_choice", {"type": "function", "function": {"name": "absent"}}),
+        ("documents", [{"text": "ignored by the template"}]),
+        ("reasoning_effort", "high"),
+        ("chat_template", "{{ 1 }}"),
     ],
 )
 def test_a_bad_chat_field_gets_400_by_name(gateway, field, value):

@@ -1,0 +1,119 @@
+"""How the model holds a conversation: the prompt for a chat, and the form of the reply to it."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sluice.services.gateway.bodies import ChatBody
+from sluice.services.gateway.chat_template import ChatTemplate, content_of, find_template_source
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.parsers.chat import Thinking
+from sluice.services.gateway.parsers.formats import (
+    HERMES,
+    TOOL_FORMATS,
+    ToolFormat,
+    choose_reasoning_format,
+    choose_tool_format,
+)
+from sluice.services.gateway.tokenizer import Tokenizer
+from sluice.shared.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class ChatFormat:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, settings: Settings) -> None:
+        source = find_template_source(folder, settings.chat_template) or ""
+        tool_source = find_template_source(folder, settings.chat_template, "tool_use") or source
+        templates = {
+            text: ChatTemplate(text, tokenizer.special_tokens)
+            for text in (source, tool_source)
+            if text
+        }
+        self._template, self._tool_template = templates.get(source), templates.get(tool_source)
+        self.reasoning = choose_reasoning_format(settings.reasoning_parser, source)
+        self._tools = choose_tool_format(settings.tool_call_parser, tool_source)
+
+        markers = self.reasoning.markers if self.reasoning else []
+        self.reasoning_bytes = tokenizer.vocabulary.bytes_showing(markers)
+        self.tool_bytes = tokenizer.vocabulary.bytes_showing(
+            markers + (self._tools or HERMES).markers
+        )
+        if self._tools:
+            name = next(name for name, known in TOOL_FORMATS.items() if known == self._tools)
+            log.info("Tool calls are parsed in the %s format.", name)
+        if self.reasoning:
+            log.info("Text in %s is returned as reasoning.", self.reasoning.start)
+
+    def render(self, body: ChatBody) -> str:
+        template = self._tool_template if body.tools else self._template
+        if template is None:
+            raise ApiError(
+                "This model has no chat template. Use /v1/completions, or start the server with "
+                "--chat-template.",
+                "messages",
+            )
+        continued = body.continue_final_message
+        variables = _variables(body, template)
+        text = template.render(body.messages, variables, continued=continued)
+        if body.callable_functions:
+            try:
+                bare = template.render(
+                    body.messages, variables | {"tools": None}, continued=continued
+                )
+            except ApiError:  # it cannot do without them
+                return text
+            if bare == text:
+                raise _ignored("tools")
+        return text
+
+    def tool_format(self, body: ChatBody) -> ToolFormat | None:
+        if not body.callable_functions:
+            return None
+        if self._tools is None and not body.forces_a_call:
+            raise ApiError(
+                "Sluice does not know how this model writes tool calls. Start the server with "
+                '--tool-call-parser, or set tool_choice to "required" or to a function.',
+                "tool_choice",
+            )
+        return self._tools or HERMES  # a grammar can make any model write that
+
+    def thinking_after(self, prompt: str, body: ChatBody) -> Thinking:
+        """Templates open the reasoning for the model, or close it to turn it off."""
+        if self.reasoning is None:
+            return "over"
+        start, end = self.reasoning.start, self.reasoning.end
+        if body.continue_final_message:
+            final = content_of(body.messages[-1], len(body.messages) - 1)
+            return "open" if final.rfind(start) > final.rfind(end) else "over"
+        tail = prompt[-256:].rstrip()
+        return "open" if tail.endswith(start) else "over" if tail.endswith(end) else "possible"
+
+
+def _variables(body: ChatBody, template: ChatTemplate) -> dict[str, Any]:
+    prompts = body.add_generation_prompt is not False and not body.continue_final_message
+    variables: dict[str, Any] = {"add_generation_prompt": prompts}
+    if body.tools:
+        variables["tools"] = msgspec.to_builtins(body.tools)
+    if body.documents:
+        if "documents" not in template.variables:
+            raise _ignored("documents")
+        variables["documents"] = body.documents
+    if effort := body.reasoning_effort:
+        thinks = effort != "none"
+        switches = {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
+        if thinks and not template.variables & switches.keys():
+            raise _ignored("reasoning_effort")
+        variables |= switches
+    return variables | body.chat_template_kwargs
+
+
+def _ignored(field: str) -> ApiError:
+    return ApiError(
+        f"This model's chat template would ignore {field}. Leave the field out, or start the "
+        "server with a --chat-template that reads it.",
+        field,
+        code="unsupported_parameter",
+    )

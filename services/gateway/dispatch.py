@@ -1,0 +1,66 @@
+"""The one path from a Job to the scheduler, which every generation route takes."""
+
+from starlette.requests import Request
+
+from sluice.services.gateway import limits
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.generation import Group
+from sluice.services.gateway.job import Job
+from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.replies import Reply
+from sluice.services.gateway.response import GenerationResponse
+from sluice.services.gateway.router import Router
+from sluice.shared.messages import Submit
+
+
+class Dispatcher:
+    def __init__(self, model: ServedModel, router: Router) -> None:
+        self.model = model
+        self._router = router
+
+    @property
+    def max_model_len(self) -> int:
+        lengths = [s.capacity.max_model_len for s in self._router.replicas.values() if s.capacity]
+        return min(lengths, default=self.model.context_length)
+
+    async def start(self, request: Request, job: Job, reply: Reply) -> GenerationResponse:
+        """All choices go to one replica, where those of a prompt share its blocks."""
+        _check_size(job)
+        await self._router.wait_for_replica()
+        replica = self._router.choose()
+        assert replica.capacity is not None, "a ready replica has a worker"
+        resolved = self.model.sampling.resolve(job, replica.capacity.max_request_tokens)
+
+        submits = []
+        for index, params in enumerate(resolved):
+            prompt = index // job.options.n
+            submit = Submit(
+                f"{reply.id}-{index}",
+                self._router.link.gateway,
+                job.prompts[prompt],
+                params,
+                job.cache_salt,
+                job.priority,
+            )
+            submits.append(submit)
+        group = Group(job, job.token_bytes or self._token_bytes(job))
+        return GenerationResponse(self._router, replica, submits, group, reply)
+
+    def _token_bytes(self, job: Job) -> list[bytes]:
+        vocabulary = self.model.tokenizer.vocabulary
+        hidden = job.options.skip_special_tokens
+        return vocabulary.bytes_without_special if hidden else vocabulary.token_bytes
+
+
+def _check_size(job: Job) -> None:
+    n = job.options.n
+    for what, size, limit in (
+        ("choices", job.choices, limits.MAX_CHOICES),
+        ("prompt tokens", n * sum(map(len, job.prompts)), limits.MAX_SUBMITTED_TOKENS),
+        ("bytes of grammar", job.choices * len(job.grammar or ""), limits.MAX_SUBMITTED_GRAMMAR),
+    ):
+        if size > limit:
+            raise ApiError(
+                f"With `n`, the request has {size} {what} in all; the most is {limit}. Split it.",
+                "n" if n > 1 else job.prompt_field,
+            )

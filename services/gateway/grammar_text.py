@@ -1,0 +1,139 @@
+"""From the shape that a reply must have to one grammar in llguidance's form."""
+
+import json
+import re
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+from msgspec import Struct
+
+from sluice.services.gateway.options import StructuredOutputs
+from sluice.services.gateway.parsers.formats import ReasoningFormat, ToolFormat
+
+ANY_TEXT = "/(?s:.*)/"
+# JSON on one line, so that a model cannot spend its tokens on whitespace.
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+Grammar = dict[str, Any]  # one item of llguidance's list
+
+
+class CallsShape(Struct):
+    form: ToolFormat
+    schemas: dict[str, dict[str, Any]]  # of each function's arguments
+    required: bool
+    parallel: bool
+
+
+class Shape(Struct):
+    """Reasoning, which is free, and then an answer or tool calls."""
+
+    answer: StructuredOutputs | None = None
+    calls: CallsShape | None = None
+    reasoning: ReasoningFormat | None = None
+    reasoning_is_open: bool = False
+
+
+class GrammarWriter:
+    """Writes a Lark grammar that refers by name to the user's own, which stay as they are."""
+
+    def __init__(self, tokenizer: llguidance.LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._rules: list[str] = []
+        self._named: list[Grammar] = []
+
+    def write(self, shape: Shape) -> str:
+        if shape.answer and not shape.calls and not shape.reasoning:
+            return json.dumps({"grammars": [_answer_grammar(shape.answer)]}, ensure_ascii=False)
+        options = []
+        if shape.answer:
+            options.append(self._refer_to(_answer_grammar(shape.answer)))
+        if shape.calls:
+            options += self._call_options(shape.calls, free_text=not shape.answer)
+        start = f"start: {self._thought(shape)} ({' | '.join(options)})"
+        top = {"lark_grammar": "\n".join([start, *self._rules])}
+        return json.dumps({"grammars": [top, *self._named]}, ensure_ascii=False)
+
+    def _thought(self, shape: Shape) -> str:
+        if (form := shape.reasoning) is None:
+            return ""
+        rest = self._text_through(form.end) + r" /\n{1,3}/?"
+        return rest if shape.reasoning_is_open else f"({self._literal(form.start)} {rest})?"
+
+    def _call_options(self, shape: CallsShape, *, free_text: bool) -> list[str]:
+        form = shape.form
+
+        def literal(text: str) -> str:
+            return self._literal(text, form.markers)
+
+        functions = [
+            f"{literal(form.before_name + name + form.before_arguments)} "
+            + self._refer_to(_json_grammar(schema, ONE_LINE))
+            for name, schema in shape.schemas.items()
+        ]
+        tail = literal(form.after_arguments + form.end)
+        self._rules.append(f"call: ({' | '.join(functions)}) {tail}")
+        rest = "call"
+        if shape.parallel and form.between is not None:
+            rest += f" ({literal(form.between + form.start)} call)*"
+        self._rules.append(f"calls: {rest} {literal(form.closing)}")
+
+        if shape.required or not free_text:
+            return [f"{literal(form.opening + form.start)} calls"]
+        if not form.start:
+            return [f"{literal(form.optional_start)}? calls", r"/\s*[^{\s](?s:.*)/"]
+        lead = self._text_through(form.opening or form.start)
+        return [f"{lead} {literal(form.start) if form.opening else ''} calls", ANY_TEXT]
+
+    def _text_through(self, marker: str) -> str:
+        """Any text, up to and including the marker."""
+        if (token := self._special_token(marker)) is not None:
+            return f"{ANY_TEXT} <[{token}]>"
+        name = f"text_{len(self._rules)}"
+        self._rules.append(f"{name}[lazy]: {ANY_TEXT} {json.dumps(marker)}")
+        return name
+
+    def _literal(self, text: str, markers: list[str] | None = None) -> str:
+        """llguidance matches an added token such as <tool_call> by its id, never by its text."""
+        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+        tokens = [(part, self._special_token(part)) for part in parts if part]
+        return " ".join(_quoted(part) if at is None else f"<[{at}]>" for part, at in tokens)
+
+    def _special_token(self, text: str) -> int | None:
+        tokens = self._tokenizer.tokenize_str(text, parse_special=True)
+        # A SentencePiece tokenizer may put a space first.
+        if tokens and self._tokenizer.is_special_token(tokens[-1]):
+            return tokens[-1] if self._tokenizer.decode_str(tokens[-1:]) == text else None
+        return None
+
+    def _refer_to(self, grammar: Grammar) -> str:
+        self._named.append(grammar | {"name": f"part_{len(self._named)}"})
+        return "@" + self._named[-1]["name"]
+
+
+def _answer_grammar(answer: StructuredOutputs) -> Grammar:
+    if answer.regex is not None:
+        # \d and \w are ASCII, as in a JSON schema's pattern.
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(answer.regex, 'dw')}/"}
+    if answer.choice is not None:
+        # One terminal: as separate ones, a choice that begins another could cut it short.
+        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_quoted, answer.choice))}
+    if answer.grammar is not None:
+        return {"lark_grammar": any_to_lark(answer.grammar)}
+    layout: dict[str, Any] = ONE_LINE
+    if answer.disable_any_whitespace:
+        layout = {"whitespace_flexible": False}
+    elif answer.whitespace_pattern:
+        layout = {"whitespace_pattern": answer.whitespace_pattern}
+    schema = {"type": "object"} if answer.json is None else answer.json
+    return _json_grammar(json.loads(schema) if isinstance(schema, str) else schema, layout)
+
+
+def _json_grammar(schema: Any, layout: dict[str, Any]) -> Grammar:
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON schema must be an object")
+    return {"json_schema": {"x-guidance": layout} | schema}
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -1,0 +1,107 @@
+"""Logprobs in their three shapes: completions', chat's, and vLLM's for a prompt."""
+
+from collections.abc import Iterator
+from itertools import repeat
+
+from msgspec import Struct
+
+from sluice.services.gateway.detokenizer import Detokenizer
+from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.vocabulary import Vocabulary
+from sluice.shared.messages import Scores, TopLogprobs
+
+Scored = tuple[int, float, TopLogprobs]  # a token, its logprob, and the best at its position
+
+
+class TextLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class Alternative(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+
+
+class TokenLogprob(Alternative, gc=False):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class RankedLogprob(Struct, gc=False):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id; the prompt's own is first
+
+
+class LogprobWriter:
+    def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
+        self._vocabulary = vocabulary
+        self._label = "token_id:{}".format if as_ids else vocabulary.label
+
+    def for_text(self, piece: Piece, text_start: int) -> TextLogprobs:
+        offsets = [text_start + offset for offset in piece.offsets]
+        return self._extended(TextLogprobs([], [], [], offsets), scored(piece.tokens, piece))
+
+    def for_echo(self, prompt: list[int], scores: Scores, text: str, piece: Piece) -> TextLogprobs:
+        """The prompt's tokens and then the output's. Nothing predicts the first, so it has null."""
+        offsets = self._offsets(prompt, text) + [len(text) + offset for offset in piece.offsets]
+        logprobs = TextLogprobs([self._label(prompt[0])], [None], [None], offsets)
+        self._extended(logprobs, scored(prompt[1:], scores))
+        return self._extended(logprobs, scored(piece.tokens, piece))
+
+    def for_chat(self, piece: Piece) -> ChatLogprobs:
+        label, data = self._label, self._vocabulary.token_bytes
+        content = []
+        for token, logprob, best in scored(piece.tokens, piece):
+            others = [Alternative(label(other), value, tuple(data[other])) for other, value in best]
+            content.append(TokenLogprob(label(token), logprob, tuple(data[token]), others))
+        return ChatLogprobs(content)
+
+    def for_prompt(self, prompt: list[int], scores: Scores | None) -> PromptLogprobs | None:
+        if scores is None:
+            return None
+        label = self._vocabulary.label
+        positions: PromptLogprobs = [None]
+        for (token, logprob, best), rank in zip(
+            scored(prompt[1:], scores), scores.ranks, strict=True
+        ):
+            position = {str(token): RankedLogprob(logprob, rank, label(token))}
+            for place, (other, value) in enumerate(best, 1):
+                position.setdefault(str(other), RankedLogprob(value, place, label(other)))
+            positions.append(position)
+        return positions
+
+    def _extended(self, logprobs: TextLogprobs, tokens: Iterator[Scored]) -> TextLogprobs:
+        label = self._label
+        for token, logprob, best in tokens:
+            top: dict[str, float] = {}
+            for other, value in best:
+                top.setdefault(label(other), value)  # of two ids with one label, the better
+            top[label(token)] = logprob  # the chosen token is always listed
+            logprobs.tokens.append(label(token))
+            logprobs.token_logprobs.append(logprob)
+            logprobs.top_logprobs.append(top)
+        return logprobs
+
+    def _offsets(self, prompt: list[int], text: str) -> list[int]:
+        """Counted from the end, since a tokenizer may put a BOS and a space before the text."""
+        detokenizer, offsets, length = Detokenizer(self._vocabulary.token_bytes), [], 0
+        for token in prompt:
+            offsets.append(length)
+            length += len(detokenizer.add(token))
+        length += len(detokenizer.flush())
+        return [max(0, offset + len(text) - length) for offset in offsets]
+
+
+def scored(tokens: list[int], scores: Piece | Scores) -> Iterator[Scored]:
+    return zip(tokens, scores.logprobs, scores.top_logprobs or repeat([]), strict=False)

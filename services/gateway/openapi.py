@@ -1,0 +1,96 @@
+"""The OpenAPI schema, made from the very types that parse the bodies and write the replies."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.errors import ErrorReply
+
+Json = dict[str, Any]
+Handler = Callable[[Request], Awaitable[Response]]
+
+JSON = "application/json"
+STREAM = "With `stream`, server-sent events: each holds a chunk or an error, and the last [DONE]."
+
+
+@dataclass
+class Operation:
+    method: str
+    path: str
+    description: str
+    body: Any
+    reply: Any
+
+
+class Api(FastAPI):
+    """FastAPI describes only routes that it parses itself, and msgspec parses ours."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(redoc_url=None, **settings)
+        self.operations: list[Operation] = []
+
+    def openapi(self) -> Json:
+        if self.openapi_schema is None:
+            _describe(super().openapi(), self.operations)
+        assert self.openapi_schema is not None
+        return self.openapi_schema
+
+
+def add_route(
+    app: FastAPI, method: str, path: str, handler: Handler, *, body: Any = None, reply: Any = Any
+) -> None:
+    """The handler's docstring describes the route. A `reply` of `str` is plain text."""
+    assert isinstance(app, Api)
+    app.add_route(path, handler, [method], include_in_schema=False)
+    description = inspect.getdoc(getattr(handler, "func", handler)) or ""
+    app.operations.append(Operation(method, path.replace(":path}", "}"), description, body, reply))
+
+
+def _describe(document: Json, operations: list[Operation]) -> None:
+    kinds = [ErrorReply, *(kind for o in operations for kind in (o.body, o.reply))]
+    (error, *schemas), components = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    document.setdefault("components", {}).setdefault("schemas", {}).update(components)
+    for operation, body, reply in zip(operations, schemas[::2], schemas[1::2], strict=True):
+        content = {"text/plain" if operation.reply is str else JSON: {"schema": reply}}
+        entry: Json = {
+            "summary": operation.description.partition("\n")[0],
+            "description": operation.description,
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", operation.path)
+            ],
+            "responses": {
+                "200": {"description": "Done.", "content": content},
+                "4XX": {"description": "Refused.", "content": {JSON: {"schema": error}}},
+                "5XX": {"description": "Failed.", "content": {JSON: {"schema": error}}},
+            },
+        }
+        if operation.body is not None:
+            fields = _allow_nulls(body, components)
+            required = bool(fields.get("required"))
+            entry["requestBody"] = {"required": required, "content": {JSON: {"schema": body}}}
+            if "stream" in fields["properties"]:
+                content["text/event-stream"] = {"schema": {"description": STREAM}}
+        document["paths"].setdefault(operation.path, {})[operation.method.lower()] = entry
+
+
+def _allow_nulls(reference: Json, components: Json) -> Json:
+    """A null stands for a field's default, as reading.py has it. Returns the body's schema."""
+    schema = components[reference["$ref"].rpartition("/")[2]]
+    fields, null = schema["properties"], {"type": "null"}
+    for name, field in fields.items():
+        if name not in schema.get("required", ()) and null not in field.get("anyOf", [field]):
+            if name == "sampling_params":
+                _allow_nulls(field, components)
+            default = {"default": field.pop("default")} if "default" in field else {}
+            fields[name] = {"anyOf": [*field.get("anyOf", [field]), null], **default}
+    return schema

@@ -1,0 +1,77 @@
+"""What a parser has found in the text so far, as the parts of an assistant's message."""
+
+import uuid
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+SPACE = " \t\r\n"
+
+
+class FunctionCall(Struct, kw_only=True):
+    name: str | UnsetType = UNSET
+    arguments: str = ""
+
+
+class ToolCall(Struct, kw_only=True):
+    """In a stream, only a call's first delta has its id, type and name."""
+
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    function: FunctionCall
+
+
+class Text:
+    """Holds back the `blank` characters at its end, which a marker may yet make mere layout."""
+
+    def __init__(self, blank: str) -> None:
+        self.has_text = False
+        self._blank = blank
+        self._ready: list[str] = []
+        self._held: list[str] = []
+
+    def add(self, text: str) -> None:
+        if kept := text.rstrip(self._blank):
+            self.has_text = True
+            self._ready += [*self._held, kept]
+            self._held.clear()
+        self._held.append(text[len(kept) :])
+
+    def keep_blanks(self) -> None:
+        self._ready += self._held
+        self._held.clear()
+
+    def drop_blanks(self) -> None:
+        self._held.clear()
+
+    def take(self) -> str:
+        text = "".join(self._ready)
+        self._ready.clear()
+        return text
+
+
+class Calls:
+    def __init__(self, most: int | None) -> None:
+        self.count = 0
+        self._most = most
+        self._untaken: dict[int, tuple[str | None, list[str]]] = {}
+
+    def begin(self, name: str) -> None:
+        self._untaken[self.count] = (name, [])
+        self.count += 1
+
+    def add_arguments(self, text: str) -> None:
+        self._untaken.setdefault(self.count - 1, (None, []))[1].append(text)
+
+    def take(self) -> list[ToolCall]:
+        untaken, self._untaken = self._untaken, {}
+        calls = []
+        for index, (name, arguments) in untaken.items():
+            if self._most is None or index < self._most:
+                call = ToolCall(index=index, function=FunctionCall(arguments="".join(arguments)))
+                if name is not None:
+                    call.id, call.type = f"call_{uuid.uuid4().hex[:24]}", "function"
+                    call.function.name = name
+                calls.append(call)
+        return calls

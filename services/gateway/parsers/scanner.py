@@ -1,0 +1,102 @@
+"""Reading a text that is still arriving.
+
+Each method is a generator that yields when it needs more text. So a parser built from them reads
+like one for a whole text, and gives the same result wherever the text is split.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+# Outside a string, `<` and a backtick are never JSON: they start what follows broken arguments.
+JSON_STRUCTURE = re.compile(r'["{}\[\],<`]')
+STRING_STRUCTURE = re.compile(r'["\\]')
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._ended = False
+
+    def feed(self, text: str, *, last: bool) -> None:
+        self._text = self._text[self._at :] + text
+        self._at, self._ended = 0, last
+
+    def peek(self) -> Steps[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def take(self, expected: str, sink: Sink | None = None) -> Steps[bool]:
+        """Pass `expected` if it comes next."""
+        while not self._text.startswith(expected, self._at):
+            ahead = self._text[self._at : self._at + len(expected)]
+            if self._ended or not expected.startswith(ahead):
+                return False
+            yield
+        self._pass(self._at + len(expected), sink)
+        return True
+
+    def skip(self, characters: str, sink: Sink | None = None) -> Steps[None]:
+        while (ahead := (yield from self.peek())) and ahead in characters:
+            self._pass(self._at + 1, sink)
+
+    def until(self, markers: Sequence[str], sink: Sink) -> Steps[str | None]:
+        """Pass all up to the first marker, and return it, still unread. None is the text's end."""
+        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        beginnings = {marker[:size] for marker in markers for size in range(1, len(marker))}
+        longest, initials = max(map(len, markers), default=0), {marker[0] for marker in markers}
+        while not (found := pattern.search(self._text, self._at)):
+            safe = len(self._text)
+            if self._ended:
+                self._pass(safe, sink)
+                return None
+            for start in range(max(self._at, safe - longest), safe):
+                if self._text[start] in initials and self._text[start:] in beginnings:
+                    safe = start
+                    break
+            self._pass(safe, sink)
+            yield
+        self._pass(found.start(), sink)
+        return found[0]
+
+    def json_value(self, sink: Sink) -> Steps[None]:
+        """Pass one JSON value, as written. Only its strings and brackets are followed."""
+        depth = 0
+        while symbol := (yield from self._find(JSON_STRUCTURE, sink)):
+            if symbol in "<`" or (symbol in ",]}" and not depth):
+                return
+            self._pass(self._at + 1, sink)
+            if symbol == '"':
+                yield from self._rest_of_string(sink)
+            depth += (symbol in "[{") - (symbol in "]}")
+            if not depth:
+                return
+
+    def _rest_of_string(self, sink: Sink) -> Steps[None]:
+        while symbol := (yield from self._find(STRING_STRUCTURE, sink)):
+            self._pass(self._at + 1, sink)
+            if symbol == '"':
+                return
+            if (yield from self.peek()):
+                self._pass(self._at + 1, sink)
+
+    def _find(self, characters: re.Pattern[str], sink: Sink) -> Steps[str]:
+        while not (found := characters.search(self._text, self._at)):
+            self._pass(len(self._text), sink)
+            if self._ended:
+                return ""
+            yield
+        self._pass(found.start(), sink)
+        return found[0]
+
+    def _pass(self, end: int, sink: Sink | None) -> None:
+        if sink and end > self._at:
+            sink(self._text[self._at : end])
+        self._at = end

@@ -1,0 +1,96 @@
+"""From a request's bytes to a checked body, or to a 400 that names the field at fault."""
+
+import asyncio
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from starlette.requests import ClientDisconnect, Request
+
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.limits import MAX_BODY_BYTES, MAX_NESTING
+from sluice.services.gateway.unsupported import Generating, refuse_unsupported
+
+INLINE_BODY_BYTES = 2**17  # a larger body is checked in a thread, to keep streams moving
+INT64 = range(-(2**63), 2**63)
+# These are long, their types bound their depth, and their ids are checked against the vocabulary.
+ID_FIELDS = ("prompt", "input_ids", "token_ids", "tokens")
+
+BodyT = TypeVar("BodyT", bound=Struct)
+
+
+async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
+    _check_size(int(request.headers.get("content-length", 0)))
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            size += len(chunk)
+            _check_size(size)
+            chunks.append(chunk)
+    except ClientDisconnect as error:
+        raise ApiError("The client closed the connection.") from error
+    data = b"".join(chunks)
+    if size > INLINE_BODY_BYTES:
+        return await asyncio.to_thread(parse_body, data, kind)
+    return parse_body(data, kind)
+
+
+def parse_body(data: bytes, kind: type[BodyT]) -> BodyT:
+    try:
+        # This decoder refuses NaN, infinities, invalid UTF-8 and lone surrogates.
+        fields = msgspec.json.decode(data or b"{}")
+    except RecursionError as error:
+        raise ApiError(f"The body is nested more than {MAX_NESTING} levels deep.") from error
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise ApiError("The body must be a JSON object.")
+    for name, value in fields.items():
+        if name not in ID_FIELDS:
+            check_value(value, name)
+    try:
+        return msgspec.convert(_given_fields(fields, kind), kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).replace("`key` in ", "").partition(" - at `$.")
+        named = re.match(r"\w+", path) or re.search(r"(?<=field `)\w+", problem)
+        name = named[0] if named else "body"
+        raise ApiError(f"Invalid {path.rstrip('`') or name}: {problem}.", name) from error
+
+
+def check_value(value: Any, name: str) -> None:
+    """Refuse deep nesting and huge integers, wherever they are in a field."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        deeper: list[Any] = []
+        for item in level:
+            if isinstance(item, list):
+                deeper += item
+            elif isinstance(item, dict):
+                deeper += item.values()
+            elif isinstance(item, int) and item not in INT64:
+                raise ApiError(f"{name} holds an integer that does not fit in 64 bits.", name)
+        if not (level := deeper):
+            return
+    raise ApiError(f"{name} is nested more than {MAX_NESTING} levels deep.", name)
+
+
+def _given_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
+    # A null means the default, except that a null limit lifts the default one.
+    given = {
+        name: value
+        for name, value in fields.items()
+        if value is not None or name in ("max_tokens", "max_new_tokens")
+    }
+    if issubclass(kind, Generating):
+        refuse_unsupported(given, kind.__struct_encode_fields__)
+        inner = kind.__annotations__.get("sampling_params")
+        if inner and isinstance(given.get("sampling_params"), dict):
+            given["sampling_params"] = _given_fields(given["sampling_params"], inner)
+    return given
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The body is larger than the limit of {MAX_BODY_BYTES} bytes."
+        raise ApiError(message, status=413, code="body_too_large")

@@ -1,0 +1,187 @@
+"""POST /v1/chat/completions."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.bodies import ChatBody, ChosenTool, Function
+from sluice.services.gateway.chat_template import content_of
+from sluice.services.gateway.dispatch import Dispatcher
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.grammar_text import CallsShape, Shape
+from sluice.services.gateway.grammars import answer_constraint
+from sluice.services.gateway.job import Job
+from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
+from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.parsers.chat import ChatParser, Thinking
+from sluice.services.gateway.parsers.formats import ToolFormat
+from sluice.services.gateway.parsers.message import ToolCall
+from sluice.services.gateway.reading import read_body
+from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
+
+
+class AssistantMessage(Struct, kw_only=True):
+    """A whole message, or what one chunk adds to it. Clients differ on the name for reasoning."""
+
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | None
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
+class ChatChoice(Choice, kw_only=True):
+    """Has `delta` in a stream, and `message` otherwise."""
+
+    message: AssistantMessage | UnsetType = UNSET
+    delta: AssistantMessage | UnsetType = UNSET
+    logprobs: ChatLogprobs | None = None
+
+
+class ChatCompletion(Struct):
+    """A whole reply, or one chunk of a stream."""
+
+    id: str
+    object: Literal["chat.completion", "chat.completion.chunk"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    weight_version: str
+    usage: Usage | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+async def chat(dispatcher: Dispatcher, request: Request) -> Response:
+    """Reply to a conversation, with text or with tool calls."""
+    body, model = await read_body(request, ChatBody), dispatcher.model
+    model.check_name(body.model)
+    text = await asyncio.to_thread(model.chat.render, body)
+    prompts = await model.prompts_of(
+        [text], "messages", add_special_tokens=body.add_special_tokens, kept=model.kept_tokens(body)
+    )
+    reasoning, tools = model.chat.reasoning, model.chat.tool_format(body)
+    thinking = model.chat.thinking_after(text, body)
+    job = Job(
+        options=body,
+        prompts=prompts,
+        prompt_field="messages",
+        stream=body.stream,
+        alternatives=body.top_logprobs if body.logprobs else None,
+        prompt_alternatives=body.prompt_logprobs,
+        grammar=await _grammar(model, body, tools, thinking),
+        cache_salt=body.cache_salt,
+        priority=body.priority,
+        names=[body.request_id],
+    )
+    new_parser = None
+    if reasoning or tools:
+        offered = {function.name for function in body.callable_functions}
+        most = None if body.parallel_tool_calls else 1
+        new_parser = partial(ChatParser, reasoning, thinking, tools, offered, most)
+        if body.skip_special_tokens:
+            job.token_bytes = model.chat.tool_bytes if tools else model.chat.reasoning_bytes
+    return await dispatcher.start(request, job, ChatReply(job, model, body, new_parser))
+
+
+async def _grammar(
+    model: ServedModel, body: ChatBody, tools: ToolFormat | None, thinking: Thinking
+) -> str | None:
+    field, answer = answer_constraint(body)
+    shape, functions = Shape(answer), body.callable_functions
+    if tools and (answer or body.forces_a_call or any(f.strict for f in functions)):
+        schemas = {f.name: _arguments_schema(f, body.forces_a_call) for f in functions}
+        parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ChosenTool)
+        shape.calls = CallsShape(tools, schemas, body.forces_a_call, parallel)
+        if body.forces_a_call or not answer:
+            shape.answer, field = None, "tools"
+    elif not answer:
+        return None
+    if thinking != "over":
+        shape.reasoning, shape.reasoning_is_open = model.chat.reasoning, thinking == "open"
+    return await model.grammars.for_shape(shape, field)
+
+
+def _arguments_schema(function: Function, forced: bool) -> dict[str, Any]:
+    if not forced and not function.strict:
+        return {"type": "object"}
+    schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
+    if schema["type"] != "object":
+        raise ApiError(f"The parameters of {function.name} must be of type object.", "tools")
+    return schema
+
+
+class ChatReply(ChoicesReply):
+    def __init__(
+        self,
+        job: Job,
+        model: ServedModel,
+        body: ChatBody,
+        new_parser: Callable[[], ChatParser] | None,
+    ) -> None:
+        super().__init__(job, model, "chatcmpl", body.stream_options)
+        self._body = body
+        self._parsers: dict[int, ChatParser] | None = new_parser and defaultdict(new_parser)
+        vocabulary = model.tokenizer.vocabulary
+        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+        final = body.messages[-1]
+        echoed = body.echo and final["role"] == "assistant"
+        self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
+
+    def _choice(self, piece: Piece, first: bool) -> Choice:
+        body, choice = self._body, ChatChoice(index=piece.index)
+        if self._parsers is None:
+            message = AssistantMessage(content="".join(piece.texts))
+        else:
+            message = self._parsed(self._parsers[piece.index], piece, choice)
+        if first:  # the role waits for the first token, which clients time by the first chunk
+            message.role = "assistant"
+            if self._echo:
+                message.content = self._echo + (message.content or "")
+        if body.stream:
+            choice.delta = message
+        else:
+            choice.message = message
+        if body.logprobs:
+            choice.logprobs = self._logprobs.for_chat(piece)
+        if body.return_token_ids:
+            choice.token_ids = piece.tokens
+        return choice
+
+    def _parsed(self, parser: ChatParser, piece: Piece, choice: Choice) -> AssistantMessage:
+        body = self._body
+        parsed = parser.add("".join(piece.texts), last=piece.ending is not None)
+        message = AssistantMessage(content=parsed.content)
+        if not parsed.content and (parsed.reasoning or parsed.calls):
+            message.content = None
+        if parsed.reasoning and body.include_reasoning:
+            message.reasoning = message.reasoning_content = parsed.reasoning
+        if parsed.calls:
+            message.tool_calls = parsed.calls
+            for call in [] if body.stream else parsed.calls:
+                call.index = UNSET
+        # As in OpenAI's API, a call to a function that tool_choice names ends with "stop".
+        stopped = piece.ending is not None and piece.ending.reason == "stop"
+        if stopped and parser.found_calls and not isinstance(body.tool_choice, ChosenTool):
+            choice.finish_reason = "tool_calls"
+        return message
+
+    def _envelope(
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+    ) -> Struct:
+        body, model, version = self._body, self._model.name, self.weight_version
+        kind: Any = "chat.completion.chunk" if body.stream else "chat.completion"
+        reply = ChatCompletion(self.id, kind, self._created, model, choices, version, usage)
+        if opening and body.return_token_ids:
+            reply.prompt_token_ids = self._prompt_of(opening)
+        if opening and body.prompt_logprobs is not None:
+            prompt, scores = self._prompt_of(opening), self._scores_of(opening)
+            reply.prompt_logprobs = self._logprobs.for_prompt(prompt, scores)
+        return reply

@@ -1,0 +1,114 @@
+"""POST /v1/completions."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.bodies import CompletionBody, split_prompts
+from sluice.services.gateway.dispatch import Dispatcher
+from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.job import Job
+from sluice.services.gateway.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
+from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.reading import read_body
+from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
+from sluice.shared.messages import Scores
+
+
+class CompletionChoice(Choice, kw_only=True):
+    text: str
+    logprobs: TextLogprobs | None = None
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+class Completion(Struct):
+    """A whole reply, or one chunk of a stream."""
+
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    weight_version: str
+    usage: Usage | UnsetType | None = UNSET
+
+
+async def completions(dispatcher: Dispatcher, request: Request) -> Response:
+    """Continue one or more prompts, or score them."""
+    body, model = await read_body(request, CompletionBody), dispatcher.model
+    model.check_name(body.model)
+    given, kept = split_prompts(body.prompt, "prompt"), model.kept_tokens(body)
+    prompts = await model.prompts_of(
+        given, "prompt", add_special_tokens=body.add_special_tokens, kept=kept
+    )
+    scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
+    job = Job(
+        options=body,
+        prompts=prompts,
+        prompt_field="prompt",
+        stream=body.stream,
+        alternatives=body.logprobs,
+        prompt_alternatives=max((count for count in scored if count is not None), default=None),
+        grammar=await model.grammars.for_options(body),
+        cache_salt=body.cache_salt,
+        priority=body.priority,
+        names=[body.request_id] * len(prompts),
+    )
+    echoes = await asyncio.to_thread(_texts, model, prompts if kept else given) if body.echo else []
+    return await dispatcher.start(request, job, CompletionReply(job, model, body, echoes))
+
+
+def _texts(model: ServedModel, prompts: Sequence[str | list[int]]) -> list[str]:
+    decode = model.tokenizer.vocabulary.decode
+    return [prompt if isinstance(prompt, str) else decode(prompt) for prompt in prompts]
+
+
+class CompletionReply(ChoicesReply):
+    def __init__(
+        self, job: Job, model: ServedModel, body: CompletionBody, echoes: list[str]
+    ) -> None:
+        super().__init__(job, model, "cmpl", body.stream_options)
+        self._body = body
+        self._echoes = echoes
+        vocabulary = model.tokenizer.vocabulary
+        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+
+    def _choice(self, piece: Piece, first: bool) -> Choice:
+        body = self._body
+        echo = self._echoes[piece.index // body.n] if body.echo else ""
+        choice = CompletionChoice(index=piece.index, text="".join(piece.texts))
+        if body.return_token_ids:
+            choice.token_ids = piece.tokens
+        if first:
+            self._add_prompt(choice, piece, echo)
+        if body.logprobs is not None and choice.logprobs is None:
+            choice.logprobs = self._logprobs.for_text(piece, len(echo))
+        return choice
+
+    def _add_prompt(self, choice: CompletionChoice, piece: Piece, echo: str) -> None:
+        body, prompt, scores = self._body, self._prompt_of(piece), self._scores_of(piece)
+        choice.text = echo + choice.text
+        if body.return_token_ids:
+            choice.prompt_token_ids = prompt
+        if body.prompt_logprobs is not None:
+            listed = scores and _with_best(scores, body.prompt_logprobs)
+            choice.prompt_logprobs = self._logprobs.for_prompt(prompt, listed)
+        if body.echo and body.logprobs is not None and scores:
+            listed = _with_best(scores, body.logprobs)
+            choice.logprobs = self._logprobs.for_echo(prompt, listed, echo, piece)
+
+    def _envelope(
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+    ) -> Struct:
+        model, version = self._model.name, self.weight_version
+        return Completion(self.id, "text_completion", self._created, model, choices, version, usage)
+
+
+def _with_best(scores: Scores, count: int) -> Scores:
+    """`logprobs` and `prompt_logprobs` may differ, and the prompt was scored for the larger."""
+    return Scores(scores.logprobs, scores.ranks, [best[:count] for best in scores.top_logprobs])

@@ -1,0 +1,105 @@
+"""The routes that say what this server is and how it is doing."""
+
+import importlib.metadata
+import time
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from prometheus_client import generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.dispatch import Dispatcher
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.metrics import ReplicaMetrics
+from sluice.services.gateway.router import Router
+
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class ModelCard(Struct):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(Struct):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Probe(Struct):
+    status: Literal["ok"]
+
+
+class Load(Struct):
+    num_running_reqs: int
+    num_waiting_reqs: int
+
+
+class Loads(Struct):
+    loads: list[Load]
+
+
+class Version(Struct):
+    version: str
+
+
+class StatusRoutes:
+    def __init__(self, dispatcher: Dispatcher, router: Router) -> None:
+        self._dispatcher = dispatcher
+        self._model = dispatcher.model
+        self._router = router
+        self._started = int(time.time())
+        self._version = Version(importlib.metadata.version("sluice-llm"))
+
+    async def models(self, request: Request) -> Response:
+        """List the served model."""
+        return _json(ModelList("list", [self._model_card()]))
+
+    async def model(self, request: Request) -> Response:
+        """Describe the served model."""
+        self._model.check_name(request.path_params["name"])
+        return _json(self._model_card())
+
+    async def live(self, request: Request) -> Response:
+        """200 while this process answers."""
+        return _json(Probe("ok"))
+
+    async def health(self, request: Request) -> Response:
+        """200 while a whole replica is up, even if it is paused or asleep."""
+        await self._router.wait_for_replica()
+        if not self._router.ready:
+            raise ApiError("No replica is up.", status=503, code="not_ready")
+        return _json(Probe("ok"))
+
+    async def ready(self, request: Request) -> Response:
+        """200 if a request sent now would run."""
+        await self._router.wait_for_replica()
+        self._router.choose()
+        return _json(Probe("ok"))
+
+    async def loads(self, request: Request) -> Response:
+        """Each replica's requests, as SGLang reports them. slime waits for none after an abort."""
+        replicas = self._router.replicas.values()
+        return _json(Loads([Load(status.running, status.waiting) for status in replicas]))
+
+    async def version(self, request: Request) -> Response:
+        """Sluice's version."""
+        return _json(self._version)
+
+    async def metrics(self, request: Request) -> Response:
+        """Prometheus metrics."""
+        text = generate_latest(ReplicaMetrics(self._model.name, self._router))
+        return Response(text, media_type=PROMETHEUS_TEXT)
+
+    def _model_card(self) -> ModelCard:
+        length = self._dispatcher.max_model_len
+        return ModelCard(self._model.name, "model", self._started, "sluice", length)
+
+
+def _json(reply: Struct) -> Response:
+    return Response(msgspec.json.encode(reply), media_type="application/json")

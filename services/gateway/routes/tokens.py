@@ -1,0 +1,94 @@
+"""POST /tokenize and POST /detokenize, as vLLM has them."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.bodies import ChatBody, Messages, Tools
+from sluice.services.gateway.dispatch import Dispatcher
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.reading import read_body
+from sluice.services.gateway.sampling import check_ids
+from sluice.services.gateway.unsupported import refuse_unsupported
+
+
+class TokenizeBody(Struct):
+    """Give `prompt`, or `messages` with any of the fields after it."""
+
+    model: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    chat_template: str | None = None
+
+
+class Tokens(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeBody(Struct):
+    tokens: list[int]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+async def tokenize(dispatcher: Dispatcher, request: Request) -> Response:
+    """The token ids of a prompt or of a conversation, even of one too long to run."""
+    body, model = await read_body(request, TokenizeBody), dispatcher.model
+    model.check_name(body.model)
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError("Give either prompt or messages.", "prompt")
+    if body.chat_template is not None:
+        refuse_unsupported({"chat_template": body.chat_template}, ())
+    max_model_len = dispatcher.max_model_len
+
+    def write() -> bytes:
+        text = model.chat.render(_as_chat(body)) if body.prompt is None else body.prompt
+        special = (
+            body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        )
+        tokens = model.encode(text, "prompt", add_special_tokens=special)
+        pieces = None
+        if body.return_token_strs:
+            check_ids(tokens, model.vocab_size, "prompt")
+            pieces = [model.tokenizer.vocabulary.pieces[token] for token in tokens]
+        return msgspec.json.encode(Tokens(len(tokens), max_model_len, tokens, pieces))
+
+    return Response(await asyncio.to_thread(write), media_type="application/json")
+
+
+async def detokenize(dispatcher: Dispatcher, request: Request) -> Response:
+    """The text of token ids, special ones included."""
+    body, model = await read_body(request, DetokenizeBody), dispatcher.model
+    model.check_name(body.model)
+
+    def write() -> bytes:
+        check_ids(body.tokens, model.vocab_size, "tokens")
+        return msgspec.json.encode(Detokenized(model.tokenizer.vocabulary.decode(body.tokens)))
+
+    return Response(await asyncio.to_thread(write), media_type="application/json")
+
+
+def _as_chat(body: TokenizeBody) -> ChatBody:
+    return ChatBody(
+        messages=body.messages or [],
+        tools=body.tools,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )

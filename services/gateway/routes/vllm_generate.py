@@ -1,0 +1,94 @@
+"""POST /inference/v1/generate: vLLM's route that takes tokens and gives tokens."""
+
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType, field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.dispatch import Dispatcher
+from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.job import Job
+from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
+from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.options import Name, Options, StreamOptions, TopCount
+from sluice.services.gateway.reading import read_body
+from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.unsupported import Generating
+
+
+class VllmSampling(Options, kw_only=True):
+    logprobs: TopCount | None = None
+
+
+class VllmBody(Generating, kw_only=True):
+    token_ids: list[int]
+    sampling_params: VllmSampling = field(default_factory=VllmSampling)
+    model: str | None = None
+    request_id: Name = ""
+    cache_salt: Name = ""
+    priority: int = 0
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class VllmChoice(Choice, kw_only=True):
+    logprobs: ChatLogprobs | None = None
+
+
+class VllmGeneration(Struct):
+    """A whole reply, or one chunk of a stream."""
+
+    request_id: str
+    created: int
+    model: str
+    choices: list[VllmChoice]
+    weight_version: str
+    usage: Usage | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+async def vllm_generate(dispatcher: Dispatcher, request: Request) -> Response:
+    """Continue token ids, with vLLM's fields. The model's sampling defaults do not apply."""
+    body, model = await read_body(request, VllmBody), dispatcher.model
+    model.check_name(body.model)
+    options = body.sampling_params
+    job = Job(
+        options=options,
+        prompts=await model.prompts_of([body.token_ids], "token_ids"),
+        prompt_field="token_ids",
+        stream=body.stream,
+        alternatives=options.logprobs,
+        prompt_alternatives=options.prompt_logprobs,
+        grammar=await model.grammars.for_options(options),
+        model_defaults=False,
+        cache_salt=body.cache_salt,
+        priority=body.priority,
+        names=[body.request_id],
+    )
+    return await dispatcher.start(request, job, VllmReply(job, model, body))
+
+
+class VllmReply(ChoicesReply):
+    def __init__(self, job: Job, model: ServedModel, body: VllmBody) -> None:
+        super().__init__(job, model, "generate", body.stream_options)
+        self._body = body
+        self._logprobs = LogprobWriter(model.tokenizer.vocabulary, as_ids=True)
+
+    def _choice(self, piece: Piece, first: bool) -> Choice:
+        logprobs = None if self._job.alternatives is None else self._logprobs.for_chat(piece)
+        return VllmChoice(index=piece.index, token_ids=piece.tokens, logprobs=logprobs)
+
+    def _envelope(
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+    ) -> Struct:
+        name, model = self._body.request_id or self.id, self._model.name
+        reply = VllmGeneration(name, self._created, model, choices, self.weight_version, usage)
+        if opening:
+            prompt = self._prompt_of(opening)
+            reply.prompt_logprobs = self._logprobs.for_prompt(prompt, self._scores_of(opening))
+            if self._body.return_token_ids:
+                reply.prompt_token_ids = prompt
+        return reply
