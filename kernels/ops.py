@@ -89,8 +89,11 @@ class Ops(Protocol):
     def attention(self, batch: Batch, queries: Tensor, layer: AttentionLayer) -> Tensor:
         """Causal attention over each row's blocks: [tokens, query heads * width]."""
 
-    def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
-        """For the last token of each run: [runs, vocabulary]."""
+    def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
+        """From each [tokens, width], a copy of the line of each run's last token."""
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        """[runs, vocabulary]"""
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         """Advance each run's row, draw its next token if it is due, and fill the table `drawn`.
@@ -101,5 +104,5 @@ class Ops(Protocol):
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
         """From the table `targets`, fill `scores` for a slice of the step's tokens.
 
-        It is never captured, and it comes before `logits`, whose memory it may use.
+        It is never captured, and it comes after `sample`, as it may use the logits' memory.
         """

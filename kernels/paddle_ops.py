@@ -157,9 +157,12 @@ class PaddleOps:
             out.scatter_(group.tokens, mixed.reshape([runs * count, -1]))
         return out
 
-    def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
+    def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
         last = paddle.to_tensor(self._runs[:runs, Run.LAST_TOKEN].copy())
-        return self.linear(paddle.gather(hidden, last), head)
+        return [paddle.gather(x, last) for x in tensors]
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self.linear(hidden, head)
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         self._sampler.sample(np.from_dlpack(logits))

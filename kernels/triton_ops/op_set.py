@@ -124,10 +124,15 @@ class TritonOps:
         self._attention(out, queries, batch.shape, batch.pool, layer)
         return out
 
-    def logits(self, hidden: Tensor, runs: int, head: Linear) -> Tensor:
-        last = self._buffer("last", runs, hidden.shape[1], self.bounds.runs)
-        gather(self.launch, last, hidden, self.tables["runs"], Run.LAST_TOKEN.value)
-        return self._linear(self._logits_buffer(runs), last, head)
+    def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
+        copies = []
+        for index, x in enumerate(tensors):
+            copies.append(self._buffer(f"last {index}", runs, x.shape[1], self.bounds.runs))
+            gather(self.launch, copies[-1], x, self.tables["runs"], Run.LAST_TOKEN.value)
+        return copies
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self._linear(self._logits_buffer(hidden.shape[0]), hidden, head)
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         if adjusted:

@@ -68,7 +68,7 @@ def tune_matmul(
         return MatmulTile(1, max(8192 // columns, 1), columns, 4 if columns <= 8192 else 8)
     if tokens > 32 or lines > 8192:
         return None
-    splits = 4 if triton.cdiv(lines, 64) < FEW_TILES else 1
+    splits = 4 if triton.cdiv(lines, 64) < FEW_TILES and inputs >= 1024 else 1
     stages = 6 if splits == 1 and device.capability[0] == 9 else 4
     ahead = 512 if inputs >= 512 else 0
     return MatmulTile(16 if tokens <= 16 else 32, 64, 256 // itemsize, 4, stages, ahead, splits)

@@ -4,7 +4,7 @@
     an adjusted one   forward ─▶ logits ─▶ (the host sends masks) ─▶ sample_adjusted
 
 They are captured apart: a forward pass depends on the number of tokens, and the head only on the
-number of runs. Prompts are scored after the forward pass, outside the graphs.
+number of runs. Prompts are scored last, outside the graphs.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,10 +26,10 @@ class Graphs:
         self.ops = ops
         self.pool = pool
         # Where graphs are used, every size leaves these at one address, as views of one buffer.
-        self._hidden: Tensor = None
+        self._hidden: list[Tensor] = []
         self._logits: Tensor = None
         self._graphs: dict[tuple[str, tuple[Any, ...]], Graph] = {}
-        self._hidden_of: dict[Shape, Tensor] = {}
+        self._hidden_of: dict[Shape, list[Tensor]] = {}
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -40,7 +40,8 @@ class Graphs:
             self._hidden = self._hidden_of[shape]
 
     def score(self, start: int, end: int) -> None:
-        self.ops.score(self._hidden[start:end], start, self.model.head)
+        hidden = self.model.finish(self.ops, *(x[start:end] for x in self._hidden))
+        self.ops.score(hidden, start, self.model.head)
 
     def sample(self, runs: int, filtered: bool) -> None:
         self._run(self._sample, runs, filtered)
@@ -86,10 +87,12 @@ class Graphs:
         self._hidden = self.model.forward(self.ops, self.ops.prepare(shape, self.pool))
 
     def _sample(self, runs: int, filtered: bool) -> None:
-        self.ops.sample(self.ops.logits(self._hidden, runs, self.model.head), False, filtered)
+        self._make_logits(runs)
+        self.ops.sample(self._logits, False, filtered)
 
     def _make_logits(self, runs: int) -> None:
-        self._logits = self.ops.logits(self._hidden, runs, self.model.head)
+        hidden = self.model.finish(self.ops, *self.ops.last_tokens(self._hidden, runs))
+        self._logits = self.ops.logits(hidden, self.model.head)
 
     def _sample_adjusted(self, runs: int, filtered: bool) -> None:
         self.ops.sample(self._logits, True, filtered)

@@ -74,10 +74,6 @@ class Runner:
         shape, runs = self.graphs.ops.stage(step)
         if plan.rows:
             self.graphs.forward(shape)
-        if scored:
-            for start, end in slices(scored):
-                self.graphs.score(start, end)
-            self._download("scores", receipt.scores[: scored[-1].end])
         if step.adjusted:
             self.graphs.logits(runs)
             self._masks.catch_up()
@@ -86,6 +82,10 @@ class Runner:
         elif plan.rows:
             self.graphs.sample(runs, step.filtered)
         self._download("drawn", receipt.drawn[: len(plan.rows)])
+        if scored:
+            for start, end in slices(scored):
+                self.graphs.score(start, end)
+            self._download("scores", receipt.scores[: scored[-1].end])
         receipt.end.record()
         if not step.adjusted:
             self._masks.catch_up()  # before the last step's receipt can be used again

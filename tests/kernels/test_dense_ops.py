@@ -33,29 +33,20 @@ def test_add_norm_updates_the_residual_and_returns_its_norm(make_bench, width, a
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 20, 130])
-@pytest.mark.parametrize("biased", [True, False])
-def test_linear_and_its_gated_form(make_bench, tokens, biased):
+@pytest.mark.parametrize(
+    ("lines", "inputs", "biased"), [(2060, 200, True), (2060, 200, False), (140, 1100, False)]
+)
+def test_linear_and_its_gated_form(make_bench, tokens, lines, inputs, biased):
+    """The short, wide weight has its columns split among programs."""
     bench = make_bench()
-    x, weight, bias = (
-        bench.random(tokens, 200),
-        bench.random(2 * 1030, 200) / 16,
-        bench.random(2060),
-    )
+    x, bias = bench.random(tokens, inputs), bench.random(lines)
+    weight = bench.random(lines, inputs) / 16
     linear = Linear(bench.tensor(weight), bench.tensor(bias) if biased else None)
     product = x @ weight.T + bias * biased
     gate, up = np.split(product, 2, axis=1)
     bench.assert_close(twice(bench, lambda: bench.ops.linear(bench.tensor(x), linear)), product)
     gated = twice(bench, lambda: bench.ops.gated_linear(bench.tensor(x), linear))
     bench.assert_close(gated, gate / (1 + np.exp(-gate)) * up)
-
-
-def test_a_tall_weight_is_not_split(make_bench):
-    bench = make_bench()
-    x, weight = bench.random(7, 600), bench.random(4100, 600)
-    linear = Linear(bench.tensor(weight))
-    bench.assert_close(
-        twice(bench, lambda: bench.ops.linear(bench.tensor(x), linear)), x @ weight.T
-    )
 
 
 def test_embed_and_logits_follow_the_runs(make_bench):
@@ -68,7 +59,7 @@ def test_embed_and_logits_follow_the_runs(make_bench):
     batch = bench.ops.prepare(shape, Pool(bench.runtime.device, layout, 2))
     embedded = twice(bench, lambda: bench.ops.embed(batch, bench.tensor(table)))
     bench.assert_close(embedded, table[[8, 7, 6, 63, 0]], slice(5))
-    logits = bench.ops.logits(embedded, runs, Linear(bench.tensor(table)))
+    logits = bench.ops.logits(*bench.ops.last_tokens([embedded], runs), Linear(bench.tensor(table)))
     bench.assert_close(logits, table[[6, 0]] @ table.T)
 
 

@@ -44,12 +44,14 @@ class Layer:
         self.gate_up = linear("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
         self.down = linear("mlp", inner, config.mlp_bias, down_proj=hidden)
 
-    def forward(self, ops: Ops, batch: Batch, residual: Tensor, x: Tensor | None) -> Tensor:
+    def attend(self, ops: Ops, batch: Batch, residual: Tensor, x: Tensor | None) -> Tensor:
         """x is the last layer's output, which has yet to be added to the residual."""
         x = ops.add_norm(residual, x, self.input_norm)
         queries = ops.rope_kv(batch, ops.linear(x, self.qkv), self.attention)
-        x = ops.linear(ops.attention(batch, queries, self.attention), self.output)
-        x = ops.add_norm(residual, x, self.mlp_norm)
+        return ops.attention(batch, queries, self.attention)
+
+    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> Tensor:
+        x = ops.add_norm(residual, ops.linear(attended, self.output), self.mlp_norm)
         return ops.linear(ops.gated_linear(x, self.gate_up), self.down)
 
 
@@ -71,8 +73,14 @@ class DenseModel:
         else:
             self.head = Linear(params.declare({"lm_head.weight": table}))
 
-    def forward(self, ops: Ops, batch: Batch) -> Tensor:
+    def forward(self, ops: Ops, batch: Batch) -> list[Tensor]:
+        """Run until all KV is written. Only tokens whose logits are wanted need go further."""
         residual, x = ops.embed(batch, self.embedding), None
-        for layer in self.layers:
-            x = layer.forward(ops, batch, residual, x)
+        for layer in self.layers[:-1]:
+            x = layer.feed_forward(ops, residual, layer.attend(ops, batch, residual, x))
+        return [residual, self.layers[-1].attend(ops, batch, residual, x)]
+
+    def finish(self, ops: Ops, residual: Tensor, attended: Tensor) -> Tensor:
+        """From some lines of what `forward` returned, which it overwrites, to the head's input."""
+        x = self.layers[-1].feed_forward(ops, residual, attended)
         return ops.add_norm(residual, x, self.norm)

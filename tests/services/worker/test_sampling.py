@@ -112,7 +112,7 @@ def test_every_kind_of_step_has_its_graph_and_a_plain_one_adjusts_nothing(
         ({"logprobs_mode": "temperature_logprobs"}, ["_summarize", "_draw"]),
         ({"temperature": 1.0, "min_p": 1.0}, ["_summarize", *filters, "_draw"]),
         ({"presence_penalty": 1.0}, ["adjust", "_summarize", "_draw"]),
-        ({"prompt_logprobs": 0}, ["score", "_summarize", "_draw"]),
+        ({"prompt_logprobs": 0}, ["_summarize", "_draw", "score"]),
     ]:
         launched.clear()
         assert tokens_of(*generate(worker, [PROMPTS[1]], SamplingParams(1, **fields))) == GREEDY[:1]
