@@ -14,7 +14,7 @@ SOCKET_TIMEOUT = 10
 REDIS_DOWN = (redis.ConnectionError, redis.TimeoutError)
 
 
-def connect(url: str | None) -> redis.Redis:
+def connect(url: str | None, flag: str = "--redis-url") -> redis.Redis:
     """Return a client that has answered a ping."""
     if url is None:
         raise SluiceError(
@@ -26,7 +26,7 @@ def connect(url: str | None) -> redis.Redis:
         )
         client.ping()
     except ValueError as error:
-        raise SluiceError(f"--redis-url is not a Redis URL: {error}") from error
+        raise SluiceError(f"{flag} is not a Redis URL: {error}") from error
     except redis.RedisError as error:
         raise SluiceError(f"Cannot use Redis at {without_password(url)}: {error}") from error
     return client

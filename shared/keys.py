@@ -6,6 +6,12 @@ INBOX_TTL = 60  # a list that nobody has written to for this long is dropped: it
 
 REPLICAS = "sluice:replicas"  # a set of replica ids; those with a status are alive
 
+CONTROL = "sluice:control"  # the Control that SQL holds, as the gateways mirror it
+GATE = "sluice:gate"  # a hash with `open` and `epoch`; missing means shut
+CONTROL_DATABASE = "sluice:control:database"  # whose state is mirrored, while its gateways live
+CONTROL_KEYS = [CONTROL, GATE, CONTROL_DATABASE]
+LEASES = "sluice:gate:leases"  # the tickets of running transfers, scored by when their leases end
+
 
 def replica_status(replica: str) -> str:
     """A ReplicaStatus, rewritten by the scheduler at each heartbeat."""
@@ -30,3 +36,33 @@ def worker_inbox(replica: str) -> str:
 def gateway_inbox(gateway: str) -> str:
     """A list of Output messages."""
     return f"sluice:gateway:{gateway}:outputs"
+
+
+def gateway_heartbeat(gateway: str) -> str:
+    """Present while the gateway lives, and so can finish the operation that it owns."""
+    return f"sluice:gateway:{gateway}:alive"
+
+
+def abort_counts(call: str) -> str:
+    """A list, to which each scheduler adds how many requests an AbortNamed ended."""
+    return f"sluice:abort:{call}"
+
+
+def transfer_status(replica: str) -> str:
+    """A TransferStatus, rewritten by the transfer service with its leases."""
+    return f"sluice:replica:{replica}:transfer"
+
+
+def transfer_inbox(replica: str) -> str:
+    """A list of Nudge messages."""
+    return f"sluice:replica:{replica}:transfer:nudges"
+
+
+def transfer_queue(replica: str) -> str:
+    """Celery's list of the replica's tasks."""
+    return f"sluice:replica:{replica}:transfer:tasks"
+
+
+def tickets(replica: str) -> str:
+    """A hash from each live ticket to the Process that runs it, or to "" until one does."""
+    return f"sluice:replica:{replica}:tickets"

@@ -20,10 +20,14 @@ class Mailbox:
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(message_type)
 
-    def send(self, inbox: str, message: msgspec.Struct) -> None:
+    def send(self, inbox: str, message: msgspec.Struct | int) -> None:
         """Queue a message for the next exchange."""
         self._pipeline.rpush(inbox, self._encoder.encode(message))
         self._pipeline.expire(inbox, keys.INBOX_TTL)
+
+    def publish(self, key: str, status: msgspec.Struct, seconds: int) -> None:
+        """Queue the writing of a key, which then follows the messages queued before it."""
+        self._pipeline.set(key, self._encoder.encode(status), seconds)
 
     def exchange(self, timeout: float) -> list[Any]:
         """Send what is queued, wait for a message, and return all that have come."""

@@ -11,6 +11,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sluice.shared.control import Part, Prepared, Weights
+from sluice.shared.transfers import Assignment, PoolHandle, Transferred
+
 MAX_STOP_IDS = 16
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024
@@ -53,12 +56,24 @@ class Submit(Struct, tag=True, array_like=True):
     params: SamplingParams
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    names: tuple[str, ...] = ()  # what its client calls it, for AbortNamed; they need not be unique
 
 
 class Abort(Struct, tag=True, array_like=True):
     """Has no answer. Aborting a request that has ended does nothing."""
 
     request: str
+
+
+class AbortNamed(Struct, tag=True, array_like=True):
+    """An admin's abort: the requests end with their partial output, and the call gets a count."""
+
+    call: str
+    names: list[str] | None  # None: all
+
+
+class Nudge(Struct, tag=True, array_like=True):
+    """A key that the reader follows has changed: read it now, and not at the next heartbeat."""
 
 
 # Scheduler to gateway
@@ -89,7 +104,7 @@ class Delta(Struct, array_like=True, gc=False):
 
 class Refusal(Struct, array_like=True):
     request: str
-    reason: Literal["queue_full", "too_long", "not_ready"]
+    reason: Literal["queue_full", "too_long", "not_ready", "asleep"]
     message: str
 
 
@@ -105,9 +120,22 @@ class Output(Struct, array_like=True):
 
 
 class Reset(Struct, tag=True, array_like=True):
-    """Start an incarnation: forget every row, answer Ready, and expect step 0."""
+    """Start an incarnation: forget every row, answer Ready, and expect step 0.
+
+    Before it answers, the worker takes on these weights, and gives back or takes device memory.
+    """
 
     incarnation: str
+    weights: Weights | None = None  # None: keep those that it has
+    asleep: tuple[Part, ...] = ()
+    sleep_level: int = 1
+
+
+class Stage(Struct, tag=True, array_like=True):
+    """Check and load a checkpoint off the step loop, and answer Staged. It replaces the last."""
+
+    operation: str
+    source: str | None  # None: only drop what was staged, and do not answer
 
 
 class Compile(Struct, tag=True, array_like=True):
@@ -171,6 +199,13 @@ class Ready(Struct, tag=True, array_like=True):
     capacity: Capacity
     cache_layout: str
     weights_digest: str
+    pool: PoolHandle | None = None  # None while it sleeps, or where memory cannot be shared
+    wake_error: str | None = None  # why it sleeps on, though it was told to wake
+    pid: int | None = None
+
+
+class Staged(Struct, tag=True, array_like=True):
+    prepared: Prepared
 
 
 class Compiled(Struct, tag=True, array_like=True):
@@ -219,7 +254,20 @@ class ReplicaStatus(Struct):
     preemptions: int = 0
     gpu_time: float = 0.0
     starved_time: float = 0.0
+    # Control. `revision` is the replica's acknowledgement: all of that revision holds here.
+    revision: int = 0
+    prepared: Prepared | None = None
+    paused: bool = False
+    sleeping: bool = False
+    weight_version: str | None = None
+    pids: dict[str, int | None] = {}
+    # The tiers below the device.
+    assignment: Assignment = Assignment()
+    host_blocks: tuple[int, int, int] = (0, 0, 0)  # total, used and cached
+    moved: dict[str, tuple[int, float]] = {}  # bytes and seconds, by kind of transfer
+    outcomes: dict[str, int] = {}  # transfers, by how they ended
 
 
-ToScheduler = Submit | Abort | Ready | Compiled | Result | Fault
-ToWorker = Reset | Compile | Forget | Plan
+FromWorker = Ready | Staged | Compiled | Result | Fault
+ToScheduler = Submit | Abort | AbortNamed | Nudge | Transferred | FromWorker
+ToWorker = Reset | Stage | Compile | Forget | Plan

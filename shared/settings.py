@@ -1,11 +1,14 @@
 """Every setting, once. The CLI makes a flag of each field; `SLUICE_<FIELD>` sets it too."""
 
+import ipaddress
+import os
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from sluice.shared.errors import SluiceError
 from sluice.shared.messages import LogprobsMode
 
 
@@ -49,6 +52,17 @@ class Settings(BaseSettings):
         30, ge=0, description="Seconds that running requests get to finish after SIGTERM."
     )
 
+    api_key: str | None = Field(None, description="The bearer token that inference needs.")
+    admin_key: str | None = Field(
+        None, description="The bearer token that admin routes need. It works for inference too."
+    )
+    admin_trusted_networks: str | None = Field(
+        None, description="CIDR,...: peers that may use admin routes with no key."
+    )
+    allowed_weight_sources: str | None = Field(
+        None, description="Folders and hub names (ORG/*) that updates may load. Default: any."
+    )
+
     runtime: Literal["auto", "paddle", "torch"] = Field(
         "auto",
         description="auto takes Paddle on CUDA, else PyTorch on CUDA, else Paddle on the CPU.",
@@ -82,10 +96,26 @@ class Settings(BaseSettings):
         None, ge=1, description="Blocks in the KV pool. Default: sized from free memory."
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of prefixes seen before.")
+    swap_space: float | None = Field(
+        None,
+        ge=0,
+        le=2**20,
+        description="GiB of host memory for KV; 0 is off. Default: 4, or an eighth of the memory.",
+    )
+    kv_store: str | None = Field(
+        None, description="A folder or a redis:// URL that keeps KV across restarts and replicas."
+    )
+    kv_store_size: float = Field(16, gt=0, le=2**30, description="GiB that the store may hold.")
+    kv_fetch: Literal["auto", "always"] = Field(
+        "auto", description="auto brings a prefix back only if that is faster than recomputing it."
+    )
 
     redis_url: str | None = Field(
         None,
         description="The Redis that joins the services. Default: `serve` starts a private one.",
+    )
+    database_url: str | None = Field(
+        None, description="postgresql://... for control state. Default: SQLite in the data folder."
     )
     data_dir: Path | None = Field(
         None, description="Where Sluice keeps its files. Default: one folder for each port."
@@ -96,6 +126,36 @@ class Settings(BaseSettings):
         description="Pairs a scheduler with its worker on a shared Redis.",
     )
 
+    @field_validator("admin_trusted_networks")
+    @classmethod
+    def _check_networks(cls, networks: str | None) -> str | None:
+        for network in split_list(networks):
+            ipaddress.ip_network(network, strict=False)
+        return networks
+
+    def model_post_init(self, context: object) -> None:
+        if self.api_key and self.api_key == self.admin_key:
+            raise SluiceError("--api-key and --admin-key must differ: an API key is never admin.")
+        for flag, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
+            if key is not None and not (key and key == key.strip() and key.isprintable()):
+                raise SluiceError(f"{flag} must be printable, with no space at either end.")
+        if self.kv_store and (self.swap_space == 0 or not self.enable_prefix_caching):
+            raise SluiceError("--kv-store needs prefix caching, and a --swap-space above 0.")
+
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def data_folder(self) -> Path:
+        home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
+        return (self.data_dir or home / "sluice" / str(self.port)).expanduser().absolute()
+
+    @property
+    def weights_folder(self) -> Path:
+        """Where the replica's worker keeps its private copy of the committed weights."""
+        return self.data_folder / "weights" / f"replica-{self.replica_id}"
+
+
+def split_list(text: str | None) -> list[str]:
+    return [item.strip() for item in (text or "").split(",") if item.strip()]

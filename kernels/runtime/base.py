@@ -59,6 +59,10 @@ class Runtime(ABC):
         """Record, and do not run, what `launch` puts on the stream. CUDA only."""
 
     @abstractmethod
+    def release_unused(self) -> None:
+        """Give the driver the device memory that the framework keeps for tensors to come."""
+
+    @abstractmethod
     def join(self, rank: int, size: int, address: str) -> None:
         """Form a group of `size` processes, which meet at rank 0's host:port."""
 

@@ -3,14 +3,22 @@
 Both adapters share this file, so all of it runs on real hardware whichever one is tested.
 """
 
+import contextlib
 import ctypes
+import mmap
+import time
 import weakref
+from collections.abc import Callable
+from threading import Lock
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from sluice.kernels.runtime.device import Device, Event, Memory
+
+IPC_HANDLE_BYTES = 64
+PINNING_GAP_SECONDS = 0.002  # in which the thread that launches steps can take the driver's lock
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
@@ -26,12 +34,18 @@ class CudaDevice(Device):
 
     kind = "cuda"
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int | None = None) -> None:
+        """With no stream, it makes one of its own."""
         checked(driver.cuInit(0))
+        self._pinning = Lock()
         card = checked(driver.cuDeviceGet(0))
-        self.stream = driver.CUstream(stream)
         self._context = checked(driver.cuDevicePrimaryCtxRetain(card))  # the frameworks use it too
         self.enter()
+        if stream is None:
+            flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.stream = checked(driver.cuStreamCreate(flags))
+        else:
+            self.stream = driver.CUstream(stream)
 
         def attribute(name: str) -> int:
             code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -49,19 +63,62 @@ class CudaDevice(Device):
         checked(driver.cuCtxSetCurrent(self._context))
 
     def memory(self) -> tuple[int, int]:
+        self.enter()
         free, total = checked(driver.cuMemGetInfo())
         return free, total
 
     def allocate(self, nbytes: int) -> Memory:
         memory = Memory(int(checked(driver.cuMemAlloc(nbytes))), nbytes)
-        weakref.finalize(memory, driver.cuMemFree, memory.address).atexit = False
+        self._free_with(memory, driver.cuMemFree, memory.address)
+        return memory
+
+    def export(self, memory: Memory) -> bytes | None:
+        status, handle = driver.cuIpcGetMemHandle(memory.address)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            return None
+        return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
+
+    def attach(self, handle: bytes, nbytes: int) -> Memory:
+        self.enter()
+        assert len(handle) == IPC_HANDLE_BYTES
+        opaque = driver.CUipcMemHandle()
+        ctypes.memmove(opaque.getPtr(), handle, IPC_HANDLE_BYTES)
+        flags = int(driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        memory = Memory(int(checked(driver.cuIpcOpenMemHandle(opaque, flags))), nbytes)
+        self._free_with(memory, driver.cuIpcCloseMemHandle, memory.address)
         return memory
 
     def pinned(self, nbytes: int) -> Memory:
+        self.enter()
         address = int(checked(driver.cuMemAllocHost(nbytes)))
         buffer = (ctypes.c_uint8 * nbytes).from_address(address)
-        weakref.finalize(buffer, driver.cuMemFreeHost, address).atexit = False
+        self._free_with(buffer, driver.cuMemFreeHost, address)
         return Memory(address, nbytes, np.frombuffer(memoryview(buffer), np.uint8))
+
+    def pinned_beside_work(self, nbytes: int) -> Memory:
+        # The driver holds a lock while it pins, and most of that time goes on faulting pages in.
+        # So they are touched first, and only then given to it.
+        pages = mmap.mmap(-1, -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        array = np.frombuffer(pages, np.uint8)
+        memory = Memory(array.ctypes.data, nbytes, array[:nbytes])
+        ctypes.memset(memory.address, 0, array.nbytes)
+        self.enter()
+        with self._pinning:
+            (status,) = driver.cuMemHostRegister(memory.address, array.nbytes, 0)
+            time.sleep(PINNING_GAP_SECONDS)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            return self.pinned(nbytes)
+        self._free_with(memory, lambda pages: driver.cuMemHostUnregister(pages.ctypes.data), array)
+        return memory
+
+    def _free_with(self, owner: object, free: Callable[[Any], object], what: object) -> None:
+        def finalize() -> None:
+            self.enter()  # the last reference may go on any thread
+            free(what)
+
+        weakref.finalize(owner, finalize).atexit = False
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self.enter()
@@ -71,6 +128,7 @@ class CudaDevice(Device):
         return CudaEvent(self)
 
     def synchronize(self) -> None:
+        self.enter()
         checked(driver.cuStreamSynchronize(self.stream))
 
 

@@ -7,6 +7,7 @@ import platform
 import tempfile
 import time
 import uuid
+import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ class Memory:
     address: int
     nbytes: int
     array: np.ndarray | None = None  # the same bytes, where the host can reach them
+    descriptor: int | None = None  # of the file behind shared memory
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def host_view(self, dtype: type[np.generic]) -> np.ndarray:
@@ -59,8 +61,20 @@ class Device(ABC):
         """Uninitialised memory of a kind that another process could map."""
 
     @abstractmethod
+    def export(self, memory: Memory) -> bytes | None:
+        """A handle with which another process on this machine can map an allocation, if any."""
+
+    @abstractmethod
+    def attach(self, handle: bytes, nbytes: int) -> Memory:
+        """Map another process's allocation. Let go of it before its owner frees it."""
+
+    @abstractmethod
     def pinned(self, nbytes: int) -> Memory:
         """Host memory that the device can copy to and from while the host goes on."""
+
+    def pinned_beside_work(self, nbytes: int) -> Memory:
+        """As `pinned`, holding up other threads' launches for as little time as it can."""
+        return self.pinned(nbytes)
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -116,6 +130,20 @@ class CpuDevice(Device):
         create = getattr(os, "memfd_create", None)
         with os.fdopen(create("sluice"), "r+b") if create else tempfile.TemporaryFile() as file:
             file.truncate(nbytes)
+            array = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
+            memory = Memory(array.ctypes.data, nbytes, array, os.dup(file.fileno()))
+        weakref.finalize(memory, os.close, memory.descriptor or -1)
+        return memory
+
+    def export(self, memory: Memory) -> bytes | None:
+        path = Path(f"/proc/{os.getpid()}/fd/{memory.descriptor}")
+        return f"{path} {path.stat().st_ino}".encode() if path.exists() else None
+
+    def attach(self, handle: bytes, nbytes: int) -> Memory:
+        path, inode = handle.decode().split()
+        if Path(path).stat().st_ino != int(inode):  # a descriptor's number is soon used again
+            raise OSError(f"{path} is no longer that memory")
+        with Path(path).open("r+b") as file:
             array = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
         return Memory(array.ctypes.data, nbytes, array)
 

@@ -48,6 +48,10 @@ class PaddleRuntime(Runtime):
             graph.capture_end()
         return graph
 
+    def release_unused(self) -> None:
+        if self.device.kind == "cuda":
+            paddle.device.cuda.empty_cache()
+
     def join(self, rank: int, size: int, address: str) -> None:
         # Paddle reads its group from the environment. Only the master's address is ever dialled.
         os.environ.update(

@@ -45,6 +45,9 @@ class TorchRuntime(Runtime):
             graph.capture_end()
         return graph
 
+    def release_unused(self) -> None:
+        torch.cuda.empty_cache()
+
     def join(self, rank: int, size: int, address: str) -> None:
         backend = "nccl" if self.device.kind == "cuda" else "gloo"
         torch.distributed.init_process_group(

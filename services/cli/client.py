@@ -1,4 +1,4 @@
-"""What `chat` and `bench` share: reaching an OpenAI-compatible server, with clear errors."""
+"""What `chat`, `bench` and `admin` share: reaching a server, with clear errors."""
 
 import contextlib
 import json
@@ -30,6 +30,8 @@ class Server:
             valid = False
         if not valid:
             raise SluiceError(f"--url cannot be {url!r}. It should look like http://HOST:PORT.")
+        if api_key and not api_key.isprintable():
+            raise SluiceError("A key cannot hold a line break or another control character.")
         return cls(full.rstrip("/").removesuffix("/v1"), api_key)
 
     @contextlib.asynccontextmanager
@@ -51,6 +53,19 @@ class Server:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise SluiceError(f"The connection to {self.url} failed: {error}") from error
 
+    async def call(self, path: str, body: dict[str, Any] | None) -> tuple[int, Any]:
+        """POST the body, or GET if there is none. Return the status and the reply's JSON."""
+        method = "GET" if body is None else "POST"
+        async with (
+            self.session() as http,
+            http.request(method, self.url + path, json=body) as reply,
+        ):
+            await raise_if_refused(reply)
+            try:
+                return reply.status, json.loads(await reply.read())
+            except ValueError as error:
+                raise SluiceError(f"{reply.url} did not answer in JSON. Check --url.") from error
+
     async def first_model(self, http: aiohttp.ClientSession) -> str:
         async with http.get(f"{self.url}/v1/models") as reply:
             await raise_if_refused(reply)
@@ -61,7 +76,7 @@ class Server:
 
 
 async def raise_if_refused(reply: aiohttp.ClientResponse) -> None:
-    if reply.status == 200:
+    if reply.status in (200, 202):
         return
     text = await reply.text(errors="replace")
     try:

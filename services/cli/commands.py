@@ -4,20 +4,12 @@ from typing import Annotated
 
 import typer
 
+from sluice.services.cli.admin import admin_commands
 from sluice.services.cli.flags import read_settings, with_settings
+from sluice.services.cli.options import DEFAULT_URL, ApiKey, ServedModel, Url
 from sluice.shared.settings import Settings
 
-DEFAULT_URL = "http://127.0.0.1:8000"
-
-Url = Annotated[str, typer.Option(envvar="SLUICE_URL", help="The server, with or without /v1.")]
-ServedModel = Annotated[
-    str | None,
-    typer.Option(envvar="SLUICE_SERVED_MODEL_NAME", help="Default: the server's first model."),
-]
-ApiKey = Annotated[
-    str | None, typer.Option(envvar="SLUICE_API_KEY", help="Sent as a bearer token.")
-]
-# A descriptor that the supervisor hands to its child.
+# Something that the supervisor hands to its child.
 INHERITED = typer.Option(None, hidden=True)
 
 
@@ -32,10 +24,11 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_top_level)
     epilog = "Each flag is also a variable: --max-model-len is SLUICE_MAX_MODEL_LEN."
-    for service in (serve, gateway, scheduler, worker):
-        app.command(service.__name__, epilog=epilog)(with_settings(service))
+    for service in (serve, gateway, scheduler, worker, cache_transfer):
+        app.command(service.__name__.replace("_", "-"), epilog=epilog)(with_settings(service))
     for tool in (chat, bench, doctor):
         app.command()(tool)
+    app.add_typer(admin_commands(), name="admin")
     return app
 
 
@@ -63,7 +56,10 @@ def serve(settings: Settings) -> None:
 
 
 def gateway(
-    settings: Settings, error_fd: int | None = INHERITED, listen_fd: int | None = INHERITED
+    settings: Settings,
+    error_fd: int | None = INHERITED,
+    listen_fd: int | None = INHERITED,
+    run_id: str | None = INHERITED,
 ) -> None:
     """Run the HTTP gateway alone. Needs --redis-url."""
     if listen_fd is None and settings.api_server_count > 1:
@@ -73,7 +69,7 @@ def gateway(
 
     from sluice.services.cli.single_service import run_gateway
 
-    run_gateway(settings, error_fd, listen_fd)
+    run_gateway(settings, error_fd, listen_fd, run_id)
 
 
 def scheduler(settings: Settings, error_fd: int | None = INHERITED) -> None:
@@ -88,6 +84,13 @@ def worker(settings: Settings, error_fd: int | None = INHERITED) -> None:
     from sluice.services.cli.single_service import run_worker
 
     run_worker(settings, error_fd)
+
+
+def cache_transfer(settings: Settings, error_fd: int | None = INHERITED) -> None:
+    """Run a replica's transfer service alone, on its worker's machine. Needs --redis-url."""
+    from sluice.services.cli.single_service import run_cache_transfer
+
+    run_cache_transfer(settings, error_fd)
 
 
 def chat(

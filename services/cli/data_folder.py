@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from sluice.shared.settings import Settings
 @contextlib.contextmanager
 def claim_data_folder(settings: Settings) -> Iterator[Path]:
     """Make the folder and lock it. The lock dies with this process, so it is never stale."""
-    folder = (settings.data_dir or _data_home() / "sluice" / str(settings.port)).expanduser()
+    folder = settings.data_folder
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -29,8 +28,4 @@ def claim_data_folder(settings: Settings) -> Iterator[Path]:
                 f"Cannot use the data folder {folder}: {error.strerror}. "
                 "Choose another with --data-dir."
             ) from error
-        yield folder.absolute()
-
-
-def _data_home() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
+        yield folder

@@ -17,6 +17,8 @@ def configure_logging(service: str) -> None:
     )
     for library in CHATTY_LIBRARIES:
         logging.getLogger(library).setLevel(logging.WARNING)
+    for library in ("alembic", "celery", "kombu"):  # Celery's warnings come with tracebacks
+        logging.getLogger(library).setLevel(logging.ERROR)
     logging.getLogger("huggingface_hub").propagate = False  # it has a handler of its own
 
 

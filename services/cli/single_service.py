@@ -12,7 +12,9 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
 
-def run_gateway(settings: Settings, error_fd: int | None, listen_fd: int | None) -> None:
+def run_gateway(
+    settings: Settings, error_fd: int | None, listen_fd: int | None, run_id: str | None
+) -> None:
     with _service("gateway", settings, error_fd):
         allow_many_sockets()
         if listen_fd is None:
@@ -21,7 +23,7 @@ def run_gateway(settings: Settings, error_fd: int | None, listen_fd: int | None)
             listener = socket.socket(fileno=listen_fd)
         from sluice.services.gateway.service import run
 
-        run(settings, listener)
+        run(settings, listener, run_id)
 
 
 def run_scheduler(settings: Settings, error_fd: int | None) -> None:
@@ -34,6 +36,13 @@ def run_scheduler(settings: Settings, error_fd: int | None) -> None:
 def run_worker(settings: Settings, error_fd: int | None) -> None:
     with _service("worker", settings, error_fd):
         from sluice.services.worker.service import run
+
+        run(settings)
+
+
+def run_cache_transfer(settings: Settings, error_fd: int | None) -> None:
+    with _service("transfer", settings, error_fd):
+        from sluice.services.cache_transfer.service import run
 
         run(settings)
 

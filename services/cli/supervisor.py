@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 
 from sluice.services.cli.children import Child, Children
 from sluice.services.cli.data_folder import claim_data_folder
@@ -20,6 +22,8 @@ from sluice.services.cli.listeners import open_listeners, reachable_address
 from sluice.services.cli.private_redis import find_redis, socket_path, start_redis
 from sluice.services.cli.process_setup import configure_logging
 from sluice.services.cli.signals import SignalQueue, exit_at_once_on_signals, exit_status
+from sluice.shared import keys
+from sluice.shared.connection import connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
@@ -44,6 +48,8 @@ def serve_mesh(settings: Settings) -> int:
         signals = SignalQueue()
         stack.callback(_restore_terminal)
         path = stack.enter_context(socket_path(folder))
+        _forget_last_run(settings)
+        stack.callback(shutil.rmtree, settings.weights_folder, ignore_errors=True)
         children = stack.enter_context(Children())
         url = redis_program and start_redis(children, redis_program, folder, path)
         settings = settings.model_copy(
@@ -51,7 +57,9 @@ def serve_mesh(settings: Settings) -> int:
         )
         _start_service(children, "worker", settings)  # the slowest goes first
         _start_service(children, "scheduler", settings)
-        return _supervise(children, signals, settings, listeners)
+        if settings.swap_space != 0 and settings.enable_prefix_caching:
+            _start_service(children, "cache-transfer", settings)
+        return _supervise(children, signals, settings, listeners, f"--run-id={uuid.uuid4().hex}")
 
 
 def serve_gateways(settings: Settings) -> int:
@@ -65,11 +73,23 @@ def serve_gateways(settings: Settings) -> int:
         return _supervise(children, signals, settings, listeners)
 
 
+def _forget_last_run(settings: Settings) -> None:
+    """A new server starts from MODEL. Its gateways see to the control state in SQL."""
+    shutil.rmtree(settings.weights_folder, ignore_errors=True)
+    if settings.redis_url:
+        with connect(settings.redis_url) as client:
+            client.delete(*keys.CONTROL_KEYS)
+
+
 def _supervise(
-    children: Children, signals: SignalQueue, settings: Settings, listeners: list[socket.socket]
+    children: Children,
+    signals: SignalQueue,
+    settings: Settings,
+    listeners: list[socket.socket],
+    *flags: str,
 ) -> int:
     address = reachable_address(listeners[0])
-    gateways = [_start_service(children, "gateway", settings, listener) for listener in listeners]
+    gateways = [_start_service(children, "gateway", settings, one, *flags) for one in listeners]
     healthy = threading.Event()
     threading.Thread(target=_announce, args=(settings, address, healthy), daemon=True).start()
     try:
@@ -85,7 +105,11 @@ def _supervise(
 
 
 def _start_service(
-    children: Children, name: str, settings: Settings, listener: socket.socket | None = None
+    children: Children,
+    name: str,
+    settings: Settings,
+    listener: socket.socket | None = None,
+    *flags: str,
 ) -> Child:
     # The child writes its SluiceError here. The file has no name, so nothing is left of it.
     errors = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the child is watched)
@@ -93,7 +117,7 @@ def _start_service(
     if listener:
         descriptors["--listen-fd"] = listener.fileno()
     # -P: a folder in the current directory must not shadow a library.
-    command = [sys.executable, "-P", "-m", "sluice.services.cli", name, settings.model]
+    command = [sys.executable, "-P", "-m", "sluice.services.cli", name, settings.model, *flags]
     child = children.start(
         name,
         command + [f"{flag}={number}" for flag, number in descriptors.items()],

@@ -31,7 +31,7 @@ class Dispatcher:
         assert replica.capacity is not None, "a ready replica has a worker"
         resolved = self.model.sampling.resolve(job, replica.capacity.max_request_tokens)
 
-        submits = []
+        submits, header = [], request.headers.get("x-request-id")
         for index, params in enumerate(resolved):
             prompt = index // job.options.n
             submit = Submit(
@@ -41,6 +41,7 @@ class Dispatcher:
                 params,
                 job.cache_salt,
                 job.priority,
+                tuple(filter(None, (reply.id, header, job.names[prompt] if job.names else ""))),
             )
             submits.append(submit)
         group = Group(job, job.token_bytes or self._token_bytes(job))

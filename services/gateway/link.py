@@ -11,12 +11,15 @@ import msgspec
 import redis.asyncio
 
 from sluice.shared import keys
-from sluice.shared.messages import Abort, Output, ReplicaStatus, Submit
+from sluice.shared.messages import Abort, AbortNamed, Nudge, Output, ReplicaStatus, Submit
+
+Message = Submit | Abort | AbortNamed | Nudge
 
 FAST_POLL_INTERVAL = 0.05  # while no replica is ready, or Redis is away
 BLOCK_SECONDS = 1
 MAX_OUTPUTS_A_READ = 64
 FLUSH_TIMEOUT = 1
+REFRESH_TIMEOUT = 1
 # Each of these may have cost a message, so all count as losing Redis.
 LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
 
@@ -34,13 +37,19 @@ class Link:
         self.gateway = uuid.uuid4().hex
         self._redis: Any = client
         # One queue and one writer, so that an Abort never overtakes its Submit.
-        self._outbox: list[tuple[str, Submit | Abort]] = []
+        self._outbox: list[tuple[str, Message]] = []
         self._outbox_filled = asyncio.Event()
+        self._poll_wanted, self._next_poll_done = asyncio.Event(), asyncio.Event()
         self._closing = False
 
-    def send(self, replica: str, message: Submit | Abort) -> None:
+    def send(self, replica: str, message: Message) -> None:
         self._outbox.append((replica, message))
         self._outbox_filled.set()
+
+    async def refresh(self) -> None:
+        """Return once the listener has statuses that were read after this call, if Redis is up."""
+        self._poll_wanted.set()
+        await _wait_for(self._next_poll_done, REFRESH_TIMEOUT)
 
     @contextlib.asynccontextmanager
     async def running(self, listener: Listener) -> AsyncIterator[None]:
@@ -74,7 +83,7 @@ class Link:
                 on_lost(error)
                 await asyncio.sleep(FAST_POLL_INTERVAL)
 
-    async def _push(self, batch: list[tuple[str, Submit | Abort]]) -> None:
+    async def _push(self, batch: list[tuple[str, Message]]) -> None:
         by_inbox = defaultdict(list)
         for replica, message in batch:
             by_inbox[keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))
@@ -101,11 +110,15 @@ class Link:
 
     async def _poll(self, listener: Listener) -> None:
         while not self._closing:
+            self._poll_wanted.clear()
+            done, self._next_poll_done = self._next_poll_done, asyncio.Event()
             try:
                 listener.on_statuses(await self._statuses())
             except LINK_ERRORS as error:
                 listener.on_link_lost(error)
-            await asyncio.sleep(keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL)
+            done.set()
+            interval = keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL
+            await _wait_for(self._poll_wanted, interval)
 
     async def _statuses(self) -> list[ReplicaStatus]:
         replicas = sorted(await self._redis.smembers(keys.REPLICAS))
@@ -113,3 +126,9 @@ class Link:
             return []
         found = await self._redis.mget([keys.replica_status(name.decode()) for name in replicas])
         return [msgspec.msgpack.decode(data, type=ReplicaStatus) for data in found if data]
+
+
+async def _wait_for(event: asyncio.Event, timeout: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()

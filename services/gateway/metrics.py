@@ -1,6 +1,6 @@
 """Prometheus metrics, made from the replicas' statuses, so every gateway gives the same answer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -19,6 +19,11 @@ GAUGES: list[Reading] = [
         "The share of KV blocks in use, from 0 to 1.",
         lambda s: s.used_blocks / s.capacity.num_blocks if s.capacity else 0,
     ),
+    (
+        "sluice:host_cache_blocks",
+        "Blocks that the host tier holds, in use or cached.",
+        lambda s: sum(s.host_blocks[1:]),
+    ),
 ]
 COUNTERS: list[Reading] = [
     ("vllm:num_preemptions_total", "Preemptions for lack of blocks.", lambda s: s.preemptions),
@@ -27,6 +32,23 @@ COUNTERS: list[Reading] = [
         "sluice:gpu_starved_seconds_total",
         "Time that the device waited for a plan while there was work.",
         lambda s: s.starved_time,
+    ),
+]
+# Counters with one more label, whose name comes third.
+Breakdown = tuple[str, str, str, Callable[[ReplicaStatus], Mapping[str, float]]]
+BREAKDOWNS: list[Breakdown] = [
+    ("sluice:transfers_total", "Transfers, by how they ended.", "outcome", lambda s: s.outcomes),
+    (
+        "sluice:transfer_bytes_total",
+        "Bytes moved between tiers.",
+        "kind",
+        lambda s: {kind: nbytes for kind, (nbytes, _) in s.moved.items()},
+    ),
+    (
+        "sluice:transfer_seconds_total",
+        "Time that those copies took.",
+        "kind",
+        lambda s: {kind: seconds for kind, (_, seconds) in s.moved.items()},
     ),
 ]
 
@@ -43,3 +65,9 @@ class ReplicaMetrics(Collector):
                 for status in self._router.replicas.values():
                     family.add_metric([self._model_name, status.replica], read(status))
                 yield family
+        for name, description, label, split in BREAKDOWNS:
+            family = CounterMetricFamily(name, description, labels=["model_name", "replica", label])
+            for status in self._router.replicas.values():
+                for value, amount in split(status).items():
+                    family.add_metric([self._model_name, status.replica, value], amount)
+            yield family

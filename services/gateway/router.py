@@ -3,18 +3,20 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.generation import Generation
-from sluice.services.gateway.link import FAST_POLL_INTERVAL, Link
+from sluice.services.gateway.link import Link
+from sluice.shared.keys import HEARTBEAT_INTERVAL
 from sluice.shared.messages import Abort, Output, ReplicaStatus, Submit
 
 log = logging.getLogger(__name__)
 
-REFUSAL_STATUS = {"queue_full": 429, "too_long": 400, "not_ready": 503}
+REFUSAL_STATUS = {"queue_full": 429, "too_long": 400, "not_ready": 503, "asleep": 503}
 
 
 @dataclass(slots=True)
@@ -22,6 +24,26 @@ class Route:
     generation: Generation
     replica: str
     instance: str
+    deadline: float  # on the router's Clock
+    timer: asyncio.TimerHandle
+
+
+class Clock:
+    """Time that stands still while the server is paused or asleep."""
+
+    def __init__(self) -> None:
+        self._lost = 0.0
+        self._stopped_at: float | None = None
+
+    def now(self) -> float:
+        return (self._stopped_at or time.monotonic()) - self._lost
+
+    def set_stopped(self, stopped: bool) -> None:
+        if stopped:
+            self._stopped_at = self._stopped_at or time.monotonic()
+        elif self._stopped_at:
+            self._lost += time.monotonic() - self._stopped_at
+            self._stopped_at = None
 
 
 class Router:
@@ -34,6 +56,7 @@ class Router:
         self._live: dict[str, Route] = {}  # the requests that a replica may be working on
         self._sent_since_status: Counter[str] = Counter()
         self._link_lost = False
+        self._clock = Clock()
 
     @property
     def ready(self) -> bool:
@@ -41,35 +64,45 @@ class Router:
 
     async def wait_for_replica(self) -> None:
         """Another gateway on this port may already have told the client that one is ready."""
-        if not self.ready and not self.draining:
-            await asyncio.sleep(2 * FAST_POLL_INTERVAL)
+        if not self._awake() and not self.draining:
+            await self.link.refresh()
+
+    async def check_ready(self) -> None:
+        """Raise unless a request sent now would run."""
+        await self.link.refresh()
+        if self.choose().paused:
+            raise ApiError("Generation is paused.", status=503, code="paused")
 
     def choose(self) -> ReplicaStatus:
-        """Return the least loaded replica that is ready."""
+        """Return the least loaded replica that is ready. A paused one queues requests."""
         if self.draining:
             raise shutting_down()
-        ready = [status for status in self.replicas.values() if status.ready]
-        if not ready:
+        if not self.ready:
             raise ApiError("No replica is ready to serve.", status=503, code="not_ready")
-        return min(ready, key=lambda s: s.running + s.waiting + self._sent_since_status[s.replica])
+        if not (awake := self._awake()):
+            raise ApiError("The model is asleep.", status=503, code="asleep")
+        return min(awake, key=lambda s: s.running + s.waiting + self._sent_since_status[s.replica])
+
+    def _awake(self) -> list[ReplicaStatus]:
+        return [status for status in self.replicas.values() if status.ready and not status.sleeping]
 
     @contextlib.contextmanager
     def running(
         self, submit: Submit, replica: ReplicaStatus, generation: Generation
     ) -> Iterator[None]:
         """Submit a request, and abort it if it is still live when the block is left."""
-        self._live[submit.request] = Route(generation, replica.replica, replica.instance)
+        deadline = self._clock.now() + self.request_timeout
+        timer = self._check_deadline_in(self.request_timeout, submit.request)
+        route = Route(generation, replica.replica, replica.instance, deadline, timer)
+        self._live[submit.request] = route
         self._sent_since_status[replica.replica] += 1
         self.link.send(replica.replica, submit)
-        deadline = asyncio.get_running_loop().call_later(
-            self.request_timeout, self._expire, submit.request
-        )
         self.open_responses += 1
         try:
             yield
         finally:
             self.open_responses -= 1
-            deadline.cancel()
+            route.timer.cancel()
             self._abort(submit.request)
 
     def fail(self, request: str, error: ApiError) -> None:
@@ -104,6 +137,7 @@ class Router:
             self._link_lost = False
         self.replicas = {status.replica: status for status in statuses}
         self._sent_since_status.clear()
+        self._clock.set_stopped(any(status.paused or status.sleeping for status in statuses))
         # A replica that is only not ready keeps its requests, and resumes them with its worker.
         alive = {(status.replica, status.instance) for status in statuses}
         for request, route in list(self._live.items()):
@@ -118,9 +152,17 @@ class Router:
         self.replicas = {}
         self.fail_all(ApiError("The server lost its Redis.", status=503, code="redis_lost"))
 
-    def _expire(self, request: str) -> None:
-        message = f"The request did not finish within {self.request_timeout:g} seconds."
-        self.fail(request, ApiError(message, status=504, code="timeout"))
+    def _check_deadline_in(self, seconds: float, request: str) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(seconds, self._check_deadline, request)
+
+    def _check_deadline(self, request: str) -> None:
+        if (route := self._live.get(request)) is None:
+            return
+        if (left := route.deadline - self._clock.now()) > 0:
+            route.timer = self._check_deadline_in(max(left, HEARTBEAT_INTERVAL), request)
+        else:
+            message = f"The request did not finish within {self.request_timeout:g} seconds."
+            self.fail(request, ApiError(message, status=504, code="timeout"))
 
     def _abort(self, request: str) -> None:
         if route := self._live.pop(request, None):

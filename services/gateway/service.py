@@ -9,6 +9,11 @@ from types import FrameType
 
 import uvicorn
 
+from sluice.services.gateway.admin.database import open_database
+from sluice.services.gateway.admin.ledger import Ledger
+from sluice.services.gateway.admin.mirror import Mirror
+from sluice.services.gateway.admin.mount import with_admin
+from sluice.services.gateway.admin.operations import Operator
 from sluice.services.gateway.app import create_app
 from sluice.services.gateway.link import Link
 from sluice.services.gateway.model import ServedModel
@@ -22,12 +27,18 @@ LAST_WRITE_SECONDS = 2  # for clients to read their final error before the proce
 GC_THRESHOLD = 20_000
 
 
-def run(settings: Settings, listener: socket.socket) -> None:
-    """Serve until SIGTERM or SIGINT. Several processes may share `listener`."""
+def run(settings: Settings, listener: socket.socket, run_id: str | None = None) -> None:
+    """Serve until SIGTERM or SIGINT. Several processes may share `listener`.
+
+    `run_id` names the `sluice serve` that this is part of. A new one resets the control state.
+    """
+    ledger = Ledger(open_database(settings), run_id)
     model = ServedModel(settings)
-    router = Router(Link(connect_async(settings.redis_url)), settings.request_timeout)
+    client = connect_async(settings.redis_url)
+    router = Router(Link(client), settings.request_timeout)
+    operator = Operator(ledger, Mirror(client, router.link), router)
     config = uvicorn.Config(
-        create_app(model, router),
+        with_admin(create_app(model, router), operator, settings, listener.getsockname()[0]),
         loop="auto",  # uvloop wherever it is installed
         http="httptools",
         ws="none",
@@ -46,20 +57,21 @@ def run(settings: Settings, listener: socket.socket) -> None:
     # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
-    DrainingServer(config, router, settings.drain_timeout).run([listener])
+    DrainingServer(config, operator, settings.drain_timeout).run([listener])
 
 
 class DrainingServer(uvicorn.Server):
     """Keeps listening while it drains, so that probes and new requests get an answer."""
 
-    def __init__(self, config: uvicorn.Config, router: Router, drain_timeout: float) -> None:
+    def __init__(self, config: uvicorn.Config, operator: Operator, drain_timeout: float) -> None:
         super().__init__(config)
-        self._router = router
+        self._operator = operator
+        self._router = operator.router
         self._drain_timeout = drain_timeout
         self._drain_deadline = math.inf
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        async with self._router.link.running(self._router):
+        async with self._router.link.running(self._router), self._operator.running():
             await super().serve(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""The pool's blocks as integers: who holds each one, and which prefix it caches.
+"""A pool's blocks as integers: who holds each one, and which prefix it caches.
 
 empty ──allocate──▶ held ──release, if published──▶ cached ──evict, oldest first──▶ held
   ▲                 │  ▲                              │
@@ -7,16 +7,30 @@ empty ──allocate──▶ held ──release, if published──▶ cached �
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import islice
 
 
 class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.uses = [0] * (num_blocks + 1)  # how often each block has been allocated
+        self.turnover = 0  # rises whenever the order of eviction may have changed
         self._empty = list(range(num_blocks, 0, -1))  # block 0 is the worker's null block
         self._cached: OrderedDict[int, None] = OrderedDict()  # held by nobody, oldest first
         self._holders = [0] * (num_blocks + 1)
         self._keys: dict[int, bytes] = {}
         self._by_key: dict[bytes, int] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
+
+    @property
+    def num_empty(self) -> int:
+        return len(self._empty)
+
+    @property
+    def num_used(self) -> int:
+        return self.num_blocks - self.num_free
 
     @property
     def num_free(self) -> int:
@@ -38,6 +52,27 @@ class BlockPool:
     def count_free(self, blocks: list[int]) -> int:
         return sum(block in self._cached for block in blocks)
 
+    def next_to_evict(self, count: int) -> list[bytes]:
+        return [self._keys[block] for block in islice(self._cached, count)]
+
+    def touch(self, key: bytes) -> bool:
+        """Make a block the last to be evicted. Tell if there is one with this key."""
+        if (block := self._by_key.get(key, 0)) in self._cached:
+            self._cached.move_to_end(block)
+        return block != 0
+
+    def reserve(self, blocks: list[int]) -> None:
+        """Hold these very blocks, which must be empty."""
+        taken = set(blocks)
+        self._empty = [block for block in self._empty if block not in taken]
+        self.hold(blocks)
+
+    def forget(self) -> None:
+        """Drop every prefix. Blocks that are held stay held."""
+        self._empty += self._cached
+        for index in (self._cached, self._keys, self._by_key):
+            index.clear()
+
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
             self._holders[block] += 1
@@ -50,6 +85,8 @@ class BlockPool:
             block, _ = self._cached.popitem(last=False)
             del self._by_key[self._keys.pop(block)]
         self._holders[block] = 1
+        self.uses[block] += 1
+        self.turnover += 1
         return block
 
     def publish(self, block: int, key: bytes) -> None:
@@ -59,6 +96,7 @@ class BlockPool:
             self._keys[block] = key
 
     def release(self, blocks: list[int]) -> None:
+        self.turnover += 1
         # Last first, so that a prefix is evicted from its end and what remains can still match.
         for block in reversed(blocks):
             assert self._holders[block] > 0

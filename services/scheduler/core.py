@@ -16,6 +16,7 @@ from sluice.services.scheduler.block_keys import extend_keys
 from sluice.services.scheduler.blocks import BlockPool
 from sluice.services.scheduler.grammars import GrammarIndex
 from sluice.services.scheduler.request import Request
+from sluice.services.scheduler.tiers import Tiers
 from sluice.shared.messages import Admit, Capacity, Delta, Plan, Result
 
 PRIORITY = attrgetter("priority")
@@ -25,10 +26,13 @@ PRIORITY = attrgetter("priority")
 class StepInFlight:
     runs: list[tuple[Request, int, int]] = field(default_factory=list)  # (request, serial, end)
     releases: list[list[int]] = field(default_factory=list)  # blocks that it may still write to
+    tokens: int = 0
 
 
 class Scheduler:
-    def __init__(self, incarnation: str, capacity: Capacity, root_key: bytes | None) -> None:
+    def __init__(
+        self, incarnation: str, capacity: Capacity, root_key: bytes | None, tiers: Tiers
+    ) -> None:
         """With no root key, nothing is cached."""
         self.incarnation = incarnation
         self.capacity = capacity
@@ -40,6 +44,7 @@ class Scheduler:
         self.next_step = 0
         self.preemptions = 0
         self._root_key = root_key
+        self._tiers = tiers
         self._free_rows = list(reversed(range(capacity.max_rows)))
         self._released_rows: list[int] = []
         self._serials = count()
@@ -59,6 +64,17 @@ class Scheduler:
         if self.waiting.pop(request.id, None) is None:
             self._vacate(request)
         self._was_idle |= not self.waiting and not self.running
+
+    def rest(self) -> None:
+        """No step is planned for a while, which is not the worker's starving."""
+        self._was_idle = True
+
+    def forget_prefixes(self) -> None:
+        """Running requests keep their KV, but publish no more: all of it stems from the old."""
+        self.pool.forget()
+        self._computing.clear()
+        for request in self.running.values():
+            request.published = request.limit
 
     # Planning
 
@@ -84,6 +100,7 @@ class Scheduler:
             return None
         plan.release, self._released_rows = self._released_rows, []
         plan.after_idle, self._was_idle = self._was_idle, False
+        step.tokens = sum(plan.counts)
         self.in_flight.append(step)
         self.next_step += 1
         return plan
@@ -127,26 +144,31 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit_waiting(self, budget: int, plan: Plan, step: StepInFlight) -> None:
-        """By priority, then arrival. One who waits for a grammar or a shared prefix is passed."""
+        """By priority, then arrival. One who waits for a grammar or for a prefix is passed."""
         if not self._is_sorted:
             self.waiting = {r.id: r for r in sorted(self.waiting.values(), key=PRIORITY)}
             self._is_sorted = True
         admitted = []
         for request in self.waiting.values():
-            if not budget or not self._free_rows:
+            if not budget or not self._free_rows or self._tiers.is_busy:
                 break
-            if request.awaits in self._computing or not self.grammars.is_ready(request):
+            if self._is_coming(request.awaits) or not self.grammars.is_ready(request):
                 continue
             hits = self._match_prefix(request)
-            if request.awaits in self._computing:
+            if self._is_coming(request.awaits):
                 continue
             if not self._fits(request, hits):
                 break
+            if self._tiers.fetch(request, hits):
+                continue
             plan.admit.append(self._admit(request, hits))
             budget -= self._run(request, budget, plan, step)
             admitted.append(request)
         for request in admitted:
             del self.waiting[request.id]
+
+    def _is_coming(self, key: bytes | None) -> bool:
+        return key in self._computing or key in self._tiers.transfers.awaited
 
     def _match_prefix(self, request: Request) -> list[int]:
         if self._root_key is None:
@@ -165,6 +187,7 @@ class Scheduler:
     def _admit(self, request: Request, hits: list[int]) -> Admit:
         self.pool.hold(hits)
         request.blocks, request.published = hits, len(hits)
+        request.asked_host = request.asked_store = False
         request.computed = request.planned = self._room(request)
         if not request.num_output:
             request.cached_tokens = request.computed
@@ -214,6 +237,8 @@ class Scheduler:
         """Apply the result of the oldest step in flight."""
         assert self.expects(result)
         step, size = self.in_flight.popleft(), self.capacity.block_size
+        if step.tokens > 2 * len(step.runs):  # mostly prefill
+            self._tiers.costs.see_prefill(step.tokens, result.gpu_time)
         for request, serial, end in step.runs:
             if request.serial == serial:
                 request.computed = end
@@ -228,6 +253,9 @@ class Scheduler:
         deltas = []
         for index, row in enumerate(result.rows):
             if owner := self._owner(row, result.serials[index]):
+                if index in result.errors and self.grammars.retry(owner):
+                    self._preempt(owner)
+                    continue
                 delta = _take_token(owner, result, index)
                 deltas.append((owner, delta))
                 if delta.finish:
@@ -245,6 +273,7 @@ class Scheduler:
         for index in range(request.published, full):
             self.pool.publish(request.blocks[index], request.keys[index])
             self._computing.pop(request.keys[index], None)
+        self._tiers.published += request.keys[request.published : full]
         request.published = full
 
     def _extend_keys(self, request: Request) -> None:

@@ -14,13 +14,14 @@ class Request:
     """
 
     __slots__ = (
-        "awaits", "blocks", "cached_tokens", "computed", "gateway", "grammar", "id", "keys",
-        "limit", "params", "planned", "priority", "prompt_length", "published", "resets", "row",
-        "salt", "scores", "serial", "tokens",
+        "asked_host", "asked_store", "awaits", "blocks", "cached_tokens", "computed", "gateway",
+        "grammar", "id", "keys", "limit", "names", "params", "planned", "priority", "prompt_length",
+        "published", "resets", "row", "salt", "scores", "serial", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
         self.id = submit.request
+        self.names = submit.names
         self.gateway = submit.gateway
         self.params = submit.params
         self.salt = submit.cache_salt
@@ -31,7 +32,8 @@ class Request:
         self.cached_tokens = 0  # of the prompt, when its first token was made
         self.resets = 0
         self.keys: list[bytes] = []  # of its full blocks
-        self.awaits: bytes | None = None  # a block that another request is about to publish
+        self.awaits: bytes | None = None  # the first block that it missed, which may be on its way
+        self.asked_host = self.asked_store = False  # since it last had a row
         self.grammar: int | None = None  # the id under which the worker holds it
         # Of the prompt so far. They leave with the first token.
         self.scores = None if submit.params.prompt_logprobs is None else Scores()
@@ -64,6 +66,7 @@ class Request:
 
     def restart(self) -> None:
         """Forget what came from the last worker: the next may have other weights or blocks."""
-        self.keys = []
+        self.keys, self.awaits = [], None
+        self.asked_host = self.asked_store = False
         if self.scores is not None:
             self.scores = Scores()

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from sluice.kernels.ops import Linear
 from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Runtime, Tensor
 
@@ -43,6 +45,16 @@ class Parameters:
             if bias
             else None,
         )
+
+    def address(self, name: str) -> int:
+        slot = self.slots[name]
+        return slot.tensor.data_ptr() + slot.offset * NUMPY_TYPES[self.dtype].itemsize
+
+    def download(self, name: str) -> np.ndarray:
+        values = np.empty(self.slots[name].shape, NUMPY_TYPES[self.dtype])
+        self.runtime.device.copy(values.ctypes.data, self.address(name), values.nbytes)
+        self.runtime.device.synchronize()
+        return values
 
     def _allocate(self, shape: tuple[int, ...]) -> Tensor:
         return self.runtime.empty(shape, self.dtype)

@@ -8,24 +8,38 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from threading import Thread
+from threading import Event, Thread
+from typing import Any
 
 import msgspec
 import redis
 
 from sluice.kernels.rows import PlanError
 from sluice.kernels.runtime.select import select_runtime
+from sluice.services.worker.engine import Engine
 from sluice.services.worker.runner import Launched
-from sluice.services.worker.startup import Engine, start
+from sluice.services.worker.startup import start
 from sluice.shared import keys
 from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.control import decode_control
 from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import Compile, Compiled, Fault, Forget, Plan, Ready, Reset, ToWorker
+from sluice.shared.messages import (
+    Compile,
+    Compiled,
+    Fault,
+    Forget,
+    Plan,
+    Ready,
+    Reset,
+    Stage,
+    Staged,
+    ToWorker,
+)
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
 
-Reply = Launched | Ready | Compiled | Fault
+Reply = Launched | Ready | Staged | Compiled | Fault
 
 
 class Worker:
@@ -36,14 +50,13 @@ class Worker:
         self._incarnation: str | None = None  # None: run nothing until the next Reset
         self._next_step = 0
 
-    def handle(self, message: ToWorker) -> Reply | Future[Compiled] | None:
+    def handle(self, message: ToWorker) -> Reply | Future[Any] | None:
         engine = self.engine
         if isinstance(message, Reset):
             self._incarnation, self._next_step = message.incarnation, 0
-            engine.runner.reset()
-            engine.grammars.clear()
-            layout = engine.runner.graphs.pool.layout.describe()
-            return Ready(message.incarnation, engine.capacity, layout, engine.weights_digest)
+            return engine.reset(message)
+        if isinstance(message, Stage):
+            return engine.keeper.stage(message)
         if self._incarnation is None:
             return None
         if isinstance(message, Compile):
@@ -71,7 +84,7 @@ class WorkerService:
         self.client = client
         self.replica = replica
         self.worker = worker
-        self._replies: SimpleQueue[Reply] = SimpleQueue()
+        self._replies: SimpleQueue[Reply | Event] = SimpleQueue()
         self._failure: Exception | None = None
         self._id = uuid.uuid4().hex
 
@@ -86,6 +99,8 @@ class WorkerService:
                 self._lost_messages()
                 continue
             for message in messages:
+                if isinstance(message, Reset):
+                    self._wait_for_results()
                 reply = self.worker.handle(message)
                 if isinstance(reply, Future):
                     reply.add_done_callback(lambda done: self._replies.put(done.result()))
@@ -93,11 +108,20 @@ class WorkerService:
                     self._replies.put(reply)
         raise self._failure
 
+    def _wait_for_results(self) -> None:
+        """A Reset may overwrite or free what the steps before it use."""
+        self._replies.put(reported := Event())
+        while not reported.wait(keys.HEARTBEAT_INTERVAL):
+            if self._failure:
+                raise self._failure
+
     def _report(self) -> None:
         """One queue for all replies, so a Ready follows every result of the last incarnation."""
         inbox = keys.scheduler_inbox(self.replica)
         while True:
-            reply = self._replies.get()
+            if isinstance(reply := self._replies.get(), Event):
+                reply.set()
+                continue
             message = (
                 self.worker.engine.runner.collect(reply) if isinstance(reply, Launched) else reply
             )
@@ -129,6 +153,8 @@ def run(settings: Settings) -> None:
     client = connect(settings.redis_url)
     runtime = select_runtime(settings.runtime, settings.device)
     log.info("Running %s on %s", runtime.name, runtime.device.description)
-    engine = start(settings, runtime, triton=runtime.device.kind == "cuda")
+    control = decode_control(client.get(keys.CONTROL))  # type: ignore[arg-type]
+    committed = control.weights if control else None
+    engine = start(settings, runtime, runtime.device.kind == "cuda", committed)
     gc.freeze()  # a full collection over the framework's objects would stall a step
     WorkerService(client, settings.replica_id, Worker(engine)).run()

@@ -5,9 +5,10 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from rich.console import Console
@@ -20,6 +21,7 @@ from sluice.shared.errors import SluiceError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Source = Callable[[str], np.ndarray]
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
@@ -55,27 +57,50 @@ def dummy_source(params: Parameters) -> Source:
 
 
 def load_weights(params: Parameters, source: Source) -> str:
-    """Fill every slot in place. Return a digest of the content, however it was sharded."""
+    """Fill every slot in place, showing progress. Return the digest."""
 
-    def load(name: str) -> bytes:
-        values, slot = source(name), params.slots[name]
+    def upload(name: str, values: np.ndarray) -> None:
+        params.runtime.upload(params.slots[name].tensor, values, params.slots[name].offset)
+
+    log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, params.dtype)
+    return read_weights(params, source, upload, progress=True)
+
+
+def read_weights(
+    params: Parameters,
+    source: Source,
+    put: Callable[[str, np.ndarray], None],
+    progress: bool = False,
+) -> str:
+    """Hand each tensor to `put` in the serving type. Return a digest of all that content."""
+
+    def read(name: str) -> bytes:
+        values = np.ascontiguousarray(source(name), NUMPY_TYPES[params.dtype])
         digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
         digest.update(values.reshape(-1).view(np.uint8).data)
-        params.runtime.upload(slot.tensor, values, slot.offset)
+        put(name, values)
         return digest.digest()
 
-    names, console = sorted(params.slots), Console(stderr=True)
-    log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, params.dtype)
-    digests = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        loaded = threads.map(load, names)
-        if console.is_terminal:
-            loaded = iter(track(loaded, "Loading weights", len(names), console=console))
-        for digest in loaded:
-            digests.append(digest)
-            if not console.is_terminal and len(digests) % -(-len(names) // 4) == 0:
-                log.info("Loaded %d of %d tensors", len(digests), len(names))
+    digests = for_each_tensor(params, read)
+    if progress:
+        digests = _with_progress(digests, len(params.slots))
     return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:
+    """On several threads, with the results in the order of the names."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        yield from threads.map(work, sorted(params.slots))
+
+
+def _with_progress(items: Iterator[T], total: int) -> Iterator[T]:
+    if (console := Console(stderr=True)).is_terminal:
+        yield from track(items, "Loading weights", total, console=console)
+        return
+    for count, item in enumerate(items, 1):
+        if count % -(-total // 4) == 0:
+            log.info("Loaded %d of %d tensors", count, total)
+        yield item
 
 
 def _some(names: set[str]) -> str:

@@ -78,8 +78,7 @@ class StatusRoutes:
 
     async def ready(self, request: Request) -> Response:
         """200 if a request sent now would run."""
-        await self._router.wait_for_replica()
-        self._router.choose()
+        await self._router.check_ready()
         return _json(Probe("ok"))
 
     async def loads(self, request: Request) -> Response:

@@ -1,0 +1,109 @@
+"""The copies themselves. On a card they are DMA through the driver, with no kernel launched."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+
+import numpy as np
+
+from sluice.kernels.runtime.device import CpuDevice, Device, Memory
+from sluice.services.cache_transfer.store import Store
+from sluice.shared.transfers import PoolHandle, Transfer
+
+CHUNK_BYTES = 1 << 28  # pinned at a time
+STORE_THREADS = 8  # checksums would otherwise bound the store's speed
+
+
+class HostPool:
+    """Pinned memory in slots of one block, numbered from 1."""
+
+    def __init__(self, device: Device, nbytes: int, slot_bytes: int) -> None:
+        self.slots, self.slot_bytes = nbytes // slot_bytes, slot_bytes
+        self._per_chunk = max(1, CHUNK_BYTES // slot_bytes)
+        self._chunks = [
+            device.pinned(min(self._per_chunk, self.slots - first) * slot_bytes)
+            for first in range(0, self.slots, self._per_chunk)
+        ]
+
+    def address(self, slot: int) -> int:
+        chunk, offset = self._find(slot)
+        return chunk.address + offset
+
+    def view(self, slot: int) -> np.ndarray:
+        chunk, offset = self._find(slot)
+        return chunk.host_view(np.uint8)[offset : offset + self.slot_bytes]
+
+    def _find(self, slot: int) -> tuple[Memory, int]:
+        if not 1 <= slot <= self.slots:
+            raise ValueError(f"slot {slot} is outside the host pool")
+        chunk, index = divmod(slot - 1, self._per_chunk)
+        return self._chunks[chunk], index * self.slot_bytes
+
+
+class Mover:
+    """The caller sees to it that no transfer runs while the pool is changed."""
+
+    def __init__(self, host_bytes: int, store: Store | None) -> None:
+        self.store = store
+        self.host: HostPool | None = None  # it outlives the device pool, and so a sleep
+        self.pool: PoolHandle | None = None
+        self._host_bytes = host_bytes
+        self._memory: Memory | None = None
+        self._threads = ThreadPoolExecutor(STORE_THREADS, "store")
+
+    def attach(self, pool: PoolHandle | None) -> None:
+        self.pool = self._memory = None
+        if pool is None or pool.block_bytes > self._host_bytes:
+            return
+        device = _stream(pool.device, "load")
+        if self.host is None or self.host.slot_bytes != pool.block_bytes:
+            self.host = None  # freed before the next is pinned
+            self.host = HostPool(device, self._host_bytes, pool.block_bytes)
+        self._memory = device.attach(pool.handle, (pool.num_blocks + 1) * pool.block_bytes)
+        self.pool = pool
+
+    def move(self, transfer: Transfer) -> int:
+        """Return how many of the blocks moved, from the first on."""
+        if transfer.kind in ("save", "load"):
+            return self._swap(transfer)
+        store, host, keys = self.store, self.host, transfer.keys
+        assert store is not None and host is not None
+        if transfer.kind == "probe":
+            return store.count(keys)
+        copy = store.read if transfer.kind == "read" else store.write
+        jobs = [
+            self._threads.submit(copy, key, host.view(slot))
+            for key, slot in zip(keys, transfer.slots, strict=True)
+        ]
+        # Every job must end before the slots are given back, whichever fails.
+        errors = [error for job in jobs if (error := job.exception())]
+        if errors:
+            raise errors[0]
+        count = sum(1 for _ in takewhile(lambda job: job.result() is not False, jobs))
+        store.touch(keys[:count])
+        return count
+
+    def _swap(self, transfer: Transfer) -> int:
+        pool, memory, host = self.pool, self._memory, self.host
+        assert pool is not None and memory is not None and host is not None
+        if not all(1 <= block <= pool.num_blocks for block in transfer.blocks):
+            raise ValueError("a block is outside the device pool")
+        device, nbytes = _stream(pool.device, transfer.kind), pool.block_bytes
+        try:
+            for block, slot in zip(transfer.blocks, transfer.slots, strict=True):
+                there, here = memory.address + block * nbytes, host.address(slot)
+                target, source = (here, there) if transfer.kind == "save" else (there, here)
+                device.copy(target, source, nbytes)
+        finally:
+            device.synchronize()
+        return len(transfer.blocks)
+
+
+@functools.cache
+def _stream(device: str, direction: str) -> Device:
+    """One for each direction, so that a load does not queue behind a save."""
+    if device == "cpu":
+        return CpuDevice()
+    from sluice.kernels.runtime.cuda_device import CudaDevice
+
+    return CudaDevice()

@@ -1,0 +1,114 @@
+"""The transfer process: a Celery worker, a thread that renews leases, and the loop that follows
+the scheduler's assignments."""
+
+import contextlib
+import logging
+import time
+from pathlib import Path
+from threading import Event, Thread
+
+import msgspec
+import redis
+
+from sluice.kernels.runtime.device import CpuDevice
+from sluice.services.cache_transfer.folder_store import FolderStore
+from sluice.services.cache_transfer.mover import Mover
+from sluice.services.cache_transfer.redis_store import RedisStore
+from sluice.services.cache_transfer.store import Store
+from sluice.services.cache_transfer.tasks import Tasks
+from sluice.shared import keys
+from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.errors import SluiceError
+from sluice.shared.gate import Gate
+from sluice.shared.mailbox import Mailbox
+from sluice.shared.messages import Nudge, ReplicaStatus
+from sluice.shared.settings import Settings
+from sluice.shared.task_queue import TRANSFER_TASK, celery_app
+from sluice.shared.transfers import Assignment, Transfer
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
+DEFAULT_SWAP_BYTES, DEFAULT_SWAP_SHARE = 4 * GIB, 1 / 8
+TASK_THREADS = 32  # more than a scheduler has in flight, so that a slow store holds up no swap
+
+
+def run(settings: Settings) -> None:
+    client, replica = connect(settings.redis_url), settings.replica_id
+    tasks = Tasks(Gate(client, replica), Mover(_swap_bytes(settings), open_store(settings)))
+    consuming = Event()
+    threads = [
+        Thread(target=_consume, args=[settings, tasks, consuming], daemon=True),
+        Thread(target=_keep_leases, args=[tasks, consuming], daemon=True),
+    ]
+    for thread in threads:
+        thread.start()
+    mailbox = Mailbox(client, keys.transfer_inbox(replica), Nudge)
+    while all(thread.is_alive() for thread in threads):
+        try:
+            if consuming.wait(keys.HEARTBEAT_INTERVAL):
+                if tasks.follow(_assignment(client, replica)):
+                    tasks.renew()
+                    mailbox.send(keys.scheduler_inbox(replica), Nudge())
+                mailbox.exchange(keys.HEARTBEAT_INTERVAL)
+        except REDIS_DOWN:
+            time.sleep(keys.HEARTBEAT_INTERVAL)
+    raise SluiceError("The transfer service's Celery worker stopped. The log above has the cause.")
+
+
+def open_store(settings: Settings) -> Store | None:
+    place, size = settings.kv_store, int(settings.kv_store_size * GIB)
+    if not place:
+        return None
+    if "://" not in place:
+        return FolderStore(Path(place).expanduser().absolute(), size)
+    if place == settings.redis_url:
+        raise SluiceError("--kv-store needs a Redis of its own: KV would hold up --redis-url's.")
+    return RedisStore(connect(place, "--kv-store"), size)
+
+
+def _swap_bytes(settings: Settings) -> int:
+    _, total = CpuDevice().memory()
+    if settings.swap_space is None:
+        return min(DEFAULT_SWAP_BYTES, int(total * DEFAULT_SWAP_SHARE))
+    if settings.swap_space * GIB >= total:
+        raise SluiceError(
+            f"--swap-space {settings.swap_space:g} is more than this machine's "
+            f"{total / GIB:.1f} GiB of memory."
+        )
+    return int(settings.swap_space * GIB)
+
+
+def _assignment(client: redis.Redis, replica: str) -> Assignment:
+    data = client.get(keys.replica_status(replica))
+    if not isinstance(data, bytes):
+        return Assignment()
+    return msgspec.msgpack.decode(data, type=ReplicaStatus).assignment
+
+
+def _consume(settings: Settings, tasks: Tasks, consuming: Event) -> None:
+    assert settings.redis_url is not None
+    app = celery_app(settings.redis_url, settings.replica_id)
+
+    @app.task(name=TRANSFER_TASK)
+    def transfer(text: str) -> None:
+        with contextlib.suppress(*REDIS_DOWN):
+            tasks.run(msgspec.json.decode(text, type=Transfer))
+
+    # Threads, because a forked child cannot use its parent's CUDA context.
+    app.WorkController(
+        pool_cls="threads",
+        concurrency=TASK_THREADS,
+        ready_callback=lambda consumer: consuming.set(),
+        without_mingle=True,
+        without_gossip=True,
+        without_heartbeat=True,
+    ).start()
+
+
+def _keep_leases(tasks: Tasks, consuming: Event) -> None:
+    consuming.wait()
+    while True:
+        with contextlib.suppress(*REDIS_DOWN):
+            tasks.renew()
+        time.sleep(keys.HEARTBEAT_INTERVAL)

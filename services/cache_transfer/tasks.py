@@ -1,0 +1,110 @@
+"""A transfer's way through the gate, and the leases of those that are running."""
+
+import logging
+import time
+from threading import Condition, Lock
+
+from msgspec.structs import replace
+
+from sluice.services.cache_transfer.mover import Mover
+from sluice.shared.connection import REDIS_DOWN
+from sluice.shared.gate import Gate
+from sluice.shared.process import Process
+from sluice.shared.transfers import Assignment, Transfer, Transferred, TransferStatus
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.25
+QUIET_SECONDS = 10  # between warnings: a full disk fails every write
+
+
+class Tasks:
+    def __init__(self, gate: Gate, mover: Mover) -> None:
+        self._gate = gate
+        self._mover = mover
+        self._status = TransferStatus(Process.current(), has_store=mover.store is not None)
+        self._purged = 0
+        # Held around each call to the gate, so that no renewal brings back a lease that has ended.
+        self._gate_lock = Lock()
+        self._leases: set[str] = set()
+        self._pool_changed = Condition()
+        self._moving = 0
+        self._next_warning = 0.0
+
+    def run(self, transfer: Transfer) -> None:
+        if transfer.holder != self._status.process:
+            self._gate.revoke(transfer.ticket, transfer.holder)  # its slots are not ours
+            return
+        with self._gate_lock:
+            if transfer.ticket in self._leases:
+                return
+            try:
+                if not self._gate.enter(transfer):
+                    return
+                entered = True
+            except REDIS_DOWN:
+                entered = False  # but it may have been counted in, so it must still leave
+            self._leases.add(transfer.ticket)
+        self._leave(self._move(transfer) if entered else Transferred(transfer.ticket, "failed"))
+
+    def renew(self) -> None:
+        with self._gate_lock:
+            self._gate.renew(self._status, self._leases)
+
+    def follow(self, assignment: Assignment) -> bool:
+        """Do as the scheduler says. Tell if that is news."""
+        if assignment.id == self._status.assignment:
+            return False
+        mover = self._mover
+        try:
+            if assignment.pool != mover.pool:
+                with self._pool_changed:
+                    self._status = replace(self._status, pool=None)
+                    self._pool_changed.wait_for(lambda: not self._moving)
+                mover.attach(assignment.pool)
+        except (OSError, RuntimeError, MemoryError) as error:
+            log.warning("No host tier or store, as the pools cannot be set up: %s", error)
+        try:
+            if mover.store and assignment.purge not in (0, self._purged):
+                self._purged = assignment.purge
+                mover.store.clear()
+        except Exception as error:
+            log.warning("Could not empty the store: %s", error)
+        self._status = replace(
+            self._status,
+            assignment=assignment.id,
+            pool=mover.pool.id if mover.pool else None,
+            slots=mover.host.slots if mover.host else 0,
+            slot_bytes=mover.host.slot_bytes if mover.host else 0,
+        )
+        return True
+
+    def _move(self, transfer: Transfer) -> Transferred:
+        with self._pool_changed:
+            if transfer.pool != self._status.pool:
+                return Transferred(transfer.ticket, "skipped")
+            self._moving += 1
+        began = time.perf_counter()
+        try:
+            count = self._mover.move(transfer)
+            return Transferred(transfer.ticket, "done", count, time.perf_counter() - began)
+        except Exception as error:
+            if began >= self._next_warning:
+                self._next_warning = began + QUIET_SECONDS
+                log.warning("A %s failed, which is a cache miss: %s", transfer.kind, error)
+            return Transferred(transfer.ticket, "failed")
+        finally:
+            with self._pool_changed:
+                self._moving -= 1
+                self._pool_changed.notify_all()
+
+    def _leave(self, result: Transferred) -> None:
+        """The scheduler keeps the transfer's blocks until this gets through."""
+        while True:
+            try:
+                with self._gate_lock:
+                    self._gate.leave(result)
+                    self._leases.remove(result.ticket)
+                return
+            except REDIS_DOWN:
+                time.sleep(RETRY_SECONDS)

@@ -1,0 +1,87 @@
+"""What the admin routes and their aliases share: field types, replies, and a way to be mounted."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.admin import changes
+from sluice.services.gateway.admin.guard import allowed_source
+from sluice.services.gateway.admin.operations import Operator
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.openapi import Handler
+from sluice.shared.control import PARTS, Control, Part
+from sluice.shared.settings import Settings
+
+T = TypeVar("T")
+PRINTABLE = r"^[^\x00-\x1f\x7f]*$"
+Source = Annotated[str, Meta(min_length=1, max_length=4096, pattern=PRINTABLE)]
+Version = Annotated[str, Meta(min_length=1, max_length=256, pattern=PRINTABLE)]
+RequestIds = Annotated[list[str], Meta(max_length=100_000)]
+Level = Literal[1, 2]
+
+ALIAS_TIMEOUT = 3600.0  # for its turn and its preparation
+# The graphs go and come with the pool, as they hold its address.
+TAGS: dict[str, Part | None] = {
+    "weights": "weights",
+    "weight": "weights",
+    "kv_cache": "kv_cache",
+    "cuda_graph": None,
+}
+
+
+@dataclass
+class Route:
+    method: str
+    path: str
+    handler: Handler
+    body: Any = None
+    reply: Any = Any
+
+
+class Calls:
+    def __init__(self, operator: Operator, settings: Settings) -> None:
+        self.operator = operator
+        self.settings = settings
+
+    def routes(self) -> list[Route]:
+        raise NotImplementedError
+
+    async def control(self) -> Control:
+        return (await self.operator.sql(self.operator.ledger.read))[0]
+
+    async def finish(self, change: changes.Change) -> None:
+        """For an alias, whose client takes any 2xx for done and may not try again after a 409."""
+        await self.operator.run(change, ALIAS_TIMEOUT, patient=True)
+
+    def source(self, name: str, param: str) -> str:
+        return allowed_source(name, self.settings.allowed_weight_sources, param)
+
+    def weight_version(self, control: Control) -> str | None:
+        versions = (status.weight_version for status in self.operator.router.replicas.values())
+        return control.weights.version if control.weights else next(filter(None, versions), None)
+
+
+def json_reply(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def query(request: Request, name: str, kind: Any, default: T) -> T:
+    if (text := request.query_params.get(name)) is None:
+        return default
+    try:
+        return msgspec.convert(text.lower(), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ApiError(f"Invalid {name}: {error}.", name) from error
+
+
+def parts_of(tags: Iterable[str] | None) -> tuple[Part, ...]:
+    """No tags means all of the memory. One string may hold several, with commas between."""
+    names = [name.strip() for tag in tags or () for name in tag.split(",") if name.strip()]
+    if unknown := [name for name in names if name not in TAGS]:
+        raise ApiError(f"There is no tag {unknown[0]!r}. Use weights or kv_cache.", "tags")
+    return tuple(part for part in PARTS if not names or part in map(TAGS.get, names))

@@ -1,0 +1,111 @@
+"""What each operation needs before it commits, and what it makes of the control state."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from sluice.shared.control import PARTS, TIERS, Control, Part, Tier, Weights
+
+Mode = Literal["keep", "wait", "abort"]
+
+
+@dataclass
+class Change:
+    kind: str
+    arguments: dict[str, Any]  # for the log
+    drain: bool = False
+    stage: str | None = None
+    version: str | None = None  # of the staged weights
+    wake: Collection[Part] = ()
+    # Any of these three shuts the gate, waits for zero in flight and raises the epoch.
+    drop: Collection[Tier] = ()
+    recompute: bool = False
+    sleep: Collection[Part] = ()
+    abort: bool = False
+    values: dict[str, Any] = field(default_factory=dict)  # fields of Control, to be set
+
+    @property
+    def shuts_gate(self) -> bool:
+        return bool(self.drop or self.recompute or self.sleep)
+
+    def asleep_after(self, old: Control) -> tuple[Part, ...]:
+        asleep = {*old.asleep, *self.sleep} - {*self.wake}
+        return tuple(part for part in PARTS if part in asleep)
+
+    def apply_to(self, old: Control, digest: str | None) -> Control:
+        revision, weights = old.revision + 1, old.weights
+        if self.stage and digest:
+            weights = Weights(digest, self.version or digest, self.stage)
+        is_full_clear = self.recompute and set(self.drop) == set(TIERS)
+        return replace(
+            old,
+            epoch=old.epoch + self.shuts_gate,
+            generation=old.generation + is_full_clear,
+            cleared=old.cleared | dict.fromkeys(self.drop, revision),
+            recomputed=revision if self.recompute else old.recomputed,
+            aborted=revision if self.abort else old.aborted,
+            asleep=self.asleep_after(old),
+            weights=weights,
+            **self.values,
+        )
+
+
+def clear(tiers: Collection[Tier], recompute: bool, resume: bool | None = None) -> Change:
+    """With `resume` None, transfers stay as they are."""
+    arguments = {"tiers": list(tiers), "recompute": recompute, "resume": resume}
+    values = {} if resume is None else {"transfers_paused": not resume}
+    return Change("clear", arguments, drop=tiers, recompute=recompute, values=values)
+
+
+def resume_transfers() -> Change:
+    return Change("resume_transfers", {}, values={"transfers_paused": False})
+
+
+def pause(mode: Mode, drop: Collection[Tier] = (), recompute: bool = False) -> Change:
+    return Change(
+        "pause",
+        {"mode": mode, "tiers": list(drop), "recompute": recompute},
+        drain=mode == "wait",
+        abort=mode == "abort",
+        drop=drop,
+        recompute=recompute,
+        values={"paused": True},
+    )
+
+
+def resume() -> Change:
+    return Change("resume", {}, values={"paused": False})
+
+
+def update_weights(
+    source: str, version: str | None, abort: bool = False, then_pause: bool = False
+) -> Change:
+    return Change(
+        "update_weights",
+        {"model": source, "version": version, "abort": abort, "pause": then_pause},
+        stage=source,
+        version=version,
+        drop=TIERS,
+        recompute=True,
+        abort=abort,
+        values={"paused": True} if then_pause else {},
+    )
+
+
+def sleep(level: int, mode: Mode, parts: Collection[Part]) -> Change:
+    """Requests that arrive during a drain are aborted at its end."""
+    return Change(
+        "sleep",
+        {"level": level, "mode": mode, "tags": list(parts)},
+        drain=mode == "wait",
+        abort=mode != "keep" and bool(parts),
+        sleep=parts,
+        values={"sleep_level": level} if "weights" in parts else {},
+    )
+
+
+def wake(parts: Collection[Part], then_resume: bool = False) -> Change:
+    values = {"paused": False} if then_resume else {}
+    return Change("wake", {"tags": list(parts), "resume": then_resume}, wake=parts, values=values)

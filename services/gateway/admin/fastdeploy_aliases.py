@@ -1,0 +1,46 @@
+"""FastDeploy's control routes. Its docs give their parameters, and only /v1/is_paused's reply."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.admin import changes
+from sluice.services.gateway.admin.calls import Calls, Route, json_reply, parts_of
+
+SUCCESS = {"status": "success"}
+
+
+class FastDeployCalls(Calls):
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/pause", self.pause),
+            Route("POST", "/v1/resume", self.resume),
+            Route("GET", "/v1/is_paused", self.is_paused),
+            Route("POST", "/v1/sleep", self.sleep),
+            Route("POST", "/v1/wakeup", self.wakeup),
+        ]
+
+    async def pause(self, request: Request) -> Response:
+        """FastDeploy's pause, which aborts."""
+        await self.finish(changes.pause("abort"))
+        return json_reply(SUCCESS)
+
+    async def resume(self, request: Request) -> Response:
+        """FastDeploy's resume."""
+        await self.finish(changes.resume())
+        return json_reply(SUCCESS)
+
+    async def is_paused(self, request: Request) -> Response:
+        """Whether generation is paused. In FastDeploy a sleep is a pause too."""
+        control = await self.control()
+        return json_reply({"is_paused": control.paused or bool(control.asleep)})
+
+    async def sleep(self, request: Request) -> Response:
+        """FastDeploy's sleep: ?tags=weight,kv_cache."""
+        await self.finish(changes.sleep(1, "abort", parts_of(request.query_params.getlist("tags"))))
+        return json_reply(SUCCESS)
+
+    async def wakeup(self, request: Request) -> Response:
+        """FastDeploy's wake, which resumes too: ?tags=weight,kv_cache."""
+        parts = parts_of(request.query_params.getlist("tags"))
+        await self.finish(changes.wake(parts, then_resume=True))
+        return json_reply(SUCCESS)

@@ -1,0 +1,160 @@
+"""Who may call what. An API key never grants admin."""
+
+import asyncio
+import contextlib
+import fnmatch
+import functools
+import hmac
+import ipaddress
+import socket
+from collections.abc import Collection
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.openapi import Handler
+from sluice.shared.settings import Settings, split_list
+
+OPEN_PATHS = {
+    "/live",
+    "/health",
+    "/health_generate",
+    "/ready",
+    "/metrics",
+    "/docs",
+    "/openapi.json",
+}
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class AdminGuard:
+    def __init__(self, settings: Settings, bound_to: str) -> None:
+        self._settings = settings
+        self._trusted = [
+            ipaddress.ip_network(network, strict=False)
+            for network in split_list(settings.admin_trusted_networks)
+        ]
+        bound = _address(bound_to)
+        keyless = not settings.api_key and not settings.admin_key
+        self._is_open = keyless and bound is not None and bound.is_loopback
+
+    def around(self, handler: Handler) -> Handler:
+        @functools.wraps(handler)
+        async def guarded(request: Request) -> Response:
+            peer = request.client.host if request.client else None
+            # In a thread, as finding this machine's name may ask a name server.
+            if refusal := await asyncio.to_thread(self.refusal, request.headers, peer):
+                return _response(refusal)
+            return await handler(request)
+
+        return guarded
+
+    def refusal(self, headers: Headers, peer: str | None) -> ApiError | None:
+        """`peer` is the socket's own address: no header can speak for it."""
+        host, settings = headers.get("host", ""), self._settings
+        # A web page can make a browser call this machine, and can point a name of its own at it.
+        if "origin" in headers and headers["origin"] not in (f"http://{host}", f"https://{host}"):
+            return _forbidden("Admin routes take no calls from another origin's pages.")
+        if _carries(headers, settings.admin_key):
+            return None
+        address = _address(peer or "")
+        if self._is_open or (address and any(address in network for network in self._trusted)):
+            if self._is_this_machine(host):
+                return None
+            return _forbidden("Without the admin key, the Host header must name this machine.")
+        if _carries(headers, settings.api_key):
+            return _forbidden("An API key does not work for admin routes. They need --admin-key.")
+        if settings.admin_key:
+            return _unauthorized("admin key")
+        return _forbidden(
+            "Admin routes are off. Start the server with --admin-key or --admin-trusted-networks."
+        )
+
+    def _is_this_machine(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            return False
+        if address := _address(name):
+            cards = psutil.net_if_addrs().values()
+            own = {_address(entry.address) for card in cards for entry in card}
+            return address.is_loopback or address.is_unspecified or address in own
+        return name in ("localhost", self._settings.host.lower()) or name in _own_names()
+
+
+class KeyGuard:
+    """Asks for the API key, or the admin key, everywhere but on probes and admin routes."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, admin_paths: Collection[str]) -> None:
+        self._app = app
+        self._keys = settings.api_key, settings.admin_key
+        self._exempt = {*OPEN_PATHS, *admin_paths}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers = scope["path"], Headers(scope=scope)
+        exempt = path in self._exempt or path.startswith("/admin/")
+        if exempt or any(_carries(headers, key) for key in self._keys):
+            await self._app(scope, receive, send)
+        else:
+            await _response(_unauthorized("API key"))(scope, receive, send)
+
+
+def allowed_source(name: str, allowed: str | None, param: str) -> str:
+    """Return what the workers should load: a hub name, or a folder with its links followed."""
+    rules = split_list(allowed)
+    try:
+        if _is_folder(name):
+            folder = Path(name).expanduser().resolve()
+            roots = (Path(rule).expanduser().resolve() for rule in rules if _is_folder(rule))
+            name, is_allowed = str(folder), any(folder.is_relative_to(root) for root in roots)
+        else:
+            is_allowed = any(fnmatch.fnmatchcase(name, rule) for rule in rules)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ApiError(f"{name!r} cannot name a checkpoint: {error}", param) from error
+    if allowed and not is_allowed:
+        raise _forbidden(f"{name} is not among the --allowed-weight-sources.", param)
+    return name
+
+
+def _is_folder(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or ".." in name or Path(name).exists()
+
+
+def _carries(headers: Headers, key: str | None) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    sent = token.strip().encode("latin-1")  # the header's own bytes
+    return bool(key and scheme.lower() == "bearer" and hmac.compare_digest(sent, key.encode()))
+
+
+def _address(text: str) -> Address | None:
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(text.partition("%")[0])
+        return getattr(address, "ipv4_mapped", None) or address
+    return None
+
+
+@functools.cache
+def _own_names() -> set[str]:
+    return {socket.gethostname().lower(), socket.getfqdn().lower()}
+
+
+def _forbidden(message: str, param: str | None = None) -> ApiError:
+    return ApiError(message, param, status=403, code="forbidden")
+
+
+def _unauthorized(key: str) -> ApiError:
+    message = f"The {key} is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    return ApiError(message, status=401, code="invalid_api_key")
+
+
+def _response(error: ApiError) -> Response:
+    response = error.response()
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,1 @@
+"""Alembic's migrations. A gateway applies them as it starts."""

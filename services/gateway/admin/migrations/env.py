@@ -1,0 +1,6 @@
+"""Alembic runs this file, within the transaction that `database.py` has opened."""
+
+from alembic import context
+
+context.configure(context.config.attributes["connection"], version_table="sluice_schema")
+context.run_migrations()

@@ -1,0 +1,77 @@
+"""An operation's side of Redis: the mirrored control state, the gate, and who is alive."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import redis.asyncio
+
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.link import BLOCK_SECONDS, LINK_ERRORS, Link
+from sluice.shared import keys
+from sluice.shared.control import Control
+from sluice.shared.gate import GateKeeper
+from sluice.shared.messages import AbortNamed, Nudge
+
+
+class Mirror:
+    def __init__(self, client: redis.asyncio.Redis, link: Link) -> None:
+        self._redis: Any = client
+        self._link = link
+        self._gate = GateKeeper(client)
+        self._announced = 0
+
+    async def publish(self, control: Control) -> None:
+        """Put the state in Redis, and with it the gate's position, and tell the schedulers."""
+        with _as_api_error():
+            if not await self._gate.mirror(control):
+                raise ApiError(
+                    "Gateways with another database control this Redis, so admin calls must go to "
+                    "them. Give every gateway the same --database-url or --data-dir.",
+                    status=503,
+                    code="other_database",
+                )
+            if control.revision > self._announced:
+                self._announced = control.revision
+                for replica in await self._redis.smembers(keys.REPLICAS):
+                    self._link.send(replica.decode(), Nudge())
+
+    async def in_flight(self) -> int:
+        with _as_api_error():
+            return await self._gate.in_flight()
+
+    async def is_quiet(self) -> bool:
+        return not await self.in_flight()
+
+    async def beat(self) -> None:
+        await self._redis.set(keys.gateway_heartbeat(self._link.gateway), 1, keys.HEARTBEAT_TTL)
+
+    async def is_alive(self, gateway: str) -> bool:
+        return bool(await self._redis.exists(keys.gateway_heartbeat(gateway)))
+
+    async def abort(self, replicas: list[str], names: list[str] | None, timeout: float) -> int:
+        """Return how many requests ended. The answers wait in a list, so none can be missed."""
+        call, deadline = uuid.uuid4().hex, time.monotonic() + timeout
+        counts: list[int] = []
+        for replica in replicas:
+            self._link.send(replica, AbortNamed(call, names))  # behind this gateway's Submits
+        while len(counts) < len(replicas):
+            if (left := deadline - time.monotonic()) <= 0:
+                problem = "Timed out waiting for the replicas. They may yet abort the requests."
+                raise ApiError(problem, status=504, code="timeout")
+            with _as_api_error():
+                seconds = min(max(left, 0.01), BLOCK_SECONDS)
+                if item := await self._redis.blpop([keys.abort_counts(call)], seconds):
+                    counts.append(msgspec.msgpack.decode(item[1], type=int))
+        return sum(counts)
+
+
+@contextlib.contextmanager
+def _as_api_error() -> Iterator[None]:
+    try:
+        yield
+    except LINK_ERRORS as error:
+        raise ApiError("The server lost its Redis.", status=503, code="redis_lost") from error

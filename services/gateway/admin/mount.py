@@ -1,0 +1,24 @@
+"""Adding every admin route and alias to the app, behind the one guard."""
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from sluice.services.gateway.admin.fastdeploy_aliases import FastDeployCalls
+from sluice.services.gateway.admin.guard import AdminGuard, KeyGuard
+from sluice.services.gateway.admin.native import NativeCalls
+from sluice.services.gateway.admin.operations import Operator
+from sluice.services.gateway.admin.sglang_aliases import SglangCalls
+from sluice.services.gateway.admin.vllm_aliases import VllmCalls
+from sluice.services.gateway.openapi import add_route
+from sluice.shared.settings import Settings
+
+FAMILIES = [NativeCalls, VllmCalls, SglangCalls, FastDeployCalls]
+
+
+def with_admin(app: FastAPI, operator: Operator, settings: Settings, bound_to: str) -> ASGIApp:
+    guard = AdminGuard(settings, bound_to)
+    routes = [route for family in FAMILIES for route in family(operator, settings).routes()]
+    for route in routes:
+        handler = guard.around(route.handler)
+        add_route(app, route.method, route.path, handler, body=route.body, reply=route.reply)
+    return KeyGuard(app, settings, [route.path for route in routes]) if settings.api_key else app

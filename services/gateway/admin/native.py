@@ -1,0 +1,204 @@
+"""The routes under /admin."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.admin import changes
+from sluice.services.gateway.admin.calls import (
+    Calls,
+    Level,
+    RequestIds,
+    Route,
+    Source,
+    Version,
+    json_reply,
+    parts_of,
+    query,
+)
+from sluice.services.gateway.admin.ledger import LOG_LENGTH, Operation
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.reading import read_body
+from sluice.shared.control import TIERS, Part, Tier
+from sluice.shared.messages import ReplicaStatus
+
+Timeout = Annotated[float, Meta(gt=0, le=86400)]
+
+
+class AdminBody(Struct, kw_only=True, forbid_unknown_fields=True):
+    timeout: Timeout = 60
+
+
+class ClearBody(AdminBody):
+    tiers: Annotated[tuple[Tier, ...], Meta(min_length=1, max_length=16)] = TIERS
+    resume: bool = True
+
+
+class PauseBody(AdminBody):
+    mode: changes.Mode = "keep"
+
+
+class WeightsBody(AdminBody, kw_only=True):
+    model: Source
+    version: Version | None = None
+    timeout: Timeout = 600
+
+
+class WakeBody(AdminBody):
+    tags: list[Part] = []
+
+
+class SleepBody(WakeBody):
+    level: Level = 1
+    mode: changes.Mode = "abort"
+
+
+class AbortBody(AdminBody):
+    request_ids: RequestIds | None = None
+
+
+class Blocks(Struct):
+    total: int
+    used: int
+    cached: int
+
+
+class ReplicaReport(Struct):
+    id: str
+    role: str
+    ready: bool
+    running: int
+    waiting: int
+    pids: dict[str, int | None]
+    blocks: dict[str, Blocks]
+
+
+class GateReport(Struct):
+    paused: bool
+    inflight: int
+
+
+class Status(Struct):
+    paused: bool
+    sleeping: bool
+    epoch: int
+    weight_version: str | None
+    operation: str | None
+    transfers: GateReport
+    replicas: list[ReplicaReport]
+
+
+class Receipt(Struct):
+    id: str
+    state: Literal["done", "committed"]
+    epoch: int
+    weight_version: str | None
+
+
+class Aborted(Struct):
+    aborted: int
+
+
+class OperationList(Struct):
+    operations: list[Operation]
+
+
+class NativeCalls(Calls):
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/admin/status", self.status, reply=Status),
+            Route("POST", "/admin/cache/clear", self.clear, ClearBody, Receipt),
+            Route("POST", "/admin/cache/resume", self.resume_transfers, AdminBody, Receipt),
+            Route("POST", "/admin/pause", self.pause, PauseBody, Receipt),
+            Route("POST", "/admin/resume", self.resume, AdminBody, Receipt),
+            Route("POST", "/admin/weights", self.weights, WeightsBody, Receipt),
+            Route("POST", "/admin/sleep", self.sleep, SleepBody, Receipt),
+            Route("POST", "/admin/wake", self.wake, WakeBody, Receipt),
+            Route("POST", "/admin/abort", self.abort, AbortBody, Aborted),
+            Route("GET", "/admin/operations", self.operations, reply=OperationList),
+            Route("GET", "/admin/operations/{id}", self.operation, reply=Operation),
+        ]
+
+    async def status(self, request: Request) -> Response:
+        """The control state, the gate and every replica."""
+        operator = self.operator
+        control, running = await operator.sql(operator.ledger.read)
+        gate = GateReport(not control.gate_is_open, await operator.mirror.in_flight())
+        await operator.router.link.refresh()
+        replicas = [_report(status) for status in operator.router.replicas.values()]
+        state = control.paused, bool(control.asleep), control.epoch, self.weight_version(control)
+        return json_reply(Status(*state, running.id if running else None, gate, replicas))
+
+    async def clear(self, request: Request) -> Response:
+        """Drop tiers of the cache. If the device's is one, running requests are recomputed."""
+        body = await read_body(request, ClearBody)
+        return await self._run(changes.clear(body.tiers, "device" in body.tiers, body.resume), body)
+
+    async def resume_transfers(self, request: Request) -> Response:
+        """Open the gate that a clear with `resume: false` left shut."""
+        return await self._run(changes.resume_transfers(), await read_body(request, AdminBody))
+
+    async def pause(self, request: Request) -> Response:
+        """Stop generating. Requests are kept, waited for or aborted, and new ones queue."""
+        body = await read_body(request, PauseBody)
+        return await self._run(changes.pause(body.mode), body)
+
+    async def resume(self, request: Request) -> Response:
+        """Go on generating."""
+        return await self._run(changes.resume(), await read_body(request, AdminBody))
+
+    async def weights(self, request: Request) -> Response:
+        """Check a checkpoint, and swap it in on every replica or on none."""
+        body = await read_body(request, WeightsBody)
+        change = changes.update_weights(self.source(body.model, "model"), body.version)
+        return await self._run(change, body)
+
+    async def sleep(self, request: Request) -> Response:
+        """Give device memory back. Level 1 keeps the weights in host memory, and 2 on disk."""
+        body = await read_body(request, SleepBody)
+        return await self._run(changes.sleep(body.level, body.mode, parts_of(body.tags)), body)
+
+    async def wake(self, request: Request) -> Response:
+        """Take device memory again."""
+        body = await read_body(request, WakeBody)
+        return await self._run(changes.wake(parts_of(body.tags)), body)
+
+    async def abort(self, request: Request) -> Response:
+        """End requests with their partial output. Without `request_ids`, all of them."""
+        body = await read_body(request, AbortBody)
+        return json_reply(Aborted(await self.operator.abort(body.request_ids, body.timeout)))
+
+    async def operations(self, request: Request) -> Response:
+        """The newest operations, up to `?limit=` (100)."""
+        limit = query(request, "limit", Annotated[int, Meta(ge=1, le=LOG_LENGTH)], 100)
+        found = await self.operator.sql(self.operator.ledger.newest, limit)
+        return json_reply(OperationList(found))
+
+    async def operation(self, request: Request) -> Response:
+        """One operation, and how far it has got."""
+        id, operator = request.path_params["id"], self.operator
+        if re.fullmatch("[0-9a-f]{32}", id) and (
+            found := await operator.sql(operator.ledger.find, id)
+        ):
+            return json_reply(found)
+        raise ApiError(f"There is no operation {id!r}.", "id", status=404, code="not_found")
+
+    async def _run(self, change: changes.Change, body: AdminBody) -> Response:
+        id, control, done = await self.operator.run(change, body.timeout)
+        receipt = Receipt(
+            id, "done" if done else "committed", control.epoch, self.weight_version(control)
+        )
+        return json_reply(receipt, 200 if done else 202)
+
+
+def _report(status: ReplicaStatus) -> ReplicaReport:
+    total = status.capacity.num_blocks if status.capacity and not status.sleeping else 0
+    device = Blocks(total, status.used_blocks, status.cached_blocks)
+    blocks = {"device": device, "host": Blocks(*status.host_blocks)}
+    pids = {name: status.pids.get(name) for name in ("scheduler", "worker", "cache_transfer")}
+    return ReplicaReport(
+        status.replica, "mixed", status.ready, status.running, status.waiting, pids, blocks
+    )

@@ -1,0 +1,243 @@
+"""Running an operation: prepare, commit, apply. And finishing those that a dead gateway left.
+
+Before the commit, any failure takes the preparation away, which reopens the gate if the operation
+shut it. After the commit there is only one way, forward, and any gateway can wait for it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import sqlalchemy.exc
+from msgspec.structs import replace
+
+from sluice.services.gateway.admin.changes import Change
+from sluice.services.gateway.admin.database import cause_of
+from sluice.services.gateway.admin.ledger import Busy, Ledger, Operation, Overtaken
+from sluice.services.gateway.admin.mirror import Mirror
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.link import LINK_ERRORS
+from sluice.services.gateway.router import Router
+from sluice.shared.control import Control, Preparation
+from sluice.shared.messages import ReplicaStatus
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+KEEP_INTERVAL = 0.5
+POLL_SECONDS = (0.001, 0.05)  # the first wait for a condition, and the longest
+
+
+class Operator:
+    def __init__(self, ledger: Ledger, mirror: Mirror, router: Router) -> None:
+        self.ledger = ledger
+        self.mirror = mirror
+        self.router = router
+        self._gateway = router.link.gateway
+        self._thread = ThreadPoolExecutor(1, "sql")
+        self._active: set[str] = set()  # the operations that a task here is seeing to
+        self._applying: set[asyncio.Task[None]] = set()
+        self._closing = False
+
+    async def sql(self, method: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(method, *arguments))
+        except sqlalchemy.exc.SQLAlchemyError as error:
+            problem = f"The database failed: {cause_of(error)}"
+            raise ApiError(problem, status=503, code="database_failed") from error
+
+    async def run(
+        self, change: Change, timeout: float, patient: bool = False
+    ) -> tuple[str, Control, bool]:
+        """Return the operation's id, the state that it committed, and whether that is applied.
+
+        A patient call waits for its turn, and after its commit for as long as it takes.
+        """
+        deadline = time.monotonic() + timeout
+        operation = self._new(change.kind, change.arguments)
+        self._active.add(operation.id)
+        try:
+            control = await self._begin(operation, deadline if patient else 0)
+            control = await self._commit(operation, change, control, deadline)
+        except BaseException:
+            self._active.discard(operation.id)
+            raise
+        task = self._apply_in_background(operation, control)
+        left = None if patient else max(deadline - time.monotonic(), 0)
+        if done := bool((await asyncio.wait([task], timeout=left))[0]):
+            task.result()
+        return operation.id, control, done
+
+    async def abort(self, names: list[str] | None, timeout: float) -> int:
+        """It runs beside any operation, as it may be what lets a drain end."""
+        operation = self._new("abort", {"requests": "all" if names is None else len(names)})
+        await self.router.link.refresh()
+        count = await self.mirror.abort(list(self.router.replicas), names, timeout)
+        await self.sql(
+            self.ledger.record, replace(operation, state="done", finished_at=time.time())
+        )
+        return count
+
+    def _new(self, kind: str, arguments: dict[str, Any]) -> Operation:
+        return Operation(uuid.uuid4().hex, kind, arguments, self._gateway, "preparing", time.time())
+
+    # Up to the commit
+
+    async def _begin(self, operation: Operation, deadline: float) -> Control:
+        await self.router.link.refresh()
+        if not self.router.ready:
+            raise ApiError("No replica is up.", status=503, code="not_ready")
+        while True:
+            try:
+                return await self.sql(self.ledger.begin, operation)
+            except Busy as busy:
+                if time.monotonic() >= deadline:
+                    problem = f"The operation {busy.running.id} ({busy.running.kind}) is running."
+                    raise ApiError(problem, status=409, code="busy") from None
+            await asyncio.sleep(POLL_SECONDS[1])
+
+    async def _commit(
+        self, operation: Operation, change: Change, control: Control, deadline: float
+    ) -> Control:
+        try:
+            await self.mirror.publish(control)
+            control, digest = await self._prepare(operation, change, control, deadline)
+            return await self.sql(self.ledger.commit, operation, change.apply_to(control, digest))
+        except Overtaken:
+            problem = "Another gateway took this one for dead, and called the operation off."
+            raise ApiError(problem, status=409, code="overtaken") from None
+        except BaseException as error:
+            await self._roll_back(operation, str(error) or "The gateway stopped.")
+            raise
+
+    async def _prepare(
+        self, operation: Operation, change: Change, control: Control, deadline: float
+    ) -> tuple[Control, str | None]:
+        """The slow part comes first, while transfers still run."""
+        drain = change.drain and not (control.paused or control.asleep)  # or it would never end
+        asleep = change.asleep_after(control) if change.wake else None
+        preparation, digest = Preparation(operation.id, False, drain, change.stage, asleep), None
+        if preparation != Preparation(operation.id):
+            control = await self.sql(self.ledger.prepare, operation, preparation)
+            await self.mirror.publish(control)
+            digest = await self._wait_until_prepared(operation, change, deadline)
+        if change.shuts_gate:
+            shut = replace(preparation, shut_gate=True)
+            control = await self.sql(self.ledger.prepare, operation, shut)
+            await self.mirror.publish(control)
+            await _wait(self.mirror.is_quiet, deadline, "running transfers to end")
+        return control, digest
+
+    async def _wait_until_prepared(
+        self, operation: Operation, change: Change, deadline: float
+    ) -> str | None:
+        digests: set[str] = set()
+
+        async def all_prepared() -> bool:
+            replicas = await self._replicas()
+            answers = [s.prepared for s in replicas if s.prepared]
+            answers = [answer for answer in answers if answer.operation == operation.id]
+            for answer in answers:
+                if answer.error and change.stage:
+                    raise ApiError(answer.error, "model", code="bad_checkpoint")
+                if answer.error:
+                    raise ApiError(answer.error, status=503, code="wake_failed")
+            digests.update(answer.digest for answer in answers if answer.digest)
+            if len(digests) > 1:
+                problem = f"The replicas read different weights from {change.stage}."
+                raise ApiError(problem, "model", code="bad_checkpoint")
+            return 0 < len(replicas) == len(answers) and bool(digests or not change.stage)
+
+        what = "the checkpoint" if change.stage else "the wake" if change.wake else "a drain"
+        await _wait(all_prepared, deadline, what)
+        return digests.pop() if digests else None
+
+    async def _roll_back(self, operation: Operation, error: str) -> None:
+        """If SQL or Redis is away, `_keep` does this when they are back."""
+        with contextlib.suppress(Overtaken, ApiError):
+            await self.mirror.publish(await self.sql(self.ledger.roll_back, operation, error))
+
+    # After the commit
+
+    def _apply_in_background(self, operation: Operation, control: Control) -> asyncio.Task[None]:
+        async def acknowledged() -> bool:
+            replicas = await self._replicas()
+            return bool(replicas) and all(s.revision >= control.revision for s in replicas)
+
+        async def apply() -> None:
+            try:
+                with contextlib.suppress(ApiError):
+                    await self.mirror.publish(control)
+                await _wait(acknowledged, math.inf, "")
+                with contextlib.suppress(ApiError):
+                    await self.sql(self.ledger.finish, operation)
+            finally:
+                self._active.discard(operation.id)
+
+        self._active.add(operation.id)
+        self._applying.add(task := asyncio.create_task(apply()))
+        task.add_done_callback(self._applying.discard)
+        return task
+
+    async def _replicas(self) -> list[ReplicaStatus]:
+        await self.router.link.refresh()
+        return list(self.router.replicas.values())
+
+    # Keeping Redis level with SQL
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        problem = await self._keep(None)  # before the first request
+        keeper = asyncio.create_task(self._keep_forever(problem))
+        try:
+            yield
+        finally:
+            self._closing = True  # redis-py can swallow a cancellation
+            for task in (keeper, *self._applying):
+                task.cancel()
+
+    async def _keep_forever(self, problem: str | None) -> None:
+        while not self._closing:
+            await asyncio.sleep(KEEP_INTERVAL)
+            problem = await self._keep(problem)
+
+    async def _keep(self, last_problem: str | None) -> str | None:
+        try:
+            await self.mirror.beat()
+            control, operation = await self.sql(self.ledger.read)
+            await self.mirror.publish(control)
+            if operation and operation.id not in self._active:
+                await self._recover(operation, control)
+        except Overtaken:
+            pass
+        except (ApiError, *LINK_ERRORS) as error:
+            code = getattr(error, "code", None) or "redis_lost"
+            if code not in (last_problem, "redis_lost"):  # the link logs that
+                log.warning("%s", error)
+            return code
+        return None
+
+    async def _recover(self, operation: Operation, control: Control) -> None:
+        if operation.owner != self._gateway and await self.mirror.is_alive(operation.owner):
+            return
+        if operation.state == "preparing":
+            await self._roll_back(operation, "Its gateway stopped before the commit.")
+        else:
+            adopted = await self.sql(self.ledger.adopt, operation, self._gateway)
+            self._apply_in_background(adopted, control)
+
+
+async def _wait(condition: Callable[[], Awaitable[bool]], deadline: float, what: str) -> None:
+    pause, longest = POLL_SECONDS
+    while not await condition():
+        if time.monotonic() >= deadline:
+            problem = f"Timed out waiting for {what}. Nothing has changed."
+            raise ApiError(problem, status=504, code="timeout")
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.2, longest)

@@ -1,0 +1,139 @@
+"""SGLang's control routes, which AReaL and slime call."""
+
+import importlib.metadata
+from typing import Literal
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from sluice.services.gateway.admin import changes
+from sluice.services.gateway.admin.calls import (
+    ALIAS_TIMEOUT,
+    Calls,
+    Route,
+    Source,
+    Version,
+    json_reply,
+    parts_of,
+)
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.reading import read_body
+
+
+class SglangPause(Struct):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class SglangUpdate(Struct):
+    model_path: Source
+    weight_version: Version | None = None
+    abort_all_requests: bool = False
+    keep_pause: bool = False
+    load_format: Literal["auto", "safetensors"] = "auto"
+
+
+class SglangMemory(Struct):
+    tags: list[str] = []
+
+
+class SglangAbort(Struct):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class SglangCalls(Calls):
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/pause_generation", self.pause, SglangPause),
+            Route("POST", "/continue_generation", self.resume),
+            Route("POST", "/update_weights_from_disk", self.update_weights, SglangUpdate),
+            Route("POST", "/flush_cache", self.flush_cache, reply=str),
+            Route("GET", "/flush_cache", self.flush_cache_by_get, reply=str),
+            Route("POST", "/release_memory_occupation", self.release_memory, SglangMemory),
+            Route("POST", "/resume_memory_occupation", self.resume_memory, SglangMemory),
+            Route("POST", "/abort_request", self.abort, SglangAbort, str),
+            Route("GET", "/get_weight_version", self.get_weight_version),
+            Route("GET", "/server_info", self.server_info),
+            Route("GET", "/get_server_info", self.server_info),
+        ]
+
+    async def pause(self, request: Request) -> Response:
+        """SGLang's pause. `retract` and `in_place` keep requests, without and with their KV."""
+        mode = (await read_body(request, SglangPause)).mode
+        ours: changes.Mode = "abort" if mode == "abort" else "keep"
+        await self.finish(changes.pause(ours, recompute=mode == "retract"))
+        return json_reply({"message": "Generation paused successfully.", "status": "ok"})
+
+    async def resume(self, request: Request) -> Response:
+        """SGLang's resume."""
+        await self.finish(changes.resume())
+        return json_reply({"message": "Generation continued successfully.", "status": "ok"})
+
+    async def update_weights(self, request: Request) -> Response:
+        """SGLang's weight update."""
+        try:
+            body = await read_body(request, SglangUpdate)
+            source, abort = self.source(body.model_path, "model_path"), body.abort_all_requests
+            change = changes.update_weights(source, body.weight_version, abort, body.keep_pause)
+            await self.finish(change)
+        except ApiError as error:
+            failure = {"success": False, "message": str(error), "num_paused_requests": 0}
+            return json_reply(failure, 400)
+        kept = sum(s.running + s.waiting for s in self.operator.router.replicas.values())
+        message = "The weights are updated."
+        return json_reply({"success": True, "message": message, "num_paused_requests": kept})
+
+    async def flush_cache(self, request: Request) -> Response:
+        """SGLang's clear. It spares running requests and the store."""
+        await self.finish(changes.clear(("device", "host"), recompute=False))
+        return PlainTextResponse("Cache flushed.\n")
+
+    async def flush_cache_by_get(self, request: Request) -> Response:
+        """slime sends this while paused, before an update. It changes nothing, as no GET does."""
+        if (await self.control()).paused:
+            return PlainTextResponse("Nothing was flushed: new weights have new cache keys.\n")
+        response = ApiError("A GET changes nothing. Use POST /flush_cache.", status=405).response()
+        response.headers["Allow"] = "POST"
+        return response
+
+    async def release_memory(self, request: Request) -> Response:
+        """SGLang's sleep. The weights are kept in host memory."""
+        parts = parts_of((await read_body(request, SglangMemory)).tags)
+        await self.finish(changes.sleep(1, "abort", parts))
+        return json_reply(None)
+
+    async def resume_memory(self, request: Request) -> Response:
+        """SGLang's wake."""
+        await self.finish(changes.wake(parts_of((await read_body(request, SglangMemory)).tags)))
+        return json_reply(None)
+
+    async def abort(self, request: Request) -> Response:
+        """SGLang's abort."""
+        body = await read_body(request, SglangAbort)
+        await self.operator.abort(None if body.abort_all else [body.rid], ALIAS_TIMEOUT)
+        return Response()
+
+    async def get_weight_version(self, request: Request) -> Response:
+        """The version of the committed weights."""
+        return json_reply({"weight_version": self.weight_version(await self.control())})
+
+    async def server_info(self, request: Request) -> Response:
+        """The few of SGLang's server arguments that trainers read."""
+        control, replicas = await self.control(), self.operator.router.replicas.values()
+        lengths = [status.capacity.max_model_len for status in replicas if status.capacity]
+        return json_reply(
+            {
+                "model_path": control.weights.source if control.weights else self.settings.model,
+                "served_model_name": self.settings.model_name,
+                "context_length": min(lengths, default=None),
+                "tp_size": 1,
+                "pp_size": 1,
+                "ep_size": 1,
+                "dp_size": max(len(replicas), 1),
+                "enable_memory_saver": True,
+                "disaggregation_mode": "null",
+                "weight_version": self.weight_version(control),
+                "version": importlib.metadata.version("sluice-llm"),
+            }
+        )

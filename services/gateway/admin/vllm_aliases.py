@@ -1,0 +1,99 @@
+"""vLLM's control routes, and the one that prime-rl adds to them."""
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.admin import changes
+from sluice.services.gateway.admin.calls import (
+    ALIAS_TIMEOUT,
+    Calls,
+    Level,
+    RequestIds,
+    Route,
+    Source,
+    json_reply,
+    parts_of,
+    query,
+)
+from sluice.services.gateway.reading import read_body
+from sluice.shared.control import TIERS, Tier
+
+LOCAL_TIERS: tuple[Tier, ...] = ("device", "host")
+
+
+class VllmAbort(Struct):
+    request_ids: RequestIds = []
+
+
+class PrimeUpdate(Struct):
+    weight_dir: Source
+
+
+class VllmCalls(Calls):
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/pause", self.pause),
+            Route("POST", "/resume", self.resume),
+            Route("GET", "/is_paused", self.is_paused),
+            Route("POST", "/reset_prefix_cache", self.reset_prefix_cache, reply=str),
+            Route("POST", "/sleep", self.sleep, reply=str),
+            Route("POST", "/wake_up", self.wake_up, reply=str),
+            Route("GET", "/is_sleeping", self.is_sleeping),
+            Route("POST", "/abort_requests", self.abort_requests, VllmAbort),
+            Route("POST", "/update_weights", self.update_weights, PrimeUpdate),
+        ]
+
+    async def pause(self, request: Request) -> Response:
+        """vLLM's pause: ?mode=abort&clear_cache=true. `keep` clears nothing."""
+        mode: changes.Mode = query(request, "mode", changes.Mode, "abort")
+        if query(request, "wait_for_inflight_requests", bool, False):
+            mode = "wait"
+        clears = query(request, "clear_cache", bool, True) and mode != "keep"
+        await self.finish(changes.pause(mode, LOCAL_TIERS if clears else (), recompute=clears))
+        return json_reply({"status": "paused"})
+
+    async def resume(self, request: Request) -> Response:
+        """vLLM's resume."""
+        await self.finish(changes.resume())
+        return json_reply({"status": "resumed"})
+
+    async def is_paused(self, request: Request) -> Response:
+        """Whether generation is paused."""
+        return json_reply({"is_paused": (await self.control()).paused})
+
+    async def reset_prefix_cache(self, request: Request) -> Response:
+        """vLLM's clear: ?reset_running_requests=false&reset_external=false."""
+        tiers = TIERS if query(request, "reset_external", bool, False) else LOCAL_TIERS
+        recompute = query(request, "reset_running_requests", bool, False)
+        await self.finish(changes.clear(tiers, recompute))
+        return Response()
+
+    async def sleep(self, request: Request) -> Response:
+        """vLLM's sleep: ?level=1&mode=abort."""
+        level = query(request, "level", Level, 1)
+        mode: changes.Mode = query(request, "mode", changes.Mode, "abort")
+        parts = parts_of(request.query_params.getlist("tags"))
+        await self.finish(changes.sleep(level, mode, parts))
+        return Response()
+
+    async def wake_up(self, request: Request) -> Response:
+        """vLLM's wake: ?tags=weights&tags=kv_cache."""
+        await self.finish(changes.wake(parts_of(request.query_params.getlist("tags"))))
+        return Response()
+
+    async def is_sleeping(self, request: Request) -> Response:
+        """Whether any of the device's memory has been given back."""
+        return json_reply({"is_sleeping": bool((await self.control()).asleep)})
+
+    async def abort_requests(self, request: Request) -> Response:
+        """vLLM's abort. No ids means all."""
+        body = await read_body(request, VllmAbort)
+        count = await self.operator.abort(body.request_ids or None, ALIAS_TIMEOUT)
+        return json_reply({"status": "aborted", "aborted": count})
+
+    async def update_weights(self, request: Request) -> Response:
+        """prime-rl's weight update, from a folder."""
+        body = await read_body(request, PrimeUpdate)
+        await self.finish(changes.update_weights(self.source(body.weight_dir, "weight_dir"), None))
+        return json_reply({"status": "ok"})

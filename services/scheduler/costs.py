@@ -1,0 +1,39 @@
+"""Whether bringing a prefix back is faster than computing it, from what this replica has seen."""
+
+from sluice.shared.transfers import Kind
+
+ROUND_TRIP_SECONDS = 0.003  # of a task through Celery
+MIN_PREFILL_TOKENS = 64  # a shorter step's time goes on reading the weights
+NEWEST_SHARE = 0.25
+FORGIVENESS = 0.98
+
+
+class Costs:
+    def __init__(self, always_fetch: bool) -> None:
+        self._always_fetch = always_fetch
+        self._per_token: float | None = None
+        self._per_block: dict[Kind, float] = {}
+
+    def see_prefill(self, tokens: int, seconds: float) -> None:
+        if tokens >= MIN_PREFILL_TOKENS:
+            self._per_token = _blend(self._per_token, seconds / tokens)
+
+    def see_transfer(self, kind: Kind, blocks: int, seconds: float) -> None:
+        if blocks:
+            self._per_block[kind] = _blend(self._per_block.get(kind), seconds / blocks)
+
+    def pays(self, route: list[Kind], blocks: int, block_size: int) -> bool:
+        """What has not been measured yet is tried."""
+        if self._always_fetch or self._per_token is None:
+            return True
+        saved = blocks * block_size * self._per_token - len(route) * ROUND_TRIP_SECONDS
+        if saved > blocks * sum(self._per_block.get(kind, 0) for kind in route):
+            return True
+        if saved > 0:  # or one slow transfer would be the last ever measured
+            for kind in self._per_block.keys() & route:
+                self._per_block[kind] *= FORGIVENESS
+        return False
+
+
+def _blend(average: float | None, newest: float) -> float:
+    return newest if average is None else average + NEWEST_SHARE * (newest - average)

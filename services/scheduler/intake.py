@@ -1,0 +1,110 @@
+"""A replica's requests, from acceptance to their one end, whichever incarnation runs them."""
+
+from collections import defaultdict
+
+from sluice.services.scheduler.core import Scheduler
+from sluice.services.scheduler.request import Request
+from sluice.shared.messages import Capacity, Delta, FinishReason, Output, Refusal, Result, Submit
+
+
+class Intake:
+    def __init__(self, max_waiting: int) -> None:
+        self.max_waiting = max_waiting
+        self.requests: dict[str, Request] = {}  # accepted and not ended, oldest first
+        self.scheduler: Scheduler | None = None  # None between incarnations, and while asleep
+        self.weight_version = ""
+        self._parked: dict[str, Request] | None = None  # during a drain, those that came after it
+        self._outputs: defaultdict[str, Output] = defaultdict(Output)
+
+    def submit(self, submit: Submit, capacity: Capacity) -> None:
+        request = Request(submit)
+        if message := _too_long(request, capacity):
+            self.refuse(submit, Refusal(request.id, "too_long", message))
+        # A request for which a row is free does not count as waiting, even within a burst.
+        elif len(self.requests) >= capacity.max_rows + self.max_waiting:
+            message = f"The queue is full: --max-waiting is {self.max_waiting}."
+            self.refuse(submit, Refusal(request.id, "queue_full", message))
+        else:
+            self.requests[request.id] = request
+            self._outputs[request.gateway].accepted.append(request.id)
+            if self._parked is not None:
+                self._parked[request.id] = request
+            elif self.scheduler:
+                self.scheduler.add(request)
+
+    def refuse(self, submit: Submit, refusal: Refusal) -> None:
+        self._outputs[submit.gateway].refused.append(refusal)
+
+    def commit(self, result: Result) -> None:
+        assert self.scheduler is not None
+        version = self.weight_version
+        for request, delta in self.scheduler.commit(result):
+            delta.weight_version = version
+            self._outputs[request.gateway].deltas.append(delta)
+            if delta.finish:
+                del self.requests[request.id]
+
+    def take_outputs(self) -> dict[str, Output]:
+        outputs, self._outputs = self._outputs, defaultdict(Output)
+        return outputs
+
+    # Ending early
+
+    def drop(self, request: Request) -> None:
+        """End a request without a word."""
+        del self.requests[request.id]
+        parked = self._parked and self._parked.pop(request.id, None)
+        if self.scheduler and not parked:
+            self.scheduler.remove(request)
+
+    def end(self, request: Request, finish: FinishReason, error: str | None = None) -> None:
+        self.drop(request)
+        delta = Delta(request.id, request.num_output, [], [], None, request.cached_tokens)
+        delta.finish, delta.error, delta.weight_version = finish, error, self.weight_version
+        self._outputs[request.gateway].deltas.append(delta)
+
+    def abort(self, names: list[str] | None) -> int:
+        """End the requests that have any of these names, or all. Return how many there were."""
+        wanted = set(names or ())
+        found = [
+            request
+            for request in self.requests.values()
+            if names is None or request.id in wanted or not wanted.isdisjoint(request.names)
+        ]
+        for request in found:
+            self.end(request, "abort")
+        return len(found)
+
+    # Incarnations and drains
+
+    def hand_to(self, scheduler: Scheduler) -> None:
+        """Every request resumes from its committed tokens."""
+        for request in list(self.requests.values()):
+            request.restart()
+            if message := _too_long(request, scheduler.capacity):
+                self.end(request, "error", message)
+            elif request.id not in (self._parked or ()):
+                scheduler.add(request)
+        self.scheduler = scheduler
+
+    def set_draining(self, draining: bool) -> None:
+        if draining:
+            self._parked = self._parked or {}
+            return
+        parked, self._parked = self._parked or {}, None
+        if self.scheduler:
+            for request in parked.values():
+                self.scheduler.add(request)
+
+    @property
+    def is_drained(self) -> bool:
+        return len(self.requests) == len(self._parked or ())
+
+
+def _too_long(request: Request, capacity: Capacity) -> str | None:
+    if request.limit <= capacity.max_request_tokens:
+        return None
+    return (
+        f"{request.prompt_length} prompt tokens and {request.params.max_tokens} output tokens are "
+        f"more than the {capacity.max_request_tokens} that fit in the context and the KV pool."
+    )

@@ -1,0 +1,104 @@
+"""The sizes and types that a worker keeps for life, and how each of its parts is built to them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from sluice.kernels.ops import Heads, Ops
+from sluice.kernels.pool import CacheLayout, Pool
+from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.base import DType, Runtime
+from sluice.kernels.runtime.device import Device
+from sluice.services.worker.grammars import Grammars
+from sluice.services.worker.graphs import Graphs
+from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.parameters import Census, Parameters
+from sluice.services.worker.runner import Runner
+from sluice.shared.errors import SluiceError
+from sluice.shared.messages import Capacity
+from sluice.shared.model_config import ModelConfig, read_model_config
+from sluice.shared.settings import Settings
+
+STEP_TOKENS = {"cuda": 8192, "cpu": 512}
+TOKEN_ALIGNMENT = 16  # matmuls are fastest on multiples of this, so steps are padded up to one
+GRAPH_RESERVE = 1 << 30  # bytes of the card left for graphs, which are captured after the pool
+
+
+@dataclass
+class Model:
+    params: Parameters
+    layout: CacheLayout
+    arithmetic: DenseModel
+
+
+class Blueprint:
+    def __init__(self, settings: Settings, runtime: Runtime, triton: bool, folder: Path) -> None:
+        self.runtime = runtime
+        self.config = read_model_config(folder)
+        self.dtype = _choose_dtype(settings, self.config, runtime.device)
+        self._triton = triton
+        self._budget = settings.max_num_batched_tokens or STEP_TOKENS[runtime.device.kind]
+        self._captures = runtime.device.kind == "cuda" and not settings.enforce_eager
+        self.graph_reserve = GRAPH_RESERVE if self._captures else 0
+        self.bounds = Bounds(
+            rows=settings.max_num_seqs,
+            context=self.config.context_length(settings.max_model_len),
+            block_size=settings.block_size,
+            tokens=-(-self._budget // TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT,
+        )
+        self.census = Census(runtime, self.dtype)
+        DenseModel(self.config, self.census, self._layout(), context=1)
+
+    def capacity(self, num_blocks: int) -> Capacity:
+        bounds = self.bounds
+        return Capacity(bounds.context, bounds.rows, self._budget, bounds.block_size, num_blocks)
+
+    def model(self, fix: str) -> Model:
+        """Its weights have yet to be filled. `fix` is the advice for when they do not fit."""
+        self.runtime.device.require(self.census.nbytes, f"the weights in {self.dtype}", fix)
+        params, layout = Parameters(self.runtime, self.dtype), self._layout()
+        return Model(params, layout, DenseModel(self.config, params, layout, self.bounds.context))
+
+    def graphs(self, model: Model) -> Graphs:
+        """Over a pool of the null block alone, which is enough to warm up on."""
+        return Graphs(model.arithmetic, self._ops(), Pool(self.runtime.device, model.layout, 0))
+
+    def warm_up(self, graphs: Graphs) -> None:
+        if self.runtime.device.kind == "cuda":
+            graphs.warm_up()
+
+    def runner(
+        self, graphs: Graphs, num_blocks: int, grammars: Grammars, fix: str, reserve: int = 0
+    ) -> Runner:
+        device, layout = self.runtime.device, graphs.pool.layout
+        device.synchronize()
+        needed = (num_blocks + 1) * layout.block_bytes + reserve
+        device.require(needed, f"a KV pool of {num_blocks} blocks", fix)
+        graphs.pool = Pool(device, layout, num_blocks)
+        if self._captures:
+            graphs.capture(self.runtime)
+        return Runner(device, graphs, grammars)
+
+    def _layout(self) -> CacheLayout:
+        return CacheLayout(self.bounds.block_size, self.dtype)
+
+    def _ops(self) -> Ops:
+        config = self.config
+        heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        if self._triton:
+            from sluice.kernels.triton_ops.op_set import TritonOps
+
+            return TritonOps(self.runtime, self.bounds, heads, config.vocab_size, self.dtype)
+        from sluice.kernels.paddle_ops import PaddleOps
+
+        return PaddleOps(self.runtime, self.bounds, heads, config.vocab_size)
+
+
+def _choose_dtype(settings: Settings, config: ModelConfig, device: Device) -> DType:
+    if settings.dtype in ("float32", "float"):
+        return "float32"
+    if device.kind == "cpu":
+        if settings.dtype != "auto":
+            raise SluiceError(f"The CPU computes in float32. Leave out --dtype {settings.dtype}.")
+        return "float32"
+    wanted = config.dtype if settings.dtype == "auto" else settings.dtype
+    return "float16" if wanted in ("float16", "half") else "bfloat16"

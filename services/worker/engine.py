@@ -1,0 +1,126 @@
+"""A worker's model and runner, through weight updates, sleeps and wakes.
+
+Weights are replaced in place, so the graphs stay valid. A sleep drops the runner, and with it the
+graphs, the buffers and the pool, and then the model. A wake builds them as the start did.
+"""
+
+import gc
+import logging
+import os
+import time
+
+import msgspec
+
+from sluice.services.worker.blueprint import Blueprint, Model
+from sluice.services.worker.grammars import Grammars
+from sluice.services.worker.runner import Runner
+from sluice.services.worker.weight_keeper import WeightKeeper
+from sluice.shared.errors import SluiceError
+from sluice.shared.messages import Capacity, Ready, Reset
+from sluice.shared.transfers import PoolHandle
+
+log = logging.getLogger(__name__)
+
+WAKE_FIX = "Have the trainer free its memory first."
+
+
+class Engine:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        model: Model,
+        runner: Runner,
+        keeper: WeightKeeper,
+        grammars: Grammars,
+    ) -> None:
+        self.keeper = keeper
+        self.grammars = grammars
+        self.capacity: Capacity = blueprint.capacity(runner.graphs.pool.num_blocks)
+        self._blueprint = blueprint
+        self._device = blueprint.runtime.device
+        self._model: Model | None = model
+        self._runner: Runner | None = runner
+        self._pool = self._export_pool()
+        # KV depends on the config too: on the rope's base, for one.
+        config = msgspec.json.encode(msgspec.structs.replace(blueprint.config, dtype=None))
+        self._cache_layout = f"{model.layout.describe()} {config.decode()}"
+
+    @property
+    def weights_digest(self) -> str:
+        return self.keeper.digest
+
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None, "the worker is asleep"
+        return self._runner
+
+    def reset(self, order: Reset) -> Ready:
+        """Call this once every launched step has been collected."""
+        self.grammars.clear()
+        began, before = time.monotonic(), self._describe()
+        self._give_back(order)
+        if self._model and order.weights and order.weights.digest != self.keeper.digest:
+            self.keeper.load(self._model.params, order.weights)
+        error = self._try_to_wake(order)
+        if self._runner:
+            self._runner.reset()
+        if (after := self._describe()) != before:
+            log.info("Now %s, after %.2f s", after, time.monotonic() - began)
+        layout, digest = self._cache_layout, self.weights_digest
+        return Ready(
+            order.incarnation, self.capacity, layout, digest, self._pool, error, os.getpid()
+        )
+
+    def _give_back(self, order: Reset) -> None:
+        held = self._runner is not None, self._model is not None
+        if order.asleep:
+            self._runner = self._pool = None
+        if "weights" in order.asleep:
+            params = self._model.params if self._model else None
+            self.keeper.put_away(params, order.weights, order.sleep_level)
+            self._model = params = None
+        if held != (self._runner is not None, self._model is not None):
+            self._release_memory()
+
+    def _try_to_wake(self, order: Reset) -> str | None:
+        """A trainer may still hold the memory. Then the worker sleeps on, and says why."""
+        try:
+            self._wake(order)
+            return None
+        except Exception as error:
+            problem = str(error)
+            log.warning("Cannot wake: %s", error, exc_info=not isinstance(error, SluiceError))
+        self._release_memory()  # only here, as the exception held what had been allocated
+        return problem
+
+    def _wake(self, order: Reset) -> None:
+        blueprint = self._blueprint
+        if self._model is None and "weights" not in order.asleep:
+            model = blueprint.model(WAKE_FIX)
+            self.keeper.load(model.params, order.weights)
+            self._model = model
+        if self._runner is None and self._model and not order.asleep:
+            graphs = blueprint.graphs(self._model)
+            blueprint.warm_up(graphs)
+            blocks = self.capacity.num_blocks
+            self._runner = blueprint.runner(graphs, blocks, self.grammars, WAKE_FIX)
+            self._pool = self._export_pool()
+
+    def _release_memory(self) -> None:
+        self._device.synchronize()
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        self._blueprint.runtime.release_unused()
+
+    def _export_pool(self) -> PoolHandle | None:
+        pool = self.runner.graphs.pool
+        if (handle := self._device.export(pool.memory)) is None:
+            log.warning("No host tier or store: this system cannot share the KV pool")
+            return None
+        kind, block_bytes = self._device.kind, pool.layout.block_bytes
+        return PoolHandle(pool.memory.id, kind, handle, pool.num_blocks, block_bytes)
+
+    def _describe(self) -> str:
+        state = "awake" if self._runner else "without a KV pool" if self._model else "asleep"
+        return f"{state}, on the weights {self.keeper.digest[:12]}"

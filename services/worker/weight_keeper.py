@@ -1,0 +1,162 @@
+"""Which weights a worker serves, and where it gets them from after an update, a sleep or a restart.
+
+    checkpoint ──stage, beside the step loop──▶ private copy on disk ──▶ host copy
+    host copy, or else the copy on disk ──load──▶ device
+
+The weights that it starts with have no copy until a sleep needs one.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Lock, Thread
+
+import msgspec
+import numpy as np
+
+from sluice.services.worker.parameters import Parameters
+from sluice.services.worker.weight_copies import DiskCopies, HostCopy
+from sluice.services.worker.weights import Source, checkpoint_source, load_weights, read_weights
+from sluice.shared.control import Prepared, Weights
+from sluice.shared.errors import SluiceError
+from sluice.shared.messages import Stage, Staged
+from sluice.shared.model_config import ModelConfig, read_model_config
+from sluice.shared.model_folder import find_folder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    operation: str
+    answer: Future[Staged] = field(default_factory=Future)
+    cancelled: bool = False
+    digest: str | None = None
+
+
+class WeightKeeper:
+    def __init__(self, folder: Path, config: ModelConfig, census: Parameters) -> None:
+        self.digest = ""  # of the committed weights, wherever they are
+        self._config = config
+        self._census = census
+        self._host, self._disk = HostCopy(census), DiskCopies(folder, census)
+        self._sleep_level = 0  # 0 while the device has the weights
+        self._lock = Lock()  # over both copies
+        self._job: Job | None = None
+
+    def load(self, params: Parameters, weights: Weights | None) -> str:
+        """Fill the device with the committed weights, and return their digest, which is checked."""
+        digest = weights.digest if weights else self.digest
+        with self._lock:
+            if self._host.digest == digest:
+                self._host.upload(params)
+            elif not any(_loads(params, source, digest) for source in self._sources(weights)):
+                raise SluiceError(
+                    f"The private copy of the weights {digest[:12]} is missing or damaged. "
+                    "Update the weights again."
+                )
+            self.digest, self._sleep_level = digest, 0
+        return digest
+
+    def put_away(self, params: Parameters | None, weights: Weights | None, level: int) -> None:
+        """See to a copy, so that the device's can go. `params` is None if it already has."""
+        with self._lock:
+            if weights and weights.digest != self.digest:
+                self.digest, params = weights.digest, None  # staging has made the copies
+            try:
+                if level == 2:
+                    self._secure_on_disk(params.download if params else self._host.tensor)
+                    self._host.free()
+                elif params:
+                    self._secure_on_host(params)
+            except SluiceError as error:
+                log.warning("Sleeping at the other level: %s", error)
+                if params and level == 2:
+                    self._secure_on_host(params)
+                elif params:
+                    self._secure_on_disk(params.download)
+            self._sleep_level = level
+
+    def stage(self, order: Stage) -> Future[Staged] | None:
+        """Returns at once."""
+        last = self._job
+        if last and last.operation == order.operation:
+            return last.answer
+        if last:
+            last.cancelled = True
+        self._job = Job(order.operation) if order.source else None
+        if last or self._job:
+            Thread(target=self._run, args=[self._job, order.source], daemon=True).start()
+        return self._job.answer if self._job else None
+
+    def _run(self, job: Job | None, name: str | None) -> None:
+        with self._lock:
+            self._disk.prune({self.digest, self._job.digest if self._job else None})
+        if job is None or name is None:
+            return
+        try:
+            prepared = Prepared(job.operation, digest=self._stage(job, name))
+        except SluiceError as error:
+            prepared = Prepared(job.operation, error=str(error))
+        except Exception as error:
+            log.exception("Staging failed")
+            prepared = Prepared(job.operation, error=f"Cannot load {name}: {error}")
+        job.answer.set_result(Staged(prepared))
+
+    def _stage(self, job: Job, name: str) -> str:
+        checkpoint = self._open(name)
+        with self._lock:
+            if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
+                self._secure_on_disk(self._host.tensor)
+            copy = self._disk.write(_cancellable(job, checkpoint))
+            source = _cancellable(job, self._disk.source(copy))
+            if self._sleep_level == 2:
+                job.digest = read_weights(self._census, source, lambda name, values: None)
+            else:
+                job.digest = self._host.fill(source)
+            self._disk.rename(copy, job.digest)
+            return job.digest
+
+    def _open(self, name: str) -> Source:
+        folder = find_folder(name, weights=True)
+        theirs, ours = map(msgspec.structs.asdict, (read_model_config(folder), self._config))
+        for key, value in ours.items():
+            if key != "dtype" and theirs[key] != value:
+                raise SluiceError(
+                    f"The config in {folder} has {key} {theirs[key]}, and the served model has "
+                    f"{value}. An update can change the weights alone."
+                )
+        return checkpoint_source(folder, self._census)
+
+    def _sources(self, weights: Weights | None) -> Iterator[Callable[[], Source]]:
+        yield lambda: self._disk.source(weights.digest if weights else self.digest)
+        if weights:  # for a replica that joins after the update
+            yield lambda: self._open(weights.source)
+
+    def _secure_on_disk(self, source: Source) -> None:
+        if not self._disk.has(self.digest) and (
+            not self._sleep_level or self._host.digest == self.digest
+        ):
+            self._disk.rename(self._disk.write(source), self.digest)
+
+    def _secure_on_host(self, params: Parameters) -> None:
+        if self._host.digest != self.digest:
+            self._host.download(params, self.digest)
+
+
+def _loads(params: Parameters, open_source: Callable[[], Source], digest: str) -> bool:
+    try:
+        return load_weights(params, open_source()) == digest
+    except (SluiceError, OSError, KeyError, ValueError):
+        return False
+
+
+def _cancellable(job: Job, source: Source) -> Source:
+    def read(name: str) -> np.ndarray:
+        if job.cancelled:
+            raise SluiceError("The update was called off.")
+        return source(name)
+
+    return read

@@ -1,0 +1,65 @@
+"""Control state: what every replica should be doing. SQL holds it, and the gateways mirror it.
+
+It describes a state and never a command, so a replica that misses a revision, or starts late, needs
+only the newest one, and any gateway can finish what another began.
+"""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+Tier = Literal["device", "host", "store"]
+Part = Literal["weights", "kv_cache"]  # of a worker's device memory
+TIERS: tuple[Tier, ...] = ("device", "host", "store")
+PARTS: tuple[Part, ...] = ("weights", "kv_cache")
+
+
+class Weights(Struct, frozen=True):
+    digest: str
+    version: str
+    source: str  # the folder or hub name that they came from, which may since have changed
+
+
+class Preparation(Struct, frozen=True):
+    """What an operation needs before it can commit. Taking this away undoes all of it."""
+
+    operation: str
+    shut_gate: bool = False
+    drain: bool = False  # finish the requests that were accepted, and queue new ones
+    stage: str | None = None  # a checkpoint to check and load beside the serving weights
+    asleep: tuple[Part, ...] | None = None  # what stays asleep, as the rest is taken back
+
+
+class Control(Struct, frozen=True, kw_only=True):
+    database: str = ""  # revisions of two databases cannot be compared
+    revision: int = 0
+    epoch: int = 0  # of the gate
+    generation: int = 0  # part of every block's key
+    # For each thing that is done once, the revision that last asked for it.
+    cleared: dict[Tier, int] = {}
+    recomputed: int = 0  # running requests lose their KV
+    aborted: int = 0
+    transfers_paused: bool = False
+    paused: bool = False
+    asleep: tuple[Part, ...] = ()
+    sleep_level: int = 1
+    weights: Weights | None = None  # None: those that the worker started with
+    preparing: Preparation | None = None
+
+    @property
+    def gate_is_open(self) -> bool:
+        held = self.preparing is not None and self.preparing.shut_gate
+        return not (held or self.transfers_paused or self.asleep)
+
+
+class Prepared(Struct, frozen=True):
+    """A replica's answer to a Preparation."""
+
+    operation: str
+    digest: str | None = None  # of the staged weights
+    error: str | None = None
+
+
+def decode_control(data: bytes | None) -> Control | None:
+    return None if data is None else msgspec.msgpack.decode(data, type=Control)

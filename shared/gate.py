@@ -1,0 +1,150 @@
+"""The gate: a pause flag, an epoch and a count of the transfers in flight, all in Redis.
+
+A ticket goes    issued ──enter──▶ running, with a lease ──leave──▶ gone
+                    └──── refused at the gate, or revoked ────────▶ gone
+
+Whoever takes a ticket away sends its one result, in the same atomic step. A ticket that is not
+there, because it was used or because Redis came back empty, lets nobody in.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+import redis
+import redis.asyncio
+
+from sluice.shared import keys
+from sluice.shared.control import Control
+from sluice.shared.process import Process
+from sluice.shared.transfers import Transfer, Transferred, TransferStatus
+
+LEASE_SECONDS = 3
+
+# Leases run on Redis's clock, which every machine shares.
+NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
+NAMES = "local gate, leases, tickets, inbox, status = unpack(KEYS)\n"
+ENTER = """
+local ticket, epoch, holder, seconds, skipped = unpack(ARGV)
+if redis.call('HGET', tickets, ticket) ~= '' then return 0 end
+local open, current = unpack(redis.call('HMGET', gate, 'open', 'epoch'))
+if open ~= '1' or current ~= epoch then
+    redis.call('HDEL', tickets, ticket)
+    redis.call('RPUSH', inbox, skipped)
+    return 0
+end
+redis.call('HSET', tickets, ticket, holder)
+redis.call('ZADD', leases, now + seconds, ticket)
+return 1
+"""
+# It writes the tickets again too, so that they outlive a restart of Redis.
+RENEW = """
+local heartbeat, holder, seconds = unpack(ARGV, 1, 3)
+redis.call('SET', status, heartbeat, 'EX', seconds)
+for index = 4, #ARGV do
+    redis.call('HSET', tickets, ARGV[index], holder)
+    redis.call('ZADD', leases, now + seconds, ARGV[index])
+end
+"""
+REVOKE = """
+local ticket, skipped = unpack(ARGV)
+local holder = redis.call('HGET', tickets, ticket)
+if holder == '' then
+    redis.call('HDEL', tickets, ticket)
+    redis.call('RPUSH', inbox, skipped)
+end
+return {holder, redis.call('GET', status)}
+"""
+IN_FLIGHT = "return redis.call('ZCOUNT', KEYS[1], now, '+inf')"
+MIRROR = """
+local control, gate, kept = unpack(KEYS)
+local database, revision, state, open, epoch, seconds = unpack(ARGV)
+if (redis.call('GET', kept) or database) ~= database then return 0 end
+redis.call('SET', kept, database, 'EX', seconds)
+local old = redis.call('HMGET', gate, 'database', 'revision')
+if old[1] ~= database or tonumber(old[2]) <= tonumber(revision) then
+    redis.call('SET', control, state)
+    redis.call('HSET', gate, 'database', database, 'revision', revision)
+    redis.call('HSET', gate, 'open', open, 'epoch', epoch)
+end
+return 1
+"""
+
+encode = msgspec.msgpack.encode
+
+
+class Gate:
+    """One replica's way through the gate, for its scheduler and its transfer service."""
+
+    def __init__(self, client: redis.Redis, replica: str) -> None:
+        self._redis: Any = client
+        self._tickets, self._inbox = keys.tickets(replica), keys.scheduler_inbox(replica)
+        self._keys = [keys.GATE, keys.LEASES, self._tickets, self._inbox]
+        self._keys.append(keys.transfer_status(replica))
+        self._enter, self._renew, self._revoke = (
+            self._redis.register_script(NAMES + NOW + script) for script in (ENTER, RENEW, REVOKE)
+        )
+
+    def issue(self, ticket: str) -> None:
+        self._redis.hset(self._tickets, ticket, "")
+
+    def enter(self, transfer: Transfer) -> bool:
+        """Count a task in. If this is False, it must touch nothing, and has nothing to report."""
+        ticket, holder = transfer.ticket, encode(transfer.holder)
+        arguments: list[Any] = [ticket, transfer.epoch, holder, LEASE_SECONDS, _skipped(ticket)]
+        return bool(self._enter(self._keys, arguments))
+
+    def renew(self, status: TransferStatus, tickets: Collection[str]) -> None:
+        """Publish the service's heartbeat, and with it the lease of every task that it runs."""
+        self._renew(self._keys, [encode(status), encode(status.process), LEASE_SECONDS, *tickets])
+
+    def leave(self, result: Transferred) -> None:
+        pipeline = self._redis.pipeline()
+        pipeline.hdel(self._tickets, result.ticket).zrem(keys.LEASES, result.ticket)
+        pipeline.rpush(self._inbox, encode(result)).expire(self._inbox, keys.INBOX_TTL)
+        pipeline.execute()
+
+    def revoke(self, ticket: str, holder: Process) -> None:
+        """End a transfer that is overdue, unless it may still touch memory.
+
+        A lapsed lease proves nothing: its holder may only be stalled.
+        """
+        running, heartbeat = self._revoke(self._keys, [ticket, _skipped(ticket)])
+        if running == b"":
+            return
+        # A heartbeat comes with all of its process's tickets, so one that is missing has ended.
+        status = heartbeat and msgspec.msgpack.decode(heartbeat, type=TransferStatus)
+        forgotten = running is None and status and status.process == holder
+        if forgotten or holder.has_exited():
+            self.leave(Transferred(ticket, "failed"))
+
+    def revoke_all(self) -> bool:
+        """Revoke what an earlier scheduler issued. Tell whether no transfer is left."""
+        for ticket, holder in self._redis.hgetall(self._tickets).items():
+            if holder:
+                self.revoke(ticket.decode(), msgspec.msgpack.decode(holder, type=Process))
+            else:
+                self._revoke(self._keys, [ticket, _skipped(ticket.decode())])
+        return not self._redis.exists(self._tickets)
+
+
+class GateKeeper:
+    """The gateways' side: the gate's position follows from the control state."""
+
+    def __init__(self, client: redis.asyncio.Redis) -> None:
+        self._mirror = client.register_script(MIRROR)
+        self._in_flight = client.register_script(NOW + IN_FLIGHT)
+
+    async def mirror(self, control: Control) -> bool:
+        """Never goes back a revision. False if gateways with another database keep this Redis."""
+        state = [control.database, control.revision, encode(control)]
+        position = [int(control.gate_is_open), control.epoch, keys.HEARTBEAT_TTL]
+        arguments: list[Any] = [*state, *position]
+        return bool(await self._mirror(keys.CONTROL_KEYS, arguments))
+
+    async def in_flight(self) -> int:
+        return await self._in_flight([keys.LEASES])
+
+
+def _skipped(ticket: str) -> bytes:
+    return encode(Transferred(ticket, "skipped"))

@@ -1,0 +1,65 @@
+"""What a scheduler and its transfer service say to each other.
+
+device pool ──save──▶ host pool ──write──▶ store
+            ◀──load──           ◀──read───       (a probe counts the keys that the store has)
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sluice.shared.process import Process
+
+Kind = Literal["save", "load", "write", "read", "probe"]
+Outcome = Literal["done", "skipped", "failed"]
+
+
+class PoolHandle(Struct, frozen=True):
+    """How another process on the machine maps a worker's KV pool."""
+
+    id: str
+    device: Literal["cpu", "cuda"]
+    handle: bytes
+    num_blocks: int
+    block_bytes: int
+
+
+class Assignment(Struct, frozen=True):
+    """What the scheduler wants of the transfer service, which echoes the id once it is so."""
+
+    id: str = ""
+    pool: PoolHandle | None = None  # None: let go of the pool
+    purge: int = 0  # the revision of a clear for which the store has yet to be emptied
+
+
+class TransferStatus(Struct, frozen=True):
+    """The transfer service's heartbeat."""
+
+    process: Process
+    has_store: bool
+    assignment: str = ""
+    pool: str | None = None  # the id of the pool that it has mapped
+    slots: int = 0  # blocks of host memory, numbered from 1
+    slot_bytes: int = 0
+
+
+class Transfer(Struct, frozen=True):
+    """One Celery task. Its lists are parallel, and each kind uses those that it needs."""
+
+    ticket: str  # good for one delivery
+    kind: Kind
+    epoch: int
+    pool: str
+    holder: Process  # the one transfer service whose host pool the slots are in
+    keys: list[bytes]
+    blocks: list[int]
+    slots: list[int]
+
+
+class Transferred(Struct, tag=True, array_like=True):
+    """The end of a transfer. After it, the task touches no memory."""
+
+    ticket: str
+    outcome: Outcome
+    count: int = 0  # of its blocks, from the first
+    seconds: float = 0.0
