@@ -7,6 +7,7 @@ import pytest
 from sluice.kernels.runtime.select import select_runtime
 from sluice.shared.model_folder import find_folder
 from tests.interpreter import prepare_triton
+from tests.rig.mesh import Mesh
 from tests.support import SMOLLM2, running_redis
 from tests.tiny_models import write_tiny_model
 
@@ -47,3 +48,18 @@ def tiny_model(tmp_path_factory):
     """Gives the folder of a tiny checkpoint, by its name in tiny_models.CONFIGS."""
     root = tmp_path_factory.mktemp("tiny")
     return functools.cache(lambda name: write_tiny_model(name, root / name))
+
+
+@pytest.fixture(scope="session")
+def shared_rig(tmp_path_factory):
+    with Mesh(tmp_path_factory.mktemp("rig")) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def rig(shared_rig):
+    """A tiny model's four services, with a host tier and a store, and nothing in either."""
+    try:
+        yield shared_rig.start_afresh()
+    finally:
+        print(shared_rig.take_logs())  # pytest shows them if the test failed

@@ -85,7 +85,7 @@ def launched(*arguments, env=None, command=None, port=None):
     port = port or free_port()
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder) / "log"
-        with log_path.open("wb") as log:
+        with log_path.open("ab") as log:
             process = subprocess.Popen(
                 [*map(str, command or SLUICE), *map(str, arguments), "--port", str(port)],
                 env=environment({"XDG_DATA_HOME": folder} | (env or {})),

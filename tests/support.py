@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import pwd
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -39,9 +41,11 @@ def wait_for(condition, what, timeout=30):
 
 
 @contextlib.contextmanager
-def running_redis():
+def running_redis(path=None):
+    """Yield the URL of an empty Redis, which is killed afterwards."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "redis.sock"
+        path = path or Path(folder) / "redis.sock"
+        path.unlink(missing_ok=True)
         command = [need_program("redis-server"), "--port", "0", "--unixsocket", path, "--save", ""]
         with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
             try:
@@ -49,3 +53,27 @@ def running_redis():
                 yield f"unix://{path}"
             finally:
                 server.kill()
+
+
+@contextlib.contextmanager
+def running_postgres():
+    """Yield the URL of an empty PostgreSQL, which listens on a private socket alone."""
+    found = shutil.which("postgres") or max(
+        Path("/usr/lib/postgresql").glob("*/bin/postgres"), default=None
+    )
+    programs = Path(found or missing("postgresql is not installed")).resolve().parent
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder, "stdout": subprocess.DEVNULL}
+        if os.geteuid() == 0:  # it refuses to run as root
+            options["user"] = pwd.getpwnam("nobody").pw_uid
+            os.chown(folder, options["user"], -1)
+        create = [programs / "initdb", "-D", "data", "-U", "sluice", "-A", "trust", "--no-sync"]
+        subprocess.run([*create, "-E", "UTF8", "--no-locale"], check=True, **options)
+        command = [programs / "postgres", "-D", "data", "-k", folder, "-h", "", "-F"]
+        probe = [programs / "pg_isready", "-q", "-h", folder, "-U", "sluice", "-d", "postgres"]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as server:
+            try:
+                wait_for(lambda: subprocess.call(probe) == 0, "PostgreSQL to listen")
+                yield f"postgresql://sluice@/postgres?host={folder}"
+            finally:
+                server.send_signal(signal.SIGQUIT)
