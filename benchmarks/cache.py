@@ -1,7 +1,7 @@
 """The cache tiers, clears, weight updates and sleep, measured on a running server.
 
     sluice serve MODEL_FOLDER --max-model-len 8192 &
-    python -m benchmarks.cache MODEL_FOLDER [SECTION...]
+    python benchmarks/cache.py MODEL_FOLDER [SECTION...]
 
 It must run on the server's machine, and have the server to itself: it clears the cache and changes
 the weights. It prints a JSON line a figure, and goes on past a section that fails.
@@ -25,8 +25,8 @@ from statistics import median
 
 import msgspec
 import numpy as np
+from cache_load import Json, Session, write_variant
 
-from benchmarks.cache_load import Json, Session, write_variant
 from sluice.services.cli.client import Server
 from sluice.shared import keys
 from sluice.shared.connection import connect
