@@ -1,4 +1,4 @@
-"""Integer tables on the device, in one allocation, so that a step's writes travel in one copy."""
+"""Integer tables on the device, in one allocation, so that a step's writes travel together."""
 
 import math
 from dataclasses import dataclass

@@ -54,7 +54,7 @@ class Attention:
         launch(
             decode_attention, work.num_parts(shape.tokens), tuning.decode,
             out, *inputs, "rows", "blocks", "parts", self.partials, self.masses, "arrivals",
-            PADDED_GROUP=triton.next_power_of_2(self.heads.group), AHEAD=tuning.decode.ahead,
+            PADDED_GROUP=triton.next_power_of_2(self.heads.group),
         )  # fmt: skip
 
     def _geometry(self, pool: Pool) -> Geometry:

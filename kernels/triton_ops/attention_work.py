@@ -122,7 +122,8 @@ class AttentionWork:
     ) -> tuple[np.ndarray, np.ndarray]:
         length = end - start
         longest = max(_divide_up(int(length.sum()), self._spare_parts), self.tuning.shortest_part)
-        size = _part_size(length, _divide_up(length, longest), self.tuning.decode.keys)
+        wanted = np.minimum(_divide_up(length, longest), self.tuning.most_parts)
+        size = _part_size(length, wanted, self.tuning.decode.keys)
         own = _divide_up(length, size)
         slots = own + group_parts * (start > 0)
         first_slot = np.cumsum(slots) - slots

@@ -13,16 +13,15 @@ partial results for prefixes that rows have in common.
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attend import NO_SCORE, attend, empty_state, head_offsets, pool_lines
+from sluice.kernels.triton_ops.attend import NO_SCORE, attend, empty_state, head_offsets
 from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
-from sluice.kernels.triton_ops.launch import await_inputs, prefetch
+from sluice.kernels.triton_ops.launch import await_inputs
 
 
 @triton.jit
 def decode_attention(
     out, queries, keys, values, rows, blocks, parts, partials, masses, arrivals, geometry,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr, AHEAD: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     part = parts + 8 * tl.program_id(1)
     row, token, start, end = tl.load(part), tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
@@ -31,11 +30,6 @@ def decode_attention(
     done = tl.load(rows + row * ROW_WIDTH + ROW_DONE)
     end = tl.minimum(end, tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + 1)
     blocks += row * geometry.ROW_BLOCKS
-    if OVERLAP and AHEAD > 0:
-        position = start + tl.arange(0, AHEAD)
-        line = pool_lines(blocks, position, (position < end) & (done == 0), geometry)[:, None]
-        prefetch(keys + line, geometry.WIDTH)
-        prefetch(values + line, geometry.WIDTH)
     await_inputs(OVERLAP)
     if done == 0:
         lane = tl.arange(0, QUERIES)
@@ -92,7 +86,7 @@ def _store_partial(partials, masses, mixed, best, total, slot, head, present, ge
 
 @triton.jit
 def _merge(out, partials, masses, token, first_slot, slots, geometry, PADDED_GROUP: tl.constexpr):
-    SLOTS: tl.constexpr = (16 + PADDED_GROUP - 1) // PADDED_GROUP
+    SLOTS: tl.constexpr = (32 + PADDED_GROUP - 1) // PADDED_GROUP
     head = tl.arange(0, PADDED_GROUP)
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, None, :]
     mixed, best, total = empty_state(PADDED_GROUP, geometry)

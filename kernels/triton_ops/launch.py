@@ -46,16 +46,3 @@ def await_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch(starts, ELEMENTS: tl.constexpr):
-    """Start to bring the elements that follow each of [n, 1] addresses into the L2 cache.
-
-    It changes no value, so it may come before `await_inputs` whatever it points to.
-    """
-    STEP: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth  # a line of the cache
-    piece = tl.arange(0, triton.next_power_of_2((ELEMENTS + STEP - 1) // STEP))[None, :]
-    addresses = starts + tl.minimum(piece * STEP, ELEMENTS - 1)
-    instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(instruction, "=r,l", [addresses], tl.int32, False, 1)

@@ -2,8 +2,8 @@
 
     out [tokens, outputs] = x [tokens, inputs] times the transpose of weight [outputs, inputs]
 
-These beat the runtime's matmul by starting to read weights while the kernel before them still runs,
-and by taking in the gated activation. With GATED, the weight's second half is `up`.
+These beat the runtime's matmul by starting while the kernel before them still runs, and by taking
+in the gated activation. With GATED, the weight's second half is `up`.
 """
 
 import triton
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
 from sluice.kernels.triton_ops.elementwise import silu_times
-from sluice.kernels.triton_ops.launch import Launcher, await_inputs, prefetch
+from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.tuning import FEW_TILES, MOST_PARTIAL_SUMS, MatmulTile, tune_matmul
 
 
@@ -40,7 +40,7 @@ def _matvec(
 def _matmul(
     out, x, weight, partials, arrivals, tokens, outputs, inputs, GATED: tl.constexpr,
     LINES: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program streams some lines of the weight past all tokens. Gate and up lines alternate."""
     split, tile = tl.program_id(0), tl.program_id(1)
@@ -49,8 +49,6 @@ def _matmul(
     weight += line[:, None].to(tl.int64) * inputs
     share = tl.cdiv(inputs, SPLITS * COLUMNS) * COLUMNS
     start = split * share
-    if OVERLAP and AHEAD > 0:
-        prefetch(weight + tl.minimum(start, inputs - AHEAD), AHEAD)
     await_inputs(OVERLAP)
     token, column = tl.arange(0, TOKENS), tl.arange(0, COLUMNS)[None, :]
     x += token[:, None] * inputs
@@ -105,6 +103,6 @@ class Matmul:
         else:
             self.launch(
                 _matmul, (tile.splits, triton.cdiv(lines, tile.lines)), out, x, weight,
-                self.partials, self.arrivals, tokens, *sizes, tile.tokens, tile.splits, tile.ahead,
+                self.partials, self.arrivals, tokens, *sizes, tile.tokens, tile.splits,
                 num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip

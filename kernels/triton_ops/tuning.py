@@ -15,7 +15,6 @@ class Tile:
     keys: int
     warps: int
     stages: int
-    ahead: int = 0  # keys and values that are fetched into the L2 cache before the queries exist
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,13 @@ class AttentionTuning:
     shared: Tile
     decode_programs: int  # contexts are split until there are about this many programs...
     shared_programs: int
-    shortest_part: int = 128  # ...but not into parts of fewer tokens than this
+    shortest_part: int = 32  # ...but not into parts of fewer tokens than this...
+    most_parts: int = 48  # ...nor into more than this for a row, as one program merges them
     least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
 
 
 def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
-    prefill, decode, shared = Tile(128, 32, 4, 5), Tile(16, 32, 1, 3), Tile(64, 32, 4, 5)
+    prefill, decode, shared = Tile(128, 128, 8, 5), Tile(16, 32, 1, 5), Tile(64, 32, 4, 5)
     if device.capability[0] != 9:  # other cards may have as little as 99 KiB of shared memory
         prefill = Tile(128, 64, 8, 2)
     shrink = triton.cdiv(triton.next_power_of_2(heads.width) * NUMPY_TYPES[dtype].itemsize, 256)
@@ -51,7 +51,6 @@ class MatmulTile:
     columns: int
     warps: int
     stages: int = 1
-    ahead: int = 0  # columns that are fetched into the L2 cache before the input exists
     splits: int = 1
 
 
@@ -66,9 +65,9 @@ def tune_matmul(
     columns = triton.next_power_of_2(inputs)
     if tokens == 1 and columns <= 32768:
         return MatmulTile(1, max(8192 // columns, 1), columns, 4 if columns <= 8192 else 8)
-    if tokens > 32 or lines > 8192:
+    if tokens > 32:
         return None
     splits = 4 if triton.cdiv(lines, 64) < FEW_TILES and inputs >= 1024 else 1
-    stages = 6 if splits == 1 and device.capability[0] == 9 else 4
-    ahead = 512 if inputs >= 512 else 0
-    return MatmulTile(16 if tokens <= 16 else 32, 64, 256 // itemsize, 4, stages, ahead, splits)
+    alone = splits * triton.cdiv(lines, 64) <= device.processors  # so it has all the shared memory
+    stages = 6 if alone and splits == 1 and device.capability[0] == 9 else 4
+    return MatmulTile(16 if tokens <= 16 else 32, 64, 256 // itemsize, 4, stages, splits)

@@ -1,4 +1,7 @@
-"""Applying the host's queued table writes on the device: one copy and one scatter a step."""
+"""Applying the host's queued table writes on the device, in one scatter a step.
+
+The kernel reads pinned host memory itself. A copy would queue behind the cache's transfers.
+"""
 
 from itertools import cycle
 
@@ -11,7 +14,7 @@ from sluice.kernels.runtime.device import Device
 from sluice.kernels.tables import Tables
 from sluice.shared.messages import MAX_STEPS_AHEAD
 
-CAPACITY = 1 << 17  # writes in one copy; a larger step takes several
+CAPACITY = 1 << 17  # writes in one scatter; a larger step takes several
 BLOCK = 1024
 
 
@@ -24,9 +27,7 @@ def _scatter(tables, writes, count, BLOCK: tl.constexpr):
 
 class Uploader:
     def __init__(self, device: Device, tables: Tables) -> None:
-        self.device = device
         self.tables = tables
-        self._on_device = device.allocate(8 * CAPACITY)
         # The host runs ahead, so a pinned buffer is reused only once its event says it was read.
         self._buffers = cycle(
             [(device.pinned(8 * CAPACITY), device.event()) for _ in range(MAX_STEPS_AHEAD + 1)]
@@ -39,12 +40,9 @@ class Uploader:
 
     def _apply(self, indices: np.ndarray, values: np.ndarray) -> None:
         count = len(indices)
-        pinned, copied = next(self._buffers)
-        copied.wait()
+        pinned, was_read = next(self._buffers)
+        was_read.wait()
         np.concatenate([indices, values], out=pinned.host_view(np.int32)[: 2 * count])
-        self.device.copy(self._on_device.address, pinned.address, 8 * count)
-        copied.record()
-        tables, writes = (
-            Pointer(m.address, "int32") for m in (self.tables.memory, self._on_device)
-        )
+        tables, writes = (Pointer(m.address, "int32") for m in (self.tables.memory, pinned))
         _scatter[(triton.cdiv(count, BLOCK),)](tables, writes, count, BLOCK)
+        was_read.record()

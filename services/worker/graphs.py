@@ -61,6 +61,13 @@ class Graphs:
                     part(*args)
                 self.score(0, 1)
 
+    def allocate(self) -> None:
+        """Enough of a warm-up once the kernels are compiled: the largest sizes use all buffers."""
+        shapes, run_counts = self.ops.shapes()
+        self.ops.stage(self.ops.rows.advance([], []))
+        self._forward(shapes[0])
+        self._make_logits(run_counts[0])
+
     def capture(self, runtime: Runtime) -> None:
         for part, args in self._parts():
             self._graphs[part.__name__, args] = runtime.capture(partial(part, *args))
