@@ -1,6 +1,7 @@
 """Fixtures that every part of the suite uses."""
 
 import functools
+import uuid
 
 import pytest
 
@@ -8,7 +9,7 @@ from sluice.kernels.runtime.select import select_runtime
 from sluice.shared.model_folder import find_folder
 from tests.interpreter import prepare_triton
 from tests.rig.mesh import Mesh
-from tests.support import SMOLLM2, running_redis
+from tests.support import SMOLLM2, running_postgres, running_redis
 from tests.tiny_models import write_tiny_model
 
 
@@ -22,6 +23,23 @@ def redis_url():
     """A real, empty Redis on a socket of its own."""
     with running_redis() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """An empty database in a real PostgreSQL."""
+    import psycopg
+
+    name = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(postgres, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return postgres.replace("/postgres?", f"/{name}?")
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,8 @@ SETTINGS = {"device": "cpu", "num_device_blocks": 64, "max_num_seqs": 16, "kv_fe
 
 
 def variables(**settings):
-    return {f"SLUICE_{name.upper()}": value for name, value in (SETTINGS | settings).items()}
+    own = {f"SLUICE_{name.upper()}": value for name, value in (SETTINGS | settings).items()}
+    return own | {"OMP_WAIT_POLICY": "passive"}  # threads that spin would starve the other services
 
 
 def host_gib(blocks):

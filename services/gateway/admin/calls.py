@@ -18,7 +18,7 @@ from sluice.shared.control import PARTS, Control, Part
 from sluice.shared.settings import Settings
 
 T = TypeVar("T")
-PRINTABLE = r"^[^\x00-\x1f\x7f]*$"
+PRINTABLE = r"^[^\x00-\x1f\x7f]*(?!\n)$"  # `$` alone would let a last line break through
 Source = Annotated[str, Meta(min_length=1, max_length=4096, pattern=PRINTABLE)]
 Version = Annotated[str, Meta(min_length=1, max_length=256, pattern=PRINTABLE)]
 RequestIds = Annotated[list[str], Meta(max_length=100_000)]

@@ -1,13 +1,16 @@
 """A worker with no model, which keeps the real one's rules and knows what every block holds.
 
-A token's KV is a hash of the weights, the salt and every token up to it. Each step checks all the
+A token's KV is a hash of the weights and every token up to it. Each step checks all the
 KV that it attends to, so a block that is stale, shared wrongly or overwritten fails at once.
 """
 
+import uuid
 from dataclasses import dataclass
 from itertools import accumulate
 
-from sluice.shared.messages import Admit, Plan, Ready, Reset, Result
+from sluice.shared.control import Prepared
+from sluice.shared.messages import Admit, Plan, Ready, Reset, Result, Stage, Staged
+from sluice.shared.transfers import PoolHandle
 
 STOP = 0
 
@@ -43,15 +46,16 @@ class FakeWorker:
     def __init__(self, capacity, weights=1):
         self.capacity = capacity
         self.weights = weights
-        self.memory = {}  # (block, offset): KV
+        self.pool, self.memory = None, None  # memory maps (block, offset) to KV
         self.rows = {}
         self.computed_tokens = 0
         self._expected = None
 
     def handle(self, message):
         if isinstance(message, Reset):
-            self.rows, self._expected = {}, (message.incarnation, 0)
-            return Ready(message.incarnation, self.capacity, "layout", str(self.weights))
+            return self._reset(message)
+        if isinstance(message, Stage):  # a checkpoint's name is its digest
+            return message.source and Staged(Prepared(message.operation, message.source))
         assert isinstance(message, Plan)
         assert (message.incarnation, message.step) == self._expected
         self._expected = (message.incarnation, message.step + 1)
@@ -62,6 +66,16 @@ class FakeWorker:
         for row, count in zip(message.rows, message.counts, strict=True):
             self._run(self.rows[row], count, result)
         return result
+
+    def _reset(self, reset):
+        self.rows, self._expected = {}, (reset.incarnation, 0)
+        self.weights = int(reset.weights.digest) if reset.weights else self.weights
+        if reset.asleep:
+            self.pool = self.memory = None
+        elif self.pool is None:
+            self.pool = PoolHandle(uuid.uuid4().hex, "cpu", b"", self.capacity.num_blocks, 1)
+            self.memory = {}
+        return Ready(reset.incarnation, self.capacity, "layout", str(self.weights), self.pool)
 
     def _change_rows(self, plan):
         for row in plan.release:

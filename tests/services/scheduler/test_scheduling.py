@@ -87,7 +87,7 @@ def test_a_gap_or_another_incarnation_resets_and_is_never_applied(damage):
     world.work()
     result = world.to_scheduler.pop()
     world.tell(replace(result, tokens=[12345], **damage))
-    assert isinstance(world.to_worker[-1], Reset)
+    assert any(isinstance(message, Reset) for message in world.to_worker)
     world.settle()
     assert world.tokens(name) == world.expected(name)
 

@@ -1,9 +1,13 @@
-"""A real Replica and a fake worker, with queues between them that a test moves by hand."""
+"""A real Replica, a fake worker and a fake transfer service, whose queues a test moves."""
 
 from collections import defaultdict, deque
 
+from msgspec.structs import replace
+
 from sluice.services.scheduler.replica import Replica
+from sluice.shared.control import Control
 from sluice.shared.messages import Abort, Capacity, SamplingParams, Submit
+from tests.services.scheduler.fake_transfers import FakeTransfers
 from tests.services.scheduler.fake_worker import FakeWorker, continuation
 
 
@@ -12,8 +16,12 @@ def capacity(blocks=64, block_size=16, rows=8, budget=512):
 
 
 class World:
-    def __init__(self, capacity, caching=True, max_waiting=1000):
-        self.replica = Replica("0", max_waiting, caching)
+    def __init__(self, capacity, caching=True, max_waiting=1000, slots=0, store=False, fetch=True):
+        """With `fetch`, a prefix is brought back whatever that costs."""
+        self.replica = Replica("0", max_waiting, caching, fetch)
+        self.control, self.now = Control(database="test", revision=1), 0.0
+        self.replica.see_control(self.control)
+        self.service = FakeTransfers(self, slots, {} if store else None)
         self.worker = FakeWorker(capacity)
         self.to_worker, self.to_scheduler = deque(), deque()
         self.submits, self.refused, self.aborted = {}, {}, set()
@@ -42,6 +50,24 @@ class World:
         self.replica.see_worker(b"%d" % self._workers)
         self.flush()
 
+    def change(self, change):
+        """Commit an operation at once, as if the lease of every running transfer had lapsed."""
+        self.revise(change.apply_to(self.control, change.stage))
+
+    def revise(self, control):
+        self.control = replace(control, revision=self.control.revision + 1)
+        self.replica.see_control(self.control)
+        self.flush()
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.replica.transfers.tick(self.now)
+        self.flush()
+
+    @property
+    def acknowledged(self):
+        return self.replica.status().revision == self.control.revision
+
     # Moving messages
 
     def tell(self, message):
@@ -51,6 +77,7 @@ class World:
     def flush(self):
         to_worker, outputs = self.replica.take_messages()
         self.to_worker += to_worker
+        self.service.queue += self.replica.transfers.take_issued()
         for output in outputs.values():
             self.refused |= {refusal.request: refusal for refusal in output.refused}
             for delta in output.deltas:
@@ -71,9 +98,10 @@ class World:
             self.work()
             self.deliver()
 
-    def settle(self):
+    def settle(self, transfers=True):
         for _ in range(100_000):
-            if not self.to_worker and not self.to_scheduler:
+            busy = transfers and self.service.do_everything()
+            if not busy and not self.to_worker and not self.to_scheduler:
                 return
             self.step()
         raise AssertionError("the replica never comes to rest")
@@ -99,8 +127,10 @@ class World:
 
     def assert_idle(self):
         """No request is left, and every block can be allocated, once."""
-        status, pool = self.replica.status(), self.replica.scheduler.pool
+        status, transfers = self.replica.status(), self.replica.transfers
         assert (status.running, status.waiting, status.used_blocks) == (0, 0, 0)
-        blocks = [pool.allocate() for _ in range(pool.num_free)]
-        assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
-        pool.release(blocks)
+        assert not transfers.pending and not transfers.awaited and self.acknowledged
+        for pool in (self.replica.scheduler.pool, transfers.host):
+            blocks = [pool.allocate() for _ in range(pool.num_free)]
+            assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
+            pool.release(blocks)

@@ -1,0 +1,141 @@
+"""The peers' control routes: their defaults and their replies."""
+
+import pytest
+
+from tests.rig.mesh import P_CACHED, P, store_files
+
+
+def get(rig, path):
+    return rig.http.get(path).raise_for_status().json()
+
+
+def cached_blocks(rig):
+    return rig.blocks("device")["cached"], rig.blocks("host")["cached"]
+
+
+def test_vllms_pause_aborts_and_clears_by_default_and_may_be_repeated(rig):
+    rig.put_in_every_tier()
+    stream = rig.start([5, 6], 800).wait_for_tokens()
+    assert [rig.do("/pause") for _ in range(2)] == [{"status": "paused"}] * 2
+    assert stream.result().finishes == ["abort"] and cached_blocks(rig) == (0, 0)
+    assert get(rig, "/is_paused") == {"is_paused": True}
+    assert [rig.do("/resume") for _ in range(2)] == [{"status": "resumed"}] * 2
+    assert get(rig, "/is_paused") == {"is_paused": False}
+
+
+@pytest.mark.parametrize("query", ["mode=keep", "mode=wait&clear_cache=False"])
+def test_vllms_pause_can_keep_requests_and_the_cache(rig, query):
+    rig.put_in_every_tier()
+    stream = rig.start([5, 6], 100)
+    rig.do(f"/pause?{query}")
+    assert all(cached_blocks(rig))
+    rig.do("/resume")
+    assert stream.result().finishes == ["length"]
+
+
+def test_vllms_reset_spares_running_requests_and_the_store_unless_told(rig):
+    rig.put_in_every_tier()
+    stream = rig.start([5, 6], 800).wait_for_tokens()
+    rig.do("pause")
+    assert rig.post("/reset_prefix_cache").content == b""
+    assert (cached_blocks(rig), rig.replica()["running"]) == ((0, 0), 1) and store_files(rig.store)
+    rig.do("/reset_prefix_cache?reset_external=true")
+    assert (store_files(rig.store), rig.replica()["running"]) == ([], 1)
+    rig.do("/reset_prefix_cache?reset_running_requests=1")
+    assert rig.replica()["running"] == 0
+    assert rig.do("/abort_requests", request_ids=[]) == {"status": "aborted", "aborted": 1}
+    assert rig.checked(stream).finishes == ["abort"]
+
+
+def test_vllms_sleep_ends_when_every_tag_has_woken(rig):
+    rig.do("/sleep?level=2")
+    rig.do("/wake_up?tags=weights")
+    assert get(rig, "/is_sleeping") == {"is_sleeping": True}
+    rig.do("/wake_up?tags=kv_cache")
+    assert get(rig, "/is_sleeping") == {"is_sleeping": False}
+    assert rig.cached() == 0
+
+
+def test_prime_rls_update(rig):
+    before = rig.status()["weight_version"]
+    assert rig.do("/update_weights", weight_dir=rig.checkpoint(1)) == {"status": "ok"}
+    rig.seeds[version := rig.status()["weight_version"]] = 1
+    assert rig.checked(rig.generate(P)).version == version != before
+
+
+@pytest.mark.parametrize(
+    ("body", "running", "waiting"),
+    [({}, 0, 0), ({"mode": "retract"}, 0, 1), ({"mode": "in_place"}, 1, 0)],
+)
+def test_sglangs_pause_modes(rig, body, running, waiting):
+    stream = rig.start([5, 6], 800).wait_for_tokens()
+    paused = {"message": "Generation paused successfully.", "status": "ok"}
+    assert rig.do("/pause_generation", **body) == paused
+    assert (rig.replica()["running"], rig.replica()["waiting"]) == (running, waiting)
+    continued = {"message": "Generation continued successfully.", "status": "ok"}
+    assert rig.do("/continue_generation", torch_empty_cache=True) == continued
+    stream.wait_for_tokens(len(stream.tokens) + 5)
+    rig.do("/abort_request", abort_all=True)
+    assert rig.checked(stream).finishes == ["abort"]
+
+
+def test_sglangs_update(rig):
+    stream = rig.start([5, 6], 800).wait_for_tokens()
+    update = {"model_path": rig.checkpoint(1), "weight_version": "v1"}
+    reply = rig.do("/update_weights_from_disk", **update, keep_pause=True)
+    assert (reply["success"], reply["num_paused_requests"]) == (True, 1) and rig.status()["paused"]
+    assert get(rig, "/get_weight_version") == {"weight_version": "v1"}
+    rig.do("/update_weights_from_disk", **update, abort_all_requests=True)
+    assert rig.checked(stream).finishes == ["abort"]
+    reply = rig.post("/update_weights_from_disk", model_path="/nowhere")
+    assert (reply.status_code, reply.json()["success"]) == (400, False)
+    assert "/nowhere" in reply.json()["message"]
+
+
+def test_sglangs_flush_changes_nothing_by_get(rig):
+    rig.cached()
+    assert rig.http.get("/flush_cache").status_code == 405
+    rig.do("pause")
+    reply = rig.http.get("/flush_cache")
+    assert reply.status_code == 200 and "Nothing was flushed" in reply.text
+    rig.do("resume")
+    assert rig.cached() == P_CACHED
+    assert rig.post("/flush_cache").text.startswith("Cache flushed.")
+    assert cached_blocks(rig) == (0, 0)
+
+
+def test_sglangs_memory_routes_reply_null(rig):
+    assert rig.post("/release_memory_occupation").content == b"null"
+    for tags in (["weights"], ["kv_cache", "cuda_graph"]):
+        assert rig.status()["sleeping"]
+        assert rig.post("/resume_memory_occupation", tags=tags).content == b"null"
+    assert rig.cached() == 0
+
+
+def test_sglangs_abort_ends_the_named_request_alone(rig):
+    rig.do("pause")
+    named, other = rig.start([5, 6], request_id="a"), rig.start([5, 6], request_id="ab")
+    rig.do("/abort_request", rid="")
+    rig.do("/abort_request", rid="a")
+    rig.do("resume")
+    assert (named.result().finishes, other.result().finishes) == (["abort"], ["length"])
+
+
+def test_sglangs_server_info_has_what_slime_reads(rig):
+    info = get(rig, "/server_info")
+    assert info == get(rig, "/get_server_info")
+    assert (info["tp_size"], info["pp_size"], info["enable_memory_saver"]) == (1, 1, True)
+
+
+def test_fastdeploys_pause_aborts_and_its_wake_resumes(rig):
+    stream = rig.start([5, 6], 800).wait_for_tokens()
+    rig.do("/v1/pause")
+    assert stream.result().finishes == ["abort"]
+    rig.do("/v1/resume")
+    assert get(rig, "/v1/is_paused") == {"is_paused": False}
+    rig.do("/v1/pause")
+    rig.do("/v1/sleep?tags=weight,kv_cache")
+    rig.do("/v1/wakeup?tags=kv_cache")
+    assert get(rig, "/v1/is_paused") == {"is_paused": True}
+    rig.do("/v1/wakeup?tags=weight")
+    assert rig.cached() == 0

@@ -1,0 +1,27 @@
+import pytest
+import redis
+
+from sluice.shared import keys
+from sluice.shared.task_queue import TRANSFER_TASK, broker_url, celery_app
+from tests.support import running_redis
+
+
+@pytest.mark.parametrize(
+    ("ours", "celerys"),
+    [
+        ("redis://host", "redis://host:6379/0"),
+        ("rediss://me:a%3Bb%40@[::1]:7/2", "rediss://me:a%3Bb%40@[::1]:7/2"),
+        ("redis://:secret@host?db=3", "redis://:secret@host:6379/3"),
+    ],
+)
+def test_a_url_is_spelled_as_celery_has_it(ours, celerys):
+    assert broker_url(ours) == celerys
+
+
+def test_a_task_reaches_a_socket_with_an_odd_path_a_password_and_a_database(tmp_path):
+    with running_redis(tmp_path / "a b;#"):
+        redis.Redis(unix_socket_path=str(tmp_path / "a b;#")).config_set("requirepass", "p@s;s/")
+        url = f"unix://:p%40s%3Bs%2F@{tmp_path}/a%20b%3B%23?db=2"
+        with celery_app(url, "0") as app:
+            app.send_task(TRANSFER_TASK, ["text"])
+        assert redis.Redis.from_url(url).llen(keys.transfer_queue("0")) == 1

@@ -1,0 +1,156 @@
+"""Clears, pauses and weight updates on a tiny model under load, with slow and repeated transfers.
+
+Every output is held to an uncached run of the weights that it names. The seed fixes the operations
+and the prompts; how they interleave is up to the machine.
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import redis
+
+from sluice.shared import keys
+from sluice.shared.control import TIERS
+from tests.rig.mesh import Mesh, host_gib
+from tests.support import wait_for
+
+CLIENTS, STEMS, CHECKPOINTS = 5, 5, 3
+# Each tier is too small for the load, so that all three evict and requests are preempted.
+SIZES = {"num_device_blocks": 20, "swap_space": host_gib(24), "kv_store_size": host_gib(40)}
+
+
+class Soak:
+    def __init__(self, mesh, seed):
+        self.mesh, self.seed = mesh, seed
+        self.dice = random.Random(seed)
+        self.stems = [self.dice.choices(range(3, 2500), k=80) for _ in range(STEMS)]
+        self.folders = [mesh.checkpoint(seed) for seed in range(CHECKPOINTS)]
+        self.order = dict.fromkeys(mesh.seeds, 0)  # of the weight versions
+        self.begun = self.returned = 0  # updates
+        self.counts = Counter()
+        self.lock, self.stop = threading.Lock(), threading.Event()
+
+    def count(self, **amounts):
+        with self.lock:
+            self.counts.update(amounts)
+
+    # The trainer
+
+    def clear(self):
+        tiers = self.dice.choice([TIERS, ["device"], ["device"], ["device", "host"], ["store"]])
+        if self.dice.random() < 0.15:
+            self.mesh.do("/reset_prefix_cache")  # which spares running requests
+        elif self.dice.random() < 0.85:
+            self.mesh.do("cache/clear", tiers=tiers)
+        else:
+            self.mesh.do("cache/clear", tiers=tiers, resume=False)
+            assert self.mesh.status()["transfers"] == {"paused": True, "inflight": 0}
+            self.mesh.do("cache/resume")
+        self.count(clears=1)
+
+    def pause(self):
+        mode = self.dice.choices(["keep", "abort", "wait"], [16, 3, 1])[0]
+        self.mesh.do("pause", mode=mode)
+        self.count(pauses=1)
+        if self.dice.random() < 0.4:
+            self.dice.choice([self.update, self.clear])()
+        self.mesh.do("resume")
+
+    def update(self):
+        self.begun += 1
+        seed, version = self.dice.randrange(CHECKPOINTS), f"step-{self.begun}"
+        self.mesh.seeds[version], self.order[version] = seed, self.begun
+        self.mesh.do("weights", model=self.folders[seed], version=version)
+        self.returned = self.begun
+        self.count(updates=1)
+
+    def sleep(self):
+        level, mode = self.dice.choice([1, 2]), self.dice.choice(["keep", "abort"])
+        self.mesh.do("sleep", level=level, mode=mode)
+        if self.dice.random() < 0.5:
+            self.update()
+        self.mesh.do("wake")
+        self.count(sleeps=1)
+
+    @property
+    def operations(self):
+        return sum(self.counts[kind] for kind in ("clears", "pauses", "updates"))
+
+    # The load
+
+    def client(self, index):
+        dice = random.Random(f"{self.seed} {index}")
+        while not self.stop.is_set():
+            prompt = [*dice.choice(self.stems)[: dice.randint(17, 80)], dice.randrange(3, 2500)]
+            try:
+                self.request(prompt, dice.randint(1, 20))
+            except httpx.HTTPStatusError as error:
+                assert error.response.json()["error"]["code"] == "asleep", error.response.text
+                self.count(refused_asleep=1)
+                time.sleep(0.05)
+
+    def request(self, prompt, max_tokens):
+        oldest = self.returned
+        output = self.mesh.checked(self.mesh.generate(prompt, max_tokens))
+        steps = [self.order[span["version"]] for span in output.versions]
+        assert steps == sorted(steps) and all(step >= oldest for step in steps), "stale weights"
+        aborted = output.finishes == ["abort"]
+        assert aborted or (output.finishes, len(output.tokens)) == (["length"], max_tokens)
+        self.count(requests=1, aborted=int(aborted), across_an_update=int(len(steps) > 1))
+        self.count(tokens_checked=len(output.tokens), cached_tokens=output.cached)
+
+    def run(self, operations):
+        self.mesh.set_faults(delay=0.015, repeat=0.3)
+        kinds = [self.clear, self.pause, self.update, self.sleep]
+        with ThreadPoolExecutor(CLIENTS) as threads:
+            clients = [threads.submit(self.client, index) for index in range(CLIENTS)]
+            try:
+                while self.operations < operations and not any(c.done() for c in clients):
+                    self.dice.choices(kinds, [50, 30, 19, 1])[0]()
+                    time.sleep(self.dice.expovariate(100))
+            finally:
+                self.stop.set()
+            for client in clients:
+                client.result()
+        self.check_that_nothing_is_left()
+        return dict(self.counts, operations=self.operations)
+
+    def check_that_nothing_is_left(self):
+        mesh = self.mesh
+        mesh.wait_until_idle()
+        with redis.Redis.from_url(mesh.redis_url) as client:
+            leftovers = [keys.LEASES, keys.tickets("0"), keys.transfer_queue("0")]
+            wait_for(lambda: not client.exists(*leftovers), "the last ticket to go")
+            self.count(redis_keys=client.dbsize())
+        delivered, entered = mesh.transfers("delivered"), mesh.transfers("entered")
+        assert len({transfer.ticket for transfer in entered}) == len(entered), "one ran twice"
+        issued = len({transfer.ticket for transfer in delivered})
+        self.count(transfers_skipped=issued - len(entered), repeats=len(delivered) - issued)
+        self.count(**Counter(f"{transfer.kind}s" for transfer in entered))
+        logs = mesh.take_logs()
+        assert "Traceback" not in logs and "Resetting" not in logs, logs
+
+
+def soak(folder, operations, seed):
+    with Mesh(folder, **SIZES) as mesh:
+        return Soak(mesh, seed).run(operations)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--operations", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, began = parser.parse_args(), time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
+        counts = soak(Path(scratch), arguments.operations, arguments.seed)
+    print(json.dumps(counts | {"seconds": round(time.monotonic() - began)}, sort_keys=True))
