@@ -54,6 +54,7 @@ async def prefix(session: Session, options: Options) -> None:
     for prompt in prompts:
         cold.append(await session.complete(prompt, 1))
         await asyncio.sleep(0.3)
+    from_device = [await session.complete(prompt, 1) for prompt in prompts]
     await session.call("/admin/cache/clear", tiers=["device"])
     warm = [await session.complete(prompt, 1) for prompt in prompts]
     slow, fast = (median(seconds for _, seconds in replies) for replies in (cold, warm))
@@ -63,10 +64,8 @@ async def prefix(session: Session, options: Options) -> None:
         from_host_ms=1000 * fast,
         times_sooner=slow / fast,
         cached=[reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply, _ in warm],
-        logprob_gap=max(
-            abs(_output(a)[1][0] - _output(b)[1][0])
-            for (a, _), (b, _) in zip(cold, warm, strict=True)
-        ),
+        # Not against the recomputed reply, whose last token went through other kernels.
+        equals_device_hit=[_output(r) for r, _ in warm] == [_output(r) for r, _ in from_device],
     )
     await asyncio.sleep(0.6)  # for the replica's next heartbeat
     for kind, start in zip(("save", "load"), before, strict=True):
@@ -190,12 +189,12 @@ async def sleep(session: Session, options: Options) -> None:
 
 
 async def workloads(session: Session, options: Options) -> None:
-    """`sluice bench` with transfers paused, then running. It takes minutes, so ask for it."""
+    """`sluice bench` with transfers paused, then running. It runs only if it is named."""
     seconds = []
     for resume in (False, True):
         await session.call("/admin/cache/clear", resume=resume)
-        command = [sys.executable, "-m", "sluice.services.cli", "bench", "--json"]
-        command += ["--url", session.url, "--scale", str(options.scale)]
+        command = [sys.executable, "-m", "sluice.services.cli", "bench", "--json", "--no-warm-up"]
+        command += ["--url", session.url, "--scale", str(options.scale), *options.workloads]
         lines = await asyncio.to_thread(subprocess.check_output, command)
         seconds.append({r["workload"]: r["seconds"] for r in map(json.loads, lines.splitlines())})
     for name, off in seconds[0].items():
@@ -250,6 +249,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--window", type=float, default=1.5, help="seconds that a rate is taken over"
     )
+    parser.add_argument("--workloads", nargs="+", default=[], help="default: all five")
     parser.add_argument("--scale", type=float, default=1, help="of the workloads")
     parser.add_argument("--limit", type=float, default=120, help="seconds for a section")
     arguments = parser.parse_args()

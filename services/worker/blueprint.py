@@ -62,10 +62,6 @@ class Blueprint:
         """Over a pool of the null block alone, which is enough to warm up on."""
         return Graphs(model.arithmetic, self._ops(), Pool(self.runtime.device, model.layout, 0))
 
-    def warm_up(self, graphs: Graphs) -> None:
-        if self.runtime.device.kind == "cuda":
-            graphs.warm_up()
-
     def runner(
         self, graphs: Graphs, num_blocks: int, grammars: Grammars, fix: str, reserve: int = 0
     ) -> Runner:

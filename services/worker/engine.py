@@ -101,7 +101,8 @@ class Engine:
             self._model = model
         if self._runner is None and self._model and not order.asleep:
             graphs = blueprint.graphs(self._model)
-            blueprint.warm_up(graphs)
+            if self._device.kind == "cuda":
+                graphs.allocate()  # the start compiled every kernel
             blocks = self.capacity.num_blocks
             self._runner = blueprint.runner(graphs, blocks, self.grammars, WAKE_FIX)
             self._pool = self._export_pool()

@@ -45,7 +45,8 @@ def start(
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(load)
-        blueprint.warm_up(graphs)
+        if runtime.device.kind == "cuda":
+            graphs.warm_up()
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         grammars = Grammars(folder, tokenizer_folder, blueprint.config.vocab_size)
         keeper.digest = loading.result()
