@@ -57,9 +57,9 @@ class Group:
         self._unfinished = job.choices
 
     def take(self) -> list[Piece]:
-        """Return all that has arrived since the last call, in the order of the choices."""
+        """Return all that has arrived since the last call, one piece for each choice."""
         unsent, self.unsent = self.unsent, {}
-        return [unsent[index] for index in sorted(unsent)]
+        return list(unsent.values())
 
     def end_one(self, error: ApiError | None) -> None:
         self._unfinished -= 1
@@ -124,8 +124,7 @@ class Generation:
         if self._stops.matched:
             self._end(piece, "stop", self._stops.matched)
         elif delta.finish == "error":
-            problem = delta.error or "The replica could not finish the request."
-            self.fail(ApiError(problem, status=500, code="generation_failed"))
+            self.fail(_failure(delta.error or "The replica could not finish the request."))
         elif delta.finish is not None:
             self._finish(piece, delta)
         elif group.streamed:
@@ -173,3 +172,10 @@ class Generation:
         self.ended = True
         piece.ending = Ending(reason, matched, self._versions)
         self._group.end_one(None)
+
+
+def _failure(problem: str) -> ApiError:
+    """A grammar can reach a dead end, such as a byte that no token has. A retry would not help."""
+    if problem.startswith("The grammar "):
+        return ApiError(problem, code="invalid_grammar")
+    return ApiError(problem, status=500, code="generation_failed")

@@ -13,6 +13,8 @@ from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.options import StreamOptions
 from sluice.shared.messages import Scores
 
+INLINE_ENTRIES = 4096  # tokens and their alternatives
+
 
 class PromptDetails(Struct):
     cached_tokens: int
@@ -49,20 +51,24 @@ class Reply:
         raise NotImplementedError
 
     def events(self, pieces: list[Piece]) -> bytes:
-        return b"".join([event(self._chunk(p)) for p in pieces if p.tokens or p.ending])
+        chunks = []
+        for piece in pieces:
+            if piece.tokens or piece.ending:
+                chunks += [b"data: ", self._chunk(piece), b"\n\n"]
+        return b"".join(chunks)
 
     def last_event(self) -> bytes:
         return b""
 
-    def entries(self, pieces: list[Piece]) -> int:
-        """About how many logprobs writing these takes."""
+    def is_long(self, pieces: list[Piece]) -> bool:
+        """Whether to write these in a thread, to keep other streams moving."""
         job, entries = self._job, 0
         for piece in pieces:
             entries += len(piece.tokens) * (1 + (job.alternatives or 0))
             if piece.prompt_scores:
                 width = 1 + (job.prompt_alternatives or 0)
                 entries += len(piece.prompt_scores.logprobs) * width * job.options.n
-        return entries
+        return entries > INLINE_ENTRIES
 
     def _chunk(self, piece: Piece) -> bytes:
         raise NotImplementedError

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -20,7 +19,6 @@ STREAM_HEADERS = [
 ]
 # After its deadline, a client has this long to read the rest before its connection is dropped.
 READ_GRACE_SECONDS = 30
-INLINE_ENTRIES = 4096  # more logprobs than this are written in a thread, to keep streams moving
 
 
 class GenerationResponse(Response):
@@ -60,27 +58,32 @@ class GenerationResponse(Response):
                         self._group.close()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        group = self._group
+        group, reply = self._group, self._reply
         while not group.ended and (group.unaccepted or not group.streamed):
             await group.changed.wait()
             group.changed.clear()
         if group.streamed and not group.unaccepted:
-            await self._stream(send)
+            # A task of its own, or each token would resume the coroutines of every middleware.
+            await asyncio.create_task(self._stream(send))
         elif group.error:
             await group.error.response()(scope, receive, send)
         else:
-            whole = await self._written(self._reply.whole)
+            pieces = sorted(self._take(), key=lambda piece: piece.index)
+            long = reply.is_long(pieces)
+            whole = await asyncio.to_thread(reply.whole, pieces) if long else reply.whole(pieces)
             await Response(whole, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        group, changed = self._group, self._group.changed
+        group, reply, changed = self._group, self._reply, self._group.changed
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
             changed.clear()
             more = not group.ended
-            events = await self._written(self._reply.events)
+            pieces = self._take()
+            long = reply.is_long(pieces)
+            events = await asyncio.to_thread(reply.events, pieces) if long else reply.events(pieces)
             if not more:
-                events += event(group.error.json()) if group.error else self._reply.last_event()
+                events += event(group.error.json()) if group.error else reply.last_event()
                 events += event(b"[DONE]")
             # `send` waits while the socket is full. Tokens then gather, and leave as one event.
             if events:
@@ -89,12 +92,9 @@ class GenerationResponse(Response):
                 return
             await changed.wait()
 
-    async def _written(self, write: Callable[[list[Piece]], bytes]) -> bytes:
-        pieces = self._group.take()
+    def _take(self) -> list[Piece]:
         self._reply.weight_version = self._group.weight_version
-        if self._reply.entries(pieces) > INLINE_ENTRIES:
-            return await asyncio.to_thread(write, pieces)
-        return write(pieces)
+        return self._group.take()
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -1,7 +1,9 @@
 """What the grammars of tools and reasoning let through, and the grammars that are refused."""
 
 import asyncio
+import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -140,16 +142,19 @@ def test_a_bad_grammar_gets_400_with_its_cause_and_harms_no_other(
     assert len(scheduler.submits) == 1
 
 
-def test_a_grammar_is_compiled_once(gateway):
-    gateway.complete(guided_regex="once").raise_for_status()
+def test_a_slow_grammar_holds_up_no_stream_and_no_grammar_that_is_known(gateway, scheduler):
+    gateway.complete(guided_regex="known").raise_for_status()
     checkers = psutil.Process(gateway.process.pid).children()
-    for checker in checkers:
-        checker.suspend()
-    try:
-        assert checkers and gateway.complete(guided_regex="once").status_code == 200
-    finally:
+    assert checkers
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as stopped:
         for checker in checkers:
-            checker.resume()
+            checker.suspend()
+            stopped.callback(checker.resume)
+        slow = threads.submit(gateway.complete, guided_regex="new")
+        with gateway.stream(guided_regex="known") as stream:
+            assert list(stream)[-1] == "[DONE]"
+        assert not slow.done()
+    assert slow.result().status_code == 200
 
 
 def test_a_tokenizer_that_grammars_cannot_use_gives_400(tiny_model):
