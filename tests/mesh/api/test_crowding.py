@@ -1,0 +1,79 @@
+"""Requests that wait, are preempted or lose their client, in a pool of 64 blocks with two rows."""
+
+import contextlib
+import json
+import socket
+
+import pytest
+
+from tests.mesh.api.support import ON_THE_CPU, P, call, complete, post
+from tests.server import serving
+from tests.support import wait_for
+
+
+@pytest.fixture(scope="module")
+def server(wide_model):
+    """With two tokens a step, even this model takes seconds over a prompt or an output."""
+    small = "--num-device-blocks", 64, "--max-num-seqs", 2, "--max-num-batched-tokens", 2
+    with serving(wide_model, *ON_THE_CPU, *small) as server:
+        yield server
+
+
+def load(server):
+    """Requests running and waiting, and blocks used and cached."""
+    [status] = call(server, "GET", "/admin/status").json()["replicas"]
+    blocks = status["blocks"]["device"]
+    return status["running"], status["waiting"], blocks["used"], blocks["cached"]
+
+
+@contextlib.contextmanager
+def unread(server, **body):
+    """A request whose socket is closed when the block is left."""
+    data = json.dumps({"ignore_eos": True} | body).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(head % len(data) + data)
+        yield client
+
+
+def test_a_seeded_request_with_a_penalty_is_the_same_after_a_preemption(server):
+    body = {"seed": 3, "frequency_penalty": 1.5, "top_k": 5, "max_tokens": 500, "ignore_eos": True}
+    alone = complete(server, prompt=P[:40], n=1, **body)
+    assert server.metric("vllm:num_preemptions_total") == 0
+    crowded = complete(server, prompt=[P[100:140], P[:40]], cache_salt="other", **body)
+    wait_for(lambda: server.metric("vllm:num_preemptions_total"), "the preemption to be counted")
+    assert crowded["choices"][1]["token_ids"] == alone["choices"][0]["token_ids"]
+    assert crowded["usage"]["total_tokens"] == 2 * alone["usage"]["total_tokens"]
+    assert crowded["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
+def test_chat_with_no_limit_runs_until_the_pool_is_full(server):
+    messages = [{"role": "user", "content": "Go."}]
+    reply = post(server, "/v1/chat/completions", messages=messages, ignore_eos=True)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == (
+        "length",
+        1024,
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("stage", "prompt", "max_tokens"), [("prefill", P * 4, 1), ("decode", P[:1], 480)]
+)
+def test_a_closed_socket_stops_every_choice_early(server, stream, stage, prompt, max_tokens):
+    post(server, "/admin/cache/clear")
+    with unread(server, prompt=prompt, max_tokens=max_tokens, n=2, stream=stream):
+        wait_for(lambda: load(server)[2] > 2, stage)
+    wait_for(lambda: load(server)[:3] == (0, 0, 0), "the rows and blocks to be free")
+    assert load(server)[3] < 50, "finished rows would have left 50 or 60 blocks in the cache"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_closed_socket_takes_queued_choices_out_of_the_queue(server, stream):
+    post(server, "/admin/pause")
+    try:
+        with unread(server, prompt=P, n=2, stream=stream):
+            wait_for(lambda: load(server)[:2] == (0, 2), "both choices to wait")
+        wait_for(lambda: load(server)[:3] == (0, 0, 0), "an empty queue")
+    finally:
+        post(server, "/admin/resume")
