@@ -2,7 +2,9 @@
 
 import re
 import sys
+from typing import Any
 
+from sluice.services.cli.vllm_flags import adopt_api_key, translate
 from sluice.shared.errors import SluiceError
 
 OPTION_NAME = re.compile(r"^--[a-z0-9_-]+(?==|$)")
@@ -11,13 +13,26 @@ OPTION_NAME = re.compile(r"^--[a-z0-9_-]+(?==|$)")
 def main() -> None:
     try:
         # Imported here, so that Ctrl-C during the imports prints no traceback either.
+        from typer.main import get_command
+
         from sluice.services.cli.commands import build_app
 
-        build_app()(args=with_hyphens(sys.argv[1:]), prog_name="sluice")
+        app, arguments = build_app(), with_hyphens(sys.argv[1:])
+        if arguments[:1] == ["serve"]:
+            arguments[1:] = translate(arguments[1:], serve_flags(get_command(app)))
+            adopt_api_key()
+        app(args=arguments, prog_name="sluice")
     except SluiceError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def serve_flags(sluice: Any) -> dict[str, bool]:
+    """Each flag of `sluice serve`, and whether it takes a value."""
+    options = [p for p in sluice.commands["serve"].params if p.param_type_name == "option"]
+    flags = {flag: not o.is_flag for o in options for flag in o.opts + o.secondary_opts}
+    return flags | {"-h": False, "--help": False}
 
 
 def with_hyphens(arguments: list[str]) -> list[str]:
