@@ -1,0 +1,192 @@
+"""The gateway alone, against a stand-in scheduler: its cost a token, and its cost as inputs grow.
+
+    python -m benchmarks.gateway [streams] [limits]
+
+It needs Linux, redis-server and the tests' libraries. CPU time includes the grammar checkers'.
+"""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import multiprocessing
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+import psutil
+
+from sluice.shared.messages import Delta, Output, Submit
+from sluice.shared.model_folder import find_folder, read_json
+from tests.services.gateway.stand_in import CAPACITY, Gateway, Scheduler, running_gateway, scores_of
+from tests.support import DATA, SMOLLM2, running_redis, wait_for
+
+Json = dict[str, Any]
+# What grows, its usual size, a size past its limit, and the fields for a size.
+Growing = tuple[str, int, int, Callable[[int], Json]]
+
+CONTEXT = 131072
+STREAMS, STEPS = 256, 400
+WORDS = [504, 2644, 2643, 335, 260, 1171, 30]  # a sentence in SmolLM2's ids
+USER = [{"role": "user", "content": "Hi"}]
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+def tools(count: int) -> list[Json]:
+    return [{"function": {"name": f"f{n}", "parameters": schema(5)}} for n in range(count)]
+
+
+def schema(fields: int) -> Json:
+    properties = {f"field{n}": {"type": "string", "maxLength": 20} for n in range(fields)}
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+STREAMED: dict[str, tuple[str, Json]] = {
+    "completions": (COMPLETIONS, {"prompt": [5]}),
+    "chat": (CHAT, {"messages": USER}),
+    "chat, parsed for tools": (CHAT, {"messages": USER, "tools": tools(1)}),
+    "chat, with 4 stop strings": (
+        CHAT,
+        {"messages": USER, "stop": ["Question:", "User:", "###", "<|"]},
+    ),
+    "chat, with 5 logprobs": (CHAT, {"messages": USER, "logprobs": True, "top_logprobs": 5}),
+}
+GROWING: list[Growing] = [
+    ("prompt words", 8000, 1_500_000, lambda n: {"prompt": "word " * n}),
+    ("prompt ids", 8000, 1_500_000, lambda n: {"prompt": [1000] * n}),
+    ("scored ids", 8000, 200_000, lambda n: {"prompt": [1000] * n, "echo": True, "logprobs": 5}),
+    ("messages", 100, 100_000, lambda n: {"messages": [USER[0] | {"content": "word " * 9}] * n}),
+    ("prompts of 500 ids", 64, 2049, lambda n: {"prompt": [[1000] * 500] * n}),
+    ("n, with 2000 ids", 64, 1025, lambda n: {"prompt": [1000] * 2000, "n": n}),
+    ("stop strings", 16, 257, lambda n: {"stop": [f"stop {at}" for at in range(n)]}),
+    ("bias entries", 100, 1025, lambda n: {"logit_bias": dict.fromkeys(range(n), 1)}),
+    ("schema fields", 100, 30_000, lambda n: {"guided_json": schema(n)}),
+    ("choices", 1000, 100_000, lambda n: {"guided_choice": [f"label {at}" for at in range(n)]}),
+    ("tools", 20, 1025, lambda n: {"messages": USER, "tools": tools(n), "tool_choice": "required"}),
+    ("nesting", 6, 65, lambda n: {"metadata": json.loads("[" * n + "]" * n)}),
+    ("body bytes", 500_000, 9_000_000, lambda n: {"user": "a" * n}),
+]
+
+
+def cpu_seconds(gateway: Gateway) -> float:
+    process = psutil.Process(gateway.process.pid)
+    tasks = [
+        f"/proc/{p.pid}/task/{t.id}" for p in [process, *process.children()] for t in p.threads()
+    ]
+    return sum(int(Path(task, "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def peak_mib(gateway: Gateway, *, reset: bool = False) -> float:
+    folder = Path(f"/proc/{gateway.process.pid}")
+    if reset:
+        (folder / "clear_refs").write_text("5")
+    return int((folder / "status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+async def measure_streams(gateway: Gateway, scheduler: Scheduler, path: str, body: Json) -> Json:
+    """A step waits until the one before has been read, so that each token is its own event."""
+    scheduler.reset()
+    scheduler.script = scheduler.accept
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    async with session:
+        url, body = f"http://127.0.0.1:{gateway.port}{path}", body | {"stream": True}
+        replies = await asyncio.gather(*(session.post(url, json=body) for _ in range(STREAMS)))
+        submits = scheduler.submits
+        best = [[(200 + rank, -1.0) for rank in range(submits[0].params.top_logprobs)]]
+        start = cpu_seconds(gateway)
+        for step in range(STEPS):
+            top = best if best[0] else None
+            deltas = [
+                Delta(s.request, step, [WORDS[step % len(WORDS)]], [-0.5], top, 0) for s in submits
+            ]
+            scheduler.send(submits[0], Output(deltas=deltas))
+            for reply in replies:
+                assert b'"finish_reason":null' in await reply.content.readuntil(b"\n\n")
+        rate = STREAMS * STEPS / (cpu_seconds(gateway) - start)
+    wait_for(lambda: len(scheduler.aborts) == STREAMS, "the streams to be aborted")
+    return {"tokens_per_cpu_second": round(rate)}
+
+
+def measure_request(gateway: Gateway, scheduler: Scheduler, fields: Json, stall: Any) -> Json:
+    def answer(submit: Submit) -> None:
+        delta = Delta(submit.request, 0, [1000] * 16, [-0.5] * 16, None, 0, "length")
+        if submit.params.prompt_logprobs is not None:
+            delta.prompt_scores = scores_of(submit.prompt, submit.params.prompt_logprobs)
+        scheduler.send(submit, Output([submit.request], deltas=[delta]))
+
+    scheduler.reset()
+    scheduler.script = answer
+    path, body = (CHAT, fields) if "messages" in fields else (COMPLETIONS, {"prompt": [5]} | fields)
+    data = json.dumps(body).encode()
+    memory, cpu, start = peak_mib(gateway, reset=True), cpu_seconds(gateway), time.monotonic()
+    stall.value = 0
+    status = gateway.http.post(path, content=data).status_code
+    return {
+        "status": status,
+        "ms": round(1000 * (time.monotonic() - start)),
+        "cpu_ms": round(1000 * (cpu_seconds(gateway) - cpu), 1),
+        "extra_mib": round(peak_mib(gateway) - memory),
+        "stall_ms": round(1000 * stall.value),
+    }
+
+
+def watch(port: int, stall: Any) -> None:
+    """Keep in `stall` the longest that the event loop left another client waiting."""
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    while True:
+        start = time.monotonic()
+        connection.request("GET", "/live")
+        connection.getresponse().read()
+        stall.value = max(stall.value, time.monotonic() - start)
+        time.sleep(0.005)
+
+
+def measure_growth(gateway: Gateway, scheduler: Scheduler, growing: Growing) -> None:
+    what, usual, past_limit, fields = growing
+    stall = multiprocessing.Value("d")
+    watcher = multiprocessing.Process(target=watch, args=(gateway.port, stall), daemon=True)
+    watcher.start()
+    gateway.complete(prompt="Hi", guided_regex="a", max_tokens=CONTEXT)  # starts a grammar checker
+    for size in (usual, 10 * usual, past_limit):
+        figures = measure_request(gateway, scheduler, fields(size), stall)
+        print(json.dumps({"what": what, "size": size} | figures), flush=True)
+    watcher.kill()
+
+
+@contextlib.contextmanager
+def fresh_gateway() -> Iterator[tuple[Gateway, Scheduler]]:
+    """With SmolLM2's tokenizer, a long context and a template that has tools."""
+    with tempfile.TemporaryDirectory() as folder, running_redis() as url:
+        source = find_folder(SMOLLM2)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(source / name, folder)
+        shutil.copy(DATA / "hermes.jinja", Path(folder, "chat_template.jinja"))
+        config = read_json(source / "config.json") | {"max_position_embeddings": CONTEXT}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        scheduler = Scheduler(url)
+        capacity = msgspec.structs.replace(CAPACITY, max_model_len=CONTEXT, num_blocks=CONTEXT)
+        scheduler.status.capacity = capacity
+        with scheduler, running_gateway(folder, url) as gateway:
+            gateway.wait_until("/ready", 200)
+            yield gateway, scheduler
+
+
+def main() -> None:
+    parts = sys.argv[1:] or ["streams", "limits"]
+    for name, (path, body) in STREAMED.items() if "streams" in parts else ():
+        with fresh_gateway() as (gateway, scheduler):
+            figures = asyncio.run(measure_streams(gateway, scheduler, path, body))
+            print(json.dumps({"streams": name} | figures), flush=True)
+    for growing in GROWING if "limits" in parts else ():
+        with fresh_gateway() as (gateway, scheduler):
+            measure_growth(gateway, scheduler, growing)
+
+
+if __name__ == "__main__":
+    main()
