@@ -122,6 +122,8 @@ def _text_of(part: Any, index: int) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case str():
+            return part
     raise ApiError(f"messages[{index}].content may hold only parts of type text.", "messages")
 
 

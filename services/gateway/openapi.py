@@ -59,6 +59,8 @@ def _describe(document: Json, operations: list[Operation]) -> None:
         kinds, ref_template="#/components/schemas/{name}"
     )
     document.setdefault("components", {}).setdefault("schemas", {}).update(components)
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{}, {"key": []}]  # needed only if the server has a key
     for operation, body, reply in zip(operations, schemas[::2], schemas[1::2], strict=True):
         content = {"text/plain" if operation.reply is str else JSON: {"schema": reply}}
         entry: Json = {

@@ -77,8 +77,8 @@ def check_value(value: Any, name: str) -> None:
 
 def _given_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
     # A null means the default, except that a null limit lifts the default one.
-    given = {
-        name: value
+    given: dict[str, Any] = {
+        name: int(value) if _is_whole_float(value) else value
         for name, value in fields.items()
         if value is not None or name in ("max_tokens", "max_new_tokens")
     }
@@ -88,6 +88,11 @@ def _given_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
         if inner and isinstance(given.get("sampling_params"), dict):
             given["sampling_params"] = _given_fields(given["sampling_params"], inner)
     return given
+
+
+def _is_whole_float(value: Any) -> bool:
+    """To JSON and its schemas, 16.0 is an integer."""
+    return type(value) is float and value.is_integer() and abs(value) <= 2**53
 
 
 def _check_size(size: int) -> None:

@@ -111,6 +111,12 @@ def test_only_the_same_salt_hits_the_cache(server):
     assert [cached(**salt)["cached_tokens"] for salt in salts] == [0, 0, 0, 192]
 
 
+def test_the_choices_of_a_prompt_compute_it_once(server):
+    sampling = {"n": 4, "max_new_tokens": 2}
+    replies = post(server, "/generate", input_ids=P, cache_salt="n", sampling_params=sampling)
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 192, 192, 192]
+
+
 def test_an_8000_token_prompt_is_scored_without_all_its_logits_at_once(server):
     [worker] = children_named(server, "worker")
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -77,3 +78,18 @@ def test_a_closed_socket_takes_queued_choices_out_of_the_queue(server, stream):
         wait_for(lambda: load(server)[:3] == (0, 0, 0), "an empty queue")
     finally:
         post(server, "/admin/resume")
+
+
+def test_the_lower_priority_value_runs_first_and_leaves_the_prompt_for_the_other(server):
+    body = {"prompt": P[:40], "max_tokens": 1, "cache_salt": "priority"}
+    with ThreadPoolExecutor() as threads:
+        post(server, "/admin/pause")
+        try:
+            replies = [threads.submit(complete, server, **body, priority=1)]
+            wait_for(lambda: load(server)[1] == 1, "the first to wait")
+            replies.append(threads.submit(complete, server, **body, priority=-1))
+            wait_for(lambda: load(server)[1] == 2, "the second to wait")
+        finally:
+            post(server, "/admin/resume")
+    details = [reply.result()["usage"]["prompt_tokens_details"] for reply in replies]
+    assert details == [{"cached_tokens": 32}, {"cached_tokens": 0}]

@@ -30,6 +30,7 @@ def server(wide_model):
 def test_fuzzing_gets_no_500_fits_the_schema_and_leaves_a_bystander_alone(server):
     assert "/openapi.json" in call(server, "GET", "/docs").text
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    schema.validate()
     checks = [content_type_conformance, response_schema_conformance, status_code_conformance]
     bystander = {"prompt": P, "seed": 5, "max_tokens": 100, "ignore_eos": True}
     expected = complete(server, **bystander)["choices"][0]["text"]

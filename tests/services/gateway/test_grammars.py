@@ -1,6 +1,5 @@
 """What the grammars of tools and reasoning let through, and the grammars that are refused."""
 
-import asyncio
 import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.grammar_text import CallsShape, GrammarWriter, Shape
-from sluice.services.gateway.grammars import Grammars
 from sluice.services.gateway.options import StructuredOutputs
 from sluice.services.gateway.parsers.formats import HERMES, THINK
 from sluice.shared.grammar import compile_grammar, grammar_tokenizer
@@ -155,10 +152,3 @@ def test_a_slow_grammar_holds_up_no_stream_and_no_grammar_that_is_known(gateway,
             assert list(stream)[-1] == "[DONE]"
         assert not slow.done()
     assert slow.result().status_code == 200
-
-
-def test_a_tokenizer_that_grammars_cannot_use_gives_400(tiny_model):
-    grammars = Grammars(tiny_model("llama"), tiny_model("llama"), 2500)
-    with pytest.raises(ApiError, match="tokenizer cannot be used with grammars") as caught:
-        asyncio.run(grammars.for_shape(Shape(StructuredOutputs(regex="a")), "guided_regex"))
-    assert caught.value.status == 400

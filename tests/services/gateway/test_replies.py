@@ -207,6 +207,7 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
         "vllm:num_requests_running": 3,
         "vllm:num_requests_waiting": 4,
         "vllm:kv_cache_usage_perc": 0.25,
+        "sluice:host_cache_blocks": 0,
         "vllm:num_preemptions_total": 5,
         "sluice:gpu_busy_seconds_total": 6.5,
         "sluice:gpu_starved_seconds_total": 0.5,

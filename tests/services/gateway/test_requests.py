@@ -45,6 +45,7 @@ def test_every_sampling_field_reaches_the_scheduler(gateway, scheduler):
         ({"top_k": 2**40}, "top_k", 0),
         ({"top_k": -1}, "top_k", 0),
         ({"seed": 0}, "seed", 0),
+        ({"max_tokens": 9.0}, "max_tokens", 9),
         ({}, "max_tokens", 16),
         ({"max_tokens": None}, "max_tokens", 8190),
         ({"max_tokens": 8190}, "max_tokens", 8190),
@@ -89,6 +90,7 @@ def test_text_and_a_list_of_one_prompt_become_ids(gateway, scheduler, prompt):
             {},
             USER + ASSISTANT,
         ),
+        ("system", {"role": "user", "content": ["Hi"]}, {}, USER + ASSISTANT),
         (
             "system",
             {"role": "assistant", "content": None, "tool_calls": [{"id": "a"}]},
