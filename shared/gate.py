@@ -118,13 +118,17 @@ class Gate:
         if forgotten or holder.has_exited():
             self.leave(Transferred(ticket, "failed"))
 
-    def revoke_all(self) -> bool:
-        """Revoke what an earlier scheduler issued. Tell whether no transfer is left."""
+    def reap(self) -> None:
+        """End the running transfers of processes that have exited."""
         for ticket, holder in self._redis.hgetall(self._tickets).items():
             if holder:
                 self.revoke(ticket.decode(), msgspec.msgpack.decode(holder, type=Process))
-            else:
-                self._revoke(self._keys, [ticket, _skipped(ticket.decode())])
+
+    def revoke_all(self) -> bool:
+        """Revoke what an earlier scheduler issued. Tell whether no transfer is left."""
+        for ticket in self._redis.hkeys(self._tickets):
+            self._revoke(self._keys, [ticket, _skipped(ticket.decode())])
+        self.reap()
         return not self._redis.exists(self._tickets)
 
 

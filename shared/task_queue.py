@@ -1,5 +1,6 @@
 """The Celery application that carries a replica's transfers, on the mesh's own Redis."""
 
+import os
 import ssl
 from urllib.parse import quote
 
@@ -13,6 +14,9 @@ TRANSFER_TASK = "sluice.transfer"
 
 
 def celery_app(redis_url: str, replica: str) -> Celery:
+    # Variables meant for another program's Celery would override ours, the broker included.
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]
     app = Celery("sluice", set_as_current=False, fixups=[])
     app.conf.update(
         broker_url=broker_url(redis_url),

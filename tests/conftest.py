@@ -8,7 +8,6 @@ import pytest
 from sluice.kernels.runtime.select import select_runtime
 from sluice.shared.model_folder import find_folder
 from tests.interpreter import prepare_triton
-from tests.rig.mesh import Mesh
 from tests.support import SMOLLM2, running_postgres, running_redis
 from tests.tiny_models import write_tiny_model
 
@@ -70,6 +69,8 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_rig(tmp_path_factory):
+    from tests.rig.mesh import Mesh  # here, so that the kernels' tests need no HTTP client
+
     with Mesh(tmp_path_factory.mktemp("rig")) as mesh:
         yield mesh
 

@@ -131,7 +131,8 @@ class Soak:
         with redis.Redis.from_url(mesh.redis_url) as client:
             leftovers = [keys.LEASES, keys.tickets("0"), keys.transfer_queue("0")]
             wait_for(lambda: not client.exists(*leftovers), "the last ticket to go")
-            self.count(redis_keys=client.dbsize())
+            self.count(redis_keys=client.dbsize(), redis_bytes=client.info()["used_memory"])
+            assert self.counts["redis_keys"] < 20 and self.counts["redis_bytes"] < 1 << 24
         delivered, entered = mesh.transfers("delivered"), mesh.transfers("entered")
         assert len({transfer.ticket for transfer in entered}) == len(entered), "one ran twice"
         issued = len({transfer.ticket for transfer in delivered})

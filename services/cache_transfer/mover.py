@@ -1,6 +1,7 @@
 """The copies themselves. On a card they are DMA through the driver, with no kernel launched."""
 
 import functools
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 
@@ -9,6 +10,8 @@ import numpy as np
 from sluice.kernels.runtime.device import CpuDevice, Device, Memory
 from sluice.services.cache_transfer.store import Store
 from sluice.shared.transfers import PoolHandle, Transfer
+
+log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 1 << 28  # pinned at a time
 STORE_THREADS = 8  # checksums would otherwise bound the store's speed
@@ -53,12 +56,17 @@ class Mover:
 
     def attach(self, pool: PoolHandle | None) -> None:
         self.pool = self._memory = None
-        if pool is None or pool.block_bytes > self._host_bytes:
+        if pool is None:
             return
+        if pool.block_bytes > self._host_bytes:
+            raise MemoryError(f"--swap-space is less than one block of {pool.block_bytes} bytes")
         device = _stream(pool.device, "load")
         if self.host is None or self.host.slot_bytes != pool.block_bytes:
             self.host = None  # freed before the next is pinned
             self.host = HostPool(device, self._host_bytes, pool.block_bytes)
+            log.info(
+                "The host tier has %d blocks (%.2f GiB)", self.host.slots, self._host_bytes / 2**30
+            )
         self._memory = device.attach(pool.handle, (pool.num_blocks + 1) * pool.block_bytes)
         self.pool = pool
 

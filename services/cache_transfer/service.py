@@ -2,7 +2,6 @@
 the scheduler's assignments."""
 
 import contextlib
-import logging
 import time
 from pathlib import Path
 from threading import Event, Thread
@@ -26,8 +25,6 @@ from sluice.shared.settings import Settings
 from sluice.shared.task_queue import TRANSFER_TASK, celery_app
 from sluice.shared.transfers import Assignment, Transfer
 
-log = logging.getLogger(__name__)
-
 GIB = 1 << 30
 DEFAULT_SWAP_BYTES, DEFAULT_SWAP_SHARE = 4 * GIB, 1 / 8
 TASK_THREADS = 32  # more than a scheduler has in flight, so that a slow store holds up no swap
@@ -35,7 +32,9 @@ TASK_THREADS = 32  # more than a scheduler has in flight, so that a slow store h
 
 def run(settings: Settings) -> None:
     client, replica = connect(settings.redis_url), settings.replica_id
-    tasks = Tasks(Gate(client, replica), Mover(_swap_bytes(settings), open_store(settings)))
+    gate = Gate(client, replica)
+    gate.reap()  # a scheduler in another container cannot see that the last service has exited
+    tasks = Tasks(gate, Mover(_swap_bytes(settings), open_store(settings)))
     consuming = Event()
     threads = [
         Thread(target=_consume, args=[settings, tasks, consuming], daemon=True),

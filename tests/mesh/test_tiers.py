@@ -209,3 +209,18 @@ def test_slow_copies_a_small_host_tier_and_aborts_change_no_output(tmp_path):
                 assert output.finishes == ["abort"] or len(output.tokens) == 40
         assert mesh.transfers("entered", "load")
         mesh.wait_until_idle()
+
+
+def test_a_new_scheduler_waits_for_the_last_ones_load(rig):
+    rig.put_in_every_tier()
+    rig.do("cache/clear", tiers=["device"])
+    rig.set_faults(hold=["load"])
+    rig.start(P)
+    rig.wait_for_transfer("entered", "load")
+    rig.restart("scheduler")
+    try:
+        wait_for(lambda: "last scheduler's transfers" in rig.servers["scheduler"].log(), "its wait")
+    finally:
+        rig.set_faults()
+        rig.wait_until_up()
+    assert rig.cached() == P_CACHED  # from the store, which a new scheduler does not empty

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from sluice.shared import keys
+from sluice.shared.connection import connect
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files
 from tests.rig.reference import tensors_of, write_checkpoint
 from tests.support import wait_for
@@ -198,3 +200,49 @@ def test_a_failed_wake_sleeps_on_and_a_later_one_opens_the_gate(rig):
     rig.do("wake")
     assert serves(rig, "v2")
     rig.wait_for_saved(P_BLOCKS)
+
+
+def test_a_wake_while_awake_disturbs_nothing(rig):
+    rig.cached()
+    rig.do("wake")
+    assert rig.blocks("device")["cached"] == P_BLOCKS
+
+
+def test_a_failed_update_while_asleep_leaves_the_weights_to_wake_on(rig):
+    """The weights that a worker starts with are on the host alone, which staging overwrites."""
+    version = rig.status()["weight_version"]
+    rig.do("sleep", level=1)
+    for copy in private_copies(rig):
+        shutil.rmtree(copy)
+    connect(rig.redis_url).zadd(keys.LEASES, {"stuck": 2**40})  # so that it stages, then times out
+    try:
+        assert rig.post("weights", model=rig.checkpoint(1), timeout=2).status_code == 504
+    finally:
+        connect(rig.redis_url).zrem(keys.LEASES, "stuck")
+    rig.do("wake")
+    assert serves(rig, version)
+
+
+def test_an_update_commits_on_both_replicas_or_on_neither(rig, tmp_path):
+    def waiting():
+        return [replica["waiting"] for replica in rig.status()["replicas"]]
+
+    def versions_of_both():
+        rig.do("pause")
+        outputs = []
+        while not all(waiting()):
+            outputs.append(rig.start(P))
+            wait_for(lambda: sum(waiting()) == len(outputs), "the request to be counted")
+        rig.do("resume")
+        return {rig.checked(output).version for output in outputs}
+
+    rig.update(1)
+    with rig.second_replica(tmp_path):
+        assert versions_of_both() == {"v1"}  # it joined after the update
+        (tmp_path / "weights").write_text("in the way of its private copy")
+        reply = rig.post("weights", model=rig.checkpoint(2), version="v2")
+        assert reply.status_code == 400 and "Cannot copy the weights" in reply.text
+        assert versions_of_both() == {"v1"}
+        (tmp_path / "weights").unlink()
+        rig.update(2)
+        assert versions_of_both() == {"v2"}

@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from sluice.shared import keys
+from sluice.shared.connection import connect
 from sluice.shared.task_queue import TRANSFER_TASK, celery_app
 from sluice.shared.transfers import Transfer
 from tests.rig.client import Client
@@ -75,6 +77,21 @@ class Mesh(Client):
         command = FAULTY_TRANSFER if name == "cache-transfer" else None
         options = {"env": variables(**self._settings), "command": command, "port": self.port}
         self.servers[name] = stack.enter_context(launched(name, self.model, **options))
+
+    @contextlib.contextmanager
+    def second_replica(self, folder):
+        """A scheduler and a worker with a data folder of their own."""
+        env = variables(redis_url=self.redis_url, data_dir=folder, replica_id=1)
+        try:
+            with (
+                launched("worker", self.model, env=env),
+                launched("scheduler", self.model, env=env),
+            ):
+                both = [True, True]
+                wait_for(lambda: [r["ready"] for r in self.status()["replicas"]] == both, "it", 120)
+                yield
+        finally:
+            connect(self.redis_url).delete(keys.replica_status("1"))
 
     def kill(self, name):
         if name in self.servers:

@@ -18,7 +18,8 @@ def test_a_url_is_spelled_as_celery_has_it(ours, celerys):
     assert broker_url(ours) == celerys
 
 
-def test_a_task_reaches_a_socket_with_an_odd_path_a_password_and_a_database(tmp_path):
+def test_a_task_reaches_a_socket_with_an_odd_path_a_password_and_a_database(tmp_path, monkeypatch):
+    monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
     with running_redis(tmp_path / "a b;#"):
         redis.Redis(unix_socket_path=str(tmp_path / "a b;#")).config_set("requirepass", "p@s;s/")
         url = f"unix://:p%40s%3Bs%2F@{tmp_path}/a%20b%3B%23?db=2"

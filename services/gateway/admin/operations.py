@@ -121,7 +121,8 @@ class Operator:
     ) -> tuple[Control, str | None]:
         """The slow part comes first, while transfers still run."""
         drain = change.drain and not (control.paused or control.asleep)  # or it would never end
-        asleep = change.asleep_after(control) if change.wake else None
+        wakes = not set(change.wake).isdisjoint(control.asleep)
+        asleep = change.asleep_after(control) if wakes else None
         preparation, digest = Preparation(operation.id, False, drain, change.stage, asleep), None
         if preparation != Preparation(operation.id):
             control = await self.sql(self.ledger.prepare, operation, preparation)

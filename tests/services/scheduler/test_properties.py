@@ -1,4 +1,10 @@
-"""Any order of events, with steps in flight: each request ends once, and no block is lost."""
+"""Any order of events, with steps in flight: each request ends once, and no block is lost.
+
+Hypothesis picks the sizes, how often each kind of event happens, and the seed of a long run. Short
+scripts would seldom get a prefix evicted, saved and loaded again.
+"""
+
+import random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,62 +16,79 @@ from sluice.shared.messages import Fault
 from tests.services.scheduler.fake_worker import STOP, next_token
 from tests.services.scheduler.world import World, capacity
 
+EVENTS_A_RUN = 600
 CAPACITIES = st.builds(
     capacity,
-    blocks=st.integers(4, 16),
-    block_size=st.sampled_from([1, 2, 4]),
-    rows=st.integers(1, 5),
-    budget=st.sampled_from([1, 3, 8, 64]),
+    blocks=st.integers(6, 16),
+    block_size=st.sampled_from([2, 4, 1]),
+    rows=st.sampled_from([3, 1, 5]),
+    budget=st.sampled_from([8, 1, 3, 64]),
 )
-# A few stems, so that prefixes are often shared.
-PROMPTS = st.builds(
-    lambda stem, length, tail: [stem] * length + tail,
-    st.integers(1, 3),
-    st.integers(1, 14),
-    st.lists(st.integers(1, 2), max_size=3),
-)
-SUBMIT = st.tuples(
-    st.just("submit"), PROMPTS, st.integers(1, 20), st.sampled_from(["", "a"]), st.integers(0, 1)
-)
-TRAFFIC = [
-    SUBMIT,
-    SUBMIT.map(tuple),
-    st.tuples(st.just("step"), st.integers(1, 12)),
-    st.tuples(st.sampled_from(["work", "deliver"])),
-    st.tuples(st.just("abort"), st.integers(0, 20)),
-]
-RESETS = st.tuples(st.sampled_from(["replace_worker", "fault"]))
-TRANSFERS = [
-    st.tuples(st.sampled_from(["enter", "copy", "fail"]), st.integers(0, 3)),
-    st.tuples(st.sampled_from(["do_everything", "follow"])),
-    st.tuples(st.just("settle"), st.booleans()),
-    st.sampled_from([("wait", 0.5), ("wait", 3), ("replace_service",)]),
-]
-MODES = st.sampled_from(["keep", "abort"])
-CHANGES = st.one_of(
-    st.builds(changes.clear, st.sets(st.sampled_from(TIERS)), st.booleans(), st.booleans()),
-    st.builds(changes.update_weights, st.sampled_from("123"), st.none()),
-    st.builds(changes.pause, MODES),
-    st.builds(changes.sleep, st.just(1), MODES, st.just(PARTS)),
-    st.sampled_from([changes.resume(), changes.wake(PARTS), changes.resume_transfers()]),
-).map(lambda change: ("change", change))
-seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)
+SLOTS = st.sampled_from([24, 6, 60, 1])
+seeded = settings(max_examples=100, derandomize=True, database=None, deadline=None)
 
 
-def scripts(*events):
-    return st.lists(st.one_of(*events), min_size=15, max_size=60)
+def submit(world, dice):
+    """A few stems, so that prefixes are often shared."""
+    if len(world.replica.intake.requests) < 6:
+        room = world.worker.capacity.max_request_tokens
+        prompt = [dice.randint(1, 3)] * dice.randint(1, room * 2 // 3) + [dice.randint(1, 2)]
+        salt, priority = dice.choice(["", "", "a"]), dice.randint(0, 1)
+        world.submit(prompt, dice.randint(1, room // 2), salt, priority, stop_ids=(STOP,))
 
 
-def play(world, script):
-    for event, *arguments in script:
-        if event == "submit":
-            world.submit(*arguments, stop_ids=(STOP,))
-        elif event == "abort":
-            world.abort(f"r{arguments[0]}") if arguments[0] < len(world.submits) else None
-        elif event == "fault":
-            world.tell(Fault("a test"))
-        else:
-            getattr(world if hasattr(world, event) else world.service, event)(*arguments)
+def abort(world, dice):
+    if world.submits:
+        world.abort(dice.choice(list(world.submits)[-4:]))
+
+
+def control(world, dice):
+    mode, tiers = dice.choice(["keep", "abort"]), dice.sample(TIERS, dice.randint(1, 3))
+    choices = [
+        changes.clear(tiers, dice.random() < 0.5, resume=dice.random() < 0.9),
+        changes.clear(["device"], recompute=True, resume=True),
+        changes.update_weights(dice.choice("123"), None),
+        dice.choice([changes.pause(mode), changes.sleep(1, mode, PARTS)]),
+    ]
+    if world.control.paused or world.control.asleep:
+        choices += [changes.wake(PARTS, then_resume=True)] * 4
+    world.change(dice.choice(choices))
+
+
+# Each event, and about how often it happens.
+TRAFFIC = {
+    submit: 8,
+    abort: 1,
+    lambda world, dice: world.step(dice.randint(1, 4)): 10,
+    lambda world, dice: world.work(): 5,
+    lambda world, dice: world.deliver(): 5,
+}
+RESETS = {
+    lambda world, dice: world.tell(Fault("a test")): 0.5,
+    lambda world, dice: world.replace_worker(): 0.2,
+}
+TRANSFERS = {
+    lambda world, dice: world.service.enter(dice.randint(0, 1)): 12,
+    lambda world, dice: world.service.copy(dice.randint(0, 1)): 8,
+    lambda world, dice: world.service.fail(): 0.7,
+    lambda world, dice: world.service.follow(): 4,
+    lambda world, dice: world.service.replace_service(): 0.1,
+    lambda world, dice: world.wait(dice.choice([0.5, 3])): 0.5,
+}
+
+
+def runs(events):
+    """A seed, and for each event a factor on how often it happens."""
+    factors = st.tuples(*[st.sampled_from([1, 0.3, 3])] * len(events))
+    return st.tuples(st.just(events), factors, st.integers())
+
+
+def play(world, run):
+    events, factors, seed = run
+    dice = random.Random(seed)
+    weights = [weight * factor for weight, factor in zip(events.values(), factors, strict=True)]
+    for event in dice.choices(list(events), weights, k=EVENTS_A_RUN):
+        event(world, dice)
     world.change(changes.wake(PARTS, then_resume=True))
     world.settle()
 
@@ -90,32 +113,28 @@ def assert_all_ended_rightly(world, may_fail=False):
 
 
 @seeded
-@given(CAPACITIES, st.booleans(), scripts(*TRAFFIC))
-def test_arrivals_aborts_and_preemption(capacity, caching, script):
-    world = World(capacity, caching)
-    play(world, script)
+@given(CAPACITIES, st.booleans(), runs(TRAFFIC))
+def test_arrivals_aborts_and_preemption(capacity, caching, run):
+    play(world := World(capacity, caching), run)
     assert_all_ended_rightly(world)
 
 
 @seeded
-@given(CAPACITIES, scripts(*TRAFFIC, RESETS))
-def test_resets_lose_no_request_and_repeat_no_token(capacity, script):
-    world = World(capacity)
-    play(world, script)
+@given(CAPACITIES, runs(TRAFFIC | RESETS))
+def test_resets_lose_no_request_and_repeat_no_token(capacity, run):
+    play(world := World(capacity), run)
     assert_all_ended_rightly(world, may_fail=True)
 
 
 @seeded
-@given(CAPACITIES, st.integers(1, 24), st.booleans(), scripts(*TRAFFIC, *TRANSFERS, RESETS))
-def test_late_failed_and_reordered_transfers_change_no_output(capacity, slots, store, script):
-    world = World(capacity, slots=slots, store=store)
-    play(world, script)
+@given(CAPACITIES, SLOTS, st.booleans(), runs(TRAFFIC | TRANSFERS | RESETS))
+def test_late_failed_and_reordered_transfers_change_no_output(capacity, slots, store, run):
+    play(world := World(capacity, slots=slots, store=store), run)
     assert_all_ended_rightly(world, may_fail=True)
 
 
 @seeded
-@given(CAPACITIES, st.integers(1, 24), scripts(*TRAFFIC, *TRANSFERS, CHANGES))
-def test_clears_pauses_sleeps_and_updates_serve_nothing_stale(capacity, slots, script):
-    world = World(capacity, slots=slots, store=True)
-    play(world, script)
+@given(CAPACITIES, SLOTS, runs(TRAFFIC | TRANSFERS | {control: 1}))
+def test_clears_pauses_sleeps_and_updates_serve_nothing_stale(capacity, slots, run):
+    play(world := World(capacity, slots=slots, store=True), run)
     assert_all_ended_rightly(world)
