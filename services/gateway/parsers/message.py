@@ -34,9 +34,11 @@ class Text:
     def add(self, text: str) -> None:
         if kept := text.rstrip(self._blank):
             self.has_text = True
-            self._ready += [*self._held, kept]
-            self._held.clear()
-        self._held.append(text[len(kept) :])
+            if self._held:
+                self.keep_blanks()
+            self._ready.append(kept)
+        if len(kept) < len(text):
+            self._held.append(text[len(kept) :])
 
     def keep_blanks(self) -> None:
         self._ready += self._held
@@ -46,6 +48,8 @@ class Text:
         self._held.clear()
 
     def take(self) -> str:
+        if not self._ready:
+            return ""
         text = "".join(self._ready)
         self._ready.clear()
         return text
@@ -65,6 +69,8 @@ class Calls:
         self._untaken.setdefault(self.count - 1, (None, []))[1].append(text)
 
     def take(self) -> list[ToolCall]:
+        if not self._untaken:
+            return []
         untaken, self._untaken = self._untaken, {}
         calls = []
         for index, (name, arguments) in untaken.items():

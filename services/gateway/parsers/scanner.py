@@ -4,6 +4,7 @@ Each method is a generator that yields when it needs more text. So a parser buil
 like one for a whole text, and gives the same result wherever the text is split.
 """
 
+import functools
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
@@ -49,22 +50,16 @@ class Scanner:
 
     def until(self, markers: Sequence[str], sink: Sink) -> Steps[str | None]:
         """Pass all up to the first marker, and return it, still unread. None is the text's end."""
-        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
-        beginnings = {marker[:size] for marker in markers for size in range(1, len(marker))}
-        longest, initials = max(map(len, markers), default=0), {marker[0] for marker in markers}
-        while not (found := pattern.search(self._text, self._at)):
-            safe = len(self._text)
+        pattern = _marker_or_its_beginning(tuple(markers))
+        while True:
+            found = pattern.search(self._text, self._at)
+            if found and found["whole"]:
+                self._pass(found.start(), sink)
+                return found[0]
+            self._pass(found.start() if found and not self._ended else len(self._text), sink)
             if self._ended:
-                self._pass(safe, sink)
                 return None
-            for start in range(max(self._at, safe - longest), safe):
-                if self._text[start] in initials and self._text[start:] in beginnings:
-                    safe = start
-                    break
-            self._pass(safe, sink)
             yield
-        self._pass(found.start(), sink)
-        return found[0]
 
     def json_value(self, sink: Sink) -> Steps[None]:
         """Pass one JSON value, as written. Only its strings and brackets are followed."""
@@ -100,3 +95,11 @@ class Scanner:
         if sink and end > self._at:
             sink(self._text[self._at : end])
         self._at = end
+
+
+@functools.cache
+def _marker_or_its_beginning(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """A beginning counts only at the end of the text."""
+    beginnings = {marker[:size] for marker in markers for size in range(1, len(marker))}
+    whole, begun = ("|".join(map(re.escape, each)) or "(?!)" for each in (markers, beginnings))
+    return re.compile(rf"(?P<whole>{whole})|(?:{begun})\Z")
