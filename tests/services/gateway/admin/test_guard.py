@@ -2,6 +2,7 @@
 
 import socket
 
+import httpx
 import pytest
 from starlette.datastructures import Headers
 
@@ -84,7 +85,8 @@ def test_a_weight_source_must_lie_within_an_allowed_one(tmp_path):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("guarded"), 0)
-    with serving(folder, env=variables(**KEYS, allowed_weight_sources=folder)) as server:
+    settings = KEYS | {"allowed_weight_sources": folder, "admin_trusted_networks": "127.0.0.2"}
+    with serving(folder, env=variables(**settings)) as server:
         server.folder = folder
         yield server
 
@@ -108,6 +110,17 @@ def test_every_other_route_needs_a_key_but_the_probes(server):
             assert status == (200 if path in OPEN_PATHS else 401), path
     for key in ("user", "root"):
         assert len(Client(server.url, key).generate([5, 6]).tokens) == 4
+
+
+def test_a_trusted_peer_is_known_by_its_socket_and_gets_admin_alone(server):
+    transport = httpx.HTTPTransport(local_address="127.0.0.2")
+    with httpx.Client(base_url=server.url, transport=transport, trust_env=False) as trusted:
+        assert [trusted.get(path).status_code for path in ("/is_paused", "/v1/models")] == [
+            200,
+            401,
+        ]
+    claims = {"X-Forwarded-For": "127.0.0.2", "Forwarded": "for=127.0.0.2"}
+    assert Client(server.url).http.get("/is_paused", headers=claims).status_code == 401
 
 
 def test_each_update_route_keeps_to_the_allowed_sources(server, tmp_path):

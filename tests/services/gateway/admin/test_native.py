@@ -1,5 +1,8 @@
 """The shapes of the routes under /admin, and what they refuse."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
 from tests.rig.mesh import P_BLOCKS
@@ -35,6 +38,18 @@ def test_operations_are_logged_with_how_they_ended(rig):
     assert rig.http.get(f"/admin/operations/{receipt['id']}").json() == done
     for missing in ("0" * 32, "%00"):
         assert rig.http.get(f"/admin/operations/{missing}").status_code == 404
+
+
+def test_requests_go_on_while_the_database_fails_and_admin_calls_say_so(rig):
+    with contextlib.closing(sqlite3.connect(rig.folder / "sluice.db", timeout=30)) as database:
+        database.execute("ALTER TABLE control RENAME TO hidden")
+        try:
+            reply = rig.post("pause")
+            assert (reply.status_code, reply.json()["error"]["code"]) == (503, "database_failed")
+            assert rig.cached() == 0
+        finally:
+            database.execute("ALTER TABLE hidden RENAME TO control")
+    assert not rig.status()["paused"]
 
 
 @pytest.mark.parametrize(
