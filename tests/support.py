@@ -40,6 +40,12 @@ def wait_for(condition, what, timeout=30):
     return value
 
 
+def _listens(path):
+    """A socket's file exists a moment before it takes connections."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
 @contextlib.contextmanager
 def running_redis(path=None):
     """Yield the URL of an empty Redis, which is killed afterwards."""
@@ -49,7 +55,7 @@ def running_redis(path=None):
         command = [need_program("redis-server"), "--port", "0", "--unixsocket", path, "--save", ""]
         with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
             try:
-                wait_for(path.exists, "Redis to listen")
+                wait_for(lambda: _listens(path), "Redis to listen")
                 yield f"unix://{path}"
             finally:
                 server.kill()
