@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec import Struct
 
 from sluice.services.gateway.options import StructuredOutputs
@@ -14,6 +14,14 @@ from sluice.services.gateway.parsers.formats import ReasoningFormat, ToolFormat
 ANY_TEXT = "/(?s:.*)/"
 # JSON on one line, so that a model cannot spend its tokens on whitespace.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+NO_FORCING = '%llguidance {"no_forcing": true}'
+GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
+GBNF_PART = re.compile(
+    r""" "(?:\\.|[^"\\])*+"  |  \[(?:\\.|[^]\\])*+]  |  [\w-]++  # a string, a class or a name
+    | (?:\s|\#.*+)++ (?P<bar>\|)?  # blanks and comments, with the bar after them
+    """,
+    re.VERBOSE,
+)
 
 Grammar = dict[str, Any]  # one item of llguidance's list
 
@@ -43,16 +51,27 @@ class GrammarWriter:
         self._named: list[Grammar] = []
 
     def write(self, shape: Shape) -> str:
-        if shape.answer and not shape.calls and not shape.reasoning:
-            return json.dumps({"grammars": [_answer_grammar(shape.answer)]}, ensure_ascii=False)
         options = []
         if shape.answer:
             options.append(self._refer_to(_answer_grammar(shape.answer)))
         if shape.calls:
             options += self._call_options(shape.calls, free_text=not shape.answer)
+        if self._spells_a_special_token():
+            self._rules.append(NO_FORCING)
+        elif not shape.calls and not shape.reasoning:
+            return json.dumps({"grammars": self._named}, ensure_ascii=False)
         start = f"start: {self._thought(shape)} ({' | '.join(options)})"
         top = {"lark_grammar": "\n".join([start, *self._rules])}
         return json.dumps({"grammars": [top, *self._named]}, ensure_ascii=False)
+
+    def _spells_a_special_token(self) -> bool:
+        """Where a grammar leaves no choice of text, llguidance forces the tokenizer's ids for it.
+
+        For the text of an added token, such as <think>, that is an id which no text matches, or
+        EOS. Without forcing, the model spells the text in ordinary tokens.
+        """
+        text = json.dumps(self._named, ensure_ascii=False).replace("\\", "")
+        return any(map(self._tokenizer.is_special_token, set(self._tokenizer.tokenize_str(text))))
 
     def _thought(self, shape: Shape) -> str:
         if (form := shape.reasoning) is None:
@@ -119,7 +138,7 @@ def _answer_grammar(answer: StructuredOutputs) -> Grammar:
         # One terminal: as separate ones, a choice that begins another could cut it short.
         return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_quoted, answer.choice))}
     if answer.grammar is not None:
-        return {"lark_grammar": any_to_lark(answer.grammar)}
+        return {"lark_grammar": _as_lark(answer.grammar)}
     layout: dict[str, Any] = ONE_LINE
     if answer.disable_any_whitespace:
         layout = {"whitespace_flexible": False}
@@ -127,6 +146,19 @@ def _answer_grammar(answer: StructuredOutputs) -> Grammar:
         layout = {"whitespace_pattern": answer.whitespace_pattern}
     schema = {"type": "object"} if answer.json is None else answer.json
     return _json_grammar(json.loads(schema) if isinstance(schema, str) else schema, layout)
+
+
+def _as_lark(grammar: str) -> str:
+    if not GBNF_RULE.search(grammar):
+        return grammar
+
+    def rewrite(part: re.Match[str]) -> str:
+        """The converter takes no bar at the start of a line, and keeps `start` for the root."""
+        if part["bar"]:
+            return " |"
+        return part[0] + "-rule" if part[0].replace("-rule", "") == "start" else part[0]
+
+    return gbnf_to_lark(GBNF_PART.sub(rewrite, grammar))
 
 
 def _json_grammar(schema: Any, layout: dict[str, Any]) -> Grammar:

@@ -81,6 +81,20 @@ def test_a_grammar_that_needs_a_byte_which_no_token_has_gets_400(server):
     assert caught.value.code == "invalid_grammar"
 
 
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        ({"choice": ["a<filename>b"]}, "a<filename>b"),
+        ({"regex": r"<\|im_end\|>x"}, "<|im_end|>x"),
+        ({"json": {"const": "a <|im_end|> b"}}, '"a <|im_end|> b"'),
+        ({"grammar": 'root ::= "<filename>" "!"'}, "<filename>!"),
+    ],
+)
+def test_a_constraint_can_hold_the_text_of_a_special_token(server, constraint, text):
+    reply = complete(server, prompt="Go.", structured_outputs=constraint, max_tokens=30)
+    assert [(c["text"], c["finish_reason"]) for c in reply["choices"]] == [(text, "stop")]
+
+
 def test_required_calls_fit_their_functions_and_can_be_several(server):
     schemas = {"a": SCHEMAS[0], "b.c": SCHEMAS[5]}
     tools = [{"function": {"name": name, "parameters": s}} for name, s in schemas.items()]

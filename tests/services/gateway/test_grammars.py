@@ -99,6 +99,19 @@ def test_a_choice_is_text_and_never_grammar(allows):
     assert not allows(shape, "b") and not allows(shape, "xx")
 
 
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        '?start: "a" | sign\n?sign: "#" | "|"',
+        'root ::= start\nstart ::= "a" | "#" | "|"',
+        'root ::= "a"  # "one\r\n    | [#]\n\n  # | "b"\n  | "|"\n',
+    ],
+)
+def test_a_grammar_is_read_in_each_way_that_people_write_one(allows, grammar):
+    shape = Shape(StructuredOutputs(grammar=grammar))
+    assert [text for text in "ab#|" if allows(shape, text)] == ["a", "#", "|"]
+
+
 def test_every_spelling_of_a_constraint_gives_the_same_grammar(gateway, scheduler):
     schema = SCHEMAS["f"]
     gateway.complete(guided_json=schema)
