@@ -54,7 +54,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     def context_length(self, requested: int | None) -> int:
         """The longest sequence to serve, given --max-model-len."""
         longest = self.max_position_embeddings
-        if self.rope.rope_type == "yarn":
+        if self.rope.rope_type in ("linear", "yarn"):
             original = self.rope.original_max_position_embeddings or longest
             longest = max(longest, int(original * self.rope.factor))
         if requested is not None and requested > longest:

@@ -19,8 +19,15 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+IF_MISSING = {
+    "config.json": "Sluice serves a whole model in transformers' layout, not a LoRA adapter or "
+    "a GGUF file.",
+    "tokenizer.json": "Sluice reads no other kind of tokenizer. Save one with transformers' "
+    "AutoTokenizer, or name the base model with --tokenizer.",
+}
 
 
 def find_folder(name: str, revision: str | None = None, *, weights: bool = False) -> Path:
@@ -56,7 +63,8 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except FileNotFoundError as error:
-        raise SluiceError(f"{path.parent} has no {path.name}.") from error
+        advice = IF_MISSING.get(path.name, "")
+        raise SluiceError(f"{path.parent} has no {path.name}. {advice}".strip()) from error
     except (OSError, UnicodeDecodeError) as error:
         raise SluiceError(f"Cannot read {path}: {error}") from error
 

@@ -42,7 +42,8 @@ def handler_for(hub):
                 entries = [{"path": path, "size": len(data)} for path, data in files.items()]
                 self.reply(200, [entry | {"type": "file", "oid": COMMIT} for entry in entries])
             elif action == "resolve":
-                self.send_file(f"{owner}/{name}/{rest[1]}", files[rest[1]])
+                file = "/".join(filter(None, rest[1:]))
+                self.send_file(f"{owner}/{name}/{file}", files[file])
             else:
                 siblings = [{"rfilename": path} for path in files]
                 self.reply(200, {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings})
@@ -67,6 +68,7 @@ def hub(tiny_model, tmp_path):
         return {"config.json": config, "model.safetensors": b"not weights"}
 
     words = {path.name: path.read_bytes() for path in tiny_model.glob("tokenizer*")}
+    words["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
     hub = Hub({"a/tiny": model(), "a/mamba": model(model_type="mamba"), "a/words": words})
     with http_server(handler_for(hub)) as url:
         hub.env = {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path / "hub"}
@@ -91,6 +93,7 @@ def test_a_hub_model_keeps_its_name_and_dummy_weights_fetch_none(hub):
         assert [model.id for model in server.client.models.list()] == ["a/tiny"]
     assert sorted(hub.downloads) == [
         "a/tiny/config.json",
+        "a/words/additional_chat_templates/tool_use.jinja",
         "a/words/tokenizer.json",
         "a/words/tokenizer_config.json",
     ]

@@ -162,7 +162,7 @@ def test_the_tokenizer_can_come_from_another_folder(load, smollm2_folder):
 @pytest.mark.parametrize(
     ("files", "settings", "message"),
     [
-        ({"tokenizer.json": None}, {}, "has no tokenizer.json"),
+        ({"tokenizer.json": None}, {}, "has no tokenizer.json.* --tokenizer"),
         ({"tokenizer.json": {"model": 5}}, {}, "not a valid tokenizer"),
         ({}, {"chat_template": "missing.jinja"}, "neither a file nor"),
         ({}, {"chat_template": "{% if %}"}, "not valid Jinja"),

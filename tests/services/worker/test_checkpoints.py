@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from sluice.services.worker.checkpoint import INDEX
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import SamplingParams
+from sluice.shared.model_config import read_model_config
 from tests.services.worker.engine_driver import generate, logprobs_of, start_worker
 from tests.services.worker.test_models import assert_goldens
 from tests.tiny_models import LLAMA3_ROPE, PROMPTS, SHORT, tiny_tensors, write_tiny_model
@@ -111,6 +112,21 @@ def test_16_bit_weights_give_what_their_values_give_in_fp32(load, tmp_path, dtyp
     assert stored == pytest.approx(widened, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("rope", "context"),
+    [
+        ({"type": "linear", "factor": 4}, 2048),
+        ({"type": "yarn", "factor": 16} | SHORT, 1024),
+        (LLAMA3_ROPE, 512),
+    ],
+)
+def test_rope_scaling_stretches_the_context_as_in_vllm(tmp_path, rope, context):
+    config = read_model_config(write(tmp_path, rope_scaling=rope))
+    assert config.context_length(None) == config.context_length(context) == context
+    with pytest.raises(SluiceError, match=f"context of {context} tokens"):
+        config.context_length(context + 1)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_folder_saved_on_windows_under_a_name_with_spaces_loads(load, tmp_path, encoding):
     folder = write_shards(tmp_path / "My Models" / "qwen 3 [final] (é)")
@@ -155,7 +171,7 @@ FAULTS = {
         rf"{NORM}.*\(3,\).*\(72,\)",
     ),
     "integer weights": (lambda f: with_tensors(f, **{NORM: np.ones(72, "i1")}), "I8.*F16, BF16"),
-    "no config": (lambda f: (f / "config.json").unlink(), "has no config.json"),
+    "no config": (lambda f: (f / "config.json").unlink(), "no config.json.*not a LoRA adapter"),
     "a truncated config": (lambda f: truncate(f / "config.json", 40), "is not valid JSON"),
     "a missing size": (lambda f: write(f, drop=["vocab_size"]), "vocab_size"),
     "an unknown architecture": (
