@@ -23,6 +23,7 @@ RENAMED_VALUES = {
     ("--load-format", "safetensors"): "auto",
 }
 SIZES = ("--max-model-len", "--max-num-batched-tokens")
+LISTS = ("--served-model-name", "--api-key")  # vLLM takes several values for each
 UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 # Switches that ask for what Sluice does anyway.
@@ -83,10 +84,16 @@ LACKING = [
 
 def translate(arguments: list[str], own: dict[str, bool]) -> list[str]:
     """Rewrite the arguments after `serve`. `own` says which of Sluice's flags take a value."""
-    kept, words = [], iter(arguments)
+    kept: list[str] = []
+    words, models, listed = iter(arguments), 0, None
     for word in words:
         given, equals, value = word.partition("=")
         flag = RENAMED.get(given, given)
+        models += flag == "--model" or not word.startswith("-")
+        if not word.startswith("-") and len(kept) > 1 and kept[-2] in LISTS:
+            listed = kept[-2]
+        if listed and models > 1:
+            raise SluiceError(f"{listed} takes one value in Sluice.")
         if not word.startswith("-") or word == "--" or own.get(flag) is False:
             kept.append(word)
         elif flag in own or flag in NEUTRAL or flag == "--model":

@@ -120,7 +120,9 @@ def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
 
 def _text_of(part: Any, index: int) -> str:
     match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
             return text
         case str():
             return part

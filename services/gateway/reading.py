@@ -1,6 +1,7 @@
 """From a request's bytes to a checked body, or to a 400 that names the field at fault."""
 
 import asyncio
+import codecs
 import re
 from typing import Any, TypeVar
 
@@ -39,7 +40,7 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
 def parse_body(data: bytes, kind: type[BodyT]) -> BodyT:
     try:
         # This decoder refuses NaN, infinities, invalid UTF-8 and lone surrogates.
-        fields = msgspec.json.decode(data or b"{}")
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}")
     except RecursionError as error:
         raise ApiError(f"The body is nested more than {MAX_NESTING} levels deep.") from error
     except ValueError as error:

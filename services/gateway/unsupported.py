@@ -35,6 +35,7 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "custom_params": ({},),
     # Constrained output and tools
     "structural_tag": (),
+    "guided_whitespace_pattern": (),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),

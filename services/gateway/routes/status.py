@@ -62,7 +62,9 @@ class StatusRoutes:
 
     async def model(self, request: Request) -> Response:
         """Describe the served model."""
-        self._model.check_name(request.path_params["name"])
+        if not (name := request.path_params["name"]):  # /v1/models/
+            return await self.models(request)
+        self._model.check_name(name)
         return _json(self._model_card())
 
     async def live(self, request: Request) -> Response:

@@ -24,6 +24,7 @@ def translate(line):
     [
         ("m --port 1 --no-enforce-eager -h", "m --port 1 --no-enforce-eager -h"),
         ("--model m --generation-config=vllm", "m --generation-config none"),
+        ("--served-model-name a m", "--served-model-name a m"),
         ("m --num-gpu-blocks-override 9", "m --num-device-blocks 9"),
         ("m --max-model-len 32K", "m --max-model-len 32768"),
         ("m --max-model-len 1.5k", "m --max-model-len 1500"),
@@ -49,6 +50,8 @@ def test_a_switch_for_what_is_always_on_is_dropped_with_a_note(capsys):
         ("m --ssl-keyfile=key.pem", "--ssl-keyfile. Put a proxy"),
         ("m --mamba-backend x", "--mamba-backend. .*from-vllm.md"),
         ("m --max-model-le 5", "Did you mean --max-model-len"),
+        ("m --served-model-name a b", "--served-model-name takes one value"),
+        ("--api-key a b --model m", "--api-key takes one value"),
         ("m --max-logprobs", "--max-logprobs needs a value"),
     ],
 )

@@ -186,6 +186,7 @@ def test_the_model_is_listed_with_its_context(gateway):
     [model] = gateway.openai.models.list()
     assert (model.id, model.max_model_len) == (MODEL, 8192)
     assert gateway.openai.models.retrieve(MODEL) == model
+    assert gateway.http.get("/v1/models/").json() == gateway.http.get("/v1/models").json()
 
 
 def test_the_version_is_the_installed_one(gateway):

@@ -93,6 +93,12 @@ def test_text_and_a_list_of_one_prompt_become_ids(gateway, scheduler, prompt):
         ("system", {"role": "user", "content": ["Hi"]}, {}, USER + ASSISTANT),
         (
             "system",
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {},
+            USER + ASSISTANT,
+        ),
+        (
+            "system",
             {"role": "assistant", "content": None, "tool_calls": [{"id": "a"}]},
             {},
             f"{ASSISTANT}<|im_end|>\n{ASSISTANT}",
@@ -186,6 +192,7 @@ def test_neutral_values_and_bookkeeping_fields_are_accepted(gateway):
         ("best_of", 2),
         ("suffix", "end"),
         ("bad_words", ["a"]),
+        ("guided_whitespace_pattern", " "),
         ("repetition_penalty", 0),
         ("logit_bias", {"49152": 1}),
         ("min_p", 1.1),
@@ -246,6 +253,12 @@ def test_a_bad_chat_field_gets_400_by_name(gateway, field, value):
 )
 def test_a_body_that_is_not_clean_json_gets_400(gateway, body):
     error_of(gateway.http.post("/v1/completions", content=body), 400)
+
+
+def test_a_body_from_a_file_with_a_bom_is_read(gateway, scheduler):
+    body = '{"prompt": [77]}\r\n'.encode("utf-8-sig")
+    gateway.http.post("/v1/completions", content=body).raise_for_status()
+    assert scheduler.submitted().prompt == [77]
 
 
 def test_a_request_past_the_context_is_told_the_true_numbers(gateway):
