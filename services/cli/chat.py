@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import importlib
+import io
+import json
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from sluice.services.cli.client import Server, raise_if_refused, read_event
@@ -35,7 +38,7 @@ def run_chat(
     if quick is not None:
         ask(quick)
     elif not sys.stdin.isatty():
-        for line in filter(None, map(str.strip, sys.stdin)):
+        for line in filter(None, map(str.strip, _piped_lines())):
             ask(line)
     else:
         with contextlib.suppress(ImportError):
@@ -48,6 +51,16 @@ def run_chat(
                 print()
             except SluiceError as error:  # one refused message should not lose the conversation
                 print(f"Error: {error}", file=sys.stderr)
+
+
+def _piped_lines() -> Iterator[str]:
+    """Each line as it arrives, however a file was saved: UTF-8 or UTF-16, with a BOM or CRLF."""
+    with open(sys.stdin.fileno(), "rb", closefd=False) as data:
+        encoding = json.detect_encoding(data.peek())
+        try:
+            yield from io.TextIOWrapper(data, encoding)
+        except UnicodeError as error:
+            raise SluiceError(f"The input is not UTF-8 or UTF-16 text: {error}") from error
 
 
 def _prompt() -> str | None:

@@ -33,12 +33,14 @@ def write_tiny_model(folder, tokenizer_folder):
 
 
 def sluice(*arguments, env=None, command=SLUICE, stdin=""):
+    """`stdin` may be text or bytes."""
     return subprocess.run(
         [*command, *map(str, arguments)],
         env=environment(env),
-        input=stdin,
+        input=stdin if isinstance(stdin, str) else stdin.decode(errors="surrogateescape"),
         capture_output=True,
-        text=True,
+        encoding="utf-8",
+        errors="surrogateescape",
         timeout=120,
     )
 

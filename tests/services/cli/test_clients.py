@@ -88,6 +88,18 @@ def test_chat_sends_the_whole_conversation_with_each_turn(peer):
     ]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_chat_reads_a_file_however_it_was_saved(peer, encoding):
+    result = sluice("chat", "--url", peer.url, stdin="Écluse\r\n水门".encode(encoding))
+    assert result.returncode == 0, result.stderr
+    assert [body["messages"][-1]["content"] for body in peer.bodies] == ["Écluse", "水门"]
+
+
+def test_chat_refuses_input_that_is_not_text(peer):
+    assert "not UTF-8" in error_of("chat", "--url", peer.url, stdin="Écluse\n".encode("latin-1"))
+    assert peer.bodies == []
+
+
 @pytest.mark.parametrize("command", [("chat", "-q", "Hi"), ("bench", *SMALL)], ids=lambda c: c[0])
 class TestFailures:
     def test_an_absent_server_gets_one_message(self, command):
