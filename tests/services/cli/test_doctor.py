@@ -1,4 +1,5 @@
 import pytest
+import redis
 
 from sluice.kernels.runtime import contract
 from sluice.services.cli.doctor import run_doctor
@@ -30,8 +31,8 @@ def test_every_failure_is_reported_with_its_fix(tmp_path):
     flags = ("--device", "cuda", "--redis-url", f"redis://:hunter2@127.0.0.1:{free_port()}")
     result = sluice("doctor", *flags, env={"PYTHONPATH": tmp_path, "CUDA_VISIBLE_DEVICES": ""})
     assert "3 of the checks" in the_error(result.returncode, result.stderr)
-    paddles, redis, runtime = (fix for _, fix in failures(result.stdout))
-    assert "pip uninstall" in paddles and "--redis-url" in redis and "install.md" in runtime
+    paddles, server, runtime = (fix for _, fix in failures(result.stdout))
+    assert "pip uninstall" in paddles and "--redis-url" in server and "install.md" in runtime
     assert "hunter2" not in result.stdout
 
 
@@ -63,3 +64,15 @@ def test_a_redis_that_is_too_old_or_does_not_start_fails(monkeypatch, capsys, tm
         run_doctor(settings)
     (old, _), (broken, fix) = failures(capsys.readouterr().out)
     assert "6.0.16" in old and "missing library" in broken and "apt install" in fix
+
+
+def test_a_redis_on_a_port_fails_until_it_has_a_password(monkeypatch, capsys, redis_port):
+    monkeypatch.setattr(contract, "CHECKS", [])
+    address = f"127.0.0.1:{redis_port}"
+    with pytest.raises(SluiceError, match="1 of the checks"):
+        run_doctor(Settings(model="unused", device="cpu", redis_url=f"redis://{address}"))
+    ((line, fix),) = failures(capsys.readouterr().out)
+    assert "no password" in line and "requirepass" in fix
+    with redis.Redis("127.0.0.1", redis_port) as client:
+        client.config_set("requirepass", "hunter2")
+    run_doctor(Settings(model="unused", device="cpu", redis_url=f"redis://:hunter2@{address}"))
