@@ -94,6 +94,7 @@ class ChoicesReply(Reply):
         self._created = int(time.time())
         self._stream_options = stream_options
         self._started: set[int] = set()
+        self._opened = False
         self._prompt_tokens = sum(map(len, job.prompts))
         self._cached_tokens = self._output_tokens = 0
 
@@ -108,8 +109,11 @@ class ChoicesReply(Reply):
         return event(encode(self._envelope([], self._usage(), None)))
 
     def _chunk(self, piece: Piece) -> bytes:
-        opening = None if self._started else piece
-        choice, options = self._counted_choice(piece), self._stream_options
+        return self._chunk_with(self._counted_choice(piece), piece)
+
+    def _chunk_with(self, choice: Choice, piece: Piece) -> bytes:
+        opening, self._opened = None if self._opened else piece, True
+        options = self._stream_options
         usage: Usage | UnsetType | None = UNSET
         if options.include_usage:
             usage = self._usage() if options.continuous_usage_stats else None

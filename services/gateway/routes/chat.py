@@ -24,7 +24,7 @@ from sluice.services.gateway.parsers.chat import ChatParser, Thinking
 from sluice.services.gateway.parsers.formats import ToolFormat
 from sluice.services.gateway.parsers.message import ToolCall
 from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.replies import Choice, ChoicesReply, Usage, event
 
 
 class AssistantMessage(Struct, kw_only=True):
@@ -135,6 +135,16 @@ class ChatReply(ChoicesReply):
         echoed = body.echo and final["role"] == "assistant"
         self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
 
+    def events(self, pieces: list[Piece]) -> bytes:
+        """OpenAI's client joins several choices only if they open in order, and with no token."""
+        opening = next((piece for piece in pieces if piece.tokens or piece.ending), None)
+        if self._opened or opening is None or self._body.n == 1:
+            return super().events(pieces)
+        role = AssistantMessage(role="assistant", content="")
+        choices = (ChatChoice(index=index, delta=role) for index in range(self._body.n))
+        roles = b"".join(event(self._chunk_with(choice, opening)) for choice in choices)
+        return roles + super().events(pieces)
+
     def _choice(self, piece: Piece, first: bool) -> Choice:
         body, choice = self._body, ChatChoice(index=piece.index)
         if self._parsers is None:
@@ -142,7 +152,7 @@ class ChatReply(ChoicesReply):
         else:
             message = self._parsed(self._parsers[piece.index], piece, choice)
         if first:  # the role waits for the first token, which clients time by the first chunk
-            message.role = "assistant"
+            message.role = UNSET if body.stream and body.n > 1 else "assistant"
             if self._echo:
                 message.content = self._echo + (message.content or "")
         if body.stream:

@@ -41,6 +41,19 @@ def test_choices_are_numbered_prompt_by_prompt_and_a_prompt_counts_once(gateway,
     assert seeds[0] == seeds[1] != seeds[2] == seeds[3]
 
 
+def test_the_clients_helper_joins_choices_that_begin_out_of_order(gateway, scheduler):
+    scheduler.will_say([])
+    fields = {"model": "", "messages": [{"role": "user", "content": "Hi"}], "logprobs": True}
+    with gateway.openai.chat.completions.stream(**fields, n=3) as stream:
+        scheduler.submitted(3)
+        for submit in sorted(scheduler.submits, key=lambda submit: -submit.params.choice):
+            scheduler.emit(submit, 0, [HI_FOX[0]] * (submit.params.choice + 1), "stop")
+        choices = stream.get_final_completion().choices
+    found = [(c.index, c.message.role, len(c.logprobs.content)) for c in choices]
+    assert found == [(index, "assistant", index + 1) for index in range(3)]
+    assert [choice.message.content for choice in choices] == ["", "Hi", "HiHi"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_one_refused_choice_refuses_the_request_and_aborts_the_rest(gateway, scheduler, stream):
     def script(submit):
