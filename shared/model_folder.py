@@ -94,6 +94,23 @@ def read_eos_ids(folder: Path) -> set[int]:
     return set()
 
 
+def read_tokenizer(folder: Path) -> dict[str, Any]:
+    """The content of tokenizer.json, with the tokens that only tokenizer_config.json adds."""
+    # Some files keep these two from training, where they would cut or pad a prompt unseen.
+    spec = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    try:
+        added = {token["id"]: token for token in spec.get("added_tokens") or []}
+        known = {token["content"] for token in added.values()}
+        for key, token in (config.get("added_tokens_decoder") or {}).items():
+            if token["content"] not in known:
+                added.setdefault(int(key), flags | token | {"id": int(key)})
+        return spec | {"added_tokens": [added[key] for key in sorted(added)]}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise SluiceError(f"The tokenizer in {folder} has bad added tokens: {error!r}") from error
+
+
 def read_special_tokens(folder: Path) -> dict[str, str]:
     """Return `bos_token`, `eos_token` and the like, which chat templates use by those names."""
     tokens = {}

@@ -94,7 +94,7 @@ def find_template_source(folder: Path, override: str | None, name: str = "defaul
 
 def content_of(message: dict[str, Any], index: int) -> str:
     content = message.get("content")
-    if content is None and message.get("role") == "assistant":
+    if content is None and message.get("role") in ("assistant", "tool"):
         return ""
     if isinstance(content, list):
         return "\n".join(_text_of(part, index) for part in content)
@@ -138,11 +138,11 @@ def _with_parsed_calls(message: dict[str, Any], index: int) -> dict[str, Any]:
 def _with_parsed_arguments(call: Any, index: int) -> Any:
     """OpenAI sends a call's arguments as JSON text, and templates expect an object."""
     match call:
+        case {"function": dict(function)} if not function.get("arguments"):
+            return call | {"function": function | {"arguments": {}}}
         case {"function": {"arguments": str(text)} as function}:
             try:
-                return call | {
-                    "function": function | {"arguments": msgspec.json.decode(text or "{}")}
-                }
+                return call | {"function": function | {"arguments": msgspec.json.decode(text)}}
             except (msgspec.DecodeError, RecursionError) as error:
                 raise ApiError(
                     f"messages[{index}].tool_calls has arguments that are not JSON.", "messages"

@@ -7,20 +7,21 @@ import tokenizers
 
 from sluice.services.gateway.vocabulary import Vocabulary
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_json, read_special_tokens
+from sluice.shared.model_folder import read_special_tokens, read_tokenizer
 
 
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         path = folder / "tokenizer.json"
-        # Some files keep these two from training, where they would cut or pad a prompt unseen.
-        spec = read_json(path) | {"truncation": None, "padding": None}
+        spec = read_tokenizer(folder)
         try:
             backend = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
             # From tokenizers 1.0 on, only a compiled tokenizer encodes.
             self._backend = backend.compile() if hasattr(backend, "compile") else backend
         except Exception as error:  # before 1.0 the library raises plain Exceptions
             raise SluiceError(f"{path} is not a valid tokenizer: {error}") from error
+        for token in spec["added_tokens"]:  # the library numbers these itself, with no gaps
+            token["id"] = self._backend.token_to_id(token["content"]) or token["id"]
         self.vocabulary = Vocabulary(spec, vocab_size)
         self.special_tokens = read_special_tokens(folder)
         self.eos_id = self._special_id("eos_token")

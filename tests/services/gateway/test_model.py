@@ -97,6 +97,19 @@ def test_a_prompt_has_one_bos_whoever_adds_it(load):
     assert text_prompt(model, "w3", add_special_tokens=False) == [3]
 
 
+def test_a_token_that_only_the_tokenizers_config_adds_is_used(load):
+    added = {"0": {"content": "<s>"}, "12": {"content": "<end>", "special": True}}
+    model = load(
+        {
+            "config.json": FILES["config.json"] | {"vocab_size": 16},
+            "tokenizer_config.json": {"eos_token": "<end>", "added_tokens_decoder": added},
+        }
+    )
+    assert text_prompt(model, "w3<end>") == [0, 3, 12]
+    assert model.tokenizer.vocabulary.decode([3, 12]) == "w3<end>"
+    assert 12 in params(model).stop_ids
+
+
 def test_truncation_in_the_tokenizer_file_does_not_cut_a_prompt(load):
     assert text_prompt(load(), "w3 w4 w5 w6") == [0, 3, 4, 5, 6]
 
@@ -212,6 +225,13 @@ def test_sampling_defaults_are_applied_and_logged_and_can_be_overridden(load, ca
 )
 def test_templates_have_what_transformers_gives_them(source, text):
     assert ChatTemplate(source, {"eos_token": "</s>"}).render(USER, {}) == text
+
+
+@pytest.mark.parametrize("empty", [{}, {"arguments": None}, {"arguments": ""}])
+def test_a_call_may_have_no_arguments_and_its_result_no_content(empty):
+    source = "{{ messages[0].tool_calls[0].function.arguments | tojson }}{{ messages[1].content }}"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"} | empty}]}
+    assert ChatTemplate(source, {}).render([call, {"role": "tool", "content": None}], {}) == "{}"
 
 
 def test_a_template_sees_the_arguments_of_a_tool_call_as_an_object():
