@@ -42,6 +42,7 @@ def check(tokenizer: LLTokenizer, line: bytes) -> Verdict:
 
 
 def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # no traceback if the gateway has gone
     model_folder, tokenizer_folder, vocab_size = sys.argv[1:]
     try:
         tokenizer = grammar_tokenizer(Path(model_folder), Path(tokenizer_folder), int(vocab_size))

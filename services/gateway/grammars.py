@@ -36,7 +36,7 @@ class Grammars:
         arguments = [model_folder, tokenizer_folder, vocab_size]
         self._command = [sys.executable, "-Pm", grammar_check.__name__, *map(str, arguments)]
         # Each of these threads starts a checker when it first needs one, and waits for it.
-        self._threads = ThreadPoolExecutor(CHECKERS, "grammar")
+        self._threads = ThreadPoolExecutor(CHECKERS, "grammar", _block_ctrl_c)
         self._own = threading.local()
         self._verdicts: OrderedDict[bytes, asyncio.Future[Verdict]] = OrderedDict()
 
@@ -69,10 +69,8 @@ class Grammars:
         checker: subprocess.Popen[bytes] | None = getattr(self._own, "checker", None)
         if checker is None or checker.poll() is not None:
             pipe = subprocess.PIPE
-            # In a session of its own, so that Ctrl-C reaches only the gateway.
-            checker = subprocess.Popen(
-                self._command, stdin=pipe, stdout=pipe, start_new_session=True
-            )
+            # It stays in our process group, which is killed when the supervisor ends.
+            checker = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
             self._own.checker = checker
         assert checker.stdin and checker.stdout
         checker.stdin.write(line + b"\n")
@@ -82,6 +80,11 @@ class Grammars:
         if cause := FATAL_SIGNALS.get(checker.wait()):
             return Verdict(problem=f"The grammar {cause}.")
         raise RuntimeError(f"The grammar checker exited with status {checker.returncode}.")
+
+
+def _block_ctrl_c() -> None:
+    """A checker inherits this from the thread that starts it, and ends with its input instead."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 def answer_constraint(options: Options) -> tuple[str, StructuredOutputs | None]:
