@@ -107,6 +107,24 @@ def test_sigkill_leaves_nothing_and_the_same_command_starts_again(tiny_model, tm
         assert list(open_stream(again, 4))[-1].usage.completion_tokens == 4
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+def test_a_grammar_checker_that_is_busy_ends_with_the_server(tiny_model, stop):
+    with serving(tiny_model, *TINY_FLAGS) as server:
+        body = {"max_tokens": 2, "extra_body": {"guided_regex": "ab"}}
+        server.client.completions.create(model=str(tiny_model), prompt="Hello", **body)
+        (gateway,) = children_named(server, "gateway")
+        (checker,) = gateway.children()
+        processes = descendants(server)
+        checker.suspend()  # like one deep in a compilation, it does not see its input end
+        try:
+            os.killpg(server.process.pid, stop)
+            wait_for(lambda: not still_running(processes), "every process to end")
+        finally:
+            for process in still_running([checker]):
+                process.kill()
+        assert "Traceback" not in server.log()
+
+
 @pytest.mark.parametrize(
     ("service", "stop", "words"),
     [("worker", signal.SIGKILL, "out of memory"), ("redis", signal.SIGTERM, "Redis")],
