@@ -15,6 +15,7 @@ ANY_TEXT = "/(?s:.*)/"
 # JSON on one line, so that a model cannot spend its tokens on whitespace.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 NO_FORCING = '%llguidance {"no_forcing": true}'
+BRACKETED = re.compile(r'<[^<>"]++>|\[[^][",]++]')  # how special tokens look: <think>, [INST]
 GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
 GBNF_PART = re.compile(
     r""" "(?:\\.|[^"\\])*+"  |  \[(?:\\.|[^]\\])*+]  |  [\w-]++  # a string, a class or a name
@@ -71,7 +72,8 @@ class GrammarWriter:
         EOS. Without forcing, the model spells the text in ordinary tokens.
         """
         text = json.dumps(self._named, ensure_ascii=False).replace("\\", "")
-        return any(map(self._tokenizer.is_special_token, set(self._tokenizer.tokenize_str(text))))
+        tokens = self._tokenizer.tokenize_str(" ".join(set(BRACKETED.findall(text))))
+        return any(map(self._tokenizer.is_special_token, tokens))
 
     def _thought(self, shape: Shape) -> str:
         if (form := shape.reasoning) is None:
