@@ -1,7 +1,7 @@
 """The routes under /admin."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from starlette.requests import Request
@@ -26,6 +26,7 @@ from sluice.shared.control import TIERS, Part, Tier
 from sluice.shared.messages import ReplicaStatus
 
 Timeout = Annotated[float, Meta(gt=0, le=86400)]
+BodyT = TypeVar("BodyT", bound="AdminBody")
 
 
 class AdminBody(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -134,41 +135,41 @@ class NativeCalls(Calls):
 
     async def clear(self, request: Request) -> Response:
         """Drop tiers of the cache. If the device's is one, running requests are recomputed."""
-        body = await read_body(request, ClearBody)
+        body = await _body(request, ClearBody)
         return await self._run(changes.clear(body.tiers, "device" in body.tiers, body.resume), body)
 
     async def resume_transfers(self, request: Request) -> Response:
         """Open the gate that a clear with `resume: false` left shut."""
-        return await self._run(changes.resume_transfers(), await read_body(request, AdminBody))
+        return await self._run(changes.resume_transfers(), await _body(request, AdminBody))
 
     async def pause(self, request: Request) -> Response:
         """Stop generating. Requests are kept, waited for or aborted, and new ones queue."""
-        body = await read_body(request, PauseBody)
+        body = await _body(request, PauseBody)
         return await self._run(changes.pause(body.mode), body)
 
     async def resume(self, request: Request) -> Response:
         """Go on generating."""
-        return await self._run(changes.resume(), await read_body(request, AdminBody))
+        return await self._run(changes.resume(), await _body(request, AdminBody))
 
     async def weights(self, request: Request) -> Response:
         """Check a checkpoint, and swap it in on every replica or on none."""
-        body = await read_body(request, WeightsBody)
+        body = await _body(request, WeightsBody)
         change = changes.update_weights(self.source(body.model, "model"), body.version)
         return await self._run(change, body)
 
     async def sleep(self, request: Request) -> Response:
         """Give device memory back. Level 1 keeps the weights in host memory, and 2 on disk."""
-        body = await read_body(request, SleepBody)
+        body = await _body(request, SleepBody)
         return await self._run(changes.sleep(body.level, body.mode, parts_of(body.tags)), body)
 
     async def wake(self, request: Request) -> Response:
         """Take device memory again."""
-        body = await read_body(request, WakeBody)
+        body = await _body(request, WakeBody)
         return await self._run(changes.wake(parts_of(body.tags)), body)
 
     async def abort(self, request: Request) -> Response:
         """End requests with their partial output. Without `request_ids`, all of them."""
-        body = await read_body(request, AbortBody)
+        body = await _body(request, AbortBody)
         return json_reply(Aborted(await self.operator.abort(body.request_ids, body.timeout)))
 
     async def operations(self, request: Request) -> Response:
@@ -192,6 +193,13 @@ class NativeCalls(Calls):
             id, "done" if done else "committed", control.epoch, self.weight_version(control)
         )
         return json_reply(receipt, 200 if done else 202)
+
+
+async def _body(request: Request, kind: type[BodyT]) -> BodyT:
+    """Were a query ignored, `/admin/abort?request_ids=one` would end every request."""
+    if (name := next(iter(request.query_params), None)) is not None:
+        raise ApiError(f"This route takes a JSON body, and no query such as {name!r}.", name)
+    return await read_body(request, kind)
 
 
 def _report(status: ReplicaStatus) -> ReplicaReport:

@@ -67,6 +67,10 @@ def test_requests_go_on_while_the_database_fails_and_admin_calls_say_so(rig):
         ("sleep", {"level": 3}, "level"),
         ("wake", {"tags": ["all"]}, "tags"),
         ("abort", {"request_ids": "one"}, "request_ids"),
+        ("abort?request_ids=one", {}, "request_ids"),
+        ("cache/clear?tiers=host", {}, "tiers"),
+        ("pause?mode=abort", {}, "mode"),
+        ("sleep?level=2", {}, "level"),
         ("/pause?mode=never", {}, "mode"),
         ("/pause?clear_cache=maybe", {}, "clear_cache"),
         ("/sleep?level=x", {}, "level"),
@@ -74,9 +78,9 @@ def test_requests_go_on_while_the_database_fails_and_admin_calls_say_so(rig):
         ("/update_weights", {}, "weight_dir"),
     ],
 )
-def test_bad_input_gets_400_that_names_the_field_and_changes_nothing(shared_rig, path, body, param):
-    before = shared_rig.status()
-    reply = shared_rig.post(path, **body)
+def test_bad_input_gets_400_that_names_the_field_and_changes_nothing(rig, path, body, param):
+    before = rig.status()
+    reply = rig.post(path, **body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
-    after = shared_rig.status()
+    after = rig.status()
     assert all(before[key] == after[key] for key in before.keys() - {"replicas"})
