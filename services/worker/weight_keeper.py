@@ -18,7 +18,13 @@ import numpy as np
 
 from sluice.services.worker.parameters import Parameters
 from sluice.services.worker.weight_copies import DiskCopies, HostCopy
-from sluice.services.worker.weights import Source, checkpoint_source, load_weights, read_weights
+from sluice.services.worker.weights import (
+    Source,
+    checkpoint_source,
+    finite_source,
+    load_weights,
+    read_weights,
+)
 from sluice.shared.control import Prepared, Weights
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import Stage, Staged
@@ -111,7 +117,7 @@ class WeightKeeper:
             if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
                 self._secure_on_disk(self._host.tensor)
             copy = self._disk.write(_cancellable(job, checkpoint))
-            source = _cancellable(job, self._disk.source(copy))
+            source = _cancellable(job, finite_source(self._disk.source(copy), self._census.dtype))
             if self._sleep_level == 2:
                 job.digest = read_weights(self._census, source, lambda name, values: None)
             else:

@@ -44,6 +44,23 @@ def checkpoint_source(folder: Path, params: Parameters) -> Source:
     return tensors.__getitem__
 
 
+def finite_source(source: Source, dtype: str) -> Source:
+    """Refuse the weights of a run that has diverged, from which tokens would be drawn at random."""
+
+    def read(name: str) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            values = np.ascontiguousarray(source(name), NUMPY_TYPES[dtype])
+        # As integers, NaNs and infinities lie above every other float of their sign. This needs
+        # no second array, and is fast for 16-bit types too.
+        for kind, limit in (("i", np.inf), ("u", -np.inf)):
+            bits = f"{kind}{values.itemsize}"
+            if values.view(bits).max() >= np.array(limit, values.dtype).view(bits):
+                raise SluiceError(f"The checkpoint's {name} holds NaN or infinity as {dtype}.")
+        return values
+
+    return read
+
+
 def dummy_source(params: Parameters) -> Source:
     def make(name: str) -> np.ndarray:
         shape = params.slots[name].shape

@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import pytest
 
 from sluice.shared import keys
@@ -71,6 +72,12 @@ def truncated(folder):
     path.write_bytes(path.read_bytes()[:-10])
 
 
+def diverged(folder):
+    values = tensors_of(1)[LAST].copy()
+    values.flat[-1] = np.nan
+    return write_checkpoint(folder, 1, tensors_of(1) | {LAST: values})
+
+
 BAD_CHECKPOINTS = {
     f"lacks {LAST}": lambda f: write_checkpoint(
         f, 1, {name: values for name, values in tensors_of(1).items() if name != LAST}
@@ -80,6 +87,7 @@ BAD_CHECKPOINTS = {
     ),
     "has rope": lambda f: write_checkpoint(f, 1, rope_theta=500.0),
     "truncated": truncated,
+    f"{LAST} holds NaN": diverged,
     "does not exist": lambda f: None,
 }
 
@@ -93,6 +101,16 @@ def test_a_bad_checkpoint_gets_400_and_the_old_weights_serve_on(rig, tmp_path, w
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
     assert rig.status() == before
     assert rig.cached() == P_CACHED
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_weights_that_have_diverged_are_refused_while_asleep_too(rig, tmp_path, level):
+    rig.update(2)
+    rig.do("sleep", level=level)
+    assert rig.post("weights", model=diverged(tmp_path / "bad")).status_code == 400
+    rig.do("wake")
+    assert serves(rig, "v2")
+    wait_for(lambda: len(private_copies(rig)) == 1, "the refused copy to be deleted")
 
 
 def test_an_update_that_times_out_after_staging_changes_nothing(rig):

@@ -1,0 +1,31 @@
+"""Which values an update takes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.services.worker.weights import finite_source
+from sluice.shared.errors import SluiceError
+
+DTYPES = ["float32", "float16", "bfloat16"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_largest_finite_values_pass(dtype):
+    most = ml_dtypes.finfo(NUMPY_TYPES[dtype]).max
+    values = np.array([[most, -most], [0.0, -0.0]], NUMPY_TYPES[dtype])
+    assert finite_source({"w": values}.get, dtype)("w").tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+def test_one_value_that_is_not_finite_is_refused(dtype, value):
+    values = np.array([1, -1, value, 0], NUMPY_TYPES[dtype])
+    with pytest.raises(SluiceError, match="w holds NaN or infinity"):
+        finite_source({"w": values}.get, dtype)("w")
+
+
+def test_a_value_too_large_for_the_serving_type_is_refused():
+    with pytest.raises(SluiceError, match="infinity as float16"):
+        finite_source({"w": np.array([1e5], np.float32)}.get, "float16")("w")
