@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import LogprobsMode
+from sluice.shared.transfers import PATIENCE_SECONDS
 
 
 class Settings(BaseSettings):
@@ -108,6 +109,12 @@ class Settings(BaseSettings):
     kv_store_size: float = Field(16, gt=0, le=2**30, description="GiB that the store may hold.")
     kv_fetch: Literal["auto", "always"] = Field(
         "auto", description="auto brings a prefix back only if that is faster than recomputing it."
+    )
+    kv_transfer_timeout: float = Field(
+        PATIENCE_SECONDS,
+        gt=0,
+        le=3600,
+        description="Seconds that a request waits for a transfer, before it computes the prefix.",
     )
 
     redis_url: str | None = Field(

@@ -13,6 +13,8 @@ from sluice.shared.process import Process
 Kind = Literal["save", "load", "write", "read", "probe"]
 Outcome = Literal["done", "skipped", "failed"]
 
+PATIENCE_SECONDS = 2  # after this, a request stops waiting, and an unused ticket is revoked
+
 
 class PoolHandle(Struct, frozen=True):
     """How another process on the machine maps a worker's KV pool."""

@@ -21,6 +21,7 @@ import redis
 
 from sluice.shared import keys
 from sluice.shared.control import TIERS
+from sluice.shared.transfers import PATIENCE_SECONDS
 from tests.rig.mesh import Mesh, host_gib
 from tests.support import wait_for
 
@@ -143,7 +144,7 @@ class Soak:
 
 
 def soak(folder, operations, seed):
-    with Mesh(folder, **SIZES) as mesh:
+    with Mesh(folder, kv_transfer_timeout=PATIENCE_SECONDS, **SIZES) as mesh:
         return Soak(mesh, seed).run(operations)
 
 

@@ -34,6 +34,7 @@ class SchedulerService:
         self.replica = Replica(
             self.name, settings.max_waiting, settings.enable_prefix_caching, always_fetch
         )
+        self.replica.transfers.patience = settings.kv_transfer_timeout
         self.gate = Gate(client, self.name)
         self.dispatcher = Dispatcher(self.gate, settings.redis_url, self.name)
         self._store_deadline = math.inf if settings.kv_store else 0.0

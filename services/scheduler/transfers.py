@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from sluice.services.scheduler.blocks import BlockPool
 from sluice.shared.transfers import (
+    PATIENCE_SECONDS,
     Assignment,
     Kind,
     PoolHandle,
@@ -19,7 +20,6 @@ from sluice.shared.transfers import (
     TransferStatus,
 )
 
-PATIENCE_SECONDS = 2  # after this, a request stops waiting, and an unused ticket is revoked
 DEVICE_KINDS = ("save", "load")
 
 
@@ -51,6 +51,7 @@ class Transfers:
         self.moved: dict[str, tuple[int, float]] = {}
         self.outcomes: Counter[str] = Counter()
         self.now = 0.0
+        self.patience: float = PATIENCE_SECONDS
         self._host_owner: object = None
         self._issued: list[Transfer] = []
 
@@ -123,7 +124,7 @@ class Transfers:
         ticket, pool, holder = uuid.uuid4().hex, self.assignment.pool.id, self.service.process
         transfer = Transfer(ticket, kind, self.epoch, pool, holder, keys, blocks, slots)
         uses = [self.device.uses[block] for block in blocks]
-        deadline = self.now + PATIENCE_SECONDS
+        deadline = self.now + self.patience
         self.pending[ticket] = Pending(transfer, deadline, self.host, self.device, uses, awaited)
         if awaited:
             self.awaited[awaited] = self.pending[ticket]

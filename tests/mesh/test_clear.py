@@ -175,6 +175,7 @@ def test_everything_comes_back_after_redis_restarts_empty_three_times(rig):
     rig.update(1)
     rig.do("pause")
     epoch = rig.status()["epoch"]
+    rig.set_faults(impatient=True)  # a task may be lost with Redis
     for round in range(3):
         rig.restart("redis")
         wait_for(lambda: rig.http.get("/admin/status").status_code == 200, "the gateway")
@@ -185,6 +186,7 @@ def test_everything_comes_back_after_redis_restarts_empty_three_times(rig):
         wait_for(a_new_prefix_is_stored, "Celery to consume again", 120)
         rig.do("cache/clear")
         rig.wait_until_idle()
+    rig.set_faults()
     rig.put_in_every_tier()
     rig.do("cache/clear", tiers=["device", "host"])
     assert rig.cached() == P_CACHED

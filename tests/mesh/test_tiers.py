@@ -4,9 +4,11 @@ import random
 import resource
 import shutil
 import signal
+import time
 
 import pytest
 
+from sluice.shared.transfers import PATIENCE_SECONDS
 from tests.rig.mesh import BLOCK_BYTES, P_BLOCKS, P_CACHED, Mesh, P, host_gib, store_files
 from tests.support import wait_for
 
@@ -144,11 +146,25 @@ def test_a_request_recomputes_when_its_load_is_late_or_lost(rig, fault):
     rig.put_in_every_tier()
     rig.do("cache/clear", tiers=["device"])
     rig.set_faults(**{fault: ["load"]})
-    assert rig.cached() == 0
+    output = rig.start(P)
+    rig.wait_for_transfer("entered" if fault == "hold" else "delivered", "load")
+    rig.set_faults(**{fault: ["load"]}, impatient=True)
+    assert rig.checked(output).cached == 0
     if fault == "hold":
         wait_for(lambda: rig.blocks("device")["used"] == P_BLOCKS, "only the load's blocks")
         rig.set_faults()
     rig.wait_until_idle()
+
+
+def test_a_longer_timeout_waits_for_a_load_that_the_default_would_give_up(rig):
+    rig.put_in_every_tier()
+    rig.do("cache/clear", tiers=["device"])
+    rig.set_faults(hold=["load"])
+    output = rig.start(P)
+    rig.wait_for_transfer("entered", "load")
+    time.sleep(PATIENCE_SECONDS + 0.5)
+    rig.set_faults()
+    assert rig.checked(output).cached == P_CACHED
 
 
 def test_blocks_of_a_stopped_process_stay_in_quarantine_and_a_clear_returns(rig):
@@ -182,6 +198,7 @@ def test_the_blocks_of_a_killed_process_are_freed_and_its_successor_serves(rig):
     first = rig.start(P)
     rig.wait_for_transfer("entered", "load")
     rig.kill("cache-transfer")
+    rig.set_faults(impatient=True)
     try:
         assert rig.checked(first).cached == 0
         rig.wait_until_idle()

@@ -21,9 +21,11 @@ P = list(range(1000, 1200))
 P_BLOCKS, P_CACHED = 12, 192
 BLOCK_BYTES = 8192
 SERVICES = ("worker", "scheduler", "cache-transfer", "gateway")
-FAULTY_TRANSFER = (sys.executable, "-P", Path(__file__).with_name("faulty_transfer.py"))
+FAULTY_SERVICE = (sys.executable, "-P", Path(__file__).with_name("faulty_service.py"))
 # A tiny model recomputes faster than any transfer, so it must be told to fetch.
 SETTINGS = {"device": "cpu", "num_device_blocks": 64, "max_num_seqs": 16, "kv_fetch": "always"}
+# No transfer is late because the machine is slow. The fault `impatient` makes one so.
+SETTINGS["kv_transfer_timeout"] = 600
 
 
 def variables(**settings):
@@ -74,7 +76,7 @@ class Mesh(Client):
         if name == "redis":
             stack.enter_context(running_redis(self.folder / "redis.sock"))
             return
-        command = FAULTY_TRANSFER if name == "cache-transfer" else None
+        command = FAULTY_SERVICE if name in ("scheduler", "cache-transfer") else None
         options = {"env": variables(**self._settings), "command": command, "port": self.port}
         self.servers[name] = stack.enter_context(launched(name, self.model, **options))
 

@@ -4,9 +4,9 @@ import pytest
 
 from sluice.services.gateway.admin import changes
 from sluice.services.scheduler.costs import Costs
-from sluice.services.scheduler.transfers import PATIENCE_SECONDS
 from sluice.shared.control import PARTS, TIERS
 from sluice.shared.messages import Fault, Reset
+from sluice.shared.transfers import PATIENCE_SECONDS
 from tests.services.scheduler.world import World, capacity
 
 P = list(range(1000, 1200))

@@ -1,10 +1,11 @@
-"""The real `sluice cache-transfer`, with faults that a test sets in a file in the data folder.
+"""The real transfer service or scheduler, with faults that a test sets in the data folder.
 
 hold        kinds of transfer that stop once they are past the gate, until this is taken back
 hold_early  kinds that stop before the gate
 delay       the most seconds that each copy is put off by
 repeat      the share of tasks that are sent through Celery again, a little later
 drop        kinds that vanish, as if the broker had lost them
+impatient   transfers get only the default time, from when this is set or they are issued
 quiet       keep no journal
 """
 
@@ -20,12 +21,14 @@ import msgspec
 from sluice.services.cache_transfer.mover import Mover
 from sluice.services.cache_transfer.tasks import Tasks
 from sluice.services.cli.main import main
+from sluice.services.scheduler.transfers import Transfers
 from sluice.shared.task_queue import TRANSFER_TASK, celery_app
+from sluice.shared.transfers import PATIENCE_SECONDS
 
 FOLDER = Path(os.environ["SLUICE_DATA_DIR"])
 APP = celery_app(os.environ["SLUICE_REDIS_URL"], "0")
 DICE = random.Random(0)
-real_run, real_move = Tasks.run, Mover.move
+real_run, real_move, real_tick = Tasks.run, Mover.move, Transfers.tick
 
 
 def fault(name, default=()):
@@ -62,5 +65,12 @@ def move(self, transfer):
     return real_move(self, transfer)
 
 
-Tasks.run, Mover.move = run, move
+def tick(self, now):
+    if self.pending and fault("impatient"):
+        for pending in self.pending.values():
+            pending.deadline = min(pending.deadline, now + PATIENCE_SECONDS)
+    real_tick(self, now)
+
+
+Tasks.run, Mover.move, Transfers.tick = run, move, tick
 main()
