@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_eos_ids, read_json, read_special_tokens
+from sluice.shared.model_folder import read_eos_ids, read_special_tokens, read_tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)  # errors go to users, and need no dump of the parser
 
@@ -19,9 +19,8 @@ class GrammarError(Exception):
 def grammar_tokenizer(model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> LLTokenizer:
     """Takes about a second. Ids that only the model has are never allowed by a grammar."""
     try:
-        spec = read_json(tokenizer_folder / "tokenizer.json")
-        spec |= {"truncation": None, "padding": None}
-        added = spec.get("added_tokens") or []
+        spec = read_tokenizer(tokenizer_folder)
+        added = spec["added_tokens"]
         spec["added_tokens"] = [token for token in added if token["id"] < vocab_size]
         ids, eos_ids = _ids_by_piece(spec), read_eos_ids(model_folder)
         if (eos := read_special_tokens(tokenizer_folder).get("eos_token")) in ids:

@@ -35,8 +35,12 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: Schema | None = None  # where other servers take it
 
     def constraint(self) -> StructuredOutputs | None:
+        if self.schema is not None or (self.json_schema and self.type != "json_schema"):
+            problem = 'A schema goes in json_schema.schema, with the type "json_schema".'
+            raise ApiError(problem, "response_format")
         if self.type != "json_schema":
             return StructuredOutputs(json_object=True) if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema is None:

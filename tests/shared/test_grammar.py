@@ -39,6 +39,13 @@ def test_every_eos_id_that_the_tokenizer_has_may_end_a_grammar(folder):
     assert allowed(folder, 1000, "") == [0, 1, 2]
 
 
+def test_an_eos_that_only_the_tokenizers_config_adds_ends_a_grammar(folder):
+    added = {SIZE: {"content": "<|done|>", "special": True}}
+    config = {"eos_token": "<|done|>", "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert allowed(folder, 1000, "") == [SIZE]
+
+
 def test_added_tokens_that_the_model_lacks_are_left_out(folder):
     def add_image(spec):
         spec["added_tokens"].append(spec["added_tokens"][0] | {"id": SIZE, "content": "<image>"})

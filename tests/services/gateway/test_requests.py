@@ -200,6 +200,8 @@ def test_neutral_values_and_bookkeeping_fields_are_accepted(gateway):
         ("prompt_logprobs", 21),
         ("tools", [{"type": "function"}]),
         ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_object", "schema": {"type": "array"}}),
+        ("response_format", {"type": "text", "json_schema": {"schema": {"type": "array"}}}),
     ],
     ids=lambda value: repr(value)[:24],
 )
