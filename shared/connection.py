@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 import redis
 import redis.asyncio
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 from redis.retry import Retry
 
 from sluice.shared.errors import SluiceError
@@ -15,7 +16,7 @@ REDIS_DOWN = (redis.ConnectionError, redis.TimeoutError)
 
 
 def connect(url: str | None, flag: str = "--redis-url") -> redis.Redis:
-    """Return a client that has answered a ping."""
+    """Return a client that has answered a ping, over a Unix socket or with a credential."""
     if url is None:
         raise SluiceError(
             "A single service needs --redis-url, the Redis that it shares with the rest."
@@ -29,6 +30,13 @@ def connect(url: str | None, flag: str = "--redis-url") -> redis.Redis:
         raise SluiceError(f"{flag} is not a Redis URL: {error}") from error
     except redis.RedisError as error:
         raise SluiceError(f"Cannot use Redis at {without_password(url)}: {error}") from error
+    if not {"path", "password", "ssl_certfile"} & parse_url(url).keys():
+        client.close()
+        raise SluiceError(
+            f"The Redis at {flag} has no password, so whoever can reach its port could read "
+            "prompts and steer the server. Set `requirepass` and give the password in the URL, "
+            "or use a Unix socket."
+        )
     return client
 
 

@@ -14,15 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from sluice.services.cli.children import Children
-from sluice.services.cli.private_redis import (
-    HOW_TO_GUARD,
-    HOW_TO_INSTALL,
-    UNGUARDED,
-    find_redis,
-    is_unguarded,
-    socket_path,
-    start_redis,
-)
+from sluice.services.cli.private_redis import HOW_TO_INSTALL, find_redis, socket_path, start_redis
 from sluice.shared.connection import connect, without_password
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
@@ -91,8 +83,6 @@ def _redis(url: str | None) -> Iterator[Finding]:
         return
     if tuple(map(int, version.split(".")[:2])) < OLDEST_REDIS:
         yield Finding("FAIL", "Redis", f"{version} ({where}) is too old.", HOW_TO_INSTALL)
-    elif url and is_unguarded(url):
-        yield Finding("FAIL", "Redis", f"{version} ({where}) {UNGUARDED}", HOW_TO_GUARD)
     else:
         yield Finding("ok", "Redis", f"{version} ({where})")
 

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from redis.connection import parse_url
-
 from sluice.services.cli.children import Child, Children
 from sluice.shared.errors import SluiceError
 
@@ -23,13 +21,6 @@ HOW_TO_INSTALL = (
     "Install Redis 6.2 or newer (`apt install redis-server`, `dnf install valkey` or "
     "`brew install redis`), or give --redis-url."
 )
-UNGUARDED = "has no password, so whoever can reach its port can read prompts and steer the server."
-HOW_TO_GUARD = "Set `requirepass`, and give the password in the URL, or use a Unix socket."
-
-
-def is_unguarded(url: str) -> bool:
-    """Whether a URL that Redis has accepted names a port, with no password or certificate."""
-    return not {"path", "password", "ssl_certfile"} & parse_url(url).keys()
 
 
 def find_redis() -> str:

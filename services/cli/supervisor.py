@@ -19,14 +19,7 @@ from sluice.services.cli.data_folder import claim_data_folder
 from sluice.services.cli.download import with_local_model
 from sluice.services.cli.flags import as_variables
 from sluice.services.cli.listeners import open_listeners, reachable_address
-from sluice.services.cli.private_redis import (
-    HOW_TO_GUARD,
-    UNGUARDED,
-    find_redis,
-    is_unguarded,
-    socket_path,
-    start_redis,
-)
+from sluice.services.cli.private_redis import find_redis, socket_path, start_redis
 from sluice.services.cli.process_setup import configure_logging
 from sluice.services.cli.signals import SignalQueue, exit_at_once_on_signals, exit_status
 from sluice.shared import keys
@@ -56,8 +49,6 @@ def serve_mesh(settings: Settings) -> int:
         stack.callback(_restore_terminal)
         path = stack.enter_context(socket_path(folder))
         _forget_last_run(settings)
-        if settings.redis_url and is_unguarded(settings.redis_url):
-            log.warning("The Redis at --redis-url %s %s", UNGUARDED, HOW_TO_GUARD)
         stack.callback(shutil.rmtree, settings.weights_folder, ignore_errors=True)
         children = stack.enter_context(Children())
         url = redis_program and start_redis(children, redis_program, folder, path)

@@ -71,8 +71,8 @@ def test_a_redis_on_a_port_fails_until_it_has_a_password(monkeypatch, capsys, re
     address = f"127.0.0.1:{redis_port}"
     with pytest.raises(SluiceError, match="1 of the checks"):
         run_doctor(Settings(model="unused", device="cpu", redis_url=f"redis://{address}"))
-    ((line, fix),) = failures(capsys.readouterr().out)
-    assert "no password" in line and "requirepass" in fix
+    ((line, _),) = failures(capsys.readouterr().out)
+    assert "no password" in line and "requirepass" in line
     with redis.Redis("127.0.0.1", redis_port) as client:
         client.config_set("requirepass", "hunter2")
     run_doctor(Settings(model="unused", device="cpu", redis_url=f"redis://:hunter2@{address}"))

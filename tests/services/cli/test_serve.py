@@ -118,13 +118,6 @@ def test_a_given_redis_is_used_and_its_password_is_in_no_command_line(tiny_model
         assert "hunter2" not in server.log()
 
 
-def test_a_redis_on_a_port_with_no_password_gets_a_warning(server, tiny_model, redis_port):
-    url, warning = f"redis://127.0.0.1:{redis_port}", "--redis-url has no password"
-    with launched("serve", tiny_model, *TINY_FLAGS, "--redis-url", url) as unguarded:
-        wait_for(lambda: warning in unguarded.log(), "the warning")
-    assert warning not in server.log()
-
-
 def test_single_services_joined_by_one_redis_make_a_server(tiny_model, redis_url):
     common = (tiny_model, *TINY_FLAGS, "--redis-url", redis_url)
     with (

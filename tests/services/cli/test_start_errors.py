@@ -55,6 +55,12 @@ def test_a_problem_that_every_service_meets_is_reported_once(tiny_model):
     assert "Cannot use Redis" in message and "hunter2" not in message
 
 
+@pytest.mark.parametrize("flag", ["--redis-url", "--kv-store"])
+def test_a_redis_on_a_port_with_no_password_is_refused(tiny_model, redis_port, flag):
+    message = start_error("serve", tiny_model, *TINY_FLAGS, flag, f"redis://127.0.0.1:{redis_port}")
+    assert f"{flag} has no password" in message
+
+
 def test_without_any_redis_the_message_says_how_to_install_one(tiny_model, tmp_path):
     message = start_error("serve", tiny_model, env={"PATH": tmp_path}, command=WITHOUT_REDISLITE)
     assert "apt install redis-server" in message
