@@ -1,8 +1,7 @@
 import pytest
 
 from sluice.services.gateway.tokenizer import Tokenizer
-from tests.services.gateway.stand_in import Scheduler, running_gateway
-from tests.support import running_redis
+from tests.services.gateway.stand_in import running_mesh
 
 
 @pytest.fixture(scope="session")
@@ -18,13 +17,8 @@ def encode(tokenizer):
 @pytest.fixture(scope="module")
 def mesh(smollm2_folder):
     """One gateway for all the tests of a file that leave it as they found it."""
-    with (
-        running_redis() as url,
-        Scheduler(url) as scheduler,
-        running_gateway(smollm2_folder, url) as gateway,
-    ):
-        gateway.wait_until("/ready", 200)
-        yield gateway, scheduler
+    with running_mesh(smollm2_folder) as mesh:
+        yield mesh
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from sluice.shared.messages import (
     Submit,
     ToScheduler,
 )
-from tests.support import wait_for
+from tests.support import running_redis, wait_for
 
 MODEL = "smol"
 CAPACITY = Capacity(
@@ -193,3 +193,15 @@ def running_gateway(folder, redis_url, **settings):
             yield gateway
         finally:
             gateway.process.kill()
+
+
+@contextlib.contextmanager
+def running_mesh(folder):
+    """A ready gateway and its stand-in scheduler, on a Redis of their own."""
+    with (
+        running_redis() as url,
+        Scheduler(url) as scheduler,
+        running_gateway(folder, url) as gateway,
+    ):
+        gateway.wait_until("/ready", 200)
+        yield gateway, scheduler

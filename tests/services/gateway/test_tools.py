@@ -7,9 +7,9 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from sluice.services.gateway.tokenizer import Tokenizer
-from tests.services.gateway.stand_in import MODEL, Scheduler, running_gateway
+from tests.services.gateway.stand_in import MODEL, running_mesh
 from tests.services.gateway.test_requests import error_of
-from tests.support import DATA, running_redis
+from tests.support import DATA
 
 EOS = 2
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -40,13 +40,8 @@ def folder(smollm2_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mesh(folder):
-    with (
-        running_redis() as url,
-        Scheduler(url) as scheduler,
-        running_gateway(folder, url) as gateway,
-    ):
-        gateway.wait_until("/ready", 200)
-        yield gateway, scheduler
+    with running_mesh(folder) as mesh:
+        yield mesh
 
 
 @pytest.fixture(scope="module")
