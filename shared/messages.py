@@ -57,6 +57,7 @@ class Submit(Struct, tag=True, array_like=True):
     cache_salt: str = ""
     priority: int = 0  # lower goes first
     names: tuple[str, ...] = ()  # what its client calls it, for AbortNamed; they need not be unique
+    trace: str = ""  # the traceparent of this attempt, if it is traced
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -229,6 +230,7 @@ class Result(Struct, tag=True, array_like=True):
     scores: list[tuple[int, int, Scores]] = []  # (row, serial, its prompt's next scores)
     gpu_time: float = 0.0
     starved_time: float = 0.0  # the device stood idle this long before the step, with work to do
+    ended_at: float = 0.0  # on the worker's wall clock
 
 
 class Fault(Struct, tag=True, array_like=True):

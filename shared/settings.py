@@ -4,6 +4,7 @@ import ipaddress
 import os
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -132,6 +133,21 @@ class Settings(BaseSettings):
         pattern=r"^[\w.-]+$",
         description="Pairs a scheduler with its worker on a shared Redis.",
     )
+
+    otlp_traces_endpoint: str | None = Field(
+        None, description="A collector that takes OTLP over HTTP, such as http://localhost:4318."
+    )
+    log_format: Literal["text", "json"] = Field("text", description="How log lines are written.")
+    enable_log_requests: bool = Field(
+        False, description="Log a line for each request, and not only for those that fail."
+    )
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _check_endpoint(cls, url: str | None) -> str | None:
+        if url and not ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):
+            raise ValueError("traces go over HTTP, to a URL such as http://localhost:4318")
+        return url
 
     @field_validator("admin_trusted_networks")
     @classmethod

@@ -56,6 +56,7 @@ class Transfer(Struct, frozen=True):
     keys: list[bytes]
     blocks: list[int]
     slots: list[int]
+    trace: str = ""  # a traceparent, if a traced request waits for it
 
 
 class Transferred(Struct, tag=True, array_like=True):

@@ -4,17 +4,17 @@ import contextlib
 import logging
 import resource
 
+from sluice.shared.telemetry.logs import JsonFormat, TextFormat
+
 CHATTY_LIBRARIES = ["httpcore", "httpcore2", "httpx", "httpx2", "urllib3", "filelock", "uvicorn"]
 OPEN_FILES = 65536
 
 
-def configure_logging(service: str) -> None:
-    logging.basicConfig(
-        level=logging.INFO,
-        format=f"%(asctime)s %(levelname)-7s {service:<10} %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
-        force=True,
-    )
+def configure_logging(service: str, log_format: str = "text") -> None:
+    handler, as_json = logging.StreamHandler(), log_format == "json"
+    handler.setFormatter(JsonFormat(service) if as_json else TextFormat(service))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
+    logging.captureWarnings(as_json)
     for library in CHATTY_LIBRARIES:
         logging.getLogger(library).setLevel(logging.WARNING)
     for library in ("alembic", "celery", "kombu"):  # Celery's warnings come with tracebacks

@@ -49,7 +49,7 @@ def run_cache_transfer(settings: Settings, error_fd: int | None) -> None:
 
 @contextlib.contextmanager
 def _service(name: str, settings: Settings, error_fd: int | None) -> Iterator[None]:
-    configure_logging(name)
+    configure_logging(name, settings.log_format)
     try:
         connect(settings.redis_url).close()  # fail before the slow imports and the weights
         try:

@@ -36,7 +36,7 @@ CLEAR_LINE_AND_SHOW_CURSOR = b"\r\x1b[K\x1b[?25h"
 
 def serve_mesh(settings: Settings) -> int:
     """Run every service until a signal or a failure. Return the exit status."""
-    configure_logging("supervisor")
+    configure_logging("supervisor", settings.log_format)
     exit_at_once_on_signals()
     with contextlib.ExitStack() as stack:
         # What is quick to check comes before the download.
@@ -64,7 +64,7 @@ def serve_mesh(settings: Settings) -> int:
 
 def serve_gateways(settings: Settings) -> int:
     """As `serve_mesh`, for several gateways whose replica runs elsewhere."""
-    configure_logging("supervisor")
+    configure_logging("supervisor", settings.log_format)
     exit_at_once_on_signals()
     listeners = open_listeners(settings.host, settings.port, settings.api_server_count)
     settings = with_local_model(settings, weights=False)
