@@ -12,6 +12,8 @@ CONTROL_DATABASE = "sluice:control:database"  # whose state is mirrored, while i
 CONTROL_KEYS = [CONTROL, GATE, CONTROL_DATABASE]
 LEASES = "sluice:gate:leases"  # the tickets of running transfers, scored by when their leases end
 
+TALLY = "sluice:tally"  # a hash of the counters that the gateways share
+
 
 def replica_status(replica: str) -> str:
     """A ReplicaStatus, rewritten by the scheduler at each heartbeat."""

@@ -8,8 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from sluice.services.gateway.bodies import ChatBody, CompletionBody
+from sluice.services.gateway.console.page import add_console
 from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.openapi import Api, add_route
 from sluice.services.gateway.router import Router
@@ -49,12 +51,12 @@ POST_ROUTES = [
 ]
 
 
-def create_app(model: ServedModel, router: Router) -> FastAPI:
+def create_app(model: ServedModel, router: Router, metrics: Metrics | None = None) -> FastAPI:
     app = Api(title="Sluice", version=importlib.metadata.version("sluice-llm"))
     dispatcher = Dispatcher(model, router)
     for path, handler, body, reply in POST_ROUTES:
         add_route(app, "POST", path, partial(handler, dispatcher), body=body, reply=reply)
-    status = StatusRoutes(dispatcher, router)
+    status = StatusRoutes(dispatcher, router, metrics)
     add_route(app, "GET", "/v1/models", status.models, reply=ModelList)
     add_route(app, "GET", "/v1/models/{name:path}", status.model, reply=ModelCard)
     add_route(app, "GET", "/live", status.live, reply=Probe)
@@ -64,6 +66,7 @@ def create_app(model: ServedModel, router: Router) -> FastAPI:
     add_route(app, "GET", "/ready", status.ready, reply=Probe)
     add_route(app, "GET", "/version", status.version, reply=Version)
     add_route(app, "GET", "/metrics", status.metrics, reply=str)
+    add_console(app)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     return app

@@ -1,11 +1,29 @@
-"""Prometheus metrics, made from the replicas' statuses, so every gateway gives the same answer."""
+"""Prometheus metrics. All come from Redis, so every gateway gives the same answer."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+import redis.asyncio
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
+from sluice.services.gateway.link import LINK_ERRORS
 from sluice.services.gateway.router import Router
+from sluice.services.gateway.telemetry import series
+from sluice.services.gateway.telemetry.tally import PATIENCE_SECONDS, SUM, Series, Tally, Totals
+from sluice.shared import keys
+from sluice.shared.control import Control, decode_control
+from sluice.shared.gate import GateKeeper
 from sluice.shared.messages import ReplicaStatus
 
 Reading = tuple[str, str, Callable[[ReplicaStatus], float]]
@@ -24,6 +42,7 @@ GAUGES: list[Reading] = [
         "Blocks that the host tier holds, in use or cached.",
         lambda s: sum(s.host_blocks[1:]),
     ),
+    ("sluice:replica_ready", "1 if the replica has a worker that answers.", lambda s: s.ready),
 ]
 COUNTERS: list[Reading] = [
     ("vllm:num_preemptions_total", "Preemptions for lack of blocks.", lambda s: s.preemptions),
@@ -51,6 +70,14 @@ BREAKDOWNS: list[Breakdown] = [
         lambda s: {kind: seconds for kind, (_, seconds) in s.moved.items()},
     ),
 ]
+# From the control state and the number of transfers that are past the gate.
+CONTROL: list[tuple[str, str, Callable[[Control, int], float]]] = [
+    ("sluice:gate_open", "1 if transfers may start.", lambda c, _: c.gate_is_open),
+    ("sluice:gate_inflight", "Transfers that are past the gate.", lambda _, count: count),
+    ("sluice:gate_epoch", "Rises with each clear, update, sleep and start.", lambda c, _: c.epoch),
+    ("sluice:paused", "1 while generation is paused.", lambda c, _: c.paused),
+    ("sluice:sleeping", "1 while the model is asleep.", lambda c, _: bool(c.asleep)),
+]
 
 
 class ReplicaMetrics(Collector):
@@ -71,3 +98,78 @@ class ReplicaMetrics(Collector):
                 for value, amount in split(status).items():
                     family.add_metric([self._model_name, status.replica, value], amount)
             yield family
+        yield self._blocks()
+
+    def _blocks(self) -> Metric:
+        labels = ["model_name", "replica", "tier", "state"]
+        family = GaugeMetricFamily("sluice:cache_blocks", "Blocks of each tier.", labels=labels)
+        for status in self._router.replicas.values():
+            pool = status.capacity.num_blocks if status.capacity and not status.sleeping else 0
+            device = pool, status.used_blocks, status.cached_blocks
+            for tier, (total, used, cached) in (("device", device), ("host", status.host_blocks)):
+                counts = {"used": used, "cached": cached, "empty": max(total - used - cached, 0)}
+                for state, count in counts.items():
+                    family.add_metric([self._model_name, status.replica, tier, state], count)
+        return family
+
+
+class Scrape(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+class Metrics:
+    def __init__(
+        self,
+        model_name: str,
+        router: Router,
+        tally: Tally,
+        client: redis.asyncio.Redis | None = None,
+    ) -> None:
+        self._model_name = model_name
+        self._router = router
+        self._tally = tally
+        self._redis: Any = client
+        self._gate = client and GateKeeper(client)
+
+    async def text(self) -> bytes:
+        totals, control = await asyncio.gather(self._tally.totals(), self._control())
+        families = [self._counted(one, totals) for one in series.ALL]
+        ready = sum(status.ready for status in self._router.replicas.values())
+        families += [*control, self._gauge("sluice:replicas_ready", "Replicas that are up.", ready)]
+        families += ReplicaMetrics(self._model_name, self._router).collect()
+        return generate_latest(Scrape(families))
+
+    async def _control(self) -> list[Metric]:
+        """Nothing while Redis is away."""
+        with contextlib.suppress(*LINK_ERRORS):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                if self._gate and (control := decode_control(await self._redis.get(keys.CONTROL))):
+                    count = await self._gate.in_flight()
+                    return [self._gauge(n, text, read(control, count)) for n, text, read in CONTROL]
+        return []
+
+    def _gauge(self, name: str, description: str, value: float) -> Metric:
+        family = GaugeMetricFamily(name, description, labels=["model_name"])
+        family.add_metric([self._model_name], value)
+        return family
+
+    def _counted(self, one: Series, totals: Totals) -> Metric:
+        names, width = ["model_name", *one.labels], len(one.labels)
+        seen = {key[1 : 1 + width] for key in totals if key[0] == one.name}
+        always = {(value,) for value in one.known} if width else {()}
+        if not one.buckets:
+            counter = CounterMetricFamily(one.name, one.description, labels=names)
+            for labels in sorted(seen | always):
+                counter.add_metric([self._model_name, *labels], totals.get((one.name, *labels), 0))
+            return counter
+        histogram = HistogramMetricFamily(one.name, one.description, labels=names)
+        for labels in sorted(seen | always):
+            counts = [totals.get((one.name, *labels, str(bound)), 0) for bound in one.buckets]
+            buckets = list(zip(map(floatToGoString, one.buckets), accumulate(counts), strict=True))
+            total = totals.get((one.name, *labels, SUM), 0)
+            histogram.add_metric([self._model_name, *labels], buckets, total)
+        return histogram

@@ -5,6 +5,8 @@ import math
 import signal
 import socket
 import time
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from types import FrameType
 
 import uvicorn
@@ -16,10 +18,14 @@ from sluice.services.gateway.admin.mount import with_admin
 from sluice.services.gateway.admin.operations import Operator
 from sluice.services.gateway.app import create_app
 from sluice.services.gateway.link import Link
+from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.router import Router, shutting_down
+from sluice.services.gateway.telemetry.exchange import Observed
+from sluice.services.gateway.telemetry.tally import Tally
 from sluice.shared.connection import connect_async
 from sluice.shared.settings import Settings
+from sluice.shared.telemetry.setup import start_tracing
 
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so they close it
@@ -37,8 +43,11 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     client = connect_async(settings.redis_url)
     router = Router(Link(client), settings.request_timeout)
     operator = Operator(ledger, Mirror(client, router.link), router)
+    tracer, tally = start_tracing("gateway", settings), Tally()
+    app = create_app(model, router, Metrics(model.name, router, tally, client))
+    guarded = with_admin(app, operator, settings, listener.getsockname()[0])
     config = uvicorn.Config(
-        with_admin(create_app(model, router), operator, settings, listener.getsockname()[0]),
+        Observed(guarded, tracer, tally, settings.enable_log_requests),
         loop="auto",  # uvloop wherever it is installed
         http="httptools",
         ws="none",
@@ -57,21 +66,36 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
-    DrainingServer(config, operator, settings.drain_timeout).run([listener])
+    DrainingServer(config, operator, settings.drain_timeout, [tally.shared(client)]).run([listener])
+    tracer.flush()
 
 
 class DrainingServer(uvicorn.Server):
     """Keeps listening while it drains, so that probes and new requests get an answer."""
 
-    def __init__(self, config: uvicorn.Config, operator: Operator, drain_timeout: float) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        operator: Operator,
+        drain_timeout: float,
+        beside: Sequence[AbstractAsyncContextManager[object]] = (),
+    ) -> None:
+        """What is `beside` runs for as long as the server does."""
         super().__init__(config)
+        self._beside = beside
         self._operator = operator
         self._router = operator.router
         self._drain_timeout = drain_timeout
         self._drain_deadline = math.inf
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        async with self._router.link.running(self._router), self._operator.running():
+        async with (
+            self._router.link.running(self._router),
+            self._operator.running(),
+            AsyncExitStack() as stack,
+        ):
+            for context in self._beside:
+                await stack.enter_async_context(context)
             await super().serve(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -5,6 +5,7 @@ thread, so step N+1 is launched before step N is read. Only a step under a gramm
 before it, and then with its forward pass already queued.
 """
 
+import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -108,6 +109,7 @@ class Runner:
             finishes=[FINISH_REASONS[code] for code in drawn[:, Drawn.FINISH].tolist()],
             scores=[span.read(receipt.scores) for span in launched.scored],
             gpu_time=receipt.end.seconds_since(receipt.start),
+            ended_at=time.time(),
         )
         wanted = launched.top_logprobs[runs]
         for index in np.flatnonzero(wanted).tolist():

@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sluice.services.gateway.console.page import FILES as CONSOLE_FILES
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.openapi import Handler
 from sluice.shared.settings import Settings, split_list
@@ -27,6 +28,7 @@ OPEN_PATHS = {
     "/health_generate",
     "/ready",
     "/metrics",
+    *CONSOLE_FILES,
     "/docs",
     "/openapi.json",
 }

@@ -6,14 +6,14 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from prometheus_client import generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.metrics import ReplicaMetrics
+from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.router import Router
+from sluice.services.gateway.telemetry.tally import Tally
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -49,10 +49,13 @@ class Version(Struct):
 
 
 class StatusRoutes:
-    def __init__(self, dispatcher: Dispatcher, router: Router) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, router: Router, metrics: Metrics | None = None
+    ) -> None:
         self._dispatcher = dispatcher
         self._model = dispatcher.model
         self._router = router
+        self._metrics = metrics or Metrics(self._model.name, router, Tally())
         self._started = int(time.time())
         self._version = Version(importlib.metadata.version("sluice-llm"))
 
@@ -94,8 +97,7 @@ class StatusRoutes:
 
     async def metrics(self, request: Request) -> Response:
         """Prometheus metrics."""
-        text = generate_latest(ReplicaMetrics(self._model.name, self._router))
-        return Response(text, media_type=PROMETHEUS_TEXT)
+        return Response(await self._metrics.text(), media_type=PROMETHEUS_TEXT)
 
     def _model_card(self) -> ModelCard:
         length = self._dispatcher.max_model_len

@@ -201,16 +201,17 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
 
     def samples():
         families = text_string_to_metric_families(gateway.http.get("/metrics").text)
-        return [sample for family in families for sample in family.samples]
+        return [s for family in families for s in family.samples if s.labels == labels]
 
+    labels = {"model_name": MODEL, "replica": "0"}
     wait_for(lambda: samples()[-1].value, "the new status")
     assert {sample.name: sample.value for sample in samples()} == {
         "vllm:num_requests_running": 3,
         "vllm:num_requests_waiting": 4,
         "vllm:kv_cache_usage_perc": 0.25,
         "sluice:host_cache_blocks": 0,
+        "sluice:replica_ready": 1,
         "vllm:num_preemptions_total": 5,
         "sluice:gpu_busy_seconds_total": 6.5,
         "sluice:gpu_starved_seconds_total": 0.5,
     }
-    assert samples()[0].labels == {"model_name": MODEL, "replica": "0"}

@@ -1,0 +1,36 @@
+// Calls to the gateway. Paths are relative, so the console works under a proxy's prefix.
+
+const KEY = "sluice-key"; // in sessionStorage, which ends with the tab
+
+export const setKey = (key) => sessionStorage.setItem(KEY, key);
+
+export async function call(path, body, signal) {
+  const headers = {};
+  const key = sessionStorage.getItem(KEY);
+  // A header is bytes, and the server compares them with the key's UTF-8.
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (body) headers["Content-Type"] = "application/json";
+  const method = body ? "POST" : "GET";
+  const reply = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) });
+  if (reply.ok) return reply;
+  const found = await reply.json().catch(() => ({}));
+  const error = new Error(found.error?.message ?? `The server answered ${reply.status}.`);
+  throw Object.assign(error, { status: reply.status });
+}
+
+export async function* events(reply) {
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let pending = ""; ; ) {
+    const { value, done } = await reader.read();
+    if (done) throw new Error("The connection closed before the reply ended.");
+    const whole = (pending + value).split("\n\n");
+    pending = whole.pop();
+    for (const event of whole) {
+      const data = event.slice("data: ".length);
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+}

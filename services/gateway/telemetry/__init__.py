@@ -1,0 +1,1 @@
+"""What a gateway counts, traces and logs of its requests."""
