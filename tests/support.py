@@ -62,8 +62,8 @@ def running_redis(path=None):
 
 
 @contextlib.contextmanager
-def running_postgres():
-    """Yield the URL of an empty PostgreSQL, which listens on a private socket alone."""
+def running_postgres(port=None):
+    """Yield the URL of an empty PostgreSQL, on a private socket. On `port`, it wants a password."""
     found = shutil.which("postgres") or max(
         Path("/usr/lib/postgresql").glob("*/bin/postgres"), default=None
     )
@@ -74,12 +74,17 @@ def running_postgres():
             options["user"] = pwd.getpwnam("nobody").pw_uid
             os.chown(folder, options["user"], -1)
         create = [programs / "initdb", "-D", "data", "-U", "sluice", "-A", "trust", "--no-sync"]
+        create += ["--auth-host=scram-sha-256"]
         subprocess.run([*create, "-E", "UTF8", "--no-locale"], check=True, **options)
         command = [programs / "postgres", "-D", "data", "-k", folder, "-h", "", "-F"]
+        command += ["-h", "127.0.0.1", "-p", str(port)] if port else []
         probe = [programs / "pg_isready", "-q", "-h", folder, "-U", "sluice", "-d", "postgres"]
+        probe += ["-p", str(port)] if port else []
         with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as server:
             try:
                 wait_for(lambda: subprocess.call(probe) == 0, "PostgreSQL to listen")
-                yield f"postgresql://sluice@/postgres?host={folder}"
+                yield f"postgresql://sluice@/postgres?host={folder}" + (
+                    f"&port={port}" if port else ""
+                )
             finally:
                 server.send_signal(signal.SIGQUIT)

@@ -26,7 +26,7 @@ def build_app() -> typer.Typer:
     epilog = "Each flag is also a variable: --max-model-len is SLUICE_MAX_MODEL_LEN."
     for service in (serve, gateway, scheduler, worker, cache_transfer):
         app.command(service.__name__.replace("_", "-"), epilog=epilog)(with_settings(service))
-    for tool in (chat, bench, doctor):
+    for tool in (chat, bench, doctor, probe):
         app.command()(tool)
     app.add_typer(admin_commands(), name="admin")
     return app
@@ -162,3 +162,15 @@ def doctor(
 
     flags = {"model": "unused", "runtime": runtime, "device": device, "redis_url": redis_url}
     run_doctor(read_settings(flags))
+
+
+def probe(
+    service: Annotated[str, typer.Argument(help="gateway, scheduler, worker or cache-transfer.")],
+    liveness: Annotated[
+        bool, typer.Option("--liveness", help="Fail only if restarting this service could help.")
+    ] = False,
+) -> None:
+    """Exit with 0 if a service is up. It reads the service's own SLUICE_ variables."""
+    from sluice.services.cli.probe import run_probe
+
+    run_probe(service, read_settings({"model": "unused"}), liveness)

@@ -1,7 +1,11 @@
 """The entry point: run a command, and turn what a user can fix into one message."""
 
+import codecs
+import io
+import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from sluice.services.cli.vllm_flags import adopt_api_key, translate
@@ -17,6 +21,7 @@ def main() -> None:
 
         from sluice.services.cli.commands import build_app
 
+        read_env_file()
         app, arguments = build_app(), with_hyphens(sys.argv[1:])
         if arguments[:1] == ["serve"]:
             arguments[1:] = translate(arguments[1:], serve_flags(get_command(app)))
@@ -26,6 +31,23 @@ def main() -> None:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def read_env_file() -> None:
+    """SLUICE_ENV_FILE names a file of variables, such as secrets. Those that are set stay."""
+    if not (path := os.environ.get("SLUICE_ENV_FILE")):
+        return
+    from dotenv import dotenv_values
+
+    try:
+        data = Path(path).read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = io.StringIO(data.decode("utf-16" if wide else "utf-8-sig"), newline=None)
+        for name, value in dotenv_values(stream=text, interpolate=False).items():
+            if value and not os.environ.get(name):
+                os.environ[name] = value
+    except (OSError, ValueError) as error:
+        raise SluiceError(f"Cannot read SLUICE_ENV_FILE, {path}: {error}") from error
 
 
 def serve_flags(sluice: Any) -> dict[str, bool]:

@@ -1,0 +1,47 @@
+"""`sluice probe`: whether one service is up, for a container's health check."""
+
+import contextlib
+import http.client
+
+from sluice.shared import keys
+from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.errors import SluiceError
+from sluice.shared.settings import Settings
+
+HEARTBEATS = {
+    "scheduler": keys.replica_status,
+    "worker": keys.worker_heartbeat,
+    "cache-transfer": keys.transfer_status,
+}
+LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+PATIENCE_SECONDS = 5
+
+
+def run_probe(service: str, settings: Settings, liveness: bool) -> None:
+    """With `liveness`, fail only for what a restart of this very service could mend."""
+    if service == "gateway":
+        return _ask_gateway(settings, "/live" if liveness else "/health")
+    if service not in HEARTBEATS:
+        raise SluiceError(f"SERVICE is gateway, {', '.join(HEARTBEATS)}, and not {service!r}.")
+    try:
+        with connect(settings.redis_url) as client:
+            is_up = client.exists(HEARTBEATS[service](settings.replica_id))
+    except (SluiceError, *REDIS_DOWN) as error:
+        if liveness and settings.redis_url:
+            return
+        raise SluiceError(str(error)) from error
+    if not is_up:
+        raise SluiceError(f"The {service} of replica {settings.replica_id} has no heartbeat.")
+
+
+def _ask_gateway(settings: Settings, path: str) -> None:
+    host = LOOPBACK.get(settings.host, settings.host)
+    connection = http.client.HTTPConnection(host, settings.port, timeout=PATIENCE_SECONDS)
+    try:
+        with contextlib.closing(connection):
+            connection.request("GET", path)
+            status = connection.getresponse().status
+    except (OSError, http.client.HTTPException) as error:
+        raise SluiceError(f"No gateway answers on port {settings.port}: {error}") from error
+    if status != 200:
+        raise SluiceError(f"The gateway answers {path} with {status}.")
