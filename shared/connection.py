@@ -12,6 +12,7 @@ from sluice.shared.errors import SluiceError
 
 # Longer than any blocking read. Nothing is retried: a message pushed twice would be run twice.
 SOCKET_TIMEOUT = 10
+RECONNECT_SECONDS = 0.1
 REDIS_DOWN = (redis.ConnectionError, redis.TimeoutError)
 
 

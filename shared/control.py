@@ -46,6 +46,7 @@ class Control(Struct, frozen=True, kw_only=True):
     sleep_level: int = 1
     weights: Weights | None = None  # None: those that the worker started with
     preparing: Preparation | None = None
+    origin: str | None = None  # the digest that a worker must start with, until an update
 
     @property
     def gate_is_open(self) -> bool:

@@ -5,6 +5,7 @@ HEARTBEAT_TTL = 5  # seconds of silence after which a scheduler or a worker coun
 INBOX_TTL = 60  # a list that nobody has written to for this long is dropped: its reader is gone
 
 REPLICAS = "sluice:replicas"  # a set of replica ids; those with a status are alive
+GATEWAYS = "sluice:gateways"  # their ids, scored by when their requests are to be aborted
 
 CONTROL = "sluice:control"  # the Control that SQL holds, as the gateways mirror it
 GATE = "sluice:gate"  # a hash with `open` and `epoch`; missing means shut
@@ -21,7 +22,7 @@ def replica_status(replica: str) -> str:
 
 
 def worker_heartbeat(replica: str) -> str:
-    """The worker process's random id, from the moment that it can take plans."""
+    """A WorkerBeat."""
     return f"sluice:replica:{replica}:worker"
 
 

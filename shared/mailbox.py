@@ -29,6 +29,14 @@ class Mailbox:
         """Queue the writing of a key, which then follows the messages queued before it."""
         self._pipeline.set(key, self._encoder.encode(status), seconds)
 
+    def enrol(self, key: str, member: str) -> None:
+        """Queue the adding of a member to a set."""
+        self._pipeline.sadd(key, member)
+
+    def flush(self) -> None:
+        """Send what is queued, and take nothing."""
+        self._pipeline.execute()
+
     def exchange(self, timeout: float) -> list[Any]:
         """Send what is queued, wait for a message, and return all that have come."""
         self._pipeline.blpop([self._inbox], timeout)

@@ -12,7 +12,15 @@ from typing import Literal
 from msgspec import Struct
 
 from sluice.shared.control import Part, Prepared, Weights
-from sluice.shared.transfers import Assignment, PoolHandle, Transferred
+from sluice.shared.transfers import (
+    Assignment,
+    Offer,
+    PoolHandle,
+    Release,
+    Released,
+    Transferred,
+    Way,
+)
 
 MAX_STOP_IDS = 16
 MAX_TOP_LOGPROBS = 20
@@ -21,6 +29,7 @@ MAX_STEPS_AHEAD = 4  # plans that have been sent and have no result yet
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
+Role = Literal["mixed", "prefill", "decode"]
 TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first
 
 
@@ -50,13 +59,19 @@ class SamplingParams(Struct, frozen=True, array_like=True):
 
 
 class Submit(Struct, tag=True, array_like=True):
-    request: str  # unique over all gateways
+    request: str  # unique over all gateways, and new with each attempt
     gateway: str
     prompt: list[int]
     params: SamplingParams
     cache_salt: str = ""
     priority: int = 0  # lower goes first
     names: tuple[str, ...] = ()  # what its client calls it, for AbortNamed; they need not be unique
+    instance: str = ""  # of the scheduler that it is meant for. Any other ignores it
+    attempt: int = 0
+    output: list[int] = []  # what earlier attempts delivered
+    accepted_at: int | None = None  # the control revision under which an earlier one was accepted
+    handoff: Way | None = None  # make the first token only, and then an Offer
+    offer: Offer | None = None
     trace: str = ""  # the traceparent of this attempt, if it is traced
 
 
@@ -101,6 +116,7 @@ class Delta(Struct, array_like=True, gc=False):
     error: str | None = None  # set when finish is "error"
     prompt_scores: Scores | None = None  # with the first token, if the request asked for them
     weight_version: str = ""  # of the weights that made these tokens
+    code: Literal["invalid_grammar"] | None = None  # of the error, if the request itself caused it
 
 
 class Refusal(Struct, array_like=True):
@@ -110,11 +126,13 @@ class Refusal(Struct, array_like=True):
 
 
 class Output(Struct, array_like=True):
-    """A Submit is accepted or refused once. An accepted one ends in one Delta with a finish."""
+    """A Submit is accepted or refused once. An accepted one ends in a finish or an Offer."""
 
     accepted: list[str] = []
     refused: list[Refusal] = []
     deltas: list[Delta] = []
+    offers: list[Offer] = []
+    revision: int = 0  # of the control state under which those were accepted
 
 
 # Scheduler to worker
@@ -203,6 +221,7 @@ class Ready(Struct, tag=True, array_like=True):
     pool: PoolHandle | None = None  # None while it sleeps, or where memory cannot be shared
     wake_error: str | None = None  # why it sleeps on, though it was told to wake
     pid: int | None = None
+    model: str = ""  # its config's fingerprint
 
 
 class Staged(Struct, tag=True, array_like=True):
@@ -239,6 +258,15 @@ class Fault(Struct, tag=True, array_like=True):
     message: str
 
 
+class WorkerBeat(Struct, frozen=True):
+    """A worker's heartbeat, from the moment that it can take plans."""
+
+    process: str
+    presence: str  # a channel; see presence.py
+    losses: int = 0  # how often it has lost Redis, and perhaps a message with it
+    leaving: bool = False
+
+
 # Scheduler to anyone who asks
 
 
@@ -268,8 +296,20 @@ class ReplicaStatus(Struct):
     host_blocks: tuple[int, int, int] = (0, 0, 0)  # total, used and cached
     moved: dict[str, tuple[int, float]] = {}  # bytes and seconds, by kind of transfer
     outcomes: dict[str, int] = {}  # transfers, by how they ended
+    # Routing.
+    presence: str = ""  # a channel; see presence.py
+    role: Role = "mixed"
+    draining: bool = False  # it takes no new request, and will soon be gone
+    deaths: int = 0  # of workers, under this scheduler process
+    room: int | None = None  # the most requests that it takes
+    follows: int | None = None  # the control revision in effect, which it may not yet acknowledge
+    model: str = ""  # its config's fingerprint
+    origin: str | None = None  # the digest of its weights, unless they came by an update
+    machine: str = ""  # where its pool can be mapped. Empty while it can hand nothing off
+    has_store: bool = False
+    handoffs: dict[str, int] = {}  # those that it took, by way or "recomputed"
 
 
 FromWorker = Ready | Staged | Compiled | Result | Fault
-ToScheduler = Submit | Abort | AbortNamed | Nudge | Transferred | FromWorker
+ToScheduler = Submit | Abort | AbortNamed | Nudge | Transferred | Release | Released | FromWorker
 ToWorker = Reset | Stage | Compile | Forget | Plan

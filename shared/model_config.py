@@ -1,6 +1,7 @@
 """A model's config.json, checked, with each family's spellings and defaults made explicit."""
 
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -50,6 +51,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     rope_interleaved: bool = False  # rotate neighbours (0, 1), (2, 3)..., not the two halves
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two configs that make the same model of the same weights."""
+        return sha256(msgspec.json.encode(msgspec.structs.replace(self, dtype=None))).hexdigest()
 
     def context_length(self, requested: int | None) -> int:
         """The longest sequence to serve, given --max-model-len."""

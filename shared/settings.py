@@ -10,8 +10,11 @@ from pydantic import Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import LogprobsMode
+from sluice.shared.messages import LogprobsMode, Role
 from sluice.shared.transfers import PATIENCE_SECONDS
+
+FAILOVER_SECONDS = 300
+MAX_WAITING = 4096
 
 
 class Settings(BaseSettings):
@@ -88,7 +91,9 @@ class Settings(BaseSettings):
         None, ge=1, le=131072, description="Tokens a step. Default: 8192 on CUDA, 512 on the CPU."
     )
     max_waiting: int = Field(
-        4096, ge=0, description="The most requests that wait for a row; further ones get 429."
+        MAX_WAITING,
+        ge=0,
+        description="The most requests that wait for a row; further ones get 429.",
     )
     block_size: int = Field(16, ge=1, le=1024, description="Tokens in a block of the KV cache.")
     gpu_memory_utilization: float = Field(
@@ -133,6 +138,24 @@ class Settings(BaseSettings):
         pattern=r"^[\w.-]+$",
         description="Pairs a scheduler with its worker on a shared Redis.",
     )
+    replica_role: Role = Field(
+        "mixed", description="A prefill replica hands its requests to a decode or a mixed one."
+    )
+    replicas: int = Field(1, ge=1, le=256, description="Replicas that `serve` starts.")
+    prefill_replicas: int = Field(
+        0, ge=0, le=256, description="Further replicas that only prefill; the others then decode."
+    )
+    kv_handoff: Literal["auto", "store"] = Field(
+        "auto", description="auto copies KV directly on one machine, and else uses --kv-store."
+    )
+    failover_timeout: float = Field(
+        FAILOVER_SECONDS, ge=0, description="Seconds that a request waits while no replica is up."
+    )
+    step_timeout: float | None = Field(
+        None,
+        gt=0,
+        description="Seconds in one step that mean a hang. Default: 60 on CUDA, 300 on the CPU.",
+    )
 
     otlp_traces_endpoint: str | None = Field(
         None, description="A collector that takes OTLP over HTTP, such as http://localhost:4318."
@@ -164,6 +187,23 @@ class Settings(BaseSettings):
                 raise SluiceError(f"{flag} must be printable, with no space at either end.")
         if self.kv_store and (self.swap_space == 0 or not self.enable_prefix_caching):
             raise SluiceError("--kv-store needs prefix caching, and a --swap-space above 0.")
+        if (self.prefill_replicas or self.replica_role == "prefill") and not self.has_transfers:
+            raise SluiceError("A prefill replica needs prefix caching, and a --swap-space above 0.")
+        if self.prefill_replicas and self.kv_handoff == "store" and not self.kv_store:
+            raise SluiceError("--kv-handoff store needs a --kv-store.")
+
+    @property
+    def has_transfers(self) -> bool:
+        return self.swap_space != 0 and self.enable_prefix_caching
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        """Of the replicas that `serve` starts, by their ids."""
+        stem = "" if self.replica_id == "0" else f"{self.replica_id}."
+        names = [self.replica_id, *(f"{stem}{n}" for n in range(1, self.replicas))]
+        role: Role = "decode" if self.prefill_replicas else self.replica_role
+        roles = dict.fromkeys(names, role)
+        return roles | {f"{stem}prefill-{n}": "prefill" for n in range(self.prefill_replicas)}
 
     @property
     def model_name(self) -> str:

@@ -2,6 +2,8 @@
 
 device pool ──save──▶ host pool ──write──▶ store
             ◀──load──           ◀──read───       (a probe counts the keys that the store has)
+
+A handoff is a pull from another replica's device pool, or its export and then an import.
 """
 
 from typing import Literal
@@ -10,10 +12,12 @@ from msgspec import Struct
 
 from sluice.shared.process import Process
 
-Kind = Literal["save", "load", "write", "read", "probe"]
+Kind = Literal["save", "load", "write", "read", "probe", "pull", "export", "import"]
+Way = Literal["direct", "store"]  # of a handoff
 Outcome = Literal["done", "skipped", "failed"]
 
 PATIENCE_SECONDS = 2  # after this, a request stops waiting, and an unused ticket is revoked
+OFFER_SECONDS = 30  # for which a prefill replica keeps KV, while the decode replica has no room
 
 
 class PoolHandle(Struct, frozen=True):
@@ -56,6 +60,7 @@ class Transfer(Struct, frozen=True):
     keys: list[bytes]
     blocks: list[int]
     slots: list[int]
+    source: tuple[PoolHandle, list[int]] | None = None  # of a pull: the other pool and its blocks
     trace: str = ""  # a traceparent, if a traced request waits for it
 
 
@@ -66,3 +71,27 @@ class Transferred(Struct, tag=True, array_like=True):
     outcome: Outcome
     count: int = 0  # of its blocks, from the first
     seconds: float = 0.0
+
+
+class Offer(Struct, frozen=True):
+    """A request has its first token, and its prompt's KV waits for a decode replica."""
+
+    request: str
+    replica: str
+    way: Way | None = None  # None: there is no KV to be had
+    root: bytes = b""  # of its block keys, which stands for the weights and the layout
+    epoch: int = 0
+    pool: PoolHandle | None = None  # these two are for a direct copy
+    blocks: list[int] = []
+
+
+class Release(Struct, tag=True, array_like=True):
+    """From the decode replica, which has no more use for an Offer."""
+
+    request: str
+    replica: str  # the sender
+
+
+class Released(Struct, tag=True, array_like=True):
+    request: str
+    was_held: bool  # until the Release came, so that what was copied before it is sound

@@ -2,12 +2,13 @@
 
 import functools
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
 
 import numpy as np
 
 from sluice.kernels.runtime.device import CpuDevice, Device, Memory
+from sluice.services.cache_transfer.handoff import PeerPools, StoreBridge
 from sluice.services.cache_transfer.store import Store
 from sluice.shared.transfers import PoolHandle, Transfer
 
@@ -50,12 +51,15 @@ class Mover:
         self.store = store
         self.host: HostPool | None = None  # it outlives the device pool, and so a sleep
         self.pool: PoolHandle | None = None
+        self.peers = PeerPools()
+        self._bridge = StoreBridge(store) if store else None
         self._host_bytes = host_bytes
         self._memory: Memory | None = None
         self._threads = ThreadPoolExecutor(STORE_THREADS, "store")
 
     def attach(self, pool: PoolHandle | None) -> None:
         self.pool = self._memory = None
+        self.peers.let_go(0)
         if pool is None:
             return
         if pool.block_bytes > self._host_bytes:
@@ -74,6 +78,10 @@ class Mover:
         """Return how many of the blocks moved, from the first on."""
         if transfer.kind in ("save", "load"):
             return self._swap(transfer)
+        if transfer.kind == "pull":
+            return self._pull(transfer)
+        if transfer.kind in ("export", "import"):
+            return self._through_store(transfer)
         store, host, keys = self.store, self.host, transfer.keys
         assert store is not None and host is not None
         if transfer.kind == "probe":
@@ -83,28 +91,70 @@ class Mover:
             self._threads.submit(copy, key, host.view(slot))
             for key, slot in zip(keys, transfer.slots, strict=True)
         ]
-        # Every job must end before the slots are given back, whichever fails.
-        errors = [error for job in jobs if (error := job.exception())]
-        if errors:
-            raise errors[0]
-        count = sum(1 for _ in takewhile(lambda job: job.result() is not False, jobs))
+        count = _count_done(jobs)
         store.touch(keys[:count])
         return count
+
+    def _through_store(self, transfer: Transfer) -> int:
+        pool, memory, bridge = self.pool, self._memory, self._bridge
+        assert pool and memory and bridge and self.store
+        copy = bridge.export if transfer.kind == "export" else bridge.fetch
+        device, addresses = (
+            _stream(pool.device, transfer.kind),
+            _addresses(pool, memory, transfer.blocks),
+        )
+        jobs = [
+            self._threads.submit(copy, device, key, address, pool.block_bytes)
+            for key, address in zip(transfer.keys, addresses, strict=True)
+        ]
+        count = _count_done(jobs)
+        self.store.touch(transfer.keys[:count])
+        return count
+
+    def _pull(self, transfer: Transfer) -> int:
+        pool, memory = self.pool, self._memory
+        assert pool and memory and transfer.source
+        (theirs, blocks), device = transfer.source, _stream(pool.device, "pull")
+        if (theirs.device, theirs.block_bytes) != (pool.device, pool.block_bytes):
+            raise ValueError("the other replica's blocks are of another kind")
+        mapped = self.peers.map(device, theirs)
+        targets, sources = (
+            _addresses(pool, memory, transfer.blocks),
+            _addresses(theirs, mapped, blocks),
+        )
+        try:
+            for target, source in zip(targets, sources, strict=True):
+                device.copy(target, source, pool.block_bytes)
+        finally:
+            device.synchronize()
+        return len(blocks)
 
     def _swap(self, transfer: Transfer) -> int:
         pool, memory, host = self.pool, self._memory, self.host
         assert pool is not None and memory is not None and host is not None
-        if not all(1 <= block <= pool.num_blocks for block in transfer.blocks):
-            raise ValueError("a block is outside the device pool")
+        addresses = _addresses(pool, memory, transfer.blocks)
         device, nbytes = _stream(pool.device, transfer.kind), pool.block_bytes
         try:
-            for block, slot in zip(transfer.blocks, transfer.slots, strict=True):
-                there, here = memory.address + block * nbytes, host.address(slot)
+            for there, slot in zip(addresses, transfer.slots, strict=True):
+                here = host.address(slot)
                 target, source = (here, there) if transfer.kind == "save" else (there, here)
                 device.copy(target, source, nbytes)
         finally:
             device.synchronize()
         return len(transfer.blocks)
+
+
+def _addresses(pool: PoolHandle, memory: Memory, blocks: list[int]) -> list[int]:
+    if not all(1 <= block <= pool.num_blocks for block in blocks):
+        raise ValueError("a block is outside the device pool")
+    return [memory.address + block * pool.block_bytes for block in blocks]
+
+
+def _count_done(jobs: list[Future]) -> int:
+    """Every job must end before its memory is given back, whichever fails."""
+    if errors := [error for job in jobs if (error := job.exception())]:
+        raise errors[0]
+    return sum(1 for _ in takewhile(lambda job: job.result() is not False, jobs))
 
 
 @functools.cache

@@ -19,8 +19,9 @@ from sluice.shared import keys
 from sluice.shared.connection import REDIS_DOWN, connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.gate import Gate
+from sluice.shared.heartbeats import live_scheduler
 from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import Nudge, ReplicaStatus
+from sluice.shared.messages import Nudge
 from sluice.shared.settings import Settings
 from sluice.shared.task_queue import TRANSFER_TASK, celery_app
 from sluice.shared.transfers import Assignment, Transfer
@@ -79,10 +80,8 @@ def _swap_bytes(settings: Settings) -> int:
 
 
 def _assignment(client: redis.Redis, replica: str) -> Assignment:
-    data = client.get(keys.replica_status(replica))
-    if not isinstance(data, bytes):
-        return Assignment()
-    return msgspec.msgpack.decode(data, type=ReplicaStatus).assignment
+    status = live_scheduler(client, replica)
+    return status.assignment if status else Assignment()
 
 
 def _consume(settings: Settings, tasks: Tasks, consuming: Event) -> None:

@@ -53,9 +53,11 @@ class Tasks:
 
     def follow(self, assignment: Assignment) -> bool:
         """Do as the scheduler says. Tell if that is news."""
+        mover = self._mover
+        if not self._moving:
+            mover.peers.let_go()
         if assignment.id == self._status.assignment:
             return False
-        mover = self._mover
         try:
             if assignment.pool != mover.pool:
                 with self._pool_changed:

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Self
 
 PR_SET_PDEATHSIG = 1
@@ -25,14 +25,22 @@ class Child:
     name: str
     process: subprocess.Popen[bytes]
     last_words: Callable[[], str]  # its own account of why it ended, or ""
+    _verdicts: list[str] = field(default_factory=list)
 
     @property
     def running(self) -> bool:
         return self.process.poll() is None
 
+    def end(self, verdict: str) -> None:
+        """Kill it, for a reason that `why_it_ended` will give."""
+        self._verdicts.append(verdict)
+        self.process.kill()
+
     def why_it_ended(self) -> str:
         code = self.process.returncode
         who = f"The {self.name} (pid {self.process.pid})"
+        if self._verdicts:
+            return f"{who} {self._verdicts[0]}."
         if code == -signal.SIGKILL:
             return (
                 f"{who} was killed by SIGKILL. Unless someone sent that, the machine ran out of "
@@ -92,5 +100,6 @@ class Children:
             process_group=self._guard.pid,
             preexec_fn=before_exec,
         )
+        self.started = [child for child in self.started if child.process.returncode is None]
         self.started.append(Child(name, process, last_words))
         return self.started[-1]

@@ -53,6 +53,15 @@ def socket_path(folder: Path) -> Iterator[Path]:
 
 def start_redis(children: Children, program: str, folder: Path, path: Path) -> str:
     """Start Redis on the socket `path`, with its log in `folder`. Return its URL once it is up."""
+    launch_redis(children, program, folder, path)
+    return url_of(path)
+
+
+def url_of(path: Path) -> str:
+    return f"unix://{quote(str(path))}"
+
+
+def launch_redis(children: Children, program: str, folder: Path, path: Path) -> Child:
     log = folder / "redis.log"
     command = [program, "--port", "0", "--unixsocket", str(path), "--unixsocketperm", "600"]
     command += ["--dir", str(folder), "--save", "", "--appendonly", "no"]
@@ -70,7 +79,7 @@ def start_redis(children: Children, program: str, folder: Path, path: Path) -> s
     except OSError as error:
         raise SluiceError(f"Cannot start {program} ({error}). {HOW_TO_INSTALL}") from error
     _wait_until_listening(redis, path)
-    return f"unix://{quote(str(path))}"
+    return redis
 
 
 def _wait_until_listening(redis: Child, path: Path) -> None:

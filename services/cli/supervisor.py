@@ -1,4 +1,4 @@
-"""`sluice serve`: start the single-service commands as children, watch them, and stop them."""
+"""`sluice serve`: start the single-service commands as children, keep them up, and stop them."""
 
 import contextlib
 import http.client
@@ -9,33 +9,34 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import uuid
+from functools import partial
 
 from sluice.services.cli.children import Child, Children
 from sluice.services.cli.data_folder import claim_data_folder
 from sluice.services.cli.download import with_local_model
-from sluice.services.cli.flags import as_variables
 from sluice.services.cli.listeners import open_listeners, reachable_address
-from sluice.services.cli.private_redis import find_redis, socket_path, start_redis
+from sluice.services.cli.parts import TICK_SECONDS, Part, Parts
+from sluice.services.cli.private_redis import find_redis, launch_redis, socket_path, url_of
 from sluice.services.cli.process_setup import configure_logging
 from sluice.services.cli.signals import SignalQueue, exit_at_once_on_signals, exit_status
+from sluice.services.cli.topology import service, service_parts
 from sluice.shared import keys
 from sluice.shared.connection import connect
-from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
 
 GRACE = 5  # seconds that a gateway gets to end its streams and exit, beyond any drain
 HEALTH_INTERVAL = 0.1
+SILENCE_SECONDS = 60  # without a heartbeat, after which a service is killed and started again
 CLEAR_LINE_AND_SHOW_CURSOR = b"\r\x1b[K\x1b[?25h"
 
 
 def serve_mesh(settings: Settings) -> int:
-    """Run every service until a signal or a failure. Return the exit status."""
+    """Run every service until a signal, or a failure for good. Return the exit status."""
     configure_logging("supervisor", settings.log_format)
     exit_at_once_on_signals()
     with contextlib.ExitStack() as stack:
@@ -49,17 +50,16 @@ def serve_mesh(settings: Settings) -> int:
         stack.callback(_restore_terminal)
         path = stack.enter_context(socket_path(folder))
         _forget_last_run(settings)
-        stack.callback(shutil.rmtree, settings.weights_folder, ignore_errors=True)
-        children = stack.enter_context(Children())
-        url = redis_program and start_redis(children, redis_program, folder, path)
-        settings = settings.model_copy(
-            update={"redis_url": url or settings.redis_url, "data_dir": folder}
-        )
-        _start_service(children, "worker", settings)  # the slowest goes first
-        _start_service(children, "scheduler", settings)
-        if settings.swap_space != 0 and settings.enable_prefix_caching:
-            _start_service(children, "cache-transfer", settings)
-        return _supervise(children, signals, settings, listeners, f"--run-id={uuid.uuid4().hex}")
+        stack.callback(_remove_weights, settings)
+        children, parts = stack.enter_context(Children()), []
+        if redis_program:
+            launch = partial(launch_redis, children, redis_program, folder, path)
+            parts.append(Part("Redis server", launch, needs_redis=False, steady_seconds=1))
+        url = settings.redis_url or url_of(path)
+        settings = settings.model_copy(update={"redis_url": url, "data_dir": folder})
+        parts += service_parts(children, settings)
+        run = f"--run-id={uuid.uuid4().hex}"
+        return _supervise(children, parts, signals, settings, listeners, run)
 
 
 def serve_gateways(settings: Settings) -> int:
@@ -70,83 +70,66 @@ def serve_gateways(settings: Settings) -> int:
     settings = with_local_model(settings, weights=False)
     signals = SignalQueue()
     with Children() as children:
-        return _supervise(children, signals, settings, listeners)
+        return _supervise(children, [], signals, settings, listeners)
 
 
 def _forget_last_run(settings: Settings) -> None:
     """A new server starts from MODEL. Its gateways see to the control state in SQL."""
-    shutil.rmtree(settings.weights_folder, ignore_errors=True)
+    _remove_weights(settings)
     if settings.redis_url:
         with connect(settings.redis_url) as client:
             client.delete(*keys.CONTROL_KEYS)
 
 
+def _remove_weights(settings: Settings) -> None:
+    for replica in settings.roles:
+        folder = settings.model_copy(update={"replica_id": replica}).weights_folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _supervise(
     children: Children,
+    others: list[Part],
     signals: SignalQueue,
     settings: Settings,
     listeners: list[socket.socket],
     *flags: str,
 ) -> int:
-    address = reachable_address(listeners[0])
-    gateways = [_start_service(children, "gateway", settings, one, *flags) for one in listeners]
-    healthy = threading.Event()
+    """It keeps the listeners open, so connections wait for a gateway that is started again."""
+    gateways = [service(children, "gateway", settings, one, *flags) for one in listeners]
+    decoders = {name for name, role in settings.roles.items() if role != "prefill"}
+    silence = settings.step_timeout or SILENCE_SECONDS
+    parts = Parts(others + gateways, settings.redis_url or "", silence, decoders)
+    parts.start()
+    address, healthy = reachable_address(listeners[0]), threading.Event()
     threading.Thread(target=_announce, args=(settings, address, healthy), daemon=True).start()
     try:
-        while (stop := signals.wait()) is None:
-            _raise_if_any_ended(children.started)
+        while (stop := signals.wait(TICK_SECONDS)) is None:
+            parts.tend(lambda: healthy.wait(3 * HEALTH_INTERVAL))
+        for listener in listeners:
+            listener.close()
         if stop == signal.SIGTERM:
             log.info("Stopping. Running requests have %g s to finish.", settings.drain_timeout)
-            stop = _drain(children, gateways, signals, settings.drain_timeout)
+            parts.parts = [part for part in parts.parts if part not in gateways]
+            stop = _drain(parts, _children_of(gateways), signals, settings.drain_timeout)
         return exit_status(stop)
     finally:
         if healthy.is_set():  # before that, there is no stream to end
-            _interrupt(gateways)
+            _interrupt(_children_of(gateways))
 
 
-def _start_service(
-    children: Children,
-    name: str,
-    settings: Settings,
-    listener: socket.socket | None = None,
-    *flags: str,
-) -> Child:
-    # The child writes its SluiceError here. The file has no name, so nothing is left of it.
-    errors = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the child is watched)
-    descriptors = {"--error-fd": errors.fileno()}
-    if listener:
-        descriptors["--listen-fd"] = listener.fileno()
-    # -P: a folder in the current directory must not shadow a library.
-    command = [sys.executable, "-P", "-m", "sluice.services.cli", name, settings.model, *flags]
-    child = children.start(
-        name,
-        command + [f"{flag}={number}" for flag, number in descriptors.items()],
-        as_variables(settings),
-        lambda: os.pread(errors.fileno(), 65536, 0).decode(errors="replace"),
-        pass_fds=list(descriptors.values()),
-    )
-    if listener:
-        listener.close()  # our copy would go on queueing connections for a gateway that has gone
-    return child
+def _children_of(parts: list[Part]) -> list[Child]:
+    return [part.child for part in parts if part.child]
 
 
-def _raise_if_any_ended(children: list[Child]) -> None:
-    for child in children:  # Redis is first, and its end explains any other
-        if not child.running:
-            raise SluiceError(child.why_it_ended())
-
-
-def _drain(children: Children, gateways: list[Child], signals: SignalQueue, timeout: float) -> int:
+def _drain(others: Parts, gateways: list[Child], signals: SignalQueue, timeout: float) -> int:
     """Let the gateways finish their requests. Return the signal that decided the end."""
     for gateway in gateways:
         gateway.process.terminate()
-    others = [child for child in children.started if child not in gateways]
     deadline = time.monotonic() + timeout + GRACE
-    while any(gateway.running for gateway in gateways):
-        _raise_if_any_ended(others)
-        if (left := deadline - time.monotonic()) <= 0:
-            break
-        stop = signals.wait(min(left, 60))  # select() refuses a very long timeout
+    while any(gateway.running for gateway in gateways) and time.monotonic() < deadline:
+        others.tend(lambda: True)
+        stop = signals.wait(TICK_SECONDS)
         if stop is not None and stop != signal.SIGTERM:
             return stop
     return signal.SIGTERM

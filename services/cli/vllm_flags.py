@@ -13,7 +13,8 @@ RENAMED = {
     "--kv-offloading-size": "--swap-space",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
+    "-dp": "--replicas",
+    "--data-parallel-size": "--replicas",
     "-q": "--quantization",
     "-asc": "--api-server-count",
 }
@@ -46,7 +47,6 @@ ONE_DEVICE = "A replica runs on one device."
 NEUTRAL = {
     "--tensor-parallel-size": (["1"], ONE_DEVICE),
     "--pipeline-parallel-size": (["1"], ONE_DEVICE),
-    "--data-parallel-size": (["1"], "Run more replicas on one Redis; docs/cli.md says how."),
     "--kv-cache-dtype": (["auto"], "The KV cache has the model's --dtype."),
     "--tokenizer-mode": (["auto", "hf"], "The tokenizer is always read from tokenizer.json."),
     "--scheduling-policy": (["fcfs", "priority"], "Requests run by priority, then by arrival."),
@@ -75,7 +75,7 @@ LACKING = [
     (["hf-token"], "Set HF_TOKEN."),
     (["device-ids"], "Set CUDA_VISIBLE_DEVICES."),
     (["kv-cache-memory"], "Use --num-device-blocks or --gpu-memory-utilization."),
-    (["kv-transfer", "kv-offloading"], "See --swap-space and --kv-store."),
+    (["kv-transfer", "kv-offloading"], "See --kv-store and --prefill-replicas."),
     (["cpu-offload"], "The weights must fit on the device."),
     (["compilation", "cudagraph"], "CUDA graphs need no setting; --enforce-eager turns them off."),
     (["chunked-prefill"], "Prefill is always chunked, by --max-num-batched-tokens."),

@@ -20,16 +20,14 @@ class Dispatcher:
 
     @property
     def max_model_len(self) -> int:
-        lengths = [s.capacity.max_model_len for s in self._router.replicas.values() if s.capacity]
+        lengths = [s.capacity.max_model_len for s in self._router.fleet.members if s.capacity]
         return min(lengths, default=self.model.context_length)
 
     async def start(self, request: Request, job: Job, reply: Reply) -> GenerationResponse:
-        """All choices go to one replica, where those of a prompt share its blocks."""
+        """The router places each choice when the response begins."""
         _check_size(job)
         await self._router.wait_for_replica()
-        replica = self._router.choose()
-        assert replica.capacity is not None, "a ready replica has a worker"
-        resolved = self.model.sampling.resolve(job, replica.capacity.max_request_tokens)
+        resolved = self.model.sampling.resolve(job, self._router.admit())
 
         submits, header = [], request.headers.get("x-request-id")
         for index, params in enumerate(resolved):
@@ -45,7 +43,7 @@ class Dispatcher:
             )
             submits.append(submit)
         group = Group(job, job.token_bytes or self._token_bytes(job))
-        return GenerationResponse(self._router, replica, submits, group, reply)
+        return GenerationResponse(self._router, None, submits, group, reply)
 
     def _token_bytes(self, job: Job) -> list[bytes]:
         vocabulary = self.model.tokenizer.vocabulary

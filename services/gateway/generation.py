@@ -82,6 +82,7 @@ class Generation:
 
     def __init__(self, group: Group, index: int, job: Job, token_bytes: Sequence[bytes]) -> None:
         self.ended = False
+        self.tokens: list[int] = []  # all so far, from which another attempt can go on
         self._group = group
         self._index = index
         self._options = options = job.options
@@ -91,6 +92,7 @@ class Generation:
             options.stop_strings, keep_match=options.include_stop_str_in_output
         )
         self._tokens = 0
+        self._cached_tokens = 0
         self._characters = 0
         self._versions: list[VersionSpan] = []
 
@@ -115,7 +117,9 @@ class Generation:
         if delta.tokens or not group.weight_version:
             group.weight_version = delta.weight_version
         if delta.tokens:
-            piece.cached_tokens = delta.cached_tokens
+            if not delta.position:  # a later attempt knows nothing of the first one's hits
+                self._cached_tokens = delta.cached_tokens
+            piece.cached_tokens = self._cached_tokens
             piece.prompt_scores = piece.prompt_scores or delta.prompt_scores
             if self._options.max_tokens == 0:
                 return self._end(piece, "length", None)
@@ -124,7 +128,7 @@ class Generation:
         if self._stops.matched:
             self._end(piece, "stop", self._stops.matched)
         elif delta.finish == "error":
-            self.fail(_failure(delta.error or "The replica could not finish the request."))
+            self.fail(_failure(delta))
         elif delta.finish is not None:
             self._finish(piece, delta)
         elif group.streamed:
@@ -137,6 +141,7 @@ class Generation:
 
     def _add_tokens(self, piece: Piece, delta: Delta) -> None:
         options = self._options
+        self.tokens += delta.tokens
         if not self._versions or self._versions[-1].version != delta.weight_version:
             self._versions.append(VersionSpan(self._tokens, delta.weight_version))
         # A stop token keeps its id and its logprob, but is no part of the text.
@@ -174,8 +179,9 @@ class Generation:
         self._group.end_one(None)
 
 
-def _failure(problem: str) -> ApiError:
+def _failure(delta: Delta) -> ApiError:
     """A grammar can reach a dead end, such as a byte that no token has. A retry would not help."""
-    if problem.startswith("The grammar "):
-        return ApiError(problem, code="invalid_grammar")
+    problem = delta.error or "The replica could not finish the request."
+    if delta.code:
+        return ApiError(problem, code=delta.code)
     return ApiError(problem, status=500, code="generation_failed")

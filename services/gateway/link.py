@@ -11,7 +11,10 @@ import msgspec
 import redis.asyncio
 
 from sluice.shared import keys
+from sluice.shared.gate import NOW
+from sluice.shared.heartbeats import decode_beat
 from sluice.shared.messages import Abort, AbortNamed, Nudge, Output, ReplicaStatus, Submit
+from sluice.shared.presence import absent
 
 Message = Submit | Abort | AbortNamed | Nudge
 
@@ -22,6 +25,19 @@ FLUSH_TIMEOUT = 1
 REFRESH_TIMEOUT = 1
 # Each of these may have cost a message, so all count as losing Redis.
 LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
+# The gateway's heartbeat. It answers whether the last had lapsed, how many gateways there are, and
+# each replica's status.
+POLL = """
+local gateways, replicas = unpack(KEYS)
+local gateway, seconds, status_key = unpack(ARGV)
+redis.call('ZREMRANGEBYSCORE', gateways, '-inf', now)
+local lapsed, statuses = redis.call('ZADD', gateways, now + seconds, gateway), {}
+for _, replica in ipairs(redis.call('SMEMBERS', replicas)) do
+    local status = redis.call('GET', string.format(status_key, replica))
+    if status then table.insert(statuses, status) else redis.call('SREM', replicas, replica) end
+end
+return {lapsed, redis.call('ZCARD', gateways), statuses}
+"""
 
 
 class Listener(Protocol):
@@ -35,7 +51,9 @@ class Listener(Protocol):
 class Link:
     def __init__(self, client: redis.asyncio.Redis) -> None:
         self.gateway = uuid.uuid4().hex
+        self.gateways = 0  # on this Redis, with this one. 0 until it has first been heard
         self._redis: Any = client
+        self._poll_script = client.register_script(NOW + POLL)
         # One queue and one writer, so that an Abort never overtakes its Submit.
         self._outbox: list[tuple[str, Message]] = []
         self._outbox_filled = asyncio.Event()
@@ -76,7 +94,7 @@ class Link:
             except LINK_ERRORS as error:
                 if self._closing:
                     return
-                # Every live request is about to fail, so no Submit is wanted. A scheduler may
+                # Every attempt is about to be given up, so no Submit is wanted. A scheduler may
                 # outlive the outage and go on generating, so every Abort is.
                 self._outbox = [item for item in batch + self._outbox if isinstance(item[1], Abort)]
                 self._outbox_filled.set()
@@ -121,11 +139,14 @@ class Link:
             await _wait_for(self._poll_wanted, interval)
 
     async def _statuses(self) -> list[ReplicaStatus]:
-        replicas = sorted(await self._redis.smembers(keys.REPLICAS))
-        if not replicas:
-            return []
-        found = await self._redis.mget([keys.replica_status(name.decode()) for name in replicas])
-        return [msgspec.msgpack.decode(data, type=ReplicaStatus) for data in found if data]
+        arguments: list[Any] = [self.gateway, keys.HEARTBEAT_TTL, keys.replica_status("%s")]
+        lapsed, count, found = await self._poll_script([keys.GATEWAYS, keys.REPLICAS], arguments)
+        was_heard, self.gateways = self.gateways, count
+        if lapsed and was_heard:  # the schedulers may have dropped its requests
+            raise redis.ConnectionError("It is empty, or has not heard from this gateway.")
+        statuses = [status for data in found if (status := decode_beat(data, ReplicaStatus))]
+        gone = await absent(self._redis, [s.presence for s in statuses if s.presence])
+        return sorted((s for s in statuses if s.presence not in gone), key=lambda s: s.replica)
 
 
 async def _wait_for(event: asyncio.Event, timeout: float) -> None:

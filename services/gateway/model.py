@@ -33,6 +33,7 @@ class ServedModel:
         self.name = settings.model_name
         self.context_length = config.context_length(settings.max_model_len)
         self.vocab_size = config.vocab_size
+        self.fingerprint = config.fingerprint
 
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, config.vocab_size)

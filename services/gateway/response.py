@@ -27,7 +27,7 @@ class GenerationResponse(Response):
     def __init__(
         self,
         router: Router,
-        replica: ReplicaStatus,
+        replica: ReplicaStatus | None,
         submits: list[Submit],
         group: Group,
         reply: Reply,

@@ -17,6 +17,7 @@ from sluice.services.gateway.admin.mirror import Mirror
 from sluice.services.gateway.admin.mount import with_admin
 from sluice.services.gateway.admin.operations import Operator
 from sluice.services.gateway.app import create_app
+from sluice.services.gateway.fleet import Fleet
 from sluice.services.gateway.link import Link
 from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.model import ServedModel
@@ -41,7 +42,14 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     ledger = Ledger(open_database(settings), run_id)
     model = ServedModel(settings)
     client = connect_async(settings.redis_url)
-    router = Router(Link(client), settings.request_timeout)
+    router = Router(
+        Link(client),
+        settings.request_timeout,
+        Fleet(model.fingerprint, settings.roles if run_id else ()),
+        settings.failover_timeout,
+        settings.max_waiting,
+        through_store=settings.kv_handoff == "store",
+    )
     operator = Operator(ledger, Mirror(client, router.link), router)
     tracer, tally = start_tracing("gateway", settings), Tally()
     app = create_app(model, router, Metrics(model.name, router, tally, client))

@@ -10,6 +10,11 @@ def root_key(weights_digest: str, cache_layout: str, generation: int) -> bytes:
     return sha256(msgspec.msgpack.encode([weights_digest, cache_layout, generation])).digest()
 
 
+def tail_key(root: bytes, request: str) -> bytes:
+    """Of a prompt's partial last block, in the one handoff that it belongs to."""
+    return sha256(root + b"p" + request.encode()).digest()
+
+
 def extend_keys(keys: list[bytes], root: bytes, salt: str, tokens: list[int], size: int) -> None:
     """Append the keys of the full blocks of `tokens` that `keys` does not cover yet."""
     # The letters keep a salt from ever being taken for a block of tokens.

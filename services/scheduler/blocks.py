@@ -78,6 +78,13 @@ class BlockPool:
             self._holders[block] += 1
             self._cached.pop(block, None)
 
+    def take(self, key: bytes) -> int | None:
+        """Hold a cached block as one's own, to write to. It caches its key no more."""
+        if (block := self._by_key.pop(key, None)) is not None:
+            del self._keys[block]
+            self.hold([block])
+        return block
+
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()

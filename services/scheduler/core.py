@@ -191,6 +191,10 @@ class Scheduler:
         request.computed = request.planned = self._room(request)
         if not request.num_output:
             request.cached_tokens = request.computed
+        is_next = len(hits) == request.prompt_length // self.capacity.block_size
+        if request.tail and is_next and (tail := self.pool.take(request.tail)):
+            request.blocks.append(tail)
+            request.computed = request.planned = request.prompt_length
         while self._room(request) < len(request.tokens):
             request.blocks.append(self.pool.allocate())
         for key in request.keys[request.published :]:

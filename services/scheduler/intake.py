@@ -1,6 +1,7 @@
 """A replica's requests, from acceptance to their one end, whichever incarnation runs them."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from sluice.services.scheduler.core import Scheduler
 from sluice.services.scheduler.request import Request
@@ -13,36 +14,61 @@ class Intake:
         self.requests: dict[str, Request] = {}  # accepted and not ended, oldest first
         self.scheduler: Scheduler | None = None  # None between incarnations, and while asleep
         self.weight_version = ""
+        self.revision = 0  # of the control state in effect
+        self.arriving: set[str] = set()  # requests that wait for their KV from a prefill replica
         self._parked: dict[str, Request] | None = None  # during a drain, those that came after it
         self._outputs: defaultdict[str, Output] = defaultdict(Output)
 
     def submit(self, submit: Submit, capacity: Capacity) -> None:
-        request = Request(submit)
+        """One that an earlier attempt got accepted is neither turned away nor held by a drain."""
+        request, is_new = Request(submit), submit.accepted_at is None
         if message := _too_long(request, capacity):
             self.refuse(submit, Refusal(request.id, "too_long", message))
         # A request for which a row is free does not count as waiting, even within a burst.
-        elif len(self.requests) >= capacity.max_rows + self.max_waiting:
+        elif is_new and len(self.requests) >= capacity.max_rows + self.max_waiting:
             message = f"The queue is full: --max-waiting is {self.max_waiting}."
             self.refuse(submit, Refusal(request.id, "queue_full", message))
         else:
             self.requests[request.id] = request
             self._outputs[request.gateway].accepted.append(request.id)
-            if self._parked is not None:
+            self._outputs[request.gateway].revision = self.revision
+            if self._parked is not None and is_new:
                 self._parked[request.id] = request
+            elif submit.offer:
+                self.arriving.add(request.id)
             elif self.scheduler:
                 self.scheduler.add(request)
+
+    def let_in(self, request: Request) -> bool:
+        """End a request's wait for its handoff. False if it was not waiting any more."""
+        if request.id not in self.arriving:
+            return False
+        self.arriving.remove(request.id)
+        if self.scheduler:
+            self.scheduler.add(request)
+        return True
 
     def refuse(self, submit: Submit, refusal: Refusal) -> None:
         self._outputs[submit.gateway].refused.append(refusal)
 
-    def commit(self, result: Result) -> None:
+    def commit(self, result: Result) -> list[Request]:
+        """Return the requests that have done their part here, and are to be handed off."""
         assert self.scheduler is not None
-        version = self.weight_version
+        version, due = self.weight_version, []
         for request, delta in self.scheduler.commit(result):
             delta.weight_version = version
             self._outputs[request.gateway].deltas.append(delta)
             if delta.finish:
                 del self.requests[request.id]
+                if delta.finish == "length" and request.handoff:
+                    delta.finish = None
+                    due.append(request)
+                elif delta.error and request.grammar is not None:
+                    delta.code = "invalid_grammar"
+        return due
+
+    def output_for(self, gateway: str) -> Output:
+        return self._outputs[gateway]
 
     def take_outputs(self) -> dict[str, Output]:
         outputs, self._outputs = self._outputs, defaultdict(Output)
@@ -54,23 +80,24 @@ class Intake:
         """End a request without a word."""
         del self.requests[request.id]
         parked = self._parked and self._parked.pop(request.id, None)
-        if self.scheduler and not parked:
+        if request.id in self.arriving:
+            self.arriving.remove(request.id)
+        elif self.scheduler and not parked:
             self.scheduler.remove(request)
 
-    def end(self, request: Request, finish: FinishReason, error: str | None = None) -> None:
+    def end(self, request: Request, finish: FinishReason, error: str | None = None) -> Delta:
         self.drop(request)
+        return self.report(request, finish, error)
+
+    def report(self, request: Request, finish: FinishReason, error: str | None = None) -> Delta:
         delta = Delta(request.id, request.num_output, [], [], None, request.cached_tokens)
         delta.finish, delta.error, delta.weight_version = finish, error, self.weight_version
         self._outputs[request.gateway].deltas.append(delta)
+        return delta
 
     def abort(self, names: list[str] | None) -> int:
         """End the requests that have any of these names, or all. Return how many there were."""
-        wanted = set(names or ())
-        found = [
-            request
-            for request in self.requests.values()
-            if names is None or request.id in wanted or not wanted.isdisjoint(request.names)
-        ]
+        found = named(self.requests.values(), names)
         for request in found:
             self.end(request, "abort")
         return len(found)
@@ -79,6 +106,7 @@ class Intake:
 
     def hand_to(self, scheduler: Scheduler) -> None:
         """Every request resumes from its committed tokens."""
+        self.arriving.clear()
         for request in list(self.requests.values()):
             request.restart()
             if message := _too_long(request, scheduler.capacity):
@@ -99,6 +127,11 @@ class Intake:
     @property
     def is_drained(self) -> bool:
         return len(self.requests) == len(self._parked or ())
+
+
+def named(requests: Iterable[Request], names: list[str] | None) -> list[Request]:
+    wanted = set(names or ())
+    return [r for r in requests if names is None or r.id in wanted or wanted.intersection(r.names)]
 
 
 def _too_long(request: Request, capacity: Capacity) -> str | None:

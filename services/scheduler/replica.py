@@ -18,10 +18,13 @@ import uuid
 from sluice.services.scheduler.block_keys import root_key
 from sluice.services.scheduler.core import Scheduler
 from sluice.services.scheduler.costs import Costs
-from sluice.services.scheduler.intake import Intake
+from sluice.services.scheduler.incarnations import asleep_in, incarnation_of, stage_of
+from sluice.services.scheduler.intake import Intake, named
+from sluice.services.scheduler.offers import Offers
+from sluice.services.scheduler.pulls import Pulls
 from sluice.services.scheduler.tiers import Tiers
 from sluice.services.scheduler.transfers import Transfers
-from sluice.shared.control import TIERS, Control, Part, Prepared
+from sluice.shared.control import TIERS, Control, Prepared
 from sluice.shared.messages import (
     MAX_STEPS_AHEAD,
     Abort,
@@ -33,13 +36,13 @@ from sluice.shared.messages import (
     ReplicaStatus,
     Reset,
     Result,
-    Stage,
+    Role,
     Staged,
     Submit,
     ToScheduler,
     ToWorker,
 )
-from sluice.shared.transfers import Transferred
+from sluice.shared.transfers import Release, Released, Transferred
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +52,24 @@ MAX_RESETS = 3  # a request that was running in this many may be their cause, so
 
 class Replica:
     def __init__(
-        self, replica: str, max_waiting: int, prefix_caching: bool, always_fetch: bool = False
+        self,
+        replica: str,
+        max_waiting: int,
+        prefix_caching: bool,
+        always_fetch: bool = False,
+        role: Role = "mixed",
     ) -> None:
         self.prefix_caching = prefix_caching
         self.intake = Intake(max_waiting)
         self.transfers = Transfers()
         self.tiers = Tiers(self.transfers, Costs(always_fetch))
+        self.offers, self.pulls = Offers(replica, self.transfers), Pulls(replica, self.transfers)
+        self.to_replicas: list[tuple[str, Release | Released]] = []  # for the caller to send
+        self.draining = False
         self.control = Control()  # in effect
         self._next_control: Control | None = None
-        self._status = ReplicaStatus(replica, uuid.uuid4().hex, ready=False, capacity=None)
+        self._status = ReplicaStatus(replica, uuid.uuid4().hex, False, None, role=role)
+        self._root = b""  # of this incarnation's block keys
         self._worker: bytes | None = None
         self._incarnation: str | None = None  # None while a Reset is due
         self._ready: Ready | None = None  # the worker's answer to the last Reset
@@ -77,12 +89,19 @@ class Replica:
                 self._submit(message)
             case Abort() if request := self.intake.requests.get(message.request):
                 self.intake.drop(request)
+            case Abort():
+                self.offers.release(message.request)
             case Transferred():
-                self.tiers.settle(message)
+                self._settle(message)
+            case Release():
+                answer = Released(message.request, self.offers.release(message.request))
+                self.to_replicas.append((message.replica, answer))
+            case Released():
+                self.pulls.confirm(message, self.intake)
             case Compiled() if self.scheduler:
                 for request in self.scheduler.grammars.settle(message):
                     problem = f"The grammar cannot be used: {message.error}"
-                    self.intake.end(request, "error", problem)
+                    self.intake.end(request, "error", problem).code = "invalid_grammar"
             case Staged():
                 self._staged = message.prepared
             case Ready() if self._ready:
@@ -110,6 +129,9 @@ class Replica:
             self._apply(self._next_control)
         if self._incarnation is None and self._worker:
             self._send_reset()
+        self.to_replicas += self.pulls.advance(self.intake, self._root)
+        for gateway, offer in self.offers.take():
+            self.intake.output_for(gateway).offers.append(offer)
         if scheduler := self.scheduler:
             self._to_worker += scheduler.grammars.take_messages()
             first, preemptions = scheduler.next_step, scheduler.preemptions
@@ -124,14 +146,32 @@ class Replica:
         to_worker, self._to_worker = self._to_worker, []
         return to_worker, self.intake.take_outputs()
 
+    def abort(self, names: list[str] | None) -> int:
+        """One in the midst of a handoff is ended here too, and counted where it is going."""
+        for request in named((held.request for held in self.offers.held.values()), names):
+            self.offers.release(request.id)
+            self.intake.report(request, "abort")
+        return self.intake.abort(names)
+
+    def forget_gateway(self, gateway: str) -> None:
+        for request in [r for r in self.intake.requests.values() if r.gateway == gateway]:
+            self.intake.drop(request)
+        for name in [n for n, held in self.offers.held.items() if held.request.gateway == gateway]:
+            self.offers.release(name)
+
     # Status
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.intake.requests and not self.offers.held
 
     def news(self) -> tuple[object, ...]:
         """The part of the status that others wait for, and so is published as it changes."""
         status = self._status
         if (self._ready or not self._worker) and self.transfers.service_is_in_step:
             status.revision, status.prepared = self.control.revision, self._prepared()
-        return status.ready, status.revision, status.prepared, self.transfers.assignment.id
+        routing = status.ready, self.draining, self.control.revision
+        return *routing, status.revision, status.prepared, self.transfers.assignment.id
 
     def status(self) -> ReplicaStatus:
         self.news()
@@ -146,11 +186,17 @@ class Replica:
         status.assignment, status.moved = transfers.assignment, transfers.moved
         status.outcomes, host = dict(transfers.outcomes), transfers.host
         status.host_blocks = host.num_blocks, host.num_used, host.num_cached
+        status.draining, status.follows = self.draining, self.control.revision
+        status.room = status.capacity.max_rows + self.intake.max_waiting if status.capacity else 0
+        service = transfers.service if transfers.service and transfers.service.pool else None
+        status.machine = service.process.namespace if service else ""
+        status.has_store = bool(service and service.has_store)
+        status.handoffs = dict(self.pulls.outcomes)
         return status
 
     def _prepared(self) -> Prepared | None:
         wanted = self.control.preparing
-        if wanted is None or (wanted.drain and not self.intake.is_drained):
+        if wanted is None or (wanted.drain and (self.offers.held or not self.intake.is_drained)):
             return None
         if wanted.stage and self._ready:
             staged = self._staged
@@ -169,20 +215,23 @@ class Replica:
     def _apply(self, new: Control) -> None:
         old, self.control, self._next_control = self.control, new, None
         self.transfers.epoch = new.epoch if new.gate_is_open else None
+        self.intake.revision = new.revision
         if old.database == new.database:  # what was asked before this process began is done
             if new.aborted != old.aborted:
-                self.intake.abort(None)
+                self.abort(None)
             self._drop({tier for tier in TIERS if new.cleared.get(tier) != old.cleared.get(tier)})
         self.intake.set_draining(bool(new.preparing and new.preparing.drain))
-        if _incarnation_of(new) != _incarnation_of(old):
+        is_held_back = self._ready and not self.scheduler and new.origin != old.origin
+        if incarnation_of(new) != incarnation_of(old) or is_held_back:
             self._end_incarnation()
-        elif self._incarnation and _stage_of(new) != _stage_of(old):
-            self._to_worker.append(_stage_of(new))
+        elif self._incarnation and stage_of(new) != stage_of(old):
+            self._to_worker.append(stage_of(new))
 
     def _drop(self, tiers: set[str]) -> None:
         if tiers:
             self.transfers.disown()
             self.tiers.forget_backlog()
+            self.offers.withdraw()
         if "device" in tiers and self.scheduler:
             self.scheduler.forget_prefixes()
         if "host" in tiers:
@@ -205,9 +254,11 @@ class Replica:
         self._end_incarnation()
 
     def start_over(self) -> None:
-        """Outputs may be lost. The gateways see a new instance, and end this one's requests."""
+        """Outputs may be lost. The gateways see a new instance, and resubmit this one's work."""
         self._end_incarnation()
+        self.offers.held.clear()
         self.intake = Intake(self.intake.max_waiting)
+        self.intake.revision = self.control.revision
         self.intake.set_draining(bool(self.control.preparing and self.control.preparing.drain))
         self._status.instance = uuid.uuid4().hex
         self.see_worker(None)
@@ -216,11 +267,12 @@ class Replica:
         self.intake.scheduler = self._incarnation = self._ready = None
         self._to_worker = []
         self.transfers.disown()
-        if _asleep_in(self.control):
+        self.offers.withdraw()
+        if asleep_in(self.control):
             self.transfers.assign(None)
 
     def _send_reset(self) -> None:
-        control, asleep = self.control, _asleep_in(self.control)
+        control, asleep = self.control, asleep_in(self.control)
         if asleep and not self.transfers.service_is_in_step:
             return  # the pool cannot be freed while it is mapped
         self._incarnation = uuid.uuid4().hex
@@ -228,7 +280,7 @@ class Replica:
             Reset(self._incarnation, control.weights, asleep, control.sleep_level)
         )
         if control.revision:
-            self._to_worker.append(_stage_of(control))
+            self._to_worker.append(stage_of(control))
 
     def _resume(self, ready: Ready) -> None:
         control, status = self.control, self._status
@@ -236,9 +288,11 @@ class Replica:
         status.ready = bool(control.asleep) or not ready.wake_error
         weights = control.weights
         self.intake.weight_version = weights.version if weights else ready.weights_digest
-        if _asleep_in(control) or ready.wake_error:
+        status.model, status.origin = ready.model, None if weights else ready.weights_digest
+        has_wrong_weights = status.origin and control.origin not in (None, status.origin)
+        if asleep_in(control) or ready.wake_error or has_wrong_weights:
             return
-        root = root_key(ready.weights_digest, ready.cache_layout, control.generation)
+        root = self._root = root_key(ready.weights_digest, ready.cache_layout, control.generation)
         scheduler = Scheduler(
             ready.incarnation, ready.capacity, root if self.prefix_caching else None, self.tiers
         )
@@ -249,14 +303,31 @@ class Replica:
     # Requests
 
     def _submit(self, submit: Submit) -> None:
-        capacity = self._status.capacity
-        if self.control.asleep:
+        capacity, accepted_at = self._status.capacity, submit.accepted_at
+        if submit.instance not in ("", self._status.instance):
+            return  # its gateway will see the new instance, and send it again
+        if self.control.asleep and accepted_at is None:
             self.intake.refuse(submit, Refusal(submit.request, "asleep", "The model is asleep."))
-        elif capacity is None or not self._status.ready:
+        elif capacity is None or not self._status.ready or self.draining:
             refusal = Refusal(submit.request, "not_ready", "The model is not ready.")
             self.intake.refuse(submit, refusal)
         else:
             self.intake.submit(submit, capacity)
+        if (request := self.intake.requests.get(submit.request)) and accepted_at is not None:
+            if submit.offer:
+                self.pulls.add(request, submit.offer, self.scheduler)
+            if accepted_at < self.control.aborted:  # it was between replicas when all were aborted
+                self.intake.end(request, "abort")
+
+    def _settle(self, result: Transferred) -> None:
+        pending = self.transfers.pending.get(result.ticket)
+        if pending is None or pending.transfer.kind not in ("pull", "export", "import"):
+            self.tiers.settle(result)
+            return
+        self.transfers.end(result)
+        self.offers.settle(pending, result)
+        self.pulls.settle(pending, result, self.intake)
+        pending.release()
 
     def _commit(self, result: Result) -> None:
         if self.scheduler is None:
@@ -269,23 +340,6 @@ class Replica:
         self._step_seconds = max(result.gpu_time, 1e-6)
         self._status.gpu_time += result.gpu_time
         self._status.starved_time += result.starved_time
-        self.intake.commit(result)
-
-
-def _asleep_in(control: Control) -> tuple[Part, ...]:
-    """A worker takes its memory back before the wake commits, as that is what may fail."""
-    waking = control.preparing.asleep if control.preparing else None
-    return control.asleep if waking is None else waking
-
-
-def _incarnation_of(control: Control) -> tuple[object, ...]:
-    """All that cannot change within an incarnation."""
-    wanted = control.preparing
-    attempt_to_wake = wanted.operation if wanted and wanted.asleep is not None else None
-    sleep = _asleep_in(control), control.sleep_level, attempt_to_wake
-    return control.weights, control.generation, control.recomputed, sleep
-
-
-def _stage_of(control: Control) -> Stage:
-    wanted = control.preparing
-    return Stage(wanted.operation, wanted.stage) if wanted and wanted.stage else Stage("", None)
+        kept = self.offers.keep(self.scheduler) if self._status.role == "prefill" else []
+        due = self.intake.commit(result)
+        self.offers.make(kept, due, self._root, self.scheduler.capacity.block_size)

@@ -15,8 +15,8 @@ class Request:
 
     __slots__ = (
         "asked_host", "asked_store", "awaits", "blocks", "cached_tokens", "computed", "gateway",
-        "grammar", "id", "keys", "limit", "names", "params", "planned", "priority", "prompt_length",
-        "published", "resets", "row", "salt", "scores", "serial", "tokens",
+        "grammar", "handoff", "id", "keys", "limit", "names", "params", "planned", "priority",
+        "prompt_length", "published", "resets", "row", "salt", "scores", "serial", "tail", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -26,9 +26,11 @@ class Request:
         self.params = submit.params
         self.salt = submit.cache_salt
         self.priority = submit.priority
-        self.tokens = list(submit.prompt)
+        self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)
-        self.limit = self.prompt_length + submit.params.max_tokens
+        self.handoff = submit.handoff if submit.params.max_tokens > 1 else None
+        self.limit = self.prompt_length + (1 if self.handoff else submit.params.max_tokens)
+        self.tail: bytes | None = None  # the key of its prompt's partial block, after a handoff
         self.cached_tokens = 0  # of the prompt, when its first token was made
         self.resets = 0
         self.keys: list[bytes] = []  # of its full blocks

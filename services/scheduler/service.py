@@ -12,11 +12,21 @@ import redis
 from sluice.services.scheduler.dispatcher import Dispatcher
 from sluice.services.scheduler.replica import Replica
 from sluice.shared import keys
-from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
 from sluice.shared.control import decode_control
 from sluice.shared.gate import Gate
+from sluice.shared.heartbeats import decode_beat, live_scheduler
+from sluice.shared.leaving import Leaving
 from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import AbortNamed, Nudge, ReplicaStatus, ToScheduler
+from sluice.shared.messages import (
+    AbortNamed,
+    Nudge,
+    ReplicaStatus,
+    Submit,
+    ToScheduler,
+    WorkerBeat,
+)
+from sluice.shared.presence import LIVE_GATEWAYS, Presence, is_present, taken, wait_for_vacancy
 from sluice.shared.settings import Settings
 from sluice.shared.transfers import TransferStatus
 
@@ -31,28 +41,43 @@ class SchedulerService:
         self.client = client
         self.name = settings.replica_id
         always_fetch = settings.kv_fetch == "always"
-        self.replica = Replica(
-            self.name, settings.max_waiting, settings.enable_prefix_caching, always_fetch
-        )
+        caching, role = settings.enable_prefix_caching, settings.replica_role
+        self.replica = Replica(self.name, settings.max_waiting, caching, always_fetch, role)
+        self.leaving = Leaving(settings.drain_timeout)
         self.replica.transfers.patience = settings.kv_transfer_timeout
         self.gate = Gate(client, self.name)
         self.dispatcher = Dispatcher(self.gate, settings.redis_url, self.name)
         self._store_deadline = math.inf if settings.kv_store else 0.0
         self._assignment = ""
+        self._presence = Presence(client)
+        self._is_announced = False
+        self._worker: WorkerBeat | None = None
+        self._deaths = 0
+        self._gateways: set[str] = set()  # those that have sent requests, and keep a heartbeat
 
     def run(self) -> None:
+        """Return once it has drained."""
+        wait_for_vacancy(
+            lambda: bool(live_scheduler(self.client, self.name)), "scheduler", self.name
+        )
         # An earlier scheduler's transfer could write to blocks that this one takes for free.
         while not self.gate.revoke_all():
             log.warning("Waiting for the last scheduler's transfers to end")
             time.sleep(1)
         gc.freeze()
-        while True:
+        while not (self.leaving.has_begun and self.replica.is_idle):
             try:
                 self._serve(Mailbox(self.client, keys.scheduler_inbox(self.name), ToScheduler))
+                return
             except REDIS_DOWN:
-                log.warning("Redis does not answer")
-                self.replica.start_over()
-                time.sleep(1)
+                self._start_over("Redis does not answer")
+                time.sleep(RECONNECT_SECONDS)
+
+    def _start_over(self, reason: str) -> None:
+        if self._is_announced:
+            log.warning("%s. The gateways resubmit this replica's requests.", reason)
+        self._is_announced, self._worker = False, None
+        self.replica.start_over()
 
     def _serve(self, mailbox: Mailbox) -> None:
         replica, next_beat, announced = self.replica, 0.0, None
@@ -66,40 +91,72 @@ class SchedulerService:
                 mailbox.send(keys.worker_inbox(self.name), message)
             for gateway, output in outputs.items():
                 mailbox.send(keys.gateway_inbox(gateway), output)
+            while replica.to_replicas:
+                peer, note = replica.to_replicas.pop(0)
+                mailbox.send(keys.scheduler_inbox(peer), note)
             for transfer in replica.transfers.take_issued():
                 self.dispatcher.publish(transfer)
             if (news := replica.news()) != announced:
                 announced = news
                 self._announce(mailbox, replica.status())
+            if self.leaving.has_begun and (replica.is_idle or self.leaving.is_overdue):
+                mailbox.flush()
+                log.info("Left, with %d requests to move on.", len(replica.intake.requests))
+                return
             for received in mailbox.exchange(keys.HEARTBEAT_INTERVAL):
                 if type(received) is Nudge:
                     next_beat = 0.0
                 elif type(received) is AbortNamed:
-                    count = replica.intake.abort(received.names)
-                    mailbox.send(keys.abort_counts(received.call), count)
+                    mailbox.send(keys.abort_counts(received.call), replica.abort(received.names))
                 else:
+                    if type(received) is Submit and received.instance:
+                        self._gateways.add(received.gateway)
                     replica.handle(received)
 
     def _look_around(self) -> None:
-        """Read the control state, and the heartbeats of the worker and the transfer service."""
+        """Read the control state, and the heartbeats of the other services and its own."""
+        self._presence.keep()
+        beats = keys.replica_status, keys.worker_heartbeat, keys.transfer_status
         pipeline = self.client.pipeline(transaction=False)
-        pipeline.sadd(keys.REPLICAS, self.name)
-        pipeline.mget(
-            keys.CONTROL, keys.worker_heartbeat(self.name), keys.transfer_status(self.name)
-        )
-        control, worker, service = pipeline.execute()[-1]
+        pipeline.eval(LIVE_GATEWAYS, 1, keys.GATEWAYS)
+        pipeline.mget(keys.CONTROL, *(key(self.name) for key in beats))
+        gateways, (control, own, worker, service) = pipeline.execute()
+        self._see_own(decode_beat(own, ReplicaStatus))
         self.replica.see_control(decode_control(control))
-        self.replica.see_worker(worker)
+        self._see_worker(decode_beat(worker, WorkerBeat))
+        for gateway in self._gateways - {name.decode() for name in gateways}:
+            self._gateways.remove(gateway)
+            self.replica.forget_gateway(gateway)
         transfers = self.replica.transfers
         transfers.see_service(service and msgspec.msgpack.decode(service, type=TransferStatus))
         for transfer in transfers.overdue:
             self.dispatcher.revoke(transfer)
 
+    def _see_own(self, status: ReplicaStatus | None) -> None:
+        """After a stall, the gateways have given this one up, and it may have a successor."""
+        other = status.presence if status and status.presence != self._presence.channel else ""
+        if other and is_present(self.client, other):
+            raise taken("scheduler", self.name)
+        if self._is_announced and (status is None or other):
+            self._start_over("The heartbeat has lapsed")
+
+    def _see_worker(self, beat: WorkerBeat | None) -> None:
+        old = self._worker
+        new = self._worker = beat if beat and is_present(self.client, beat.presence) else None
+        if old and not (new and new.process == old.process):
+            last_words = beat if beat and beat.process == old.process else old
+            self._deaths += not last_words.leaving
+        self.replica.see_worker(f"{new.process} {new.losses}".encode() if new else None)
+        self.replica.draining = self.leaving.has_begun or bool(new and new.leaving)
+
     def _announce(self, mailbox: Mailbox, status: ReplicaStatus) -> None:
         status.pids["scheduler"] = os.getpid()
+        status.presence, status.deaths = self._presence.channel, self._deaths
         if status.ready and self._awaits_store():
             status = msgspec.structs.replace(status, ready=False)
         mailbox.publish(keys.replica_status(self.name), status, keys.HEARTBEAT_TTL)
+        mailbox.enrol(keys.REPLICAS, self.name)
+        self._is_announced = True
         if status.assignment.id != self._assignment:
             self._assignment = status.assignment.id
             mailbox.send(keys.transfer_inbox(self.name), Nudge())
@@ -113,4 +170,6 @@ class SchedulerService:
 
 
 def run(settings: Settings) -> None:
-    SchedulerService(connect(settings.redis_url), settings).run()
+    service = SchedulerService(connect(settings.redis_url), settings)
+    service.leaving.on_sigterm()
+    service.run()

@@ -1,8 +1,8 @@
 """The scheduler's account of its transfer service, and of every transfer that has not ended.
 
-A transfer holds its host slots, and a load its device blocks too, from its issue to its result,
-however long that takes and whatever is cleared or reset meanwhile. So a late copy lands in memory
-that nobody else has.
+A transfer holds its host slots, and all but a save its device blocks too, from its issue to its
+result, however long that takes and whatever is cleared or reset meanwhile. So a late copy lands in
+memory that nobody else has.
 """
 
 import uuid
@@ -20,7 +20,8 @@ from sluice.shared.transfers import (
     TransferStatus,
 )
 
-DEVICE_KINDS = ("save", "load")
+DEVICE_KINDS = ("save", "load", "pull")  # the others need a store
+HOLDING_KINDS = ("load", "pull", "export", "import")
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Pending:
 
     def release(self) -> None:
         self.host.release(self.transfer.slots)
-        if self.transfer.kind == "load":
+        if self.transfer.kind in HOLDING_KINDS:
             self.device.release(self.transfer.blocks)
 
 
@@ -99,7 +100,7 @@ class Transfers:
         """Take a new incarnation's blocks, less those that an old load may still write to."""
         self.device = device
         for pending in self.pending.values():
-            if pending.transfer.kind == "load" and pool and pending.transfer.pool == pool.id:
+            if pending.transfer.kind in HOLDING_KINDS and pool and pending.transfer.pool == pool.id:
                 pending.device = device
                 device.reserve(pending.transfer.blocks)
 
@@ -118,17 +119,19 @@ class Transfers:
         blocks: list[int],
         slots: list[int],
         awaited: bytes | None = None,
-    ) -> None:
-        """The caller has taken the holds that `Pending.release` gives back."""
+        source: tuple[PoolHandle, list[int]] | None = None,
+    ) -> str:
+        """Return the ticket. The caller has taken the holds that `Pending.release` gives back."""
         assert self.epoch is not None and self.service and self.assignment.pool
         ticket, pool, holder = uuid.uuid4().hex, self.assignment.pool.id, self.service.process
-        transfer = Transfer(ticket, kind, self.epoch, pool, holder, keys, blocks, slots)
+        transfer = Transfer(ticket, kind, self.epoch, pool, holder, keys, blocks, slots, source)
         uses = [self.device.uses[block] for block in blocks]
         deadline = self.now + self.patience
         self.pending[ticket] = Pending(transfer, deadline, self.host, self.device, uses, awaited)
         if awaited:
             self.awaited[awaited] = self.pending[ticket]
         self._issued.append(transfer)
+        return ticket
 
     def take_issued(self) -> list[Transfer]:
         issued, self._issued = self._issued, []

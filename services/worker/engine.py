@@ -67,8 +67,9 @@ class Engine:
         if (after := self._describe()) != before:
             log.info("Now %s, after %.2f s", after, time.monotonic() - began)
         layout, digest = self._cache_layout, self.weights_digest
+        model = self._blueprint.config.fingerprint
         return Ready(
-            order.incarnation, self.capacity, layout, digest, self._pool, error, os.getpid()
+            order.incarnation, self.capacity, layout, digest, self._pool, error, os.getpid(), model
         )
 
     def _give_back(self, order: Reset) -> None:

@@ -3,10 +3,11 @@
 import contextlib
 import gc
 import logging
+import os
 import time
-import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Event, Thread
 from typing import Any
@@ -18,10 +19,14 @@ from sluice.kernels.rows import PlanError
 from sluice.kernels.runtime.select import select_runtime
 from sluice.services.worker.engine import Engine
 from sluice.services.worker.runner import Launched
+from sluice.services.worker.sibling_weights import borrow
 from sluice.services.worker.startup import start
+from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
 from sluice.shared import keys
-from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
 from sluice.shared.control import decode_control
+from sluice.shared.heartbeats import live_scheduler, live_worker
+from sluice.shared.leaving import Leaving
 from sluice.shared.mailbox import Mailbox
 from sluice.shared.messages import (
     Compile,
@@ -34,7 +39,9 @@ from sluice.shared.messages import (
     Stage,
     Staged,
     ToWorker,
+    WorkerBeat,
 )
+from sluice.shared.presence import Presence, taken, wait_for_vacancy
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -45,8 +52,10 @@ Reply = Launched | Ready | Staged | Compiled | Fault
 class Worker:
     """Holds plans to the order of their incarnation. It does no I/O."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, copies: Path | None = None) -> None:
+        """`copies` is its folder of private weights."""
         self.engine = engine
+        self._copies = copies
         self._incarnation: str | None = None  # None: run nothing until the next Reset
         self._next_step = 0
 
@@ -54,6 +63,8 @@ class Worker:
         engine = self.engine
         if isinstance(message, Reset):
             self._incarnation, self._next_step = message.incarnation, 0
+            if self._copies:
+                borrow(self._copies, message.weights)
             return engine.reset(message)
         if isinstance(message, Stage):
             return engine.keeper.stage(message)
@@ -80,19 +91,35 @@ class Worker:
 
 
 class WorkerService:
-    def __init__(self, client: redis.Redis, replica: str, worker: Worker) -> None:
+    def __init__(
+        self,
+        client: redis.Redis,
+        replica: str,
+        worker: Worker,
+        step_timeout: float = STEP_SECONDS["cpu"],
+        drain_timeout: float = 0,
+    ) -> None:
         self.client = client
         self.replica = replica
         self.worker = worker
         self._replies: SimpleQueue[Reply | Event] = SimpleQueue()
         self._failure: Exception | None = None
-        self._id = uuid.uuid4().hex
+        self.leaving = Leaving(drain_timeout)
+        self._step_timeout = step_timeout
+        self._launching, self._collecting = Watchdog(step_timeout), Watchdog(step_timeout)
+        self._presence = Presence(client)
+        self._losses = 0
+        self._is_connected = True
+        self._has_left = False
 
     def run(self) -> None:
+        """Return once its replica has drained."""
         mailbox = Mailbox(self.client, keys.worker_inbox(self.replica), ToWorker)
+        with contextlib.suppress(*REDIS_DOWN):
+            self._announce()  # before it could take another worker's messages
         for loop in (self._report, self._beat):
             Thread(target=self._guard, args=[loop], daemon=True).start()
-        while self._failure is None:
+        while self._failure is None and not self._has_left:
             try:
                 messages = mailbox.exchange(keys.HEARTBEAT_INTERVAL)
             except REDIS_DOWN:
@@ -101,12 +128,15 @@ class WorkerService:
             for message in messages:
                 if isinstance(message, Reset):
                     self._wait_for_results()
+                self._launching.begin(RESET_FACTOR if isinstance(message, Reset) else 1)
                 reply = self.worker.handle(message)
+                self._launching.end()
                 if isinstance(reply, Future):
                     reply.add_done_callback(lambda done: self._replies.put(done.result()))
                 elif reply:
                     self._replies.put(reply)
-        raise self._failure
+        if self._failure:
+            raise self._failure
 
     def _wait_for_results(self) -> None:
         """A Reset may overwrite or free what the steps before it use."""
@@ -122,9 +152,11 @@ class WorkerService:
             if isinstance(reply := self._replies.get(), Event):
                 reply.set()
                 continue
+            self._collecting.begin()
             message = (
                 self.worker.engine.runner.collect(reply) if isinstance(reply, Launched) else reply
             )
+            self._collecting.end()
             try:
                 self.client.rpush(inbox, msgspec.msgpack.encode(message))
             except REDIS_DOWN:
@@ -132,15 +164,37 @@ class WorkerService:
 
     def _beat(self) -> None:
         while True:
+            if self._launching.barks() or self._collecting.barks():
+                log.error(
+                    "The worker hangs: a step has taken over --step-timeout, %g s. It exits.",
+                    self._step_timeout,
+                )
+                os._exit(1)  # an orderly exit would wait for the thread that hangs
             with contextlib.suppress(*REDIS_DOWN):
-                self.client.set(keys.worker_heartbeat(self.replica), self._id, keys.HEARTBEAT_TTL)
+                self._announce()
+            self._has_left |= self.leaving.is_overdue
             time.sleep(keys.HEARTBEAT_INTERVAL)
 
+    def _announce(self) -> None:
+        presence, leaving = self._presence, self.leaving.has_begun
+        presence.keep()
+        if (last := live_worker(self.client, self.replica)) and last.process != presence.process:
+            raise taken("worker", self.replica)  # while this one was stalled
+        beat = WorkerBeat(presence.process, presence.channel, self._losses, leaving)
+        key = keys.worker_heartbeat(self.replica)
+        self.client.set(key, msgspec.msgpack.encode(beat), keys.HEARTBEAT_TTL)
+        self._is_connected = True
+        if leaving:
+            status = live_scheduler(self.client, self.replica)
+            self._has_left = not status or (status.draining and not status.running + status.waiting)
+
     def _lost_messages(self) -> None:
-        """A plan or a result may be gone. To the scheduler, a new id is a new worker: it resets."""
-        log.warning("Redis does not answer")
-        self._id = uuid.uuid4().hex
-        time.sleep(1)
+        """A plan or a result may be gone. The scheduler hears of that, and resets."""
+        if self._is_connected:
+            log.warning("Redis does not answer")
+        self._is_connected = False
+        self._losses += 1
+        time.sleep(RECONNECT_SECONDS)
 
     def _guard(self, loop: Callable[[], None]) -> None:
         try:
@@ -150,11 +204,21 @@ class WorkerService:
 
 
 def run(settings: Settings) -> None:
-    client = connect(settings.redis_url)
+    client, replica = connect(settings.redis_url), settings.replica_id
+    wait_for_vacancy(lambda: bool(live_worker(client, replica)), "worker", replica)
+    control = decode_control(client.get(keys.CONTROL))  # type: ignore[arg-type]
     runtime = select_runtime(settings.runtime, settings.device)
     log.info("Running %s on %s", runtime.name, runtime.device.description)
-    control = decode_control(client.get(keys.CONTROL))  # type: ignore[arg-type]
+    with contextlib.suppress(*REDIS_DOWN):  # the import was slow, so there may be newer weights
+        control = decode_control(client.get(keys.CONTROL)) or control  # type: ignore[arg-type]
     committed = control.weights if control else None
+    borrow(settings.weights_folder, committed)
     engine = start(settings, runtime, runtime.device.kind == "cuda", committed)
     gc.freeze()  # a full collection over the framework's objects would stall a step
-    WorkerService(client, settings.replica_id, Worker(engine)).run()
+    worker = Worker(engine, settings.weights_folder)
+    step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
+    service = WorkerService(client, replica, worker, step_timeout, settings.drain_timeout)
+    service.leaving.on_sigterm()
+    service.run()
+    log.info("Left.")
+    os._exit(0)  # steps may still be running, on memory that an orderly exit would free

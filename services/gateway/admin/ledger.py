@@ -117,6 +117,13 @@ class Ledger:
         with self._transaction() as now:
             _log(now, operation)
 
+    def set_origin(self, old: str | None, new: str) -> Control:
+        """It changes nothing if another gateway was first, or an operation is running."""
+        with self._transaction() as now:
+            if now.running or now.control.origin != old:
+                return now.control
+            return now.revise(replace(now.control, origin=new))
+
     def prepare(self, operation: Operation, preparation: Preparation) -> Control:
         with self._transaction() as now:
             now.expect(operation, "preparing")

@@ -75,6 +75,9 @@ class ReplicaReport(Struct):
     waiting: int
     pids: dict[str, int | None]
     blocks: dict[str, Blocks]
+    draining: bool = False
+    excluded: str | None = None  # why it is kept out of the routing
+    handoffs: dict[str, int] = {}
 
 
 class GateReport(Struct):
@@ -129,7 +132,8 @@ class NativeCalls(Calls):
         control, running = await operator.sql(operator.ledger.read)
         gate = GateReport(not control.gate_is_open, await operator.mirror.in_flight())
         await operator.router.link.refresh()
-        replicas = [_report(status) for status in operator.router.replicas.values()]
+        fleet = operator.router.fleet
+        replicas = [_report(status, fleet.problem(status)) for status in fleet.statuses.values()]
         state = control.paused, bool(control.asleep), control.epoch, self.weight_version(control)
         return json_reply(Status(*state, running.id if running else None, gate, replicas))
 
@@ -202,11 +206,11 @@ async def _body(request: Request, kind: type[BodyT]) -> BodyT:
     return await read_body(request, kind)
 
 
-def _report(status: ReplicaStatus) -> ReplicaReport:
+def _report(status: ReplicaStatus, excluded: str | None) -> ReplicaReport:
     total = status.capacity.num_blocks if status.capacity and not status.sleeping else 0
     device = Blocks(total, status.used_blocks, status.cached_blocks)
     blocks = {"device": device, "host": Blocks(*status.host_blocks)}
     pids = {name: status.pids.get(name) for name in ("scheduler", "worker", "cache_transfer")}
-    return ReplicaReport(
-        status.replica, "mixed", status.ready, status.running, status.waiting, pids, blocks
-    )
+    load = status.ready, status.running, status.waiting, pids, blocks
+    routing = status.draining, excluded, status.handoffs
+    return ReplicaReport(status.replica, status.role, *load, *routing)

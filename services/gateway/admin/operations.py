@@ -78,7 +78,8 @@ class Operator:
         """It runs beside any operation, as it may be what lets a drain end."""
         operation = self._new("abort", {"requests": "all" if names is None else len(names)})
         await self.router.link.refresh()
-        count = await self.mirror.abort(list(self.router.replicas), names, timeout)
+        count = self.router.abort_parked(names)
+        count += await self.mirror.abort(list(self.router.replicas), names, timeout)
         await self.sql(
             self.ledger.record, replace(operation, state="done", finished_at=time.time())
         )
@@ -90,8 +91,7 @@ class Operator:
     # Up to the commit
 
     async def _begin(self, operation: Operation, deadline: float) -> Control:
-        await self.router.link.refresh()
-        if not self.router.ready:
+        if not any(status.ready for status in await self._replicas()):
             raise ApiError("No replica is up.", status=503, code="not_ready")
         while True:
             try:
@@ -176,6 +176,7 @@ class Operator:
                 with contextlib.suppress(ApiError):
                     await self.mirror.publish(control)
                 await _wait(acknowledged, math.inf, "")
+                self.router.fleet.follow(control, applied=True)
                 with contextlib.suppress(ApiError):
                     await self.sql(self.ledger.finish, operation)
             finally:
@@ -188,7 +189,7 @@ class Operator:
 
     async def _replicas(self) -> list[ReplicaStatus]:
         await self.router.link.refresh()
-        return list(self.router.replicas.values())
+        return self.router.fleet.members
 
     # Keeping Redis level with SQL
 
@@ -212,7 +213,15 @@ class Operator:
         try:
             await self.mirror.beat()
             control, operation = await self.sql(self.ledger.read)
+            fleet = self.router.fleet
+            fleet.follow(control, applied=False)
             await self.mirror.publish(control)
+            if fleet.proposal and not operation:
+                control = await self.sql(self.ledger.set_origin, *fleet.proposal)
+                if control.origin != fleet.proposal[0]:
+                    fleet.proposal = None
+                await self.mirror.publish(control)
+            fleet.follow(control, applied=operation is None)
             if operation and operation.id not in self._active:
                 await self._recover(operation, control)
         except Overtaken:

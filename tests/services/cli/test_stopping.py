@@ -6,6 +6,7 @@ import signal
 import urllib.request
 
 import openai
+import psutil
 import pytest
 
 from tests.server import launched, serving
@@ -129,11 +130,19 @@ def test_a_grammar_checker_that_is_busy_ends_with_the_server(tiny_model, stop):
     ("service", "stop", "words"),
     [("worker", signal.SIGKILL, "out of memory"), ("redis", signal.SIGTERM, "Redis")],
 )
-def test_a_childs_death_stops_the_rest_with_one_message(tiny_model, service, stop, words):
+def test_a_crash_loop_stops_the_rest_with_one_message(tiny_model, service, stop, words):
+    def has_given_up():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in children_named(server, service):
+                child.send_signal(stop)
+        return server.process.poll() is not None
+
     with serving(tiny_model, *TINY_FLAGS) as server:
         processes = descendants(server)
-        (child,) = children_named(server, service)
-        child.send_signal(stop)
+        wait_for(lambda: "Serving" in server.log(), "the announcement")
+        wait_for(has_given_up, "the supervisor to give up", 120)
         message = the_error(server.process.wait(60), server.log())
-        assert service in message.lower() and words in message
+        assert service in message.lower() and "crash loop" in message
+        assert words in message
+        assert [f"again in {delay} s" in server.log() for delay in (0.25, 1, 4)] == [True] * 3
         assert still_running(processes) == []

@@ -121,7 +121,7 @@ def test_a_request_past_its_deadline_gets_an_error_and_is_aborted(start):
 
 
 def test_a_replica_without_its_worker_keeps_its_requests_and_takes_no_more(start):
-    gateway, scheduler = start()
+    gateway, scheduler = start(failover_timeout=0.3)
     with gateway.stream() as stream:
         next(stream)
         scheduler.status.ready = False
@@ -133,7 +133,7 @@ def test_a_replica_without_its_worker_keeps_its_requests_and_takes_no_more(start
         assert ending_reason(stream) == "length"
 
 
-def test_a_replica_that_dies_or_restarts_fails_only_its_own_requests(start, redis_url):
+def test_a_replica_that_dies_or_restarts_loses_only_its_own_attempts(start, redis_url):
     gateway, busy = start()
     with gateway.stream() as on_busy:
         busy.status.waiting = 50
@@ -144,13 +144,16 @@ def test_a_replica_that_dies_or_restarts_fails_only_its_own_requests(start, redi
             wait_for(lambda: all(w in gateway.http.get("/metrics").text for w in wanted), "both")
             with gateway.stream() as on_idle:
                 assert (len(busy.submits), len(idle.submits)) == (1, 1)
+                next(on_idle), next(on_busy)
+                busy.script = busy.accept
                 idle_is_up.close()
-                assert ending_error(on_idle) == "replica_lost"
-        next(on_busy)
-        busy.emit(busy.submitted(), 1, [101])
-        assert "choices" in next(on_busy)
-        busy.status.instance = "restarted"
-        assert ending_error(on_busy) == "replica_lost"
+                assert (busy.submitted(2).output, busy.aborts) == ([100], [])
+                busy.emit(busy.submitted(2), 1, [101])
+                next(on_idle)
+                busy.status.instance = "restarted"
+                assert ending_error(on_idle) == "replica_lost"  # it has seen two die
+        busy.emit(busy.submitted(3), 1, [101], "length")
+        assert ending_reason(on_busy) == "length"
 
 
 def test_a_pool_smaller_than_the_context_is_the_limit(start):
@@ -174,11 +177,11 @@ def redis_at(path):
             server.kill()
 
 
-def test_the_gateway_outlives_redis_and_aborts_what_it_lost(start):
+def test_the_gateway_outlives_redis_and_aborts_what_it_gave_up_on(start):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder) / "redis.sock"
         server = stack.enter_context(redis_at(path))
-        gateway, scheduler = start(f"unix://{path}")
+        gateway, scheduler = start(f"unix://{path}", failover_timeout=0.3)
         for _ in range(3):
             with gateway.stream() as stream:
                 next(stream)

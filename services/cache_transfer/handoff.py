@@ -1,0 +1,64 @@
+"""The copies of a prefill-to-decode handoff: from another replica's pool, or through the store."""
+
+import time
+from threading import Lock, local
+
+import numpy as np
+
+from sluice.kernels.runtime.device import Device, Memory
+from sluice.services.cache_transfer.store import Store
+from sluice.shared.transfers import PoolHandle
+
+IDLE_SECONDS = 1.0  # a dead or sleeping worker's pool is not freed while it is mapped here
+
+
+class PeerPools:
+    """Other replicas' pools. Mapping one is slow, so each stays mapped while it is in use."""
+
+    def __init__(self) -> None:
+        self._mapped: dict[str, tuple[Memory, float]] = {}
+        self._lock = Lock()
+
+    def map(self, device: Device, pool: PoolHandle) -> Memory:
+        with self._lock:
+            if pool.id in self._mapped:
+                memory, _ = self._mapped[pool.id]
+            else:
+                memory = device.attach(pool.handle, (pool.num_blocks + 1) * pool.block_bytes)
+            self._mapped[pool.id] = memory, time.monotonic()
+            return memory
+
+    def let_go(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        """A copy that is running keeps its own reference."""
+        with self._lock:
+            oldest = time.monotonic() - idle_seconds
+            self._mapped = {id: used for id, used in self._mapped.items() if used[1] > oldest}
+
+
+class StoreBridge:
+    """Moves a block between the device and the store, through one pinned buffer a thread."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._buffers = local()
+
+    def export(self, device: Device, key: bytes, address: int, nbytes: int) -> bool:
+        if not self._store.count([key]):
+            buffer = self._buffer(device, nbytes)
+            device.copy(buffer.address, address, nbytes)
+            device.synchronize()
+            self._store.write(key, buffer.host_view(np.uint8))
+        return True
+
+    def fetch(self, device: Device, key: bytes, address: int, nbytes: int) -> bool:
+        buffer = self._buffer(device, nbytes)
+        if found := self._store.read(key, buffer.host_view(np.uint8)):
+            device.copy(address, buffer.address, nbytes)
+            device.synchronize()
+        return found
+
+    def _buffer(self, device: Device, nbytes: int) -> Memory:
+        buffer: Memory | None = getattr(self._buffers, "memory", None)
+        if buffer is None or buffer.nbytes != nbytes:
+            buffer = self._buffers.memory = device.pinned(nbytes)
+        return buffer

@@ -1,0 +1,109 @@
+"""Which processes `sluice serve` runs, and on which card or cores."""
+
+import ctypes
+import os
+import socket
+import sys
+import tempfile
+from collections import Counter
+from functools import partial
+
+import redis
+
+from sluice.services.cli.children import Child, Children
+from sluice.services.cli.flags import as_variables
+from sluice.services.cli.parts import Part
+from sluice.shared import keys
+from sluice.shared.heartbeats import live_scheduler, live_worker
+from sluice.shared.settings import Settings
+
+CARDS = "CUDA_VISIBLE_DEVICES"
+
+
+def service_parts(children: Children, settings: Settings) -> list[Part]:
+    """Every service but the gateways."""
+    roles = settings.roles
+    cards = visible_cards() if len(roles) > 1 and settings.device != "cpu" else []
+    homes = [cards[index % len(cards)] if cards else "" for index in range(len(roles))]
+    sharers, last_on_card, parts = Counter(homes), dict[str, Part](), []
+    for index, ((replica, role), card) in enumerate(zip(roles.items(), homes, strict=True)):
+        own = settings.model_copy(update={"replica_id": replica, "replica_role": role})
+        if card:
+            share = settings.gpu_memory_utilization / sharers[card]
+            own = own.model_copy(update={"gpu_memory_utilization": share})
+        worker = service(children, "worker", own, variables={CARDS: card} if card else {})
+        worker.heartbeat = partial(live_worker, replica=replica)
+        if card:  # a worker sizes its pool by how much memory went while it loaded
+            worker.after, last_on_card[card] = last_on_card.get(card), worker
+        elif len(roles) > 1:
+            worker.cores = share_of_cores(index, len(roles))
+        scheduler = service(children, "scheduler", own)
+        scheduler.heartbeat = partial(live_scheduler, replica=replica)
+        group = [worker, scheduler]  # the slowest goes first
+        if settings.has_transfers:
+            # Its own card is the first. It sees the others to copy from a prefill replica's.
+            seen = {CARDS: ",".join([card, *(c for c in cards if c != card)])} if card else {}
+            group.append(service(children, "cache-transfer", own, variables=seen))
+            group[-1].heartbeat = partial(_exists, key=keys.transfer_status(replica))
+        for part in group:
+            part.replica = replica
+        parts += group
+    return parts
+
+
+def service(
+    children: Children,
+    name: str,
+    settings: Settings,
+    listener: socket.socket | None = None,
+    *flags: str,
+    variables: dict[str, str] | None = None,
+) -> Part:
+    """A part that runs `sluice NAME`."""
+    # The child writes its SluiceError here. The file has no name, so nothing is left of it.
+    errors = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the part is watched)
+    descriptors = {"--error-fd": errors.fileno()}
+    if listener:
+        descriptors["--listen-fd"] = listener.fileno()
+    # -P: a folder in the current directory must not shadow a library.
+    command = [sys.executable, "-P", "-m", "sluice.services.cli", name, settings.model, *flags]
+    command += [f"{flag}={number}" for flag, number in descriptors.items()]
+
+    def launch() -> Child:
+        errors.truncate(0)
+        os.lseek(errors.fileno(), 0, os.SEEK_SET)  # the last child moved the offset that it shared
+        return children.start(
+            name,
+            command,
+            as_variables(settings) | (variables or {}),
+            lambda: os.pread(errors.fileno(), 65536, 0).decode(errors="replace"),
+            pass_fds=list(descriptors.values()),
+        )
+
+    return Part(name, launch)
+
+
+def visible_cards() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name them."""
+    count = ctypes.c_int(0)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    named = [name.strip() for name in os.environ.get(CARDS, "").split(",") if name.strip()]
+    return named[: count.value] or [str(index) for index in range(count.value)]
+
+
+def share_of_cores(index: int, count: int) -> set[int] | None:
+    """A worker on the CPU takes a thread for each core that it may use, and they spin."""
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    cores = sorted(os.sched_getaffinity(0))
+    first, end = (len(cores) * n // count for n in (index, index + 1))
+    return set(cores[first : max(end, first + 1)])
+
+
+def _exists(client: redis.Redis, key: str) -> object:
+    return client.exists(key)

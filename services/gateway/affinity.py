@@ -1,0 +1,57 @@
+"""Which replicas this gateway has sent each prefix to, and so probably have its KV.
+
+It is a hint for routing alone, so a checksum is enough. Prefixes are marked at lengths that grow by
+a quarter each, which bounds the marks of any prompt to a few dozen.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Collection
+from hashlib import blake2b
+from zlib import crc32
+
+SHORTEST = 16  # tokens
+REMEMBERED = 16384  # marks
+
+
+class Prefixes:
+    """Those of one prompt that cover half of it or more. A shorter match is not worth a detour."""
+
+    def __init__(self, prompt: list[int], salt: str) -> None:
+        data = memoryview(array("i", prompt))
+        self.marks: list[int] = []  # shortest first
+        self.own = 0  # the first `own` marks are too short for this prompt, but may suit another
+        mark, start, end = crc32(salt.encode(errors="replace")), 0, SHORTEST
+        while end <= len(prompt):
+            mark = crc32(data[start:end], mark)
+            self.marks.append(mark)
+            self.own += 2 * end < len(prompt)
+            start, end = end, end + max(SHORTEST, end // 4)
+
+    def home(self, replicas: Collection[str]) -> str | None:
+        """The replica that every gateway would name for this prompt's first half."""
+        if self.own >= len(self.marks):
+            return None
+        mark = self.marks[self.own]
+        return max(replicas, key=lambda name: blake2b(f"{mark} {name}".encode()).digest())
+
+
+class Affinity:
+    def __init__(self) -> None:
+        self._holders: OrderedDict[int, tuple[str, ...]] = OrderedDict()  # oldest first
+
+    def holders(self, prefixes: Prefixes, among: Collection[str]) -> list[str]:
+        """Those that have had the longest of the prefixes."""
+        for mark in reversed(prefixes.marks[prefixes.own :]):
+            if found := [name for name in self._holders.get(mark, ()) if name in among]:
+                return found
+        return []
+
+    def record(self, prefixes: Prefixes, replica: str, alive: Collection[str]) -> None:
+        for mark in prefixes.marks:
+            names = self._holders.pop(mark, ())
+            if replica not in names:
+                names = (replica, *(name for name in names if name in alive))
+            self._holders[mark] = names
+        while len(self._holders) > REMEMBERED:
+            self._holders.popitem(last=False)

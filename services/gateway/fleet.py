@@ -1,0 +1,140 @@
+"""The replicas as one gateway sees them: which are fit to serve, and which gets a request."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+
+from sluice.services.gateway.affinity import Affinity, Prefixes
+from sluice.shared.control import Control
+from sluice.shared.messages import ReplicaStatus, Submit
+
+log = logging.getLogger(__name__)
+
+# A replica with a request's prefix gets it while it leads the least loaded by no more than the
+# larger of these: a rollout group's size, and a share of that one's load.
+LEAD_REQUESTS, LEAD_SHARE = 16, 0.25
+
+
+class Fleet:
+    def __init__(self, model: str = "", founders: Collection[str] = ()) -> None:
+        """`model` is a config's fingerprint. `founders` are the replicas of this `sluice serve`."""
+        self.statuses: dict[str, ReplicaStatus] = {}
+        self.fit: list[ReplicaStatus] = []  # ready, on the right model and weights
+        self.serving: list[ReplicaStatus] = []  # of those, the ones that are not draining
+        self.mine: Counter[str] = Counter()  # this gateway's requests, by replica
+        self.gateways = 1
+        self.proposal: tuple[str | None, str] | None = None  # an origin to commit: (old, new)
+        self._model = model
+        self._founders = founders
+        self._others: dict[str, int] = {}
+        self._affinity = Affinity()
+        self._last: tuple[list[int], str, Prefixes] | None = None
+        self._control: Control | None = None
+        self._least_revision = 1
+        self._origin_is_chosen = False
+        self._reported: dict[str, str] = {}
+
+    # Who is fit
+
+    @property
+    def members(self) -> list[ReplicaStatus]:
+        """Those that take part in admin operations: an update can put wrong weights right."""
+        return [status for status in self.statuses.values() if not self._is_foreign(status)]
+
+    def follow(self, control: Control, applied: bool) -> None:
+        """Once a state is applied, a replica that missed it may hold stale weights or KV."""
+        if self._control is None or control.revision >= self._control.revision:
+            self._control = control
+        if applied:
+            self._least_revision = max(self._least_revision, control.recomputed)
+        self._sort()
+
+    def see(self, statuses: list[ReplicaStatus]) -> None:
+        self.statuses = {status.replica: status for status in statuses}
+        self._others = {
+            s.replica: max(0, s.running + s.waiting - self.mine[s.replica]) for s in statuses
+        }
+        self.mine = +self.mine
+        self._sort()
+
+    def problem(self, status: ReplicaStatus) -> str | None:
+        """Why a replica is kept out of the routing, if that will not pass by itself."""
+        if self._is_foreign(status):
+            return "Its config.json differs from the gateway's. Start it on the same MODEL."
+        origin = self.proposal[1] if self.proposal else self._control and self._control.origin
+        if origin and status.origin not in (None, origin):
+            return (
+                f"It has the weights {status.origin!s:.12}, and the committed ones are "
+                f"{origin:.12}. Start it on those, or update every replica by POST /admin/weights."
+            )
+        return None
+
+    def _is_foreign(self, status: ReplicaStatus) -> bool:
+        return bool(self._model) and status.model not in ("", self._model)
+
+    def _sort(self) -> None:
+        self._choose_origin()
+        problems = {name: p for name, s in self.statuses.items() if (p := self.problem(s))}
+        for name, problem in problems.items() - self._reported.items():
+            log.warning("Replica %s is kept out of the routing. %s", name, problem)
+        self._reported = problems
+        self.fit = [
+            status
+            for status in self.statuses.values()
+            if status.ready
+            and status.replica not in problems
+            and (status.follows is None or status.follows >= self._least_revision)
+        ]
+        self.serving = [status for status in self.fit if not status.draining]
+
+    def _choose_origin(self) -> None:
+        """Until an update, the committed weights are those of the first replicas to be ready.
+
+        Single services have no new run to mark a new start. There, a starting gateway that finds
+        no replica on the recorded weights takes it that they were all changed on purpose.
+        """
+        if self._origin_is_chosen or self._control is None:
+            return
+        found = Counter(
+            status.origin
+            for status in self.members
+            if status.origin and (not self._founders or status.replica in self._founders)
+        )
+        if found:
+            self._origin_is_chosen, old = True, self._control.origin
+            if old is None or not (old in found or self._founders):
+                self.proposal = old, found.most_common(1)[0][0]
+
+    # Who gets a request
+
+    def load(self, status: ReplicaStatus) -> int:
+        """This gateway's share is exact. The other gateways' is as old as the last heartbeat."""
+        return self.mine[status.replica] + self._others.get(status.replica, 0)
+
+    def pick(self, among: list[ReplicaStatus], submit: Submit) -> ReplicaStatus:
+        """By prefix affinity, then by load."""
+        least = min(among, key=self.load)
+        if len(among) == 1:
+            return least
+        prefixes = self._prefixes(submit)
+        open_ = {s.replica: s for s in among if not self._is_swamped(s, least)}
+        names = self._affinity.holders(prefixes, open_)
+        if not names and self.gateways > 1:  # the rest of its group may come by another gateway
+            names = list(filter(None, [prefixes.home(open_)]))
+        chosen = min((open_[name] for name in names), key=self.load, default=least)
+        self._affinity.record(prefixes, chosen.replica, self.statuses)
+        return chosen
+
+    def _is_swamped(self, status: ReplicaStatus, least: ReplicaStatus) -> bool:
+        assert status.capacity and least.capacity, "a ready replica has a worker"
+        load, lowest = self.load(status), self.load(least)
+        if load >= status.capacity.max_rows and lowest < least.capacity.max_rows:
+            return True  # the request would queue here, and run at once there
+        return load - lowest >= max(LEAD_REQUESTS, LEAD_SHARE * lowest)
+
+    def _prefixes(self, submit: Submit) -> Prefixes:
+        """The choices of one prompt come one after another."""
+        prompt, salt = submit.prompt, submit.cache_salt
+        if not self._last or self._last[0] is not prompt or self._last[1] != salt:
+            self._last = prompt, salt, Prefixes(prompt, salt)
+        return self._last[2]

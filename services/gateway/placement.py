@@ -1,0 +1,50 @@
+"""Where a request's next attempt runs: on one replica, or first on a prefill replica."""
+
+from dataclasses import dataclass
+
+from sluice.services.gateway.attempts import Route
+from sluice.services.gateway.fleet import Fleet
+from sluice.shared.messages import ReplicaStatus
+from sluice.shared.transfers import Way
+
+
+@dataclass(slots=True)
+class Placement:
+    replica: ReplicaStatus
+    decoder: ReplicaStatus | None = None  # set if `replica` is to make the first token only
+    way: Way | None = None
+
+
+def place(fleet: Fleet, route: Route, through_store: bool) -> Placement | None:
+    """None if there is nowhere for now. A prefill replica decodes if no other is left."""
+    able = [status for status in fleet.serving if status.replica not in route.refused_by]
+    decoders = [status for status in fleet.serving if status.role != "prefill"] or fleet.serving
+    decoders = [status for status in decoders if status.replica not in route.refused_by]
+    if not decoders:
+        return None
+    # If it fits nowhere, a replica's refusal says why.
+    decoder = fleet.pick([s for s in decoders if route.fits(s)] or decoders, route.submit)
+    if route.generation.tokens or decoder.role == "prefill" or not route.fits(decoder):
+        return Placement(decoder)
+    if decoder.room is not None and fleet.load(decoder) >= decoder.room:
+        return Placement(decoder)  # to be refused now: after a handoff it could not be
+    prefillers = [
+        status
+        for status in able
+        if status.role == "prefill"
+        and status.capacity
+        and len(route.submit.prompt) < status.capacity.max_request_tokens
+        and _way(status, decoder, through_store)
+    ]
+    if not prefillers:
+        return Placement(decoder)
+    prefiller = fleet.pick(prefillers, route.submit)
+    return Placement(prefiller, decoder, _way(prefiller, decoder, through_store))
+
+
+def _way(source: ReplicaStatus, target: ReplicaStatus, through_store: bool) -> Way | None:
+    if not (source.machine and target.machine):
+        return None
+    if source.machine == target.machine and not through_store:
+        return "direct"
+    return "store" if source.has_store and target.has_store else None

@@ -1,0 +1,112 @@
+"""A prefill replica's side of a handoff: it keeps a prompt's KV until a decode replica has it.
+
+    direct   first token, Offer ──▶ the other side copies from this pool ──▶ Release ──▶ Released
+    store    first token ──▶ export ──▶ Offer ──▶ the other side imports ──▶ Release
+
+An Offer goes by way of the gateway, which makes the next attempt of it. Blocks are not kept for
+ever, so a direct copy counts only if the answer to its Release says that they were still held.
+"""
+
+from dataclasses import dataclass
+
+from sluice.services.scheduler.block_keys import tail_key
+from sluice.services.scheduler.blocks import BlockPool
+from sluice.services.scheduler.core import Scheduler
+from sluice.services.scheduler.request import Request
+from sluice.services.scheduler.transfers import Pending, Transfers
+from sluice.shared.transfers import OFFER_SECONDS, Offer, Transferred
+
+
+@dataclass
+class Held:
+    request: Request
+    pool: BlockPool
+    blocks: list[int]
+    deadline: float = 0.0
+    export: tuple[str, Offer] | None = None  # its ticket, and what is offered once it is done
+
+    def let_go(self) -> None:
+        self.pool.release(self.blocks)
+        self.blocks = []
+
+
+class Offers:
+    def __init__(self, replica: str, transfers: Transfers) -> None:
+        self.held: dict[str, Held] = {}
+        self._replica = replica
+        self._transfers = transfers
+        self._made: list[tuple[str, Offer]] = []  # each with its gateway
+
+    def keep(self, scheduler: Scheduler) -> list[Held]:
+        """Before a commit, hold the blocks of each request that it may finish, and so free."""
+        kept = [
+            Held(request, scheduler.pool, list(request.blocks))
+            for request in scheduler.running.values()
+            if request.handoff and request.planned == request.prompt_length
+        ]
+        for held in kept:
+            held.pool.hold(held.blocks)
+        return kept
+
+    def make(self, kept: list[Held], due: list[Request], root: bytes, block_size: int) -> None:
+        """After that commit. `due` are those that have their first token and need more."""
+        for held in kept:
+            if held.request in due:
+                self.held[held.request.id] = held
+                self._offer(held, root, block_size)
+            else:
+                held.let_go()
+
+    def _offer(self, held: Held, root: bytes, block_size: int) -> None:
+        request, transfers = held.request, self._transfers
+        held.deadline, epoch = transfers.now + OFFER_SECONDS, transfers.epoch
+        full = request.prompt_length // block_size
+        is_stale = request.published > full  # a clear came while it ran
+        if epoch is not None and not is_stale and request.handoff == "direct":
+            pool = transfers.assignment.pool
+            offer = Offer(request.id, self._replica, "direct", root, epoch, pool, held.blocks)
+            self._made.append((request.gateway, offer))
+        elif epoch is not None and not is_stale and transfers.can_issue("export"):
+            keys = [*request.keys[:full], tail_key(root, request.id)][: len(held.blocks)]
+            ticket = transfers.issue("export", keys, held.blocks, [])  # which takes over the hold
+            held.blocks, held.deadline = [], transfers.now + transfers.patience
+            held.export = ticket, Offer(request.id, self._replica, "store", root, epoch)
+        else:
+            self._offer_nothing(held)
+
+    def _offer_nothing(self, held: Held) -> None:
+        held.let_go()
+        held.export, held.deadline = None, self._transfers.now + OFFER_SECONDS
+        self._made.append((held.request.gateway, Offer(held.request.id, self._replica)))
+
+    def settle(self, pending: Pending, result: Transferred) -> None:
+        for held in self.held.values():
+            if held.export and held.export[0] == result.ticket:
+                if pending.wanted and result.outcome == "done":
+                    self._made.append((held.request.gateway, held.export[1]))
+                    held.export, held.deadline = None, self._transfers.now + OFFER_SECONDS
+                else:
+                    self._offer_nothing(held)
+
+    def release(self, request: str) -> bool:
+        """Tell if its blocks were held until now."""
+        if (held := self.held.pop(request, None)) is None:
+            return False
+        had_blocks = bool(held.blocks)
+        held.let_go()
+        return had_blocks
+
+    def withdraw(self) -> None:
+        """The pool is cleared or gone."""
+        for held in self.held.values():
+            held.let_go()
+
+    def take(self) -> list[tuple[str, Offer]]:
+        """The offers that are to be sent, each with its gateway."""
+        for held in [held for held in self.held.values() if held.deadline <= self._transfers.now]:
+            if held.export:
+                self._offer_nothing(held)
+            else:
+                self.release(held.request.id)
+        made, self._made = self._made, []
+        return made

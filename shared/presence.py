@@ -1,0 +1,71 @@
+"""Telling at once that a process has died, where a heartbeat would take seconds to lapse.
+
+Each scheduler and worker subscribes to a channel of its own, on which nothing is ever sent. The
+kernel closes that connection with the process, so a channel with no subscriber means a death, and a
+busy machine cannot be mistaken for one. A stall or a partition still shows in the heartbeat alone.
+"""
+
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import redis
+
+from sluice.shared import keys
+from sluice.shared.errors import SluiceError
+from sluice.shared.gate import NOW
+
+LIVE_GATEWAYS = NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
+
+
+class Presence:
+    def __init__(self, client: redis.Redis) -> None:
+        self.process = uuid.uuid4().hex
+        self.channel = f"sluice:present:{self.process}"  # "" if this Redis user may not subscribe
+        self._redis: Any = client
+        self._subscription: Any = None
+
+    def keep(self) -> None:
+        """Call this before each heartbeat: Redis may have restarted, or dropped the connection."""
+        try:
+            if not is_present(self._redis, self.channel):
+                if self._subscription:
+                    self._subscription.close()
+                self._subscription = self._redis.pubsub()
+                self._subscription.subscribe(self.channel)
+                self._subscription.get_message(timeout=keys.HEARTBEAT_TTL)  # the confirmation
+        except redis.ResponseError:
+            self.channel = ""
+
+
+def is_present(client: Any, channel: str) -> bool:
+    """True also where there is no channel to tell by."""
+    try:
+        return not channel or client.pubsub_numsub(channel)[0][1] > 0
+    except redis.ResponseError:
+        return True
+
+
+async def absent(client: Any, channels: list[str]) -> set[str]:
+    try:
+        counts = await client.pubsub_numsub(*channels) if channels else []
+    except redis.ResponseError:
+        return set()
+    return {channel.decode() for channel, count in counts if not count}
+
+
+def wait_for_vacancy(is_taken: Callable[[], bool], service: str, replica: str) -> None:
+    """A predecessor on a machine that has gone silent leaves a heartbeat, until that lapses."""
+    deadline = time.monotonic() + keys.HEARTBEAT_TTL + 1
+    while is_taken():
+        if time.monotonic() > deadline:
+            raise taken(service, replica)
+        time.sleep(keys.HEARTBEAT_INTERVAL)
+
+
+def taken(service: str, replica: str) -> SluiceError:
+    return SluiceError(
+        f"Replica {replica} already has a {service} on this Redis. "
+        "Give each replica a --replica-id of its own."
+    )
