@@ -57,6 +57,8 @@ class SamplingParams(Struct, frozen=True, array_like=True):
 
 # Gateway to scheduler
 
+BACKGROUND = 2**63  # the priority of a batch's lines: behind any that a client can ask for
+
 
 class Submit(Struct, tag=True, array_like=True):
     request: str  # unique over all gateways, and new with each attempt

@@ -7,7 +7,7 @@ Lower priority values go first, for prompts and for blocks, and are preempted la
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from sluice.services.scheduler.blocks import BlockPool
 from sluice.services.scheduler.grammars import GrammarIndex
 from sluice.services.scheduler.request import Request
 from sluice.services.scheduler.tiers import Tiers
-from sluice.shared.messages import Admit, Capacity, Delta, Plan, Result
+from sluice.shared.messages import BACKGROUND, Admit, Capacity, Delta, Plan, Result
 
 PRIORITY = attrgetter("priority")
 
@@ -82,6 +82,8 @@ class Scheduler:
         """The next step, or None if nothing can run until a message comes."""
         plan, step = Plan(self.incarnation, self.next_step), StepInFlight()
         budget = self.capacity.max_step_tokens
+        if self.waiting:
+            self._make_way()
         all_have_room = self._grow_running(plan)
 
         decodes, prefills = [], []
@@ -143,11 +145,35 @@ class Scheduler:
         self._is_sorted = False
         self.preemptions += 1
 
-    def _admit_waiting(self, budget: int, plan: Plan, step: StepInFlight) -> None:
-        """By priority, then arrival. One who waits for a grammar or for a prefix is passed."""
+    def _make_way(self) -> None:
+        """Live requests that lack rows or blocks take those of a batch's youngest lines."""
+        lines = [r for r in self.running.values() if r.priority == BACKGROUND]
+        if not lines:
+            return
+        self._sort_waiting()
+        live = [
+            request
+            for request in islice(self.waiting.values(), len(lines))
+            if request.priority < BACKGROUND
+            and not self._is_coming(request.awaits)
+            and self.grammars.is_ready(request)
+        ]
+        rows = min(self.capacity.max_rows, self.capacity.max_step_tokens)
+        while live and lines and len(self.running) + len(live) > rows:
+            self._preempt(lines.pop())
+        while live and lines and not any(step.releases for step in self.in_flight):
+            if self._fits(live[0], self._match_prefix(live[0])):
+                break
+            self._preempt(lines.pop())
+
+    def _sort_waiting(self) -> None:
         if not self._is_sorted:
             self.waiting = {r.id: r for r in sorted(self.waiting.values(), key=PRIORITY)}
             self._is_sorted = True
+
+    def _admit_waiting(self, budget: int, plan: Plan, step: StepInFlight) -> None:
+        """By priority, then arrival. One who waits for a grammar or for a prefix is passed."""
+        self._sort_waiting()
         admitted = []
         for request in self.waiting.values():
             if not budget or not self._free_rows or self._tiers.is_busy:

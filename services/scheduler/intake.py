@@ -5,7 +5,16 @@ from collections.abc import Iterable
 
 from sluice.services.scheduler.core import Scheduler
 from sluice.services.scheduler.request import Request
-from sluice.shared.messages import Capacity, Delta, FinishReason, Output, Refusal, Result, Submit
+from sluice.shared.messages import (
+    BACKGROUND,
+    Capacity,
+    Delta,
+    FinishReason,
+    Output,
+    Refusal,
+    Result,
+    Submit,
+)
 
 
 class Intake:
@@ -25,7 +34,7 @@ class Intake:
         if message := _too_long(request, capacity):
             self.refuse(submit, Refusal(request.id, "too_long", message))
         # A request for which a row is free does not count as waiting, even within a burst.
-        elif is_new and len(self.requests) >= capacity.max_rows + self.max_waiting:
+        elif is_new and self._is_full_for(request, capacity.max_rows + self.max_waiting):
             message = f"The queue is full: --max-waiting is {self.max_waiting}."
             self.refuse(submit, Refusal(request.id, "queue_full", message))
         else:
@@ -47,6 +56,13 @@ class Intake:
         if self.scheduler:
             self.scheduler.add(request)
         return True
+
+    def _is_full_for(self, request: Request, most: int) -> bool:
+        """A batch's lines never keep a live request out."""
+        if (excess := len(self.requests) - most) < 0:
+            return False
+        lines = sum(other.priority == BACKGROUND for other in self.requests.values())
+        return request.priority == BACKGROUND or lines <= excess
 
     def refuse(self, submit: Submit, refusal: Refusal) -> None:
         self._outputs[submit.gateway].refused.append(refusal)
