@@ -46,6 +46,11 @@ def gateway_heartbeat(gateway: str) -> str:
     return f"sluice:gateway:{gateway}:alive"
 
 
+def rate_limits(key: str) -> str:
+    """A hash with the times at which an API key's two buckets are full again."""
+    return f"sluice:key:{key}:rates"
+
+
 def abort_counts(call: str) -> str:
     """A list, to which each scheduler adds how many requests an AbortNamed ended."""
     return f"sluice:abort:{call}"

@@ -64,6 +64,9 @@ class Settings(BaseSettings):
     admin_trusted_networks: str | None = Field(
         None, description="CIDR,...: peers that may use admin routes with no key."
     )
+    file_quota: float = Field(
+        16, ge=0, le=2**30, description="GiB that each key may keep in /v1/files."
+    )
     allowed_weight_sources: str | None = Field(
         None, description="Folders and hub names (ORG/*) that updates may load. Default: any."
     )

@@ -10,6 +10,7 @@ from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.replies import Reply
 from sluice.services.gateway.response import GenerationResponse
 from sluice.services.gateway.router import Router
+from sluice.services.gateway.tenants.account import admit
 from sluice.shared.messages import Submit
 
 
@@ -26,6 +27,7 @@ class Dispatcher:
     async def start(self, request: Request, job: Job, reply: Reply) -> GenerationResponse:
         """The router places each choice when the response begins."""
         _check_size(job)
+        await admit(request, job, reply)
         await self._router.wait_for_replica()
         resolved = self.model.sampling.resolve(job, self._router.admit())
 

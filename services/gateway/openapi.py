@@ -29,6 +29,13 @@ class Operation:
     reply: Any
 
 
+@dataclass
+class Form:
+    """A body that is multipart/form-data, with the fields of this type."""
+
+    fields: Any
+
+
 class Api(FastAPI):
     """FastAPI describes only routes that it parses itself, and msgspec parses ours."""
 
@@ -55,6 +62,7 @@ def add_route(
 
 def _describe(document: Json, operations: list[Operation]) -> None:
     kinds = [ErrorReply, *(kind for o in operations for kind in (o.body, o.reply))]
+    kinds = [kind.fields if isinstance(kind, Form) else kind for kind in kinds]
     (error, *schemas), components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
@@ -76,7 +84,10 @@ def _describe(document: Json, operations: list[Operation]) -> None:
                 "5XX": {"description": "Failed.", "content": {JSON: {"schema": error}}},
             },
         }
-        if operation.body is not None:
+        if isinstance(operation.body, Form):
+            form = {"multipart/form-data": {"schema": body}}
+            entry["requestBody"] = {"required": True, "content": form}
+        elif operation.body is not None:
             fields = _allow_nulls(body, components)
             required = bool(fields.get("required"))
             entry["requestBody"] = {"required": required, "content": {JSON: {"schema": body}}}

@@ -60,6 +60,10 @@ class Reply:
     def last_event(self) -> bytes:
         return b""
 
+    def usage(self) -> Usage | None:
+        """Of all that has been written. None if nothing has."""
+        return None
+
     def is_long(self, pieces: list[Piece]) -> bool:
         """Whether to write these in a thread, to keep other streams moving."""
         job, entries = self._job, 0
@@ -107,6 +111,9 @@ class ChoicesReply(Reply):
         if not self._stream_options.include_usage:
             return b""
         return event(encode(self._envelope([], self._usage(), None)))
+
+    def usage(self) -> Usage | None:
+        return self._usage() if self._started else None
 
     def _chunk(self, piece: Piece) -> bytes:
         return self._chunk_with(self._counted_choice(piece), piece)

@@ -1,5 +1,6 @@
 """The SQL database: its tables, and opening it at the newest schema."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,71 @@ OPERATIONS = sql.Table(
 )
 
 
+def _counts(*names: str) -> list[sql.Column[int]]:
+    return [sql.Column(name, sql.BigInteger, nullable=False, default=0) for name in names]
+
+
+API_KEYS = sql.Table(
+    "api_keys",
+    METADATA,
+    sql.Column("id", sql.String(32), primary_key=True),  # the `owner` in the tables below
+    sql.Column("name", sql.String(64), nullable=False, unique=True),
+    sql.Column("digest", sql.String(64), nullable=False, unique=True),
+    sql.Column("requests_per_minute", sql.BigInteger),
+    sql.Column("tokens_per_minute", sql.BigInteger),
+    sql.Column("created_at", sql.BigInteger, nullable=False),
+    sql.Column("revoked_at", sql.BigInteger),
+)
+USAGE = sql.Table(
+    "usage",
+    METADATA,
+    sql.Column("day", sql.Date, primary_key=True),
+    sql.Column("owner", sql.String(32), primary_key=True),
+    sql.Column("writer", sql.String(64), primary_key=True),  # a gateway's process, or a batch
+    *_counts("requests", "prompt_tokens", "cached_tokens", "completion_tokens"),
+)
+FILES = sql.Table(
+    "files",
+    METADATA,
+    sql.Column("id", sql.String(64), primary_key=True),
+    sql.Column("owner", sql.String(32), nullable=False, index=True),
+    sql.Column("filename", sql.Text, nullable=False),
+    sql.Column("purpose", sql.String(16), nullable=False),
+    sql.Column("bytes", sql.BigInteger, nullable=False),
+    sql.Column("whole", sql.Boolean, nullable=False),  # not during its upload, nor once deleted
+    sql.Column("created_at", sql.BigInteger, nullable=False),
+    sql.Column("expires_at", sql.BigInteger, index=True),
+)
+FILE_PARTS = sql.Table(
+    "file_parts",  # a file is its parts in order. In a batch's output, each is one line's answer
+    METADATA,
+    sql.Column("file", sql.String(64), primary_key=True),
+    sql.Column("number", sql.Integer, primary_key=True),
+    sql.Column("size", sql.Integer, nullable=False),
+    sql.Column("data", sql.LargeBinary, nullable=False),
+)
+BATCHES = sql.Table(
+    "batches",
+    METADATA,
+    sql.Column("id", sql.String(64), primary_key=True),
+    sql.Column("owner", sql.String(32), nullable=False, index=True),
+    sql.Column("status", sql.String(16), nullable=False, index=True),
+    sql.Column("endpoint", sql.String(64), nullable=False),
+    sql.Column("input_file", sql.String(64), nullable=False),
+    sql.Column("output_file", sql.String(64), nullable=False),  # in `files` once the batch ends
+    sql.Column("error_file", sql.String(64), nullable=False),  # likewise
+    sql.Column("output_seconds", sql.Integer),  # how long those two are kept
+    sql.Column("metadata", sql.JSON),
+    sql.Column("errors", sql.JSON, nullable=False),
+    sql.Column("times", sql.JSON, nullable=False),  # when it reached each status
+    sql.Column("expires_at", sql.BigInteger, nullable=False),
+    *_counts("total", "completed", "failed"),
+    *_counts("prompt_tokens", "cached_tokens", "completion_tokens"),
+    sql.Column("holder", sql.String(32)),  # of the lease: the one run that may write to it
+    sql.Column("held_until", sql.Double, nullable=False),
+)
+
+
 def open_database(settings: Settings) -> sql.Engine:
     url = _url(settings)
     try:
@@ -49,9 +115,22 @@ def open_database(settings: Settings) -> sql.Engine:
             f"PostgreSQL needs a driver: pip install 'sluice-llm[postgres]'. ({error})"
         ) from error
     except (sql.exc.SQLAlchemyError, alembic.util.CommandError, OSError) as error:
-        where = url.set(query={}).render_as_string(hide_password=True)
-        raise SluiceError(f"Cannot use the database {where}: {cause_of(error)}") from error
+        raise SluiceError(f"Cannot use the database {name_of(url)}: {cause_of(error)}") from error
     return engine
+
+
+def reading(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
+    """A transaction that writes nothing, and so waits for no writer."""
+    return engine.execution_options(sluice_reading=True).begin()
+
+
+def durably(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
+    """A transaction that outlasts a power cut, with all before it. In PostgreSQL each does."""
+    return engine.execution_options(sluice_durable=True).begin()
+
+
+def name_of(url: sql.URL) -> str:
+    return url.set(query={}).render_as_string(hide_password=True)
 
 
 def cause_of(error: Exception) -> str:
@@ -90,13 +169,16 @@ def _sqlite(url: sql.URL) -> sql.Engine:
     @sql.event.listens_for(engine, "connect")
     def configure(connection: Any, record: object) -> None:
         connection.isolation_level = None  # the driver would begin transactions too late
-        # No fsync a commit: it could wait for seconds behind a checkpoint's dirty pages.
-        connection.execute("PRAGMA synchronous = NORMAL")
         _use_write_ahead_log(connection)
 
     @sql.event.listens_for(engine, "begin")
     def lock(connection: sql.Connection) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")  # SQLite has no FOR UPDATE
+        options = connection.get_execution_options()
+        # No fsync unless asked for: it could wait for seconds behind a checkpoint's dirty pages.
+        level = "FULL" if options.get("sluice_durable") else "NORMAL"
+        connection.exec_driver_sql(f"PRAGMA synchronous = {level}")
+        # SQLite has no FOR UPDATE, so a writer locks it all.
+        connection.exec_driver_sql("BEGIN" if options.get("sluice_reading") else "BEGIN IMMEDIATE")
 
     return engine
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import fnmatch
 import functools
-import hmac
 import ipaddress
 import socket
 from collections.abc import Collection
@@ -20,6 +19,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from sluice.services.gateway.console.page import FILES as CONSOLE_FILES
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.openapi import Handler
+from sluice.services.gateway.tenants.callers import ADMIN_KEY
+from sluice.services.gateway.tenants.keyring import Keyring
+from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.settings import Settings, split_list
 
 OPEN_PATHS = {
@@ -36,20 +38,21 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class AdminGuard:
-    def __init__(self, settings: Settings, bound_to: str) -> None:
+    def __init__(self, settings: Settings, bound_to: str, keyring: Keyring | None = None) -> None:
         self._settings = settings
+        self._keyring = keyring or Keyring(settings)
         self._trusted = [
             ipaddress.ip_network(network, strict=False)
             for network in split_list(settings.admin_trusted_networks)
         ]
         bound = _address(bound_to)
-        keyless = not settings.api_key and not settings.admin_key
-        self._is_open = keyless and bound is not None and bound.is_loopback
+        self._may_be_open = not settings.admin_key and bound is not None and bound.is_loopback
 
     def around(self, handler: Handler) -> Handler:
         @functools.wraps(handler)
         async def guarded(request: Request) -> Response:
             peer = request.client.host if request.client else None
+            await self._keyring.learn_of(_token(request.headers))
             # In a thread, as finding this machine's name may ask a name server.
             if refusal := await asyncio.to_thread(self.refusal, request.headers, peer):
                 return _response(refusal)
@@ -63,14 +66,15 @@ class AdminGuard:
         # A web page can make a browser call this machine, and can point a name of its own at it.
         if "origin" in headers and headers["origin"] not in (f"http://{host}", f"https://{host}"):
             return _forbidden("Admin routes take no calls from another origin's pages.")
-        if _carries(headers, settings.admin_key):
+        caller = self._keyring.find(_token(headers))
+        if caller and caller.id == ADMIN_KEY:
             return None
-        address = _address(peer or "")
-        if self._is_open or (address and any(address in network for network in self._trusted)):
+        address, is_open = _address(peer or ""), self._may_be_open and not self._keyring.is_needed
+        if is_open or (address and any(address in network for network in self._trusted)):
             if self._is_this_machine(host):
                 return None
             return _forbidden("Without the admin key, the Host header must name this machine.")
-        if _carries(headers, settings.api_key):
+        if caller:
             return _forbidden("An API key does not work for admin routes. They need --admin-key.")
         if settings.admin_key:
             return _unauthorized("admin key")
@@ -91,20 +95,35 @@ class AdminGuard:
 
 
 class KeyGuard:
-    """Asks for the API key, or the admin key, everywhere but on probes and admin routes."""
+    """Finds who is calling, everywhere but on probes and admin routes, and refuses a stranger."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, admin_paths: Collection[str]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        admin_paths: Collection[str],
+        tenants: Tenants | None = None,
+    ) -> None:
         self._app = app
-        self._keys = settings.api_key, settings.admin_key
+        self._tenants = tenants
+        self._keyring = tenants.keyring if tenants else Keyring(settings)
         self._exempt = {*OPEN_PATHS, *admin_paths}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], Headers(scope=scope)
-        exempt = path in self._exempt or path.startswith("/admin/")
-        if exempt or any(_carries(headers, key) for key in self._keys):
+        path = scope["path"]
+        if path in self._exempt or path.startswith("/admin/"):
+            return await self._app(scope, receive, send)
+        try:
+            if (caller := await self._keyring.identify(_token(Headers(scope=scope)))) is None:
+                raise _unauthorized("API key")
+            account = self._tenants and await self._tenants.open_account(caller, scope)
+        except ApiError as refusal:
+            return await _response(refusal)(scope, receive, send)
+        try:
             await self._app(scope, receive, send)
-        else:
-            await _response(_unauthorized("API key"))(scope, receive, send)
+        finally:
+            if self._tenants and account:
+                self._tenants.close_account(account)
 
 
 def allowed_source(name: str, allowed: str | None, param: str) -> str:
@@ -128,10 +147,9 @@ def _is_folder(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or ".." in name or Path(name).exists()
 
 
-def _carries(headers: Headers, key: str | None) -> bool:
+def _token(headers: Headers) -> bytes:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    sent = token.strip().encode("latin-1")  # the header's own bytes
-    return bool(key and scheme.lower() == "bearer" and hmac.compare_digest(sent, key.encode()))
+    return token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""  # its own bytes
 
 
 def _address(text: str) -> Address | None:

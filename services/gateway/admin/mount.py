@@ -10,15 +10,22 @@ from sluice.services.gateway.admin.operations import Operator
 from sluice.services.gateway.admin.sglang_aliases import SglangCalls
 from sluice.services.gateway.admin.vllm_aliases import VllmCalls
 from sluice.services.gateway.openapi import add_route
+from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.settings import Settings
 
 FAMILIES = [NativeCalls, VllmCalls, SglangCalls, FastDeployCalls]
 
 
-def with_admin(app: FastAPI, operator: Operator, settings: Settings, bound_to: str) -> ASGIApp:
-    guard = AdminGuard(settings, bound_to)
+def with_admin(
+    app: FastAPI,
+    operator: Operator,
+    settings: Settings,
+    bound_to: str,
+    tenants: Tenants | None = None,
+) -> ASGIApp:
+    guard = AdminGuard(settings, bound_to, tenants.keyring if tenants else None)
     routes = [route for family in FAMILIES for route in family(operator, settings).routes()]
     for route in routes:
         handler = guard.around(route.handler)
         add_route(app, route.method, route.path, handler, body=route.body, reply=route.reply)
-    return KeyGuard(app, settings, [route.path for route in routes]) if settings.api_key else app
+    return KeyGuard(app, settings, [route.path for route in routes], tenants)

@@ -23,7 +23,7 @@ from sluice.services.gateway.options import (
     TopCount,
 )
 from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.replies import Reply
+from sluice.services.gateway.replies import PromptDetails, Reply, Usage
 from sluice.services.gateway.unsupported import Generating
 from sluice.shared.messages import Scores
 
@@ -128,15 +128,22 @@ class SglangReply(Reply):
         self._body = body
         self._listed = listed
         self._so_far: dict[int, SglangGeneration] = {}
+        self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
 
     def whole(self, pieces: list[Piece]) -> bytes:
         replies = [self._chunk(piece) for piece in pieces]
         return encode([Raw(reply) for reply in replies]) if self._listed else replies[0]
 
+    def usage(self) -> Usage | None:
+        """Each choice is a reply of its own here, and states its prompt."""
+        prompt, output, cached = self._prompt_tokens, self._output_tokens, self._cached_tokens
+        return Usage(prompt, output, prompt + output, PromptDetails(cached)) if prompt else None
+
     def _chunk(self, piece: Piece) -> bytes:
         reply = self._so_far.pop(piece.index, None) or self._begin(piece)
         reply.text += "".join(piece.texts)
         reply.output_ids += piece.tokens
+        self._output_tokens += len(piece.tokens)
         meta = reply.meta_info
         meta.completion_tokens, meta.weight_version = len(reply.output_ids), self.weight_version
         for token, logprob, best in scored(piece.tokens, piece):
@@ -156,6 +163,8 @@ class SglangReply(Reply):
         body, prompt, names = self._body, self._prompt_of(piece), self._job.names
         name = (names and names[piece.index // self._job.options.n]) or self.id
         meta = MetaInfo(id=name, prompt_tokens=len(prompt), cached_tokens=piece.cached_tokens)
+        self._prompt_tokens += meta.prompt_tokens
+        self._cached_tokens += meta.cached_tokens
         if body.return_logprob:
             meta.input_token_logprobs, meta.output_token_logprobs = [], []
             if body.top_logprobs_num:

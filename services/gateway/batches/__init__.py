@@ -1,0 +1,1 @@
+"""OpenAI's files and batches, kept in SQL so that any gateway can serve or resume them."""

@@ -1,0 +1,115 @@
+"""A batch as OpenAI's API shows it, and the answer to one of its lines."""
+
+import uuid
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+from msgspec.json import encode
+
+from sluice.services.gateway.tenants.usage import Tally
+
+MAX_QUOTED = 500  # characters of a line's error in the batch itself; the error file has it whole
+# JSON allows these in a string, but `str.splitlines` would cut the line there.
+LINE_BREAKS = [(c.encode(), rb"\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
+
+Seconds = Annotated[int, Meta(ge=3600, le=30 * 86400)]
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
+    Meta(max_length=16),
+]
+
+
+class Expiry(Struct):
+    anchor: Literal["created_at"]
+    seconds: Seconds
+
+
+class BatchBody(Struct):
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    completion_window: Literal["24h"] = "24h"
+    metadata: Metadata | None = None
+    output_expires_after: Expiry | None = None
+
+
+class Problem(Struct, frozen=True):
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None  # from 1, as an editor counts
+
+
+class Problems(Struct):
+    object: Literal["list"]
+    data: list[Problem]
+
+
+class RequestCounts(Struct):
+    total: int
+    completed: int
+    failed: int
+
+
+class InputDetails(Struct):
+    cached_tokens: int
+
+
+class BatchUsage(Struct):
+    input_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens: int
+    total_tokens: int
+
+
+class BatchObject(Struct, kw_only=True):
+    id: str
+    object: Literal["batch"] = "batch"
+    endpoint: str
+    status: Literal[
+        "validating", "in_progress", "completed", "failed", "expired", "cancelling", "cancelled"
+    ]
+    input_file_id: str
+    output_file_id: str | None
+    error_file_id: str | None
+    completion_window: Literal["24h"] = "24h"
+    request_counts: RequestCounts
+    usage: BatchUsage
+    errors: Problems | None
+    metadata: dict[str, str] | None
+    created_at: int
+    expires_at: int
+    in_progress_at: int | None = None
+    finalizing_at: int | None = None
+    completed_at: int | None = None
+    failed_at: int | None = None
+    expired_at: int | None = None
+    cancelling_at: int | None = None
+    cancelled_at: int | None = None
+
+
+class Answer(Struct):
+    number: int
+    data: bytes  # a line of the output file, or with a problem, of the error file
+    problem: Problem | None = None
+    tally: Tally | None = None
+
+
+def answer(
+    number: int,
+    custom_id: str | None,
+    reply: tuple[int, bytes] | None,
+    problem: Problem | None = None,
+    tally: Tally | None = None,
+) -> Answer:
+    """`reply` is the route's status and body, if the line got that far."""
+    id, response, quoted = f"batch_req_{uuid.uuid4().hex}", None, None
+    if reply:
+        response = {"status_code": reply[0], "request_id": id, "body": Raw(reply[1])}
+    if problem:
+        problem = Problem(problem.code, f"Line {number}: {problem.message}", problem.param, number)
+        param = problem.param and problem.param[:MAX_QUOTED]
+        quoted = Problem(problem.code, problem.message[:MAX_QUOTED], param, number)
+    data = encode({"id": id, "custom_id": custom_id, "response": response, "error": problem})
+    for character, escaped in LINE_BREAKS:
+        data = data.replace(character, escaped)
+    return Answer(number, data + b"\n", quoted, tally)

@@ -1,0 +1,30 @@
+"""Adding files and batches to a gateway."""
+
+import sqlalchemy as sql
+from fastapi import FastAPI
+
+from sluice.services.gateway.batches.answering import Answerer
+from sluice.services.gateway.batches.batch_run import Workshop
+from sluice.services.gateway.batches.batch_store import BatchStore
+from sluice.services.gateway.batches.file_store import FileStore
+from sluice.services.gateway.batches.routes import BatchRoutes
+from sluice.services.gateway.batches.runner import Runner
+from sluice.services.gateway.openapi import add_route
+from sluice.services.gateway.router import Router
+from sluice.services.gateway.tenants.sql_threads import SqlThreads
+from sluice.services.gateway.tenants.tenants import Tenants
+from sluice.shared.settings import Settings
+
+
+def add_batches(
+    app: FastAPI, router: Router, tenants: Tenants, engine: sql.Engine, settings: Settings
+) -> Runner:
+    """Batches run while the returned runner does."""
+    files = FileStore(engine, int(settings.file_quota * 2**30))
+    batches = BatchStore(engine, files)
+    answerer = Answerer(app, router, tenants.limits, settings.max_waiting)
+    threads = SqlThreads("batches", 2), SqlThreads("batch files", 2)
+    runner = Runner(Workshop(batches, files, tenants.keyring, answerer, *threads), router)
+    for route in BatchRoutes(files, batches, runner).routes():
+        add_route(app, route.method, route.path, route.handler, body=route.body, reply=route.reply)
+    return runner

@@ -1,0 +1,1 @@
+"""Who is calling: keys, their rate limits, and their usage."""

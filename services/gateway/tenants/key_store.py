@@ -1,0 +1,104 @@
+"""The keys in SQL. A key's secret is shown once, and only its digest is kept."""
+
+import re
+import secrets
+import time
+
+import msgspec
+import sqlalchemy as sql
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from sluice.services.gateway.admin.database import API_KEYS, durably, reading
+from sluice.services.gateway.tenants.callers import BUILT_IN, digest_of
+from sluice.shared.errors import SluiceError
+
+SECRET_PREFIX = "sk-sluice-"
+ID_PREFIX = "key_"
+# No name can be taken for a flag, a spreadsheet's formula or a terminal's command.
+NAME = re.compile(r"\w(?:[\w .@+/:-]{0,62}\w)?")
+
+
+class Key(Struct, frozen=True):
+    id: str
+    name: str
+    digest: str
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    created_at: int
+    revoked_at: int | None = None
+
+
+class KeyStore:
+    def __init__(self, engine: sql.Engine) -> None:
+        self._engine = engine
+
+    def create(
+        self,
+        name: str,
+        requests_per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
+    ) -> tuple[Key, str]:
+        """Return the key and its secret."""
+        if not NAME.fullmatch(name):
+            raise SluiceError(
+                f"A key cannot be named {name!r}. Use up to 64 letters and digits, with spaces or "
+                "any of _ . @ + / : - between them."
+            )
+        if name in BUILT_IN or name.startswith((ID_PREFIX, SECRET_PREFIX)):
+            raise SluiceError(f"The name {name!r} is reserved. Choose another.")
+        id, secret = ID_PREFIX + secrets.token_hex(8), SECRET_PREFIX + secrets.token_hex(32)
+        digest = digest_of(secret.encode())
+        key = Key(id, name, digest, requests_per_minute, tokens_per_minute, int(time.time()))
+        try:
+            with durably(self._engine) as connection:
+                connection.execute(sql.insert(API_KEYS), asdict(key))
+        except sql.exc.IntegrityError as error:
+            raise SluiceError(f"There is a key named {name!r} already.") from error
+        return key, secret
+
+    def all(self) -> list[Key]:
+        query = sql.select(API_KEYS).order_by(API_KEYS.c.created_at, API_KEYS.c.name)
+        with reading(self._engine) as connection:
+            return [_key(row) for row in connection.execute(query)]
+
+    def version(self) -> tuple[object, ...]:
+        """Changes when the keys do, and is cheaper to read."""
+        count, total = sql.func.count, sql.func.sum
+        query = sql.select(count(), count(API_KEYS.c.revoked_at), total(API_KEYS.c.created_at))
+        with reading(self._engine) as connection:
+            return tuple(connection.execute(query).one())
+
+    def revoke(self, which: str) -> Key:
+        with durably(self._engine) as connection:
+            key = _find(connection, which)
+            key = replace(key, revoked_at=key.revoked_at or int(time.time()))
+            change = sql.update(API_KEYS).where(API_KEYS.c.id == key.id)
+            connection.execute(change.values(revoked_at=key.revoked_at))
+            return key
+
+    def forget(self, which: str) -> Key:
+        with durably(self._engine) as connection:
+            key = _find(connection, which)
+            if key.revoked_at is None:
+                raise SluiceError(f"The key {key.name!r} is in use. Revoke it first.")
+            connection.execute(sql.delete(API_KEYS).where(API_KEYS.c.id == key.id))
+            return key
+
+
+def _find(connection: sql.Connection, which: str) -> Key:
+    """By its name, its id or its secret."""
+    if is_secret := which.startswith(SECRET_PREFIX):
+        match = API_KEYS.c.digest == digest_of(which.encode(errors="replace"))
+    else:
+        match = (API_KEYS.c.name == which) | (API_KEYS.c.id == which)
+    if which.isprintable() and (
+        row := connection.execute(sql.select(API_KEYS).where(match)).first()
+    ):
+        return _key(row)
+    what = "with that secret" if is_secret else repr(which)
+    raise SluiceError(f"There is no key {what}. `sluice keys list` shows them.")
+
+
+def _key(row: sql.Row) -> Key:
+    return msgspec.convert(row, Key, from_attributes=True)

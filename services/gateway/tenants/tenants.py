@@ -1,0 +1,53 @@
+"""A gateway's keys, limits and usage together, and the loops that keep them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import sqlalchemy as sql
+from starlette.types import Scope
+
+from sluice.services.gateway.tenants.account import ACCOUNT, Account
+from sluice.services.gateway.tenants.callers import Caller
+from sluice.services.gateway.tenants.key_store import KeyStore
+from sluice.services.gateway.tenants.keyring import Keyring
+from sluice.services.gateway.tenants.rates import RateLimits
+from sluice.services.gateway.tenants.usage import UsageBook
+from sluice.shared.connection import connect_async
+from sluice.shared.settings import Settings
+
+UNLIMITED_PATHS = ("/v1/files", "/v1/batches")  # a key at its limit can still cancel a batch
+LAST_ROUND_SECONDS = 1
+
+
+class Tenants:
+    def __init__(self, settings: Settings, engine: sql.Engine) -> None:
+        self.keyring = Keyring(settings, KeyStore(engine))
+        self._redis = connect_async(settings.redis_url)  # a burst takes no connection from tokens
+        self.limits = RateLimits(self._redis)
+        self._usage = UsageBook(engine)
+
+    async def open_account(self, caller: Caller, scope: Scope) -> Account:
+        """A request over its key's limits is refused here, before its body is read."""
+        account = scope[ACCOUNT] = Account(caller, self.limits)
+        if scope["method"] == "POST" and not scope["path"].startswith(UNLIMITED_PATHS):
+            await account.take(requests=1)
+        return account
+
+    def close_account(self, account: Account) -> None:
+        if tally := account.close():
+            self._usage.add(account.caller.id, tally)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as group:
+            telling = group.create_task(self.limits.keep_redis_told())
+            loops = self.keyring.keep_fresh, self._usage.keep_written
+            tasks = [group.create_task(loop()) for loop in loops]
+            yield
+            self.limits.close()
+            await asyncio.wait([telling], timeout=LAST_ROUND_SECONDS)
+            for task in (telling, *tasks):
+                task.cancel()
+        await self._usage.write()
+        await self._redis.aclose()

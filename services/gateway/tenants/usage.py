@@ -1,0 +1,124 @@
+"""Usage by key and day: summed in memory as replies end, and written to SQL once a second.
+
+Each writer has rows of its own. A gateway writes its running totals there, not increments, so a
+write that is repeated after a lost answer counts nothing twice.
+"""
+
+import asyncio
+import contextlib
+import datetime
+import uuid
+from collections import defaultdict
+from typing import Any
+
+import sqlalchemy as sql
+from msgspec import Struct
+from msgspec.structs import asdict
+from sqlalchemy.dialects import postgresql, sqlite
+
+from sluice.services.gateway.admin.database import API_KEYS, USAGE, reading
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.tenants.sql_threads import SqlThreads
+
+WRITE_SECONDS = 1
+
+
+class Tally(Struct, frozen=True):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those
+    completion_tokens: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.requests + other.requests,
+            self.prompt_tokens + other.prompt_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.completion_tokens + other.completion_tokens,
+        )
+
+
+COUNTS = Tally.__struct_fields__
+REPORT_COLUMNS = ("day", "key", "key_id", *COUNTS, "total_tokens")
+
+
+def today() -> datetime.date:
+    return datetime.datetime.now(datetime.UTC).date()
+
+
+class UsageBook:
+    def __init__(self, engine: sql.Engine) -> None:
+        self._engine = engine
+        self._sql = SqlThreads("usage")
+        self._writer = uuid.uuid4().hex
+        self._totals: defaultdict[tuple[datetime.date, str], Tally] = defaultdict(Tally)
+        self._unwritten: set[tuple[datetime.date, str]] = set()
+
+    def add(self, owner: str, tally: Tally) -> None:
+        row = today(), owner
+        self._totals[row] += tally
+        self._unwritten.add(row)
+
+    async def keep_written(self) -> None:
+        while True:
+            await asyncio.sleep(WRITE_SECONDS)
+            await self.write()
+
+    async def write(self) -> None:
+        """What cannot be written now is kept for the next call."""
+        if not (totals := {row: self._totals[row] for row in self._unwritten}):
+            return
+        rows = [
+            {"day": day, "owner": owner, "writer": self._writer} | asdict(tally)
+            for (day, owner), tally in totals.items()
+        ]
+        with contextlib.suppress(ApiError):
+            await self._sql(self._replace, rows)
+            self._unwritten -= {row for row, tally in totals.items() if self._totals[row] is tally}
+            yesterday = today() - datetime.timedelta(1)  # kept, for a clock that steps back
+            for row in [row for row in self._totals if row[0] < yesterday]:
+                if row not in self._unwritten:
+                    del self._totals[row]
+
+    def _replace(self, rows: list[dict[str, Any]]) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(_upsert(connection, adding=False), rows)
+
+
+def add_usage(connection: sql.Connection, owner: str, writer: str, tally: Tally) -> None:
+    """For a writer whose own transaction already happens once."""
+    row = {"day": today(), "owner": owner, "writer": writer} | asdict(tally)
+    connection.execute(_upsert(connection, adding=True), row)
+
+
+def report(
+    engine: sql.Engine,
+    key: str | None = None,
+    since: datetime.date | None = None,
+    until: datetime.date | None = None,
+) -> list[dict[str, Any]]:
+    """A row for each day and key, with REPORT_COLUMNS. `key` is a name or an id."""
+    name = sql.func.coalesce(API_KEYS.c.name, USAGE.c.owner)
+    query = (
+        sql.select(USAGE.c.day, name, USAGE.c.owner, *(sql.func.sum(USAGE.c[c]) for c in COUNTS))
+        .outerjoin(API_KEYS, API_KEYS.c.id == USAGE.c.owner)
+        .where(USAGE.c.day.between(since or datetime.date.min, until or datetime.date.max))
+        .group_by(USAGE.c.day, USAGE.c.owner, API_KEYS.c.name)
+        .order_by(USAGE.c.day, name)
+    )
+    if key is not None:
+        query = query.where((name == key) | (USAGE.c.owner == key))
+    rows = []
+    with reading(engine) as connection:
+        for day, label, owner, *sums in connection.execute(query):
+            tally = Tally(*map(int, sums))
+            total = tally.prompt_tokens + tally.completion_tokens
+            values = day.isoformat(), label, owner, *asdict(tally).values(), total
+            rows.append(dict(zip(REPORT_COLUMNS, values, strict=True)))
+    return rows
+
+
+def _upsert(connection: sql.Connection, adding: bool) -> sql.Executable:
+    insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(USAGE)
+    new = {c: insert.excluded[c] + USAGE.c[c] if adding else insert.excluded[c] for c in COUNTS}
+    return insert.on_conflict_do_update(index_elements=list(USAGE.primary_key), set_=new)
