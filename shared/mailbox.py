@@ -35,13 +35,13 @@ class Mailbox:
 
     def flush(self) -> None:
         """Send what is queued, and take nothing."""
-        self._pipeline.execute()
+        self._execute()
 
     def exchange(self, timeout: float) -> list[Any]:
         """Send what is queued, wait for a message, and return all that have come."""
         self._pipeline.blpop([self._inbox], timeout)
         self._pipeline.lpop(self._inbox, BATCH)
-        *_, first, rest = self._pipeline.execute()
+        *_, first, rest = self._execute()
         messages = []
         for data in ([first[1]] if first else []) + (rest or []):
             try:
@@ -49,3 +49,10 @@ class Mailbox:
             except msgspec.DecodeError as error:
                 log.error("Dropped a message that this version cannot read: %s", error)
         return messages
+
+    def _execute(self) -> list[Any]:
+        """redis-py keeps the commands if it cannot connect, and a kept pop would lose a message."""
+        try:
+            return self._pipeline.execute()
+        finally:
+            self._pipeline.reset()
