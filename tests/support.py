@@ -62,7 +62,7 @@ def running_redis(path=None):
 
 
 @contextlib.contextmanager
-def running_postgres(port=None):
+def running_postgres(port=None, address="127.0.0.1"):
     """Yield the URL of an empty PostgreSQL, on a private socket. On `port`, it wants a password."""
     found = shutil.which("postgres") or max(
         Path("/usr/lib/postgresql").glob("*/bin/postgres"), default=None
@@ -77,7 +77,9 @@ def running_postgres(port=None):
         create += ["--auth-host=scram-sha-256"]
         subprocess.run([*create, "-E", "UTF8", "--no-locale"], check=True, **options)
         command = [programs / "postgres", "-D", "data", "-k", folder, "-h", "", "-F"]
-        command += ["-h", "127.0.0.1", "-p", str(port)] if port else []
+        command += ["-h", address, "-p", str(port)] if port else []
+        with Path(folder, "data", "pg_hba.conf").open("a") as rules:
+            rules.write("host all all samenet scram-sha-256\n")
         probe = [programs / "pg_isready", "-q", "-h", folder, "-U", "sluice", "-d", "postgres"]
         probe += ["-p", str(port)] if port else []
         with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as server:
