@@ -63,7 +63,7 @@ services:
   gateway:
     <<: *sluice
     init: true
-    command: [sluice, gateway, "--run-id=${RUN_ID:-1}"]
+    command: [sluice, gateway]
     ports: ["127.0.0.1:${SLUICE_PORT:-8000}:8000"]
     healthcheck: {<<: *check, test: [CMD, sluice, probe, gateway], start_period: 1h}
     # It therefore stops first, and drains while the replica still runs.

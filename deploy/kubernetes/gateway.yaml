@@ -26,7 +26,7 @@ spec:
       containers:
         - name: gateway
           image: sluice
-          command: [sluice, gateway, --run-id=1]
+          command: [sluice, gateway]
           envFrom: [{configMapRef: {name: settings}}, {secretRef: {name: sluice}}]
           ports: [{name: http, containerPort: 8000}]
           # Not /ready or /health: a paused or broken mesh must still take admin calls and scrapes.

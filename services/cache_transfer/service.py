@@ -24,6 +24,7 @@ from sluice.shared.mailbox import Mailbox
 from sluice.shared.messages import Nudge
 from sluice.shared.settings import Settings
 from sluice.shared.task_queue import TRANSFER_TASK, celery_app
+from sluice.shared.telemetry.setup import start_tracing
 from sluice.shared.transfers import Assignment, Transfer
 
 GIB = 1 << 30
@@ -35,7 +36,8 @@ def run(settings: Settings) -> None:
     client, replica = connect(settings.redis_url), settings.replica_id
     gate = Gate(client, replica)
     gate.reap()  # a scheduler in another container cannot see that the last service has exited
-    tasks = Tasks(gate, Mover(_swap_bytes(settings), open_store(settings)))
+    tracer = start_tracing("cache-transfer", settings)
+    tasks = Tasks(gate, Mover(_swap_bytes(settings), open_store(settings)), tracer)
     consuming = Event()
     threads = [
         Thread(target=_consume, args=[settings, tasks, consuming], daemon=True),

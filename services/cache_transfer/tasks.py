@@ -10,6 +10,8 @@ from sluice.services.cache_transfer.mover import Mover
 from sluice.shared.connection import REDIS_DOWN
 from sluice.shared.gate import Gate
 from sluice.shared.process import Process
+from sluice.shared.telemetry.logs import about
+from sluice.shared.telemetry.spans import Tracer
 from sluice.shared.transfers import Assignment, Transfer, Transferred, TransferStatus
 
 log = logging.getLogger(__name__)
@@ -19,7 +21,8 @@ QUIET_SECONDS = 10  # between warnings: a full disk fails every write
 
 
 class Tasks:
-    def __init__(self, gate: Gate, mover: Mover) -> None:
+    def __init__(self, gate: Gate, mover: Mover, tracer: Tracer | None = None) -> None:
+        self._tracer = tracer or Tracer()
         self._gate = gate
         self._mover = mover
         self._status = TransferStatus(Process.current(), has_store=mover.store is not None)
@@ -45,7 +48,13 @@ class Tasks:
             except REDIS_DOWN:
                 entered = False  # but it may have been counted in, so it must still leave
             self._leases.add(transfer.ticket)
-        self._leave(self._move(transfer) if entered else Transferred(transfer.ticket, "failed"))
+        with self._tracer.span(f"transfer {transfer.kind}", transfer.trace, "consumer") as span:
+            result = self._move(transfer) if entered else Transferred(transfer.ticket, "failed")
+            nbytes = 0 if transfer.kind == "probe" else result.count * self._status.slot_bytes
+            span.set({"sluice.blocks": result.count, "sluice.bytes": nbytes})
+            span.set({"messaging.system": "celery", "sluice.transfer.outcome": result.outcome})
+            span.error = "transfer_failed" if result.outcome == "failed" else ""
+        self._leave(result)
 
     def renew(self) -> None:
         with self._gate_lock:
@@ -93,7 +102,8 @@ class Tasks:
         except Exception as error:
             if began >= self._next_warning:
                 self._next_warning = began + QUIET_SECONDS
-                log.warning("A %s failed, which is a cache miss: %s", transfer.kind, error)
+                problem = "A %s failed, which is a cache miss: %s"
+                log.warning(problem, transfer.kind, error, extra=about("", transfer.trace))
             return Transferred(transfer.ticket, "failed")
         finally:
             with self._pool_changed:

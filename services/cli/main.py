@@ -20,7 +20,9 @@ def main() -> None:
         from typer.main import get_command
 
         from sluice.services.cli.commands import build_app
+        from sluice.shared.telemetry.setup import hold_back_sdk
 
+        hold_back_sdk()
         read_env_file()
         app, arguments = build_app(), with_hyphens(sys.argv[1:])
         if arguments[:1] == ["serve"]:

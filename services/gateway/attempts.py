@@ -15,6 +15,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from sluice.services.gateway.generation import Generation
+from sluice.services.gateway.telemetry.watch import Watch
 from sluice.shared.messages import ReplicaStatus, Submit
 
 Cause = Literal["replica_died", "replica_left", "redis_lost", "refused", "handoff"]
@@ -26,6 +27,7 @@ class Route:
     submit: Submit  # as the client asked
     deadline: float  # on the router's Clock
     timer: asyncio.TimerHandle
+    watch: Watch
     attempts: int = 0
     deaths: int = 0
     accepted_at: int | None = None  # the control revision under which it was first accepted
@@ -47,6 +49,7 @@ class Route:
         if output:
             submit.output = list(output)
             submit.params = replace(first.params, prompt_logprobs=None)  # they have been delivered
+        submit.trace = self.watch.begin(status, len(output))
         self.attempts += 1
         self.request, self.on, self.accepted = submit.request, status, False
         return submit

@@ -10,6 +10,7 @@ from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.replies import Reply
 from sluice.services.gateway.response import GenerationResponse
 from sluice.services.gateway.router import Router
+from sluice.services.gateway.telemetry.inference import Inference
 from sluice.services.gateway.tenants.account import admit
 from sluice.shared.messages import Submit
 
@@ -45,6 +46,7 @@ class Dispatcher:
             )
             submits.append(submit)
         group = Group(job, job.token_bytes or self._token_bytes(job))
+        Inference(self._router.meter, self.model, job, reply.id).watch(submits, group)
         return GenerationResponse(self._router, None, submits, group, reply)
 
     def _token_bytes(self, job: Job) -> list[bytes]:

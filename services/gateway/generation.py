@@ -8,6 +8,7 @@ from msgspec import Struct
 from sluice.services.gateway.detokenizer import Detokenizer, StopMatcher
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.job import Job
+from sluice.services.gateway.telemetry.watch import Watch
 from sluice.shared.messages import Delta, Scores, TopLogprobs
 
 # A stream whose client is this far behind on a choice is ended, which bounds its buffer.
@@ -83,6 +84,9 @@ class Generation:
     def __init__(self, group: Group, index: int, job: Job, token_bytes: Sequence[bytes]) -> None:
         self.ended = False
         self.tokens: list[int] = []  # all so far, from which another attempt can go on
+        self.finish: str | None = None
+        self.error: ApiError | None = None
+        self.watch: Watch | None = None
         self._group = group
         self._index = index
         self._options = options = job.options
@@ -95,6 +99,10 @@ class Generation:
         self._cached_tokens = 0
         self._characters = 0
         self._versions: list[VersionSpan] = []
+
+    @property
+    def delivered(self) -> int:
+        return self._tokens
 
     def accept(self) -> None:
         if not self._accepted:
@@ -136,7 +144,7 @@ class Generation:
 
     def fail(self, error: ApiError) -> None:
         if not self.ended:
-            self.ended = True
+            self.ended, self.error = True, error
             self._group.end_one(error)
 
     def _add_tokens(self, piece: Piece, delta: Delta) -> None:
@@ -174,7 +182,7 @@ class Generation:
 
     def _end(self, piece: Piece, reason: str, matched: int | str | None) -> None:
         self.accept()  # a queued request can be aborted before it is accepted
-        self.ended = True
+        self.ended, self.finish = True, reason
         piece.ending = Ending(reason, matched, self._versions)
         self._group.end_one(None)
 

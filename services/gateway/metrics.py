@@ -20,7 +20,7 @@ from prometheus_client.utils import floatToGoString
 from sluice.services.gateway.link import LINK_ERRORS
 from sluice.services.gateway.router import Router
 from sluice.services.gateway.telemetry import series
-from sluice.services.gateway.telemetry.tally import PATIENCE_SECONDS, SUM, Series, Tally, Totals
+from sluice.services.gateway.telemetry.tally import PATIENCE_SECONDS, SUM, Series, Totals
 from sluice.shared import keys
 from sluice.shared.control import Control, decode_control
 from sluice.shared.gate import GateKeeper
@@ -57,6 +57,7 @@ COUNTERS: list[Reading] = [
 Breakdown = tuple[str, str, str, Callable[[ReplicaStatus], Mapping[str, float]]]
 BREAKDOWNS: list[Breakdown] = [
     ("sluice:transfers_total", "Transfers, by how they ended.", "outcome", lambda s: s.outcomes),
+    ("sluice:handoffs_total", "Handoffs taken, by how the KV came.", "way", lambda s: s.handoffs),
     (
         "sluice:transfer_bytes_total",
         "Bytes moved between tiers.",
@@ -126,20 +127,22 @@ class Metrics:
         self,
         model_name: str,
         router: Router,
-        tally: Tally,
         client: redis.asyncio.Redis | None = None,
     ) -> None:
         self._model_name = model_name
         self._router = router
-        self._tally = tally
+        self._tally = router.meter.tally
         self._redis: Any = client
         self._gate = client and GateKeeper(client)
 
     async def text(self) -> bytes:
         totals, control = await asyncio.gather(self._tally.totals(), self._control())
         families = [self._counted(one, totals) for one in series.ALL]
-        ready = sum(status.ready for status in self._router.replicas.values())
-        families += [*control, self._gauge("sluice:replicas_ready", "Replicas that are up.", ready)]
+        ready = len(self._router.fleet.fit)
+        families += [
+            *control,
+            self._gauge("sluice:replicas_ready", "Replicas fit to serve.", ready),
+        ]
         families += ReplicaMetrics(self._model_name, self._router).collect()
         return generate_latest(Scrape(families))
 

@@ -13,6 +13,7 @@ from sluice.services.gateway.fleet import Fleet
 from sluice.services.gateway.generation import Generation
 from sluice.services.gateway.link import Link
 from sluice.services.gateway.placement import Placement, place
+from sluice.services.gateway.telemetry.watch import Meter
 from sluice.shared.keys import HEARTBEAT_INTERVAL
 from sluice.shared.messages import Abort, Delta, Output, Refusal, ReplicaStatus, Submit
 from sluice.shared.settings import FAILOVER_SECONDS, MAX_WAITING
@@ -40,7 +41,7 @@ class Router:
         self.fleet = fleet or Fleet()
         self.draining = False
         self.open_responses = 0  # a response stays open until its client has the last byte
-        self.failovers: Counter[Cause] = Counter()
+        self.meter = Meter()
         self._failover_timeout = failover_timeout
         self._max_waiting = max_waiting
         self._through_store = through_store
@@ -103,7 +104,8 @@ class Router:
         """Submit a request, to `replica` if one is given. Leaving the block aborts it."""
         deadline = self._clock.now() + self.request_timeout
         timer = self._check_deadline_in(self.request_timeout, submit.request)
-        route = self._routes[submit.request] = Route(generation, submit, deadline, timer)
+        watch = self.meter.open(generation.watch, generation)
+        route = self._routes[submit.request] = Route(generation, submit, deadline, timer, watch)
         self.open_responses += 1
         try:
             if replica:
@@ -141,6 +143,7 @@ class Router:
     def on_output(self, output: Output) -> None:
         """Output for an attempt that is not live was on its way when the attempt was given up."""
         live = self._live
+        self.meter.next_output()
         for request in output.accepted:
             if route := live.get(request):
                 route.accepted, route.refused_by = True, []
@@ -152,6 +155,8 @@ class Router:
                 self._refused(route, refusal)
         for delta in output.deltas:
             if route := live.get(delta.request):
+                if delta.tokens:
+                    route.watch.see(delta)
                 route.generation.add(delta)
                 if delta.finish is not None:
                     del live[delta.request]
@@ -261,7 +266,7 @@ class Router:
         self.link.send(placement.replica.replica, submit)
 
     def _lose(self, route: Route, cause: Cause) -> None:
-        self.failovers[cause] += 1
+        route.watch.lose(cause)
         self._withdraw(route)
         self._parked[route] = time.monotonic()
 
@@ -269,6 +274,7 @@ class Router:
         if self._routes.pop(route.submit.request, None):
             self._parked.pop(route, None)
             self._withdraw(route)
+            route.watch.close()
 
     def _withdraw(self, route: Route) -> None:
         """Abort what a replica may still have. One that was taken for dead may only be stalled."""

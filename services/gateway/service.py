@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -23,7 +24,6 @@ from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.router import Router, shutting_down
 from sluice.services.gateway.telemetry.exchange import Observed
-from sluice.services.gateway.telemetry.tally import Tally
 from sluice.shared.connection import connect_async
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
@@ -50,12 +50,15 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
         settings.max_waiting,
         through_store=settings.kv_handoff == "store",
     )
-    operator = Operator(ledger, Mirror(client, router.link), router)
-    tracer, tally = start_tracing("gateway", settings), Tally()
-    app = create_app(model, router, Metrics(model.name, router, tally, client))
+    tracer, tally = start_tracing("gateway", settings), router.meter.tally
+    operator = Operator(ledger, Mirror(client, router.link), router, tracer)
+    app = create_app(model, router, Metrics(model.name, router, client))
+    observed = partial(
+        Observed, tracer=tracer, tally=tally, log_requests=settings.enable_log_requests
+    )
     guarded = with_admin(app, operator, settings, listener.getsockname()[0])
     config = uvicorn.Config(
-        Observed(guarded, tracer, tally, settings.enable_log_requests),
+        observed(guarded),
         loop="auto",  # uvloop wherever it is installed
         http="httptools",
         ws="none",

@@ -68,7 +68,8 @@ class Offers:
             self._made.append((request.gateway, offer))
         elif epoch is not None and not is_stale and transfers.can_issue("export"):
             keys = [*request.keys[:full], tail_key(root, request.id)][: len(held.blocks)]
-            ticket = transfers.issue("export", keys, held.blocks, [])  # which takes over the hold
+            # It takes over the hold.
+            ticket = transfers.issue("export", keys, held.blocks, [], trace=request.trace)
             held.blocks, held.deadline = [], transfers.now + transfers.patience
             held.export = ticket, Offer(request.id, self._replica, "store", root, epoch)
         else:

@@ -90,7 +90,9 @@ class Pulls:
         pull.hits, pull.blocks = hits, dict(zip(missing, blocks, strict=True))
         pull.deadline = self._transfers.now + self._transfers.patience
         source = (offer.pool, offer.blocks[len(hits) :]) if offer.pool else None
-        pull.ticket = self._transfers.issue(_kind(offer), missing, blocks, [], source=source)
+        pull.ticket = self._transfers.issue(
+            _kind(offer), missing, blocks, [], source=source, trace=request.trace
+        )
         return True
 
     def settle(self, pending: Pending, result: Transferred, intake: Intake) -> None:

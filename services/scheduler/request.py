@@ -17,11 +17,13 @@ class Request:
         "asked_host", "asked_store", "awaits", "blocks", "cached_tokens", "computed", "gateway",
         "grammar", "handoff", "id", "keys", "limit", "names", "params", "planned", "priority",
         "prompt_length", "published", "resets", "row", "salt", "scores", "serial", "tail", "tokens",
+        "trace",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
         self.id = submit.request
         self.names = submit.names
+        self.trace = submit.trace
         self.gateway = submit.gateway
         self.params = submit.params
         self.salt = submit.cache_salt

@@ -11,6 +11,7 @@ import redis
 
 from sluice.services.scheduler.dispatcher import Dispatcher
 from sluice.services.scheduler.replica import Replica
+from sluice.services.scheduler.timeline import Timeline
 from sluice.shared import keys
 from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
 from sluice.shared.control import decode_control
@@ -28,6 +29,7 @@ from sluice.shared.messages import (
 )
 from sluice.shared.presence import LIVE_GATEWAYS, Presence, is_present, taken, wait_for_vacancy
 from sluice.shared.settings import Settings
+from sluice.shared.telemetry.setup import start_tracing
 from sluice.shared.transfers import TransferStatus
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,8 @@ class SchedulerService:
         self.replica.transfers.patience = settings.kv_transfer_timeout
         self.gate = Gate(client, self.name)
         self.dispatcher = Dispatcher(self.gate, settings.redis_url, self.name)
+        self.tracer = tracer = start_tracing("scheduler", settings)
+        self._timeline = Timeline(tracer, self.replica, self.name) if tracer.enabled else None
         self._store_deadline = math.inf if settings.kv_store else 0.0
         self._assignment = ""
         self._presence = Presence(client)
@@ -81,12 +85,15 @@ class SchedulerService:
 
     def _serve(self, mailbox: Mailbox) -> None:
         replica, next_beat, announced = self.replica, 0.0, None
+        timeline = self._timeline
         while True:
             replica.transfers.tick(now := time.monotonic())
             if now >= next_beat:
                 self._look_around()
                 next_beat, announced = now + keys.HEARTBEAT_INTERVAL, None
             to_worker, outputs = replica.take_messages()
+            if timeline:
+                timeline.see_plans(to_worker, may_have_ended=announced is None)
             for message in to_worker:
                 mailbox.send(keys.worker_inbox(self.name), message)
             for gateway, output in outputs.items():
@@ -95,7 +102,7 @@ class SchedulerService:
                 peer, note = replica.to_replicas.pop(0)
                 mailbox.send(keys.scheduler_inbox(peer), note)
             for transfer in replica.transfers.take_issued():
-                self.dispatcher.publish(transfer)
+                self.dispatcher.publish(timeline.see_transfer(transfer) if timeline else transfer)
             if (news := replica.news()) != announced:
                 announced = news
                 self._announce(mailbox, replica.status())
@@ -108,10 +115,11 @@ class SchedulerService:
                     next_beat = 0.0
                 elif type(received) is AbortNamed:
                     mailbox.send(keys.abort_counts(received.call), replica.abort(received.names))
+                    next_beat = 0.0
                 else:
                     if type(received) is Submit and received.instance:
                         self._gateways.add(received.gateway)
-                    replica.handle(received)
+                    (timeline or replica).handle(received)
 
     def _look_around(self) -> None:
         """Read the control state, and the heartbeats of the other services and its own."""
@@ -173,3 +181,4 @@ def run(settings: Settings) -> None:
     service = SchedulerService(connect(settings.redis_url), settings)
     service.leaving.on_sigterm()
     service.run()
+    service.tracer.flush()

@@ -62,7 +62,7 @@ class Tiers:
         if beyond and not request.asked_store and transfers.can_issue("probe"):
             request.asked_store = True
             if self.costs.pays(["probe", "read", "load"], len(beyond), size):
-                transfers.issue("probe", beyond, [], [], request.awaits)
+                transfers.issue("probe", beyond, [], [], request.awaits, trace=request.trace)
                 return True
         if not slots or request.asked_host or not self.costs.pays(["load"], len(slots), size):
             return False
@@ -71,7 +71,8 @@ class Tiers:
         transfers.device.hold(hits)  # so that making room does not evict them
         blocks = [transfers.device.allocate() for _ in slots]
         transfers.device.release(hits)
-        transfers.issue("load", keys[: len(slots)], blocks, slots, request.awaits)
+        keys = keys[: len(slots)]
+        transfers.issue("load", keys, blocks, slots, request.awaits, trace=request.trace)
         return True
 
     def _read(self, probe: Pending, found: int) -> None:
@@ -81,7 +82,7 @@ class Tiers:
             return
         if self.costs.pays(["read", "load"], len(keys), self._block_size):
             slots = [transfers.host.allocate() for _ in keys]
-            transfers.issue("read", keys, [], slots, probe.awaited)
+            transfers.issue("read", keys, [], slots, probe.awaited, trace=probe.transfer.trace)
 
     # Down
 

@@ -120,11 +120,14 @@ class Transfers:
         slots: list[int],
         awaited: bytes | None = None,
         source: tuple[PoolHandle, list[int]] | None = None,
+        trace: str = "",
     ) -> str:
         """Return the ticket. The caller has taken the holds that `Pending.release` gives back."""
         assert self.epoch is not None and self.service and self.assignment.pool
         ticket, pool, holder = uuid.uuid4().hex, self.assignment.pool.id, self.service.process
-        transfer = Transfer(ticket, kind, self.epoch, pool, holder, keys, blocks, slots, source)
+        transfer = Transfer(
+            ticket, kind, self.epoch, pool, holder, keys, blocks, slots, source, trace
+        )
         uses = [self.device.uses[block] for block in blocks]
         deadline = self.now + self.patience
         self.pending[ticket] = Pending(transfer, deadline, self.host, self.device, uses, awaited)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from urllib.parse import urlsplit
 
 from sluice.shared.settings import Settings
@@ -9,11 +10,20 @@ from sluice.shared.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
 
+SDK = "opentelemetry.sdk"
+
+
+def hold_back_sdk() -> None:
+    """Make it look absent until `start_tracing`. redis-py would import it, in every process."""
+    sys.modules.setdefault(SDK, None)  # type: ignore[arg-type]
+
 
 def start_tracing(service: str, settings: Settings) -> Tracer:
     """The SDK is imported only if there is somewhere to send spans."""
     if not (endpoint := traces_endpoint(settings)):
         return Tracer()
+    if sys.modules.get(SDK) is None:
+        sys.modules.pop(SDK, None)
     from sluice.shared.telemetry.export import Exporter
 
     return Tracer(Exporter(service, endpoint))

@@ -71,9 +71,8 @@ class Span:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
-        if kind and not self.error:
-            code = getattr(error, "code", None)
-            self.error = code if isinstance(code, str) else kind.__name__
+        if error and not self.error:
+            self.error = error_code(error)
         self.end()
 
 
@@ -112,6 +111,11 @@ def parse(traceparent: str) -> tuple[str, str, bool] | None:
     if not found or (found["more"] and found["version"] == "00"):
         return None
     return found["trace"], found["span"], bool(int(found["flags"], 16) & 1)
+
+
+def error_code(error: BaseException) -> str:
+    code = getattr(error, "code", None)
+    return code if isinstance(code, str) else type(error).__name__
 
 
 def _new_id(digits: int) -> str:

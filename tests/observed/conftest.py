@@ -6,8 +6,13 @@ from tests.rig.mesh import host_gib, variables
 from tests.server import serving
 
 
+@pytest.fixture(scope="session")
+def markup_model(tmp_path_factory):
+    return write_markup_model(tmp_path_factory.mktemp("markup"))
+
+
 @pytest.fixture(scope="package")
-def shared_server(tmp_path_factory):
+def shared_server(tmp_path_factory, markup_model):
     folder = tmp_path_factory.mktemp("observed")
     with running_collector() as collector:
         settings = variables(
@@ -20,8 +25,8 @@ def shared_server(tmp_path_factory):
             log_format="json",
             enable_log_requests=True,
         )
-        with serving(write_markup_model(folder / "model"), env=settings) as server:
-            observed = Observed(server, collector)
+        with serving(markup_model, env=settings) as server:
+            observed = Observed(server, collector, folder / "store")
             observed.wait_for_host_tier()
             yield observed
 

@@ -1,11 +1,15 @@
 """A tiny model that speaks only markup, and a client that knows its server's collector."""
 
+import copy
 import json
+import secrets
 
+import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.rig.client import Client
 from tests.rig.reference import write_checkpoint
+from tests.support import wait_for
 
 ADMIN_KEY = "admin-kéy"
 MARKUP = '<img/src="x"/onerror="window.ran=1"><script>window.ran=1</script><b>&amp;'
@@ -23,14 +27,60 @@ def write_markup_model(folder):
     return folder
 
 
+def new_caller(sampled=True):
+    """A trace's id, the caller's span, and the header that names both."""
+    trace, span = secrets.token_hex(16), secrets.token_hex(8)
+    return trace, span, {"traceparent": f"00-{trace}-{span}-0{int(sampled)}"}
+
+
+class Spans(dict):
+    """By name."""
+
+    def __init__(self, spans):
+        super().__init__((span.name, span) for span in spans)
+        self.all = spans
+
+
+def whole_trace(collector, trace, names, caller="", slack=0):
+    """Wait for these spans. The trace must be one tree, with each span within its parent's time.
+
+    A replica hears of an abort after the gateway, so its spans may then end `slack` seconds later.
+    """
+
+    def arrived():
+        spans = collector.trace(trace)
+        known = {caller, *(span.id for span in spans)}
+        is_whole = set(names) <= {s.name for s in spans} and all(s.parent in known for s in spans)
+        return is_whole and spans
+
+    try:
+        spans = wait_for(arrived, names)
+    except AssertionError as error:
+        raise AssertionError(f"{error}, with {[s.name for s in collector.trace(trace)]}") from None
+    by_id = {span.id: span for span in spans}
+    assert len(by_id) == len(spans) and sum(span.parent == caller for span in spans) == 1
+    for span in spans:
+        outer = by_id.get(span.parent, span)
+        assert outer.start <= span.start <= span.end <= outer.end + slack, (outer, span)
+    return Spans(spans)
+
+
 class Observed(Client):
-    def __init__(self, server, collector):
+    def __init__(self, server, collector, store):
         super().__init__(server.url)
-        self.server, self.collector = server, collector
+        self.server, self.collector, self.store = server, collector, store
         self.http.headers.encoding = "utf-8"
         # A new connection for each call, so that the calls spread over the gateways.
         self.http.headers.update({"Authorization": f"Bearer {ADMIN_KEY}".encode()})
         self.http.headers["Connection"] = "close"
+
+    def traced(self, headers):
+        """The same client, sending these headers too."""
+        other = copy.copy(self)
+        other.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        other.http.headers = self.http.headers.copy()
+        other.http.headers.update(headers)
+        return other
 
     def scrape(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

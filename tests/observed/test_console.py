@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 
 from tests.browser import console_page, running_browser, say
 from tests.observed.support import ADMIN_KEY, MARKUP, MODEL_NAME
+from tests.rig.mesh import P
+from tests.support import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +93,14 @@ def test_a_reply_can_be_stopped_and_a_refusal_gives_its_cause(page, observed):
     page.get_by_role("button", name="Stop").click()
     expect(answer).to_have_text("Stopped")
     expect(page.locator("#replicas")).not_to_contain_text("ready01")
+
+
+def test_the_plots_follow_the_load(page, observed):
+    def legend(figure):
+        observed.generate(P, 8)
+        values = page.locator(f"#{figure} figcaption b").all_text_contents()
+        return len(values) == 2 and all(re.search("[1-9]", value) for value in values)
+
+    for figure in ("throughput", "first-token", "between-tokens", "tiers"):
+        wait_for(lambda figure=figure: legend(figure), f"figures in {figure}", 60)
+        assert page.locator(f"#{figure} path").first.get_attribute("d").startswith("M")

@@ -24,8 +24,10 @@ from sluice.services.gateway.admin.mirror import Mirror
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.link import LINK_ERRORS
 from sluice.services.gateway.router import Router
+from sluice.services.gateway.telemetry.operations import OperationTraces
 from sluice.shared.control import Control, Preparation
 from sluice.shared.messages import ReplicaStatus
+from sluice.shared.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +37,13 @@ POLL_SECONDS = (0.001, 0.05)  # the first wait for a condition, and the longest
 
 
 class Operator:
-    def __init__(self, ledger: Ledger, mirror: Mirror, router: Router) -> None:
+    def __init__(
+        self, ledger: Ledger, mirror: Mirror, router: Router, tracer: Tracer | None = None
+    ) -> None:
         self.ledger = ledger
         self.mirror = mirror
         self.router = router
+        self._traces = OperationTraces(tracer or Tracer(), router.meter.tally)
         self._gateway = router.link.gateway
         self._thread = ThreadPoolExecutor(1, "sql")
         self._active: set[str] = set()  # the operations that a task here is seeing to
@@ -62,13 +67,17 @@ class Operator:
         deadline = time.monotonic() + timeout
         operation = self._new(change.kind, change.arguments)
         self._active.add(operation.id)
+        self._traces.begin(operation)
         try:
-            control = await self._begin(operation, deadline if patient else 0)
+            with self._traces.step(operation, "begin"):
+                control = await self._begin(operation, deadline if patient else 0)
             control = await self._commit(operation, change, control, deadline)
-        except BaseException:
+        except BaseException as error:
             self._active.discard(operation.id)
+            self._traces.end(operation, error)
             raise
-        task = self._apply_in_background(operation, control)
+        reopens = change.shuts_gate and control.gate_is_open
+        task = self._apply_in_background(operation, control, "reopen" if reopens else "apply")
         left = None if patient else max(deadline - time.monotonic(), 0)
         if done := bool((await asyncio.wait([task], timeout=left))[0]):
             task.result()
@@ -77,9 +86,10 @@ class Operator:
     async def abort(self, names: list[str] | None, timeout: float) -> int:
         """It runs beside any operation, as it may be what lets a drain end."""
         operation = self._new("abort", {"requests": "all" if names is None else len(names)})
-        await self.router.link.refresh()
-        count = self.router.abort_parked(names)
-        count += await self.mirror.abort(list(self.router.replicas), names, timeout)
+        with self._traces.whole(operation):
+            await self.router.link.refresh()
+            count = self.router.abort_parked(names)
+            count += await self.mirror.abort(list(self.router.replicas), names, timeout)
         await self.sql(
             self.ledger.record, replace(operation, state="done", finished_at=time.time())
         )
@@ -108,7 +118,9 @@ class Operator:
         try:
             await self.mirror.publish(control)
             control, digest = await self._prepare(operation, change, control, deadline)
-            return await self.sql(self.ledger.commit, operation, change.apply_to(control, digest))
+            with self._traces.step(operation, "drop" if change.drop else "commit"):
+                new = change.apply_to(control, digest)
+                return await self.sql(self.ledger.commit, operation, new)
         except Overtaken:
             problem = "Another gateway took this one for dead, and called the operation off."
             raise ApiError(problem, status=409, code="overtaken") from None
@@ -125,14 +137,18 @@ class Operator:
         asleep = change.asleep_after(control) if wakes else None
         preparation, digest = Preparation(operation.id, False, drain, change.stage, asleep), None
         if preparation != Preparation(operation.id):
-            control = await self.sql(self.ledger.prepare, operation, preparation)
-            await self.mirror.publish(control)
-            digest = await self._wait_until_prepared(operation, change, deadline)
+            step = "stage" if change.stage else "wake" if wakes else "finish requests"
+            with self._traces.step(operation, step):
+                control = await self.sql(self.ledger.prepare, operation, preparation)
+                await self.mirror.publish(control)
+                digest = await self._wait_until_prepared(operation, change, deadline)
         if change.shuts_gate:
             shut = replace(preparation, shut_gate=True)
-            control = await self.sql(self.ledger.prepare, operation, shut)
-            await self.mirror.publish(control)
-            await _wait(self.mirror.is_quiet, deadline, "running transfers to end")
+            with self._traces.step(operation, "shut"):
+                control = await self.sql(self.ledger.prepare, operation, shut)
+                await self.mirror.publish(control)
+            with self._traces.step(operation, "drain"):
+                await _wait(self.mirror.is_quiet, deadline, "running transfers to end")
         return control, digest
 
     async def _wait_until_prepared(
@@ -166,21 +182,25 @@ class Operator:
 
     # After the commit
 
-    def _apply_in_background(self, operation: Operation, control: Control) -> asyncio.Task[None]:
+    def _apply_in_background(
+        self, operation: Operation, control: Control, step: str = "apply"
+    ) -> asyncio.Task[None]:
         async def acknowledged() -> bool:
             replicas = await self._replicas()
             return bool(replicas) and all(s.revision >= control.revision for s in replicas)
 
         async def apply() -> None:
             try:
-                with contextlib.suppress(ApiError):
-                    await self.mirror.publish(control)
-                await _wait(acknowledged, math.inf, "")
+                with self._traces.step(operation, step):
+                    with contextlib.suppress(ApiError):
+                        await self.mirror.publish(control)
+                    await _wait(acknowledged, math.inf, "")
                 self.router.fleet.follow(control, applied=True)
                 with contextlib.suppress(ApiError):
                     await self.sql(self.ledger.finish, operation)
             finally:
                 self._active.discard(operation.id)
+                self._traces.end(operation)
 
         self._active.add(operation.id)
         self._applying.add(task := asyncio.create_task(apply()))
@@ -240,6 +260,7 @@ class Operator:
             await self._roll_back(operation, "Its gateway stopped before the commit.")
         else:
             adopted = await self.sql(self.ledger.adopt, operation, self._gateway)
+            self._traces.begin(adopted)
             self._apply_in_background(adopted, control)
 
 

@@ -1,7 +1,10 @@
 """Adding files and batches to a gateway."""
 
+from collections.abc import Callable
+
 import sqlalchemy as sql
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from sluice.services.gateway.batches.answering import Answerer
 from sluice.services.gateway.batches.batch_run import Workshop
@@ -17,12 +20,17 @@ from sluice.shared.settings import Settings
 
 
 def add_batches(
-    app: FastAPI, router: Router, tenants: Tenants, engine: sql.Engine, settings: Settings
+    app: FastAPI,
+    router: Router,
+    tenants: Tenants,
+    engine: sql.Engine,
+    settings: Settings,
+    around: Callable[[ASGIApp], ASGIApp] = lambda app: app,
 ) -> Runner:
-    """Batches run while the returned runner does."""
+    """Batches run while the returned runner does. Their lines reach the app through `around`."""
     files = FileStore(engine, int(settings.file_quota * 2**30))
     batches = BatchStore(engine, files)
-    answerer = Answerer(app, router, tenants.limits, settings.max_waiting)
+    answerer = Answerer(around(app), router, tenants.limits, settings.max_waiting)
     threads = SqlThreads("batches", 2), SqlThreads("batch files", 2)
     runner = Runner(Workshop(batches, files, tenants.keyring, answerer, *threads), router)
     for route in BatchRoutes(files, batches, runner).routes():

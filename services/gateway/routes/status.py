@@ -13,7 +13,6 @@ from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.router import Router
-from sluice.services.gateway.telemetry.tally import Tally
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -55,7 +54,7 @@ class StatusRoutes:
         self._dispatcher = dispatcher
         self._model = dispatcher.model
         self._router = router
-        self._metrics = metrics or Metrics(self._model.name, router, Tally())
+        self._metrics = metrics or Metrics(self._model.name, router)
         self._started = int(time.time())
         self._version = Version(importlib.metadata.version("sluice-llm"))
 

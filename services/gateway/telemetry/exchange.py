@@ -76,7 +76,7 @@ class Observed:
         self._tally.count(RESPONSES, str(status))
         failure = exchange.failure or (str(status) if status >= 500 else "")
         if span.recording:
-            route = getattr(scope.get("route"), "path", None)
+            route = None if status == 405 else _route(scope)
             span.name, span.error = f"{span.name} {route}" if route else span.name, failure
             span.set(
                 {
@@ -96,3 +96,11 @@ class Observed:
             fields |= exchange.fields | {"error": exchange.failure}
             level, word = (logging.WARNING, "failed") if failed else (logging.INFO, "ended")
             log.log(level, "A %s %s", scope["method"], word, extra={"fields": fields})
+
+
+def _route(scope: Scope) -> str | None:
+    """The path with its parameters' names for their values. None if no route took it."""
+    if "endpoint" not in scope:
+        return None
+    names = {value: f"{{{name}}}" for name, value in scope.get("path_params", {}).items()}
+    return "/".join(names.get(part, part) for part in scope["path"].split("/"))

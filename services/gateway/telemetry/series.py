@@ -44,7 +44,7 @@ FAILOVERS = Series(
     "sluice:failovers_total",
     "Choices that were submitted again, by why.",
     ("reason",),
-    known=("replica_lost",),
+    known=("replica_died", "replica_left", "redis_lost"),
 )
 RESPONSES = Series(
     "sluice:http_responses_total",

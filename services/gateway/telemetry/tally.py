@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,9 @@ class Series:
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, gather: Callable[[], None] = lambda: None) -> None:
+        """`gather` is called before each flush, to count what is too frequent to count singly."""
+        self._gather = gather
         self._unsent: Totals = defaultdict(float)
         self._totals: Totals = {}  # as last read
         self._redis: Any = None
@@ -53,6 +55,7 @@ class Tally:
     async def totals(self) -> Totals:
         """While Redis is away, those that were last read."""
         if self._redis is None:
+            self._gather()
             return dict(self._unsent)
         await self._flush()
         with contextlib.suppress(*LINK_ERRORS):
@@ -77,6 +80,7 @@ class Tally:
             await self._flush()
 
     async def _flush(self) -> None:
+        self._gather()
         sending, self._unsent = self._unsent, defaultdict(float)
         pairs = [part for key, amount in sending.items() for part in ("\t".join(key), amount)]
         try:

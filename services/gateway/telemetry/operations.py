@@ -1,0 +1,46 @@
+"""Each admin operation's own trace, whose id is the operation's, and its time in the metrics."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from sluice.services.gateway.admin.ledger import Operation
+from sluice.services.gateway.telemetry.exchange import current_span
+from sluice.services.gateway.telemetry.series import OPERATIONS
+from sluice.services.gateway.telemetry.tally import Tally
+from sluice.shared.telemetry.spans import Span, Tracer, error_code
+
+
+class OperationTraces:
+    def __init__(self, tracer: Tracer, tally: Tally) -> None:
+        self._tracer = tracer
+        self._tally = tally
+        self._open: dict[str, Span] = {}
+
+    def begin(self, operation: Operation) -> None:
+        """It may outlast the call that asked for it, so the two are linked, and not nested."""
+        span = self._tracer.begin(f"admin {operation.kind}", id=operation.id)
+        call = current_span()
+        span.link, call.link = call.traceparent, span.traceparent
+        span.set({f"sluice.admin.{name}": value for name, value in operation.arguments.items()})
+        self._open[operation.id] = span.set({"sluice.admin": True})
+
+    def step(self, operation: Operation, name: str) -> Span:
+        return self._open[operation.id].child(name)
+
+    def end(self, operation: Operation, error: BaseException | None = None) -> None:
+        span = self._open.pop(operation.id)
+        seconds = time.time() - span.started
+        self._tally.observe(OPERATIONS, seconds, operation.kind, "failed" if error else "done")
+        span.error = error_code(error) if error else ""
+        span.end()
+
+    @contextlib.contextmanager
+    def whole(self, operation: Operation) -> Iterator[None]:
+        self.begin(operation)
+        try:
+            yield
+        except BaseException as error:
+            self.end(operation, error)
+            raise
+        self.end(operation)

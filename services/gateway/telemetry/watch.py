@@ -1,0 +1,169 @@
+"""What is counted and traced of one choice, as the router moves it from attempt to attempt."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Protocol
+
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.telemetry import series
+from sluice.services.gateway.telemetry.exchange import Exchange
+from sluice.services.gateway.telemetry.tally import Tally
+from sluice.shared.messages import Delta, ReplicaStatus
+from sluice.shared.telemetry.spans import Span, Tracer
+
+log = logging.getLogger(__name__)
+
+FAILOVERS = series.FAILOVERS.known  # the causes of a new attempt, but for a refusal and a handoff
+NOTABLE_SECONDS = 0.005  # a shorter wait for a replica gets no span
+
+
+class Choice(Protocol):
+    tokens: list[int]
+    finish: str | None
+    error: ApiError | None
+
+    @property
+    def delivered(self) -> int: ...
+
+
+class Meter:
+    """The router's end of the tally. A token costs an append here, and the rest is done in bulk."""
+
+    def __init__(self) -> None:
+        self.tally = Tally(self._count_tokens)
+        self.live: dict[Watch, Choice] = {}
+        self.now = 0.0  # when the Output in hand came
+        self.previous: list[float] = []  # for each of its tokens, when the choice's last one came
+
+    def open(self, watch: "Watch | None", choice: Choice) -> "Watch":
+        watch = watch or Watch(self, Exchange(), Tracer().begin(""))
+        self.live[watch] = choice
+        return watch
+
+    def next_output(self) -> None:
+        for then, count in Counter(self.previous).items():
+            if then != self.now:  # tokens of one step have no time between them
+                self.tally.observe(series.BETWEEN_TOKENS, self.now - then, times=count)
+        self.previous.clear()
+        self.now = time.monotonic()
+
+    def _count_tokens(self) -> None:
+        self.next_output()
+        for watch, choice in self.live.items():
+            watch.count_tokens(choice)
+
+
+class Watch:
+    def __init__(
+        self,
+        meter: Meter,
+        exchange: Exchange,
+        parent: Span,
+        index: int = 0,
+        prompt_length: int = 0,
+        on_end: Callable[["Watch"], None] | None = None,
+        timed: bool = True,
+    ) -> None:
+        """A batch's line is not `timed`: nobody waits for it, and it gives way to all who do."""
+        self._timed = timed
+        self.index = index
+        self.tokens = self.cached = 0
+        self.first_token = 0.0  # seconds after the request came
+        self.finish = self.failure = ""
+        self.output: list[int] = []
+        self._meter = meter
+        self._exchange = exchange
+        self._parent = parent
+        self._prompt_length = prompt_length
+        self._on_end = on_end
+        self._last_token = 0.0
+        self._attempt: Span | None = None
+        self._attempts = 0
+        self._cause = ""  # of the next attempt
+        self._parked_at = time.time()
+
+    def begin(self, replica: ReplicaStatus, delivered: int) -> str:
+        """Start an attempt, and return its traceparent."""
+        self._attempts += 1
+        if failover := self._cause in FAILOVERS:
+            self._meter.tally.count(series.FAILOVERS, self._cause)
+            fields = {"replica": replica.replica, "cause": self._cause, "after_tokens": delivered}
+            log.info("A request moves on", extra={"subject": self._exchange, "fields": fields})
+        if not self._parent.recording:
+            return ""
+        self._end_parking()
+        self._attempt = self._parent.child(f"attempt {self._attempts}", "producer")
+        attributes = {
+            "sluice.attempt": self._attempts,
+            "sluice.attempt.cause": self._cause or None,
+            "sluice.attempt.delivered_tokens": delivered or None,
+            "sluice.choice": self.index,
+            "sluice.failover": failover or None,
+            "sluice.replica": replica.replica,
+            "sluice.replica.role": replica.role,
+        }
+        return self._attempt.set(attributes).traceparent
+
+    def see(self, delta: Delta) -> None:
+        meter = self._meter
+        if not self._last_token:
+            self._see_first(delta)
+        elif self._timed:
+            meter.previous.append(self._last_token)
+        self._last_token = meter.now
+
+    def lose(self, cause: str) -> None:
+        self._cause, self._parked_at = cause, time.time()
+        self._end_attempt("" if cause == "handoff" else cause)
+
+    def close(self) -> None:
+        """One whose client left, or whose sibling failed, counts as aborted."""
+        choice, tally = self._meter.live.pop(self), self._meter.tally
+        self.count_tokens(choice)
+        self.output = choice.tokens
+        if (error := choice.error) and (error.code or error.status >= 500):
+            self.finish, self.failure = "error", error.code or str(error.status)
+            tally.count(series.FAILURES, self.failure)
+            if error.status >= 500:
+                self._exchange.failure = self.failure
+        else:
+            self.finish = choice.finish or "abort"
+            tally.count(series.SUCCESSES, self.finish)
+            if self._timed:
+                tally.observe(series.END_TO_END, time.monotonic() - self._exchange.arrived)
+        if self._attempt is None:
+            self._end_parking()
+        self._end_attempt(self.failure)
+        on_end, self._on_end = self._on_end, None  # which breaks a cycle
+        if on_end:
+            on_end(self)
+
+    def count_tokens(self, choice: Choice) -> None:
+        if new := choice.delivered - self.tokens:
+            self.tokens += new
+            self._meter.tally.count(series.GENERATION_TOKENS, amount=new)
+
+    def _see_first(self, delta: Delta) -> None:
+        tally = self._meter.tally
+        self.first_token, self.cached = (
+            self._meter.now - self._exchange.arrived,
+            delta.cached_tokens,
+        )
+        if self._timed:
+            tally.observe(series.FIRST_TOKEN, self.first_token)
+        tally.count(series.PROMPT_TOKENS, amount=self._prompt_length)
+        tally.count(series.CACHE_QUERIES, amount=self._prompt_length)
+        tally.count(series.CACHE_HITS, amount=self.cached)
+
+    def _end_parking(self) -> None:
+        if time.time() - self._parked_at > NOTABLE_SECONDS:
+            span = self._parent.child("wait for a replica")
+            span.started = self._parked_at
+            span.end()
+
+    def _end_attempt(self, error: str) -> None:
+        if span := self._attempt:
+            span.error, self._attempt = error, None
+            span.end()
