@@ -96,6 +96,8 @@ def test_the_services_serve_clear_resume_and_drain_as_the_file_starts_them(tmp_p
         admin.do("cache/resume")
         assert user.generate(P[::-1]).cached == 0
         admin.wait_for_saved(P_BLOCKS)
+        key = stack.exec("gateway", "sluice", "keys", "create", "alice").stdout.strip()
+        assert len(Client(url, key).generate(P).tokens) == 4
         assert not list(tmp_path.glob("data/*.db"))  # the operations went to PostgreSQL
         wait_for(lambda: collector.spans, "a span")
 

@@ -7,6 +7,7 @@ import secrets
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.deploy.compose import ROOT
 from tests.rig.client import Client
 from tests.rig.reference import write_checkpoint
 from tests.support import wait_for
@@ -14,6 +15,9 @@ from tests.support import wait_for
 ADMIN_KEY = "admin-kéy"
 MARKUP = '<img/src="x"/onerror="window.ran=1"><script>window.ran=1</script><b>&amp;'
 MODEL_NAME = f"{MARKUP} \\ model"
+MONITORING = ROOT / "deploy/monitoring"
+DASHBOARDS = [json.loads(path.read_text()) for path in sorted(MONITORING.glob("dashboards/*"))]
+PANELS = [panel for board in DASHBOARDS for panel in board["panels"]]
 
 
 def write_markup_model(folder):
@@ -39,6 +43,14 @@ class Spans(dict):
     def __init__(self, spans):
         super().__init__((span.name, span) for span in spans)
         self.all = spans
+
+
+def is_listed(span, title):
+    """Whether it has the service and the tag that this table of a dashboard asks Jaeger for."""
+    ((search,),) = [p["targets"] for p in PANELS if (p["type"], p["title"]) == ("table", title)]
+    name, value = search["tags"].split("=")
+    found = (span.attributes | {"error": span.failed}).get(name)
+    return span.service == search["service"] and str(found).lower() == value.lower()
 
 
 def whole_trace(collector, trace, names, caller="", slack=0):
@@ -91,6 +103,10 @@ class Observed(Client):
             return sum(sample.value for sample in found)
 
         return total
+
+    def settled_scrape(self):
+        """With all that either gateway has counted: each adds its own when it answers."""
+        return [self.scrape() for _ in range(24)][-1]
 
     def log_lines(self):
         lines = self.server.log().split("\n")[:-1]

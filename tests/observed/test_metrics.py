@@ -1,7 +1,6 @@
 """/metrics over two gateways, and a real Prometheus on the shipped rules and dashboards."""
 
 import contextlib
-import json
 import math
 import re
 import shutil
@@ -12,24 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.deploy.compose import ROOT
+from tests.observed.support import DASHBOARDS, MONITORING, PANELS
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P
 from tests.support import free_port, need_program, wait_for
 
-MONITORING = ROOT / "deploy/monitoring"
-DASHBOARDS = [json.loads(path.read_text()) for path in sorted(MONITORING.glob("dashboards/*"))]
-TARGETS = [t for board in DASHBOARDS for panel in board["panels"] for t in panel["targets"]]
-
-
-def settled(observed):
-    """A scrape that has all that either gateway has counted: each adds its own when it answers."""
-    for _ in range(24):
-        total = observed.scrape()
-    return total
-
 
 def test_every_gateway_reports_the_sums_of_all_replies(observed):
-    before = settled(observed)
+    before = observed.settled_scrape()
     bodies = [{"prompt": P, "max_tokens": 5 + n, "ignore_eos": True} for n in range(20)]
     bodies += [{"prompt": P[:40], "max_tokens": 30, "stop": ["onerror"]}] * 4
     usages = [observed.http.post("/v1/completions", json=body).json()["usage"] for body in bodies]
@@ -38,7 +26,7 @@ def test_every_gateway_reports_the_sums_of_all_replies(observed):
     hits = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     assert hits >= 19 * P_CACHED
 
-    settled(observed)
+    observed.settled_scrape()
     for after in (observed.scrape() for _ in range(8)):
         for name, labels, expected in [
             ("vllm:prompt_tokens_total", {}, prompt),
@@ -127,7 +115,7 @@ def test_under_load_every_query_of_the_dashboards_and_the_alerts_has_data(observ
 
         loading = thread.submit(load)
         try:
-            queries = {target["expr"] for target in TARGETS if "expr" in target}
+            queries = {t["expr"] for panel in PANELS for t in panel["targets"] if "expr" in t}
             assert len(queries) > 30
             for query in queries:
                 wait_for(lambda query=query: loading.done() or has_data(query), query, 120)

@@ -1,5 +1,6 @@
 """Traces as a collector gets them, from a real server."""
 
+import json
 import os
 import signal
 import time
@@ -7,7 +8,7 @@ import uuid
 
 import pytest
 
-from tests.observed.support import MARKUP, MODEL_NAME, new_caller, whole_trace
+from tests.observed.support import MARKUP, MODEL_NAME, is_listed, new_caller, whole_trace
 from tests.otlp import running_collector
 from tests.rig.client import Client
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P, host_gib, store_files, variables
@@ -57,6 +58,7 @@ def test_one_trace_follows_a_request_through_all_four_services(observed):
     times = [time for name in order for time in (spans[name].start, spans[name].end)]
     assert times == sorted(times)
     assert spans["transfer load"].end <= spans["queue"].end <= spans["prefill"].start
+    assert is_listed(spans["POST /v1/completions"], "Slow requests")
     assert spans["transfer load"].parent == spans["wait for load"].id
 
     assert spans["prefill"].attributes["sluice.cached_tokens"] == P_CACHED
@@ -149,12 +151,37 @@ def test_an_admin_operation_has_its_own_trace_under_its_id(observed):
     steps = ["begin", "shut", "drain", "drop", "reopen"]
     spans = whole_trace(observed.collector, receipt["id"], ["admin clear", *steps])
     assert [span.name for span in spans.all] == ["admin clear", *steps]
+    assert is_listed(spans["admin clear"], "Admin operations")
     assert spans["admin clear"].links[0][0] == caller
 
     assert observed.post("weights", model="/absent").status_code == 400
     (failed,) = observed.http.get("/admin/operations?limit=1").json()["operations"]
     spans = whole_trace(observed.collector, failed["id"], ["admin update_weights", "stage"])
     assert spans["admin update_weights"].attributes["error.type"] == "bad_checkpoint"
+
+
+def test_a_line_of_a_batch_is_traced_and_counted_but_not_timed(observed):
+    before = observed.settled_scrape()
+    body = {"model": MODEL_NAME, "prompt": P, "max_tokens": 3, "ignore_eos": True}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
+    upload = {"files": {"file": json.dumps(line).encode()}, "data": {"purpose": "batch"}}
+    order = {"endpoint": line["url"], "completion_window": "24h"}
+    order["input_file_id"] = observed.http.post("/v1/files", **upload).json()["id"]
+    batch = observed.http.post("/v1/batches", json=order).json()["id"]
+
+    def roots():
+        return [
+            s for s in observed.collector.spans if s.attributes.get("sluice.request.id") == batch
+        ]
+
+    whole_trace(observed.collector, wait_for(roots, "the line", 60)[0].trace, GENERATED)
+    after = observed.settled_scrape()
+    names = ["vllm:generation_tokens_total", "vllm:time_to_first_token_seconds_count"]
+    assert [after(name) - before(name) for name in names] == [3, 0]
+    observed.http.delete(f"/v1/files/{order['input_file_id']}")
+    wait_for(
+        lambda: "DELETE /v1/files/{id}" in [s.name for s in observed.collector.spans], "a route"
+    )
 
 
 def test_requests_and_operations_go_on_while_the_collector_hangs(observed):
@@ -193,7 +220,7 @@ def test_a_handoff_and_a_failover_are_further_attempts(fleet):
     server, client, collector = fleet
     trace, parent, headers = new_caller()
     client.http.headers.update(headers | {"x-request-id": (name := uuid.uuid4().hex)})
-    output = client.start(P, 500).wait_for_tokens(5)
+    output = client.start(P, 800).wait_for_tokens(5)
     del client.http.headers["traceparent"]
     client.do("pause")
 
@@ -204,7 +231,7 @@ def test_a_handoff_and_a_failover_are_further_attempts(fleet):
     os.kill(victim["pids"]["worker"], signal.SIGKILL)
     wait_for(lambda: server.metric("sluice:failovers_total"), "the failover")
     client.do("resume")
-    assert len(output.result().tokens) == 500
+    assert len(output.result().tokens) == 800
 
     names = [*GENERATED, "attempt 2", "attempt 3", "wait for pull", "transfer pull"]
     wait_for(lambda: sum(s.name == "decode" for s in collector.trace(trace)) == 2, "both decodes")
@@ -217,12 +244,13 @@ def test_a_handoff_and_a_failover_are_further_attempts(fleet):
     ]
     assert [a.failed for a in attempts] == [False, True, False] and not spans[OPERATION].failed
     assert attempts[1].attributes["sluice.replica"] == victim["id"]
-    assert attempts[2].attributes["sluice.failover"]
+    assert [is_listed(attempt, "Failovers") for attempt in attempts] == [False, False, True]
+    assert is_listed(attempts[1], "Errors")
     decodes = [span.parent for span in spans.all if span.name == "decode"]
     assert decodes == [attempts[1].id, attempts[2].id]  # the dead worker's span is there too
     assert f"request_id={name} trace_id={trace}" in server.log()
 
-    assert server.metric("vllm:generation_tokens_total") == 500
+    assert server.metric("vllm:generation_tokens_total") == 800
     assert server.metric("vllm:prompt_tokens_total") == len(P)
     assert server.metric("sluice:handoffs_total") >= 1
     assert "onerror" in spans[OPERATION].attributes["gen_ai.input.messages"]
