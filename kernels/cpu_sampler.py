@@ -3,12 +3,15 @@
 import numpy as np
 
 from sluice.kernels import draw
-from sluice.kernels.rows import Drawn, Finish, Mode, Row
+from sluice.kernels.drafts import draft
+from sluice.kernels.rows import Drawn, Finish, Mode, Row, Run
 from sluice.kernels.tables import Tables
+from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 
 class CpuSampler:
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: Tables, speculation: Speculation = NO_SPECULATION) -> None:
+        self._speculation = speculation
         self._state, self._tokens, self._runs, self._drawn = map(
             tables.host_view, ["rows", "tokens", "runs", "drawn"]
         )
@@ -18,18 +21,33 @@ class CpuSampler:
 
     def sample(self, logits: np.ndarray) -> None:
         self._drawn[:, Drawn.TOKEN] = -1
-        for run, row_logits in enumerate(logits):
-            row, count, _ = self._runs[run]
+        for first in np.flatnonzero(self._runs[: len(logits), Run.OFFSET] == 0):
+            row, count, drafts = self._runs[first, [Run.ROW, Run.COUNT, Run.DRAFTS]]
             state = self._state[row]
             if state[Row.DONE]:
                 continue
             state[Row.COMPUTED] += count
-            if state[Row.COMPUTED] == state[Row.LENGTH]:
-                raw = adjusted = draw.clamp(row_logits)
-                if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
-                    adjusted = self._adjust(raw, row, run)
-                token = _draw_token(state, raw, adjusted, self._drawn[run])
-                self._drawn[run, Drawn.FINISH] = self._append(row, token)
+            if state[Row.COMPUTED] < state[Row.LENGTH]:
+                continue
+            for run in range(first, first + drafts + 1):
+                guessed = self._draw(logits[run], row, run)
+                self._drawn[run, Drawn.GUESSED] = guessed and run == first
+                if not guessed:
+                    break
+            if self._speculation.tokens:
+                known, ahead = np.split(self._tokens[row], [state[Row.LENGTH]])
+                ahead[: self._speculation.tokens] = draft(known, self._speculation)[: len(ahead)]
+
+    def _draw(self, logits: np.ndarray, row: int, run: int) -> bool:
+        """Tell whether the row goes on with the token that it had drafted."""
+        state = self._state[row]
+        raw = adjusted = draw.clamp(logits)
+        if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
+            adjusted = self._adjust(raw, row, run)
+        token = _draw_token(state, raw, adjusted, self._drawn[run])
+        guessed = token == self._tokens[row, state[Row.LENGTH]]
+        self._drawn[run, Drawn.FINISH] = self._append(row, token)
+        return bool(guessed and not state[Row.DONE])
 
     def score(self, logits: np.ndarray, first: int) -> None:
         for index, line in enumerate(logits, first):
@@ -64,6 +82,7 @@ class CpuSampler:
     def _append(self, row: int, token: int) -> Finish:
         state = self._state[row]
         self._tokens[row, state[Row.LENGTH]] = token
+        state[Row.COMPUTED] = state[Row.LENGTH]
         state[Row.LENGTH] += 1
         finish = Finish.LENGTH if state[Row.LENGTH] == state[Row.LIMIT] else Finish.NONE
         finish = Finish.STOP if token in state[Row.STOP_IDS :] else finish

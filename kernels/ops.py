@@ -14,10 +14,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 from sluice.kernels.pool import Pool, Region
 from sluice.kernels.rows import Rows, Step
 from sluice.kernels.runtime.base import Tensor
+from sluice.shared.quantization import BLOCK
 
 SCORE_LINES = 128  # a prompt's logits are made for at most this many tokens at a time
 
 Batch = Any  # an op set's own view of the step, which a model only passes on
+Input = Any  # a tensor, or an op set's own form of one, which only a linear layer reads
+Sums = Any  # a tensor, or partial sums of one, which only `add_norm` and `rope_kv` read
 
 
 class Shape(NamedTuple):
@@ -30,6 +33,12 @@ class Shape(NamedTuple):
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
+    scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
+
+    @property
+    def scale_block(self) -> int:
+        """The side of the squares that share a scale. 0 if each line has one, or there are none."""
+        return 0 if self.scales is None or self.scales.shape[0] == self.weight.shape[0] else BLOCK
 
 
 class Norm(NamedTuple):
@@ -75,15 +84,23 @@ class Ops(Protocol):
 
     def embed(self, batch: Batch, table: Tensor) -> Tensor: ...
 
-    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
-        """Add x into the residual, in place, and return the residual's RMS norm."""
+    def add_norm(
+        self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
+    ) -> Input:
+        """Add x into the residual, in place, and return the residual's RMS norm.
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+        That is a tensor, unless a reader is named, which may want it in FP8.
+        """
 
-    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Input, linear: Linear) -> Tensor: ...
+
+    def linear_sums(self, x: Input, linear: Linear) -> Sums:
+        """`linear`, with its last additions left to the next op."""
+
+    def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         """silu(gate) * up, where the linear layer gives gate and up side by side."""
 
-    def rope_kv(self, batch: Batch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
+    def rope_kv(self, batch: Batch, qkv: Sums, layer: AttentionLayer) -> Tensor:
         """Rotate queries and keys, write keys and values to the pool, and return the queries."""
 
     def attention(self, batch: Batch, queries: Tensor, layer: AttentionLayer) -> Tensor:

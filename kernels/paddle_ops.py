@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
+from sluice.kernels import fp8
 from sluice.kernels.cpu_sampler import CpuSampler
 from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
 from sluice.kernels.pool import NULL_BLOCK, Pool, Region
 from sluice.kernels.rows import Bounds, Row, Rows, Run, Step
-from sluice.kernels.runtime.base import Runtime, Tensor
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
 from sluice.kernels.tables import Tables
 
 GATHER_TOKENS = 16384  # runs attend together until their gathered contexts reach this many tokens
@@ -28,18 +29,31 @@ class Group:
 
 @dataclass
 class PaddleBatch:
-    pool: Tensor  # [lines, head width]
+    pool: Tensor  # [lines, head width]; in FP8 a NumPy array, as Paddle has no ops for that
     ids: Tensor
     positions: Tensor
     lines: Tensor  # [tokens * kv heads]: where each token's KV goes in a region
     groups: list[Group]
 
-    def region(self, region: Region) -> Tensor:
+    def read(self, region: Region, lines: Tensor) -> Tensor:
+        if isinstance(self.pool, np.ndarray):
+            return paddle.from_dlpack(fp8.widen(self._lines_of(region)[lines.numpy()]))
+        return paddle.gather(self._lines_of(region), lines)
+
+    def write(self, region: Region, values: Tensor) -> None:
+        values = values.reshape([-1, region.width])
+        if isinstance(self.pool, np.ndarray):
+            self._lines_of(region)[self.lines.numpy()] = fp8.narrow(values.numpy())
+        else:
+            self._lines_of(region).scatter_(self.lines, values)
+
+    def _lines_of(self, region: Region) -> Tensor:
         return self.pool[region.offset // region.width :]
 
 
 class PaddleOps:
     def __init__(self, runtime: Runtime, bounds: Bounds, heads: Heads, vocab: int) -> None:
+        self.runtime = runtime
         self.heads = heads
         self.bounds = bounds
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab))
@@ -47,7 +61,7 @@ class PaddleOps:
         self._state, self._tokens, self._blocks, self._runs = map(
             self.tables.host_view, ["rows", "tokens", "blocks", "runs"]
         )
-        self._sampler = CpuSampler(self.tables)
+        self._sampler = CpuSampler(self.tables, bounds.speculation)
         self._num_runs = 0
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
@@ -64,8 +78,8 @@ class PaddleOps:
         return Shape(step.num_tokens, "mixed"), self._num_runs
 
     def prepare(self, shape: Shape, pool: Pool) -> PaddleBatch:
-        rows, counts, last_tokens = self._runs[: self._num_runs].T
-        starts, computed = last_tokens + 1 - counts, self._state[rows, Row.COMPUTED]
+        rows, counts, last_tokens, offsets, _ = self._runs[: self._num_runs].T
+        starts, computed = last_tokens + 1 - counts, self._state[rows, Row.COMPUTED] + offsets
         live = self._state[rows, Row.DONE] == 0
         token_rows, token_live = np.repeat(rows, counts), np.repeat(live, counts)
         positions = (np.arange(shape.tokens) + np.repeat(computed - starts, counts)) * token_live
@@ -80,8 +94,9 @@ class PaddleOps:
             for some in (runs[first : first + size] for first in range(0, len(runs), size)):
                 groups.append(self._group(pool, rows[some], starts[some], computed[some], count))
 
+        lines = pool.memory.host_view(NUMPY_TYPES[pool.layout.dtype]).reshape(-1, self.heads.width)
         return PaddleBatch(
-            paddle.from_dlpack(pool.memory.host_view(np.float32).reshape(-1, self.heads.width)),
+            lines if pool.layout.dtype == FP8 else paddle.from_dlpack(lines),
             paddle.to_tensor(ids),
             paddle.to_tensor(positions),
             paddle.to_tensor(self._lines(pool, token_rows, positions, token_live).ravel()),
@@ -114,14 +129,22 @@ class PaddleOps:
     def embed(self, batch: PaddleBatch, table: Tensor) -> Tensor:
         return paddle.gather(table, batch.ids)
 
-    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+    def add_norm(
+        self, residual: Tensor, x: Tensor | None, norm: Norm, reader: Linear | None = None
+    ) -> Tensor:
         if x is not None:
             residual.add_(x)
         return _rms_norm(residual, norm)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        out = paddle.matmul(x, linear.weight, transpose_y=True)
+        weight = linear.weight
+        if linear.scales is not None:  # rounded as on a card, and slower than without FP8
+            values = fp8.dequantize(self.runtime.download(weight), linear.scales.numpy())
+            x, weight = paddle.to_tensor(fp8.round_tokens(x.numpy())), paddle.from_dlpack(values)
+        out = paddle.matmul(x, weight, transpose_y=True)
         return out if linear.bias is None else out + linear.bias
+
+    linear_sums = linear
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
         gate, up = paddle.split(self.linear(x, linear), 2, axis=1)
@@ -135,8 +158,8 @@ class PaddleOps:
             queries, keys = _rms_norm(queries, layer.query_norm), _rms_norm(keys, layer.key_norm)
         cos, sin = paddle.split(paddle.gather(layer.rope, batch.positions).unsqueeze(1), 2, axis=2)
         keys = _rotate(keys, cos, sin, layer.interleaved)
-        batch.region(layer.keys).scatter_(batch.lines, keys.reshape([-1, heads.width]))
-        batch.region(layer.values).scatter_(batch.lines, values.reshape([-1, heads.width]))
+        batch.write(layer.keys, keys)
+        batch.write(layer.values, values)
         return _rotate(queries, cos, sin, layer.interleaved)
 
     def attention(self, batch: PaddleBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
@@ -145,7 +168,7 @@ class PaddleOps:
         for group in batch.groups:
             runs, _, _, count, context = group.mask.shape
             keys, values = (
-                paddle.gather(batch.region(region), group.lines).reshape([runs, kv, context, width])
+                batch.read(region, group.lines).reshape([runs, kv, context, width])
                 for region in (layer.keys, layer.values)
             )
             q = paddle.gather(queries, group.tokens).reshape([runs, count, kv, size, width])

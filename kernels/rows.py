@@ -9,19 +9,23 @@ launched before this one has been read.
 A row samples when a step brings COMPUTED up to LENGTH. After a stop token or at LIMIT it is DONE:
 steps that are already queued for it write to the null block and emit nothing.
 
+With speculation, a row's drafts lie past LENGTH (`drafts.py`).
+
 A row is adjusted if a grammar, a bias, min_tokens or a penalty changes its logits. A step with no
 such row launches nothing for them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
 from sluice.kernels.tables import Tables
 from sluice.shared.messages import MAX_LOGIT_BIAS, MAX_STOP_IDS, MAX_TOP_LOGPROBS, Admit
+from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it and its inverse
+MOST_RUNS_WITH_DRAFTS = 256  # beyond this a step is bound by arithmetic, so drafts are not free
 
 
 class Row(IntEnum):
@@ -58,7 +62,9 @@ class Run(IntEnum):
     ROW = 0
     COUNT = 1
     LAST_TOKEN = 2  # its index among the step's tokens
-    WIDTH = 3
+    OFFSET = 3  # above 0 for a draft: how many of its row's runs come before it
+    DRAFTS = 4  # in a row's first run: how many more it has
+    WIDTH = 5
 
 
 class Drawn(IntEnum):
@@ -69,7 +75,8 @@ class Drawn(IntEnum):
     FINISH = RANK = 2
     TOP_TOKENS = 3
     TOP_LOGPROBS = TOP_TOKENS + MAX_TOP_LOGPROBS
-    WIDTH = TOP_LOGPROBS + MAX_TOP_LOGPROBS
+    GUESSED = TOP_LOGPROBS + MAX_TOP_LOGPROBS  # whether the row's first draft was this token
+    WIDTH = GUESSED + 1
 
 
 class Mode(IntEnum):
@@ -92,6 +99,7 @@ class Bounds:
     context: int
     block_size: int
     tokens: int  # the most that a step can hold, padding included. It sizes every per-token buffer.
+    speculation: Speculation = NO_SPECULATION
 
     @property
     def dummy_row(self) -> int:
@@ -100,7 +108,8 @@ class Bounds:
 
     @property
     def runs(self) -> int:
-        return min(self.rows, self.tokens)
+        with_drafts = min(self.rows * (1 + self.speculation.tokens), MOST_RUNS_WITH_DRAFTS)
+        return min(max(self.rows, with_drafts), self.tokens)
 
     @property
     def blocks_per_row(self) -> int:
@@ -131,6 +140,8 @@ class Step:
     contexts: np.ndarray  # the row's COMPUTED after this step, at most
     adjusted: bool  # whether any of its rows is
     filtered: bool  # whether any of them has min-p, top-k or top-p
+    offsets: np.ndarray | int = 0  # these two are columns of `Run`
+    drafts: np.ndarray | int = 0
 
     @property
     def num_tokens(self) -> int:
@@ -177,7 +188,8 @@ class Rows:
             )
         state = _first_state(admit)
         self.tables.write("rows", state, row)
-        first = 0 if state[Row.PENALISED] else admit.cached  # only penalties read cached tokens
+        reads_cached = state[Row.PENALISED] or self.bounds.speculation.tokens
+        first = 0 if reads_cached else admit.cached
         self.tables.write("tokens", admit.tokens[first:], row, first)
         if biases := params.logit_bias:
             self.tables.write("biases", np.array(list(biases), "i4, f4").view(np.int32), row)
@@ -197,6 +209,13 @@ class Rows:
         self._num_blocks[row] = end
         self.tables.write("blocks", blocks, row, start)
 
+    def rewind(self, row: int, tokens: int) -> None:
+        """So many of the row's drafts were planned in vain."""
+        self._check_row(row)
+        if not 0 < tokens <= self._planned[row] - self._admitted_length[row]:
+            raise PlanError(f"row {row} has not run {tokens} drafts")
+        self._planned[row] -= tokens
+
     def advance(self, row_list: list[int], count_list: list[int]) -> Step:
         """Check a step's runs against the buffers, and count their tokens as planned."""
         rows, counts = np.array(row_list, np.int32), np.array(count_list, np.int32)
@@ -212,9 +231,30 @@ class Rows:
         if (contexts > room).any():
             raise PlanError(f"rows {rows[contexts > room].tolist()} run past their blocks")
         self._planned[rows] = contexts
-        adjusted = bool((contexts < self._adjust_until[rows]).any())
-        starts = np.cumsum(counts, dtype=np.int32) - counts
-        return Step(rows, counts, starts, contexts, adjusted, bool(self._filtered[rows].any()))
+        flags = bool((contexts < self._adjust_until[rows]).any()), bool(self._filtered[rows].any())
+        step = Step(rows, counts, np.cumsum(counts, dtype=np.int32) - counts, contexts, *flags)
+        return self._split_drafts(step) if self.bounds.speculation.tokens else step
+
+    def _split_drafts(self, step: Step) -> Step:
+        """Each draft becomes a run of one token, so that the step still only decodes."""
+        drafts = np.minimum(step.contexts - self._admitted_length[step.rows], step.counts - 1)
+        if not (drafting := drafts > 0).any():
+            return step
+        drafts *= drafting
+        run, offsets = expand(drafts + 1)
+        if len(run) > self.bounds.runs or drafts.max() > self.bounds.speculation.tokens:
+            raise PlanError(f"a step with {drafts.sum()} drafts is over the bounds for them")
+        if (step.contexts < self._adjust_until[step.rows])[drafting].any():
+            raise PlanError("a row whose logits are adjusted cannot run drafts")
+        return replace(
+            step,
+            rows=step.rows[run],
+            counts=(step.counts - drafts)[run],
+            starts=step.starts[run] + offsets,
+            contexts=(step.contexts - drafts)[run] + offsets,
+            offsets=offsets,
+            drafts=drafts[run],
+        )
 
     def draws(self, step: Step) -> np.ndarray:
         """Which runs will draw a token, unless their row is DONE."""
@@ -233,11 +273,18 @@ class Rows:
         used[:, Run.ROW] = step.rows
         used[:, Run.COUNT] = step.counts
         used[:, Run.LAST_TOKEN] = step.starts + step.counts - 1
+        used[:, Run.OFFSET], used[:, Run.DRAFTS] = step.offsets, step.drafts
         self.tables.write("runs", runs)
 
     def _check_row(self, row: int) -> None:
         if not 0 <= row < self.bounds.rows:
             raise PlanError(f"row {row} is not among the {self.bounds.rows} rows")
+
+
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For [2, 0, 3]: the owners [0, 0, 2, 2, 2], and the indices within them [0, 1, 0, 1, 2]."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
 def _first_state(admit: Admit) -> np.ndarray:

@@ -195,6 +195,7 @@ class Plan(Struct, tag=True, array_like=True):
     rows: list[int] = []  # the rows to run...
     counts: list[int] = []  # ...and at most how many tokens of each
     after_idle: bool = False  # the replica had no request since the last plan: no starvation
+    rewind: list[tuple[int, int]] = []  # (row, drafts that it ran in vain); precedes the runs
 
 
 # Worker to scheduler
@@ -208,6 +209,9 @@ class Capacity(Struct, frozen=True):
     max_step_tokens: int
     block_size: int
     num_blocks: int  # usable blocks, numbered from 1; block 0 is the null block
+    max_drafts: int = 0  # of a row in a step
+    max_draws: int = 0  # of a step with drafts: one for each row and each draft
+    free_step_tokens: int = 0  # a step of this many takes little longer than a step of one
 
     @property
     def max_request_tokens(self) -> int:
@@ -252,6 +256,7 @@ class Result(Struct, tag=True, array_like=True):
     gpu_time: float = 0.0
     starved_time: float = 0.0  # the device stood idle this long before the step, with work to do
     ended_at: float = 0.0  # on the worker's wall clock
+    guessed: list[int] = []  # rows whose first draft was right, whether or not they ran it
 
 
 class Fault(Struct, tag=True, array_like=True):

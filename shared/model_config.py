@@ -1,5 +1,6 @@
 """A model's config.json, checked, with each family's spellings and defaults made explicit."""
 
+import re
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -9,6 +10,7 @@ import msgspec
 
 from sluice.shared.errors import SluiceError
 from sluice.shared.model_folder import read_json
+from sluice.shared.quantization import Quantization, parse_quantization
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -121,13 +123,18 @@ def read_model_config(folder: Path) -> ModelConfig:
         config = msgspec.convert(raw | _derived_fields(raw, family), ModelConfig, strict=False)
     except KeyError as error:
         raise SluiceError(f"{path} has no {error}.") from error
-    except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
         raise SluiceError(f"{path} is not a valid model config: {error}") from error
     if config.num_attention_heads % config.num_key_value_heads or config.head_dim % 2:
         raise SluiceError(
             f"{path} needs an even head_dim, and query heads in equal groups over the KV heads."
         )
     return config
+
+
+def read_quantization(folder: Path) -> Quantization | None:
+    """Of a config that `read_model_config` has accepted."""
+    return parse_quantization(read_json(folder / "config.json").get("quantization_config"))
 
 
 def _check_purpose_and_rope(path: Path, raw: dict[str, Any]) -> None:
@@ -165,8 +172,8 @@ def _unsupported_feature(raw: dict[str, Any]) -> str | None:
     """Name a setting that would change the model's output if it were ignored."""
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         return f"the activation {raw['hidden_act']!r}"
-    if raw.get("quantization_config"):
-        return "quantised weights"
+    if raw.get("quantization_config") and not parse_quantization(raw["quantization_config"]):
+        return "quantised weights other than FP8 (E4M3) by tensor, by line or by blocks of 128"
     if raw.get("use_sliding_window"):
         return "sliding-window attention"
     if (raw | _rope_fields(raw)).get("partial_rotary_factor", 1) != 1:

@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import LogprobsMode, Role
+from sluice.shared.speculation import EXAMPLE, read_speculation
 from sluice.shared.transfers import PATIENCE_SECONDS
 
 FAILOVER_SECONDS = 300
@@ -78,6 +79,16 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers CUDA.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = Field(
         "auto", description="auto is float32 on the CPU, and the checkpoint's 16-bit type on CUDA."
+    )
+    quantization: Literal["fp8"] | None = Field(
+        None,
+        description="fp8 quantises the weights as they load. A checkpoint in FP8 needs no flag.",
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(
+        "auto", description="auto is --dtype. fp8 holds twice the tokens of a 16-bit type."
+    )
+    speculative_config: str | None = Field(
+        None, description=f"N-gram speculation, as JSON: {EXAMPLE}."
     )
     enforce_eager: bool = Field(
         False, description="Launch kernels one by one, with no CUDA graphs."
@@ -183,6 +194,7 @@ class Settings(BaseSettings):
         return networks
 
     def model_post_init(self, context: object) -> None:
+        read_speculation(self.speculative_config)
         if self.api_key and self.api_key == self.admin_key:
             raise SluiceError("--api-key and --admin-key must differ: an API key is never admin.")
         for flag, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from sluice.kernels import fp8
 from tests.support import missing
 
 
@@ -31,4 +32,16 @@ def prepare_triton(runtime):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_index
+
+    # It neither rounds to the nearest FP8 value nor saturates, as a card does.
+    convert = interpreter._convert_float
+
+    def convert_float(values, source, target, rounding):
+        if target.is_fp8():
+            return fp8.narrow(values).view(np.uint8)
+        if source.is_fp8():
+            return fp8.widen(values).astype(f"float{target.primitive_bitwidth}")
+        return convert(values, source, target, rounding)
+
+    interpreter._convert_float = convert_float
     np.seterr(all="ignore")  # masked lanes may overflow, as they do unseen on a card

@@ -11,12 +11,14 @@ import numpy as np
 from sluice.kernels.runtime.device import Device
 
 Tensor = Any  # the framework's own: contiguous, with .shape, .dtype and .data_ptr()
-DType = Literal["float32", "float16", "bfloat16", "int32"]
+DType = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "int32"]
+FP8: DType = "float8_e4m3fn"
 
 NUMPY_TYPES: dict[str, np.dtype] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    FP8: np.dtype(ml_dtypes.float8_e4m3fn),
     "int32": np.dtype(np.int32),
 }
 

@@ -29,7 +29,7 @@ class Memory:
     descriptor: int | None = None  # of the file behind shared memory
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def host_view(self, dtype: type[np.generic]) -> np.ndarray:
+    def host_view(self, dtype: type[np.generic] | np.dtype) -> np.ndarray:
         assert self.array is not None, "this memory is on the card"
         return self.array.view(dtype)
 

@@ -60,13 +60,15 @@ def attend(
 ):  # fmt: skip
     """Unless MASKED, the range is whole tiles of keys, and every query sees all of it."""
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
+    if keys.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
+        q = q.to(tl.float16)  # the only type that one instruction widens FP8 to
     for first in range(start, end, KEYS):
         position = first + tl.arange(0, KEYS)
         present = position < end if MASKED else tl.full([KEYS], True, tl.int1)
         line = pool_lines(blocks, position, present, geometry)
         inside = present[:, None] & (column < geometry.WIDTH)
-        k = tl.load(keys + line[:, None] + column, inside, 0)
-        v = tl.load(values + line[:, None] + column, inside, 0)
+        k = tl.load(keys + line[:, None] + column, inside, 0.0).to(q.dtype)
+        v = tl.load(values + line[:, None] + column, inside, 0.0).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:

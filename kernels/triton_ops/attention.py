@@ -13,6 +13,7 @@ from sluice.kernels.tables import Tables
 from sluice.kernels.triton_ops.attend import Geometry
 from sluice.kernels.triton_ops.attention_work import AttentionWork
 from sluice.kernels.triton_ops.decode_attention import decode_attention, shared_attention
+from sluice.kernels.triton_ops.hopper_attention import hopper_attention
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.prefill_attention import prefill_attention
 from sluice.kernels.triton_ops.tuning import Tile
@@ -26,6 +27,7 @@ class Attention:
         self.tables = tables
         self.work = work
         self.heads = heads
+        self._processors = runtime.device.processors
         self.partials = runtime.zeros([work.num_slots, heads.queries, heads.width], "float32")
         self.masses = runtime.zeros([work.num_slots, heads.queries], "float32")
 
@@ -38,14 +40,15 @@ class Attention:
         def launch(kernel: Any, programs: int, tile: Tile, *args: Any, **options: int) -> None:
             pointers = (self.tables[arg].pointer if isinstance(arg, str) else arg for arg in args)
             options |= {"num_warps": tile.warps, "num_stages": tile.stages}
-            grid = self.heads.kv, programs
+            grid = (programs,) if tile.hopper else (self.heads.kv, programs)
             self.launch(kernel, grid, *pointers, geometry, tile.queries, tile.keys, **options)
 
         if shape.kind == "mixed":
-            launch(
-                prefill_attention, work.num_tiles(shape.tokens), tuning.prefill,
-                out, *inputs, "rows", "blocks", "counts", "tiles",
-            )  # fmt: skip
+            args = tuning.prefill, out, *inputs, "rows", "blocks", "counts", "tiles"
+            if tuning.prefill.hopper:
+                launch(hopper_attention, self._processors, *args)
+            else:
+                launch(prefill_attention, work.num_tiles(shape.tokens), *args)
         if shape.kind != "decode":
             launch(
                 shared_attention, work.num_groups, tuning.shared,
@@ -53,7 +56,8 @@ class Attention:
             )  # fmt: skip
         launch(
             decode_attention, work.num_parts(shape.tokens), tuning.decode,
-            out, *inputs, "rows", "blocks", "parts", self.partials, self.masses, "arrivals",
+            out, *inputs, "rows", "blocks", "parts", "token_offsets",
+            self.partials, self.masses, "arrivals",
             PADDED_GROUP=triton.next_power_of_2(self.heads.group),
         )  # fmt: skip
 

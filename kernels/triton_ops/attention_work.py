@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from sluice.kernels.ops import Heads, Shape
-from sluice.kernels.rows import Bounds, Rows, Step
+from sluice.kernels.rows import Bounds, Rows, Step, expand
 from sluice.kernels.triton_ops.tuning import AttentionTuning
+from sluice.shared.messages import MAX_STEPS_AHEAD
 
 MAX_GROUP_PARTS = 8
 SMALLEST_GROUP = 3
@@ -99,9 +100,7 @@ class AttentionWork:
         return Shape(tokens, "mixed" if len(tiles) else "shared" if groups else "decode")
 
     def _tiles(self, step: Step) -> np.ndarray:
-        run, index = _expand(
-            np.where(step.counts > 1, _divide_up(step.counts, self.tile_tokens), 0)
-        )
+        run, index = expand(np.where(step.counts > 1, _divide_up(step.counts, self.tile_tokens), 0))
         offset = index * self.tile_tokens
         left = step.counts[run] - offset
         tiles = [
@@ -127,7 +126,7 @@ class AttentionWork:
         own = _divide_up(length, size)
         slots = own + group_parts * (start > 0)
         first_slot = np.cumsum(slots) - slots
-        run, index = _expand(own)
+        run, index = expand(own)
         begin = start[run] + index * size[run]
         finish = np.minimum(begin + size[run], end[run])
         slot = (first_slot + slots - own)[run] + index
@@ -149,7 +148,9 @@ class AttentionWork:
         if self._grouped != (key := (rows.admissions, row.tobytes())):
             self._grouped, self._groups = key, []
             if len(np.unique(rows.blocks[row, 0])) <= len(row) - SMALLEST_GROUP + 1:
-                full = (context - 1) // self.bounds.block_size
+                # A row shares all its blocks with its drafts, and those in flight may be wrong.
+                unsure = 1 + MAX_STEPS_AHEAD * self.bounds.speculation.tokens
+                full = np.maximum(context - unsure, 0) // self.bounds.block_size
                 self._groups = self._group_by_prefix(rows.blocks[row, : full.max() + 1], full)
         return self._groups
 
@@ -183,9 +184,3 @@ def _divide_up(dividend: Any, divisor: Any) -> Any:
 
 def _part_size(length: Any, parts: Any, multiple: int) -> Any:
     return _divide_up(length, parts * multiple) * multiple
-
-
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For [2, 0, 3]: the owners [0, 0, 2, 2, 2], and the indices within them [0, 1, 0, 1, 2]."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

@@ -5,15 +5,30 @@ dependent launch). That hides the gap between launches, which is most of a small
 """
 
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class _Compilers(ThreadPoolExecutor):
+    """They also build each kernel's launcher, which Triton leaves to its first launch."""
+
+    def submit(
+        self, compile_kernel: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Future[Any]:
+        def build() -> Any:
+            kernel = compile_kernel(*args, **kwargs)
+            with suppress(Exception):  # the launch will say why
+                triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(build)
 
 
 @dataclass
@@ -28,7 +43,7 @@ class Launcher:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Within this, kernels are compiled side by side and not run. Errors wait for a launch."""
-        threads = ThreadPoolExecutor(os.cpu_count())
+        threads = _Compilers(os.cpu_count())
         with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
             self._compile_only = True
             try:

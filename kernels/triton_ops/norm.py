@@ -3,15 +3,17 @@
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Norm
+from sluice.kernels.ops import Input, Norm, Sums
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.quantize import store_token, warps_for, with_scales
+from sluice.kernels.triton_ops.sums import load_sums, splits_of
 
 
 @triton.jit
 def _add_norm(
-    out, residual, x, weight,
-    EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    out, scales, residual, x, weight, EPS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -20,15 +22,16 @@ def _add_norm(
     offset = tl.program_id(0).to(tl.int64) * WIDTH + column
     total = tl.load(residual + offset, inside, 0).to(tl.float32)
     if x is not None:
-        total += tl.load(x + offset, inside, 0).to(tl.float32)
+        total += load_sums(x + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
         tl.store(residual + offset, total, inside)
-    tl.store(out + offset, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * scale, inside)
+    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * scale
+    store_token(out + offset, scales, normed, inside)
 
 
-def add_norm(launch: Launcher, out: Tensor, residual: Tensor, x: Tensor | None, norm: Norm) -> None:
+def add_norm(launch: Launcher, out: Input, residual: Tensor, x: Sums | None, norm: Norm) -> None:
     tokens, width = residual.shape
     block = triton.next_power_of_2(width)
-    warps = min(max(block // 512, 4), 16)
     launch(
-        _add_norm, (tokens,), out, residual, x, norm.weight, norm.eps, width, block, num_warps=warps
-    )
+        _add_norm, (tokens,), *with_scales(out), residual, x, norm.weight, norm.eps,
+        width, block, splits_of(x), num_warps=warps_for(block),
+    )  # fmt: skip

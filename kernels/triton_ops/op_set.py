@@ -6,21 +6,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Linear, Norm, Shape
+from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Input, Linear, Norm, Shape, Sums
 from sluice.kernels.pool import Pool
 from sluice.kernels.rows import Bounds, Rows, Run, Step
-from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Runtime, Tensor
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, Runtime, Tensor
 from sluice.kernels.tables import Tables
 from sluice.kernels.triton_ops.attention import Attention
 from sluice.kernels.triton_ops.attention_work import SMALLEST_GROUP, AttentionWork
 from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
 from sluice.kernels.triton_ops.launch import Launcher
-from sluice.kernels.triton_ops.matmul import Matmul
+from sluice.kernels.triton_ops.matmul import matmul
 from sluice.kernels.triton_ops.norm import add_norm
 from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
+from sluice.kernels.triton_ops.quantize import Quantized, quantize
 from sluice.kernels.triton_ops.rope_kv import rope_kv
 from sluice.kernels.triton_ops.sampler import Sampler
-from sluice.kernels.triton_ops.tuning import tune_attention
+from sluice.kernels.triton_ops.tuning import (
+    MOST_SPLIT_LINES,
+    Form,
+    MatmulTile,
+    tune_attention,
+    tune_matmul,
+)
 from sluice.kernels.triton_ops.upload import Uploader
 
 
@@ -41,7 +48,13 @@ def buckets(largest: int) -> list[int]:
 
 class TritonOps:
     def __init__(
-        self, runtime: Runtime, bounds: Bounds, heads: Heads, vocab: int, dtype: DType
+        self,
+        runtime: Runtime,
+        bounds: Bounds,
+        heads: Heads,
+        vocab: int,
+        dtype: DType,
+        cache_dtype: DType | None = None,
     ) -> None:
         self.runtime = runtime
         self.bounds = bounds
@@ -49,7 +62,8 @@ class TritonOps:
         self.vocab = vocab
         self.dtype = dtype
         self.launch = Launcher(overlap=runtime.device.capability >= (9, 0))
-        self.work = AttentionWork(bounds, heads, tune_attention(runtime.device, heads, dtype))
+        tuning = tune_attention(runtime.device, heads, cache_dtype or dtype)
+        self.work = AttentionWork(bounds, heads, tuning)
         per_token = dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1))
         self.tables = Tables(
             runtime.device, bounds.table_shapes(vocab) | per_token | self.work.table_shapes()
@@ -57,7 +71,6 @@ class TritonOps:
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
         self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
-        self.matmul = Matmul(runtime, self.launch)
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self._buffers: dict[tuple[str, int], Tensor] = {}
@@ -83,7 +96,8 @@ class TritonOps:
         token_rows = np.full(tokens, self.bounds.dummy_row, np.int32)
         token_rows[:used] = np.repeat(step.rows, step.counts)
         self.tables.write("token_rows", token_rows)
-        self.tables.write("token_offsets", np.arange(used) - np.repeat(step.starts, step.counts))
+        row_starts = np.repeat(step.starts - step.offsets, step.counts)
+        self.tables.write("token_offsets", np.arange(used) - row_starts)
         self.rows.write_runs(step, runs)
         shape = self.work.write(self.rows, step, tokens)
         self.uploader.flush()
@@ -98,24 +112,37 @@ class TritonOps:
         gather(self.launch, out, table, self.tables["ids"])
         return out
 
-    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
-        out = self._buffer("norm", *residual.shape)
+    def add_norm(
+        self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
+    ) -> Input:
+        wants_fp8 = reader is not None and _takes_fp8(residual, reader)
+        out = self._fp8_buffer(residual) if wants_fp8 else self._buffer("norm", *residual.shape)
         add_norm(self.launch, out, residual, x, norm)
         return out
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Input, linear: Linear) -> Tensor:
         return self._linear(self._buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear)
 
-    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear_sums(self, x: Input, linear: Linear) -> Sums:
+        tile = self._tile(x, linear, "sums")
+        if tile is None or tile.splits == 1 or linear.bias is not None:
+            return self.linear(x, linear)
+        shape = [tile.splits, x.shape[0], linear.weight.shape[0]]
+        sums = self._buffer("sums", shape[0] * shape[1], shape[2], MOST_SPLIT_LINES, "float32")
+        sums = sums.view(shape)
+        self._multiply(sums, x, linear, tile)
+        return sums
+
+    def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         out = self._buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
-        if linear.bias is None and (tile := self.matmul.tile(x, linear.weight)):
-            self.matmul(out, x, linear.weight, tile)
+        if linear.bias is None and (tile := self._tile(x, linear, "gated")):
+            self._multiply(out, x, linear, tile)
         else:
             gate(self.launch, out, self.linear(x, linear))
         return out
 
-    def rope_kv(self, batch: TritonBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
-        queries = self._buffer("queries", qkv.shape[0], self.heads.queries * self.heads.width)
+    def rope_kv(self, batch: TritonBatch, qkv: Sums, layer: AttentionLayer) -> Tensor:
+        queries = self._buffer("queries", qkv.shape[-2], self.heads.queries * self.heads.width)
         rope_kv(self.launch, queries, qkv, self.tables, batch.pool, layer, self.heads)
         return queries
 
@@ -149,26 +176,47 @@ class TritonOps:
     def _logits_buffer(self, lines: int) -> Tensor:
         return self._buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_LINES))
 
-    def _linear(self, out: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        if tile := self.matmul.tile(x, linear.weight):
-            self.matmul(out, x, linear.weight, tile)
+    def _linear(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
+        if tile := self._tile(x, linear, "plain"):
+            self._multiply(out, x, linear, tile)
         else:
             self.runtime.matmul(x, linear.weight, out)
         if linear.bias is not None:
             add_bias(self.launch, out, linear.bias)
         return out
 
-    def _buffer(self, name: str, lines: int, width: int, most_lines: int | None = None) -> Tensor:
+    def _tile(self, x: Input, linear: Linear, form: Form) -> MatmulTile | None:
+        return tune_matmul(self.runtime.device, x.shape[0], linear, form, self.dtype)
+
+    def _multiply(self, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
+        if _takes_fp8(x, linear) and not isinstance(x, Quantized):
+            plain, x = x, self._fp8_buffer(x)
+            quantize(self.launch, x, plain)
+        matmul(self.launch, out, x, linear, tile)
+
+    def _fp8_buffer(self, like: Tensor) -> Quantized:
+        tokens, width = like.shape
+        scales = self._buffer("token scales", tokens, 1, dtype="float32")
+        return Quantized(self._buffer("fp8", tokens, width, dtype=FP8), scales)
+
+    def _buffer(
+        self, name: str, lines: int, width: int, most_lines: int = 0, dtype: DType | None = None
+    ) -> Tensor:
         """The first lines of a buffer, which is made at its full size on first use."""
         if (name, width) not in self._buffers:
-            size = (most_lines or self.bounds.tokens) * width
+            size, dtype = (most_lines or self.bounds.tokens) * width, dtype or self.dtype
             self.runtime.device.require(
-                size * NUMPY_TYPES[self.dtype].itemsize,
+                size * NUMPY_TYPES[dtype].itemsize,
                 "a step's buffers",
                 "Lower --max-num-batched-tokens or --max-num-seqs.",
             )
-            self._buffers[name, width] = self.runtime.zeros([size], self.dtype)
+            self._buffers[name, width] = self.runtime.zeros([size], dtype)
         return self.runtime.view(self._buffers[name, width], [lines, width])
+
+
+def _takes_fp8(x: Input, linear: Linear) -> bool:
+    """One token is multiplied as it is, which saves a launch."""
+    return linear.scales is not None and x.shape[0] > 1
 
 
 def _pad(size: int, sizes: list[int]) -> int:

@@ -1,6 +1,6 @@
 """The norm of queries and keys, the rope, and the write to the pool, in one pass over qkv.
 
-    qkv      [tokens, (query heads + 2 * kv heads) * width]
+    qkv      [tokens, (query heads + 2 * kv heads) * width], or partial sums of that
     queries  [tokens, query heads * width]
 
 A program takes some heads of one token, each as the two halves that the rope pairs.
@@ -14,6 +14,7 @@ from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.tables import Tables
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.sums import load_sums, splits_of
 
 HEADS = 16  # in a program
 
@@ -23,7 +24,7 @@ def _rope_kv(
     queries, keys, values, qkv, positions, slots, rope, query_norm, key_norm,
     EPS: tl.constexpr, INTERLEAVED: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, PAIRS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
@@ -38,12 +39,14 @@ def _rope_kv(
     inside = is_pair & (head < QUERY_HEADS + 2 * KV_HEADS)
 
     qkv += (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * WIDTH
-    raw_a, raw_b = tl.load(qkv + first, inside, 0), tl.load(qkv + second, inside, 0)
+    split_size = tl.num_programs(0) * ((QUERY_HEADS + 2 * KV_HEADS) * WIDTH)
+    raw_a = load_sums(qkv + first, inside, split_size, SPLITS)
+    raw_b = load_sums(qkv + second, inside, split_size, SPLITS)
     slot = tl.load(slots + token)
     rope += tl.load(positions + token) * WIDTH + pair
     cos, sin = tl.load(rope, is_pair, 0), tl.load(rope + WIDTH // 2, is_pair, 0)
 
-    a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
+    a, b = raw_a, raw_b
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH + EPS)
         a *= scale * _either(is_query, query_norm + first, key_norm + first, is_pair)
@@ -79,7 +82,7 @@ def rope_kv(
     query_norm, key_norm = layer.query_norm, layer.key_norm
     launch(
         _rope_kv,
-        (qkv.shape[0], triton.cdiv(heads.queries + 2 * heads.kv, HEADS)),
+        (qkv.shape[-2], triton.cdiv(heads.queries + 2 * heads.kv, HEADS)),
         queries,
         pool.pointer(layer.keys),
         pool.pointer(layer.values),
@@ -98,4 +101,5 @@ def rope_kv(
         BLOCK_STRIDE=pool.layout.block_elements,
         HEADS=HEADS,
         PAIRS=triton.next_power_of_2(heads.width // 2),
+        SPLITS=splits_of(qkv),
     )

@@ -4,7 +4,8 @@ adjust        adjusted rows only: their logits, changed, in fp32
 _summarize    every chunk of every row, in one read of the logits
 find_cuts     filtered rows only: the pivot of min-p, top-k and top-p
 _weigh_kept   filtered rows only: each chunk's mass again, over the kept tokens
-_draw         a chunk, a token within it, its logprob, and the row's new state
+_draw         a chunk, a token within it, and its logprob
+settle        the rows' new state, and their drafts
 
 A kernel that no row of the step needs is not launched.
 """
@@ -17,26 +18,20 @@ from sluice.kernels.runtime.base import DType, Pointer, Runtime, Tensor
 from sluice.kernels.tables import Tables
 from sluice.kernels.triton_ops.adjust import adjust
 from sluice.kernels.triton_ops.columns import (
-    DRAWN_FINISH,
     DRAWN_TOKEN,
     DRAWN_WIDTH,
-    FINISH_LENGTH,
-    FINISH_STOP,
     MODE_PROCESSED,
     MODE_RAW,
     ROW_CHOICE,
     ROW_COMPUTED,
     ROW_DONE,
     ROW_LENGTH,
-    ROW_LIMIT,
     ROW_MODE,
     ROW_SEED_HIGH,
     ROW_SEED_LOW,
-    ROW_STOP_IDS,
     ROW_TOP_LOGPROBS,
-    ROW_WIDTH,
     RUN_COUNT,
-    RUN_ROW,
+    RUN_OFFSET,
     RUN_WIDTH,
 )
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
@@ -57,6 +52,7 @@ from sluice.kernels.triton_ops.logits import (
     summary_of,
 )
 from sluice.kernels.triton_ops.logprobs import report, score
+from sluice.kernels.triton_ops.settle import settle
 from sluice.kernels.triton_ops.top_filter import find_cuts
 
 SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widened to fp32; even
@@ -114,8 +110,8 @@ def _weigh_kept(
 
 @triton.jit
 def _draw(
-    logits, adjusted, summary, cuts, rows, runs, tokens, drawn,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, CONTEXT: tl.constexpr, OVERLAP: tl.constexpr,
+    logits, adjusted, summary, cuts, rows, runs, drawn,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     run = tl.program_id(0)
@@ -125,23 +121,22 @@ def _draw(
     live, length = tl.load(row + ROW_DONE) == 0, tl.load(row + ROW_LENGTH)
     computed = tl.load(row + ROW_COMPUTED) + tl.load(runs + run * RUN_WIDTH + RUN_COUNT)
     greedy, filtered, scale = sampling_of(row)
-    tl.debug_barrier()  # every thread must have read the row before one of them changes it
-    tl.store(row + ROW_COMPUTED, computed, live)
+    position = length + tl.load(runs + run * RUN_WIDTH + RUN_OFFSET)
     if live & (computed == length):
         chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
         report_best, report_mass = load_summary(summary, run, REPORTED, VOCAB, PADDED_CHUNKS)
         best, cut = tl.max(chunk_best), load_cut(cuts, run)
 
-        noise = _gumbel(row, tl.arange(0, PADDED_CHUNKS), length, 0)
+        noise = _gumbel(row, tl.arange(0, PADDED_CHUNKS), position, 0)
         merit = (chunk_best - best) * scale + chunk_mass + noise
         first = tl.argmax(tl.where(greedy, chunk_best, merit), 0) * CHUNK
         ids = first + tl.arange(0, CHUNK)
         x = load_logits(source, ids, ids < VOCAB)
         allowed = (ids < VOCAB) & (is_kept(x, ids, cut) | (filtered == 0))
-        merits = tl.where(allowed, (x - best) * scale + _gumbel(row, ids, length, 1), -float("inf"))
+        merits = (x - best) * scale + _gumbel(row, ids, position, 1)
+        merits = tl.where(allowed, merits, -float("inf"))
         token = first + tl.argmax(tl.where(greedy, x, merits), 0)
         tl.store(drawn + DRAWN_TOKEN, token)
-        tl.store(tokens + tl.load(runs + run * RUN_WIDTH + RUN_ROW) * CONTEXT + length, token)
 
         mode = tl.load(row + ROW_MODE)
         report(
@@ -151,7 +146,6 @@ def _draw(
             (tl.where(filtered & (mode == MODE_PROCESSED), cut[0], ABSENT), cut[1]),
             VOCAB, PADDED_CHUNKS,
         )  # fmt: skip
-        tl.store(drawn + DRAWN_FINISH, _lengthen(row, token, length + 1))
     else:
         tl.store(drawn + DRAWN_TOKEN, -1)
 
@@ -170,16 +164,6 @@ def _gumbel(row, index, position, LEVEL: tl.constexpr):
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
 
 
-@triton.jit
-def _lengthen(row, token, length):
-    stop_ids = tl.load(row + ROW_STOP_IDS + tl.arange(0, ROW_WIDTH - ROW_STOP_IDS))
-    finish = tl.where(length == tl.load(row + ROW_LIMIT), FINISH_LENGTH, 0)
-    finish = tl.where(tl.max((stop_ids == token).to(tl.int32)) > 0, FINISH_STOP, finish)
-    tl.store(row + ROW_LENGTH, length)
-    tl.store(row + ROW_DONE, (finish != 0).to(tl.int32))
-    return finish
-
-
 class Sampler:
     def __init__(
         self,
@@ -193,6 +177,7 @@ class Sampler:
         self.launch = launch
         self.tables = tables
         self.context = bounds.context
+        self.speculation = bounds.speculation
         self.bits = SIGNIFICANT_BITS[dtype]
         self.chunks, groups = triton.cdiv(vocab, CHUNK.value), triton.cdiv(vocab, GROUP.value)
         self.padded_chunks = max(triton.next_power_of_2(self.chunks), 2)
@@ -214,9 +199,10 @@ class Sampler:
                 vocab, padded, self.bits, num_warps=16,
             )  # fmt: skip
             launch(_weigh_kept, (self.chunks, count), *inputs, cuts, rows, runs, vocab)
+        launch(_draw, (count,), *inputs, cuts, rows, runs, drawn, vocab, padded, num_warps=8)
         launch(
-            _draw, (count,), *inputs, cuts, rows, runs, tokens, drawn,
-            vocab, padded, self.context, num_warps=8,
+            settle, (count,), rows, runs, tokens, drawn, self.context, *self.speculation,
+            num_warps=8 if self.speculation.tokens else 1,
         )  # fmt: skip
 
     def adjust(self, logits: Tensor) -> None:

@@ -1,11 +1,12 @@
 """Tile sizes, measured on an H200. Triton's autotuner needs PyTorch and slows the start."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import triton
 
-from sluice.kernels.ops import Heads
-from sluice.kernels.runtime.base import NUMPY_TYPES, DType
+from sluice.kernels.ops import Heads, Linear
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, numpy_type
 from sluice.kernels.runtime.device import Device
 
 
@@ -15,6 +16,7 @@ class Tile:
     keys: int
     warps: int
     stages: int
+    hopper: bool = False  # for the kernel in Gluon
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,12 @@ def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTunin
     prefill, decode, shared = Tile(128, 128, 8, 5), Tile(16, 32, 1, 5), Tile(64, 32, 4, 5)
     if device.capability[0] != 9:  # other cards may have as little as 99 KiB of shared memory
         prefill = Tile(128, 64, 8, 2)
-    shrink = triton.cdiv(triton.next_power_of_2(heads.width) * NUMPY_TYPES[dtype].itemsize, 256)
+    elif NUMPY_TYPES[dtype].itemsize == 2 and heads.width in (64, 128) and heads.group <= 128:
+        prefill = Tile(128, 128, 4, 1, hopper=True)
+    elif dtype == FP8:
+        prefill = Tile(128, 64, 8, 3)
+    itemsize = max(NUMPY_TYPES[dtype].itemsize, 2)  # FP8 is widened
+    shrink = triton.cdiv(triton.next_power_of_2(heads.width) * itemsize, 256)
 
     def fit(tile: Tile) -> Tile:
         queries = max(tile.queries // shrink, 16, triton.next_power_of_2(heads.group))
@@ -52,22 +59,57 @@ class MatmulTile:
     warps: int
     stages: int = 1
     splits: int = 1
+    programs: int = 0  # above 0, at most this many run the kernel in Gluon
 
 
-FEW_TILES = 64  # a weight of fewer tiles than this cannot fill the card, so its columns are split
-MOST_PARTIAL_SUMS = FEW_TILES * 4 * 64 * 32  # tiles, splits, lines, tokens
+Form = Literal["plain", "gated", "sums"]
+MOST_SPLIT_LINES = 1024  # splits times tokens
+RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
 
 
 def tune_matmul(
-    device: Device, tokens: int, lines: int, inputs: int, itemsize: int
+    device: Device, tokens: int, linear: Linear, form: Form, dtype: DType
 ) -> MatmulTile | None:
-    """None leaves the product to the runtime."""
-    columns = triton.next_power_of_2(inputs)
-    if tokens == 1 and columns <= 32768:
-        return MatmulTile(1, max(8192 // columns, 1), columns, 4 if columns <= 8192 else 8)
+    """None leaves the product to the runtime, which has none in FP8."""
+    (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
+    if tokens == 1 and (columns := triton.next_power_of_2(inputs)) <= 32768:
+        warps = 4 if columns * itemsize <= 16384 else 8
+        return MatmulTile(1, max(4096 * itemsize // columns, 1), columns, warps)
+    if device.capability[0] == 9 and dtype != "float32" and lines % 16 == inputs % 16 == 0:
+        return _tune_on_hopper(device.processors, tokens, linear, form)
     if tokens > 32:
-        return None
-    splits = 4 if triton.cdiv(lines, 64) < FEW_TILES and inputs >= 1024 else 1
-    alone = splits * triton.cdiv(lines, 64) <= device.processors  # so it has all the shared memory
-    stages = 6 if alone and splits == 1 and device.capability[0] == 9 else 4
-    return MatmulTile(16 if tokens <= 16 else 32, 64, 256 // itemsize, 4, stages, splits)
+        return None if linear.scales is None else MatmulTile(64, 128, 128, 4, 3)
+    splits = 4 if form == "sums" and lines < 4096 and inputs >= 1024 else 1
+    columns = linear.scale_block or 256 // itemsize
+    return MatmulTile(16 if tokens <= 16 else 32, 64, columns, 4, 4, splits)
+
+
+def _tune_on_hopper(processors: int, tokens: int, linear: Linear, form: Form) -> MatmulTile | None:
+    sizes = [16, 32, 64, 128] if linear.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
+    size = next((size for size in sizes if size >= tokens), None)
+    tile = _streaming_tile(processors, size, linear, form) if size else None
+    if linear.scales is not None:
+        large_tiles = triton.cdiv(tokens, 256) * triton.cdiv(linear.weight.shape[0], 128)
+        if linear.scale_block or large_tiles < 0.7 * processors:
+            return tile or MatmulTile(128, 128, 128, 8, 6, 1, processors)
+        return tile or MatmulTile(256, 128, 128, 8, 4, 1, processors)
+    # Past 64 tokens, cuBLAS is beaten only by saving a launch or by filling the card better.
+    if tile and tokens <= (192 if tile.splits > 1 else 128 if form == "gated" else 64):
+        return tile
+    if form == "gated" and tokens > 2048:
+        return MatmulTile(256, 128, 64, 8, 4, 1, processors)
+    return None
+
+
+def _streaming_tile(processors: int, tokens: int, linear: Linear, form: Form) -> MatmulTile:
+    """Enough programs to fill the card, all running at once, with rings as deep as that allows."""
+    (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
+    tiles, splits = triton.cdiv(lines, 64), 1
+    most_splits = min(inputs // 256, 8, MOST_SPLIT_LINES // tokens) if form == "sums" else 1
+    while 2 * splits <= min(most_splits, processors * (1.5 if tokens <= 32 else 1) / tiles):
+        splits *= 2
+    sharing = min(triton.cdiv(tiles * splits, processors), 3 if tokens <= 128 else 1)
+    room = RING_BYTES // sharing // (64 + tokens)  # for a line of every stage
+    width = linear.scale_block or (256 if room >= 256 * (3 if tokens <= 32 else 4) else 128)
+    stages = min(room // width, 8, triton.cdiv(inputs * itemsize, splits * width) + 2)
+    return MatmulTile(tokens, 64, width // itemsize, 4, stages, splits, sharing * processors)

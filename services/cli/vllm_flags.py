@@ -47,7 +47,6 @@ ONE_DEVICE = "A replica runs on one device."
 NEUTRAL = {
     "--tensor-parallel-size": (["1"], ONE_DEVICE),
     "--pipeline-parallel-size": (["1"], ONE_DEVICE),
-    "--kv-cache-dtype": (["auto"], "The KV cache has the model's --dtype."),
     "--tokenizer-mode": (["auto", "hf"], "The tokenizer is always read from tokenizer.json."),
     "--scheduling-policy": (["fcfs", "priority"], "Requests run by priority, then by arrival."),
     "--guided-decoding-backend": (["auto", "guidance"], "Grammars always go through llguidance."),
@@ -61,8 +60,8 @@ NEUTRAL = {
 # The first entry with a word that is in the flag gives the advice.
 LACKING = [
     (["lora"], "Merge the adapter into the model's weights."),
-    (["quantiz"], "Serve a checkpoint in bf16, fp16 or fp32."),
-    (["spec-", "speculative"], "There is no speculative decoding."),
+    (["quantiz"], "There is --quantization fp8, and checkpoints in FP8 need no flag."),
+    (["spec-", "speculative"], "Give --speculative-config as one JSON object, for n-grams."),
     (["-mm-", "media", "video"], "Sluice serves text models."),
     (["ssl-"], "Put a proxy in front of the server for TLS."),
     (["allowed-origins", "allow-credentials"], "Put a proxy in front of the server for CORS."),

@@ -6,6 +6,7 @@ Lower priority values go first, for prompts and for blocks, and are preempted la
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 from operator import attrgetter
@@ -14,6 +15,8 @@ from msgspec.structs import replace
 
 from sluice.services.scheduler.block_keys import extend_keys
 from sluice.services.scheduler.blocks import BlockPool
+from sluice.services.scheduler.budget import step_budget
+from sluice.services.scheduler.drafts import Drafted, add_drafts, settle_drafts
 from sluice.services.scheduler.grammars import GrammarIndex
 from sluice.services.scheduler.request import Request
 from sluice.services.scheduler.tiers import Tiers
@@ -24,7 +27,8 @@ PRIORITY = attrgetter("priority")
 
 @dataclass
 class StepInFlight:
-    runs: list[tuple[Request, int, int]] = field(default_factory=list)  # (request, serial, end)
+    runs: list[tuple[Request, int, int]] = field(default_factory=list)  # (request, serial, tokens)
+    drafted: Drafted = field(default_factory=list)
     releases: list[list[int]] = field(default_factory=list)  # blocks that it may still write to
     tokens: int = 0
 
@@ -81,7 +85,6 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a message comes."""
         plan, step = Plan(self.incarnation, self.next_step), StepInFlight()
-        budget = self.capacity.max_step_tokens
         if self.waiting:
             self._make_way()
         all_have_room = self._grow_running(plan)
@@ -92,6 +95,7 @@ class Scheduler:
                 prefills.append(request)
             elif request.planned < min(request.limit - 1, self._room(request)):
                 decodes.append(request)
+        budget = step_budget(self.capacity, len(decodes), self._backlog(prefills))
         for request in decodes + sorted(prefills, key=PRIORITY):
             if budget:
                 budget -= self._run(request, budget, plan, step)
@@ -103,9 +107,15 @@ class Scheduler:
         plan.release, self._released_rows = self._released_rows, []
         plan.after_idle, self._was_idle = self._was_idle, False
         step.tokens = sum(plan.counts)
+        if self.capacity.max_drafts:
+            step.drafted = add_drafts(plan, decodes[: len(plan.rows)], self.capacity, self.pool)
         self.in_flight.append(step)
         self.next_step += 1
         return plan
+
+    def _backlog(self, prefills: list[Request]) -> Iterator[int]:
+        yield from (len(request.tokens) - request.planned for request in prefills)
+        yield from (len(r.tokens) for r in islice(self.waiting.values(), len(self._free_rows)))
 
     def _room(self, request: Request) -> int:
         return len(request.blocks) * self.capacity.block_size
@@ -115,7 +125,7 @@ class Scheduler:
         request.planned += tokens
         plan.rows.append(request.row)
         plan.counts.append(tokens)
-        step.runs.append((request, request.serial, request.planned))
+        step.runs.append((request, request.serial, tokens))
         return tokens
 
     def _grow_running(self, plan: Plan) -> bool:
@@ -214,6 +224,7 @@ class Scheduler:
         self.pool.hold(hits)
         request.blocks, request.published = hits, len(hits)
         request.asked_host = request.asked_store = False
+        request.drafts = request.unused = 0
         request.computed = request.planned = self._room(request)
         if not request.num_output:
             request.cached_tokens = request.computed
@@ -269,10 +280,12 @@ class Scheduler:
         step, size = self.in_flight.popleft(), self.capacity.block_size
         if step.tokens > 2 * len(step.runs):  # mostly prefill
             self._tiers.costs.see_prefill(step.tokens, result.gpu_time)
-        for request, serial, end in step.runs:
+        if self.capacity.max_drafts:
+            settle_drafts(step.drafted, result, self.running, self.capacity.max_drafts)
+        for request, serial, tokens in step.runs:
             if request.serial == serial:
-                request.computed = end
-                if end // size > request.published and self._root_key is not None:
+                request.computed += tokens
+                if request.computed // size > request.published and self._root_key is not None:
                     self._publish(request)
         for blocks in step.releases:
             self.pool.release(blocks)
@@ -299,7 +312,8 @@ class Scheduler:
 
     def _publish(self, request: Request) -> None:
         self._extend_keys(request)
-        full = request.computed // self.capacity.block_size
+        # The drafts that this step has kept are computed, but not yet among the tokens.
+        full = min(request.computed, len(request.tokens)) // self.capacity.block_size
         for index in range(request.published, full):
             self.pool.publish(request.blocks[index], request.keys[index])
             self._computing.pop(request.keys[index], None)

@@ -14,10 +14,10 @@ class Request:
     """
 
     __slots__ = (
-        "asked_host", "asked_store", "awaits", "blocks", "cached_tokens", "computed", "gateway",
-        "grammar", "handoff", "id", "keys", "limit", "names", "params", "planned", "priority",
-        "prompt_length", "published", "resets", "row", "salt", "scores", "serial", "tail", "tokens",
-        "trace",
+        "asked_host", "asked_store", "awaits", "blocks", "cached_tokens", "computed", "drafts",
+        "gateway", "grammar", "handoff", "id", "keys", "limit", "names", "params", "planned",
+        "priority", "prompt_length", "published", "resets", "row", "salt", "scores", "serial",
+        "tail", "tokens", "trace", "unused",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -48,6 +48,8 @@ class Request:
         self.published = 0  # blocks
         self.computed = 0
         self.planned = 0
+        self.drafts = 0  # to run in its next step
+        self.unused = 0  # drafts that the worker still counts as planned
 
     @property
     def num_output(self) -> int:

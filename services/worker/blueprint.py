@@ -6,7 +6,7 @@ from pathlib import Path
 from sluice.kernels.ops import Heads, Ops
 from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds
-from sluice.kernels.runtime.base import DType, Runtime
+from sluice.kernels.runtime.base import FP8, DType, Runtime
 from sluice.kernels.runtime.device import Device
 from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
@@ -15,10 +15,13 @@ from sluice.services.worker.parameters import Census, Parameters
 from sluice.services.worker.runner import Runner
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import Capacity
-from sluice.shared.model_config import ModelConfig, read_model_config
+from sluice.shared.model_config import ModelConfig, read_model_config, read_quantization
+from sluice.shared.quantization import Quantization
 from sluice.shared.settings import Settings
+from sluice.shared.speculation import read_speculation
 
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
+FREE_TOKENS = {"cuda": 256, "cpu": 0}  # so many take little longer than reading the weights
 TOKEN_ALIGNMENT = 16  # matmuls are fastest on multiples of this, so steps are padded up to one
 GRAPH_RESERVE = 1 << 30  # bytes of the card left for graphs, which are captured after the pool
 
@@ -35,6 +38,12 @@ class Blueprint:
         self.runtime = runtime
         self.config = read_model_config(folder)
         self.dtype = _choose_dtype(settings, self.config, runtime.device)
+        self.quantization = read_quantization(folder) or (
+            Quantization() if settings.quantization else None
+        )
+        self.cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else FP8
+        if self.quantization or self.cache_dtype == FP8:
+            _require_fp8(runtime.device)
         self._triton = triton
         self._budget = settings.max_num_batched_tokens or STEP_TOKENS[runtime.device.kind]
         self._captures = runtime.device.kind == "cuda" and not settings.enforce_eager
@@ -44,18 +53,28 @@ class Blueprint:
             context=self.config.context_length(settings.max_model_len),
             block_size=settings.block_size,
             tokens=-(-self._budget // TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT,
+            speculation=read_speculation(settings.speculative_config),
         )
-        self.census = Census(runtime, self.dtype)
+        self.census = Census(runtime, self.dtype, self.quantization)
         DenseModel(self.config, self.census, self._layout(), context=1)
 
     def capacity(self, num_blocks: int) -> Capacity:
         bounds = self.bounds
-        return Capacity(bounds.context, bounds.rows, self._budget, bounds.block_size, num_blocks)
+        return Capacity(
+            bounds.context,
+            bounds.rows,
+            self._budget,
+            bounds.block_size,
+            num_blocks,
+            bounds.speculation.tokens,
+            bounds.runs,
+            FREE_TOKENS[self.runtime.device.kind],
+        )
 
     def model(self, fix: str) -> Model:
         """Its weights have yet to be filled. `fix` is the advice for when they do not fit."""
         self.runtime.device.require(self.census.nbytes, f"the weights in {self.dtype}", fix)
-        params, layout = Parameters(self.runtime, self.dtype), self._layout()
+        params, layout = Parameters(self.runtime, self.dtype, self.quantization), self._layout()
         return Model(params, layout, DenseModel(self.config, params, layout, self.bounds.context))
 
     def graphs(self, model: Model) -> Graphs:
@@ -75,7 +94,7 @@ class Blueprint:
         return Runner(device, graphs, grammars)
 
     def _layout(self) -> CacheLayout:
-        return CacheLayout(self.bounds.block_size, self.dtype)
+        return CacheLayout(self.bounds.block_size, self.cache_dtype)
 
     def _ops(self) -> Ops:
         config = self.config
@@ -83,10 +102,20 @@ class Blueprint:
         if self._triton:
             from sluice.kernels.triton_ops.op_set import TritonOps
 
-            return TritonOps(self.runtime, self.bounds, heads, config.vocab_size, self.dtype)
+            return TritonOps(
+                self.runtime, self.bounds, heads, config.vocab_size, self.dtype, self.cache_dtype
+            )
         from sluice.kernels.paddle_ops import PaddleOps
 
         return PaddleOps(self.runtime, self.bounds, heads, config.vocab_size)
+
+
+def _require_fp8(device: Device) -> None:
+    if device.kind == "cuda" and device.capability < (8, 9):
+        raise SluiceError(
+            f"{device.description} has no FP8, which needs compute capability 8.9 (Ada or Hopper). "
+            "Serve a 16-bit checkpoint, without --quantization and --kv-cache-dtype."
+        )
 
 
 def _choose_dtype(settings: Settings, config: ModelConfig, device: Device) -> DType:

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.shared.errors import SluiceError
 from sluice.shared.model_folder import read_json
 
 INDEX = "model.safetensors.index.json"
-STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": FP8}
 
 
 def read_checkpoint(folder: Path) -> dict[str, np.ndarray]:

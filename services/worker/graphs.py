@@ -55,11 +55,12 @@ class Graphs:
     def warm_up(self) -> None:
         """Run every part at every size on padding alone, so that all is compiled and allocated."""
         self.ops.stage(self.ops.rows.advance([], []))
+        short = Graphs(self.model.abridged(), self.ops, self.pool)
         for mode in (self.ops.compiling(), nullcontext()):
             with mode:
-                for part, args in self._parts():
+                for part, args in short._parts():
                     part(*args)
-                self.score(0, 1)
+                short.score(0, 1)
 
     def allocate(self) -> None:
         """Enough of a warm-up once the kernels are compiled: the largest sizes use all buffers."""

@@ -1,12 +1,17 @@
 """A model's parameters: it declares them by their checkpoint names, and they are filled later."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from sluice.kernels.ops import Linear
-from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Runtime, Tensor
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, Runtime, Tensor
+from sluice.shared.errors import SluiceError
+from sluice.shared.quantization import BLOCK, Quantization
+
+SCALE = "_scale"  # after the name of a weight in FP8, the name of its scales
 
 
 @dataclass(frozen=True)
@@ -16,52 +21,72 @@ class Slot:
     tensor: Tensor
     offset: int
     shape: tuple[int, ...]
+    dtype: DType = "float32"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * NUMPY_TYPES[self.dtype].itemsize
 
 
 class Parameters:
-    def __init__(self, runtime: Runtime, dtype: DType) -> None:
+    def __init__(
+        self, runtime: Runtime, dtype: DType, quantization: Quantization | None = None
+    ) -> None:
         self.runtime = runtime
         self.dtype = dtype
+        self.quantization = quantization
         self.slots: dict[str, Slot] = {}
         self.ignored: set[str] = set()  # names that a checkpoint may have, and that go nowhere
         self.nbytes = 0
 
-    def declare(self, shapes: dict[str, tuple[int, ...]]) -> Tensor:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]], dtype: DType | None = None) -> Tensor:
         """One tensor that holds the named ones, stacked along their first axis."""
-        first = next(iter(shapes.values()))
+        first, dtype = next(iter(shapes.values())), dtype or self.dtype
         shape = (sum(part[0] for part in shapes.values()), *first[1:])
-        self.nbytes += math.prod(shape) * NUMPY_TYPES[self.dtype].itemsize
-        tensor, offset = self._allocate(shape), 0
+        tensor, offset = self._allocate(shape, dtype), 0
         for name, part in shapes.items():
-            self.slots[name] = Slot(tensor, offset, part)
+            self.slots[name] = Slot(tensor, offset, part, dtype)
+            self.nbytes += self.slots[name].nbytes
             offset += math.prod(part)
         return tensor
 
     def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
         """Several linear layers on the same input, as one."""
+        in_fp8 = self.quantization and not all(map(self.quantization.spares, outputs))
+        weights = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
+        biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
         return Linear(
-            self.declare({f"{name}.weight": (size, inputs) for name, size in outputs.items()}),
-            self.declare({f"{name}.bias": (size,) for name, size in outputs.items()})
-            if bias
-            else None,
+            self.declare(weights, FP8 if in_fp8 else None),
+            self.declare(biases) if bias else None,
+            self.declare(self._scale_shapes(weights), "float32") if in_fp8 else None,
         )
 
     def address(self, name: str) -> int:
         slot = self.slots[name]
-        return slot.tensor.data_ptr() + slot.offset * NUMPY_TYPES[self.dtype].itemsize
+        return slot.tensor.data_ptr() + slot.offset * NUMPY_TYPES[slot.dtype].itemsize
 
     def download(self, name: str) -> np.ndarray:
-        values = np.empty(self.slots[name].shape, NUMPY_TYPES[self.dtype])
+        values = np.empty(self.slots[name].shape, NUMPY_TYPES[self.slots[name].dtype])
         self.runtime.device.copy(values.ctypes.data, self.address(name), values.nbytes)
         self.runtime.device.synchronize()
         return values
 
-    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
-        return self.runtime.empty(shape, self.dtype)
+    def _scale_shapes(self, weights: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, ...]]:
+        blocks, shapes = self.quantization and self.quantization.blocks, {}
+        for name, (lines, inputs) in weights.items():
+            if blocks and (lines % BLOCK or inputs % BLOCK):
+                raise SluiceError(
+                    f"{name} is {lines} by {inputs}. Scales by block need multiples of {BLOCK}."
+                )
+            shapes[name + SCALE] = (lines // BLOCK, inputs // BLOCK) if blocks else (lines, 1)
+        return dict(shapes)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self.runtime.empty(shape, dtype)
 
 
 class Census(Parameters):
     """Allocates nothing. A model built on it tells what it needs before any memory is taken."""
 
-    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return None

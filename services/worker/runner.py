@@ -82,7 +82,7 @@ class Runner:
             self.graphs.sample_adjusted(runs, step.filtered)
         elif plan.rows:
             self.graphs.sample(runs, step.filtered)
-        self._download("drawn", receipt.drawn[: len(plan.rows)])
+        self._download("drawn", receipt.drawn[: len(step.rows)])
         if scored:
             for start, end in slices(scored):
                 self.graphs.score(start, end)
@@ -97,7 +97,7 @@ class Runner:
         """Call this once for each launch, in order."""
         plan, receipt = launched.plan, launched.receipt
         receipt.end.wait()
-        runs = np.flatnonzero(receipt.drawn[: len(plan.rows), Drawn.TOKEN] >= 0)
+        runs = np.flatnonzero(receipt.drawn[: len(launched.rows), Drawn.TOKEN] >= 0)
         drawn = receipt.drawn[runs]
         result = Result(
             plan.incarnation,
@@ -111,6 +111,8 @@ class Runner:
             gpu_time=receipt.end.seconds_since(receipt.start),
             ended_at=time.time(),
         )
+        if self.rows.bounds.speculation.tokens:
+            result.guessed = launched.rows[runs][drawn[:, Drawn.GUESSED] > 0].tolist()
         wanted = launched.top_logprobs[runs]
         for index in np.flatnonzero(wanted).tolist():
             [result.top_logprobs[index]] = read_top_logprobs(drawn[index, None], wanted[index])
@@ -144,6 +146,8 @@ class Runner:
         for row, block in plan.grow:
             self._check_blocks([block])
             self.rows.grow(row, [block])
+        for row, tokens in plan.rewind:
+            self.rows.rewind(row, tokens)
 
     def _check_blocks(self, blocks: list[int]) -> None:
         if not blocks or min(blocks) < 1 or max(blocks) > self.graphs.pool.num_blocks:

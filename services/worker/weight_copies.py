@@ -1,7 +1,6 @@
 """Copies of the weights off the device: one in pinned host memory, and private ones on disk."""
 
 import ctypes
-import math
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
@@ -25,7 +24,6 @@ class HostCopy:
         self.digest: str | None = None  # None unless it holds a whole set
         self._census = census
         self._device = census.runtime.device
-        self._type = NUMPY_TYPES[census.dtype]
         self._pieces: dict[str, list[Memory]] = {}
 
     def fill(self, source: Source) -> str:
@@ -55,7 +53,7 @@ class HostCopy:
 
     def tensor(self, name: str) -> np.ndarray:
         pieces = [piece.host_view(np.uint8) for piece in self._pieces[name]]
-        return np.concatenate(pieces).view(self._type)
+        return np.concatenate(pieces).view(NUMPY_TYPES[self._census.slots[name].dtype])
 
     def free(self) -> None:
         self.digest, self._pieces = None, {}
@@ -67,7 +65,7 @@ class HostCopy:
         self.digest = None
 
     def _spans(self, name: str) -> Iterator[tuple[Memory, int]]:
-        nbytes = math.prod(self._census.slots[name].shape) * self._type.itemsize
+        nbytes = self._census.slots[name].nbytes
         offsets = range(0, nbytes, PIECE_BYTES)
         if name not in self._pieces:
             sizes = (min(PIECE_BYTES, nbytes - offset) for offset in offsets)

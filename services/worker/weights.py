@@ -14,9 +14,10 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.services.worker.checkpoint import read_checkpoint
-from sluice.services.worker.parameters import Parameters
+from sluice.services.worker.parameters import SCALE, Parameters
+from sluice.services.worker.quantized import as_served, with_uniform_scales
 from sluice.shared.errors import SluiceError
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repea
 
 def checkpoint_source(folder: Path, params: Parameters) -> Source:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
-    tensors = read_checkpoint(folder)
+    tensors = with_uniform_scales(read_checkpoint(folder), params, folder)
     # Older exports store the rope's frequencies, which the config determines.
     stored = {name for name in tensors if not name.endswith("rotary_emb.inv_freq")}
     if missing := params.slots.keys() - stored:
@@ -48,8 +49,15 @@ def finite_source(source: Source, dtype: str) -> Source:
     """Refuse the weights of a run that has diverged, from which tokens would be drawn at random."""
 
     def read(name: str) -> np.ndarray:
+        values = source(name)
+        if values.dtype == NUMPY_TYPES[FP8]:  # it has no infinity, and one NaN of each sign
+            if values.view(np.int8).max() == 0x7F or values.view(np.uint8).max() == 0xFF:
+                raise SluiceError(f"The checkpoint's {name} holds NaN.")
+            return values
         with np.errstate(over="ignore"):
-            values = np.ascontiguousarray(source(name), NUMPY_TYPES[dtype])
+            values = np.ascontiguousarray(
+                values, NUMPY_TYPES["float32" if name.endswith(SCALE) else dtype]
+            )
         # As integers, NaNs and infinities lie above every other float of their sign. This needs
         # no second array, and is fast for 16-bit types too.
         for kind, limit in (("i", np.inf), ("u", -np.inf)):
@@ -79,7 +87,8 @@ def load_weights(params: Parameters, source: Source) -> str:
     def upload(name: str, values: np.ndarray) -> None:
         params.runtime.upload(params.slots[name].tensor, values, params.slots[name].offset)
 
-    log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, params.dtype)
+    kind = "FP8" if params.quantization else params.dtype
+    log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, kind)
     return read_weights(params, source, upload, progress=True)
 
 
@@ -92,7 +101,7 @@ def read_weights(
     """Hand each tensor to `put` in the serving type. Return a digest of all that content."""
 
     def read(name: str) -> bytes:
-        values = np.ascontiguousarray(source(name), NUMPY_TYPES[params.dtype])
+        values = as_served(params, source, name)
         digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
         digest.update(values.reshape(-1).view(np.uint8).data)
         put(name, values)

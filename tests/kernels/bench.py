@@ -20,12 +20,12 @@ class Bench:
     def tensor(self, values):
         return self.runtime.tensor(values, self.dtype)
 
-    def assert_close(self, tensor, expected, lines=slice(None)):
+    def assert_close(self, tensor, expected, lines=slice(None), tolerance=2e-5):
         """Line by line, so that one wrong token cannot hide among many right ones."""
         actual = self.runtime.download(tensor).astype(np.float64)[lines].reshape(len(expected), -1)
         expected = expected.reshape(actual.shape)
         error = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        assert error.max() < (2e-5 if self.dtype == "float32" else 2e-2)
+        assert error.max() < (tolerance if self.dtype == "float32" else 2e-2)
 
     def poison_outputs(self):
         for buffer in getattr(self.ops, "_buffers", {}).values():

@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction
 from sluice.kernels.ops import Heads
 from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.base import FP8
 from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
 from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.triton_ops.op_set import TritonOps
@@ -19,6 +20,8 @@ from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.parameters import Parameters
 from sluice.shared.model_config import read_model_config
 from sluice.shared.model_folder import find_folder
+from sluice.shared.quantization import Quantization
+from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 compiled, run = {}, JITFunction.run
 
@@ -36,11 +39,22 @@ runtime.device.capability, runtime.device.processors = divmod(int(sys.argv[1]), 
 runtime.matmul = lambda x, weight, out: None  # the CPU has none in bf16
 launch_triton_on(0, runtime.device.capability)
 
-config, layout = read_model_config(find_folder(sys.argv[2])), CacheLayout(16, "bfloat16")
-model = DenseModel(config, Parameters(runtime, "bfloat16"), layout, 512)
+config = read_model_config(find_folder(sys.argv[2]))
 heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-ops = TritonOps(runtime, Bounds(256, 512, 16, 256), heads, config.vocab_size, "bfloat16")
-Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
+
+
+def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATION):
+    layout, bounds = CacheLayout(16, cache_dtype), Bounds(256, 512, 16, 256, speculation)
+    model = DenseModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
+    ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", cache_dtype)
+    Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
+
+
+if sys.argv[1] != "89":
+    warm_up()
+if sys.argv[1] != "80":  # FP8: the attention's layers by line, and the others by block
+    warm_up(Quantization(spared=("mlp",)), FP8, Speculation(4))
+    warm_up(Quantization(blocks=True, spared=("self_attn",)), FP8)
 for kernel in compiled.values():
     report = {"name": kernel.name, "shared": kernel.metadata.shared}
     print(json.dumps(report | {"cubin": kernel.metadata_group[f"{kernel.name}.cubin"]}))

@@ -17,13 +17,13 @@ def make_bench(request, runtime):
         pytest.skip("bf16 needs a card")
     request.getfixturevalue("cpu_runtime" if op_set == "paddle" else "triton_runtime")
 
-    def make(bounds=BOUNDS, heads=HEADS, vocab=64):
+    def make(bounds=BOUNDS, heads=HEADS, vocab=64, cache_dtype=None):
         if op_set == "paddle":
             from sluice.kernels.paddle_ops import PaddleOps
 
             return Bench(runtime, PaddleOps(runtime, bounds, heads, vocab), dtype)
         from sluice.kernels.triton_ops.op_set import TritonOps
 
-        return Bench(runtime, TritonOps(runtime, bounds, heads, vocab, dtype), dtype)
+        return Bench(runtime, TritonOps(runtime, bounds, heads, vocab, dtype, cache_dtype), dtype)
 
     return make

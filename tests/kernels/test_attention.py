@@ -6,18 +6,23 @@ The pool is NaN wherever nothing has been cached, and its blocks are handed out 
 import numpy as np
 import pytest
 
+from sluice.kernels import fp8
 from sluice.kernels.ops import AttentionLayer, Heads, Norm
 from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds, Row
-from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.shared.speculation import Speculation
 
 
 class Scene:
-    def __init__(self, make_bench, heads, block_size=16, interleaved=False, normed=False):
-        self.bounds = Bounds(rows=12, context=1024, block_size=block_size, tokens=160)
-        self.bench = bench = make_bench(self.bounds, heads)
+    def __init__(
+        self, make_bench, heads, block_size=16, interleaved=False, normed=False, in_fp8=False
+    ):
+        self.bounds = Bounds(12, 1024, block_size, 160, Speculation(4))
+        self.bench = bench = make_bench(self.bounds, heads, cache_dtype=FP8 if in_fp8 else None)
+        self.as_cached = fp8.narrow if in_fp8 else np.asarray
         self.heads, self.interleaved = heads, interleaved
-        layout = CacheLayout(block_size, bench.dtype)
+        layout = CacheLayout(block_size, FP8 if in_fp8 else bench.dtype)
         _, keys, values, _ = (layout.declare(name, heads.kv, heads.width) for name in "akvz")
         self.pool = Pool(bench.runtime.device, layout, 4096 // block_size)
         # [block, region, position, head, width]; the pool has heads before positions
@@ -33,13 +38,13 @@ class Scene:
         self.layer = AttentionLayer(keys, values, rope, interleaved, *norms)
         self.runs = {}
 
-    def add(self, row, cached, count, shared_blocks=()):
+    def add(self, row, cached, count, shared_blocks=(), drafts=0):
         size, blocks = self.bounds.block_size, list(shared_blocks)
         blocks += [self.free.pop() for _ in range(len(blocks), -(-(cached + count) // size))]
         for position in range(len(shared_blocks) * size, cached):
             kv = self.bench.random(2, self.heads.kv, self.heads.width)
-            self.cache[blocks[position // size], 1:3, position % size] = kv
-        self.bench.admit(row, [0] * (cached + count), blocks, cached)
+            self.cache[blocks[position // size], 1:3, position % size] = self.as_cached(kv)
+        self.bench.admit(row, [0] * (cached + count - drafts), blocks, cached)
         self.runs[row] = cached, count, blocks
         return blocks
 
@@ -51,7 +56,9 @@ class Scene:
             for row in done:
                 ops.rows.tables.write("rows", [1], row, Row.DONE)
         shape, _ = bench.stage({row: count for row, (_, count, _) in self.runs.items()})
-        stored = np.ascontiguousarray(self.cache.swapaxes(2, 3), NUMPY_TYPES[bench.dtype])
+        stored = np.ascontiguousarray(
+            self.cache.swapaxes(2, 3), NUMPY_TYPES[self.pool.layout.dtype]
+        )
         bench.runtime.device.copy(self.pool.memory.address, stored.ctypes.data, stored.nbytes)
         qkv = bench.random(shape.tokens, heads.queries + 2 * heads.kv, heads.width)
         for _ in range(2):  # the second pass has poisoned outputs and used arrival counters
@@ -80,7 +87,7 @@ class Scene:
                     for x, weight in zip((q, k), self.norms, strict=True)
                 )
             q, k = self.rotate(q, position), self.rotate(k, position)
-            self.cache[blocks[position // size], 1:3, position % size] = k, v
+            self.cache[blocks[position // size], 1:3, position % size] = self.as_cached([k, v])
             keys, values = (
                 np.concatenate(self.cache[blocks, region])[: position + 1].repeat(heads.group, 1)
                 for region in (1, 2)
@@ -108,8 +115,10 @@ class Scene:
         (Heads(8, 2, 128), {"normed": True}),
         (Heads(14, 2, 24), {"interleaved": True, "block_size": 5}),
         (Heads(2, 2, 16), {"block_size": 64}),
+        (Heads(7, 1, 64), {"block_size": 5}),
+        (Heads(4, 1, 32), {"in_fp8": True}),
     ],
-    ids=["groups of 4", "ragged", "no grouping"],
+    ids=["groups of 4", "ragged", "no grouping", "groups of 7", "in FP8"],
 )
 def test_a_mixed_batch(make_bench, heads, options):
     scene = Scene(make_bench, heads, **options)
@@ -151,8 +160,23 @@ def test_rows_that_share_a_prefix(make_bench, prefills):
         assert work._groups, "the rows were not grouped, so the shared kernel went untested"
 
 
-def test_a_finished_row_writes_only_to_the_null_block(make_bench):
+def test_drafts_attend_to_each_other_and_read_their_rows_context_once(make_bench):
     scene = Scene(make_bench, Heads(4, 2, 16))
+    scene.add(0, cached=700, count=5, drafts=4)
+    scene.add(1, cached=14, count=3, drafts=2)
+    scene.add(2, cached=30, count=1)
+    shape = scene.check()
+    assert shape.kind == ("shared" if hasattr(scene.bench.ops, "work") else "mixed")
+
+
+def test_a_prompt_after_a_long_cached_prefix(make_bench):
+    scene = Scene(make_bench, Heads(4, 1, 64))
+    scene.add(0, cached=700, count=90)
+    scene.check()
+
+
+def test_a_finished_row_writes_only_to_the_null_block(make_bench):
+    scene = Scene(make_bench, Heads(4, 2, 64))
     scene.add(0, cached=20, count=1)
     scene.add(1, cached=300, count=1)
     scene.add(2, cached=5, count=9)

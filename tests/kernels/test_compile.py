@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere and Hopper, from Paddle tensors and with no PyTorch driver."""
+"""Every kernel compiles for Ampere, Ada and Hopper, from Paddle tensors and with no PyTorch."""
 
 import json
 import os
@@ -22,15 +22,21 @@ CONFIG = {
     "attention_bias": True,
     "tie_word_embeddings": True,
 }
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 take sm_80's tiles, and have less
+SHARED_MEMORY = {
+    80: 99 * 1024,
+    89: 99 * 1024,
+    90: 227 * 1024,
+}  # sm_86 takes sm_80's tiles, and has less
+FOR_HOPPER = {"_hopper_matmul", "hopper_attention"}
 
 
 def kernel_names():
     """Jitted functions that are launched, as opposed to called by other kernels."""
     folder = Path(sluice.kernels.__file__).parent / "triton_ops"
     source = "\n".join(path.read_text() for path in folder.glob("*.py"))
-    jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
-    return {name for name in jitted if not re.search(rf"(?<!def )(?<![\w.]){name}\(", source)}
+    jitted = re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source)
+    called = r"(?<!def )(?<![\w.]){0}\(|\({0}, \(\w+, work"  # or made a group of warps
+    return {name for name in jitted if not re.search(called.format(name), source)}
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
@@ -41,7 +47,8 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == kernel_names()
+    unused = {80: {"_quantize", *FOR_HOPPER}, 89: FOR_HOPPER, 90: {"_matmul"}}[arch]
+    assert {kernel["name"] for kernel in kernels} == kernel_names() - unused
     for kernel in kernels:
         assert Path(kernel["cubin"]).stat().st_size > 0
         assert kernel["shared"] <= SHARED_MEMORY[arch], kernel

@@ -1,11 +1,15 @@
 """The ops that need no cache, against fp64, on ragged sizes and over poisoned outputs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
+from sluice.kernels import fp8
 from sluice.kernels.ops import Linear, Norm
 from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 
 
 def twice(bench, op):
@@ -34,10 +38,11 @@ def test_add_norm_updates_the_residual_and_returns_its_norm(make_bench, width, a
 
 @pytest.mark.parametrize("tokens", [1, 3, 20, 130])
 @pytest.mark.parametrize(
-    ("lines", "inputs", "biased"), [(2060, 200, True), (2060, 200, False), (140, 1100, False)]
+    ("lines", "inputs", "biased"),
+    [(2060, 200, True), (2060, 200, False), (140, 1100, False), (208, 336, False)],
 )
 def test_linear_and_its_gated_form(make_bench, tokens, lines, inputs, biased):
-    """The short, wide weight has its columns split among programs."""
+    """Only the last weight suits the kernel for Hopper."""
     bench = make_bench()
     x, bias = bench.random(tokens, inputs), bench.random(lines)
     weight = bench.random(lines, inputs) / 16
@@ -47,6 +52,52 @@ def test_linear_and_its_gated_form(make_bench, tokens, lines, inputs, biased):
     bench.assert_close(twice(bench, lambda: bench.ops.linear(bench.tensor(x), linear)), product)
     gated = twice(bench, lambda: bench.ops.gated_linear(bench.tensor(x), linear))
     bench.assert_close(gated, gate / (1 + np.exp(-gate)) * up)
+
+
+@pytest.mark.parametrize("tokens", [3, 40, 100])
+def test_the_norm_finishes_a_linear_layers_sums(make_bench, tokens):
+    bench = make_bench()
+    x, residual = bench.random(tokens, 1104), bench.random(tokens, 144)
+    weight, on_device = bench.random(144, 1104) / 16, bench.tensor(residual)
+    linear, norm = Linear(bench.tensor(weight)), Norm(bench.tensor(np.ones(144)), 0.1)
+    sums = twice(bench, lambda: bench.ops.linear_sums(bench.tensor(x), linear))
+    bench.ops.add_norm(on_device, sums, norm)
+    bench.assert_close(on_device, residual + x @ weight.T)
+
+
+@pytest.mark.parametrize("scales", [(256, 1), (2, 9)], ids=["by line", "by block"])
+@pytest.mark.parametrize("tokens", [1, 3, 50, 150])
+def test_linear_layers_in_fp8(make_bench, tokens, scales):
+    bench = make_bench()
+    x = bench.rounded(bench.random(tokens, 1152) * bench.rng.uniform(0.1, 9, (tokens, 1)))
+    values = fp8.narrow(100 * bench.random(256, 1152))
+    factors = bench.rng.uniform(1e-4, 4e-4, scales).astype(np.float32)
+    tensor, ops = bench.runtime.tensor, bench.ops
+    linear = Linear(tensor(values, FP8), scales=tensor(factors, "float32"))
+    weight = values.astype(np.float64) * np.kron(factors, np.ones(np.array([256, 1152]) // scales))
+    unrounded = tokens == 1 and hasattr(ops, "launch")
+    product = (x if unrounded else fp8.round_tokens(x.astype(np.float32))) @ weight.T
+    gate, up = np.split(product, 2, axis=1)
+    close = partial(bench.assert_close, tolerance=5e-3)  # a value on a border may round either way
+    close(twice(bench, lambda: ops.linear(bench.tensor(x), linear)), product)
+    gated = twice(bench, lambda: ops.gated_linear(bench.tensor(x), linear))
+    close(gated, gate / (1 + np.exp(-gate)) * up)
+    residual, norm = bench.tensor(np.zeros((tokens, 256))), Norm(bench.tensor(np.ones(256)), 0.1)
+    ops.add_norm(residual, ops.linear_sums(bench.tensor(x), linear), norm)
+    close(residual, product)
+
+
+@pytest.mark.parametrize("shape", [(256, 1), (2, 3)], ids=["by line", "by block"])
+def test_quantising_a_weight_rounds_it_once_and_uses_the_range(shape):
+    rng = np.random.default_rng(0)
+    weight = rng.standard_normal((256, 384)) * 10.0 ** rng.uniform(-6, 2, (256, 1))
+    weight = weight.astype(NUMPY_TYPES["bfloat16"])
+    weight[5] = 0
+    scales = fp8.choose_scales(weight, shape)
+    scaled = weight.astype(np.float64) / np.kron(scales, np.ones(np.array([256, 384]) // shape))
+    assert fp8.quantize(weight, scales).tobytes() == scaled.astype(NUMPY_TYPES[FP8]).tobytes()
+    largest = np.abs(scaled).reshape(shape[0], -1, shape[1], 384 // shape[1]).max(axis=(1, 3))
+    assert ((largest == 0) | ((largest > 224) & (largest <= 448))).all()
 
 
 def test_embed_and_logits_follow_the_runs(make_bench):

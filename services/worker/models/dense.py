@@ -4,7 +4,10 @@ The families differ only in their biases, a norm on queries and keys, and how th
 inputs. `ModelConfig` has a switch for each.
 """
 
-from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops
+from copy import copy
+from typing import Self
+
+from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops, Sums
 from sluice.kernels.pool import CacheLayout
 from sluice.kernels.runtime.base import Tensor
 from sluice.services.worker.models.rope import rope_table
@@ -44,15 +47,21 @@ class Layer:
         self.gate_up = linear("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
         self.down = linear("mlp", inner, config.mlp_bias, down_proj=hidden)
 
-    def attend(self, ops: Ops, batch: Batch, residual: Tensor, x: Tensor | None) -> Tensor:
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        """Layers of one kind launch the same kernels."""
+        return tuple(x.scales is None for x in (self.qkv, self.output, self.gate_up, self.down))
+
+    def attend(self, ops: Ops, batch: Batch, residual: Tensor, x: Sums | None) -> Tensor:
         """x is the last layer's output, which has yet to be added to the residual."""
-        x = ops.add_norm(residual, x, self.input_norm)
-        queries = ops.rope_kv(batch, ops.linear(x, self.qkv), self.attention)
+        x = ops.add_norm(residual, x, self.input_norm, self.qkv)
+        queries = ops.rope_kv(batch, ops.linear_sums(x, self.qkv), self.attention)
         return ops.attention(batch, queries, self.attention)
 
-    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> Tensor:
-        x = ops.add_norm(residual, ops.linear(attended, self.output), self.mlp_norm)
-        return ops.linear(ops.gated_linear(x, self.gate_up), self.down)
+    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> Sums:
+        x = ops.linear_sums(attended, self.output)
+        x = ops.add_norm(residual, x, self.mlp_norm, self.gate_up)
+        return ops.linear_sums(ops.gated_linear(x, self.gate_up), self.down)
 
 
 class DenseModel:
@@ -72,6 +81,12 @@ class DenseModel:
             self.head = Linear(self.embedding)
         else:
             self.head = Linear(params.declare({"lm_head.weight": table}))
+
+    def abridged(self) -> Self:
+        """A model of few layers that launches the same kernels, for warming up."""
+        model, kinds = copy(self), {layer.kind: layer for layer in self.layers}
+        model.layers = [self.layers[0], *kinds.values(), self.layers[-1]]
+        return model
 
     def forward(self, ops: Ops, batch: Batch) -> list[Tensor]:
         """Run until all KV is written. Only tokens whose logits are wanted need go further."""

@@ -39,6 +39,7 @@ def continuation(weights, prompt, params):
 class Row:
     admit: Admit
     computed: int
+    planned: int
     done: bool = False
 
 
@@ -83,14 +84,31 @@ class FakeWorker:
         for admit in plan.admit:
             assert admit.row not in self.rows and 0 <= admit.row < self.capacity.max_rows
             assert admit.cached < len(admit.tokens) < admit.limit
-            self.rows[admit.row] = Row(admit, admit.cached)
+            self.rows[admit.row] = Row(admit, admit.cached, admit.cached)
         for row, block in plan.grow:
             self.rows[row].admit.blocks.append(block)
+        for row, drafts in plan.rewind:
+            self.rows[row].planned -= drafts
 
     def _run(self, row, count, result):
         admit, size = row.admit, self.capacity.block_size
+        row.planned += count
+        assert row.computed + count <= row.planned <= min(len(admit.blocks) * size, admit.limit - 1)
         if row.done:
             return
+        drafts = max(row.computed + count - len(admit.tokens), 0)
+        assert drafts <= self.capacity.max_drafts
+        for position in range(len(admit.tokens), len(admit.tokens) + drafts):
+            self.memory[admit.blocks[position // size], position % size] = "a wrong draft's"
+        for offset in range(1 + drafts):
+            self._compute(row, 1 if drafts else count, result)
+            if row.done or row.computed + 1 != len(admit.tokens) or admit.tokens[-1] % 4 == 0:
+                break  # three drafts in four are right
+            if offset == 0 and self.capacity.max_drafts:
+                result.guessed.append(admit.row)
+
+    def _compute(self, row, count, result):
+        admit, size = row.admit, self.capacity.block_size
         assert all(1 <= block <= self.capacity.num_blocks for block in admit.blocks)
         end = row.computed + count
         assert count >= 1 and end <= len(admit.tokens)

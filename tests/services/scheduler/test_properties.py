@@ -23,6 +23,8 @@ CAPACITIES = st.builds(
     block_size=st.sampled_from([2, 4, 1]),
     rows=st.sampled_from([3, 1, 5]),
     budget=st.sampled_from([8, 1, 3, 64]),
+    drafts=st.sampled_from([0, 3]),
+    free=st.sampled_from([0, 4]),
 )
 SLOTS = st.sampled_from([24, 6, 60, 1])
 seeded = settings(max_examples=100, derandomize=True, database=None, deadline=None)

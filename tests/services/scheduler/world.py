@@ -11,8 +11,8 @@ from tests.services.scheduler.fake_transfers import FakeTransfers
 from tests.services.scheduler.fake_worker import FakeWorker, continuation
 
 
-def capacity(blocks=64, block_size=16, rows=8, budget=512):
-    return Capacity(8192, rows, budget, block_size, blocks)
+def capacity(blocks=64, block_size=16, rows=8, budget=512, drafts=0, free=0):
+    return Capacity(8192, rows, budget, block_size, blocks, drafts, rows + drafts, free)
 
 
 class World:

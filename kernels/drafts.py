@@ -1,0 +1,24 @@
+"""The definition of an n-gram draft, in NumPy. The Triton kernel in `settle.py` agrees with it.
+
+After each draw, a row's likely next tokens are written past its end. A step may then run some of
+them too, each as a run of its own, and keeps their draws for as long as each equals the draft that
+the next was computed from. A draw depends on the seed and the position alone (`draw.py`), so the
+output is the very one that the row would have made token by token.
+"""
+
+import numpy as np
+
+from sluice.shared.speculation import Speculation
+
+
+def draft(tokens: np.ndarray, speculation: Speculation) -> np.ndarray:
+    """What followed the latest of the longest earlier matches of the last tokens; else zeros."""
+    ends, matched = np.arange(len(tokens) - 1), 0
+    while matched < min(speculation.longest, len(tokens)):
+        longer = ends[(ends >= matched) & (tokens[ends - matched] == tokens[-1 - matched])]
+        if not len(longer):
+            break
+        ends, matched = longer, matched + 1
+    if matched < speculation.shortest:
+        return np.zeros(speculation.tokens, tokens.dtype)
+    return np.resize(tokens[ends[-1] + 1 :], speculation.tokens)  # a loop goes on

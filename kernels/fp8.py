@@ -1,0 +1,80 @@
+"""FP8 (E4M3) in NumPy: the weights are quantised with it, and the CPU computes with it.
+
+A weight [lines, inputs] is its FP8 values times its scales, in fp32:
+
+    [lines, 1]                        one for each line
+    [lines / BLOCK, inputs / BLOCK]   one for each square
+
+An input is quantised as it is used, with a scale for each token. KV has no scale.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+
+LARGEST = 448.0
+SMALLEST_SCALE = 2.0**-100
+MAGNITUDE = 0x7FFF  # of a bf16's bits
+
+
+def narrow(values: np.ndarray) -> np.ndarray:
+    """Round to the nearest, and saturate as a card does."""
+    return np.clip(values, -LARGEST, LARGEST).astype(NUMPY_TYPES[FP8])
+
+
+def widen(values: np.ndarray) -> np.ndarray:
+    return _widened().take(values.view(np.uint8))
+
+
+def round_tokens(x: np.ndarray) -> np.ndarray:
+    """What a linear layer in FP8 sees of its input [tokens, width]."""
+    scales = np.maximum(np.abs(x).max(axis=1, keepdims=True) / np.float32(LARGEST), SMALLEST_SCALE)
+    return widen(narrow(x * (1 / scales))) * scales
+
+
+def dequantize(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return (_tiles(widen(values), scales.shape) * scales[:, None, :, None]).reshape(values.shape)
+
+
+def choose_scales(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Powers of two. They cost a float no precision, and dividing by one is exact."""
+    bits = _tiles(_bf16_bits(weight), shape)
+    highest = bits.view(np.int16).max(axis=3, initial=0).view(np.uint16)
+    largest = np.maximum(highest, bits.max(axis=3) & MAGNITUDE).max(axis=1)  # or the lowest
+    largest = largest.view(NUMPY_TYPES["bfloat16"]).astype(np.float32)
+    return np.exp2(np.ceil(np.log2(np.maximum(largest / np.float32(LARGEST), SMALLEST_SCALE))))
+
+
+def quantize(weight: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """With the scales of `choose_scales`. A lookup is far faster than a cast, and frees the GIL."""
+    bits = _tiles(_bf16_bits(weight), scales.shape)
+    out = np.empty(bits.shape, np.uint8)
+    stride = max(1, (1 << 17) // bits[0].size)  # so that the temporaries stay in the cache
+    for first in range(0, len(bits), stride):
+        some = slice(first, first + stride)
+        wide = np.left_shift(bits[some], 16, dtype=np.uint32)
+        wide.view(np.float32)[:] *= 1 / scales[some, None, :, None]
+        _narrowed().take(wide >> 16, out=out[some], mode="clip")
+    return out.reshape(weight.shape).view(NUMPY_TYPES[FP8])
+
+
+def _tiles(values: np.ndarray, scales: tuple[int, ...]) -> np.ndarray:
+    return values.reshape(scales[0], -1, scales[1], values.shape[1] // scales[1])
+
+
+def _bf16_bits(weight: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(weight, NUMPY_TYPES["bfloat16"]).view(np.uint16)
+
+
+@cache
+def _widened() -> np.ndarray:
+    return np.arange(1 << 8, dtype=np.uint8).view(NUMPY_TYPES[FP8]).astype(np.float32)
+
+
+@cache
+def _narrowed() -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        every_bf16 = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+        return narrow(every_bf16).view(np.uint8)

@@ -1,0 +1,92 @@
+"""The end of a step: each row takes its draws, and drafts its next tokens as `drafts.py` defines.
+
+One program has a row's first run, and with it the runs of its drafts.
+"""
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.triton_ops.columns import (
+    DRAWN_FINISH,
+    DRAWN_GUESSED,
+    DRAWN_TOKEN,
+    DRAWN_WIDTH,
+    FINISH_LENGTH,
+    FINISH_STOP,
+    ROW_COMPUTED,
+    ROW_DONE,
+    ROW_LENGTH,
+    ROW_LIMIT,
+    ROW_STOP_IDS,
+    ROW_WIDTH,
+    RUN_COUNT,
+    RUN_DRAFTS,
+    RUN_OFFSET,
+    RUN_ROW,
+    RUN_WIDTH,
+)
+from sluice.kernels.triton_ops.launch import await_inputs
+
+SCAN = tl.constexpr(2048)  # tokens in one pass of the search
+
+
+@triton.jit
+def settle(
+    rows, runs, tokens, drawn, CONTEXT: tl.constexpr,
+    DRAFTS: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    run = runs + tl.program_id(0) * RUN_WIDTH
+    row = rows + tl.load(run + RUN_ROW) * ROW_WIDTH
+    tokens += tl.load(run + RUN_ROW) * CONTEXT
+    drawn += tl.program_id(0) * DRAWN_WIDTH
+    if (tl.load(run + RUN_OFFSET) == 0) & (tl.load(row + ROW_DONE) == 0):
+        computed = tl.load(row + ROW_COMPUTED) + tl.load(run + RUN_COUNT)
+        length, limit, finish = tl.load(row + ROW_LENGTH), tl.load(row + ROW_LIMIT), 0
+        stop_ids = tl.load(row + ROW_STOP_IDS + tl.arange(0, ROW_WIDTH - ROW_STOP_IDS))
+        draws = computed == length
+        goes_on = draws
+        for offset in range(tl.load(run + RUN_DRAFTS) + 1):
+            line = drawn + offset * DRAWN_WIDTH
+            token, guess = tl.load(line + DRAWN_TOKEN), tl.load(tokens + length, goes_on, -1)
+            tl.debug_barrier()  # every thread must have read what one of them now changes
+            if goes_on:
+                tl.store(tokens + length, token)
+                computed = length
+                length += 1
+                finish = tl.where(length == limit, FINISH_LENGTH, 0)
+                finish = tl.where(tl.max((stop_ids == token).to(tl.int32)) > 0, FINISH_STOP, finish)
+                goes_on = (token == guess) & (finish == 0)
+                tl.store(line + DRAWN_FINISH, finish)
+                tl.store(line + DRAWN_GUESSED, tl.where(goes_on & (offset == 0), 1, 0))
+            else:
+                tl.store(line + DRAWN_TOKEN, -1)
+        tl.store(row + ROW_COMPUTED, computed)
+        tl.store(row + ROW_LENGTH, length)
+        tl.store(row + ROW_DONE, tl.where(finish != 0, 1, 0))
+        if DRAFTS > 0:  # noqa: SIM102 (a constant, and then a value on the device)
+            if draws:
+                tl.debug_barrier()
+                _draft(tokens, length, CONTEXT, DRAFTS, SHORTEST, LONGEST)
+
+
+@triton.jit
+def _draft(
+    tokens, length, CONTEXT: tl.constexpr,
+    DRAFTS: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr,
+):  # fmt: skip
+    merits = tl.zeros([SCAN], tl.int32)  # of a match: first its length, then where it ends
+    for first in range(0, length - 1, SCAN):
+        end = first + tl.arange(0, SCAN)
+        same, matched = end < length - 1, tl.zeros([SCAN], tl.int32)
+        for back in tl.static_range(LONGEST):
+            inside = (end < length - 1) & (end >= back)
+            last = tl.load(tokens + length - 1 - back, length > back, -2)
+            same &= tl.load(tokens + end - back, inside, -1) == last
+            matched += same.to(tl.int32)
+        merits = tl.maximum(merits, tl.where(matched >= SHORTEST, matched * CONTEXT + end, 0))
+    best, ahead = tl.max(merits), tl.arange(0, 16)
+    start = best % CONTEXT + 1
+    found = (ahead < DRAFTS) & (best > 0)
+    drafts = tl.load(tokens + start + ahead % tl.maximum(length - start, 1), found, 0)
+    tl.store(tokens + length + ahead, drafts, (ahead < DRAFTS) & (length + ahead < CONTEXT))

@@ -1,0 +1,49 @@
+"""Prompts that ride along with decoding rows, and the room that drafts get."""
+
+import pytest
+
+from sluice.shared.messages import Plan
+from tests.services.scheduler.world import World, capacity
+
+
+def counts_until_idle(world):
+    counts = []
+    while world.to_worker or world.to_scheduler:
+        counts += [plan.counts for plan in list(world.to_worker)[:1] if isinstance(plan, Plan)]
+        world.step()
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("decoding", "prompt", "chunks"),
+    [(True, 100, [31, 31, 31, 7]), (True, 400, [400]), (False, 100, [100])],
+    ids=["short", "long", "alone"],
+)
+def test_only_a_short_prompt_beside_decoding_rows_is_spread_over_steps(decoding, prompt, chunks):
+    world = World(capacity(free=32))
+    if decoding:
+        world.submit([1], 50)
+        world.step(3)
+    name = world.submit([2] * prompt, 1)
+    assert [count for step in counts_until_idle(world) for count in step if count > 1] == chunks
+    assert world.tokens(name) == world.expected(name)
+
+
+def test_drafts_save_steps_and_stay_within_the_draws_of_a_step():
+    world = World(capacity(rows=2, drafts=3))
+    names = [world.submit([first], 200) for first in (1, 2)]
+    counts = counts_until_idle(world)
+    assert max(map(sum, counts)) == world.worker.capacity.max_draws and len(counts) < 160
+    assert [world.tokens(name) for name in names] == [world.expected(name) for name in names]
+    world.assert_idle()
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"repetition_penalty": 1.1}, {"logit_bias": ((1, 1.0),)}, {"min_tokens": 50}],
+    ids=str,
+)
+def test_a_row_whose_logits_are_adjusted_runs_no_drafts(params):
+    world = World(capacity(drafts=3))
+    world.submit([1], 50, **params)
+    assert counts_until_idle(world) == [[1]] * 50
