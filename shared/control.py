@@ -47,6 +47,7 @@ class Control(Struct, frozen=True, kw_only=True):
     weights: Weights | None = None  # None: those that the worker started with
     preparing: Preparation | None = None
     origin: str | None = None  # the digest that a worker must start with, until an update
+    drained: int = 0  # the revision of a pause that waited for requests; later stages finish them
 
     @property
     def gate_is_open(self) -> bool:

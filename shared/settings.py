@@ -48,6 +48,13 @@ class Settings(BaseSettings):
         "auto", description="The model's format for reasoning. auto reads the chat template."
     )
 
+    speech_model: str | None = Field(
+        None, description="A hub name or folder of Piper voices. Needs the extra [speech]."
+    )
+    stages: str | None = Field(
+        None, description="The stages after the language model: a JSON list, or a file of one."
+    )
+
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     api_server_count: int = Field(1, ge=1, le=64, description="Gateway processes on the port.")

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PIPER_VOICES, VOICE = "rhasspy/piper-voices", "en_US-ljspeech-medium"
 DATA = Path(__file__).parent / "data"
 
 

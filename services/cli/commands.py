@@ -24,7 +24,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_top_level)
     epilog = "Each flag is also a variable: --max-model-len is SLUICE_MAX_MODEL_LEN."
-    for service in (serve, gateway, scheduler, worker, cache_transfer):
+    for service in (serve, gateway, scheduler, worker, cache_transfer, stage):
         app.command(service.__name__.replace("_", "-"), epilog=epilog)(with_settings(service))
     for tool in (chat, bench, doctor, probe):
         app.command()(tool)
@@ -91,6 +91,19 @@ def cache_transfer(settings: Settings, error_fd: int | None = INHERITED) -> None
     from sluice.services.cli.single_service import run_cache_transfer
 
     run_cache_transfer(settings, error_fd)
+
+
+def stage(
+    settings: Settings,
+    stage: Annotated[
+        str | None, typer.Option(envvar="SLUICE_STAGE", help="Its name, if there are several.")
+    ] = None,
+    error_fd: int | None = INHERITED,
+) -> None:
+    """Run a later stage of the pipeline alone, such as speech. Needs --redis-url."""
+    from sluice.services.cli.single_service import run_stage
+
+    run_stage(settings, error_fd, stage)
 
 
 def chat(
@@ -165,7 +178,9 @@ def doctor(
 
 
 def probe(
-    service: Annotated[str, typer.Argument(help="gateway, scheduler, worker or cache-transfer.")],
+    service: Annotated[
+        str, typer.Argument(help="gateway, scheduler, worker, cache-transfer or stage.")
+    ],
     liveness: Annotated[
         bool, typer.Option("--liveness", help="Fail only if restarting this service could help.")
     ] = False,

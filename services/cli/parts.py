@@ -31,6 +31,7 @@ class Part:
     after: Self | None = None  # it first starts when that one is up
     cores: set[int] | None = None
     needs_redis: bool = True
+    optional: bool = False  # a later stage: after its crash loop, text is still served
     steady_seconds: float = STEADY_SECONDS
     child: Child | None = None
     due: float = 0.0  # when it is to start, while it has no child
@@ -103,6 +104,9 @@ class Parts:
             f"The {part.name}{whose} is in a crash loop: it ended {part.failures} times in a row, "
             f"within {part.steady_seconds:g} s of being up or before. The last time: {why}"
         )
+        if part.optional:
+            log.error("%s Going on without it.", problem)
+            return self.parts.remove(part)
         self._decoders.discard(part.replica or "")
         if part.replica is None or not self._decoders:
             raise SluiceError(problem)

@@ -47,6 +47,13 @@ def run_cache_transfer(settings: Settings, error_fd: int | None) -> None:
         run(settings)
 
 
+def run_stage(settings: Settings, error_fd: int | None, name: str | None) -> None:
+    with _service("stage", settings, error_fd):
+        from sluice.services.stages.service import run
+
+        run(settings, name)
+
+
 @contextlib.contextmanager
 def _service(name: str, settings: Settings, error_fd: int | None) -> Iterator[None]:
     configure_logging(name, settings.log_format)

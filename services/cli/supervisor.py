@@ -25,6 +25,7 @@ from sluice.services.cli.signals import SignalQueue, exit_at_once_on_signals, ex
 from sluice.services.cli.topology import service, service_parts
 from sluice.shared import keys
 from sluice.shared.connection import connect
+from sluice.shared.pipeline import check_installed, read_pipeline
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ def serve_mesh(settings: Settings) -> int:
         # What is quick to check comes before the download.
         listeners = open_listeners(settings.host, settings.port, settings.api_server_count)
         folder = stack.enter_context(claim_data_folder(settings))
+        check_installed(read_pipeline(settings))
         redis_program = None if settings.redis_url else find_redis()
         settings = with_local_model(settings, weights=settings.load_format != "dummy")
 

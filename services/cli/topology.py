@@ -15,7 +15,9 @@ from sluice.services.cli.flags import as_variables
 from sluice.services.cli.parts import Part
 from sluice.shared import keys
 from sluice.shared.heartbeats import live_scheduler, live_worker
+from sluice.shared.pipeline import read_pipeline
 from sluice.shared.settings import Settings
+from sluice.shared.stage_messages import status_key
 
 CARDS = "CUDA_VISIBLE_DEVICES"
 
@@ -48,6 +50,10 @@ def service_parts(children: Children, settings: Settings) -> list[Part]:
         for part in group:
             part.replica = replica
         parts += group
+    for stage in read_pipeline(settings):
+        parts.append(service(children, "stage", settings, None, f"--stage={stage.name}"))
+        parts[-1].heartbeat = partial(_exists, key=status_key(stage.name, settings.replica_id))
+        parts[-1].optional = True
     return parts
 
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
@@ -14,6 +15,7 @@ from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.openapi import Api, add_route
+from sluice.services.gateway.pipeline.stages import Pipeline
 from sluice.services.gateway.router import Router
 from sluice.services.gateway.routes.chat import ChatCompletion, chat
 from sluice.services.gateway.routes.completions import Completion, completions
@@ -22,6 +24,7 @@ from sluice.services.gateway.routes.sglang_generate import (
     SglangGeneration,
     sglang_generate,
 )
+from sluice.services.gateway.routes.speech import SpeechBody, SpeechRoutes, Voices
 from sluice.services.gateway.routes.status import (
     Loads,
     ModelCard,
@@ -51,11 +54,20 @@ POST_ROUTES = [
 ]
 
 
-def create_app(model: ServedModel, router: Router, metrics: Metrics | None = None) -> FastAPI:
+def create_app(
+    model: ServedModel,
+    router: Router,
+    metrics: Metrics | None = None,
+    pipeline: Pipeline | None = None,
+) -> FastAPI:
     app = Api(title="Sluice", version=importlib.metadata.version("sluice-llm"))
     dispatcher = Dispatcher(model, router)
     for path, handler, body, reply in POST_ROUTES:
-        add_route(app, "POST", path, partial(handler, dispatcher), body=body, reply=reply)
+        extra: dict[str, Any] = {"pipeline": pipeline} if handler is chat else {}
+        add_route(app, "POST", path, partial(handler, dispatcher, **extra), body=body, reply=reply)
+    speech = SpeechRoutes(pipeline, router)
+    add_route(app, "POST", "/v1/audio/speech", speech.speech, body=SpeechBody, reply=bytes)
+    add_route(app, "GET", "/v1/audio/voices", speech.voices, reply=Voices)
     status = StatusRoutes(dispatcher, router, metrics)
     add_route(app, "GET", "/v1/models", status.models, reply=ModelList)
     add_route(app, "GET", "/v1/models/{name:path}", status.model, reply=ModelCard)

@@ -16,6 +16,7 @@ from sluice.services.gateway.options import (
     StructuredOutputs,
     TopCount,
 )
+from sluice.services.gateway.pipeline.audio import AudioOptions
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # A template may read any key of a message, so it stays a dict. chat_template.py checks it.
@@ -127,6 +128,8 @@ class ChatBody(Body, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False  # the template writes them
+    modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
+    audio: AudioOptions | None = None
 
     def __post_init__(self) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
@@ -139,6 +142,13 @@ class ChatBody(Body, kw_only=True):
             )
         if self.forces_a_call and not self.callable_functions:
             raise ApiError("tool_choice asks for a function that is not in tools.", "tool_choice")
+        if ("audio" in (self.modalities or ())) != bool(self.audio):
+            problem = (
+                'For audio, give both modalities: ["text", "audio"] and audio: {voice, format}.'
+            )
+            raise ApiError(problem, "audio" if self.audio else "modalities")
+        if self.audio:
+            self.audio.check(stream=self.stream, choices=self.n)
 
     @property
     def forces_a_call(self) -> bool:

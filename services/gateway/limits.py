@@ -8,6 +8,7 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 256
 MAX_NAME_LENGTH = 1024  # of a salt or a request id
 MAX_TOOLS = 1024
+MAX_SPEECH_CHARACTERS = 4096
 MAX_TEMPERATURE = 1e6  # far past any use, and with its inverse well inside float32
 MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 1e-6, 1e6  # likewise
 

@@ -53,7 +53,7 @@ class Api(FastAPI):
 def add_route(
     app: FastAPI, method: str, path: str, handler: Handler, *, body: Any = None, reply: Any = Any
 ) -> None:
-    """The handler's docstring describes the route. A `reply` of `str` is plain text."""
+    """The handler's docstring describes the route. A `reply` of `str` is text; `bytes`, audio."""
     assert isinstance(app, Api)
     app.add_route(path, handler, [method], include_in_schema=False)
     description = inspect.getdoc(getattr(handler, "func", handler)) or ""
@@ -70,7 +70,9 @@ def _describe(document: Json, operations: list[Operation]) -> None:
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{}, {"key": []}]  # needed only if the server has a key
     for operation, body, reply in zip(operations, schemas[::2], schemas[1::2], strict=True):
-        content = {"text/plain" if operation.reply is str else JSON: {"schema": reply}}
+        content: Json = {"text/plain" if operation.reply is str else JSON: {"schema": reply}}
+        if operation.reply is bytes:
+            content = {"audio/wav": {}, "audio/pcm": {}}
         entry: Json = {
             "summary": operation.description.partition("\n")[0],
             "description": operation.description,

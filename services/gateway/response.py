@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -38,6 +39,8 @@ class GenerationResponse(Response):
         self._submits = submits
         self._group = group
         self._reply = reply
+        # Replaces `_respond`, for a reply that later stages add to.
+        self.writer: Callable[[Group, Scope, Receive, Send], Awaitable[None]] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -59,6 +62,8 @@ class GenerationResponse(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         group, reply = self._group, self._reply
+        if self.writer:
+            return await self.writer(group, scope, receive, send)
         while not group.ended and (group.unaccepted or not group.streamed):
             await group.changed.wait()
             group.changed.clear()

@@ -22,6 +22,7 @@ from sluice.services.gateway.fleet import Fleet
 from sluice.services.gateway.link import Link
 from sluice.services.gateway.metrics import Metrics
 from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.pipeline.stages import Pipeline, open_pipeline
 from sluice.services.gateway.router import Router, shutting_down
 from sluice.services.gateway.telemetry.exchange import Observed
 from sluice.shared.connection import connect_async
@@ -52,7 +53,8 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     )
     tracer, tally = start_tracing("gateway", settings), router.meter.tally
     operator = Operator(ledger, Mirror(client, router.link), router, tracer)
-    app = create_app(model, router, Metrics(model.name, router, client))
+    pipeline = open_pipeline(settings)
+    app = create_app(model, router, Metrics(model.name, router, client), pipeline)
     observed = partial(
         Observed, tracer=tracer, tally=tally, log_requests=settings.enable_log_requests
     )
@@ -77,7 +79,9 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
-    DrainingServer(config, operator, settings.drain_timeout, [tally.shared(client)]).run([listener])
+    DrainingServer(config, operator, settings.drain_timeout, [tally.shared(client)], pipeline).run(
+        [listener]
+    )
     tracer.flush()
 
 
@@ -90,10 +94,12 @@ class DrainingServer(uvicorn.Server):
         operator: Operator,
         drain_timeout: float,
         beside: Sequence[AbstractAsyncContextManager[object]] = (),
+        pipeline: Pipeline | None = None,
     ) -> None:
         """What is `beside` runs for as long as the server does."""
         super().__init__(config)
-        self._beside = beside
+        self._beside = [*beside, pipeline.link.running()] if pipeline else beside
+        self._pipeline = pipeline
         self._operator = operator
         self._router = operator.router
         self._drain_timeout = drain_timeout
@@ -121,5 +127,7 @@ class DrainingServer(uvicorn.Server):
             not router.open_responses or time.monotonic() >= self._drain_deadline
         ):
             router.fail_all(shutting_down())
+            if self._pipeline:
+                self._pipeline.fail_all(shutting_down())
             return True
         return await super().on_tick(counter)

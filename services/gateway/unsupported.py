@@ -60,8 +60,6 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "return_prompt_text": (False,),
     "return_assistant_tokens_mask": (False,),
     "stop_regex": ([],),
-    "modalities": (["text"],),
-    "audio": (),
     # Where it runs
     "lora_path": (),
     "kv_transfer_params": ({},),
@@ -91,6 +89,8 @@ ANOTHER_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "documents": ([],),
     "reasoning_effort": (),
+    "modalities": (["text"],),
+    "audio": (),
     "echo": (False,),
     "top_logprobs": (0,),
     "priority": (0,),

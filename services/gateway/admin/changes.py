@@ -46,6 +46,7 @@ class Change:
             cleared=old.cleared | dict.fromkeys(self.drop, revision),
             recomputed=revision if self.recompute else old.recomputed,
             aborted=revision if self.abort else old.aborted,
+            drained=revision * self.drain if "paused" in self.values else old.drained,
             asleep=self.asleep_after(old),
             weights=weights,
             **self.values,

@@ -11,6 +11,7 @@ import redis.asyncio
 
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.link import BLOCK_SECONDS, LINK_ERRORS, Link
+from sluice.services.gateway.pipeline.link import abort_flows
 from sluice.shared import keys
 from sluice.shared.control import Control
 from sluice.shared.gate import GateKeeper
@@ -56,6 +57,8 @@ class Mirror:
         """Return how many requests ended. The answers wait in a list, so none can be missed."""
         call, deadline = uuid.uuid4().hex, time.monotonic() + timeout
         counts: list[int] = []
+        with _as_api_error():
+            spoken = await abort_flows(self._redis, names)
         for replica in replicas:
             self._link.send(replica, AbortNamed(call, names))  # behind this gateway's Submits
         while len(counts) < len(replicas):
@@ -66,7 +69,7 @@ class Mirror:
                 seconds = min(max(left, 0.01), BLOCK_SECONDS)
                 if item := await self._redis.blpop([keys.abort_counts(call)], seconds):
                     counts.append(msgspec.msgpack.decode(item[1], type=int))
-        return sum(counts)
+        return spoken + sum(counts)
 
 
 @contextlib.contextmanager

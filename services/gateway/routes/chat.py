@@ -1,68 +1,44 @@
 """POST /v1/chat/completions."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.bodies import ChatBody, ChosenTool, Function
-from sluice.services.gateway.chat_template import content_of
 from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.generation import Piece
 from sluice.services.gateway.grammar_text import CallsShape, Shape
 from sluice.services.gateway.grammars import answer_constraint
 from sluice.services.gateway.job import Job
-from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.parsers.chat import ChatParser, Thinking
 from sluice.services.gateway.parsers.formats import ToolFormat
-from sluice.services.gateway.parsers.message import ToolCall
+from sluice.services.gateway.pipeline.audio import name_of
+from sluice.services.gateway.pipeline.spoken_chat import SpokenChat
+from sluice.services.gateway.pipeline.stages import Pipeline, need_pipeline
 from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.replies import Choice, ChoicesReply, Usage, event
+from sluice.services.gateway.routes.chat_reply import (
+    AssistantMessage,
+    ChatChoice,
+    ChatCompletion,
+    ChatReply,
+)
+from sluice.services.gateway.routes.spoken_reply import SpokenReply
+
+__all__ = ["AssistantMessage", "ChatChoice", "ChatCompletion", "ChatReply", "chat"]
 
 
-class AssistantMessage(Struct, kw_only=True):
-    """A whole message, or what one chunk adds to it. Clients differ on the name for reasoning."""
-
-    role: Literal["assistant"] | UnsetType = UNSET
-    content: str | None
-    reasoning: str | UnsetType = UNSET
-    reasoning_content: str | UnsetType = UNSET
-    tool_calls: list[ToolCall] | UnsetType = UNSET
-
-
-class ChatChoice(Choice, kw_only=True):
-    """Has `delta` in a stream, and `message` otherwise."""
-
-    message: AssistantMessage | UnsetType = UNSET
-    delta: AssistantMessage | UnsetType = UNSET
-    logprobs: ChatLogprobs | None = None
-
-
-class ChatCompletion(Struct):
-    """A whole reply, or one chunk of a stream."""
-
-    id: str
-    object: Literal["chat.completion", "chat.completion.chunk"]
-    created: int
-    model: str
-    choices: list[ChatChoice]
-    weight_version: str
-    usage: Usage | UnsetType | None = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-
-
-async def chat(dispatcher: Dispatcher, request: Request) -> Response:
-    """Reply to a conversation, with text or with tool calls."""
+async def chat(
+    dispatcher: Dispatcher, request: Request, pipeline: Pipeline | None = None
+) -> Response:
+    """Reply to a conversation, with text, tool calls or audio."""
     body, model = await read_body(request, ChatBody), dispatcher.model
     model.check_name(body.model)
+    if body.audio:
+        await need_pipeline(pipeline, "modalities").check(name_of(body.audio.voice), "audio")
     text = await asyncio.to_thread(model.chat.render, body)
     prompts = await model.prompts_of(
         [text], "messages", add_special_tokens=body.add_special_tokens, kept=model.kept_tokens(body)
@@ -88,7 +64,15 @@ async def chat(dispatcher: Dispatcher, request: Request) -> Response:
         new_parser = partial(ChatParser, reasoning, thinking, tools, offered, most)
         if body.skip_special_tokens:
             job.token_bytes = model.chat.tool_bytes if tools else model.chat.reasoning_bytes
-    return await dispatcher.start(request, job, ChatReply(job, model, body, new_parser))
+    if not (body.audio and pipeline):
+        return await dispatcher.start(request, job, ChatReply(job, model, body, new_parser))
+
+    job.stream = True  # to the stages, if not to the client
+    reply = SpokenReply(job, model, body, new_parser)
+    response = await dispatcher.start(request, job, reply)
+    names = list(filter(None, (reply.id, request.headers.get("x-request-id"), body.request_id)))
+    response.writer = SpokenChat(pipeline, reply, job.prompts[0], names, body.audio, body.stream)
+    return response
 
 
 async def _grammar(
@@ -116,82 +100,3 @@ def _arguments_schema(function: Function, forced: bool) -> dict[str, Any]:
     if schema["type"] != "object":
         raise ApiError(f"The parameters of {function.name} must be of type object.", "tools")
     return schema
-
-
-class ChatReply(ChoicesReply):
-    def __init__(
-        self,
-        job: Job,
-        model: ServedModel,
-        body: ChatBody,
-        new_parser: Callable[[], ChatParser] | None,
-    ) -> None:
-        super().__init__(job, model, "chatcmpl", body.stream_options)
-        self._body = body
-        self._parsers: dict[int, ChatParser] | None = new_parser and defaultdict(new_parser)
-        vocabulary = model.tokenizer.vocabulary
-        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
-        final = body.messages[-1]
-        echoed = body.echo and final["role"] == "assistant"
-        self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
-
-    def events(self, pieces: list[Piece]) -> bytes:
-        """OpenAI's client joins several choices only if they open in order, and with no token."""
-        opening = next((piece for piece in pieces if piece.tokens or piece.ending), None)
-        if self._opened or opening is None or self._body.n == 1:
-            return super().events(pieces)
-        role = AssistantMessage(role="assistant", content="")
-        choices = (ChatChoice(index=index, delta=role) for index in range(self._body.n))
-        roles = b"".join(event(self._chunk_with(choice, opening)) for choice in choices)
-        return roles + super().events(pieces)
-
-    def _choice(self, piece: Piece, first: bool) -> Choice:
-        body, choice = self._body, ChatChoice(index=piece.index)
-        if self._parsers is None:
-            message = AssistantMessage(content="".join(piece.texts))
-        else:
-            message = self._parsed(self._parsers[piece.index], piece, choice)
-        if first:  # the role waits for the first token, which clients time by the first chunk
-            message.role = UNSET if body.stream and body.n > 1 else "assistant"
-            if self._echo:
-                message.content = self._echo + (message.content or "")
-        if body.stream:
-            choice.delta = message
-        else:
-            choice.message = message
-        if body.logprobs:
-            choice.logprobs = self._logprobs.for_chat(piece)
-        if body.return_token_ids:
-            choice.token_ids = piece.tokens
-        return choice
-
-    def _parsed(self, parser: ChatParser, piece: Piece, choice: Choice) -> AssistantMessage:
-        body = self._body
-        parsed = parser.add("".join(piece.texts), last=piece.ending is not None)
-        message = AssistantMessage(content=parsed.content)
-        if not parsed.content and (parsed.reasoning or parsed.calls):
-            message.content = None
-        if parsed.reasoning and body.include_reasoning:
-            message.reasoning = message.reasoning_content = parsed.reasoning
-        if parsed.calls:
-            message.tool_calls = parsed.calls
-            for call in [] if body.stream else parsed.calls:
-                call.index = UNSET
-        # As in OpenAI's API, a call to a function that tool_choice names ends with "stop".
-        stopped = piece.ending is not None and piece.ending.reason == "stop"
-        if stopped and parser.found_calls and not isinstance(body.tool_choice, ChosenTool):
-            choice.finish_reason = "tool_calls"
-        return message
-
-    def _envelope(
-        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
-    ) -> Struct:
-        body, model, version = self._body, self._model.name, self.weight_version
-        kind: Any = "chat.completion.chunk" if body.stream else "chat.completion"
-        reply = ChatCompletion(self.id, kind, self._created, model, choices, version, usage)
-        if opening and body.return_token_ids:
-            reply.prompt_token_ids = self._prompt_of(opening)
-        if opening and body.prompt_logprobs is not None:
-            prompt, scores = self._prompt_of(opening), self._scores_of(opening)
-            reply.prompt_logprobs = self._logprobs.for_prompt(prompt, scores)
-        return reply

@@ -1,0 +1,130 @@
+"""The reply to a chat, whole or streamed."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from sluice.services.gateway.bodies import ChatBody, ChosenTool
+from sluice.services.gateway.chat_template import content_of
+from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.job import Job
+from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
+from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.parsers.chat import ChatParser
+from sluice.services.gateway.parsers.message import ToolCall
+from sluice.services.gateway.pipeline.audio import Audio
+from sluice.services.gateway.replies import Choice, ChoicesReply, Usage, event
+
+
+class AssistantMessage(Struct, kw_only=True):
+    """A whole message, or what one chunk adds to it. Clients differ on the name for reasoning."""
+
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | None
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+    audio: Audio | UnsetType = UNSET
+
+
+class ChatChoice(Choice, kw_only=True):
+    """Has `delta` in a stream, and `message` otherwise."""
+
+    message: AssistantMessage | UnsetType = UNSET
+    delta: AssistantMessage | UnsetType = UNSET
+    logprobs: ChatLogprobs | None = None
+
+
+class ChatCompletion(Struct):
+    """A whole reply, or one chunk of a stream."""
+
+    id: str
+    object: Literal["chat.completion", "chat.completion.chunk"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    weight_version: str
+    usage: Usage | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+class ChatReply(ChoicesReply):
+    def __init__(
+        self,
+        job: Job,
+        model: ServedModel,
+        body: ChatBody,
+        new_parser: Callable[[], ChatParser] | None,
+    ) -> None:
+        super().__init__(job, model, "chatcmpl", body.stream_options)
+        self._body = body
+        self._parsers: dict[int, ChatParser] | None = new_parser and defaultdict(new_parser)
+        vocabulary = model.tokenizer.vocabulary
+        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+        final = body.messages[-1]
+        echoed = body.echo and final["role"] == "assistant"
+        self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
+
+    def events(self, pieces: list[Piece]) -> bytes:
+        """OpenAI's client joins several choices only if they open in order, and with no token."""
+        opening = next((piece for piece in pieces if piece.tokens or piece.ending), None)
+        if self._opened or opening is None or self._body.n == 1:
+            return super().events(pieces)
+        role = AssistantMessage(role="assistant", content="")
+        choices = (ChatChoice(index=index, delta=role) for index in range(self._body.n))
+        roles = b"".join(event(self._chunk_with(choice, opening)) for choice in choices)
+        return roles + super().events(pieces)
+
+    def _choice(self, piece: Piece, first: bool) -> Choice:
+        body, choice = self._body, ChatChoice(index=piece.index)
+        if self._parsers is None:
+            message = AssistantMessage(content="".join(piece.texts))
+        else:
+            message = self._parsed(self._parsers[piece.index], piece, choice)
+        if first:  # the role waits for the first token, which clients time by the first chunk
+            message.role = UNSET if body.stream and body.n > 1 else "assistant"
+            if self._echo:
+                message.content = self._echo + (message.content or "")
+        if body.stream:
+            choice.delta = message
+        else:
+            choice.message = message
+        if body.logprobs:
+            choice.logprobs = self._logprobs.for_chat(piece)
+        if body.return_token_ids:
+            choice.token_ids = piece.tokens
+        return choice
+
+    def _parsed(self, parser: ChatParser, piece: Piece, choice: Choice) -> AssistantMessage:
+        body = self._body
+        parsed = parser.add("".join(piece.texts), last=piece.ending is not None)
+        message = AssistantMessage(content=parsed.content)
+        if not parsed.content and (parsed.reasoning or parsed.calls):
+            message.content = None
+        if parsed.reasoning and body.include_reasoning:
+            message.reasoning = message.reasoning_content = parsed.reasoning
+        if parsed.calls:
+            message.tool_calls = parsed.calls
+            for call in [] if body.stream else parsed.calls:
+                call.index = UNSET
+        # As in OpenAI's API, a call to a function that tool_choice names ends with "stop".
+        stopped = piece.ending is not None and piece.ending.reason == "stop"
+        if stopped and parser.found_calls and not isinstance(body.tool_choice, ChosenTool):
+            choice.finish_reason = "tool_calls"
+        return message
+
+    def _envelope(
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+    ) -> Struct:
+        body, model, version = self._body, self._model.name, self.weight_version
+        kind: Any = "chat.completion.chunk" if body.stream else "chat.completion"
+        reply = ChatCompletion(self.id, kind, self._created, model, choices, version, usage)
+        if opening and body.return_token_ids:
+            reply.prompt_token_ids = self._prompt_of(opening)
+        if opening and body.prompt_logprobs is not None:
+            prompt, scores = self._prompt_of(opening), self._scores_of(opening)
+            reply.prompt_logprobs = self._logprobs.for_prompt(prompt, scores)
+        return reply

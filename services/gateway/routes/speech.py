@@ -1,0 +1,113 @@
+"""POST /v1/audio/speech and GET /v1/audio/voices: the later stages, with no language model."""
+
+import uuid
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.json import encode
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from sluice.services.gateway import limits
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.pipeline.audio import VoiceId, VoiceName, name_of, wav_header
+from sluice.services.gateway.pipeline.client_socket import watched
+from sluice.services.gateway.pipeline.flow import Flow
+from sluice.services.gateway.pipeline.stages import Pipeline, need_pipeline
+from sluice.services.gateway.reading import read_body
+from sluice.services.gateway.router import Router, shutting_down
+
+
+class SpeechBody(Struct, kw_only=True):
+    input: Annotated[str, Meta(min_length=1, max_length=limits.MAX_SPEECH_CHARACTERS)]
+    voice: VoiceName | VoiceId
+    model: str | None = None  # the voice is the model, so any name will do
+    response_format: Annotated[
+        str, Meta(max_length=64, extra_json_schema={"enum": ["wav", "pcm", "pcm16"]})
+    ] = "wav"
+    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    instructions: str = ""
+    stream_format: Literal["audio"] = "audio"
+
+    def __post_init__(self) -> None:
+        if self.response_format not in ("wav", "pcm", "pcm16"):
+            problem = f"Sluice does not write {self.response_format!r}. Ask for wav or pcm."
+            raise ApiError(problem, "response_format", code="unsupported_parameter")
+        if self.instructions:
+            problem = "A voice cannot follow instructions. Leave them out."
+            raise ApiError(problem, "instructions", code="unsupported_parameter")
+
+
+class Voices(Struct):
+    voices: list[str]
+
+
+class SpeechRoutes:
+    def __init__(self, pipeline: Pipeline | None, router: Router) -> None:
+        self._pipeline = pipeline
+        self._router = router
+
+    async def speech(self, request: Request) -> Response:
+        """Speak a text. The audio is streamed as it is made: 24 kHz, mono, 16 bits."""
+        body, pipeline = await read_body(request, SpeechBody), need_pipeline(self._pipeline, None)
+        if self._router.draining:
+            raise shutting_down()
+        await pipeline.check(name_of(body.voice), "voice")
+        return SpeechResponse(pipeline, self._router, body, request.headers.get("x-request-id"))
+
+    async def voices(self, request: Request) -> Response:
+        """List the voices. A server that makes no audio has none."""
+        names = await self._pipeline.voices() if self._pipeline else None
+        return Response(encode(Voices(names or [])), media_type="application/json")
+
+
+class SpeechResponse(Response):
+    """Headers wait for the first audio, so a voice that cannot be loaded gives a real error."""
+
+    def __init__(
+        self, pipeline: Pipeline, router: Router, body: SpeechBody, name: str | None
+    ) -> None:
+        super().__init__()
+        self._pipeline, self._router, self._asked = pipeline, router, body
+        self._names = [name] if name else []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pipeline, body = self._pipeline, self._asked
+        params: dict[str, str | float] = {"voice": name_of(body.voice), "speed": body.speed}
+        self._router.open_responses += 1  # a drain waits for these
+        try:
+            with (
+                pipeline.flow(f"speech-{uuid.uuid4().hex}", self._names, params) as flow,
+                watched(flow, receive, send, pipeline.request_timeout) as send,
+            ):
+                flow.write(body.input, last=True)
+                first = await _next_audio(flow)
+                if first or not (flow.error or flow.aborted):
+                    await self._stream(flow, first, send)
+                else:
+                    aborted = ApiError("The request was aborted.", status=503, code="aborted")
+                    await (flow.error or aborted).response()(scope, receive, send)
+        finally:
+            self._router.open_responses -= 1
+
+    async def _stream(self, flow: Flow, audio: bytes, send: Send) -> None:
+        as_wav = self._asked.response_format == "wav"
+        kind = b"audio/wav" if as_wav else b"audio/pcm"
+        headers = [(b"content-type", kind), (b"x-accel-buffering", b"no")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        audio = wav_header(None) + audio if as_wav else audio
+        while audio:
+            await send({"type": "http.response.body", "body": audio, "more_body": True})
+            audio = await _next_audio(flow)
+        # Samples cannot carry an error. A body that lacks its end tells the client of one.
+        if not (flow.error or flow.aborted):
+            await send({"type": "http.response.body", "body": b""})
+
+
+async def _next_audio(flow: Flow) -> bytes:
+    """Empty once the flow has ended."""
+    while not (audio := flow.take()) and not flow.ended:
+        await flow.changed.wait()
+        flow.changed.clear()
+    return b"".join(audio)

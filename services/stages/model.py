@@ -1,0 +1,44 @@
+"""What the author of a stage writes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sluice.shared.prewarm import Payload
+from sluice.shared.stage_messages import Params
+
+
+@dataclass(slots=True)
+class StageRequest:
+    """The runner's state for one request, from its first chunk on. It holds no prewarm."""
+
+    id: str
+    params: Params
+    index: int = 0  # of the chunk in hand
+    last: bool = False
+    state: dict[str, Any] = field(default_factory=dict)  # the model's; empty after a failover
+
+
+class StageModel:
+    """Built once, with the stage's `options` as keyword arguments. One thread makes every call.
+
+    A subclass may also define either of the two prewarm hooks, as methods:
+
+    - `on_added(payloads)` is told of new requests that have a payload, by their ids.
+    - `prefetch(request_id)` does one phase of the set-up for one of them, while the stage is idle,
+      and returns whether another phase remains.
+    """
+
+    voices: list[str] | None = None  # the gateway refuses any other. None allows all
+    on_added: Callable[[dict[str, Payload]], None]
+    prefetch: Callable[[str], bool]
+
+    def forward(self, request: StageRequest, data: bytes) -> bytes:
+        """Turn one chunk into one for the next stage. Either may be empty.
+
+        An exception fails this request alone. The client sees the message of a SluiceError.
+        """
+        raise NotImplementedError
+
+    def release(self, request_id: str) -> None:
+        """The request has ended, in whichever way, and perhaps before its first chunk."""

@@ -1,0 +1,74 @@
+"""Runs a stage's model, step by step: its forward pass, and its prewarm hooks around that."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sluice.services.stages.model import StageModel, StageRequest
+from sluice.services.stages.scheduler import Step
+from sluice.shared.prewarm import unpack
+from sluice.shared.stage_messages import Chunk
+
+log = logging.getLogger(__name__)
+
+
+class StageRunner:
+    def __init__(self, model: StageModel) -> None:
+        self.requests: dict[str, StageRequest] = {}
+        self._model = model
+        self._on_added = getattr(model, "on_added", None)
+        self._prefetch = getattr(model, "prefetch", None)
+        self._to_prefetch: dict[str, None] = {}  # a queue, of requests with no chunk yet
+        self._was_idle = False
+        self._warned: set[str] = set()
+
+    @property
+    def takes_prewarm(self) -> bool:
+        return bool(self._on_added or self._prefetch)
+
+    @property
+    def wants_idle_steps(self) -> bool:
+        return bool(self._to_prefetch)
+
+    def run(self, step: Step) -> bytes:
+        """Return what the step's chunk became, if it has one. Only the forward pass can raise."""
+        for request in step.ended:
+            self.requests.pop(request, None)
+            self._to_prefetch.pop(request, None)
+            self._guarded("release", self._model.release, request)
+        if step.prewarms:
+            if self._on_added:
+                self._guarded("on_added", self._deliver, step.prewarms)
+            if self._prefetch:
+                self._to_prefetch |= dict.fromkeys(step.prewarms)
+        # One empty step may be only the gap between two chunks of a reply. Two are idleness.
+        idle = step.chunk is None
+        may_prefetch, self._was_idle = idle and self._was_idle and not step.paused, idle
+        if may_prefetch and self._to_prefetch:
+            request = next(iter(self._to_prefetch))
+            if not self._guarded("prefetch", self._model.prefetch, request):
+                del self._to_prefetch[request]
+        return b"" if step.chunk is None else self._forward(step.chunk)
+
+    def _deliver(self, prewarms: dict[str, bytes]) -> None:
+        self._model.on_added({request: unpack(data) for request, data in prewarms.items()})
+
+    def _forward(self, chunk: Chunk) -> bytes:
+        self._to_prefetch.pop(chunk.request, None)
+        if chunk.params is not None:
+            self.requests[chunk.request] = StageRequest(chunk.request, chunk.params)
+        request = self.requests[chunk.request]
+        request.index, request.last = chunk.index, chunk.last
+        data = self._model.forward(request, chunk.data)
+        if not isinstance(data, bytes):
+            raise TypeError(f"forward must return bytes, not {type(data).__name__}")
+        return data
+
+    def _guarded(self, name: str, hook: Callable[[Any], Any], argument: Any) -> Any:
+        try:
+            return hook(argument)
+        except Exception:
+            level = logging.DEBUG if name in self._warned else logging.WARNING
+            self._warned.add(name)
+            log.log(level, "The %s hook failed. Requests go on without it.", name, exc_info=True)
+            return None

@@ -1,0 +1,106 @@
+"""Which chunk a stage runs next. It takes messages and gives steps, and does no I/O."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from sluice.shared.stage_messages import Add, Chunk, Drop, Failed, FromStage, Lost, Made, ToStage
+
+
+@dataclass(slots=True)
+class Entry:
+    placeholder: Add
+    expected: int  # the index of the next chunk to arrive
+    chunks: deque[Chunk] = field(default_factory=deque)  # the gateway's window bounds it
+
+
+@dataclass(slots=True)
+class Step:
+    """For the runner, which applies the fields in this order."""
+
+    ended: list[str] = field(default_factory=list)
+    prewarms: dict[str, bytes] = field(default_factory=dict)
+    chunk: Chunk | None = None
+    paused: bool = False
+
+
+class StageScheduler:
+    def __init__(self, stage: str, *, takes_prewarm: bool) -> None:
+        self.requests: dict[str, Entry] = {}  # in the order of their turns
+        self.paused = False
+        self.drained = 0  # a pause that waited for requests holds none older than this revision
+        self._stage = stage
+        self._takes_prewarm = takes_prewarm
+        self._prewarms: dict[str, bytes] = {}
+        self._ended: list[str] = []
+        self._answers: list[tuple[str, FromStage]] = []
+
+    @property
+    def has_step(self) -> bool:
+        return bool(self._ended or self._prewarms or self._runnable())
+
+    def handle(self, message: ToStage) -> None:
+        if isinstance(message, Add):
+            self._add(message)
+        elif isinstance(message, Drop):
+            self._end(message.request)
+        else:
+            self._queue(message)
+
+    def schedule(self) -> Step:
+        """One chunk a step. Requests take turns, but a first chunk goes before the rest."""
+        step = Step(self._ended, self._prewarms, paused=self.paused)
+        self._ended, self._prewarms = [], {}
+        if runnable := self._runnable():
+            entry = min(runnable, key=lambda entry: entry.chunks[0].index > 0)
+            step.chunk = entry.chunks.popleft()
+            self.requests[step.chunk.request] = self.requests.pop(step.chunk.request)
+        return step
+
+    def commit(self, chunk: Chunk, data: bytes) -> None:
+        self._answer(Made(chunk.request, chunk.attempt, self._stage, chunk.index, data))
+        if chunk.last:
+            self._end(chunk.request)
+
+    def fail(self, chunk: Chunk, message: str) -> None:
+        self._answer(Failed(chunk.request, chunk.attempt, self._stage, message))
+        self._end(chunk.request)
+
+    def lose(self, request: str) -> None:
+        self._answer(Lost(request, self.requests[request].placeholder.attempt, self._stage))
+        self._end(request)
+
+    def take_answers(self) -> list[tuple[str, FromStage]]:
+        """Each with its gateway."""
+        answers, self._answers = self._answers, []
+        return answers
+
+    def _add(self, placeholder: Add) -> None:
+        self._end(placeholder.request)
+        payload, placeholder.prewarm = placeholder.prewarm, None
+        if payload is not None and self._takes_prewarm:
+            self._prewarms[placeholder.request] = payload
+        self.requests[placeholder.request] = Entry(placeholder, placeholder.start)
+
+    def _queue(self, chunk: Chunk) -> None:
+        entry = self.requests.get(chunk.request)
+        if entry is None or entry.placeholder.attempt != chunk.attempt:
+            return
+        if chunk.index != entry.expected:
+            return self.lose(chunk.request)
+        entry.expected += 1
+        entry.chunks.append(chunk)
+
+    def _runnable(self) -> list[Entry]:
+        return [
+            entry
+            for entry in self.requests.values()
+            if entry.chunks and (not self.paused or entry.placeholder.revision < self.drained)
+        ]
+
+    def _answer(self, answer: FromStage) -> None:
+        self._answers.append((self.requests[answer.request].placeholder.gateway, answer))
+
+    def _end(self, request: str) -> None:
+        self._prewarms.pop(request, None)
+        if self.requests.pop(request, None):
+            self._ended.append(request)

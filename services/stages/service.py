@@ -1,0 +1,163 @@
+"""The stage process: the loop that joins a scheduler and a runner to Redis."""
+
+import contextlib
+import inspect
+import logging
+import os
+import threading
+import time
+import uuid
+
+import msgspec
+import redis
+
+from sluice.services.stages.model import StageModel
+from sluice.services.stages.runner import StageRunner
+from sluice.services.stages.scheduler import StageScheduler
+from sluice.shared import keys, stage_messages
+from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.control import decode_control
+from sluice.shared.errors import SluiceError
+from sluice.shared.mailbox import BATCH
+from sluice.shared.pipeline import StageConfig, choose_stage, resolve
+from sluice.shared.settings import Settings
+from sluice.shared.stage_messages import StageStatus, ToStage
+from sluice.shared.telemetry.logs import about
+from sluice.shared.telemetry.setup import start_tracing
+from sluice.shared.telemetry.spans import Tracer
+
+log = logging.getLogger(__name__)
+
+HUNG_SECONDS = 600  # of one step, which may have to download a model
+SWEEP_SECONDS = 1
+RETRY_SECONDS = 0.2
+
+
+class StageService:
+    def __init__(
+        self, client: redis.Redis, name: str, replica: str, model: StageModel, tracer: Tracer
+    ) -> None:
+        self._client = client
+        self._name, self._replica = name, replica
+        self._runner = StageRunner(model)
+        self._scheduler = StageScheduler(name, takes_prewarm=self._runner.takes_prewarm)
+        self._status = StageStatus(uuid.uuid4().hex, uuid.uuid4().hex, os.getpid(), 0, model.voices)
+        self._decode = msgspec.msgpack.Decoder(ToStage).decode
+        self._tracer = tracer
+        self._redis_was_emptied = False
+        self._progress = time.monotonic()
+        self._next_sweep = 0.0
+
+    def run(self) -> None:
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        while True:
+            self._progress = time.monotonic()
+            try:
+                self._exchange()
+                self._sweep()
+            except REDIS_DOWN:
+                self._start_over()
+            if self._redis_was_emptied:
+                self._start_over()
+            self._step()
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        step = scheduler.schedule()
+        if (chunk := step.chunk) is None:
+            self._runner.run(step)
+            return
+        trace = scheduler.requests[chunk.request].placeholder.trace
+        try:
+            with self._tracer.span(self._name, trace, "consumer") as span:
+                span.set({"sluice.chunk": chunk.index, "sluice.attempt": chunk.attempt})
+                scheduler.commit(chunk, self._runner.run(step))
+        except Exception as error:
+            expected, subject = isinstance(error, SluiceError), about(chunk.request, trace)
+            log.error("A chunk failed: %s", error, exc_info=not expected, extra=subject)
+            scheduler.fail(chunk, str(error) if expected else "Its log has the cause.")
+
+    def _exchange(self) -> None:
+        """Send the answers, and take what has come. Block only if there is nothing to do."""
+        scheduler, inbox = self._scheduler, stage_messages.inbox_key(self._status.incarnation)
+        pipeline = self._client.pipeline(transaction=False)
+        for gateway, answer in scheduler.take_answers():
+            answers = stage_messages.answers_key(gateway)
+            pipeline.rpush(answers, msgspec.msgpack.encode(answer))
+            pipeline.expire(answers, keys.INBOX_TTL)
+        if scheduler.has_step or (self._runner.wants_idle_steps and not scheduler.paused):
+            pipeline.echo("")
+        else:
+            pipeline.blpop([inbox], keys.HEARTBEAT_INTERVAL)
+        pipeline.lpop(inbox, BATCH)
+        pipeline.get(keys.CONTROL)
+        *_, first, rest, control = pipeline.execute()
+        if control := decode_control(control):
+            scheduler.paused, scheduler.drained = control.paused, control.drained
+        for data in ([first[1]] if first else []) + (rest or []):
+            try:
+                scheduler.handle(self._decode(data))
+            except msgspec.DecodeError as error:
+                log.error("Dropped a message that this version cannot read: %s", error)
+
+    def _sweep(self) -> None:
+        """Let go of the requests of dead gateways."""
+        requests = self._scheduler.requests
+        if not requests or time.monotonic() < self._next_sweep:
+            return
+        self._next_sweep = time.monotonic() + SWEEP_SECONDS
+        gateways = {entry.placeholder.gateway for entry in requests.values()}
+        dead = {
+            name for name in gateways if not self._client.exists(stage_messages.lease_key(name))
+        }
+        for request, entry in list(requests.items()):
+            if entry.placeholder.gateway in dead:
+                self._scheduler.lose(request)
+
+    def _start_over(self) -> None:
+        """A message may be lost, so forget every request, and say so by a new incarnation."""
+        self._redis_was_emptied = False
+        if self._scheduler.requests:
+            log.warning("Lost Redis. Gateways will send their requests again.")
+        for request in list(self._scheduler.requests):
+            self._scheduler.lose(request)
+        self._scheduler.take_answers()
+        self._status.incarnation = uuid.uuid4().hex
+        time.sleep(RETRY_SECONDS)
+
+    def _beat(self) -> None:
+        """A thread, as one step may take longer than a heartbeat lasts."""
+        key = stage_messages.status_key(self._name, self._replica)
+        has_joined = False
+        while time.monotonic() - self._progress < HUNG_SECONDS:
+            self._status.requests = len(self._scheduler.requests)
+            pipeline = self._client.pipeline(transaction=False)
+            pipeline.set(key, msgspec.msgpack.encode(self._status), keys.HEARTBEAT_TTL)
+            pipeline.expire(stage_messages.inbox_key(self._status.incarnation), keys.INBOX_TTL)
+            pipeline.sadd(stage_messages.members_key(self._name), self._replica)
+            with contextlib.suppress(redis.RedisError):
+                if pipeline.execute()[-1] and has_joined:
+                    self._redis_was_emptied = True  # the loop, if busy, saw no error
+                has_joined = True
+            time.sleep(keys.HEARTBEAT_INTERVAL)
+        log.error("One step has taken %d s, so the stage counts as hung, and exits.", HUNG_SECONDS)
+        os._exit(1)
+
+
+def build_model(stage: StageConfig) -> StageModel:
+    kind = resolve(stage.model, stage)
+    if not (isinstance(kind, type) and issubclass(kind, StageModel)):
+        raise SluiceError(f"The stage {stage.name} names {stage.model}, which is no StageModel.")
+    try:
+        inspect.signature(kind).bind(**stage.options)
+    except TypeError as error:
+        raise SluiceError(f"The stage {stage.name} has bad options: {error}.") from error
+    return kind(**stage.options)
+
+
+def run(settings: Settings, name: str | None = None) -> None:
+    stage = choose_stage(settings, name)
+    model = build_model(stage)
+    log.info("The %s stage is ready", stage.name)
+    client, tracer = connect(settings.redis_url), start_tracing("stage", settings)
+    StageService(client, stage.name, settings.replica_id, model, tracer).run()

@@ -1,0 +1,1 @@
+"""The speech stage: Piper voices on ONNX Runtime."""

@@ -1,0 +1,77 @@
+"""Which Piper voices there are, and where their files lie. Only a voice in use is downloaded."""
+
+import logging
+from pathlib import Path
+
+import huggingface_hub
+
+from sluice.shared.errors import SluiceError
+from sluice.shared.model_folder import read_json
+
+log = logging.getLogger(__name__)
+
+INDEX = "voices.json"
+
+
+class Catalog:
+    """`source` is a folder, or a hub repository laid out like rhasspy/piper-voices."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        folder = Path(source).expanduser()
+        self._is_folder = folder.is_dir()
+        if self._is_folder:
+            self._models = {
+                path.stem: str(path)
+                for path in sorted(folder.rglob("*.onnx"))
+                if Path(f"{path}.json").is_file()
+            }
+        elif folder.exists() or folder.is_absolute() or source.startswith("."):
+            raise SluiceError(
+                f"--speech-model must be a folder or a hub name. {source} is neither."
+            )
+        else:
+            self._models = self._read_index()
+        if not self._models:
+            raise SluiceError(f"{source} has no voice: no NAME.onnx with its NAME.onnx.json.")
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._models)
+
+    def fetch(self, voice: str) -> tuple[Path, Path]:
+        """Return the voice's model and its config."""
+        if (model := self._models.get(voice)) is None:
+            raise SluiceError(f"There is no voice {voice!r}.")
+        if self._is_folder:
+            return Path(model), Path(f"{model}.json")
+        return self._cached(model), self._cached(f"{model}.json")
+
+    def _read_index(self) -> dict[str, str]:
+        index = read_json(self._download(INDEX))
+        try:
+            return {
+                name: file
+                for name, voice in index.items()
+                for file in voice["files"]
+                if file.endswith(".onnx")
+            }
+        except (AttributeError, KeyError, TypeError) as error:
+            raise SluiceError(f"The {INDEX} of {self._source} is not Piper's: {error!r}") from error
+
+    def _cached(self, file: str) -> Path:
+        found = huggingface_hub.try_to_load_from_cache(self._source, file)
+        if isinstance(found, str):
+            return Path(found)
+        log.info("Downloading %s", file)
+        return self._download(file)
+
+    def _download(self, file: str) -> Path:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self._source, file))
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            cause = str(error).strip().partition("\n")[0]
+            raise SluiceError(
+                f"Could not download {file} of {self._source} from huggingface.co. Check the name "
+                f"and the network, or give --speech-model a folder of voices. ({cause})"
+            ) from error
