@@ -73,6 +73,7 @@ services:
       scheduler: {condition: service_started}
       worker: {condition: service_started}
       cache_transfer: {condition: service_started}
+      stage: {condition: service_started, required: false}
 
   # Holds the process and IPC namespaces of the next three, as a pod's pause container does.
   # cache_transfer maps the worker's pool through them. And as they outlast a restart of any of the
@@ -103,6 +104,19 @@ services:
     <<: *replica
     command: [sluice, cache-transfer]
     healthcheck: {<<: *check, test: [CMD, sluice, probe, cache-transfer]}
+
+  # Runs if .env has COMPOSE_PROFILES=speech and SLUICE_SPEECH_MODEL=rhasspy/piper-voices.
+  stage:
+    <<: *sluice
+    profiles: [speech]
+    image: sluice:speech
+    pull_policy: build
+    build: {context: ., dockerfile: deploy/sluice.Dockerfile, target: speech}
+    init: true
+    command: [sluice, stage]
+    healthcheck: {<<: *check, test: [CMD, sluice, probe, stage]}
+    depends_on:
+      redis: {condition: service_healthy}
 
   redis:
     <<: *locked

@@ -1,4 +1,5 @@
-# One image runs every Sluice service. Build it from the repository's root, with --target cpu or gpu.
+# One image runs every Sluice service but speech. Build it from the repository's root, with
+# --target cpu, gpu or speech.
 FROM python:3.12.11-slim-bookworm AS base
 # Paddle needs OpenMP. Triton builds its launcher with gcc.
 RUN apt-get update \
@@ -27,4 +28,10 @@ USER 10001:10001
 FROM base AS cpu
 RUN --mount=source=requirements,target=/requirements pip install -r /requirements/base.txt
 RUN --mount=target=/source,rw pip install "/source[postgres]"
+USER 10001:10001
+
+# An image of its own, as Piper and its espeak-ng are under the GPL.
+FROM base AS speech
+RUN --mount=source=requirements,target=/requirements pip install -r /requirements/base.txt
+RUN --mount=target=/source,rw pip install "/source[speech]"
 USER 10001:10001

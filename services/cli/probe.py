@@ -2,10 +2,12 @@
 
 import contextlib
 import http.client
+import os
 
-from sluice.shared import keys
+from sluice.shared import keys, stage_messages
 from sluice.shared.connection import REDIS_DOWN, connect
 from sluice.shared.errors import SluiceError
+from sluice.shared.pipeline import choose_stage
 from sluice.shared.settings import Settings
 
 HEARTBEATS = {
@@ -21,11 +23,17 @@ def run_probe(service: str, settings: Settings, liveness: bool) -> None:
     """With `liveness`, fail only for what a restart of this very service could mend."""
     if service == "gateway":
         return _ask_gateway(settings, "/live" if liveness else "/health")
-    if service not in HEARTBEATS:
-        raise SluiceError(f"SERVICE is gateway, {', '.join(HEARTBEATS)}, and not {service!r}.")
+    if service == "stage":
+        stage = choose_stage(settings, os.environ.get("SLUICE_STAGE") or None)
+        key = stage_messages.status_key(stage.name, settings.replica_id)
+    elif service in HEARTBEATS:
+        key = HEARTBEATS[service](settings.replica_id)
+    else:
+        known = ", ".join(["gateway", *HEARTBEATS, "stage"])
+        raise SluiceError(f"SERVICE is {known}, and not {service!r}.")
     try:
         with connect(settings.redis_url) as client:
-            is_up = client.exists(HEARTBEATS[service](settings.replica_id))
+            is_up = client.exists(key)
     except (SluiceError, *REDIS_DOWN) as error:
         if liveness and settings.redis_url:
             return

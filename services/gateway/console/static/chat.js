@@ -2,6 +2,7 @@
 
 import { call, events } from "./api.js";
 import { byId, element, number } from "./dom.js";
+import { offerPlay, stopPlaying } from "./speech.js";
 
 export function startChat() {
   const [log, prompt] = [byId("messages"), byId("prompt")];
@@ -49,6 +50,7 @@ export function startChat() {
     } finally {
       if (text.textContent) {
         conversation.push(question, { role: "assistant", content: text.textContent });
+        offerPlay(footer, text.textContent).catch(() => {}); // no voices, so no button
       }
       log.scrollTop = log.scrollHeight;
       setRunning(null);
@@ -69,6 +71,7 @@ export function startChat() {
   byId("stop").onclick = () => running?.abort();
   byId("new-chat").onclick = () => {
     running?.abort();
+    stopPlaying();
     history = [];
     log.replaceChildren();
   };
