@@ -180,7 +180,8 @@ def test_a_line_of_a_batch_is_traced_and_counted_but_not_timed(observed):
     assert [after(name) - before(name) for name in names] == [3, 0]
     observed.http.delete(f"/v1/files/{order['input_file_id']}")
     wait_for(
-        lambda: "DELETE /v1/files/{id}" in [s.name for s in observed.collector.spans], "a route"
+        lambda: "DELETE /v1/files/{file_id}" in [s.name for s in observed.collector.spans],
+        "a route",
     )
 
 
