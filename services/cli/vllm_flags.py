@@ -36,10 +36,9 @@ NEEDLESS = {
     "--enable-prompt-tokens-details": "usage always has cached_tokens",
     "--enable-sleep-mode": "the server can always sleep",
     "--trust-remote-code": "Sluice runs no model's code, and serves the architectures that it has",
-    "--disable-log-requests": "requests are not logged",
-    "--no-enable-log-requests": "requests are not logged",
+    "--disable-log-requests": "requests are not logged by default",
     "--disable-log-stats": "statistics are not logged",
-    "--disable-uvicorn-access-log": "requests are not logged",
+    "--disable-uvicorn-access-log": "requests are not logged by default",
 }
 
 # Flags with a value: the values that ask for what Sluice does anyway, and what to do otherwise.
