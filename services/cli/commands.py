@@ -6,6 +6,7 @@ import typer
 
 from sluice.services.cli.admin import admin_commands
 from sluice.services.cli.flags import read_settings, with_settings
+from sluice.services.cli.keys import key_commands
 from sluice.services.cli.options import DEFAULT_URL, ApiKey, ServedModel, Url
 from sluice.shared.settings import Settings
 
@@ -29,6 +30,7 @@ def build_app() -> typer.Typer:
     for tool in (chat, bench, doctor, probe):
         app.command()(tool)
     app.add_typer(admin_commands(), name="admin")
+    app.add_typer(key_commands(), name="keys")
     return app
 
 

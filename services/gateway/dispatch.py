@@ -28,9 +28,9 @@ class Dispatcher:
     async def start(self, request: Request, job: Job, reply: Reply) -> GenerationResponse:
         """The router places each choice when the response begins."""
         _check_size(job)
-        await admit(request, job, reply)
         await self._router.wait_for_replica()
         resolved = self.model.sampling.resolve(job, self._router.admit())
+        await admit(request, job, reply)  # after the refusals above, which cost a key no tokens
 
         submits, header = [], request.headers.get("x-request-id")
         for index, params in enumerate(resolved):

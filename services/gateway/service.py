@@ -18,6 +18,7 @@ from sluice.services.gateway.admin.mirror import Mirror
 from sluice.services.gateway.admin.mount import with_admin
 from sluice.services.gateway.admin.operations import Operator
 from sluice.services.gateway.app import create_app
+from sluice.services.gateway.batches.mount import add_batches
 from sluice.services.gateway.fleet import Fleet
 from sluice.services.gateway.link import Link
 from sluice.services.gateway.metrics import Metrics
@@ -25,6 +26,7 @@ from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.pipeline.stages import Pipeline, open_pipeline
 from sluice.services.gateway.router import Router, shutting_down
 from sluice.services.gateway.telemetry.exchange import Observed
+from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.connection import connect_async
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
@@ -40,7 +42,8 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
 
     `run_id` names the `sluice serve` that this is part of. A new one resets the control state.
     """
-    ledger = Ledger(open_database(settings), run_id)
+    engine = open_database(settings)
+    ledger = Ledger(engine, run_id)
     model = ServedModel(settings)
     client = connect_async(settings.redis_url)
     router = Router(
@@ -58,7 +61,9 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     observed = partial(
         Observed, tracer=tracer, tally=tally, log_requests=settings.enable_log_requests
     )
-    guarded = with_admin(app, operator, settings, listener.getsockname()[0])
+    tenants = Tenants(settings, engine)
+    batches = add_batches(app, router, tenants, engine, settings, observed)
+    guarded = with_admin(app, operator, settings, listener.getsockname()[0], tenants)
     config = uvicorn.Config(
         observed(guarded),
         loop="auto",  # uvloop wherever it is installed
@@ -79,9 +84,8 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
-    DrainingServer(config, operator, settings.drain_timeout, [tally.shared(client)], pipeline).run(
-        [listener]
-    )
+    beside = [tally.shared(client), tenants.running(), batches.running()]
+    DrainingServer(config, operator, settings.drain_timeout, beside, pipeline).run([listener])
     tracer.flush()
 
 

@@ -9,12 +9,12 @@ import contextlib
 import datetime
 import uuid
 from collections import defaultdict
+from importlib import import_module
 from typing import Any
 
 import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict
-from sqlalchemy.dialects import postgresql, sqlite
 
 from sluice.services.gateway.admin.database import API_KEYS, USAGE, reading
 from sluice.services.gateway.errors import ApiError
@@ -119,6 +119,6 @@ def report(
 
 
 def _upsert(connection: sql.Connection, adding: bool) -> sql.Executable:
-    insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(USAGE)
+    insert = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(USAGE)
     new = {c: insert.excluded[c] + USAGE.c[c] if adding else insert.excluded[c] for c in COUNTS}
     return insert.on_conflict_do_update(index_elements=list(USAGE.primary_key), set_=new)
