@@ -33,6 +33,7 @@ def celery_app(redis_url: str, replica: str) -> Celery:
         },
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
+        worker_consumer="sluice.shared.task_consumer:Consumer",
         # With a limit, tasks would wait for acknowledgements that the threads pool sends late.
         worker_prefetch_multiplier=0,
         worker_enable_remote_control=False,

@@ -54,6 +54,18 @@ class Route:
         self.request, self.on, self.accepted = submit.request, status, False
         return submit
 
+    def see(self, now: ReplicaStatus | None) -> tuple[bool, bool]:
+        """Take its replica's new status. Tell if that still has the attempt, and if it has died."""
+        was = self.on
+        assert was is not None
+        if now and now.instance == was.instance:
+            self.on, is_held, died = now, True, now.deaths > was.deaths
+        else:  # a scheduler that lost Redis starts over in the same process
+            same = now and now.presence and now.presence == was.presence
+            is_held, died = False, not (same or was.draining)
+        self.deaths += died and self.accepted
+        return is_held, died
+
     def fits(self, status: ReplicaStatus) -> bool:
         length = len(self.submit.prompt) + self.submit.params.max_tokens
         return status.capacity is not None and length <= status.capacity.max_request_tokens

@@ -204,21 +204,13 @@ class Router:
 
     def _review(self, route: Route, was: ReplicaStatus, is_fit: bool) -> bool:
         """Hold an attempt against its replica's new status. Tell if it was given up."""
-        now = self.replicas.get(was.replica)
-        if now and now.instance == was.instance:
-            route.on, died = now, now.deaths > was.deaths
-            # With nowhere better, a replica keeps its requests, and resumes them with its worker.
-            lost = not is_fit and bool(self.fleet.serving)
-        else:  # a scheduler that lost Redis starts over in the same process
-            lost, same = True, now and now.presence and now.presence == was.presence
-            died = not (same or was.draining)
-        if died and route.accepted:
-            route.deaths += 1
-            if route.deaths >= MAX_DEATHS:
-                message = f"{MAX_DEATHS} replicas died under this request; last, {was.replica}."
-                self.fail(route.submit.request, ApiError(message, status=503, code="replica_lost"))
-                return False
-        if lost:
+        is_held, died = route.see(self.replicas.get(was.replica))
+        if route.deaths >= MAX_DEATHS:
+            message = f"{MAX_DEATHS} replicas died under this request; last, {was.replica}."
+            self.fail(route.submit.request, ApiError(message, status=503, code="replica_lost"))
+            return False
+        # With nowhere better, a replica keeps its requests, and resumes them with its next worker.
+        if lost := not is_held or (not is_fit and bool(self.fleet.serving)):
             self._lose(route, "replica_died" if died else "replica_left")
         return lost
 

@@ -22,6 +22,7 @@ from sluice.services.scheduler.incarnations import asleep_in, incarnation_of, st
 from sluice.services.scheduler.intake import Intake, named
 from sluice.services.scheduler.offers import Offers
 from sluice.services.scheduler.pulls import Pulls
+from sluice.services.scheduler.report import report_load, report_transfers
 from sluice.services.scheduler.tiers import Tiers
 from sluice.services.scheduler.transfers import Transfers
 from sluice.shared.control import TIERS, Control, Prepared
@@ -175,22 +176,10 @@ class Replica:
 
     def status(self) -> ReplicaStatus:
         self.news()
-        status, scheduler, transfers = self._status, self.scheduler, self.transfers
-        status.running = len(scheduler.running) if scheduler else 0
-        status.waiting = len(self.intake.requests) - status.running
-        status.used_blocks = scheduler.pool.num_used if scheduler else 0
-        status.cached_blocks = scheduler.pool.num_cached if scheduler else 0
+        report_load(status := self._status, self.intake)
+        report_transfers(status, self.transfers)
         status.paused, status.sleeping = self.control.paused, bool(self.control.asleep)
-        status.weight_version = self.intake.weight_version or None
-        status.pids["cache_transfer"] = transfers.service.process.pid if transfers.service else None
-        status.assignment, status.moved = transfers.assignment, transfers.moved
-        status.outcomes, host = dict(transfers.outcomes), transfers.host
-        status.host_blocks = host.num_blocks, host.num_used, host.num_cached
         status.draining, status.follows = self.draining, self.control.revision
-        status.room = status.capacity.max_rows + self.intake.max_waiting if status.capacity else 0
-        service = transfers.service if transfers.service and transfers.service.pool else None
-        status.machine = service.process.namespace if service else ""
-        status.has_store = bool(service and service.has_store)
         status.handoffs = dict(self.pulls.outcomes)
         return status
 

@@ -65,7 +65,7 @@ class SchedulerService:
             lambda: bool(live_scheduler(self.client, self.name)), "scheduler", self.name
         )
         # An earlier scheduler's transfer could write to blocks that this one takes for free.
-        while not self.gate.revoke_all():
+        while not self.gate.revoke_all() and not self.leaving.has_begun:
             log.warning("Waiting for the last scheduler's transfers to end")
             time.sleep(1)
         gc.freeze()
@@ -136,7 +136,11 @@ class SchedulerService:
             self._gateways.remove(gateway)
             self.replica.forget_gateway(gateway)
         transfers = self.replica.transfers
-        transfers.see_service(service and msgspec.msgpack.decode(service, type=TransferStatus))
+        status = service and msgspec.msgpack.decode(service, type=TransferStatus)
+        if status and status.process.has_exited():  # its heartbeat would last for seconds yet
+            transfers.give_up_on(status.process)
+            status = None
+        transfers.see_service(status)
         for transfer in transfers.overdue:
             self.dispatcher.revoke(transfer)
 

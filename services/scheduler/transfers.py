@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from sluice.services.scheduler.blocks import BlockPool
+from sluice.shared.process import Process
 from sluice.shared.transfers import (
     PATIENCE_SECONDS,
     Assignment,
@@ -152,6 +153,13 @@ class Transfers:
             nbytes += result.count * self.service.slot_bytes
             self.moved[kind] = nbytes, seconds + result.seconds
         return pending
+
+    def give_up_on(self, holder: Process) -> None:
+        """Its transfers are overdue now, so no request waits for them."""
+        for pending in self.pending.values():
+            if pending.transfer.holder == holder:
+                pending.deadline = min(pending.deadline, self.now)
+        self.tick(self.now)
 
     def tick(self, now: float) -> None:
         self.now = now

@@ -1,0 +1,15 @@
+"""Celery's consumer, back as soon as Redis is."""
+
+from typing import Any
+
+import celery.worker.consumer
+
+from sluice.shared.connection import RECONNECT_SECONDS
+
+
+class Consumer(celery.worker.consumer.Consumer):
+    def ensure_connected(self, conn: Any) -> Any:
+        """Its own retries begin at 2 s and grow, while resumed requests wait for transfers."""
+        pause = RECONNECT_SECONDS
+        conn.ensure_connection(interval_start=pause, interval_step=0, interval_max=pause)
+        return super().ensure_connected(conn)
