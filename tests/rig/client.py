@@ -2,12 +2,19 @@
 
 import json
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import httpx
 
 from tests.support import wait_for
+
+
+class StreamError(AssertionError):
+    def __init__(self, details, output):
+        super().__init__(details)
+        self.details, self.output = details, output
 
 
 @dataclass
@@ -19,6 +26,9 @@ class Output:
     versions: list[dict] = field(default_factory=list)
     version: str | None = None
     cached: int | None = None
+    usage: dict | None = None
+    text: str = ""
+    arrivals: list[float] = field(default_factory=list)  # of each event
     finishes: list[str] = field(default_factory=list)
     accepted: bool = False
     ended: Future = field(default_factory=Future)
@@ -33,11 +43,15 @@ class Output:
         return self
 
     def add(self, event):
-        assert "error" not in event, event
+        if "error" in event:
+            raise StreamError(event["error"], self)
         self.id, self.version = event["id"], event.get("weight_version") or self.version
+        self.arrivals.append(time.monotonic())
         if usage := event.get("usage"):
+            self.usage = usage
             self.cached = usage["prompt_tokens_details"]["cached_tokens"]
         for choice in event["choices"]:
+            self.text += choice.get("text") or ""
             self.tokens += choice.get("token_ids") or []
             self.logprobs += (choice.get("logprobs") or {}).get("token_logprobs", [])
             spans = choice.get("weight_versions") or []

@@ -51,6 +51,7 @@ class Mesh(Client):
         self.model = write_checkpoint(folder / "model", 0)
         self.seeds = {}  # by weight version
         self.servers, self._stacks = {}, {}
+        self.commands = dict.fromkeys(("scheduler", "cache-transfer"), FAULTY_SERVICE)
         self.set_faults()
 
     def __enter__(self):
@@ -76,7 +77,7 @@ class Mesh(Client):
         if name == "redis":
             stack.enter_context(running_redis(self.folder / "redis.sock"))
             return
-        command = FAULTY_SERVICE if name in ("scheduler", "cache-transfer") else None
+        command = self.commands.get(name)
         options = {"env": variables(**self._settings), "command": command, "port": self.port}
         self.servers[name] = stack.enter_context(launched(name, self.model, **options))
 

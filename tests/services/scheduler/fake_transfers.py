@@ -10,6 +10,7 @@ class FakeTransfers:
         self.queue, self.running, self.done = [], [], []
         self.host = {}
         self.status = TransferStatus(Process(1, "", ""), store is not None)
+        self.peer = None  # the World whose pool it may pull from
         self._memory = None
 
     def follow(self):
@@ -48,7 +49,7 @@ class FakeTransfers:
         """It leaves rubbish wherever it was to write."""
         if index < len(self.running):
             transfer = self.running.pop(index)
-            if transfer.kind == "load":
+            if transfer.kind in ("load", "pull", "import"):
                 self._memory.update({(block, 0): "rubbish" for block in transfer.blocks})
             elif transfer.kind != "write":
                 self.host.update({slot: ["rubbish"] for slot in transfer.slots})
@@ -76,9 +77,12 @@ class FakeTransfers:
     def _move(self, transfer):
         size = self.world.worker.capacity.block_size
         for index, key in enumerate(transfer.keys):
-            if transfer.kind in ("probe", "read") and key not in self.store:
+            if transfer.kind in ("probe", "read", "import") and key not in self.store:
                 return index
             if transfer.kind == "probe":
+                continue
+            if transfer.kind in ("pull", "export", "import"):
+                self._hand_over(transfer, index, range(size))
                 continue
             slot = transfer.slots[index]
             assert 1 <= slot <= self.slots
@@ -94,3 +98,16 @@ class FakeTransfers:
             else:
                 self.host[slot] = self.store[key]
         return len(transfer.keys)
+
+    def _hand_over(self, transfer, index, offsets):
+        """A pull reads the other worker's memory as it is now, whatever has become of the offer."""
+        key, block = transfer.keys[index], transfer.blocks[index]
+        if transfer.kind == "export":
+            self.store[key] = [self._memory.get((block, n)) for n in offsets]
+            return
+        for n in offsets:
+            if transfer.kind == "pull":
+                pool, blocks = transfer.source
+                self._memory[block, n] = self.peer.pools[pool.id].get((blocks[index], n))
+            else:
+                self._memory[block, n] = self.store[key][n]

@@ -16,16 +16,27 @@ def capacity(blocks=64, block_size=16, rows=8, budget=512, drafts=0, free=0):
 
 
 class World:
-    def __init__(self, capacity, caching=True, max_waiting=1000, slots=0, store=False, fetch=True):
+    def __init__(
+        self,
+        capacity,
+        caching=True,
+        max_waiting=1000,
+        slots=0,
+        store=False,
+        fetch=True,
+        name="0",
+        role="mixed",
+    ):
         """With `fetch`, a prefix is brought back whatever that costs."""
-        self.replica = Replica("0", max_waiting, caching, fetch)
+        self.replica = Replica(name, max_waiting, caching, fetch, role)
         self.control, self.now = Control(database="test", revision=1), 0.0
         self.replica.see_control(self.control)
         self.service = FakeTransfers(self, slots, {} if store else None)
         self.worker = FakeWorker(capacity)
-        self.to_worker, self.to_scheduler = deque(), deque()
+        self.to_worker, self.to_scheduler, self.offers = deque(), deque(), deque()
         self.submits, self.refused, self.aborted = {}, {}, set()
         self.deltas = defaultdict(list)
+        self.pools = {}  # every worker's memory, which outlives it where it is mapped
         self._workers = 0
         self.replace_worker()
         self.settle()
@@ -80,6 +91,7 @@ class World:
         self.service.queue += self.replica.transfers.take_issued()
         for output in outputs.values():
             self.refused |= {refusal.request: refusal for refusal in output.refused}
+            self.offers += output.offers
             for delta in output.deltas:
                 assert self.finish(delta.request) is None, "output after the end"
                 assert delta.position == len(self.tokens(delta.request))
@@ -88,6 +100,8 @@ class World:
     def work(self):
         if self.to_worker and (reply := self.worker.handle(self.to_worker.popleft())):
             self.to_scheduler.append(reply)
+            if self.worker.pool:
+                self.pools[self.worker.pool.id] = self.worker.memory
 
     def deliver(self):
         if self.to_scheduler:

@@ -1,0 +1,129 @@
+"""A supervised `sluice serve` with several replicas of a tiny model, whose parts tests may kill."""
+
+import contextlib
+import json
+
+import httpx
+import psutil
+import pytest
+
+from tests.rig.client import Client
+from tests.rig.mesh import host_gib, variables
+from tests.rig.reference import check, write_checkpoint
+from tests.server import serving
+from tests.services.worker.byte_tokenizer import write_byte_tokenizer
+from tests.support import DATA, SMOLLM2, wait_for
+
+PARTS = ("worker", "scheduler", "cache_transfer")
+SETTINGS = {"num_device_blocks": 512, "swap_space": host_gib(256), "kv_transfer_timeout": 2}
+GOLDENS = json.loads((DATA / "smollm2.json").read_text())[SMOLLM2]
+
+
+class Replicas(Client):
+    """What `/admin/status` says of a server that has, or is to have, `count` replicas."""
+
+    def __init__(self, url, count, key=None):
+        super().__init__(url, key)
+        self.count = count
+
+    def replicas(self):
+        """By id. None are seen while Redis or the gateway is away."""
+        try:
+            return {replica["id"]: replica for replica in self.status()["replicas"]}
+        except httpx.HTTPError:
+            return {}
+
+    def wait_until_whole(self):
+        def is_whole(replica):
+            alive = all(pid and _is_alive(pid) for pid in replica["pids"].values())
+            serves = replica["ready"] and not replica["draining"]
+            return alive and serves and replica["blocks"]["host"]["total"]
+
+        def whole():
+            replicas = self.replicas()
+            return sum(map(bool, map(is_whole, replicas.values()))) == self.count and replicas
+
+        return wait_for(whole, "every part of every replica", 180)
+
+    def wait_until_idle(self):
+        def idle():
+            replicas = self.replicas().values()
+            used = [tier["used"] for replica in replicas for tier in replica["blocks"].values()]
+            load = [replica["running"] + replica["waiting"] for replica in replicas]
+            return len(replicas) == self.count and not any(used + load)
+
+        wait_for(idle, "every block of every replica to be free", 90)
+
+    def busiest(self):
+        """The id of the replica that runs the most requests, once one runs any."""
+        running = wait_for(lambda: [r for r in self.replicas().values() if r["running"]], "a row")
+        return max(running, key=lambda replica: replica["running"])["id"]
+
+    def part(self, replica, name):
+        return psutil.Process(self.replicas()[replica]["pids"][name])
+
+    def handoffs(self, outcome):
+        return sum(replica["handoffs"].get(outcome, 0) for replica in self.replicas().values())
+
+
+class Cluster(Replicas):
+    def __init__(self, server, folder, count):
+        super().__init__(server.url, count)
+        self.server, self.folder = server, folder
+        self.redis_url = f"unix://{folder}/redis.sock"
+        self.wait_until_whole()
+        self.seeds = {self.status()["weight_version"]: 0}
+
+    def children(self, name):
+        """The supervisor's, by service. Redis is "redis-server"."""
+        found = []
+        for child in psutil.Process(self.server.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if name in (child.name(), *child.cmdline()) and _is_alive(child.pid):
+                    found.append(child)
+        return found
+
+    def checkpoint(self, seed):
+        self.seeds[f"v{seed}"] = seed
+        return write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
+
+    def update(self, seed):
+        return self.do("weights", model=self.checkpoint(seed), version=f"v{seed}")
+
+    def checked(self, output):
+        check(output.result(), self.seeds.__getitem__)
+        return output
+
+
+@contextlib.contextmanager
+def cluster(folder, model=None, **settings):
+    """The tiny model has a tokenizer that grammars can use."""
+    model = model or write_byte_tokenizer(write_checkpoint(folder / "model", 0))
+    settings = SETTINGS | {"data_dir": folder} | settings
+    count = settings.get("replicas", 1) + settings.get("prefill_replicas", 0)
+    with serving(model, env=variables(**settings)) as server:
+        yield Cluster(server, folder, count)
+
+
+@contextlib.contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def serve_goldens(client):
+    outputs = [client.start(one["prompt_ids"], len(one["output_ids"])) for one in GOLDENS]
+    for output, golden in zip(outputs, GOLDENS, strict=True):
+        assert output.result().tokens == golden["output_ids"]
+        assert output.logprobs == pytest.approx(golden["output_logprobs"], abs=5e-3)
+
+
+def _is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

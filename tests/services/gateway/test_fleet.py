@@ -1,0 +1,97 @@
+"""Routing by prefix affinity and load, and which replicas are fit."""
+
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from sluice.services.cli.workloads import GROUP_SIZE, choose_workloads
+from sluice.services.gateway.fleet import LEAD_REQUESTS, Fleet
+from sluice.shared.control import Control
+from sluice.shared.messages import Capacity, ReplicaStatus, SamplingParams, Submit
+
+ROLLOUT = [body["prompt"] for body in choose_workloads(["rollout"], 1)[0].bodies(0)]
+
+
+def status(name, rows=256, **fields):
+    return ReplicaStatus(str(name), "one", True, Capacity(8192, rows, 512, 16, 1024), **fields)
+
+
+def fleet_of(count=4, gateways=1, rows=256):
+    fleet = Fleet()
+    fleet.gateways = gateways
+    fleet.see([status(name, rows) for name in range(count)])
+    return fleet
+
+
+def send(fleet, prompt, salt=""):
+    replica = fleet.pick(fleet.serving, Submit("r", "g", prompt, SamplingParams(1), salt)).replica
+    fleet.mine[replica] += 1
+    return replica
+
+
+def serving(fleet):
+    return [status.replica for status in fleet.serving]
+
+
+@pytest.mark.parametrize("gateways", [1, 4])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_rollout_groups_land_together_and_evenly(gateways, shuffled):
+    fleets, dice = [fleet_of(gateways=gateways) for _ in range(gateways)], random.Random(0)
+    numbers = dice.sample(range(256), 256) if shuffled else range(256)
+    homes, loads = defaultdict(set), Counter()
+    for number in numbers:
+        homes[number // GROUP_SIZE].add(replica := send(dice.choice(fleets), ROLLOUT[number]))
+        loads[replica] += 1
+    misses = sum(map(len, homes.values()))
+    assert (256 - misses) / (256 - 16) > (0.95 if gateways == 1 else 0.9)
+    assert max(loads.values()) <= (64 + LEAD_REQUESTS if gateways == 1 else 2 * 64)
+
+
+def test_one_hot_prefix_swamps_no_replica():
+    fleet = fleet_of()
+    loads = Counter(send(fleet, ROLLOUT[0]) for _ in range(200))
+    assert len(loads) == 4 and max(loads.values()) - min(loads.values()) <= LEAD_REQUESTS
+
+
+def test_affinity_never_queues_a_request_that_could_run_elsewhere():
+    fleet = fleet_of(2, rows=3)
+    assert [send(fleet, ROLLOUT[0]) for _ in range(6)] == list("000111")
+
+
+def test_a_short_shared_prefix_and_another_salt_go_by_load():
+    fleet = fleet_of()
+    assert {send(fleet, ROLLOUT[0][:100] + [n] * 500) for n in range(4)} == set("0123")
+    assert {send(fleet, ROLLOUT[0], salt) for salt in "abcd"} == set("0123")
+
+
+def test_a_conversations_next_turn_follows_the_last():
+    fleet = fleet_of()
+    first = send(fleet, ROLLOUT[0][:900])
+    assert send(fleet, ROLLOUT[0][:1200]) == first
+
+
+def test_a_replica_that_missed_an_applied_update_is_not_routed_to():
+    fleet = Fleet()
+    fleet.see([status(0, follows=9), status(1, follows=4), status(2, follows=0)])
+    fleet.follow(Control(revision=9, recomputed=9), applied=False)
+    assert serving(fleet) == ["0", "1"]
+    fleet.follow(Control(revision=9, recomputed=9), applied=True)
+    assert serving(fleet) == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "founders", "served"),
+    [
+        (None, (), "12"),  # the most common
+        (None, ("0",), "0"),
+        ("a", (), "0"),
+        ("gone", (), "12"),  # single services that were all started on other weights
+        ("gone", ("0",), ""),  # a checkpoint that was overwritten under `serve`
+    ],
+)
+def test_which_weights_are_the_committed_ones_before_any_update(recorded, founders, served):
+    fleet = Fleet(founders=founders)
+    fleet.follow(Control(origin=recorded), applied=True)
+    fleet.see([status(name, origin=origin) for name, origin in enumerate("abb")])
+    assert serving(fleet) == list(served)
