@@ -40,7 +40,8 @@ class AttentionWork:
         self.tuning = tuning
         self.tile_tokens = tuning.prefill.queries // heads.group
         self.group_size = tuning.shared.queries // heads.group
-        self._spare_parts = max(tuning.decode_programs // heads.kv, 1)
+        self._parts_at_once = max(tuning.decode_programs // heads.kv, 1)
+        self._spare_parts = int(self._parts_at_once * tuning.surplus)
         self._spare_groups = max(tuning.shared_programs // heads.kv, 1)
         self._kv_heads = heads.kv
         self._groups: list[Group] = []
@@ -120,7 +121,8 @@ class AttentionWork:
         group_parts: int,
     ) -> tuple[np.ndarray, np.ndarray]:
         length = end - start
-        longest = max(_divide_up(int(length.sum()), self._spare_parts), self.tuning.shortest_part)
+        cuts = self._spare_parts if len(row) < self._parts_at_once else self._parts_at_once
+        longest = max(_divide_up(int(length.sum()), cuts), self.tuning.shortest_part)
         wanted = np.minimum(_divide_up(length, longest), self.tuning.most_parts)
         size = _part_size(length, wanted, self.tuning.decode.keys)
         own = _divide_up(length, size)

@@ -250,7 +250,7 @@ def hopper_matmul(
     (tokens, outputs), (lines, inputs) = out.shape[-2:], linear.weight.shape
     gated, most = lines != outputs, 1 << (tile.tokens.bit_length() - 1)
     head, tail = (
-        _describe(x, [tokens, inputs], [inputs, 1], [size, tile.columns]) if size else None
+        _describe(x, list(x.shape), [inputs, 1], [size, tile.columns]) if size else None
         for size in (most, tile.tokens - most)
     )
     strides = [8 * inputs, outputs * inputs] if gated else [16 * inputs, 8 * inputs]

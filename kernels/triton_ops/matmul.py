@@ -10,12 +10,11 @@ sums. SCALE_BLOCK is that of `Linear`.
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Linear
+from sluice.kernels.ops import Linear
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.elementwise import silu_times
 from sluice.kernels.triton_ops.hopper_matmul import hopper_matmul
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.quantize import with_scales
 from sluice.kernels.triton_ops.tuning import MatmulTile
 
 
@@ -107,19 +106,29 @@ def _matmul(
     tl.store(out, result, (token < tokens) & (output < outputs))
 
 
-def matmul(launch: Launcher, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
-    """The activation is gated if `out` is half as wide as the weight is long."""
+def matmul(
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor,
+    token_scales: Tensor | None,
+    linear: Linear,
+    tile: MatmulTile,
+) -> None:
+    """The activation is gated if `out` is half as wide as the weight is long.
+
+    `x` may have more lines than `out`, which can hold anything.
+    """
     (tokens, outputs), (lines, inputs) = out.shape[-2:], linear.weight.shape
     weight = linear.weight, linear.scales
     sizes = outputs, inputs, lines != outputs, linear.scale_block, tile.lines, tile.columns
     if tile.programs:
-        hopper_matmul(launch, out, *with_scales(x), linear, tile)
+        hopper_matmul(launch, out, x, token_scales, linear, tile)
     elif tile.tokens == 1:
         grid = (triton.cdiv(outputs, tile.lines),)
         launch(_matvec, grid, out, x, *weight, *sizes, num_warps=tile.warps)
     else:
         programs = tile.splits * triton.cdiv(tokens, tile.tokens), triton.cdiv(lines, tile.lines)
         launch(
-            _matmul, programs, out, *with_scales(x), *weight, tokens, *sizes,
+            _matmul, programs, out, x, token_scales, *weight, tokens, *sizes,
             tile.tokens, tile.splits, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

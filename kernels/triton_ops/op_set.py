@@ -18,7 +18,7 @@ from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.matmul import matmul
 from sluice.kernels.triton_ops.norm import add_norm
 from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
-from sluice.kernels.triton_ops.quantize import Quantized, quantize
+from sluice.kernels.triton_ops.quantize import Quantized, quantize, with_scales
 from sluice.kernels.triton_ops.rope_kv import rope_kv
 from sluice.kernels.triton_ops.sampler import Sampler
 from sluice.kernels.triton_ops.tuning import (
@@ -74,6 +74,7 @@ class TritonOps:
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._by_address: dict[int, Tensor] = {}
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         runs = self._run_buckets[::-1]
@@ -192,7 +193,16 @@ class TritonOps:
         if _takes_fp8(x, linear) and not isinstance(x, Quantized):
             plain, x = x, self._fp8_buffer(x)
             quantize(self.launch, x, plain)
-        matmul(self.launch, out, x, linear, tile)
+        values, scales = with_scales(x)
+        matmul(self.launch, out, self._to_whole_tiles(values, tile), scales, linear, tile)
+
+    def _to_whole_tiles(self, x: Tensor, tile: MatmulTile) -> Tensor:
+        """With more lines of its buffer, as the copy engine is slow at padding a tile itself."""
+        if tile.programs and (buffer := self._by_address.get(x.data_ptr())) is not None:
+            tokens, width = x.shape
+            lines = min(-(-tokens // tile.tokens) * tile.tokens, buffer.shape[0] // width)
+            return self.runtime.view(buffer, [lines, width])
+        return x
 
     def _fp8_buffer(self, like: Tensor) -> Quantized:
         tokens, width = like.shape
@@ -210,7 +220,8 @@ class TritonOps:
                 "a step's buffers",
                 "Lower --max-num-batched-tokens or --max-num-seqs.",
             )
-            self._buffers[name, width] = self.runtime.zeros([size], dtype)
+            buffer = self._buffers[name, width] = self.runtime.zeros([size], dtype)
+            self._by_address[buffer.data_ptr()] = buffer
         return self.runtime.view(self._buffers[name, width], [lines, width])
 
 

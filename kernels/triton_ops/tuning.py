@@ -29,6 +29,7 @@ class AttentionTuning:
     shortest_part: int = 32  # ...but not into parts of fewer tokens than this...
     most_parts: int = 48  # ...nor into more than this for a row, as one program merges them
     least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
+    surplus: float = 1.5  # times the programs, if rows alone are fewer: short parts end early
 
 
 def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
@@ -94,7 +95,7 @@ def _tune_on_hopper(processors: int, tokens: int, linear: Linear, form: Form) ->
             return tile or MatmulTile(128, 128, 128, 8, 6, 1, processors)
         return tile or MatmulTile(256, 128, 128, 8, 4, 1, processors)
     # Past 64 tokens, cuBLAS is beaten only by saving a launch or by filling the card better.
-    if tile and tokens <= (192 if tile.splits > 1 else 128 if form == "gated" else 64):
+    if tile and tokens <= (256 if tile.splits > 1 else 128 if form == "gated" else 64):
         return tile
     if form == "gated" and tokens > 2048:
         return MatmulTile(256, 128, 64, 8, 4, 1, processors)
