@@ -315,6 +315,9 @@ class ReplicaStatus(Struct):
     machine: str = ""  # where its pool can be mapped. Empty while it can hand nothing off
     has_store: bool = False
     handoffs: dict[str, int] = {}  # those that it took, by way or "recomputed"
+    # Speculation.
+    drafts_run: int = 0
+    drafts_kept: int = 0
 
 
 FromWorker = Ready | Staged | Compiled | Result | Fault

@@ -46,6 +46,12 @@ GAUGES: list[Reading] = [
 ]
 COUNTERS: list[Reading] = [
     ("vllm:num_preemptions_total", "Preemptions for lack of blocks.", lambda s: s.preemptions),
+    ("vllm:spec_decode_num_draft_tokens_total", "Drafts that were run.", lambda s: s.drafts_run),
+    (
+        "vllm:spec_decode_num_accepted_tokens_total",
+        "Drafts that were right.",
+        lambda s: s.drafts_kept,
+    ),
     ("sluice:gpu_busy_seconds_total", "Time that the device ran steps.", lambda s: s.gpu_time),
     (
         "sluice:gpu_starved_seconds_total",

@@ -5,7 +5,7 @@ them under one budget: decodes first, then chunks of prompts, then newly admitte
 Lower priority values go first, for prompts and for blocks, and are preempted last.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -47,6 +47,7 @@ class Scheduler:
         self.in_flight: deque[StepInFlight] = deque()
         self.next_step = 0
         self.preemptions = 0
+        self.drafts: Counter[str] = Counter()  # since the replica last took them
         self._root_key = root_key
         self._tiers = tiers
         self._free_rows = list(reversed(range(capacity.max_rows)))
@@ -89,14 +90,20 @@ class Scheduler:
             self._make_way()
         all_have_room = self._grow_running(plan)
 
-        decodes, prefills = [], []
+        decodes, prefills, size = [], [], self.capacity.block_size
         for request in self.running.values():
             if request.planned < len(request.tokens) - 1:
                 prefills.append(request)
-            elif request.planned < min(request.limit - 1, self._room(request)):
+            elif request.limit - 1 > request.planned < len(request.blocks) * size:
                 decodes.append(request)
         budget = step_budget(self.capacity, len(decodes), self._backlog(prefills))
-        for request in decodes + sorted(prefills, key=PRIORITY):
+        decodes = decodes[:budget]  # these are most of the work, so they skip `_run`
+        for request in decodes:
+            request.planned += 1
+        plan.rows, plan.counts = [request.row for request in decodes], [1] * len(decodes)
+        step.runs = [(request, request.serial, 1) for request in decodes]
+        budget -= len(decodes)
+        for request in sorted(prefills, key=PRIORITY):
             if budget:
                 budget -= self._run(request, budget, plan, step)
         if budget and all_have_room:
@@ -108,7 +115,7 @@ class Scheduler:
         plan.after_idle, self._was_idle = self._was_idle, False
         step.tokens = sum(plan.counts)
         if self.capacity.max_drafts:
-            step.drafted = add_drafts(plan, decodes[: len(plan.rows)], self.capacity, self.pool)
+            step.drafted = add_drafts(plan, decodes, self.capacity, self.pool)
         self.in_flight.append(step)
         self.next_step += 1
         return plan
@@ -121,7 +128,7 @@ class Scheduler:
         return len(request.blocks) * self.capacity.block_size
 
     def _run(self, request: Request, budget: int, plan: Plan, step: StepInFlight) -> int:
-        tokens = min(max(len(request.tokens) - request.planned, 1), budget)
+        tokens = min(len(request.tokens) - request.planned, budget)
         request.planned += tokens
         plan.rows.append(request.row)
         plan.counts.append(tokens)
@@ -281,7 +288,9 @@ class Scheduler:
         if step.tokens > 2 * len(step.runs):  # mostly prefill
             self._tiers.costs.see_prefill(step.tokens, result.gpu_time)
         if self.capacity.max_drafts:
-            settle_drafts(step.drafted, result, self.running, self.capacity.max_drafts)
+            self.drafts += settle_drafts(
+                step.drafted, result, self.running, self.capacity.max_drafts
+            )
         for request, serial, tokens in step.runs:
             if request.serial == serial:
                 request.computed += tokens

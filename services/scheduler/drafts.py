@@ -33,8 +33,14 @@ def add_drafts(plan: Plan, requests: list[Request], capacity: Capacity, pool: Bl
     return drafted
 
 
-def settle_drafts(drafted: Drafted, result: Result, running: dict[int, Request], most: int) -> None:
-    """Count the drafts that were right as computed, and take the rest back from what is planned."""
+def settle_drafts(
+    drafted: Drafted, result: Result, running: dict[int, Request], most: int
+) -> Counter[str]:
+    """Count the drafts that were right as computed, and take the rest back from what is planned.
+
+    Return how many were `run` and `kept`.
+    """
+    tally: Counter[str] = Counter()
     made, guessed = Counter(zip(result.rows, result.serials, strict=True)), set(result.guessed)
     for request, serial, count in drafted:
         if request.serial == serial:
@@ -42,10 +48,12 @@ def settle_drafts(drafted: Drafted, result: Result, running: dict[int, Request],
             request.computed += kept
             request.planned -= count - kept
             request.unused += count - kept
+            tally.update(run=count, kept=kept)
     for row, serial in made:
         if (owner := running.get(row)) and owner.serial == serial:
             hit = row in guessed and _may_draft(owner)
             owner.drafts = min(2 * owner.drafts + 1, most) if hit else owner.drafts // 2
+    return tally
 
 
 def _room(request: Request, capacity: Capacity) -> int:

@@ -143,6 +143,8 @@ class Replica:
                 while len(scheduler.in_flight) < ahead and (plan := scheduler.plan()):
                     self._to_worker.append(plan)
             self._status.preemptions += scheduler.preemptions - preemptions
+            self._status.drafts_run += scheduler.drafts.pop("run", 0)
+            self._status.drafts_kept += scheduler.drafts.pop("kept", 0)
             self.tiers.write_down(scheduler.next_step - first, idle=not scheduler.in_flight)
         to_worker, self._to_worker = self._to_worker, []
         return to_worker, self.intake.take_outputs()
