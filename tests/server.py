@@ -48,7 +48,7 @@ class Server:
 
     def wait_until_healthy(self):
         def settled():
-            return self.process.poll() is not None or self._is_healthy()
+            return self.process.poll() is not None or self.is_healthy()
 
         try:
             wait_for(settled, "/health", START_TIMEOUT)
@@ -56,7 +56,7 @@ class Server:
             raise AssertionError(f"{error}:\n{self.log()}") from None
         assert self.process.poll() is None, f"exit status {self.process.returncode}:\n{self.log()}"
 
-    def _is_healthy(self):
+    def is_healthy(self):
         try:
             with urllib.request.urlopen(f"{self.url}/health", timeout=1):
                 return True

@@ -63,7 +63,7 @@ def run_bench(
                     print(f"Running {workload.name}", file=sys.stderr)
                 if warm_up:  # so that no compilation is timed
                     await target.send_all(workload.bodies(seed, warm_up=True), workload.concurrency)
-                rows.append(await _measure(target, workload, seed))
+                rows.append(await measure_workload(target, workload, seed))
                 if as_json:
                     print(json.dumps(rows[-1]), flush=True)
 
@@ -131,7 +131,7 @@ class Target:
         return [sum(replicas) for replicas in values] if all(values) else None
 
 
-async def _measure(target: Target, workload: Workload, seed: int) -> dict[str, Any]:
+async def measure_workload(target: Target, workload: Workload, seed: int) -> dict[str, Any]:
     bodies = workload.bodies(seed)
     before = await target.gpu_seconds()
     start, cpu_start = time.perf_counter(), time.process_time()

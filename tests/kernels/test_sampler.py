@@ -6,6 +6,7 @@ import pytest
 from sluice.kernels import draw
 from sluice.kernels.rows import Drawn, Finish, Row
 from tests.kernels.sampling_reference import VOCAB, kept_by_sorting, make_logits, sample
+from tests.support import DATA
 
 FILTERS = [
     {"temperature": 1.0, "top_k": 50},
@@ -22,15 +23,24 @@ FILTERS = [
 @pytest.mark.parametrize("kind", ["peaked", "flat", "tied", "masked"])
 def test_filters_keep_what_a_sort_keeps(make_bench, kind):
     bench = make_bench(vocab=VOCAB)
-    logits = bench.rounded(make_logits(bench.rng, kind))
-    params = [own | {"seed": -(7**20) + run, "choice": run} for run, own in enumerate(FILTERS)]
+    assert_kept_as_by_sorting(bench, bench.rounded(make_logits(bench.rng, kind)), FILTERS)
+
+
+def test_filters_keep_what_a_sort_keeps_of_a_real_models_logits(make_bench):
+    logits = np.load(DATA / "smollm2_logits.npy")
+    bench = make_bench(vocab=len(logits))
+    assert_kept_as_by_sorting(bench, bench.rounded(logits), FILTERS[:3])
+
+
+def assert_kept_as_by_sorting(bench, logits, filters):
+    params = [own | {"seed": -(7**20) + run, "choice": run} for run, own in enumerate(filters)]
     drawn = sample(bench, logits, params)
-    for run, own in enumerate(FILTERS):
+    for run, own in enumerate(filters):
         kept = kept_by_sorting(logits, **own)
         if sampler := getattr(bench.ops, "sampler", None):
             cut = bench.runtime.download(sampler.cuts)[run]
             pivot = cut.view(np.float32)[0]
-            actual = (logits > pivot) | ((logits == pivot) & (np.arange(VOCAB) <= cut[1]))
+            actual = (logits > pivot) | ((logits == pivot) & (np.arange(len(logits)) <= cut[1]))
         else:
             actual = draw.kept_tokens(logits, **{"top_k": 0, "top_p": 1} | own)
         np.testing.assert_array_equal(actual[logits > -np.inf], kept[logits > -np.inf])

@@ -1,0 +1,20 @@
+"""Write smollm2_logits.npy: SmolLM2's logits for the word after an open-ended phrase, in fp16.
+
+python -m tests.data.make_logits
+"""
+
+import numpy as np
+
+from sluice.kernels.runtime.select import select_runtime
+from sluice.services.gateway.tokenizer import Tokenizer
+from sluice.shared.messages import SamplingParams
+from sluice.shared.model_folder import find_folder
+from tests.services.worker.engine_driver import generate, start_worker
+from tests.support import DATA, SMOLLM2
+
+folder, runtime = find_folder(SMOLLM2, weights=True), select_runtime("paddle", "cpu")
+worker = start_worker(runtime, folder, False)
+prompt = Tokenizer(folder, 49152).encode("On the table there was a", add_special_tokens=False)
+generate(worker, [prompt], SamplingParams(1))
+[logits] = runtime.download(worker.engine.runner.graphs._logits)
+np.save(DATA / "smollm2_logits.npy", logits.astype(np.float16))
