@@ -151,12 +151,7 @@ def test_a_live_request_takes_a_row_from_a_batch_that_fills_them_all(fleet):
     wait_for(lambda: preemptions() > before, "a preemption")
     fleet.keys.revoke(holder.id)
     wait_for(lambda: not running(fleet), "the revoked key's batch to stop")
-
-    def status():
-        with fleet.engine.connect() as connection:
-            return connection.scalar(sql.select(BATCHES.c.status).filter_by(id=batch.id))
-
-    wait_for(lambda: status() == "cancelled", "its cancellation")
+    wait_for(lambda: row_of(fleet, batch).status == "cancelled", "its cancellation")
 
 
 def test_a_batch_waits_for_its_keys_limit_and_leaves_room_for_live_requests(fleet):
@@ -167,42 +162,64 @@ def test_a_batch_waits_for_its_keys_limit_and_leaves_room_for_live_requests(flee
     assert holder.wait(batch).request_counts.completed < 10
 
 
+def start_held(fleet, holder):
+    """Pause, and start 40 lines that cannot finish, after a bad one whose answer is saved."""
+    fleet.admin.do("pause")
+    batch = holder.wait(holder.start(["bad", *numbered(40)]), lambda now: now.request_counts.failed)
+    wait_for_lines(fleet)
+    return batch
+
+
+def wait_for_lines(fleet):
+    wait_for(lambda: (fleet.admin.replica() or {}).get("waiting"), "lines to reach the replica")
+
+
+def resume_and_check(fleet, holder, batch):
+    wait_for(lambda: fleet.using("root", 1).http.post("/admin/resume").is_success, "a resume", 120)
+    batch = holder.wait(batch)
+    check_answered_once(fleet, holder, batch, 40)
+    assert batch.request_counts.failed == len(holder.lines(batch.error_file_id)) == 1
+
+
+def row_of(fleet, batch):
+    with fleet.engine.connect() as connection:
+        return connection.execute(sql.select(BATCHES).filter_by(id=batch.id)).one()
+
+
 def test_a_batch_outlasts_an_abort_a_sleep_and_a_redis_that_restarts_empty(fleet):
     holder, _ = fleet.new_key()
-    batch = holder.start(numbered(48, max_tokens=100))
-    wait_for(lambda: running(fleet), "a line to run")
-    fleet.admin.do("sleep")  # which aborts
+    batch = start_held(fleet, holder)
+    wait_for(lambda: fleet.admin.do("abort")["aborted"], "an abort to end some lines")
+    fleet.admin.do("sleep")
     fleet.admin.do("wake")
-    wait_for(lambda: running(fleet), "a line to run")
-    fleet.restart_redis()
-    check_answered_once(fleet, holder, holder.wait(batch), 48)
+    wait_for_lines(fleet)
+    fleet.kill("redis")
+    fleet.launch("redis")
+    resume_and_check(fleet, holder, batch)
 
 
 def test_another_gateway_takes_over_from_one_that_stalls_and_each_line_is_answered_once(fleet):
-    def holder_of(batch):
-        with fleet.engine.connect() as connection:
-            return connection.scalar(sql.select(BATCHES.c.holder).filter_by(id=batch.id))
-
     one, two = fleet.new_key()
     first, second = (fleet.servers[f"gateway {n}"] for n in (0, 1))
     second.process.send_signal(signal.SIGSTOP)
     try:
-        batch = one.wait_for_answers(one.start(numbered(200, max_tokens=30)), 1)
+        batch = start_held(fleet, one)
         first.process.send_signal(signal.SIGSTOP)
-        stalled = holder_of(batch)
+        stalled = row_of(fleet, batch).holder
         second.process.send_signal(signal.SIGCONT)
-        wait_for(lambda: holder_of(batch) != stalled, "the lease to pass", 60)
+        wait_for(lambda: row_of(fleet, batch).holder != stalled, "the lease to pass", 60)
+        resume_and_check(fleet, two, batch)
     finally:
         for server in (first, second):
             server.process.send_signal(signal.SIGCONT)
-    check_answered_once(fleet, two, two.wait(batch), 200)
     wait_for(lambda: batch.id in first.log(), "the first gateway to give up")
+    check_answered_once(fleet, one, one.wait(batch), 40)
 
 
 def test_without_its_database_a_gateway_serves_and_counts_and_then_resumes_its_batch(fleet):
     (holder, _), (live, _) = fleet.new_key(), fleet.new_key(tokens_per_minute=10**6)
     replies = [live.complete().json()]
-    batch = holder.wait_for_answers(holder.start(numbered(100, max_tokens=30)), 1)
+    batch = holder.wait_for_answers(holder.start(numbered(64, max_tokens=30)), 1)
     with fleet.database_down():
         refusal = holder.http.get("/v1/batches")
         assert refusal.status_code == 503 and fleet.folder.name not in refusal.text
@@ -210,20 +227,19 @@ def test_without_its_database_a_gateway_serves_and_counts_and_then_resumes_its_b
         log = fleet.servers["gateway 0"].log
         wait_for(lambda: "The database failed, for usage" in log(), "a write to fail")
     fleet.wait_for_usage(live, usage_of(replies))
-    check_answered_once(fleet, holder, holder.wait(batch), 100)
+    check_answered_once(fleet, holder, holder.wait(batch), 64)
 
 
 def test_gateways_that_are_told_to_stop_hand_their_batch_back(fleet):
     holder, _ = fleet.new_key()
-    batch = holder.wait_for_answers(holder.start(numbered(200, max_tokens=30)), 1)
-    names = ["gateway 0", "gateway 1"]
+    batch, names = start_held(fleet, holder), ["gateway 0", "gateway 1"]
     for name in names:
         fleet.servers[name].process.terminate()
     assert [fleet.servers[name].process.wait(60) for name in names] == [0, 0]
-    with fleet.engine.connect() as connection:
-        row = connection.execute(sql.select(BATCHES).filter_by(id=batch.id)).one()
+    row = row_of(fleet, batch)
     fleet.kill(*names)
     fleet.launch(*names)
-    fleet.wait_until_up()
-    assert (row.status, row.holder, row.held_until, row.failed) == ("in_progress", None, 0, 0)
-    check_answered_once(fleet, holder, holder.wait(batch), 200)
+    for name in names:
+        fleet.servers[name].wait_until_healthy()
+    resume_and_check(fleet, holder, batch)
+    assert (row.status, row.holder, row.held_until) == ("in_progress", None, 0)

@@ -11,6 +11,7 @@ import pytest
 
 from tests.mesh.tenants.support import Tenant, request_line, sluice_keys, total_of, usage_of
 from tests.rig.mesh import variables
+from tests.rig.reference import write_checkpoint
 from tests.server import serving
 
 LINES = int(os.environ.get("BATCH_LINES", 2000))
@@ -34,12 +35,15 @@ class Watch:
 
 
 @pytest.mark.timeout(300 + LINES // 10)
-def test_each_line_is_answered_once_in_bounded_memory_across_a_kill(tiny_model, tmp_path):
+def test_each_line_is_answered_once_in_bounded_memory_across_a_kill(tmp_path):
+    model = write_checkpoint(tmp_path / "model", 0)
     path, folder = tmp_path / "requests.jsonl", ("--data-dir", tmp_path / "data")
     bad = range(7, LINES, 1000)
     body = {"max_tokens": 4, "ignore_eos": True, "user": "x" * (FILE_BYTES // LINES - 200)}
     with path.open("w") as file:
         for n in range(LINES):
+            if n == LINES - 1:  # so that no machine is done before the kill
+                body["max_tokens"] = 500
             line = request_line(n, prompt=[5 + n % 900, 6], return_token_ids=True, **body)
             print("oops" if n in bad else line, file=file)
     key = sluice_keys("create", "bulk", *folder).stdout.strip()
@@ -49,7 +53,7 @@ def test_each_line_is_answered_once_in_bounded_memory_across_a_kill(tiny_model, 
     def wait(holder, until):
         return holder.wait(batch, lambda now: until(now) or time.sleep(0.1), patience)
 
-    with serving(tiny_model("llama"), *folder, env=env) as server:
+    with serving(model, *folder, env=env) as server:
         holder, watch = Tenant(server.url, key), Watch(server)
         with path.open("rb") as file:
             batch = holder.start(file)
@@ -58,7 +62,7 @@ def test_each_line_is_answered_once_in_bounded_memory_across_a_kill(tiny_model, 
         for process in watch.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-    with serving(tiny_model("llama"), *folder, env=env) as server:
+    with serving(model, *folder, env=env) as server:
         holder, watch = Tenant(server.url, key), Watch(server)
         resumed = holder.openai.batches.retrieve(batch.id).request_counts.completed
         assert before.request_counts.completed <= resumed < LINES - len(bad)

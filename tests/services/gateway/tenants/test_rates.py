@@ -48,7 +48,7 @@ def test_output_goes_into_debt_and_a_refusal_takes_nothing_and_says_how_long(red
 def test_a_bucket_refills(redis_url):
     async def spend():
         limits, caller = RateLimits(connect_async(redis_url)), Caller("a", "", None, 6000)
-        await limits.take(caller, tokens=6200)
+        await limits.take(caller, tokens=6400)
         with pytest.raises(RateLimited) as refusal:
             await limits.take(caller, tokens=1)
         await asyncio.sleep(refusal.value.seconds + 0.01)
