@@ -122,6 +122,15 @@ class Chaos:
             yield from self.dice.sample(deck, len(deck))
             self.count(rounds=1)
 
+    def strike(self, fault):
+        deadline = time.monotonic() + 180
+        while True:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if fault():
+                    return
+            assert time.monotonic() < deadline, "the server does not recover"
+            time.sleep(0.5)
+
     # The load
 
     def client(self, index, total):
@@ -161,8 +170,8 @@ class Chaos:
                     time.sleep(self.dice.uniform(0, 2 * self.gap))
                     if any(client.done() for client in clients):
                         break
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        self.count(**{name: int(bool(fault()))})
+                    self.strike(fault)
+                    self.count(**{name: 1})
             finally:
                 self.stop.set()
             for client in clients:

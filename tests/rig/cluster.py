@@ -9,7 +9,7 @@ import pytest
 
 from tests.rig.client import Client
 from tests.rig.mesh import host_gib, variables
-from tests.rig.reference import check, write_checkpoint
+from tests.rig.reference import Versions, write_checkpoint
 from tests.server import serving
 from tests.services.worker.byte_tokenizer import write_byte_tokenizer
 from tests.support import DATA, SMOLLM2, wait_for
@@ -66,7 +66,7 @@ class Replicas(Client):
         return sum(replica["handoffs"].get(outcome, 0) for replica in self.replicas().values())
 
 
-class Cluster(Replicas):
+class Cluster(Replicas, Versions):
     def __init__(self, server, folder, count):
         super().__init__(server.url, count)
         self.server, self.folder = server, folder
@@ -82,17 +82,6 @@ class Cluster(Replicas):
                 if name in (child.name(), *child.cmdline()) and _is_alive(child.pid):
                     found.append(child)
         return found
-
-    def checkpoint(self, seed):
-        self.seeds[f"v{seed}"] = seed
-        return write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
-
-    def update(self, seed):
-        return self.do("weights", model=self.checkpoint(seed), version=f"v{seed}")
-
-    def checked(self, output):
-        check(output.result(), self.seeds.__getitem__)
-        return output
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from sluice.shared.connection import connect
 from sluice.shared.task_queue import TRANSFER_TASK, celery_app
 from sluice.shared.transfers import Transfer
 from tests.rig.client import Client
-from tests.rig.reference import check, write_checkpoint
+from tests.rig.reference import Versions, write_checkpoint
 from tests.server import launched
 from tests.support import free_port, running_redis, wait_for
 
@@ -41,7 +41,7 @@ def store_files(folder):
     return list(folder.glob("sluice-kv-v1/*/" + "?" * 64))
 
 
-class Mesh(Client):
+class Mesh(Client, Versions):
     def __init__(self, folder, **settings):
         self.folder, self.port = folder, free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
@@ -159,18 +159,6 @@ class Mesh(Client):
         self.wait_until_idle()
         (self.folder / "transfers.jsonl").unlink(missing_ok=True)
         return self
-
-    def checkpoint(self, seed):
-        self.seeds[f"v{seed}"] = seed
-        return write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
-
-    def update(self, seed):
-        return self.do("weights", model=self.checkpoint(seed), version=f"v{seed}")
-
-    def checked(self, output):
-        """Wait for a request's end, and hold it to an uncached run of the weights that it names."""
-        check(output.result(), self.seeds.__getitem__)
-        return output
 
     def cached(self, prompt=P, **fields):
         """Serve a prompt, check the output, and return the tokens that came from a cache."""

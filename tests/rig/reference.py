@@ -78,6 +78,22 @@ def check(output, seed_of):
         assert error < TOLERANCE, f"tokens {start} to {end} are {error:.3g} from {span['version']}"
 
 
+class Versions:
+    """For a Client that has a `folder`, and the `seeds` of the weights by their versions."""
+
+    def checkpoint(self, seed):
+        self.seeds[f"v{seed}"] = seed
+        return write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
+
+    def update(self, seed):
+        return self.do("weights", model=self.checkpoint(seed), version=f"v{seed}")
+
+    def checked(self, output):
+        """Wait for a request's end, and hold it to an uncached run of the weights that it names."""
+        check(output.result(), self.seeds.__getitem__)
+        return output
+
+
 def _log_softmax(x):
     x = x - x.max(-1, keepdims=True)
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
