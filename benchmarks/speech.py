@@ -9,6 +9,7 @@ comparison takes turns, and reports medians.
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import statistics
@@ -126,9 +127,10 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "5") 
                     found["first audio, generate and then stream speech (s)"] += [seconds + first]
                     found["first audio, generate and then speak it whole (s)"] += [seconds + last]
                     found["seconds of sound made a second"] += [sound / last]
-    for name, values in sorted(found.items()):
-        each = " ".join(f"{value:.2f}" for value in values)
-        print(f"{name:56} {statistics.median(values):7.2f}   ({each})")
+            print(f"\nAfter {number + 1} of {rounds} rounds, at a load of {os.getloadavg()[0]:.1f}")
+            for name, values in sorted(found.items()):
+                each = " ".join(f"{value:.2f}" for value in values)
+                print(f"{name:56} {statistics.median(values):7.2f}   ({each})", flush=True)
 
 
 if __name__ == "__main__":

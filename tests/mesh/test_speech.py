@@ -85,13 +85,22 @@ def test_both_routes_give_the_same_sound_streamed_or_whole(server):
     assert speak(server, transcript).content == pcm
 
 
-def test_killing_the_stage_in_mid_reply_changes_no_sample(server):
+def test_killing_the_stage_or_the_scheduler_in_mid_reply_changes_no_sample(server):
+    def pids():
+        status = httpx.get(f"{server.url}/admin/status", trust_env=False).json()
+        return {
+            "stage": server.stage().pid,
+            "scheduler": status["replicas"][0]["pids"]["scheduler"],
+        }
+
     undisturbed = list(sounds(chat(server, max_tokens=60, stream=True)))
-    stream = sounds(chat(server, max_tokens=60, stream=True))
-    first, pid = next(stream), server.stage().pid
-    os.kill(pid, signal.SIGKILL)
-    assert [first, *stream] == undisturbed
-    assert len(undisturbed) > 2 and server.stage().pid != pid
+    assert len(undisturbed) > 2
+    for victim in ("stage", "scheduler"):
+        pid, stream = pids()[victim], sounds(chat(server, max_tokens=60, stream=True))
+        first = next(stream)
+        os.kill(pid, signal.SIGKILL)
+        assert [first, *stream] == undisturbed
+    assert "The stage (pid" in server.log()
 
 
 @pytest.mark.parametrize("how", ["close", "admin"])

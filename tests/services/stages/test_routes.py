@@ -61,6 +61,17 @@ def test_a_spoken_reply_can_be_sent_back_as_a_turn(mesh):
     assert reply.status_code == 400 and "transcript" in reply.text
 
 
+def test_reasoning_is_returned_but_not_spoken(mesh):
+    mesh.will_say("<think>Let me see.</think>Yes.")
+    with mesh.another_gateway(reasoning_parser="deepseek_r1") as gateway:
+        gateway.wait_until("/ready", 200)
+        message = gateway.chat(**AUDIO).json()["choices"][0]["message"]
+        with mesh.chat(gateway) as stream:
+            assert heard(stream) == [(0, "YES.")]
+    assert (message["reasoning"], message["audio"]["transcript"]) == ("Let me see.", "Yes.")
+    assert base64.b64decode(message["audio"]["data"]) == b"<0 ann YES.>"
+
+
 def test_wav_holds_the_same_samples_on_both_routes(mesh):
     mesh.will_say("Good day")
     reply = mesh.gateway.chat(**AUDIO | {"audio": {"voice": {"id": "bob"}, "format": "wav"}})
