@@ -5,13 +5,13 @@ a quarter each, which bounds the marks of any prompt to a few dozen.
 """
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Collection
 from hashlib import blake2b
 from zlib import crc32
 
 SHORTEST = 16  # tokens
-REMEMBERED = 16384  # marks
+SLOTS = 1 << 16
+MAX_SHARED = 1024
 
 
 class Prefixes:
@@ -37,21 +37,28 @@ class Prefixes:
 
 
 class Affinity:
+    """A table of fixed size, in which a new mark takes the slot of whichever had it."""
+
     def __init__(self) -> None:
-        self._holders: OrderedDict[int, tuple[str, ...]] = OrderedDict()  # oldest first
+        self._marks = array("I", [0]) * SLOTS
+        self._holders: list[tuple[str, ...]] = [()] * SLOTS
+        self._shared: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that a slot is one pointer
 
     def holders(self, prefixes: Prefixes, among: Collection[str]) -> list[str]:
         """Those that have had the longest of the prefixes."""
         for mark in reversed(prefixes.marks[prefixes.own :]):
-            if found := [name for name in self._holders.get(mark, ()) if name in among]:
+            if found := [name for name in self._of(mark) if name in among]:
                 return found
         return []
 
     def record(self, prefixes: Prefixes, replica: str, alive: Collection[str]) -> None:
+        if len(self._shared) > MAX_SHARED:
+            self._shared.clear()
         for mark in prefixes.marks:
-            names = self._holders.pop(mark, ())
-            if replica not in names:
+            if replica not in (names := self._of(mark)):
                 names = (replica, *(name for name in names if name in alive))
-            self._holders[mark] = names
-        while len(self._holders) > REMEMBERED:
-            self._holders.popitem(last=False)
+                self._marks[mark % SLOTS] = mark
+                self._holders[mark % SLOTS] = self._shared.setdefault(names, names)
+
+    def _of(self, mark: int) -> tuple[str, ...]:
+        return self._holders[mark % SLOTS] if self._marks[mark % SLOTS] == mark else ()
