@@ -124,5 +124,5 @@ def test_a_salt_cannot_spell_another_key_and_still_divides_ones_own_cache(fleet)
     assert [alice.cached(prompt), alice.cached(prompt)] == [0, CACHED]
     assert alice.cached(prompt, cache_salt="other") == 0
     (key,) = (key for key in fleet.keys.all() if key.id == alice.id)
-    for guess in (key.id, key.name, key.digest):
+    for guess in ("", key.id, key.name, key.digest):
         assert fleet.using("flag").cached(prompt, cache_salt=guess) == 0
