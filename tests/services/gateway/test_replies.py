@@ -198,6 +198,7 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
     status = scheduler.status
     status.running, status.waiting, status.used_blocks = 3, 4, 256
     status.preemptions, status.gpu_time, status.starved_time = 5, 6.5, 0.5
+    status.drafts_run, status.drafts_kept = 8, 7
 
     def samples():
         families = text_string_to_metric_families(gateway.http.get("/metrics").text)
@@ -212,6 +213,8 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
         "sluice:host_cache_blocks": 0,
         "sluice:replica_ready": 1,
         "vllm:num_preemptions_total": 5,
+        "vllm:spec_decode_num_draft_tokens_total": 8,
+        "vllm:spec_decode_num_accepted_tokens_total": 7,
         "sluice:gpu_busy_seconds_total": 6.5,
         "sluice:gpu_starved_seconds_total": 0.5,
     }
