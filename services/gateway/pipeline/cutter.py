@@ -12,7 +12,7 @@ LENGTHS: list[dict[Border, int]] = [
     {"sentence": 0, "clause": 30, "conjunction": 60, "word": 160},
     {"sentence": 0, "clause": 80, "conjunction": 160, "word": 280},
 ]
-MAX_CHUNK = 400  # text with no border at all is cut here
+MAX_CHUNK = 400  # text with no border at all is cut by here
 
 # A gap counts once the word after it has begun, so the cuts do not depend on how text arrives.
 # Chinese and Japanese put no space after their marks: \u3002, \uff01 and \uff1f end a sentence.
@@ -33,7 +33,11 @@ CONJUNCTIONS = frozenset(
     """and but or so because although though while when where which who that if unless since
     until""".split()  # noqa: SIM905
 )
-SCALES = frozenset(["hundred", "thousand", "million", "billion", "trillion"])
+NUMBER_WORDS = frozenset(
+    """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
+    sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
+    hundred thousand million billion trillion""".split()  # noqa: SIM905
+)
 
 
 class Cutter:
@@ -70,7 +74,13 @@ class Cutter:
             if border and len(before) >= lengths[border] and any(map(str.isalpha, before)):
                 return gap.end()
             self._judged = gap.end()
-        return MAX_CHUNK if len(text) > MAX_CHUNK else 0
+        return _forced_cut(text[:MAX_CHUNK]) if len(text) > MAX_CHUNK else 0
+
+
+def _forced_cut(text: str) -> int:
+    """A list of numbers has no border. Part its items, or else its words."""
+    found = re.match(r"(?s).*[,;]\s", text) or re.match(r"(?s).*\S\s", text)
+    return found.end() if found else len(text)
 
 
 def _border(before: str, gap: str, after: str) -> Border | None:
@@ -89,6 +99,8 @@ def _border(before: str, gap: str, after: str) -> Border | None:
     if word[-1] in ",;:\u2014\u2013\u2026" + WIDE_PAUSES:
         return None if word[-2:-1].isdigit() and after[0].isdigit() else "clause"  # May 4, 1970
     next_word = after.lower().rstrip(".,;:!?")
-    if word[-1].isdigit() or word.lower() in SCALES or after[0].isdigit() or next_word in SCALES:
+    if word[-1].isdigit() or after[0].isdigit():
         return None  # 10 000, 3 million, 5 kg, $ 5
+    if {word.lower().rpartition("-")[2], next_word.partition("-")[0]} & NUMBER_WORDS:
+        return None  # twenty five, nineteen eighty-four
     return "conjunction" if next_word in CONJUNCTIONS else "word"

@@ -51,6 +51,7 @@ def test_a_chunk_leaves_with_the_first_letter_after_it():
         *("v1.2.3", "192.168.0.1", "3. Oktober", "No. 5", "two hundred thousand people", "5 kg"),
         *("Dr. Smith", "Mrs. Jones", "e.g. Paris", "U.S. Army", "J. R. R. Tolkien", "Ph.D. Thesis"),
         *("(Prof. Lee)", "p.m. Monday", "Fig. 2", "vs. Them", "example.com/a?b=1", "abbr. word"),
+        *("twenty five", "one hundred and six", "Nineteen eighty-four", "three point one four"),
     ],
 )
 def test_no_cut_falls_inside_a_number_or_an_abbreviation(whole):
@@ -58,6 +59,16 @@ def test_no_cut_falls_inside_a_number_or_an_abbreviation(whole):
         for length in range(300):  # so that each limit on length falls on each of its gaps
             text = f"{opening}{(FILLER * 6)[:length]} {whole} stays"
             assert any(whole in chunk for chunk in cut(text)), cut(text)
+
+
+@pytest.mark.parametrize(("number", "gap"), [("1133", ", "), ("1133", " "), ("10 000 000", ", ")])
+def test_a_long_list_of_numbers_is_cut_between_them(number, gap):
+    for shift in range(12):
+        text = "0" * shift + (number + gap) * 200
+        chunks = cut(text)
+        assert all(chunk.endswith(number + gap) for chunk in chunks)
+        assert max(map(len, chunks)) <= MAX_CHUNK
+        assert cut(*text) == chunks
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
