@@ -16,7 +16,7 @@ from sluice.services.gateway.options import (
     StructuredOutputs,
     TopCount,
 )
-from sluice.services.gateway.pipeline.audio import AudioOptions
+from sluice.services.gateway.pipeline.audio import AudioOptions, check_spoken_turns
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # A template may read any key of a message, so it stays a dict. chat_template.py checks it.
@@ -149,6 +149,7 @@ class ChatBody(Body, kw_only=True):
             raise ApiError(problem, "audio" if self.audio else "modalities")
         if self.audio:
             self.audio.check(stream=self.stream, choices=self.n)
+            check_spoken_turns(self.messages)
 
     @property
     def forces_a_call(self) -> bool:

@@ -94,8 +94,9 @@ def find_template_source(folder: Path, override: str | None, name: str = "defaul
 
 def content_of(message: dict[str, Any], index: int) -> str:
     content = message.get("content")
-    if content is None and message.get("role") == "assistant" and message.get("audio"):
-        return _transcript_of(message["audio"], index)
+    match message:
+        case {"role": "assistant", "audio": {"transcript": str(transcript)}} if content is None:
+            return transcript
     if content is None and message.get("role") in ("assistant", "tool"):
         return ""
     if isinstance(content, list):
@@ -105,17 +106,6 @@ def content_of(message: dict[str, Any], index: int) -> str:
             f"messages[{index}].content must be a string or a list of text parts.", "messages"
         )
     return content
-
-
-def _transcript_of(audio: Any, index: int) -> str:
-    match audio:
-        case {"transcript": str(transcript)}:
-            return transcript
-    raise ApiError(
-        f"The server keeps no audio, so messages[{index}] needs its transcript, as content or as "
-        "audio.transcript.",
-        "messages",
-    )
 
 
 def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
