@@ -148,12 +148,12 @@ def _database(
 ) -> Iterator["Engine"]:
     from sqlalchemy.exc import SQLAlchemyError
 
-    from sluice.services.gateway.admin.database import cause_of, open_database
+    from sluice.services.gateway.admin.database import cause_of, open_database, sqlite_file
 
     flags = {"model": "unused", "database_url": url, "data_dir": data_dir, "port": port}
     settings = read_settings(flags)
-    if not settings.database_url and not (settings.data_folder / "sluice.db").exists():
-        problem = f"No server has used {settings.data_folder} yet."
+    if (file := sqlite_file(settings)) and not file.exists():
+        problem = f"No server has used {file if settings.database_url else file.parent} yet."
         advice = "For another, give its --port, --data-dir or --database-url."
         if not may_create:
             raise SluiceError(f"{problem} {advice}")

@@ -119,6 +119,12 @@ def open_database(settings: Settings) -> sql.Engine:
     return engine
 
 
+def sqlite_file(settings: Settings) -> Path | None:
+    """The file that `open_database` opens, or makes. None for PostgreSQL."""
+    url = _url(settings)
+    return Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
+
+
 def reading(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
     """A transaction that writes nothing, and so waits for no writer."""
     return engine.execution_options(sluice_reading=True).begin()

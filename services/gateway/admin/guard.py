@@ -31,6 +31,7 @@ OPEN_PATHS = {
     "/ready",
     "/metrics",
     *CONSOLE_FILES,
+    "/console/",  # which redirects
     "/docs",
     "/openapi.json",
 }

@@ -16,7 +16,7 @@ from sluice.services.gateway.batches.batch_objects import Problem
 MAX_REQUESTS = 50_000
 MAX_LINES = 1_000_000  # blank ones too
 # Spaces; the BOM of each file that was joined into this one; and what old tools put at the end.
-PADDING = " \t\n\v\f\xa0\ufeff\x1a\0"
+PADDING = " \t\n\v\f\xa0\u200b\u3000\ufeff\x1a\0"
 
 
 class BadFile(Exception):

@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+import unicodedata
 
 import msgspec
 import sqlalchemy as sql
@@ -40,7 +41,7 @@ class KeyStore:
         tokens_per_minute: int | None = None,
     ) -> tuple[Key, str]:
         """Return the key and its secret."""
-        if not NAME.fullmatch(name):
+        if not _is_name(name):
             raise SluiceError(
                 f"A key cannot be named {name!r}. Use up to 64 letters and digits, with spaces or "
                 "any of _ . @ + / : - between them."
@@ -84,6 +85,12 @@ class KeyStore:
                 raise SluiceError(f"The key {key.name!r} is in use. Revoke it first.")
             connection.execute(sql.delete(API_KEYS).where(API_KEYS.c.id == key.id))
             return key
+
+
+def _is_name(name: str) -> bool:
+    """A combining mark, such as a vowel of Hindi or Thai, is no letter to `re`, but is one here."""
+    rest = ("a" if unicodedata.category(c) in ("Mn", "Mc") else c for c in name[1:])
+    return bool(NAME.fullmatch(name[:1] + "".join(rest)))
 
 
 def _find(connection: sql.Connection, which: str) -> Key:

@@ -126,3 +126,10 @@ def test_a_salt_cannot_spell_another_key_and_still_divides_ones_own_cache(fleet)
     (key,) = (key for key in fleet.keys.all() if key.id == alice.id)
     for guess in ("", key.id, key.name, key.digest):
         assert fleet.using("flag").cached(prompt, cache_salt=guess) == 0
+
+
+def test_a_trailing_slash_leads_a_stranger_to_the_console(fleet):
+    stranger = fleet.using(None).http
+    assert stranger.get("/v1/models/").status_code == 401
+    reply = stranger.get("/console/", follow_redirects=True)
+    assert (reply.status_code, reply.url.path) == (200, "/console")

@@ -44,8 +44,12 @@ CLEAN = "".join(line(name) + "\n" for name in "abc")
         b"".join(f"{line(name)}\r\n".encode("utf-8-sig") for name in "abc"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\u3000\n\u200b\n").encode(),
     ],
-    ids=["bom", "crlf", "cr", "crcrlf", "blank", "unended", "joined", "utf-16", "utf-16-be"],
+    ids=[
+        *("bom", "crlf", "cr", "crcrlf", "blank", "unended", "joined", "utf-16", "utf-16-be"),
+        "unicode-spaces",
+    ],
 )
 def test_a_file_reads_like_a_clean_one_wherever_its_pages_end(data):
     clean = [(one.custom_id, one.body, None) for one in read(CLEAN.encode())]

@@ -20,6 +20,7 @@ from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.usage import Tally, UsageBook, report
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
+from tests.mesh.tenants.support import sluice_keys
 from tests.support import DATA
 
 
@@ -67,6 +68,22 @@ def test_a_name_that_could_be_misread_is_refused(tmp_path, name):
     with pytest.raises(SluiceError, match="name"):
         store.create(name)
     assert len(store.all()) == 1
+
+
+def test_a_name_may_have_combining_marks_but_not_start_with_one(tmp_path):
+    store = KeyStore(open_database(Settings(model="unused", data_dir=tmp_path)))
+    for name in ("हिन्दी", "ทีม 2", "Jose\u0301"):
+        key, _ = store.create(name)
+        assert store.revoke(name).id == key.id
+    with pytest.raises(SluiceError, match="name"):
+        store.create("\u0301e")
+
+
+def test_a_mistyped_database_file_is_reported_and_not_made(tmp_path):
+    file = tmp_path / "typo" / "keys.db"
+    done = sluice_keys("usage", "--database-url", f"sqlite:///{file}", status=1)
+    assert f"No server has used {file} yet" in done.stderr
+    assert not file.parent.exists()
 
 
 def test_sqlite_syncs_only_when_asked_and_a_reader_waits_for_no_writer(tmp_path):
