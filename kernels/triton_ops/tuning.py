@@ -73,7 +73,8 @@ def tune_matmul(
 ) -> MatmulTile | None:
     """None leaves the product to the runtime, which has none in FP8."""
     (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
-    if tokens == 1 and (columns := triton.next_power_of_2(inputs)) <= 32768:
+    columns = triton.next_power_of_2(inputs)
+    if tokens == 1 and (columns <= 32768 or linear.scales is not None):
         warps = 4 if columns * itemsize <= 16384 else 8
         return MatmulTile(1, max(4096 * itemsize // columns, 1), columns, warps)
     if device.capability[0] == 9 and dtype != "float32" and lines % 16 == inputs % 16 == 0:

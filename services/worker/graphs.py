@@ -8,7 +8,6 @@ number of runs. Prompts are scored last, outside the graphs.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -53,21 +52,17 @@ class Graphs:
         self._run(self._sample_adjusted, runs, filtered)
 
     def warm_up(self) -> None:
-        """Run every part at every size on padding alone, so that all is compiled and allocated."""
-        self.ops.stage(self.ops.rows.advance([], []))
-        short = Graphs(self.model.abridged(), self.ops, self.pool)
-        for mode in (self.ops.compiling(), nullcontext()):
-            with mode:
-                for part, args in short._parts():
-                    part(*args)
-                short.score(0, 1)
+        with self.ops.compiling():
+            self.allocate()
+        self.allocate()
 
     def allocate(self) -> None:
-        """Enough of a warm-up once the kernels are compiled: the largest sizes use all buffers."""
-        shapes, run_counts = self.ops.shapes()
+        """Run every part at every size on padding alone. Sizes differ in kernels and buffers."""
         self.ops.stage(self.ops.rows.advance([], []))
-        self._forward(shapes[0])
-        self._make_logits(run_counts[0])
+        short = Graphs(self.model.abridged(), self.ops, self.pool)
+        for part, args in short._parts():
+            part(*args)
+        short.score(0, 1)
 
     def capture(self, runtime: Runtime) -> None:
         for part, args in self._parts():
