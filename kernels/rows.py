@@ -73,10 +73,10 @@ class Drawn(IntEnum):
     TOKEN = 0  # -1 if the run drew none
     LOGPROB = 1
     FINISH = RANK = 2
-    TOP_TOKENS = 3
+    GUESSED = 3  # whether the row's first draft was this token
+    TOP_TOKENS = 4
     TOP_LOGPROBS = TOP_TOKENS + MAX_TOP_LOGPROBS
-    GUESSED = TOP_LOGPROBS + MAX_TOP_LOGPROBS  # whether the row's first draft was this token
-    WIDTH = GUESSED + 1
+    WIDTH = TOP_LOGPROBS + MAX_TOP_LOGPROBS
 
 
 class Mode(IntEnum):

@@ -104,7 +104,6 @@ def test_smollm2_makes_several_tokens_a_step_when_it_repeats_its_prompt(
     outputs, plans = run(worker, requests)
     assert_same(outputs, expected)
     assert set(encode(" three grey herons")) <= set(tokens_of(outputs[0]))
-    print(f"{len(outputs[0])} tokens in {len(plans)} steps")
     assert len(outputs[0]) / len(plans) >= 1.5
 
 
