@@ -135,3 +135,17 @@ def test_an_errors_code_and_not_its_words_give_the_status(gateway, scheduler, co
 
     scheduler.script = script
     assert gateway.complete().status_code == status
+
+
+def test_with_no_failover_timeout_an_outage_gives_503_and_not_a_wait(smollm2_folder, redis_url):
+    """With --max-waiting 0, a request that was made to wait would get 429."""
+    with (
+        Scheduler(redis_url) as scheduler,
+        running_gateway(smollm2_folder, redis_url, failover_timeout=0, max_waiting=0) as gateway,
+    ):
+        gateway.wait_until("/ready", 200)
+        scheduler.status.ready = False
+        gateway.wait_until("/ready", 503)
+        reply = gateway.complete()
+        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "not_ready")
+        assert reply.headers["retry-after"] == "1"

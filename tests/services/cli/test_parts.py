@@ -1,0 +1,88 @@
+"""Where the supervisor puts several replicas, and what it does with one that fails or is silent."""
+
+from functools import partial
+
+import pytest
+
+from sluice.services.cli import parts, topology
+from sluice.services.cli.children import Children
+from sluice.services.cli.parts import Part, Parts
+from sluice.shared.errors import SluiceError
+from sluice.shared.settings import Settings
+from tests.support import wait_for
+
+
+@pytest.fixture
+def children():
+    with Children() as children:
+        yield children
+
+
+def sleeper(children, name, replica, **fields):
+    launch = partial(children.start, name, ["sleep", "600"], {}, str)
+    return Part(name, launch, replica, needs_redis=False, steady_seconds=600, **fields)
+
+
+def tend_until(tended, condition, what):
+    def step():
+        tended.tend(lambda: True)
+        return condition()
+
+    wait_for(step, what)
+
+
+def crash_until_given_up(tended, part):
+    def is_given_up():
+        if part.child:
+            part.child.process.kill()
+        return part not in tended.parts
+
+    tend_until(tended, is_given_up, "the supervisor to give up")
+
+
+def test_a_crash_loop_ends_its_own_replica_and_the_server_only_with_the_last(
+    children, monkeypatch, caplog
+):
+    monkeypatch.setattr(parts, "BACKOFF_SECONDS", (0, 0))
+    workers, schedulers = ([sleeper(children, n, id) for id in "01"] for n in ("worker", "sched"))
+    tended = Parts(workers + schedulers, "", 60, {"0", "1"})
+    tended.start()
+    crash_until_given_up(tended, workers[1])
+    assert "worker of replica 1 is in a crash loop" in caplog.text
+    assert tended.parts == [workers[0], schedulers[0]]
+    assert [part.child.running for part in schedulers] == [True, False]
+    with pytest.raises(SluiceError, match="worker of replica 0 is in a crash loop"):
+        crash_until_given_up(tended, workers[0])
+
+
+def test_only_a_part_that_was_up_and_fell_silent_is_killed(children, redis_url, caplog):
+    beating = {"well", "hung"}
+    well, hung, loading = group = [
+        sleeper(children, name, "0", heartbeat=lambda _, name=name: name in beating)
+        for name in ("well", "hung", "loading")
+    ]
+    tended = Parts(group, redis_url, parts.TICK_SECONDS, {"0"})
+    tended.start()
+    tended.tend(lambda: True)
+    first = {part: part.child for part in group}
+    beating.remove("hung")
+    tend_until(tended, lambda: hung.child not in (None, first[hung]), "its successor")
+    assert "had no heartbeat" in caplog.text and not first[hung].running
+    assert first[well].running and first[loading].running
+
+
+def test_replicas_take_the_cards_in_turn_and_those_that_share_one_split_it(monkeypatch):
+    class Recorder:
+        def start(self, name, command, variables, *_, **__):
+            return variables
+
+    monkeypatch.setattr(topology, "visible_cards", lambda: ["4", "6"])
+    settings = Settings(model="m", replicas=2, prefill_replicas=1, gpu_memory_utilization=0.8)
+    workers = [p for p in topology.service_parts(Recorder(), settings) if p.name == "worker"]
+    names = ("SLUICE_REPLICA_ID", "CUDA_VISIBLE_DEVICES", "SLUICE_GPU_MEMORY_UTILIZATION")
+    assert [[worker.launch()[name] for name in names] for worker in workers] == [
+        ["0", "4", "0.4"],
+        ["1", "6", "0.8"],
+        ["prefill-0", "4", "0.4"],
+    ]
+    assert [worker.after for worker in workers] == [None, None, workers[0]]
