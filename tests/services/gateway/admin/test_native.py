@@ -15,6 +15,7 @@ def test_the_status_has_every_field(rig):
     pids = {name.replace("-", "_"): one.process.pid for name, one in rig.servers.items()}
     del pids["gateway"]
     replica = {"id": "0", "role": "mixed", "ready": True, "running": 0, "waiting": 0, "pids": pids}
+    replica |= {"draining": False, "excluded": None, "handoffs": {}}
     replica["blocks"] = {
         "device": {"total": 64, "used": 0, "cached": P_BLOCKS},
         "host": {"total": 256, "used": 0, "cached": P_BLOCKS},
