@@ -10,12 +10,12 @@ sums. SCALE_BLOCK is that of `Linear`.
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Linear
-from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.ops import Input, Linear
+from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
 from sluice.kernels.triton_ops.elementwise import silu_times
 from sluice.kernels.triton_ops.hopper_matmul import hopper_matmul
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.tuning import MatmulTile
+from sluice.kernels.triton_ops.tuning import Form, MatmulTile, tune_matmul
 
 
 @triton.jit
@@ -106,29 +106,50 @@ def _matmul(
     tl.store(out, result, (token < tokens) & (output < outputs))
 
 
-def matmul(
-    launch: Launcher,
-    out: Tensor,
-    x: Tensor,
-    token_scales: Tensor | None,
-    linear: Linear,
-    tile: MatmulTile,
-) -> None:
-    """The activation is gated if `out` is half as wide as the weight is long.
+class Matmul:
+    """Each method takes a `Linear`, whose bias is the caller's to add, or a bare weight."""
 
-    `x` may have more lines than `out`, which can hold anything.
-    """
-    (tokens, outputs), (lines, inputs) = out.shape[-2:], linear.weight.shape
-    weight = linear.weight, linear.scales
-    sizes = outputs, inputs, lines != outputs, linear.scale_block, tile.lines, tile.columns
-    if tile.programs:
-        hopper_matmul(launch, out, x, token_scales, linear, tile)
-    elif tile.tokens == 1:
-        grid = (triton.cdiv(outputs, tile.lines),)
-        launch(_matvec, grid, out, x, *weight, *sizes, num_warps=tile.warps)
-    else:
-        programs = tile.splits * triton.cdiv(tokens, tile.tokens), triton.cdiv(lines, tile.lines)
-        launch(
-            _matmul, programs, out, x, token_scales, *weight, tokens, *sizes,
-            tile.tokens, tile.splits, num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
+    def __init__(self, runtime: Runtime, launch: Launcher, in_fp32: bool = False) -> None:
+        self.device = runtime.device
+        self.launch = launch
+        self.in_fp32 = in_fp32
+
+    def tile(self, x: Input, weight: Linear | Tensor, form: Form = "plain") -> MatmulTile | None:
+        """None where the runtime's matmul is as fast."""
+        linear = _as_linear(weight)
+        (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
+        sizes = x.shape[0], lines, inputs, itemsize
+        return tune_matmul(self.device, *sizes, form, linear.scale_block, self.in_fp32)
+
+    def __call__(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Linear | Tensor,
+        tile: MatmulTile,
+        token_scales: Tensor | None = None,
+    ) -> None:
+        """The activation is gated if `out` is half as wide as the weight is long.
+
+        `x` may have more lines than `out`, which can hold anything.
+        """
+        linear, launch = _as_linear(weight), self.launch
+        (tokens, outputs), (lines, inputs) = out.shape[-2:], linear.weight.shape
+        stored = linear.weight, linear.scales
+        sizes = outputs, inputs, lines != outputs, linear.scale_block, tile.lines, tile.columns
+        if tile.programs:
+            hopper_matmul(launch, out, x, token_scales, linear, tile)
+        elif tile.tokens == 1:
+            grid = (triton.cdiv(outputs, tile.lines),)
+            launch(_matvec, grid, out, x, *stored, *sizes, num_warps=tile.warps)
+        else:
+            across = tile.splits * triton.cdiv(tokens, tile.tokens)
+            launch(
+                _matmul, (across, triton.cdiv(lines, tile.lines)), out, x, token_scales, *stored,
+                tokens, *sizes, tile.tokens, tile.splits,
+                num_warps=tile.warps, num_stages=tile.stages,
+            )  # fmt: skip
+
+
+def _as_linear(weight: Linear | Tensor) -> Linear:
+    return weight if isinstance(weight, Linear) else Linear(weight)

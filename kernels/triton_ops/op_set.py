@@ -15,7 +15,7 @@ from sluice.kernels.triton_ops.attention import Attention
 from sluice.kernels.triton_ops.attention_work import SMALLEST_GROUP, AttentionWork
 from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
 from sluice.kernels.triton_ops.launch import Launcher
-from sluice.kernels.triton_ops.matmul import matmul
+from sluice.kernels.triton_ops.matmul import Matmul
 from sluice.kernels.triton_ops.norm import add_norm
 from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
 from sluice.kernels.triton_ops.quantize import Quantized, quantize, with_scales
@@ -23,10 +23,8 @@ from sluice.kernels.triton_ops.rope_kv import rope_kv
 from sluice.kernels.triton_ops.sampler import Sampler
 from sluice.kernels.triton_ops.tuning import (
     MOST_SPLIT_LINES,
-    Form,
     MatmulTile,
     tune_attention,
-    tune_matmul,
 )
 from sluice.kernels.triton_ops.upload import Uploader
 
@@ -71,6 +69,7 @@ class TritonOps:
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
         self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
+        self.matmul = Matmul(runtime, self.launch, in_fp32=dtype == "float32")
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self._buffers: dict[tuple[str, int], Tensor] = {}
@@ -125,7 +124,7 @@ class TritonOps:
         return self._linear(self._buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear)
 
     def linear_sums(self, x: Input, linear: Linear) -> Sums:
-        tile = self._tile(x, linear, "sums")
+        tile = self.matmul.tile(x, linear, "sums")
         if tile is None or tile.splits == 1 or linear.bias is not None:
             return self.linear(x, linear)
         shape = [tile.splits, x.shape[0], linear.weight.shape[0]]
@@ -136,7 +135,7 @@ class TritonOps:
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         out = self._buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
-        if linear.bias is None and (tile := self._tile(x, linear, "gated")):
+        if linear.bias is None and (tile := self.matmul.tile(x, linear, "gated")):
             self._multiply(out, x, linear, tile)
         else:
             gate(self.launch, out, self.linear(x, linear))
@@ -178,7 +177,7 @@ class TritonOps:
         return self._buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_LINES))
 
     def _linear(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
-        if tile := self._tile(x, linear, "plain"):
+        if tile := self.matmul.tile(x, linear, "plain"):
             self._multiply(out, x, linear, tile)
         else:
             self.runtime.matmul(x, linear.weight, out)
@@ -186,15 +185,12 @@ class TritonOps:
             add_bias(self.launch, out, linear.bias)
         return out
 
-    def _tile(self, x: Input, linear: Linear, form: Form) -> MatmulTile | None:
-        return tune_matmul(self.runtime.device, x.shape[0], linear, form, self.dtype)
-
     def _multiply(self, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
         if _takes_fp8(x, linear) and not isinstance(x, Quantized):
             plain, x = x, self._fp8_buffer(x)
             quantize(self.launch, x, plain)
         values, scales = with_scales(x)
-        matmul(self.launch, out, self._to_whole_tiles(values, tile), scales, linear, tile)
+        self.matmul(out, self._to_whole_tiles(values, tile), linear, tile, scales)
 
     def _to_whole_tiles(self, x: Tensor, tile: MatmulTile) -> Tensor:
         """With more lines of its buffer, as the copy engine is slow at padding a tile itself."""

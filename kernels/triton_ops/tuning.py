@@ -1,12 +1,12 @@
 """Tile sizes, measured on an H200. Triton's autotuner needs PyTorch and slows the start."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import triton
 
-from sluice.kernels.ops import Heads, Linear
-from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, numpy_type
+from sluice.kernels.ops import Heads
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType
 from sluice.kernels.runtime.device import Device
 
 
@@ -64,35 +64,50 @@ class MatmulTile:
 
 
 Form = Literal["plain", "gated", "sums"]
+FEW_TILES = 64  # a weight of fewer tiles than this cannot fill the card, so its columns are split
 MOST_SPLIT_LINES = 1024  # splits times tokens
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
 
 
+class Weight(NamedTuple):
+    lines: int
+    inputs: int
+    itemsize: int  # 1 in FP8
+    scale_block: int
+
+
 def tune_matmul(
-    device: Device, tokens: int, linear: Linear, form: Form, dtype: DType
+    device: Device,
+    tokens: int,
+    lines: int,
+    inputs: int,
+    itemsize: int,
+    form: Form = "plain",
+    scale_block: int = 0,
+    in_fp32: bool = False,
 ) -> MatmulTile | None:
-    """None leaves the product to the runtime, which has none in FP8."""
-    (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
+    """None leaves the product to the runtime, which has none in FP8. `in_fp32` is of the result."""
     columns = triton.next_power_of_2(inputs)
-    if tokens == 1 and (columns <= 32768 or linear.scales is not None):
+    if tokens == 1 and (columns <= 32768 or itemsize == 1):
         warps = 4 if columns * itemsize <= 16384 else 8
         return MatmulTile(1, max(4096 * itemsize // columns, 1), columns, warps)
-    if device.capability[0] == 9 and dtype != "float32" and lines % 16 == inputs % 16 == 0:
-        return _tune_on_hopper(device.processors, tokens, linear, form)
+    narrow = itemsize <= 2 and not in_fp32
+    if device.capability[0] == 9 and narrow and lines % 16 == inputs % 16 == 0:
+        weight = Weight(lines, inputs, itemsize, scale_block)
+        return _tune_on_hopper(device.processors, tokens, weight, form)
     if tokens > 32:
-        return None if linear.scales is None else MatmulTile(64, 128, 128, 4, 3)
-    splits = 4 if form == "sums" and lines < 4096 and inputs >= 1024 else 1
-    columns = linear.scale_block or 256 // itemsize
-    return MatmulTile(16 if tokens <= 16 else 32, 64, columns, 4, 4, splits)
+        return MatmulTile(64, 128, 128, 4, 3) if itemsize == 1 else None
+    splits = 4 if form == "sums" and lines < 64 * FEW_TILES and inputs >= 1024 else 1
+    return MatmulTile(16 if tokens <= 16 else 32, 64, scale_block or 256 // itemsize, 4, 4, splits)
 
 
-def _tune_on_hopper(processors: int, tokens: int, linear: Linear, form: Form) -> MatmulTile | None:
-    sizes = [16, 32, 64, 128] if linear.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
+def _tune_on_hopper(processors: int, tokens: int, weight: Weight, form: Form) -> MatmulTile | None:
+    sizes = [16, 32, 64, 128] if weight.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
     size = next((size for size in sizes if size >= tokens), None)
-    tile = _streaming_tile(processors, size, linear, form) if size else None
-    if linear.scales is not None:
-        large_tiles = triton.cdiv(tokens, 256) * triton.cdiv(linear.weight.shape[0], 128)
-        if linear.scale_block or large_tiles < 0.7 * processors:
+    tile = _streaming_tile(processors, size, weight, form) if size else None
+    if weight.itemsize == 1:
+        large_tiles = triton.cdiv(tokens, 256) * triton.cdiv(weight.lines, 128)
+        if weight.scale_block or large_tiles < 0.7 * processors:
             return tile or MatmulTile(128, 128, 128, 8, 6, 1, processors)
         return tile or MatmulTile(256, 128, 128, 8, 4, 1, processors)
     # Past 64 tokens, cuBLAS is beaten only by saving a launch or by filling the card better.
@@ -103,15 +118,15 @@ def _tune_on_hopper(processors: int, tokens: int, linear: Linear, form: Form) ->
     return None
 
 
-def _streaming_tile(processors: int, tokens: int, linear: Linear, form: Form) -> MatmulTile:
+def _streaming_tile(processors: int, tokens: int, weight: Weight, form: Form) -> MatmulTile:
     """Enough programs to fill the card, all running at once, with rings as deep as that allows."""
-    (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
+    lines, inputs, itemsize, _ = weight
     tiles, splits = triton.cdiv(lines, 64), 1
     most_splits = min(inputs // 256, 8, MOST_SPLIT_LINES // tokens) if form == "sums" else 1
     while 2 * splits <= min(most_splits, processors * (1.5 if tokens <= 32 else 1) / tiles):
         splits *= 2
     sharing = min(triton.cdiv(tiles * splits, processors), 3 if tokens <= 128 else 1)
     room = RING_BYTES // sharing // (64 + tokens)  # for a line of every stage
-    width = linear.scale_block or (256 if room >= 256 * (3 if tokens <= 32 else 4) else 128)
+    width = weight.scale_block or (256 if room >= 256 * (3 if tokens <= 32 else 4) else 128)
     stages = min(room // width, 8, triton.cdiv(inputs * itemsize, splits * width) + 2)
     return MatmulTile(tokens, 64, width // itemsize, 4, stages, splits, sharing * processors)
