@@ -1,6 +1,6 @@
 """How many drafts each row runs. The worker makes and checks them (`kernels/drafts.py`).
 
-A row drafts after every token, at no cost to the step, and the result says whether the first draft
+A row drafts after every token, at little cost, and the result says whether the first draft
 was right. So a row whose drafts miss runs none, and starts again as soon as they hit.
 """
 
