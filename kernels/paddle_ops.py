@@ -37,17 +37,17 @@ class PaddleBatch:
 
     def read(self, region: Region, lines: Tensor) -> Tensor:
         if isinstance(self.pool, np.ndarray):
-            return paddle.from_dlpack(fp8.widen(self._lines_of(region)[lines.numpy()]))
-        return paddle.gather(self._lines_of(region), lines)
+            return paddle.from_dlpack(fp8.widen(self.region(region)[lines.numpy()]))
+        return paddle.gather(self.region(region), lines)
 
     def write(self, region: Region, values: Tensor) -> None:
         values = values.reshape([-1, region.width])
         if isinstance(self.pool, np.ndarray):
-            self._lines_of(region)[self.lines.numpy()] = fp8.narrow(values.numpy())
+            self.region(region)[self.lines.numpy()] = fp8.narrow(values.numpy())
         else:
-            self._lines_of(region).scatter_(self.lines, values)
+            self.region(region).scatter_(self.lines, values)
 
-    def _lines_of(self, region: Region) -> Tensor:
+    def region(self, region: Region) -> Tensor:
         return self.pool[region.offset // region.width :]
 
 

@@ -37,7 +37,7 @@ class Attention:
         work, tuning, geometry = self.work, self.work.tuning, self._geometry(pool)
         inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values)
 
-        def launch(kernel: Any, programs: int, tile: Tile, *args: Any, **options: int) -> None:
+        def launch(kernel: Any, programs: int, tile: Tile, *args: Any, **options: Any) -> None:
             pointers = (self.tables[arg].pointer if isinstance(arg, str) else arg for arg in args)
             options |= {"num_warps": tile.warps, "num_stages": tile.stages}
             grid = (programs,) if tile.hopper else (self.heads.kv, programs)
@@ -56,8 +56,8 @@ class Attention:
             )  # fmt: skip
         launch(
             decode_attention, work.num_parts(shape.tokens), tuning.decode,
-            out, *inputs, "rows", "blocks", "parts", "token_offsets",
-            self.partials, self.masses, "arrivals",
+            out, *inputs, "rows", "blocks", "parts", self.partials, self.masses, "arrivals",
+            token_offsets=self.tables["token_offsets"].pointer,
             PADDED_GROUP=triton.next_power_of_2(self.heads.group),
         )  # fmt: skip
 

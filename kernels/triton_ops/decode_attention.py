@@ -20,16 +20,18 @@ from sluice.kernels.triton_ops.launch import await_inputs
 
 @triton.jit
 def decode_attention(
-    out, queries, keys, values, rows, blocks, parts, token_offsets, partials, masses, arrivals,
-    geometry, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    out, queries, keys, values, rows, blocks, parts, partials, masses, arrivals, geometry,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr, OVERLAP: tl.constexpr,
+    token_offsets=None,
 ):  # fmt: skip
     part = parts + 8 * tl.program_id(1)
     row, token, start, end = tl.load(part), tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
     slot, first_slot = tl.load(part + 4), tl.load(part + 5)
     slots, own_parts = tl.load(part + 6), tl.load(part + 7)
     done = tl.load(rows + row * ROW_WIDTH + ROW_DONE)
-    position = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + tl.load(token_offsets + token)
+    position = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED)
+    if token_offsets is not None:  # a draft lies further on
+        position += tl.load(token_offsets + token)
     end = tl.minimum(end, position + 1)
     blocks += row * geometry.ROW_BLOCKS
     await_inputs(OVERLAP)
