@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from sluice.kernels.pool import Pool, Region
 from sluice.kernels.rows import Rows, Step
 from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.sparse import Columns, Experts, Indexer, Indices, LatentLayer
 from sluice.shared.quantization import BLOCK
 
 SCORE_LINES = 128  # a prompt's logits are made for at most this many tokens at a time
@@ -122,4 +123,40 @@ class Ops(Protocol):
         """From the table `targets`, fill `scores` for a slice of the step's tokens.
 
         It is never captured, and it comes after `sample`, as it may use the logits' memory.
+        """
+
+
+class ExpertOps(Ops, Protocol):
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Sums:
+        """Each token's weighted sum over the experts that it chooses, plus `shared`."""
+
+
+class LatentOps(ExpertOps, Protocol):
+    """The ops of a model with `LatentHeads`, which has no use for `rope_kv` and `attention`."""
+
+    def project(self, x: Input, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
+        """`linear`, cut up. The result is valid until the next call with the same widths."""
+
+    def norm(self, x: Columns, norm: Norm) -> Tensor: ...
+
+    def index(
+        self, batch: Batch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
+    ) -> Indices:
+        """Norm, rotate and store the key. Choose for each token among those up to itself."""
+
+    def window(self, batch: Batch, size: int) -> Indices:
+        """Each token and those just before it, `size` in all."""
+
+    def latent_attention(
+        self,
+        batch: Batch,
+        queries: Columns,
+        compressed: Columns,
+        rope_key: Columns,
+        indices: Indices | None,
+        layer: LatentLayer,
+    ) -> Tensor:
+        """Write the pool, then attend to the indices, or with none to all: [tokens, heads * value].
+
+        No input has been normed or rotated yet.
         """

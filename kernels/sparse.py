@@ -1,0 +1,76 @@
+"""What the ops take for sparse models: experts, latent attention and its sources of indices."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from sluice.kernels.pool import Region
+from sluice.kernels.runtime.base import Tensor
+
+if TYPE_CHECKING:
+    from sluice.kernels.ops import Linear, Norm
+
+Indices = Any  # an op set's own list, for each token, of the tokens that it attends to
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses its experts. Ties go to the lower number."""
+
+    experts: int
+    chosen: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # of the router's logits, in fp32
+    groups: int = 1  # a group's merit is the sum of its two best biased scores...
+    chosen_groups: int = 1  # ...and experts come only from this many of the best groups
+    normalize: bool = True  # divide the chosen scores by their sum...
+    scale: float = 1.0  # ...and multiply them by this, to weigh the experts' outputs
+
+
+@dataclass(frozen=True)
+class Experts:
+    routing: Routing
+    router: Tensor  # [experts, hidden], in the model's type or in fp32
+    gate_up: "Linear"  # [experts * 2 * inner, hidden]: an expert's gate, its up, the next expert's
+    down: "Linear"  # [experts * hidden, inner]
+    bias: Tensor | None = None  # [experts] in fp32: added to scores to choose, but not to weigh
+
+
+class Columns(NamedTuple):
+    """Some neighbouring columns of a tensor [tokens, width]."""
+
+    of: Tensor
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class LatentHeads:
+    queries: int
+    plain: int  # the width of a query before its rotated part
+    rope: int  # the width of that part, and of the rope key
+    value: int
+    rank: int  # the width of the compressed KV
+
+
+@dataclass(frozen=True)
+class LatentLayer:
+    latent: Region  # one head: the normed compressed KV, then the rotated rope key
+    norm: "Norm"  # of the compressed KV
+    up: Tensor  # [heads * (plain + value), rank], never in FP8: each head's keys, then its values
+    rope: Tensor  # as in `AttentionLayer`
+    interleaved: bool
+    scale: float  # of scores
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """A token's score for an earlier one is the sum over heads of weight * relu(query . key).
+
+    Only the order of scores matters, so they have no scale. Ties go to the earlier token.
+    """
+
+    keys: Region  # one head
+    key_norm: "Norm"  # a layer norm: it takes the mean away...
+    key_bias: Tensor  # ...and adds this
+    rope: Tensor  # as in `AttentionLayer`. It rotates the first columns of a head, not all.
+    interleaved: bool
+    chosen: int
