@@ -3,6 +3,7 @@
     python benchmarks/attention.py
 
 Each launch reads another layer of a pool whose blocks are shuffled, so the L2 cache helps neither.
+Each side plans its work once for all layers, outside the timing, as each server does.
 """
 
 import json
@@ -22,6 +23,7 @@ from sluice.kernels.triton_ops.op_set import TritonOps
 from sluice.shared.messages import Admit, SamplingParams
 
 BLOCK, LAYERS = 16, 8
+VLLM_GRAPH_TOKENS, VLLM_GRAPH_SPLITS = 512, 32  # its defaults: steps up to this size are graphs
 
 
 class Case(NamedTuple):
@@ -72,19 +74,33 @@ def time_ours(runtime: Runtime, heads: Heads, case: Case) -> float:
 
 
 def time_flash_attention(runtime: Runtime, heads: Heads, case: Case) -> float:
-    from vllm.vllm_flash_attn import flash_attn_varlen_func
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
     tables, rows = block_tables(case), len(case.contexts)
     cache = random(LAYERS, 2, tables.size + 1, BLOCK, heads.kv, heads.width)
     queries = random(rows * case.queries, heads.queries, heads.width)
+    contexts = runtime.tensor(np.array(case.contexts), "int32")
     options = {
-        "out": torch.empty_like(queries),
         "max_seqlen_q": case.queries,
         "cu_seqlens_q": runtime.tensor(np.arange(rows + 1) * case.queries, "int32"),
         "max_seqlen_k": max(case.contexts),
-        "seqused_k": runtime.tensor(np.array(case.contexts), "int32"),
-        "block_table": runtime.tensor(tables, "int32"),
         "causal": True,
+        "num_splits": VLLM_GRAPH_SPLITS if len(queries) <= VLLM_GRAPH_TOKENS else 0,
+    }
+    plan = get_scheduler_metadata(
+        batch_size=rows,
+        num_heads_q=heads.queries,
+        num_heads_kv=heads.kv,
+        headdim=heads.width,
+        cache_seqlens=contexts,
+        page_size=BLOCK,
+        **options,
+    )
+    options |= {
+        "out": torch.empty_like(queries),
+        "seqused_k": contexts,
+        "block_table": runtime.tensor(tables, "int32"),
+        "scheduler_metadata": plan,
         "fa_version": 3,
     }
     total = microseconds(
@@ -100,6 +116,7 @@ def main() -> None:
         line: dict[str, object] = {"case": name}
         for who, timer in timers.items():
             time = timer(runtime, heads, case)
+            runtime.release_unused()
             line[f"{who}_us"] = round(time, 1)
             if case.queries > 1:
                 flops = 2 * sum(n * n for n in case.contexts) * heads.queries * heads.width

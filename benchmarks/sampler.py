@@ -2,14 +2,15 @@
 
     python benchmarks/sampler.py
 
-Ours is replayed from a graph, and vLLM's is called eagerly, as each server does. `vllm_queued_us`
-leaves out the time that its launches take on the host. Ours also makes the token's logprob. Flat
-logits, as of random weights, are the worst case for top-p.
+Ours is replayed from a graph, and vLLM's is called eagerly, as each server does. vLLM has two: that
+of its first model runner (`vllm`), and that of its second (`vllm_v2`), which serves dense models.
+The `queued` times leave out what its launches take on the host. Ours also makes the token's
+logprob. Flat logits, as of random weights, are the worst case for top-p.
 """
 
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from itertools import product
 from typing import Any
@@ -62,6 +63,10 @@ def time_ours(runtime: Runtime, ops: TritonOps, logits: Tensor, fields: dict[str
     return elapsed
 
 
+def per_row(logits: Tensor, value: float | None, dtype: Any) -> Tensor:
+    return None if value is None else logits.new_full((len(logits),), value, dtype=dtype)
+
+
 def vllm_call(logits: Tensor, fields: dict[str, Any]) -> Callable[[], object]:
     import torch
     from vllm.v1.sample.logits_processor import LogitsProcessors
@@ -69,8 +74,7 @@ def vllm_call(logits: Tensor, fields: dict[str, Any]) -> Callable[[], object]:
     from vllm.v1.sample.sampler import Sampler
 
     def column(value: float | None, dtype: Any = torch.float32) -> Tensor:
-        size = (len(logits),)
-        return None if value is None else torch.full(size, value, dtype=dtype, device=logits.device)
+        return per_row(logits, value, dtype)
 
     metadata = SamplingMetadata(
         temperature=column(TEMPERATURE),
@@ -94,13 +98,34 @@ def vllm_call(logits: Tensor, fields: dict[str, Any]) -> Callable[[], object]:
     return lambda: sampler(logits, metadata)  # it works on a copy in fp32
 
 
+def vllm_v2_call(logits: Tensor, fields: dict[str, Any]) -> Callable[[], object]:
+    """The kernels of its `Sampler.sample`, without the request state around them."""
+    import torch
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+    from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
+
+    seeds = torch.arange(len(logits), device=logits.device)
+    rows, positions = seeds.int(), per_row(logits, HISTORY, torch.int64)
+    temperature = per_row(logits, TEMPERATURE, torch.float32)
+    top_k = per_row(logits, fields.get("top_k"), torch.int32)
+    top_p = per_row(logits, fields.get("top_p"), torch.float32)
+
+    def call() -> Tensor:
+        copy = logits.clone()  # it works in place
+        apply_temperature(copy, rows, temperature)
+        kept = apply_top_k_top_p(copy, top_k, top_p)
+        return gumbel_sample(kept, rows, temperature, seeds, positions, apply_temperature=False)
+
+    return call
+
+
 def time_eagerly(runtime: Runtime, call: Callable[[], object], queued: bool) -> float:
     import torch
 
     times, start, end = [], runtime.device.event(), runtime.device.event()
     for _ in range(4):  # the first compiles
         if queued:
-            torch.cuda._sleep(40_000_000)  # cycles, in which the host launches everything
+            torch.cuda._sleep(20_000_000)  # cycles, in which the host launches everything
         start.record()
         for _ in range(REPEATS):
             call()
@@ -110,10 +135,24 @@ def time_eagerly(runtime: Runtime, call: Callable[[], object], queued: bool) -> 
     return statistics.median(times[1:])
 
 
+def time_vllm(
+    runtime: Runtime, logits: Tensor, fields: dict[str, Any]
+) -> Iterator[tuple[str, float]]:
+    for key, queued in ("us", False), ("queued_us", True):
+        yield f"vllm_{key}", time_eagerly(runtime, vllm_call(logits, fields), queued)
+    for key, queued in ("us", False), ("queued_us", True):
+        with_copy = time_eagerly(runtime, vllm_v2_call(logits, fields), queued)
+        yield f"vllm_v2_{key}", with_copy - time_eagerly(runtime, logits.clone, queued)
+
+
+def make_ops(runtime: Runtime) -> TritonOps:
+    bounds = Bounds(max(ROWS), 2 * HISTORY, block_size=16, tokens=max(ROWS))
+    return TritonOps(runtime, bounds, Heads(16, 8, 128), VOCAB, "bfloat16")
+
+
 def main() -> None:
     runtime = select_runtime()
-    bounds = Bounds(max(ROWS), 2 * HISTORY, block_size=16, tokens=max(ROWS))
-    ops = TritonOps(runtime, bounds, Heads(16, 8, 128), VOCAB, "bfloat16")
+    ops = make_ops(runtime)
     noise = np.random.default_rng(0).standard_normal((max(ROWS), VOCAB), np.float32)
     for (kind, spread), rows, (name, fields) in product(SPREADS.items(), ROWS, FILTERS.items()):
         logits = runtime.tensor(spread * noise[:rows], "bfloat16")
@@ -122,9 +161,8 @@ def main() -> None:
             report["us"] = round(time_ours(runtime, ops, logits, fields), 1)
             report["penalised_us"] = round(time_ours(runtime, ops, logits, fields | PENALTIES), 1)
             if find_spec("vllm"):
-                call = vllm_call(logits, fields)
-                report["vllm_us"] = round(time_eagerly(runtime, call, queued=False), 1)
-                report["vllm_queued_us"] = round(time_eagerly(runtime, call, queued=True), 1)
+                for key, time in time_vllm(runtime, logits, fields):
+                    report[key] = round(time, 1)
         except Exception as error:
             report["error"] = repr(error)
         print(json.dumps(report))
