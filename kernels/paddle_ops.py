@@ -7,15 +7,31 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from sluice.kernels import fp8
+from sluice.kernels import fp8, paddle_experts
 from sluice.kernels.cpu_sampler import CpuSampler
 from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
 from sluice.kernels.pool import NULL_BLOCK, Pool, Region
 from sluice.kernels.rows import Bounds, Row, Rows, Run, Step
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
+from sluice.kernels.sparse import Experts
 from sluice.kernels.tables import Tables
 
 GATHER_TOKENS = 16384  # runs attend together until their gathered contexts reach this many tokens
+
+
+@dataclass
+class Places:
+    """Where a step's runs and tokens lie. The tokens of a row that is done are at position 0."""
+
+    rows: np.ndarray  # [runs], as are the next four
+    counts: np.ndarray
+    starts: np.ndarray  # among the step's tokens
+    computed: np.ndarray  # the position of its first token
+    live: np.ndarray
+    token_rows: np.ndarray  # [tokens], as are the rest
+    token_live: np.ndarray
+    positions: np.ndarray
+    ids: np.ndarray
 
 
 @dataclass
@@ -77,16 +93,20 @@ class PaddleOps:
         self.tables.memory.host_view(np.int32)[indices] = values
         return Shape(step.num_tokens, "mixed"), self._num_runs
 
-    def prepare(self, shape: Shape, pool: Pool) -> PaddleBatch:
+    def place(self, shape: Shape) -> Places:
         rows, counts, last_tokens, offsets, _ = self._runs[: self._num_runs].T
         starts, computed = last_tokens + 1 - counts, self._state[rows, Row.COMPUTED] + offsets
         live = self._state[rows, Row.DONE] == 0
         token_rows, token_live = np.repeat(rows, counts), np.repeat(live, counts)
         positions = (np.arange(shape.tokens) + np.repeat(computed - starts, counts)) * token_live
         ids = self._tokens[token_rows, positions] * token_live
+        return Places(rows, counts, starts, computed, live, token_rows, token_live, positions, ids)
 
+    def prepare(self, shape: Shape, pool: Pool) -> PaddleBatch:
+        at = self.place(shape)
+        rows, counts, starts, computed = at.rows, at.counts, at.starts, at.computed
         alike = defaultdict(list)
-        for run in np.flatnonzero(live):
+        for run in np.flatnonzero(at.live):
             alike[counts[run], int(computed[run] + counts[run]).bit_length()].append(run)
         groups = []
         for (count, context_bits), runs in alike.items():
@@ -97,9 +117,9 @@ class PaddleOps:
         lines = pool.memory.host_view(NUMPY_TYPES[pool.layout.dtype]).reshape(-1, self.heads.width)
         return PaddleBatch(
             lines if pool.layout.dtype == FP8 else paddle.from_dlpack(lines),
-            paddle.to_tensor(ids),
-            paddle.to_tensor(positions),
-            paddle.to_tensor(self._lines(pool, token_rows, positions, token_live).ravel()),
+            paddle.to_tensor(at.ids),
+            paddle.to_tensor(at.positions),
+            paddle.to_tensor(self._lines(pool, at.token_rows, at.positions, at.token_live).ravel()),
             groups,
         )
 
@@ -134,7 +154,7 @@ class PaddleOps:
     ) -> Tensor:
         if x is not None:
             residual.add_(x)
-        return _rms_norm(residual, norm)
+        return rms_norm(residual, norm)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         weight = linear.weight
@@ -150,17 +170,21 @@ class PaddleOps:
         gate, up = paddle.split(self.linear(x, linear), 2, axis=1)
         return paddle.nn.functional.silu(gate) * up
 
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Tensor:
+        out = paddle_experts.mix(self, x, experts)
+        return out if shared is None else out + shared
+
     def rope_kv(self, batch: PaddleBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
         heads = self.heads
         by_head = qkv.reshape([qkv.shape[0], -1, heads.width])
         queries, keys, values = paddle.split(by_head, [heads.queries, heads.kv, heads.kv], axis=1)
         if layer.query_norm and layer.key_norm:
-            queries, keys = _rms_norm(queries, layer.query_norm), _rms_norm(keys, layer.key_norm)
+            queries, keys = rms_norm(queries, layer.query_norm), rms_norm(keys, layer.key_norm)
         cos, sin = paddle.split(paddle.gather(layer.rope, batch.positions).unsqueeze(1), 2, axis=2)
-        keys = _rotate(keys, cos, sin, layer.interleaved)
+        keys = rotate(keys, cos, sin, layer.interleaved)
         batch.write(layer.keys, keys)
         batch.write(layer.values, values)
-        return _rotate(queries, cos, sin, layer.interleaved)
+        return rotate(queries, cos, sin, layer.interleaved)
 
     def attention(self, batch: PaddleBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
         kv, size, width = self.heads.kv, self.heads.group, self.heads.width
@@ -194,11 +218,11 @@ class PaddleOps:
         self._sampler.score(np.from_dlpack(self.linear(hidden, head)), first)
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
         a, b = paddle.unbind(x.reshape([*x.shape[:2], -1, 2]), axis=3)
         return paddle.stack([a * cos - b * sin, b * cos + a * sin], axis=3).reshape(x.shape)

@@ -1,19 +1,20 @@
 """A model's config.json, checked, with each family's spellings and defaults made explicit."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
+from sluice.shared import sparse_config
 from sluice.shared.errors import SluiceError
 from sluice.shared.model_folder import read_json
 from sluice.shared.quantization import Quantization, parse_quantization
+from sluice.shared.sparse_config import NULLS, ExpertConfig, LatentConfig, Positive, Raw, Size
 
-Size = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
 RopeType = Literal["default", "linear", "llama3", "yarn"]
 
 
@@ -72,10 +73,19 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return requested or longest
 
 
+class SparseConfig(ModelConfig, frozen=True, kw_only=True):
+    """A class of its own, as a config's fields enter the keys of the KV that users have stored."""
+
+    experts: ExpertConfig | None = None
+    latent: LatentConfig | None = None
+    head_bias: bool = False
+
+
 @dataclass(frozen=True)
 class Family:
     defaults: dict[str, Any]  # transformers' own, for keys that config.json may leave out
     switches: dict[str, str | bool]  # a field of ModelConfig: its value, or the key that holds it
+    sparse: Callable[[Raw], Raw] | None = None  # reads the fields of a SparseConfig
 
 
 ATTENTION_BIAS: dict[str, str | bool] = {
@@ -83,6 +93,48 @@ ATTENTION_BIAS: dict[str, str | bool] = {
     "output_bias": "attention_bias",
 }
 QWEN = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768}
+ERNIE = {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
+ERNIE_SWITCHES: dict[str, str | bool] = {
+    "qkv_bias": "use_bias",
+    "output_bias": "use_bias",
+    "mlp_bias": "use_bias",
+    "rope_interleaved": True,
+}
+DEEPSEEK = {
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "max_position_embeddings": 4096,
+    "rope_interleave": True,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_group": 8,
+    "topk_group": 4,
+}
+DEEPSEEK_V32 = DEEPSEEK | {
+    "max_position_embeddings": 163840,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+GLM = DEEPSEEK_V32 | {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 202752,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,
+}
+LATENT_SWITCHES = ATTENTION_BIAS | {"rope_interleaved": "rope_interleave"}
 FAMILIES = {
     "llama": Family(
         {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048},
@@ -90,25 +142,26 @@ FAMILIES = {
     ),
     "qwen2": Family(QWEN, {"qkv_bias": True}),
     "qwen3": Family(QWEN | {"head_dim": 128}, ATTENTION_BIAS | {"qk_norm": True}),
-    "ernie4_5": Family(
-        {
-            "rms_norm_eps": 1e-5,
-            "rope_theta": 5e5,
-            "max_position_embeddings": 131072,
-            "head_dim": 128,
-            "num_key_value_heads": 2,
-            "tie_word_embeddings": True,
-        },
-        dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias"], "use_bias")
-        | {"rope_interleaved": True},
+    "ernie4_5": Family(ERNIE | {"head_dim": 128, "num_key_value_heads": 2}, ERNIE_SWITCHES),
+    "qwen3_moe": Family(
+        QWEN | {"num_key_value_heads": 4},
+        ATTENTION_BIAS | {"qk_norm": True},
+        sparse_config.qwen3_moe,
     ),
+    "ernie4_5_moe": Family(
+        ERNIE | {"num_key_value_heads": 4}, ERNIE_SWITCHES, sparse_config.ernie4_5_moe
+    ),
+    "deepseek_v3": Family(DEEPSEEK, LATENT_SWITCHES, sparse_config.deepseek_v3),
+    "deepseek_v32": Family(DEEPSEEK_V32, LATENT_SWITCHES, sparse_config.deepseek_v32),
+    "glm_moe_dsa": Family(GLM, LATENT_SWITCHES, sparse_config.glm_moe_dsa),
 }
 SWITCHES = ["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "rope_interleaved"]
 
 
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    raw = _without_nulls(read_json(path))
+    written = read_json(path)
+    raw = {key: NULLS[key] for key in written.keys() & NULLS} | _without_nulls(written)
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None:
         raise SluiceError(
@@ -117,10 +170,12 @@ def read_model_config(folder: Path) -> ModelConfig:
         )
     raw = family.defaults | raw
     try:
-        if feature := _unsupported_feature(raw):
+        sparse = family.sparse(raw) if family.sparse else {}
+        if feature := _unsupported_feature(raw, "latent" in sparse):
             raise SluiceError(f"{path} asks for {feature}, which Sluice does not support.")
         _check_purpose_and_rope(path, raw)
-        config = msgspec.convert(raw | _derived_fields(raw, family), ModelConfig, strict=False)
+        fields = raw | _derived_fields(raw, family) | {"latent": None, "head_bias": False} | sparse
+        config = msgspec.convert(fields, SparseConfig if sparse else ModelConfig, strict=False)
     except KeyError as error:
         raise SluiceError(f"{path} has no {error}.") from error
     except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
@@ -168,13 +223,13 @@ def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
     }
 
 
-def _unsupported_feature(raw: dict[str, Any]) -> str | None:
+def _unsupported_feature(raw: dict[str, Any], latent: bool) -> str | None:
     """Name a setting that would change the model's output if it were ignored."""
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         return f"the activation {raw['hidden_act']!r}"
     if raw.get("quantization_config") and not parse_quantization(raw["quantization_config"]):
         return "quantised weights other than FP8 (E4M3) by tensor, by line or by blocks of 128"
-    if raw.get("use_sliding_window"):
+    if raw.get("use_sliding_window") and not latent:
         return "sliding-window attention"
     if (raw | _rope_fields(raw)).get("partial_rotary_factor", 1) != 1:
         return "a partial rotary factor"

@@ -8,9 +8,11 @@ from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import FP8, DType, Runtime
 from sluice.kernels.runtime.device import Device
+from sluice.kernels.sparse import LatentHeads
 from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.models.select import build_model, latent_heads
 from sluice.services.worker.parameters import Census, Parameters
 from sluice.services.worker.runner import Runner
 from sluice.shared.errors import SluiceError
@@ -42,6 +44,11 @@ class Blueprint:
             Quantization() if settings.quantization else None
         )
         self.cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else FP8
+        if self.cache_dtype == FP8 and latent_heads(self.config):
+            raise SluiceError(
+                f"The latent cache of {self.config.model_type} has no FP8 form. "
+                f"Leave out --kv-cache-dtype {settings.kv_cache_dtype}."
+            )
         if self.quantization or self.cache_dtype == FP8:
             _require_fp8(runtime.device)
         self._triton = triton
@@ -56,7 +63,7 @@ class Blueprint:
             speculation=read_speculation(settings.speculative_config),
         )
         self.census = Census(runtime, self.dtype, self.quantization)
-        DenseModel(self.config, self.census, self._layout(), context=1)
+        build_model(self.config, self.census, self._layout(), context=1)
 
     def capacity(self, num_blocks: int) -> Capacity:
         bounds = self.bounds
@@ -75,7 +82,7 @@ class Blueprint:
         """Its weights have yet to be filled. `fix` is the advice for when they do not fit."""
         self.runtime.device.require(self.census.nbytes, f"the weights in {self.dtype}", fix)
         params, layout = Parameters(self.runtime, self.dtype, self.quantization), self._layout()
-        return Model(params, layout, DenseModel(self.config, params, layout, self.bounds.context))
+        return Model(params, layout, build_model(self.config, params, layout, self.bounds.context))
 
     def graphs(self, model: Model) -> Graphs:
         """Over a pool of the null block alone, which is enough to warm up on."""
@@ -98,6 +105,8 @@ class Blueprint:
 
     def _ops(self) -> Ops:
         config = self.config
+        if latent := latent_heads(config):
+            return self._latent_ops(latent)
         heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         if self._triton:
             from sluice.kernels.triton_ops.op_set import TritonOps
@@ -108,6 +117,13 @@ class Blueprint:
         from sluice.kernels.paddle_ops import PaddleOps
 
         return PaddleOps(self.runtime, self.bounds, heads, config.vocab_size)
+
+    def _latent_ops(self, heads: LatentHeads) -> Ops:
+        if self._triton:
+            raise SluiceError(f"{self.config.model_type} runs only with --device cpu.")
+        from sluice.kernels.paddle_latent import PaddleLatentOps
+
+        return PaddleLatentOps(self.runtime, self.bounds, heads, self.config.vocab_size)
 
 
 def _require_fp8(device: Device) -> None:

@@ -1,6 +1,7 @@
 """Reading a folder of safetensors files as arrays over their mapped bytes, with no copy."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,16 @@ def read_checkpoint(folder: Path) -> dict[str, np.ndarray]:
         f"{folder} has no safetensors weights. Sluice never unpickles, so convert .bin or .pt "
         "files to safetensors, or pass --load-format dummy for random weights."
     )
+
+
+def detached(values: np.ndarray) -> np.ndarray:
+    """A copy that the kernel makes. If the file was truncated, that is an error and no SIGBUS."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        rest = values.reshape(-1).view(np.uint8).data
+        while rest:
+            rest = rest[file.write(rest) :]
+        file.seek(0)
+        return np.frombuffer(file.read(), values.dtype).reshape(values.shape)
 
 
 def _read_shards(folder: Path) -> dict[str, np.ndarray]:

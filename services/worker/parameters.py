@@ -37,6 +37,8 @@ class Parameters:
         self.quantization = quantization
         self.slots: dict[str, Slot] = {}
         self.ignored: set[str] = set()  # names that a checkpoint may have, and that go nowhere
+        self.ignored_modules: list[str] = []  # the same, by how their names start
+        self.widened: set[str] = set()  # never served in FP8, though a checkpoint may have them so
         self.nbytes = 0
 
     def declare(self, shapes: Mapping[str, tuple[int, ...]], dtype: DType | None = None) -> Tensor:
@@ -50,10 +52,14 @@ class Parameters:
             offset += math.prod(part)
         return tensor
 
-    def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
-        """Several linear layers on the same input, as one."""
-        in_fp8 = self.quantization and not all(map(self.quantization.spares, outputs))
+    def linear(
+        self, outputs: dict[str, int], inputs: int, bias: bool, wide: bool = False
+    ) -> Linear:
+        """Several linear layers on the same input, as one. A wide one is never served in FP8."""
+        in_fp8 = self.quantization and not wide and not all(map(self.quantization.spares, outputs))
         weights = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
+        if wide:
+            self.widened.update(weights)
         biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
         return Linear(
             self.declare(weights, FP8 if in_fp8 else None),

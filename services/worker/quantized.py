@@ -9,6 +9,7 @@ from sluice.kernels import fp8
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.services.worker.parameters import SCALE, Parameters
 from sluice.shared.errors import SluiceError
+from sluice.shared.quantization import BLOCK
 
 # Calibrated scales that are not needed: inputs get a scale as they are used, and KV gets none.
 UNUSED = (".input_scale", ".input_scale_ub", ".kv_scale", ".k_scale", ".v_scale", ".q_scale")
@@ -35,7 +36,7 @@ def with_uniform_scales(
             if scales.size == 1 or scales.shape == shape[:1]:
                 scales = np.broadcast_to(scales.reshape(-1, 1), shape)
             tensors[name + SCALE] = np.array(scales, np.float32, order="C")
-        elif stored_in_fp8 and slot.dtype != FP8:
+        elif stored_in_fp8 and slot.dtype != FP8 and name not in params.widened:
             raise SluiceError(
                 f"The checkpoint in {folder} has {name} in FP8, which is served as {slot.dtype}. "
                 "FP8 is for the layers' own weights, with --quantization fp8 or a "
@@ -44,15 +45,51 @@ def with_uniform_scales(
     return tensors
 
 
+def take_widening_scales(
+    tensors: dict[str, np.ndarray], params: Parameters, folder: Path
+) -> dict[str, np.ndarray]:
+    """Remove and return the scales of weights that are stored in FP8 but never served in it."""
+    taken = {}
+    for name in sorted(params.widened & tensors.keys()):
+        if tensors[name].dtype != NUMPY_TYPES[FP8]:
+            continue
+        if name + SCALE not in tensors:
+            raise SluiceError(f"The checkpoint in {folder} lacks {name}{SCALE}.")
+        scales, shape = np.array(tensors.pop(name + SCALE), np.float32), params.slots[name].shape
+        scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
+        blocks = tuple(-(-side // BLOCK) for side in shape)
+        if scales.shape not in ((1, 1), (shape[0], 1), blocks):
+            raise SluiceError(
+                f"{name}{SCALE} in {folder} has the shape {scales.shape}; "
+                f"config.json implies one scale, one a line, or {blocks}."
+            )
+        taken[name] = scales
+    return taken
+
+
+def widened(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Where scales are by block, the last blocks may be cut short."""
+    for axis, side in enumerate(values.shape):
+        if scales.shape[axis] not in (1, side):
+            scales = scales.take(np.arange(side) // BLOCK, axis)
+    return fp8.widen(values) * scales
+
+
+def served_together(
+    params: Parameters, source: Callable[[str], np.ndarray], name: str
+) -> dict[str, np.ndarray]:
+    """A weight in its slot's type, and its scales if that is FP8."""
+    values, dtype = source(name), params.slots[name].dtype
+    if dtype != FP8:
+        return {name: np.ascontiguousarray(values, NUMPY_TYPES[dtype])}
+    if values.dtype == NUMPY_TYPES[FP8]:
+        scales = np.ascontiguousarray(source(name + SCALE), np.float32)
+        return {name: np.ascontiguousarray(values), name + SCALE: scales}
+    values = np.ascontiguousarray(values, NUMPY_TYPES[params.dtype])
+    scales = fp8.choose_scales(values, params.slots[name + SCALE].shape)
+    return {name: fp8.quantize(values, scales), name + SCALE: scales}
+
+
 def as_served(params: Parameters, source: Callable[[str], np.ndarray], name: str) -> np.ndarray:
-    """A tensor in its slot's type."""
-    weight_name = name.removesuffix(SCALE)
-    if params.slots[weight_name].dtype == FP8:
-        weight = source(weight_name)
-        if weight.dtype != NUMPY_TYPES[FP8]:
-            weight = np.ascontiguousarray(weight, NUMPY_TYPES[params.dtype])
-            scales = fp8.choose_scales(weight, params.slots[weight_name + SCALE].shape)
-            return fp8.quantize(weight, scales) if name == weight_name else scales
-        if name == weight_name:
-            return np.ascontiguousarray(weight)
-    return np.ascontiguousarray(source(name), NUMPY_TYPES[params.slots[name].dtype])
+    """One tensor of those."""
+    return served_together(params, source, name.removesuffix(SCALE))[name]

@@ -117,7 +117,8 @@ class WeightKeeper:
             if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
                 self._secure_on_disk(self._host.tensor)
             copy = self._disk.write(_cancellable(job, checkpoint))
-            source = _cancellable(job, finite_source(self._disk.source(copy), self._census.dtype))
+            finite = finite_source(self._disk.source(copy), self._census.dtype, self._census)
+            source = _cancellable(job, finite)
             if self._sleep_level == 2:
                 job.digest = read_weights(self._census, source, lambda name, values: None)
             else:

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,9 +16,15 @@ from rich.console import Console
 from rich.progress import track
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.checkpoint import read_checkpoint
+from sluice.services.worker.checkpoint import detached, read_checkpoint
 from sluice.services.worker.parameters import SCALE, Parameters
-from sluice.services.worker.quantized import as_served, with_uniform_scales
+from sluice.services.worker.quantized import (
+    served_together,
+    take_widening_scales,
+    widened,
+    with_uniform_scales,
+)
+from sluice.services.worker.spellings import respelled
 from sluice.shared.errors import SluiceError
 
 log = logging.getLogger(__name__)
@@ -29,12 +36,14 @@ DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repea
 
 def checkpoint_source(folder: Path, params: Parameters) -> Source:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
-    tensors = with_uniform_scales(read_checkpoint(folder), params, folder)
+    tensors = with_uniform_scales(respelled(read_checkpoint(folder), folder), params, folder)
+    scales = take_widening_scales(tensors, params, folder)
     # Older exports store the rope's frequencies, which the config determines.
     stored = {name for name in tensors if not name.endswith("rotary_emb.inv_freq")}
     if missing := params.slots.keys() - stored:
         raise SluiceError(f"The checkpoint in {folder} lacks {_some(missing)}.")
-    if stray := stored - params.slots.keys() - params.ignored:
+    unknown, ignored = stored - params.slots.keys() - params.ignored, tuple(params.ignored_modules)
+    if stray := {name for name in unknown if not name.startswith(ignored)}:
         raise SluiceError(f"The checkpoint in {folder} has {_some(stray)}, unknown to its config.")
     for name, slot in params.slots.items():
         if tensors[name].shape != slot.shape:
@@ -42,11 +51,18 @@ def checkpoint_source(folder: Path, params: Parameters) -> Source:
                 f"{name} in {folder} has the shape {tensors[name].shape}; "
                 f"config.json implies {slot.shape}."
             )
-    return tensors.__getitem__
+
+    def read(name: str) -> np.ndarray:
+        return widened(detached(tensors[name]), scales[name]) if name in scales else tensors[name]
+
+    return read
 
 
-def finite_source(source: Source, dtype: str) -> Source:
-    """Refuse the weights of a run that has diverged, from which tokens would be drawn at random."""
+def finite_source(source: Source, dtype: str, params: Parameters | None = None) -> Source:
+    """Refuse the weights of a run that has diverged, from which tokens would be drawn at random.
+
+    Values come back in `dtype`, unless they are scales or `params` keeps them in fp32.
+    """
 
     def read(name: str) -> np.ndarray:
         values = source(name)
@@ -54,10 +70,9 @@ def finite_source(source: Source, dtype: str) -> Source:
             if values.view(np.int8).max() == 0x7F or values.view(np.uint8).max() == 0xFF:
                 raise SluiceError(f"The checkpoint's {name} holds NaN.")
             return values
+        exact = name.endswith(SCALE) or (params and params.slots[name].dtype == "float32")
         with np.errstate(over="ignore"):
-            values = np.ascontiguousarray(
-                values, NUMPY_TYPES["float32" if name.endswith(SCALE) else dtype]
-            )
+            values = np.ascontiguousarray(values, NUMPY_TYPES["float32" if exact else dtype])
         # As integers, NaNs and infinities lie above every other float of their sign. This needs
         # no second array, and is fast for 16-bit types too.
         for kind, limit in (("i", np.inf), ("u", -np.inf)):
@@ -70,13 +85,25 @@ def finite_source(source: Source, dtype: str) -> Source:
 
 
 def dummy_source(params: Parameters) -> Source:
-    def make(name: str) -> np.ndarray:
-        shape = params.slots[name].shape
-        if "norm" in name:
-            return np.ones(shape, np.float32)
-        rng = np.random.default_rng(zlib.crc32(name.encode()))
+    @cache
+    def stock(size: int) -> np.ndarray:
+        return draw(0, (size + DUMMY_PERIOD,))
+
+    def draw(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+        rng = np.random.default_rng(seed)
         values = 0.02 * rng.standard_normal(min(math.prod(shape), DUMMY_PERIOD), np.float32)
         return np.resize(values.astype(NUMPY_TYPES[params.dtype]), shape)
+
+    def make(name: str) -> np.ndarray:
+        shape, seed = params.slots[name].shape, zlib.crc32(name.encode())
+        if "norm" in name:
+            return np.ones(shape, np.float32)
+        if name.endswith("correction_bias"):  # so that tokens spread over the experts
+            return np.zeros(shape, np.float32)
+        if ".experts." in name:  # there are thousands, so they are views of one draw
+            size = math.prod(shape)
+            return stock(size)[seed % DUMMY_PERIOD :][:size].reshape(shape)
+        return draw(seed, shape)
 
     return make
 
@@ -100,17 +127,22 @@ def read_weights(
 ) -> str:
     """Hand each tensor to `put` in the serving type. Return a digest of all that content."""
 
-    def read(name: str) -> bytes:
-        values = as_served(params, source, name)
-        digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
-        digest.update(values.reshape(-1).view(np.uint8).data)
-        put(name, values)
-        return digest.digest()
+    def read(weight: str) -> list[tuple[str, bytes]]:
+        if weight.endswith(SCALE):  # they come with their weight
+            return []
+        digests = []
+        for name, values in served_together(params, source, weight).items():
+            digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
+            digest.update(values.reshape(-1).view(np.uint8).data)
+            put(name, values)
+            digests.append((name, digest.digest()))
+        return digests
 
-    digests = for_each_tensor(params, read)
+    results = for_each_tensor(params, read)
     if progress:
-        digests = _with_progress(digests, len(params.slots))
-    return hashlib.sha256(b"".join(digests)).hexdigest()
+        results = _with_progress(results, len(params.slots))
+    by_name = sorted(pair for pairs in results for pair in pairs)
+    return hashlib.sha256(b"".join(digest for _, digest in by_name)).hexdigest()
 
 
 def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS, write_tiny_model
+from tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS, SPARSE, UPDATED, write_tiny_model
 
 
 @torch.no_grad()
@@ -30,12 +30,48 @@ def generate(model, prompt):
     }
 
 
-goldens = {"method": f"transformers {transformers.__version__}, fp32, greedy, EOS ignored"}
-for name in CONFIGS:
+def slide_window(model, size):
+    """transformers has no window for these models, so it stands in for each layer's indexer."""
+
+    def indices(hidden_states, **_):
+        positions = torch.arange(hidden_states.shape[1])[:, None] - torch.arange(size)
+        return positions.clamp(min=-1)[None].int()
+
+    for layer in model.model.layers:
+        layer.self_attn.indexer.forward = indices
+
+
+def goldens_of(name, seed=0):
     with tempfile.TemporaryDirectory() as folder:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            write_tiny_model(name, Path(folder)), dtype=torch.float32, output_loading_info=True
+            write_tiny_model(name, Path(folder), seed),
+            dtype=torch.float32,
+            output_loading_info=True,
         )
         assert not any(report.values()), report
-        goldens[name] = [generate(model, prompt) for prompt in PROMPTS]
+        if size := CONFIGS[name].get("sliding_window"):
+            slide_window(model, size)
+        results = [generate(model, prompt) for prompt in PROMPTS]
+        if name in SPARSE:
+            check_steady(model, results)
+        return results
+
+
+def check_steady(model, results):
+    """A choice of experts or tokens that hangs on rounding would make a test that fails by luck."""
+    assert min(result["min_margin"] for result in results) > 1e-3, results
+    torch.manual_seed(0)
+    weights = {name: values.clone() for name, values in model.state_dict().items()}
+    for _ in range(3):
+        model.load_state_dict({k: v * (1 + 1e-6 * torch.randn_like(v)) for k, v in weights.items()})
+        for prompt, result in zip(PROMPTS, results, strict=True):
+            again = generate(model, prompt)
+            assert again["output_ids"] == result["output_ids"]
+            pairs = zip(again["output_logprobs"], result["output_logprobs"], strict=True)
+            assert max(abs(a - b) for a, b in pairs) < 2e-4
+
+
+goldens = {"method": f"transformers {transformers.__version__}, fp32, greedy, EOS ignored"}
+goldens |= {name: goldens_of(name) for name in CONFIGS}
+goldens["updated"] = goldens_of(UPDATED, seed=1)
 Path(__file__).with_name("tiny_models.json").write_text(json.dumps(goldens) + "\n")

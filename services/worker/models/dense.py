@@ -1,37 +1,50 @@
-"""The dense decoder of Llama, Qwen2, Qwen3 and ERNIE 4.5.
+"""The decoder with dense attention: Llama, Qwen2, Qwen3 and ERNIE 4.5, with or without experts.
 
 The families differ only in their biases, a norm on queries and keys, and how the rope pairs its
 inputs. `ModelConfig` has a switch for each.
 """
 
 from copy import copy
-from typing import Self
+from typing import Any, Self
 
 from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops, Sums
 from sluice.kernels.pool import CacheLayout
 from sluice.kernels.runtime.base import Tensor
+from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.rope import rope_table
+from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.parameters import Parameters
-from sluice.shared.model_config import ModelConfig
+from sluice.shared.model_config import ModelConfig, SparseConfig
 
 
-class Layer:
+class BaseLayer:
+    """All of a layer but its attention, whose result is `attended` wide."""
+
+    def __init__(self, scope: Scope, attended: int) -> None:
+        config, hidden = scope.config, scope.config.hidden_size
+        self.input_norm = scope.norm("input_layernorm", hidden)
+        self.output = scope.linear("self_attn", attended, config.output_bias, o_proj=hidden)
+        self.mlp_norm = scope.norm("post_attention_layernorm", hidden)
+        self.mlp = declare_mlp(scope)
+
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        """Layers of one kind launch the same kernels."""
+        return self.output.scales is None, *self.mlp.kind
+
+    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> Sums:
+        x = ops.linear_sums(attended, self.output)
+        return self.mlp.forward(ops, ops.add_norm(residual, x, self.mlp_norm, self.mlp.reader))
+
+
+class Layer(BaseLayer):
     def __init__(
         self, name: str, config: ModelConfig, params: Parameters, layout: CacheLayout, rope: Tensor
     ) -> None:
-        hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
+        scope, hidden, head = Scope(name, config, params), config.hidden_size, config.head_dim
         queries, kv = config.num_attention_heads * head, config.num_key_value_heads * head
-
-        def norm(part: str, width: int) -> Norm:
-            return Norm(params.declare({f"{name}.{part}.weight": (width,)}), config.rms_norm_eps)
-
-        def linear(module: str, inputs: int, bias: bool, **outputs: int) -> Linear:
-            return params.linear(
-                {f"{name}.{module}.{k}": n for k, n in outputs.items()}, inputs, bias
-            )
-
-        self.input_norm = norm("input_layernorm", hidden)
-        self.qkv = linear(
+        super().__init__(scope, queries)
+        self.qkv = scope.linear(
             "self_attn", hidden, config.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
         )
         self.attention = AttentionLayer(
@@ -39,18 +52,14 @@ class Layer:
             values=layout.declare(f"{name}.values", config.num_key_value_heads, head),
             rope=rope,
             interleaved=config.rope_interleaved,
-            query_norm=norm("self_attn.q_norm", head) if config.qk_norm else None,
-            key_norm=norm("self_attn.k_norm", head) if config.qk_norm else None,
+            query_norm=scope.norm("self_attn.q_norm", head) if config.qk_norm else None,
+            key_norm=scope.norm("self_attn.k_norm", head) if config.qk_norm else None,
         )
-        self.output = linear("self_attn", queries, config.output_bias, o_proj=hidden)
-        self.mlp_norm = norm("post_attention_layernorm", hidden)
-        self.gate_up = linear("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
-        self.down = linear("mlp", inner, config.mlp_bias, down_proj=hidden)
+        self.gate_up, self.down = self.mlp.gate_up, self.mlp.down
 
     @property
     def kind(self) -> tuple[bool, ...]:
-        """Layers of one kind launch the same kernels."""
-        return tuple(x.scales is None for x in (self.qkv, self.output, self.gate_up, self.down))
+        return self.qkv.scales is None, *super().kind
 
     def attend(self, ops: Ops, batch: Batch, residual: Tensor, x: Sums | None) -> Tensor:
         """x is the last layer's output, which has yet to be added to the residual."""
@@ -58,13 +67,10 @@ class Layer:
         queries = ops.rope_kv(batch, ops.linear_sums(x, self.qkv), self.attention)
         return ops.attention(batch, queries, self.attention)
 
-    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> Sums:
-        x = ops.linear_sums(attended, self.output)
-        x = ops.add_norm(residual, x, self.mlp_norm, self.gate_up)
-        return ops.linear_sums(ops.gated_linear(x, self.gate_up), self.down)
-
 
 class DenseModel:
+    layer_class: type[Any] = Layer
+
     def __init__(
         self, config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
     ) -> None:
@@ -72,7 +78,7 @@ class DenseModel:
         rope = params.runtime.tensor(rope_table(config, context), "float32")
         self.embedding = params.declare({"model.embed_tokens.weight": table})
         self.layers = [
-            Layer(f"model.layers.{index}", config, params, layout, rope)
+            self.layer_class(f"model.layers.{index}", config, params, layout, rope)
             for index in range(config.num_hidden_layers)
         ]
         self.norm = Norm(params.declare({"model.norm.weight": table[1:]}), config.rms_norm_eps)
@@ -81,6 +87,8 @@ class DenseModel:
             self.head = Linear(self.embedding)
         else:
             self.head = Linear(params.declare({"lm_head.weight": table}))
+        if isinstance(config, SparseConfig) and config.head_bias:
+            self.head = Linear(self.head.weight, params.declare({"lm_head.bias": table[:1]}))
 
     def abridged(self) -> Self:
         """A model of few layers that launches the same kernels, for warming up."""

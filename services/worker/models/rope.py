@@ -29,6 +29,11 @@ def rope_table(config: ModelConfig, context: int) -> np.ndarray:
     return table * _yarn_magnitude(rope) if rope.rope_type == "yarn" else table
 
 
+def score_gain(rope: Rope) -> float:
+    """What DeepSeek's models multiply whole scores by under a scaled rope, unrotated part too."""
+    return 1 if rope.rope_type == "default" else _magnitude(rope, rope.mscale_all_dim or 0) ** 2
+
+
 def _yarn_ramp(rope: Rope, width: int, original: int) -> np.ndarray:
     low, high = (
         width * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(rope.rope_theta))
@@ -41,11 +46,12 @@ def _yarn_ramp(rope: Rope, width: int, original: int) -> np.ndarray:
 
 
 def _yarn_magnitude(rope: Rope) -> float:
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
-
     if rope.attention_factor:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
-        return magnitude(rope.mscale) / magnitude(rope.mscale_all_dim)
-    return magnitude(1)
+        return _magnitude(rope, rope.mscale) / _magnitude(rope, rope.mscale_all_dim)
+    return _magnitude(rope, 1)
+
+
+def _magnitude(rope: Rope, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(rope.factor, 1))

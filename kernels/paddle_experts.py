@@ -1,0 +1,66 @@
+"""Experts in Paddle, for the CPU: each chosen expert runs once, on the tokens that chose it."""
+
+from typing import Protocol
+
+import numpy as np
+import paddle
+
+from sluice.kernels.ops import Linear
+from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.sparse import Experts, Routing
+
+
+class LinearOps(Protocol):
+    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+
+def mix(ops: LinearOps, x: Tensor, experts: Experts) -> Tensor:
+    logits = ops.linear(x, Linear(experts.router)).numpy()
+    bias = None if experts.bias is None else experts.bias.numpy()
+    chosen, weights = route(logits, experts.routing, bias)
+    out, count = np.zeros(x.shape, np.float32), experts.routing.experts
+    for expert in np.unique(chosen).tolist():
+        tokens, places = np.nonzero(chosen == expert)
+        own = paddle.gather(x, paddle.to_tensor(tokens))
+        inner = ops.gated_linear(own, _one(experts.gate_up, expert, count))
+        result = ops.linear(inner, _one(experts.down, expert, count))
+        out[tokens] += np.from_dlpack(result) * weights[tokens, places, None]
+    return paddle.from_dlpack(out)
+
+
+def route(
+    logits: np.ndarray, routing: Routing, bias: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's experts and their weights, both [tokens, chosen]."""
+    if routing.scoring == "softmax":
+        scores = np.exp(logits - logits.max(axis=1, keepdims=True))
+        scores /= scores.sum(axis=1, keepdims=True)
+    else:
+        with np.errstate(over="ignore"):
+            scores = 1 / (1 + np.exp(-logits))
+    merits = scores if bias is None else scores + bias
+    if routing.chosen_groups < routing.groups:
+        grouped = merits.reshape(len(merits), routing.groups, -1).copy()
+        ranked = best_first(np.sort(grouped, axis=2)[..., -2:].sum(axis=2))
+        grouped[np.arange(len(merits))[:, None], ranked[:, routing.chosen_groups :]] = -np.inf
+        merits = grouped.reshape(merits.shape)
+    chosen = best_first(merits)[:, : routing.chosen]
+    weights = np.take_along_axis(scores, chosen, axis=1)
+    if routing.normalize:
+        weights /= weights.sum(axis=1, keepdims=True) + np.float32(1e-20)
+    return chosen, weights * np.float32(routing.scale)
+
+
+def best_first(scores: np.ndarray) -> np.ndarray:
+    """Each line's columns in order. Ties go to the lower one."""
+    return np.argsort(-scores, axis=1, kind="stable")
+
+
+def _one(stack: Linear, expert: int, count: int) -> Linear:
+    def lines(tensor: Tensor) -> Tensor:
+        size = tensor.shape[0] // count
+        return tensor._slice(expert * size, (expert + 1) * size)  # a view, for FP8 too
+
+    return Linear(lines(stack.weight), None, None if stack.scales is None else lines(stack.scales))

@@ -1,0 +1,173 @@
+"""Latent attention and its sources of indices in Paddle, for the CPU, in fp32.
+
+The up-projection is absorbed: a query is taken into the compressed space, attends there to the
+cached lines as they are, and only its result is expanded. Tokens go in slices, so that no
+temporary grows with the square of a context.
+
+Indices are NumPy, [tokens, most]: positions in the token's own row, and then -1.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import paddle
+
+from sluice.kernels.ops import Heads, Linear, Norm, Shape
+from sluice.kernels.paddle_experts import best_first
+from sluice.kernels.paddle_ops import PaddleOps, Places, rms_norm, rotate
+from sluice.kernels.pool import NULL_BLOCK, Pool, Region
+from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.base import Runtime, Tensor
+from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
+
+SLICE_ELEMENTS = 1 << 22  # the most in a temporary, unless one token needs more
+
+
+@dataclass
+class LatentBatch:
+    pool: np.ndarray  # [blocks, elements]
+    block_size: int
+    blocks: np.ndarray  # each row's block table
+    at: Places
+    ids: Tensor
+
+    def read(self, region: Region, rows: np.ndarray, positions: np.ndarray) -> Tensor:
+        block, line = np.divmod(positions, self.block_size)
+        return paddle.from_dlpack(self._region(region)[self.blocks[rows, block], line])
+
+    def write(self, region: Region, values: Tensor) -> None:
+        block, line = np.divmod(self.at.positions, self.block_size)
+        blocks = np.where(self.at.token_live, self.blocks[self.at.token_rows, block], NULL_BLOCK)
+        self._region(region)[blocks, line] = values.numpy().reshape(len(line), -1)
+
+    def causal_slices(self, region: Region, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Tokens of a live run, their row's lines up to the last of them, and a mask to add."""
+        at = self.at
+        for run in np.flatnonzero(at.live):
+            start, count = int(at.starts[run]), int(at.counts[run])
+            context = np.arange(at.computed[run] + count)
+            lines = self.read(region, at.rows[run], context)
+            for tokens in _slices(start, start + count, heads * len(context)):
+                positions = at.positions[tokens, None]
+                end = int(positions[-1, 0]) + 1
+                yield tokens, lines[:end], _mask(context[:end] <= positions)
+
+    def rotate(self, x: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
+        angles = paddle.gather(rope, paddle.to_tensor(self.at.positions)).unsqueeze(1)
+        cos, sin = paddle.split(angles, 2, axis=2)
+        return rotate(x, cos, sin, interleaved)
+
+    def _region(self, region: Region) -> np.ndarray:
+        elements = self.pool[:, region.offset : region.offset + self.block_size * region.width]
+        return elements.reshape(len(elements), self.block_size, region.width)  # still a view
+
+
+class PaddleLatentOps(PaddleOps):
+    def __init__(self, runtime: Runtime, bounds: Bounds, heads: LatentHeads, vocab: int) -> None:
+        super().__init__(runtime, bounds, Heads(heads.queries, 1, heads.rank + heads.rope), vocab)
+        self.latent_heads = heads
+
+    def prepare(self, shape: Shape, pool: Pool) -> LatentBatch:  # type: ignore[override]
+        at = self.place(shape)
+        elements = pool.memory.host_view(np.float32).reshape(-1, pool.layout.block_elements)
+        ids = paddle.to_tensor(at.ids)
+        return LatentBatch(elements, self.bounds.block_size, self._blocks, at, ids)
+
+    def project(self, x: Tensor, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
+        out, starts = self.linear(x, linear), accumulate(widths, initial=0)
+        return [Columns(out, start, width) for start, width in zip(starts, widths, strict=False)]
+
+    def norm(self, x: Columns, norm: Norm) -> Tensor:
+        return rms_norm(_by_head(x, 1).squeeze(1), norm)
+
+    def index(
+        self, batch: LatentBatch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
+    ) -> np.ndarray:
+        def rotated(x: Tensor) -> Tensor:
+            width = indexer.rope.shape[1]
+            first = batch.rotate(x[:, :, :width].contiguous(), indexer.rope, indexer.interleaved)
+            return paddle.concat([first, x[:, :, width:]], axis=2) if width < key.width else first
+
+        keys = _by_head(key, 1)
+        keys = rms_norm(keys - keys.mean(axis=2, keepdim=True), indexer.key_norm) + indexer.key_bias
+        batch.write(indexer.keys, rotated(keys))
+        by_head, shares = rotated(_by_head(queries, weights.width)), _by_head(weights, 1)
+
+        indices = _window(batch.at, indexer.chosen)  # right for a token with no more to choose from
+        for tokens, lines, mask in batch.causal_slices(indexer.keys, weights.width):
+            if lines.shape[0] > indexer.chosen:
+                scores = paddle.matmul(by_head[tokens], lines, transpose_y=True)
+                scores = paddle.matmul(shares[tokens], paddle.nn.functional.relu(scores)) + mask
+                best = best_first(scores.numpy()[:, 0])[:, : indexer.chosen]
+                indices[tokens] = np.where(best <= batch.at.positions[tokens, None], best, -1)
+        return indices
+
+    def window(self, batch: LatentBatch, size: int) -> np.ndarray:
+        return _window(batch.at, size)
+
+    def latent_attention(
+        self,
+        batch: LatentBatch,
+        queries: Columns,
+        compressed: Columns,
+        rope_key: Columns,
+        indices: np.ndarray | None,
+        layer: LatentLayer,
+    ) -> Tensor:
+        heads = self.latent_heads
+        key = batch.rotate(_by_head(rope_key, 1), layer.rope, layer.interleaved)
+        normed = rms_norm(_by_head(compressed, 1), layer.norm)
+        batch.write(layer.latent, paddle.concat([normed, key], axis=2))
+
+        up = layer.up.reshape([heads.queries, -1, heads.rank])
+        key_up, value_up = paddle.split(up, [heads.plain, heads.value], axis=1)
+        plain, rope = paddle.split(_by_head(queries, heads.queries), [heads.plain, heads.rope], 2)
+        absorbed = paddle.matmul(plain.transpose([1, 0, 2]), key_up).transpose([1, 0, 2])
+        rope = batch.rotate(rope, layer.rope, layer.interleaved)
+        whole = paddle.concat([absorbed, rope], axis=2) * layer.scale
+
+        mixed = np.zeros((heads.queries, whole.shape[0], heads.rank), np.float32)
+        for tokens, lines, mask in self._attended(batch, layer.latent, indices):
+            scores = paddle.matmul(whole[tokens], lines, transpose_y=True) + mask
+            result = paddle.matmul(paddle.nn.functional.softmax(scores), lines)
+            mixed[:, tokens] = result.numpy()[..., : heads.rank].swapaxes(0, 1)
+        out = paddle.matmul(paddle.from_dlpack(mixed), value_up, transpose_y=True)
+        return out.transpose([1, 0, 2]).reshape([whole.shape[0], -1]).contiguous()
+
+    def _attended(
+        self, batch: LatentBatch, region: Region, indices: np.ndarray | None
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """As `causal_slices`. With indices, each token has lines of its own."""
+        if indices is None:
+            yield from batch.causal_slices(region, self.heads.queries)
+            return
+        at = batch.at
+        each = indices.shape[1] * max(region.width, self.heads.queries)
+        edges = np.flatnonzero(np.diff(at.token_live, prepend=False, append=False))
+        for start, end in edges.reshape(-1, 2).tolist():  # of each stretch of live tokens
+            for tokens in _slices(start, end, each):
+                # A gap reads the token's own line: a mask could not hide a NaN in unwritten memory.
+                chosen = indices[tokens] >= 0
+                positions = np.where(chosen, indices[tokens], at.positions[tokens, None])
+                lines = batch.read(region, at.token_rows[tokens, None], positions)
+                yield tokens, lines, _mask(chosen)
+
+
+def _window(at: Places, size: int) -> np.ndarray:
+    steps_back = np.arange(min(size, at.positions.max(initial=0) + 1))
+    return np.maximum(at.positions[:, None] - steps_back, -1)
+
+
+def _slices(start: int, end: int, elements_each: int) -> Iterator[slice]:
+    size = max(1, SLICE_ELEMENTS // elements_each)
+    return (slice(first, min(first + size, end)) for first in range(start, end, size))
+
+
+def _mask(seen: np.ndarray) -> Tensor:
+    return paddle.to_tensor(np.where(seen, np.float32(0), -np.inf)[:, None])
+
+
+def _by_head(x: Columns, heads: int) -> Tensor:
+    return x.of[:, x.start : x.start + x.width].contiguous().reshape([-1, heads, x.width // heads])

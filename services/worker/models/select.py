@@ -1,0 +1,29 @@
+"""Which model a config describes."""
+
+from sluice.kernels.pool import CacheLayout
+from sluice.kernels.sparse import LatentHeads
+from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.models.latent import LatentModel
+from sluice.services.worker.parameters import Parameters
+from sluice.shared.model_config import ModelConfig, SparseConfig
+
+
+def build_model(
+    config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
+) -> DenseModel:
+    if isinstance(config, SparseConfig) and config.latent:
+        return LatentModel(config, params, layout, context)
+    return DenseModel(config, params, layout, context)
+
+
+def latent_heads(config: ModelConfig) -> LatentHeads | None:
+    """None unless the model needs `LatentOps`."""
+    if not isinstance(config, SparseConfig) or not (latent := config.latent):
+        return None
+    return LatentHeads(
+        queries=config.num_attention_heads,
+        plain=latent.qk_nope_head_dim,
+        rope=latent.qk_rope_head_dim,
+        value=latent.v_head_dim,
+        rank=latent.kv_lora_rank,
+    )
