@@ -10,17 +10,21 @@ from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Input, Linear
 from sluice.kernels.pool import Pool
 from sluice.kernels.rows import Bounds, Rows, Run, Step
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, Runtime, Tensor
+from sluice.kernels.sparse import Experts
 from sluice.kernels.tables import Tables
 from sluice.kernels.triton_ops.attention import Attention
 from sluice.kernels.triton_ops.attention_work import SMALLEST_GROUP, AttentionWork
 from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
+from sluice.kernels.triton_ops.experts import expert_matmul
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.matmul import Matmul
 from sluice.kernels.triton_ops.norm import add_norm
 from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
 from sluice.kernels.triton_ops.quantize import Quantized, quantize, with_scales
 from sluice.kernels.triton_ops.rope_kv import rope_kv
+from sluice.kernels.triton_ops.routing import COUNT_STRIDE, SPLITS, Groups, route
 from sluice.kernels.triton_ops.sampler import Sampler
+from sluice.kernels.triton_ops.sparse_tuning import tune_experts
 from sluice.kernels.triton_ops.tuning import (
     MOST_SPLIT_LINES,
     MatmulTile,
@@ -44,31 +48,26 @@ def buckets(largest: int) -> list[int]:
     return [*sizes, largest]
 
 
-class TritonOps:
+class CommonOps:
+    """All but attention. `tables` are the shapes of those that attention adds."""
+
     def __init__(
         self,
         runtime: Runtime,
         bounds: Bounds,
-        heads: Heads,
         vocab: int,
         dtype: DType,
-        cache_dtype: DType | None = None,
+        tables: dict[str, tuple[int, int]],
     ) -> None:
         self.runtime = runtime
         self.bounds = bounds
-        self.heads = heads
         self.vocab = vocab
         self.dtype = dtype
         self.launch = Launcher(overlap=runtime.device.capability >= (9, 0))
-        tuning = tune_attention(runtime.device, heads, cache_dtype or dtype)
-        self.work = AttentionWork(bounds, heads, tuning)
-        per_token = dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1))
-        self.tables = Tables(
-            runtime.device, bounds.table_shapes(vocab) | per_token | self.work.table_shapes()
-        )
+        tables = tables | dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1)) | {"used": (1, 1)}
+        self.tables = Tables(runtime.device, bounds.table_shapes(vocab) | tables)
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
-        self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
         self.matmul = Matmul(runtime, self.launch, in_fp32=dtype == "float32")
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
@@ -76,12 +75,8 @@ class TritonOps:
         self._by_address: dict[int, Tensor] = {}
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
-        runs = self._run_buckets[::-1]
-        return [
-            *(Shape(tokens, "mixed") for tokens in self._token_buckets[:0:-1]),
-            *(Shape(tokens, "shared") for tokens in runs if tokens >= SMALLEST_GROUP),
-            *(Shape(tokens, "decode") for tokens in runs),
-        ], runs
+        sizes = sorted({*self._token_buckets, *self._run_buckets}, reverse=True)
+        return [Shape(tokens, "mixed") for tokens in sizes], self._run_buckets[::-1]
 
     def compiling(self) -> AbstractContextManager[None]:
         return self.launch.compiling()
@@ -98,8 +93,9 @@ class TritonOps:
         self.tables.write("token_rows", token_rows)
         row_starts = np.repeat(step.starts - step.offsets, step.counts)
         self.tables.write("token_offsets", np.arange(used) - row_starts)
+        self.tables.write("used", [used])
         self.rows.write_runs(step, runs)
-        shape = self.work.write(self.rows, step, tokens)
+        shape = self._plan_attention(step, tokens)
         self.uploader.flush()
         return shape, runs
 
@@ -141,15 +137,29 @@ class TritonOps:
             gate(self.launch, out, self.linear(x, linear))
         return out
 
-    def rope_kv(self, batch: TritonBatch, qkv: Sums, layer: AttentionLayer) -> Tensor:
-        queries = self._buffer("queries", qkv.shape[-2], self.heads.queries * self.heads.width)
-        rope_kv(self.launch, queries, qkv, self.tables, batch.pool, layer, self.heads)
-        return queries
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Sums:
+        (tokens, hidden), routing, most = x.shape, experts.routing, self.bounds.tokens
+        count, pairs, most_pairs = routing.experts, routing.chosen * tokens, routing.chosen * most
+        groups = Groups(
+            self._buffer("counts", count, COUNT_STRIDE.value, count, "int32"),
+            self._buffer("members", count, most, count, "int32"),
+            self._buffer("pair weights", pairs, 1, most_pairs, "float32"),
+        )
+        logits = self._buffer("router", tokens, SPLITS.value * count, dtype="float32")
+        route(self.launch, groups, logits, x, experts, self.tables["used"].pointer)
 
-    def attention(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        out = self._buffer("attention", *queries.shape)
-        self._attention(out, queries, batch.shape, batch.pool, layer)
-        return out
+        def multiply(name: str, x: Tensor, linear: Linear, width: int, plus: Tensor) -> Tensor:
+            out = self._buffer(name, pairs, width, most_pairs)
+            if linear.scales is not None:
+                plain, x = x, self._fp8_buffer(x, f"{name} ", x.shape[0] // tokens * most)
+                quantize(self.launch, x, plain)
+            tile = tune_experts(self.runtime.device, pairs / count, linear)
+            expert_matmul(self.launch, out, x, linear, groups, tokens, tile, plus)
+            return out
+
+        gated = multiply("experts gated", x, experts.gate_up, experts.down.weight.shape[1], None)
+        sums = multiply("experts down", gated, experts.down, hidden, shared)
+        return sums.view([routing.chosen, tokens, hidden])
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
         copies = []
@@ -172,6 +182,9 @@ class TritonOps:
         if head.bias is not None:
             add_bias(self.launch, logits, head.bias)
         self.sampler.score(logits, first)
+
+    def _plan_attention(self, step: Step, tokens: int) -> Shape:
+        return Shape(tokens, "mixed")
 
     def _logits_buffer(self, lines: int) -> Tensor:
         return self._buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_LINES))
@@ -200,10 +213,10 @@ class TritonOps:
             return self.runtime.view(buffer, [lines, width])
         return x
 
-    def _fp8_buffer(self, like: Tensor) -> Quantized:
+    def _fp8_buffer(self, like: Tensor, prefix: str = "", most_lines: int = 0) -> Quantized:
         tokens, width = like.shape
-        scales = self._buffer("token scales", tokens, 1, dtype="float32")
-        return Quantized(self._buffer("fp8", tokens, width, dtype=FP8), scales)
+        scales = self._buffer(f"{prefix}token scales", tokens, 1, most_lines, "float32")
+        return Quantized(self._buffer(f"{prefix}fp8", tokens, width, most_lines, FP8), scales)
 
     def _buffer(
         self, name: str, lines: int, width: int, most_lines: int = 0, dtype: DType | None = None
@@ -219,6 +232,44 @@ class TritonOps:
             buffer = self._buffers[name, width] = self.runtime.zeros([size], dtype)
             self._by_address[buffer.data_ptr()] = buffer
         return self.runtime.view(self._buffers[name, width], [lines, width])
+
+
+class TritonOps(CommonOps):
+    def __init__(
+        self,
+        runtime: Runtime,
+        bounds: Bounds,
+        heads: Heads,
+        vocab: int,
+        dtype: DType,
+        cache_dtype: DType | None = None,
+    ) -> None:
+        self.heads = heads
+        tuning = tune_attention(runtime.device, heads, cache_dtype or dtype)
+        self.work = AttentionWork(bounds, heads, tuning)
+        super().__init__(runtime, bounds, vocab, dtype, self.work.table_shapes())
+        self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
+
+    def shapes(self) -> tuple[list[Shape], list[int]]:
+        runs = self._run_buckets[::-1]
+        return [
+            *(Shape(tokens, "mixed") for tokens in self._token_buckets[:0:-1]),
+            *(Shape(tokens, "shared") for tokens in runs if tokens >= SMALLEST_GROUP),
+            *(Shape(tokens, "decode") for tokens in runs),
+        ], runs
+
+    def rope_kv(self, batch: TritonBatch, qkv: Sums, layer: AttentionLayer) -> Tensor:
+        queries = self._buffer("queries", qkv.shape[-2], self.heads.queries * self.heads.width)
+        rope_kv(self.launch, queries, qkv, self.tables, batch.pool, layer, self.heads)
+        return queries
+
+    def attention(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
+        out = self._buffer("attention", *queries.shape)
+        self._attention(out, queries, batch.shape, batch.pool, layer)
+        return out
+
+    def _plan_attention(self, step: Step, tokens: int) -> Shape:
+        return self.work.write(self.rows, step, tokens)
 
 
 def _takes_fp8(x: Input, linear: Linear) -> bool:

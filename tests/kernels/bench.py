@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.kernels.runtime.base import NUMPY_TYPES, numpy_type
 from sluice.shared.messages import Admit, SamplingParams
 
 
@@ -29,7 +29,8 @@ class Bench:
 
     def poison_outputs(self):
         for buffer in getattr(self.ops, "_buffers", {}).values():
-            self.runtime.upload(buffer, np.full(tuple(buffer.shape), np.nan))
+            poison = 1 << 30 if numpy_type(buffer) == np.int32 else np.nan
+            self.runtime.upload(buffer, np.full(tuple(buffer.shape), poison, numpy_type(buffer)))
 
     def admit(self, row, tokens, blocks, cached=0, limit=None, grammar=None, **params):
         prompt_length = params.pop("prompt_length", len(tokens))

@@ -22,8 +22,10 @@ def make_bench(request, runtime):
             from sluice.kernels.paddle_ops import PaddleOps
 
             return Bench(runtime, PaddleOps(runtime, bounds, heads, vocab), dtype)
+        from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
         from sluice.kernels.triton_ops.op_set import TritonOps
 
-        return Bench(runtime, TritonOps(runtime, bounds, heads, vocab, dtype, cache_dtype), dtype)
+        ops = TritonOps if isinstance(heads, Heads) else TritonLatentOps
+        return Bench(runtime, ops(runtime, bounds, heads, vocab, dtype, cache_dtype), dtype)
 
     return make

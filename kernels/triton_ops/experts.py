@@ -1,0 +1,121 @@
+"""The experts' linear layers, over the groups of `routing.py`.
+
+    gated   [pairs, inner]  from  x [tokens, hidden]
+    down    [pairs, hidden] from  that, times each pair's weight
+
+A program takes a tile of one expert's pairs past some of its lines. The grid allows for the worst
+spread of tokens, and spare programs end at once. As [chosen, tokens, hidden], the second result is
+partial sums, so the next norm combines the experts. No sum's order depends on the step.
+"""
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.ops import Input, Linear
+from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.triton_ops.elementwise import silu_times
+from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.quantize import with_scales
+from sluice.kernels.triton_ops.routing import COUNT_STRIDE, Groups
+from sluice.kernels.triton_ops.tuning import MatmulTile
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _expert_matmul(
+    out, x, token_scales, weight, scales, shared, counts, members, weights, tokens,
+    EXPERTS: tl.constexpr, MOST_TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    GATED: tl.constexpr, SCALE_BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    expert, first, count = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
+    if expert < EXPERTS:
+        member = first + tl.arange(0, TOKENS)
+        present = (member < count)[:, None]
+        pair = tl.load(members + expert * MOST_TOKENS + member[:, None], present, 0).to(tl.int64)
+        source = pair % tokens if GATED else pair
+        lane = tl.program_id(0) * LINES + tl.arange(0, LINES)
+        if GATED:  # a thread holds lines 8 apart, so those are an output's gate and up
+            line = (2 * expert + lane // 8 % 2) * OUTPUTS + (lane // 16 * 8 + lane % 8) % OUTPUTS
+        else:
+            line = expert * OUTPUTS + lane % OUTPUTS
+        result = _product(
+            x + source * INPUTS, present, weight, scales, line, INPUTS, SCALE_BLOCK, COLUMNS
+        )
+        if scales is not None:
+            result *= tl.load(token_scales + source, present, 0)
+        if GATED:
+            gate, up = tl.split(result.reshape([TOKENS, LINES // 16, 2, 8]).permute([0, 1, 3, 2]))
+            result = silu_times(gate, up).reshape([TOKENS, LINES // 2])
+        else:
+            result *= tl.load(weights + pair, present, 0)
+        output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+        inside = present & (output < OUTPUTS)
+        if shared is not None:  # goes with each token's first choice
+            result += tl.load(shared + pair * OUTPUTS + output, inside & (pair < tokens), 0)
+        tl.store(out + pair * OUTPUTS + output, result, inside)
+
+
+@triton.jit
+def _find_tile(counts, tile, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
+    """Its expert, its first member, and how many members the expert has."""
+    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    count = tl.load(counts + expert * COUNT_STRIDE, expert < EXPERTS, 0)
+    tiles = tl.cdiv(count, TOKENS)
+    before = tl.cumsum(tiles) <= tile
+    found = tl.sum(before.to(tl.int32))
+    first = (tile - tl.sum(tl.where(before, tiles, 0))) * TOKENS
+    return found, first, tl.sum(tl.where(expert == found, count, 0))
+
+
+@triton.jit
+def _product(
+    x, present, weight, scales, line,
+    INPUTS: tl.constexpr, SCALE_BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """[tokens, lines]. Tensor cores want 64 rows on the left, so few tokens go on the right."""
+    FEW: tl.constexpr = x.shape[0] < 64
+    weight += line[:, None].to(tl.int64) * INPUTS
+    total = _either_way(tl.zeros([x.shape[0], line.shape[0]], tl.float32), FEW)
+    for first in range(0, INPUTS, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        inside = (column < INPUTS) | (INPUTS % COLUMNS == 0)
+        lines = tl.load(weight + column, inside, 0.0)
+        vectors = tl.load(x + column, inside & present, 0.0)
+        left, right = (lines, tl.trans(vectors)) if FEW else (vectors, tl.trans(lines))
+        if SCALE_BLOCK:  # which is COLUMNS
+            factors = tl.load(scales + line // COLUMNS * (INPUTS // COLUMNS) + first // COLUMNS)
+            total += tl.dot(left, right) * _either_way(factors[None, :], FEW)
+        else:
+            total = tl.dot(left, right, total, input_precision="ieee")
+    total = _either_way(total, FEW)
+    if scales is not None and not SCALE_BLOCK:
+        total *= tl.load(scales + line)[None, :]
+    return total
+
+
+@triton.jit
+def _either_way(x, TRANSPOSED: tl.constexpr):
+    return tl.trans(x) if TRANSPOSED else x
+
+
+def expert_matmul(
+    launch: Launcher,
+    out: Tensor,
+    x: Input,
+    linear: Linear,
+    groups: Groups,
+    tokens: int,
+    tile: MatmulTile,
+    shared: Tensor | None = None,
+) -> None:
+    """The activation is gated if `out` is half as wide as an expert's weight is long."""
+    (pairs, outputs), (experts, most_tokens) = out.shape, groups.members.shape
+    lines, inputs = linear.weight.shape[0] // experts, linear.weight.shape[1]
+    begun = min(pairs, experts)
+    grid = triton.cdiv(lines, tile.lines), begun + (pairs - begun) // tile.tokens
+    launch(
+        _expert_matmul, grid, out, *with_scales(x), linear.weight, linear.scales, shared, *groups,
+        tokens, experts, most_tokens, outputs, inputs, lines != outputs, linear.scale_block,
+        tile.tokens, tile.lines, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip

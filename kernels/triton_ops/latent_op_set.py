@@ -1,0 +1,124 @@
+"""The Triton ops of a model with latent attention."""
+
+import math
+from itertools import accumulate
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.ops import Input, Linear, Norm
+from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.base import DType, Runtime, Tensor
+from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
+from sluice.kernels.triton_ops import latent_inputs
+from sluice.kernels.triton_ops.absorb import absorb, expand
+from sluice.kernels.triton_ops.hopper_latent import hopper_latent
+from sluice.kernels.triton_ops.indices import choose, window
+from sluice.kernels.triton_ops.latent_attention import Latent, latent_attention, merge_latent
+from sluice.kernels.triton_ops.op_set import CommonOps, TritonBatch
+from sluice.kernels.triton_ops.paging import paging_of
+from sluice.kernels.triton_ops.sparse_tuning import MOST_WAVES, choose_parts, tune_latent
+
+SLICE_SCORES = 1 << 26  # the indexer makes at most this many scores at a time
+
+
+class TritonLatentOps(CommonOps):
+    def __init__(
+        self,
+        runtime: Runtime,
+        bounds: Bounds,
+        heads: LatentHeads,
+        vocab: int,
+        dtype: DType,
+        cache_dtype: DType | None = None,
+    ) -> None:
+        assert cache_dtype in (None, dtype)
+        super().__init__(runtime, bounds, vocab, dtype, {})
+        self.heads = heads
+        self._tile = tune_latent(runtime.device, heads, dtype)
+        self._programs = runtime.device.processors * (1 if self._tile.hopper else 2)  # at once
+
+    def project(self, x: Input, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
+        out = self._linear(self._buffer(f"project {widths}", x.shape[0], sum(widths)), x, linear)
+        ends = accumulate(widths)
+        return [Columns(out, end - width, width) for end, width in zip(ends, widths, strict=True)]
+
+    def norm(self, x: Columns, norm: Norm) -> Tensor:
+        out = self._buffer("inner norm", x.of.shape[0], x.width)
+        latent_inputs.norm(self.launch, out, x, norm)
+        return out
+
+    def index(
+        self, batch: TritonBatch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
+    ) -> Tensor:
+        tokens, paging = batch.shape.tokens, paging_of(self.tables, batch.pool)
+        keys = batch.pool.pointer(indexer.keys)
+        rotated = self._buffer("index queries", tokens, queries.width)
+        latent_inputs.index_inputs(self.launch, rotated, keys, queries, key, indexer, paging)
+        context = triton.cdiv(self.bounds.context, 16) * 16
+        lines = min(max(SLICE_SCORES // context, 1), self.bounds.tokens)
+        scratch = (
+            self._buffer("index scores", lines, context, lines, "int32"),
+            self._buffer("index positions", lines, context, lines, "int32"),
+        )
+        indices = self._buffer("chosen", tokens, indexer.chosen, dtype="int32")
+        processors = self.runtime.device.processors
+        choose(self.launch, indices, scratch, rotated, weights, keys, paging, processors)
+        return indices
+
+    def window(self, batch: TritonBatch, size: int) -> Tensor:
+        size = min(size, self.bounds.context)
+        indices = self._buffer("window", batch.shape.tokens, size, dtype="int32")
+        window(self.launch, indices, paging_of(self.tables, batch.pool))
+        return indices
+
+    def latent_attention(
+        self,
+        batch: TritonBatch,
+        queries: Columns,
+        compressed: Columns,
+        rope_key: Columns,
+        indices: Tensor | None,
+        layer: LatentLayer,
+    ) -> Tensor:
+        tokens, heads = batch.shape.tokens, self.heads
+        absorbed = self._buffer("absorbed", tokens, heads.queries * (heads.rank + heads.rope))
+        latent_inputs.latent_inputs(
+            self.launch, absorbed, batch.pool.pointer(layer.latent),
+            (queries, compressed, rope_key), layer, heads, paging_of(self.tables, batch.pool),
+        )  # fmt: skip
+        absorb(self.launch, absorbed, queries, layer.up, heads)
+        self.attend(batch, absorbed, absorbed, indices, layer)
+        out = self._buffer("attention", tokens, heads.queries * heads.value)
+        expand(self.launch, out, absorbed, layer.up, heads)
+        return out
+
+    def attend(
+        self,
+        batch: TritonBatch,
+        out: Tensor,
+        absorbed: Tensor,
+        indices: Tensor | None,
+        layer: LatentLayer,
+    ) -> None:
+        """The part of `latent_attention` that lies in the compressed space."""
+        tokens, heads, tile = batch.shape.tokens, self.heads, self._tile
+        programs = tokens * triton.cdiv(heads.queries, tile.queries)
+        parts = choose_parts(self._programs, programs)
+        results = out, None
+        if parts > 1:
+            lines, most = tokens * parts * heads.queries, MOST_WAVES * self._programs * tile.queries
+            results = (
+                self._buffer("partials", lines, heads.rank, most, "float32"),
+                self._buffer("masses", lines, 1, most, "float32"),
+            )
+        scale, listed = layer.scale * math.log2(math.e), 0 if indices is None else indices.shape[1]
+        latent = Latent(*map(tl.constexpr, (heads.queries, heads.rank, heads.rope, scale, listed)))
+        self.launch(
+            hopper_latent if tile.hopper else latent_attention, (programs, parts), *results,
+            absorbed, batch.pool.pointer(layer.latent), indices, paging_of(self.tables, batch.pool),
+            latent, tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        if parts > 1:
+            grid = tokens, triton.cdiv(heads.queries, 4)
+            self.launch(merge_latent, grid, out, *results, parts, latent, 4)

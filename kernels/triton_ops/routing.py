@@ -1,0 +1,126 @@
+"""Choosing each token's experts, and grouping the tokens by expert.
+
+    logits   [SPLITS, tokens, experts] in fp32: partial sums
+    weights  [chosen * tokens] in fp32. A token's n-th choice is pair n * tokens + token.
+    members  [experts, most tokens]: each expert's pairs, in no order
+    counts   [experts, COUNT_STRIDE]: how many they are
+
+Tokens from `used` on are padding, and choose nothing.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from sluice.kernels.runtime.base import Pointer, Tensor
+from sluice.kernels.sparse import Experts
+from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.sums import load_sums
+
+SPLITS = tl.constexpr(4)  # at every size, so that a token's logits do not depend on its step
+COUNT_STRIDE = tl.constexpr(32)  # a cache line each, as every token adds to them at once
+LOWEST = tl.constexpr(-1e30)
+
+
+class Groups(NamedTuple):
+    counts: Tensor
+    members: Tensor
+    weights: Tensor
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _router_logits(
+    logits, counts, x, router, tokens, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """It also clears the counts."""
+    SHARE: tl.constexpr = (WIDTH + SPLITS * 128 - 1) // (SPLITS * 128) * 128
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    expert, split = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.program_id(2)
+    await_inputs(OVERLAP)
+    if tl.program_id(0) + split == 0:
+        tl.store(counts + expert * COUNT_STRIDE, 0, expert < EXPERTS)
+    total = tl.zeros([TOKENS, LINES], tl.float32)
+    for first in range(0, SHARE, COLUMNS):
+        column = split * SHARE + first + tl.arange(0, COLUMNS)[None, :]
+        lines = tl.load(router + expert[:, None] % EXPERTS * WIDTH + column, column < WIDTH, 0)
+        vectors = tl.load(x + token * WIDTH + column, (token < tokens) & (column < WIDTH), 0)
+        total = tl.dot(vectors.to(lines.dtype), tl.trans(lines), total, input_precision="ieee")
+    logits += (split * tokens + token) * EXPERTS + expert[None, :]
+    tl.store(logits, total, (token < tokens) & (expert[None, :] < EXPERTS))
+
+
+@triton.jit
+def _route(
+    counts, members, weights, logits, bias, used,
+    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr,
+    MOST_TOKENS: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    token, tokens = tl.program_id(0), tl.num_programs(0)
+    expert = tl.arange(0, PADDED)
+    exists = expert < EXPERTS
+    await_inputs(OVERLAP)
+    if token < tl.load(used):
+        x = load_sums(logits + token * EXPERTS + expert, exists, tokens * EXPERTS, SPLITS)
+        if SIGMOID:
+            scores = tl.sigmoid(x)
+        else:
+            scores = tl.where(exists, tl.exp(x - tl.max(tl.where(exists, x, LOWEST))), 0)
+            scores /= tl.sum(scores)
+        merit = scores if bias is None else scores + tl.load(bias + expert, exists, 0)
+        merit = tl.where(merit > LOWEST, merit, LOWEST)  # even NaN must choose experts that exist
+        merit = tl.where(exists, merit, -float("inf"))
+        if CHOSEN_GROUPS < GROUPS:
+            merit = _in_best_groups(merit, expert // (EXPERTS // GROUPS), GROUPS, CHOSEN_GROUPS)
+        place = _places(merit, CHOSEN)
+        chosen = place < CHOSEN
+        if NORMALIZE:
+            scores /= tl.sum(tl.where(chosen, scores, 0)) + 1e-20
+        pair = place * tokens + token
+        tl.store(weights + pair, scores * SCALE, chosen)
+        index = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, chosen, sem="relaxed")
+        tl.store(members + expert * MOST_TOKENS + index, pair, chosen)
+
+
+@triton.jit
+def _places(merit, COUNT: tl.constexpr):
+    """0 for the best, 1 for the next, and COUNT for all that are not among so many."""
+    index = tl.arange(0, merit.shape[0])
+    place = tl.full(merit.shape, COUNT, tl.int32)
+    for turn in tl.static_range(COUNT):
+        best = tl.min(tl.where(merit == tl.max(merit), index, merit.shape[0]))
+        place = tl.where(index == best, turn, place)
+        merit = tl.where(index == best, -float("inf"), merit)
+    return place
+
+
+@triton.jit
+def _in_best_groups(merit, group, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.constexpr):
+    within = group[None, :] == tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
+    table = tl.where(within, merit[None, :], -float("inf"))
+    first, at = tl.max(table, 1, return_indices=True)
+    others = tl.arange(0, merit.shape[0])[None, :] != at[:, None]
+    second = tl.max(tl.where(others, table, -float("inf")), 1)
+    kept = within & (_places(first + second, CHOSEN_GROUPS) < CHOSEN_GROUPS)[:, None]
+    return tl.max(tl.where(kept, table, -float("inf")), 0)
+
+
+def route(
+    launch: Launcher, groups: Groups, logits: Tensor, x: Tensor, experts: Experts, used: Pointer
+) -> None:
+    (tokens, width), routing = x.shape, experts.routing
+    narrow = experts.router.dtype == x.dtype
+    tile = (64, 64, 64) if tokens > 256 and narrow else (16, 16, 128)
+    grid = triton.cdiv(tokens, tile[0]), triton.cdiv(routing.experts, tile[1]), SPLITS.value
+    launch(
+        _router_logits, grid, logits, groups.counts, x, experts.router, tokens,
+        routing.experts, width, *tile, num_warps=4 if tile[0] > 16 else 2, num_stages=5,
+    )  # fmt: skip
+    launch(
+        _route, (tokens,), *groups, logits, experts.bias, used,
+        routing.experts, routing.chosen, routing.scoring == "sigmoid", routing.groups,
+        routing.chosen_groups, routing.normalize, routing.scale, groups.members.shape[1],
+        triton.next_power_of_2(routing.experts), num_warps=1,
+    )  # fmt: skip

@@ -1,0 +1,134 @@
+"""Routing and the experts' matmuls, against a slow fp64 reference."""
+
+import numpy as np
+import pytest
+
+from sluice.kernels import fp8
+from sluice.kernels.ops import Linear
+from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.kernels.sparse import Experts, Routing
+
+pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")  # the interpreter, on padding
+
+
+class Mixture:
+    def __init__(self, bench, routing, hidden=48, inner=24, biased=False, scale_block=None):
+        self.bench, self.routing, self.hidden = bench, routing, hidden
+        self.in_fp8 = scale_block is not None
+        self.router = bench.rounded(bench.random(routing.experts, hidden) / hidden**0.5)
+        self.bias = bench.rng.normal(0, 0.1, routing.experts).astype(np.float32) * biased
+        self.gate_up, gate_up = self._linear(2 * inner, hidden, scale_block)
+        self.down, down = self._linear(hidden, inner, scale_block)
+        bias = bench.runtime.tensor(self.bias, "float32") if biased else None
+        self.experts = Experts(routing, bench.tensor(self.router), gate_up, down, bias)
+
+    def _linear(self, lines, inputs, scale_block):
+        bench, total = self.bench, self.routing.experts * lines
+        values = bench.rounded(bench.random(total, inputs) / inputs**0.5)
+        linear = Linear(bench.tensor(values))
+        if self.in_fp8:
+            shape = (total // scale_block, inputs // scale_block) if scale_block else (total, 1)
+            scales = bench.rng.uniform(0.002, 0.01, shape).astype(np.float32)
+            stored = fp8.narrow(values * 200)
+            values = fp8.dequantize(stored, scales).astype(np.float64)
+            tensors = bench.runtime.tensor(stored, FP8), bench.runtime.tensor(scales, "float32")
+            linear = Linear(tensors[0], None, tensors[1])
+        return values.reshape(-1, lines, inputs), linear
+
+    def run(self, x, shared=None):
+        """As a step of so many tokens, padded with NaN."""
+        bench, ops = self.bench, self.bench.ops
+        ops.rows.reset()
+        bench.admit(0, [0] * len(x), [1] * -(-len(x) // 16))
+        shape, _ = bench.stage({0: len(x)})
+
+        def padded(values):
+            padding = ((0, shape.tokens - len(x)), (0, 0))
+            return bench.tensor(np.pad(values, padding, constant_values=np.nan))
+
+        for _ in range(2):  # the second pass has poisoned outputs and used counters
+            bench.poison_outputs()
+            sums = ops.experts(padded(x), self.experts, None if shared is None else padded(shared))
+        sums = bench.runtime.download(sums).astype(np.float64)
+        return sums.reshape(-1, shape.tokens, self.hidden).sum(0)[: len(x)]
+
+    def check(self, tokens, with_shared=False):
+        x = self.bench.random(tokens, self.hidden)
+        shared = self.bench.random(tokens, self.hidden) if with_shared else None
+        expected = np.array([self.reference(token) for token in x]) + (shared if with_shared else 0)
+        error = np.linalg.norm(self.run(x, shared) - expected, axis=1)
+        # In FP8, an input near a border between two values may round either way.
+        tolerance = 2e-2 if self.in_fp8 or self.bench.dtype != "float32" else 2e-5
+        assert (error / np.linalg.norm(expected, axis=1)).max() < tolerance
+
+    def reference(self, token):
+        routing, logits = self.routing, self.router @ token
+        softmax = np.exp(logits) / np.exp(logits).sum()
+        scores = softmax if routing.scoring == "softmax" else 1 / (1 + np.exp(-logits))
+        merit = (scores + self.bias).reshape(routing.groups, -1)
+        best_groups = np.argsort(-np.sort(merit)[:, -2:].sum(1), kind="stable")
+        merit[best_groups[routing.chosen_groups :]] = -np.inf
+        chosen = np.argsort(-merit.ravel(), kind="stable")[: routing.chosen]
+        weights = routing.scale * scores / (scores[chosen].sum() if routing.normalize else 1)
+        total = 0
+        for expert in chosen:
+            gate, up = np.split(self.gate_up[expert] @ self.as_read(token), 2)
+            gated = self.as_read(gate / (1 + np.exp(-gate)) * up)
+            total = total + weights[expert] * (self.down[expert] @ gated)
+        return total
+
+    def as_read(self, x):
+        if not self.in_fp8:
+            return x
+        x = x.astype(NUMPY_TYPES[self.bench.dtype]).astype(np.float32)
+        return fp8.round_tokens(x[None])[0]
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_softmax_routing(make_bench, tokens):
+    Mixture(make_bench(), Routing(8, 2)).check(tokens)
+
+
+def test_an_expert_with_more_tokens_than_a_tile(make_bench):
+    Mixture(make_bench(), Routing(2, 2, normalize=False), hidden=80, inner=136).check(131)
+
+
+@pytest.mark.parametrize("groups", [1, 3, 4])
+def test_groups_a_correction_bias_and_shared_experts(make_bench, groups):
+    routing = Routing(12, 3, "sigmoid", groups, min(groups, 2), scale=2.5)
+    Mixture(make_bench(), routing, biased=True).check(9, with_shared=True)
+
+
+@pytest.mark.parametrize("scale_block", [0, 128], ids=["by line", "by block"])
+@pytest.mark.parametrize("tokens", [1, 34])
+def test_experts_in_fp8(make_bench, scale_block, tokens):
+    Mixture(make_bench(), Routing(3, 2), 256, 128, scale_block=scale_block).check(tokens)
+
+
+@pytest.mark.parametrize("scale_block", [None, 0, 128], ids=["plain", "by line", "by block"])
+def test_a_tokens_bits_do_not_depend_on_its_step(make_bench, scale_block):
+    bench = make_bench(Bounds(8, 1024, 16, 1024))
+    if bench.runtime.device.kind != "cuda":
+        pytest.skip("only a card's tiles differ in their arithmetic")
+    mixture = Mixture(bench, Routing(16, 4), 1024, 384, scale_block=scale_block)
+    x = bench.random(1000, 1024)
+    whole = mixture.run(x)
+    np.testing.assert_allclose(whole[-1], mixture.reference(x[-1]), atol=0.1 * whole.std())
+    for tokens in (1, 30, 200):
+        np.testing.assert_array_equal(mixture.run(x[-tokens:]), whole[-tokens:])
+
+
+def test_ties_go_to_the_lower_expert(make_bench):
+    mixture = Mixture(make_bench(), Routing(8, 3, "sigmoid", 4, 2))
+    mixture.router[:] = 0
+    mixture.bench.runtime.upload(mixture.experts.router, mixture.router)
+    mixture.check(3)
+
+
+def test_a_token_of_nan_harms_no_other(make_bench):
+    mixture = Mixture(make_bench(), Routing(6, 2, "sigmoid", 3, 1))
+    x = mixture.bench.random(4, mixture.hidden)
+    alone = mixture.run(x[:3])
+    x[3] = np.nan
+    np.testing.assert_allclose(mixture.run(x)[:3], alone, 1e-4, 1e-6)
