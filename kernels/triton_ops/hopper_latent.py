@@ -41,7 +41,7 @@ def hopper_latent(
         [
             (_score, (result, work, masses, query_rings, key_rings, handover, latent)),
             (_mix, (result, work, key_rings[2], handover, latent)),
-            (_gather, (queries, work, keys, query_rings, key_rings, paging, latent)),
+            (_fetch, (queries, work, keys, query_rings, key_rings, paging, latent)),
         ],
         [4, 4],
         [192, 72],
@@ -62,7 +62,7 @@ def _fill_pieces(rings, turn, lines, present):
 
 
 @gluon.jit
-def _gather(queries, work, keys, query_rings, key_rings, paging, latent):
+def _fetch(queries, work, keys, query_rings, key_rings, paging, latent):
     token, first_head, listed, start, end = work
     lane = gl.arange(0, SIDE, gl.SliceLayout(1, LINES))
     if start < end:

@@ -8,13 +8,15 @@ import sys
 
 from triton.runtime.jit import JITFunction
 
-from sluice.kernels.ops import Heads
+from sluice.kernels.ops import Heads, Linear, Norm, Shape
 from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import FP8
 from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
 from sluice.kernels.runtime.triton_driver import launch_triton_on
-from sluice.kernels.triton_ops.op_set import TritonOps
+from sluice.kernels.sparse import Columns, Experts, Indexer, LatentHeads, LatentLayer, Routing
+from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
+from sluice.kernels.triton_ops.op_set import TritonBatch, TritonOps
 from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.parameters import Parameters
@@ -50,11 +52,49 @@ def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATIO
     Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
 
 
+def empty(*shape, dtype="bfloat16"):
+    return runtime.empty(shape, dtype)
+
+
+def run_experts(tokens, scales=None):
+    """`scales` is the shape of those of a weight [4096, 256] in FP8."""
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 512), heads, 64, "bfloat16")
+    weight = empty(4096, 256, dtype=FP8 if scales else "bfloat16")
+    down = Linear(weight, None, scales and empty(*scales, dtype="float32"))
+    gate_up = down._replace(weight=empty(8192, 256, dtype=FP8 if scales else "bfloat16"))
+    if scales:
+        gate_up = gate_up._replace(scales=empty(2 * scales[0], scales[1], dtype="float32"))
+    routing, bias = Routing(16, 8, "sigmoid", 4, 2), empty(16, dtype="float32")
+    x = empty(tokens, 256)
+    ops.experts(x, Experts(routing, empty(16, 256), gate_up, down, bias), x)
+
+
+def run_latent(queries):
+    """At DeepSeek V3.2's head sizes."""
+    heads, layout = LatentHeads(queries, 128, 64, 128, 512), CacheLayout(16, "bfloat16")
+    ops = TritonLatentOps(runtime, Bounds(8, 4096, 16, 16), heads, 64, "bfloat16")
+    norm, rope = Norm(empty(512), 1e-6), empty(4096, 64, dtype="float32")
+    layer = LatentLayer(layout.declare("latent", 1, 576), norm, empty(16, 512), rope, True, 0.1)
+    indexer = Indexer(layout.declare("index", 1, 128), norm, empty(128), rope, False, 2048)
+    batch = TritonBatch(Shape(8, "mixed"), Pool(runtime.device, layout, 0))
+    parts = [Columns(empty(8, n), 0, n) for n in (8192, 128, 64, queries * 192, 512, 64)]
+    ops.norm(parts[4], norm)
+    ops.window(batch, 2048)
+    ops.latent_attention(batch, *parts[3:], ops.index(batch, *parts[:3], indexer), layer)
+
+
 if sys.argv[1] != "89":
     warm_up()
+    run_experts(4)
+    run_experts(512)
+    run_latent(128)
+if sys.argv[1] == "90":
+    run_latent(16)
 if sys.argv[1] != "80":  # FP8: the attention's layers by line, and the others by block
     warm_up(Quantization(spared=("mlp",)), FP8, Speculation(4))
     warm_up(Quantization(blocks=True, spared=("self_attn",)), FP8)
+    run_experts(4, scales=(32, 2))
+    run_experts(512, scales=(4096, 1))
 for kernel in compiled.values():
     report = {"name": kernel.name, "shared": kernel.metadata.shared}
     print(json.dumps(report | {"cubin": kernel.metadata_group[f"{kernel.name}.cubin"]}))

@@ -19,9 +19,11 @@ def make_bench(request, runtime):
 
     def make(bounds=BOUNDS, heads=HEADS, vocab=64, cache_dtype=None):
         if op_set == "paddle":
+            from sluice.kernels.paddle_latent import PaddleLatentOps
             from sluice.kernels.paddle_ops import PaddleOps
 
-            return Bench(runtime, PaddleOps(runtime, bounds, heads, vocab), dtype)
+            ops = PaddleOps if isinstance(heads, Heads) else PaddleLatentOps
+            return Bench(runtime, ops(runtime, bounds, heads, vocab), dtype)
         from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
         from sluice.kernels.triton_ops.op_set import TritonOps
 
