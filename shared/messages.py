@@ -212,6 +212,7 @@ class Capacity(Struct, frozen=True):
     max_drafts: int = 0  # of a row in a step
     max_draws: int = 0  # of a step with drafts: one for each row and each draft
     free_step_tokens: int = 0  # a step of this many takes little longer than a step of one
+    ranks: int = 1
 
     @property
     def max_request_tokens(self) -> int:

@@ -163,6 +163,9 @@ class Settings(BaseSettings):
         "mixed", description="A prefill replica hands its requests to a decode or a mixed one."
     )
     replicas: int = Field(1, ge=1, le=256, description="Replicas that `serve` starts.")
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=64, description="Cards that share each layer of a replica, with a process each."
+    )
     prefill_replicas: int = Field(
         0, ge=0, le=256, description="Further replicas that only prefill; the others then decode."
     )

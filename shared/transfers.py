@@ -21,13 +21,27 @@ OFFER_SECONDS = 30  # for which a prefill replica keeps KV, while the decode rep
 
 
 class PoolHandle(Struct, frozen=True):
-    """How another process on the machine maps a worker's KV pool."""
+    """How another process on the machine maps a worker's KV pool.
+
+    With several ranks, a block is in `parts` equal parts, and each rank's pool has one of them.
+    Where the parts are fewer than the ranks, neighbouring ranks have the same one.
+    """
 
     id: str
     device: Literal["cpu", "cuda"]
     handle: bytes
     num_blocks: int
     block_bytes: int
+    other_handles: tuple[bytes, ...] = ()  # of the ranks after the first
+    parts: int = 1
+
+    @property
+    def handles(self) -> tuple[bytes, ...]:
+        return self.handle, *self.other_handles
+
+    @property
+    def part_bytes(self) -> int:
+        return self.block_bytes // self.parts
 
 
 class Assignment(Struct, frozen=True):

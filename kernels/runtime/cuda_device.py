@@ -30,15 +30,15 @@ def checked(reply: tuple[Any, ...]) -> Any:
 
 
 class CudaDevice(Device):
-    """The first visible card. CUDA_VISIBLE_DEVICES chooses it."""
+    """The first visible card, unless another is named. CUDA_VISIBLE_DEVICES orders them."""
 
     kind = "cuda"
 
-    def __init__(self, stream: int | None = None) -> None:
+    def __init__(self, stream: int | None = None, index: int = 0) -> None:
         """With no stream, it makes one of its own."""
         checked(driver.cuInit(0))
         self._pinning = Lock()
-        card = checked(driver.cuDeviceGet(0))
+        card = checked(driver.cuDeviceGet(index))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(card))  # the frameworks use it too
         self.enter()
         if stream is None:

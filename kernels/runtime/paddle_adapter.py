@@ -66,7 +66,10 @@ class PaddleRuntime(Runtime):
         paddle.distributed.init_parallel_env()
 
     def all_reduce(self, tensor: Tensor) -> None:
-        paddle.distributed.all_reduce(tensor)
+        if self.device.kind == "cuda":  # on the stream that is captured
+            paddle.distributed.stream.all_reduce(tensor, use_calc_stream=True)
+        else:
+            paddle.distributed.all_reduce(tensor)
 
 
 def _open_card() -> Device:

@@ -1,5 +1,6 @@
 """The runtime on PyTorch."""
 
+import socket
 from collections.abc import Callable, Sequence
 
 import torch
@@ -50,9 +51,13 @@ class TorchRuntime(Runtime):
 
     def join(self, rank: int, size: int, address: str) -> None:
         backend = "nccl" if self.device.kind == "cuda" else "gloo"
-        torch.distributed.init_process_group(
-            backend, f"tcp://{address}", rank=rank, world_size=size
+        host, _, port = address.rpartition(":")
+        # Left to itself, the store would listen on every interface.
+        listener = None if rank else socket.create_server((host, int(port))).detach()
+        store = torch.distributed.TCPStore(
+            host, int(port), size, rank == 0, master_listen_fd=listener
         )
+        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
 
     def all_reduce(self, tensor: Tensor) -> None:
         torch.distributed.all_reduce(tensor)

@@ -1,11 +1,13 @@
 """The copies of a prefill-to-decode handoff: from another replica's pool, or through the store."""
 
 import time
+from collections.abc import Sequence
 from threading import Lock, local
 
 import numpy as np
 
 from sluice.kernels.runtime.device import Device, Memory
+from sluice.services.cache_transfer.pieces import Piece, copy_in, copy_out, map_shard, synchronize
 from sluice.services.cache_transfer.store import Store
 from sluice.shared.transfers import PoolHandle
 
@@ -16,16 +18,16 @@ class PeerPools:
     """Other replicas' pools. Mapping one is slow, so each stays mapped while it is in use."""
 
     def __init__(self) -> None:
-        self._mapped: dict[str, tuple[Memory, float]] = {}
+        self._mapped: dict[tuple[str, int], tuple[Memory, float]] = {}
         self._lock = Lock()
 
-    def map(self, device: Device, pool: PoolHandle) -> Memory:
+    def map(self, device: Device, pool: PoolHandle, rank: int = 0) -> Memory:
         with self._lock:
-            if pool.id in self._mapped:
-                memory, _ = self._mapped[pool.id]
+            if (pool.id, rank) in self._mapped:
+                memory, _ = self._mapped[pool.id, rank]
             else:
-                memory = device.attach(pool.handle, (pool.num_blocks + 1) * pool.block_bytes)
-            self._mapped[pool.id] = memory, time.monotonic()
+                memory = map_shard(device, pool, rank)
+            self._mapped[pool.id, rank] = memory, time.monotonic()
             return memory
 
     def let_go(self, idle_seconds: float = IDLE_SECONDS) -> None:
@@ -36,25 +38,34 @@ class PeerPools:
 
 
 class StoreBridge:
-    """Moves a block between the device and the store, through one pinned buffer a thread."""
+    """Moves a block between the device and the store, through one pinned buffer a thread.
+
+    `nbytes` are at the address, and as many in each of the other ranks' pieces.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._buffers = local()
 
-    def export(self, device: Device, key: bytes, address: int, nbytes: int) -> bool:
+    def export(
+        self, device: Device, key: bytes, address: int, nbytes: int, others: Sequence[Piece] = ()
+    ) -> bool:
         if not self._store.count([key]):
-            buffer = self._buffer(device, nbytes)
-            device.copy(buffer.address, address, nbytes)
-            device.synchronize()
+            pieces = [Piece(device, address), *others]
+            buffer = self._buffer(device, pieces[-1].offset + nbytes)
+            copy_out(pieces, buffer.address, nbytes)
+            synchronize(piece.device for piece in pieces)
             self._store.write(key, buffer.host_view(np.uint8))
         return True
 
-    def fetch(self, device: Device, key: bytes, address: int, nbytes: int) -> bool:
-        buffer = self._buffer(device, nbytes)
+    def fetch(
+        self, device: Device, key: bytes, address: int, nbytes: int, others: Sequence[Piece] = ()
+    ) -> bool:
+        pieces = [Piece(device, address), *others]
+        buffer = self._buffer(device, pieces[-1].offset + nbytes)
         if found := self._store.read(key, buffer.host_view(np.uint8)):
-            device.copy(address, buffer.address, nbytes)
-            device.synchronize()
+            copy_in(pieces, buffer.address, nbytes)
+            synchronize(piece.device for piece in pieces)
         return found
 
     def _buffer(self, device: Device, nbytes: int) -> Memory:

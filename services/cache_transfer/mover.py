@@ -3,12 +3,19 @@
 import functools
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import numpy as np
 
 from sluice.kernels.runtime.device import CpuDevice, Device, Memory
 from sluice.services.cache_transfer.handoff import PeerPools, StoreBridge
+from sluice.services.cache_transfer.pieces import (
+    copy_in,
+    copy_out,
+    map_shard,
+    pieces_of,
+    synchronize,
+)
 from sluice.services.cache_transfer.store import Store
 from sluice.shared.transfers import PoolHandle, Transfer
 
@@ -54,24 +61,24 @@ class Mover:
         self.peers = PeerPools()
         self._bridge = StoreBridge(store) if store else None
         self._host_bytes = host_bytes
-        self._memory: Memory | None = None
+        self._shards: list[Memory] = []  # of the pool, by rank
         self._threads = ThreadPoolExecutor(STORE_THREADS, "store")
 
     def attach(self, pool: PoolHandle | None) -> None:
-        self.pool = self._memory = None
+        self.pool, self._shards = None, []
         self.peers.let_go(0)
         if pool is None:
             return
         if pool.block_bytes > self._host_bytes:
             raise MemoryError(f"--swap-space is less than one block of {pool.block_bytes} bytes")
-        device = _stream(pool.device, "load")
+        devices = _streams(pool, "load")
         if self.host is None or self.host.slot_bytes != pool.block_bytes:
             self.host = None  # freed before the next is pinned
-            self.host = HostPool(device, self._host_bytes, pool.block_bytes)
+            self.host = HostPool(devices[0], self._host_bytes, pool.block_bytes)
             log.info(
                 "The host tier has %d blocks (%.2f GiB)", self.host.slots, self._host_bytes / 2**30
             )
-        self._memory = device.attach(pool.handle, (pool.num_blocks + 1) * pool.block_bytes)
+        self._shards = [map_shard(device, pool, rank) for rank, device in enumerate(devices)]
         self.pool = pool
 
     def move(self, transfer: Transfer) -> int:
@@ -96,58 +103,46 @@ class Mover:
         return count
 
     def _through_store(self, transfer: Transfer) -> int:
-        pool, memory, bridge = self.pool, self._memory, self._bridge
-        assert pool and memory and bridge and self.store
+        pool, bridge = self.pool, self._bridge
+        assert pool and bridge and self.store
         copy = bridge.export if transfer.kind == "export" else bridge.fetch
-        device, addresses = (
-            _stream(pool.device, transfer.kind),
-            _addresses(pool, memory, transfer.blocks),
-        )
+        blocks = pieces_of(pool, _streams(pool, transfer.kind), self._shards, transfer.blocks)
         jobs = [
-            self._threads.submit(copy, device, key, address, pool.block_bytes)
-            for key, address in zip(transfer.keys, addresses, strict=True)
+            self._threads.submit(copy, first.device, key, first.address, pool.part_bytes, others)
+            for key, (first, *others) in zip(transfer.keys, blocks, strict=True)
         ]
         count = _count_done(jobs)
         self.store.touch(transfer.keys[:count])
         return count
 
     def _pull(self, transfer: Transfer) -> int:
-        pool, memory = self.pool, self._memory
-        assert pool and memory and transfer.source
-        (theirs, blocks), device = transfer.source, _stream(pool.device, "pull")
-        if (theirs.device, theirs.block_bytes) != (pool.device, pool.block_bytes):
+        pool = self.pool
+        assert pool and transfer.source
+        (theirs, blocks), devices = transfer.source, _streams(pool, "pull")
+        if len({(p.device, p.block_bytes, p.parts, len(p.handles)) for p in (pool, theirs)}) > 1:
             raise ValueError("the other replica's blocks are of another kind")
-        mapped = self.peers.map(device, theirs)
-        targets, sources = (
-            _addresses(pool, memory, transfer.blocks),
-            _addresses(theirs, mapped, blocks),
-        )
+        mapped = [self.peers.map(device, theirs, rank) for rank, device in enumerate(devices)]
+        targets = chain(*pieces_of(pool, devices, self._shards, transfer.blocks))
+        sources = chain(*pieces_of(theirs, devices, mapped, blocks))
         try:
             for target, source in zip(targets, sources, strict=True):
-                device.copy(target, source, pool.block_bytes)
+                target.device.copy(target.address, source.address, pool.part_bytes)
         finally:
-            device.synchronize()
+            synchronize(devices)
         return len(blocks)
 
     def _swap(self, transfer: Transfer) -> int:
-        pool, memory, host = self.pool, self._memory, self.host
-        assert pool is not None and memory is not None and host is not None
-        addresses = _addresses(pool, memory, transfer.blocks)
-        device, nbytes = _stream(pool.device, transfer.kind), pool.block_bytes
+        pool, host = self.pool, self.host
+        assert pool is not None and host is not None
+        devices = _streams(pool, transfer.kind)
+        blocks = pieces_of(pool, devices, self._shards, transfer.blocks)
+        copy = copy_out if transfer.kind == "save" else copy_in
         try:
-            for there, slot in zip(addresses, transfer.slots, strict=True):
-                here = host.address(slot)
-                target, source = (here, there) if transfer.kind == "save" else (there, here)
-                device.copy(target, source, nbytes)
+            for pieces, slot in zip(blocks, transfer.slots, strict=True):
+                copy(pieces, host.address(slot), pool.part_bytes)
         finally:
-            device.synchronize()
+            synchronize(devices)
         return len(transfer.blocks)
-
-
-def _addresses(pool: PoolHandle, memory: Memory, blocks: list[int]) -> list[int]:
-    if not all(1 <= block <= pool.num_blocks for block in blocks):
-        raise ValueError("a block is outside the device pool")
-    return [memory.address + block * pool.block_bytes for block in blocks]
 
 
 def _count_done(jobs: list[Future]) -> int:
@@ -157,11 +152,16 @@ def _count_done(jobs: list[Future]) -> int:
     return sum(1 for _ in takewhile(lambda job: job.result() is not False, jobs))
 
 
+def _streams(pool: PoolHandle, direction: str) -> list[Device]:
+    """The ranks' cards are the first that this process sees, in their order."""
+    return [_stream(pool.device, direction, rank) for rank in range(len(pool.handles))]
+
+
 @functools.cache
-def _stream(device: str, direction: str) -> Device:
+def _stream(device: str, direction: str, card: int = 0) -> Device:
     """One for each direction, so that a load does not queue behind a save."""
     if device == "cpu":
         return CpuDevice()
     from sluice.kernels.runtime.cuda_device import CudaDevice
 
-    return CudaDevice()
+    return CudaDevice(index=card)

@@ -81,11 +81,16 @@ def scheduler(settings: Settings, error_fd: int | None = INHERITED) -> None:
     run_scheduler(settings, error_fd)
 
 
-def worker(settings: Settings, error_fd: int | None = INHERITED) -> None:
-    """Run a replica's worker alone. Needs --redis-url."""
+def worker(
+    settings: Settings,
+    error_fd: int | None = INHERITED,
+    rank: int | None = INHERITED,
+    link_fds: str | None = INHERITED,
+) -> None:
+    """Run a replica's worker alone, with all of its ranks. Needs --redis-url."""
     from sluice.services.cli.single_service import run_worker
 
-    run_worker(settings, error_fd)
+    run_worker(settings, error_fd, rank, link_fds)
 
 
 def cache_transfer(settings: Settings, error_fd: int | None = INHERITED) -> None:

@@ -1,9 +1,12 @@
 """Running one service in this process, started by hand or by the supervisor."""
 
 import contextlib
+import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
+from functools import partial
 
 from sluice.services.cli.listeners import open_listeners
 from sluice.services.cli.process_setup import allow_many_sockets, configure_logging
@@ -33,11 +36,22 @@ def run_scheduler(settings: Settings, error_fd: int | None) -> None:
         run(settings)
 
 
-def run_worker(settings: Settings, error_fd: int | None) -> None:
+def run_worker(
+    settings: Settings, error_fd: int | None, rank: int | None = None, link_fds: str | None = None
+) -> None:
     with _service("worker", settings, error_fd):
-        from sluice.services.worker.service import run
+        from sluice.services.worker.service import follow, run
 
-        run(settings)
+        if settings.tensor_parallel_size == 1:
+            return run(settings)
+        from sluice.services.cli.ranks import following, leading
+
+        os.environ.setdefault("GLOG_minloglevel", "1")  # or Paddle tells of each connection
+        if rank and link_fds:
+            logging.getLogger().setLevel(logging.ERROR)  # rank 0 speaks for all
+            return follow(settings, following(settings, rank, link_fds))
+        with leading(settings, partial(_report, error_fd)) as group:
+            run(settings, group)
 
 
 def run_cache_transfer(settings: Settings, error_fd: int | None) -> None:
@@ -67,5 +81,12 @@ def _service(name: str, settings: Settings, error_fd: int | None) -> Iterator[No
         if error_fd is None:
             raise
         # Several children often meet the same problem. The supervisor prints it once.
-        os.write(error_fd, str(error).encode(errors="replace"))
+        _report(error_fd, str(error))
         raise SystemExit(1) from error
+
+
+def _report(error_fd: int | None, problem: str) -> None:
+    if error_fd is None:
+        print(f"Error: {problem}", file=sys.stderr, flush=True)
+    else:
+        os.write(error_fd, problem.encode(errors="replace"))

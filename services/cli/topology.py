@@ -6,6 +6,7 @@ import socket
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 import redis
@@ -14,6 +15,7 @@ from sluice.services.cli.children import Child, Children
 from sluice.services.cli.flags import as_variables
 from sluice.services.cli.parts import Part
 from sluice.shared import keys
+from sluice.shared.errors import SluiceError
 from sluice.shared.heartbeats import live_scheduler, live_worker
 from sluice.shared.pipeline import read_pipeline
 from sluice.shared.settings import Settings
@@ -25,26 +27,26 @@ CARDS = "CUDA_VISIBLE_DEVICES"
 def service_parts(children: Children, settings: Settings) -> list[Part]:
     """Every service but the gateways."""
     roles = settings.roles
-    cards = visible_cards() if len(roles) > 1 and settings.device != "cpu" else []
-    homes = [cards[index % len(cards)] if cards else "" for index in range(len(roles))]
-    sharers, last_on_card, parts = Counter(homes), dict[str, Part](), []
-    for index, ((replica, role), card) in enumerate(zip(roles.items(), homes, strict=True)):
+    homes = cards_of_replicas(settings, len(roles))
+    cards = list(dict.fromkeys(card for home in homes for card in home))
+    sharers, last_on_card, parts = Counter(homes), dict[tuple[str, ...], Part](), []
+    for index, ((replica, role), home) in enumerate(zip(roles.items(), homes, strict=True)):
         own = settings.model_copy(update={"replica_id": replica, "replica_role": role})
-        if card:
-            share = settings.gpu_memory_utilization / sharers[card]
+        if home:
+            share = settings.gpu_memory_utilization / sharers[home]
             own = own.model_copy(update={"gpu_memory_utilization": share})
-        worker = service(children, "worker", own, variables={CARDS: card} if card else {})
+        worker = service(children, "worker", own, variables={CARDS: ",".join(home)} if home else {})
         worker.heartbeat = partial(live_worker, replica=replica)
-        if card:  # a worker sizes its pool by how much memory went while it loaded
-            worker.after, last_on_card[card] = last_on_card.get(card), worker
+        if home:  # a worker sizes its pool by how much memory went while it loaded
+            worker.after, last_on_card[home] = last_on_card.get(home), worker
         elif len(roles) > 1:
             worker.cores = share_of_cores(index, len(roles))
         scheduler = service(children, "scheduler", own)
         scheduler.heartbeat = partial(live_scheduler, replica=replica)
         group = [worker, scheduler]  # the slowest goes first
         if settings.has_transfers:
-            # Its own card is the first. It sees the others to copy from a prefill replica's.
-            seen = {CARDS: ",".join([card, *(c for c in cards if c != card)])} if card else {}
+            # Its own cards are the first. It sees the others to copy from a prefill replica's.
+            seen = {CARDS: starting_with(home, cards)} if home else {}
             group.append(service(children, "cache-transfer", own, variables=seen))
             group[-1].heartbeat = partial(_exists, key=keys.transfer_status(replica))
         for part in group:
@@ -64,8 +66,9 @@ def service(
     listener: socket.socket | None = None,
     *flags: str,
     variables: dict[str, str] | None = None,
+    keep: Sequence[int] = (),
 ) -> Part:
-    """A part that runs `sluice NAME`."""
+    """A part that runs `sluice NAME`, and inherits the descriptors in `keep`."""
     # The child writes its SluiceError here. The file has no name, so nothing is left of it.
     errors = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the part is watched)
     descriptors = {"--error-fd": errors.fileno()}
@@ -83,10 +86,26 @@ def service(
             command,
             as_variables(settings) | (variables or {}),
             lambda: os.pread(errors.fileno(), 65536, 0).decode(errors="replace"),
-            pass_fds=list(descriptors.values()),
+            pass_fds=[*descriptors.values(), *keep],
         )
 
     return Part(name, launch)
+
+
+def cards_of_replicas(settings: Settings, count: int) -> list[tuple[str, ...]]:
+    """Replicas take sets of neighbouring cards in turn, a card for each rank. () is no choice."""
+    size = settings.tensor_parallel_size
+    cards = visible_cards() if count * size > 1 and settings.device != "cpu" else []
+    if 0 < len(cards) < size:
+        raise SluiceError(
+            f"--tensor-parallel-size {size} needs a card for each rank, and sees {len(cards)}."
+        )
+    sets = [tuple(cards[n : n + size]) for n in range(0, len(cards) - size + 1, size)] or [()]
+    return [sets[index % len(sets)] for index in range(count)]
+
+
+def starting_with(own: Sequence[str], cards: Sequence[str]) -> str:
+    return ",".join([*own, *(card for card in cards if card not in own)])
 
 
 def visible_cards() -> list[str]:

@@ -42,9 +42,8 @@ NEEDLESS = {
 }
 
 # Flags with a value: the values that ask for what Sluice does anyway, and what to do otherwise.
-ONE_DEVICE = "A replica runs on one device."
+ONE_DEVICE = "A replica runs on one device, or on --tensor-parallel-size cards of one machine."
 NEUTRAL = {
-    "--tensor-parallel-size": (["1"], ONE_DEVICE),
     "--pipeline-parallel-size": (["1"], ONE_DEVICE),
     "--tokenizer-mode": (["auto", "hf"], "The tokenizer is always read from tokenizer.json."),
     "--scheduling-policy": (["fcfs", "priority"], "Requests run by priority, then by arrival."),

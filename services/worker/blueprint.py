@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from sluice.kernels.ops import Heads, Ops
 from sluice.kernels.pool import CacheLayout, Pool
@@ -14,6 +15,9 @@ from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.models.select import build_model, latent_heads
 from sluice.services.worker.parameters import Census, Parameters
+from sluice.services.worker.ranks.group import ALONE, Group
+from sluice.services.worker.ranks.reducing import ReducingOps
+from sluice.services.worker.ranks.shards import Shard, config_of_rank
 from sluice.services.worker.runner import Runner
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import Capacity
@@ -36,8 +40,11 @@ class Model:
 
 
 class Blueprint:
-    def __init__(self, settings: Settings, runtime: Runtime, triton: bool, folder: Path) -> None:
+    def __init__(
+        self, settings: Settings, runtime: Runtime, triton: bool, folder: Path, group: Group = ALONE
+    ) -> None:
         self.runtime = runtime
+        self.group = group
         self.config = read_model_config(folder)
         self.dtype = _choose_dtype(settings, self.config, runtime.device)
         self.quantization = read_quantization(folder) or (
@@ -62,8 +69,9 @@ class Blueprint:
             tokens=-(-self._budget // TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT,
             speculation=read_speculation(settings.speculative_config),
         )
-        self.census = Census(runtime, self.dtype, self.quantization)
-        build_model(self.config, self.census, self._layout(), context=1)
+        self._own = config_of_rank(self.config, group.size)
+        self.census, self.block_bytes = self._count(self.config)  # over all ranks, with no repeats
+        self.shard = Shard(group, self.census, self._count_own())
 
     def capacity(self, num_blocks: int) -> Capacity:
         bounds = self.bounds
@@ -76,17 +84,19 @@ class Blueprint:
             bounds.speculation.tokens,
             bounds.runs,
             FREE_TOKENS[self.runtime.device.kind],
+            self.group.size,
         )
 
     def model(self, fix: str) -> Model:
         """Its weights have yet to be filled. `fix` is the advice for when they do not fit."""
-        self.runtime.device.require(self.census.nbytes, f"the weights in {self.dtype}", fix)
+        self.runtime.device.require(self.shard.own.nbytes, f"the weights in {self.dtype}", fix)
         params, layout = Parameters(self.runtime, self.dtype, self.quantization), self._layout()
-        return Model(params, layout, build_model(self.config, params, layout, self.bounds.context))
+        return Model(params, layout, build_model(self._own, params, layout, self.bounds.context))
 
     def graphs(self, model: Model) -> Graphs:
         """Over a pool of the null block alone, which is enough to warm up on."""
-        return Graphs(model.arithmetic, self._ops(), Pool(self.runtime.device, model.layout, 0))
+        ops = self._ops() if self.group.size == 1 else self._reducing(self._ops())
+        return Graphs(model.arithmetic, ops, Pool(self.runtime.device, model.layout, 0))
 
     def runner(
         self, graphs: Graphs, num_blocks: int, grammars: Grammars, fix: str, reserve: int = 0
@@ -94,17 +104,35 @@ class Blueprint:
         device, layout = self.runtime.device, graphs.pool.layout
         device.synchronize()
         needed = (num_blocks + 1) * layout.block_bytes + reserve
-        device.require(needed, f"a KV pool of {num_blocks} blocks", fix)
-        graphs.pool = Pool(device, layout, num_blocks)
+        with self.group.together():  # either all ranks capture their collectives, or none does
+            device.require(needed, f"a KV pool of {num_blocks} blocks", fix)
+            graphs.pool = Pool(device, layout, num_blocks)
         if self._captures:
             graphs.capture(self.runtime)
-        return Runner(device, graphs, grammars)
+        with self.group.together():
+            return Runner(device, graphs, grammars)
+
+    def _count(self, config: ModelConfig) -> tuple[Census, int]:
+        """A model's parameters, and the bytes of its blocks."""
+        census, layout = Census(self.runtime, self.dtype, self.quantization), self._layout()
+        build_model(config, census, layout, context=1)
+        return census, layout.block_bytes
+
+    def _count_own(self) -> Census:
+        try:
+            return self.census if self.group.size == 1 else self._count(self._own)[0]
+        except SluiceError as error:
+            problem = f"--tensor-parallel-size {self.group.size} cuts the model too fine"
+            raise SluiceError(f"{problem}. On each rank, {error}") from error
+
+    def _reducing(self, ops: Ops) -> Ops:
+        return cast(Ops, ReducingOps(ops, self.runtime, self._triton, self.config.hidden_size))
 
     def _layout(self) -> CacheLayout:
         return CacheLayout(self.bounds.block_size, self.cache_dtype)
 
     def _ops(self) -> Ops:
-        config = self.config
+        config = self._own
         if latent := latent_heads(config):
             return self._latent_ops(latent)
         heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)

@@ -37,13 +37,15 @@ class Engine:
         self.grammars = grammars
         self.capacity: Capacity = blueprint.capacity(runner.graphs.pool.num_blocks)
         self._blueprint = blueprint
-        self._device = blueprint.runtime.device
+        self._device, self._group = blueprint.runtime.device, blueprint.group
         self._model: Model | None = model
         self._runner: Runner | None = runner
         self._pool = self._export_pool()
         # KV depends on the config too: on the rope's base, for one.
         config = msgspec.json.encode(msgspec.structs.replace(blueprint.config, dtype=None))
         self._cache_layout = f"{model.layout.describe()} {config.decode()}"
+        if self._group.size > 1:
+            self._cache_layout += f" over {self._group.size} ranks"
 
     @property
     def weights_digest(self) -> str:
@@ -97,13 +99,15 @@ class Engine:
     def _wake(self, order: Reset) -> None:
         blueprint = self._blueprint
         if self._model is None and "weights" not in order.asleep:
-            model = blueprint.model(WAKE_FIX)
+            with self._group.together():
+                model = blueprint.model(WAKE_FIX)
             self.keeper.load(model.params, order.weights)
             self._model = model
         if self._runner is None and self._model and not order.asleep:
-            graphs = blueprint.graphs(self._model)
-            if self._device.kind == "cuda":
-                graphs.allocate()  # the start compiled every kernel
+            with self._group.together():
+                graphs = blueprint.graphs(self._model)
+                if self._device.kind == "cuda":
+                    graphs.allocate()  # the start compiled every kernel
             blocks = self.capacity.num_blocks
             self._runner = blueprint.runner(graphs, blocks, self.grammars, WAKE_FIX)
             self._pool = self._export_pool()
@@ -117,11 +121,15 @@ class Engine:
 
     def _export_pool(self) -> PoolHandle | None:
         pool = self.runner.graphs.pool
-        if (handle := self._device.export(pool.memory)) is None:
+        first, *others = self._group.gather(self._device.export(pool.memory) or b"", bytes)
+        if not all([first, *others]):
             log.warning("No host tier or store: this system cannot share the KV pool")
             return None
-        kind, block_bytes = self._device.kind, pool.layout.block_bytes
-        return PoolHandle(pool.memory.id, kind, handle, pool.num_blocks, block_bytes)
+        kind, block_bytes = self._device.kind, self._blueprint.block_bytes
+        parts = block_bytes // pool.layout.block_bytes
+        return PoolHandle(
+            pool.memory.id, kind, first, pool.num_blocks, block_bytes, tuple(others), parts
+        )
 
     def _describe(self) -> str:
         state = "awake" if self._runner else "without a KV pool" if self._model else "asleep"

@@ -7,87 +7,33 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Event, Thread
-from typing import Any
 
 import msgspec
 import redis
 
-from sluice.kernels.rows import PlanError
+from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.services.worker.engine import Engine
+from sluice.services.worker.ranks.group import ALONE, Group
+from sluice.services.worker.ranks.roles import Follower, Leader
 from sluice.services.worker.runner import Launched
 from sluice.services.worker.sibling_weights import borrow
 from sluice.services.worker.startup import start
 from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
+from sluice.services.worker.worker import Reply, Worker
 from sluice.shared import keys
 from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
-from sluice.shared.control import decode_control
+from sluice.shared.control import Weights, decode_control
 from sluice.shared.heartbeats import live_scheduler, live_worker
 from sluice.shared.leaving import Leaving
 from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import (
-    Compile,
-    Compiled,
-    Fault,
-    Forget,
-    Plan,
-    Ready,
-    Reset,
-    Stage,
-    Staged,
-    ToWorker,
-    WorkerBeat,
-)
+from sluice.shared.messages import Reset, ToWorker, WorkerBeat
 from sluice.shared.presence import Presence, taken, wait_for_vacancy
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
-
-Reply = Launched | Ready | Staged | Compiled | Fault
-
-
-class Worker:
-    """Holds plans to the order of their incarnation. It does no I/O."""
-
-    def __init__(self, engine: Engine, copies: Path | None = None) -> None:
-        """`copies` is its folder of private weights."""
-        self.engine = engine
-        self._copies = copies
-        self._incarnation: str | None = None  # None: run nothing until the next Reset
-        self._next_step = 0
-
-    def handle(self, message: ToWorker) -> Reply | Future[Any] | None:
-        engine = self.engine
-        if isinstance(message, Reset):
-            self._incarnation, self._next_step = message.incarnation, 0
-            if self._copies:
-                borrow(self._copies, message.weights)
-            return engine.reset(message)
-        if isinstance(message, Stage):
-            return engine.keeper.stage(message)
-        if self._incarnation is None:
-            return None
-        if isinstance(message, Compile):
-            return engine.grammars.compile(message)
-        if isinstance(message, Forget):
-            engine.grammars.forget(message.grammar)
-            return None
-        try:
-            return self._launch(message)
-        except PlanError as error:
-            self._incarnation = None
-            return Fault(f"the worker refused step {message.step}: {error}")
-
-    def _launch(self, plan: Plan) -> Launched:
-        if plan.incarnation != self._incarnation:
-            raise PlanError("it belongs to another incarnation")
-        if plan.step != self._next_step:
-            raise PlanError(f"step {self._next_step} comes first")
-        self._next_step += 1
-        return self.engine.runner.launch(plan)
 
 
 class WorkerService:
@@ -153,9 +99,7 @@ class WorkerService:
                 reply.set()
                 continue
             self._collecting.begin()
-            message = (
-                self.worker.engine.runner.collect(reply) if isinstance(reply, Launched) else reply
-            )
+            message = self.worker.collect(reply) if isinstance(reply, Launched) else reply
             self._collecting.end()
             try:
                 self.client.rpush(inbox, msgspec.msgpack.encode(message))
@@ -171,7 +115,8 @@ class WorkerService:
                 )
                 os._exit(1)  # an orderly exit would wait for the thread that hangs
             with contextlib.suppress(*REDIS_DOWN):
-                self._announce()
+                if self.worker.is_whole():  # so a stalled rank is taken for a stalled worker
+                    self._announce()
             self._has_left |= self.leaving.is_overdue
             time.sleep(keys.HEARTBEAT_INTERVAL)
 
@@ -203,7 +148,8 @@ class WorkerService:
             self._failure = error
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, group: Group = ALONE) -> None:
+    """As the only rank, or as the first."""
     client, replica = connect(settings.redis_url), settings.replica_id
     wait_for_vacancy(lambda: bool(live_worker(client, replica)), "worker", replica)
     control = decode_control(client.get(keys.CONTROL))  # type: ignore[arg-type]
@@ -213,12 +159,24 @@ def run(settings: Settings) -> None:
         control = decode_control(client.get(keys.CONTROL)) or control  # type: ignore[arg-type]
     committed = control.weights if control else None
     borrow(settings.weights_folder, committed)
-    engine = start(settings, runtime, runtime.device.kind == "cuda", committed)
-    gc.freeze()  # a full collection over the framework's objects would stall a step
-    worker = Worker(engine, settings.weights_folder)
+    engine, copies = _start(settings, runtime, group, committed), settings.weights_folder
+    worker = Worker(engine, copies) if group.size == 1 else Leader(engine, copies, group)
     step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
     service = WorkerService(client, replica, worker, step_timeout, settings.drain_timeout)
     service.leaving.on_sigterm()
     service.run()
     log.info("Left.")
     os._exit(0)  # steps may still be running, on memory that an orderly exit would free
+
+
+def follow(settings: Settings, group: Group) -> None:
+    """As any rank but the first."""
+    runtime = select_runtime(settings.runtime, settings.device)
+    Follower(_start(settings, runtime, group, None), group).run()
+
+
+def _start(settings: Settings, runtime: Runtime, group: Group, committed: Weights | None) -> Engine:
+    committed = group.gather(committed, Weights | None)[0]
+    engine = start(settings, runtime, runtime.device.kind == "cuda", committed, group)
+    gc.freeze()  # a full collection over the framework's objects would stall a step
+    return engine

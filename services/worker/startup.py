@@ -11,6 +11,8 @@ from sluice.services.worker.blueprint import Blueprint, Model
 from sluice.services.worker.engine import Engine
 from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
+from sluice.services.worker.ranks.group import ALONE, Group
+from sluice.services.worker.ranks.keeper import ShardKeeper
 from sluice.services.worker.weight_keeper import WeightKeeper
 from sluice.services.worker.weights import checkpoint_source, dummy_source, load_weights
 from sluice.shared.control import Weights
@@ -25,14 +27,22 @@ CPU_POOL_SHARE, CPU_POOL_LIMIT = 0.25, 4 << 30
 
 
 def start(
-    settings: Settings, runtime: Runtime, triton: bool, committed: Weights | None = None
+    settings: Settings,
+    runtime: Runtime,
+    triton: bool,
+    committed: Weights | None = None,
+    group: Group = ALONE,
 ) -> Engine:
     """`committed` names the weights of an update, which then take the place of the model's own."""
     began, (free_at_start, _) = time.monotonic(), runtime.device.memory()
     dummy = settings.load_format == "dummy"
     folder = find_folder(settings.model, settings.revision, weights=not (dummy or committed))
-    blueprint = Blueprint(settings, runtime, triton, folder)
-    keeper = WeightKeeper(settings.weights_folder, blueprint.config, blueprint.census)
+    blueprint = Blueprint(settings, runtime, triton, folder, group)
+    group.join(runtime)
+    if group.size == 1:
+        keeper = WeightKeeper(settings.weights_folder, blueprint.config, blueprint.census)
+    else:
+        keeper = ShardKeeper(settings.weights_folder, blueprint.config, blueprint.shard)
     model = blueprint.model("Choose a smaller model.")
     graphs = blueprint.graphs(model)
     load: Callable[[], str]
@@ -41,7 +51,9 @@ def start(
     else:
         census = blueprint.census
         source = dummy_source(census) if dummy else checkpoint_source(folder, census)
-        load = partial(load_weights, model.params, source)
+        load = partial(
+            load_weights if group.size == 1 else blueprint.shard.load, model.params, source
+        )
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(load)
@@ -53,7 +65,7 @@ def start(
     runtime.device.synchronize()
 
     blocks = settings.num_device_blocks or _count_blocks(settings, blueprint, model, free_at_start)
-    fix = "Lower --num-device-blocks."
+    blocks, fix = min(group.gather(blocks, int)), "Lower --num-device-blocks."
     runner = blueprint.runner(graphs, blocks, grammars, fix, blueprint.graph_reserve)
     engine = Engine(blueprint, model, runner, keeper, grammars)
     _report(engine.capacity, graphs, time.monotonic() - began)
@@ -70,7 +82,8 @@ def _count_blocks(
         room = min(allowed, free) - blueprint.graph_reserve
         fix = "Raise --gpu-memory-utilization, or lower"
     else:
-        room, fix = min(free * CPU_POOL_SHARE, CPU_POOL_LIMIT), "Free some, or lower"
+        room = min(free * CPU_POOL_SHARE, CPU_POOL_LIMIT) / blueprint.group.size
+        fix = "Free some, or lower"
     blocks = int(room // model.layout.block_bytes) - 1
     if blocks < 1:
         raise SluiceError(

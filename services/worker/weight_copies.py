@@ -113,12 +113,12 @@ class DiskCopies:
         shutil.rmtree(self._root / digest, ignore_errors=True)
         (self._root / copy).rename(self._root / digest)
 
-    def source(self, copy: str) -> Source:
+    def source(self, copy: str, writable: bool = False) -> Source:
         """It raises OSError, KeyError or ValueError if a file is missing or of another size."""
         files = {path.stem: path for path in (self._root / copy).iterdir()}
 
         def read(name: str) -> np.ndarray:
-            values = np.memmap(files[name], np.uint8, "r").view(np.ndarray)
+            values = np.memmap(files[name], np.uint8, "r+" if writable else "r").view(np.ndarray)
             stored = NUMPY_TYPES[files[name].suffix[1:]]
             return values.view(stored).reshape(self._census.slots[name].shape)
 

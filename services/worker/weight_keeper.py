@@ -56,9 +56,9 @@ class WeightKeeper:
         """Fill the device with the committed weights, and return their digest, which is checked."""
         digest = weights.digest if weights else self.digest
         with self._lock:
-            if self._host.digest == digest:
+            if self._host_has(digest):
                 self._host.upload(params)
-            elif not any(_loads(params, source, digest) for source in self._sources(weights)):
+            elif not any(self._loads(params, one, digest) for one in self._sources(weights)):
                 raise SluiceError(
                     f"The private copy of the weights {digest[:12]} is missing or damaged. "
                     "Update the weights again."
@@ -116,15 +116,19 @@ class WeightKeeper:
         with self._lock:
             if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
                 self._secure_on_disk(self._host.tensor)
-            copy = self._disk.write(_cancellable(job, checkpoint))
-            finite = finite_source(self._disk.source(copy), self._census.dtype, self._census)
-            source = _cancellable(job, finite)
+            copy, source = self._copy(job, checkpoint)
             if self._sleep_level == 2:
                 job.digest = read_weights(self._census, source, lambda name, values: None)
             else:
                 job.digest = self._host.fill(source)
             self._disk.rename(copy, job.digest)
             return job.digest
+
+    def _copy(self, job: Job, checkpoint: Source) -> tuple[str, Source]:
+        """A private copy's temporary name, and a source that checks it."""
+        copy = self._disk.write(_cancellable(job, checkpoint))
+        finite = finite_source(self._disk.source(copy), self._census.dtype, self._census)
+        return copy, _cancellable(job, finite)
 
     def _open(self, name: str) -> Source:
         folder = find_folder(name, weights=True)
@@ -142,6 +146,18 @@ class WeightKeeper:
         if weights:  # for a replica that joins after the update
             yield lambda: self._open(weights.source)
 
+    def _host_has(self, digest: str) -> bool:
+        return self._host.digest == digest
+
+    def _loads(self, params: Parameters, open_source: Callable[[], Source], digest: str) -> bool:
+        try:
+            return self._read_into(params, open_source) == digest
+        except (SluiceError, OSError, KeyError, ValueError):
+            return False
+
+    def _read_into(self, params: Parameters, open_source: Callable[[], Source]) -> str:
+        return load_weights(params, open_source())
+
     def _secure_on_disk(self, source: Source) -> None:
         if not self._disk.has(self.digest) and (
             not self._sleep_level or self._host.digest == self.digest
@@ -151,13 +167,6 @@ class WeightKeeper:
     def _secure_on_host(self, params: Parameters) -> None:
         if self._host.digest != self.digest:
             self._host.download(params, self.digest)
-
-
-def _loads(params: Parameters, open_source: Callable[[], Source], digest: str) -> bool:
-    try:
-        return load_weights(params, open_source()) == digest
-    except (SluiceError, OSError, KeyError, ValueError):
-        return False
 
 
 def _cancellable(job: Job, source: Source) -> Source:

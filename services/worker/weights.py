@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -108,7 +108,7 @@ def dummy_source(params: Parameters) -> Source:
     return make
 
 
-def load_weights(params: Parameters, source: Source) -> str:
+def load_weights(params: Parameters, source: Source, progress: bool = True) -> str:
     """Fill every slot in place, showing progress. Return the digest."""
 
     def upload(name: str, values: np.ndarray) -> None:
@@ -116,7 +116,7 @@ def load_weights(params: Parameters, source: Source) -> str:
 
     kind = "FP8" if params.quantization else params.dtype
     log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, kind)
-    return read_weights(params, source, upload, progress=True)
+    return read_weights(params, source, upload, progress)
 
 
 def read_weights(
@@ -132,17 +132,25 @@ def read_weights(
             return []
         digests = []
         for name, values in served_together(params, source, weight).items():
-            digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
-            digest.update(values.reshape(-1).view(np.uint8).data)
+            digests.append((name, tensor_digest(name, values)))
             put(name, values)
-            digests.append((name, digest.digest()))
         return digests
 
     results = for_each_tensor(params, read)
     if progress:
         results = _with_progress(results, len(params.slots))
-    by_name = sorted(pair for pairs in results for pair in pairs)
+    return joint_digest(results)
+
+
+def joint_digest(digests: Iterable[list[tuple[str, bytes]]]) -> str:
+    by_name = sorted(pair for pairs in digests for pair in pairs)
     return hashlib.sha256(b"".join(digest for _, digest in by_name)).hexdigest()
+
+
+def tensor_digest(name: str, values: np.ndarray) -> bytes:
+    digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
+    digest.update(values.reshape(-1).view(np.uint8).data)
+    return digest.digest()
 
 
 def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:

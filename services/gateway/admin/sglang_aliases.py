@@ -122,12 +122,13 @@ class SglangCalls(Calls):
         """The few of SGLang's server arguments that trainers read."""
         control, replicas = await self.control(), self.operator.router.replicas.values()
         lengths = [status.capacity.max_model_len for status in replicas if status.capacity]
+        ranks = [status.capacity.ranks for status in replicas if status.capacity]
         return json_reply(
             {
                 "model_path": control.weights.source if control.weights else self.settings.model,
                 "served_model_name": self.settings.model_name,
                 "context_length": min(lengths, default=None),
-                "tp_size": 1,
+                "tp_size": max(ranks, default=self.settings.tensor_parallel_size),
                 "pp_size": 1,
                 "ep_size": 1,
                 "dp_size": max(len(replicas), 1),

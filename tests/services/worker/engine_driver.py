@@ -12,10 +12,14 @@ from sluice.shared.messages import Submit
 from sluice.shared.settings import Settings
 
 
-def start_worker(runtime, folder, triton, **settings):
+def settings_for(folder, **settings):
     defaults = {"dtype": "float32", "num_device_blocks": 64, "max_num_seqs": 8}
     defaults["max_num_batched_tokens"] = 64
-    return Worker(start(Settings(model=str(folder), **defaults | settings), runtime, triton))
+    return Settings(model=str(folder), **defaults | settings)
+
+
+def start_worker(runtime, folder, triton, **settings):
+    return Worker(start(settings_for(folder, **settings), runtime, triton))
 
 
 class Driver:
@@ -57,7 +61,7 @@ class Driver:
             if isinstance(reply, Future):
                 self.compiling.append(reply)
             elif isinstance(reply, Launched):
-                self.replica.handle(self.worker.engine.runner.collect(reply))
+                self.replica.handle(self.worker.collect(reply))
             elif reply:
                 self.replica.handle(reply)
         return bool(messages)

@@ -1,0 +1,76 @@
+"""The processes of a worker with --tensor-parallel-size. Rank 0 starts the others as its children.
+
+None can go on alone, so all end when one does, and whatever started the worker starts it again.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from threading import Lock, Thread
+
+from sluice.services.cli.children import Child, Children
+from sluice.services.cli.topology import CARDS, cards_of_replicas, service, starting_with
+from sluice.services.worker.ranks.group import Group, Link
+from sluice.shared.errors import SluiceError
+from sluice.shared.settings import Settings
+
+GRACE_SECONDS = 2  # for the end of a rank to be seen, after a collective with it has failed
+
+
+@contextlib.contextmanager
+def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[Group]:
+    """If another rank ends meanwhile, `report` is told why, and this process exits."""
+    size, ending = settings.tensor_parallel_size, Lock()
+    (cards,), cores = cards_of_replicas(settings, 1), _cores_of_ranks(size)
+
+    def watch(rank: int, child: Child) -> None:
+        child.process.wait()
+        if ending.acquire(blocking=False):
+            for other in children.started:
+                other.process.kill()
+                other.process.wait()
+            problem = child.why_it_ended()
+            report(problem if child.last_words() else f"Rank {rank} has ended. {problem}")
+            os._exit(1)  # an orderly exit would wait for the collective
+
+    with Children() as children:
+        links = []
+        for rank in range(1, size):
+            pairs = [socket.socketpair() for _ in Link._fields]
+            theirs = [end.fileno() for _, end in pairs]
+            flags = f"--rank={rank}", f"--link-fds={','.join(map(str, theirs))}"
+            # Its own card is the first. NCCL copies directly only between cards that it sees.
+            seen = {CARDS: starting_with([cards[rank]], cards)} if cards else {}
+            part = service(children, "worker", settings, None, *flags, variables=seen, keep=theirs)
+            part.cores = None if cards else cores[rank]
+            part.start()
+            Thread(target=watch, args=[rank, part.child], daemon=True).start()
+            links.append(Link.over([end.detach() for end, _ in pairs]))
+            for _, end in pairs:
+                end.close()
+        if not cards and (own := cores[0]):
+            os.sched_setaffinity(0, own)
+        try:
+            yield Group(0, size, links)
+        except Exception as error:
+            if not isinstance(error, SluiceError):
+                time.sleep(GRACE_SECONDS)
+            raise
+        finally:
+            ending.acquire()
+
+
+def following(settings: Settings, rank: int, link_fds: str) -> Group:
+    link = Link.over([int(number) for number in link_fds.split(",")])
+    return Group(rank, settings.tensor_parallel_size, [link])
+
+
+def _cores_of_ranks(size: int) -> list[set[int] | None]:
+    """Equally many each, since a matmul's rounding may depend on its number of threads."""
+    if not hasattr(os, "sched_getaffinity"):
+        return [None] * size
+    cores = sorted(os.sched_getaffinity(0))
+    each = max(1, len(cores) // size)
+    return [{cores[(rank * each + n) % len(cores)] for n in range(each)} for rank in range(size)]

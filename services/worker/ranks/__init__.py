@@ -1,0 +1,1 @@
+"""Tensor parallel: a worker as several processes, each with a shard of every layer."""

@@ -1,0 +1,43 @@
+"""Every rank draws for itself. Rank 0 reports a step only once all have drawn the same."""
+
+from typing import Self
+
+from msgspec import Struct
+
+from sluice.shared.messages import Fault, Result
+
+
+class Draws(Struct, array_like=True):
+    """A step's tokens, each with the serial of its row's use."""
+
+    tokens: list[tuple[int, int]]
+    errors: dict[int, str]  # by serial
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        errors = {result.serials[index]: error for index, error in result.errors.items()}
+        return cls(list(zip(result.serials, result.tokens, strict=True)), errors)
+
+
+class Comparison:
+    """A grammar may reach its limits on one rank first. Its row then fails, and is left out."""
+
+    def __init__(self) -> None:
+        self._incarnation = ""
+        self._failed: dict[int, str] = {}
+
+    def settle(self, result: Result, others: list[Draws]) -> Result | Fault:
+        if result.incarnation != self._incarnation:
+            self._incarnation, self._failed = result.incarnation, {}
+        own, failed = Draws.of(result), self._failed
+        for draws in (own, *others):
+            failed |= draws.errors
+        if failed:
+            result.errors = {n: failed[s] for n, s in enumerate(result.serials) if s in failed}
+        for rank, draws in enumerate(others, 1):
+            if draws.tokens != own.tokens and self._sound(draws) != self._sound(own):
+                return Fault(f"ranks 0 and {rank} drew different tokens in step {result.step}")
+        return result
+
+    def _sound(self, draws: Draws) -> list[tuple[int, int]]:
+        return [(serial, token) for serial, token in draws.tokens if serial not in self._failed]

@@ -1,0 +1,121 @@
+"""The ranks of one worker, and what they say to each other beside the runtime's collectives.
+
+Rank 0 alone talks to Redis. It has four private sockets to each other rank, one for each thread
+that needs one, so that no message has to be told from another.
+"""
+
+import contextlib
+import io
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from sluice.kernels.runtime.base import Runtime
+from sluice.shared.errors import SluiceError
+
+T = TypeVar("T")
+HOST = "127.0.0.1"
+# The ranks share a machine. NCCL is to make its connections at once, and not while it is captured.
+VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RUNTIME_CONNECT": "0"}
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._connection = Connection(descriptor)
+
+    def send(self, message: object) -> None:
+        self._connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def receive(self, kind: Any) -> Any:
+        """Raises EOFError or OSError if the other rank has ended."""
+        return msgspec.msgpack.decode(self._connection.recv_bytes(), type=kind)
+
+    def drain(self) -> bool:
+        """Drop what has come, and tell if anything had."""
+        heard = False
+        while self._connection.poll():
+            heard = bool(self._connection.recv_bytes())
+        return heard
+
+
+class Link(NamedTuple):
+    orders: Channel  # the scheduler's messages, and what the ranks settle while they follow one
+    draws: Channel
+    staging: Channel
+    beats: Channel
+
+    @classmethod
+    def over(cls, descriptors: Sequence[int]) -> Self:
+        return cls(*map(Channel, descriptors))
+
+
+class Group(NamedTuple):
+    """Every rank must call the methods in the same order. With one rank they do nothing."""
+
+    rank: int = 0
+    size: int = 1
+    links: Sequence[Link] = ()  # rank 0's go to the others; theirs is to rank 0
+
+    def gather(self, value: T, kind: Any) -> list[T]:
+        """Each rank's value, by rank."""
+        if self.rank:
+            self.links[0].orders.send(value)
+            return self.links[0].orders.receive(list[kind])
+        values = [value, *(link.orders.receive(kind) for link in self.links)]
+        for link in self.links:
+            link.orders.send(values)
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on one rank, it fails on all. It must not wait for another rank."""
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1:
+                raise
+            raise SluiceError(self._first_problem(str(error) or repr(error))) from error
+        if problem := self._first_problem(""):
+            raise SluiceError(problem)
+
+    def join(self, runtime: Runtime) -> None:
+        """Start the runtime's collectives."""
+        if self.size == 1:
+            return
+        # Every rank draws for itself, so all must round alike.
+        if len(kinds := set(self.gather(runtime.device.description, str))) > 1:
+            found = " and ".join(sorted(kinds))
+            raise SluiceError(f"--tensor-parallel-size needs devices of one kind, not {found}.")
+        for name, value in VARIABLES.items():
+            os.environ.setdefault(name, value)
+        port = self.gather(0 if self.rank else _free_port(), int)[0]
+        while self.rank and not _listens(port):  # Paddle would try again only after 3 s
+            time.sleep(0.02)
+        with contextlib.redirect_stderr(io.StringIO()):  # Paddle prints its flags
+            runtime.join(self.rank, self.size, f"{HOST}:{port}")
+        runtime.all_reduce(runtime.zeros([1], "float32"))  # NCCL starts on first use
+        runtime.device.synchronize()
+
+    def _first_problem(self, own: str) -> str:
+        problems = enumerate(self.gather(own, str))
+        return next(
+            (f"Rank {rank}: {text}" if rank else text for rank, text in problems if text), ""
+        )
+
+
+ALONE = Group()
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as server:
+        return server.getsockname()[1]
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex((HOST, port)) == 0

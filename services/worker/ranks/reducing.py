@@ -1,0 +1,42 @@
+"""An op set for one rank of several. It is all that makes a model's forward pass parallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sluice.kernels.ops import Batch, Input, Linear, Norm, Shape, Sums
+from sluice.kernels.pool import Pool
+from sluice.kernels.runtime.base import Runtime, Tensor
+
+
+class ReducingOps:
+    """Whatever goes into the residual is first summed over the ranks.
+
+    So the residual is the same on all, in bits, and so are the logits and the tokens drawn.
+    """
+
+    def __init__(self, ops: Any, runtime: Runtime, triton: bool, width: int) -> None:
+        self._ops = ops
+        self._runtime = runtime
+        self._is_warming_up = True
+        self._total: Callable[[Sums], Tensor] = lambda sums: sums
+        if triton:
+            from sluice.kernels.triton_ops.total import Total
+
+            self._total = Total(runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def prepare(self, shape: Shape, pool: Pool) -> Batch:
+        # A rank warms up alone, before it has a pool, as it may yet run out of memory.
+        self._is_warming_up = pool.num_blocks == 0
+        return self._ops.prepare(shape, pool)
+
+    def add_norm(
+        self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
+    ) -> Input:
+        if x is not None:
+            x = self._total(x)
+            if not self._is_warming_up:
+                self._runtime.all_reduce(x)
+        return self._ops.add_norm(residual, x, norm, reader)

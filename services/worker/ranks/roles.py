@@ -1,0 +1,104 @@
+"""Rank 0 passes the scheduler's messages on, and every rank follows each of them."""
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from queue import Queue
+from threading import Thread
+from typing import Any, NoReturn
+
+from sluice.services.worker.engine import Engine
+from sluice.services.worker.ranks.draws import Comparison, Draws
+from sluice.services.worker.ranks.group import Group
+from sluice.services.worker.ranks.keeper import ShardKeeper
+from sluice.services.worker.runner import Launched
+from sluice.services.worker.worker import Reply, Worker
+from sluice.shared.keys import HEARTBEAT_INTERVAL
+from sluice.shared.messages import Compile, Fault, Forget, Plan, Reset, Result, Stage, ToWorker
+
+log = logging.getLogger(__name__)
+
+
+class Leader(Worker):
+    def __init__(self, engine: Engine, copies: Path, group: Group) -> None:
+        super().__init__(engine, copies)
+        self._links = group.links
+        self._comparison = Comparison()
+        self._unheard = list(group.links)
+
+    def handle(self, message: ToWorker) -> Reply | Future[Any] | None:
+        if not isinstance(message, Stage):  # the keeper calls on the others when it needs them
+            for link in self._links:
+                link.orders.send(message)
+        return super().handle(message)
+
+    def collect(self, launched: Launched) -> Result | Fault:
+        result = self.engine.runner.collect(launched)
+        return self._comparison.settle(result, [link.draws.receive(Draws) for link in self._links])
+
+    def is_whole(self) -> bool:
+        if not self._unheard:
+            self._unheard = list(self._links)
+        self._unheard = [link for link in self._unheard if not link.beats.drain()]
+        return not self._unheard
+
+
+class Follower:
+    """It has no watchdog: if it hangs, rank 0 does."""
+
+    def __init__(self, engine: Engine, group: Group) -> None:
+        self._worker = Worker(engine)
+        self._link = group.links[0]
+        self._launched: Queue[Launched] = Queue()
+        self._compiling: dict[int, Future[Any]] = {}
+
+    def run(self) -> NoReturn:
+        keeper, leader = self._worker.engine.keeper, os.getppid()
+        assert isinstance(keeper, ShardKeeper)
+        signal.signal(signal.SIGTERM, lambda *_: os.kill(leader, signal.SIGTERM))  # it drains
+        for loop in (self._report, self._beat, keeper.follow_staging):
+            Thread(target=_exit_after, args=[loop], daemon=True).start()
+        _exit_after(self._follow)
+
+    def _follow(self) -> None:
+        while True:
+            message = self._link.orders.receive(ToWorker)
+            if isinstance(message, Plan):  # it may admit under a grammar that rank 0 was first with
+                needed = (admit.grammar for admit in message.admit)
+                wait([self._compiling.pop(n) for n in needed if n in self._compiling])
+            elif isinstance(message, Forget):
+                self._compiling.pop(message.grammar, None)
+            elif isinstance(message, Reset):
+                self._compiling.clear()
+                self._launched.join()
+            reply = self._worker.handle(message)
+            if isinstance(reply, Launched):
+                self._launched.put(reply)
+            elif isinstance(message, Compile) and isinstance(reply, Future):
+                self._compiling[message.grammar] = reply
+
+    def _report(self) -> None:
+        while True:
+            result = self._worker.engine.runner.collect(self._launched.get())
+            self._link.draws.send(Draws.of(result))
+            self._launched.task_done()
+
+    def _beat(self) -> None:
+        while True:
+            self._link.beats.send(None)
+            time.sleep(HEARTBEAT_INTERVAL)
+
+
+def _exit_after(loop: Callable[[], None]) -> NoReturn:
+    """At once, as an orderly exit could wait for a collective."""
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):  # rank 0 has gone
+            loop()
+    except Exception:
+        log.exception("A rank failed")
+    os._exit(1)

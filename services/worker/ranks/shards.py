@@ -1,0 +1,117 @@
+"""Which part of each tensor a rank holds.
+
+A rank's model is an ordinary one, built from a config with fewer heads and narrower MLPs. Each of
+its tensors is then either whole, or smaller than the checkpoint's along one axis, and is cut there.
+So nothing here knows a model's names. Layers that are cut by their inputs give partial sums, which
+`reducing.py` adds up.
+"""
+
+from itertools import chain
+
+import numpy as np
+from msgspec.structs import replace
+
+from sluice.kernels.runtime.base import FP8
+from sluice.services.worker.parameters import SCALE, Parameters
+from sluice.services.worker.quantized import as_served, served_together
+from sluice.services.worker.ranks.group import Group
+from sluice.services.worker.weights import (
+    Source,
+    for_each_tensor,
+    joint_digest,
+    load_weights,
+    tensor_digest,
+)
+from sluice.shared.errors import SluiceError
+from sluice.shared.model_config import ModelConfig
+
+
+def config_of_rank(config: ModelConfig, size: int) -> ModelConfig:
+    """KV heads that are fewer than the ranks are repeated. Each rank has a slice of every expert.
+
+    Latent attention goes by heads too. Its compressed KV and its indexer stay whole.
+    """
+
+    def share(name: str, whole: int) -> int:
+        if whole % size:
+            raise SluiceError(
+                f"--tensor-parallel-size {size} does not divide the model's {name}, {whole}."
+            )
+        return whole // size
+
+    kv, experts = config.num_key_value_heads, getattr(config, "experts", None)
+    own = replace(
+        config,
+        num_attention_heads=share("num_attention_heads", config.num_attention_heads),
+        num_key_value_heads=share("num_key_value_heads", kv) if size % kv else 1,
+    )
+    if not experts or len(experts.layers) < config.num_hidden_layers:
+        own = replace(own, intermediate_size=share("intermediate_size", config.intermediate_size))
+    if experts:
+        inner = share("moe_intermediate_size", experts.inner)
+        shared_inner = experts.shared_inner // size  # a multiple of the experts' own
+        own = replace(own, experts=replace(experts, inner=inner, shared_inner=shared_inner))
+    return own
+
+
+class Shard:
+    """`whole` and `own` are the censuses of the model and of this rank's share."""
+
+    def __init__(self, group: Group, whole: Parameters, own: Parameters) -> None:
+        self.group = group
+        self.whole = whole
+        self.own = own
+
+    def load(self, params: Parameters, source: Source) -> str:
+        """Fill this rank's slots from a source of whole tensors, on every rank at once.
+
+        The digest is that of the whole tensors, so it does not depend on the number of ranks. They
+        share the work of it.
+        """
+        group, whole = self.group, self.whole
+        weights = sorted(name for name in whole.slots if not name.endswith(SCALE))
+        # Dealt out by size, as neighbours by name would give one rank all the biases.
+        weights.sort(key=lambda name: whole.slots[name].nbytes)
+        mine = set(weights[group.rank :: group.size])
+
+        def digest(weight: str) -> list[tuple[str, bytes]]:
+            tensors = served_together(whole, source, weight) if weight in mine else {}
+            return [(name, tensor_digest(name, values)) for name, values in tensors.items()]
+
+        with group.together():
+            load_weights(params, self.cut(source), progress=group.rank == 0)
+            digests = list(chain(*for_each_tensor(whole, digest)))
+        return joint_digest(group.gather(digests, list[tuple[str, bytes]]))
+
+    def cut(self, source: Source) -> Source:
+        def read(name: str) -> np.ndarray:
+            # A line's scale depends on all of the line, so such a weight is quantised whole.
+            weight = name.removesuffix(SCALE)
+            if self.whole.slots[weight].dtype == FP8 and self._gives_partial_sums(weight):
+                return as_served(self.whole, source, name)[self._piece(name)]
+            values = source(name)[self._piece(name)]
+            return np.zeros_like(values) if self.group.rank and self._is_summed(name) else values
+
+        return read
+
+    def paste(self, name: str, values: np.ndarray, whole: np.ndarray) -> None:
+        """The reverse of `cut`. Of the ranks that hold one piece, only the first writes it."""
+        if self.group.rank % (self.group.size * values.size // whole.size) == 0:
+            whole[self._piece(name)] = values.reshape(self.own.slots[name].shape)
+
+    def _piece(self, name: str) -> tuple[slice, ...]:
+        piece = []
+        for own, whole in zip(
+            self.own.slots[name].shape, self.whole.slots[name].shape, strict=True
+        ):
+            first = self.group.rank * (whole // own) // self.group.size * own
+            piece.append(slice(first, first + own))
+        return tuple(piece)
+
+    def _gives_partial_sums(self, weight: str) -> bool:
+        return self.own.slots[weight].shape[1:] != self.whole.slots[weight].shape[1:]
+
+    def _is_summed(self, name: str) -> bool:
+        """A bias that must go into only one of the partial sums."""
+        weight = name.removesuffix(".bias") + ".weight"
+        return weight in self.whole.slots and self._gives_partial_sums(weight)

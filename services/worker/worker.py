@@ -1,0 +1,73 @@
+"""What a worker does with each of the scheduler's messages."""
+
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from sluice.kernels.rows import PlanError
+from sluice.services.worker.engine import Engine
+from sluice.services.worker.runner import Launched
+from sluice.services.worker.sibling_weights import borrow
+from sluice.shared.messages import (
+    Compile,
+    Compiled,
+    Fault,
+    Forget,
+    Plan,
+    Ready,
+    Reset,
+    Result,
+    Stage,
+    Staged,
+    ToWorker,
+)
+
+Reply = Launched | Ready | Staged | Compiled | Fault
+
+
+class Worker:
+    """Holds plans to the order of their incarnation. It does no I/O."""
+
+    def __init__(self, engine: Engine, copies: Path | None = None) -> None:
+        """`copies` is its folder of private weights."""
+        self.engine = engine
+        self._copies = copies
+        self._incarnation: str | None = None  # None: run nothing until the next Reset
+        self._next_step = 0
+
+    def handle(self, message: ToWorker) -> Reply | Future[Any] | None:
+        engine = self.engine
+        if isinstance(message, Reset):
+            self._incarnation, self._next_step = message.incarnation, 0
+            if self._copies:
+                borrow(self._copies, message.weights)
+            return engine.reset(message)
+        if isinstance(message, Stage):
+            return engine.keeper.stage(message)
+        if self._incarnation is None:
+            return None
+        if isinstance(message, Compile):
+            return engine.grammars.compile(message)
+        if isinstance(message, Forget):
+            engine.grammars.forget(message.grammar)
+            return None
+        try:
+            return self._launch(message)
+        except PlanError as error:
+            self._incarnation = None
+            return Fault(f"the worker refused step {message.step}: {error}")
+
+    def collect(self, launched: Launched) -> Result | Fault:
+        return self.engine.runner.collect(launched)
+
+    def is_whole(self) -> bool:
+        """Has each of its ranks been heard from, since this was last so?"""
+        return True
+
+    def _launch(self, plan: Plan) -> Launched:
+        if plan.incarnation != self._incarnation:
+            raise PlanError("it belongs to another incarnation")
+        if plan.step != self._next_step:
+            raise PlanError(f"step {self._next_step} comes first")
+        self._next_step += 1
+        return self.engine.runner.launch(plan)

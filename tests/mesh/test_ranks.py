@@ -1,0 +1,176 @@
+"""A replica over two ranks does all that one does, and fails over when either is lost."""
+
+import contextlib
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.rig.cluster import cluster, stopped
+from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files, variables
+from tests.rig.reference import logprobs_after, tensors_of, write_checkpoint
+from tests.server import launched
+from tests.services.cli.support import start_error, still_running
+from tests.support import wait_for
+
+NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3}'
+SAMPLED = {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "top_k": 50}
+PATTERN = "([a-f]{3}[0-9]){5}"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    settings = {"kv_store": folder / "store", "kv_transfer_timeout": 600}
+    with cluster(folder, tensor_parallel_size=2, speculative_config=NGRAMS, **settings) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    shared.wait_until_whole()
+    yield shared
+    shared.wait_until_whole()
+    shared.wait_until_idle()
+    assert "Traceback" not in shared.server.log()
+    assert "drew different tokens" not in shared.server.log()
+
+
+def ranks_of(worker):
+    return [worker, *(child for child in worker.children() if "worker" in child.cmdline())]
+
+
+def cached(server, prompt=P):
+    return server.checked(server.generate(prompt)).cached
+
+
+def test_it_gives_the_tokens_of_the_whole_model(server):
+    assert len(ranks_of(server.part("0", "worker"))) == 2
+    assert server.http.get("/server_info").json()["tp_size"] == 2
+    outputs = [server.start(P[-length:], 20) for length in (1, 16, 33, 150)]
+    assert [len(server.checked(output).tokens) for output in outputs] == [20] * 4
+
+
+def test_both_ranks_draw_alike_under_grammars_and_penalties(server):
+    plain, guided = (
+        server.start(P[:40], 30, **SAMPLED | more)
+        for more in ({}, {"guided_regex": PATTERN, "ignore_eos": False})
+    )
+    assert re.fullmatch(PATTERN, guided.result().text)
+    right = logprobs_after(0, P[:40] + plain.result().tokens[:-1], 39)
+    assert plain.logprobs == pytest.approx(right[range(30), plain.tokens], abs=2e-3)
+
+
+def test_drafts_are_run_and_kept(server):
+    server.checked(server.generate([34], 40))  # after this token the model repeats itself
+    wait_for(lambda: server.server.metric("vllm:spec_decode_num_accepted_tokens_total"), "drafts")
+
+
+def test_prompts_are_scored(server):
+    body = {"prompt": P[:150], "max_tokens": 1, "prompt_logprobs": 0}
+    [choice] = server.http.post("/v1/completions", json=body).json()["choices"]
+    pairs = zip(choice["prompt_logprobs"][1:], P[1:150], strict=True)
+    right = logprobs_after(0, P[:149], 0)[range(149), P[1:150]]
+    assert [own[str(token)]["logprob"] for own, token in pairs] == pytest.approx(right, abs=2e-3)
+
+
+def test_both_shards_come_back_from_each_tier(server):
+    server.do("cache/clear")
+    assert cached(server) == 0
+    wait_for(lambda: len(store_files(server.folder / "store")) >= P_BLOCKS, "the store")
+    server.wait_for_saved(P_BLOCKS)
+    for tiers in (["device"], ["device", "host"]):
+        server.do("sleep")  # the new pools are blank, so a shard that is not filled shows
+        server.do("wake")
+        server.do("cache/clear", tiers=tiers)
+        assert cached(server) == P_CACHED
+    server.do("cache/clear")
+    assert cached(server) == 0
+
+
+@pytest.mark.parametrize("levels", [[1], [1, 2], [2]])
+def test_it_sleeps_and_wakes_on_the_weights_that_it_started_with(server, levels):
+    shutil.rmtree(server.folder / "weights", ignore_errors=True)
+    for level in levels:
+        server.do("sleep", level=level)
+    assert len(list(server.folder.glob("weights/*/*"))) == (2 in levels)
+    server.do("wake")
+    cached(server, P[:30])
+
+
+def test_weights_are_updated_awake_or_asleep_and_a_bad_update_changes_nothing(server):
+    stream = server.start(P[:30], 100).wait_for_tokens(3)
+    server.update(1)
+    server.checked(stream)
+    name = "model.layers.1.mlp.up_proj.weight"
+    diverged = tensors_of(2) | {name: tensors_of(2)[name].copy()}
+    diverged[name][-1, -1] = float("nan")  # in rank 1's shard
+    reply = server.post("weights", model=write_checkpoint(server.folder / "nan", 2, diverged))
+    assert reply.status_code == 400 and name in reply.text
+    assert server.checked(server.generate(P[:30])).version == "v1"
+    for level in (1, 2):
+        server.do("sleep", level=level)
+        server.update(1 + level)
+        server.do("wake")
+        assert server.checked(server.generate(P[:30])).version == f"v{1 + level}"
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_a_rank_dies_the_other_ends_and_the_request_goes_on(server, victim):
+    server.update(4)
+    shutil.rmtree(server.folder / "checkpoint-4")  # so the new ranks need the private copy
+    worker, shared_memory = server.part("0", "worker"), set(Path("/dev/shm").iterdir())
+    ranks, everything = ranks_of(worker), [worker, *worker.children(recursive=True)]
+    assert not [m for r in ranks for m in r.memory_maps() if Path(m.path) in shared_memory]
+    stream = server.start(P[:40], 150).wait_for_tokens(3)
+    with stopped(ranks[1 - victim]) if victim == 0 else contextlib.nullcontext():
+        ranks[victim].kill()
+        wait_for(lambda: not still_running(everything), "every rank to end")
+    assert len(server.checked(stream).tokens) == 150 and stream.version == "v4"
+    assert victim == 0 or "Rank 1 has ended" in server.server.log()
+
+
+def test_a_stalled_rank_takes_its_replica_out_until_it_goes_on(server):
+    ranks = ranks_of(server.part("0", "worker"))
+    stream = server.start(P[:40], 150).wait_for_tokens(3)
+    with stopped(ranks[1]):
+        wait_for(lambda: not server.replica()["ready"], "the replica to be out")
+    assert len(server.checked(stream).tokens) == 150
+    assert still_running(ranks) == ranks
+
+
+def test_a_single_worker_takes_the_committed_weights_and_exits_if_a_rank_hangs(server):
+    server.update(5)
+    settings = {"redis_url": server.redis_url, "data_dir": server.folder, "replica_id": "other"}
+    env = variables(tensor_parallel_size=2, step_timeout=5, swap_space=0, **settings)
+    model = server.folder / "model"
+    with launched("worker", model, env=env) as worker, launched("scheduler", model, env=env):
+        wait_for(lambda: server.replicas().get("other", {}).get("ready"), "it to join", 180)
+        ranks = ranks_of(psutil.Process(worker.process.pid))
+        with stopped(server.part("0", "scheduler")):
+            wait_for(lambda: "0" not in server.replicas(), "replica 0 to be out")
+            stream = server.start(P[:40], 150).wait_for_tokens(3)
+            ranks[1].send_signal(signal.SIGSTOP)
+        assert worker.process.wait(120) == 1 and "The worker hangs" in worker.log()
+        wait_for(lambda: not still_running(ranks), "the stopped rank to end")
+        assert len(server.checked(stream).tokens) == 150
+    wait_for(lambda: "other" not in server.replicas(), "it to be forgotten")
+
+
+@pytest.mark.parametrize("way", ["direct", "store"])
+def test_a_handoff_moves_every_shard(tmp_path, way):
+    settings = {"prefill_replicas": 1, "tensor_parallel_size": 2, "kv_transfer_timeout": 600}
+    if way == "store":
+        settings |= {"kv_handoff": "store", "kv_store": tmp_path / "store"}
+    with cluster(tmp_path, **settings) as server:
+        for output in [server.start(P[-length:], 6) for length in (15, 32, 200)]:
+            server.checked(output)
+        wait_for(lambda: server.handoffs(way) == 3, "the count")
+
+
+def test_a_size_that_does_not_divide_the_model_is_refused_by_name(tiny_model):
+    error = start_error("serve", tiny_model("llama"), "-tp", 3, "--device", "cpu")
+    assert "--tensor-parallel-size 3 does not divide the model's num_attention_heads, 4" in error

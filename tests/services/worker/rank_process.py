@@ -1,0 +1,30 @@
+"""One rank on the Triton ops, in their interpreter. Rank 0 prints what it generates.
+
+Arguments: the runtime, the rank, its link's descriptors, the model's folder.
+"""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from sluice.services.worker.ranks.group import Group, Link
+from sluice.services.worker.ranks.roles import Follower, Leader
+from sluice.services.worker.startup import start
+from sluice.shared.messages import SamplingParams
+from tests.interpreter import prepare_triton
+from tests.services.worker.engine_driver import generate, logprobs_of, settings_for, tokens_of
+from tests.tiny_models import PROMPTS
+
+name, rank, descriptors, folder = sys.argv[1:]
+adapter = import_module(f"sluice.kernels.runtime.{name}_adapter")
+runtime = getattr(adapter, f"{name.title()}Runtime")(cuda=False)
+prepare_triton(runtime)
+group = Group(int(rank), 2, [Link.over(json.loads(descriptors))])
+engine = start(settings_for(folder), runtime, True, None, group)
+if group.rank:
+    Follower(engine, group).run()
+outputs = generate(Leader(engine, Path(folder) / "copies", group), PROMPTS[:2], SamplingParams(3))
+print(json.dumps([(tokens_of(deltas), logprobs_of(deltas)) for deltas in outputs]), flush=True)
+os._exit(0)

@@ -1,0 +1,171 @@
+"""Shards, and what the ranks settle among themselves. Most ranks here are threads."""
+
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sluice.services.worker.blueprint import Blueprint
+from sluice.services.worker.ranks.draws import Comparison, Draws
+from sluice.services.worker.ranks.group import Group, Link
+from sluice.services.worker.startup import start
+from sluice.shared.control import PARTS, Weights
+from sluice.shared.errors import SluiceError
+from sluice.shared.messages import Fault, Reset, Result
+from tests.services.worker import test_fp8
+from tests.services.worker.engine_driver import settings_for, start_worker
+from tests.support import DATA
+from tests.tiny_models import CONFIGS, write_tiny_model
+
+GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
+
+
+def socket_ends():
+    pairs = [socket.socketpair() for _ in Link._fields]
+    return [[end.detach() for end in ends] for ends in zip(*pairs, strict=True)]
+
+
+def on_each(work, *arguments):
+    with ThreadPoolExecutor(len(arguments[0])) as threads:
+        return list(threads.map(work, *arguments, timeout=120))
+
+
+@pytest.fixture
+def start_ranks(cpu_runtime, monkeypatch, tmp_path):
+    """They run no step, and so need no collectives."""
+    monkeypatch.setattr(Group, "join", lambda *_: None)
+
+    def start_ranks(folder, size, **settings):
+        links = [list(map(Link.over, socket_ends())) for _ in range(1, size)]
+        groups = [Group(0, size, [first for first, _ in links])]
+        groups += [Group(rank, size, [own]) for rank, (_, own) in enumerate(links, 1)]
+        settings = settings_for(folder, data_dir=tmp_path / "data", **settings)
+        return on_each(lambda group: start(settings, cpu_runtime, False, None, group), groups)
+
+    return start_ranks
+
+
+def reset(engines, *arguments):
+    return on_each(lambda engine: engine.reset(Reset("any", *arguments)), engines)
+
+
+def assert_shards_make_the_whole(engines, whole, tmp_path):
+    """A sleep writes them into one private copy, whose digest a single rank then checks."""
+    assert {engine.weights_digest for engine in engines} == {whole.weights_digest}
+    reset(engines, None, PARTS, 2)
+    params = whole._model.params
+    before = {name: params.download(name).tobytes() for name in params.slots}
+    whole.keeper.load(params, Weights(whole.weights_digest, "", str(tmp_path / "gone")))
+    assert {name: params.download(name).tobytes() for name in params.slots} == before
+    assert [ready.wake_error for ready in reset(engines)] == [None] * len(engines)
+
+
+@pytest.mark.parametrize(("name", "size"), [*((name, 2) for name in CONFIGS), ("llama", 4)])
+def test_shards_are_smaller_and_make_the_whole(
+    start_ranks, runtime, tiny_model, tmp_path, name, size
+):
+    whole = start_worker(runtime, tiny_model(name), False, data_dir=tmp_path / "data").engine
+    engines, output = start_ranks(tiny_model(name), size), "model.layers.0.self_attn.o_proj.weight"
+    pieces = [engine._model.params.download(output) for engine in engines]
+    np.testing.assert_array_equal(np.hstack(pieces), whole._model.params.download(output))
+    assert_shards_make_the_whole(engines, whole, tmp_path)
+
+
+@pytest.mark.parametrize("form", [None, "by tensor", "by line", "by block"])
+def test_so_do_shards_in_fp8(start_ranks, runtime, tmp_path, monkeypatch, form):
+    monkeypatch.setitem(test_fp8.CONFIG, "head_dim", 128)
+    tensors, config = test_fp8.random_tensors(), None
+    if form:
+        tensors, config = test_fp8.publish(tensors, form)[0], test_fp8.FORMATS[form][0]
+    folder = test_fp8.write(tmp_path / "model", tensors, config)
+    whole = start_worker(runtime, folder, False, data_dir=tmp_path / "data", quantization="fp8")
+    assert_shards_make_the_whole(start_ranks(folder, 2, quantization="fp8"), whole.engine, tmp_path)
+    if form == "by block":
+        with pytest.raises(SluiceError, match=r"--tensor-parallel-size 4 .*gate_proj.* of 128"):
+            Blueprint(settings_for(folder), runtime, False, folder, Group(0, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "size", "named"),
+    [
+        ("llama", {}, 8, "num_attention_heads, 4"),
+        ("qwen3", {}, 3, "num_key_value_heads, 2"),
+        ("llama", {"intermediate_size": 81}, 2, "intermediate_size, 81"),
+        ("ernie4_5_moe", {"moe_intermediate_size": 33}, 2, "moe_intermediate_size, 33"),
+    ],
+)
+def test_what_does_not_divide_is_named(runtime, tmp_path, name, changes, size, named):
+    config = write_tiny_model(name, tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(SluiceError, match=f"--tensor-parallel-size {size} does not .* {named}"):
+        Blueprint(settings_for(tmp_path), runtime, False, tmp_path, Group(0, size))
+
+
+def test_the_size_enters_the_cache_key_and_repeated_heads_count_once(start_ranks, tiny_model):
+    one, two, four = (reset(start_ranks(tiny_model("llama"), size))[0] for size in (1, 2, 4))
+    assert len({ready.cache_layout for ready in (one, two, four)}) == 3
+    assert "rank" not in one.cache_layout
+    assert one.pool.block_bytes == two.pool.block_bytes == four.pool.block_bytes
+    assert [(len(r.pool.handles), r.pool.parts) for r in (one, two, four)] == [
+        (1, 1),
+        (2, 2),
+        (4, 2),
+    ]
+
+
+@pytest.mark.parametrize("part", ["model", "graphs"])
+def test_if_one_rank_cannot_wake_all_sleep_on(start_ranks, tiny_model, monkeypatch, part):
+    def taken(*_):
+        raise MemoryError("a trainer has it")
+
+    engines = start_ranks(tiny_model("llama"), 2)
+    reset(engines, None, PARTS, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(engines[1]._blueprint, part, taken)
+        for ready in reset(engines):
+            assert (ready.pool, ready.wake_error) == (None, "Rank 1: a trainer has it")
+    assert all(ready.pool and not ready.wake_error for ready in reset(engines))
+
+
+def result(step, tokens, errors=None):
+    rows = list(range(len(tokens)))
+    return Result("a", step, rows, [10 + row for row in rows], tokens, errors=errors or {})
+
+
+def test_ranks_that_draw_differently_reset_the_replica():
+    answer = Comparison().settle(
+        result(3, [5, 6]), [Draws.of(result(3, t)) for t in ([5, 6], [5, 7])]
+    )
+    assert answer == Fault("ranks 0 and 2 drew different tokens in step 3")
+
+
+def test_a_grammar_that_fails_on_one_rank_fails_its_row_alone():
+    comparison = Comparison()
+    other = Draws.of(result(0, [5, 1], {1: "too many states"}))
+    assert comparison.settle(result(0, [5, 6]), [other]).errors == {1: "too many states"}
+    later = comparison.settle(result(1, [7, 8]), [Draws.of(result(1, [7]))])
+    assert later.errors == {1: "too many states"}
+
+
+@pytest.mark.parametrize("name", ["qwen3"])
+def test_two_ranks_on_the_triton_ops_give_the_goldens(triton_runtime, tiny_model, name):
+    ends, ranks = socket_ends(), []
+    module = [sys.executable, "-m", "tests.services.worker.rank_process", triton_runtime.name]
+    try:
+        for rank, own in enumerate(ends):
+            command = [*module, str(rank), json.dumps(own), tiny_model(name)]
+            options = {"cwd": Path(__file__).parents[3], "pass_fds": own, "stdout": subprocess.PIPE}
+            ranks.append(subprocess.Popen(command, **options))
+        outputs = json.loads(ranks[0].communicate(timeout=600)[0])
+    finally:
+        for process in ranks:
+            process.kill()
+            process.communicate()
+    for (tokens, logprobs), golden in zip(outputs, GOLDENS[name][:2], strict=True):
+        assert tokens == golden["output_ids"][:3]
+        assert logprobs == pytest.approx(golden["output_logprobs"][:3], abs=5e-3)
