@@ -30,13 +30,14 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str], *, keep_match: bool = False) -> None:
         self._stops = sorted(stops)
+        self._initials = frozenset(stop[0] for stop in stops)
         self._keep_match = keep_match
         self._held = ""
         self.matched: str | None = None
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """Return the text that is now safe to send. Add no more once `matched` is set."""
-        if not self._stops:
+        if not self._stops or (not self._held and self._initials.isdisjoint(text)):
             return text
         seen, text = len(self._held), self._held + text
         if may_stop and (matches := self._matches(text, seen)):

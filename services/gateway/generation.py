@@ -1,6 +1,5 @@
 """A request's output, between the router that fills it and the response that empties it."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
@@ -9,6 +8,7 @@ from sluice.services.gateway.detokenizer import Detokenizer, StopMatcher
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.job import Job
 from sluice.services.gateway.telemetry.watch import Watch
+from sluice.services.gateway.wakeup import Wakeup
 from sluice.shared.messages import Delta, Scores, TopLogprobs
 
 # A stream whose client is this far behind on a choice is ended, which bounds its buffer.
@@ -46,7 +46,7 @@ class Group:
     """The choices of one request. It ends when all have finished, or when one fails."""
 
     def __init__(self, job: Job, token_bytes: Sequence[bytes]) -> None:
-        self.changed = asyncio.Event()
+        self.changed = Wakeup()
         self.streamed = job.stream
         self.unaccepted = job.choices
         self.ended = False
@@ -95,14 +95,13 @@ class Generation:
         self._stops = StopMatcher(
             options.stop_strings, keep_match=options.include_stop_str_in_output
         )
-        self._tokens = 0
         self._cached_tokens = 0
         self._characters = 0
         self._versions: list[VersionSpan] = []
 
     @property
     def delivered(self) -> int:
-        return self._tokens
+        return len(self.tokens)
 
     def accept(self) -> None:
         if not self._accepted:
@@ -114,8 +113,8 @@ class Generation:
         if self.ended:
             return
         group = self._group
-        if delta.tokens and delta.position != self._tokens:
-            problem = f"Expected output token {self._tokens}, but got {delta.position}."
+        if delta.tokens and delta.position != len(self.tokens):
+            problem = f"Expected output token {len(self.tokens)}, but got {delta.position}."
             return self.fail(ApiError(problem, status=500, code="output_lost"))
         if (piece := group.unsent.get(self._index)) is None:
             piece = group.unsent[self._index] = Piece(self._index)
@@ -148,15 +147,14 @@ class Generation:
             self._group.end_one(error)
 
     def _add_tokens(self, piece: Piece, delta: Delta) -> None:
-        options = self._options
-        self.tokens += delta.tokens
+        options, tokens, stops = self._options, self.tokens, self._stops
         if not self._versions or self._versions[-1].version != delta.weight_version:
-            self._versions.append(VersionSpan(self._tokens, delta.weight_version))
+            self._versions.append(VersionSpan(len(tokens), delta.weight_version))
         # A stop token keeps its id and its logprob, but is no part of the text.
         hides_last = delta.finish == "stop" and not options.include_stop_str_in_output
         hidden = len(delta.tokens) - 1 if hides_last else None
         for index, token in enumerate(delta.tokens):
-            self._tokens += 1
+            tokens.append(token)
             piece.tokens.append(token)
             piece.logprobs.append(delta.logprobs[index])
             piece.offsets.append(self._characters)
@@ -165,10 +163,8 @@ class Generation:
             if index != hidden:
                 text = self._detokenizer.add(token)
                 self._characters += len(text)
-                piece.texts.append(
-                    self._stops.add(text, may_stop=self._tokens > options.min_tokens)
-                )
-                if self._stops.matched:
+                piece.texts.append(stops.add(text, may_stop=len(tokens) > options.min_tokens))
+                if stops.matched:
                     break
 
     def _finish(self, piece: Piece, delta: Delta) -> None:

@@ -47,6 +47,7 @@ class LogprobWriter:
     def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
         self._vocabulary = vocabulary
         self._label = "token_id:{}".format if as_ids else vocabulary.label
+        self._as_ids = as_ids
 
     def for_text(self, piece: Piece, text_start: int) -> TextLogprobs:
         offsets = [text_start + offset for offset in piece.offsets]
@@ -60,11 +61,15 @@ class LogprobWriter:
         return self._extended(logprobs, scored(piece.tokens, piece))
 
     def for_chat(self, piece: Piece) -> ChatLogprobs:
-        label, data = self._label, self._vocabulary.token_bytes
+        spell = self._spelling_as_id if self._as_ids else self._vocabulary.spelling
         content = []
         for token, logprob, best in scored(piece.tokens, piece):
-            others = [Alternative(label(other), value, tuple(data[other])) for other, value in best]
-            content.append(TokenLogprob(label(token), logprob, tuple(data[token]), others))
+            others = []
+            for other, value in best:
+                label, data = spell(other)
+                others.append(Alternative(label, value, data))
+            label, data = spell(token)
+            content.append(TokenLogprob(label, logprob, data, others))
         return ChatLogprobs(content)
 
     def for_prompt(self, prompt: list[int], scores: Scores | None) -> PromptLogprobs | None:
@@ -80,6 +85,9 @@ class LogprobWriter:
                 position.setdefault(str(other), RankedLogprob(value, place, label(other)))
             positions.append(position)
         return positions
+
+    def _spelling_as_id(self, token: int) -> tuple[str, tuple[int, ...]]:
+        return self._label(token), tuple(self._vocabulary.token_bytes[token])
 
     def _extended(self, logprobs: TextLogprobs, tokens: Iterator[Scored]) -> TextLogprobs:
         label = self._label

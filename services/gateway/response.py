@@ -11,6 +11,7 @@ from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.generation import Group, Piece
 from sluice.services.gateway.replies import Reply, event
 from sluice.services.gateway.router import Router
+from sluice.services.gateway.telemetry.exchange import PLAIN_SEND
 from sluice.shared.messages import ReplicaStatus, Submit
 
 STREAM_HEADERS = [
@@ -69,7 +70,7 @@ class GenerationResponse(Response):
             group.changed.clear()
         if group.streamed and not group.unaccepted:
             # A task of its own, or each token would resume the coroutines of every middleware.
-            await asyncio.create_task(self._stream(send))
+            await asyncio.create_task(self._stream(scope, send))
         elif group.error:
             await group.error.response()(scope, receive, send)
         else:
@@ -78,9 +79,10 @@ class GenerationResponse(Response):
             whole = await asyncio.to_thread(reply.whole, pieces) if long else reply.whole(pieces)
             await Response(whole, media_type="application/json")(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         group, reply, changed = self._group, self._reply, self._group.changed
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        send = scope.get(PLAIN_SEND, send)  # the middlewares look only at a response's start
         while True:
             changed.clear()
             more = not group.ended

@@ -4,6 +4,7 @@ With this table, detokenizing is a look-up and UTF-8 decoding. It needs no conte
 starts with a space keeps it wherever it stands.
 """
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from sluice.shared.errors import SluiceError
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+CACHED_SPELLINGS = 16384  # the common tokens, in about 5 MiB
 
 
 class Vocabulary:
@@ -37,6 +39,7 @@ class Vocabulary:
                 self.token_bytes[token] = content.encode() if literal else spell(content)
                 self.bytes_without_special[token] = b"" if special else self.token_bytes[token]
         self._adds_a_space = _adds_a_space(spec.get("decoder"))
+        self.spelling = functools.lru_cache(CACHED_SPELLINGS)(self._spelling)
 
     def bytes_showing(self, markers: Collection[str]) -> list[bytes]:
         """Hide special tokens, except those among the markers that a parser must see."""
@@ -55,6 +58,10 @@ class Vocabulary:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _spelling(self, token: int) -> tuple[str, tuple[int, ...]]:
+        """Its label and its bytes, as chat's logprobs give them."""
+        return self.label(token), tuple(self.token_bytes[token])
 
 
 def _speller(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:

@@ -7,7 +7,6 @@ for the answer, so a slow client stops the last stage, which stops the one befor
 then text, whose length the model's context bounds.
 """
 
-import asyncio
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.pipeline.cutter import Cutter
+from sluice.services.gateway.wakeup import Wakeup
 from sluice.shared.stage_messages import (
     Add,
     Chunk,
@@ -60,7 +60,7 @@ class Flow:
     ) -> None:
         self.id = placeholder.request
         self.names: Collection[str] = ()  # what its client calls it
-        self.changed = asyncio.Event()
+        self.changed = Wakeup()
         self.ended = self.aborted = False
         self.error: ApiError | None = None
         self.text_ended = False

@@ -70,13 +70,17 @@ class ChatReply(ChoicesReply):
 
     def events(self, pieces: list[Piece]) -> bytes:
         """OpenAI's client joins several choices only if they open in order, and with no token."""
-        opening = next((piece for piece in pieces if piece.tokens or piece.ending), None)
-        if self._opened or opening is None or self._body.n == 1:
+        if self._opened or self._body.n == 1:
             return super().events(pieces)
+        return self._roles(pieces) + super().events(pieces)
+
+    def _roles(self, pieces: list[Piece]) -> bytes:
+        opening = next((piece for piece in pieces if piece.tokens or piece.ending), None)
+        if opening is None:
+            return b""
         role = AssistantMessage(role="assistant", content="")
         choices = (ChatChoice(index=index, delta=role) for index in range(self._body.n))
-        roles = b"".join(event(self._chunk_with(choice, opening)) for choice in choices)
-        return roles + super().events(pieces)
+        return b"".join(event(self._chunk_with(choice, opening)) for choice in choices)
 
     def _choice(self, piece: Piece, first: bool) -> Choice:
         body, choice = self._body, ChatChoice(index=piece.index)

@@ -14,6 +14,7 @@ from sluice.shared.telemetry.spans import Span, Tracer
 
 log = logging.getLogger(__name__)
 
+PLAIN_SEND = "sluice.send"  # in the ASGI scope: the server's own `send`, under no middleware
 CLIENT_LEFT = 499  # as nginx has it
 READS = ("GET", "HEAD", "OPTIONS")  # probes, scrapes and the console would drown the rest
 
@@ -57,8 +58,9 @@ class Observed:
         if is_read:
             return await self._app(scope, receive, send)
 
+        scope[PLAIN_SEND] = send
+
         def send_on(message: Message) -> Awaitable[None]:
-            """No coroutine of its own, as each token comes this way."""
             if "status" in message:
                 exchange.status = message["status"]
                 if span.recording:
