@@ -41,6 +41,11 @@ def gateway_inbox(gateway: str) -> str:
     return f"sluice:gateway:{gateway}:outputs"
 
 
+def gateway_aborts(gateway: str) -> str:
+    """A list of the AbortNamed that admins gave to other gateways."""
+    return f"sluice:gateway:{gateway}:aborts"
+
+
 def gateway_heartbeat(gateway: str) -> str:
     """Present while the gateway lives, and so can finish the operation that it owns."""
     return f"sluice:gateway:{gateway}:alive"
@@ -52,7 +57,7 @@ def rate_limits(key: str) -> str:
 
 
 def abort_counts(call: str) -> str:
-    """A list, to which each scheduler adds how many requests an AbortNamed ended."""
+    """A list, to which each scheduler or gateway adds how many requests an AbortNamed ended."""
     return f"sluice:abort:{call}"
 
 

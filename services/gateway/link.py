@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from typing import Any, Protocol
 
 import msgspec
 import redis.asyncio
 
+from sluice.services.gateway.aborts import answer_abort, ask_to_abort
 from sluice.shared import keys
 from sluice.shared.gate import NOW
 from sluice.shared.heartbeats import decode_beat
@@ -46,6 +47,7 @@ class Listener(Protocol):
     def on_output(self, output: Output) -> None: ...
     def on_statuses(self, statuses: list[ReplicaStatus]) -> None: ...
     def on_link_lost(self, error: Exception) -> None: ...
+    def abort_parked(self, names: Collection[str] | None) -> int: ...
 
 
 class Link:
@@ -68,6 +70,12 @@ class Link:
         """Return once the listener has statuses that were read after this call, if Redis is up."""
         self._poll_wanted.set()
         await _wait_for(self._next_poll_done, REFRESH_TIMEOUT)
+
+    async def abort_at_others(self, names: list[str] | None) -> int:
+        """Have the other gateways abort their parked requests. Return how many ended."""
+        gateways = {gateway.decode() for gateway in await self._redis.zrange(keys.GATEWAYS, 0, -1)}
+        inboxes = [keys.gateway_aborts(gateway) for gateway in gateways - {self.gateway}]
+        return await ask_to_abort(self._redis, inboxes, names)
 
     @contextlib.asynccontextmanager
     async def running(self, listener: Listener) -> AsyncIterator[None]:
@@ -111,15 +119,18 @@ class Link:
         await pipeline.execute()
 
     async def _read(self, listener: Listener) -> None:
-        inbox = keys.gateway_inbox(self.gateway)
+        inbox, aborts = keys.gateway_inbox(self.gateway), keys.gateway_aborts(self.gateway).encode()
         decode = msgspec.msgpack.Decoder(Output).decode
         while not self._closing:
             try:
                 # Take the backlog too: a gateway that is behind then sends several tokens in one
                 # event, and catches up.
                 pipeline = self._redis.pipeline(transaction=False)
-                pipeline.blpop([inbox], BLOCK_SECONDS).lpop(inbox, MAX_OUTPUTS_A_READ)
+                pipeline.blpop([aborts, inbox], BLOCK_SECONDS).lpop(inbox, MAX_OUTPUTS_A_READ)
                 first, backlog = await pipeline.execute()
+                if first and first[0] == aborts:
+                    order, first = msgspec.msgpack.decode(first[1], type=AbortNamed), None
+                    await answer_abort(self._redis, order, listener.abort_parked(order.names))
                 for data in ([first[1]] if first else []) + (backlog or []):
                     listener.on_output(decode(data))
             except LINK_ERRORS as error:

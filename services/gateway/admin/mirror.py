@@ -58,6 +58,7 @@ class Mirror:
         call, deadline = uuid.uuid4().hex, time.monotonic() + timeout
         counts: list[int] = []
         with _as_api_error():
+            parked = await self._link.abort_at_others(names)
             spoken = await abort_flows(self._redis, names)
         for replica in replicas:
             self._link.send(replica, AbortNamed(call, names))  # behind this gateway's Submits
@@ -69,7 +70,7 @@ class Mirror:
                 seconds = min(max(left, 0.01), BLOCK_SECONDS)
                 if item := await self._redis.blpop([keys.abort_counts(call)], seconds):
                     counts.append(msgspec.msgpack.decode(item[1], type=int))
-        return spoken + sum(counts)
+        return parked + spoken + sum(counts)
 
 
 @contextlib.contextmanager

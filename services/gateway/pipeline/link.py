@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import redis.asyncio
 
+from sluice.services.gateway.aborts import answer_abort, ask_to_abort
 from sluice.services.gateway.pipeline.flow import Flow
 from sluice.shared import keys, stage_messages
 from sluice.shared.control import Control, decode_control
@@ -19,7 +20,6 @@ from sluice.shared.stage_messages import Drop, FromStage, StageStatus, ToStage
 
 BLOCK_SECONDS = 1
 RETRY_SECONDS = 0.1
-ABORT_SECONDS = 2  # for a gateway to answer. It may have died, with its lease not yet over
 LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
 
 
@@ -134,8 +134,7 @@ class StageLink:
             if not flow.ended and (names is None or not names.isdisjoint(flow.names)):
                 count += flow.text_ended
                 flow.abort()
-        key, pipeline = keys.abort_counts(order.call), self._redis.pipeline(transaction=False)
-        await pipeline.rpush(key, count).expire(key, keys.INBOX_TTL).execute()
+        await answer_abort(self._redis, order, count)
 
     def _doubt(self) -> None:
         for flow in self.flows.values():
@@ -148,15 +147,10 @@ class StageLink:
 
 async def abort_flows(client: Any, names: list[str] | None) -> int:
     """An admin's abort, on every gateway. Return how many requests had only speech left to do."""
-    order, asked, count = AbortNamed(uuid.uuid4().hex, names), 0, 0
+    inboxes = []
     for member in await client.smembers(stage_messages.GATEWAYS):
         if await client.exists(stage_messages.lease_key(member.decode())):
-            inbox, pipeline = stage_messages.answers_key(member.decode()), client.pipeline()
-            pipeline.rpush(inbox, msgspec.msgpack.encode(order)).expire(inbox, keys.INBOX_TTL)
-            await pipeline.execute()
-            asked += 1
+            inboxes.append(stage_messages.answers_key(member.decode()))
         else:
             await client.srem(stage_messages.GATEWAYS, member)
-    while asked and (answer := await client.blpop([keys.abort_counts(order.call)], ABORT_SECONDS)):
-        asked, count = asked - 1, count + int(answer[1])
-    return count
+    return await ask_to_abort(client, inboxes, names)

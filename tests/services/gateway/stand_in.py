@@ -25,6 +25,7 @@ from sluice.shared.messages import (
     Submit,
     ToScheduler,
 )
+from tests.server import START_TIMEOUT
 from tests.support import running_redis, wait_for
 
 MODEL = "smol"
@@ -189,7 +190,7 @@ def running_gateway(folder, redis_url, **settings):
         gateway = Gateway(subprocess.Popen(command, pass_fds=[fd]), listener.getsockname()[1])
     with data, gateway.process, gateway.http, gateway.openai:
         try:
-            gateway.wait_until("/live", 200)
+            assert gateway.http.get("/live", timeout=START_TIMEOUT).status_code == 200
             yield gateway
         finally:
             gateway.process.kill()

@@ -112,6 +112,25 @@ def test_new_requests_wait_for_a_replica_and_too_many_get_429(gateway, scheduler
     assert sorted(reply.result().status_code for reply in replies) == [200, 200, 429]
 
 
+def test_an_abort_ends_a_request_that_waits_at_another_gateway(smollm2_folder, redis_url):
+    def abort(name):
+        return other.http.post("/admin/abort", json={"request_ids": [name]}).json()["aborted"]
+
+    with (
+        running_gateway(smollm2_folder, redis_url) as gateway,
+        running_gateway(smollm2_folder, redis_url) as other,
+        ThreadPoolExecutor(2) as threads,
+    ):
+        with Scheduler(redis_url):
+            gateway.wait_until("/ready", 200)
+        gateway.wait_until("/ready", 503)
+        kept, ended = (threads.submit(gateway.complete, request_id=name) for name in "ab")
+        assert wait_for(lambda: abort("b"), "the request to be found") == 1
+        assert ended.result().json()["choices"][0]["finish_reason"] == "abort"
+        with Scheduler(redis_url):
+            assert kept.result().json()["choices"][0]["finish_reason"] == "length"
+
+
 def test_a_full_replica_passes_a_request_on_and_only_two_full_ones_give_429(
     gateway, scheduler, url
 ):

@@ -1,0 +1,30 @@
+"""An admin's abort among the gateways: one asks, and each answers how many requests it ended."""
+
+import uuid
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from sluice.shared import keys
+from sluice.shared.messages import AbortNamed
+
+ABORT_SECONDS = 2  # for a gateway to answer. It may have died, with its lease not yet over
+
+
+async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] | None) -> int:
+    order, pipeline = AbortNamed(uuid.uuid4().hex, names), client.pipeline()
+    for inbox in inboxes:
+        pipeline.rpush(inbox, msgspec.msgpack.encode(order)).expire(inbox, keys.INBOX_TTL)
+    await pipeline.execute()
+    count = 0
+    for _ in inboxes:
+        if not (answer := await client.blpop([keys.abort_counts(order.call)], ABORT_SECONDS)):
+            break
+        count += int(answer[1])
+    return count
+
+
+async def answer_abort(client: Any, order: AbortNamed, count: int) -> None:
+    key, pipeline = keys.abort_counts(order.call), client.pipeline(transaction=False)
+    await pipeline.rpush(key, count).expire(key, keys.INBOX_TTL).execute()
