@@ -49,12 +49,16 @@ def find_folder(name: str, revision: str | None = None, *, weights: bool = False
     except hub_errors.RevisionNotFoundError as error:
         raise SluiceError(f"{name} has no revision {revision}.") from error
     except Exception as error:  # the hub's client raises its HTTP library's errors too
-        cause = str(error).strip().partition("\n")[0]
-        raise SluiceError(
-            f"{name} is not a folder, and could not be downloaded from huggingface.co. Check the "
-            f"name and the network, and set HF_TOKEN if the model is private. ({cause})"
-        ) from error
+        problem = f"{name} is not a folder, and could not be downloaded"
+        raise download_error(problem, "and set HF_TOKEN if the model is private", error) from error
     return Path(folder)
+
+
+def download_error(problem: str, advice: str, error: Exception) -> SluiceError:
+    cause = str(error).strip().partition("\n")[0]
+    return SluiceError(
+        f"{problem} from huggingface.co. Check the name and the network, {advice}. ({cause})"
+    )
 
 
 def read_text(path: Path) -> str:

@@ -33,10 +33,8 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def server(shared):
-    shared.wait_until_whole()
-    yield shared
-    shared.wait_until_whole()
-    shared.wait_until_idle()
+    with shared.lent():
+        yield shared
     assert "Traceback" not in shared.server.log()
 
 

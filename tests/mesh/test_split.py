@@ -32,10 +32,8 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def server(shared):
-    shared.wait_until_whole()
-    yield shared
-    shared.wait_until_whole()
-    shared.wait_until_idle()
+    with shared.lent():
+        yield shared
 
 
 def test_prompts_at_every_block_border_are_handed_over(server):

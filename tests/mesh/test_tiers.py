@@ -117,12 +117,17 @@ def test_a_store_that_is_deleted_under_the_server_fills_again(rig):
     rig.put_in_every_tier()
 
 
-def test_a_held_load_whose_request_is_aborted_harms_no_other(rig):
+def start_with_its_load_held(rig):
     rig.put_in_every_tier()
     rig.do("cache/clear", tiers=["device"])
     rig.set_faults(hold=["load"])
     first = rig.start(P)
     rig.wait_for_transfer("entered", "load")
+    return first
+
+
+def test_a_held_load_whose_request_is_aborted_harms_no_other(rig):
+    first = start_with_its_load_held(rig)
     rig.do("abort")
     other = rig.start(range(3, 503), 300).wait_for_tokens()  # it will fill every other block
     rig.set_faults()
@@ -168,11 +173,7 @@ def test_a_longer_timeout_waits_for_a_load_that_the_default_would_give_up(rig):
 
 
 def test_blocks_of_a_stopped_process_stay_in_quarantine_and_a_clear_returns(rig):
-    rig.put_in_every_tier()
-    rig.do("cache/clear", tiers=["device"])
-    rig.set_faults(hold=["load"])
-    first = rig.start(P)
-    rig.wait_for_transfer("entered", "load")
+    first = start_with_its_load_held(rig)
     transfer = rig.process("cache-transfer")
     transfer.send_signal(signal.SIGSTOP)
     try:
@@ -192,11 +193,7 @@ def test_blocks_of_a_stopped_process_stay_in_quarantine_and_a_clear_returns(rig)
 
 
 def test_the_blocks_of_a_killed_process_are_freed_and_its_successor_serves(rig):
-    rig.put_in_every_tier()
-    rig.do("cache/clear", tiers=["device"])
-    rig.set_faults(hold=["load"])
-    first = rig.start(P)
-    rig.wait_for_transfer("entered", "load")
+    first = start_with_its_load_held(rig)
     rig.kill("cache-transfer")
     rig.set_faults(impatient=True)
     try:

@@ -54,6 +54,14 @@ class Replicas(Client):
 
         wait_for(idle, "every block of every replica to be free", 90)
 
+    @contextlib.contextmanager
+    def lent(self):
+        """To one test, which finds it whole, and must leave it so with every block free."""
+        self.wait_until_whole()
+        yield self
+        self.wait_until_whole()
+        self.wait_until_idle()
+
     def busiest(self):
         """The id of the replica that runs the most requests, once one runs any."""
         running = wait_for(lambda: [r for r in self.replicas().values() if r["running"]], "a row")

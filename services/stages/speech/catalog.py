@@ -6,7 +6,7 @@ from pathlib import Path
 import huggingface_hub
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_json
+from sluice.shared.model_folder import download_error, read_json
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +70,6 @@ class Catalog:
         try:
             return Path(huggingface_hub.hf_hub_download(self._source, file))
         except Exception as error:  # the hub's client raises its HTTP library's errors too
-            cause = str(error).strip().partition("\n")[0]
-            raise SluiceError(
-                f"Could not download {file} of {self._source} from huggingface.co. Check the name "
-                f"and the network, or give --speech-model a folder of voices. ({cause})"
-            ) from error
+            problem = f"Could not download {file} of {self._source}"
+            advice = "or give --speech-model a folder of voices"
+            raise download_error(problem, advice, error) from error
