@@ -1,4 +1,4 @@
-"""Split sums [splits, tokens, width] in fp32, as one [tokens, width] in the model's type.
+"""Partial sums [splits, tokens, width], added in order into [tokens, width] in the model's type.
 
 Ranks exchange that, which is a fraction of the bytes.
 """

@@ -17,6 +17,7 @@ from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.sparse import Columns, Experts, Indexer, LatentHeads, LatentLayer, Routing
 from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
 from sluice.kernels.triton_ops.op_set import TritonBatch, TritonOps
+from sluice.kernels.triton_ops.total import Total
 from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.parameters import Parameters
@@ -66,7 +67,8 @@ def run_experts(tokens, scales=None):
         gate_up = gate_up._replace(scales=empty(2 * scales[0], scales[1], dtype="float32"))
     routing, bias = Routing(16, 8, "sigmoid", 4, 2), empty(16, dtype="float32")
     x = empty(tokens, 256)
-    ops.experts(x, Experts(routing, empty(16, 256), gate_up, down, bias), x)
+    sums = ops.experts(x, Experts(routing, empty(16, 256), gate_up, down, bias), x)
+    Total(runtime, ops.launch, tokens, 256, "bfloat16")(sums)
 
 
 def run_latent(queries):

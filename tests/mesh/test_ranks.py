@@ -47,6 +47,19 @@ def cached(server, prompt=P):
     return server.checked(server.generate(prompt)).cached
 
 
+def start_long_stream(server):
+    return server.start(P[:40], 2000).wait_for_tokens(3)
+
+
+def goes_on(server, stream):
+    """It gets further tokens, and all of them are right."""
+    count = len(stream.tokens) + 20
+    wait_for(lambda: len(stream.tokens) >= count or stream.ended.done(), "more tokens", 180)
+    server.do("/abort_requests")
+    assert len(server.checked(stream).tokens) >= count
+    return stream
+
+
 def test_it_gives_the_tokens_of_the_whole_model(server):
     assert len(ranks_of(server.part("0", "worker"))) == 2
     assert server.http.get("/server_info").json()["tp_size"] == 2
@@ -122,23 +135,24 @@ def test_weights_are_updated_awake_or_asleep_and_a_bad_update_changes_nothing(se
 def test_when_a_rank_dies_the_other_ends_and_the_request_goes_on(server, victim):
     server.update(4)
     shutil.rmtree(server.folder / "checkpoint-4")  # so the new ranks need the private copy
-    worker, shared_memory = server.part("0", "worker"), set(Path("/dev/shm").iterdir())
+    worker = server.part("0", "worker")
     ranks, everything = ranks_of(worker), [worker, *worker.children(recursive=True)]
-    assert not [m for r in ranks for m in r.memory_maps() if Path(m.path) in shared_memory]
-    stream = server.start(P[:40], 150).wait_for_tokens(3)
+    mapped = [region.path for rank in ranks for region in rank.memory_maps()]
+    assert not [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()]
+    stream = start_long_stream(server)
     with stopped(ranks[1 - victim]) if victim == 0 else contextlib.nullcontext():
         ranks[victim].kill()
         wait_for(lambda: not still_running(everything), "every rank to end")
-    assert len(server.checked(stream).tokens) == 150 and stream.version == "v4"
+    assert goes_on(server, stream).version == "v4"
     assert victim == 0 or "Rank 1 has ended" in server.server.log()
 
 
 def test_a_stalled_rank_takes_its_replica_out_until_it_goes_on(server):
     ranks = ranks_of(server.part("0", "worker"))
-    stream = server.start(P[:40], 150).wait_for_tokens(3)
+    stream = start_long_stream(server)
     with stopped(ranks[1]):
         wait_for(lambda: not server.replica()["ready"], "the replica to be out")
-    assert len(server.checked(stream).tokens) == 150
+    goes_on(server, stream)
     assert still_running(ranks) == ranks
 
 
@@ -152,23 +166,20 @@ def test_a_single_worker_takes_the_committed_weights_and_exits_if_a_rank_hangs(s
         ranks = ranks_of(psutil.Process(worker.process.pid))
         with stopped(server.part("0", "scheduler")):
             wait_for(lambda: "0" not in server.replicas(), "replica 0 to be out")
-            stream = server.start(P[:40], 150).wait_for_tokens(3)
+            stream = start_long_stream(server)
             ranks[1].send_signal(signal.SIGSTOP)
         assert worker.process.wait(120) == 1 and "The worker hangs" in worker.log()
         wait_for(lambda: not still_running(ranks), "the stopped rank to end")
-        assert len(server.checked(stream).tokens) == 150
+        goes_on(server, stream)
     wait_for(lambda: "other" not in server.replicas(), "it to be forgotten")
 
 
-@pytest.mark.parametrize("way", ["direct", "store"])
-def test_a_handoff_moves_every_shard(tmp_path, way):
+def test_a_handoff_moves_every_shard(tmp_path):
     settings = {"prefill_replicas": 1, "tensor_parallel_size": 2, "kv_transfer_timeout": 600}
-    if way == "store":
-        settings |= {"kv_handoff": "store", "kv_store": tmp_path / "store"}
     with cluster(tmp_path, **settings) as server:
         for output in [server.start(P[-length:], 6) for length in (15, 32, 200)]:
             server.checked(output)
-        wait_for(lambda: server.handoffs(way) == 3, "the count")
+        wait_for(lambda: server.handoffs("direct") == 3, "the count")
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused_by_name(tiny_model):

@@ -8,6 +8,7 @@ import contextlib
 import io
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -19,9 +20,13 @@ from sluice.kernels.runtime.base import Runtime
 from sluice.shared.errors import SluiceError
 
 T = TypeVar("T")
-HOST = "127.0.0.1"
+HOST, LOOPBACK = "127.0.0.1", "lo" if sys.platform == "linux" else "lo0"
 # The ranks share a machine. NCCL is to make its connections at once, and not while it is captured.
-VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RUNTIME_CONNECT": "0"}
+VARIABLES = {
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_RUNTIME_CONNECT": "0",
+}
 
 
 class Channel:

@@ -71,11 +71,26 @@ def test_only_a_part_that_was_up_and_fell_silent_is_killed(children, redis_url, 
     assert first[well].running and first[loading].running
 
 
-def test_replicas_take_the_cards_in_turn_and_those_that_share_one_split_it(monkeypatch):
-    class Recorder:
-        def start(self, name, command, variables, *_, **__):
-            return variables
+class Recorder:
+    def start(self, name, command, variables, *_, **__):
+        return variables
 
+
+def test_replicas_of_several_ranks_take_sets_of_cards(monkeypatch):
+    monkeypatch.setattr(topology, "visible_cards", lambda: list("01234"))
+    parts = topology.service_parts(
+        Recorder(), Settings(model="m", replicas=3, tensor_parallel_size=2)
+    )
+    for name, seen in [
+        ("worker", ["0,1", "2,3", "0,1"]),
+        ("cache-transfer", ["0,1,2,3", "2,3,0,1", "0,1,2,3"]),
+    ]:
+        assert [p.launch()["CUDA_VISIBLE_DEVICES"] for p in parts if p.name == name] == seen
+    with pytest.raises(SluiceError, match="size 8 needs a card for each rank, and sees 5"):
+        topology.service_parts(Recorder(), Settings(model="m", tensor_parallel_size=8))
+
+
+def test_replicas_take_the_cards_in_turn_and_those_that_share_one_split_it(monkeypatch):
     monkeypatch.setattr(topology, "visible_cards", lambda: ["4", "6"])
     settings = Settings(model="m", replicas=2, prefill_replicas=1, gpu_memory_utilization=0.8)
     workers = [p for p in topology.service_parts(Recorder(), settings) if p.name == "worker"]

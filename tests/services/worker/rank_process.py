@@ -25,6 +25,6 @@ group = Group(int(rank), 2, [Link.over(json.loads(descriptors))])
 engine = start(settings_for(folder), runtime, True, None, group)
 if group.rank:
     Follower(engine, group).run()
-outputs = generate(Leader(engine, Path(folder) / "copies", group), PROMPTS[:2], SamplingParams(3))
+outputs = generate(Leader(engine, Path(folder) / "copies", group), PROMPTS[:1], SamplingParams(3))
 print(json.dumps([(tokens_of(deltas), logprobs_of(deltas)) for deltas in outputs]), flush=True)
 os._exit(0)

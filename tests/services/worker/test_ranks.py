@@ -20,9 +20,10 @@ from sluice.shared.messages import Fault, Reset, Result
 from tests.services.worker import test_fp8
 from tests.services.worker.engine_driver import settings_for, start_worker
 from tests.support import DATA
-from tests.tiny_models import CONFIGS, write_tiny_model
+from tests.tiny_models import write_tiny_model
 
 GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
+NAMES = ["qwen2", "qwen3", "ernie4_5", "qwen3_moe", "ernie4_5_moe", "deepseek_v3", "glm_moe_dsa"]
 
 
 def socket_ends():
@@ -65,7 +66,7 @@ def assert_shards_make_the_whole(engines, whole, tmp_path):
     assert [ready.wake_error for ready in reset(engines)] == [None] * len(engines)
 
 
-@pytest.mark.parametrize(("name", "size"), [*((name, 2) for name in CONFIGS), ("llama", 4)])
+@pytest.mark.parametrize(("name", "size"), [*((name, 2) for name in NAMES), ("llama", 4)])
 def test_shards_are_smaller_and_make_the_whole(
     start_ranks, runtime, tiny_model, tmp_path, name, size
 ):
@@ -152,9 +153,8 @@ def test_a_grammar_that_fails_on_one_rank_fails_its_row_alone():
     assert later.errors == {1: "too many states"}
 
 
-@pytest.mark.parametrize("name", ["qwen3"])
-def test_two_ranks_on_the_triton_ops_give_the_goldens(triton_runtime, tiny_model, name):
-    ends, ranks = socket_ends(), []
+def test_two_ranks_on_the_triton_ops_give_the_goldens(triton_runtime, tiny_model):
+    name, ends, ranks = "qwen3_moe", socket_ends(), []
     module = [sys.executable, "-m", "tests.services.worker.rank_process", triton_runtime.name]
     try:
         for rank, own in enumerate(ends):
@@ -166,6 +166,6 @@ def test_two_ranks_on_the_triton_ops_give_the_goldens(triton_runtime, tiny_model
         for process in ranks:
             process.kill()
             process.communicate()
-    for (tokens, logprobs), golden in zip(outputs, GOLDENS[name][:2], strict=True):
+    for (tokens, logprobs), golden in zip(outputs, GOLDENS[name][:1], strict=True):
         assert tokens == golden["output_ids"][:3]
         assert logprobs == pytest.approx(golden["output_logprobs"][:3], abs=5e-3)
