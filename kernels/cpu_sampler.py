@@ -40,14 +40,18 @@ class CpuSampler:
 
     def _draw(self, logits: np.ndarray, row: int, run: int) -> bool:
         """Tell whether the row goes on with the token that it had drafted."""
+        state, token = self._state[row], self._choose(logits, row, run)
+        guessed = token == self._tokens[row, state[Row.LENGTH]]
+        self._drawn[run, Drawn.FINISH] = self._append(row, token)
+        return bool(guessed and not state[Row.DONE])
+
+    def _choose(self, logits: np.ndarray, row: int, run: int) -> int:
+        """Draw a token, and fill the run's line of `drawn`."""
         state = self._state[row]
         raw = adjusted = draw.clamp(logits)
         if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
             adjusted = self._adjust(raw, row, run)
-        token = _draw_token(state, raw, adjusted, self._drawn[run])
-        guessed = token == self._tokens[row, state[Row.LENGTH]]
-        self._drawn[run, Drawn.FINISH] = self._append(row, token)
-        return bool(guessed and not state[Row.DONE])
+        return _draw_token(state, raw, adjusted, self._drawn[run])
 
     def score(self, logits: np.ndarray, first: int) -> None:
         for index, line in enumerate(logits, first):

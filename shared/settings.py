@@ -84,6 +84,9 @@ class Settings(BaseSettings):
         description="auto takes Paddle on CUDA, else PyTorch on CUDA, else Paddle on the CPU.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers CUDA.")
+    cpu_ops: Literal["kernels", "paddle"] = Field(
+        "kernels", description="paddle runs the CPU on the plain reference ops, which are slower."
+    )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = Field(
         "auto", description="auto is float32 on the CPU, and the checkpoint's 16-bit type on CUDA."
     )

@@ -38,6 +38,18 @@ class Pointer:
         return self.address
 
 
+class OwnLayout(ABC):
+    """A matrix in an op set's own layout. It has no address, and is copied by whole lines."""
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def write(self, values: np.ndarray, first: int = 0) -> None: ...
+
+    @abstractmethod
+    def read(self, first: int, count: int) -> np.ndarray: ...
+
+
 class Graph(Protocol):
     def replay(self) -> None: ...
 
@@ -78,6 +90,8 @@ class Runtime(ABC):
 
     def upload(self, target: Tensor, values: np.ndarray, offset: int = 0) -> None:
         """Write values, converted to the tensor's type, from element `offset` on."""
+        if isinstance(target, OwnLayout):
+            return target.write(values, offset // target.shape[1])
         values = np.ascontiguousarray(values, numpy_type(target))
         assert offset + values.size <= math.prod(target.shape)
         address = target.data_ptr() + offset * values.itemsize
@@ -89,6 +103,8 @@ class Runtime(ABC):
         return tensor
 
     def download(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, OwnLayout):
+            return tensor.read(0, tensor.shape[0])
         values = np.empty(tuple(tensor.shape), numpy_type(tensor))
         self.device.copy(values.ctypes.data, tensor.data_ptr(), values.nbytes)
         self.device.synchronize()

@@ -16,6 +16,7 @@ from typing import Literal, Protocol
 import numpy as np
 import psutil
 
+from sluice.kernels.runtime.cores import usable_cores
 from sluice.shared.errors import SluiceError
 
 
@@ -114,8 +115,7 @@ class CpuDevice(Device):
     kind = "cpu"
 
     def __init__(self) -> None:
-        affinity = getattr(os, "sched_getaffinity", None)
-        self.processors = len(affinity(0)) if affinity else os.cpu_count() or 1
+        self.processors = usable_cores()
         self.description = f"the CPU ({platform.machine()}, {self.processors} cores)"
 
     def memory(self) -> tuple[int, int]:

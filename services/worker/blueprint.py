@@ -59,6 +59,7 @@ class Blueprint:
         if self.quantization or self.cache_dtype == FP8:
             _require_fp8(runtime.device)
         self._triton = triton
+        self.on_cpu_kernels = not triton and settings.cpu_ops == "kernels"
         self._budget = settings.max_num_batched_tokens or STEP_TOKENS[runtime.device.kind]
         self._captures = runtime.device.kind == "cuda" and not settings.enforce_eager
         self.graph_reserve = GRAPH_RESERVE if self._captures else 0
@@ -89,14 +90,26 @@ class Blueprint:
 
     def model(self, fix: str) -> Model:
         """Its weights have yet to be filled. `fix` is the advice for when they do not fit."""
-        self.runtime.device.require(self.shard.own.nbytes, f"the weights in {self.dtype}", fix)
-        params, layout = Parameters(self.runtime, self.dtype, self.quantization), self._layout()
+        nbytes, dtype = self.shard.own.nbytes, str(self.dtype)
+        if (
+            self.on_cpu_kernels
+            and self.config.dtype in ("bfloat16", "float16")
+            and not self.quantization
+        ):
+            nbytes, dtype = nbytes // 2, "16 bits"  # once they are packed
+        self.runtime.device.require(nbytes, f"the weights in {dtype}", fix)
+        params, layout = self._parameters(), self._layout()
         return Model(params, layout, build_model(self._own, params, layout, self.bounds.context))
 
     def graphs(self, model: Model) -> Graphs:
         """Over a pool of the null block alone, which is enough to warm up on."""
         ops = self._ops() if self.group.size == 1 else self._reducing(self._ops())
-        return Graphs(model.arithmetic, ops, Pool(self.runtime.device, model.layout, 0))
+        pool = Pool(self.runtime.device, model.layout, 0)
+        if self.on_cpu_kernels and self.group.size == 1:  # collectives cannot be replayed
+            from sluice.services.worker.cpu_kernels import ReplayedGraphs
+
+            return ReplayedGraphs(model.arithmetic, ops, pool, model.params)
+        return Graphs(model.arithmetic, ops, pool)
 
     def runner(
         self, graphs: Graphs, num_blocks: int, grammars: Grammars, fix: str, reserve: int = 0
@@ -106,6 +119,8 @@ class Blueprint:
         needed = (num_blocks + 1) * layout.block_bytes + reserve
         with self.group.together():  # either all ranks capture their collectives, or none does
             device.require(needed, f"a KV pool of {num_blocks} blocks", fix)
+            if self.on_cpu_kernels:
+                graphs.allocate()  # only now, as the weights' precision chooses their kernels
             graphs.pool = Pool(device, layout, num_blocks)
         if self._captures:
             graphs.capture(self.runtime)
@@ -128,6 +143,13 @@ class Blueprint:
     def _reducing(self, ops: Ops) -> Ops:
         return cast(Ops, ReducingOps(ops, self.runtime, self._triton, self.config.hidden_size))
 
+    def _parameters(self) -> Parameters:
+        if self.on_cpu_kernels:
+            from sluice.services.worker.cpu_kernels import PackedParameters
+
+            return PackedParameters(self.runtime, self.dtype, self.quantization)
+        return Parameters(self.runtime, self.dtype, self.quantization)
+
     def _layout(self) -> CacheLayout:
         return CacheLayout(self.bounds.block_size, self.cache_dtype)
 
@@ -142,6 +164,10 @@ class Blueprint:
             return TritonOps(
                 self.runtime, self.bounds, heads, config.vocab_size, self.dtype, self.cache_dtype
             )
+        if self.on_cpu_kernels:
+            from sluice.kernels.cpu_ops.op_set import CpuOps
+
+            return CpuOps(self.runtime, self.bounds, heads, config.vocab_size)
         from sluice.kernels.paddle_ops import PaddleOps
 
         return PaddleOps(self.runtime, self.bounds, heads, config.vocab_size)
@@ -149,6 +175,10 @@ class Blueprint:
     def _latent_ops(self, heads: LatentHeads) -> Ops:
         if self._triton:
             raise SluiceError(f"{self.config.model_type} runs only with --device cpu.")
+        if self.on_cpu_kernels:
+            from sluice.kernels.cpu_ops.latent_op_set import CpuLatentOps
+
+            return CpuLatentOps(self.runtime, self.bounds, heads, self.config.vocab_size)
         from sluice.kernels.paddle_latent import PaddleLatentOps
 
         return PaddleLatentOps(self.runtime, self.bounds, heads, self.config.vocab_size)

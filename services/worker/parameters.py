@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sluice.kernels.ops import Linear
-from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, Runtime, Tensor
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
 from sluice.shared.errors import SluiceError
 from sluice.shared.quantization import BLOCK, Quantization
 
@@ -27,6 +27,11 @@ class Slot:
     def nbytes(self) -> int:
         return math.prod(self.shape) * NUMPY_TYPES[self.dtype].itemsize
 
+    @property
+    def is_packed(self) -> bool:
+        """Then it has no address, and only `upload` and `download` reach it."""
+        return isinstance(self.tensor, OwnLayout)
+
 
 class Parameters:
     def __init__(
@@ -45,7 +50,8 @@ class Parameters:
         """One tensor that holds the named ones, stacked along their first axis."""
         first, dtype = next(iter(shapes.values())), dtype or self.dtype
         shape = (sum(part[0] for part in shapes.values()), *first[1:])
-        tensor, offset = self._allocate(shape, dtype), 0
+        is_weight = len(shape) == 2 and not next(iter(shapes)).endswith(SCALE)
+        tensor, offset = (self._allocate_weight if is_weight else self._allocate)(shape, dtype), 0
         for name, part in shapes.items():
             self.slots[name] = Slot(tensor, offset, part, dtype)
             self.nbytes += self.slots[name].nbytes
@@ -72,7 +78,9 @@ class Parameters:
         return slot.tensor.data_ptr() + slot.offset * NUMPY_TYPES[slot.dtype].itemsize
 
     def download(self, name: str) -> np.ndarray:
-        values = np.empty(self.slots[name].shape, NUMPY_TYPES[self.slots[name].dtype])
+        if (slot := self.slots[name]).is_packed:
+            return slot.tensor.read(slot.offset // slot.shape[1], slot.shape[0])
+        values = np.empty(slot.shape, NUMPY_TYPES[slot.dtype])
         self.runtime.device.copy(values.ctypes.data, self.address(name), values.nbytes)
         self.runtime.device.synchronize()
         return values
@@ -89,6 +97,9 @@ class Parameters:
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return self.runtime.empty(shape, dtype)
+
+    def _allocate_weight(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self._allocate(shape, dtype)
 
 
 class Census(Parameters):

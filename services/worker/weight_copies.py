@@ -27,16 +27,14 @@ class HostCopy:
         self._pieces: dict[str, list[Memory]] = {}
 
     def fill(self, source: Source) -> str:
-        def put(name: str, values: np.ndarray) -> None:
-            for piece, offset in self._spans(name):
-                ctypes.memmove(piece.address, values.ctypes.data + offset, piece.nbytes)
-
         self._prepare_to_overwrite()
-        self.digest = read_weights(self._census, source, put)
+        self.digest = read_weights(self._census, source, self._put)
         return self.digest
 
     def download(self, params: Parameters, digest: str) -> None:
         def get(name: str) -> None:
+            if params.slots[name].is_packed:
+                return self._put(name, params.download(name))
             for piece, offset in self._spans(name):
                 self._device.copy(piece.address, params.address(name) + offset, piece.nbytes)
 
@@ -46,7 +44,10 @@ class HostCopy:
         self.digest = digest
 
     def upload(self, params: Parameters) -> None:
-        for name in params.slots:
+        for name, slot in params.slots.items():
+            if slot.is_packed:
+                params.runtime.upload(slot.tensor, self.tensor(name), slot.offset)
+                continue
             for piece, offset in self._spans(name):
                 self._device.copy(params.address(name) + offset, piece.address, piece.nbytes)
         self._device.synchronize()
@@ -57,6 +58,10 @@ class HostCopy:
 
     def free(self) -> None:
         self.digest, self._pieces = None, {}
+
+    def _put(self, name: str, values: np.ndarray) -> None:
+        for piece, offset in self._spans(name):
+            ctypes.memmove(piece.address, values.ctypes.data + offset, piece.nbytes)
 
     def _prepare_to_overwrite(self) -> None:
         if not self._pieces:

@@ -1,4 +1,4 @@
-"""Whole tiny models on both op sets, against transformers' goldens."""
+"""Whole tiny models on every op set, against transformers' goldens."""
 
 import json
 
@@ -20,8 +20,10 @@ def assert_goldens(worker, name, tokens):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_paddle_ops_match_transformers(cpu_runtime, tiny_model, name):
-    assert_goldens(start_worker(cpu_runtime, tiny_model(name), False), name, OUTPUT_TOKENS)
+@pytest.mark.parametrize("ops", ["kernels", "paddle"])
+def test_the_cpus_ops_match_transformers(cpu_runtime, tiny_model, name, ops):
+    worker = start_worker(cpu_runtime, tiny_model(name), False, cpu_ops=ops)
+    assert_goldens(worker, name, OUTPUT_TOKENS)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2", "ernie4_5"])

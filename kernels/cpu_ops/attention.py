@@ -1,0 +1,209 @@
+"""The rope with the write to the pool, and paged attention.
+
+Prompts, decodes and drafts all take one path: a task is one token and the query heads that share a
+KV head. It goes through the context in chunks that begin at fixed positions, with a running
+softmax. So nothing about the step, or about where the blocks lie, reaches the order of a sum.
+"""
+
+import math
+
+from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
+from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Real, Size, exp, sums
+from sluice.kernels.cpu_ops.values import Value
+
+CHUNK = 64  # positions
+SUMS_IN_REGISTERS = 12
+
+
+class Paged:
+    """One token's view of a region of the pool."""
+
+    def __init__(self, blocks: Array, block_elements: Value, block_size: int, width: int) -> None:
+        self.blocks, self.block_elements = blocks, block_elements
+        self.block_size, self.width = block_size, width
+
+    def offset(self, position: Value) -> Value:
+        block = self.blocks[position // self.block_size]
+        return block * self.block_elements + position % self.block_size * self.width
+
+
+def rope_kv(
+    k: Kernel,
+    token: Value,
+    out: Floats,  # [tokens, queries * width]
+    qkv: Floats,
+    positions: Ints,  # -1 in a row that is done
+    rows: Ints,  # where each token's row begins in `blocks`
+    blocks: Ints,
+    block_elements: Size,
+    keys: Floats,
+    values: Floats,
+    rope: Floats,
+    query_norm: Floats,
+    key_norm: Floats,
+    eps: Real,
+    queries: Size,
+    kv: Size,
+    *,
+    width: int,
+    interleaved: bool,
+    block_size: int,
+    dtype: str,
+) -> None:
+    position, head = positions[token], k.local(width)
+    qkv, rope = qkv + token * (queries + 2 * kv) * width, rope + position.max(0) * width
+    paged = Paged(blocks + rows[token], block_elements, block_size, width)
+    for index in k.range(0, queries + kv):
+        copy(k, head, qkv + index * width, width)
+        with k.when(query_norm.given):
+            weight = query_norm.address.where(index < queries, key_norm.address)
+            rms_norm(k, head, head, k.array(weight, "float32"), width, eps)
+        rotate(k, head, rope, width, interleaved)
+        with k.when(index < queries):
+            copy(k, out + (token * queries + index) * width, head, width)
+        with k.when((index >= queries) & (position >= 0)):
+            offset = paged.offset(position) + (index - queries) * block_size * width
+            copy(k, keys.of(dtype) + offset, head, width)
+            copy(k, values.of(dtype) + offset, qkv + (index + kv) * width, width)
+
+
+def attend(
+    k: Kernel,
+    task: Value,
+    out: Floats,  # [tokens, parts * group, value_width]
+    queries: Floats,  # [tokens, parts * group, width]
+    positions: Ints,
+    rows: Ints,
+    blocks: Ints,
+    block_elements: Size,
+    keys: Floats,
+    values: Floats,  # their lines are as far apart as the keys'
+    tokens: Size,
+    parts: Size,
+    part_stride: Size,  # from one KV head to the next
+    scale: Real,
+    chosen: Ints,  # [tokens, most]: the positions to attend to, if not all
+    most: Size,
+    *,
+    group: int,
+    width: int,
+    value_width: int,
+    block_size: int,
+    dtype: str,
+) -> None:
+    part, token = task // tokens, task % tokens
+    first_head = (token * parts + part) * group
+    keys, values = (region.of(dtype) + part * part_stride for region in (keys, values))
+    paged = Paged(blocks + rows[token], block_elements, block_size, width)
+    length = (positions[token] + 1).min(most)
+    heads = Softmax(k, group, value_width)
+    offsets = k.local(CHUNK, "int64")
+    for start in k.range(0, length, CHUNK):
+        count = (length - start).min(CHUNK)
+        # The last vector repeats the last key, as memory past that may hold anything.
+        for index in k.range(0, (count + k.lanes - 1) // k.lanes * k.lanes):
+            position = k.variable(start + index.min(count - 1))
+            with k.when(chosen.given):
+                position.set(chosen[token * most + position])
+            offsets[index] = paged.offset(position)
+        for index in k.range(0, count, k.lanes):
+            lines = [keys + offsets[index + n] for n in range(k.lanes)]
+            for head in k.range(0, group):
+                scores = dots(k, queries + (first_head + head) * width, lines, width) * scale
+                scores = scores.where(k.indices(index) < count, -math.inf)
+                heads.weights[k.span(head * CHUNK + index)] = scores
+        heads.weigh(count)
+        heads.mix(values, offsets, count)
+    heads.finish(out + first_head * value_width)
+
+
+def dots(k: Kernel, query: Array, lines: list[Array], width: int) -> Value:
+    """The query times each of a vector's worth of lines."""
+    totals = [k.vector() for _ in lines]
+    unrolled = (k.span(start, width) for start in range(0, width, k.lanes))
+    for span in unrolled if width <= 8 * k.lanes else k.spans(width):
+        part = query[span]
+        for total, line in zip(totals, lines, strict=True):
+            total.add_product(part, line[span])
+    return sums([total.get() for total in totals])
+
+
+class Softmax:
+    """For each head: the highest score so far, and the weights and values summed relative to it."""
+
+    def __init__(self, k: Kernel, group: int, width: int) -> None:
+        self.k, self.group, self.width = k, group, width
+        self.stride = -(-width // k.lanes) * k.lanes
+        self.weights, self.mixed = k.local(group * CHUNK), k.local(group * self.stride)
+        self.tops, self.totals, self.shrink = k.local(group), k.local(group), k.local(group)
+        for head in k.range(0, group):
+            self.tops[head], self.totals[head] = -math.inf, 0.0
+        for start in k.range(0, group * self.stride, k.lanes):
+            self.mixed[k.span(start)] = 0.0
+
+    def weigh(self, count: Value) -> None:
+        """From a chunk's scores to its weights."""
+        k = self.k
+        for head in k.range(0, self.group):
+            weights, tops, total = (
+                self.weights + head * CHUNK,
+                k.vector(self.tops[head]),
+                k.vector(),
+            )
+            for start in k.range(0, count, k.lanes):
+                tops.set(weights[k.span(start)].max(tops))
+            top = tops.fold(Value.max)
+            for start in k.range(0, count, k.lanes):
+                weights[k.span(start)] = weight = exp(weights[k.span(start)] - top)
+                total += weight
+            self.shrink[head] = shrink = exp(self.tops[head] - top)
+            self.tops[head], self.totals[head] = top, self.totals[head] * shrink + total.sum()
+
+    def mix(self, values: Array, offsets: Array, count: Value) -> None:
+        k = self.k
+        heads = max(n for n in (1, 2, 3, 4) if self.group % n == 0)
+        columns = min(8, SUMS_IN_REGISTERS // heads if heads < 4 else 2) * k.lanes
+        whole = self.width - self.width % columns
+        for head in k.range(0, self.group, heads):
+            for column in k.range(0, whole, columns):
+                self._mix_tile(values, offsets, count, head, heads, column, columns)
+            if whole < self.width:
+                rest = k.number(whole), self.width - whole
+                self._mix_tile(values, offsets, count, head, heads, *rest)
+
+    def finish(self, out: Array) -> None:
+        k = self.k
+        for head in k.range(0, self.group):
+            total = self.totals[head]
+            total = total.like(1).where(total == 0, total)  # a row that is done attends to nothing
+            for span in k.spans(self.width):
+                (out + head * self.width)[span] = (self.mixed + head * self.stride)[span] / total
+
+    def _mix_tile(
+        self,
+        values: Array,
+        offsets: Array,
+        count: Value,
+        head: Value,
+        heads: int,
+        column: Value,
+        columns: int,
+    ) -> None:
+        k, starts = self.k, range(0, columns, self.k.lanes)
+        lines = [self.mixed + (head + n) * self.stride + column for n in range(heads)]
+        totals = [
+            [k.variable(line[k.span(start)] * self.shrink[head + n]) for start in starts]
+            for n, line in enumerate(lines)
+        ]
+        for index in k.range(0, count):
+            line = values + offsets[index] + column
+            weights = [
+                self.weights[(head + n) * CHUNK + index].repeat(k.lanes) for n in range(heads)
+            ]
+            for m, start in enumerate(starts):
+                value = line[k.span(start, columns)]
+                for n, weight in enumerate(weights):
+                    totals[n][m].add_product(weight, value)
+        for line, line_totals in zip(lines, totals, strict=True):
+            for start, total in zip(starts, line_totals, strict=True):
+                line[k.span(start)] = total

@@ -1,0 +1,140 @@
+"""The ops of a model with latent attention, as launches of the CPU's kernels.
+
+Indices are [tokens, most]: positions in the token's own row, as many as it has up to `most`.
+"""
+
+from itertools import accumulate
+from typing import Any
+
+from sluice.kernels.cpu_ops import attention, elementwise, latent
+from sluice.kernels.cpu_ops.op_set import TYPICAL_CONTEXT, CpuBatch, CpuOps, addresses
+from sluice.kernels.cpu_ops.packed import Packed
+from sluice.kernels.ops import Heads, Linear, Norm
+from sluice.kernels.rows import Bounds
+from sluice.kernels.runtime.base import Runtime, Tensor
+from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
+
+MOST_HEADS = 8  # of one task
+
+
+class CpuLatentOps(CpuOps):
+    def __init__(
+        self, runtime: Runtime, bounds: Bounds, heads: LatentHeads, vocab: int, **options: Any
+    ) -> None:
+        as_one = Heads(heads.queries, 1, heads.rank + heads.rope)
+        super().__init__(runtime, bounds, as_one, vocab, **options)
+        self.latent_heads = heads
+
+    def project(self, x: Tensor, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
+        out = self._buffer(f"project {widths}", x.shape[0], linear.weight.shape[0])
+        self._multiply(x, linear, out)
+        starts = accumulate(widths, initial=0)
+        return [Columns(out, start, width) for start, width in zip(starts, widths, strict=False)]
+
+    def norm(self, x: Columns, norm: Norm) -> Tensor:
+        tokens, (address, stride) = x.of.shape[0], _strided(x)
+        out = self._buffer("norm", tokens, x.width)
+        arrays = out.data_ptr(), address, 0, norm.weight.data_ptr()
+        self._each_token(elementwise.add_norm, tokens, x.width, *arrays, x.width, stride, norm.eps)
+        return out
+
+    def index(
+        self, batch: CpuBatch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
+    ) -> Tensor:
+        (tokens, pool), context, norm = batch, self.bounds.context, indexer.key_norm
+        paged = *self._paging(pool), pool.pointer(indexer.keys).address
+        constants = {
+            "width": key.width,
+            "rotated": indexer.rope.shape[1],
+            "interleaved": indexer.interleaved,
+            "block_size": self.bounds.block_size,
+        }
+        arrays = *paged, *_strided(key), *addresses(indexer.rope, norm.weight, indexer.key_bias)
+        self._each_token(latent.store_index_key, tokens, key.width, *arrays, norm.eps, **constants)
+        out = self._buffer("index", tokens, min(indexer.chosen, context))
+        scratch = self._buffer("index scores", self.team.threads, context, self.team.threads)
+        self._each_token(
+            latent.index,
+            tokens,
+            queries.width * TYPICAL_CONTEXT,
+            *paged,
+            out.data_ptr(),
+            *_strided(queries),
+            *_strided(weights),
+            *addresses(indexer.rope, scratch),
+            context,
+            out.shape[1],
+            heads=weights.width,
+            **constants,
+        )
+        return out
+
+    def window(self, batch: CpuBatch, size: int) -> Tensor:
+        size = min(size, self.bounds.context)
+        out = self._buffer("window", batch.tokens, size)
+        self._each_token(latent.window, batch.tokens, size, out.data_ptr(), self._positions, size)
+        return out
+
+    def latent_attention(
+        self,
+        batch: CpuBatch,
+        queries: Columns,
+        compressed: Columns,
+        rope_key: Columns,
+        indices: Tensor | None,
+        layer: LatentLayer,
+    ) -> Tensor:
+        (tokens, pool), heads, width = batch, self.latent_heads, self.heads.width
+        region, tasks = pool.pointer(layer.latent).address, tokens * heads.queries
+        up = layer.up.plain() if isinstance(layer.up, Packed) else layer.up
+        self._each_token(
+            latent.store,
+            tokens,
+            width,
+            *self._paging(pool),
+            region,
+            *_strided(compressed),
+            *_strided(rope_key),
+            *addresses(layer.rope, layer.norm.weight),
+            layer.norm.eps,
+            heads=heads,
+            interleaved=layer.interleaved,
+            block_size=self.bounds.block_size,
+        )
+        whole = self._buffer("absorbed", tokens, heads.queries * width)
+        arrays = whole.data_ptr(), *_strided(queries), *addresses(up, layer.rope), self._positions
+        work, constants = tasks * heads.plain * heads.rank, {"interleaved": layer.interleaved}
+        self.team.launch(latent.absorb, tasks, work, *arrays, tokens, heads=heads, **constants)
+
+        mixed = self._buffer("mixed", tokens, heads.queries * heads.rank)
+        group = max(n for n in range(1, MOST_HEADS + 1) if heads.queries % n == 0)
+        self.team.launch(
+            attention.attend,
+            tasks // group,
+            tasks * width * 2 * TYPICAL_CONTEXT,
+            *addresses(mixed, whole),
+            *self._paging(pool),
+            region,
+            region,
+            tokens,
+            heads.queries // group,
+            0,
+            layer.scale,
+            *addresses(indices),
+            self.bounds.context if indices is None else indices.shape[1],
+            group=group,
+            width=width,
+            value_width=heads.rank,
+            block_size=self.bounds.block_size,
+            dtype=pool.layout.dtype,
+        )
+        out = self._buffer("attention", tokens, heads.queries * heads.value)
+        work = tasks * heads.value * heads.rank
+        self.team.launch(
+            latent.expand, tasks, work, *addresses(out, mixed, up), tokens, heads=heads
+        )
+        return out
+
+
+def _strided(x: Columns) -> tuple[int, int]:
+    return x.of.data_ptr() + 4 * x.start, x.of.shape[1]

@@ -1,0 +1,128 @@
+"""The kernels around the experts' matmuls. A pair is a token and one of the experts that it chose.
+
+Pairs are sorted by expert, so that each expert's weights are read once. A token's results are then
+summed in the order of its own choices, wherever they were computed.
+"""
+
+import math
+
+from sluice.kernels.cpu_ops.elementwise import copy
+from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Size, exp, sigmoid
+from sluice.kernels.cpu_ops.matmul import GROUP
+from sluice.kernels.cpu_ops.sampler import Line
+from sluice.kernels.cpu_ops.values import Value
+from sluice.kernels.sparse import Routing
+
+
+def route(
+    k: Kernel,
+    token: Value,
+    choices: Ints,
+    weights: Floats,
+    logits: Floats,
+    bias: Floats,
+    *,
+    routing: Routing,
+) -> None:
+    count, chosen = routing.experts, routing.chosen
+    line = Line(k, logits + token * count, k.number(count))
+    scores, merits = k.local(count), k.local(count)
+    if routing.scoring == "softmax":
+        top = line.top()
+        total = line.sum(lambda span: exp(line.read(span) - top))
+    for span in k.spans(count):
+        x = line.values[span]
+        scores[span] = exp(x - top) / total if routing.scoring == "softmax" else sigmoid(x)
+        merits[span] = scores[span]
+        with k.when(bias.given):
+            merits[span] += bias[span]
+    if routing.chosen_groups < routing.groups:
+        _keep_best_groups(k, merits, routing)
+
+    choices, weights, mass = choices + token * chosen, weights + token * chosen, k.variable(0.0)
+    for place in k.range(0, chosen):
+        choices[place] = expert = _take_best(k, merits, count)
+        mass += scores[expert]
+    for place in k.range(0, chosen):
+        score = scores[choices[place]]
+        weights[place] = (score / (mass + 1e-20) if routing.normalize else score) * routing.scale
+
+
+def sort(
+    k: Kernel,
+    _: Value,
+    places: Ints,  # of each pair, once sorted
+    groups: Ints,  # for the matmul; those that are left over have no tokens
+    choices: Ints,
+    pairs: Size,
+    most_groups: Size,
+    *,
+    experts: int,
+) -> None:
+    counts, first, group = k.local(experts, "int32"), k.variable(0), k.variable(0)
+    for expert in k.range(0, experts):
+        counts[expert] = 0
+    for pair in k.range(0, pairs):
+        counts[choices[pair]] += 1
+    for expert in k.range(0, experts):
+        end, counts[expert] = first + counts[expert], first
+        for start in k.range(first.get(), end, GROUP):
+            for column, value in enumerate((start, (end - start).min(GROUP), expert)):
+                groups[3 * group + column] = value
+            group += 1
+        first.set(end)
+    for unused in k.range(3 * group, 3 * most_groups):
+        groups[unused] = 0
+    for pair in k.range(0, pairs):
+        places[pair] = counts[choices[pair]]
+        counts[choices[pair]] += 1
+
+
+def spread(
+    k: Kernel, pair: Value, out: Floats, x: Floats, places: Ints, width: Size, chosen: Size
+) -> None:
+    copy(k, out + places[pair] * width, x + pair // chosen * width, width)
+
+
+def mix(
+    k: Kernel,
+    token: Value,
+    out: Floats,
+    results: Floats,
+    places: Ints,
+    weights: Floats,
+    shared: Floats,
+    width: Size,
+    chosen: Size,
+) -> None:
+    for span in k.spans(width):
+        total = k.vector()
+        for pair in k.range(token * chosen, (token + 1) * chosen):
+            total.add_product(weights[pair], (results + places[pair] * width)[span])
+        with k.when(shared.given):
+            total += (shared + token * width)[span]
+        (out + token * width)[span] = total
+
+
+def _keep_best_groups(k: Kernel, merits: Array, routing: Routing) -> None:
+    size, ranks = routing.experts // routing.groups, k.local(routing.groups)
+    for group in k.range(0, routing.groups):
+        best, second = k.variable(-math.inf), k.variable(-math.inf)
+        for expert in k.range(group * size, (group + 1) * size):
+            second.set(merits[expert].min(best).max(second))
+            best.set(merits[expert].max(best))
+        ranks[group] = best + second if size > 1 else best
+    for _ in k.range(0, routing.chosen_groups):
+        _take_best(k, ranks, routing.groups)
+    for expert in k.range(0, routing.experts):
+        merits[expert] = merits[expert].where(ranks[expert // size] == -math.inf, -math.inf)
+
+
+def _take_best(k: Kernel, values: Array, count: int) -> Value:
+    """The first index of the highest, which becomes -inf. Even among NaNs it is in range."""
+    best, index = k.variable(-math.inf), k.variable(0)
+    for candidate in k.range(0, count):
+        index.set(candidate.where(values[candidate] > best, index))
+        best.set(values[candidate].max(best))
+    values[index] = -math.inf
+    return index.get()

@@ -1,0 +1,227 @@
+"""The draw that `draw.py` defines, and logprobs. A task is one line of logits.
+
+Drawing and scoring report through the same code, so they give a token the same bits.
+"""
+
+import math
+from collections.abc import Callable
+
+from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Size, Span, exp
+from sluice.kernels.cpu_ops.values import DOUBLE, FLOAT, INT, LONG, Number, Value
+from sluice.kernels.draw import CHUNK, FLOOR, LOWEST_LOGPROB
+from sluice.kernels.rows import Drawn, Mode, Row
+
+JOB_WIDTH = 4  # a draw's run, its row, its position, and the address of its adjusted logits
+HIGHEST_NOISE = 17.0  # no Gumbel variate from 23 bits is above it
+
+
+def draw(
+    k: Kernel,
+    task: Value,
+    drawn: Ints,
+    jobs: Ints,
+    logits: Floats,
+    states: Ints,
+    scratch: Floats,  # two lines a thread
+    vocab: Size,
+) -> None:
+    run, row, position, address = (jobs.of("int64")[task * JOB_WIDTH + n] for n in range(4))
+    state, raw = states + row * Row.WIDTH, Line(k, logits + run * vocab, vocab)
+    temperature, top_p, min_p = (state.of("float32")[Row.TEMPERATURE + n] for n in range(3))
+    raw.clamp()
+    adjusted = raw.at(address.where(address != 0, raw.values.address))
+    top = adjusted.top()
+    token, kept_at = k.variable(0), k.variable(adjusted.values.address)
+    with k.when(temperature == 0):
+        token.set(adjusted.find(top, k.number(-1)))
+    with k.when(temperature > 0):
+        with k.when((state[Row.TOP_K] > 0) | (top_p < 1) | (min_p > 0)):
+            kept = Line(k, scratch + 2 * k.thread * vocab, vocab)
+            _filter(k, kept, adjusted, top, temperature, state[Row.TOP_K], top_p, min_p)
+            kept_at.set(kept.values.address)
+        noise = Noise(state[Row.SEED_LOW], state[Row.SEED_HIGH], position, state[Row.CHOICE])
+        token.set(_choose(k, raw.at(kept_at), top, temperature, noise))
+
+    is_raw = state[Row.MODE] == Mode.RAW
+    ranked = raw.at(raw.values.address.where(is_raw, adjusted.values.address))
+    weighed = raw.at(kept_at.where(state[Row.MODE] == Mode.PROCESSED, ranked.values.address))
+    temperature = temperature.like(1).where(is_raw | (temperature == 0), temperature)
+    line = drawn + run * Drawn.WIDTH
+    _report(k, line, ranked, weighed, temperature, token, state[Row.TOP_LOGPROBS])
+
+
+def score(k: Kernel, task: Value, scores: Ints, logits: Floats, targets: Ints, vocab: Size) -> None:
+    target, raw = targets[2 * task], Line(k, logits + task * vocab, vocab)
+    with k.when(target >= 0):
+        raw.clamp()
+        line, own, ahead = scores + task * Drawn.WIDTH, raw.values[target], k.vector(0)
+        _report(k, line, raw, raw, k.number(1.0), target, targets[2 * task + 1])
+        for span in k.spans(vocab):
+            x = raw.read(span)
+            ahead += (x > own) | ((x == own) & (k.indices(span.start) < target))
+        line[Drawn.RANK] = ahead.sum() + 1
+
+
+class Line:
+    """Logits, with -inf for a token that a filter has dropped."""
+
+    def __init__(self, k: Kernel, values: Array, size: Value) -> None:
+        self.k, self.values, self.size = k, values, size
+
+    def at(self, address: Value) -> "Line":
+        return Line(self.k, self.k.array(address, "float32"), self.size)
+
+    def read(self, span: Span) -> Value:
+        return span.keep(self.values[span], -math.inf)
+
+    def clamp(self) -> None:
+        for span in self.k.spans(self.size):
+            self.values[span] = self.values[span].max(FLOOR).min(-FLOOR)
+
+    def top(self, below: Number = math.inf) -> Value:
+        top = self.k.vector(-math.inf)
+        for span in self.k.spans(self.size):
+            x = self.read(span)
+            top.set(x.where(x < below, -math.inf).max(top))
+        return top.fold(Value.max)
+
+    def find(self, value: Value, after: Value) -> Value:
+        """The first token after that one with this value, or else the size."""
+        found = self.k.vector(self.size)
+        for span in self.k.spans(self.size):
+            ids = self.k.indices(span.start)
+            found.set(ids.where((self.read(span) == value) & (ids > after), self.size).min(found))
+        return found.fold(Value.min).to(LONG)
+
+    def chunk_sum(self, start: Value, term: Callable[[Span], Value]) -> Value:
+        total = self.k.vector()
+        for span in self.k.spans((start + CHUNK).min(self.size), start):
+            total += term(span)
+        return total.sum()
+
+    def sum(self, term: Callable[[Span], Value]) -> Value:
+        total = self.k.variable(0.0)
+        for start in self.k.range(0, self.size, CHUNK):
+            total += self.chunk_sum(start, term)
+        return total.get()
+
+    def keep_best(self, need: Value, masses: Array | None = None) -> None:
+        """Drop all but the fewest best tokens whose number, or whose masses, come to `need`.
+
+        The lowest logit that stays is found by bisecting over the floats, so nothing is sorted.
+        """
+        k, values, need = self.k, self.values, need.to(FLOAT)
+
+        def measure(span: Span) -> Value:
+            return k.number(1.0).repeat(span.lanes) if masses is None else masses[span]
+
+        low, high = (k.variable(_order(k.number(limit))) for limit in (FLOOR, -FLOOR))
+        for _ in k.repeat_while(lambda: low < high):
+            middle = low + (high - low + 1) // 2
+            bound = _unorder(middle)
+            enough = self.sum(lambda span: measure(span).where(self.read(span) >= bound, 0)) >= need  # noqa: B023
+            low.set(middle.where(enough, low))
+            high.set(high.where(enough, middle - 1))
+        lowest = _unorder(low)
+        above = self.sum(lambda span: measure(span).where(self.read(span) > lowest, 0))
+        missing = k.variable((need - above).to(DOUBLE))
+        for token in k.range(0, self.size):
+            with k.when(values[token] == lowest):  # ties go to the lowest id
+                values[token] = lowest.where(missing > 0, -math.inf)
+                missing += 0 - measure(Span(token, 1)).sum()
+        for span in k.spans(self.size):
+            values[span] = values[span].where(values[span] >= lowest, -math.inf)
+
+
+class Noise:
+    """Philox4x32-10, as in `draw.gumbel`."""
+
+    def __init__(self, low: Value, high: Value, position: Value, choice: Value) -> None:
+        self.key = low & 0xFFFFFFFF, high & 0xFFFFFFFF
+        self.position, self.choice = position, choice
+
+    def gumbel(self, index: Value, level: int) -> Value:
+        low, (k0, k1) = 0xFFFFFFFF, self.key
+        c0, c1, c2, c3 = index, self.position, self.choice, index.like(level)
+        for _ in range(10):
+            a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+            c0, c1, c2, c3 = (b >> 32) ^ c1 ^ k0, b & low, (a >> 32) ^ c3 ^ k1, a & low
+            k0, k1 = (k0 + 0x9E3779B9) & low, (k1 + 0xBB67AE85) & low
+        uniform = ((c0 >> 9).to(DOUBLE) + 0.5) / 2**23
+        return 0 - (0 - uniform.apply("log")).apply("log")
+
+
+def _filter(
+    k: Kernel,
+    kept: Line,
+    logits: Line,
+    top: Value,
+    temperature: Value,
+    top_k: Value,
+    top_p: Value,
+    min_p: Value,
+) -> None:
+    least = top + (temperature.to(DOUBLE) * min_p.to(DOUBLE).apply("log")).to(FLOAT)
+    for span in k.spans(kept.size):
+        kept.values[span] = logits.values[span].where(logits.values[span] >= least, -math.inf)
+    with k.when(top_k > 0):
+        kept.keep_best(top_k)
+    with k.when(top_p < 1):
+        masses = kept.values + kept.size
+        for span in k.spans(kept.size):
+            masses[span] = exp((kept.values[span] - top) / temperature)
+        need = top_p * kept.sum(masses.__getitem__)
+        kept.keep_best(need.max(0.5), masses)  # the best token's mass is 1
+
+
+def _choose(k: Kernel, kept: Line, top: Value, temperature: Value, noise: Noise) -> Value:
+    best, chunk, token = k.variable(k.number(-math.inf).to(DOUBLE)), k.variable(0), k.variable(0)
+    for start in k.range(0, kept.size, CHUNK):
+        mass = kept.chunk_sum(start, lambda span: exp((kept.read(span) - top) / temperature))
+        merit = mass.apply("log").to(DOUBLE) + noise.gumbel(start // CHUNK, 0)
+        chunk.set(start.where(merit > best, chunk))
+        best.set(merit.max(best))
+    best.set(-math.inf)
+    for index in k.range(chunk, (chunk + CHUNK).min(kept.size)):
+        scaled = ((kept.values[index] - top) / temperature).to(DOUBLE)
+        with k.when(scaled + HIGHEST_NOISE > best):
+            merit = scaled + noise.gumbel(index, 1)
+            token.set(index.where(merit > best, token))
+            best.set(merit.max(best))
+    return token.get()
+
+
+def _report(
+    k: Kernel,
+    line: Array,
+    ranked: Line,
+    weighed: Line,
+    temperature: Value,
+    token: Value,
+    alternatives: Value,
+) -> None:
+    top = weighed.top()
+    offset = weighed.sum(lambda span: exp((weighed.read(span) - top) / temperature)).apply("log")
+
+    def logprob(of: Value) -> Value:
+        return ((weighed.values[of] - top) / temperature - offset).max(LOWEST_LOGPROB)
+
+    line[Drawn.TOKEN], line.of("float32")[Drawn.LOGPROB] = token, logprob(token)
+    value, last = k.variable(top), k.variable(-1)
+    for place in k.range(0, alternatives.min(ranked.size)):
+        last.set(ranked.find(value, last))
+        with k.when(last == ranked.size):
+            value.set(ranked.top(below=value))
+            last.set(ranked.find(value, k.number(-1)))
+        line[Drawn.TOP_TOKENS + place] = last
+        line.of("float32")[Drawn.TOP_LOGPROBS + place] = logprob(last)
+
+
+def _order(x: Value) -> Value:
+    """An integer that sorts as the float does."""
+    bits = x.bits_as(INT).to(LONG)
+    return bits.where(bits >= 0, bits ^ 0x7FFFFFFF)
+
+
+def _unorder(key: Value) -> Value:
+    return key.where(key >= 0, key ^ 0x7FFFFFFF).to(INT).bits_as(FLOAT)

@@ -1,0 +1,170 @@
+"""The threads that run kernels. The caller leads, and helpers join in whenever they get a core.
+
+A command's tasks are dealt out as one range a thread. A thread takes from its own range, and then
+from the others'. So the leader never waits for a helper to arrive, only for a task that has begun,
+and a core that the gateway is using costs no more than its share. An idle thread spins for some
+tens of microseconds, which spans the gap between two ops, and then sleeps.
+"""
+
+import ctypes
+import os
+import platform
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Thread
+from typing import Any
+
+import numpy as np
+
+from sluice.kernels.cpu_ops.compiler import COMMAND_WORDS, SIGNATURE, Definition, load
+from sluice.kernels.cpu_ops.language import Array, Kernel, Size
+from sluice.kernels.cpu_ops.target import Target
+from sluice.kernels.cpu_ops.values import INT, LONG, VOID, Number, Value
+
+SPINS = 3000
+NAP_MICROSECONDS = 20
+SHARED_WORK = 1 << 17  # multiply-adds, or their like. Less is done before a helper could start.
+LINE = 16  # words that keep two counters out of each other's cache lines
+# The team's state. A range is one word: its end in the high half, its next task in the low half.
+THREADS, WAKE, COMMAND = range(3)
+DONE, SLEEPERS, RANGES = LINE, 2 * LINE, 3 * LINE
+
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+def threads_for(cores: int) -> int:
+    """From five cores on, one is left to the other services. Fewer are shared with them."""
+    return cores - 1 if cores > 4 else cores
+
+
+class Team:
+    """One thread at a time may launch."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target = target
+        self.threads = threads
+        self._state = np.zeros(RANGES + threads * LINE, np.int64)
+        pipe = os.pipe()
+        self._state[:COMMAND] = threads, pipe[1]
+        self._state_address = self._state.ctypes.data
+        self._lead = Entry(load(lead, target).address)
+        self._recording: list[bytes] | None = None
+        for thread in range(1, threads):
+            arguments = [Entry(load(assist, target).address), self._state, os.dup(pipe[0]), thread]
+            Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
+        for end in pipe:  # the helpers then read the pipe's end, and leave
+            weakref.finalize(self, os.close, end)
+
+    def launch(
+        self, definition: Definition, tasks: int, work: int, *arguments: float, **constants: Any
+    ) -> None:
+        """Run a kernel's tasks to their end. Arrays are passed as addresses."""
+        kernel = load(definition, self.target, **constants)
+        shared = work >= SHARED_WORK and tasks > 1 and self.threads > 1
+        command = kernel.command.pack(kernel.address, tasks, shared, *arguments)
+        if self._recording is not None:
+            self._recording.append(command)
+        self._lead(command, 1, self._state_address)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[bytes]]:
+        """Collects the commands that run meanwhile."""
+        self._recording = []
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
+
+    def replay(self, commands: bytes) -> None:
+        self._lead(commands, len(commands) // (8 * COMMAND_WORDS), self._state_address)
+
+
+def _help(entry: Callable[..., None], state: np.ndarray, pipe: int, thread: int) -> None:
+    arguments = np.array([state.ctypes.data, pipe])
+    entry(arguments.ctypes.data, 0, thread)
+    os.close(pipe)
+
+
+def lead(k: Kernel, count: Value) -> None:
+    """It takes commands in the place of arguments, and the team's state in that of a thread."""
+    commands, state = Array(k, k.builder.function.args[0], "int64"), k.array(k.thread, "int64")
+    threads, leader = state[THREADS], k.number(0)
+    for index in k.range(0, count):
+        command = commands + index * COMMAND_WORDS
+        tasks = command[1]
+        with k.when(command[2] == 0):
+            for task in k.range(0, tasks):
+                _run(k, command, task, leader)
+        with k.when(command[2] != 0):
+            state[COMMAND], state[DONE] = command.address, 0
+            for thread in k.range(0, threads):
+                start, end = tasks * thread // threads, tasks * (thread + 1) // threads
+                _atomic(k, "xchg", state + RANGES + thread * LINE, end << 32 | start)
+            with k.when(_peek(k, state + SLEEPERS) > 0):
+                for _ in k.range(0, _atomic(k, "xchg", state + SLEEPERS, 0)):
+                    k.call("write", LONG, state[WAKE].to(INT), state, k.number(1))
+            _work(k, state, leader)
+            _wait(k, state + DONE, tasks)
+
+
+def assist(k: Kernel, _: Value, address: Size, pipe: Size) -> None:
+    state, byte = k.array(address, "int64"), k.local(1)
+    is_open, spins = k.variable(1), k.variable(SPINS)
+    for __ in k.repeat_while(lambda: is_open != 0):
+        spins += 1
+        _pause(k)
+        with k.when(_has_task(_peek(k, state + RANGES + k.thread * LINE))):
+            _work(k, state, k.thread)
+            spins.set(0)
+        with k.when(spins > SPINS):
+            _atomic(k, "add", state + SLEEPERS, 1)
+            is_open.set(k.call("read", LONG, pipe.to(INT), byte, k.number(1)))
+            spins.set(0)
+
+
+def _work(k: Kernel, state: Array, thread: Value) -> None:
+    """The command is read only with a task in hand, as until that is done it cannot change."""
+    threads, done = state[THREADS], k.variable(0)
+    for turn in k.range(0, threads):
+        tasks = state + RANGES + (thread + turn) % threads * LINE
+        for _ in k.repeat_while(lambda: _has_task(_peek(k, tasks))):  # noqa: B023
+            with k.when(_has_task(taken := _atomic(k, "add", tasks, 1))):
+                _run(k, k.array(state[COMMAND], "int64"), taken & 0xFFFFFFFF, thread)
+                done += 1
+    with k.when(done > 0):
+        _atomic(k, "add", state + DONE, done)
+
+
+def _wait(k: Kernel, done: Array, tasks: Value) -> None:
+    """A helper that has lost its core can have this one, once the leader naps."""
+    spins = k.variable(0)
+    for _ in k.repeat_while(lambda: _peek(k, done) < tasks):
+        spins += 1
+        _pause(k)
+        with k.when(spins > SPINS):
+            k.call("usleep", INT, k.number(NAP_MICROSECONDS).to(INT))
+
+
+def _run(k: Kernel, command: Array, task: Value, thread: Value) -> None:
+    code = k.builder.inttoptr(command[0].code, SIGNATURE.as_pointer())
+    k.builder.call(code, [(command + 3).code, task.code, thread.code])
+
+
+def _has_task(tasks: Value) -> Value:
+    return (tasks & 0xFFFFFFFF) < (tasks >> 32)
+
+
+def _peek(k: Kernel, word: Array) -> Value:
+    return Value(k.builder, k.builder.load_atomic(word.code, "acquire", 8, typ=LONG))
+
+
+def _atomic(k: Kernel, operation: str, word: Array, operand: Number) -> Value:
+    """Returns what the word held before."""
+    code = k.builder.atomic_rmw(operation, word.code, k.number(operand).code, "acq_rel")
+    return Value(k.builder, code)
+
+
+def _pause(k: Kernel) -> None:
+    if platform.machine() == "x86_64":
+        k.call("llvm.x86.sse2.pause", VOID)
