@@ -68,6 +68,8 @@ class LatentConfig(msgspec.Struct, frozen=True, kw_only=True):
     sliding_window: Size | None = None
 
     def __post_init__(self) -> None:
+        if self.qk_rope_head_dim % 2:
+            raise ValueError("qk_rope_head_dim is odd")
         if self.indexer and not self.q_lora_rank:
             raise ValueError("an indexer needs a q_lora_rank")
         if self.indexer and self.indexer.index_head_dim < self.qk_rope_head_dim:
@@ -75,28 +77,31 @@ class LatentConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def qwen3_moe(raw: Raw) -> Raw:
-    count, step = _one_of(raw, COUNT_KEYS, 128), int(raw.get("decoder_sparse_step", 1))
+    count, step = _one_of(raw, COUNT_KEYS, 128), _number(raw, "decoder_sparse_step", 1)
     dense = set(map(int, raw.get("mlp_only_layers", ())))
     return _experts(
         layers=[n for n in _layers(raw) if count and (n + 1) % step == 0 and n not in dense],
         count=count,
-        chosen=raw.get("num_experts_per_tok", 8),
-        inner=raw.get("moe_intermediate_size", 768),
+        chosen=_number(raw, "num_experts_per_tok", 8),
+        inner=_number(raw, "moe_intermediate_size", 768),
         normalize=raw.get("norm_topk_prob", False),
     )
 
 
 def ernie4_5_moe(raw: Raw) -> Raw:
     _only(raw, moe_gate_act="softmax", moe_norm_min=1e-12)
-    first, last = int(raw.get("moe_layer_start_index", 1)), int(raw.get("moe_layer_end_index", -1))
+    first, last = (
+        _number(raw, "moe_layer_start_index", 1, least=0),
+        _number(raw, "moe_layer_end_index", -1, least=-1),
+    )
     last = _layers(raw)[-1] if last == -1 else last
-    step, inner = int(raw.get("moe_layer_interval", 1)), int(raw.get("moe_intermediate_size", 1536))
+    step, inner = _number(raw, "moe_layer_interval", 1), _number(raw, "moe_intermediate_size", 1536)
     return {"head_bias": raw.get("use_bias", False)} | _experts(
         layers=[n for n in _layers(raw) if first <= n <= last and (n + 1) % step == 0],
         count=_one_of(raw, COUNT_KEYS, 64),
         chosen=_one_of(raw, ["moe_k", "num_experts_per_tok"], 6),
         inner=inner,
-        shared_inner=inner * int(raw.get("moe_num_shared_experts", 2)),
+        shared_inner=inner * _number(raw, "moe_num_shared_experts", 2, least=0),
         corrected=True,
     )
 
@@ -121,7 +126,10 @@ def glm_moe_dsa(raw: Raw) -> Raw:
 
 def _latent_model(raw: Raw, indexer: Raw | None) -> Raw:
     _only(raw, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
-    dense, inner = int(raw.get("first_k_dense_replace", 3)), raw.get("moe_intermediate_size", 2048)
+    dense, inner = (
+        _number(raw, "first_k_dense_replace", 3, least=0),
+        _number(raw, "moe_intermediate_size", 2048),
+    )
     layers = [n for n in _layers(raw) if n >= dense]
     if indexer and "mlp_layer_types" in raw:
         layers = _layers_of_kind(raw, "mlp_layer_types", "sparse", "dense")
@@ -131,19 +139,19 @@ def _latent_model(raw: Raw, indexer: Raw | None) -> Raw:
     experts = _experts(
         layers=layers,
         count=_one_of(raw, COUNT_KEYS, 256),
-        chosen=raw.get("num_experts_per_tok", 8),
+        chosen=_number(raw, "num_experts_per_tok", 8),
         inner=inner,
-        shared_inner=int(inner) * int(raw.get("n_shared_experts", 1)),
+        shared_inner=inner * _number(raw, "n_shared_experts", 1, least=0),
         scoring="sigmoid",
-        groups=raw["n_group"],
-        chosen_groups=raw["topk_group"],
+        groups=_number(raw, "n_group"),
+        chosen_groups=_number(raw, "topk_group"),
         normalize=raw.get("norm_topk_prob", True),
         scale=raw.get("routed_scaling_factor", 2.5),
         corrected=True,
     )
     return experts | {
         "latent": raw | {"indexer": None if window else indexer, "sliding_window": window},
-        "head_dim": raw["qk_rope_head_dim"],  # the width of the rope's table
+        "head_dim": _number(raw, "qk_rope_head_dim"),  # the width of the rope's table
         "num_key_value_heads": raw["num_attention_heads"],
     }
 
@@ -158,8 +166,8 @@ def _indexer(raw: Raw, interleaved: bool) -> Raw:
         kinds = "FS" if isinstance(raw["index_topk_pattern"], str) else ("full", "shared")
         layers = _layers_of_kind(raw, "index_topk_pattern", *kinds)
     else:
-        every = max(int(raw.get("index_topk_freq", 1)), 1)
-        offset = int(raw.get("index_skip_topk_offset", 2))
+        every = max(_number(raw, "index_topk_freq", 1, least=0), 1)
+        offset = _number(raw, "index_skip_topk_offset", 2, least=0)
         layers = [n for n in _layers(raw) if max(n + 1 - offset, 0) % every == 0]
     if 0 not in layers:
         raise ValueError("the first layer shares indices, and has no layer to take them from")
@@ -171,9 +179,15 @@ def _experts(**fields: Any) -> Raw:
 
 
 def _layers(raw: Raw) -> range:
-    if (count := int(raw["num_hidden_layers"])) < 1:
-        raise ValueError(f"num_hidden_layers is {count}")
-    return range(count)
+    return range(_number(raw, "num_hidden_layers"))
+
+
+def _number(raw: Raw, key: str, default: int | None = None, least: int = 1) -> int:
+    value = raw[key] if default is None else raw.get(key, default)
+    try:
+        return msgspec.convert(value, Annotated[int, msgspec.Meta(ge=least)], strict=False)
+    except msgspec.ValidationError:
+        raise ValueError(f"{key} is {value!r}, not a whole number from {least} up") from None
 
 
 def _layers_of_kind(raw: Raw, key: str, kind: str, other: str) -> list[int]:
@@ -185,7 +199,7 @@ def _layers_of_kind(raw: Raw, key: str, kind: str, other: str) -> list[int]:
 
 
 def _one_of(raw: Raw, spellings: list[str], default: int) -> int:
-    found = {key: int(raw[key]) for key in spellings if key in raw}
+    found = {key: _number(raw, key, least=0) for key in spellings if key in raw}
     if len(set(found.values())) > 1:
         raise ValueError(f"{' and '.join(found)} differ")
     return next(iter(found.values()), default)
