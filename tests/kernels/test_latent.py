@@ -223,12 +223,15 @@ def test_a_finished_row_writes_only_to_the_null_block(make_bench):
     scene.check("indexer", done=[1, 2])
 
 
-def test_scores_are_made_in_slices(make_bench, monkeypatch):
+@pytest.mark.parametrize("source", ["indexer", "dense"])
+def test_scores_are_made_in_slices(make_bench, monkeypatch, source):
     scene = Scene(make_bench)
     if hasattr(scene.bench.ops, "launch"):
         monkeypatch.setattr("sluice.kernels.triton_ops.latent_op_set.SLICE_SCORES", 3100)
+    else:
+        monkeypatch.setattr("sluice.kernels.paddle_latent.SLICE_ELEMENTS", 400)
     scene.add(40, 4)
-    scene.check("indexer")
+    scene.check(source)
 
 
 def test_a_projection_is_cut_up_and_normed(make_bench):
