@@ -114,33 +114,32 @@ class Scene:
             values, columns = self.inputs()
             out, start = self.run(layer, source, columns), 0
             for row, (cached, count, blocks) in self.runs.items():
+                run, start = slice(start, start + count), start + count
                 if row not in done:
-                    expected = [
-                        self.reference(layer, source, [x[start + n] for x in values], blocks, at)
-                        for n, at in enumerate(range(cached, cached + count))
-                    ]
-                    self.bench.assert_close(out, np.array(expected), slice(start, start + count))
-                start += count
+                    tokens = list(enumerate(zip(*(x[run] for x in values), strict=True), cached))
+                    expected = np.array(list(self.reference(layer, source, tokens, blocks)))
+                    self.bench.assert_close(out, expected, run)
         dtype = self.bench.dtype
         after = self.bench.read(self.pool.memory.address, self.cache.shape, NUMPY_TYPES[dtype])
         tolerance = 1e-5 if dtype == "float32" else 2e-2
         np.testing.assert_allclose(after.astype(float)[1:], self.cache[1:], tolerance, tolerance)
 
-    def reference(self, layer, source, token, blocks, position):
-        heads, (queries, compressed, rope_key) = self.heads, token[3:]
-        compressed = compressed / np.sqrt((compressed**2).mean() + EPS) * layer.norm
-        line = np.append(compressed, self.rotate(rope_key, position))
-        lines = self.cached_with(line, layer.attention.latent, blocks, position)
-        if source == "indexer":
-            lines = lines[self.choose(layer, *token[:3], blocks, position)]
-        elif source == "window":
-            lines = lines[-self.size :]
+    def reference(self, layer, source, tokens, blocks):
+        heads = self.heads
+        for position, (*_, compressed, rope_key) in tokens:
+            normed = compressed / np.sqrt((compressed**2).mean() + EPS) * layer.norm
+            line = np.append(normed, self.rotate(rope_key, position))
+            lines = self.cached_with(line, layer.attention.latent, blocks, position)
         keys, values = np.split(layer.up @ lines[:, : heads.rank].T, [heads.plain], axis=1)
-        plain, rotated = np.split(queries.reshape(heads.queries, -1), [heads.plain], axis=1)
-        scores = np.einsum("hd,hdp->hp", plain, keys)
-        scores += self.rotate(rotated, position) @ lines[:, heads.rank :].T
-        weights = np.exp(SCALE * scores)
-        return np.einsum("hp,hdp->hd", weights / weights.sum(1, keepdims=True), values)
+        for position, token in tokens:
+            seen = np.arange(position + 1)[-self.size if source == "window" else 0 :]
+            if source == "indexer":
+                seen = self.choose(layer, *token[:3], blocks, position)
+            plain, rotated = np.split(token[3].reshape(heads.queries, -1), [heads.plain], axis=1)
+            scores = np.einsum("hd,hdp->hp", plain, keys)
+            scores += self.rotate(rotated, position) @ lines[:, heads.rank :].T
+            weights = np.exp(SCALE * scores) * np.isin(np.arange(len(lines)), seen)
+            yield np.einsum("hp,hdp->hd", weights / weights.sum(1, keepdims=True), values)
 
     def choose(self, layer, queries, key, weights, blocks, position):
         key = (key - key.mean()) / np.sqrt(key.var() + EPS) * layer.key_norm + layer.key_bias
