@@ -77,7 +77,7 @@ class Scene:
 def ceilings(runtime: Runtime) -> dict[str, float]:
     (a, b, c), (source, target) = random(3, 8192, 8192), random(2, 1 << 29)
     multiplying = microseconds(runtime, lambda: runtime.matmul(a, b, c))
-    copying = microseconds(runtime, lambda: target.copy_(source))
+    copying = microseconds(runtime, lambda: torch.neg(source, out=target))
     return {"tflop_s": 2 * 8192**3 / multiplying / 1e6, "tb_s": 2 * source.nbytes / copying / 1e6}
 
 

@@ -17,7 +17,13 @@ from sluice.kernels.triton_ops.indices import choose, window
 from sluice.kernels.triton_ops.latent_attention import Latent, latent_attention, merge_latent
 from sluice.kernels.triton_ops.op_set import CommonOps, TritonBatch
 from sluice.kernels.triton_ops.paging import paging_of
-from sluice.kernels.triton_ops.sparse_tuning import MOST_WAVES, choose_parts, tune_latent
+from sluice.kernels.triton_ops.sparse_tuning import (
+    MOST_WAVES,
+    SCORE_PROGRAMS,
+    choose_parts,
+    tune_index,
+    tune_latent,
+)
 
 SLICE_SCORES = 1 << 26  # the indexer makes at most this many scores at a time
 
@@ -59,11 +65,12 @@ class TritonLatentOps(CommonOps):
         lines = min(max(SLICE_SCORES // context, 1), self.bounds.tokens)
         scratch = (
             self._buffer("index scores", lines, context, lines, "int32"),
-            self._buffer("index positions", lines, context, lines, "int32"),
+            self._buffer("index candidates", lines, context, lines, "int32"),
         )
         indices = self._buffer("chosen", tokens, indexer.chosen, dtype="int32")
-        processors = self.runtime.device.processors
-        choose(self.launch, indices, scratch, rotated, weights, keys, paging, processors)
+        tile = tune_index(tokens, self.bounds.runs)
+        programs = SCORE_PROGRAMS * self.runtime.device.processors
+        choose(self.launch, indices, scratch, rotated, weights, keys, paging, tile, programs)
         return indices
 
     def window(self, batch: TritonBatch, size: int) -> Tensor:

@@ -13,14 +13,13 @@ from sluice.kernels.triton_ops.tuning import MatmulTile, Tile
 MOST_PARTS = 32  # that a token's keys are split into
 MOST_WAVES = 4  # of programs over the card, when they are split
 PART_COST = 0.03  # of starting and ending a program, as a share of attending to all its keys
-SCORE_TILE = Tile(0, 64, 4, 3)  # of the indexer, whose queries are all its heads
-SCORE_PROGRAMS = 8  # for each processor
+SCORE_PROGRAMS = 8  # of the indexer, for each processor
 
 # By the mean number of tokens for an expert, at most. Columns are in bytes.
 EXPERT_TILES = {
-    2: MatmulTile(16, 64, 256, 4, 4),
-    16: MatmulTile(32, 64, 256, 4, 3),
-    64: MatmulTile(64, 128, 128, 4, 4),
+    0.25: MatmulTile(16, 64, 256, 4, 4),
+    3: MatmulTile(16, 128, 256, 4, 3),
+    64: MatmulTile(64, 128, 128, 4, 3),
     float("inf"): MatmulTile(128, 256, 128, 8, 4),
 }
 
@@ -40,6 +39,11 @@ def tune_latent(device: Device, heads: LatentHeads, dtype: DType) -> Tile:
     if device.capability[0] == 9 and narrow and published and heads.queries > 16:
         return Tile(64, 64, 4, 1, hopper=True)
     return Tile(16, 32 if narrow else 16, 4, 3 if device.capability[0] == 9 else 2)
+
+
+def tune_index(tokens: int, most_runs: int) -> Tile:
+    """A tile's queries are tokens, with all their heads. A step of prompts has several."""
+    return Tile(2 if tokens > most_runs else 1, 64, 4, 3)
 
 
 def choose_parts(processors: int, programs: int) -> int:

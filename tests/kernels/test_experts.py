@@ -58,9 +58,11 @@ class Mixture:
         shared = self.bench.random(tokens, self.hidden) if with_shared else None
         expected = np.array([self.reference(token) for token in x]) + (shared if with_shared else 0)
         error = np.linalg.norm(self.run(x, shared) - expected, axis=1)
-        # In FP8, an input near a border between two values may round either way.
-        tolerance = 2e-2 if self.in_fp8 or self.bench.dtype != "float32" else 2e-5
-        assert (error / np.linalg.norm(expected, axis=1)).max() < tolerance
+        error /= np.linalg.norm(expected, axis=1)
+        tolerance = 2e-5 if self.bench.dtype == "float32" else 1e-2
+        assert np.median(error) < tolerance
+        # In FP8 a token's largest value may lie on a border, and round a whole step the other way.
+        assert error.max() < (2**-4 if self.in_fp8 else tolerance)
 
     def reference(self, token):
         routing, logits = self.routing, self.router @ token

@@ -230,6 +230,7 @@ def test_scores_are_made_in_slices(make_bench, monkeypatch, source):
     else:
         monkeypatch.setattr("sluice.kernels.paddle_latent.SLICE_ELEMENTS", 400)
     scene.add(40, 4)
+    scene.add(20, 5)
     scene.check(source)
 
 
