@@ -174,7 +174,11 @@ class Blueprint:
 
     def _latent_ops(self, heads: LatentHeads) -> Ops:
         if self._triton:
-            raise SluiceError(f"{self.config.model_type} runs only with --device cpu.")
+            from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
+
+            return TritonLatentOps(
+                self.runtime, self.bounds, heads, self.config.vocab_size, self.dtype
+            )
         if self.on_cpu_kernels:
             from sluice.kernels.cpu_ops.latent_op_set import CpuLatentOps
 

@@ -7,14 +7,14 @@ import pytest
 from sluice.shared.messages import SamplingParams
 from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
 from tests.support import DATA
-from tests.tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS
+from tests.tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS, SPARSE
 
 GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
 
 
-def assert_goldens(worker, name, tokens):
-    outputs = generate(worker, PROMPTS, SamplingParams(tokens))
-    for deltas, golden in zip(outputs, GOLDENS[name], strict=True):
+def assert_goldens(worker, name, tokens, prompts=slice(None)):
+    outputs = generate(worker, PROMPTS[prompts], SamplingParams(tokens))
+    for deltas, golden in zip(outputs, GOLDENS[name][prompts], strict=True):
         assert tokens_of(deltas) == golden["output_ids"][:tokens]
         assert logprobs_of(deltas) == pytest.approx(golden["output_logprobs"][:tokens], abs=5e-4)
 
@@ -29,3 +29,18 @@ def test_the_cpus_ops_match_transformers(cpu_runtime, tiny_model, name, ops):
 @pytest.mark.parametrize("name", ["qwen3", "qwen2", "ernie4_5"])
 def test_triton_ops_match_transformers(triton_runtime, tiny_model, name):
     assert_goldens(start_worker(triton_runtime, tiny_model(name), True), name, 4)
+
+
+# The interpreter is slow: it gets the prompt of 16 tokens, and just enough more to leave some out.
+INTERPRETED = {"ernie4_5_moe": 2, "deepseek_v32": 3, "deepseek_v32-window": 6, "glm_moe_dsa": 3}
+INTERPRETED |= {"qwen3_moe": 2, "deepseek_v3-full-rank": 2}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_triton_ops_match_transformers_on_sparse_models(triton_runtime, tiny_model, name):
+    extent = [OUTPUT_TOKENS]
+    if triton_runtime.device.kind != "cuda":
+        if name not in INTERPRETED:
+            pytest.skip("only a card is fast enough for every variant")
+        extent = [INTERPRETED[name], slice(1, 2)]
+    assert_goldens(start_worker(triton_runtime, tiny_model(name), True), name, *extent)
