@@ -98,6 +98,8 @@ def attend(
     length = (positions[token] + 1).min(most)
     heads = Softmax(k, group, value_width)
     offsets = k.local(CHUNK, "int64")
+    # Within a prompt, the token before has just brought the context into the cache.
+    is_cold = (token == 0) | (rows[(token - 1).max(0)] != rows[token])
     for start in k.range(0, length, CHUNK):
         count = (length - start).min(CHUNK)
         # The last vector repeats the last key, as memory past that may hold anything.
@@ -105,9 +107,14 @@ def attend(
             position = k.variable(start + index.min(count - 1))
             with k.when(chosen.given):
                 position.set(chosen[token * most + position])
-            offsets[index] = paged.offset(position)
+            offsets[index] = offset = paged.offset(position)
+            with k.when(is_cold):
+                (keys + offset).prefetch(width)
         for index in k.range(0, count, k.lanes):
             lines = [keys + offsets[index + n] for n in range(k.lanes)]
+            with k.when(is_cold):
+                for n in k.range(index, index + k.lanes):
+                    (values + offsets[n]).prefetch(value_width)
             for head in k.range(0, group):
                 scores = dots(k, queries + (first_head + head) * width, lines, width) * scale
                 scores = scores.where(k.indices(index) < count, -math.inf)

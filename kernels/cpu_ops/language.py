@@ -32,7 +32,9 @@ from sluice.kernels.cpu_ops.values import (
     mangled,
     reserve,
 )
-from sluice.kernels.runtime.base import FP8
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +102,11 @@ class Array:
         """A launch passes 0 for an array that it does not have."""
         return self.address != 0
 
-    def prefetch(self) -> None:
-        call(self.k.builder, "llvm.prefetch.p0", VOID, self.code, INT(0), INT(2), INT(1))
+    def prefetch(self, count: int) -> None:
+        """Into the second-level cache. The address need not be valid."""
+        for start in range(0, count, CACHE_LINE // NUMPY_TYPES[self.dtype].itemsize):
+            address = (self + start).code
+            call(self.k.builder, "llvm.prefetch.p0", VOID, address, INT(0), INT(2), INT(1))
 
 
 # The types of a kernel's arguments. It takes its constants by keyword.

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 
 from sluice.kernels import fp8
 from sluice.kernels.cpu_ops import formats
-from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Size, Span
+from sluice.kernels.cpu_ops.language import CACHE_LINE, Array, Floats, Ints, Kernel, Size, Span
 from sluice.kernels.cpu_ops.packed import STRIP
 from sluice.kernels.cpu_ops.values import FLOAT, Number, Value, Variable
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 
 GROUP = 48  # tokens; a multiple of every target's tile
-CACHE_LINE = 64
 
 
 def matmul(
@@ -92,8 +91,7 @@ class Strip:
             whole = end - (end - start) % unrolled
             for at in k.range(start, whole, unrolled):
                 for weight in weights:  # the same place in the next strip
-                    for byte in range(0, unrolled * step_bytes, CACHE_LINE):
-                        ((weight + (at + STRIP * inputs) * size).of(FP8) + byte).prefetch()
+                    (weight + (at + STRIP * inputs) * size).prefetch(unrolled * size)
                 for n in range(unrolled):
                     step(at + n, scales)
             for at in k.range(whole, end):
