@@ -229,6 +229,7 @@ class Ready(Struct, tag=True, array_like=True):
     wake_error: str | None = None  # why it sleeps on, though it was told to wake
     pid: int | None = None
     model: str = ""  # its config's fingerprint
+    deterministic: bool = False
 
 
 class Staged(Struct, tag=True, array_like=True):
@@ -312,6 +313,7 @@ class ReplicaStatus(Struct):
     room: int | None = None  # the most requests that it takes
     follows: int | None = None  # the control revision in effect, which it may not yet acknowledge
     model: str = ""  # its config's fingerprint
+    deterministic: bool = False  # whether its worker is
     origin: str | None = None  # the digest of its weights, unless they came by an update
     machine: str = ""  # where its pool can be mapped. Empty while it can hand nothing off
     has_store: bool = False

@@ -100,6 +100,9 @@ class Settings(BaseSettings):
     speculative_config: str | None = Field(
         None, description=f"N-gram speculation, as JSON: {EXAMPLE}."
     )
+    deterministic: bool = Field(
+        False, description="Give a seeded request the same tokens and logprobs under any load."
+    )
     enforce_eager: bool = Field(
         False, description="Launch kernels one by one, with no CUDA graphs."
     )

@@ -246,3 +246,15 @@ def write_tiny_model(name, folder, seed=0):
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
+
+
+def write_repetitive_model(folder):
+    """It has six words, and mostly goes by the last, so that drafts both hit and miss."""
+    tensors = tiny_tensors("qwen3")
+    words = tensors["lm_head.weight"][3:6] * 8
+    tensors["lm_head.weight"] *= 0.01
+    tensors["lm_head.weight"][3:9] = np.concatenate([words, -words])
+    for name in tensors:
+        tensors[name] *= 0.15 if "o_proj" in name else 1
+    save_file(tensors, write_tiny_model("qwen3", folder) / "model.safetensors")
+    return folder

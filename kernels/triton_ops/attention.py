@@ -14,9 +14,19 @@ from sluice.kernels.triton_ops.attend import Geometry
 from sluice.kernels.triton_ops.attention_work import AttentionWork
 from sluice.kernels.triton_ops.decode_attention import decode_attention, shared_attention
 from sluice.kernels.triton_ops.hopper_attention import hopper_attention
+from sluice.kernels.triton_ops.hopper_segments import hopper_segments
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.prefill_attention import prefill_attention
+from sluice.kernels.triton_ops.segment_attention import (
+    decode_segments,
+    prefill_segments,
+    shared_segments,
+)
 from sluice.kernels.triton_ops.tuning import Tile
+
+FEW_ROWS = 8
+FASTEST = hopper_attention, prefill_attention, shared_attention, decode_attention
+BY_SEGMENTS = hopper_segments, prefill_segments, shared_segments, decode_segments
 
 
 class Attention:
@@ -29,33 +39,38 @@ class Attention:
         self.heads = heads
         self._processors = runtime.device.processors
         self.partials = runtime.zeros([work.num_slots, heads.queries, heads.width], "float32")
-        self.masses = runtime.zeros([work.num_slots, heads.queries], "float32")
+        mass = 2 if work.tuning.segment else 1
+        self.masses = runtime.zeros([work.num_slots, heads.queries, mass], "float32")
 
     def __call__(
         self, out: Tensor, queries: Tensor, shape: Shape, pool: Pool, layer: AttentionLayer
     ) -> None:
         work, tuning, geometry = self.work, self.work.tuning, self._geometry(pool)
         inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values)
+        on_hopper, prefill, shared, decode = BY_SEGMENTS if tuning.segment else FASTEST
 
         def launch(kernel: Any, programs: int, tile: Tile, *args: Any, **options: Any) -> None:
             pointers = (self.tables[arg].pointer if isinstance(arg, str) else arg for arg in args)
             options |= {"num_warps": tile.warps, "num_stages": tile.stages}
+            if tuning.segment:
+                options |= {"SEGMENT": tuning.segment}
             grid = (programs,) if tile.hopper else (self.heads.kv, programs)
             self.launch(kernel, grid, *pointers, geometry, tile.queries, tile.keys, **options)
 
         if shape.kind == "mixed":
             args = tuning.prefill, out, *inputs, "rows", "blocks", "counts", "tiles"
             if tuning.prefill.hopper:
-                launch(hopper_attention, self._processors, *args)
+                launch(on_hopper, self._processors, *args)
             else:
-                launch(prefill_attention, work.num_tiles(shape.tokens), *args)
+                launch(prefill, work.num_tiles(shape.tokens), *args)
         if shape.kind != "decode":
             launch(
-                shared_attention, work.num_groups, tuning.shared,
+                shared, work.num_groups, tuning.shared,
                 *inputs, "blocks", "counts", "groups", "members", self.partials, self.masses,
             )  # fmt: skip
+        is_lone = shape.tokens <= FEW_ROWS
         launch(
-            decode_attention, work.num_parts(shape.tokens), tuning.decode,
+            decode, work.num_parts(shape.tokens), (is_lone and tuning.lone_decode) or tuning.decode,
             out, *inputs, "rows", "blocks", "parts", self.partials, self.masses, "arrivals",
             token_offsets=self.tables["token_offsets"].pointer,
             PADDED_GROUP=triton.next_power_of_2(self.heads.group),

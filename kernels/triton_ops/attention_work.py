@@ -9,7 +9,7 @@ here are upper bounds, which the kernels clamp to the row state.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,14 @@ MEMBER = ["token", "first slot"]
 class Group:
     members: list[int]  # indices among the decoding runs
     prefix: int  # in tokens
+
+
+class Decodes(NamedTuple):
+    """The runs of one token."""
+
+    row: np.ndarray
+    token: np.ndarray
+    context: np.ndarray
 
 
 class AttentionWork:
@@ -81,12 +89,7 @@ class AttentionWork:
         decoding = step.counts == 1
         row, token, context = step.rows[decoding], step.starts[decoding], step.contexts[decoding]
         groups = self._find_groups(rows, row, context)
-        group_parts = min(max(self._spare_groups // max(len(groups), 1), 1), MAX_GROUP_PARTS)
-        shared = np.zeros_like(context)
-        for group in groups:
-            shared[group.members] = group.prefix
-
-        parts, first_slot = self._parts(row, token, shared, context, group_parts)
+        parts, first_slot, group_lines = self._divide(Decodes(row, token, context), groups)
         padded = np.zeros((self.num_parts(tokens), len(PART)), np.int32)
         padded[:, 0] = self.bounds.dummy_row
         padded[: len(parts)] = parts
@@ -94,14 +97,28 @@ class AttentionWork:
         if groups:
             members = np.concatenate([group.members for group in groups])
             rows.tables.write("members", np.stack([token[members], first_slot[members]], axis=1))
-            rows.tables.write("groups", self._group_parts(groups, row, group_parts))
+            rows.tables.write("groups", group_lines)
         tiles = np.empty(0) if decoding.all() else self._tiles(step)
         rows.tables.write("tiles", tiles)
-        rows.tables.write("counts", [len(tiles), len(groups) * group_parts])
+        rows.tables.write("counts", [len(tiles), len(group_lines)])
         return Shape(tokens, "mixed" if len(tiles) else "shared" if groups else "decode")
 
+    def _divide(
+        self, decodes: Decodes, groups: list[Group]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The lines of the table `parts`, each run's first slot, and the lines of `groups`."""
+        (row, token, context), group_parts = decodes, self._parts_of_group(len(groups))
+        shared = np.zeros_like(context)
+        for group in groups:
+            shared[group.members] = group.prefix
+        parts, first_slot = self._parts(row, token, shared, context, group_parts)
+        return parts, first_slot, np.array(self._group_parts(groups, row, group_parts))
+
+    def _parts_of_group(self, groups: int) -> int:
+        return min(max(self._spare_groups // max(groups, 1), 1), MAX_GROUP_PARTS)
+
     def _tiles(self, step: Step) -> np.ndarray:
-        run, index = expand(np.where(step.counts > 1, _divide_up(step.counts, self.tile_tokens), 0))
+        run, index = expand(np.where(step.counts > 1, divide_up(step.counts, self.tile_tokens), 0))
         offset = index * self.tile_tokens
         left = step.counts[run] - offset
         tiles = [
@@ -122,10 +139,10 @@ class AttentionWork:
     ) -> tuple[np.ndarray, np.ndarray]:
         length = end - start
         cuts = self._spare_parts if len(row) < self._parts_at_once else self._parts_at_once
-        longest = max(_divide_up(int(length.sum()), cuts), self.tuning.shortest_part)
-        wanted = np.minimum(_divide_up(length, longest), self.tuning.most_parts)
+        longest = max(divide_up(int(length.sum()), cuts), self.tuning.shortest_part)
+        wanted = np.minimum(divide_up(length, longest), self.tuning.most_parts)
         size = _part_size(length, wanted, self.tuning.decode.keys)
-        own = _divide_up(length, size)
+        own = divide_up(length, size)
         slots = own + group_parts * (start > 0)
         first_slot = np.cumsum(slots) - slots
         run, index = expand(own)
@@ -180,9 +197,9 @@ class AttentionWork:
         ]
 
 
-def _divide_up(dividend: Any, divisor: Any) -> Any:
+def divide_up(dividend: Any, divisor: Any) -> Any:
     return -(-dividend // divisor)
 
 
 def _part_size(length: Any, parts: Any, multiple: int) -> Any:
-    return _divide_up(length, parts * multiple) * multiple
+    return divide_up(length, parts * multiple) * multiple

@@ -51,7 +51,7 @@ def _hopper_matmul(
     LINES: gl.constexpr = 16 * weight.block_type.shape[0]
     lines, heads = _ring(weight, STAGES, LINES), _ring(head, STAGES, head.block_type.shape[0])
     tails = None if tail is None else _ring(tail, STAGES, tail.block_type.shape[0])
-    leaving = None if out_tiles is None else _ring(out_tiles, 1, out_tiles.block_type.shape[0])
+    leaving = None if out_tiles is None else _ring(out_tiles, 1, out_tiles.block_type.shape[-2])
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(STAGES):
         mbarrier.init(filled.index(slot), 1)
@@ -207,12 +207,12 @@ def _finish(out, leaving, total, factors, place, OFFSET: gl.constexpr, tokens, p
     if leaving is None:
         _store(out + place[2] * tokens * product.OUTPUTS, result, corner, tokens, product)
     else:
-        _send(leaving, result, corner)
+        _send(leaving, result, corner, place[2])
 
 
 @gluon.jit
 def _store(out, result, corner, tokens, product):
-    if product.SPLITS == 1:  # 16 bytes a thread
+    if result.dtype.primitive_bitwidth == 16:  # 16 bytes a thread
         wide: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [gl.num_warps(), 1], [1, 0])
         result = gl.convert_layout(result, wide)
     LAYOUT: gl.constexpr = result.type.layout
@@ -223,7 +223,7 @@ def _store(out, result, corner, tokens, product):
 
 
 @gluon.jit
-def _send(leaving, result, corner):
+def _send(leaving, result, corner, split):
     """Through shared memory, in halves if it must, so that the next tile need not wait for it."""
     out, buffer = leaving[0], leaving[1].index(0)
     if result.shape[0] == buffer.shape[0]:
@@ -236,7 +236,11 @@ def _send(leaving, result, corner):
         buffer.store(pieces[piece])
         hopper.fence_async_shared()
         first = corner[0] + piece * buffer.shape[0]
-        tma.async_copy_shared_to_global(out, [first, corner[1]], buffer)
+        if out.layout.rank == 2:
+            tma.async_copy_shared_to_global(out, [first, corner[1]], buffer)
+        else:
+            source = buffer._reinterpret(out.dtype, out.block_type.shape, out.layout)
+            tma.async_copy_shared_to_global(out, [split, first, corner[1]], source)
 
 
 def hopper_matmul(
@@ -259,9 +263,10 @@ def hopper_matmul(
         [tile.lines // 16, 2, 8, tile.columns],
     )  # fmt: skip
     out_tiles, width = None, tile.lines // (1 + gated)
-    if tokens > tile.tokens and tile.splits == 1 and width >= 64:
-        piece = [min(most, MOST_LEAVING // width), width]
-        out_tiles = _describe(out, [tokens, outputs], [outputs, 1], piece)
+    if tokens > tile.tokens and width >= 64 and numpy_type(out).itemsize == 2:
+        rank, piece = len(out.shape), [1, min(most, MOST_LEAVING // width), width]
+        steps = [tokens * outputs, outputs, 1]
+        out_tiles = _describe(out, list(out.shape), steps[-rank:], piece[-rank:])
     line_tiles = triton.cdiv(lines, tile.lines)
     sizes = (
         outputs, gated, tile.tokens, line_tiles, tile.splits,

@@ -37,9 +37,10 @@ class TritonLatentOps(CommonOps):
         vocab: int,
         dtype: DType,
         cache_dtype: DType | None = None,
+        deterministic: bool = False,
     ) -> None:
         assert cache_dtype in (None, dtype)
-        super().__init__(runtime, bounds, vocab, dtype, {})
+        super().__init__(runtime, bounds, vocab, dtype, {}, deterministic)
         self.heads = heads
         self._tile = tune_latent(runtime.device, heads, dtype)
         self._programs = runtime.device.processors * (1 if self._tile.hopper else 2)  # at once
@@ -111,7 +112,7 @@ class TritonLatentOps(CommonOps):
         """The part of `latent_attention` that lies in the compressed space."""
         tokens, heads, tile = batch.shape.tokens, self.heads, self._tile
         programs = tokens * triton.cdiv(heads.queries, tile.queries)
-        parts = choose_parts(self._programs, programs)
+        parts = 1 if self.deterministic else choose_parts(self._programs, programs)
         results = out, None
         if parts > 1:
             lines, most = tokens * parts * heads.queries, MOST_WAVES * self._programs * tile.queries

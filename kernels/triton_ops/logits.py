@@ -58,6 +58,15 @@ def clamp(x, present):
 
 
 @triton.jit
+def add_up(weights, EXACT: tl.constexpr):
+    """EXACT adds whole numbers, whose sum is the same in any order. It must be under 2 ** 23."""
+    if EXACT:
+        return tl.sum((weights * 2.0**40).to(tl.int64)).to(tl.float32) * 2.0**-40
+    else:
+        return tl.sum(weights)
+
+
+@triton.jit
 def row_of(rows, runs, run):
     return rows + tl.load(runs + run * RUN_WIDTH + RUN_ROW) * ROW_WIDTH
 

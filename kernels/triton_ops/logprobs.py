@@ -19,7 +19,7 @@ from sluice.kernels.triton_ops.columns import (
     DRAWN_WIDTH,
 )
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.logits import ABSENT, CHUNK, is_kept, load_logits
+from sluice.kernels.triton_ops.logits import ABSENT, CHUNK, add_up, is_kept, load_logits
 
 LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)
 
@@ -28,6 +28,7 @@ LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)
 def score(
     logits, unused, targets, scores, first,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
+    EXACT: tl.constexpr = False,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     index = first + tl.program_id(0)
@@ -43,24 +44,25 @@ def score(
             x = load_logits(source, ids, ids < VOCAB)
             here, peak = tl.arange(0, PADDED_CHUNKS) == chunk, tl.max(x)
             chunk_best = tl.where(here, peak, chunk_best)
-            chunk_mass = tl.where(here, tl.log(tl.sum(tl.exp(x - peak))), chunk_mass)
+            chunk_mass = tl.where(here, tl.log(add_up(tl.exp(x - peak), EXACT)), chunk_mass)
             ahead += ((x > own) | ((x == own) & (ids < target))).to(tl.int32)
         line = scores + index * DRAWN_WIDTH
         tl.store(line + DRAWN_RANK, 1 + tl.sum(ahead))
         report(
             line, source, target, tl.load(targets + 2 * index + 1), chunk_best, chunk_mass,
-            1.0, (ABSENT, 0), VOCAB, PADDED_CHUNKS,
+            1.0, (ABSENT, 0), VOCAB, PADDED_CHUNKS, EXACT,
         )  # fmt: skip
 
 
 @triton.jit
 def report(
     line, source, token, alternatives, chunk_best, chunk_mass, scale, cut,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, EXACT: tl.constexpr = False,
 ):  # fmt: skip
     """Write a token's logprob and the top logprobs into a line of `drawn` or `scores`."""
     best = tl.max(chunk_best)
-    softmax = best, scale, tl.log(tl.sum(tl.exp((chunk_best - best) * scale + chunk_mass))), cut
+    mass = add_up(tl.exp((chunk_best - best) * scale + chunk_mass), EXACT)
+    softmax = best, scale, tl.log(mass), cut
     own = load_logits(source, token, token >= 0)
     tl.store(line + DRAWN_LOGPROB, _logprob_bits(own, token, softmax))
 

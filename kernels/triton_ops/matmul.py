@@ -13,6 +13,7 @@ import triton.language as tl
 from sluice.kernels.ops import Input, Linear
 from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
 from sluice.kernels.triton_ops.elementwise import silu_times
+from sluice.kernels.triton_ops.exact_tuning import tune_exact_matmul
 from sluice.kernels.triton_ops.hopper_matmul import hopper_matmul
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.tuning import Form, MatmulTile, tune_matmul
@@ -109,17 +110,20 @@ def _matmul(
 class Matmul:
     """Each method takes a `Linear`, whose bias is the caller's to add, or a bare weight."""
 
-    def __init__(self, runtime: Runtime, launch: Launcher, in_fp32: bool = False) -> None:
+    def __init__(
+        self, runtime: Runtime, launch: Launcher, in_fp32: bool = False, deterministic: bool = False
+    ) -> None:
         self.device = runtime.device
         self.launch = launch
         self.in_fp32 = in_fp32
+        self._tune = tune_exact_matmul if deterministic else tune_matmul
 
     def tile(self, x: Input, weight: Linear | Tensor, form: Form = "plain") -> MatmulTile | None:
-        """None where the runtime's matmul is as fast."""
+        """None where the runtime's matmul is as fast, which is never if deterministic."""
         linear = _as_linear(weight)
         (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
         sizes = x.shape[0], lines, inputs, itemsize
-        return tune_matmul(self.device, *sizes, form, linear.scale_block, self.in_fp32)
+        return self._tune(self.device, *sizes, form, linear.scale_block, self.in_fp32)
 
     def __call__(
         self,

@@ -15,6 +15,7 @@ from sluice.kernels.tables import Tables
 from sluice.kernels.triton_ops.attention import Attention
 from sluice.kernels.triton_ops.attention_work import SMALLEST_GROUP, AttentionWork
 from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
+from sluice.kernels.triton_ops.exact_tuning import tune_exact_attention
 from sluice.kernels.triton_ops.experts import expert_matmul
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.matmul import Matmul
@@ -24,6 +25,7 @@ from sluice.kernels.triton_ops.quantize import Quantized, quantize, with_scales
 from sluice.kernels.triton_ops.rope_kv import rope_kv
 from sluice.kernels.triton_ops.routing import COUNT_STRIDE, SPLITS, Groups, route
 from sluice.kernels.triton_ops.sampler import Sampler
+from sluice.kernels.triton_ops.segment_work import SegmentWork
 from sluice.kernels.triton_ops.sparse_tuning import tune_experts
 from sluice.kernels.triton_ops.tuning import (
     MOST_SPLIT_LINES,
@@ -58,7 +60,9 @@ class CommonOps:
         vocab: int,
         dtype: DType,
         tables: dict[str, tuple[int, int]],
+        deterministic: bool = False,
     ) -> None:
+        self.deterministic = deterministic
         self.runtime = runtime
         self.bounds = bounds
         self.vocab = vocab
@@ -68,8 +72,10 @@ class CommonOps:
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab) | tables)
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
-        self.matmul = Matmul(runtime, self.launch, in_fp32=dtype == "float32")
-        self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype)
+        self.matmul = Matmul(runtime, self.launch, dtype == "float32", deterministic)
+        self.sampler = Sampler(
+            runtime, self.launch, self.tables, bounds, vocab, dtype, deterministic
+        )
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._by_address: dict[int, Tensor] = {}
@@ -111,7 +117,7 @@ class CommonOps:
     def add_norm(
         self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
     ) -> Input:
-        wants_fp8 = reader is not None and _takes_fp8(residual, reader)
+        wants_fp8 = reader is not None and self._takes_fp8(residual, reader)
         out = self._fp8_buffer(residual) if wants_fp8 else self._buffer("norm", *residual.shape)
         add_norm(self.launch, out, residual, x, norm)
         return out
@@ -124,7 +130,11 @@ class CommonOps:
         if tile is None or tile.splits == 1 or linear.bias is not None:
             return self.linear(x, linear)
         shape = [tile.splits, x.shape[0], linear.weight.shape[0]]
-        sums = self._buffer("sums", shape[0] * shape[1], shape[2], MOST_SPLIT_LINES, "float32")
+        lines, width = shape[0] * shape[1], shape[2]
+        if self.deterministic:  # large steps are split too, so the sums are kept narrow
+            sums = self._buffer("halves", lines, width, tile.splits * self.bounds.tokens)
+        else:
+            sums = self._buffer("sums", lines, width, MOST_SPLIT_LINES, "float32")
         sums = sums.view(shape)
         self._multiply(sums, x, linear, tile)
         return sums
@@ -177,6 +187,9 @@ class CommonOps:
         self.sampler(logits, filtered)
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
+        if self.deterministic:
+            self.sampler.score(self.logits(hidden, head), first)
+            return
         logits = self._logits_buffer(hidden.shape[0])
         self.runtime.matmul(hidden, head.weight, logits)  # of any height, with nothing to compile
         if head.bias is not None:
@@ -199,11 +212,15 @@ class CommonOps:
         return out
 
     def _multiply(self, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
-        if _takes_fp8(x, linear) and not isinstance(x, Quantized):
+        if self._takes_fp8(x, linear) and not isinstance(x, Quantized):
             plain, x = x, self._fp8_buffer(x)
             quantize(self.launch, x, plain)
         values, scales = with_scales(x)
         self.matmul(out, self._to_whole_tiles(values, tile), linear, tile, scales)
+
+    def _takes_fp8(self, x: Input, linear: Linear) -> bool:
+        """One token is multiplied as it is, which saves a launch, unless deterministic."""
+        return linear.scales is not None and (x.shape[0] > 1 or self.deterministic)
 
     def _to_whole_tiles(self, x: Tensor, tile: MatmulTile) -> Tensor:
         """With more lines of its buffer, as the copy engine is slow at padding a tile itself."""
@@ -243,11 +260,13 @@ class TritonOps(CommonOps):
         vocab: int,
         dtype: DType,
         cache_dtype: DType | None = None,
+        deterministic: bool = False,
     ) -> None:
         self.heads = heads
-        tuning = tune_attention(runtime.device, heads, cache_dtype or dtype)
-        self.work = AttentionWork(bounds, heads, tuning)
-        super().__init__(runtime, bounds, vocab, dtype, self.work.table_shapes())
+        tune = tune_exact_attention if deterministic else tune_attention
+        tuning = tune(runtime.device, heads, cache_dtype or dtype)
+        self.work = (SegmentWork if deterministic else AttentionWork)(bounds, heads, tuning)
+        super().__init__(runtime, bounds, vocab, dtype, self.work.table_shapes(), deterministic)
         self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
@@ -270,11 +289,6 @@ class TritonOps(CommonOps):
 
     def _plan_attention(self, step: Step, tokens: int) -> Shape:
         return self.work.write(self.rows, step, tokens)
-
-
-def _takes_fp8(x: Input, linear: Linear) -> bool:
-    """One token is multiplied as it is, which saves a launch."""
-    return linear.scales is not None and x.shape[0] > 1
 
 
 def _pad(size: int, sizes: list[int]) -> int:

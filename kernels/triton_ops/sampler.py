@@ -41,6 +41,7 @@ from sluice.kernels.triton_ops.logits import (
     DRAWN,
     GROUP,
     REPORTED,
+    add_up,
     clamp,
     is_kept,
     load_cut,
@@ -60,8 +61,9 @@ SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widene
 
 @triton.jit
 def _summarize(
-    logits, adjusted, summary, maxima, rows, runs, VOCAB: tl.constexpr, OVERLAP: tl.constexpr
-):
+    logits, adjusted, summary, maxima, rows, runs,
+    VOCAB: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     await_inputs(OVERLAP)
     chunk, run = tl.program_id(0), tl.program_id(1)
     GROUPS: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
@@ -73,7 +75,7 @@ def _summarize(
     _, filtered, scale = sampling_of(row)
     group_best = tl.max(x, 1)
     best = tl.max(group_best)
-    mass = tl.log(tl.sum(tl.exp((x - best) * scale)))
+    mass = tl.log(add_up(tl.exp((x - best) * scale), EXACT))
     bests, masses = summary_of(summary, run, DRAWN, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -83,7 +85,7 @@ def _summarize(
         if source[2]:
             x = clamp(tl.load(source[0] + ids, ids < VOCAB, 0).to(tl.float32), ids < VOCAB)
             best = tl.max(x)
-        mass = tl.log(tl.sum(tl.exp(x - best)))
+        mass = tl.log(add_up(tl.exp(x - best), EXACT))
     bests, masses = summary_of(summary, run, REPORTED, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -111,7 +113,7 @@ def _weigh_kept(
 @triton.jit
 def _draw(
     logits, adjusted, summary, cuts, rows, runs, drawn,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     run = tl.program_id(0)
@@ -144,7 +146,7 @@ def _draw(
             tl.load(row + ROW_TOP_LOGPROBS), report_best, report_mass,
             tl.where(mode == MODE_RAW, 1.0, scale),
             (tl.where(filtered & (mode == MODE_PROCESSED), cut[0], ABSENT), cut[1]),
-            VOCAB, PADDED_CHUNKS,
+            VOCAB, PADDED_CHUNKS, EXACT,
         )  # fmt: skip
     else:
         tl.store(drawn + DRAWN_TOKEN, -1)
@@ -173,7 +175,9 @@ class Sampler:
         bounds: Bounds,
         vocab: int,
         dtype: DType,
+        deterministic: bool = False,
     ) -> None:
+        self.exact = deterministic  # so that scoring, laid out otherwise, finds the same masses
         self.launch = launch
         self.tables = tables
         self.context = bounds.context
@@ -191,15 +195,15 @@ class Sampler:
     def __call__(self, logits: Tensor, filtered: bool) -> None:
         (count, vocab), launch, padded = logits.shape, self.launch, self.padded_chunks
         rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
-        inputs, cuts = (logits, self.adjusted, self.summary), self.cuts
-        launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab)
+        inputs, cuts, exact = (logits, self.adjusted, self.summary), self.cuts, self.exact
+        launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab, exact)
         if filtered:
             launch(
                 find_cuts, (count,), *inputs, self.maxima, self.listed, cuts, rows, runs,
                 vocab, padded, self.bits, num_warps=16,
             )  # fmt: skip
             launch(_weigh_kept, (self.chunks, count), *inputs, cuts, rows, runs, vocab)
-        launch(_draw, (count,), *inputs, cuts, rows, runs, drawn, vocab, padded, num_warps=8)
+        launch(_draw, (count,), *inputs, cuts, rows, runs, drawn, vocab, padded, exact, num_warps=8)
         launch(
             settle, (count,), rows, runs, tokens, drawn, self.context, *self.speculation,
             num_warps=8 if self.speculation.tokens else 1,
@@ -216,7 +220,7 @@ class Sampler:
         count, vocab = logits.shape
         self.launch(
             score, (count,), logits, self.adjusted, *self._pointers("targets", "scores"), first,
-            vocab, self.padded_chunks, num_warps=8,
+            vocab, self.padded_chunks, EXACT=self.exact, num_warps=8,
         )  # fmt: skip
 
     def _pointers(self, *names: str) -> list[Pointer]:

@@ -30,6 +30,8 @@ class AttentionTuning:
     most_parts: int = 48  # ...nor into more than this for a row, as one program merges them
     least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
     surplus: float = 1.5  # times the programs, if rows alone are fewer: short parts end early
+    segment: int = 0  # its tokens, under --deterministic
+    lone_decode: Tile | None = None  # in place of `decode`, for a step of few rows
 
 
 def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
@@ -104,7 +106,7 @@ def tune_matmul(
 def _tune_on_hopper(processors: int, tokens: int, weight: Weight, form: Form) -> MatmulTile | None:
     sizes = [16, 32, 64, 128] if weight.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
     size = next((size for size in sizes if size >= tokens), None)
-    tile = _streaming_tile(processors, size, weight, form) if size else None
+    tile = _split_tile(processors, size, weight, form) if size else None
     if weight.itemsize == 1:
         large_tiles = triton.cdiv(tokens, 256) * triton.cdiv(weight.lines, 128)
         if weight.scale_block or large_tiles < 0.7 * processors:
@@ -118,13 +120,19 @@ def _tune_on_hopper(processors: int, tokens: int, weight: Weight, form: Form) ->
     return None
 
 
-def _streaming_tile(processors: int, tokens: int, weight: Weight, form: Form) -> MatmulTile:
-    """Enough programs to fill the card, all running at once, with rings as deep as that allows."""
-    lines, inputs, itemsize, _ = weight
+def _split_tile(processors: int, tokens: int, weight: Weight, form: Form) -> MatmulTile:
+    """With enough splits to fill the card."""
+    lines, inputs, _, _ = weight
     tiles, splits = triton.cdiv(lines, 64), 1
     most_splits = min(inputs // 256, 8, MOST_SPLIT_LINES // tokens) if form == "sums" else 1
     while 2 * splits <= min(most_splits, processors * (1.5 if tokens <= 32 else 1) / tiles):
         splits *= 2
+    return streaming_tile(processors, tokens, weight, splits)
+
+
+def streaming_tile(processors: int, tokens: int, weight: Weight, splits: int) -> MatmulTile:
+    """All its programs run at once, with rings as deep as that allows."""
+    tiles, inputs, itemsize = triton.cdiv(weight.lines, 64), weight.inputs, weight.itemsize
     sharing = min(triton.cdiv(tiles * splits, processors), 3 if tokens <= 128 else 1)
     room = RING_BYTES // sharing // (64 + tokens)  # for a line of every stage
     width = weight.scale_block or (256 if room >= 256 * (3 if tokens <= 32 else 4) else 128)

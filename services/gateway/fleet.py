@@ -16,7 +16,9 @@ LEAD_REQUESTS, LEAD_SHARE = 16, 0.25
 
 
 class Fleet:
-    def __init__(self, model: str = "", founders: Collection[str] = ()) -> None:
+    def __init__(
+        self, model: str = "", founders: Collection[str] = (), deterministic: bool = False
+    ) -> None:
         """`model` is a config's fingerprint. `founders` are the replicas of this `sluice serve`."""
         self.statuses: dict[str, ReplicaStatus] = {}
         self.fit: list[ReplicaStatus] = []  # ready, on the right model and weights
@@ -26,6 +28,7 @@ class Fleet:
         self.proposal: tuple[str | None, str] | None = None  # an origin to commit: (old, new)
         self._model = model
         self._founders = founders
+        self._deterministic = deterministic
         self._others: dict[str, int] = {}
         self._affinity = Affinity()
         self._last: tuple[list[int], str, Prefixes] | None = None
@@ -61,6 +64,8 @@ class Fleet:
         """Why a replica is kept out of the routing, if that will not pass by itself."""
         if self._is_foreign(status):
             return "Its config.json differs from the gateway's. Start it on the same MODEL."
+        if self._deterministic and status.ready and not status.deterministic:
+            return "The gateway has --deterministic, and its worker has not. Start it with that."
         origin = self.proposal[1] if self.proposal else self._control and self._control.origin
         if origin and status.origin not in (None, origin):
             return (

@@ -49,7 +49,7 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     router = Router(
         Link(client),
         settings.request_timeout,
-        Fleet(model.fingerprint, settings.roles if run_id else ()),
+        Fleet(model.fingerprint, settings.roles if run_id else (), settings.deterministic),
         settings.failover_timeout,
         settings.max_waiting,
         through_store=settings.kv_handoff == "store",

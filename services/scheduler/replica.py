@@ -280,6 +280,7 @@ class Replica:
         weights = control.weights
         self.intake.weight_version = weights.version if weights else ready.weights_digest
         status.model, status.origin = ready.model, None if weights else ready.weights_digest
+        status.deterministic = ready.deterministic
         has_wrong_weights = status.origin and control.origin not in (None, status.origin)
         if asleep_in(control) or ready.wake_error or has_wrong_weights:
             return

@@ -10,6 +10,7 @@ from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import FP8, DType, Runtime
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.sparse import LatentHeads
+from sluice.services.worker.determinism import require_determinism
 from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
@@ -43,6 +44,9 @@ class Blueprint:
     def __init__(
         self, settings: Settings, runtime: Runtime, triton: bool, folder: Path, group: Group = ALONE
     ) -> None:
+        self.deterministic = settings.deterministic
+        if self.deterministic:
+            require_determinism(settings, triton)
         self.runtime = runtime
         self.group = group
         self.config = read_model_config(folder)
@@ -161,8 +165,9 @@ class Blueprint:
         if self._triton:
             from sluice.kernels.triton_ops.op_set import TritonOps
 
+            types = self.dtype, self.cache_dtype
             return TritonOps(
-                self.runtime, self.bounds, heads, config.vocab_size, self.dtype, self.cache_dtype
+                self.runtime, self.bounds, heads, config.vocab_size, *types, self.deterministic
             )
         if self.on_cpu_kernels:
             from sluice.kernels.cpu_ops.op_set import CpuOps
@@ -176,8 +181,9 @@ class Blueprint:
         if self._triton:
             from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
 
+            types = self.dtype, self.cache_dtype
             return TritonLatentOps(
-                self.runtime, self.bounds, heads, self.config.vocab_size, self.dtype
+                self.runtime, self.bounds, heads, self.config.vocab_size, *types, self.deterministic
             )
         if self.on_cpu_kernels:
             from sluice.kernels.cpu_ops.latent_op_set import CpuLatentOps

@@ -12,6 +12,7 @@ import time
 import msgspec
 
 from sluice.services.worker.blueprint import Blueprint, Model
+from sluice.services.worker.determinism import describe_arithmetic
 from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.runner import Runner
 from sluice.services.worker.weight_keeper import WeightKeeper
@@ -46,6 +47,8 @@ class Engine:
         self._cache_layout = f"{model.layout.describe()} {config.decode()}"
         if self._group.size > 1:
             self._cache_layout += f" over {self._group.size} ranks"
+        if blueprint.deterministic:
+            self._cache_layout += f" {describe_arithmetic(self._device)}"
 
     @property
     def weights_digest(self) -> str:
@@ -71,8 +74,9 @@ class Engine:
         layout, digest = self._cache_layout, self.weights_digest
         model = self._blueprint.config.fingerprint
         return Ready(
-            order.incarnation, self.capacity, layout, digest, self._pool, error, os.getpid(), model
-        )
+            order.incarnation, self.capacity, layout, digest, self._pool, error, os.getpid(), model,
+            self._blueprint.deterministic,
+        )  # fmt: skip
 
     def _give_back(self, order: Reset) -> None:
         held = self._runner is not None, self._model is not None

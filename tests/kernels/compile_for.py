@@ -53,6 +53,13 @@ def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATIO
     Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
 
 
+def warm_up_deterministic():
+    layout, bounds = CacheLayout(16, "bfloat16"), Bounds(4, 512, 16, 64)
+    model = DenseModel(config, Parameters(runtime, "bfloat16"), layout, 512)
+    ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", deterministic=True)
+    Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
+
+
 def empty(*shape, dtype="bfloat16"):
     return runtime.empty(shape, dtype)
 
@@ -87,6 +94,7 @@ def run_latent(queries):
 
 if sys.argv[1] != "89":
     warm_up()
+    warm_up_deterministic()
     run_experts(4)
     run_experts(512)
     run_latent(128)

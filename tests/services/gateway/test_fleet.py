@@ -95,3 +95,12 @@ def test_which_weights_are_the_committed_ones_before_any_update(recorded, founde
     fleet.follow(Control(origin=recorded), applied=True)
     fleet.see([status(name, origin=origin) for name, origin in enumerate("abb")])
     assert serving(fleet) == list(served)
+
+
+def test_a_deterministic_gateway_leaves_out_replicas_that_are_not():
+    statuses = [status("exact", deterministic=True), status("loose")]
+    strict, lenient = Fleet(deterministic=True), Fleet()
+    strict.see(statuses)
+    lenient.see(statuses)
+    assert (serving(strict), serving(lenient)) == (["exact"], ["exact", "loose"])
+    assert "--deterministic" in strict.problem(statuses[1])

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from sluice.kernels.drafts import draft
 from sluice.services.gateway.tokenizer import Tokenizer
@@ -14,25 +13,14 @@ from sluice.shared.messages import Plan, SamplingParams
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import Speculation, read_speculation
 from tests.services.worker.engine_driver import Driver, logprobs_of, start_worker, tokens_of
-from tests.tiny_models import PROMPTS, tiny_tensors, write_tiny_model
+from tests.tiny_models import PROMPTS, write_repetitive_model
 
 CONFIG = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})
 
 
 @pytest.fixture(scope="module")
 def repetitive(tmp_path_factory):
-    """It has six words, and mostly goes by the last, so that drafts both hit and miss."""
-    folder, tensors = (
-        write_tiny_model("qwen3", tmp_path_factory.mktemp("six")),
-        tiny_tensors("qwen3"),
-    )
-    words = tensors["lm_head.weight"][3:6] * 8
-    tensors["lm_head.weight"] *= 0.01
-    tensors["lm_head.weight"][3:9] = np.concatenate([words, -words])
-    for name in tensors:
-        tensors[name] *= 0.15 if "o_proj" in name else 1
-    save_file(tensors, folder / "model.safetensors")
-    return folder
+    return write_repetitive_model(tmp_path_factory.mktemp("six"))
 
 
 def run(worker, requests):

@@ -1,0 +1,82 @@
+"""Tile sizes under --deterministic, measured on an H200.
+
+Tensor cores add a product's terms in the order of their columns, whatever the tile's shape. So the
+step may choose the tile, while the weight alone chooses its splits. Nothing is left to the
+runtime's matmul, which may split as it likes.
+"""
+
+from dataclasses import replace
+
+import triton
+
+from sluice.kernels.ops import Heads
+from sluice.kernels.runtime.base import DType
+from sluice.kernels.runtime.device import Device
+from sluice.kernels.triton_ops.tuning import (
+    FEW_TILES,
+    AttentionTuning,
+    Form,
+    MatmulTile,
+    Tile,
+    Weight,
+    streaming_tile,
+    tune_attention,
+)
+
+SEGMENT = 256  # tokens
+MOST_SPLITS = 2  # large steps must write them too
+HALF_TILE_TIME = 0.55  # of a tile of 128 tokens, against one of 256
+
+
+def tune_exact_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
+    """All kernels need one size for their tiles of keys, as those set the weights' rounding."""
+    usual, is_hopper = tune_attention(device, heads, dtype), device.capability[0] == 9
+    keys = min(2 * usual.decode.keys, 64)
+    decode = Tile(max(triton.next_power_of_2(heads.group), 4), keys, 2, 3)
+    return replace(
+        usual,
+        segment=SEGMENT,
+        prefill=replace(usual.prefill, keys=keys),
+        decode=decode,
+        lone_decode=replace(decode, stages=5),  # with room to spare, it can fetch further ahead
+        shared=replace(usual.shared, keys=keys, stages=5 if is_hopper else 3),
+        decode_programs=3 * device.processors,
+        shared_programs=device.processors,
+    )
+
+
+def tune_exact_matmul(
+    device: Device,
+    tokens: int,
+    lines: int,
+    inputs: int,
+    itemsize: int,
+    form: Form = "plain",
+    scale_block: int = 0,
+    in_fp32: bool = False,
+) -> MatmulTile:
+    # Each half must be whole tiles of columns, however wide those are.
+    is_split = form == "sums" and lines <= 64 * FEW_TILES and inputs % 512 == 0
+    splits = MOST_SPLITS if is_split else 1
+    narrow = itemsize <= 2 and not in_fp32
+    if device.capability[0] == 9 and narrow and lines % 16 == inputs % 16 == 0:
+        weight = Weight(lines, inputs, itemsize, scale_block)
+        return _tune_on_hopper(device.processors, tokens, weight, splits)
+    if tokens > 32:
+        return MatmulTile(64, 128, scale_block or 128 // itemsize, 4, 3, splits)
+    return MatmulTile(16 if tokens <= 16 else 32, 64, scale_block or 256 // itemsize, 4, 4, splits)
+
+
+def _tune_on_hopper(processors: int, tokens: int, weight: Weight, splits: int) -> MatmulTile:
+    sizes = [16, 32, 64, 128] if weight.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
+    size = next((size for size in sizes if size >= tokens), None)
+    if size and (size <= 64 or triton.cdiv(weight.lines, 64) <= 3 * processors):
+        return streaming_tile(processors, size, weight, splits)
+
+    def rounds(size: int) -> int:
+        tiles = triton.cdiv(tokens, size) * triton.cdiv(weight.lines, 128) * splits
+        return int(triton.cdiv(tiles, processors))
+
+    if weight.scale_block or HALF_TILE_TIME * rounds(128) < rounds(256):
+        return MatmulTile(128, 128, 128 // weight.itemsize, 8, 6, splits, processors)
+    return MatmulTile(256, 128, 128 // weight.itemsize, 8, 4, splits, processors)
