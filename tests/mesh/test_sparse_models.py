@@ -13,6 +13,7 @@ GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
 NAMES = ["qwen3_moe", "ernie4_5_moe", "deepseek_v3", UPDATED, "deepseek_v32-window", "glm_moe_dsa"]
 NONE, WHOLE_BLOCKS = [0, 0, 0], [(len(prompt) - 1) // 16 * 16 for prompt in PROMPTS]
 SETTINGS = {"swap_space": 0.02, "kv_transfer_timeout": 600}
+DEVICE_BLOCKS = 16
 SALTS = map(str, itertools.count())
 
 
@@ -32,9 +33,8 @@ def check_together(server, name, salt):
 
 @pytest.fixture(scope="module", params=NAMES)
 def served(request, tiny_model, tmp_path_factory):
-    with cluster(
-        tmp_path_factory.mktemp("sparse"), tiny_model(request.param), **SETTINGS
-    ) as server:
+    folder, model = tmp_path_factory.mktemp("sparse"), tiny_model(request.param)
+    with cluster(folder, model, num_device_blocks=DEVICE_BLOCKS, **SETTINGS) as server:
         yield server, request.param
 
 
@@ -55,9 +55,8 @@ def test_from_the_host_tier(served):
     server.do("cache/clear")
     check_together(*served, salt)
     server.wait_for_saved(sum((len(prompt) + OUTPUT_TOKENS - 1) // 16 for prompt in PROMPTS))
-    server.do("cache/clear", tiers=["device"])
-    assert server.blocks("device")["cached"] == 0
-    server.generate(range(3, 300), 1)  # overwrites the blocks that the device had
+    server.generate(range(3, 16 * DEVICE_BLOCKS), 1)  # overwrites every block on the device
+    server.wait_until_idle()
     assert check_together(*served, salt) == WHOLE_BLOCKS
 
 
