@@ -248,13 +248,13 @@ def write_tiny_model(name, folder, seed=0):
     return folder
 
 
-def write_repetitive_model(folder):
+def write_repetitive_model(folder, model="qwen3"):
     """It has six words, and mostly goes by the last, so that drafts both hit and miss."""
-    tensors = tiny_tensors("qwen3")
+    tensors = tiny_tensors(model)
     words = tensors["lm_head.weight"][3:6] * 8
     tensors["lm_head.weight"] *= 0.01
     tensors["lm_head.weight"][3:9] = np.concatenate([words, -words])
     for name in tensors:
         tensors[name] *= 0.15 if "o_proj" in name else 1
-    save_file(tensors, write_tiny_model("qwen3", folder) / "model.safetensors")
+    save_file(tensors, write_tiny_model(model, folder) / "model.safetensors")
     return folder

@@ -182,7 +182,7 @@ class Blueprint:
             from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
 
             types = self.dtype, self.cache_dtype
-            return TritonLatentOps(
+            return TritonLatentOps(  # type: ignore[return-value]  # it has no dense attention
                 self.runtime, self.bounds, heads, self.config.vocab_size, *types, self.deterministic
             )
         if self.on_cpu_kernels:

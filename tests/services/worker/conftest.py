@@ -31,3 +31,12 @@ def each_worker(request, shared_workers):
 def fast_worker(runtime, shared_workers):
     """The same, on the op set that a server would take. The interpreter is slow."""
     return functools.partial(shared_workers, runtime.device.kind == "cuda")
+
+
+@pytest.fixture
+def start(runtime, tmp_path):
+    def start(folder, **settings):
+        triton = runtime.device.kind == "cuda"
+        return start_worker(runtime, folder, triton, data_dir=tmp_path / "data", **settings)
+
+    return start

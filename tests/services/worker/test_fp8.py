@@ -102,15 +102,6 @@ def outputs(worker):
     return [(tokens_of(deltas), logprobs_of(deltas)) for deltas in results]
 
 
-@pytest.fixture
-def start(runtime, tmp_path):
-    def start(folder, **settings):
-        triton = runtime.device.kind == "cuda"
-        return start_worker(runtime, folder, triton, data_dir=tmp_path / "data", **settings)
-
-    return start
-
-
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_published_checkpoint_is_served_as_it_is(start, tmp_path, form):
     stored, meant = publish(random_tensors(), form)
@@ -151,12 +142,7 @@ def test_both_op_sets_round_alike(cpu_runtime, triton_runtime, tmp_path):
     assert np.abs(paddle - triton).mean() < np.abs(paddle - exact).mean() / 4
 
 
-@pytest.mark.parametrize("update_is_fp8", [False, True])
-@pytest.mark.parametrize("form", ["by line", "by block"])
-def test_an_update_and_sleeps_give_what_a_fresh_start_does(start, tmp_path, form, update_is_fp8):
-    config, tensors = FORMATS[form][0], random_tensors(1)
-    worker = start(write(tmp_path / "old", publish(random_tensors(), form)[0], config))
-    new = write(tmp_path / "new", publish(tensors, form)[0] if update_is_fp8 else tensors, config)
+def check_update_and_sleeps(worker, new, start):
     before, expected = outputs(worker), outputs(start(new))
     prepared = worker.handle(Stage("update", str(new))).result(60).prepared
     assert prepared.error is None
@@ -165,6 +151,15 @@ def test_an_update_and_sleeps_give_what_a_fresh_start_does(start, tmp_path, form
     for level in (1, 2):
         worker.handle(Reset("asleep", None, PARTS, level))
         assert outputs(worker) == expected
+
+
+@pytest.mark.parametrize("update_is_fp8", [False, True])
+@pytest.mark.parametrize("form", ["by line", "by block"])
+def test_an_update_and_sleeps_give_what_a_fresh_start_does(start, tmp_path, form, update_is_fp8):
+    config, tensors = FORMATS[form][0], random_tensors(1)
+    worker = start(write(tmp_path / "old", publish(random_tensors(), form)[0], config))
+    new = write(tmp_path / "new", publish(tensors, form)[0] if update_is_fp8 else tensors, config)
+    check_update_and_sleeps(worker, new, start)
 
 
 def test_weights_quantised_on_load_survive_a_deep_sleep(start, tmp_path):

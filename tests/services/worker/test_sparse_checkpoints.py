@@ -14,13 +14,11 @@ from sluice.services.worker.models.select import build_model
 from sluice.services.worker.parameters import Census
 from sluice.services.worker.weight_keeper import WeightKeeper
 from sluice.services.worker.weights import checkpoint_source, read_weights
-from sluice.shared.control import PARTS, Weights
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Reset, Stage
+from sluice.shared.messages import Stage
 from sluice.shared.model_config import read_model_config
 from tests.services.worker import test_fp8
-from tests.services.worker.engine_driver import start_worker
-from tests.services.worker.test_fp8 import FORMATS, outputs, scores
+from tests.services.worker.test_fp8 import FORMATS, scores
 from tests.tiny_models import COMMON, SPARSE, sparse_shapes, tiny_tensors
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight(.*)")
@@ -29,15 +27,6 @@ EXPERTS = "model.layers.1.mlp.experts"
 BLOCKY = dict.fromkeys(["hidden_size", "intermediate_size", "q_lora_rank", "kv_lora_rank"], 128)
 BLOCKY |= {"moe_intermediate_size": 128, "qk_nope_head_dim": 48, "v_head_dim": 32}
 BLOCKY |= {"num_hidden_layers": 2, "index_topk": 64}
-
-
-@pytest.fixture
-def start(runtime, tmp_path):
-    def start(folder, **settings):
-        triton = runtime.device.kind == "cuda"
-        return start_worker(runtime, folder, triton, data_dir=tmp_path / "data", **settings)
-
-    return start
 
 
 @pytest.fixture
@@ -200,15 +189,7 @@ def test_an_update_in_fp8_and_sleeps_give_what_a_fresh_start_does(start, write):
     config = BLOCKY | {"quantization_config": FORMATS["by block"][0]}
     old, new = (publish(blocky_tensors(seed), "by block")[0] for seed in (0, 1))
     worker = start(write("deepseek_v32", old, **config))
-    folder = write("deepseek_v32", stacked(new), **config)
-    before, expected = outputs(worker), outputs(start(folder))
-    prepared = worker.handle(Stage("update", str(folder))).result(60).prepared
-    assert prepared.error is None
-    worker.handle(Reset("new", Weights(digest=prepared.digest, version="2", source=str(folder))))
-    assert outputs(worker) == expected != before
-    for level in (1, 2):
-        worker.handle(Reset("asleep", None, PARTS, level))
-        assert outputs(worker) == expected
+    test_fp8.check_update_and_sleeps(worker, write("deepseek_v32", stacked(new), **config), start)
 
 
 def test_an_update_to_a_16_bit_model_keeps_its_routers_in_fp32(runtime, tiny_model, tmp_path):

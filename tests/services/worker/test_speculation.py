@@ -130,3 +130,15 @@ def test_a_bad_config_is_refused_by_its_cause(text, cause):
 def test_one_bound_of_the_lookup_moves_the_others_default():
     assert read_speculation('{"num_speculative_tokens": 2, "prompt_lookup_min": 7}') == (2, 7, 7)
     assert read_speculation('{"num_speculative_tokens": 2, "prompt_lookup_max": 1}') == (2, 1, 1)
+
+
+def test_drafts_and_preemption_leave_sparse_attention_unchanged(runtime, tmp_path):
+    folder = write_repetitive_model(tmp_path, "glm_moe_dsa")
+    start = partial(start_worker, runtime, folder, runtime.device.kind == "cuda")
+    requests = [(prompt, SamplingParams(40)) for prompt in PROMPTS]
+    expected, _ = run(start(), requests)
+    outputs, plans = run(start(speculative_config=CONFIG, num_device_blocks=10), requests)
+    assert_same(outputs, expected)
+    assert any(plan.rewind for plan in plans), "no draft missed"
+    assert sum(len(plan.rows) for plan in plans) < sum(map(len, outputs)), "no draft hit"
+    assert sum(len(plan.admit) for plan in plans) > len(requests), "none was preempted"
