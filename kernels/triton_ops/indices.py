@@ -19,7 +19,7 @@ from sluice.kernels.triton_ops.paging import Paging, context_of, place_of, share
 from sluice.kernels.triton_ops.tuning import Tile
 
 LOWEST = tl.constexpr(-(2**31))  # below every score
-LANES_A_WARP = 256
+LANES_A_WARP = 512
 
 
 @triton.jit
@@ -190,5 +190,5 @@ def choose(
         )  # fmt: skip
         launch(
             _choose, (count,), indices, *scratch, paging, first, context, chosen, lanes,
-            num_warps=min(max(lanes // LANES_A_WARP, 1), 32),
+            num_warps=min(max(lanes // LANES_A_WARP, 1), 16),
         )  # fmt: skip

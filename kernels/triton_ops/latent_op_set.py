@@ -69,7 +69,7 @@ class TritonLatentOps(CommonOps):
             self._buffer("index candidates", lines, context, lines, "int32"),
         )
         indices = self._buffer("chosen", tokens, indexer.chosen, dtype="int32")
-        tile = tune_index(tokens, self.bounds.runs)
+        tile = tune_index(self.runtime.device, self.dtype, tokens > self.bounds.runs)
         programs = SCORE_PROGRAMS * self.runtime.device.processors
         choose(self.launch, indices, scratch, rotated, weights, keys, paging, tile, programs)
         return indices

@@ -13,7 +13,7 @@ from sluice.kernels.triton_ops.tuning import MatmulTile, Tile
 MOST_PARTS = 32  # that a token's keys are split into
 MOST_WAVES = 4  # of programs over the card, when they are split
 PART_COST = 0.03  # of starting and ending a program, as a share of attending to all its keys
-SCORE_PROGRAMS = 8  # of the indexer, for each processor
+SCORE_PROGRAMS = 16  # of the indexer, for each processor
 
 # By the mean number of tokens for an expert, at most. Columns are in bytes.
 EXPERT_TILES = {
@@ -41,9 +41,11 @@ def tune_latent(device: Device, heads: LatentHeads, dtype: DType) -> Tile:
     return Tile(16, 32 if narrow else 16, 4, 3 if device.capability[0] == 9 else 2)
 
 
-def tune_index(tokens: int, most_runs: int) -> Tile:
+def tune_index(device: Device, dtype: DType, prompts: bool) -> Tile:
     """A tile's queries are tokens, with all their heads. A step of prompts has several."""
-    return Tile(2 if tokens > most_runs else 1, 64, 4, 3)
+    roomy = device.capability[0] == 9 or device.kind == "cpu"
+    tokens = 8 // NUMPY_TYPES[dtype].itemsize if prompts and roomy else 1
+    return Tile(tokens, 128 // NUMPY_TYPES[dtype].itemsize, 4, 3)
 
 
 def choose_parts(processors: int, programs: int) -> int:
