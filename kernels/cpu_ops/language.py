@@ -102,11 +102,11 @@ class Array:
         """A launch passes 0 for an array that it does not have."""
         return self.address != 0
 
-    def prefetch(self, count: int) -> None:
-        """Into the second-level cache. The address need not be valid."""
+    def prefetch(self, count: int, level: int = 2) -> None:
+        """Into that level of the cache. The address need not be valid."""
         for start in range(0, count, CACHE_LINE // NUMPY_TYPES[self.dtype].itemsize):
             address = (self + start).code
-            call(self.k.builder, "llvm.prefetch.p0", VOID, address, INT(0), INT(2), INT(1))
+            call(self.k.builder, "llvm.prefetch.p0", VOID, address, INT(0), INT(4 - level), INT(1))
 
 
 # The types of a kernel's arguments. It takes its constants by keyword.

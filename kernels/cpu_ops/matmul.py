@@ -16,6 +16,7 @@ from sluice.kernels.cpu_ops.values import FLOAT, Number, Value, Variable
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 
 GROUP = 48  # tokens; a multiple of every target's tile
+NEAR_BYTES = 1024
 
 
 def matmul(
@@ -75,8 +76,10 @@ class Strip:
         xs = [self.x + (token + n) * inputs for n in range(tokens)]
         weights = [self.weight + (panel + n) * inputs * size for n in range(panels)]
         sums = [[k.vector() for _ in range(2 * panels)] for _ in range(tokens)]
-        step_bytes = size * NUMPY_TYPES[self.weight.dtype].itemsize
-        unrolled = max(2, CACHE_LINE // step_bytes)
+        itemsize = NUMPY_TYPES[self.weight.dtype].itemsize
+        unrolled = max(2, CACHE_LINE // (size * itemsize))
+        # A short tile waits on memory for its own weights. A tall one has time for the next strip's.
+        ahead = NEAR_BYTES // itemsize if panels > 1 else STRIP * inputs * size
 
         def step(at: Value, scales: list[Variable]) -> None:
             vectors = [half for weight in weights for half in self._halves(weight + at * size)]
@@ -90,8 +93,8 @@ class Strip:
         for start, end, scales in self._stretches(panel, panels):
             whole = end - (end - start) % unrolled
             for at in k.range(start, whole, unrolled):
-                for weight in weights:  # the same place in the next strip
-                    (weight + (at + STRIP * inputs) * size).prefetch(unrolled * size)
+                for weight in weights:
+                    (weight + at * size + ahead).prefetch(unrolled * size, level=1 if panels > 1 else 2)
                 for n in range(unrolled):
                     step(at + n, scales)
             for at in k.range(whole, end):

@@ -116,6 +116,7 @@ def assist(k: Kernel, _: Value, address: Size, pipe: Size) -> None:
         _pause(k)
         with k.when(_has_task(_peek(k, state + RANGES + k.thread * LINE))):
             _work(k, state, k.thread)
+            k.call("sched_yield", INT)  # here it holds no task, so it delays nobody
             spins.set(0)
         with k.when(spins > SPINS):
             _atomic(k, "add", state + SLEEPERS, 1)
