@@ -1,4 +1,4 @@
-"""Sampling and scoring in NumPy, over the tables' own memory. The Triton kernels agree with it."""
+"""Sampling and scoring in NumPy, over the tables' own memory. The kernels all agree with it."""
 
 import numpy as np
 
@@ -35,23 +35,22 @@ class CpuSampler:
                 if not guessed:
                     break
             if self._speculation.tokens:
-                known, ahead = np.split(self._tokens[row], [state[Row.LENGTH]])
-                ahead[: self._speculation.tokens] = draft(known, self._speculation)[: len(ahead)]
+                self.write_drafts(row)
+
+    def write_drafts(self, row: int) -> None:
+        known, ahead = np.split(self._tokens[row], [self._state[row, Row.LENGTH]])
+        ahead[: self._speculation.tokens] = draft(known, self._speculation)[: len(ahead)]
 
     def _draw(self, logits: np.ndarray, row: int, run: int) -> bool:
         """Tell whether the row goes on with the token that it had drafted."""
-        state, token = self._state[row], self._choose(logits, row, run)
-        guessed = token == self._tokens[row, state[Row.LENGTH]]
-        self._drawn[run, Drawn.FINISH] = self._append(row, token)
-        return bool(guessed and not state[Row.DONE])
-
-    def _choose(self, logits: np.ndarray, row: int, run: int) -> int:
-        """Draw a token, and fill the run's line of `drawn`."""
         state = self._state[row]
         raw = adjusted = draw.clamp(logits)
         if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
-            adjusted = self._adjust(raw, row, run)
-        return _draw_token(state, raw, adjusted, self._drawn[run])
+            adjusted = self.adjust(raw, row, run)
+        token = _draw_token(state, raw, adjusted, self._drawn[run])
+        guessed = token == self._tokens[row, state[Row.LENGTH]]
+        self._drawn[run, Drawn.FINISH] = self._append(row, token)
+        return bool(guessed and not state[Row.DONE])
 
     def score(self, logits: np.ndarray, first: int) -> None:
         for index, line in enumerate(logits, first):
@@ -62,7 +61,7 @@ class CpuSampler:
                 ahead = (raw > raw[target]).sum() + (raw[:target] == raw[target]).sum()
                 self._scores[index, Drawn.RANK] = 1 + ahead
 
-    def _adjust(self, raw: np.ndarray, row: int, run: int) -> np.ndarray:
+    def adjust(self, raw: np.ndarray, row: int, run: int) -> np.ndarray:
         state, logits = self._state[row], raw.copy()
         ids, biases = self._biases[row].reshape(-1, 2)[: state[Row.NUM_BIASES]].T
         logits[ids] += biases.view(np.float32)

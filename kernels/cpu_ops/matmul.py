@@ -78,7 +78,7 @@ class Strip:
         sums = [[k.vector() for _ in range(2 * panels)] for _ in range(tokens)]
         itemsize = NUMPY_TYPES[self.weight.dtype].itemsize
         unrolled = max(2, CACHE_LINE // (size * itemsize))
-        # A short tile waits on memory for its own weights. A tall one has time for the next strip's.
+        # A short tile waits for its own weights. A tall one has time to fetch the next strip's.
         ahead = NEAR_BYTES // itemsize if panels > 1 else STRIP * inputs * size
 
         def step(at: Value, scales: list[Variable]) -> None:
@@ -94,7 +94,9 @@ class Strip:
             whole = end - (end - start) % unrolled
             for at in k.range(start, whole, unrolled):
                 for weight in weights:
-                    (weight + at * size + ahead).prefetch(unrolled * size, level=1 if panels > 1 else 2)
+                    (weight + at * size + ahead).prefetch(
+                        unrolled * size, level=1 if panels > 1 else 2
+                    )
                 for n in range(unrolled):
                     step(at + n, scales)
             for at in k.range(whole, end):

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sluice.kernels.cpu_ops import attention, elementwise, matmul, routing
+from sluice.kernels.cpu_ops import attention, elementwise, matmul, routing, steps
 from sluice.kernels.cpu_ops.compiler import Definition
-from sluice.kernels.cpu_ops.packed import STRIP, Packed, host_view
+from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampling import KernelSampler
 from sluice.kernels.cpu_ops.target import Target, host_target
 from sluice.kernels.cpu_ops.team import Team, threads_for
 from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Linear, Norm, Shape
 from sluice.kernels.pool import Pool
-from sluice.kernels.rows import Bounds, Row, Rows, Run, Step
+from sluice.kernels.rows import Bounds, Rows, Step
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
 from sluice.kernels.sparse import Experts
 from sluice.kernels.tables import Tables
@@ -46,13 +46,16 @@ class CpuOps:
         self.team = Team(target or host_target(), threads or threads_for(runtime.device.processors))
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab))
         self.rows = Rows(self.tables, bounds)
-        self._state, self._tokens, self._runs = map(
-            self.tables.host_view, ["rows", "tokens", "runs"]
-        )
         # For each of the step's tokens: its id, its position, and where its row's blocks begin.
         self._step = np.zeros((3, bounds.tokens), np.int32)
         self._ids, self._positions, self._row_starts = (line.ctypes.data for line in self._step)
-        self._sampler = KernelSampler(self.tables, bounds.speculation, self.team, vocab)
+        self._placing = (
+            *(line.ctypes.data for line in self._step),
+            *(self.tables[name].pointer.address for name in ("runs", "rows", "tokens")),
+            bounds.context,
+            bounds.blocks_per_row,
+        )
+        self._sampler = KernelSampler(self.tables, bounds, self.team, vocab)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int], Tensor] = {}  # the last that was taken of each
 
@@ -68,13 +71,7 @@ class CpuOps:
         indices, values = self.tables.take_writes()
         self.tables.memory.host_view(np.int32)[indices] = values
         self._step[:, 0] = 0, -1, 0  # what a step with no runs warms up on
-        computed = self._state[step.rows, Row.COMPUTED] + self._runs[:runs, Run.OFFSET]
-        rows = np.repeat(step.rows, step.counts)
-        positions = np.arange(tokens) + np.repeat(computed - step.starts, step.counts)
-        live = self._state[rows, Row.DONE] == 0
-        positions = np.where(live, positions, -1)
-        ids = self._tokens[rows, positions] * live
-        self._step[:, :tokens] = ids, positions, rows * self.bounds.blocks_per_row
+        self.team.launch(steps.place, runs, 0, *self._placing)
         return Shape(tokens, "mixed"), runs
 
     def prepare(self, shape: Shape, pool: Pool) -> CpuBatch:
@@ -193,10 +190,10 @@ class CpuOps:
         return self._multiply(hidden, head, out)
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
-        self._sampler.sample(host_view(logits, "float32"))
+        self._sampler.sample(logits, adjusted)
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
-        self._sampler.score(host_view(self.logits(hidden, head), "float32"), first)
+        self._sampler.score(self.logits(hidden, head), first)
 
     def _multiply(
         self, x: Tensor, linear: Linear, out: Tensor, groups: Tensor | None = None, most: int = 0

@@ -9,34 +9,50 @@ from collections.abc import Callable
 from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Size, Span, exp
 from sluice.kernels.cpu_ops.values import DOUBLE, FLOAT, INT, LONG, Number, Value
 from sluice.kernels.draw import CHUNK, FLOOR, LOWEST_LOGPROB
-from sluice.kernels.rows import Drawn, Mode, Row
+from sluice.kernels.rows import Drawn, Mode, Row, Run
 
-JOB_WIDTH = 4  # a draw's run, its row, its position, and the address of its adjusted logits
 HIGHEST_NOISE = 17.0  # no Gumbel variate from 23 bits is above it
 
 
 def draw(
     k: Kernel,
-    task: Value,
+    run: Value,
     drawn: Ints,
-    jobs: Ints,
-    logits: Floats,
+    runs: Ints,
     states: Ints,
+    logits: Floats,
+    adjusted: Floats,  # in a step that has any: the logits of the rows that are
     scratch: Floats,  # two lines a thread
     vocab: Size,
 ) -> None:
-    run, row, position, address = (jobs.of("int64")[task * JOB_WIDTH + n] for n in range(4))
-    state, raw = states + row * Row.WIDTH, Line(k, logits + run * vocab, vocab)
+    own, line = runs + run * Run.WIDTH, drawn + run * Drawn.WIDTH
+    state, raw = states + own[Run.ROW] * Row.WIDTH, Line(k, logits + run * vocab, vocab)
+    position = state[Row.COMPUTED] + own[Run.OFFSET] + own[Run.COUNT]
+    line[Drawn.TOKEN] = -1
+    with k.when((position >= state[Row.LENGTH]) & (state[Row.DONE] == 0)):
+        is_adjusted = adjusted.given & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])
+        address = (adjusted + run * vocab).address.where(is_adjusted, raw.values.address)
+        _draw(k, line, state, position, raw, raw.at(address), scratch + 2 * k.thread * vocab)
+
+
+def _draw(
+    k: Kernel,
+    line: Array,
+    state: Array,
+    position: Value,
+    raw: "Line",
+    adjusted: "Line",
+    scratch: Array,
+) -> None:
     temperature, top_p, min_p = (state.of("float32")[Row.TEMPERATURE + n] for n in range(3))
     raw.clamp()
-    adjusted = raw.at(address.where(address != 0, raw.values.address))
     top = adjusted.top()
     token, kept_at = k.variable(0), k.variable(adjusted.values.address)
     with k.when(temperature == 0):
         token.set(adjusted.find(top, k.number(-1)))
     with k.when(temperature > 0):
         with k.when((state[Row.TOP_K] > 0) | (top_p < 1) | (min_p > 0)):
-            kept = Line(k, scratch + 2 * k.thread * vocab, vocab)
+            kept = Line(k, scratch, raw.size)
             _filter(k, kept, adjusted, top, temperature, state[Row.TOP_K], top_p, min_p)
             kept_at.set(kept.values.address)
         noise = Noise(state[Row.SEED_LOW], state[Row.SEED_HIGH], position, state[Row.CHOICE])
@@ -46,11 +62,10 @@ def draw(
     ranked = raw.at(raw.values.address.where(is_raw, adjusted.values.address))
     weighed = raw.at(kept_at.where(state[Row.MODE] == Mode.PROCESSED, ranked.values.address))
     temperature = temperature.like(1).where(is_raw | (temperature == 0), temperature)
-    line = drawn + run * Drawn.WIDTH
     _report(k, line, ranked, weighed, temperature, token, state[Row.TOP_LOGPROBS])
 
 
-def score(k: Kernel, task: Value, scores: Ints, logits: Floats, targets: Ints, vocab: Size) -> None:
+def score(k: Kernel, task: Value, scores: Ints, targets: Ints, logits: Floats, vocab: Size) -> None:
     target, raw = targets[2 * task], Line(k, logits + task * vocab, vocab)
     with k.when(target >= 0):
         raw.clamp()

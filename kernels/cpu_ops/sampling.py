@@ -1,48 +1,56 @@
-"""The host's side of the sampler: `CpuSampler`'s bookkeeping, with its draws made by kernels."""
+"""The sampler's launches. Adjusted logits and drafts come from `CpuSampler`, a row at a time."""
 
 import numpy as np
 
 from sluice.kernels import draw
-from sluice.kernels.cpu_ops import sampler
+from sluice.kernels.cpu_ops import sampler, steps
+from sluice.kernels.cpu_ops.packed import host_view
 from sluice.kernels.cpu_ops.team import Team
 from sluice.kernels.cpu_sampler import CpuSampler
-from sluice.kernels.rows import Drawn, Row
+from sluice.kernels.rows import Bounds, Drawn, Row, Run
+from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.tables import Tables
-from sluice.shared.speculation import Speculation
 
 WORK = 16  # for each logit
 
 
-class KernelSampler(CpuSampler):
-    def __init__(self, tables: Tables, speculation: Speculation, team: Team, vocab: int) -> None:
-        super().__init__(tables, speculation)
+class KernelSampler:
+    def __init__(self, tables: Tables, bounds: Bounds, team: Team, vocab: int) -> None:
         self._team = team
+        self._bounds = bounds
+        self._host = CpuSampler(tables, bounds.speculation)
+        self._state, self._runs, self._drawn, self._scores, self._targets = map(
+            tables.host_view, ["rows", "runs", "drawn", "scores", "targets"]
+        )
+        self._tables = [tables[name].pointer.address for name in ("drawn", "runs", "rows")]
+        self._tokens = tables["tokens"].pointer.address
         self._scratch = np.empty((team.threads, 2, vocab), np.float32)
+        self._scratch_address = self._scratch.ctypes.data
 
-    def sample(self, logits: np.ndarray) -> None:
-        """Every run that is due draws at once, drafts too. Those after a wrong draft are unused."""
-        rows, counts, _, offsets, _ = self._runs[: len(logits)].T
-        computed, length, _, done = self._state[rows, : Row.DONE + 1].T
-        positions = computed + offsets + counts
-        runs = np.flatnonzero((positions >= length) & (done == 0))
-        jobs = np.zeros((len(runs), sampler.JOB_WIDTH), np.int64)
-        jobs[:, 0], jobs[:, 1], jobs[:, 2] = runs, rows[runs], positions[runs]
-        adjusted = []  # kept until the kernel has read them
-        for job in np.flatnonzero(length[runs] < self._state[rows[runs], Row.ADJUST_UNTIL]):
-            run = runs[job]
-            adjusted.append(self._adjust(draw.clamp(logits[run]), rows[run], run))
-            jobs[job, 3] = adjusted[-1].ctypes.data
-        self._candidates = np.zeros((len(logits), Drawn.WIDTH), np.int32)
-        arrays = self._candidates, jobs, logits, self._state, self._scratch
-        addresses, vocab = (array.ctypes.data for array in arrays), logits.shape[1]
-        self._team.launch(sampler.draw, len(runs), WORK * len(runs) * vocab, *addresses, vocab)
-        super().sample(logits)
+    def sample(self, logits: Tensor, adjusted: bool) -> None:
+        """Every run that is due draws at once. Draws after a wrong draft are then dropped."""
+        runs, vocab = logits.shape
+        lines = self._adjust(host_view(logits, "float32")) if adjusted else None
+        arrays = logits.data_ptr(), 0 if lines is None else lines.ctypes.data, self._scratch_address
+        self._team.launch(sampler.draw, runs, WORK * runs * vocab, *self._tables, *arrays, vocab)
+        self._team.launch(
+            steps.settle, 1, 0, *self._tables, self._tokens, self._bounds.context, runs
+        )
+        if self._bounds.speculation.tokens:
+            for row in set(self._runs[:runs, Run.ROW][self._drawn[:runs, Drawn.TOKEN] >= 0]):
+                self._host.write_drafts(row)
 
-    def score(self, logits: np.ndarray, first: int) -> None:
-        addresses = (x.ctypes.data for x in (self._scores[first:], logits, self._targets[first:]))
+    def score(self, logits: Tensor, first: int) -> None:
         lines, vocab = logits.shape
-        self._team.launch(sampler.score, lines, WORK * logits.size, *addresses, vocab)
+        tables = self._scores[first:].ctypes.data, self._targets[first:].ctypes.data
+        work = WORK * lines * vocab
+        self._team.launch(sampler.score, lines, work, *tables, logits.data_ptr(), vocab)
 
-    def _choose(self, logits: np.ndarray, row: int, run: int) -> int:
-        self._drawn[run] = self._candidates[run]
-        return int(self._drawn[run, Drawn.TOKEN])
+    def _adjust(self, logits: np.ndarray) -> np.ndarray:
+        """Only the lines of adjusted rows that are due are filled, and only those are read."""
+        lines, (rows, counts) = np.empty_like(logits), self._runs[: len(logits), :2].T
+        state = self._state[rows].T
+        is_due = (state[Row.COMPUTED] + counts >= state[Row.LENGTH]) & (state[Row.DONE] == 0)
+        for run in np.flatnonzero(is_due & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])).tolist():
+            lines[run] = self._host.adjust(draw.clamp(logits[run]), rows[run], run)
+        return lines

@@ -122,7 +122,7 @@ def visible_cards() -> list[str]:
 
 
 def share_of_cores(index: int, count: int) -> set[int] | None:
-    """A worker on the CPU takes a thread for each core that it may use, and they spin."""
+    """A worker on the CPU takes a thread for each core that it may use."""
     if not hasattr(os, "sched_getaffinity"):
         return None
     cores = sorted(os.sched_getaffinity(0))

@@ -1,6 +1,9 @@
 """A worker on the CPU's kernels: weights that are packed as they load, and replayed passes."""
 
+from collections.abc import Callable
+from functools import partial
 from threading import Event
+from typing import Any
 
 from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
@@ -26,28 +29,33 @@ class PackedParameters(Parameters):
 
 
 class ReplayedGraphs(Graphs):
-    """The first forward pass of each small size is recorded. Later ones are a single call."""
-
-    ops: CpuOps
+    """The first forward pass and head of each small size are recorded. Later ones are one call."""
 
     def __init__(self, model: DenseModel, ops: Ops, pool: Pool, params: Parameters) -> None:
         assert isinstance(ops, CpuOps) and isinstance(params, PackedParameters)
         super().__init__(model, ops, pool)
-        self._moved = params.moved
-        self._passes: dict[int, tuple[bytes, list[Tensor]]] = {}  # commands and results, by tokens
+        self._team, self._moved = ops.team, params.moved
+        self._records: dict[tuple[str, int], tuple[bytes, Any]] = {}  # commands, and their result
         self._recorded_on = ""
 
-    def forward(self, shape: Shape) -> None:
+    def _forward(self, shape: Shape) -> None:
         if self._moved.is_set() or self._recorded_on != self.pool.memory.id:
             self._moved.clear()
-            self._passes.clear()
+            self._records.clear()
             self._recorded_on = self.pool.memory.id
-        if shape.tokens > MOST_REPLAYED_TOKENS:
-            super().forward(shape)
-        elif shape.tokens in self._passes:
-            commands, self._hidden = self._passes[shape.tokens]
-            self.ops.team.replay(commands)
+        self._replay("_hidden", shape.tokens, partial(super()._forward, shape))
+
+    def _make_logits(self, runs: int) -> None:
+        self._replay("_logits", runs, partial(super()._make_logits, runs))
+
+    def _replay(self, result: str, size: int, part: Callable[[], None]) -> None:
+        """`result` names the attribute that the part sets."""
+        if size > MOST_REPLAYED_TOKENS:
+            part()
+        elif record := self._records.get((result, size)):
+            self._team.replay(record[0])
+            setattr(self, result, record[1])
         else:
-            with self.ops.team.recording() as launched:
-                super().forward(shape)
-            self._passes[shape.tokens] = b"".join(launched), self._hidden
+            with self._team.recording() as commands:
+                part()
+            self._records[result, size] = b"".join(commands), getattr(self, result)

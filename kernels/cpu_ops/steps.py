@@ -1,0 +1,62 @@
+"""The kernels at the two ends of a step, which read and advance the row state of `rows.py`."""
+
+from sluice.kernels.cpu_ops.language import Ints, Kernel, Size
+from sluice.kernels.cpu_ops.values import Value
+from sluice.kernels.rows import Drawn, Finish, Row, Run
+
+
+def place(
+    k: Kernel,
+    run: Value,
+    ids: Ints,
+    positions: Ints,  # -1 in a row that is done
+    row_starts: Ints,  # where each token's row begins in the table `blocks`
+    runs: Ints,
+    states: Ints,
+    tokens: Ints,
+    context: Size,
+    blocks_per_row: Size,
+) -> None:
+    line = runs + run * Run.WIDTH
+    row, count = line[Run.ROW], line[Run.COUNT]
+    state = states + row * Row.WIDTH
+    for index in k.range(0, count):
+        token = line[Run.LAST_TOKEN] + 1 - count + index
+        ids[token], positions[token], row_starts[token] = 0, -1, row * blocks_per_row
+        with k.when(state[Row.DONE] == 0):
+            positions[token] = position = state[Row.COMPUTED] + line[Run.OFFSET] + index
+            ids[token] = tokens[row * context + position]
+
+
+def settle(
+    k: Kernel,
+    _: Value,
+    drawn: Ints,
+    runs: Ints,
+    states: Ints,
+    tokens: Ints,
+    context: Size,
+    count: Size,
+) -> None:
+    """Append the draws to their rows, as far as each draft was the token drawn before it."""
+    goes_on = k.variable(0)
+    for run in k.range(0, count):
+        line, result = runs + run * Run.WIDTH, drawn + run * Drawn.WIDTH
+        row, is_first = line[Run.ROW], line[Run.OFFSET] == 0
+        state = states + row * Row.WIDTH
+        with k.when(is_first):
+            with k.when(state[Row.DONE] == 0):
+                state[Row.COMPUTED] += line[Run.COUNT]
+            goes_on.set(result[Drawn.TOKEN] >= 0)
+        with k.when(goes_on == 0):
+            result[Drawn.TOKEN] = -1
+        with k.when(goes_on != 0):
+            token, length = result[Drawn.TOKEN], state[Row.LENGTH]
+            finish = k.variable(k.number(Finish.LENGTH).where(length + 1 == state[Row.LIMIT], 0))
+            for column in k.range(Row.STOP_IDS, Row.WIDTH):
+                finish.set(finish.where(state[column] != token, Finish.STOP))
+            goes_on.set((tokens[row * context + length] == token) & (finish == Finish.NONE))
+            tokens[row * context + length] = token
+            state[Row.COMPUTED], state[Row.LENGTH] = length, length + 1
+            state[Row.DONE], result[Drawn.FINISH] = finish != Finish.NONE, finish
+            result[Drawn.GUESSED] = goes_on.where(is_first, 0)
