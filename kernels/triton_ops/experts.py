@@ -11,13 +11,15 @@ partial sums, so the next norm combines the experts. No sum's order depends on t
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Linear
-from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.ops import Input, Linear, Sums
+from sluice.kernels.runtime.base import Pointer, Tensor
+from sluice.kernels.sparse import Experts
+from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.elementwise import silu_times
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.quantize import with_scales
-from sluice.kernels.triton_ops.routing import COUNT_STRIDE, Groups
-from sluice.kernels.triton_ops.tuning import MatmulTile
+from sluice.kernels.triton_ops.quantize import quantize, with_scales
+from sluice.kernels.triton_ops.routing import COUNT_STRIDE, route
+from sluice.kernels.triton_ops.sparse_tuning import tune_experts
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -99,23 +101,37 @@ def _either_way(x, TRANSPOSED: tl.constexpr):
     return tl.trans(x) if TRANSPOSED else x
 
 
-def expert_matmul(
+def mix_experts(
     launch: Launcher,
-    out: Tensor,
-    x: Input,
-    linear: Linear,
-    groups: Groups,
-    tokens: int,
-    tile: MatmulTile,
-    shared: Tensor | None = None,
-) -> None:
-    """The activation is gated if `out` is half as wide as an expert's weight is long."""
-    (pairs, outputs), (experts, most_tokens) = out.shape, groups.members.shape
-    lines, inputs = linear.weight.shape[0] // experts, linear.weight.shape[1]
-    begun = min(pairs, experts)
-    grid = triton.cdiv(lines, tile.lines), begun + (pairs - begun) // tile.tokens
-    launch(
-        _expert_matmul, grid, out, *with_scales(x), linear.weight, linear.scales, shared, *groups,
-        tokens, experts, most_tokens, outputs, inputs, lines != outputs, linear.scale_block,
-        tile.tokens, tile.lines, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    buffer: Buffers,
+    x: Tensor,
+    experts: Experts,
+    shared: Tensor | None,
+    used: Pointer,
+) -> Sums:
+    (tokens, hidden), count, chosen = x.shape, experts.routing.experts, experts.routing.chosen
+    pairs, most = chosen * tokens, buffer.most_tokens
+    most_pairs, begun = chosen * most, min(pairs, count)
+    groups = route(launch, buffer, x, experts, used)
+
+    def multiply(out: Tensor, x: Input, linear: Linear, plus: Tensor | None) -> None:
+        tile = tune_experts(buffer.runtime.device, pairs / count, linear)
+        outputs, lines, inputs = out.shape[1], linear.weight.shape[0] // count, x.shape[1]
+        grid = triton.cdiv(lines, tile.lines), begun + (pairs - begun) // tile.tokens
+        launch(
+            _expert_matmul, grid, out, *with_scales(x), linear.weight, linear.scales, plus, *groups,
+            tokens, count, most, outputs, inputs, lines != outputs, linear.scale_block,
+            tile.tokens, tile.lines, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+    def as_input(x: Tensor, linear: Linear, name: str, most_lines: int) -> Input:
+        if linear.scales is None:
+            return x
+        quantize(launch, narrow := buffer.in_fp8(x, name, most_lines), x)
+        return narrow
+
+    gated = buffer("experts gated", pairs, experts.down.weight.shape[1], most_pairs)
+    multiply(gated, as_input(x, experts.gate_up, "fp8", 0), experts.gate_up, None)
+    sums = buffer("experts down", pairs, hidden, most_pairs)
+    multiply(sums, as_input(gated, experts.down, "fp8 pairs", most_pairs), experts.down, shared)
+    return sums.view([chosen, tokens, hidden])

@@ -12,10 +12,10 @@ from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.triton_ops import latent_inputs
 from sluice.kernels.triton_ops.absorb import absorb, expand
+from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch
 from sluice.kernels.triton_ops.hopper_latent import hopper_latent
 from sluice.kernels.triton_ops.indices import choose, window
 from sluice.kernels.triton_ops.latent_attention import Latent, latent_attention, merge_latent
-from sluice.kernels.triton_ops.op_set import CommonOps, TritonBatch
 from sluice.kernels.triton_ops.paging import paging_of
 from sluice.kernels.triton_ops.sparse_tuning import (
     MOST_WAVES,
@@ -46,12 +46,12 @@ class TritonLatentOps(CommonOps):
         self._programs = runtime.device.processors * (1 if self._tile.hopper else 2)  # at once
 
     def project(self, x: Input, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
-        out = self._linear(self._buffer(f"project {widths}", x.shape[0], sum(widths)), x, linear)
+        out = self._linear(self.buffer(f"project {widths}", x.shape[0], sum(widths)), x, linear)
         ends = accumulate(widths)
         return [Columns(out, end - width, width) for end, width in zip(ends, widths, strict=True)]
 
     def norm(self, x: Columns, norm: Norm) -> Tensor:
-        out = self._buffer("inner norm", x.of.shape[0], x.width)
+        out = self.buffer("inner norm", x.of.shape[0], x.width)
         latent_inputs.norm(self.launch, out, x, norm)
         return out
 
@@ -60,15 +60,15 @@ class TritonLatentOps(CommonOps):
     ) -> Tensor:
         tokens, paging = batch.shape.tokens, paging_of(self.tables, batch.pool)
         keys = batch.pool.pointer(indexer.keys)
-        rotated = self._buffer("index queries", tokens, queries.width)
+        rotated = self.buffer("index queries", tokens, queries.width)
         latent_inputs.index_inputs(self.launch, rotated, keys, queries, key, indexer, paging)
         context = triton.cdiv(self.bounds.context, 16) * 16
         lines = min(max(SLICE_SCORES // context, 1), self.bounds.tokens)
         scratch = (
-            self._buffer("index scores", lines, context, lines, "int32"),
-            self._buffer("index candidates", lines, context, lines, "int32"),
+            self.buffer("index scores", lines, context, lines, "int32"),
+            self.buffer("index candidates", lines, context, lines, "int32"),
         )
-        indices = self._buffer("chosen", tokens, indexer.chosen, dtype="int32")
+        indices = self.buffer("chosen", tokens, indexer.chosen, dtype="int32")
         tile = tune_index(self.runtime.device, self.dtype, tokens > self.bounds.runs)
         programs = SCORE_PROGRAMS * self.runtime.device.processors
         choose(self.launch, indices, scratch, rotated, weights, keys, paging, tile, programs)
@@ -76,7 +76,7 @@ class TritonLatentOps(CommonOps):
 
     def window(self, batch: TritonBatch, size: int) -> Tensor:
         size = min(size, self.bounds.context)
-        indices = self._buffer("window", batch.shape.tokens, size, dtype="int32")
+        indices = self.buffer("window", batch.shape.tokens, size, dtype="int32")
         window(self.launch, indices, paging_of(self.tables, batch.pool))
         return indices
 
@@ -90,14 +90,14 @@ class TritonLatentOps(CommonOps):
         layer: LatentLayer,
     ) -> Tensor:
         tokens, heads = batch.shape.tokens, self.heads
-        absorbed = self._buffer("absorbed", tokens, heads.queries * (heads.rank + heads.rope))
+        absorbed = self.buffer("absorbed", tokens, heads.queries * (heads.rank + heads.rope))
         latent_inputs.latent_inputs(
             self.launch, absorbed, batch.pool.pointer(layer.latent),
             (queries, compressed, rope_key), layer, heads, paging_of(self.tables, batch.pool),
         )  # fmt: skip
         absorb(self.launch, absorbed, queries, layer.up, heads)
         self.attend(batch, absorbed, absorbed, indices, layer)
-        out = self._buffer("attention", tokens, heads.queries * heads.value)
+        out = self.buffer("attention", tokens, heads.queries * heads.value)
         expand(self.launch, out, absorbed, layer.up, heads)
         return out
 
@@ -117,8 +117,8 @@ class TritonLatentOps(CommonOps):
         if parts > 1:
             lines, most = tokens * parts * heads.queries, MOST_WAVES * self._programs * tile.queries
             results = (
-                self._buffer("partials", lines, heads.rank, most, "float32"),
-                self._buffer("masses", lines, 1, most, "float32"),
+                self.buffer("partials", lines, heads.rank, most, "float32"),
+                self.buffer("masses", lines, 1, most, "float32"),
             )
         scale, listed = layer.scale * math.log2(math.e), 0 if indices is None else indices.shape[1]
         latent = Latent(*map(tl.constexpr, (heads.queries, heads.rank, heads.rope, scale, listed)))

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sluice.kernels.runtime.base import Pointer, Tensor
+from sluice.kernels.runtime.base import Pointer, Tensor, numpy_type
 from sluice.kernels.sparse import Experts
+from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.sums import load_sums
 
@@ -42,11 +43,12 @@ def _router_logits(
     if tl.program_id(0) + split == 0:
         tl.store(counts + expert * COUNT_STRIDE, 0, expert < EXPERTS)
     total = tl.zeros([TOKENS, LINES], tl.float32)
+    PRECISION: tl.constexpr = "ieee" if x.dtype == router.dtype else "tf32x3"
     for first in range(0, SHARE, COLUMNS):
         column = split * SHARE + first + tl.arange(0, COLUMNS)[None, :]
         lines = tl.load(router + expert[:, None] % EXPERTS * WIDTH + column, column < WIDTH, 0)
         vectors = tl.load(x + token * WIDTH + column, (token < tokens) & (column < WIDTH), 0)
-        total = tl.dot(vectors.to(lines.dtype), tl.trans(lines), total, input_precision="ieee")
+        total = tl.dot(vectors.to(lines.dtype), tl.trans(lines), total, PRECISION)
     logits += (split * tokens + token) * EXPERTS + expert[None, :]
     tl.store(logits, total, (token < tokens) & (expert[None, :] < EXPERTS))
 
@@ -107,12 +109,18 @@ def _in_best_groups(merit, group, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.conste
     return tl.max(tl.where(kept, table, -float("inf")), 0)
 
 
-def route(
-    launch: Launcher, groups: Groups, logits: Tensor, x: Tensor, experts: Experts, used: Pointer
-) -> None:
-    (tokens, width), routing = x.shape, experts.routing
-    narrow = experts.router.dtype == x.dtype
-    tile = (64, 64, 64) if tokens > 256 and narrow else (16, 16, 128)
+def route(launch: Launcher, buffer: Buffers, x: Tensor, experts: Experts, used: Pointer) -> Groups:
+    (tokens, width), routing, most = x.shape, experts.routing, buffer.most_tokens
+    count, chosen = routing.experts, routing.chosen
+    groups = Groups(
+        buffer("counts", count, COUNT_STRIDE.value, count, "int32"),
+        buffer("members", count, most, count, "int32"),
+        buffer("pair weights", chosen * tokens, 1, chosen * most, "float32"),
+    )
+    logits = buffer("router", tokens, SPLITS.value * count, dtype="float32")
+    tile = (64, 64, 64) if tokens > 256 else (16, 16, 128)
+    if numpy_type(experts.router).itemsize == 4:  # its pieces are added once for each tile
+        tile = (*tile[:2], 32)
     grid = triton.cdiv(tokens, tile[0]), triton.cdiv(routing.experts, tile[1]), SPLITS.value
     launch(
         _router_logits, grid, logits, groups.counts, x, experts.router, tokens,
@@ -121,6 +129,7 @@ def route(
     launch(
         _route, (tokens,), *groups, logits, experts.bias, used,
         routing.experts, routing.chosen, routing.scoring == "sigmoid", routing.groups,
-        routing.chosen_groups, routing.normalize, routing.scale, groups.members.shape[1],
+        routing.chosen_groups, routing.normalize, routing.scale, most,
         triton.next_power_of_2(routing.experts), num_warps=1,
     )  # fmt: skip
+    return groups

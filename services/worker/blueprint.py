@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from sluice.kernels.op_sets import find_op_set
 from sluice.kernels.ops import Heads, Ops
 from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds
@@ -159,39 +160,13 @@ class Blueprint:
 
     def _ops(self) -> Ops:
         config = self._own
-        if latent := latent_heads(config):
-            return self._latent_ops(latent)
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        if self._triton:
-            from sluice.kernels.triton_ops.op_set import TritonOps
-
-            types = self.dtype, self.cache_dtype
-            return TritonOps(
-                self.runtime, self.bounds, heads, config.vocab_size, *types, self.deterministic
-            )
-        if self.on_cpu_kernels:
-            from sluice.kernels.cpu_ops.op_set import CpuOps
-
-            return CpuOps(self.runtime, self.bounds, heads, config.vocab_size)
-        from sluice.kernels.paddle_ops import PaddleOps
-
-        return PaddleOps(self.runtime, self.bounds, heads, config.vocab_size)
-
-    def _latent_ops(self, heads: LatentHeads) -> Ops:
-        if self._triton:
-            from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
-
-            types = self.dtype, self.cache_dtype
-            return TritonLatentOps(  # type: ignore[return-value]  # it has no dense attention
-                self.runtime, self.bounds, heads, self.config.vocab_size, *types, self.deterministic
-            )
-        if self.on_cpu_kernels:
-            from sluice.kernels.cpu_ops.latent_op_set import CpuLatentOps
-
-            return CpuLatentOps(self.runtime, self.bounds, heads, self.config.vocab_size)
-        from sluice.kernels.paddle_latent import PaddleLatentOps
-
-        return PaddleLatentOps(self.runtime, self.bounds, heads, self.config.vocab_size)
+        heads = latent_heads(config) or Heads(
+            config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        )
+        family = "triton" if self._triton else "kernels" if self.on_cpu_kernels else "paddle"
+        op_set = find_op_set(family, isinstance(heads, LatentHeads))
+        options = (self.dtype, self.cache_dtype, self.deterministic) if self._triton else ()
+        return op_set(self.runtime, self.bounds, heads, config.vocab_size, *options)
 
 
 def _require_fp8(device: Device) -> None:

@@ -28,7 +28,9 @@ class Bench:
         assert error.max() < (tolerance if self.dtype == "float32" else 2e-2)
 
     def poison_outputs(self):
-        for buffer in getattr(self.ops, "_buffers", {}).values():
+        on_triton = hasattr(self.ops, "launch")
+        buffers = self.ops.buffer.made if on_triton else getattr(self.ops, "_buffers", {})
+        for buffer in buffers.values():
             poison = 1 << 30 if numpy_type(buffer) == np.int32 else np.nan
             self.runtime.upload(buffer, np.full(tuple(buffer.shape), poison, numpy_type(buffer)))
 

@@ -73,8 +73,8 @@ def run_experts(tokens, scales=None):
     if scales:
         gate_up = gate_up._replace(scales=empty(2 * scales[0], scales[1], dtype="float32"))
     routing, bias = Routing(16, 8, "sigmoid", 4, 2), empty(16, dtype="float32")
-    x = empty(tokens, 256)
-    sums = ops.experts(x, Experts(routing, empty(16, 256), gate_up, down, bias), x)
+    x, router = empty(tokens, 256), empty(16, 256, dtype="float32" if scales else "bfloat16")
+    sums = ops.experts(x, Experts(routing, router, gate_up, down, bias), x)
     Total(runtime, ops.launch, tokens, 256, "bfloat16")(sums)
 
 

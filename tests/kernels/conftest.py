@@ -2,6 +2,7 @@
 
 import pytest
 
+from sluice.kernels.op_sets import find_op_set
 from sluice.kernels.ops import Heads
 from sluice.kernels.rows import Bounds
 from tests.kernels.bench import Bench
@@ -26,22 +27,10 @@ def make_bench(request, runtime):
     request.getfixturevalue("triton_runtime" if op_set == "triton" else "cpu_runtime")
 
     def make(bounds=BOUNDS, heads=HEADS, vocab=64, cache_dtype=None):
-        if op_set == "paddle":
-            from sluice.kernels.paddle_latent import PaddleLatentOps
-            from sluice.kernels.paddle_ops import PaddleOps
-
-            ops = PaddleOps if isinstance(heads, Heads) else PaddleLatentOps
-            return Bench(runtime, ops(runtime, bounds, heads, vocab), dtype)
-        if op_set in TARGETS:
-            from sluice.kernels.cpu_ops.latent_op_set import CpuLatentOps
-            from sluice.kernels.cpu_ops.op_set import CpuOps
-
-            ops, target = CpuOps if isinstance(heads, Heads) else CpuLatentOps, target_named(op_set)
-            return Bench(runtime, ops(runtime, bounds, heads, vocab, target=target), dtype)
-        from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
-        from sluice.kernels.triton_ops.op_set import TritonOps
-
-        ops = TritonOps if isinstance(heads, Heads) else TritonLatentOps
-        return Bench(runtime, ops(runtime, bounds, heads, vocab, dtype, cache_dtype), dtype)
+        ops = find_op_set("kernels" if op_set in TARGETS else op_set, not isinstance(heads, Heads))
+        options = {"target": target_named(op_set)} if op_set in TARGETS else {}
+        if op_set == "triton":
+            options = {"dtype": dtype, "cache_dtype": cache_dtype}
+        return Bench(runtime, ops(runtime, bounds, heads, vocab, **options), dtype)
 
     return make

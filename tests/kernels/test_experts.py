@@ -16,12 +16,14 @@ class Mixture:
     def __init__(self, bench, routing, hidden=48, inner=24, biased=False, scale_block=None):
         self.bench, self.routing, self.hidden = bench, routing, hidden
         self.in_fp8 = scale_block is not None
-        self.router = bench.rounded(bench.random(routing.experts, hidden) / hidden**0.5)
+        router = bench.random(routing.experts, hidden) / hidden**0.5
+        self.router = router if biased else bench.rounded(router)  # as in the published models
         self.bias = bench.rng.normal(0, 0.1, routing.experts).astype(np.float32) * biased
         self.gate_up, gate_up = self._linear(2 * inner, hidden, scale_block)
         self.down, down = self._linear(hidden, inner, scale_block)
         bias = bench.runtime.tensor(self.bias, "float32") if biased else None
-        self.experts = Experts(routing, bench.tensor(self.router), gate_up, down, bias)
+        router = bench.runtime.tensor(self.router, "float32" if biased else bench.dtype)
+        self.experts = Experts(routing, router, gate_up, down, bias)
 
     def _linear(self, lines, inputs, scale_block):
         bench, total = self.bench, self.routing.experts * lines
@@ -113,7 +115,7 @@ def test_a_tokens_bits_do_not_depend_on_its_step(make_bench, scale_block):
     bench = make_bench(Bounds(8, 1024, 16, 1024))
     if bench.runtime.device.kind != "cuda":
         pytest.skip("only a card's tiles differ in their arithmetic")
-    mixture = Mixture(bench, Routing(16, 4), 1024, 384, scale_block=scale_block)
+    mixture = Mixture(bench, Routing(16, 4), 1024, 384, scale_block == 128, scale_block)
     x = bench.random(1000, 1024)
     whole = mixture.run(x)
     np.testing.assert_allclose(whole[-1], mixture.reference(x[-1]), atol=0.1 * whole.std())

@@ -27,8 +27,10 @@ BATCHES = {  # (cached, count) of each row
 
 
 class Scene:
-    def __init__(self, make_bench, heads=SMALL, size=12, block_size=16, interleaved=False):
-        self.bounds = Bounds(8, 1000, block_size, 48, Speculation(4))
+    def __init__(
+        self, make_bench, heads=SMALL, size=12, block_size=16, interleaved=False, tokens=48
+    ):
+        self.bounds = Bounds(8, 1000, block_size, tokens, Speculation(4))
         self.bench = bench = make_bench(self.bounds, heads)
         self.heads, self.size, self.interleaved = heads, size, interleaved
         self.widths = {"latent": heads.rank + heads.rope, "index": 2 * heads.rope}
@@ -232,6 +234,24 @@ def test_scores_are_made_in_slices(make_bench, monkeypatch, source):
     scene.add(40, 4)
     scene.add(20, 5)
     scene.check(source)
+
+
+@pytest.mark.parametrize("source", ["indexer", "dense"])
+def test_a_tokens_bits_do_not_depend_on_its_step_if_deterministic(make_bench, source):
+    scene = Scene(make_bench, PUBLISHED, size=200, tokens=160)
+    bench, layer = scene.bench, scene.layers[0]
+    if bench.runtime.device.kind != "cuda":
+        pytest.skip("only a card's tiles differ in their arithmetic")
+    bench.ops.deterministic = True
+    blocks = scene.add(700, 160)
+    scene.stage()
+    _, columns = scene.inputs()
+    together = bench.runtime.download(scene.run(layer, source, columns))
+    assert np.isfinite(together.astype(float)).all()
+    bench.admit(1, [0] * 860, blocks, cached=859)
+    scene.batch = bench.ops.prepare(bench.stage({1: 1})[0], scene.pool)
+    alone = scene.run(layer, source, [x._replace(of=x.of[-1:]) for x in columns])
+    assert bench.runtime.download(alone).tobytes() == together[-1].tobytes()
 
 
 def test_a_projection_is_cut_up_and_normed(make_bench):

@@ -1,0 +1,17 @@
+"""The classes that implement the ops. Each is imported on demand, with its own libraries."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import cast
+
+from sluice.kernels.ops import Ops
+
+OP_SETS = {  # for dense attention, and for latent
+    "triton": ("triton_ops.op_set:TritonOps", "triton_ops.latent_op_set:TritonLatentOps"),
+    "kernels": ("cpu_ops.op_set:CpuOps", "cpu_ops.latent_op_set:CpuLatentOps"),
+    "paddle": ("paddle_ops:PaddleOps", "paddle_latent:PaddleLatentOps"),
+}
+
+
+def find_op_set(family: str, latent: bool) -> Callable[..., Ops]:
+    return cast(Callable[..., Ops], resolve_name(f"sluice.kernels.{OP_SETS[family][latent]}"))

@@ -1,0 +1,200 @@
+"""The Triton ops that every model uses: all but attention."""
+
+from bisect import bisect_left
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+
+from sluice.kernels.ops import SCORE_LINES, Input, Linear, Norm, Shape, Sums
+from sluice.kernels.pool import Pool
+from sluice.kernels.rows import Bounds, Rows, Run, Step
+from sluice.kernels.runtime.base import DType, Runtime, Tensor
+from sluice.kernels.sparse import Experts
+from sluice.kernels.tables import Tables
+from sluice.kernels.triton_ops.buffers import Buffers
+from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
+from sluice.kernels.triton_ops.experts import mix_experts
+from sluice.kernels.triton_ops.launch import Launcher
+from sluice.kernels.triton_ops.matmul import Matmul
+from sluice.kernels.triton_ops.norm import add_norm
+from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
+from sluice.kernels.triton_ops.quantize import Quantized, quantize, with_scales
+from sluice.kernels.triton_ops.sampler import Sampler
+from sluice.kernels.triton_ops.tuning import (
+    MOST_SPLIT_LINES,
+    MatmulTile,
+)
+from sluice.kernels.triton_ops.upload import Uploader
+
+
+@dataclass(frozen=True)
+class TritonBatch:
+    shape: Shape
+    pool: Pool
+
+
+def buckets(largest: int) -> list[int]:
+    """The sizes to pad to: 1, 2, 4, 8, every 16 to 256, every 64 to 1024, then 8 to a doubling."""
+    sizes, size = [], 1
+    while size < largest:
+        sizes.append(size)
+        size += min(size, 16) if size < 256 else max(64, 1 << (size.bit_length() - 4))
+    return [*sizes, largest]
+
+
+class CommonOps:
+    """`tables` are the shapes of those that attention adds."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        bounds: Bounds,
+        vocab: int,
+        dtype: DType,
+        tables: dict[str, tuple[int, int]],
+        deterministic: bool = False,
+    ) -> None:
+        self.deterministic = deterministic
+        self.runtime = runtime
+        self.bounds = bounds
+        self.vocab = vocab
+        self.dtype = dtype
+        self.launch = Launcher(overlap=runtime.device.capability >= (9, 0))
+        tables = tables | dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1)) | {"used": (1, 1)}
+        self.tables = Tables(runtime.device, bounds.table_shapes(vocab) | tables)
+        self.rows = Rows(self.tables, bounds)
+        self.uploader = Uploader(runtime.device, self.tables)
+        self.matmul = Matmul(runtime, self.launch, dtype == "float32", deterministic)
+        self.sampler = Sampler(
+            runtime, self.launch, self.tables, bounds, vocab, dtype, deterministic
+        )
+        self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
+        self.buffer = Buffers(runtime, bounds.tokens, dtype)
+
+    def shapes(self) -> tuple[list[Shape], list[int]]:
+        sizes = sorted({*self._token_buckets, *self._run_buckets}, reverse=True)
+        return [Shape(tokens, "mixed") for tokens in sizes], self._run_buckets[::-1]
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return self.launch.compiling()
+
+    def stage(self, step: Step) -> tuple[Shape, int]:
+        used = step.num_tokens
+        if used:
+            runs = _pad(len(step.rows), self._run_buckets)
+            tokens = runs if used == len(step.rows) else _pad(used, self._token_buckets)
+        else:  # all padding, as far as any shape reads
+            runs, tokens = self.bounds.runs, self.bounds.tokens
+        token_rows = np.full(tokens, self.bounds.dummy_row, np.int32)
+        token_rows[:used] = np.repeat(step.rows, step.counts)
+        self.tables.write("token_rows", token_rows)
+        row_starts = np.repeat(step.starts - step.offsets, step.counts)
+        self.tables.write("token_offsets", np.arange(used) - row_starts)
+        self.tables.write("used", [used])
+        self.rows.write_runs(step, runs)
+        shape = self._plan_attention(step, tokens)
+        self.uploader.flush()
+        return shape, runs
+
+    def prepare(self, shape: Shape, pool: Pool) -> TritonBatch:
+        prepare(self.tables, self.bounds, shape.tokens)
+        return TritonBatch(shape, pool)
+
+    def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
+        out = self.buffer("embed", batch.shape.tokens, table.shape[1])
+        gather(self.launch, out, table, self.tables["ids"])
+        return out
+
+    def add_norm(
+        self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
+    ) -> Input:
+        wants_fp8 = reader is not None and self._takes_fp8(residual, reader)
+        out = self.buffer.in_fp8(residual) if wants_fp8 else self.buffer("norm", *residual.shape)
+        add_norm(self.launch, out, residual, x, norm)
+        return out
+
+    def linear(self, x: Input, linear: Linear) -> Tensor:
+        return self._linear(self.buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear)
+
+    def linear_sums(self, x: Input, linear: Linear) -> Sums:
+        tile = self.matmul.tile(x, linear, "sums")
+        if tile is None or tile.splits == 1 or linear.bias is not None:
+            return self.linear(x, linear)
+        shape = [tile.splits, x.shape[0], linear.weight.shape[0]]
+        lines, width = shape[0] * shape[1], shape[2]
+        if self.deterministic:  # large steps are split too, so the sums are kept narrow
+            sums = self.buffer("halves", lines, width, tile.splits * self.bounds.tokens)
+        else:
+            sums = self.buffer("sums", lines, width, MOST_SPLIT_LINES, "float32")
+        sums = sums.view(shape)
+        self._multiply(sums, x, linear, tile)
+        return sums
+
+    def gated_linear(self, x: Input, linear: Linear) -> Tensor:
+        out = self.buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
+        if linear.bias is None and (tile := self.matmul.tile(x, linear, "gated")):
+            self._multiply(out, x, linear, tile)
+        else:
+            gate(self.launch, out, self.linear(x, linear))
+        return out
+
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Sums:
+        return mix_experts(
+            self.launch, self.buffer, x, experts, shared, self.tables["used"].pointer
+        )
+
+    def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
+        copies = []
+        for index, x in enumerate(tensors):
+            copies.append(self.buffer(f"last {index}", runs, x.shape[1], self.bounds.runs))
+            gather(self.launch, copies[-1], x, self.tables["runs"], Run.LAST_TOKEN.value)
+        return copies
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self._linear(self._logits_buffer(hidden.shape[0]), hidden, head)
+
+    def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
+        if adjusted:
+            self.sampler.adjust(logits)
+        self.sampler(logits, filtered)
+
+    def score(self, hidden: Tensor, first: int, head: Linear) -> None:
+        if self.deterministic:
+            self.sampler.score(self.logits(hidden, head), first)
+            return
+        logits = self._logits_buffer(hidden.shape[0])
+        self.runtime.matmul(hidden, head.weight, logits)  # of any height, with nothing to compile
+        if head.bias is not None:
+            add_bias(self.launch, logits, head.bias)
+        self.sampler.score(logits, first)
+
+    def _plan_attention(self, step: Step, tokens: int) -> Shape:
+        return Shape(tokens, "mixed")
+
+    def _logits_buffer(self, lines: int) -> Tensor:
+        return self.buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_LINES))
+
+    def _linear(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
+        if tile := self.matmul.tile(x, linear, "plain"):
+            self._multiply(out, x, linear, tile)
+        else:
+            self.runtime.matmul(x, linear.weight, out)
+        if linear.bias is not None:
+            add_bias(self.launch, out, linear.bias)
+        return out
+
+    def _multiply(self, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
+        if self._takes_fp8(x, linear) and not isinstance(x, Quantized):
+            plain, x = x, self.buffer.in_fp8(x)
+            quantize(self.launch, x, plain)
+        values, scales = with_scales(x)
+        self.matmul(out, self.buffer.to_whole_tiles(values, tile), linear, tile, scales)
+
+    def _takes_fp8(self, x: Input, linear: Linear) -> bool:
+        """One token is multiplied as it is, which saves a launch, unless deterministic."""
+        return linear.scales is not None and (x.shape[0] > 1 or self.deterministic)
+
+
+def _pad(size: int, sizes: list[int]) -> int:
+    return sizes[bisect_left(sizes, size)]
