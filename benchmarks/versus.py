@@ -24,7 +24,7 @@ from benchmarks.floor import floor_seconds
 from sluice.services.cli.bench import Target, measure_workload
 from sluice.services.cli.client import Server as Address
 from sluice.services.cli.workloads import choose_workloads
-from sluice.shared.model_config import read_model_config
+from sluice.shared.model_config import SparseConfig, read_model_config
 from tests.server import SLUICE, Server
 from tests.support import free_port, wait_for
 
@@ -77,7 +77,8 @@ def measure(file: str, name: str, model: str, *flags: str) -> None:
         for scale, seed in RUNS:
             rows = asyncio.run(run_workloads(server.url, scale, seed))
             for row, workload in zip(rows, choose_workloads([], scale), strict=True):
-                floor = round(floor_seconds(config, workload, seed), 3)
+                is_dense = not isinstance(config, SparseConfig)  # else the reads follow the routing
+                floor = round(floor_seconds(config, workload, seed), 3) if is_dense else None
                 if (scale, seed) != RUNS[0]:
                     write({"scale": scale} | row | {"floor": floor})
 
@@ -96,11 +97,16 @@ def report(file: str, plot_file: str) -> None:
         cells = [model, workload, *(f"{row['seconds']:.2f}" for row in full), f"**{_gain(full)}**"]
         if floor := full[0].get("floor"):
             shares.setdefault(model, {})[workload] = [100 * floor / row["seconds"] for row in full]
-            cells += [_gain(half), f"{floor:.2f} ({shares[model][workload][1]:.0f}%)"]
+        if workload != "cold start":
+            cells += [
+                _gain(half),
+                f"{floor:.2f} ({shares[model][workload][1]:.0f}%)" if floor else "",
+            ]
             cells += [", ".join(f"{row['ttft_p50_ms']:.0f}" for row in full)]
             cells += [", ".join(f"{row['tpot_p50_ms']:.1f}" for row in full if row["tpot_p50_ms"])]
         print("|", " | ".join([*cells, "", "", "", ""][:9]), "|")
-    plot(shares, plot_file)
+    if shares:
+        plot(shares, plot_file)
 
 
 def _gain(pair: list[Row]) -> str:
