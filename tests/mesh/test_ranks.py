@@ -31,10 +31,8 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def server(shared):
-    shared.wait_until_whole()
-    yield shared
-    shared.wait_until_whole()
-    shared.wait_until_idle()
+    with shared.lent():
+        yield shared
     assert "Traceback" not in shared.server.log()
     assert "drew different tokens" not in shared.server.log()
 
@@ -48,7 +46,9 @@ def cached(server, prompt=P):
 
 
 def start_long_stream(server):
-    return server.start(P[:40], 2000).wait_for_tokens(3)
+    stream = server.start(P[:40], 2000).wait_for_tokens(3)
+    assert not stream.ended.done()
+    return stream
 
 
 def goes_on(server, stream):
@@ -159,7 +159,7 @@ def test_a_stalled_rank_takes_its_replica_out_until_it_goes_on(server):
 def test_a_single_worker_takes_the_committed_weights_and_exits_if_a_rank_hangs(server):
     server.update(5)
     settings = {"redis_url": server.redis_url, "data_dir": server.folder, "replica_id": "other"}
-    env = variables(tensor_parallel_size=2, step_timeout=5, swap_space=0, **settings)
+    env = variables(tensor_parallel_size=2, step_timeout=5, num_device_blocks=512, **settings)
     model = server.folder / "model"
     with launched("worker", model, env=env) as worker, launched("scheduler", model, env=env):
         wait_for(lambda: server.replicas().get("other", {}).get("ready"), "it to join", 180)
