@@ -174,12 +174,16 @@ def test_a_single_worker_takes_the_committed_weights_and_exits_if_a_rank_hangs(s
     wait_for(lambda: "other" not in server.replicas(), "it to be forgotten")
 
 
-def test_a_handoff_moves_every_shard(tmp_path):
+def test_a_handoff_moves_every_shard_and_two_ranks_can_be_deterministic(tmp_path):
     settings = {"prefill_replicas": 1, "tensor_parallel_size": 2, "kv_transfer_timeout": 600}
-    with cluster(tmp_path, **settings) as server:
-        for output in [server.start(P[-length:], 6) for length in (15, 32, 200)]:
-            server.checked(output)
+    prompts = [P[-length:] for length in (15, 32, 200)]
+    with cluster(tmp_path, deterministic=True, **settings) as server:
+        alone = [server.checked(server.generate(prompt, 8)) for prompt in prompts]
         wait_for(lambda: server.handoffs("direct") == 3, "the count")
+        server.do("pause")  # so that they begin in one step
+        together = [server.start(prompt, 8, cache_salt="anew") for prompt in prompts]
+        server.do("resume")
+        assert [one.result().logprobs for one in together] == [one.logprobs for one in alone]
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused_by_name(tiny_model):
