@@ -1,6 +1,6 @@
 """Sluice beside llama.cpp's server on this machine's cores, through HTTP, in tokens a second.
 
-    python -m benchmarks.llama_cpp MODEL LLAMA_SERVER GGUF [GGUF...] [--runs 5]
+    python -m benchmarks.llama_cpp MODEL LLAMA_SERVER GGUF [GGUF...] [--runs 5] [--only WORKLOAD...]
 
 Each GGUF holds the same model and gets a server of its own. All servers stay up, and take turns at
 each workload. Requests are greedy and streamed, and their prompts are random, so none is cached.
@@ -40,9 +40,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "Decode, 1 row": Workload(1, 4, 128),
-    "Decode, 16 rows": Workload(ROWS, 4, 64),
-    "Prefill, 512": Workload(1, 512, 1),
+    "decode-1": Workload(1, 4, 128),
+    "decode-16": Workload(ROWS, 4, 64),
+    "prefill-512": Workload(1, 512, 1),
 }
 
 
@@ -94,8 +94,9 @@ async def rate(server: Server, workload: Workload, seed: str) -> float:
     return workload.rows * (workload.output if workload.output > 1 else workload.prompt) / seconds
 
 
-def compare(servers: dict[str, Server], runs: int) -> None:
-    for title, workload in WORKLOADS.items():
+def compare(servers: dict[str, Server], titles: list[str], runs: int) -> None:
+    for title in titles:
+        workload = WORKLOADS[title]
         rates: dict[str, list[float]] = {name: [] for name in servers}
         for run in range(runs + 1):  # the first is a warm-up
             for name, server in servers.items():
@@ -112,6 +113,7 @@ def main() -> None:
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("ggufs", type=Path, nargs="+")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
     flags = "--threads", usable_cores(), "--parallel", ROWS, "--ctx-size", ROWS * CONTEXT
     commands = {"Sluice": (*SLUICE, "serve", find_folder(args.model, weights=True))}
@@ -119,7 +121,7 @@ def main() -> None:
         commands[gguf.name] = args.llama_server, "--model", gguf, "--cache-ram", 0, *flags
     with contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(running(each)) for name, each in commands.items()}
-        compare(servers, args.runs)
+        compare(servers, args.only, args.runs)
 
 
 if __name__ == "__main__":
