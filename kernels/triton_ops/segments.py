@@ -50,8 +50,6 @@ def attend_segments(
     With no `last_seen`, they are whole, and every query sees all of them.
     """
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
-    if keys.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
-        q = q.to(tl.float16)  # the only type that one instruction widens FP8 to
     ones = tl.full([KEYS, 8], 1, q.dtype)
     mixed, best, _ = empty_state(q.shape[0], geometry)
     totals = tl.zeros([q.shape[0], 8], tl.float32)
@@ -60,8 +58,8 @@ def attend_segments(
         present = tl.full([KEYS], True, tl.int1) if last_seen is None else position < end
         line = pool_lines(blocks, position, present, geometry)
         inside = present[:, None] & (column < geometry.WIDTH)
-        k = tl.load(keys + line[:, None] + column, inside, 0.0).to(q.dtype)
-        v = tl.load(values + line[:, None] + column, inside, 0.0).to(q.dtype)
+        k = tl.load(keys + line[:, None] + column, inside, 0.0)
+        v = tl.load(values + line[:, None] + column, inside, 0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if last_seen is not None:

@@ -4,6 +4,8 @@ On a card this tests the tensor cores too. The interpreter is given a product th
 they do, so there it tests the splits, the segments and the slots.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -156,6 +158,41 @@ def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkey
     for runs in ([(0, 799, 1), (1, 790, 1)], [(0, 790 + row, 1) for row in range(4)]):
         _, positions, actual = sequence.attend(runs)
         assert_same_bits(actual, expected[positions - 790], f"{len(runs)} rows")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
+    from sluice.kernels.triton_ops.attention_work import Decodes, Group
+    from sluice.kernels.triton_ops.exact_tuning import SEGMENT, tune_exact_attention
+    from sluice.kernels.triton_ops.segment_work import SegmentWork
+
+    rng, heads = np.random.default_rng(seed), Heads(32, 1 << seed % 4, 128)
+    tuning = tune_exact_attention(
+        SimpleNamespace(capability=(9, 0), processors=132), heads, "float16"
+    )
+    work, rows = SegmentWork(Bounds(256, 1 << 17, 16, 256), heads, tuning), [3, 40, 256][seed % 3]
+    context, runs = rng.integers(SEGMENT + 1, 1 << 17, rows), np.arange(rows)
+    members = [[run, run + 1] for run in range(0, min(rows - 1, 2 * seed), 2)]
+    groups = [Group(pair, (context[pair].min() - 1) // SEGMENT * SEGMENT) for pair in members]
+    parts, first_slot, shared = work._divide(Decodes(runs, runs, context), groups)
+    assert len(parts) <= work.num_parts(rows)
+
+    slots = []
+    for run in runs:
+        pieces = [
+            (a, b, first_slot[run] + slot, a == 0)
+            for row, _, _, a, b, slot in shared
+            if row == run // 2 * 2
+        ]
+        for _, _, a, b, lead_end, slot, _, _ in parts[parts[:, 0] == run]:
+            pieces.append(
+                (a, b, slot + (1 + (a - lead_end) // SEGMENT) * (a >= lead_end), a < lead_end)
+            )
+        starts, ends, _, _ = zip(*sorted(pieces), strict=True)
+        assert (*starts, context[run]) == (0, *ends)
+        for a, b, slot, leads in sorted(pieces):
+            slots += range(slot, slot + (1 if leads else -(-(b - a) // SEGMENT)))
+    assert slots == list(range(len(slots))) and len(slots) <= work.num_slots
 
 
 def test_attention_is_right(make_bench):
