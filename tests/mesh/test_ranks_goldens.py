@@ -12,7 +12,14 @@ from tests.support import DATA
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS
 
 GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
-SPARSE = ["qwen3_moe", "ernie4_5_moe", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"]
+SPARSE = [
+    "qwen3_moe",
+    "ernie4_5_moe",
+    "deepseek_v3",
+    "deepseek_v32",
+    "deepseek_v32-window",
+    "glm_moe_dsa",
+]
 SETTINGS = {"swap_space": 0.02, "kv_transfer_timeout": 600, "max_num_batched_tokens": 48}
 
 
