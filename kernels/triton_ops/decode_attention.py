@@ -65,9 +65,7 @@ def shared_attention(
     head = lane % geometry.GROUP
     for index in range(tl.program_id(1), tl.load(counts + 1), tl.num_programs(1)):
         group = groups + 6 * index
-        present = lane // geometry.GROUP < tl.load(group + 2)
-        member = members + 2 * (tl.load(group + 1) + lane // geometry.GROUP)
-        offsets, inside = head_offsets(tl.load(member, present, 0), head, present, geometry)
+        member, present, offsets, inside = open_group(group, members, lane, geometry)
         start, end = tl.load(group + 3), tl.load(group + 4)
         mixed, best, total = empty_state(QUERIES, geometry)
         table = blocks + tl.load(group) * geometry.ROW_BLOCKS
@@ -77,6 +75,16 @@ def shared_attention(
         )  # fmt: skip
         slot = tl.load(member + 1, present, 0) + tl.load(group + 5)
         _store_partial(partials, masses, mixed, best, total, slot, head, present, geometry)
+
+
+@triton.jit
+def open_group(group, members, lane, geometry):
+    """Each lane's line of `members`, whether it has one, and the offsets and mask of its query."""
+    present = lane // geometry.GROUP < tl.load(group + 2)
+    member = members + 2 * (tl.load(group + 1) + lane // geometry.GROUP)
+    token = tl.load(member, present, 0)
+    offsets, inside = head_offsets(token, lane % geometry.GROUP, present, geometry)
+    return member, present, offsets, inside
 
 
 @triton.jit

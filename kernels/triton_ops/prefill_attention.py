@@ -21,14 +21,7 @@ def prefill_attention(
     lane = tl.arange(0, QUERIES)
     token = lane // geometry.GROUP
     for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
-        tile = tiles + 4 * index
-        row, first_token = tl.load(tile), tl.load(tile + 1)
-        live = 1 - tl.load(rows + row * ROW_WIDTH + ROW_DONE)
-        first = live * (tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + tl.load(tile + 2))
-        count = live * tl.load(tile + 3)
-        offsets, inside = head_offsets(
-            first_token + token, lane % geometry.GROUP, token < count, geometry
-        )
+        row, first, count, offsets, inside = open_tile(tiles + 4 * index, rows, lane, geometry)
         q = tl.load(queries + offsets, inside, 0)
         table = blocks + row * geometry.ROW_BLOCKS
 
@@ -44,3 +37,15 @@ def prefill_attention(
             seen_by_all, first + count, last_seen, geometry, KEYS, True,
         )  # fmt: skip
         tl.store(out + offsets, mixed * (1 / tl.maximum(total, 1e-30))[:, None], inside)
+
+
+@triton.jit
+def open_tile(tile, rows, lane, geometry):
+    """Its row, first position and count of tokens, and the offsets and mask of its queries."""
+    row, first_token, token = tl.load(tile), tl.load(tile + 1), lane // geometry.GROUP
+    live = 1 - tl.load(rows + row * ROW_WIDTH + ROW_DONE)
+    first = live * (tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + tl.load(tile + 2))
+    count = live * tl.load(tile + 3)
+    head = lane % geometry.GROUP
+    offsets, inside = head_offsets(first_token + token, head, token < count, geometry)
+    return row, first, count, offsets, inside

@@ -12,7 +12,9 @@ import triton.language as tl
 
 from sluice.kernels.triton_ops.attend import empty_state, head_offsets
 from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+from sluice.kernels.triton_ops.decode_attention import open_group
 from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.prefill_attention import open_tile
 from sluice.kernels.triton_ops.segments import (
     attend_segments,
     fold_slots,
@@ -30,14 +32,7 @@ def prefill_segments(
     lane = tl.arange(0, QUERIES)
     token = lane // geometry.GROUP
     for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
-        tile = tiles + 4 * index
-        row, first_token = tl.load(tile), tl.load(tile + 1)
-        live = 1 - tl.load(rows + row * ROW_WIDTH + ROW_DONE)
-        first = live * (tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + tl.load(tile + 2))
-        count = live * tl.load(tile + 3)
-        offsets, inside = head_offsets(
-            first_token + token, lane % geometry.GROUP, token < count, geometry
-        )
+        row, first, count, offsets, inside = open_tile(tiles + 4 * index, rows, lane, geometry)
         folded = attend_segments(
             empty_state(QUERIES, geometry), tl.load(queries + offsets, inside, 0), keys, values,
             blocks + row * geometry.ROW_BLOCKS, 0, first + count, first + token[:, None],
@@ -56,9 +51,7 @@ def shared_segments(
     head = lane % geometry.GROUP
     for index in range(tl.program_id(1), tl.load(counts + 1), tl.num_programs(1)):
         group = groups + 6 * index
-        present = lane // geometry.GROUP < tl.load(group + 2)
-        member = members + 2 * (tl.load(group + 1) + lane // geometry.GROUP)
-        offsets, inside = head_offsets(tl.load(member, present, 0), head, present, geometry)
+        member, present, offsets, inside = open_group(group, members, lane, geometry)
         start, end = tl.load(group + 3), tl.load(group + 4)
         slot = tl.load(member + 1, present, 0) + tl.load(group + 5)
         slots = partials, masses, slot, head, present
