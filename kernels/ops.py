@@ -1,4 +1,4 @@
-"""The ops that a model is written over. There are two sets: Triton for CUDA, Paddle for the CPU.
+"""The ops that a model is written over. Triton has them for CUDA, and `cpu_ops/` for the CPU.
 
 A step is `stage`, then the model's forward pass from `prepare` on, then `logits` and `sample`.
 Only `stage` sees host data. The rest depends on sizes and on device memory alone, so a graph can
