@@ -13,8 +13,9 @@ from sluice.kernels.ops import Sums
 @triton.jit
 def load_sums(first, inside, split_size, SPLITS: tl.constexpr):
     total = tl.load(first, inside, 0).to(tl.float32)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(first + split * split_size, inside, 0)
+    for _ in tl.static_range(1, SPLITS):
+        first += split_size  # a multiple of it could overflow 32 bits
+        total += tl.load(first, inside, 0)
     return total
 
 
