@@ -78,7 +78,9 @@ class LatentConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 def qwen3_moe(raw: Raw) -> Raw:
     count, step = _one_of(raw, COUNT_KEYS, 128), _number(raw, "decoder_sparse_step", 1)
-    dense = set(map(int, raw.get("mlp_only_layers", ())))
+    dense = _checked(
+        "mlp_only_layers", raw.get("mlp_only_layers", []), set[int], "a list of layers"
+    )
     return _experts(
         layers=[n for n in _layers(raw) if count and (n + 1) % step == 0 and n not in dense],
         count=count,
@@ -184,15 +186,20 @@ def _layers(raw: Raw) -> range:
 
 def _number(raw: Raw, key: str, default: int | None = None, least: int = 1) -> int:
     value = raw[key] if default is None else raw.get(key, default)
+    kind = Annotated[int, msgspec.Meta(ge=least)]
+    return _checked(key, value, kind, f"a whole number from {least} up")
+
+
+def _checked(key: str, value: Any, kind: Any, wanted: str) -> Any:
     try:
-        return msgspec.convert(value, Annotated[int, msgspec.Meta(ge=least)], strict=False)
+        return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
-        raise ValueError(f"{key} is {value!r}, not a whole number from {least} up") from None
+        raise ValueError(f"{key} is {value!r}, not {wanted}") from None
 
 
 def _layers_of_kind(raw: Raw, key: str, kind: str, other: str) -> list[int]:
     """The list may be longer than the model, which is then a larger one cut short."""
-    kinds, layers = list(raw[key]), _layers(raw)
+    kinds, layers = _checked(key, raw[key], list | str, "a list"), _layers(raw)
     if len(kinds) < len(layers) or not all(name in (kind, other) for name in kinds):
         raise ValueError(f"{key} must say {kind!r} or {other!r} for each of {len(layers)} layers")
     return [n for n in layers if kinds[n] == kind]

@@ -68,7 +68,7 @@ class TritonLatentOps(CommonOps):
             self.buffer("index scores", lines, context, lines, "int32"),
             self.buffer("index candidates", lines, context, lines, "int32"),
         )
-        indices = self.buffer("chosen", tokens, indexer.chosen, dtype="int32")
+        indices = self.buffer("chosen", tokens, min(indexer.chosen, context), dtype="int32")
         tile = tune_index(self.runtime.device, self.dtype, tokens > self.bounds.runs)
         programs = SCORE_PROGRAMS * self.runtime.device.processors
         choose(self.launch, indices, scratch, rotated, weights, keys, paging, tile, programs)

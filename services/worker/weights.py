@@ -43,7 +43,8 @@ def checkpoint_source(folder: Path, params: Parameters) -> Source:
     if missing := params.slots.keys() - stored:
         raise SluiceError(f"The checkpoint in {folder} lacks {_some(missing)}.")
     unknown, ignored = stored - params.slots.keys() - params.ignored, tuple(params.ignored_modules)
-    if stray := {name for name in unknown if not name.startswith(ignored)}:
+    # For a model with no shared experts, transformers saves empty ones.
+    if stray := {name for name in unknown if tensors[name].size and not name.startswith(ignored)}:
         raise SluiceError(f"The checkpoint in {folder} has {_some(stray)}, unknown to its config.")
     for name, slot in params.slots.items():
         if tensors[name].shape != slot.shape:

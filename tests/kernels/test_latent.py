@@ -201,6 +201,12 @@ def test_a_window_that_covers_the_context_equals_dense_attention(make_bench):
     np.testing.assert_allclose(windowed, dense, 1e-5, 1e-6)
 
 
+def test_an_index_topk_beyond_the_context_takes_no_more_memory(make_bench):
+    scene = Scene(make_bench, size=1 << 40)
+    scene.add(30, 2)
+    scene.check("indexer")
+
+
 @pytest.mark.parametrize("kinds", [1, 3])
 def test_tied_scores_go_to_the_earlier_tokens(make_bench, kinds):
     scene = Scene(make_bench)

@@ -74,6 +74,15 @@ def test_a_layer_that_takes_its_indices_from_another_ignores_its_stored_indexer(
     assert workers[0].engine.weights_digest == workers[1].engine.weights_digest
 
 
+def test_the_empty_tensors_that_transformers_saves_for_no_shared_experts_are_ignored(start, write):
+    shapes = sparse_shapes("deepseek_v3", n_shared_experts=0)
+    saved = {name: np.ones(shape, "f4") for name, shape in shapes.items()}
+    bare = {name: values for name, values in saved.items() if values.size}
+    assert len(bare) < len(saved)
+    workers = [start(write("deepseek_v3", form, n_shared_experts=0)) for form in (saved, bare)]
+    assert workers[0].engine.weights_digest == workers[1].engine.weights_digest
+
+
 def changed(tensors, name, change):
     return tensors | {name: np.ascontiguousarray(change(tensors[name]))}
 

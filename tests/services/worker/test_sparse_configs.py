@@ -105,6 +105,8 @@ def test_the_fingerprint_covers_what_changes_the_output_and_not_the_draft_layers
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("qwen3_moe", {"moe_intermediate_size": -1}, "moe_intermediate_size"),
         ("qwen3_moe", {"num_experts": "many"}, "num_experts"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
+        ("qwen3_moe", {"mlp_only_layers": ["first"]}, "mlp_only_layers"),
         ("ernie4_5_moe", {"moe_gate_act": "sigmoid"}, "moe_gate_act"),
         ("ernie4_5_moe", {"moe_norm_min": 0.5}, "moe_norm_min"),
         ("ernie4_5_moe", {"moe_k": [6, 6]}, "moe_k"),
@@ -127,6 +129,7 @@ def test_the_fingerprint_covers_what_changes_the_output_and_not_the_draft_layers
         ("glm_moe_dsa", {"index_topk_pattern": "SFFF"}, "first layer"),
         ("glm_moe_dsa", {"index_topk_pattern": "FS"}, "index_topk_pattern.*each of 4"),
         ("glm_moe_dsa", {"mlp_layer_types": ["moe"] * 4}, "mlp_layer_types"),
+        ("glm_moe_dsa", {"mlp_layer_types": 3}, "mlp_layer_types"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(read, name, changes, cause):
