@@ -313,7 +313,6 @@ class ReplicaStatus(Struct):
     room: int | None = None  # the most requests that it takes
     follows: int | None = None  # the control revision in effect, which it may not yet acknowledge
     model: str = ""  # its config's fingerprint
-    deterministic: bool = False  # whether its worker is
     origin: str | None = None  # the digest of its weights, unless they came by an update
     machine: str = ""  # where its pool can be mapped. Empty while it can hand nothing off
     has_store: bool = False
@@ -321,6 +320,8 @@ class ReplicaStatus(Struct):
     # Speculation.
     drafts_run: int = 0
     drafts_kept: int = 0
+
+    deterministic: bool = False  # whether its worker is
 
 
 FromWorker = Ready | Staged | Compiled | Result | Fault

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import redis.asyncio
 
+from sluice.services.gateway.aborts import ABORT_SECONDS as ABORT_SECONDS
 from sluice.services.gateway.aborts import answer_abort, ask_to_abort
 from sluice.services.gateway.pipeline.flow import Flow
 from sluice.shared import keys, stage_messages
