@@ -43,12 +43,11 @@ def _router_logits(
     if tl.program_id(0) + split == 0:
         tl.store(counts + expert * COUNT_STRIDE, 0, expert < EXPERTS)
     total = tl.zeros([TOKENS, LINES], tl.float32)
-    PRECISION: tl.constexpr = "ieee" if x.dtype == router.dtype else "tf32x3"
     for first in range(0, SHARE, COLUMNS):
         column = split * SHARE + first + tl.arange(0, COLUMNS)[None, :]
         lines = tl.load(router + expert[:, None] % EXPERTS * WIDTH + column, column < WIDTH, 0)
         vectors = tl.load(x + token * WIDTH + column, (token < tokens) & (column < WIDTH), 0)
-        total = tl.dot(vectors.to(lines.dtype), tl.trans(lines), total, PRECISION)
+        total = tl.dot(vectors.to(lines.dtype), tl.trans(lines), total, input_precision="ieee")
     logits += (split * tokens + token) * EXPERTS + expert[None, :]
     tl.store(logits, total, (token < tokens) & (expert[None, :] < EXPERTS))
 
@@ -118,9 +117,9 @@ def route(launch: Launcher, buffer: Buffers, x: Tensor, experts: Experts, used: 
         buffer("pair weights", chosen * tokens, 1, chosen * most, "float32"),
     )
     logits = buffer("router", tokens, SPLITS.value * count, dtype="float32")
-    tile = (64, 64, 64) if tokens > 256 else (16, 16, 128)
-    if numpy_type(experts.router).itemsize == 4:  # its pieces are added once for each tile
-        tile = (*tile[:2], 32)
+    # A router in fp32 has one kernel for all sizes: in tf32x3, two tiles gave different bits.
+    is_narrow = numpy_type(experts.router).itemsize == 2
+    tile = (64, 64, 64) if tokens > 256 and is_narrow else (16, 16, 128)
     grid = triton.cdiv(tokens, tile[0]), triton.cdiv(routing.experts, tile[1]), SPLITS.value
     launch(
         _router_logits, grid, logits, groups.counts, x, experts.router, tokens,
