@@ -25,9 +25,10 @@ from sluice.kernels.cpu_ops.values import INT, LONG, VOID, Number, Value
 SPINS = 3000
 NAP_MICROSECONDS = 20
 SHARED_WORK = 1 << 17  # multiply-adds, or their like. Less is done before a helper could start.
+CAN_MOVE, MASK_WORDS = hasattr(os, "sched_setaffinity"), 16
 LINE = 16  # words that keep two counters out of each other's cache lines
 # The team's state. A range is one word: its end in the high half, its next task in the low half.
-THREADS, WAKE, COMMAND = range(3)
+THREADS, WAKE, COMMAND, LEADERS_CORE = range(4)
 DONE, SLEEPERS, RANGES = LINE, 2 * LINE, 3 * LINE
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -98,6 +99,8 @@ def lead(k: Kernel, count: Value) -> None:
                 _run(k, command, task, leader)
         with k.when(command[2] != 0):
             state[COMMAND], state[DONE] = command.address, 0
+            if CAN_MOVE:
+                state[LEADERS_CORE] = k.call("sched_getcpu", INT)
             for thread in k.range(0, threads):
                 start, end = tasks * thread // threads, tasks * (thread + 1) // threads
                 _atomic(k, "xchg", state + RANGES + thread * LINE, end << 32 | start)
@@ -115,6 +118,8 @@ def assist(k: Kernel, _: Value, address: Size, pipe: Size) -> None:
         spins += 1
         _pause(k)
         with k.when(_has_task(_peek(k, state + RANGES + k.thread * LINE))):
+            if CAN_MOVE:
+                _leave_core(k, state[LEADERS_CORE])
             _work(k, state, k.thread)
             k.call("sched_yield", INT)  # here it holds no task, so it delays nobody
             spins.set(0)
@@ -135,6 +140,20 @@ def _work(k: Kernel, state: Array, thread: Value) -> None:
                 done += 1
     with k.when(done > 0):
         _atomic(k, "add", state + DONE, done)
+
+
+def _leave_core(k: Kernel, core: Value) -> None:
+    """With no core idle, Linux wakes a helper on its leader's, and leaves the two to share it."""
+    with k.when((k.call("sched_getcpu", INT) == core) & (core >= 0) & (core < 64 * MASK_WORDS)):
+        mask, own, size = (
+            k.local(MASK_WORDS, "int64"),
+            k.number(0).to(INT),
+            k.number(8 * MASK_WORDS),
+        )
+        with k.when(k.call("sched_getaffinity", INT, own, size, mask) == 0):
+            for _ in range(2):  # without that core, and then with it again
+                mask[core // 64] ^= k.number(1) << core % 64
+                k.call("sched_setaffinity", INT, own, size, mask)
 
 
 def _wait(k: Kernel, done: Array, tasks: Value) -> None:
