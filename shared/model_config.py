@@ -210,7 +210,8 @@ def _rope_fields(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
-    heads = int(raw["num_attention_heads"])
+    if (heads := int(raw["num_attention_heads"])) < 1:
+        raise ValueError(f"num_attention_heads is {heads}")
     switches = {
         field: raw.get(source, False) if isinstance(source, str) else source
         for field, source in (dict.fromkeys(SWITCHES, False) | family.switches).items()

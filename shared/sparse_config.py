@@ -77,7 +77,7 @@ class LatentConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def qwen3_moe(raw: Raw) -> Raw:
-    count, step = _one_of(raw, COUNT_KEYS, 128), _number(raw, "decoder_sparse_step", 1)
+    count, step = _one_of(raw, COUNT_KEYS, 128, least=0), _number(raw, "decoder_sparse_step", 1)
     dense = _checked(
         "mlp_only_layers", raw.get("mlp_only_layers", []), set[int], "a list of layers"
     )
@@ -205,8 +205,8 @@ def _layers_of_kind(raw: Raw, key: str, kind: str, other: str) -> list[int]:
     return [n for n in layers if kinds[n] == kind]
 
 
-def _one_of(raw: Raw, spellings: list[str], default: int) -> int:
-    found = {key: _number(raw, key, least=0) for key in spellings if key in raw}
+def _one_of(raw: Raw, spellings: list[str], default: int, least: int = 1) -> int:
+    found = {key: _number(raw, key, least=least) for key in spellings if key in raw}
     if len(set(found.values())) > 1:
         raise ValueError(f"{' and '.join(found)} differ")
     return next(iter(found.values()), default)
