@@ -123,6 +123,18 @@ def _runtime(settings: Settings) -> Iterator[Finding]:
             yield Finding("FAIL", "contract", f"{check.name}: {_describe(error)}", check.fix)
         else:
             yield Finding("ok", "contract", check.name)
+    if not on_cuda and settings.cpu_ops == "kernels":
+        yield _cpu_kernels(runtime.device.processors)
+
+
+def _cpu_kernels(cores: int) -> Finding:
+    try:
+        from sluice.kernels.cpu_ops.probe import probe
+
+        return Finding("ok", "CPU kernels", probe(cores))
+    except Exception as error:
+        fix = "Run `pip install --upgrade llvmlite`, or serve with --cpu-ops paddle."
+        return Finding("FAIL", "CPU kernels", _describe(error), fix)
 
 
 def _describe(error: Exception) -> str:

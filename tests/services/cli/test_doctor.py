@@ -20,7 +20,7 @@ def test_a_working_machine_passes_every_contract_check():
     assert result.returncode == 0, result.stdout + result.stderr
     passed = "\n".join(line for line in result.stdout.splitlines() if line.startswith("ok"))
     checks = [check.name for check in contract.CHECKS if not check.cuda_only]
-    for subject in ["Python", "sluice-llm", "Redis", "paddle on cpu", *checks]:
+    for subject in ["Python", "sluice-llm", "Redis", "paddle on cpu", "CPU kernels", *checks]:
         assert subject in passed
 
 
@@ -34,6 +34,19 @@ def test_every_failure_is_reported_with_its_fix(tmp_path):
     paddles, server, runtime = (fix for _, fix in failures(result.stdout))
     assert "pip uninstall" in paddles and "--redis-url" in server and "install.md" in runtime
     assert "hunter2" not in result.stdout
+
+
+def test_a_cpu_that_cannot_compile_kernels_fails(monkeypatch, capsys, redis_url):
+    def refuse(*_, **__):
+        raise OSError("Could not load libllvmlite.so")
+
+    monkeypatch.setattr(contract, "CHECKS", [])
+    monkeypatch.setattr("sluice.kernels.cpu_ops.team.load", refuse)
+    with pytest.raises(SluiceError, match="1 of the checks"):
+        run_doctor(Settings(model="unused", device="cpu", redis_url=redis_url))
+    ((line, fix),) = failures(capsys.readouterr().out)
+    assert "libllvmlite" in line and "--cpu-ops paddle" in fix
+    run_doctor(Settings(model="unused", device="cpu", redis_url=redis_url, cpu_ops="paddle"))
 
 
 def test_a_broken_contract_check_is_reported_and_the_next_still_runs(
