@@ -48,7 +48,7 @@ WORKLOADS = {
 
 @contextlib.contextmanager
 def running(command: Sequence[object], **env: str) -> Iterator[Server]:
-    """A healthy server in this session, so that the system schedules all of them alike."""
+    """A healthy server. Without setsid, the system schedules all of them alike."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         process = subprocess.Popen(

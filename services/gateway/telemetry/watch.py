@@ -44,8 +44,7 @@ class Meter:
 
     def next_output(self) -> None:
         for then, count in Counter(self.previous).items():
-            if then != self.now:  # tokens of one step have no time between them
-                self.tally.observe(series.BETWEEN_TOKENS, self.now - then, times=count)
+            self.tally.observe(series.BETWEEN_TOKENS, self.now - then, times=count)
         self.previous.clear()
         self.now = time.monotonic()
 

@@ -1,0 +1,22 @@
+"""The gateway's timing of tokens."""
+
+import asyncio
+from types import SimpleNamespace
+
+from sluice.services.gateway.telemetry.series import BETWEEN_TOKENS
+from sluice.services.gateway.telemetry.tally import SUM
+from sluice.services.gateway.telemetry.watch import Meter
+from sluice.shared.messages import Delta
+
+
+def test_tokens_that_arrive_together_are_all_counted():
+    """A scheduler that is behind its worker sends several steps in one message."""
+    meter = Meter()
+    watch = meter.open(None, SimpleNamespace(delivered=0))
+    for tokens in (2, 1, 3):
+        meter.next_output()
+        for _ in range(tokens):
+            watch.see(Delta("request", 0, [5], [0.0], None, 0))
+    totals = asyncio.run(meter.tally.totals())
+    buckets = [n for key, n in totals.items() if key[0] == BETWEEN_TOKENS.name and key[1] != SUM]
+    assert sum(buckets) == 5
