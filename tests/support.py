@@ -1,4 +1,4 @@
-"""Small tools for tests: system programs, a Redis, ports and waiting."""
+"""Small tools for tests: system programs, a Redis, ports, processes and waiting."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +40,24 @@ def wait_for(condition, what, timeout=30):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return value
+
+
+def still_running(processes):
+    """An orphan stays a zombie where pid 1 reaps nothing, but it holds no resources."""
+    running = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
+
+
+def kill(*processes):
+    """SIGKILL them, and wait: for some milliseconds a killed process still looks alive."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_for(lambda: not still_running(processes), "the killed to end")
 
 
 def _listens(path):

@@ -10,7 +10,7 @@ from tests.rig.client import Client
 from tests.rig.cluster import cluster, stopped
 from tests.rig.mesh import P, store_files, variables
 from tests.server import serving
-from tests.support import wait_for
+from tests.support import kill, wait_for
 from tests.tiny_models import write_repetitive_model
 
 DRAFTS = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})
@@ -82,7 +82,7 @@ def test_failover_changes_no_bit(plain, busy):
     busy.wait_until_idle()
     stream = busy.start(P[:40], 400, **fields).wait_for_tokens(5)
     with stopped(workers[0]), stopped(workers[1]):
-        busy.part(busy.busiest(), "worker").kill()
+        kill(busy.part(busy.busiest(), "worker"))
         assert len(stream.tokens) < 400
     assert bits(stream) == expected
 

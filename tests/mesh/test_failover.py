@@ -14,7 +14,7 @@ from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files, variables
 from tests.rig.reference import write_checkpoint
 from tests.server import launched
 from tests.services.cli.support import start_error
-from tests.support import wait_for
+from tests.support import kill, wait_for
 
 PROMPT, TOKENS = P[:40], 250
 SAMPLED = {"temperature": 1, "seed": 7}
@@ -91,7 +91,7 @@ def served_by_each(server):
 def test_a_kill_in_mid_stream_changes_no_token(server, undisturbed, part):
     with caught_running(server) as (streams, replica):
         victim = server.part(replica, part) if part in PARTS else server.children(part)[0]
-        victim.kill()
+        kill(victim)
     assert_same(streams, undisturbed)
     wait_for(lambda: f"(pid {victim.pid}) was killed" in server.server.log(), "the supervisor")
 
@@ -116,7 +116,7 @@ def test_a_request_that_sees_two_replicas_die_fails(server):
         holder = wait_for(
             lambda: [r for r in server.replicas().values() if r["waiting"] and r["ready"]], "it"
         )
-        server.part(holder[0]["id"], "scheduler").kill()
+        kill(server.part(holder[0]["id"], "scheduler"))
         server.wait_until_whole()
     with pytest.raises(StreamError, match="replica_lost"):
         stream.result()
@@ -147,8 +147,7 @@ def test_a_dead_gateways_requests_are_aborted_and_it_comes_back(server):
     server.do("pause")
     stream = server.start(PROMPT, TOKENS)
     wait_for(lambda: any(r["waiting"] for r in server.replicas().values()), "the request")
-    for gateway in server.children("gateway"):
-        gateway.kill()
+    kill(*server.children("gateway"))
     assert stream.ended.exception(60) is not None
     server.wait_until_idle()
     assert server.status()["paused"]
@@ -209,8 +208,7 @@ def test_an_update_whose_gateway_dies_holds_on_both_replicas_or_on_neither(serve
     with ThreadPoolExecutor(1) as thread, stopped(slow):
         thread.submit(Client(server.url).post, "weights", version="v2", **body)
         wait_for(lambda: operation()["state"] == wanted, f"the update to be {wanted}")
-        for gateway in gateways:
-            gateway.kill()
+        kill(*gateways)
     server.wait_until_whole()
     wait_for(lambda: server.status()["operation"] is None, "another gateway to end it", 60)
     assert operation()["state"] == ("done" if committed else "failed")

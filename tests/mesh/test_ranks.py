@@ -13,8 +13,8 @@ from tests.rig.cluster import cluster, stopped
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files, variables
 from tests.rig.reference import logprobs_after, tensors_of, write_checkpoint
 from tests.server import launched
-from tests.services.cli.support import start_error, still_running
-from tests.support import wait_for
+from tests.services.cli.support import start_error
+from tests.support import still_running, wait_for
 
 NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3}'
 SAMPLED = {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "top_k": 50}

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.rig.cluster import cluster, stopped
-from tests.support import DATA
+from tests.support import DATA, kill
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS, UPDATED, write_tiny_model
 
 GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
@@ -93,7 +93,7 @@ def test_a_killed_worker_changes_no_token(pair):
     workers = {replica: pair.part(replica, "worker") for replica in "01"}
     output = pair.start(PROMPTS[2], 200, cache_salt=next(SALTS)).wait_for_tokens(5)
     with stopped(workers["0"]), stopped(workers["1"]):
-        workers[pair.busiest()].kill()
+        kill(workers[pair.busiest()])
         assert len(output.tokens) < 200
     assert output.result().tokens == right.tokens
     assert output.logprobs == pytest.approx(right.logprobs, abs=5e-3)

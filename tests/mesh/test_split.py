@@ -5,7 +5,7 @@ import pytest
 from sluice.shared.keys import HEARTBEAT_TTL
 from tests.rig.cluster import GOLDENS, cluster, serve_goldens, stopped
 from tests.rig.mesh import P
-from tests.support import wait_for
+from tests.support import kill, wait_for
 
 
 @pytest.mark.parametrize("way", ["direct", "store"])
@@ -59,8 +59,7 @@ def test_a_prefill_replica_lost_after_the_decoder_allocated(server, lost):
     with stopped(server.part("0", "cache_transfer")):
         output = server.start(range(3 + len(lost), 203), 20)
         wait_for(lambda: server.replicas()["0"]["blocks"]["device"]["used"], "the reservation")
-        for victim in victims:
-            victim.kill()
+        kill(*victims)
     assert len(server.checked(output).tokens) == 20
     wait_for(lambda: server.handoffs("recomputed") == before + 1, "the count")
 

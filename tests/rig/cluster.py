@@ -58,6 +58,9 @@ class Replicas(Client):
     def lent(self):
         """To one test, which finds it whole, and must leave it so with every block free."""
         self.wait_until_whole()
+        if self.status()["paused"]:  # by a test that failed, which must not fail the next too
+            self.do("abort")
+            self.do("resume")
         yield self
         self.wait_until_whole()
         self.wait_until_idle()

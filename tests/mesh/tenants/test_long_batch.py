@@ -1,6 +1,5 @@
 """A batch across a kill of the whole server. BATCH_LINES=50000 makes it the long run."""
 
-import contextlib
 import json
 import os
 import time
@@ -13,6 +12,7 @@ from tests.mesh.tenants.support import Tenant, request_line, sluice_keys, total_
 from tests.rig.mesh import variables
 from tests.rig.reference import write_checkpoint
 from tests.server import serving
+from tests.support import kill
 
 LINES = int(os.environ.get("BATCH_LINES", 2000))
 FILE_BYTES = min(LINES * 40_000, 190 * 10**6)
@@ -59,9 +59,7 @@ def test_each_line_is_answered_once_in_bounded_memory_across_a_kill(tmp_path):
             batch = holder.start(file)
         before = wait(holder, lambda now: now.request_counts.completed >= LINES // 4)
         growths = [watch.growth()]
-        for process in watch.processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill(*watch.processes)
     with serving(model, *folder, env=env) as server:
         holder, watch = Tenant(server.url, key), Watch(server)
         resumed = holder.openai.batches.retrieve(batch.id).request_counts.completed

@@ -75,16 +75,6 @@ def children_named(server, service):
     return [child for child in children if service in child.cmdline()]
 
 
-def still_running(processes):
-    """An orphan stays a zombie where pid 1 reaps nothing, but it holds no resources."""
-    running = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                running.append(process)
-    return running
-
-
 class QuietHandler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass

@@ -6,8 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.services.cli.support import still_running
-from tests.support import wait_for
+from tests.support import still_running, wait_for
 
 PARENT = """
 import sys

@@ -14,10 +14,9 @@ from tests.services.cli.support import (
     TINY_FLAGS,
     children_named,
     descendants,
-    still_running,
     the_error,
 )
-from tests.support import wait_for
+from tests.support import still_running, wait_for
 
 
 def open_stream(server, tokens):
