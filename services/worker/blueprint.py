@@ -1,6 +1,7 @@
 """The sizes and types that a worker keeps for life, and how each of its parts is built to them."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import cast
 
@@ -65,6 +66,8 @@ class Blueprint:
             _require_fp8(runtime.device)
         self._triton = triton
         self.on_cpu_kernels = not triton and settings.cpu_ops == "kernels"
+        if self.on_cpu_kernels:
+            _require_compiler()
         self._budget = settings.max_num_batched_tokens or STEP_TOKENS[runtime.device.kind]
         self._captures = runtime.device.kind == "cuda" and not settings.enforce_eager
         self.graph_reserve = GRAPH_RESERVE if self._captures else 0
@@ -167,6 +170,16 @@ class Blueprint:
         op_set = find_op_set(family, isinstance(heads, LatentHeads))
         options = (self.dtype, self.cache_dtype, self.deterministic) if self._triton else ()
         return op_set(self.runtime, self.bounds, heads, config.vocab_size, *options)
+
+
+def _require_compiler() -> None:
+    try:
+        import_module("llvmlite.binding")
+    except (ImportError, OSError) as error:  # the second is for a library that does not load
+        raise SluiceError(
+            f"The CPU's kernels need llvmlite, which cannot be loaded: {error}. "
+            "Run `pip install --upgrade llvmlite`, or serve with --cpu-ops paddle."
+        ) from error
 
 
 def _require_fp8(device: Device) -> None:

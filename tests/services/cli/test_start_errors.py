@@ -1,6 +1,7 @@
 """Whatever stops a start gives one message, a failing status and no traceback."""
 
 import json
+import os
 import socket
 import sys
 import sysconfig
@@ -47,6 +48,14 @@ def test_a_data_folder_that_is_a_file_is_refused(tiny_model):
 def test_too_little_memory_is_reported_by_the_worker_once(tiny_model):
     message = start_error("serve", tiny_model, *TINY_FLAGS, "--num-device-blocks", 2_000_000_000)
     assert "--num-device-blocks" in message
+
+
+@pytest.mark.parametrize("fault", ["ImportError", "OSError"])
+def test_a_missing_or_broken_llvmlite_is_named(tiny_model, tmp_path, fault):
+    (tmp_path / "llvmlite.py").write_text(f"raise {fault}('out of order')")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    message = start_error("serve", tiny_model, *TINY_FLAGS, env={"PYTHONPATH": path})
+    assert "llvmlite, which cannot be loaded: out of order" in message
 
 
 def test_a_problem_that_every_service_meets_is_reported_once(tiny_model):
