@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from sluice.kernels.ops import Ops, Shape
+from sluice.kernels.ops import SCORE_LINES, Ops, Shape
 from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
 from sluice.services.worker.models.dense import DenseModel
@@ -54,7 +54,9 @@ class Graphs:
     def warm_up(self) -> None:
         with self.ops.compiling():
             self.allocate()
+            self._score_every_size()
         self.allocate()
+        self._score_every_size()
 
     def allocate(self) -> None:
         """Run every part at every size on padding alone. Sizes differ in kernels and buffers."""
@@ -69,6 +71,14 @@ class Graphs:
             self._graphs[part.__name__, args] = runtime.capture(partial(part, *args))
             if isinstance(args[0], Shape):
                 self._hidden_of[args[0]] = self._hidden
+
+    def _score_every_size(self) -> None:
+        """Scoring may give the head more lines than sampling does. Its tiles go by sixteens."""
+        short = Graphs(self.model.abridged(), self.ops, self.pool)
+        largest = max(self.ops.shapes()[0], key=lambda shape: shape.tokens)
+        short.forward(largest)
+        for lines in range(16, min(largest.tokens, SCORE_LINES) + 1, 16):
+            short.score(0, lines)
 
     def _parts(self) -> Iterator[tuple[Part, tuple[Any, ...]]]:
         shapes, run_counts = self.ops.shapes()

@@ -57,7 +57,13 @@ def warm_up_deterministic():
     layout, bounds = CacheLayout(16, "bfloat16"), Bounds(4, 512, 16, 64)
     model = DenseModel(config, Parameters(runtime, "bfloat16"), layout, 512)
     ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", deterministic=True)
-    Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
+    graphs = Graphs(model, ops, Pool(runtime.device, layout, 0))
+    graphs.warm_up()
+    ready = len(compiled)
+    graphs.forward(Shape(bounds.tokens, "mixed"))
+    for lines in range(1, bounds.tokens + 1):
+        graphs.score(0, lines)
+    assert len(compiled) == ready, "a scored prompt would wait for the compiler"
 
 
 def empty(*shape, dtype="bfloat16"):
