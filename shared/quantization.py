@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 BLOCK = 128  # the side of the squares of a weight that share a scale, in checkpoints that have them
@@ -11,13 +12,13 @@ SPARED_KEYS = ["ignored_layers", "modules_to_not_convert", "ignore", "exclude_mo
 @dataclass(frozen=True)
 class Quantization:
     blocks: bool = False  # else each line of a weight has a scale
-    spared: tuple[str, ...] = ()  # modules that are not in FP8: names, or `re:` and a pattern
+    spared: tuple[str, ...] = ()  # modules not in FP8: names, wildcards, or `re:` and a pattern
 
     def spares(self, module: str) -> bool:
         return any(
             re.match(entry[3:], module)
             if entry.startswith("re:")
-            else f".{entry}." in f".{module}."
+            else fnmatchcase(f".{module}.", f"*.{entry}.*")
             for entry in self.spared
         )
 

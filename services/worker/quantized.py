@@ -35,6 +35,12 @@ def with_uniform_scales(
             shape = params.slots[name + SCALE].shape
             if scales.size == 1 or scales.shape == shape[:1]:
                 scales = np.broadcast_to(scales.reshape(-1, 1), shape)
+            if scales.shape != shape:
+                kind = "line" if shape[0] == slot.shape[0] else f"block of {BLOCK}"
+                raise SluiceError(
+                    f"{name}{SCALE} in {folder} has the shape {scales.shape}. The model is served "
+                    f"with a scale for each {kind}, so it needs {shape} or a single scale."
+                )
             tensors[name + SCALE] = np.array(scales, np.float32, order="C")
         elif stored_in_fp8 and slot.dtype != FP8 and name not in params.widened:
             raise SluiceError(

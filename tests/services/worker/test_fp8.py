@@ -112,9 +112,12 @@ def test_a_published_checkpoint_is_served_as_it_is(start, tmp_path, form):
     assert 0 < error.mean() < 0.05  # the inputs are rounded too
 
 
-def test_a_layer_that_the_checkpoint_spares_stays_as_it_is(start, tmp_path):
+@pytest.mark.parametrize(
+    "entry", [r"re:.*\.1\.mlp\..*", "layers.1.mlp", "model.layers.1.mlp*", "*.1.mlp.*_proj"]
+)
+def test_a_layer_that_the_checkpoint_spares_stays_as_it_is(start, tmp_path, entry):
     stored, _ = publish(random_tensors(), "by line", spared="layers.1.mlp")
-    config = FORMATS["by line"][0] | {"ignore": [r"re:.*\.1\.mlp\..*"]}
+    config = FORMATS["by line"][0] | {"ignore": [entry, "model.layers.*.mlp.gate"]}
     slots = start(write(tmp_path / "fp8", stored, config)).engine._model.params.slots
     assert [slots[f"model.layers.{n}.mlp.up_proj.weight"].dtype for n in (0, 1)] == [FP8, "float32"]
 
@@ -175,10 +178,12 @@ def test_an_update_that_does_not_fit_is_refused_by_its_cause(start, tmp_path):
         write(tmp_path / "plain", random_tensors()),
         write(tmp_path / "b", stored, BLOCKS),
     )
+    lines = write(tmp_path / "l", publish(random_tensors(), "by line")[0], FORMATS["by line"][0])
     stored["model.layers.0.mlp.up_proj.weight"][3, 3] = np.nan
     for worker, update, cause in [
         (start(plain), blocks, "in FP8, which is served as float32"),
-        (start(plain, quantization="fp8"), blocks, "weight_scale"),
+        (start(plain, quantization="fp8"), blocks, "served with a scale for each line"),
+        (start(blocks), lines, "served with a scale for each block of 128"),
         (start(blocks), write(tmp_path / "nan", stored, BLOCKS), "up_proj.weight holds NaN"),
     ]:
         assert cause in worker.handle(Stage("update", str(update))).result(60).prepared.error
