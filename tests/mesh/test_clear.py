@@ -107,8 +107,9 @@ def test_a_task_delivered_twice_has_one_effect_even_across_a_clear(rig):
 
 def test_a_stream_goes_on_through_a_clear_and_nothing_from_before_is_served(rig):
     rig.put_in_every_tier(other := list(range(3, 203)))
-    stream = rig.start(P, 600).wait_for_tokens(20)
+    stream = rig.start_slowly(P, 600).wait_for_tokens(20)
     rig.do("pause")
+    rig.set_faults()
     busy = rig.servers["gateway"].metric("sluice:gpu_busy_seconds_total")
     rig.do("cache/clear")
     replica = rig.replica()

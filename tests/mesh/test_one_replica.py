@@ -3,9 +3,7 @@
 import contextlib
 import json
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import redis
@@ -17,16 +15,13 @@ from tests.rig.mesh import Mesh, P
 from tests.support import wait_for
 
 STEP_TIMEOUT, ROWS, WAITING = 4, 4, 4
-FAULTY_WORKER = sys.executable, "-P", Path(__file__).parents[1] / "rig" / "faulty_worker.py"
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     sizes = {"max_num_batched_tokens": 16, "max_num_seqs": ROWS, "max_waiting": WAITING}
     folder = tmp_path_factory.mktemp("one")
-    mesh = Mesh(folder, step_timeout=STEP_TIMEOUT, num_device_blocks=1024, **sizes)
-    mesh.commands["worker"] = FAULTY_WORKER
-    with mesh:
+    with Mesh(folder, step_timeout=STEP_TIMEOUT, num_device_blocks=1024, **sizes) as mesh:
         yield mesh
 
 

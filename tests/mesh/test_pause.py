@@ -6,6 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from sluice.shared import keys
+from sluice.shared.connection import connect
+from sluice.shared.control import decode_control
+from sluice.shared.heartbeats import live_scheduler
 from tests.rig.client import Client
 from tests.rig.mesh import P, variables
 from tests.rig.reference import write_checkpoint
@@ -14,8 +18,9 @@ from tests.support import wait_for
 
 
 def test_a_pause_freezes_requests_and_queues_new_ones(rig):
-    stream = rig.start(P, 600).wait_for_tokens()
+    stream = rig.start_slowly(P, 600)
     rig.do("pause")
+    rig.set_faults()
     queued = rig.start([5, 6, 7])
     wait_for(lambda: rig.replica()["waiting"] == 1, "the new request to queue")
     made = len(stream.tokens)
@@ -27,11 +32,16 @@ def test_a_pause_freezes_requests_and_queues_new_ones(rig):
 
 
 def test_a_waiting_pause_lets_accepted_requests_finish_and_holds_later_ones(rig):
-    stream = rig.start(P, 600).wait_for_tokens()
-    with ThreadPoolExecutor(1) as thread:
+    def is_waiting():
+        control = decode_control(client.get(keys.CONTROL))
+        return control.preparing and live_scheduler(client, "0").follows == control.revision
+
+    stream = rig.start_slowly(P, 600)
+    with connect(rig.redis_url) as client, ThreadPoolExecutor(1) as thread:
         pausing = thread.submit(rig.do, "pause", mode="wait")
-        stream.wait_for_tokens(300)
+        wait_for(is_waiting, "the scheduler to hear of the pause")
         later = rig.start([5, 6, 7])
+        rig.set_faults()
         pausing.result()
     assert len(rig.checked(stream).tokens) == 600
     assert rig.status()["paused"] and later.tokens == []
@@ -40,15 +50,16 @@ def test_a_waiting_pause_lets_accepted_requests_finish_and_holds_later_ones(rig)
 
 
 def test_a_waiting_pause_that_times_out_leaves_the_server_running(rig):
-    stream = rig.start(P, 800).wait_for_tokens()
+    stream = rig.start_slowly(P, 800)
     assert rig.post("pause", mode="wait", timeout=0.01).status_code == 504
+    rig.set_faults()
     assert not rig.status()["paused"]
     assert len(rig.generate([5, 6, 7]).tokens) == 4
     assert len(rig.checked(stream).tokens) == 800
 
 
 def test_an_aborting_pause_returns_partial_output_even_to_a_queued_request(rig):
-    running = rig.start(P, 800).wait_for_tokens()
+    running = rig.start_slowly(P, 800)
     rig.do("pause")
     queued = rig.start([5, 6, 7])
     rig.do("pause", mode="abort")
@@ -59,8 +70,9 @@ def test_an_aborting_pause_returns_partial_output_even_to_a_queued_request(rig):
 
 
 def test_an_abort_takes_a_reply_id_or_a_clients_own_name_and_runs_while_paused(rig):
-    by_id = rig.start([3, 4], 800).wait_for_tokens()
+    by_id = rig.start_slowly([3, 4], 800)
     rig.do("pause")
+    rig.set_faults()
     by_name, spared = rig.start([5, 6], request_id="mine"), rig.start([7, 8])
     with Client(rig.url).http as http, ThreadPoolExecutor(1) as thread:
         body = {"prompt": [9], "n": 2}

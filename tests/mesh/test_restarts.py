@@ -52,7 +52,7 @@ def test_smollm2_through_the_tiers_an_update_and_a_restart(smollm2_folder, tmp_p
             assert again.logprobs == pytest.approx(first.logprobs, abs=1e-3)
 
         assert serve_goldens(client, SMOLLM2) == 0
-        load = [client.start([100 + n, 7], 400).wait_for_tokens() for n in range(3)]
+        load = [client.start([100 + n, 7], 1000).wait_for_tokens() for n in range(3)]
         client.do("weights", model=BASE, version="base")
         assert serve_goldens(client, BASE) == 0
         client.do("abort")

@@ -57,7 +57,10 @@ def test_a_preempted_request_comes_back_from_the_host(rig):
     rig.do("pause")
     pair = [rig.start(range(start, start + 400), 400) for start in (3, 1000)]
     preemptions = rig.servers["gateway"].metric("vllm:num_preemptions_total")
+    rig.set_faults(step=0.1)  # so that the prompts are saved before the pool runs out
     rig.do("resume")
+    wait_for(lambda: rig.blocks("host")["cached"] >= 2 * 400 // 16, "both prompts on the host")
+    rig.set_faults()
     assert [len(rig.checked(output).tokens) for output in pair] == [400, 400]
     assert rig.servers["gateway"].metric("vllm:num_preemptions_total") > preemptions
     assert rig.transfers("entered", "load")

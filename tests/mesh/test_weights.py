@@ -50,8 +50,9 @@ def test_a_write_held_until_after_an_update_is_never_served(rig):
 
 
 def test_a_stream_names_the_weights_of_each_token(rig):
-    stream = rig.start(P, 600).wait_for_tokens(5)
+    stream = rig.start_slowly(P, 600).wait_for_tokens(5)
     rig.do("pause")
+    rig.set_faults()
     rig.update(1)
     assert rig.status()["paused"]
     rig.do("resume")
@@ -163,14 +164,15 @@ def test_the_output_after_a_wake_is_the_same_and_the_host_tier_is_kept(rig, leve
 
 @pytest.mark.parametrize(("mode", "finish"), [("abort", "abort"), ("wait", "length")])
 def test_a_sleep_aborts_or_drains(rig, mode, finish):
-    stream = rig.start(P, 600).wait_for_tokens()
+    stream = rig.start_slowly(P, 600 if mode == "abort" else 20)
     rig.do("sleep", mode=mode)
     assert rig.checked(stream).finishes == [finish]
 
 
 def test_a_sleep_can_keep_its_requests(rig):
-    stream = rig.start(P, 600).wait_for_tokens()
+    stream = rig.start_slowly(P, 600)
     rig.do("sleep", mode="keep", level=2)
+    rig.set_faults()
     assert rig.replica()["waiting"] == 1
     rig.do("wake")
     assert len(rig.checked(stream).tokens) == 600

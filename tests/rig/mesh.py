@@ -22,6 +22,7 @@ P_BLOCKS, P_CACHED = 12, 192
 BLOCK_BYTES = 8192
 SERVICES = ("worker", "scheduler", "cache-transfer", "gateway")
 FAULTY_SERVICE = (sys.executable, "-P", Path(__file__).with_name("faulty_service.py"))
+FAULTY_WORKER = (sys.executable, "-P", Path(__file__).with_name("faulty_worker.py"))
 # A tiny model recomputes faster than any transfer, so it must be told to fetch.
 SETTINGS = {"device": "cpu", "num_device_blocks": 64, "max_num_seqs": 16, "kv_fetch": "always"}
 # No transfer is late because the machine is slow. The fault `impatient` makes one so.
@@ -52,6 +53,7 @@ class Mesh(Client, Versions):
         self.seeds = {}  # by weight version
         self.servers, self._stacks = {}, {}
         self.commands = dict.fromkeys(("scheduler", "cache-transfer"), FAULTY_SERVICE)
+        self.commands["worker"] = FAULTY_WORKER
         self.set_faults()
 
     def __enter__(self):
@@ -159,6 +161,11 @@ class Mesh(Client, Versions):
         self.wait_until_idle()
         (self.folder / "transfers.jsonl").unlink(missing_ok=True)
         return self
+
+    def start_slowly(self, prompt, max_tokens):
+        """A stream that has begun. Until `set_faults` is next called, its end is far off."""
+        self.set_faults(step=0.05)
+        return self.start(prompt, max_tokens).wait_for_tokens()
 
     def cached(self, prompt=P, **fields):
         """Serve a prompt, check the output, and return the tokens that came from a cache."""
