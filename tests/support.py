@@ -62,6 +62,13 @@ def kill(*processes):
     wait_for(lambda: not still_running(processes), "the killed to end")
 
 
+def suspend(*processes):
+    """SIGSTOP them, and wait: their threads go on until one of them has taken the signal."""
+    for process in processes:
+        process.suspend()
+    wait_for(lambda: all(p.status() == psutil.STATUS_STOPPED for p in processes), "them to stop")
+
+
 def _listens(path):
     """A socket's file exists a moment before it takes connections."""
     with socket.socket(socket.AF_UNIX) as probe:

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.determinism import measure
 from tests.rig.client import Client
-from tests.rig.cluster import cluster, stopped
+from tests.rig.cluster import cluster
 from tests.rig.mesh import P, store_files, variables
 from tests.server import serving
 from tests.support import kill, wait_for
@@ -49,7 +49,7 @@ def busy(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("busy")
     settings = {"replicas": 2, "kv_store": folder / "store", "speculative_config": DRAFTS}
     settings |= {"max_num_batched_tokens": 37, "num_device_blocks": BLOCKS, "deterministic": True}
-    with cluster(folder, model, **settings) as server:
+    with cluster(folder, model, kv_transfer_timeout=600, **settings) as server:
         yield server
 
 
@@ -78,11 +78,10 @@ def test_a_prefix_from_any_tier_changes_no_bit(plain, busy):
 def test_failover_changes_no_bit(plain, busy):
     fields = SAMPLED | {"frequency_penalty": 0.01}
     expected = bits(plain.generate(P[:40], 400, **fields))
-    workers = [busy.part(id, "worker") for id in "01"]
-    busy.wait_until_idle()
-    stream = busy.start(P[:40], 400, **fields).wait_for_tokens(5)
-    with stopped(workers[0]), stopped(workers[1]):
-        kill(busy.part(busy.busiest(), "worker"))
+    busy.do("pause")
+    stream = busy.start(P[:40], 400, **fields)
+    with busy.in_mid_stream(stream) as replica:
+        kill(busy.part(replica, "worker"))
         assert len(stream.tokens) < 400
     assert bits(stream) == expected
 

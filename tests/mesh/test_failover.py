@@ -27,7 +27,8 @@ SALTS = map(str, itertools.count())
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("failover")
-    with cluster(folder, replicas=2, api_server_count=2, kv_store=folder / "store") as server:
+    settings = {"kv_store": folder / "store", "kv_transfer_timeout": 10}
+    with cluster(folder, replicas=2, api_server_count=2, **settings) as server:
         yield server
 
 
@@ -42,14 +43,14 @@ def start_streams(server):
     """They share a prompt, and so a replica. The pause lets them begin together."""
     server.do("pause")
     salt = next(SALTS)
-    streams = [server.start(PROMPT, TOKENS, cache_salt=salt, **fields) for fields in KINDS]
-    server.do("resume")
-    return [stream.wait_for_tokens(5) for stream in streams]
+    return [server.start(PROMPT, TOKENS, cache_salt=salt, **fields) for fields in KINDS]
 
 
 @pytest.fixture(scope="module")
 def undisturbed(shared):
-    outputs = [stream.result() for stream in start_streams(shared)]
+    streams = start_streams(shared)
+    shared.do("resume")
+    outputs = [stream.result() for stream in streams]
     shared.wait_until_idle()
     assert re.fullmatch("([a-f]{3}[0-9])+[a-f]{0,3}", outputs[2].text)
     return outputs
@@ -61,15 +62,6 @@ def assert_same(streams, undisturbed):
         assert stream.logprobs == pytest.approx(right.logprobs, abs=2e-3)
         assert stream.usage["completion_tokens"] == len(right.tokens)
         assert stream.usage["prompt_tokens"] == len(PROMPT)
-
-
-@contextlib.contextmanager
-def caught_running(server):
-    """Yield streams and their replica, whose worker is stopped, so that they cannot finish."""
-    workers = [server.part(id, "worker") for id in "01"]
-    streams = start_streams(server)
-    with stopped(workers[0]), stopped(workers[1]):
-        yield streams, server.busiest()
 
 
 def served_by_each(server):
@@ -89,7 +81,8 @@ def served_by_each(server):
 
 @pytest.mark.parametrize("part", [*PARTS, "redis-server"])
 def test_a_kill_in_mid_stream_changes_no_token(server, undisturbed, part):
-    with caught_running(server) as (streams, replica):
+    streams = start_streams(server)
+    with server.in_mid_stream(*streams) as replica:
         victim = server.part(replica, part) if part in PARTS else server.children(part)[0]
         kill(victim)
     assert_same(streams, undisturbed)
@@ -100,9 +93,10 @@ def test_a_kill_in_mid_stream_changes_no_token(server, undisturbed, part):
 def test_a_stopped_part_is_failed_over_and_harms_nothing_when_it_continues(
     server, undisturbed, part
 ):
-    with caught_running(server) as (streams, replica):
-        victim = server.part(replica, part)
-    with stopped(victim):
+    streams, workers = start_streams(server), {server.part(id, "worker") for id in "01"}
+    with server.in_mid_stream(*streams) as replica, stopped(victim := server.part(replica, part)):
+        for worker in workers - {victim}:
+            worker.resume()
         assert_same(streams, undisturbed)
         assert not server.replicas().get(replica, {}).get("ready")
     assert server.wait_until_whole()[replica]["pids"][part] == victim.pid

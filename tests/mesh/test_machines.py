@@ -48,6 +48,16 @@ def site(smollm2_folder, tmp_path_factory):
         yield network, clients, clients[0].generate(P[:20], TOKENS).tokens
 
 
+def paused_in_mid_stream(client):
+    """Return a stream that cannot end before the cut, and the id of its replica."""
+    client.do("pause")
+    with client.in_mid_stream(stream := client.start(P[:20], TOKENS)) as replica:
+        assert client.post("pause", timeout=0.01).is_success  # it holds once the worker goes on
+    wait_for(lambda: not client.status()["operation"], "the pause")
+    assert not stream.ended.done()
+    return stream, replica
+
+
 def test_either_gateway_serves_the_goldens_and_sees_the_others_operations(site):
     _, (first, second), _ = site
     serve_goldens(first)
@@ -59,9 +69,7 @@ def test_either_gateway_serves_the_goldens_and_sees_the_others_operations(site):
 def test_a_stream_leaves_a_replica_that_is_cut_off_which_then_rejoins(site):
     network, (client, _), undisturbed = site
     client.wait_until_idle()
-    stream = client.start(P[:20], TOKENS).wait_for_tokens()
-    client.do("pause")  # so that it cannot end before the cut
-    lost = client.busiest()
+    stream, lost = paused_in_mid_stream(client)
     with network.cut_off(lost):
         client.do("resume")
         assert stream.result().tokens == undisturbed
@@ -78,9 +86,7 @@ def test_a_stream_leaves_a_replica_that_is_cut_off_which_then_rejoins(site):
 def test_a_gateway_that_is_cut_off_resumes_its_streams(site):
     network, (first, second), undisturbed = site
     first.wait_until_whole()
-    stream = first.start(P[:20], TOKENS).wait_for_tokens()
-    first.do("pause")
-    first.busiest()
+    stream, _ = paused_in_mid_stream(first)
     with network.cut_off(GATEWAYS[0]):
         second.wait_until_idle()  # the schedulers have taken it for dead
         second.do("resume")

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shutil
-import signal
 from pathlib import Path
 
 import psutil
@@ -14,11 +13,12 @@ from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files, variables
 from tests.rig.reference import logprobs_after, tensors_of, write_checkpoint
 from tests.server import launched
 from tests.services.cli.support import start_error
-from tests.support import still_running, wait_for
+from tests.support import kill, still_running, suspend, wait_for
 
 NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3}'
 SAMPLED = {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "top_k": 50}
 PATTERN = "([a-f]{3}[0-9]){5}"
+LONG = 2000
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +46,13 @@ def cached(server, prompt=P):
 
 
 def start_long_stream(server):
-    stream = server.start(P[:40], 2000).wait_for_tokens(3)
-    assert not stream.ended.done()
-    return stream
+    server.do("pause")
+    return server.start(P[:40], LONG)
 
 
 def goes_on(server, stream):
     """It gets further tokens, and all of them are right."""
-    count = len(stream.tokens) + 20
+    count = min(len(stream.tokens) + 20, LONG)
     wait_for(lambda: len(stream.tokens) >= count or stream.ended.done(), "more tokens", 180)
     server.do("/abort_requests")
     assert len(server.checked(stream).tokens) >= count
@@ -140,8 +139,11 @@ def test_when_a_rank_dies_the_other_ends_and_the_request_goes_on(server, victim)
     mapped = [region.path for rank in ranks for region in rank.memory_maps()]
     assert not [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()]
     stream = start_long_stream(server)
-    with stopped(ranks[1 - victim]) if victim == 0 else contextlib.nullcontext():
-        ranks[victim].kill()
+    with contextlib.ExitStack() as stack:
+        with server.in_mid_stream(stream):
+            if victim == 0:
+                stack.enter_context(stopped(ranks[1]))
+            kill(ranks[victim])
         wait_for(lambda: not still_running(everything), "every rank to end")
     assert goes_on(server, stream).version == "v4"
     assert victim == 0 or "Rank 1 has ended" in server.server.log()
@@ -150,7 +152,8 @@ def test_when_a_rank_dies_the_other_ends_and_the_request_goes_on(server, victim)
 def test_a_stalled_rank_takes_its_replica_out_until_it_goes_on(server):
     ranks = ranks_of(server.part("0", "worker"))
     stream = start_long_stream(server)
-    with stopped(ranks[1]):
+    with server.in_mid_stream(stream), stopped(ranks[1]):
+        ranks[0].resume()
         wait_for(lambda: not server.replica()["ready"], "the replica to be out")
     goes_on(server, stream)
     assert still_running(ranks) == ranks
@@ -166,8 +169,8 @@ def test_a_single_worker_takes_the_committed_weights_and_exits_if_a_rank_hangs(s
         ranks = ranks_of(psutil.Process(worker.process.pid))
         with stopped(server.part("0", "scheduler")):
             wait_for(lambda: "0" not in server.replicas(), "replica 0 to be out")
-            stream = start_long_stream(server)
-            ranks[1].send_signal(signal.SIGSTOP)
+            with server.in_mid_stream(stream := start_long_stream(server)):
+                suspend(ranks[1])
         assert worker.process.wait(120) == 1 and "The worker hangs" in worker.log()
         wait_for(lambda: not still_running(ranks), "the stopped rank to end")
         goes_on(server, stream)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.rig.cluster import cluster, stopped
+from tests.rig.cluster import cluster
 from tests.support import DATA, kill
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS, UPDATED, write_tiny_model
 
@@ -89,11 +89,10 @@ def test_a_clear_and_an_update_leave_no_stale_latent_or_index(pair, tiny_model, 
 def test_a_killed_worker_changes_no_token(pair):
     right = pair.generate(PROMPTS[2], 200, cache_salt=next(SALTS))
     assert right.tokens[:OUTPUT_TOKENS] == GOLDENS[UPDATED][2]["output_ids"]
-    pair.wait_until_idle()
-    workers = {replica: pair.part(replica, "worker") for replica in "01"}
-    output = pair.start(PROMPTS[2], 200, cache_salt=next(SALTS)).wait_for_tokens(5)
-    with stopped(workers["0"]), stopped(workers["1"]):
-        kill(workers[pair.busiest()])
+    pair.do("pause")
+    output = pair.start(PROMPTS[2], 200, cache_salt=next(SALTS))
+    with pair.in_mid_stream(output) as replica:
+        kill(pair.part(replica, "worker"))
         assert len(output.tokens) < 200
     assert output.result().tokens == right.tokens
     assert output.logprobs == pytest.approx(right.logprobs, abs=5e-3)

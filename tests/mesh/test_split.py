@@ -19,6 +19,7 @@ def test_the_split_gives_the_goldens(smollm2_folder, tmp_path, way):
             "prefill-0": "prefill",
         }
         serve_goldens(server)
+        wait_for(lambda: sum(server.replicas()["0"]["handoffs"].values()) >= len(GOLDENS), "all")
         server.wait_until_idle()
         assert server.replicas()["0"]["handoffs"] == {way: len(GOLDENS)}
 
@@ -65,6 +66,8 @@ def test_a_prefill_replica_lost_after_the_decoder_allocated(server, lost):
 
 
 def test_a_prefill_replica_decodes_while_there_is_no_other(server):
-    stream = server.start(P, 400).wait_for_tokens(5)
-    with stopped(server.part("0", "worker")):
+    server.do("pause")
+    stream = server.start(P, 400)
+    with server.in_mid_stream(stream):
+        server.part("prefill-0", "worker").resume()
         assert len(server.checked(stream).tokens) == 400

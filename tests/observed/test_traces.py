@@ -1,8 +1,6 @@
 """Traces as a collector gets them, from a real server."""
 
 import json
-import os
-import signal
 import time
 import uuid
 
@@ -10,10 +8,10 @@ import pytest
 
 from tests.observed.support import MARKUP, MODEL_NAME, is_listed, new_caller, whole_trace
 from tests.otlp import running_collector
-from tests.rig.client import Client
+from tests.rig.cluster import Replicas
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P, host_gib, store_files, variables
 from tests.server import serving
-from tests.support import wait_for
+from tests.support import kill, wait_for
 
 OPERATION = f"text_completion {MODEL_NAME}"
 GENERATED = [
@@ -205,33 +203,21 @@ def fleet(markup_model):
         env["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.url
         env["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "true"
         with serving(markup_model, "--replicas=2", "--prefill-replicas=1", env=env) as server:
-            client = Client(server.url)
-
-            def attached():
-                found = client.status()["replicas"]
-                return [r["ready"] and r["blocks"]["host"]["total"] > 0 for r in found] == [
-                    True
-                ] * 3
-
-            wait_for(attached, "three replicas", 180)
+            client = Replicas(server.url, 3)
+            client.wait_until_whole()
             yield server, client, collector
 
 
 def test_a_handoff_and_a_failover_are_further_attempts(fleet):
     server, client, collector = fleet
     trace, parent, headers = new_caller()
-    client.http.headers.update(headers | {"x-request-id": (name := uuid.uuid4().hex)})
-    output = client.start(P, 800).wait_for_tokens(5)
-    del client.http.headers["traceparent"]
     client.do("pause")
-
-    def holder():
-        return next((r for r in client.status()["replicas"] if r["running"]), None)
-
-    victim = wait_for(holder, "the replica that has it")
-    os.kill(victim["pids"]["worker"], signal.SIGKILL)
+    client.http.headers.update(headers | {"x-request-id": (name := uuid.uuid4().hex)})
+    output = client.start(P, 800)
+    del client.http.headers["traceparent"]
+    with client.in_mid_stream(output) as victim:
+        kill(client.part(victim, "worker"))
     wait_for(lambda: server.metric("sluice:failovers_total"), "the failover")
-    client.do("resume")
     assert len(output.result().tokens) == 800
 
     names = [*GENERATED, "attempt 2", "attempt 3", "wait for pull", "transfer pull"]
@@ -244,7 +230,7 @@ def test_a_handoff_and_a_failover_are_further_attempts(fleet):
         "replica_died",
     ]
     assert [a.failed for a in attempts] == [False, True, False] and not spans[OPERATION].failed
-    assert attempts[1].attributes["sluice.replica"] == victim["id"]
+    assert attempts[1].attributes["sluice.replica"] == victim
     assert [is_listed(attempt, "Failovers") for attempt in attempts] == [False, False, True]
     assert is_listed(attempts[1], "Errors")
     decodes = [span.parent for span in spans.all if span.name == "decode"]

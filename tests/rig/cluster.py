@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 
 import httpx
 import psutil
@@ -12,7 +13,7 @@ from tests.rig.mesh import host_gib, variables
 from tests.rig.reference import Versions, write_checkpoint
 from tests.server import serving
 from tests.services.worker.byte_tokenizer import write_byte_tokenizer
-from tests.support import DATA, SMOLLM2, wait_for
+from tests.support import DATA, SMOLLM2, suspend, wait_for
 
 PARTS = ("worker", "scheduler", "cache_transfer")
 SETTINGS = {"num_device_blocks": 512, "swap_space": host_gib(256), "kv_transfer_timeout": 2}
@@ -65,10 +66,39 @@ class Replicas(Client):
         self.wait_until_whole()
         self.wait_until_idle()
 
-    def busiest(self):
-        """The id of the replica that runs the most requests, once one runs any."""
-        running = wait_for(lambda: [r for r in self.replicas().values() if r["running"]], "a row")
-        return max(running, key=lambda replica: replica["running"])["id"]
+    @contextlib.contextmanager
+    def resumed_until(self, condition):
+        """End a pause. Once `condition` holds, yield with every worker stopped, and steps due.
+
+        Until then the workers and the schedulers run by turns. A scheduler plans only a few steps
+        ahead, so no request runs on to its end, however late this thread is.
+        """
+        ready = [replica["pids"] for replica in self.status()["replicas"] if replica["ready"]]
+        workers, schedulers = ([psutil.Process(pids[name]) for pids in ready] for name in PARTS[:2])
+
+        def let_the_workers_run():
+            with stopped(*schedulers):
+                for worker in workers:
+                    worker.resume()
+                time.sleep(0.02)
+                suspend(*workers)
+
+        with stopped(*workers):
+            self.do("resume")
+            wait_for(lambda: condition() or let_the_workers_run(), "the requests to get on", 120)
+            yield
+
+    @contextlib.contextmanager
+    def in_mid_stream(self, *streams):
+        """For streams that were started in a pause. Yield the id of the replica that has them."""
+
+        def decoding():
+            return [r for r in self.replicas().values() if r["running"] and r["role"] != "prefill"]
+
+        with self.resumed_until(lambda: all(len(s.tokens) >= 5 or s.ended.done() for s in streams)):
+            assert not any(stream.ended.done() for stream in streams)
+            (replica,) = wait_for(decoding, "the status to show them")
+            yield replica["id"]
 
     def part(self, replica, name):
         return psutil.Process(self.replicas()[replica]["pids"][name])
@@ -106,13 +136,14 @@ def cluster(folder, model=None, **settings):
 
 
 @contextlib.contextmanager
-def stopped(process):
-    process.suspend()
+def stopped(*processes):
     try:
+        suspend(*processes)
         yield
     finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.resume()
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def serve_goldens(client):

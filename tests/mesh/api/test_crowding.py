@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.mesh.api.support import ON_THE_CPU, P, call, complete, post
+from tests.rig.cluster import Replicas
 from tests.server import serving
 from tests.support import wait_for
 
 
 @pytest.fixture(scope="module")
 def server(wide_model):
-    """With two tokens a step, even this model takes seconds over a prompt or an output."""
+    """With two tokens a step, a prompt takes as many steps as a long output."""
     small = "--num-device-blocks", 64, "--max-num-seqs", 2, "--max-num-batched-tokens", 2
     with serving(wide_model, *ON_THE_CPU, *small) as server:
         yield server
@@ -63,8 +64,12 @@ def test_chat_with_no_limit_runs_until_the_pool_is_full(server):
 )
 def test_a_closed_socket_stops_every_choice_early(server, stream, stage, prompt, max_tokens):
     post(server, "/admin/cache/clear")
-    with unread(server, prompt=prompt, max_tokens=max_tokens, n=2, stream=stream):
-        wait_for(lambda: load(server)[2] > 2, stage)
+    post(server, "/admin/pause")
+    with unread(server, prompt=prompt, max_tokens=max_tokens, n=2, stream=stream) as client:
+        wait_for(lambda: load(server)[1] == 2, "both choices to wait")
+        with Replicas(server.url, 1).resumed_until(lambda: load(server)[2] > 2):
+            client.close()
+            wait_for(lambda: load(server)[:2] == (0, 0), f"the {stage} to be given up")
     wait_for(lambda: load(server)[:3] == (0, 0, 0), "the rows and blocks to be free")
     assert load(server)[3] < 50, "finished rows would have left 50 or 60 blocks in the cache"
 

@@ -8,11 +8,14 @@ import contextlib
 import http.client
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from sluice.shared.model_folder import find_folder
 from tests.mesh.api.support import EOS, ON_THE_CPU, SCORES, call, check_draws, close_to, post
+from tests.rig.cluster import Replicas
 from tests.server import serving
 from tests.support import SMOLLM2, wait_for
 
@@ -58,8 +61,18 @@ def sent(server, path, body):
         yield reply
 
 
-def let_tokens_be_made(server):
-    post(server, "/v1/completions", prompt=[5], max_tokens=4, ignore_eos=True)
+@contextlib.contextmanager
+def interrupted(server, path, body, interrupt):
+    """As `sent`. `interrupt` is called when the request has a few tokens, and before it can end."""
+    admin = Replicas(server.url, 1)
+    admin.do("pause")
+    with sent(server, path, body) as reply, ThreadPoolExecutor(1) as thread:
+        wait_for(lambda: admin.replica()["waiting"], "the request")
+        with admin.resumed_until(admin.start([5], 2).ended.done):
+            calling = thread.submit(interrupt)  # a pause returns only once the worker goes on
+            wait_for(lambda: calling.done() or admin.status()["paused"], "the interruption")
+        calling.result()
+        yield reply
 
 
 def check_rollout(steps, made, column):
@@ -92,25 +105,21 @@ def test_areal(server, checkpoint, pause):
         }
 
     get(server, "/health")
-    with sent(server, "/generate", request([])) as reply:
-        let_tokens_be_made(server)
-        post(server, "/pause_generation", **pause)
-        with sent(server, "/generate", request([])) as late:
-            wait_for(
-                lambda: (
-                    get(server, "/v1/loads").json()["loads"][0]["num_waiting_reqs"] > bool(pause)
-                ),
-                "it",
-            )
-            post(
-                server,
-                "/update_weights_from_disk",
-                model_path=str(checkpoint),
-                abort_all_requests=True,
-            )
-            shutil.rmtree(checkpoint)
-            post(server, "/continue_generation")
-            first, queued = reply(), late()
+    pause_generation = partial(post, server, "/pause_generation", **pause)
+    with (
+        interrupted(server, "/generate", request([]), pause_generation) as reply,
+        sent(server, "/generate", request([])) as late,
+    ):
+        wait_for(
+            lambda: get(server, "/v1/loads").json()["loads"][0]["num_waiting_reqs"] > bool(pause),
+            "it",
+        )
+        post(
+            server, "/update_weights_from_disk", model_path=str(checkpoint), abort_all_requests=True
+        )
+        shutil.rmtree(checkpoint)
+        post(server, "/continue_generation")
+        first, queued = reply(), late()
     assert (finish_of(first), finish_of(queued), sglang_steps(queued)) == ("abort", "abort", [])
     assert not first["meta_info"]["finish_reason"]["message"].startswith("Abort before prefill")
 
@@ -152,9 +161,8 @@ def test_slime(server, checkpoint):
     info = get(server, "/server_info").json()
     assert (info["tp_size"], info["pp_size"], type(info["enable_memory_saver"])) == (1, 1, bool)
     get(server, "/health_generate")
-    with sent(server, "/generate", request([])) as reply:
-        let_tokens_be_made(server)
-        call(server, "POST", "/abort_request", json={"abort_all": True})
+    abort = partial(call, server, "POST", "/abort_request", json={"abort_all": True})
+    with interrupted(server, "/generate", request([]), abort) as reply:
         wait_for(is_idle, "an idle server")
         first = reply()
     post(server, "/pause_generation")
@@ -203,9 +211,9 @@ def test_prime_rl(server, checkpoint):
     check_draws([tuple(map(list, zip(*steps_of(c), strict=True))) for c in choices], "processed")
 
     # Its pause keeps requests, so nothing is aborted: the rollout goes on under the new weights.
-    with sent(server, "/inference/v1/generate", request(temperature=0, max_tokens=BUDGET)) as reply:
-        let_tokens_be_made(server)
-        call(server, "POST", "/pause", params={"mode": "keep", "clear_cache": "false"})
+    pause = partial(call, server, "POST", "/pause", params={"mode": "keep", "clear_cache": "false"})
+    body = request(temperature=0, max_tokens=BUDGET)
+    with interrupted(server, "/inference/v1/generate", body, pause) as reply:
         (checkpoint / "NCCL_READY").touch()
         post(server, "/update_weights", weight_dir=checkpoint.as_posix())
         call(server, "POST", "/resume")
@@ -237,9 +245,7 @@ def test_a_request_is_aborted_by_any_of_its_names_with_all_its_choices(mesh, nam
 
 def test_sglangs_rid_aborts_its_request_alone(mesh):
     body = {"input_ids": [PROMPT] * 2, "rid": ["a", "b"]}
-    with sent(
-        mesh, "/generate", body | {"sampling_params": {"max_new_tokens": BUDGET, "top_k": 1}}
-    ) as reply:
-        let_tokens_be_made(mesh)
-        call(mesh, "POST", "/abort_request", json={"rid": "a"})
+    body["sampling_params"] = {"max_new_tokens": BUDGET, "top_k": 1}
+    abort = partial(call, mesh, "POST", "/abort_request", json={"rid": "a"})
+    with interrupted(mesh, "/generate", body, abort) as reply:
         assert list(map(finish_of, reply())) == ["abort", "length"]

@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 
+from tests.rig.cluster import Replicas
 from tests.server import launched, serving
 from tests.services.cli.support import (
     TINY_FLAGS,
@@ -46,15 +47,13 @@ def takes_requests(server):
 
 def test_sigterm_lets_a_live_stream_finish_then_exits_with_success(tiny_model):
     with serving(tiny_model, *TINY_FLAGS, "--drain-timeout", 120) as server:
-        processes = descendants(server)
-        (worker,) = children_named(server, "worker")
-        stream = open_stream(server, 400)
-        worker.suspend()  # so that the stream is surely unfinished when the drain begins
-        server.process.terminate()
-        wait_for(lambda: not takes_requests(server), "the drain to begin")
-        assert server.process.poll() is None
-        worker.resume()
-        assert list(stream)[-1].usage.completion_tokens == 400
+        processes, client = descendants(server), Replicas(server.url, 1)
+        client.do("pause")
+        with client.in_mid_stream(stream := client.start([5], 400)):
+            server.process.terminate()
+            wait_for(lambda: not takes_requests(server), "the drain to begin")
+            assert server.process.poll() is None
+        assert stream.result().usage["completion_tokens"] == 400
         assert server.process.wait(60) == 0
         assert still_running(processes) == []
         assert "Traceback" not in server.log()

@@ -135,7 +135,7 @@ def test_a_client_that_does_not_read_stops_its_stages_and_nobody_else(mesh):
         # Requests take turns, so without backpressure the slow one would keep pace with this.
         assert mesh.speak("Hi. " * 200).content.count(b"HI") == 200
         assert sum(request == slow for request, _ in mesh.diary("forward")) < 20
-        assert mesh.status("shout").requests >= 1
+        wait_for(lambda: mesh.status("shout").requests, "the first stage to show the slow one")
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
         client.settimeout(60)
         with client.makefile("rb") as reply:
