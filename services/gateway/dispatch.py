@@ -4,6 +4,7 @@ from starlette.requests import Request
 
 from sluice.services.gateway import limits
 from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.event_stream import Sweeper
 from sluice.services.gateway.generation import Group
 from sluice.services.gateway.job import Job
 from sluice.services.gateway.model import ServedModel
@@ -19,6 +20,7 @@ class Dispatcher:
     def __init__(self, model: ServedModel, router: Router) -> None:
         self.model = model
         self._router = router
+        self._sweeper = Sweeper()
 
     @property
     def max_model_len(self) -> int:
@@ -47,7 +49,7 @@ class Dispatcher:
             submits.append(submit)
         group = Group(job, job.token_bytes or self._token_bytes(job))
         Inference(self._router.meter, self.model, job, reply.id).watch(submits, group)
-        return GenerationResponse(self._router, None, submits, group, reply)
+        return GenerationResponse(self._router, None, submits, group, reply, self._sweeper)
 
     def _token_bytes(self, job: Job) -> list[bytes]:
         vocabulary = self.model.tokenizer.vocabulary

@@ -53,6 +53,7 @@ class Group:
         self.error: ApiError | None = None
         self.weight_version = ""  # the last that was used
         self.on_end: Callable[[], None] | None = None
+        self.on_tokens: Callable[[], None] | None = None  # if set, in place of `changed`
         self.unsent: dict[int, Piece] = {}
         self.generations = [Generation(self, at, job, token_bytes) for at in range(job.choices)]
         self._unfinished = job.choices
@@ -138,6 +139,8 @@ class Generation:
             self.fail(_failure(delta))
         elif delta.finish is not None:
             self._finish(piece, delta)
+        elif group.on_tokens:
+            group.on_tokens()
         elif group.streamed:
             group.changed.set()
 

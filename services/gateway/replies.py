@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -64,7 +65,7 @@ class Reply:
         """Of all that has been written. None if nothing has."""
         return None
 
-    def is_long(self, pieces: list[Piece]) -> bool:
+    def is_long(self, pieces: Iterable[Piece]) -> bool:
         """Whether to write these in a thread, to keep other streams moving."""
         job, entries = self._job, 0
         for piece in pieces:

@@ -8,8 +8,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.generation import Group, Piece
-from sluice.services.gateway.replies import Reply, event
+from sluice.services.gateway.event_stream import EventStream, Sweeper
+from sluice.services.gateway.generation import Group
+from sluice.services.gateway.replies import Reply
 from sluice.services.gateway.router import Router
 from sluice.services.gateway.telemetry.exchange import PLAIN_SEND
 from sluice.shared.messages import ReplicaStatus, Submit
@@ -24,7 +25,7 @@ READ_GRACE_SECONDS = 30
 
 
 class GenerationResponse(Response):
-    """Speaks ASGI itself: a token then costs one wake-up and one write, and no task or timer."""
+    """Speaks ASGI itself: a token then costs one write, and no task or timer."""
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class GenerationResponse(Response):
         submits: list[Submit],
         group: Group,
         reply: Reply,
+        sweeper: Sweeper | None = None,
     ) -> None:
         super().__init__()
         self._router = router
@@ -40,6 +42,7 @@ class GenerationResponse(Response):
         self._submits = submits
         self._group = group
         self._reply = reply
+        self._sweeper = sweeper
         # Replaces `_respond`, for a reply that later stages add to.
         self.writer: Callable[[Group, Scope, Receive, Send], Awaitable[None]] | None = None
 
@@ -69,39 +72,21 @@ class GenerationResponse(Response):
             await group.changed.wait()
             group.changed.clear()
         if group.streamed and not group.unaccepted:
-            # A task of its own, or each token would resume the coroutines of every middleware.
-            await asyncio.create_task(self._stream(scope, send))
+            await self._stream(scope, send)
         elif group.error:
             await group.error.response()(scope, receive, send)
         else:
-            pieces = sorted(self._take(), key=lambda piece: piece.index)
+            reply.weight_version = group.weight_version
+            pieces = sorted(group.take(), key=lambda piece: piece.index)
             long = reply.is_long(pieces)
             whole = await asyncio.to_thread(reply.whole, pieces) if long else reply.whole(pieces)
             await Response(whole, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, scope: Scope, send: Send) -> None:
-        group, reply, changed = self._group, self._reply, self._group.changed
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        send = scope.get(PLAIN_SEND, send)  # the middlewares look only at a response's start
-        while True:
-            changed.clear()
-            more = not group.ended
-            pieces = self._take()
-            long = reply.is_long(pieces)
-            events = await asyncio.to_thread(reply.events, pieces) if long else reply.events(pieces)
-            if not more:
-                events += event(group.error.json()) if group.error else reply.last_event()
-                events += event(b"[DONE]")
-            # `send` waits while the socket is full. Tokens then gather, and leave as one event.
-            if events:
-                await send({"type": "http.response.body", "body": events, "more_body": more})
-            if not more:
-                return
-            await changed.wait()
-
-    def _take(self) -> list[Piece]:
-        self._reply.weight_version = self._group.weight_version
-        return self._group.take()
+        plain = scope.get(PLAIN_SEND)  # the middlewares look only at a response's start
+        sweeper = self._sweeper if plain else None
+        await EventStream(self._group, self._reply, plain or send, sweeper).run()
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -1,0 +1,116 @@
+"""Server-sent events: how one stream sends them, and how a step's tokens leave on all at once.
+
+A stream's task writes its first and last events, the long ones, and those that gathered while its
+socket was full. The rest of the time it sleeps, and the gateway's one Sweeper writes for it.
+"""
+
+import asyncio
+import types
+from collections.abc import Awaitable, Generator
+from functools import partial
+from typing import Any
+
+from starlette.types import Send
+
+from sluice.services.gateway.generation import Group
+from sluice.services.gateway.replies import Reply, event
+
+
+class Sweeper:
+    """Makes the events of all streams that have new tokens, and only then sends them.
+
+    No task is woken, and no system call comes between two events to empty the CPU's caches.
+    """
+
+    def __init__(self) -> None:
+        self._due: dict[EventStream, None] = {}  # a set that keeps its order
+
+    def add(self, stream: "EventStream") -> None:
+        if not self._due:  # soon and not now, so that a backlog of steps makes one event
+            asyncio.get_running_loop().call_soon(self._sweep)
+        self._due[stream] = None
+
+    def _sweep(self) -> None:
+        due, self._due = self._due, {}
+        made = [stream.make_now() for stream in due]
+        for stream, events in zip(due, made, strict=True):
+            if events:
+                stream.send_now(events)
+
+
+class EventStream:
+    def __init__(self, group: Group, reply: Reply, send: Send, sweeper: Sweeper | None) -> None:
+        """With a sweeper, `send` is called outside of any task, which a middleware may not bear."""
+        self._group = group
+        self._reply = reply
+        self._send = send
+        self._sweeper = sweeper
+        # What a sweep has left to the task.
+        self._unfinished_send: Awaitable[None] | None = None
+        self._error: Exception | None = None
+
+    async def run(self) -> None:
+        group, reply = self._group, self._reply
+        while True:
+            group.changed.clear()
+            more = not group.ended
+            reply.weight_version, pieces = group.weight_version, group.take()
+            long = reply.is_long(pieces)
+            events = await asyncio.to_thread(reply.events, pieces) if long else reply.events(pieces)
+            if not more:
+                events += event(group.error.json()) if group.error else reply.last_event()
+                events += event(b"[DONE]")
+            # `send` waits while the socket is full. Tokens then gather, and leave as one event.
+            if events:
+                await self._send({"type": "http.response.body", "body": events, "more_body": more})
+            if not more:
+                return
+            await self._sleep()
+
+    async def _sleep(self) -> None:
+        self._group.on_tokens = self._sweeper and partial(self._sweeper.add, self)
+        try:
+            await self._group.changed.wait()
+        finally:
+            self._group.on_tokens = None
+        if self._error:
+            raise self._error
+        if sending := self._unfinished_send:
+            self._unfinished_send = None
+            await sending
+
+    def make_now(self) -> bytes:
+        """The events of the new tokens, or none if they are the task's to write."""
+        group, reply = self._group, self._reply
+        if group.on_tokens is None or group.changed.is_set():  # it is awake, or about to be
+            return b""
+        try:
+            if not reply.is_long(group.unsent.values()):
+                reply.weight_version = group.weight_version
+                return reply.events(group.take())
+        except Exception as error:  # it must end this stream, and no other
+            self._error = error
+        group.changed.set()
+        return b""
+
+    def send_now(self, events: bytes) -> None:
+        """Run `send` up to its first wait. It has none unless the socket is full."""
+        try:
+            message = {"type": "http.response.body", "body": events, "more_body": True}
+            steps = self._send(message).__await__()
+            self._unfinished_send = _resume(steps, next(steps))
+        except StopIteration:
+            return
+        except Exception as error:
+            self._error = error
+        self._group.changed.set()
+
+
+@types.coroutine
+def _resume(steps: Generator[Any, None, None], waits_for: object) -> Generator[Any, None, None]:
+    """Go on, in a task, with an `await` that was begun outside of one."""
+    try:
+        yield waits_for
+        yield from steps
+    finally:
+        steps.close()
