@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import repeat
+from typing import cast
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.json import encode
 
 from sluice.services.gateway.detokenizer import Detokenizer
 from sluice.services.gateway.generation import Piece
-from sluice.services.gateway.vocabulary import Vocabulary
+from sluice.services.gateway.vocabulary import Vocabulary, label_by_id
 from sluice.shared.messages import Scores, TopLogprobs
 
 Scored = tuple[int, float, TopLogprobs]  # a token, its logprob, and the best at its position
@@ -46,8 +48,9 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id; the promp
 class LogprobWriter:
     def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
         self._vocabulary = vocabulary
-        self._label = "token_id:{}".format if as_ids else vocabulary.label
+        self._label = label_by_id if as_ids else vocabulary.label
         self._as_ids = as_ids
+        self._entries = vocabulary.entries_by_id if as_ids else vocabulary.entries
 
     def for_text(self, piece: Piece, text_start: int) -> TextLogprobs:
         offsets = [text_start + offset for offset in piece.offsets]
@@ -71,6 +74,15 @@ class LogprobWriter:
             label, data = spell(token)
             content.append(TokenLogprob(label, logprob, data, others))
         return ChatLogprobs(content)
+
+    def for_chat_encoded(self, piece: Piece) -> ChatLogprobs:
+        """What `for_chat` gives, good only for encoding: it is JSON already, which costs less."""
+        made, make, content = self._entries.made, self._entries.make, []
+        for token, logprob, best in scored(piece.tokens, piece):
+            others = [(made[other] or make(other)) % encode(value) for other, value in best]
+            own = (made[token] or make(token)) % encode(logprob)
+            content.append(b'%b,"top_logprobs":[%b]}' % (own[:-1], b",".join(others)))
+        return cast(ChatLogprobs, Raw(b'{"content":[%b]}' % b",".join(content)))
 
     def for_prompt(self, prompt: list[int], scores: Scores | None) -> PromptLogprobs | None:
         if scores is None:

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from msgspec.json import encode
+
 from sluice.shared.errors import SluiceError
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -40,6 +42,8 @@ class Vocabulary:
                 self.bytes_without_special[token] = b"" if special else self.token_bytes[token]
         self._adds_a_space = _adds_a_space(spec.get("decoder"))
         self.spelling = functools.lru_cache(CACHED_SPELLINGS)(self._spelling)
+        self.entries = Entries(self.token_bytes, self.label)
+        self.entries_by_id = Entries(self.token_bytes, label_by_id)
 
     def bytes_showing(self, markers: Collection[str]) -> list[bytes]:
         """Hide special tokens, except those among the markers that a parser must see."""
@@ -62,6 +66,28 @@ class Vocabulary:
     def _spelling(self, token: int) -> tuple[str, tuple[int, ...]]:
         """Its label and its bytes, as chat's logprobs give them."""
         return self.label(token), tuple(self.token_bytes[token])
+
+
+class Entries:
+    """Each token's entry in chat's logprobs, as JSON with a %b in place of the logprob.
+
+    An entry is made when it is first needed. All of them take about 100 bytes a token.
+    """
+
+    def __init__(self, token_bytes: list[bytes], label: Callable[[int], str]) -> None:
+        self.made = [b""] * len(token_bytes)
+        self._token_bytes = token_bytes
+        self._label = label
+
+    def make(self, token: int) -> bytes:
+        label = encode(self._label(token)).replace(b"%", b"%%")
+        data = encode(list(self._token_bytes[token]))
+        entry = self.made[token] = b'{"token":%b,"logprob":%%b,"bytes":%b}' % (label, data)
+        return entry
+
+
+def label_by_id(token: int) -> str:
+    return f"token_id:{token}"
 
 
 def _speller(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:

@@ -97,7 +97,7 @@ class ChatReply(ChoicesReply):
         else:
             choice.message = message
         if body.logprobs:
-            choice.logprobs = self._logprobs.for_chat(piece)
+            choice.logprobs = self._logprobs.for_chat_encoded(piece)
         if body.return_token_ids:
             choice.token_ids = piece.tokens
         return choice

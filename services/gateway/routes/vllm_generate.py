@@ -78,7 +78,8 @@ class VllmReply(ChoicesReply):
         self._logprobs = LogprobWriter(model.tokenizer.vocabulary, as_ids=True)
 
     def _choice(self, piece: Piece, first: bool) -> Choice:
-        logprobs = None if self._job.alternatives is None else self._logprobs.for_chat(piece)
+        wanted = self._job.alternatives is not None
+        logprobs = self._logprobs.for_chat_encoded(piece) if wanted else None
         return VllmChoice(index=piece.index, token_ids=piece.tokens, logprobs=logprobs)
 
     def _envelope(
