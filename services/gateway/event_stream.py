@@ -68,7 +68,8 @@ class EventStream:
             await self._sleep()
 
     async def _sleep(self) -> None:
-        self._group.on_tokens = self._sweeper and partial(self._sweeper.add, self)
+        if self._sweeper:
+            self._group.on_tokens = partial(self._sweeper.add, self)
         try:
             await self._group.changed.wait()
         finally:
