@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import redis
 from playwright.sync_api import expect
 
 from tests.browser import console_page, running_browser, say
 from tests.otlp import running_collector
+from tests.rig.cluster import stopped
 from tests.server import serving
 from tests.services.stages.toy_mesh import stage_status
 from tests.support import PIPER_VOICES, VOICE, running_redis, wait_for
@@ -138,7 +140,8 @@ def test_a_pause_holds_new_speech_and_running_speech_unless_it_waits(server, mod
     body = {"input": "One more. " * 30, "voice": VOICE}
     url = f"{server.url}/v1/audio/speech"
     with ThreadPoolExecutor() as pool, httpx.stream("POST", url, json=body, timeout=120) as reply:
-        admin(server, "pause", mode=mode)
+        with stopped(psutil.Process(server.stage().pid)):  # so that it cannot end before the pause
+            admin(server, "pause", mode=mode)
         try:
             running, new = pool.submit(reply.read), pool.submit(speak, server, "Hi.")
             if mode == "wait":

@@ -111,7 +111,7 @@ def test_a_client_that_stops_reading_stalls_nobody_and_is_cut_off(gateway, sched
 
 
 def test_a_request_past_its_deadline_gets_an_error_and_is_aborted(start):
-    gateway, scheduler = start(request_timeout=0.5)
+    gateway, scheduler = start(request_timeout=2)  # in which the stand-in must accept it
     with gateway.stream() as stream:
         assert ending_error(stream) == "timeout"
     scheduler.script = lambda submit: None

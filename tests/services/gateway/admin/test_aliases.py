@@ -15,7 +15,7 @@ def cached_blocks(rig):
 
 def test_vllms_pause_aborts_and_clears_by_default_and_may_be_repeated(rig):
     rig.put_in_every_tier()
-    stream = rig.start([5, 6], 800).wait_for_tokens()
+    stream = rig.start_slowly([5, 6], 800)
     assert [rig.do("/pause") for _ in range(2)] == [{"status": "paused"}] * 2
     assert stream.result().finishes == ["abort"] and cached_blocks(rig) == (0, 0)
     assert get(rig, "/is_paused") == {"is_paused": True}
@@ -35,7 +35,7 @@ def test_vllms_pause_can_keep_requests_and_the_cache(rig, query):
 
 def test_vllms_reset_spares_running_requests_and_the_store_unless_told(rig):
     rig.put_in_every_tier()
-    stream = rig.start([5, 6], 800).wait_for_tokens()
+    stream = rig.start_slowly([5, 6], 800)
     rig.do("pause")
     assert rig.post("/reset_prefix_cache").content == b""
     assert (cached_blocks(rig), rig.replica()["running"]) == ((0, 0), 1) and store_files(rig.store)
@@ -68,7 +68,7 @@ def test_prime_rls_update(rig):
     [({}, 0, 0), ({"mode": "retract"}, 0, 1), ({"mode": "in_place"}, 1, 0)],
 )
 def test_sglangs_pause_modes(rig, body, running, waiting):
-    stream = rig.start([5, 6], 800).wait_for_tokens()
+    stream = rig.start_slowly([5, 6], 800)
     paused = {"message": "Generation paused successfully.", "status": "ok"}
     assert rig.do("/pause_generation", **body) == paused
     assert (rig.replica()["running"], rig.replica()["waiting"]) == (running, waiting)
@@ -80,7 +80,7 @@ def test_sglangs_pause_modes(rig, body, running, waiting):
 
 
 def test_sglangs_update(rig):
-    stream = rig.start([5, 6], 800).wait_for_tokens()
+    stream = rig.start_slowly([5, 6], 800)
     update = {"model_path": rig.checkpoint(1), "weight_version": "v1"}
     reply = rig.do("/update_weights_from_disk", **update, keep_pause=True)
     assert (reply["success"], reply["num_paused_requests"]) == (True, 1) and rig.status()["paused"]
@@ -128,7 +128,7 @@ def test_sglangs_server_info_has_what_slime_reads(rig):
 
 
 def test_fastdeploys_pause_aborts_and_its_wake_resumes(rig):
-    stream = rig.start([5, 6], 800).wait_for_tokens()
+    stream = rig.start_slowly([5, 6], 800)
     rig.do("/v1/pause")
     assert stream.result().finishes == ["abort"]
     rig.do("/v1/resume")
