@@ -43,8 +43,9 @@ class ChatParser:
         return self._calls.count > 0
 
     def add(self, text: str, *, last: bool) -> Parsed:
-        self._scanner.feed(text, last=last)
-        next(self._steps, None)
+        if last or not self._scanner.pass_on(text):
+            self._scanner.feed(text, last=last)
+            next(self._steps, None)
         return Parsed(self._reasoning.take(), self._content.take(), self._calls.take())
 
     def _reply(

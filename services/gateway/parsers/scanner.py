@@ -23,10 +23,21 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._ended = False
+        # While `until` waits with nothing unread: the markers' first characters, and its sink.
+        self._passing: tuple[frozenset[str], Sink] | None = None
 
     def feed(self, text: str, *, last: bool) -> None:
         self._text = self._text[self._at :] + text
-        self._at, self._ended = 0, last
+        self._at, self._ended, self._passing = 0, last, None
+
+    def pass_on(self, text: str) -> bool:
+        """In place of `feed`, hand `until`'s sink a text that can hold no marker, or refuse it."""
+        if self._passing is None:
+            return False
+        initials, sink = self._passing
+        if plain := initials.isdisjoint(text):
+            sink(text)
+        return plain
 
     def peek(self) -> Steps[str]:
         """The next character, or "" at the end."""
@@ -51,6 +62,7 @@ class Scanner:
     def until(self, markers: Sequence[str], sink: Sink) -> Steps[str | None]:
         """Pass all up to the first marker, and return it, still unread. None is the text's end."""
         pattern = _marker_or_its_beginning(tuple(markers))
+        passing = frozenset(marker[:1] for marker in markers), sink
         while True:
             found = pattern.search(self._text, self._at)
             if found and found["whole"]:
@@ -59,6 +71,7 @@ class Scanner:
             self._pass(found.start() if found and not self._ended else len(self._text), sink)
             if self._ended:
                 return None
+            self._passing = None if found else passing
             yield
 
     def json_value(self, sink: Sink) -> Steps[None]:
