@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 
 class Detokenizer:
-    __slots__ = ("_partial", "_token_bytes")
-
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._token_bytes = token_bytes
         self._partial = b""  # the start of a character whose end is in a later token
@@ -29,8 +27,6 @@ class StopMatcher:
 
     The string that ends first wins, so the result does not depend on how the text is split.
     """
-
-    __slots__ = ("_held", "_initials", "_keep_match", "_stops", "matched")
 
     def __init__(self, stops: Sequence[str], *, keep_match: bool = False) -> None:
         self._stops = sorted(stops)

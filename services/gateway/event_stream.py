@@ -39,8 +39,6 @@ class Sweeper:
 
 
 class EventStream:
-    __slots__ = ("_error", "_group", "_reply", "_send", "_sweeper", "_unfinished_send")
-
     def __init__(self, group: Group, reply: Reply, send: Send, sweeper: Sweeper | None) -> None:
         """With a sweeper, `send` is called outside of any task, which a middleware may not bear."""
         self._group = group

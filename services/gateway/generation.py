@@ -45,20 +45,6 @@ class Piece(Struct):
 class Group:
     """The choices of one request. It ends when all have finished, or when one fails."""
 
-    __slots__ = (
-        "_unfinished",
-        "changed",
-        "ended",
-        "error",
-        "generations",
-        "on_end",
-        "on_tokens",
-        "streamed",
-        "unaccepted",
-        "unsent",
-        "weight_version",
-    )
-
     def __init__(self, job: Job, token_bytes: Sequence[bytes]) -> None:
         self.changed = Wakeup()
         self.streamed = job.stream
@@ -95,23 +81,6 @@ class Generation:
 
     Tokens become text as they arrive, so a stop string frees its row however slow the client is.
     """
-
-    __slots__ = (
-        "_accepted",
-        "_cached_tokens",
-        "_characters",
-        "_detokenizer",
-        "_group",
-        "_index",
-        "_options",
-        "_stops",
-        "_versions",
-        "ended",
-        "error",
-        "finish",
-        "tokens",
-        "watch",
-    )
 
     def __init__(self, group: Group, index: int, job: Job, token_bytes: Sequence[bytes]) -> None:
         self.ended = False

@@ -46,8 +46,6 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id; the promp
 
 
 class LogprobWriter:
-    __slots__ = ("_as_ids", "_entries", "_label", "_vocabulary")
-
     def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
         self._vocabulary = vocabulary
         self._label = label_by_id if as_ids else vocabulary.label

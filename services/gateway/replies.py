@@ -41,8 +41,6 @@ class Choice(Struct, kw_only=True):
 class Reply:
     """Turns pieces of output into JSON. It may run in a thread, so it reads nothing else."""
 
-    __slots__ = ("_job", "_model", "_scores", "id", "weight_version")
-
     def __init__(self, job: Job, model: ServedModel, id_prefix: str) -> None:
         self.id = f"{id_prefix}-{uuid.uuid4().hex}"
         self.weight_version = ""
@@ -93,16 +91,6 @@ class Reply:
 
 class ChoicesReply(Reply):
     """A reply in OpenAI's style: choices and usage in an envelope. A subclass shapes both."""
-
-    __slots__ = (
-        "_cached_tokens",
-        "_created",
-        "_opened",
-        "_output_tokens",
-        "_prompt_tokens",
-        "_started",
-        "_stream_options",
-    )
 
     def __init__(
         self, job: Job, model: ServedModel, id_prefix: str, stream_options: StreamOptions

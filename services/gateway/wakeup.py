@@ -4,8 +4,6 @@ import asyncio
 
 
 class Wakeup:
-    __slots__ = ("_future", "_is_set")
-
     def __init__(self) -> None:
         self._future: asyncio.Future[None] | None = None
         self._is_set = False

@@ -23,8 +23,6 @@ class Parsed(Struct):
 class ChatParser:
     """Text in, deltas out. Joined, they are the same however the text was split."""
 
-    __slots__ = ("_calls", "_content", "_offered", "_reasoning", "_scanner", "_steps")
-
     def __init__(
         self,
         reasoning: ReasoningFormat | None,

@@ -25,8 +25,6 @@ class ToolCall(Struct, kw_only=True):
 class Text:
     """Holds back the `blank` characters at its end, which a marker may yet make mere layout."""
 
-    __slots__ = ("_blank", "_held", "_ready", "has_text")
-
     def __init__(self, blank: str) -> None:
         self.has_text = False
         self._blank = blank
@@ -58,8 +56,6 @@ class Text:
 
 
 class Calls:
-    __slots__ = ("_most", "_untaken", "count")
-
     def __init__(self, most: int | None) -> None:
         self.count = 0
         self._most = most

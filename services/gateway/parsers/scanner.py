@@ -19,8 +19,6 @@ STRING_STRUCTURE = re.compile(r'["\\]')
 
 
 class Scanner:
-    __slots__ = ("_at", "_ended", "_passing", "_text")
-
     def __init__(self) -> None:
         self._text = ""
         self._at = 0

@@ -52,8 +52,6 @@ class ChatCompletion(Struct):
 
 
 class ChatReply(ChoicesReply):
-    __slots__ = ("_body", "_echo", "_logprobs", "_parsers")
-
     def __init__(
         self,
         job: Job,

@@ -69,8 +69,6 @@ def _texts(model: ServedModel, prompts: Sequence[str | list[int]]) -> list[str]:
 
 
 class CompletionReply(ChoicesReply):
-    __slots__ = ("_body", "_echoes", "_logprobs")
-
     def __init__(
         self, job: Job, model: ServedModel, body: CompletionBody, echoes: list[str]
     ) -> None:

@@ -55,27 +55,6 @@ class Meter:
 
 
 class Watch:
-    __slots__ = (
-        "_attempt",
-        "_attempts",
-        "_cause",
-        "_exchange",
-        "_last_token",
-        "_meter",
-        "_on_end",
-        "_parent",
-        "_parked_at",
-        "_prompt_length",
-        "_timed",
-        "cached",
-        "failure",
-        "finish",
-        "first_token",
-        "index",
-        "output",
-        "tokens",
-    )
-
     def __init__(
         self,
         meter: Meter,
