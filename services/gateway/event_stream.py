@@ -19,7 +19,7 @@ from sluice.services.gateway.replies import Reply, event
 class Sweeper:
     """Makes the events of all streams that have new tokens, and only then sends them.
 
-    No task is woken, and no system call comes between two events to empty the CPU's caches.
+    No task is woken, and no system call comes between the making of two events.
     """
 
     def __init__(self) -> None:
