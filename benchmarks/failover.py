@@ -52,6 +52,12 @@ def agreement(one: Output, other: Output) -> int:
     return next((index for index, (a, b) in pairs if a != b), len(one.tokens))
 
 
+def busiest(server: Cluster) -> str:
+    """The id of the replica that runs the most requests, once one runs any."""
+    running = wait_for(lambda: [r for r in server.replicas().values() if r["running"]], "a row")
+    return max(running, key=lambda replica: replica["running"])["id"]
+
+
 def failovers(server: Cluster, faults: list[tuple[str, signal.Signals]], tokens: int) -> None:
     def streams() -> list[Output]:
         return [server.start(prompt_of(64), tokens, **fields) for fields in KINDS.values()]
@@ -61,7 +67,7 @@ def failovers(server: Cluster, faults: list[tuple[str, signal.Signals]], tokens:
         server.wait_until_whole()
         server.wait_until_idle()
         outputs = [output.wait_for_tokens(10) for output in streams()]
-        replica = server.busiest()
+        replica = busiest(server)
         victim = server.part(replica, part) if part in PARTS else server.children(part)[0]
         victim.send_signal(number)
         at = [len(output.tokens) for output in outputs]
