@@ -54,7 +54,7 @@ class EventStream:
         while True:
             group.changed.clear()
             more = not group.ended
-            reply.weight_version, pieces = group.weight_version, group.take()
+            pieces = reply.take_from(group)
             long = reply.is_long(pieces)
             events = await asyncio.to_thread(reply.events, pieces) if long else reply.events(pieces)
             if not more:
@@ -87,8 +87,7 @@ class EventStream:
             return b""
         try:
             if not reply.is_long(group.unsent.values()):
-                reply.weight_version = group.weight_version
-                return reply.events(group.take())
+                return reply.events(reply.take_from(group))
         except Exception as error:  # it must end this stream, and no other
             self._error = error
         group.changed.set()

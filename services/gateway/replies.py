@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
-from sluice.services.gateway.generation import Piece, VersionSpan
+from sluice.services.gateway.generation import Group, Piece, VersionSpan
 from sluice.services.gateway.job import Job
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.options import StreamOptions
@@ -64,6 +64,11 @@ class Reply:
     def usage(self) -> Usage | None:
         """Of all that has been written. None if nothing has."""
         return None
+
+    def take_from(self, group: Group) -> list[Piece]:
+        """The unsent pieces, with their weights' version. Call it on the loop, before writing."""
+        self.weight_version = group.weight_version
+        return group.take()
 
     def is_long(self, pieces: Iterable[Piece]) -> bool:
         """Whether to write these in a thread, to keep other streams moving."""

@@ -76,8 +76,7 @@ class GenerationResponse(Response):
         elif group.error:
             await group.error.response()(scope, receive, send)
         else:
-            reply.weight_version = group.weight_version
-            pieces = sorted(group.take(), key=lambda piece: piece.index)
+            pieces = sorted(reply.take_from(group), key=lambda piece: piece.index)
             long = reply.is_long(pieces)
             whole = await asyncio.to_thread(reply.whole, pieces) if long else reply.whole(pieces)
             await Response(whole, media_type="application/json")(scope, receive, send)
