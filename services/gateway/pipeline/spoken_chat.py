@@ -100,8 +100,9 @@ class SpokenChat:
         return Response(whole, media_type="application/json")
 
     def _pass_text(self, group: Group, flow: Flow) -> bytes:
+        self.reply.weight_version = group.weight_version
         events = b""
-        for piece in self.reply.take_from(group):
+        for piece in group.take():
             text, more = self.reply.add(piece)
             events += more
             if piece.ending and piece.ending.reason == "abort":
