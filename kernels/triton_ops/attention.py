@@ -68,13 +68,20 @@ class Attention:
                 shared, work.num_groups, tuning.shared,
                 *inputs, "blocks", "counts", "groups", "members", self.partials, self.masses,
             )  # fmt: skip
-        is_lone = shape.tokens <= FEW_ROWS
         launch(
-            decode, work.num_parts(shape.tokens), (is_lone and tuning.lone_decode) or tuning.decode,
+            decode, work.num_parts(shape.tokens), self._decode_tile(shape),
             out, *inputs, "rows", "blocks", "parts", self.partials, self.masses, "arrivals",
             token_offsets=self.tables["token_offsets"].pointer,
             PADDED_GROUP=triton.next_power_of_2(self.heads.group),
         )  # fmt: skip
+
+    def _decode_tile(self, shape: Shape) -> Tile:
+        tuning = self.work.tuning
+        if shape.tokens <= FEW_ROWS:
+            return tuning.lone_decode or tuning.decode
+        if shape.kind != "mixed" and shape.tokens * self.heads.kv > tuning.decode_programs:
+            return tuning.crowded_decode or tuning.decode
+        return tuning.decode
 
     def _geometry(self, pool: Pool) -> Geometry:
         heads = self.heads

@@ -50,7 +50,10 @@ def decode_attention(
             _store_partial(partials, masses, mixed, best, total, slot, lane, present, geometry)
             arrived = arrivals + first_slot * geometry.KV_HEADS + tl.program_id(0)
             tl.debug_barrier()  # the whole program's stores must precede its arrival
-            if tl.atomic_add(arrived, 1) == own_parts - 1:
+            earlier = 0
+            if own_parts > 1:  # arriving waits for the stores, which is slow
+                earlier = tl.atomic_add(arrived, 1)
+            if earlier == own_parts - 1:
                 tl.store(arrived, 0)
                 _merge(out, partials, masses, token, first_slot, slots, geometry, PADDED_GROUP)
 

@@ -39,6 +39,7 @@ def tune_exact_attention(device: Device, heads: Heads, dtype: DType) -> Attentio
         prefill=replace(usual.prefill, keys=keys),
         decode=decode,
         lone_decode=replace(decode, stages=5),  # with room to spare, it can fetch further ahead
+        crowded_decode=None,
         shared=replace(usual.shared, keys=keys, stages=5 if is_hopper else 3),
         decode_programs=3 * device.processors,
         shared_programs=device.processors,

@@ -32,6 +32,7 @@ class AttentionTuning:
     surplus: float = 1.5  # times the programs, if rows alone are fewer: short parts end early
     segment: int = 0  # its tokens, under --deterministic
     lone_decode: Tile | None = None  # in place of `decode`, for a step of few rows
+    crowded_decode: Tile | None = None  # and for more rows than `decode_programs` take at once
 
 
 def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
@@ -49,8 +50,10 @@ def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTunin
         queries = max(tile.queries // shrink, 16, triton.next_power_of_2(heads.group))
         return replace(tile, queries=queries, keys=max(tile.keys // shrink, 16))
 
+    programs = 6 * device.processors, 2 * device.processors
+    crowded = fit(replace(decode, stages=3))  # so that more of them fit on a processor
     return AttentionTuning(
-        fit(prefill), fit(decode), fit(shared), 6 * device.processors, 2 * device.processors
+        fit(prefill), fit(decode), fit(shared), *programs, crowded_decode=crowded
     )
 
 

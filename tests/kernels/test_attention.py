@@ -16,9 +16,16 @@ from sluice.shared.speculation import Speculation
 
 class Scene:
     def __init__(
-        self, make_bench, heads, block_size=16, interleaved=False, normed=False, in_fp8=False
+        self,
+        make_bench,
+        heads,
+        block_size=16,
+        interleaved=False,
+        normed=False,
+        in_fp8=False,
+        rows=12,
     ):
-        self.bounds = Bounds(12, 1024, block_size, 160, Speculation(4))
+        self.bounds = Bounds(rows, 1024, block_size, 160, Speculation(4))
         self.bench = bench = make_bench(self.bounds, heads, cache_dtype=FP8 if in_fp8 else None)
         self.as_cached = fp8.narrow if in_fp8 else np.asarray
         self.heads, self.interleaved = heads, interleaved
@@ -158,6 +165,17 @@ def test_rows_that_share_a_prefix(make_bench, prefills):
     scene.check(done=[2])
     if work := getattr(scene.bench.ops, "work", None):
         assert work._groups, "the rows were not grouped, so the shared kernel went untested"
+
+
+def test_more_rows_than_the_card_takes_at_once(make_bench, runtime):
+    """Each is then in one part, which merges its group's results without waiting for others."""
+    rows = min(max(6 * runtime.device.processors // 8 + 1, 12), 160)
+    scene = Scene(make_bench, Heads(16, 8, 16), rows=rows)
+    prefix = scene.add(0, cached=322, count=1)[:20]
+    for row in range(1, rows - 1):
+        scene.add(row, cached=320 + row % 15, count=1, shared_blocks=prefix)
+    scene.add(rows - 1, cached=40, count=1)
+    assert scene.check().kind == ("shared" if hasattr(scene.bench.ops, "work") else "mixed")
 
 
 def test_drafts_attend_to_each_other_and_read_their_rows_context_once(make_bench):
