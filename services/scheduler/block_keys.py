@@ -1,9 +1,12 @@
 """A block's key: a hash chained over everything that its KV depends on, the same in any process."""
 
 from array import array
+from functools import lru_cache
 from hashlib import sha256
 
 import msgspec
+
+STRETCH = 32  # blocks whose keys are remembered together
 
 
 def root_key(weights_digest: str, cache_layout: str, generation: int) -> bytes:
@@ -20,6 +23,18 @@ def extend_keys(keys: list[bytes], root: bytes, salt: str, tokens: list[int], si
     # The letters keep a salt from ever being taken for a block of tokens.
     key = keys[-1] if keys else sha256(root + b"s" + salt.encode()).digest()
     data, stride = array("i", tokens[len(keys) * size :]).tobytes(), 4 * size
+    for start in range(0, len(data) - stride + 1, STRETCH * stride):
+        stretch = data[start : start + STRETCH * stride]
+        keys += (_chain if len(stretch) < STRETCH * stride else _known_chain)(key, stretch, stride)
+        key = keys[-1]
+
+
+def _chain(key: bytes, data: bytes, stride: int) -> list[bytes]:
+    keys = []
     for end in range(stride, len(data) + 1, stride):
         key = sha256(key + b"t" + data[end - stride : end]).digest()
         keys.append(key)
+    return keys
+
+
+_known_chain = lru_cache(256)(_chain)  # a rollout's requests come together, with one prompt

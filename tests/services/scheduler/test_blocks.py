@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from sluice.services.scheduler.block_keys import extend_keys, root_key
+from sluice.services.scheduler.block_keys import STRETCH, extend_keys, root_key
 from sluice.services.scheduler.blocks import BlockPool
 from tests.server import environment
 
@@ -27,6 +27,17 @@ def test_keys_cover_full_blocks_and_grow_with_the_tokens():
     assert len(keys) == 1
     extend_keys(keys, root_key("weights", "layout", 0), "", TOKENS, 4)
     assert keys == keys_of()
+
+
+def test_long_prompts_get_the_keys_that_they_would_token_by_token():
+    """Their stretches are remembered, which must not mix up prompts that differ further up."""
+    root, tokens = root_key("weights", "layout", 0), list(range(4 * 2 * STRETCH + 9))
+    for salt, prompt in [("", tokens), ("", tokens), ("a", tokens), ("", [7, *tokens[1:]])]:
+        grown = []
+        for length in range(len(prompt) + 1):
+            extend_keys(grown, root, salt, prompt[:length], 4)
+            assert keys_of(prompt[:length], salt) == grown
+        assert len(grown) == len(prompt) // 4
 
 
 def test_a_key_is_the_same_in_another_process():
