@@ -102,15 +102,19 @@ class Target:
         ) as reply:
             await raise_if_refused(reply)
             # Parsing each event would fill this process's core before the server was busy.
-            chunks = [(time.perf_counter(), chunk) async for chunk in reply.content.iter_any()]
-        tokens = _completion_tokens(b"".join(chunk for _, chunk in chunks))
+            stream, first = bytearray(), None
+            async for chunk in reply.content.iter_any():
+                stream += chunk
+                if first is None and b'"choices"' in chunk:
+                    first = time.perf_counter()
+            last = time.perf_counter()
+        tokens = _completion_tokens(bytes(stream))
         if tokens != body["max_tokens"]:
             raise SluiceError(
                 f"Asked for {body['max_tokens']} tokens and got {tokens}. The server must honour "
                 "ignore_eos, and have room for each request: see --scale."
             )
-        last = chunks[-1][0]
-        first = next((at for at, chunk in chunks if b'"choices"' in chunk), last)
+        first = first or last
         return Latency(first - start, (last - first) / max(tokens - 1, 1))
 
     async def gpu_seconds(self) -> list[float] | None:
