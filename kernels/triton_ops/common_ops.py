@@ -157,7 +157,7 @@ class CommonOps:
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         if adjusted:
             self.sampler.adjust(logits)
-        self.sampler(logits, filtered)
+        self.sampler(logits, filtered, adjusted)
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
         if self.deterministic:

@@ -7,6 +7,8 @@ A source is where a run's logits lie: (the model's, the adjusted copy in fp32, w
 copy). So one compiled sampler serves both kinds of row, and a plain row reads nothing more.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -30,6 +32,11 @@ FLOOR = tl.constexpr(draw.FLOOR)
 TOO_EARLY = tl.constexpr(draw.TOO_EARLY)
 ABSENT = tl.constexpr(2 * draw.FLOOR)  # past the vocabulary: below every logit, and of mass 0
 DRAWN, REPORTED = tl.constexpr(0), tl.constexpr(1)
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+# The columns of `cuts`. From CUT_SEARCH on they are `top_filter.py`'s own.
+CUT_PIVOT, CUT_LAST_TIE, CUT_TIES, CUT_SEARCH = map(tl.constexpr, range(4))
+CUT_WIDTH = tl.constexpr(16)
 
 
 @triton.jit
@@ -58,6 +65,11 @@ def clamp(x, present):
 
 
 @triton.jit
+def weight_of(x, best, scale):
+    return tl.exp2((x - best) * (scale * LOG2_E))
+
+
+@triton.jit
 def add_up(weights, EXACT: tl.constexpr):
     """EXACT adds whole numbers, whose sum is the same in any order. It must be under 2 ** 23."""
     if EXACT:
@@ -68,12 +80,18 @@ def add_up(weights, EXACT: tl.constexpr):
 
 @triton.jit
 def row_of(rows, runs, run):
+    """The host stages `runs`, so a kernel may call this before it awaits its inputs."""
     return rows + tl.load(runs + run * RUN_WIDTH + RUN_ROW) * ROW_WIDTH
 
 
 @triton.jit
 def load_float(address):
     return tl.load(address).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_float(address, value):
+    tl.store(address, value.to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -107,7 +125,8 @@ def load_summary(
 
 @triton.jit
 def load_cut(cuts, run):
-    return load_float(cuts + 2 * run), tl.load(cuts + 2 * run + 1)
+    cuts += run * CUT_WIDTH
+    return load_float(cuts + CUT_PIVOT), tl.load(cuts + CUT_LAST_TIE)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from sluice.kernels.triton_ops.columns import (
     DRAWN_WIDTH,
 )
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.logits import ABSENT, CHUNK, add_up, is_kept, load_logits
+from sluice.kernels.triton_ops.logits import ABSENT, CHUNK, add_up, is_kept, load_logits, weight_of
 
 LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)
 
@@ -44,7 +44,8 @@ def score(
             x = load_logits(source, ids, ids < VOCAB)
             here, peak = tl.arange(0, PADDED_CHUNKS) == chunk, tl.max(x)
             chunk_best = tl.where(here, peak, chunk_best)
-            chunk_mass = tl.where(here, tl.log(add_up(tl.exp(x - peak), EXACT)), chunk_mass)
+            mass = tl.log(add_up(weight_of(x, peak, 1.0), EXACT))
+            chunk_mass = tl.where(here, mass, chunk_mass)
             ahead += ((x > own) | ((x == own) & (ids < target))).to(tl.int32)
         line = scores + index * DRAWN_WIDTH
         tl.store(line + DRAWN_RANK, 1 + tl.sum(ahead))

@@ -3,11 +3,12 @@
 adjust        adjusted rows only: their logits, changed, in fp32
 _summarize    every chunk of every row, in one read of the logits
 find_cuts     filtered rows only: the pivot of min-p, top-k and top-p
-_weigh_kept   filtered rows only: each chunk's mass again, over the kept tokens
-_draw         a chunk, a token within it, and its logprob
-settle        the rows' new state, and their drafts
+share_round   flat filtered rows only: the search for the pivot on many SMs, a launch a round
+_weigh_kept   filtered rows only: each chunk's mass above the pivot, and its ties
+_draw         a chunk, a token within it, and its logprob; with no speculation, the row's new state
+settle        with speculation: the rows' new state, and their drafts
 
-A kernel that no row of the step needs is not launched.
+The kernels for adjusted and for filtered rows are launched only in a step that has such a row.
 """
 
 import triton
@@ -32,12 +33,15 @@ from sluice.kernels.triton_ops.columns import (
     ROW_TOP_LOGPROBS,
     RUN_COUNT,
     RUN_OFFSET,
+    RUN_ROW,
     RUN_WIDTH,
 )
+from sluice.kernels.triton_ops.kept import kept_of, take_ties
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.logits import (
     ABSENT,
     CHUNK,
+    CUT_WIDTH,
     DRAWN,
     GROUP,
     REPORTED,
@@ -51,12 +55,14 @@ from sluice.kernels.triton_ops.logits import (
     sampling_of,
     source_of,
     summary_of,
+    weight_of,
 )
 from sluice.kernels.triton_ops.logprobs import report, score
-from sluice.kernels.triton_ops.settle import settle
-from sluice.kernels.triton_ops.top_filter import find_cuts
+from sluice.kernels.triton_ops.pivots import ROUND_BITS, WAYS
+from sluice.kernels.triton_ops.settle import append, load_endings, settle, store_progress
+from sluice.kernels.triton_ops.top_filter import SHARE, find_cuts, share_round
 
-SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widened to fp32; even
+SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widened to fp32
 
 
 @triton.jit
@@ -64,28 +70,28 @@ def _summarize(
     logits, adjusted, summary, maxima, rows, runs,
     VOCAB: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
     chunk, run = tl.program_id(0), tl.program_id(1)
     GROUPS: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
     group = chunk * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
     ids = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     row = row_of(rows, runs, run)
-    source = source_of(logits, adjusted, row, run, VOCAB)
-    x = load_logits(source, ids, ids < VOCAB)
+    await_inputs(OVERLAP)
+    source, mode = source_of(logits, adjusted, row, run, VOCAB), tl.load(row + ROW_MODE)
     _, filtered, scale = sampling_of(row)
+    x = load_logits(source, ids, ids < VOCAB)
     group_best = tl.max(x, 1)
     best = tl.max(group_best)
-    mass = tl.log(add_up(tl.exp((x - best) * scale), EXACT))
+    mass = tl.log(add_up(weight_of(x, best, scale), EXACT))
     bests, masses = summary_of(summary, run, DRAWN, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
     if filtered:
         tl.store(maxima + run * GROUPS + group, group_best, group < GROUPS)
-    if (tl.load(row + ROW_MODE) == MODE_RAW) & (source[2] | (scale != 1)):
+    if (mode == MODE_RAW) & (source[2] | (scale != 1)):
         if source[2]:
             x = clamp(tl.load(source[0] + ids, ids < VOCAB, 0).to(tl.float32), ids < VOCAB)
             best = tl.max(x)
-        mass = tl.log(add_up(tl.exp(x - best), EXACT))
+        mass = tl.log(add_up(weight_of(x, best, 1.0), EXACT))
     bests, masses = summary_of(summary, run, REPORTED, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -93,63 +99,78 @@ def _summarize(
 
 @triton.jit
 def _weigh_kept(
-    logits, adjusted, summary, cuts, rows, runs, VOCAB: tl.constexpr, OVERLAP: tl.constexpr
+    logits, adjusted, summary, cuts, kept, rows, runs, VOCAB: tl.constexpr, OVERLAP: tl.constexpr
 ):
-    await_inputs(OVERLAP)
     chunk, run = tl.program_id(0), tl.program_id(1)
     row = row_of(rows, runs, run)
+    await_inputs(OVERLAP)
+    source = source_of(logits, adjusted, row, run, VOCAB)
+    best = tl.load(summary_of(summary, run, DRAWN, VOCAB)[0] + chunk)
+    pivot = load_cut(cuts, run)[0]
     _, filtered, scale = sampling_of(row)
-    if filtered:
+    mass, tied = 0.0, 0.0
+    if filtered & (best >= pivot):
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
-        x = load_logits(source_of(logits, adjusted, row, run, VOCAB), ids, ids < VOCAB)
-        bests, masses = summary_of(summary, run, DRAWN, VOCAB)
-        weights = tl.exp((x - tl.load(bests + chunk)) * scale)
-        mass = tl.log(tl.sum(tl.where(is_kept(x, ids, load_cut(cuts, run)), weights, 0.0)))
-        tl.store(masses + chunk, mass)
-        _bests, masses = summary_of(summary, run, REPORTED, VOCAB)
-        tl.store(masses + chunk, mass, tl.load(row + ROW_MODE) == MODE_PROCESSED)
+        x = load_logits(source, ids, ids < VOCAB)
+        mass = tl.sum(tl.where(x > pivot, weight_of(x, best, scale), 0.0))
+        tied = tl.sum((x == pivot).to(tl.float32))
+    masses, ties = kept_of(kept, run, VOCAB)
+    tl.store(masses + chunk, mass)
+    tl.store(ties + chunk, tied)
 
 
 @triton.jit
 def _draw(
-    logits, adjusted, summary, cuts, rows, runs, drawn,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
+    logits, adjusted, summary, cuts, kept, rows, runs, tokens, drawn,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, CONTEXT: tl.constexpr,
+    SETTLES: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
     run = tl.program_id(0)
-    row = row_of(rows, runs, run)
-    source = source_of(logits, adjusted, row, run, VOCAB)
+    row, own = row_of(rows, runs, run), runs + run * RUN_WIDTH
+    count, offset = tl.load(own + RUN_COUNT), tl.load(own + RUN_OFFSET)
+    tokens += tl.load(own + RUN_ROW) * CONTEXT
     drawn += run * DRAWN_WIDTH
+    await_inputs(OVERLAP)
+    # These loads come before any branch, so that they all travel at once.
+    chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
+    report_best, report_mass = load_summary(summary, run, REPORTED, VOCAB, PADDED_CHUNKS)
     live, length = tl.load(row + ROW_DONE) == 0, tl.load(row + ROW_LENGTH)
-    computed = tl.load(row + ROW_COMPUTED) + tl.load(runs + run * RUN_WIDTH + RUN_COUNT)
+    computed, endings = tl.load(row + ROW_COMPUTED) + count, load_endings(row)
+    mode, alternatives = tl.load(row + ROW_MODE), tl.load(row + ROW_TOP_LOGPROBS)
+    source = source_of(logits, adjusted, row, run, VOCAB)
     greedy, filtered, scale = sampling_of(row)
-    position = length + tl.load(runs + run * RUN_WIDTH + RUN_OFFSET)
+    tl.debug_barrier()  # every thread must have read the row before one of them settles it
     if live & (computed == length):
-        chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
-        report_best, report_mass = load_summary(summary, run, REPORTED, VOCAB, PADDED_CHUNKS)
-        best, cut = tl.max(chunk_best), load_cut(cuts, run)
+        cut = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.int32)
+        if filtered:
+            chunk_mass, cut = take_ties(
+                source, kept, cuts, run, chunk_best, scale, VOCAB, PADDED_CHUNKS
+            )
+        best, position = tl.max(chunk_best), length + offset
 
         noise = _gumbel(row, tl.arange(0, PADDED_CHUNKS), position, 0)
         merit = (chunk_best - best) * scale + chunk_mass + noise
         first = tl.argmax(tl.where(greedy, chunk_best, merit), 0) * CHUNK
         ids = first + tl.arange(0, CHUNK)
         x = load_logits(source, ids, ids < VOCAB)
-        allowed = (ids < VOCAB) & (is_kept(x, ids, cut) | (filtered == 0))
         merits = (x - best) * scale + _gumbel(row, ids, position, 1)
-        merits = tl.where(allowed, merits, -float("inf"))
+        merits = tl.where((ids < VOCAB) & is_kept(x, ids, cut), merits, -float("inf"))
         token = first + tl.argmax(tl.where(greedy, x, merits), 0)
         tl.store(drawn + DRAWN_TOKEN, token)
 
-        mode = tl.load(row + ROW_MODE)
         report(
-            drawn, (source[0], source[1], source[2] & (mode != MODE_RAW)), token,
-            tl.load(row + ROW_TOP_LOGPROBS), report_best, report_mass,
+            drawn, (source[0], source[1], source[2] & (mode != MODE_RAW)), token, alternatives,
+            report_best, tl.where(mode == MODE_PROCESSED, chunk_mass, report_mass),
             tl.where(mode == MODE_RAW, 1.0, scale),
-            (tl.where(filtered & (mode == MODE_PROCESSED), cut[0], ABSENT), cut[1]),
+            (tl.where(mode == MODE_PROCESSED, cut[0], ABSENT), cut[1]),
             VOCAB, PADDED_CHUNKS, EXACT,
         )  # fmt: skip
+        if SETTLES:
+            store_progress(row, length, length + 1, append(tokens, length, token, endings, drawn))
     else:
         tl.store(drawn + DRAWN_TOKEN, -1)
+        if SETTLES:
+            tl.store(row + ROW_COMPUTED, computed, live)
 
 
 @triton.jit
@@ -185,29 +206,34 @@ class Sampler:
         self.bits = SIGNIFICANT_BITS[dtype]
         self.chunks, groups = triton.cdiv(vocab, CHUNK.value), triton.cdiv(vocab, GROUP.value)
         self.padded_chunks = max(triton.next_power_of_2(self.chunks), 2)
+        self.sharers = triton.cdiv(groups, SHARE.value)
         runtime.device.require(4 * bounds.runs * vocab, "the sampler", "Lower --max-num-seqs.")
         self.adjusted = runtime.zeros([bounds.runs, vocab], "float32")
         self.summary = runtime.zeros([bounds.runs, 2, 2, self.chunks], "float32")
         self.maxima = runtime.zeros([bounds.runs, groups], "float32")
         self.listed = runtime.zeros([bounds.runs, groups], "int32")
-        self.cuts = runtime.zeros([bounds.runs, 2], "int32")
+        self.cuts = runtime.zeros([bounds.runs, CUT_WIDTH.value], "int32")
+        self.shares = runtime.zeros([bounds.runs, self.sharers, WAYS.value], "float32")
+        self.kept = runtime.zeros([bounds.runs, 2, self.chunks], "float32")
 
-    def __call__(self, logits: Tensor, filtered: bool) -> None:
-        (count, vocab), launch, padded = logits.shape, self.launch, self.padded_chunks
+    def __call__(self, logits: Tensor, filtered: bool, adjusted: bool = True) -> None:
+        """The flags say whether any row may be so. An adjusted one may need more rounds."""
+        (count, vocab), launch = logits.shape, self.launch
         rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
-        inputs, cuts, exact = (logits, self.adjusted, self.summary), self.cuts, self.exact
+        inputs, exact = (logits, self.adjusted, self.summary), self.exact
         launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab, exact)
         if filtered:
-            launch(
-                find_cuts, (count,), *inputs, self.maxima, self.listed, cuts, rows, runs,
-                vocab, padded, self.bits, num_warps=16,
-            )  # fmt: skip
-            launch(_weigh_kept, (self.chunks, count), *inputs, cuts, rows, runs, vocab)
-        launch(_draw, (count,), *inputs, cuts, rows, runs, drawn, vocab, padded, exact, num_warps=8)
+            self._filter(logits, adjusted)
         launch(
-            settle, (count,), rows, runs, tokens, drawn, self.context, *self.speculation,
-            num_warps=8 if self.speculation.tokens else 1,
+            _draw, (count,), *inputs, self.cuts, self.kept, rows, runs, tokens, drawn,
+            vocab, self.padded_chunks, self.context, SETTLES=not self.speculation.tokens,
+            EXACT=exact, num_warps=8,
         )  # fmt: skip
+        if self.speculation.tokens:
+            launch(
+                settle, (count,), rows, runs, tokens, drawn, self.context, *self.speculation,
+                num_warps=8,
+            )  # fmt: skip
 
     def adjust(self, logits: Tensor) -> None:
         count, vocab = logits.shape
@@ -221,6 +247,24 @@ class Sampler:
         self.launch(
             score, (count,), logits, self.adjusted, *self._pointers("targets", "scores"), first,
             vocab, self.padded_chunks, EXACT=self.exact, num_warps=8,
+        )  # fmt: skip
+
+    def _filter(self, logits: Tensor, adjusted: bool) -> None:
+        (count, vocab), launch = logits.shape, self.launch
+        source, tables = (logits, self.adjusted), self._pointers("rows", "runs")
+        launch(
+            find_cuts, (count,), *source, self.summary, self.maxima, self.listed, self.cuts,
+            *tables, vocab, self.padded_chunks, self.bits, num_warps=8,
+        )  # fmt: skip
+        rounds = triton.cdiv(32 if adjusted else self.bits, ROUND_BITS) if self.sharers > 1 else 0
+        for _ in range(rounds):
+            launch(
+                share_round, (self.sharers, count), *source, self.listed, self.shares, self.cuts,
+                *tables, vocab, self.sharers, triton.next_power_of_2(self.sharers), num_warps=8,
+            )  # fmt: skip
+        launch(
+            _weigh_kept, (self.chunks, count), *source, self.summary, self.cuts, self.kept,
+            *tables, vocab,
         )  # fmt: skip
 
     def _pointers(self, *names: str) -> list[Pointer]:

@@ -1,6 +1,7 @@
 """The end of a step: each row takes its draws, and drafts its next tokens as `drafts.py` defines.
 
-One program has a row's first run, and with it the runs of its drafts.
+One program has a row's first run, and with it the runs of its drafts. With no speculation a row
+has one run, so the kernel that draws its token also settles it, from the same parts.
 """
 
 import triton
@@ -42,8 +43,7 @@ def settle(
     drawn += tl.program_id(0) * DRAWN_WIDTH
     if (tl.load(run + RUN_OFFSET) == 0) & (tl.load(row + ROW_DONE) == 0):
         computed = tl.load(row + ROW_COMPUTED) + tl.load(run + RUN_COUNT)
-        length, limit, finish = tl.load(row + ROW_LENGTH), tl.load(row + ROW_LIMIT), 0
-        stop_ids = tl.load(row + ROW_STOP_IDS + tl.arange(0, ROW_WIDTH - ROW_STOP_IDS))
+        length, endings, finish = tl.load(row + ROW_LENGTH), load_endings(row), 0
         draws = computed == length
         goes_on = draws
         for offset in range(tl.load(run + RUN_DRAFTS) + 1):
@@ -51,23 +51,42 @@ def settle(
             token, guess = tl.load(line + DRAWN_TOKEN), tl.load(tokens + length, goes_on, -1)
             tl.debug_barrier()  # every thread must have read what one of them now changes
             if goes_on:
-                tl.store(tokens + length, token)
+                finish = append(tokens, length, token, endings, line)
                 computed = length
                 length += 1
-                finish = tl.where(length == limit, FINISH_LENGTH, 0)
-                finish = tl.where(tl.max((stop_ids == token).to(tl.int32)) > 0, FINISH_STOP, finish)
                 goes_on = (token == guess) & (finish == 0)
-                tl.store(line + DRAWN_FINISH, finish)
                 tl.store(line + DRAWN_GUESSED, tl.where(goes_on & (offset == 0), 1, 0))
             else:
                 tl.store(line + DRAWN_TOKEN, -1)
-        tl.store(row + ROW_COMPUTED, computed)
-        tl.store(row + ROW_LENGTH, length)
-        tl.store(row + ROW_DONE, tl.where(finish != 0, 1, 0))
+        store_progress(row, computed, length, finish)
         if DRAFTS > 0:  # noqa: SIM102 (a constant, and then a value on the device)
             if draws:
                 tl.debug_barrier()
                 _draft(tokens, length, CONTEXT, DRAFTS, SHORTEST, LONGEST)
+
+
+@triton.jit
+def load_endings(row):
+    stop_ids = tl.load(row + ROW_STOP_IDS + tl.arange(0, ROW_WIDTH - ROW_STOP_IDS))
+    return tl.load(row + ROW_LIMIT), stop_ids
+
+
+@triton.jit
+def append(tokens, length, token, endings, line):
+    """Returns how the token finishes its row, and writes that to its line of `drawn` too."""
+    limit, stop_ids = endings
+    tl.store(tokens + length, token)
+    finish = tl.where(length + 1 == limit, FINISH_LENGTH, 0)
+    finish = tl.where(tl.max((stop_ids == token).to(tl.int32)) > 0, FINISH_STOP, finish)
+    tl.store(line + DRAWN_FINISH, finish)
+    return finish
+
+
+@triton.jit
+def store_progress(row, computed, length, finish):
+    tl.store(row + ROW_COMPUTED, computed)
+    tl.store(row + ROW_LENGTH, length)
+    tl.store(row + ROW_DONE, tl.where(finish != 0, 1, 0))
 
 
 @triton.jit

@@ -3,13 +3,17 @@
     logits  [runs, vocabulary]
     maxima  [runs, groups]: the best logit in each group of 32 tokens
     listed  [runs, groups]: scratch for the groups that can matter
-    cuts    [runs, 2]: the pivot's bits, and the last id that is kept among its ties
+    cuts    [runs, CUT_WIDTH]: the pivot, how many of its ties are kept, and the search for both.
+            `kept.py` adds the id of the last of those ties
+    shares  [runs, programs, WAYS]: scratch for what each program of a shared round has weighed
 
-The pivot is the largest value with enough weight at or above it, where weight is a count for top-k
-and a mass for top-p. It is built two bits a pass. The same search over the maxima alone gives a
-lower bound, so only the few groups that reach it are read again. If the distribution is too flat
-for such a bound, all groups are listed and the result is still exact. Min-p needs no
-search: its pivot lies a fixed way below the best logit.
+Top-k searches by count, and top-p by mass (`pivots.py`). The same search over the maxima alone
+gives a lower bound, so only the few groups above it are read again. Min-p needs no search: its
+pivot lies a fixed way below the best logit.
+
+`find_cuts` does all that in one program a row. If the distribution is too flat for a good bound,
+the list is long, and it leaves its last search open. Each launch of `share_round` then takes that
+search one round further, on many SMs. The programs' sums are added in a fixed order.
 """
 
 import triton
@@ -25,19 +29,30 @@ from sluice.kernels.triton_ops.columns import (
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.logits import (
     ABSENT,
+    CUT_PIVOT,
+    CUT_SEARCH,
+    CUT_TIES,
+    CUT_WIDTH,
     DRAWN,
-    FLOOR,
     GROUP,
     TOO_EARLY,
     load_float,
-    load_logits,
     load_summary,
     row_of,
     sampling_of,
     source_of,
+    store_float,
+    weight_of,
 )
+from sluice.kernels.triton_ops.pivots import WAYS, close, key_of, marks, narrow, value_of, weigh
 
-TILE = tl.constexpr(256)  # groups in one pass of a loop
+SHARE = tl.constexpr(256)  # the most groups that one program takes in the last search
+LANES = tl.constexpr(256)  # maxima in one pass of the listing
+
+# The columns of an open search: its bracket, its goal, the list's length, and the programs done.
+LOW, HIGH, ABOVE, BEST, SCALE, TARGET, SPARE, COUNT, ARRIVED = (
+    tl.constexpr(CUT_SEARCH.value + column) for column in range(9)
+)
 
 
 @triton.jit
@@ -45,9 +60,10 @@ def find_cuts(
     logits, adjusted, summary, maxima, listed, cuts, rows, runs,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
     run = tl.program_id(0)
     row = row_of(rows, runs, run)
+    await_inputs(OVERLAP)
+    chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
     _, filtered, scale = sampling_of(row)
     if filtered:
         GROUPS: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
@@ -57,118 +73,109 @@ def find_cuts(
         top_k, top_p = tl.load(row + ROW_TOP_K).to(tl.float32), load_float(row + ROW_TOP_P)
         min_p = load_float(row + ROW_MIN_P)
         # A bias or a penalty makes values that the model's own type does not have.
-        bits = tl.where(tl.load(row + ROW_NUM_BIASES) + tl.load(row + ROW_PENALISED) > 0, 32, BITS)
-        chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
+        finer = tl.load(row + ROW_NUM_BIASES) + tl.load(row + ROW_PENALISED) > 0
+        spare = tl.where(finer, 0, 32 - BITS)
         best = tl.max(chunk_best)
         mass = tl.sum(tl.exp((chunk_best - best) * scale + chunk_mass))
+        top_p_alone = (top_k == 0) & (min_p == 0)
 
-        # What a grammar has masked is never listed, even if fewer than k tokens are left.
-        pivot = tl.minimum(tl.maximum(best + tl.log(min_p) / scale, TOO_EARLY), best)
-        if (top_k > 0) | (min_p == 0):
-            bound = _search(  # at a scale of 0 every weight is 1, so a search counts
-                maxima, None, (GROUPS + GROUP - 1) // GROUP, GROUPS, best,
-                tl.where(top_k > 0, 0.0, scale), tl.where(top_k > 0, top_k, top_p * mass), bits,
-            )  # fmt: skip
-            pivot = tl.maximum(pivot, bound)
-        count = _list_groups(listed, maxima, pivot, GROUPS)
-        ties = tl.full([], VOCAB, tl.float32)  # how many of the pivot's ties are kept
-        if top_k > 0:
-            pivot = tl.maximum(pivot, _search(source, listed, count, VOCAB, best, 0.0, top_k, bits))
-        if (top_k > 0) | (min_p > 0):
-            above, tied, mass = _weigh_above(source, listed, count, VOCAB, best, scale, pivot)
-            ties = tl.where(top_k > 0, tl.minimum(top_k - above, tied), tied)
-            mass += ties * tl.exp((pivot - best) * scale)
-        if top_p < 1:
-            found = _search(source, listed, count, VOCAB, best, scale, top_p * mass, bits)
-            if found >= pivot:  # only rounding can make it less
-                _above, _tied, held = _weigh_above(source, listed, count, VOCAB, best, scale, found)
-                each = tl.maximum(tl.exp((found - best) * scale), 1e-30)
-                needed = tl.maximum(tl.ceil((top_p * mass - held) / each), 1.0)
-                ties = tl.minimum(needed, tl.where(found == pivot, ties, VOCAB))
-                pivot = found
-        tl.store(cuts + 2 * run, pivot.to(tl.int32, bitcast=True))
-        tl.store(cuts + 2 * run + 1, _last_tie(source, listed, count, VOCAB, pivot, ties))
+        # Nothing at the floor is kept: it is masked, under min-p, or so light that a vocabulary
+        # of such tokens would weigh less than top-p drops.
+        least = tl.where(top_p_alone, (1 - top_p) * mass / (2 * VOCAB), min_p)
+        lowest = tl.minimum(tl.maximum(best + tl.log(least) / scale, TOO_EARLY), best)
+        floor, top = (key_of(lowest) - 1) >> spare << spare, key_of(best)
+        low, goal = floor, _goal(top_k > 0, top_k, top_p * mass, best, scale, spare)
+        if (top_k > 0) | top_p_alone:
+            low = close((maxima, None, tl.cdiv(GROUPS, GROUP)), (low, top, 0.0), goal, GROUPS)[0]
+        count = _list_groups(listed, maxima, value_of(low), GROUPS)
+        pile, cut = (source, listed, count), (value_of(low), tl.where(low == floor, 0.0, VOCAB))
 
+        if (top_p < 1) & (top_k > 0):
+            bracket = close(pile, (low, top, 0.0), goal, VOCAB)
+            low, cut = bracket[0], _tighten(cut, bracket, goal)
+        if (top_p < 1) & ~top_p_alone:  # top-p goes by the mass that the others have left
+            mass = tl.sum(weigh(pile, cut[0][None], (best, scale), 0, 1, VOCAB))
+            mass += cut[1] * weight_of(cut[0], best, scale)
 
-@triton.jit
-def _load_tile(source, listed, first, count, SIZE: tl.constexpr):
-    """Of the listed groups of a run's logits, or with no list, of its maxima."""
-    group = first + tl.arange(0, TILE)
-    present = group < count
-    if listed is not None:
-        group = tl.load(listed + group, present, 0)
-    ids = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    if listed is not None:
-        x = load_logits(source, ids, present[:, None] & (ids < SIZE))
-    else:
-        x = tl.load(source + ids, ids < SIZE, ABSENT)
-    return x, ids
+        # The last search is top-p's, or else top-k's. Min-p alone starts with it closed.
+        goal = _goal(top_p >= 1, top_k, top_p * mass, best, scale, spare)
+        bracket = low, tl.where((top_p < 1) | (top_k > 0), top, low), tl.zeros([], tl.float32)
+        if count <= SHARE:
+            bracket = close(pile, bracket, goal, VOCAB)
+        cuts += run * CUT_WIDTH
+        _save(cuts, cut, bracket, goal)
+        store_float(cuts + BEST, best)
+        store_float(cuts + SCALE, goal[1])
+        store_float(cuts + TARGET, goal[2])
+        tl.store(cuts + SPARE, spare)
+        tl.store(cuts + COUNT, count)
 
 
 @triton.jit
-def _value_of(key, bits):
-    """The float whose rank among the values with this many leading bits is `key`."""
-    sign = tl.full([], 1, tl.int64) << (bits - 1)
-    pattern = tl.where(key >= sign, key - sign, 2 * sign - 1 - key) << (32 - bits)
-    return pattern.to(tl.int32).to(tl.float32, bitcast=True)
+def share_round(
+    logits, adjusted, listed, shares, cuts, rows, runs,
+    VOCAB: tl.constexpr, SHARES: tl.constexpr, PADDED_SHARES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    share, run = tl.program_id(0), tl.program_id(1)
+    cuts += run * CUT_WIDTH
+    low, high = tl.load(cuts + LOW), tl.load(cuts + HIGH)
+    if low < high:
+        source = source_of(logits, adjusted, row_of(rows, runs, run), run, VOCAB)
+        pile = source, listed + run * tl.cdiv(VOCAB, GROUP), tl.load(cuts + COUNT)
+        best, scale = load_float(cuts + BEST), load_float(cuts + SCALE)
+        goal = best, scale, load_float(cuts + TARGET), tl.load(cuts + SPARE)
+        bracket = low, high, load_float(cuts + ABOVE)
+        cut = load_float(cuts + CUT_PIVOT), load_float(cuts + CUT_TIES)
+        weights = weigh(pile, marks(low, high, goal), goal, share, SHARES, VOCAB)
+        line = shares + run * SHARES * WAYS + tl.arange(0, WAYS)
+        tl.store(line + share * WAYS, weights)
+        tl.debug_barrier()  # all threads have stored before one of them says so
+        if tl.atomic_add(cuts + ARRIVED, 1, sem="acq_rel") == SHARES - 1:  # the last one finishes
+            every = tl.arange(0, PADDED_SHARES)[:, None]
+            parts = tl.load(line[None, :] + every * WAYS, every < SHARES, 0.0, cache_modifier=".cg")
+            _save(cuts, cut, narrow(bracket, low, tl.sum(parts, 0), goal), goal)
+            tl.store(cuts + ARRIVED, 0)
 
 
 @triton.jit
-def _search(source, listed, count, SIZE: tl.constexpr, best, scale, target, bits):
-    target = tl.maximum(target, 1.0)  # the best token weighs 1, and always survives
-    key = tl.zeros([], tl.int64)
-    for index in range(bits // 2):
-        step = tl.full([], 1, tl.int64) << (bits - 2 - 2 * index)
-        low, middle = _value_of(key + step, bits), _value_of(key + 2 * step, bits)
-        high = _value_of(key + 3 * step, bits)
-        at_low = tl.zeros([TILE], tl.float32)
-        at_middle, at_high = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-        for first in range(0, count, TILE):
-            x, _ = _load_tile(source, listed, first, count, SIZE)
-            weight = tl.exp((x - best) * scale)
-            at_low += tl.sum(tl.where(x >= low, weight, 0.0), 1)
-            at_middle += tl.sum(tl.where(x >= middle, weight, 0.0), 1)
-            at_high += tl.sum(tl.where(x >= high, weight, 0.0), 1)
-        key += step * (tl.sum(at_low) >= target).to(tl.int64)
-        key += step * (tl.sum(at_middle) >= target).to(tl.int64)
-        key += step * (tl.sum(at_high) >= target).to(tl.int64)
-    pivot = _value_of(key, bits)
-    return tl.where(pivot > FLOOR, pivot, FLOOR)
+def _goal(by_count, count, mass, best, scale, spare):
+    target = tl.maximum(tl.where(by_count, count, mass), 1.0)  # the best token weighs 1, and stays
+    return best, tl.where(by_count, 0.0, scale), target, spare
+
+
+@triton.jit
+def _tighten(cut, bracket, goal):
+    """The stricter of a cut, as (pivot, how many of its ties are kept), and a closed search's."""
+    pivot = value_of(bracket[1])
+    each = tl.maximum(weight_of(pivot, goal[0], goal[1]), 1e-30)
+    ties = tl.ceil(tl.div_rn(goal[2] - bracket[2], each))
+    return pivot, tl.where(pivot == cut[0], tl.minimum(ties, cut[1]), ties)
+
+
+@triton.jit
+def _save(cuts, cut, bracket, goal):
+    if bracket[0] >= bracket[1]:
+        cut = _tighten(cut, bracket, goal)
+    store_float(cuts + CUT_PIVOT, cut[0])
+    store_float(cuts + CUT_TIES, cut[1])
+    tl.store(cuts + LOW, bracket[0])
+    tl.store(cuts + HIGH, bracket[1])
+    store_float(cuts + ABOVE, bracket[2])
 
 
 @triton.jit
 def _list_groups(listed, maxima, bound, GROUPS: tl.constexpr):
-    count = 0
-    for first in range(0, GROUPS, TILE * GROUP):
-        group = first + tl.arange(0, TILE * GROUP)
-        wanted = tl.load(maxima + group, group < GROUPS, ABSENT) >= bound
-        tl.store(listed + count + tl.cumsum(wanted.to(tl.int32)) - 1, group, wanted)
-        count += tl.sum(wanted.to(tl.int32))
+    """Each lane lists the groups that it has looked at, so only the lanes' totals need a scan."""
+    lane = tl.arange(0, LANES)
+    found = tl.zeros([LANES], tl.int32)
+    for first in tl.static_range(0, GROUPS, LANES):
+        wanted = tl.load(maxima + first + lane, first + lane < GROUPS, ABSENT) > bound
+        found += wanted.to(tl.int32)
+    place = tl.cumsum(found) - found
+    for first in tl.static_range(0, GROUPS, LANES):
+        wanted = tl.load(maxima + first + lane, first + lane < GROUPS, ABSENT) > bound
+        tl.store(listed + place, first + lane, wanted)
+        place += wanted.to(tl.int32)
     tl.debug_barrier()  # other threads read the list
-    return count
-
-
-@triton.jit
-def _weigh_above(source, listed, count, VOCAB: tl.constexpr, best, scale, pivot):
-    """How many logits are above the pivot, how many equal it, and the mass of those above."""
-    above, tied = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-    mass = tl.zeros([TILE], tl.float32)
-    for first in range(0, count, TILE):
-        x, _ = _load_tile(source, listed, first, count, VOCAB)
-        above += tl.sum(tl.where(x > pivot, 1.0, 0.0), 1)
-        tied += tl.sum(tl.where(x == pivot, 1.0, 0.0), 1)
-        mass += tl.sum(tl.where(x > pivot, tl.exp((x - best) * scale), 0.0), 1)
-    return tl.sum(above), tl.sum(tied), tl.sum(mass)
-
-
-@triton.jit
-def _last_tie(source, listed, count, VOCAB: tl.constexpr, pivot, ties):
-    seen, last = 0, 0
-    for first in range(0, count, TILE):
-        x, ids = _load_tile(source, listed, first, count, VOCAB)
-        tied = (x == pivot).to(tl.int32)
-        in_group = tl.sum(tied, 1)
-        rank = seen + (tl.cumsum(in_group) - in_group)[:, None] + tl.cumsum(tied, 1)
-        last = tl.maximum(last, tl.max(tl.where((x == pivot) & (rank <= ties), ids, 0)))
-        seen += tl.sum(in_group)
-    return last
+    return tl.sum(found)

@@ -84,6 +84,11 @@ def run_experts(tokens, scales=None):
     Total(runtime, ops.launch, tokens, 256, "bfloat16")(sums)
 
 
+def run_drafts():
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 64, Speculation(4)), heads, 64, "bfloat16")
+    ops.sample(empty(8, 64), filtered=False)
+
+
 def run_latent(queries):
     """At DeepSeek V3.2's head sizes."""
     heads, layout = LatentHeads(queries, 128, 64, 128, 512), CacheLayout(16, "bfloat16")
@@ -104,6 +109,8 @@ if sys.argv[1] != "89":
     run_experts(4)
     run_experts(512)
     run_latent(128)
+if sys.argv[1] == "80":  # the others speculate below
+    run_drafts()
 if sys.argv[1] == "90":
     run_latent(16)
 if sys.argv[1] != "80":  # FP8: the attention's layers by line, and the others by block

@@ -109,10 +109,10 @@ def test_every_kind_of_step_has_its_graph_and_a_plain_one_adjusts_nothing(
     monkeypatch.setattr(graphs.ops.sampler, "launch", partial(record, graphs.ops.sampler.launch))
     filters = ["find_cuts", "_weigh_kept"]
     for fields, kernels in [
-        ({"logprobs_mode": "temperature_logprobs"}, ["_summarize", "_draw", "settle"]),
-        ({"temperature": 1.0, "min_p": 1.0}, ["_summarize", *filters, "_draw", "settle"]),
-        ({"presence_penalty": 1.0}, ["adjust", "_summarize", "_draw", "settle"]),
-        ({"prompt_logprobs": 0}, ["_summarize", "_draw", "settle", "score"]),
+        ({"logprobs_mode": "temperature_logprobs"}, ["_summarize", "_draw"]),
+        ({"temperature": 1.0, "min_p": 1.0}, ["_summarize", *filters, "_draw"]),
+        ({"presence_penalty": 1.0}, ["adjust", "_summarize", "_draw"]),
+        ({"prompt_logprobs": 0}, ["_summarize", "_draw", "score"]),
     ]:
         launched.clear()
         assert tokens_of(*generate(worker, [PROMPTS[1]], SamplingParams(1, **fields))) == GREEDY[:1]
