@@ -54,6 +54,10 @@ class Tables:
         self._starts.append(table.offset + start)
         self._values.append(flat)
 
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._starts)
+
     def take_writes(self) -> tuple[np.ndarray, np.ndarray]:
         """The queued writes, as indices into the whole allocation and their values."""
         lengths = np.array([len(values) for values in self._values], np.int32)

@@ -15,6 +15,7 @@ import numpy as np
 
 from sluice.kernels.ops import Heads, Shape
 from sluice.kernels.rows import Bounds, Rows, Step, expand
+from sluice.kernels.triton_ops.standing import room_for
 from sluice.kernels.triton_ops.tuning import AttentionTuning
 from sluice.shared.messages import MAX_STEPS_AHEAD
 
@@ -89,7 +90,8 @@ class AttentionWork:
         decoding = step.counts == 1
         row, token, context = step.rows[decoding], step.starts[decoding], step.contexts[decoding]
         groups = self._find_groups(rows, row, context)
-        parts, first_slot, group_lines = self._divide(Decodes(row, token, context), groups)
+        decodes = Decodes(row, token, context + room_for(step))
+        parts, first_slot, group_lines = self._divide(decodes, groups)
         padded = np.zeros((self.num_parts(tokens), len(PART)), np.int32)
         padded[:, 0] = self.bounds.dummy_row
         padded[: len(parts)] = parts

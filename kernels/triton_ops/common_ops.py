@@ -21,10 +21,8 @@ from sluice.kernels.triton_ops.norm import add_norm
 from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
 from sluice.kernels.triton_ops.quantize import Quantized, quantize, with_scales
 from sluice.kernels.triton_ops.sampler import Sampler
-from sluice.kernels.triton_ops.tuning import (
-    MOST_SPLIT_LINES,
-    MatmulTile,
-)
+from sluice.kernels.triton_ops.standing import Standing
+from sluice.kernels.triton_ops.tuning import MOST_SPLIT_LINES, MatmulTile
 from sluice.kernels.triton_ops.upload import Uploader
 
 
@@ -71,6 +69,7 @@ class CommonOps:
         )
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.buffer = Buffers(runtime, bounds.tokens, dtype)
+        self._standing: Standing | None = None
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         sizes = sorted({*self._token_buckets, *self._run_buckets}, reverse=True)
@@ -80,22 +79,10 @@ class CommonOps:
         return self.launch.compiling()
 
     def stage(self, step: Step) -> tuple[Shape, int]:
-        used = step.num_tokens
-        if used:
-            runs = _pad(len(step.rows), self._run_buckets)
-            tokens = runs if used == len(step.rows) else _pad(used, self._token_buckets)
-        else:  # all padding, as far as any shape reads
-            runs, tokens = self.bounds.runs, self.bounds.tokens
-        token_rows = np.full(tokens, self.bounds.dummy_row, np.int32)
-        token_rows[:used] = np.repeat(step.rows, step.counts)
-        self.tables.write("token_rows", token_rows)
-        row_starts = np.repeat(step.starts - step.offsets, step.counts)
-        self.tables.write("token_offsets", np.arange(used) - row_starts)
-        self.tables.write("used", [used])
-        self.rows.write_runs(step, runs)
-        shape = self._plan_attention(step, tokens)
+        if not (self._standing and self._standing.covers(self.rows, step)):
+            self._standing = Standing(self.rows, step, *self._write_step(step))
         self.uploader.flush()
-        return shape, runs
+        return self._standing.staged
 
     def prepare(self, shape: Shape, pool: Pool) -> TritonBatch:
         prepare(self.tables, self.bounds, shape.tokens)
@@ -168,6 +155,22 @@ class CommonOps:
         if head.bias is not None:
             add_bias(self.launch, logits, head.bias)
         self.sampler.score(logits, first)
+
+    def _write_step(self, step: Step) -> tuple[Shape, int]:
+        used = step.num_tokens
+        if used:
+            runs = _pad(len(step.rows), self._run_buckets)
+            tokens = runs if used == len(step.rows) else _pad(used, self._token_buckets)
+        else:  # all padding, as far as any shape reads
+            runs, tokens = self.bounds.runs, self.bounds.tokens
+        token_rows = np.full(tokens, self.bounds.dummy_row, np.int32)
+        token_rows[:used] = np.repeat(step.rows, step.counts)
+        self.tables.write("token_rows", token_rows)
+        row_starts = np.repeat(step.starts - step.offsets, step.counts)
+        self.tables.write("token_offsets", np.arange(used) - row_starts)
+        self.tables.write("used", [used])
+        self.rows.write_runs(step, runs)
+        return self._plan_attention(step, tokens), runs
 
     def _plan_attention(self, step: Step, tokens: int) -> Shape:
         return Shape(tokens, "mixed")

@@ -9,9 +9,7 @@ from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch, buckets
 from sluice.kernels.triton_ops.exact_tuning import tune_exact_attention
 from sluice.kernels.triton_ops.rope_kv import rope_kv
 from sluice.kernels.triton_ops.segment_work import SegmentWork
-from sluice.kernels.triton_ops.tuning import (
-    tune_attention,
-)
+from sluice.kernels.triton_ops.tuning import tune_attention
 
 __all__ = ["TritonBatch", "TritonOps", "buckets"]
 

@@ -34,6 +34,8 @@ class Uploader:
         )
 
     def flush(self) -> None:
+        if not self.tables.has_writes:
+            return
         indices, values = self.tables.take_writes()
         for start in range(0, len(indices), CAPACITY):
             self._apply(indices[start : start + CAPACITY], values[start : start + CAPACITY])

@@ -3,6 +3,8 @@
 The pool is NaN wherever nothing has been cached, and its blocks are handed out in random order.
 """
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from sluice.kernels.ops import AttentionLayer, Heads, Norm
 from sluice.kernels.pool import CacheLayout, Pool
 from sluice.kernels.rows import Bounds, Row
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.kernels.triton_ops.standing import ROOM
 from sluice.shared.speculation import Speculation
 
 
@@ -83,6 +86,16 @@ class Scene:
         tolerance = 1e-5 if bench.dtype == "float32" else 2e-2
         np.testing.assert_allclose(after.swapaxes(2, 3)[1:], self.cache[1:], tolerance, tolerance)
         return shape
+
+    def advance(self):
+        """As the sampler and the scheduler would, after a step that only decodes."""
+        rows = self.bench.ops.rows
+        for row, (cached, _, blocks) in self.runs.items():
+            rows.tables.write("rows", [cached + 1], row, Row.COMPUTED)
+            if cached + 1 == len(blocks) * self.bounds.block_size:
+                blocks.append(self.free.pop())
+                rows.grow(row, blocks[-1:])
+            self.runs[row] = cached + 1, 1, blocks
 
     def reference(self, qkv, cached, blocks):
         heads, size, outputs = self.heads, self.bounds.block_size, []
@@ -176,6 +189,26 @@ def test_more_rows_than_the_card_takes_at_once(make_bench, runtime):
         scene.add(row, cached=320 + row % 15, count=1, shared_blocks=prefix)
     scene.add(rows - 1, cached=40, count=1)
     assert scene.check().kind == ("shared" if hasattr(scene.bench.ops, "work") else "mixed")
+
+
+def test_decoding_goes_on_past_the_room_of_its_tables(make_bench):
+    scene = Scene(make_bench, Heads(2, 1, 16))
+    if not hasattr(ops := scene.bench.ops, "work"):
+        pytest.skip("only the Triton ops plan their attention")
+    ops.work.write = Mock(wraps=ops.work.write)
+    scene.add(0, cached=63, count=1)
+    scene.add(1, cached=20, count=1)
+    for _ in range(ROOM + 2):
+        scene.check()
+        scene.advance()
+    assert ops.work.write.call_count == 2
+
+    ops.rows.release(1)
+    scene.add(1, cached=100, count=1)  # the same rows, but another request
+    scene.check()
+    del scene.runs[0]
+    scene.advance()
+    scene.check()
 
 
 def test_drafts_attend_to_each_other_and_read_their_rows_context_once(make_bench):
