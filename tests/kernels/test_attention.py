@@ -198,12 +198,15 @@ def test_decoding_goes_on_past_the_room_of_its_tables(make_bench):
     ops.work.write = Mock(wraps=ops.work.write)
     scene.add(0, cached=63, count=1)
     scene.add(1, cached=20, count=1)
-    for _ in range(ROOM + 2):
-        scene.check()
+    scene.check()
+    for _ in range(ROOM + 1):
         scene.advance()
+        scene.check()
     assert ops.work.write.call_count == 2
 
+    del scene.runs[1]
     ops.rows.release(1)
+    scene.advance()
     scene.add(1, cached=100, count=1)  # the same rows, but another request
     scene.check()
     del scene.runs[0]
