@@ -3,8 +3,8 @@
     python -m benchmarks.versus measure FILE sluice|vllm MODEL_FOLDER [FLAG...]   for each in turn
     python -m benchmarks.versus report FILE PLOT.svg                               needs matplotlib
 
-A server starts with no compiled kernels. It is warmed up on a quarter-size run of each workload,
-and then timed on each at full size, and at half size with other prompts.
+A server starts with no compiled kernels. It is warmed up on a whole run of each workload, and then
+timed on each at full size and at half size. Every run has prompts of its own.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ from tests.support import free_port, wait_for
 COMMANDS = {"sluice": SLUICE, "vllm": (sys.executable, "-m", "vllm.entrypoints.cli.main")}
 FLAGS = ["--host", "127.0.0.1", "--max-model-len", "8192", "--api-server-count", "4"]
 CACHES = ["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "XDG_DATA_HOME"]
-RUNS = [(0.25, 2), (1, 0), (0.5, 1)]  # (scale, seed); the first is the warm-up
+RUNS = [(1, 2), (1, 0), (0.5, 1)]  # (scale, seed); the first is the warm-up
 
 Row = dict[str, Any]
 
