@@ -2,9 +2,13 @@
 
 It keeps no index, so replicas can share it and a crash leaves nothing to repair. It touches only
 the subfolders that it names itself.
+
+An entry's path is a plain string. pathlib interns every name, and some releases of Python 3.12
+never free an interned string, so the process would grow with each block that it ever stored.
 """
 
 import contextlib
+import glob
 import os
 import shutil
 import time
@@ -35,7 +39,7 @@ class FolderStore(Store):
         self._empty_trash()
 
     def count(self, keys: list[bytes]) -> int:
-        return sum(1 for _ in takewhile(lambda key: self._path(key).exists(), keys))
+        return sum(1 for _ in takewhile(lambda key: os.path.exists(self._path(key)), keys))
 
     def touch(self, keys: list[bytes]) -> None:
         now = time.time_ns()
@@ -51,7 +55,7 @@ class FolderStore(Store):
 
     def _get(self, key: bytes, block: np.ndarray) -> bytes | None:
         try:
-            with self._path(key).open("rb") as file:
+            with open(self._path(key), "rb") as file:
                 if os.fstat(file.fileno()).st_size != HEADER.size + block.nbytes:
                     return b""
                 header = file.read(HEADER.size)
@@ -62,26 +66,26 @@ class FolderStore(Store):
 
     def _put(self, key: bytes, header: bytes, block: np.ndarray) -> None:
         path = self._path(key)
-        unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
+        unfinished = f"{path}.{uuid.uuid4().hex}"
         # No fsync: after a power cut, the checksum makes a torn entry a miss.
         with self._lock:
             if not self._make_room(len(header) + block.nbytes):
                 return
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(exist_ok=True)
+            (self._root / key[:1].hex()).mkdir(exist_ok=True)
             try:
-                with unfinished.open("wb") as file:
+                with open(unfinished, "wb") as file:
                     file.write(header)
                     file.write(block.data)
-                unfinished.replace(path)
+                os.replace(unfinished, path)
             finally:
-                unfinished.unlink(missing_ok=True)
+                _remove(unfinished)
 
     def _delete(self, key: bytes) -> None:
-        self._path(key).unlink(missing_ok=True)
+        _remove(self._path(key))
 
-    def _path(self, key: bytes) -> Path:
-        return self._root / key[:1].hex() / key.hex()
+    def _path(self, key: bytes) -> str:
+        return f"{self._root}/{key[:1].hex()}/{key.hex()}"
 
     def _make_room(self, nbytes: int) -> bool:
         if nbytes > self._size:
@@ -94,14 +98,20 @@ class FolderStore(Store):
 
     def _shrink_to(self, size: int) -> None:
         files = []
-        for path in self._root.glob("*/*"):
+        for name in glob.iglob("*/*", root_dir=self._root):
+            path = f"{self._root}/{name}"
             with contextlib.suppress(FileNotFoundError):  # another replica evicts too
-                status = path.stat()
+                status = os.stat(path)
                 files.append((status.st_mtime_ns, status.st_size, path))
         for _, nbytes, path in sorted(files, reverse=True):
             if (size := size - nbytes) < 0:
-                path.unlink(missing_ok=True)
+                _remove(path)
 
     def _empty_trash(self) -> None:
         for trash in self._root.parent.glob(f"{NAME}-trash-*"):
             Thread(target=shutil.rmtree, args=[trash, True], daemon=True).start()
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

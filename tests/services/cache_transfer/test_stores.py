@@ -1,6 +1,7 @@
 """Both kinds of store."""
 
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -133,6 +134,17 @@ def test_a_clear_removes_every_entry_and_nothing_else(place):
     assert not place.redis or place.redis.get("notes") == b"mine"
     store.write(key(1), block(1))
     assert holds(store, 1)
+
+
+def test_no_name_of_an_entry_is_interned(place, monkeypatch):
+    """Python 3.12.3, for one, would keep each for good."""
+    store, interned = place.open(), []
+    monkeypatch.setattr(sys, "intern", lambda text: interned.append(text) or text)
+    for n in range(2 * ROOM):
+        store.write(key(n), block(n))
+        store.touch([key(n)])
+        assert holds(store, n)
+    assert not [text for text in interned for n in range(2 * ROOM) if key(n).hex() in text]
 
 
 def test_a_store_that_cannot_be_used_is_named(tmp_path):
