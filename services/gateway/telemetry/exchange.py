@@ -71,6 +71,7 @@ class Observed:
         try:
             await self._app(scope, receive, send_on)
         finally:
+            del scope[PLAIN_SEND]  # it holds the scope, and the cycle would wait for a collection
             self._close(exchange, scope)
 
     def _close(self, exchange: Exchange, scope: Scope) -> None:
