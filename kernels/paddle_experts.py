@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 
 from sluice.kernels.ops import Linear
+from sluice.kernels.paddle_arrays import to_paddle
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Experts, Routing
 
@@ -23,11 +24,11 @@ def mix(ops: LinearOps, x: Tensor, experts: Experts) -> Tensor:
     out, count = np.zeros(x.shape, np.float32), experts.routing.experts
     for expert in np.unique(chosen).tolist():
         tokens, places = np.nonzero(chosen == expert)
-        own = paddle.gather(x, paddle.to_tensor(tokens))
+        own = paddle.gather(x, to_paddle(tokens))
         inner = ops.gated_linear(own, _one(experts.gate_up, expert, count))
         result = ops.linear(inner, _one(experts.down, expert, count))
         out[tokens] += np.from_dlpack(result) * weights[tokens, places, None]
-    return paddle.from_dlpack(out)
+    return to_paddle(out)
 
 
 def route(
@@ -61,6 +62,6 @@ def best_first(scores: np.ndarray) -> np.ndarray:
 def _one(stack: Linear, expert: int, count: int) -> Linear:
     def lines(tensor: Tensor) -> Tensor:
         size = tensor.shape[0] // count
-        return tensor._slice(expert * size, (expert + 1) * size)  # a view, for FP8 too
+        return tensor[expert * size : (expert + 1) * size]  # a view
 
     return Linear(lines(stack.weight), None, None if stack.scales is None else lines(stack.scales))

@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 
 from sluice.kernels.ops import Heads, Linear, Norm, Shape
+from sluice.kernels.paddle_arrays import to_paddle
 from sluice.kernels.paddle_experts import best_first
 from sluice.kernels.paddle_ops import PaddleOps, Places, rms_norm, rotate
 from sluice.kernels.pool import NULL_BLOCK, Pool, Region
@@ -35,7 +36,7 @@ class LatentBatch:
 
     def read(self, region: Region, rows: np.ndarray, positions: np.ndarray) -> Tensor:
         block, line = np.divmod(positions, self.block_size)
-        return paddle.from_dlpack(self._region(region)[self.blocks[rows, block], line])
+        return to_paddle(self._region(region)[self.blocks[rows, block], line])
 
     def write(self, region: Region, values: Tensor) -> None:
         block, line = np.divmod(self.at.positions, self.block_size)
@@ -55,7 +56,7 @@ class LatentBatch:
                 yield tokens, lines[:end], _mask(context[:end] <= positions)
 
     def rotate(self, x: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
-        angles = paddle.gather(rope, paddle.to_tensor(self.at.positions)).unsqueeze(1)
+        angles = paddle.gather(rope, to_paddle(self.at.positions)).unsqueeze(1)
         cos, sin = paddle.split(angles, 2, axis=2)
         return rotate(x, cos, sin, interleaved)
 
@@ -72,7 +73,7 @@ class PaddleLatentOps(PaddleOps):
     def prepare(self, shape: Shape, pool: Pool) -> LatentBatch:  # type: ignore[override]
         at = self.place(shape)
         elements = pool.memory.host_view(np.float32).reshape(-1, pool.layout.block_elements)
-        ids = paddle.to_tensor(at.ids)
+        ids = to_paddle(at.ids)
         return LatentBatch(elements, self.bounds.block_size, self._blocks, at, ids)
 
     def project(self, x: Tensor, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
@@ -133,7 +134,7 @@ class PaddleLatentOps(PaddleOps):
             scores = paddle.matmul(whole[tokens], lines, transpose_y=True) + mask
             result = paddle.matmul(paddle.nn.functional.softmax(scores), lines)
             mixed[:, tokens] = result.numpy()[..., : heads.rank].swapaxes(0, 1)
-        out = paddle.matmul(paddle.from_dlpack(mixed), value_up, transpose_y=True)
+        out = paddle.matmul(to_paddle(mixed), value_up, transpose_y=True)
         return out.transpose([1, 0, 2]).reshape([whole.shape[0], -1]).contiguous()
 
     def _attended(
@@ -166,7 +167,7 @@ def _slices(start: int, end: int, elements_each: int) -> Iterator[slice]:
 
 
 def _mask(seen: np.ndarray) -> Tensor:
-    return paddle.to_tensor(np.where(seen, np.float32(0), -np.inf)[:, None])
+    return to_paddle(np.where(seen, np.float32(0), -np.inf)[:, None])
 
 
 def _by_head(x: Columns, heads: int) -> Tensor:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import paddle
@@ -10,6 +11,7 @@ import paddle
 from sluice.kernels import fp8, paddle_experts
 from sluice.kernels.cpu_sampler import CpuSampler
 from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
+from sluice.kernels.paddle_arrays import to_paddle
 from sluice.kernels.pool import NULL_BLOCK, Pool, Region
 from sluice.kernels.rows import Bounds, Row, Rows, Run, Step
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
@@ -53,7 +55,7 @@ class PaddleBatch:
 
     def read(self, region: Region, lines: Tensor) -> Tensor:
         if isinstance(self.pool, np.ndarray):
-            return paddle.from_dlpack(fp8.widen(self.region(region)[lines.numpy()]))
+            return to_paddle(fp8.widen(self.region(region)[lines.numpy()]))
         return paddle.gather(self.region(region), lines)
 
     def write(self, region: Region, values: Tensor) -> None:
@@ -79,6 +81,7 @@ class PaddleOps:
         )
         self._sampler = CpuSampler(self.tables, bounds.speculation)
         self._num_runs = 0
+        self._pool_views: WeakKeyDictionary[Pool, Tensor] = WeakKeyDictionary()
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         return [], []  # nothing is padded or compiled
@@ -114,14 +117,21 @@ class PaddleOps:
             for some in (runs[first : first + size] for first in range(0, len(runs), size)):
                 groups.append(self._group(pool, rows[some], starts[some], computed[some], count))
 
-        lines = pool.memory.host_view(NUMPY_TYPES[pool.layout.dtype]).reshape(-1, self.heads.width)
         return PaddleBatch(
-            lines if pool.layout.dtype == FP8 else paddle.from_dlpack(lines),
-            paddle.to_tensor(at.ids),
-            paddle.to_tensor(at.positions),
-            paddle.to_tensor(self._lines(pool, at.token_rows, at.positions, at.token_live).ravel()),
+            self._view(pool),
+            to_paddle(at.ids),
+            to_paddle(at.positions),
+            to_paddle(self._lines(pool, at.token_rows, at.positions, at.token_live).ravel()),
             groups,
         )
+
+    def _view(self, pool: Pool) -> Tensor:
+        """The pool's lines, on its own memory. Each `from_dlpack` leaks, so a pool gets one."""
+        if pool not in self._pool_views:
+            dtype = pool.layout.dtype
+            lines = pool.memory.host_view(NUMPY_TYPES[dtype]).reshape(-1, self.heads.width)
+            self._pool_views[pool] = lines if dtype == FP8 else paddle.from_dlpack(lines)
+        return self._pool_views[pool]
 
     def _lines(
         self, pool: Pool, rows: np.ndarray, positions: np.ndarray, live: np.ndarray | bool = True
@@ -141,9 +151,9 @@ class PaddleOps:
         lines = self._lines(pool, rows[:, None], np.minimum(positions, query_positions[:, -1:]))
         mask = np.where(positions <= query_positions[..., None], np.float32(0), -np.inf)
         return Group(
-            paddle.to_tensor((starts[:, None] + np.arange(count)).ravel()),
-            paddle.to_tensor(lines.transpose(0, 2, 1).ravel()),
-            paddle.to_tensor(mask[:, None, None]),
+            to_paddle((starts[:, None] + np.arange(count)).ravel()),
+            to_paddle(lines.transpose(0, 2, 1).ravel()),
+            to_paddle(mask[:, None, None]),
         )
 
     def embed(self, batch: PaddleBatch, table: Tensor) -> Tensor:
@@ -160,7 +170,7 @@ class PaddleOps:
         weight = linear.weight
         if linear.scales is not None:  # rounded as on a card, and slower than without FP8
             values = fp8.dequantize(self.runtime.download(weight), linear.scales.numpy())
-            x, weight = paddle.to_tensor(fp8.round_tokens(x.numpy())), paddle.from_dlpack(values)
+            x, weight = to_paddle(fp8.round_tokens(x.numpy())), to_paddle(values)
         out = paddle.matmul(x, weight, transpose_y=True)
         return out if linear.bias is None else out + linear.bias
 
@@ -205,7 +215,7 @@ class PaddleOps:
         return out
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
-        last = paddle.to_tensor(self._runs[:runs, Run.LAST_TOKEN].copy())
+        last = to_paddle(self._runs[:runs, Run.LAST_TOKEN])
         return [paddle.gather(x, last) for x in tensors]
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
