@@ -72,7 +72,7 @@ class FolderStore(Store):
             if not self._make_room(len(header) + block.nbytes):
                 return
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self._root / key[:1].hex()).mkdir(exist_ok=True)
+            Path(os.path.dirname(path)).mkdir(exist_ok=True)
             try:
                 with open(unfinished, "wb") as file:
                     file.write(header)
