@@ -75,6 +75,7 @@ class Submit(Struct, tag=True, array_like=True):
     handoff: Way | None = None  # make the first token only, and then an Offer
     offer: Offer | None = None
     trace: str = ""  # the traceparent of this attempt, if it is traced
+    tenant: str = ""  # the id of its API key. Tenants take turns, and `priority` holds within one
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -118,7 +119,7 @@ class Delta(Struct, array_like=True, gc=False):
     error: str | None = None  # set when finish is "error"
     prompt_scores: Scores | None = None  # with the first token, if the request asked for them
     weight_version: str = ""  # of the weights that made these tokens
-    code: Literal["invalid_grammar"] | None = None  # of the error, if the request itself caused it
+    code: Literal["invalid_grammar", "non_finite_logits"] | None = None  # of the error
 
 
 class Refusal(Struct, array_like=True):
@@ -165,6 +166,7 @@ class Compile(Struct, tag=True, array_like=True):
     incarnation: str
     grammar: int
     text: str
+    tenant: str = ""  # of the request that first needs it
 
 
 class Forget(Struct, tag=True, array_like=True):
@@ -259,6 +261,7 @@ class Result(Struct, tag=True, array_like=True):
     starved_time: float = 0.0  # the device stood idle this long before the step, with work to do
     ended_at: float = 0.0  # on the worker's wall clock
     guessed: list[int] = []  # rows whose first draft was right, whether or not they ran it
+    non_finite: list[tuple[int, int]] = []  # (row, serial): its logits held a NaN or an infinity
 
 
 class Fault(Struct, tag=True, array_like=True):
@@ -291,6 +294,7 @@ class ReplicaStatus(Struct):
     used_blocks: int = 0  # held by requests, or by steps in flight
     cached_blocks: int = 0  # free, but still holding a prefix
     preemptions: int = 0
+    non_finite: int = 0  # requests that failed because their logits were not finite
     gpu_time: float = 0.0
     starved_time: float = 0.0
     # Control. `revision` is the replica's acknowledgement: all of that revision holds here.
@@ -305,6 +309,7 @@ class ReplicaStatus(Struct):
     host_blocks: tuple[int, int, int] = (0, 0, 0)  # total, used and cached
     moved: dict[str, tuple[int, float]] = {}  # bytes and seconds, by kind of transfer
     outcomes: dict[str, int] = {}  # transfers, by how they ended
+    lost_blocks: int = 0  # published, and used again before they reached the host tier
     # Routing.
     presence: str = ""  # a channel; see presence.py
     role: Role = "mixed"

@@ -45,6 +45,7 @@ class Dispatcher:
                 job.cache_salt,
                 job.priority,
                 tuple(filter(None, (reply.id, header, job.names[prompt] if job.names else ""))),
+                tenant=job.tenant,
             )
             submits.append(submit)
         group = Group(job, job.token_bytes or self._token_bytes(job))

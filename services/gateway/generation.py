@@ -189,6 +189,6 @@ class Generation:
 def _failure(delta: Delta) -> ApiError:
     """A grammar can reach a dead end, such as a byte that no token has. A retry would not help."""
     problem = delta.error or "The replica could not finish the request."
-    if delta.code:
+    if delta.code == "invalid_grammar":
         return ApiError(problem, code=delta.code)
-    return ApiError(problem, status=500, code="generation_failed")
+    return ApiError(problem, status=500, code=delta.code or "generation_failed")

@@ -303,6 +303,10 @@ class Scheduler:
             if owner := self._owner(row, serial):
                 owner.add_scores(scores)
         deltas = []
+        for row, serial in result.non_finite:
+            if owner := self._owner(row, serial):
+                deltas.append((owner, _non_finite(owner)))
+                self.remove(owner)
         for index, row in enumerate(result.rows):
             if owner := self._owner(row, result.serials[index]):
                 if index in result.errors and self.grammars.retry(owner):
@@ -333,6 +337,13 @@ class Scheduler:
         assert self._root_key is not None
         size = self.capacity.block_size
         extend_keys(request.keys, self._root_key, request.salt, request.tokens, size)
+
+
+def _non_finite(request: Request) -> Delta:
+    delta = Delta(request.id, request.num_output, [], [], None, request.cached_tokens, "error")
+    delta.error = "The model's logits are not finite. Its weights overflow their number type."
+    delta.code = "non_finite_logits"
+    return delta
 
 
 def _take_token(request: Request, result: Result, index: int) -> Delta:

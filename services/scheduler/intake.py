@@ -79,7 +79,7 @@ class Intake:
                 if delta.finish == "length" and request.handoff:
                     delta.finish = None
                     due.append(request)
-                elif delta.error and request.grammar is not None:
+                elif delta.error and not delta.code and request.grammar is not None:
                     delta.code = "invalid_grammar"
         return due
 

@@ -17,7 +17,7 @@ class Request:
         "asked_host", "asked_store", "awaits", "blocks", "cached_tokens", "computed", "drafts",
         "gateway", "grammar", "handoff", "id", "keys", "limit", "names", "params", "planned",
         "priority", "prompt_length", "published", "resets", "row", "salt", "scores", "serial",
-        "tail", "tokens", "trace", "unused",
+        "tail", "tenant", "tokens", "trace", "unused",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -27,6 +27,7 @@ class Request:
         self.gateway = submit.gateway
         self.params = submit.params
         self.salt = submit.cache_salt
+        self.tenant = submit.tenant
         self.priority = submit.priority
         self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)

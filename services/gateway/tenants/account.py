@@ -48,6 +48,7 @@ async def admit(request: Request, job: Job, reply: Reply) -> None:
     if account.caller.tokens_per_minute:
         await account.take(tokens=sum(map(len, job.prompts)))
     job.cache_salt = account.caller.salt + job.cache_salt
+    job.tenant = account.caller.id
     if account.in_batch:
         job.priority = BACKGROUND
     account.choices = job.choices
