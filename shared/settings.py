@@ -47,6 +47,9 @@ class Settings(BaseSettings):
     reasoning_parser: str = Field(
         "auto", description="The model's format for reasoning. auto reads the chat template."
     )
+    allow_special_tokens_in_messages: bool = Field(
+        False, description="Let control tokens typed in a user's or a tool's message act as tokens."
+    )
 
     speech_model: str | None = Field(
         None, description="A hub name or folder of Piper voices. Needs the extra [speech]."
