@@ -66,6 +66,8 @@ class AttentionLayer:
     interleaved: bool = False
     query_norm: Norm | None = None  # over each head, before the rope; both or neither
     key_norm: Norm | None = None
+    # For a pool in FP8: [2] in fp32, what keys and what values are divided by as they are stored.
+    kv_scales: Tensor | None = None
 
 
 class Ops(Protocol):
