@@ -1,0 +1,15 @@
+"""The version of all that crosses Redis. Services work only with those of the same version.
+
+A reader drops a field that it does not know, so an older scheduler would answer a request without
+a part of it. Each heartbeat therefore has a `protocol` field, whose name and type never change.
+A heartbeat without one is of version 0.
+"""
+
+PROTOCOL_VERSION = 1  # tests/shared/test_protocol_version.py holds it to the messages' schema
+
+
+def version_problem(service: str, version: int, reader: str) -> str:
+    return (
+        f"Its {service} speaks protocol version {version}, and the {reader} {PROTOCOL_VERSION}. "
+        "Run the same release of Sluice in every service."
+    )
