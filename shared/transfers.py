@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from sluice.shared.process import Process
+from sluice.shared.protocol_version import PROTOCOL_VERSION
 
 Kind = Literal["save", "load", "write", "read", "probe", "pull", "export", "import"]
 Way = Literal["direct", "store"]  # of a handoff
@@ -61,6 +62,7 @@ class TransferStatus(Struct, frozen=True):
     pool: str | None = None  # the id of the pool that it has mapped
     slots: int = 0  # blocks of host memory, numbered from 1
     slot_bytes: int = 0
+    protocol: int = PROTOCOL_VERSION
 
 
 class Transfer(Struct, frozen=True):

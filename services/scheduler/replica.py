@@ -48,7 +48,7 @@ from sluice.shared.transfers import Release, Released, Transferred
 log = logging.getLogger(__name__)
 
 QUEUED_SECONDS = 0.003  # work to keep behind the running step, to hide the trip through Redis
-MAX_RESETS = 3  # a request that was running in this many may be their cause, so it fails
+MAX_RESETS = 3  # a request that was running in this many faults may be their cause, so it fails
 
 
 class Replica:
@@ -113,11 +113,15 @@ class Replica:
                 self.reset(message.message)
 
     def see_worker(self, worker: bytes | None) -> None:
-        """Take note of the worker's heartbeat."""
+        """Take note of the worker's heartbeat.
+
+        No request is blamed: this may be a stall or a drain, and the gateways count the deaths.
+        """
         if worker != self._worker:
             self._worker, self._staged = worker, None
             self.transfers.assign(None)  # a dead worker's pool is freed only when nobody maps it
-            self.reset("the worker was replaced" if worker else "the worker's heartbeat stopped")
+            reason = "the worker was replaced" if worker else "the worker's heartbeat stopped"
+            self.reset(reason, blame=False)
 
     def see_control(self, control: Control | None) -> None:
         known = self._next_control or self.control
@@ -232,11 +236,11 @@ class Replica:
 
     # Incarnations
 
-    def reset(self, reason: str) -> None:
+    def reset(self, reason: str, blame: bool = True) -> None:
         """Something went wrong. The replica takes no request until its worker has answered."""
         if scheduler := self.scheduler:
             log.warning("Resetting the replica: %s", reason)
-            for request in list(scheduler.running.values()):
+            for request in list(scheduler.running.values()) if blame else []:
                 request.resets += 1
                 if request.resets == MAX_RESETS:
                     problem = f"The replica was reset {MAX_RESETS} times; last, {reason}."
