@@ -12,62 +12,84 @@ from sluice.services.gateway.parsers.formats import ToolFormat
 from sluice.services.gateway.parsers.message import SPACE, Calls
 from sluice.services.gateway.parsers.scanner import Scanner, Sink, Steps
 
-ARGUMENT_KEYS = ("arguments", "parameters")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 
 
 def read_call(
-    scanner: Scanner, form: ToolFormat, offered: Container[str], calls: Calls, read: Sink
+    scanner: Scanner,
+    form: ToolFormat,
+    offered: Container[str],
+    calls: Calls,
+    other: Sink,
+    before: str = "",
 ) -> Steps[bool]:
-    """Say whether it was a call. If not, `read` has been given all the text that was passed."""
-    if form.separator:
-        found = yield from _call_with_header(scanner, form, calls, read)
+    """Read a call into `calls`, and say whether it was one.
+
+    `other` gets what the call does not hold. If it was none, that is `before` and all since.
+    """
+    read = [before]
+    if calls.full:
+        found = False
+    elif form.separator:
+        found = yield from _call_with_header(scanner, form, calls, read.append)
     else:
         # With no marker, only a known name tells a call from an answer in JSON.
-        found = yield from _call_in_object(scanner, None if form.start else offered, calls, read)
-    if found and form.end:
-        # Drop what is left of the call. A model may leave out the end and start the next.
-        yield from scanner.until([form.end, form.start], lambda _: None)
-        yield from scanner.take(form.end)
+        names = None if form.start else offered
+        found = yield from _call_in_object(scanner, names, calls, read, other)
+    if not found:
+        other("".join(read))
     return found
 
 
 def _call_in_object(
-    scanner: Scanner, names: Container[str] | None, calls: Calls, read: Sink
+    scanner: Scanner, names: Container[str] | None, calls: Calls, read: list[str], other: Sink
 ) -> Steps[bool]:
     """{"name": NAME, "arguments": ARGUMENTS}, with the keys in any order."""
     name, arguments, begun = None, None, False
-    yield from scanner.skip(SPACE, read)
-    if not (yield from scanner.take("{", read)):
+    strays = []  # the other members, as written
+    yield from scanner.skip(SPACE, read.append)
+    if not (yield from scanner.take("{", read.append)):
         return False
-    while (key := (yield from _key(scanner, read))) is not None:
-        if key in ARGUMENT_KEYS and name and not begun and (yield from scanner.peek()) == "{":
-            begun = True
-            calls.begin(name)
-            yield from scanner.json_value(calls.add_arguments)
-        elif key == "name" and not begun:
-            name = _string((yield from _value(scanner, read)))
+    while (yield from _member_follows(scanner, read.append)):
+        start = len(read)
+        key = yield from _key(scanner, read.append)
+        if key is None:
+            strays.append("".join(read[start:]))
+            break
+        if key == "name" and name is None:
+            name = _string((yield from _value(scanner, read.append)))
             if not name or (names is not None and name not in names):
                 return False
-        elif key in ARGUMENT_KEYS:
-            arguments = yield from _value(scanner, read)
-        elif begun or names is None or key == "type":
-            yield from scanner.json_value(read)
-        else:
+        elif key in ARGUMENT_KEYS and arguments is None and not begun:
+            if name and (yield from scanner.peek()) == "{":
+                begun = True
+                calls.begin(name)
+                yield from scanner.json_value(calls.add_arguments)
+            else:
+                arguments = yield from _value(scanner, read.append)
+        elif names is not None and not begun and arguments is None and key != "type":
             return False
-    closed = yield from scanner.take("}", read)
-    if name and closed and not begun:
+        elif (key, _string((yield from _value(scanner, read.append)))) != ("type", "function"):
+            strays.append("".join(read[start:]))
+    closed = yield from scanner.take("}", read.append)
+    if not begun:
+        # Strays with no arguments may be the arguments, and a call without them would be wrong.
+        if not name or not closed or (strays and arguments is None):
+            return False
         calls.begin(name)
         # Some models write the arguments as a string of JSON.
         text = _string(arguments or "") or (arguments or "").strip()
         calls.add_arguments("{}" if text in ("", '""', "null") else text)
-        return True
-    return begun
+    other(", ".join(strays))
+    return True
+
+
+def _member_follows(scanner: Scanner, read: Sink) -> Steps[bool]:
+    yield from scanner.skip(SPACE + ",", read)
+    return (yield from scanner.peek()) == '"'
 
 
 def _key(scanner: Scanner, read: Sink) -> Steps[str | None]:
-    yield from scanner.skip(SPACE + ",", read)
-    if (yield from scanner.peek()) != '"':
-        return None
     key = _string((yield from _value(scanner, read)))
     yield from scanner.skip(SPACE, read)
     if not (yield from scanner.take(":", read)):
@@ -103,4 +125,7 @@ def _call_with_header(scanner: Scanner, form: ToolFormat, calls: Calls, read: Si
         yield from scanner.json_value(calls.add_arguments)
     else:
         calls.add_arguments("{}")
+    if fence := form.after_arguments.strip():
+        yield from scanner.skip(SPACE)
+        yield from scanner.take(fence)
     return True

@@ -12,6 +12,7 @@ from sluice.services.gateway.parsers.scanner import Scanner, Steps
 
 # Whether the reply starts inside its reasoning, may open it, or comes after it.
 Thinking = Literal["open", "possible", "over"]
+BARE_CALL = '{"name"'  # how a call begins in a format that has no marker
 
 
 class Parsed(Struct):
@@ -32,6 +33,7 @@ class ChatParser:
         most_calls: int | None = None,
     ) -> None:
         self._offered = offered
+        self._cut = False
         self._scanner = Scanner()
         self._reasoning = Text("\n")
         self._content = Text(SPACE)
@@ -42,8 +44,10 @@ class ChatParser:
     def found_calls(self) -> bool:
         return self._calls.count > 0
 
-    def add(self, text: str, *, last: bool) -> Parsed:
+    def add(self, text: str, *, last: bool, cut: bool = False) -> Parsed:
+        """With `cut`, the last text ends where the model was stopped, and not where it chose to."""
         if last or not self._scanner.pass_on(text):
+            self._cut = cut
             self._scanner.feed(text, last=last)
             next(self._steps, None)
         return Parsed(self._reasoning.take(), self._content.take(), self._calls.take())
@@ -54,15 +58,17 @@ class ChatParser:
         answer_end = ""
         if reasoning:
             if thinking != "over":
-                yield from self._think(reasoning, thinking)
+                yield from self._think(reasoning, thinking, tools)
             if reasoning.answer_start and (yield from self._opens_with(reasoning.answer_start)):
                 answer_end = reasoning.answer_end
                 yield from self._scanner.skip("\n")
         if tools and not tools.start:
             yield from self._bare_calls(tools)
-        yield from self._answer(tools if tools and tools.start else None, answer_end)
+        yield from self._prose(self._content, tools if tools and tools.start else None, answer_end)
 
-    def _think(self, form: ReasoningFormat, thinking: Thinking) -> Steps[None]:
+    def _think(
+        self, form: ReasoningFormat, thinking: Thinking, tools: ToolFormat | None
+    ) -> Steps[None]:
         scanner = self._scanner
         if thinking == "open":
             yield from scanner.skip("\n")
@@ -70,9 +76,31 @@ class ChatParser:
         elif not (yield from self._opens_with(form.start)):
             return
         yield from scanner.skip("\n")
+        if tools:
+            yield from self._think_with_calls(form.end, tools)
         yield from scanner.until([form.end], self._reasoning.add)
         yield from scanner.take(form.end)
         yield from scanner.skip("\n")
+
+    def _think_with_calls(self, end: str, form: ToolFormat) -> Steps[None]:
+        """A call in the reasoning is a draft, unless the model ends its turn without closing it.
+
+        Only the end tells which, so the text from the first call on is held back until then.
+        """
+        scanner, reasoning = self._scanner, self._reasoning
+        markers = list(filter(None, [form.opening, form.optional_start, form.start or BARE_CALL]))
+        while (marker := (yield from scanner.until([end, *markers], reasoning.add))) in markers:
+            held: list[str] = []
+            yield from scanner.take(marker, held.append)
+            yield from scanner.skip(SPACE, held.append)
+            merely_named = (
+                marker == form.start and not form.separator and (yield from scanner.peek()) != "{"
+            )
+            if merely_named or (yield from scanner.until([end], held.append)) or self._cut:
+                reasoning.add("".join(held))
+            else:
+                scanner.feed("".join(held), last=True)
+                yield from self._prose(reasoning, form)
 
     def _opens_with(self, marker: str) -> Steps[bool]:
         """Pass the marker and the blanks before it, if it comes next."""
@@ -84,29 +112,57 @@ class ChatParser:
     def _bare_calls(self, form: ToolFormat) -> Steps[None]:
         """With no marker, calls can only open the answer. Semicolons separate them."""
         yield from self._opens_with(form.optional_start)
-        while (yield from self._call(form, [])):
+        while (yield from self._call(self._content, form)):
             yield from self._scanner.skip(SPACE + ";")
 
-    def _answer(self, form: ToolFormat | None, answer_end: str) -> Steps[None]:
-        scanner = self._scanner
-        markers = [form.start, form.opening, form.closing] if form else []
-        markers = list(filter(None, [*markers, answer_end]))
-        while marker := (yield from scanner.until(markers, self._content.add)):
-            yield from scanner.take(marker)
-            if form and marker == form.start:
-                yield from self._call(form, [marker])
+    def _prose(self, text: Text, form: ToolFormat | None, answer_end: str = "") -> Steps[None]:
+        """Read all the rest: calls, and `text` around them. Only markers are left out."""
+        scanner, start = self._scanner, (form.start or BARE_CALL) if form else ""
+        layout = [form.opening, form.closing, form.optional_start] if form else []
+        markers = list(filter(None, [start, answer_end, *layout]))
+        call_end: list[str] = []  # a model may write more before a call's end, or leave it out
+        marked = False
+        while marker := (yield from scanner.until(markers + call_end, text.add)):
+            if not form or marker != start:
+                yield from scanner.take(marker)
+                yield from self._trim_start(text)
+                call_end, marked = [], True
+            elif self._calls.full:
+                yield from scanner.take(marker, text.add)
+                call_end = []
             else:
-                self._content.drop_blanks()
-                yield from scanner.skip(SPACE)
-        if not self.found_calls:
-            self._content.keep_blanks()
+                call_end = yield from self._calls_in_markers(text, form)
+        if text is self._content and not (self.found_calls or marked):
+            text.keep_blanks()
 
-    def _call(self, form: ToolFormat, read: list[str]) -> Steps[bool]:
-        """What is no call goes to the content, so nothing that the model wrote is lost."""
-        found = yield from read_call(self._scanner, form, self._offered, self._calls, read.append)
-        if not found:
-            self._content.add("".join(read))
-        elif not self._content.has_text:
-            self._content.drop_blanks()
-            yield from self._scanner.skip(SPACE)
+    def _calls_in_markers(self, text: Text, form: ToolFormat) -> Steps[list[str]]:
+        """Read the calls after one start marker. Return the end marker, if it is still to come."""
+        scanner = self._scanner
+        yield from scanner.take(form.start)
+        found = yield from self._call(text, form, form.start)
+        if not (found and form.end):
+            return []
+        while found:
+            gap: list[str] = []
+            yield from scanner.skip(SPACE + ",;", gap.append)
+            if (yield from scanner.take(form.end)):
+                yield from self._trim_start(text)
+                return []
+            if form.separator or (yield from scanner.peek()) != "{":
+                text.add("".join(gap))
+                break
+            found = yield from self._call(text, form, "".join(gap))
+        return [form.end]
+
+    def _call(self, text: Text, form: ToolFormat, before: str = "") -> Steps[bool]:
+        """What is no call goes to `text`, so nothing that the model wrote is lost."""
+        scanner, calls = self._scanner, self._calls
+        if found := (yield from read_call(scanner, form, self._offered, calls, text.add, before)):
+            yield from self._trim_start(text)
         return found
+
+    def _trim_start(self, text: Text) -> Steps[None]:
+        """Blanks around a call or a marker do not begin a text."""
+        if not text.has_text:
+            text.drop_blanks()
+            yield from self._scanner.skip(SPACE)

@@ -61,6 +61,10 @@ class Calls:
         self._most = most
         self._untaken: dict[int, tuple[str | None, list[str]]] = {}
 
+    @property
+    def full(self) -> bool:
+        return self.count == self._most
+
     def begin(self, name: str) -> None:
         self._untaken[self.count] = (name, [])
         self.count += 1
@@ -74,10 +78,9 @@ class Calls:
         untaken, self._untaken = self._untaken, {}
         calls = []
         for index, (name, arguments) in untaken.items():
-            if self._most is None or index < self._most:
-                call = ToolCall(index=index, function=FunctionCall(arguments="".join(arguments)))
-                if name is not None:
-                    call.id, call.type = f"call_{uuid.uuid4().hex[:24]}", "function"
-                    call.function.name = name
-                calls.append(call)
+            call = ToolCall(index=index, function=FunctionCall(arguments="".join(arguments)))
+            if name is not None:
+                call.id, call.type = f"call_{uuid.uuid4().hex[:24]}", "function"
+                call.function.name = name
+            calls.append(call)
         return calls

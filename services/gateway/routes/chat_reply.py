@@ -104,7 +104,8 @@ class ChatReply(ChoicesReply):
 
     def _parsed(self, parser: ChatParser, piece: Piece, choice: Choice) -> AssistantMessage:
         body = self._body
-        parsed = parser.add("".join(piece.texts), last=piece.ending is not None)
+        stopped = piece.ending is not None and piece.ending.reason == "stop"
+        parsed = parser.add("".join(piece.texts), last=piece.ending is not None, cut=not stopped)
         message = AssistantMessage(content=parsed.content)
         if not parsed.content and (parsed.reasoning or parsed.calls):
             message.content = None
@@ -115,7 +116,6 @@ class ChatReply(ChoicesReply):
             for call in [] if body.stream else parsed.calls:
                 call.index = UNSET
         # As in OpenAI's API, a call to a function that tool_choice names ends with "stop".
-        stopped = piece.ending is not None and piece.ending.reason == "stop"
         if stopped and parser.found_calls and not isinstance(body.tool_choice, ChosenTool):
             choice.finish_reason = "tool_calls"
         return message

@@ -83,9 +83,18 @@ def test_the_clients_helper_joins_deltas_into_the_unstreamed_message(gateway, sc
         assert choice.finish_reason == "tool_calls"
 
 
-def test_without_parallel_calls_only_the_first_is_returned(answer):
+def test_without_parallel_calls_those_after_the_first_are_content(answer):
     message = answer(CALLS, tools=TOOLS, parallel_tool_calls=False)["message"]
     assert [call["function"]["name"] for call in message["tool_calls"]] == ["f"]
+    assert message["content"] == CALLS[CALLS.rindex("<tool_call>") :]
+
+
+def test_a_call_in_reasoning_that_never_closes_counts_unless_the_reply_was_cut(answer):
+    ended = answer(f"<think>\nHm.\n{CALLS}", tools=TOOLS)
+    assert [call["function"]["name"] for call in ended["message"]["tool_calls"]] == ["f", "g"]
+    assert (ended["message"]["reasoning"], ended["finish_reason"]) == ("Hm.", "tool_calls")
+    cut = answer(f"<think>\nHm.\n{CALLS}\nOr", "length", tools=TOOLS)["message"]
+    assert (cut["reasoning"], cut.get("tool_calls")) == (f"Hm.\n{CALLS}\nOr", None)
 
 
 def test_with_tool_choice_none_nothing_is_read_as_a_call(answer):
