@@ -169,6 +169,15 @@ class Compile(Struct, tag=True, array_like=True):
     tenant: str = ""  # of the request that first needs it
 
 
+class Advance(Struct, tag=True, array_like=True):
+    """Feed tokens to a grammar that one request has to itself, make its next mask off the step
+    loop, and answer Compiled. Its row draws under that mask."""
+
+    incarnation: str
+    grammar: int
+    tokens: list[int]  # of the output, since the last Advance
+
+
 class Forget(Struct, tag=True, array_like=True):
     grammar: int
 
@@ -242,6 +251,7 @@ class Compiled(Struct, tag=True, array_like=True):
     incarnation: str
     grammar: int
     error: str | None = None
+    cpu_time: float = 0.0
 
 
 class Result(Struct, tag=True, array_like=True):
@@ -331,4 +341,4 @@ class ReplicaStatus(Struct):
 
 FromWorker = Ready | Staged | Compiled | Result | Fault
 ToScheduler = Submit | Abort | AbortNamed | Nudge | Transferred | Release | Released | FromWorker
-ToWorker = Reset | Stage | Compile | Forget | Plan
+ToWorker = Reset | Stage | Compile | Advance | Forget | Plan
