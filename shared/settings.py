@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ from sluice.shared.transfers import PATIENCE_SECONDS
 
 FAILOVER_SECONDS = 300
 MAX_WAITING = 4096
+HOST_PATTERN = re.compile(r"([\w*.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
 
 
 class Settings(BaseSettings):
@@ -74,6 +76,9 @@ class Settings(BaseSettings):
     )
     admin_trusted_networks: str | None = Field(
         None, description="CIDR,...: peers that may use admin routes with no key."
+    )
+    allowed_hosts: str | None = Field(
+        None, description="NAME,...: further Host names that a keyless loopback server answers to."
     )
     file_quota: float = Field(
         16, ge=0, le=2**30, description="GiB that each key may keep in /v1/files."
@@ -211,6 +216,21 @@ class Settings(BaseSettings):
         for network in split_list(networks):
             ipaddress.ip_network(network, strict=False)
         return networks
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: str | None) -> str | None:
+        if not all(HOST_PATTERN.fullmatch(host) for host in split_list(hosts)):
+            raise ValueError("give names such as llm.example.com or *.example.com, with no scheme")
+        return hosts
+
+    @field_validator("allowed_weight_sources", "database_url", "data_dir", mode="before")
+    @classmethod
+    def _check_not_blank(cls, value: object) -> object:
+        """Taken for unset, each of these would lift a restriction or lose the stored keys."""
+        if isinstance(value, str) and not split_list(value):
+            raise ValueError("give it a value, or leave it out")
+        return value
 
     def model_post_init(self, context: object) -> None:
         read_speculation(self.speculative_config)

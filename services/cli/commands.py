@@ -5,13 +5,16 @@ from typing import Annotated
 import typer
 
 from sluice.services.cli.admin import admin_commands
-from sluice.services.cli.flags import read_settings, with_settings
+from sluice.services.cli.flags import read_settings, variable_of, with_settings
 from sluice.services.cli.keys import key_commands
 from sluice.services.cli.options import DEFAULT_URL, ApiKey, ServedModel, Url
 from sluice.shared.settings import Settings
 
 # Something that the supervisor hands to its child.
 INHERITED = typer.Option(None, hidden=True)
+# The variables that are no field of Settings, less their prefix.
+OTHER_VARIABLES = ["env_file", "stage", "url", "timeout", "system_prompt", "quick", "max_tokens"]
+OTHER_VARIABLES += ["seed", "scale", "warm_up", "wait", "json"]
 
 
 def build_app() -> typer.Typer:
@@ -34,6 +37,19 @@ def build_app() -> typer.Typer:
     return app
 
 
+def known_variables() -> set[str]:
+    """The name of every variable that some command reads."""
+    return {variable_of(name) for name in (*Settings.model_fields, *OTHER_VARIABLES)}
+
+
+def _refuse_opening_by_accident(settings: Settings) -> None:
+    from sluice.services.cli.data_folder import check_other_ports
+    from sluice.services.cli.environment import check_variables
+
+    check_variables(settings, known_variables())
+    check_other_ports(settings)
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
@@ -54,6 +70,7 @@ def serve(settings: Settings) -> None:
     """Serve a model: start and supervise every service."""
     from sluice.services.cli.supervisor import serve_mesh
 
+    _refuse_opening_by_accident(settings)
     raise typer.Exit(serve_mesh(settings))
 
 
@@ -64,6 +81,8 @@ def gateway(
     run_id: str | None = INHERITED,
 ) -> None:
     """Run the HTTP gateway alone. Needs --redis-url."""
+    if listen_fd is None:  # else its supervisor has looked
+        _refuse_opening_by_accident(settings)
     if listen_fd is None and settings.api_server_count > 1:
         from sluice.services.cli.supervisor import serve_gateways
 

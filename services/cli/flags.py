@@ -44,14 +44,14 @@ def read_settings(flags: dict[str, Any]) -> Settings:
                 "MODEL is missing. Give a Hugging Face model name or a folder after the command, "
                 "or set SLUICE_MODEL."
             ) from error
-        source = _flag(name) if name in given else _variable(name)
+        source = _flag(name) if name in given else variable_of(name)
         raise SluiceError(f"{source} cannot be {problem['input']!r}. {problem['msg']}.") from error
 
 
 def as_variables(settings: Settings) -> dict[str, str]:
     """Settings for a child process. Any user can read a command line, but not an environment."""
     # An empty variable counts as unset, and hides one that the child would inherit.
-    return {_variable(name): "" if value is None else str(value) for name, value in settings}
+    return {variable_of(name): "" if value is None else str(value) for name, value in settings}
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -86,5 +86,5 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _variable(name: str) -> str:
+def variable_of(name: str) -> str:
     return "SLUICE_" + name.upper()

@@ -50,6 +50,7 @@ def key_commands() -> typer.Typer:
     app.command("list")(list_keys)
     for command in (revoke, forget, usage):
         app.command()(command)
+    app.command("open")(open_server)
     return app
 
 
@@ -115,7 +116,19 @@ def forget(
         key = store.forget(which)
         _say(f"Forgot {key.name!r} ({key.id}).")
         if not store.all():
-            _say("No key is left, so a server without --api-key now answers anyone.")
+            _say("No key is left, and callers still need one. `sluice keys open` lets anyone in.")
+
+
+def open_server(
+    database_url: DatabaseUrl = None, data_dir: DataDir = None, port: Port = None
+) -> None:
+    """Let callers in with no key, once every key is forgotten."""
+    from sluice.services.gateway.admin.database import name_of
+    from sluice.services.gateway.tenants.key_store import KeyStore
+
+    with _database(database_url, data_dir, port, may_create=True) as engine:
+        KeyStore(engine).open()
+        _say(f"A server on {name_of(engine.url)} without --api-key now answers anyone.")
 
 
 def usage(

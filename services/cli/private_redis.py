@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from sluice.services.cli.children import Child, Children
 from sluice.shared.errors import SluiceError
+from sluice.shared.private_files import private_file
 
 LONGEST_SOCKET_PATH = 103  # bytes; Linux allows 107, and macOS 103
 START_TIMEOUT = 30
@@ -71,7 +72,7 @@ def launch_redis(children: Children, program: str, folder: Path, path: Path) -> 
         return f"Redis ({program}) failed: {last_line or 'it printed nothing'}"
 
     try:
-        with log.open("wb") as output:
+        with private_file(log).open("wb") as output:
             # Redis 7.2 and later refuse to start under a locale that is not installed.
             redis = children.start(
                 "Redis server", command, {"LC_ALL": "C"}, last_words, output=output

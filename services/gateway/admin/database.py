@@ -10,9 +10,11 @@ import alembic.util
 import sqlalchemy as sql
 
 from sluice.shared.errors import SluiceError
+from sluice.shared.private_files import make_private, private_file
 from sluice.shared.settings import Settings
 
 TIMEOUT_SECONDS = 10  # to connect, and to wait for a lock
+CHECKPOINT_MILLISECONDS = 500
 MIGRATION_LOCK = 0x51_01CE  # PostgreSQL's advisory locks have numbers for names
 
 METADATA = sql.MetaData()
@@ -53,6 +55,13 @@ API_KEYS = sql.Table(
     sql.Column("tokens_per_minute", sql.BigInteger),
     sql.Column("created_at", sql.BigInteger, nullable=False),
     sql.Column("revoked_at", sql.BigInteger),
+)
+ACCESS = sql.Table(
+    "access",  # one row
+    METADATA,
+    sql.Column("id", sql.Integer, primary_key=True, autoincrement=False),
+    # Decides while there is no key. True once one was forgotten, and False once opened on purpose.
+    sql.Column("needs_key", sql.Boolean),
 )
 USAGE = sql.Table(
     "usage",
@@ -101,6 +110,8 @@ BATCHES = sql.Table(
     *_counts("prompt_tokens", "cached_tokens", "completion_tokens"),
     sql.Column("holder", sql.String(32)),  # of the lease: the one run that may write to it
     sql.Column("held_until", sql.Double, nullable=False),
+    sql.Column("bytes", sql.BigInteger, nullable=False, server_default="0"),  # of its answers
+    sql.Column("crashes", sql.JSON),  # a Crashes
 )
 
 
@@ -133,6 +144,22 @@ def reading(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
 def durably(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
     """A transaction that outlasts a power cut, with all before it. In PostgreSQL each does."""
     return engine.execution_options(sluice_durable=True).begin()
+
+
+def empty_write_ahead_log(engine: sql.Engine) -> bool:
+    """Truncate SQLite's log, which holds copies of deleted rows. Tell if no reader prevented it."""
+    if engine.dialect.name != "sqlite":
+        return True
+    with engine.connect() as pooled:
+        connection: Any = pooled.connection.driver_connection  # outside any transaction
+        # Writers wait while it waits for readers, so it soon gives up.
+        connection.execute(f"PRAGMA busy_timeout = {CHECKPOINT_MILLISECONDS}")
+        try:
+            return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        except connection.OperationalError:  # such as a full disk
+            return False
+        finally:
+            connection.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000}")
 
 
 def name_of(url: sql.URL) -> str:
@@ -169,13 +196,18 @@ def _postgresql(url: sql.URL) -> sql.Engine:
 
 
 def _sqlite(url: sql.URL) -> sql.Engine:
-    Path(str(url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = Path(str(url.database))
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_file(file)  # SQLite gives its mode to the files that it makes beside it
+    for suffix in ("-wal", "-shm"):
+        make_private(Path(f"{file.resolve()}{suffix}"))
     engine = sql.create_engine(url, connect_args={"timeout": TIMEOUT_SECONDS})
 
     @sql.event.listens_for(engine, "connect")
     def configure(connection: Any, record: object) -> None:
         connection.isolation_level = None  # the driver would begin transactions too late
         _use_write_ahead_log(connection)
+        connection.execute("PRAGMA secure_delete = ON")  # overwrite what is deleted
 
     @sql.event.listens_for(engine, "begin")
     def lock(connection: sql.Connection) -> None:

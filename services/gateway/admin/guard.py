@@ -1,25 +1,22 @@
 """Who may call what. An API key never grants admin."""
 
 import asyncio
-import contextlib
 import fnmatch
 import functools
 import ipaddress
-import socket
 from collections.abc import Collection
 from pathlib import Path
-from urllib.parse import urlsplit
 
-import psutil
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sluice.services.gateway.admin.hosts import AllowedHosts, is_loopback, parse_address
 from sluice.services.gateway.console.page import FILES as CONSOLE_FILES
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.openapi import Handler
-from sluice.services.gateway.tenants.callers import ADMIN_KEY
+from sluice.services.gateway.tenants.callers import ADMIN_KEY, NO_KEY
 from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.settings import Settings, split_list
@@ -35,7 +32,7 @@ OPEN_PATHS = {
     "/docs",
     "/openapi.json",
 }
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+STORAGE_PATHS = ("/v1/files", "/v1/batches")
 
 
 class AdminGuard:
@@ -46,8 +43,8 @@ class AdminGuard:
             ipaddress.ip_network(network, strict=False)
             for network in split_list(settings.admin_trusted_networks)
         ]
-        bound = _address(bound_to)
-        self._may_be_open = not settings.admin_key and bound is not None and bound.is_loopback
+        self._hosts = AllowedHosts(settings)
+        self._may_be_open = not settings.admin_key and is_loopback(bound_to)
 
     def around(self, handler: Handler) -> Handler:
         @functools.wraps(handler)
@@ -64,17 +61,17 @@ class AdminGuard:
     def refusal(self, headers: Headers, peer: str | None) -> ApiError | None:
         """`peer` is the socket's own address: no header can speak for it."""
         host, settings = headers.get("host", ""), self._settings
-        # A web page can make a browser call this machine, and can point a name of its own at it.
-        if "origin" in headers and headers["origin"] not in (f"http://{host}", f"https://{host}"):
-            return _forbidden("Admin routes take no calls from another origin's pages.")
+        if self._hosts.is_foreign_origin(headers.get("origin"), host):
+            return _forbidden(
+                "Admin routes take no calls from the pages of an origin not in --allowed-hosts."
+            )
         caller = self._keyring.find(_token(headers))
         if caller and caller.id == ADMIN_KEY:
             return None
-        address, is_open = _address(peer or ""), self._may_be_open and not self._keyring.is_needed
+        address = parse_address(peer or "")
+        is_open = self._may_be_open and not self._keyring.is_needed
         if is_open or (address and any(address in network for network in self._trusted)):
-            if self._is_this_machine(host):
-                return None
-            return _forbidden("Without the admin key, the Host header must name this machine.")
+            return None if self._hosts.allows(host) else _foreign("Host")
         if caller:
             return _forbidden("An API key does not work for admin routes. They need --admin-key.")
         if settings.admin_key:
@@ -82,17 +79,6 @@ class AdminGuard:
         return _forbidden(
             "Admin routes are off. Start the server with --admin-key or --admin-trusted-networks."
         )
-
-    def _is_this_machine(self, host: str) -> bool:
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-        except ValueError:
-            return False
-        if address := _address(name):
-            cards = psutil.net_if_addrs().values()
-            own = {_address(entry.address) for card in cards for entry in card}
-            return address.is_loopback or address.is_unspecified or address in own
-        return name in ("localhost", self._settings.host.lower()) or name in _own_names()
 
 
 class KeyGuard:
@@ -102,6 +88,7 @@ class KeyGuard:
         self,
         app: ASGIApp,
         settings: Settings,
+        bound_to: str,
         admin_paths: Collection[str],
         tenants: Tenants | None = None,
     ) -> None:
@@ -109,22 +96,49 @@ class KeyGuard:
         self._tenants = tenants
         self._keyring = tenants.keyring if tenants else Keyring(settings)
         self._exempt = {*OPEN_PATHS, *admin_paths}
+        self._hosts = AllowedHosts(settings)
+        self._is_public = not is_loopback(bound_to)
+        self._has_admin_key = bool(settings.admin_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        path, headers = scope["path"], Headers(scope=scope)
         if path in self._exempt or path.startswith("/admin/"):
+            is_keyless = not self._keyring.is_needed and not self._keyring.find(_token(headers))
+            if is_keyless and (refusal := await self._keyless_refusal(scope, headers)):
+                return await _response(refusal)(scope, receive, send)
             return await self._app(scope, receive, send)
         try:
-            if (caller := await self._keyring.identify(_token(Headers(scope=scope)))) is None:
+            if (caller := await self._keyring.identify(_token(headers))) is None:
                 raise _unauthorized("API key")
+            if caller.id == NO_KEY and (refusal := await self._keyless_refusal(scope, headers)):
+                raise refusal
             account = self._tenants and await self._tenants.open_account(caller, scope)
-        except ApiError as refusal:
-            return await _response(refusal)(scope, receive, send)
+        except ApiError as error:
+            return await _response(error)(scope, receive, send)
         try:
             await self._app(scope, receive, send)
         finally:
             if self._tenants and account:
                 self._tenants.close_account(account)
+
+    async def _keyless_refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
+        """Keep web pages from a loopback server, and strangers from a public server's files."""
+        if self._is_public:
+            if not scope["path"].startswith(STORAGE_PATHS):
+                return None
+            if self._has_admin_key:
+                return _unauthorized("key that files and batches need on a public address")
+            if not is_loopback((scope.get("client") or [""])[0]):
+                return _forbidden(
+                    "From another machine, files and batches need a key. Start the server with "
+                    "--api-key, or run `sluice keys create`."
+                )
+        host = headers.get("host", "localhost")  # a browser always sends one
+        if self._hosts.is_foreign_origin(headers.get("origin"), host):
+            return _foreign("Origin")
+        if self._hosts.is_listed(host) or await asyncio.to_thread(self._hosts.allows, host):
+            return None
+        return _foreign("Host")
 
 
 def allowed_source(name: str, allowed: str | None, param: str) -> str:
@@ -153,16 +167,11 @@ def _token(headers: Headers) -> bytes:
     return token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""  # its own bytes
 
 
-def _address(text: str) -> Address | None:
-    with contextlib.suppress(ValueError):
-        address = ipaddress.ip_address(text.partition("%")[0])
-        return getattr(address, "ipv4_mapped", None) or address
-    return None
-
-
-@functools.cache
-def _own_names() -> set[str]:
-    return {socket.gethostname().lower(), socket.getfqdn().lower()}
+def _foreign(header: str) -> ApiError:
+    return _forbidden(
+        f"A call with no key is refused if its {header} header names another site, as a web page "
+        "may have sent it. To call the server by that name, add it to --allowed-hosts."
+    )
 
 
 def _forbidden(message: str, param: str | None = None) -> ApiError:

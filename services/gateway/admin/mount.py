@@ -28,4 +28,4 @@ def with_admin(
     for route in routes:
         handler = guard.around(route.handler)
         add_route(app, route.method, route.path, handler, body=route.body, reply=route.reply)
-    return KeyGuard(app, settings, [route.path for route in routes], tenants)
+    return KeyGuard(app, settings, bound_to, [route.path for route in routes], tenants)

@@ -10,7 +10,7 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sluice.services.gateway.admin.database import API_KEYS, durably, reading
+from sluice.services.gateway.admin.database import ACCESS, API_KEYS, durably, reading
 from sluice.services.gateway.tenants.callers import BUILT_IN, digest_of
 from sluice.shared.errors import SluiceError
 
@@ -18,6 +18,7 @@ SECRET_PREFIX = "sk-sluice-"
 ID_PREFIX = "key_"
 # No name can be taken for a flag, a spreadsheet's formula or a terminal's command.
 NAME = re.compile(r"\w(?:[\w .@+/:-]{0,62}\w)?")
+NEEDS_KEY = sql.select(ACCESS.c.needs_key)
 
 
 class Key(Struct, frozen=True):
@@ -68,7 +69,13 @@ class KeyStore:
         count, total = sql.func.count, sql.func.sum
         query = sql.select(count(), count(API_KEYS.c.revoked_at), total(API_KEYS.c.created_at))
         with reading(self._engine) as connection:
-            return tuple(connection.execute(query).one())
+            return *connection.execute(query).one(), connection.scalar(NEEDS_KEY)
+
+    def needs_key(self) -> bool:
+        """Whether callers need a key: from the first that is made, until `open` is called."""
+        query = sql.select(sql.exists().select_from(API_KEYS), NEEDS_KEY.scalar_subquery())
+        with reading(self._engine) as connection:
+            return any(connection.execute(query).one())
 
     def revoke(self, which: str) -> Key:
         with durably(self._engine) as connection:
@@ -84,7 +91,15 @@ class KeyStore:
             if key.revoked_at is None:
                 raise SluiceError(f"The key {key.name!r} is in use. Revoke it first.")
             connection.execute(sql.delete(API_KEYS).where(API_KEYS.c.id == key.id))
+            connection.execute(sql.update(ACCESS).values(needs_key=True))
             return key
+
+    def open(self) -> None:
+        """Let callers in with no key again."""
+        with durably(self._engine) as connection:
+            if name := connection.scalar(sql.select(API_KEYS.c.name).limit(1)):
+                raise SluiceError(f"There is a key named {name!r}. Revoke and forget each first.")
+            connection.execute(sql.update(ACCESS).values(needs_key=False))
 
 
 def _is_name(name: str) -> bool:

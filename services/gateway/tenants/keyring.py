@@ -34,13 +34,13 @@ class Keyring:
         self._sql = SqlThreads("keys")
         self._wanted, self._next_read_done = asyncio.Event(), asyncio.Event()
         self._version = store.version() if store else ()
-        self._take(store.all() if store else [])
+        self._take(*self._read())
         self._read_at = time.monotonic()
 
     @property
     def is_needed(self) -> bool:
-        """Revoked keys count, so that revoking the last one does not open the server."""
-        return self._has_api_key or bool(self._known)
+        """Whether callers need a key. Revoking or forgetting the last one does not change that."""
+        return self._has_api_key or self._needs_stored_key
 
     def find(self, token: bytes) -> Caller | None:
         """Digests are compared, so the time that it takes tells nothing about a key."""
@@ -78,7 +78,7 @@ class Keyring:
             began = time.monotonic()
             with contextlib.suppress(ApiError):
                 if (version := await self._sql(self._store.version)) != self._version:
-                    self._take(await self._sql(self._store.all))
+                    self._take(*await self._sql(self._read))
                 self._version, self._read_at = version, began
             done.set()
             await asyncio.sleep(LEAST_GAP_SECONDS)
@@ -91,7 +91,11 @@ class Keyring:
     def _is_stale(self) -> bool:
         return bool(self._store) and time.monotonic() - self._read_at > TRUSTED_SECONDS
 
-    def _take(self, keys: list[Key]) -> None:
+    def _read(self) -> tuple[list[Key], bool]:
+        return (self._store.all(), self._store.needs_key()) if self._store else ([], False)
+
+    def _take(self, keys: list[Key], needs_key: bool) -> None:
+        self._needs_stored_key = needs_key
         self._known = {key.digest for key in keys}
         self._by_digest = {
             k.digest: Caller(k.id, salt_of(k.digest), k.requests_per_minute, k.tokens_per_minute)

@@ -47,6 +47,7 @@ def test_the_first_key_closes_an_open_server_and_revoking_it_opens_nothing(tiny_
         assert "Zo\\xeb" in table and "no-key" in table
         assert "no key 'Zoe'" in sluice_keys("usage", "--key", "Zoe", *folder, status=1).stderr
         sluice_keys("forget", "Zoë", *folder)
+        sluice_keys("open", *folder)
         wait_for(lambda: statuses(nobody) == (200, 200), "the server to open again")
         stored = b"".join(path.read_bytes() for path in folder[1].glob("sluice.db*"))
         assert holder.key.encode() not in stored + server.log().encode()
