@@ -1,4 +1,7 @@
-"""Finding a model's files: a folder as it is, or a hub name through the download cache."""
+"""What a model's folder means, by transformers' rules: which weights, tokens and templates.
+
+A hub name becomes a folder through the download cache.
+"""
 
 import json
 from pathlib import Path
@@ -8,20 +11,24 @@ import huggingface_hub
 import msgspec
 from huggingface_hub import errors as hub_errors
 
+from sluice.shared.added_tokens import TokenFiles
 from sluice.shared.errors import SluiceError
 
-# Nothing else is fetched: no pickle and no code.
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+TOKEN_FILES = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+# Besides the weights, nothing else is fetched: no pickle and no code.
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
+    ADAPTER_CONFIG,
     "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
+    *TOKEN_FILES,
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 IF_MISSING = {
     "config.json": "Sluice serves a whole model in transformers' layout, not a LoRA adapter or "
     "a GGUF file.",
@@ -39,7 +46,18 @@ def find_folder(name: str, revision: str | None = None, *, weights: bool = False
         raise SluiceError(f"{name} is a file. Give the model's folder, or its name on the hub.")
     if path.is_absolute() or name.startswith("."):
         raise SluiceError(f"The model folder {name} does not exist.")
-    patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
+    if not weights:
+        return _download(name, revision, SMALL_FILES)
+    # An index may be left from an older save, so shards come only once they are known to count.
+    asked = [*SMALL_FILES, SINGLE_FILE, INDEX]
+    folder = _download(name, revision, asked)
+    while missing := [file for file in missing_weight_files(folder) if file not in asked]:
+        asked += missing
+        folder = _download(name, folder.name, asked)  # a snapshot is named by its commit
+    return folder
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
     except hub_errors.GatedRepoError as error:
@@ -86,6 +104,59 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return value
 
 
+def weights_entry(folder: Path) -> str:
+    """The name of the file that holds the weights, or of the index that lists their shards."""
+    named = read_json(folder / "config.json", optional=True).get("transformers_weights")
+    if named is None:
+        use_index = (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists()
+        return INDEX if use_index else SINGLE_FILE
+    if not str(named).endswith((".safetensors", ".safetensors.index.json")):
+        raise SluiceError(
+            f"{folder / 'config.json'} has the transformers_weights {named!r}. "
+            "Sluice reads only safetensors."
+        )
+    return _inside(folder / "config.json", named)
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The shard of each tensor, by their names."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
+        raise SluiceError(f"{index} has no weight_map from tensors to files.")
+    for file in set(weight_map.values()):
+        _inside(index, file)
+    return weight_map
+
+
+def missing_weight_files(folder: Path) -> list[str]:
+    entry = weights_entry(folder)
+    is_index = entry.endswith(".json") and (folder / entry).exists()
+    files = set(read_weight_map(folder / entry).values()) if is_index else {entry}
+    return sorted(file for file in files if not (folder / file).exists())
+
+
+def _inside(source: Path, file: str) -> str:
+    if Path(file).is_absolute() or ".." in Path(file).parts:
+        raise SluiceError(f"{source} names {file}, which is outside the model's folder.")
+    return file
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply an adapter to the weights beside it."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise SluiceError(
+            f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}), which Sluice does not apply. "
+            "Merge it with PEFT's merge_and_unload() and save that to a new folder. If the weights "
+            f"beside it are the ones to serve, remove {ADAPTER_CONFIG}."
+        )
+
+
+def generation_config_path(folder: Path) -> Path:
+    """Older models keep their generation settings in config.json."""
+    own = folder / "generation_config.json"
+    return own if own.exists() else folder / "config.json"
+
+
 def read_eos_ids(folder: Path) -> set[int]:
     """The model's own. Its tokenizer's `eos_token` ends a reply too."""
     for file in ("generation_config.json", "config.json"):
@@ -99,28 +170,49 @@ def read_eos_ids(folder: Path) -> set[int]:
 
 
 def read_tokenizer(folder: Path) -> dict[str, Any]:
-    """The content of tokenizer.json, with the tokens that only tokenizer_config.json adds."""
+    """The content of tokenizer.json, with the tokens that only the files beside it add."""
     # Some files keep these two from training, where they would cut or pad a prompt unseen.
     spec = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
-    config = read_json(folder / "tokenizer_config.json", optional=True)
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    if not isinstance(model := spec.get("model"), dict) or "vocab" not in model:
+        raise SluiceError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: it has no vocab.")
     try:
-        added = {token["id"]: token for token in spec.get("added_tokens") or []}
-        known = {token["content"] for token in added.values()}
-        for key, token in (config.get("added_tokens_decoder") or {}).items():
-            if token["content"] not in known:
-                added.setdefault(int(key), flags | token | {"id": int(key)})
-        return spec | {"added_tokens": [added[key] for key in sorted(added)]}
+        return spec | {"added_tokens": _token_files(folder).merged_with(spec)}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SluiceError(f"The tokenizer in {folder} has bad added tokens: {error!r}") from error
 
 
 def read_special_tokens(folder: Path) -> dict[str, str]:
     """Return `bos_token`, `eos_token` and the like, which chat templates use by those names."""
-    tokens = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        for name, value in read_json(folder / file, optional=True).items():
-            content: Any = value.get("content") if isinstance(value, dict) else value
-            if name.endswith("_token") and isinstance(content, str):
-                tokens[name] = content
-    return tokens
+    return {name: token["content"] for name, token in _token_files(folder).named_tokens().items()}
+
+
+def _token_files(folder: Path) -> TokenFiles:
+    return TokenFiles(*(read_json(folder / file, optional=True) for file in TOKEN_FILES))
+
+
+def read_chat_templates(folder: Path) -> dict[str, str]:
+    """The chat templates by name. The usual one is `default`.
+
+    Jinja files replace all that tokenizer_config.json has. transformers reads chat_template.json
+    only for a processor, so that comes last.
+    """
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        paths.setdefault("default", default)
+    templates = {name: read_text(path) for name, path in paths.items()}
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        if "default" not in templates:
+            templates = _templates_in(folder / file) | templates
+    return templates
+
+
+def _templates_in(path: Path) -> dict[str, str]:
+    found = read_json(path, optional=True).get("chat_template") or {}
+    try:
+        if isinstance(found, list):
+            found = {named["name"]: named["template"] for named in found}
+        return msgspec.convert(
+            {"default": found} if isinstance(found, str) else found, dict[str, str]
+        )
+    except (KeyError, TypeError, msgspec.ValidationError) as error:
+        raise SluiceError(f"{path} has a bad chat_template: {error!r}") from error

@@ -6,7 +6,7 @@ from pathlib import Path
 import huggingface_hub
 
 from sluice.shared.model_config import read_model_config
-from sluice.shared.model_folder import find_folder, read_json
+from sluice.shared.model_folder import find_folder, missing_weight_files
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -57,9 +57,4 @@ def _is_here(name: str, revision: str | None, *, weights: bool) -> bool:
         return False
     if not isinstance(config, str):
         return False
-    if not weights:
-        return True
-    folder = Path(config).parent
-    index = read_json(folder / "model.safetensors.index.json", optional=True)
-    shards = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
-    return all((folder / shard).exists() for shard in shards)
+    return not weights or not missing_weight_files(Path(config).parent)
