@@ -9,10 +9,10 @@ import msgspec
 
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.job import Job
-from sluice.services.gateway.options import Options, Sampling
+from sluice.services.gateway.options import Options, Sampling, Stops
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams
-from sluice.shared.model_folder import read_json
+from sluice.shared.model_folder import generation_config_path, read_json
 
 log = logging.getLogger(__name__)
 
@@ -20,18 +20,49 @@ GREEDY_BELOW = 1e-5
 MIN_TOP_P = 1e-9  # keeps only the best token of any vocabulary, and is not 0 in float32
 MAX_BIAS = 100.0
 
-# Keys of generation_config.json that Sluice does not apply, with the value that changes nothing.
+# The other settings that change what transformers generates, with the value that changes nothing.
 UNAPPLIED_DEFAULTS: dict[str, Any] = {
-    "typical_p": 1,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
+    "max_length": 20,  # transformers' own default, which older versions wrote into every config
+    "max_time": None,
+    "min_length": 0,
     "min_new_tokens": 0,
+    "num_return_sequences": 1,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "guidance_scale": 1,
+    "top_h": None,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "bad_words_ids": [],
+    "force_words_ids": [],
+    "constraints": [],
     "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "forced_decoder_ids": [],
+    "force_bos_token_to_be_generated": False,
+    "remove_invalid_values": False,
+    "token_healing": False,
+    "watermarking_config": None,
 }
 
 
 class Defaults(Sampling, kw_only=True):
     max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    do_sample: bool | None = None
+    stop_strings: Stops | None = None
+
+    def __post_init__(self) -> None:
+        if self.do_sample is False:
+            self.temperature = 0.0
 
 
 class SamplingRules:
@@ -48,8 +79,13 @@ class SamplingRules:
             )
 
     def resolve(self, job: Job, limit: int) -> list[SamplingParams]:
-        """The parameters of each choice, where a prompt and its output may hold `limit` tokens."""
+        """The parameters of each choice, where a prompt and its output may hold `limit` tokens.
+
+        A job with no stop strings is given the model's, as the gateway matches those itself.
+        """
         defaults = self._defaults if job.model_defaults else Defaults()
+        if defaults.stop_strings and not (job.options.stop or job.options.ignore_eos):
+            job.options.stop = defaults.stop_strings
         shared = self._shared(job, defaults)
         resolved = []
         for prompt in job.prompts:
@@ -154,7 +190,7 @@ def check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
 
 
 def read_defaults(folder: Path) -> Defaults:
-    path = folder / "generation_config.json"
+    path = generation_config_path(folder)
     config = read_json(path, optional=True)
     try:
         defaults = msgspec.convert(config, Defaults)
@@ -165,10 +201,8 @@ def read_defaults(folder: Path) -> Defaults:
     if applied := [
         f"{k}={v}" for k, v in msgspec.structs.asdict(defaults).items() if v is not None
     ]:
-        log.info("Sampling defaults from generation_config.json: %s", ", ".join(applied))
+        log.info("Sampling defaults from %s: %s", path.name, ", ".join(applied))
     for key, neutral in UNAPPLIED_DEFAULTS.items():
         if config.get(key) not in (None, neutral):
-            log.warning(
-                "generation_config.json sets %s=%s, which is not applied.", key, config[key]
-            )
+            log.warning("%s sets %s=%s, which is not applied.", path.name, key, config[key])
     return defaults
