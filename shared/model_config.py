@@ -11,8 +11,8 @@ import msgspec
 
 from sluice.shared import sparse_config
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_json
-from sluice.shared.quantization import Quantization, parse_quantization
+from sluice.shared.model_folder import read_json, refuse_adapter
+from sluice.shared.quantization import Quantization, UnsupportedError, parse_quantization
 from sluice.shared.sparse_config import NULLS, ExpertConfig, LatentConfig, Positive, Raw, Size
 
 RopeType = Literal["default", "linear", "llama3", "yarn"]
@@ -159,6 +159,7 @@ SWITCHES = ["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "rope_interleaved"
 
 
 def read_model_config(folder: Path) -> ModelConfig:
+    refuse_adapter(folder)
     path = folder / "config.json"
     written = read_json(path)
     raw = {key: NULLS[key] for key in written.keys() & NULLS} | _without_nulls(written)
@@ -171,11 +172,14 @@ def read_model_config(folder: Path) -> ModelConfig:
     raw = family.defaults | raw
     try:
         sparse = family.sparse(raw) if family.sparse else {}
-        if feature := _unsupported_feature(raw, "latent" in sparse):
-            raise SluiceError(f"{path} asks for {feature}, which Sluice does not support.")
+        _check_features(raw, "latent" in sparse)
+        read_quantization(folder)
+        raw["rope"] = _rope_fields(raw, written)
         _check_purpose_and_rope(path, raw)
         fields = raw | _derived_fields(raw, family) | {"latent": None, "head_bias": False} | sparse
         config = msgspec.convert(fields, SparseConfig if sparse else ModelConfig, strict=False)
+    except UnsupportedError as error:
+        raise SluiceError(f"{path} asks for {error}, which Sluice does not support.") from error
     except KeyError as error:
         raise SluiceError(f"{path} has no {error}.") from error
     except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
@@ -188,25 +192,48 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def read_quantization(folder: Path) -> Quantization | None:
-    """Of a config that `read_model_config` has accepted."""
-    return parse_quantization(read_json(folder / "config.json").get("quantization_config"))
+    """Of a folder that `read_model_config` has accepted. ModelOpt may keep it in its own file."""
+    config = read_json(folder / "config.json")
+    described = config.get("quantization_config") or config.get("compression_config")
+    return parse_quantization(
+        described or read_json(folder / "hf_quant_config.json", optional=True).get("quantization")
+    )
 
 
 def _check_purpose_and_rope(path: Path, raw: dict[str, Any]) -> None:
     for name in map(str, raw.get("architectures", [])):
         if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
             raise SluiceError(f"{path} is for {name}. Sluice serves models that generate text.")
-    if (kind := _rope_fields(raw)["rope_type"]) not in get_args(RopeType):
+    if (kind := raw["rope"]["rope_type"]) not in get_args(RopeType):
         raise SluiceError(
             f"{path} has the rope type {kind!r}. Sluice has {', '.join(get_args(RopeType))}."
         )
 
 
-def _rope_fields(raw: dict[str, Any]) -> dict[str, Any]:
-    rope = _without_nulls(dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {}))
-    # Scaling is often added by hand, to a config that has its theta under rope_parameters.
-    theta = dict(raw.get("rope_parameters") or {}).get("rope_theta") or raw["rope_theta"]
-    return {"rope_theta": theta, "rope_type": rope.get("type", "default")} | rope
+def _rope_fields(raw: Raw, written: Raw) -> Raw:
+    """As in transformers, `rope_scaling` replaces `rope_parameters` whole."""
+    given = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    if any(isinstance(value, dict) for value in given.values()):
+        raise UnsupportedError("a rope for each type of layer")
+    rope = {"rope_theta": raw["rope_theta"], "rope_type": given.get("type") or "default"}
+    rope |= _without_nulls(given)
+    if (raw | rope).get("partial_rotary_factor", 1) != 1:
+        raise UnsupportedError("a partial rotary factor")
+    theta = dict(raw.get("rope_parameters") or {}).get("rope_theta", rope["rope_theta"])
+    if theta != rope["rope_theta"] and not (written.get("rope_theta") or given.get("rope_theta")):
+        raise ValueError(
+            f"its rope_scaling hides the rope_theta of {theta} in rope_parameters. "
+            "Move the keys of rope_scaling into rope_parameters"
+        )
+    original = "original_max_position_embeddings"
+    if rope["rope_type"] in ("llama3", "yarn") and original in raw:
+        rope[original] = raw[original]
+    if rope["rope_type"] == "yarn" and "factor" in given and "factor" not in rope:
+        longest = raw["max_position_embeddings"]
+        rope["factor"] = longest / rope.get(original, longest)
+    if rope["rope_type"] in ("linear", "llama3", "yarn") and "factor" not in rope:
+        raise ValueError(f"its {rope['rope_type']} rope has no factor")
+    return rope
 
 
 def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
@@ -220,21 +247,25 @@ def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
         "num_key_value_heads": raw.get("num_key_value_heads", heads),
         "head_dim": raw.get("head_dim", int(raw["hidden_size"]) // heads),
         "dtype": raw.get("dtype", raw.get("torch_dtype")),
-        "rope": _rope_fields(raw),
     }
 
 
-def _unsupported_feature(raw: dict[str, Any], latent: bool) -> str | None:
-    """Name a setting that would change the model's output if it were ignored."""
+def _check_features(raw: Raw, latent: bool) -> None:
+    """Refuse a setting that would change the model's output if it were ignored."""
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        return f"the activation {raw['hidden_act']!r}"
-    if raw.get("quantization_config") and not parse_quantization(raw["quantization_config"]):
-        return "quantised weights other than FP8 (E4M3) by tensor, by line or by blocks of 128"
-    if raw.get("use_sliding_window") and not latent:
-        return "sliding-window attention"
-    if (raw | _rope_fields(raw)).get("partial_rotary_factor", 1) != 1:
-        return "a partial rotary factor"
-    return None
+        raise UnsupportedError(f"the activation {raw['hidden_act']!r}")
+    if not raw.get("is_causal", True):
+        raise UnsupportedError("attention in both directions (is_causal)")
+    if raw.get("per_layer_config"):
+        raise UnsupportedError("layers with settings of their own (per_layer_config)")
+    if latent:
+        return
+    if kinds := set(raw.get("layer_types", [])) - {"full_attention", "attention"}:
+        raise UnsupportedError(f"layers of the type {min(kinds)} (layer_types)")
+    # In dense Qwen models, only the layers from max_window_layers on have the window.
+    first = raw.get("max_window_layers", 28) if raw["model_type"] in ("qwen2", "qwen3") else 0
+    if raw.get("use_sliding_window") and first < raw["num_hidden_layers"]:
+        raise UnsupportedError("sliding-window attention")
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

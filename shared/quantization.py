@@ -7,43 +7,65 @@ from typing import Any
 
 BLOCK = 128  # the side of the squares of a weight that share a scale, in checkpoints that have them
 SPARED_KEYS = ["ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules"]
+MODELOPT = ("modelopt", "FP8")  # its older exports name no method
+OTHER_KINDS = "quantised weights other than FP8 (E4M3) by tensor, by line or by blocks of 128"
+
+
+class UnsupportedError(Exception):
+    """Its text names a feature of a model that would change the output if it were ignored."""
 
 
 @dataclass(frozen=True)
 class Quantization:
     blocks: bool = False  # else each line of a weight has a scale
     spared: tuple[str, ...] = ()  # modules not in FP8: names, wildcards, or `re:` and a pattern
+    targets: tuple[str, ...] = ("*",)  # the modules that may be in FP8, in the same forms
 
     def spares(self, module: str) -> bool:
-        return any(
-            re.match(entry[3:], module)
-            if entry.startswith("re:")
-            else fnmatchcase(f".{module}.", f"*.{entry}.*")
-            for entry in self.spared
-        )
+        return _matches(module, self.spared) or not _matches(module, self.targets)
 
 
 def parse_quantization(config: Any) -> Quantization | None:
-    """None for any other kind of quantisation."""
+    """None if no weight is quantised. It raises `UnsupportedError` for any kind but FP8."""
+    if not config:
+        return None
     if not isinstance(config, dict):
-        return None
-    method, block = config.get("quant_method"), config.get("weight_block_size")
+        raise UnsupportedError(OTHER_KINDS)
+    method, block = config.get("quant_method", "modelopt"), config.get("weight_block_size")
+    targets = ["*"]
     if method == "compressed-tensors":
-        groups = [dict(group)["weights"] for group in dict(config["config_groups"]).values()]
-        kinds = {
-            (group["type"], group["num_bits"], group["strategy"] == "block") for group in groups
-        }
-        if kinds not in ({("float", 8, False)}, {("float", 8, True)}):
+        if config.get("transform_config"):
+            raise UnsupportedError("weights that were rotated (transform_config)")
+        groups = [dict(group) for group in dict(config.get("config_groups") or {}).values()]
+        if not groups:  # only its KV has scales
             return None
-        block = groups[0].get("block_structure")
-    elif method not in ("fp8", "fbgemm_fp8") and (method, config.get("quant_algo")) != (
-        "modelopt",
-        "FP8",
-    ):
+        block = _block_of([group["weights"] for group in groups])
+        named = (name for group in groups for name in group.get("targets") or ["Linear"])
+        targets = ["*" if name == "Linear" else str(name) for name in named]
+    elif method == "modelopt" and config.get("quant_algo", "") is None:  # the same
         return None
+    elif method not in ("fp8", "fbgemm_fp8") and (method, config.get("quant_algo")) != MODELOPT:
+        raise UnsupportedError(OTHER_KINDS)
     if block not in (None, [BLOCK, BLOCK]) or config.get("fmt", "e4m3") != "e4m3":
-        return None
+        raise UnsupportedError(OTHER_KINDS)
     spared = tuple(str(name) for key in SPARED_KEYS for name in config.get(key) or ())
-    for entry in spared:
+    for entry in (*spared, *targets):
         re.compile(entry[3:] if entry.startswith("re:") else "")
-    return Quantization(block is not None, spared)
+    return Quantization(block is not None, spared, tuple(targets))
+
+
+def _block_of(schemes: list[dict[str, Any]]) -> Any:
+    """The shape of the blocks that share a scale in compressed-tensors' groups, if any."""
+    kinds = {(one["type"], one["num_bits"], one["strategy"] == "block") for one in schemes}
+    if kinds not in ({("float", 8, False)}, {("float", 8, True)}):
+        raise UnsupportedError(OTHER_KINDS)
+    return schemes[0].get("block_structure")
+
+
+def _matches(module: str, entries: tuple[str, ...]) -> bool:
+    return any(
+        re.match(entry[3:], module)
+        if entry.startswith("re:")
+        else fnmatchcase(f".{module}.", f"*.{entry}.*")
+        for entry in entries
+    )

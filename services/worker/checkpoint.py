@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +10,23 @@ import safetensors
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_json
+from sluice.shared.model_folder import INDEX, SINGLE_FILE, read_weight_map, weights_entry
 
-INDEX = "model.safetensors.index.json"
 STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": FP8}
+COMPARED_BYTES = 1 << 20
 
 
-def read_checkpoint(folder: Path) -> dict[str, np.ndarray]:
-    """Every tensor by its name. Where there is an index, it alone says which copy counts."""
-    if (folder / INDEX).exists():
-        return _read_shards(folder)
-    if (folder / "model.safetensors").exists():
-        return _read_file(folder / "model.safetensors")
+def read_checkpoint(
+    folder: Path, wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, np.ndarray]:
+    """The wanted tensors by their names, from the files that transformers would load."""
+    entry = folder / weights_entry(folder)
+    if entry.suffix == ".json":
+        return _read_shards(folder, entry, wanted)
+    if entry.exists() or entry != folder / SINGLE_FILE:
+        return _read_file(entry, wanted)
     if any(folder.glob("*.safetensors")):
-        raise SluiceError(f"{folder} has neither model.safetensors nor {INDEX}.")
+        raise SluiceError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}.")
     raise SluiceError(
         f"{folder} has no safetensors weights. Sluice never unpickles, so convert .bin or .pt "
         "files to safetensors, or pass --load-format dummy for random weights."
@@ -39,18 +43,33 @@ def detached(values: np.ndarray) -> np.ndarray:
         return np.frombuffer(file.read(), values.dtype).reshape(values.shape)
 
 
-def _read_shards(folder: Path) -> dict[str, np.ndarray]:
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
-        raise SluiceError(f"{folder / INDEX} has no weight_map from tensors to files.")
-    shards = {file: _read_file(folder / file) for file in sorted(set(weight_map.values()))}
-    for name, file in weight_map.items():
-        if name not in shards[file]:
-            raise SluiceError(f"{folder / file} lacks {name}, which {INDEX} places there.")
-    return {name: shards[file][name] for name, file in weight_map.items()}
+def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    """Compared in pieces, so that it takes no memory, and ends at the first difference."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    ours, theirs = (values.reshape(-1).view(np.uint8) for values in (first, second))
+    pieces = (slice(at, at + COMPARED_BYTES) for at in range(0, ours.size, COMPARED_BYTES))
+    return all(np.array_equal(ours[piece], theirs[piece]) for piece in pieces)
 
 
-def _read_file(path: Path) -> dict[str, np.ndarray]:
+def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    """transformers loads all that the listed files hold, and of two copies the later."""
+    weight_map = read_weight_map(index)
+    shards = {file: _read_file(folder / file, wanted) for file in sorted(set(weight_map.values()))}
+    last = {name: file for file, tensors in shards.items() for name in tensors}
+    for name, file in last.items():
+        listed, values = weight_map.get(name, file), shards[file][name]
+        if listed == file or name not in shards[listed]:
+            continue
+        if not same_bytes(detached(shards[listed][name]), detached(values)):
+            raise SluiceError(
+                f"{index} places {name} in {listed}, but {file} has another copy, which "
+                "transformers would load. Save the model again, to an empty folder."
+            )
+    return {name: shards[file][name] for name, file in last.items()}
+
+
+def _read_file(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
     # The library checks the header against the file. Its own reader would copy every tensor.
     try:
         with safetensors.safe_open(path, "numpy"):
@@ -66,6 +85,8 @@ def _read_file(path: Path) -> dict[str, np.ndarray]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
+        if not wanted(name):
+            continue
         if entry["dtype"] not in STORED_TYPES:
             raise SluiceError(
                 f"{path} stores {name} as {entry['dtype']}. Sluice reads {', '.join(STORED_TYPES)}."

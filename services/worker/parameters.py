@@ -12,6 +12,17 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.quantization import BLOCK, Quantization
 
 SCALE = "_scale"  # after the name of a weight in FP8, the name of its scales
+KV_SCALES = (".k_scale", ".v_scale")  # after a layer's attention, the scales of its KV in FP8
+NO_VALUES = np.empty(0, np.float32)  # the content of a tensor that is tied to another
+
+
+def is_weight_scale(name: str) -> bool:
+    return name.endswith(f".weight{SCALE}")
+
+
+def weight_of(name: str) -> str:
+    """The weight that a scale belongs to. Any other tensor stands for itself."""
+    return name.removesuffix(SCALE) if is_weight_scale(name) else name
 
 
 @dataclass(frozen=True)
@@ -41,8 +52,8 @@ class Parameters:
         self.dtype = dtype
         self.quantization = quantization
         self.slots: dict[str, Slot] = {}
-        self.ignored: set[str] = set()  # names that a checkpoint may have, and that go nowhere
-        self.ignored_modules: list[str] = []  # the same, by how their names start
+        self.ties: dict[str, str] = {}  # a tensor that may share the slot of the one that it names
+        self.ignored_modules: list[str] = []  # how the names start of tensors that go nowhere
         self.widened: set[str] = set()  # never served in FP8, though a checkpoint may have them so
         self.nbytes = 0
 
@@ -50,13 +61,31 @@ class Parameters:
         """One tensor that holds the named ones, stacked along their first axis."""
         first, dtype = next(iter(shapes.values())), dtype or self.dtype
         shape = (sum(part[0] for part in shapes.values()), *first[1:])
-        is_weight = len(shape) == 2 and not next(iter(shapes)).endswith(SCALE)
+        is_weight = len(shape) == 2 and not is_weight_scale(next(iter(shapes)))
         tensor, offset = (self._allocate_weight if is_weight else self._allocate)(shape, dtype), 0
         for name, part in shapes.items():
             self.slots[name] = Slot(tensor, offset, part, dtype)
             self.nbytes += self.slots[name].nbytes
             offset += math.prod(part)
         return tensor
+
+    def declare_tied(self, name: str, other: str) -> None:
+        """A weight that is `other`, for as long as the loaded weights have no values for it."""
+        self.slots[name], self.ties[name] = self.slots[other], other
+
+    def is_tied(self, name: str) -> bool:
+        return name in self.ties and self.slots[name] is self.slots[self.ties[name]]
+
+    def set_tied(self, name: str, tied: bool) -> None:
+        """Give such a weight memory of its own, or take it away. Graphs that read it go stale."""
+        if tied == self.is_tied(name):
+            return
+        shared = self.slots[self.ties[name]]
+        if tied:
+            self.slots[name] = shared
+            self.nbytes -= shared.nbytes
+        else:
+            self.declare({name: shared.shape}, shared.dtype)
 
     def linear(
         self, outputs: dict[str, int], inputs: int, bias: bool, wide: bool = False
@@ -78,6 +107,8 @@ class Parameters:
         return slot.tensor.data_ptr() + slot.offset * NUMPY_TYPES[slot.dtype].itemsize
 
     def download(self, name: str) -> np.ndarray:
+        if self.is_tied(name):
+            return NO_VALUES
         if (slot := self.slots[name]).is_packed:
             return slot.tensor.read(slot.offset // slot.shape[1], slot.shape[0])
         values = np.empty(slot.shape, NUMPY_TYPES[slot.dtype])

@@ -7,12 +7,10 @@ import numpy as np
 
 from sluice.kernels import fp8
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.parameters import SCALE, Parameters
+from sluice.services.worker.finite import finite
+from sluice.services.worker.parameters import KV_SCALES, SCALE, Parameters, weight_of
 from sluice.shared.errors import SluiceError
 from sluice.shared.quantization import BLOCK
-
-# Calibrated scales that are not needed: inputs get a scale as they are used, and KV gets none.
-UNUSED = (".input_scale", ".input_scale_ub", ".kv_scale", ".k_scale", ".v_scale", ".q_scale")
 
 
 def with_uniform_scales(
@@ -22,14 +20,14 @@ def with_uniform_scales(
 
     They are ones for a weight that is still to be quantised.
     """
-    tensors = {
-        name.removesuffix("_inv") if name.endswith(f"{SCALE}_inv") else name: values
-        for name, values in tensors.items()
-        if not name.endswith(UNUSED)
-    }
+    tensors = dict(tensors)
     for name, slot in params.slots.items():
         stored_in_fp8 = name in tensors and tensors[name].dtype == NUMPY_TYPES[FP8]
         if slot.dtype == FP8 and not stored_in_fp8:
+            if name in tensors and name + SCALE in tensors:
+                raise SluiceError(
+                    f"The checkpoint in {folder} has a scale for {name}, which is not in FP8."
+                )
             tensors[name + SCALE] = np.ones(params.slots[name + SCALE].shape, np.float32)
         elif slot.dtype == FP8 and (scales := tensors.get(name + SCALE)) is not None:
             shape = params.slots[name + SCALE].shape
@@ -49,6 +47,23 @@ def with_uniform_scales(
                 "quantization_config from the start."
             )
     return tensors
+
+
+def with_kv_scales(
+    tensors: dict[str, np.ndarray], params: Parameters, folder: Path
+) -> dict[str, np.ndarray]:
+    """Give each layer whose KV is in FP8 its two scales, 1 by default. Wider KV needs none."""
+    result = {name: values for name, values in tensors.items() if not name.endswith(KV_SCALES)}
+    for name in (name for name in params.slots if name.endswith(KV_SCALES)):
+        scale = np.array(tensors.get(name, 1), np.float32).reshape(-1)
+        if scale.size != 1 or not 0 < scale[0] < np.inf:
+            found = scale[0] if scale.size == 1 else f"{scale.size} numbers"
+            raise SluiceError(
+                f"{name} in {folder} is {found}. KV in FP8 takes one positive, finite scale for a "
+                "layer's keys and one for its values. Without --kv-cache-dtype it needs none."
+            )
+        result[name] = scale
+    return result
 
 
 def take_widening_scales(
@@ -84,18 +99,19 @@ def widened(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
 def served_together(
     params: Parameters, source: Callable[[str], np.ndarray], name: str
 ) -> dict[str, np.ndarray]:
-    """A weight in its slot's type, and its scales if that is FP8."""
+    """A weight in its slot's type, and its scales if that is FP8. All of it is finite."""
     values, dtype = source(name), params.slots[name].dtype
     if dtype != FP8:
-        return {name: np.ascontiguousarray(values, NUMPY_TYPES[dtype])}
+        return {name: finite(name, values, dtype)}
     if values.dtype == NUMPY_TYPES[FP8]:
-        scales = np.ascontiguousarray(source(name + SCALE), np.float32)
-        return {name: np.ascontiguousarray(values), name + SCALE: scales}
-    values = np.ascontiguousarray(values, NUMPY_TYPES[params.dtype])
+        scales = finite(name + SCALE, source(name + SCALE), "float32")
+        return {name: finite(name, values, FP8), name + SCALE: scales}
+    values = finite(name, values, params.dtype)
     scales = fp8.choose_scales(values, params.slots[name + SCALE].shape)
+    scales = finite(name + SCALE, scales, "float32")
     return {name: fp8.quantize(values, scales), name + SCALE: scales}
 
 
 def as_served(params: Parameters, source: Callable[[str], np.ndarray], name: str) -> np.ndarray:
     """One tensor of those."""
-    return served_together(params, source, name.removesuffix(SCALE))[name]
+    return served_together(params, source, weight_of(name))[name]

@@ -1,4 +1,4 @@
-"""The ways that checkpoints of sparse models name their tensors, brought to the one that we use."""
+"""The ways that checkpoints name their tensors, brought to the one that we use."""
 
 import re
 from pathlib import Path
@@ -9,35 +9,60 @@ from sluice.shared.errors import SluiceError
 
 Tensors = dict[str, np.ndarray]
 
-STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale|_scale_inv|_activation_scale)")
+STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale|_scale_inv)")
 ERNIE_BIAS = re.compile(r"(.*\.mlp)(?:\.gate)?\.moe_statics\.(e_score_correction_bias)")
 DRAFT_LAYER = ".eh_proj.weight"  # only a layer for multi-token prediction has this
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into a name.
+WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # saved without its head, it has no prefix
+KV_SCALE = re.compile(
+    r"(.*\.self_attn)\.(?:(?:attn\.|[qkv]+_proj\.)?(k|v|kv)_scale|(k|v)_proj\.output_scale)"
+)
+UNSERVED = re.compile(
+    # Multi-token prediction, and the parts that see and hear.
+    r"(model\.)?(mtp[._]|(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.)"
+    # Older exports store the rope's frequencies, which the config determines.
+    r"|.*rotary_emb\.inv_freq$"
+    # Activations get a scale as they are used.
+    r"|.*[._](input_scale|input_scale_ub|activation_scale|q_scale|prob_scale)$"
+    r"|.*(?<![kv]_proj)[._]output_scale$"
+)
 
 
-def respelled(tensors: Tensors, folder: Path) -> Tensors:
-    """With experts one by one, as views, and without the weights for multi-token prediction."""
-    drafts = [name.removesuffix(DRAFT_LAYER) + "." for name in tensors if DRAFT_LAYER in name]
-    unused, result = ("model.mtp_", *drafts), {}
-    for name, values in tensors.items():
-        if name.startswith(unused):
+def is_served(name: str) -> bool:
+    return not UNSERVED.match(_unwrapped(name))
+
+
+def respelled(stored: Tensors, folder: Path) -> Tensors:
+    """With experts one by one, as views, and without the layers for multi-token prediction."""
+    tensors = {_unwrapped(name): values for name, values in stored.items()}
+    drafts = tuple(name.removesuffix(DRAFT_LAYER) + "." for name in tensors if DRAFT_LAYER in name)
+    result: Tensors = {}
+    for stored_name, values in stored.items():
+        if (name := _unwrapped(stored_name)).startswith(drafts):
             continue
         if stack := STACKED.fullmatch(name):
             own = _unstacked(tensors, stack, folder)
         elif bias := ERNIE_BIAS.fullmatch(name):
             own = {f"{bias[1]}.gate.{bias[2]}": values.reshape(-1)}
+        elif scale := KV_SCALE.fullmatch(name):
+            own = {f"{scale[1]}.{part}_scale": values for part in scale[2] or scale[3]}
         else:
-            own = {name: values}
+            own = {name.removesuffix("_inv") if name.endswith("_scale_inv") else name: values}
         if twice := [key for key in own if key in result]:
             raise SluiceError(f"The checkpoint in {folder} has {twice[0]} under two names.")
         result.update(own)
     return result
 
 
+def _unwrapped(name: str) -> str:
+    name = ".".join(part for part in name.split(".") if part not in WRAPPERS)
+    return f"model.{name}" if name.startswith(BASE_MODEL) else name
+
+
 def _unstacked(tensors: Tensors, match: re.Match[str], folder: Path) -> Tensors:
     """A stack is [experts, lines, inputs], and in gate_up each expert's gate comes first."""
     (module, kind, suffix), stack = match.groups(), tensors[match[0]]
-    if suffix == "_activation_scale":  # inputs get a scale as they are used
-        return {}
     parts, weights = kind.split("_"), tensors.get(f"{module}.{kind}_proj", stack)
     if suffix and stack.size == 1:  # one scale for all
         stack = np.broadcast_to(stack.reshape(1), weights.shape[:1] or (1,))
@@ -48,7 +73,7 @@ def _unstacked(tensors: Tensors, match: re.Match[str], folder: Path) -> Tensors:
             f"{match[0]} in {folder} has the shape {tensors[match[0]].shape}, "
             "which is no stack of experts."
         )
-    size = stack.shape[1] // len(parts)
+    size, suffix = stack.shape[1] // len(parts), suffix.removesuffix("_inv")
     return {
         f"{module}.{expert}.{part}_proj.weight{suffix}": values[n * size : (n + 1) * size]
         for expert, values in enumerate(stack)

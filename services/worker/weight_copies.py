@@ -10,7 +10,7 @@ import numpy as np
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.runtime.device import CpuDevice, Memory
-from sluice.services.worker.parameters import Parameters
+from sluice.services.worker.parameters import NO_VALUES, Parameters
 from sluice.services.worker.weights import Source, for_each_tensor, read_weights
 from sluice.shared.errors import SluiceError
 
@@ -25,6 +25,7 @@ class HostCopy:
         self._census = census
         self._device = census.runtime.device
         self._pieces: dict[str, list[Memory]] = {}
+        self._tied: set[str] = set()  # the tensors that this set has no values for
 
     def fill(self, source: Source) -> str:
         self._prepare_to_overwrite()
@@ -33,8 +34,11 @@ class HostCopy:
 
     def download(self, params: Parameters, digest: str) -> None:
         def get(name: str) -> None:
+            if params.is_tied(name):
+                return None
             if params.slots[name].is_packed:
                 return self._put(name, params.download(name))
+            self._tied.discard(name)
             for piece, offset in self._spans(name):
                 self._device.copy(piece.address, params.address(name) + offset, piece.nbytes)
 
@@ -44,7 +48,11 @@ class HostCopy:
         self.digest = digest
 
     def upload(self, params: Parameters) -> None:
+        for name in params.ties:
+            params.set_tied(name, name in self._tied)
         for name, slot in params.slots.items():
+            if params.is_tied(name):
+                continue
             if slot.is_packed:
                 params.runtime.upload(slot.tensor, self.tensor(name), slot.offset)
                 continue
@@ -53,6 +61,8 @@ class HostCopy:
         self._device.synchronize()
 
     def tensor(self, name: str) -> np.ndarray:
+        if name in self._tied:
+            return NO_VALUES
         pieces = [piece.host_view(np.uint8) for piece in self._pieces[name]]
         return np.concatenate(pieces).view(NUMPY_TYPES[self._census.slots[name].dtype])
 
@@ -60,6 +70,7 @@ class HostCopy:
         self.digest, self._pieces = None, {}
 
     def _put(self, name: str, values: np.ndarray) -> None:
+        self._tied.discard(name)
         for piece, offset in self._spans(name):
             ctypes.memmove(piece.address, values.ctypes.data + offset, piece.nbytes)
 
@@ -67,7 +78,7 @@ class HostCopy:
         if not self._pieces:
             what = "a copy of the weights in host memory"
             CpuDevice().require(self._census.nbytes, what, "Free some.")
-        self.digest = None
+        self.digest, self._tied = None, set(self._census.ties)
 
     def _spans(self, name: str) -> Iterator[tuple[Memory, int]]:
         nbytes = self._census.slots[name].nbytes
@@ -97,7 +108,8 @@ class DiskCopies:
         folder = self._root / f"unfinished-{uuid.uuid4().hex}"
 
         def write(name: str) -> None:
-            values = source(name)
+            if not (values := source(name)).size:
+                return
             with (folder / f"{name}.{values.dtype}").open("wb", buffering=0) as file:
                 rest = values.reshape(-1).view(np.uint8).data
                 while rest:
@@ -118,11 +130,17 @@ class DiskCopies:
         shutil.rmtree(self._root / digest, ignore_errors=True)
         (self._root / copy).rename(self._root / digest)
 
+    def drop(self, copy: str, name: str) -> None:
+        for path in (self._root / copy).glob(f"{name}.*"):
+            path.unlink()
+
     def source(self, copy: str, writable: bool = False) -> Source:
         """It raises OSError, KeyError or ValueError if a file is missing or of another size."""
         files = {path.stem: path for path in (self._root / copy).iterdir()}
 
         def read(name: str) -> np.ndarray:
+            if name in self._census.ties and name not in files:
+                return NO_VALUES
             values = np.memmap(files[name], np.uint8, "r+" if writable else "r").view(np.ndarray)
             stored = NUMPY_TYPES[files[name].suffix[1:]]
             return values.view(stored).reshape(self._census.slots[name].shape)

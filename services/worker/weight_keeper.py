@@ -13,22 +13,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock, Thread
 
-import msgspec
 import numpy as np
 
 from sluice.services.worker.parameters import Parameters
+from sluice.services.worker.update_checks import ServedTokenizer, require_same_config
 from sluice.services.worker.weight_copies import DiskCopies, HostCopy
 from sluice.services.worker.weights import (
     Source,
     checkpoint_source,
-    finite_source,
     load_weights,
+    open_checkpoint,
     read_weights,
+    repeated_tensors,
 )
 from sluice.shared.control import Prepared, Weights
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import Stage, Staged
-from sluice.shared.model_config import ModelConfig, read_model_config
+from sluice.shared.model_config import ModelConfig
 from sluice.shared.model_folder import find_folder
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,18 @@ class WeightKeeper:
         self._sleep_level = 0  # 0 while the device has the weights
         self._lock = Lock()  # over both copies
         self._job: Job | None = None
+        self._tokenizer: ServedTokenizer | None = None
+        self._untied: set[str] = set()  # the tied tensors that have device memory of their own
+
+    def load_first(self, params: Parameters, source: Source) -> str:
+        """Fill the device with the weights that the server starts with. Return their digest."""
+        self.digest = self._read_into(params, lambda: source)
+        self._untied = {name for name in params.ties if not params.is_tied(name)}
+        return self.digest
+
+    def require_tokenizer_of(self, folder: Path) -> None:
+        """From now on, refuse an update whose tokenizer has other tokens than that folder's."""
+        self._tokenizer = ServedTokenizer(folder)
 
     def load(self, params: Parameters, weights: Weights | None) -> str:
         """Fill the device with the committed weights, and return their digest, which is checked."""
@@ -64,6 +77,7 @@ class WeightKeeper:
                     "Update the weights again."
                 )
             self.digest, self._sleep_level = digest, 0
+            self._untied = {name for name in params.ties if not params.is_tied(name)}
         return digest
 
     def put_away(self, params: Parameters | None, weights: Weights | None, level: int) -> None:
@@ -112,7 +126,7 @@ class WeightKeeper:
         job.answer.set_result(Staged(prepared))
 
     def _stage(self, job: Job, name: str) -> str:
-        checkpoint = self._open(name)
+        checkpoint = self._open_update(name)
         with self._lock:
             if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
                 self._secure_on_disk(self._host.tensor)
@@ -125,26 +139,39 @@ class WeightKeeper:
             return job.digest
 
     def _copy(self, job: Job, checkpoint: Source) -> tuple[str, Source]:
-        """A private copy's temporary name, and a source that checks it."""
+        """A private copy's temporary name, and a source that reads it."""
         copy = self._disk.write(_cancellable(job, checkpoint))
-        finite = finite_source(self._disk.source(copy), self._census.dtype, self._census)
-        return copy, _cancellable(job, finite)
+        for name in repeated_tensors(self._census, self._disk.source(copy)):
+            self._disk.drop(copy, name)
+        source = self._disk.source(copy)
+        if not self._sleep_level:
+            self._require_room(source)
+        return copy, _cancellable(job, source)
 
-    def _open(self, name: str) -> Source:
-        folder = find_folder(name, weights=True)
-        theirs, ours = map(msgspec.structs.asdict, (read_model_config(folder), self._config))
-        for key, value in ours.items():
-            if key != "dtype" and theirs[key] != value:
-                raise SluiceError(
-                    f"The config in {folder} has {key} {theirs[key]}, and the served model has "
-                    f"{value}. An update can change the weights alone."
+    def _require_room(self, source: Source) -> None:
+        for name in self._census.ties.keys() - self._untied:
+            if source(name).size:
+                self._census.runtime.device.require(
+                    self._census.slots[name].nbytes,
+                    f"the update's {name}, which differs from its {self._census.ties[name]}",
+                    "Start the server on this checkpoint, or with a smaller KV pool.",
                 )
-        return checkpoint_source(folder, self._census)
+
+    def _open_update(self, name: str) -> Source:
+        folder = self._find(name)
+        if self._tokenizer:
+            self._tokenizer.check(folder)
+        return open_checkpoint(folder, self._census)
+
+    def _find(self, name: str) -> Path:
+        folder = find_folder(name, weights=True)
+        require_same_config(folder, self._config)
+        return folder
 
     def _sources(self, weights: Weights | None) -> Iterator[Callable[[], Source]]:
         yield lambda: self._disk.source(weights.digest if weights else self.digest)
         if weights:  # for a replica that joins after the update
-            yield lambda: self._open(weights.source)
+            yield lambda: checkpoint_source(self._find(weights.source), self._census)
 
     def _host_has(self, digest: str) -> bool:
         return self._host.digest == digest

@@ -15,39 +15,54 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.checkpoint import detached, read_checkpoint
-from sluice.services.worker.parameters import SCALE, Parameters
+from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.services.worker.checkpoint import detached, read_checkpoint, same_bytes
+from sluice.services.worker.models.dense import EMBEDDING, HEAD
+from sluice.services.worker.parameters import KV_SCALES, NO_VALUES, Parameters, is_weight_scale
 from sluice.services.worker.quantized import (
     served_together,
     take_widening_scales,
     widened,
+    with_kv_scales,
     with_uniform_scales,
 )
-from sluice.services.worker.spellings import respelled
+from sluice.services.worker.spellings import is_served, respelled
 from sluice.shared.errors import SluiceError
+from sluice.shared.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Source = Callable[[str], np.ndarray]
+Source = Callable[[str], np.ndarray]  # by a slot's name. A tied tensor has NO_VALUES
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
 
 def checkpoint_source(folder: Path, params: Parameters) -> Source:
+    """A checkpoint's weights, in which a head that only repeats the embedding is tied to it."""
+    stored = open_checkpoint(folder, params)
+    repeats = repeated_tensors(params, stored)
+    return lambda name: NO_VALUES if name in repeats else stored(name)
+
+
+def repeated_tensors(params: Parameters, source: Source) -> list[str]:
+    return [name for name, other in params.ties.items() if same_bytes(source(name), source(other))]
+
+
+def open_checkpoint(folder: Path, params: Parameters) -> Source:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
-    tensors = with_uniform_scales(respelled(read_checkpoint(folder), folder), params, folder)
+    tensors = respelled(read_checkpoint(folder, is_served), folder)
+    if read_model_config(folder).tie_word_embeddings:
+        _complete_tie(tensors, params)
+    tensors = with_kv_scales(with_uniform_scales(tensors, params, folder), params, folder)
     scales = take_widening_scales(tensors, params, folder)
-    # Older exports store the rope's frequencies, which the config determines.
-    stored = {name for name in tensors if not name.endswith("rotary_emb.inv_freq")}
-    if missing := params.slots.keys() - stored:
+    if missing := params.slots.keys() - tensors.keys():
         raise SluiceError(f"The checkpoint in {folder} lacks {_some(missing)}.")
-    unknown, ignored = stored - params.slots.keys() - params.ignored, tuple(params.ignored_modules)
+    unknown, ignored = tensors.keys() - params.slots.keys(), tuple(params.ignored_modules)
     # For a model with no shared experts, transformers saves empty ones.
     if stray := {name for name in unknown if tensors[name].size and not name.startswith(ignored)}:
         raise SluiceError(f"The checkpoint in {folder} has {_some(stray)}, unknown to its config.")
     for name, slot in params.slots.items():
-        if tensors[name].shape != slot.shape:
+        if tensors[name].shape != slot.shape and tensors[name] is not NO_VALUES:
             raise SluiceError(
                 f"{name} in {folder} has the shape {tensors[name].shape}; "
                 f"config.json implies {slot.shape}."
@@ -59,30 +74,15 @@ def checkpoint_source(folder: Path, params: Parameters) -> Source:
     return read
 
 
-def finite_source(source: Source, dtype: str, params: Parameters | None = None) -> Source:
-    """Refuse the weights of a run that has diverged, from which tokens would be drawn at random.
+def _complete_tie(tensors: dict[str, np.ndarray], params: Parameters) -> None:
+    """As in transformers, either tensor stands in for the other, and if both are there each counts.
 
-    Values come back in `dtype`, unless they are scales or `params` keeps them in fp32.
+    An update may be tied although the served model is not. Its head is then a copy.
     """
-
-    def read(name: str) -> np.ndarray:
-        values = source(name)
-        if values.dtype == NUMPY_TYPES[FP8]:  # it has no infinity, and one NaN of each sign
-            if values.view(np.int8).max() == 0x7F or values.view(np.uint8).max() == 0xFF:
-                raise SluiceError(f"The checkpoint's {name} holds NaN.")
-            return values
-        exact = name.endswith(SCALE) or (params and params.slots[name].dtype == "float32")
-        with np.errstate(over="ignore"):
-            values = np.ascontiguousarray(values, NUMPY_TYPES["float32" if exact else dtype])
-        # As integers, NaNs and infinities lie above every other float of their sign. This needs
-        # no second array, and is fast for 16-bit types too.
-        for kind, limit in (("i", np.inf), ("u", -np.inf)):
-            bits = f"{kind}{values.itemsize}"
-            if values.view(bits).max() >= np.array(limit, values.dtype).view(bits):
-                raise SluiceError(f"The checkpoint's {name} holds NaN or infinity as {dtype}.")
-        return values
-
-    return read
+    if EMBEDDING not in tensors and HEAD in tensors:
+        tensors[EMBEDDING] = tensors.pop(HEAD)
+    if EMBEDDING in tensors:
+        tensors.setdefault(HEAD, NO_VALUES if HEAD in params.ties else tensors[EMBEDDING])
 
 
 def dummy_source(params: Parameters) -> Source:
@@ -97,7 +97,9 @@ def dummy_source(params: Parameters) -> Source:
 
     def make(name: str) -> np.ndarray:
         shape, seed = params.slots[name].shape, zlib.crc32(name.encode())
-        if "norm" in name:
+        if name in params.ties:
+            return NO_VALUES
+        if "norm" in name or name.endswith(KV_SCALES):
             return np.ones(shape, np.float32)
         if name.endswith("correction_bias"):  # so that tokens spread over the experts
             return np.zeros(shape, np.float32)
@@ -115,6 +117,8 @@ def load_weights(params: Parameters, source: Source, progress: bool = True) -> s
     def upload(name: str, values: np.ndarray) -> None:
         params.runtime.upload(params.slots[name].tensor, values, params.slots[name].offset)
 
+    for name in params.ties:
+        params.set_tied(name, not source(name).size)
     kind = "FP8" if params.quantization else params.dtype
     log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, kind)
     return read_weights(params, source, upload, progress)
@@ -129,12 +133,13 @@ def read_weights(
     """Hand each tensor to `put` in the serving type. Return a digest of all that content."""
 
     def read(weight: str) -> list[tuple[str, bytes]]:
-        if weight.endswith(SCALE):  # they come with their weight
+        if is_weight_scale(weight):  # they come with their weight
             return []
-        digests = []
-        for name, values in served_together(params, source, weight).items():
-            digests.append((name, tensor_digest(name, values)))
-            put(name, values)
+        tensors = served_together(params, source, weight)
+        digests = tensor_digests(tensors)
+        for name, values in tensors.items():
+            if values.size:
+                put(name, values)
         return digests
 
     results = for_each_tensor(params, read)
@@ -148,7 +153,16 @@ def joint_digest(digests: Iterable[list[tuple[str, bytes]]]) -> str:
     return hashlib.sha256(b"".join(digest for _, digest in by_name)).hexdigest()
 
 
-def tensor_digest(name: str, values: np.ndarray) -> bytes:
+def tensor_digests(tensors: dict[str, np.ndarray]) -> list[tuple[str, bytes]]:
+    """A tied head and a KV scale of 1 have none: a checkpoint without them means the same."""
+    return [
+        (name, _tensor_digest(name, values))
+        for name, values in tensors.items()
+        if values.size and not (name.endswith(KV_SCALES) and values.item() == 1)
+    ]
+
+
+def _tensor_digest(name: str, values: np.ndarray) -> bytes:
     digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
     digest.update(values.reshape(-1).view(np.uint8).data)
     return digest.digest()

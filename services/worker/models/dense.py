@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops, Sums
 from sluice.kernels.pool import CacheLayout
-from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.runtime.base import FP8, Tensor
 from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.rope import rope_table
 from sluice.services.worker.models.scope import Scope
-from sluice.services.worker.parameters import Parameters
+from sluice.services.worker.parameters import KV_SCALES, Parameters
 from sluice.shared.model_config import ModelConfig, SparseConfig
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class BaseLayer:
@@ -47,6 +49,7 @@ class Layer(BaseLayer):
         self.qkv = scope.linear(
             "self_attn", hidden, config.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
         )
+        scales = {f"{name}.self_attn{part}": (1,) for part in KV_SCALES}
         self.attention = AttentionLayer(
             keys=layout.declare(f"{name}.keys", config.num_key_value_heads, head),
             values=layout.declare(f"{name}.values", config.num_key_value_heads, head),
@@ -54,6 +57,7 @@ class Layer(BaseLayer):
             interleaved=config.rope_interleaved,
             query_norm=scope.norm("self_attn.q_norm", head) if config.qk_norm else None,
             key_norm=scope.norm("self_attn.k_norm", head) if config.qk_norm else None,
+            kv_scales=params.declare(scales, "float32") if layout.dtype == FP8 else None,
         )
         self.gate_up, self.down = self.mlp.gate_up, self.mlp.down
 
@@ -76,19 +80,24 @@ class DenseModel:
     ) -> None:
         table = (config.vocab_size, config.hidden_size)
         rope = params.runtime.tensor(rope_table(config, context), "float32")
-        self.embedding = params.declare({"model.embed_tokens.weight": table})
+        self.embedding = params.declare({EMBEDDING: table})
         self.layers = [
             self.layer_class(f"model.layers.{index}", config, params, layout, rope)
             for index in range(config.num_hidden_layers)
         ]
         self.norm = Norm(params.declare({"model.norm.weight": table[1:]}), config.rms_norm_eps)
         if config.tie_word_embeddings:
-            params.ignored.add("lm_head.weight")  # some checkpoints store the copy
-            self.head = Linear(self.embedding)
+            params.declare_tied(HEAD, EMBEDDING)
         else:
-            self.head = Linear(params.declare({"lm_head.weight": table}))
+            params.declare({HEAD: table})
+        self._params, self._head_bias = params, None
         if isinstance(config, SparseConfig) and config.head_bias:
-            self.head = Linear(self.head.weight, params.declare({"lm_head.bias": table[:1]}))
+            self._head_bias = params.declare({"lm_head.bias": table[:1]})
+
+    @property
+    def head(self) -> Linear:
+        """It follows the weights, as a tied model's checkpoint may have a head of its own."""
+        return Linear(self._params.slots[HEAD].tensor, self._head_bias)
 
     def abridged(self) -> Self:
         """A model of few layers that launches the same kernels, for warming up."""

@@ -12,7 +12,7 @@ from threading import Lock
 import numpy as np
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.services.worker.parameters import Parameters
+from sluice.services.worker.parameters import NO_VALUES, Parameters
 from sluice.services.worker.ranks.shards import Shard
 from sluice.services.worker.weight_copies import HostCopy
 from sluice.services.worker.weight_keeper import Job, WeightKeeper
@@ -37,7 +37,7 @@ class ShardKeeper(WeightKeeper):
             channel.send(self._hold(channel.receive(str)))
 
     def _stage(self, job: Job, name: str) -> str:
-        checkpoint, links = self._open(name), self._group.links
+        checkpoint, links = self._open_update(name), self._group.links
         with self._lock:
             copy, source = self._copy(job, checkpoint)
             digest = job.digest = read_weights(self._census, source, lambda name, values: None)
@@ -57,7 +57,8 @@ class ShardKeeper(WeightKeeper):
             if self._sleep_level:  # the host copy may be the only one of the committed weights
                 return ""
             try:
-                self._host.fill(self._shard.cut(self._disk.source(digest)))
+                self._require_room(source := self._disk.source(digest))
+                self._host.fill(self._shard.cut(source))
             except Exception as error:
                 return f"Rank {self._group.rank} cannot hold the new weights: {error}"
             self._host.digest = digest
@@ -78,6 +79,8 @@ class ShardKeeper(WeightKeeper):
             return
 
         def blank(name: str) -> np.ndarray:
+            if name in self._census.ties and not source(name).size:
+                return NO_VALUES
             return np.zeros(slots[name].shape, NUMPY_TYPES[slots[name].dtype])
 
         with group.together():  # a full disk is an error here, and would be a SIGBUS in a mapping

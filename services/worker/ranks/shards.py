@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from sluice.kernels.runtime.base import FP8
-from sluice.services.worker.parameters import SCALE, Parameters
+from sluice.services.worker.parameters import Parameters, is_weight_scale, weight_of
 from sluice.services.worker.quantized import as_served, served_together
 from sluice.services.worker.ranks.group import Group
 from sluice.services.worker.weights import (
@@ -20,7 +20,7 @@ from sluice.services.worker.weights import (
     for_each_tensor,
     joint_digest,
     load_weights,
-    tensor_digest,
+    tensor_digests,
 )
 from sluice.shared.errors import SluiceError
 from sluice.shared.model_config import ModelConfig
@@ -69,14 +69,13 @@ class Shard:
         share the work of it.
         """
         group, whole = self.group, self.whole
-        weights = sorted(name for name in whole.slots if not name.endswith(SCALE))
+        weights = sorted(name for name in whole.slots if not is_weight_scale(name))
         # Dealt out by size, as neighbours by name would give one rank all the biases.
         weights.sort(key=lambda name: whole.slots[name].nbytes)
         mine = set(weights[group.rank :: group.size])
 
         def digest(weight: str) -> list[tuple[str, bytes]]:
-            tensors = served_together(whole, source, weight) if weight in mine else {}
-            return [(name, tensor_digest(name, values)) for name, values in tensors.items()]
+            return tensor_digests(served_together(whole, source, weight)) if weight in mine else []
 
         with group.together():
             load_weights(params, self.cut(source), progress=group.rank == 0)
@@ -86,17 +85,19 @@ class Shard:
     def cut(self, source: Source) -> Source:
         def read(name: str) -> np.ndarray:
             # A line's scale depends on all of the line, so such a weight is quantised whole.
-            weight = name.removesuffix(SCALE)
+            weight = weight_of(name)
             if self.whole.slots[weight].dtype == FP8 and self._gives_partial_sums(weight):
                 return as_served(self.whole, source, name)[self._piece(name)]
-            values = source(name)[self._piece(name)]
+            if not (values := source(name)).size:  # it is tied
+                return values
+            values = values[self._piece(name)]
             return np.zeros_like(values) if self.group.rank and self._is_summed(name) else values
 
         return read
 
     def paste(self, name: str, values: np.ndarray, whole: np.ndarray) -> None:
         """The reverse of `cut`. Of the ranks that hold one piece, only the first writes it."""
-        if self.group.rank % (self.group.size * values.size // whole.size) == 0:
+        if values.size and self.group.rank % (self.group.size * values.size // whole.size) == 0:
             whole[self._piece(name)] = values.reshape(self.own.slots[name].shape)
 
     def _piece(self, name: str) -> tuple[slice, ...]:

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from sluice.services.worker.checkpoint import INDEX
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import SamplingParams
 from sluice.shared.model_config import read_model_config
+from sluice.shared.model_folder import INDEX
 from tests.services.worker.engine_driver import generate, logprobs_of, start_worker
 from tests.services.worker.test_models import assert_goldens
 from tests.tiny_models import LLAMA3_ROPE, PROMPTS, SHORT, tiny_tensors, write_tiny_model
@@ -36,14 +36,14 @@ def write(folder, name="qwen3", tensors=None, drop=(), **config):
 
 
 def write_shards(folder):
-    """Three shards. Zeroed copies of tensors lie wherever the index does not point."""
+    """Three shards. Zeroed copies of tensors lie in files that transformers would pass over."""
     tensors = tiny_tensors("qwen3")
     zeros = {name: np.zeros_like(values) for name, values in tensors.items()}
-    write(folder, tensors=zeros)
+    (write(folder, tensors=zeros) / "model.safetensors").rename(folder / "model-old.safetensors")
     files = {name: f"model-0000{n % 3 + 1}-of-00003.safetensors" for n, name in enumerate(tensors)}
     for file in set(files.values()):
         own = {name: tensors[name] for name in files if files[name] == file}
-        save_file({NORM: zeros[NORM]} | own, folder / file)
+        save_file(({NORM: zeros[NORM]} if file < files[NORM] else {}) | own, folder / file)
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
 
@@ -90,7 +90,10 @@ LLAMA3 = {key: value for key, value in (LLAMA3_ROPE | SHORT).items() if key != "
         {"rope_theta": 500, "rope_scaling": LLAMA3 | {"type": "llama3"}},
         {"rope_theta": 500, "rope_scaling": LLAMA3 | {"rope_type": "llama3"}},
         {"rope_scaling": None, "rope_parameters": LLAMA3_ROPE | SHORT | {"rope_theta": 500}},
-        {"rope_scaling": LLAMA3_ROPE | SHORT, "rope_parameters": {"rope_theta": 500}},
+        {
+            "rope_scaling": LLAMA3_ROPE | SHORT | {"rope_theta": 500},
+            "rope_parameters": {"rope_theta": 9},
+        },
     ],
     ids=["rope_scaling.type", "rope_scaling.rope_type", "rope_parameters", "both"],
 )
@@ -150,7 +153,7 @@ FAULTS = {
     "a missing shard": (lambda f: (write_shards(f) / SHARD).unlink(), f"{SHARD} is missing"),
     "a truncated shard": (lambda f: truncate(write_shards(f) / SHARD, -1), f"{SHARD} is truncated"),
     "shards with no index": (
-        lambda f: [path.unlink() for path in (write_shards(f) / INDEX, f / WHOLE)],
+        lambda f: (write_shards(f) / INDEX).unlink(),
         f"neither {WHOLE} nor {INDEX}",
     ),
     "a truncated index": (lambda f: truncate(write_shards(f) / INDEX, 40), "is not valid JSON"),

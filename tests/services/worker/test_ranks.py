@@ -16,11 +16,13 @@ from sluice.services.worker.ranks.group import Group, Link
 from sluice.services.worker.startup import start
 from sluice.shared.control import PARTS, Weights
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Fault, Reset, Result
+from sluice.shared.messages import Fault, Reset, Result, Stage
+from tests.saved_checkpoints import CASES, HEAD, save
 from tests.services.worker import test_fp8
 from tests.services.worker.engine_driver import settings_for, start_worker
+from tests.services.worker.test_folder_rules import NO_HEAD, OWN_HEAD
 from tests.support import DATA
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import tiny_tensors, write_tiny_model
 
 GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
 NAMES = ["qwen2", "qwen3", "ernie4_5", "qwen3_moe", "ernie4_5_moe", "deepseek_v3", "glm_moe_dsa"]
@@ -169,3 +171,33 @@ def test_two_ranks_on_the_triton_ops_give_the_goldens(triton_runtime, tiny_model
     for (tokens, logprobs), golden in zip(outputs, GOLDENS[name][:1], strict=True):
         assert tokens == golden["output_ids"][:3]
         assert logprobs == pytest.approx(golden["output_logprobs"][:3], abs=5e-3)
+
+
+def test_ranks_keep_a_tied_models_own_head_and_its_kv_scales(start_ranks, runtime, tmp_path):
+    scale = {"model.layers.0.self_attn.v_scale": np.array(3, np.float32)}
+    folder = save(tmp_path / "model", tiny_tensors("qwen3") | scale, tie_word_embeddings=True)
+    whole = start_worker(runtime, folder, False, data_dir=tmp_path / "data", kv_cache_dtype="fp8")
+    engines = start_ranks(folder, 2, kv_cache_dtype="fp8")
+    assert_shards_make_the_whole(engines, whole.engine, tmp_path)
+    for params in (engine._model.params for engine in engines):
+        np.testing.assert_array_equal(params.download(HEAD), tiny_tensors("qwen3")[HEAD])
+        assert params.download(*scale).tolist() == [3]
+
+
+def test_an_update_unties_and_ties_the_head_on_every_rank(start_ranks, tmp_path):
+    own, tied = (CASES[case](tmp_path / case) for case in (OWN_HEAD, NO_HEAD))
+    engines = start_ranks(tied, 2)
+    for folder, head in [(own, tiny_tensors("qwen3")[HEAD]), (tied, [])]:
+        staging = engines[0].keeper.stage(Stage(str(folder), str(folder)))
+        channel = engines[1]._group.links[0].staging
+        channel.send(engines[1].keeper._hold(channel.receive(str)))
+        reset(engines, Weights(staging.result(60).prepared.digest, "", "gone"))
+        for engine in engines:
+            np.testing.assert_array_equal(engine._model.params.download(HEAD), head)
+
+
+def test_no_rank_starts_on_a_nan_in_the_last_ranks_shard(start_ranks, tmp_path):
+    tensors, name = tiny_tensors("qwen3"), "model.layers.1.mlp.up_proj.weight"
+    tensors[name][-1, -1] = np.nan
+    with pytest.raises(SluiceError, match=f"{name} holds NaN"):
+        start_ranks(save(tmp_path / "model", tensors), 2)

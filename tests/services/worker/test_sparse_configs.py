@@ -40,7 +40,11 @@ def test_a_published_config_gives_a_model_of_the_published_size(runtime, read, t
     config, layout = read(name), CacheLayout(1, "bfloat16")
     census = Census(runtime, "bfloat16", read_quantization(tmp_path))
     model = build_model(config, census, layout, 1)
-    shapes = [slot.shape for name, slot in census.slots.items() if not name.endswith(SCALE)]
+    shapes = [
+        slot.shape
+        for name, slot in census.slots.items()
+        if not name.endswith(SCALE) and name not in census.ties
+    ]
     assert (sum(map(math.prod, shapes)), layout.block_elements) == SIZES[name]
     assert len(model.abridged().layers) <= 5
 

@@ -1,0 +1,81 @@
+"""Refuses a weight update whose config or tokenizer means another model than the one served."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from sluice.shared.added_tokens import vocabulary_ids
+from sluice.shared.errors import SluiceError
+from sluice.shared.model_config import ModelConfig, read_model_config
+from sluice.shared.model_folder import (
+    TOKEN_FILES,
+    read_chat_templates,
+    read_eos_ids,
+    read_tokenizer,
+)
+
+log = logging.getLogger(__name__)
+
+FREE_KEYS = ("dtype", "tie_word_embeddings")  # they say only how the weights are stored
+ONLY_WEIGHTS = "An update can change the weights alone."
+
+
+def require_same_config(folder: Path, served: ModelConfig) -> None:
+    theirs, ours = map(msgspec.structs.asdict, (read_model_config(folder), served))
+    for key, value in ours.items():
+        if key not in FREE_KEYS and theirs[key] != value:
+            raise SluiceError(
+                f"The config in {folder} has {key} {theirs[key]}, and the served model has "
+                f"{value}. {ONLY_WEIGHTS}"
+            )
+
+
+class ServedTokenizer:
+    """The tokenizer's files as they were at the start, since a trainer may save over them.
+
+    Parsing one holds up the steps, so that is done only when an update's files are other bytes.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._files = _tokenizer_files(folder)
+        self._templates, self._eos_ids = read_chat_templates(folder), read_eos_ids(folder)
+
+    def check(self, folder: Path) -> None:
+        files = _tokenizer_files(folder)
+        both = files.keys() & self._files.keys()
+        if "tokenizer.json" in both and files != self._files:
+            self._require_same_tokens(folder)
+            self._files = files
+        kept = {
+            "other chat templates": read_chat_templates(folder) not in ({}, self._templates),
+            "other EOS ids": read_eos_ids(folder) not in (set(), self._eos_ids),
+        }
+        if differing := " and ".join(what for what, differs in kept.items() if differs):
+            log.warning("%s has %s. An update keeps those of the served model.", folder, differing)
+
+    def _require_same_tokens(self, folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as served:
+            for name, content in self._files.items():
+                Path(served, name).write_bytes(content)
+            ours = _pieces(Path(served))
+        theirs = _pieces(folder)
+        if differing := [token for token in theirs if theirs[token] != ours.get(token)]:
+            token = min(differing)
+            raise SluiceError(
+                f"The tokenizer in {folder} has {theirs[token]!r} for id {token}, and the served "
+                f"one has {repr(ours[token]) if token in ours else 'no such id'}. {ONLY_WEIGHTS} "
+                "Start the server on this checkpoint, or with --tokenizer."
+            )
+
+
+def _tokenizer_files(folder: Path) -> dict[str, bytes]:
+    paths = (folder / name for name in ("tokenizer.json", *TOKEN_FILES))
+    return {path.name: path.read_bytes() for path in paths if path.exists()}
+
+
+def _pieces(folder: Path) -> dict[int, str]:
+    spec = read_tokenizer(folder)
+    added = {token["id"]: token["content"] for token in spec["added_tokens"]}
+    return {token: piece for piece, token in vocabulary_ids(spec).items()} | added
