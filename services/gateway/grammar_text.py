@@ -32,6 +32,7 @@ class CallsShape(Struct):
     schemas: dict[str, dict[str, Any]]  # of each function's arguments
     required: bool
     parallel: bool
+    not_strict: tuple[str, ...] = ()  # functions whose schemas hold only as far as they can
 
 
 class Shape(Struct):

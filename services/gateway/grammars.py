@@ -2,89 +2,96 @@
 
 import asyncio
 import hashlib
-import signal
-import subprocess
 import sys
-import threading
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from starlette.requests import Request
 
-from sluice.services.gateway import grammar_check
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.grammar_check import Verdict
+from sluice.services.gateway.grammar_checkers import Checkers
 from sluice.services.gateway.grammar_text import Shape
-from sluice.services.gateway.limits import GRAMMAR_CPU_SECONDS, MAX_GRAMMAR_BYTES
+from sluice.services.gateway.limits import MAX_GRAMMAR_BYTES
 from sluice.services.gateway.options import Options, StructuredOutputs
 
-CHECKERS = 2  # so that one slow grammar holds up no other
 REMEMBERED = 256
+REMEMBERED_BYTES = 2**24
 KINDS = ("json", "regex", "choice", "grammar")
-# How a checker dies of a grammar, and what that says about the grammar.
-FATAL_SIGNALS = {
-    -signal.SIGPROF: f"takes more than {GRAMMAR_CPU_SECONDS} seconds to compile",
-    -signal.SIGSEGV: "has rules that nest too deeply",
-    -signal.SIGBUS: "has rules that nest too deeply",
-    -signal.SIGABRT: "needs too much memory to compile",
-}
+
+
+@dataclass
+class PendingCheck:
+    verdict: asyncio.Task[Verdict]
+    callers: int = 0
 
 
 class Grammars:
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
-        arguments = [model_folder, tokenizer_folder, vocab_size]
-        self._command = [sys.executable, "-Pm", grammar_check.__name__, *map(str, arguments)]
-        # Each of these threads starts a checker when it first needs one, and waits for it.
-        self._threads = ThreadPoolExecutor(CHECKERS, "grammar", _block_ctrl_c)
-        self._own = threading.local()
-        self._verdicts: OrderedDict[bytes, asyncio.Future[Verdict]] = OrderedDict()
+        self._checkers = Checkers(model_folder, tokenizer_folder, vocab_size)
+        self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # by digest, oldest first
+        self._remembered_bytes = 0
+        # By tenant too, so that no key waits for another's turn.
+        self._pending: dict[tuple[str, bytes], PendingCheck] = {}
 
-    async def for_options(self, options: Options) -> str | None:
+    async def for_options(
+        self, options: Options, request: Request | None = None, tenant: str = ""
+    ) -> str | None:
         field, answer = answer_constraint(options)
-        return await self.for_shape(Shape(answer), field) if answer else None
+        return await self.for_shape(Shape(answer), field, request, tenant) if answer else None
 
-    async def for_shape(self, shape: Shape, field: str) -> str:
+    async def for_shape(
+        self, shape: Shape, field: str, request: Request | None = None, tenant: str = ""
+    ) -> str:
+        """The shape's grammar. The request's body must have been read."""
         line = msgspec.json.encode(shape)
         if len(line) > MAX_GRAMMAR_BYTES:
             problem = f"The grammar has {len(line)} bytes; the most is {MAX_GRAMMAR_BYTES}."
             raise ApiError(problem, field, code="invalid_grammar")
-        key = hashlib.sha256(line).digest()
-        if key not in self._verdicts:
-            loop = asyncio.get_running_loop()
-            self._verdicts[key] = loop.run_in_executor(self._threads, self._check, line)
-            if len(self._verdicts) > REMEMBERED:
-                self._verdicts.popitem(last=False)
-        self._verdicts.move_to_end(key)
-        try:
-            verdict = await asyncio.shield(self._verdicts[key])  # other requests may wait for it
-        except Exception:  # no fault of the grammar's
-            self._verdicts.pop(key, None)
-            raise
+        digest = hashlib.sha256(line).digest()
+        verdict = self._verdicts.get(digest) or await self._check(line, digest, request, tenant)
+        self._remember(digest, verdict)
         if verdict.problem:
             raise ApiError(verdict.problem, field, code="invalid_grammar")
         return verdict.grammar
 
-    def _check(self, line: bytes) -> Verdict:
-        checker: subprocess.Popen[bytes] | None = getattr(self._own, "checker", None)
-        if checker is None or checker.poll() is not None:
-            pipe = subprocess.PIPE
-            # It stays in our process group, which is killed when the supervisor ends.
-            checker = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
-            self._own.checker = checker
-        assert checker.stdin and checker.stdout
-        checker.stdin.write(line + b"\n")
-        checker.stdin.flush()
-        if answer := checker.stdout.readline():
-            return msgspec.json.decode(answer, type=Verdict)
-        if cause := FATAL_SIGNALS.get(checker.wait()):
-            return Verdict(problem=f"The grammar {cause}.")
-        raise RuntimeError(f"The grammar checker exited with status {checker.returncode}.")
+    async def _check(
+        self, line: bytes, digest: bytes, request: Request | None, tenant: str
+    ) -> Verdict:
+        """Wait for a new grammar's verdict. The check is dropped when its last caller leaves."""
+        if (pending := self._pending.get((tenant, digest))) is None:
+            pending = PendingCheck(asyncio.create_task(self._checkers.check(line, tenant)))
+            self._pending[tenant, digest] = pending
+        pending.callers += 1
+        left = asyncio.create_task(_disconnect(request))
+        try:
+            await asyncio.wait([pending.verdict, left], return_when=asyncio.FIRST_COMPLETED)
+            if left.done():
+                raise ApiError("The client closed the connection.")
+            return pending.verdict.result()
+        finally:
+            left.cancel()
+            pending.callers -= 1
+            if not pending.callers:
+                self._pending.pop((tenant, digest)).verdict.cancel()
+
+    def _remember(self, digest: bytes, verdict: Verdict) -> None:
+        if digest not in self._verdicts:
+            self._verdicts[digest] = verdict
+            self._remembered_bytes += sys.getsizeof(verdict.grammar)
+        self._verdicts.move_to_end(digest)
+        while len(self._verdicts) > REMEMBERED or self._remembered_bytes > REMEMBERED_BYTES:
+            _, oldest = self._verdicts.popitem(last=False)
+            self._remembered_bytes -= sys.getsizeof(oldest.grammar)
 
 
-def _block_ctrl_c() -> None:
-    """A checker inherits this from the thread that starts it, and ends with its input instead."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+async def _disconnect(request: Request | None) -> None:
+    if request is None:
+        await asyncio.Future()
+    while request and (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def answer_constraint(options: Options) -> tuple[str, StructuredOutputs | None]:
@@ -93,10 +100,9 @@ def answer_constraint(options: Options) -> tuple[str, StructuredOutputs | None]:
     for field, given in options.constraints().items():
         if given is None:
             continue
-        for name in ("structural_tag", "disable_additional_properties"):
-            if getattr(given, name):
-                problem = f"{field}.{name} is not supported."
-                raise ApiError(problem, field, code="unsupported_parameter")
+        if given.structural_tag:
+            problem = f"{field}.structural_tag is not supported."
+            raise ApiError(problem, field, code="unsupported_parameter")
         kinds = sum(getattr(given, kind) is not None for kind in KINDS) + bool(given.json_object)
         found += [(field, given)] * kinds
         if not kinds and given != StructuredOutputs():

@@ -1,0 +1,86 @@
+"""A thread pool in which tenants take turns. Grammars are compiled in one, and slow masks made.
+
+A job cannot be interrupted, so turns alone would let slow jobs fill the threads. One thread is
+therefore kept from any one tenant, and one from large jobs: a small job starts at once beside
+another tenant's jobs, and beside its own tenant's large ones.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import RLock
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class PoolJob:
+    tenant: str
+    cost: float
+    large: bool
+    work: Callable[[], Any]
+
+
+class FairPool:
+    def __init__(
+        self, threads: int, name: str, initializer: Callable[[], object] | None = None
+    ) -> None:
+        assert threads >= 2
+        self._size = threads
+        self._threads = ThreadPoolExecutor(threads, name, initializer)
+        self._lock = RLock()
+        self._queues: dict[str, dict[Future[Any], PoolJob]] = {}  # by tenant, in order of turns
+        self._running: list[PoolJob] = []
+
+    def submit(
+        self, work: Callable[[], T], tenant: str, cost: float, *, large: bool = False
+    ) -> Future[T]:
+        """Queue a job. A tenant's cheapest goes first; one that is cancelled leaves the queue."""
+        future: Future[T] = Future()
+        future.add_done_callback(lambda _: self._dequeue(tenant, future))
+        with self._lock:
+            self._queues.setdefault(tenant, {})[future] = PoolJob(tenant, cost, large, work)
+            self._start_jobs()
+        return future
+
+    def _dequeue(self, tenant: str, future: Future[Any]) -> None:
+        with self._lock:
+            queue = self._queues.get(tenant, {})
+            if queue.pop(future, None) and not queue:
+                del self._queues[tenant]
+
+    def _start_jobs(self) -> None:
+        while len(self._running) < self._size and (found := self._next_job()):
+            future, job = found
+            self._dequeue(job.tenant, future)
+            if future.set_running_or_notify_cancel():
+                self._running.append(job)
+                self._threads.submit(self._run, future, job)
+
+    def _next_job(self) -> tuple[Future[Any], PoolJob] | None:
+        """The cheapest job of the tenant with the fewest running, if it may start."""
+        large = sum(job.large for job in self._running)
+        for tenant in sorted(self._queues, key=lambda tenant: len(self._running_for(tenant))):
+            own = self._running_for(tenant)
+            future, job = min(self._queues[tenant].items(), key=lambda item: item[1].cost)
+            if len(own) < self._size - 1 and not (
+                job.large
+                and (large == self._size - 1 or sum(j.large for j in own) >= max(self._size - 2, 1))
+            ):
+                return future, job
+        return None
+
+    def _running_for(self, tenant: str) -> list[PoolJob]:
+        return [job for job in self._running if job.tenant == tenant]
+
+    def _run(self, future: Future[Any], job: PoolJob) -> None:
+        try:
+            future.set_result(job.work())
+        except BaseException as error:  # as in any executor; a Rust panic is no Exception
+            future.set_exception(error)
+        with self._lock:
+            self._running.remove(job)
+            if job.tenant in self._queues:  # it has had its turn
+                self._queues[job.tenant] = self._queues.pop(job.tenant)
+            self._start_jobs()
