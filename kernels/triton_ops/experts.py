@@ -17,6 +17,7 @@ from sluice.kernels.sparse import Experts
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.elementwise import silu_times
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.matmul import dot
 from sluice.kernels.triton_ops.quantize import quantize, with_scales
 from sluice.kernels.triton_ops.routing import COUNT_STRIDE, route
 from sluice.kernels.triton_ops.sparse_tuning import tune_experts
@@ -42,8 +43,9 @@ def _expert_matmul(
         else:
             line = expert * OUTPUTS + lane % OUTPUTS
         result = _product(
-            x + source * INPUTS, present, weight, scales, line, INPUTS, SCALE_BLOCK, COLUMNS
-        )
+            x + source * INPUTS, present, weight, scales, line, INPUTS, SCALE_BLOCK, COLUMNS,
+            out.dtype.element_ty.is_fp32(),
+        )  # fmt: skip
         if scales is not None:
             result *= tl.load(token_scales + source, present, 0)
         if GATED:
@@ -73,7 +75,7 @@ def _find_tile(counts, tile, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
 @triton.jit
 def _product(
     x, present, weight, scales, line,
-    INPUTS: tl.constexpr, SCALE_BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+    INPUTS: tl.constexpr, SCALE_BLOCK: tl.constexpr, COLUMNS: tl.constexpr, IN_FP32: tl.constexpr,
 ):  # fmt: skip
     """[tokens, lines]. Tensor cores want 64 rows on the left, so few tokens go on the right."""
     FEW: tl.constexpr = x.shape[0] < 64
@@ -87,9 +89,9 @@ def _product(
         left, right = (lines, tl.trans(vectors)) if FEW else (vectors, tl.trans(lines))
         if SCALE_BLOCK:  # which is COLUMNS
             factors = tl.load(scales + line // COLUMNS * (INPUTS // COLUMNS) + first // COLUMNS)
-            total += tl.dot(left, right) * _either_way(factors[None, :], FEW)
+            total += dot(left, right, None, IN_FP32) * _either_way(factors[None, :], FEW)
         else:
-            total = tl.dot(left, right, total, input_precision="ieee")
+            total = dot(left, right, total, IN_FP32)
     total = _either_way(total, FEW)
     if scales is not None and not SCALE_BLOCK:
         total *= tl.load(scales + line)[None, :]

@@ -66,11 +66,19 @@ def _times(lines, vector):
     return tl.sum(sums * factors, 1)
 
 
+@triton.jit
+def dot(left, right, total, IN_FP32: tl.constexpr):
+    """Hopper adds FP8 products in about 14 bits, which is finer than bf16 but not than fp32."""
+    if IN_FP32 and left.dtype.is_fp8():
+        left, right = left.to(tl.float16), right.to(tl.float16)  # exact, and then added in fp32
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
     out, x, token_scales, weight, scales, tokens, outputs, inputs, GATED: tl.constexpr,
     SCALE_BLOCK: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr, IN_FP32: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program streams some lines of the weight past some tokens. Gate and up lines alternate."""
     split, tile = tl.program_id(0) % SPLITS, tl.program_id(1)
@@ -90,9 +98,9 @@ def _matmul(
         vectors = tl.trans(tl.load(x + first + column, inside & (token < tokens), 0.0))
         if SCALE_BLOCK:  # which is COLUMNS
             factors = tl.load(scales + line // COLUMNS * (inputs // COLUMNS) + first // COLUMNS)
-            total += tl.dot(lines, vectors) * factors[:, None]
+            total += dot(lines, vectors, None, IN_FP32) * factors[:, None]
         else:
-            total = tl.dot(lines, vectors, total, input_precision="ieee")
+            total = dot(lines, vectors, total, IN_FP32)
 
     result = tl.trans(total)
     if scales is not None:
@@ -150,7 +158,7 @@ class Matmul:
             across = tile.splits * triton.cdiv(tokens, tile.tokens)
             launch(
                 _matmul, (across, triton.cdiv(lines, tile.lines)), out, x, token_scales, *stored,
-                tokens, *sizes, tile.tokens, tile.splits,
+                tokens, *sizes, tile.tokens, tile.splits, self.in_fp32,
                 num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
 

@@ -4,6 +4,7 @@ On a card this tests the tensor cores too. The interpreter is given a product th
 they do, so there it tests the splits, the segments and the slots.
 """
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -143,6 +144,8 @@ def test_attention_does_not_depend_on_the_step(make_bench, heads):
     bench = make_bench(heads=heads)
     if heads.width > 16 and not on_card(bench):
         pytest.skip("to the interpreter, all heads are alike")
+    # Where a tile holds few rows, a short prefix would not be worth sharing, and go untested.
+    bench.ops.work.tuning = replace(bench.ops.work.tuning, least_saving=0)
     sequence, first = Sequence(bench, 16), 0 if on_card(bench) else 760
     _, _, expected = sequence.attend([(0, first, LENGTH - first)])
     for name, (wanted_kind, runs, drafts) in (STEPS | (EVERY_TOKEN if first == 0 else {})).items():
