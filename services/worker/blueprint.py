@@ -65,7 +65,8 @@ class Blueprint:
         if self.quantization or self.cache_dtype == FP8:
             _require_fp8(runtime.device)
         self._triton = triton
-        self.on_cpu_kernels = not triton and settings.cpu_ops == "kernels"
+        self.op_set = "triton" if triton else settings.cpu_ops
+        self.on_cpu_kernels = self.op_set == "kernels"
         if self.on_cpu_kernels:
             _require_compiler()
         self._budget = settings.max_num_batched_tokens or STEP_TOKENS[runtime.device.kind]
@@ -166,8 +167,7 @@ class Blueprint:
         heads = latent_heads(config) or Heads(
             config.num_attention_heads, config.num_key_value_heads, config.head_dim
         )
-        family = "triton" if self._triton else "kernels" if self.on_cpu_kernels else "paddle"
-        op_set = find_op_set(family, isinstance(heads, LatentHeads))
+        op_set = find_op_set(self.op_set, isinstance(heads, LatentHeads))
         options = (self.dtype, self.cache_dtype, self.deterministic) if self._triton else ()
         return op_set(self.runtime, self.bounds, heads, config.vocab_size, *options)
 

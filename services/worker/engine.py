@@ -9,11 +9,9 @@ import logging
 import os
 import time
 
-import msgspec
-
 from sluice.services.worker.blueprint import Blueprint, Model
-from sluice.services.worker.determinism import describe_arithmetic
 from sluice.services.worker.grammars import Grammars
+from sluice.services.worker.kv_fingerprint import kv_fingerprint
 from sluice.services.worker.runner import Runner
 from sluice.services.worker.weight_keeper import WeightKeeper
 from sluice.shared.errors import SluiceError
@@ -42,13 +40,7 @@ class Engine:
         self._model: Model | None = model
         self._runner: Runner | None = runner
         self._pool = self._export_pool()
-        # KV depends on the config too: on the rope's base, for one.
-        config = msgspec.json.encode(msgspec.structs.replace(blueprint.config, dtype=None))
-        self._cache_layout = f"{model.layout.describe()} {config.decode()}"
-        if self._group.size > 1:
-            self._cache_layout += f" over {self._group.size} ranks"
-        if blueprint.deterministic:
-            self._cache_layout += f" {describe_arithmetic(self._device)}"
+        self._cache_layout = kv_fingerprint(blueprint, model.layout)
 
     @property
     def weights_digest(self) -> str:

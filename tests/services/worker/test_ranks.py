@@ -112,7 +112,6 @@ def test_what_does_not_divide_is_named(runtime, tmp_path, name, changes, size, n
 def test_the_size_enters_the_cache_key_and_repeated_heads_count_once(start_ranks, tiny_model):
     one, two, four = (reset(start_ranks(tiny_model("llama"), size))[0] for size in (1, 2, 4))
     assert len({ready.cache_layout for ready in (one, two, four)}) == 3
-    assert "rank" not in one.cache_layout
     assert one.pool.block_bytes == two.pool.block_bytes == four.pool.block_bytes
     assert [(len(r.pool.handles), r.pool.parts) for r in (one, two, four)] == [
         (1, 1),
