@@ -4,7 +4,7 @@ import numpy as np
 
 from sluice.kernels import draw
 from sluice.kernels.drafts import draft
-from sluice.kernels.rows import Drawn, Finish, Mode, Row, Run
+from sluice.kernels.rows import NON_FINITE, Drawn, Finish, Mode, Row, Run
 from sluice.kernels.tables import Tables
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
@@ -27,24 +27,25 @@ class CpuSampler:
             if state[Row.DONE]:
                 continue
             state[Row.COMPUTED] += count
-            if state[Row.COMPUTED] < state[Row.LENGTH]:
-                continue
+            is_due = state[Row.COMPUTED] >= state[Row.LENGTH]
             for run in range(first, first + drafts + 1):
-                guessed = self._draw(logits[run], row, run)
+                if not draw.is_finite(raw := draw.clamp(logits[run])):
+                    self._drawn[run, Drawn.TOKEN], state[Row.DONE] = NON_FINITE, 1
+                    break
+                guessed = is_due and self._draw(raw, row, run)
                 self._drawn[run, Drawn.GUESSED] = guessed and run == first
                 if not guessed:
                     break
-            if self._speculation.tokens:
+            if is_due and self._speculation.tokens:
                 self.write_drafts(row)
 
     def write_drafts(self, row: int) -> None:
         known, ahead = np.split(self._tokens[row], [self._state[row, Row.LENGTH]])
         ahead[: self._speculation.tokens] = draft(known, self._speculation)[: len(ahead)]
 
-    def _draw(self, logits: np.ndarray, row: int, run: int) -> bool:
+    def _draw(self, raw: np.ndarray, row: int, run: int) -> bool:
         """Tell whether the row goes on with the token that it had drafted."""
-        state = self._state[row]
-        raw = adjusted = draw.clamp(logits)
+        state, adjusted = self._state[row], raw
         if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
             adjusted = self.adjust(raw, row, run)
         token = _draw_token(state, raw, adjusted, self._drawn[run])
@@ -55,11 +56,14 @@ class CpuSampler:
     def score(self, logits: np.ndarray, first: int) -> None:
         for index, line in enumerate(logits, first):
             target, alternatives = self._targets[index]
-            if target >= 0:
-                raw = draw.clamp(line)
+            if target < 0:
+                continue
+            if draw.is_finite(raw := draw.clamp(line)):
                 _report(self._scores[index], raw, _log_softmax(raw), target, alternatives)
                 ahead = (raw > raw[target]).sum() + (raw[:target] == raw[target]).sum()
                 self._scores[index, Drawn.RANK] = 1 + ahead
+            else:
+                self._scores[index, Drawn.TOKEN] = NON_FINITE
 
     def adjust(self, raw: np.ndarray, row: int, run: int) -> np.ndarray:
         state, logits = self._state[row], raw.copy()

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 CHUNK = 2048
-FLOOR = -(2.0**100)  # logits are clamped to ±FLOOR and NaN becomes FLOOR, so all sums are finite
+FLOOR = -(2.0**100)  # logits are clamped to ±FLOOR and NaN becomes -FLOOR, so all sums are finite
 # A grammar sets a logit to FLOOR. Where it allows only stop ids, it prevails over min_tokens.
 TOO_EARLY = FLOOR / 2  # a stop id before min_tokens
 LOWEST_ALLOWED = FLOOR / 4  # no bias or penalty takes a logit lower
@@ -21,7 +21,12 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def clamp(logits: np.ndarray) -> np.ndarray:
-    return np.fmin(np.fmax(logits, FLOOR), -FLOOR)
+    return np.fmax(np.fmin(logits, -FLOOR), FLOOR)
+
+
+def is_finite(clamped: np.ndarray) -> bool:
+    """False if a model's logits held a NaN or +inf, or were all -inf. Past ±FLOOR is infinite."""
+    return bool(abs(clamped.max()) < -FLOOR)
 
 
 def kept_tokens(

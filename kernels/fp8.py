@@ -5,7 +5,8 @@ A weight [lines, inputs] is its FP8 values times its scales, in fp32:
     [lines, 1]                        one for each line
     [lines / BLOCK, inputs / BLOCK]   one for each square
 
-An input is quantised as it is used, with a scale for each token. KV has no scale.
+An input is quantised as it is used, with a scale for each token. KV is stored divided by its
+layer's two scales, one for keys and one for values.
 """
 
 from functools import cache
@@ -22,6 +23,12 @@ MAGNITUDE = 0x7FFF  # of a bf16's bits
 def narrow(values: np.ndarray) -> np.ndarray:
     """Round to the nearest, and saturate as a card does."""
     return np.clip(values, -LARGEST, LARGEST).astype(NUMPY_TYPES[FP8])
+
+
+def narrow_kv(values: np.ndarray, scale: np.float32) -> np.ndarray:
+    """As `narrow`, after the scale. An infinity becomes NaN: saturating would hide the overflow."""
+    with np.errstate(over="ignore"):
+        return narrow(np.where(np.isfinite(values), values * (1 / scale), np.nan))
 
 
 def widen(values: np.ndarray) -> np.ndarray:

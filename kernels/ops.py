@@ -43,6 +43,8 @@ class Linear(NamedTuple):
 
 
 class Norm(NamedTuple):
+    """An RMS norm. Squares that overflow give NaN, as zeros would pass for a result."""
+
     weight: Tensor
     eps: float
 

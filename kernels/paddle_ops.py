@@ -53,15 +53,15 @@ class PaddleBatch:
     lines: Tensor  # [tokens * kv heads]: where each token's KV goes in a region
     groups: list[Group]
 
-    def read(self, region: Region, lines: Tensor) -> Tensor:
+    def read(self, region: Region, lines: Tensor, scale: np.float32) -> Tensor:
         if isinstance(self.pool, np.ndarray):
-            return to_paddle(fp8.widen(self.region(region)[lines.numpy()]))
+            return to_paddle(fp8.widen(self.region(region)[lines.numpy()]) * scale)
         return paddle.gather(self.region(region), lines)
 
-    def write(self, region: Region, values: Tensor) -> None:
+    def write(self, region: Region, values: Tensor, scale: np.float32) -> None:
         values = values.reshape([-1, region.width])
         if isinstance(self.pool, np.ndarray):
-            self.region(region)[self.lines.numpy()] = fp8.narrow(values.numpy())
+            self.region(region)[self.lines.numpy()] = fp8.narrow_kv(values.numpy(), scale)
         else:
             self.region(region).scatter_(self.lines, values)
 
@@ -192,8 +192,9 @@ class PaddleOps:
             queries, keys = rms_norm(queries, layer.query_norm), rms_norm(keys, layer.key_norm)
         cos, sin = paddle.split(paddle.gather(layer.rope, batch.positions).unsqueeze(1), 2, axis=2)
         keys = rotate(keys, cos, sin, layer.interleaved)
-        batch.write(layer.keys, keys)
-        batch.write(layer.values, values)
+        key_scale, value_scale = _kv_scales(layer)
+        batch.write(layer.keys, keys, key_scale)
+        batch.write(layer.values, values, value_scale)
         return rotate(queries, cos, sin, layer.interleaved)
 
     def attention(self, batch: PaddleBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
@@ -202,8 +203,8 @@ class PaddleOps:
         for group in batch.groups:
             runs, _, _, count, context = group.mask.shape
             keys, values = (
-                batch.read(region, group.lines).reshape([runs, kv, context, width])
-                for region in (layer.keys, layer.values)
+                batch.read(region, group.lines, scale).reshape([runs, kv, context, width])
+                for region, scale in zip((layer.keys, layer.values), _kv_scales(layer), strict=True)
             )
             q = paddle.gather(queries, group.tokens).reshape([runs, count, kv, size, width])
             q = q.transpose([0, 2, 3, 1, 4]).reshape([runs, kv, -1, width]) * width**-0.5
@@ -228,8 +229,13 @@ class PaddleOps:
         self._sampler.score(np.from_dlpack(self.linear(hidden, head)), first)
 
 
+def _kv_scales(layer: AttentionLayer) -> np.ndarray:
+    return np.ones(2, np.float32) if layer.kv_scales is None else layer.kv_scales.numpy()
+
+
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + norm.eps) * norm.weight
+    square = (x * x).mean(axis=-1, keepdim=True)
+    return x * (paddle.rsqrt(square + norm.eps) + (square - square)) * norm.weight  # see `Norm`
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

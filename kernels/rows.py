@@ -9,6 +9,9 @@ launched before this one has been read.
 A row samples when a step brings COMPUTED up to LENGTH. After a stop token or at LIMIT it is DONE:
 steps that are already queued for it write to the null block and emit nothing.
 
+A row is also DONE once a run's logits are not finite, even in the middle of its prompt. Its KV from
+that step must not be shared: through 0 * NaN, a token can spoil those before it in its chunk.
+
 With speculation, a row's drafts lie past LENGTH (`drafts.py`).
 
 A row is adjusted if a grammar, a bias, min_tokens or a penalty changes its logits. A step with no
@@ -26,6 +29,7 @@ from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it and its inverse
 MOST_RUNS_WITH_DRAFTS = 256  # beyond this a step is bound by arithmetic, so drafts are not free
+NON_FINITE = -2  # in place of a token, where the logits fail `draw.is_finite`
 
 
 class Row(IntEnum):
@@ -70,7 +74,7 @@ class Run(IntEnum):
 class Drawn(IntEnum):
     """The columns of the tables `drawn`, with a line a run, and `scores`, with a line a token."""
 
-    TOKEN = 0  # -1 if the run drew none
+    TOKEN = 0  # -1 if the run drew none, or NON_FINITE
     LOGPROB = 1
     FINISH = RANK = 2
     GUESSED = 3  # whether the row's first draft was this token

@@ -10,6 +10,7 @@ import math
 from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
 from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Real, Size, exp, sums
 from sluice.kernels.cpu_ops.values import Value
+from sluice.kernels.runtime.base import FP8
 
 CHUNK = 64  # positions
 SUMS_IN_REGISTERS = 12
@@ -38,6 +39,7 @@ def rope_kv(
     block_elements: Size,
     keys: Floats,
     values: Floats,
+    kv_scales: Floats,
     rope: Floats,
     query_norm: Floats,
     key_norm: Floats,
@@ -53,6 +55,7 @@ def rope_kv(
     position, head = positions[token], k.local(width)
     qkv, rope = qkv + token * (queries + 2 * kv) * width, rope + position.max(0) * width
     paged = Paged(blocks + rows[token], block_elements, block_size, width)
+    key_scale, value_scale = _load_scales(k, kv_scales, dtype)
     for index in k.range(0, queries + kv):
         copy(k, head, qkv + index * width, width)
         with k.when(query_norm.given):
@@ -63,8 +66,26 @@ def rope_kv(
             copy(k, out + (token * queries + index) * width, head, width)
         with k.when((index >= queries) & (position >= 0)):
             offset = paged.offset(position) + (index - queries) * block_size * width
-            copy(k, keys.of(dtype) + offset, head, width)
-            copy(k, values.of(dtype) + offset, qkv + (index + kv) * width, width)
+            _store(k, keys.of(dtype) + offset, head, width, key_scale)
+            _store(k, values.of(dtype) + offset, qkv + (index + kv) * width, width, value_scale)
+
+
+def _load_scales(k: Kernel, kv_scales: Array, dtype: str) -> tuple[Value, Value]:
+    """The scales of keys and of values. Outside FP8 they are constants, and cost nothing."""
+    if dtype != FP8:
+        return k.number(1.0), k.number(1.0)
+    key_scale, value_scale = k.variable(1.0), k.variable(1.0)
+    with k.when(kv_scales.given):
+        key_scale.set(kv_scales[0])
+        value_scale.set(kv_scales[1])
+    return key_scale.get(), value_scale.get()
+
+
+def _store(k: Kernel, line: Array, x: Array, width: int, scale: Value) -> None:
+    """In FP8, as `fp8.narrow_kv`."""
+    for span in k.spans(width):
+        value = x[span]
+        line[span] = value * (1 / scale) - (value - value) if line.dtype == FP8 else value
 
 
 def attend(
@@ -78,6 +99,7 @@ def attend(
     block_elements: Size,
     keys: Floats,
     values: Floats,  # their lines are as far apart as the keys'
+    kv_scales: Floats,
     tokens: Size,
     parts: Size,
     part_stride: Size,  # from one KV head to the next
@@ -96,6 +118,8 @@ def attend(
     keys, values = (region.of(dtype) + part * part_stride for region in (keys, values))
     paged = Paged(blocks + rows[token], block_elements, block_size, width)
     length = (positions[token] + 1).min(most)
+    key_scale, value_scale = _load_scales(k, kv_scales, dtype)
+    scale *= key_scale
     heads = Softmax(k, group, value_width)
     offsets = k.local(CHUNK, "int64")
     # Within a prompt, the token before has just brought the context into the cache.
@@ -121,7 +145,7 @@ def attend(
                 heads.weights[k.span(head * CHUNK + index)] = scores
         heads.weigh(count)
         heads.mix(values, offsets, count)
-    heads.finish(out + first_head * value_width)
+    heads.finish(out + first_head * value_width, value_scale)
 
 
 def dots(k: Kernel, query: Array, lines: list[Array], width: int) -> Value:
@@ -178,13 +202,14 @@ class Softmax:
                 rest = k.number(whole), self.width - whole
                 self._mix_tile(values, offsets, count, head, heads, *rest)
 
-    def finish(self, out: Array) -> None:
+    def finish(self, out: Array, value_scale: Value) -> None:
         k = self.k
         for head in k.range(0, self.group):
             total = self.totals[head]
             total = total.like(1).where(total == 0, total)  # a row that is done attends to nothing
             for span in k.spans(self.width):
-                (out + head * self.width)[span] = (self.mixed + head * self.stride)[span] / total
+                mixed = (self.mixed + head * self.stride)[span]
+                (out + head * self.width)[span] = mixed / total * value_scale
 
     def _mix_tile(
         self,

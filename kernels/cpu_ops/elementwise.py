@@ -42,7 +42,8 @@ def rms_norm(k: Kernel, out: Array, x: Array, weight: Array, width: Number, eps:
     squares = k.vector()
     for span in k.spans(width):
         squares.add_product(x[span], x[span])
-    scale = 1 / (squares.sum() / k.number(width).to(FLOAT) + eps).apply("sqrt")
+    square = squares.sum() / k.number(width).to(FLOAT)
+    scale = 1 / (square + eps).apply("sqrt") + (square - square)  # see `Norm`
     for span in k.spans(width):
         out[span] = x[span] * scale * weight[span]
 

@@ -20,18 +20,19 @@ def widen(stored: Value, dtype: str, has_half: bool) -> Value:
     if dtype == "float16":
         return _from_half(stored, has_half)
     if dtype == FP8:  # the bits of an fp16 that is 256 times smaller
-        return _from_half((stored.to(SHORT) << 7) & ~0x4000, has_half) * 256
+        bits = (stored.to(SHORT) << 7) & ~0x4000
+        return _from_half(bits | ((bits + 0x80) & 0x4000), has_half) * 256  # only NaN carries
     return stored.to(LONG) if dtype == "int32" and not stored.lanes else stored
 
 
 def to_fp8(x: Value) -> Value:
-    """As `fp8.narrow`: to the nearest, ties to even, and saturating."""
+    """As `fp8.narrow`: to the nearest, ties to even, and saturating. NaN stays NaN."""
     size = x.apply("fabs").min(fp8.LARGEST)
     bits = size.bits_as(INT)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
     subnormal = (size + 2.0**14).bits_as(INT) & 0xF  # the sum's last bit is worth 2**-9
     sign = (x.bits_as(INT) >> 24) & 0x80
-    return (subnormal.where(size < 2.0**-6, normal) | sign).to(BYTE)
+    return (subnormal.where(size < 2.0**-6, normal).where(x == x, 0x7F) | sign).to(BYTE)
 
 
 def _from_half(stored: Value, has_half: bool) -> Value:

@@ -116,6 +116,7 @@ class CpuLatentOps(CpuOps):
             *self._paging(pool),
             region,
             region,
+            0,  # no scales
             tokens,
             heads.queries // group,
             0,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Size, Span, exp
 from sluice.kernels.cpu_ops.values import DOUBLE, FLOAT, INT, LONG, Number, Value
 from sluice.kernels.draw import CHUNK, FLOOR, LOWEST_LOGPROB
-from sluice.kernels.rows import Drawn, Mode, Row, Run
+from sluice.kernels.rows import NON_FINITE, Drawn, Mode, Row, Run
 
 HIGHEST_NOISE = 17.0  # no Gumbel variate from 23 bits is above it
 
@@ -29,10 +29,18 @@ def draw(
     state, raw = states + own[Run.ROW] * Row.WIDTH, Line(k, logits + run * vocab, vocab)
     position = state[Row.COMPUTED] + own[Run.OFFSET] + own[Run.COUNT]
     line[Drawn.TOKEN] = -1
-    with k.when((position >= state[Row.LENGTH]) & (state[Row.DONE] == 0)):
+    with k.when(state[Row.DONE] == 0):
+        line[Drawn.TOKEN] = k.number(-1).where(_is_finite(raw.clamp()), NON_FINITE)
+    is_due = (position >= state[Row.LENGTH]) & (state[Row.DONE] == 0)
+    with k.when(is_due & (line[Drawn.TOKEN] != NON_FINITE)):
         is_adjusted = adjusted.given & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])
         address = (adjusted + run * vocab).address.where(is_adjusted, raw.values.address)
         _draw(k, line, state, position, raw, raw.at(address), scratch + 2 * k.thread * vocab)
+
+
+def _is_finite(top: Value) -> Value:
+    """As `draw.is_finite`, from the best of the clamped logits."""
+    return top.apply("fabs") < -FLOOR
 
 
 def _draw(
@@ -45,7 +53,6 @@ def _draw(
     scratch: Array,
 ) -> None:
     temperature, top_p, min_p = (state.of("float32")[Row.TEMPERATURE + n] for n in range(3))
-    raw.clamp()
     top = adjusted.top()
     token, kept_at = k.variable(0), k.variable(adjusted.values.address)
     with k.when(temperature == 0):
@@ -68,13 +75,14 @@ def _draw(
 def score(k: Kernel, task: Value, scores: Ints, targets: Ints, logits: Floats, vocab: Size) -> None:
     target, raw = targets[2 * task], Line(k, logits + task * vocab, vocab)
     with k.when(target >= 0):
-        raw.clamp()
+        top = raw.clamp()
         line, own, ahead = scores + task * Drawn.WIDTH, raw.values[target], k.vector(0)
         _report(k, line, raw, raw, k.number(1.0), target, targets[2 * task + 1])
         for span in k.spans(vocab):
             x = raw.read(span)
             ahead += (x > own) | ((x == own) & (k.indices(span.start) < target))
         line[Drawn.RANK] = ahead.sum() + 1
+        line[Drawn.TOKEN] = target.where(_is_finite(top), NON_FINITE)
 
 
 class Line:
@@ -89,9 +97,13 @@ class Line:
     def read(self, span: Span) -> Value:
         return span.keep(self.values[span], -math.inf)
 
-    def clamp(self) -> None:
+    def clamp(self) -> Value:
+        """`draw.clamp`, in place. Returns the highest value."""
+        top = self.k.vector(FLOOR)
         for span in self.k.spans(self.size):
-            self.values[span] = self.values[span].max(FLOOR).min(-FLOOR)
+            self.values[span] = x = self.values[span].min(-FLOOR).max(FLOOR)
+            top.set(span.keep(x, FLOOR).max(top))
+        return top.fold(Value.max)
 
     def top(self, below: Number = math.inf) -> Value:
         top = self.k.vector(-math.inf)

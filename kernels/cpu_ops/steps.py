@@ -2,7 +2,7 @@
 
 from sluice.kernels.cpu_ops.language import Ints, Kernel, Size
 from sluice.kernels.cpu_ops.values import Value
-from sluice.kernels.rows import Drawn, Finish, Row, Run
+from sluice.kernels.rows import NON_FINITE, Drawn, Finish, Row, Run
 
 
 def place(
@@ -47,9 +47,12 @@ def settle(
         with k.when(is_first):
             with k.when(state[Row.DONE] == 0):
                 state[Row.COMPUTED] += line[Run.COUNT]
-            goes_on.set(result[Drawn.TOKEN] >= 0)
+            goes_on.set(result[Drawn.TOKEN] != -1)
         with k.when(goes_on == 0):
             result[Drawn.TOKEN] = -1
+        with k.when(result[Drawn.TOKEN] == NON_FINITE):
+            state[Row.DONE] = 1
+            goes_on.set(0)
         with k.when(goes_on != 0):
             token, length = result[Drawn.TOKEN], state[Row.LENGTH]
             finish = k.variable(k.number(Finish.LENGTH).where(length + 1 == state[Row.LIMIT], 0))

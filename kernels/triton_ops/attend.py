@@ -55,10 +55,14 @@ def empty_state(QUERIES: tl.constexpr, geometry):
 
 @triton.jit
 def attend(
-    mixed, best, total, q, keys, values, blocks, start, end, last_seen, geometry,
+    mixed, best, total, q, keys, values, blocks, start, end, last_seen, kv_scales, geometry,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Unless MASKED, the range is whole tiles of keys, and every query sees all of it."""
+    """Unless MASKED, the range is whole tiles of keys, and every query sees all of it.
+
+    The sum is of values as they are stored: `scale_values` finishes it.
+    """
+    scale = geometry.SCALE if kv_scales is None else geometry.SCALE * tl.load(kv_scales)
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
     if keys.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
         q = q.to(tl.float16)  # the only type that one instruction widens FP8 to
@@ -73,10 +77,15 @@ def attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             scores = tl.where(position[None, :] <= last_seen, scores, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1) * geometry.SCALE)
-        weights = tl.exp2(scores * geometry.SCALE - new_best[:, None])
+        new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_best[:, None])
         fade = tl.exp2(best - new_best)
         total = total * fade + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         best = new_best
     return mixed, best, total
+
+
+@triton.jit
+def scale_values(mixed, kv_scales):
+    return mixed if kv_scales is None else mixed * tl.load(kv_scales + 1)

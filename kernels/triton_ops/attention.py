@@ -54,6 +54,8 @@ class Attention:
             options |= {"num_warps": tile.warps, "num_stages": tile.stages}
             if tuning.segment:
                 options |= {"SEGMENT": tuning.segment}
+            if layer.kv_scales is not None:
+                options |= {"kv_scales": layer.kv_scales}
             grid = (programs,) if tile.hopper else (self.heads.kv, programs)
             self.launch(kernel, grid, *pointers, geometry, tile.queries, tile.keys, **options)
 

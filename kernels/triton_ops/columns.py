@@ -5,6 +5,7 @@ Triton hashes the value of such a global into its cache key, so a changed layout
 
 import triton.language as tl
 
+from sluice.kernels import rows
 from sluice.kernels.rows import Drawn, Finish, Mode, Row, Run
 from sluice.shared.messages import MAX_LOGIT_BIAS
 
@@ -47,6 +48,8 @@ DRAWN_TOP_TOKENS = tl.constexpr(Drawn.TOP_TOKENS.value)
 DRAWN_TOP_LOGPROBS = tl.constexpr(Drawn.TOP_LOGPROBS.value)
 DRAWN_GUESSED = tl.constexpr(Drawn.GUESSED.value)
 DRAWN_WIDTH = tl.constexpr(Drawn.WIDTH.value)
+
+NON_FINITE = tl.constexpr(rows.NON_FINITE)
 
 BIASES_WIDTH = tl.constexpr(2 * MAX_LOGIT_BIAS)
 

@@ -13,7 +13,13 @@ partial results for prefixes that rows have in common.
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attend import NO_SCORE, attend, empty_state, head_offsets
+from sluice.kernels.triton_ops.attend import (
+    NO_SCORE,
+    attend,
+    empty_state,
+    head_offsets,
+    scale_values,
+)
 from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 from sluice.kernels.triton_ops.launch import await_inputs
 
@@ -22,7 +28,7 @@ from sluice.kernels.triton_ops.launch import await_inputs
 def decode_attention(
     out, queries, keys, values, rows, blocks, parts, partials, masses, arrivals, geometry,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr, OVERLAP: tl.constexpr,
-    token_offsets=None,
+    token_offsets=None, kv_scales=None,
 ):  # fmt: skip
     part = parts + 8 * tl.program_id(1)
     row, token, start, end = tl.load(part), tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
@@ -42,8 +48,9 @@ def decode_attention(
         mixed, best, total = empty_state(QUERIES, geometry)
         mixed, best, total = attend(
             mixed, best, total, tl.load(queries + offsets, inside, 0), keys, values,
-            blocks, start, end, end - 1, geometry, KEYS, True,
+            blocks, start, end, end - 1, kv_scales, geometry, KEYS, True,
         )  # fmt: skip
+        mixed = scale_values(mixed, kv_scales)
         if slots == 1:
             tl.store(out + offsets, mixed / total[:, None], inside)
         else:
@@ -61,7 +68,7 @@ def decode_attention(
 @triton.jit
 def shared_attention(
     queries, keys, values, blocks, counts, groups, members, partials, masses, geometry,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr, kv_scales=None,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     lane = tl.arange(0, QUERIES)
@@ -74,8 +81,9 @@ def shared_attention(
         table = blocks + tl.load(group) * geometry.ROW_BLOCKS
         mixed, best, total = attend(
             mixed, best, total, tl.load(queries + offsets, inside, 0), keys, values,
-            table, start, end, end - 1, geometry, KEYS, True,
+            table, start, end, end - 1, kv_scales, geometry, KEYS, True,
         )  # fmt: skip
+        mixed = scale_values(mixed, kv_scales)
         slot = tl.load(member + 1, present, 0) + tl.load(group + 5)
         _store_partial(partials, masses, mixed, best, total, slot, head, present, geometry)
 

@@ -12,6 +12,7 @@ from sluice.kernels.ops import Norm
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.norm import inverse_rms
 from sluice.kernels.triton_ops.paging import Paging, place_of
 
 
@@ -64,7 +65,7 @@ def _store_normed(out, x, token, weight, EPS: tl.constexpr):
     column = tl.arange(0, triton.next_power_of_2(x.WIDTH))
     inside = column < x.WIDTH
     values = tl.load(line_of(x, token) + column, inside, 0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / x.WIDTH + EPS)
+    values *= inverse_rms(tl.sum(values * values) / x.WIDTH, EPS)
     tl.store(out + column, values * tl.load(weight + column, inside, 0), inside)
 
 
@@ -137,7 +138,7 @@ def _index_inputs(
     other = tl.load(line_of(key, token) + partner, inside, 0).to(tl.float32)
     mean = tl.sum(own) / WIDTH
     own, other = tl.where(inside, own - mean, 0), other - mean
-    scale = tl.rsqrt(tl.sum(own * own) / WIDTH + EPS)
+    scale = inverse_rms(tl.sum(own * own) / WIDTH, EPS)
     own = own * scale * tl.load(weight + column, inside, 0) + tl.load(bias + column, inside, 0)
     other *= scale * tl.load(weight + partner, inside, 0)
     other += tl.load(bias + partner, inside, 0)

@@ -2,6 +2,7 @@
 
 summary  [runs, 2, 2, chunks]: each chunk's best logit, and the log of its mass relative to that,
          in the distribution that is DRAWN from and in the one whose logprobs are REPORTED
+peaks    [runs, chunks]: each chunk's best logit as the model gave it, before any adjustment
 
 A source is where a run's logits lie: (the model's, the adjusted copy in fp32, whether to take the
 copy). So one compiled sampler serves both kinds of row, and a plain row reads nothing more.
@@ -61,7 +62,13 @@ def load_logits(source, ids, present):
 
 @triton.jit
 def clamp(x, present):
-    return tl.where(present, tl.where(x > FLOOR, tl.minimum(x, -FLOOR), FLOOR), ABSENT)
+    return tl.where(present, tl.where(x < -FLOOR, tl.maximum(x, FLOOR), -FLOOR), ABSENT)
+
+
+@triton.jit
+def is_finite(chunk_best):
+    """As `draw.is_finite`, from each chunk's best of the model's clamped logits."""
+    return tl.abs(tl.max(chunk_best)) < -FLOOR
 
 
 @triton.jit

@@ -14,12 +14,22 @@ from sluice.kernels import draw
 from sluice.kernels.triton_ops.columns import (
     DRAWN_LOGPROB,
     DRAWN_RANK,
+    DRAWN_TOKEN,
     DRAWN_TOP_LOGPROBS,
     DRAWN_TOP_TOKENS,
     DRAWN_WIDTH,
+    NON_FINITE,
 )
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.logits import ABSENT, CHUNK, add_up, is_kept, load_logits, weight_of
+from sluice.kernels.triton_ops.logits import (
+    ABSENT,
+    CHUNK,
+    add_up,
+    is_finite,
+    is_kept,
+    load_logits,
+    weight_of,
+)
 
 LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)
 
@@ -48,6 +58,7 @@ def score(
             chunk_mass = tl.where(here, mass, chunk_mass)
             ahead += ((x > own) | ((x == own) & (ids < target))).to(tl.int32)
         line = scores + index * DRAWN_WIDTH
+        tl.store(line + DRAWN_TOKEN, tl.where(is_finite(chunk_best), target, NON_FINITE))
         tl.store(line + DRAWN_RANK, 1 + tl.sum(ahead))
         report(
             line, source, target, tl.load(targets + 2 * index + 1), chunk_best, chunk_mass,

@@ -11,6 +11,12 @@ from sluice.kernels.triton_ops.sums import load_sums, splits_of
 
 
 @triton.jit
+def inverse_rms(mean_square, EPS: tl.constexpr):
+    """NaN if the squares overflowed, as `Norm` asks."""
+    return tl.where(mean_square < float("inf"), tl.rsqrt(mean_square + EPS), float("nan"))
+
+
+@triton.jit
 def _add_norm(
     out, scales, residual, x, weight, EPS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -24,7 +30,7 @@ def _add_norm(
     if x is not None:
         total += load_sums(x + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
         tl.store(residual + offset, total, inside)
-    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * scale
+    normed = total * inverse_rms(tl.sum(total * total) / WIDTH, EPS) * scale
     store_token(out + offset, scales, normed, inside)
 
 

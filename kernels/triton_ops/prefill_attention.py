@@ -7,7 +7,7 @@ grid          KV heads x tiles, the longest tiles first
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attend import attend, empty_state, head_offsets
+from sluice.kernels.triton_ops.attend import attend, empty_state, head_offsets, scale_values
 from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 from sluice.kernels.triton_ops.launch import await_inputs
 
@@ -15,7 +15,7 @@ from sluice.kernels.triton_ops.launch import await_inputs
 @triton.jit
 def prefill_attention(
     out, queries, keys, values, rows, blocks, counts, tiles, geometry,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr, kv_scales=None,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     lane = tl.arange(0, QUERIES)
@@ -30,12 +30,13 @@ def prefill_attention(
         mixed, best, total = empty_state(QUERIES, geometry)
         mixed, best, total = attend(
             mixed, best, total, q, keys, values, table,
-            0, seen_by_all, last_seen, geometry, KEYS, False,
+            0, seen_by_all, last_seen, kv_scales, geometry, KEYS, False,
         )  # fmt: skip
         mixed, best, total = attend(
             mixed, best, total, q, keys, values, table,
-            seen_by_all, first + count, last_seen, geometry, KEYS, True,
+            seen_by_all, first + count, last_seen, kv_scales, geometry, KEYS, True,
         )  # fmt: skip
+        mixed = scale_values(mixed, kv_scales)
         tl.store(out + offsets, mixed * (1 / tl.maximum(total, 1e-30))[:, None], inside)
 
 

@@ -14,6 +14,7 @@ from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.tables import Tables
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.norm import inverse_rms
 from sluice.kernels.triton_ops.sums import load_sums, splits_of
 
 HEADS = 16  # in a program
@@ -21,7 +22,7 @@ HEADS = 16  # in a program
 
 @triton.jit
 def _rope_kv(
-    queries, keys, values, qkv, positions, slots, rope, query_norm, key_norm,
+    queries, keys, values, kv_scales, qkv, positions, slots, rope, query_norm, key_norm,
     EPS: tl.constexpr, INTERLEAVED: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -48,7 +49,7 @@ def _rope_kv(
 
     a, b = raw_a, raw_b
     if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH + EPS)
+        scale = inverse_rms(tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH, EPS)
         a *= scale * _either(is_query, query_norm + first, key_norm + first, is_pair)
         b *= scale * _either(is_query, query_norm + second, key_norm + second, is_pair)
     a, b = a * cos - b * sin, b * cos + a * sin
@@ -56,6 +57,9 @@ def _rope_kv(
     queries += (token * QUERY_HEADS + head) * WIDTH
     tl.store(queries + first, a, inside & is_query)
     tl.store(queries + second, b, inside & is_query)
+    if keys.dtype.element_ty.is_fp8():
+        a, b = _before_fp8(a, kv_scales, 0), _before_fp8(b, kv_scales, 0)
+        raw_a, raw_b = _before_fp8(raw_a, kv_scales, 1), _before_fp8(raw_b, kv_scales, 1)
     place = (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_SIZE * WIDTH
     keys += place + (head - QUERY_HEADS) * (BLOCK_SIZE * WIDTH)
     tl.store(keys + first, a, inside & ~is_query & ~is_value)
@@ -63,6 +67,13 @@ def _rope_kv(
     values += place + (head - QUERY_HEADS - KV_HEADS) * (BLOCK_SIZE * WIDTH)
     tl.store(values + first, raw_a, inside & is_value)
     tl.store(values + second, raw_b, inside & is_value)
+
+
+@triton.jit
+def _before_fp8(x, kv_scales, WHICH: tl.constexpr):
+    """With the store's own rounding, this is `fp8.narrow_kv`."""
+    scaled = x if kv_scales is None else x * tl.div_rn(1.0, tl.load(kv_scales + WHICH))
+    return tl.where(tl.abs(x) < float("inf"), scaled, float("nan"))
 
 
 @triton.jit
@@ -86,6 +97,7 @@ def rope_kv(
         queries,
         pool.pointer(layer.keys),
         pool.pointer(layer.values),
+        layer.kv_scales,
         qkv,
         tables["positions"].pointer,
         tables["slots"].pointer,

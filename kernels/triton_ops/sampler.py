@@ -23,6 +23,7 @@ from sluice.kernels.triton_ops.columns import (
     DRAWN_WIDTH,
     MODE_PROCESSED,
     MODE_RAW,
+    NON_FINITE,
     ROW_CHOICE,
     ROW_COMPUTED,
     ROW_DONE,
@@ -47,6 +48,7 @@ from sluice.kernels.triton_ops.logits import (
     REPORTED,
     add_up,
     clamp,
+    is_finite,
     is_kept,
     load_cut,
     load_logits,
@@ -67,7 +69,7 @@ SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widene
 
 @triton.jit
 def _summarize(
-    logits, adjusted, summary, maxima, rows, runs,
+    logits, adjusted, summary, peaks, maxima, rows, runs,
     VOCAB: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     chunk, run = tl.program_id(0), tl.program_id(1)
@@ -87,11 +89,13 @@ def _summarize(
     tl.store(masses + chunk, mass)
     if filtered:
         tl.store(maxima + run * GROUPS + group, group_best, group < GROUPS)
+    peak = best
+    if source[2]:
+        x = clamp(tl.load(source[0] + ids, ids < VOCAB, 0).to(tl.float32), ids < VOCAB)
+        peak = tl.max(x)
+    tl.store(peaks + run * tl.num_programs(0) + chunk, peak)
     if (mode == MODE_RAW) & (source[2] | (scale != 1)):
-        if source[2]:
-            x = clamp(tl.load(source[0] + ids, ids < VOCAB, 0).to(tl.float32), ids < VOCAB)
-            best = tl.max(x)
-        mass = tl.log(add_up(weight_of(x, best, 1.0), EXACT))
+        best, mass = peak, tl.log(add_up(weight_of(x, peak, 1.0), EXACT))
     bests, masses = summary_of(summary, run, REPORTED, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -121,7 +125,7 @@ def _weigh_kept(
 
 @triton.jit
 def _draw(
-    logits, adjusted, summary, cuts, kept, rows, runs, tokens, drawn,
+    logits, adjusted, summary, peaks, cuts, kept, rows, runs, tokens, drawn,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, CONTEXT: tl.constexpr,
     SETTLES: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -134,13 +138,16 @@ def _draw(
     # These loads come before any branch, so that they all travel at once.
     chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
     report_best, report_mass = load_summary(summary, run, REPORTED, VOCAB, PADDED_CHUNKS)
+    chunk, chunks = tl.arange(0, PADDED_CHUNKS), (VOCAB + CHUNK - 1) // CHUNK
+    chunk_peak = tl.load(peaks + run * chunks + chunk, chunk < chunks, ABSENT)
     live, length = tl.load(row + ROW_DONE) == 0, tl.load(row + ROW_LENGTH)
     computed, endings = tl.load(row + ROW_COMPUTED) + count, load_endings(row)
     mode, alternatives = tl.load(row + ROW_MODE), tl.load(row + ROW_TOP_LOGPROBS)
     source = source_of(logits, adjusted, row, run, VOCAB)
     greedy, filtered, scale = sampling_of(row)
     tl.debug_barrier()  # every thread must have read the row before one of them settles it
-    if live & (computed == length):
+    finite = is_finite(chunk_peak)
+    if live & finite & (computed == length):
         cut = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.int32)
         if filtered:
             chunk_mass, cut = take_ties(
@@ -148,7 +155,7 @@ def _draw(
             )
         best, position = tl.max(chunk_best), length + offset
 
-        noise = _gumbel(row, tl.arange(0, PADDED_CHUNKS), position, 0)
+        noise = _gumbel(row, chunk, position, 0)
         merit = (chunk_best - best) * scale + chunk_mass + noise
         first = tl.argmax(tl.where(greedy, chunk_best, merit), 0) * CHUNK
         ids = first + tl.arange(0, CHUNK)
@@ -168,9 +175,10 @@ def _draw(
         if SETTLES:
             store_progress(row, length, length + 1, append(tokens, length, token, endings, drawn))
     else:
-        tl.store(drawn + DRAWN_TOKEN, -1)
+        tl.store(drawn + DRAWN_TOKEN, tl.where(live & ~finite, NON_FINITE, -1))
         if SETTLES:
             tl.store(row + ROW_COMPUTED, computed, live)
+            tl.store(row + ROW_DONE, 1, live & ~finite)
 
 
 @triton.jit
@@ -210,6 +218,7 @@ class Sampler:
         runtime.device.require(4 * bounds.runs * vocab, "the sampler", "Lower --max-num-seqs.")
         self.adjusted = runtime.zeros([bounds.runs, vocab], "float32")
         self.summary = runtime.zeros([bounds.runs, 2, 2, self.chunks], "float32")
+        self.peaks = runtime.zeros([bounds.runs, self.chunks], "float32")
         self.maxima = runtime.zeros([bounds.runs, groups], "float32")
         self.listed = runtime.zeros([bounds.runs, groups], "int32")
         self.cuts = runtime.zeros([bounds.runs, CUT_WIDTH.value], "int32")
@@ -220,7 +229,7 @@ class Sampler:
         """The flags say whether any row may be so. An adjusted one may need more rounds."""
         (count, vocab), launch = logits.shape, self.launch
         rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
-        inputs, exact = (logits, self.adjusted, self.summary), self.exact
+        inputs, exact = (logits, self.adjusted, self.summary, self.peaks), self.exact
         launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab, exact)
         if filtered:
             self._filter(logits, adjusted)

@@ -14,6 +14,7 @@ from sluice.kernels.triton_ops.columns import (
     DRAWN_WIDTH,
     FINISH_LENGTH,
     FINISH_STOP,
+    NON_FINITE,
     ROW_COMPUTED,
     ROW_DONE,
     ROW_LENGTH,
@@ -50,7 +51,9 @@ def settle(
             line = drawn + offset * DRAWN_WIDTH
             token, guess = tl.load(line + DRAWN_TOKEN), tl.load(tokens + length, goes_on, -1)
             tl.debug_barrier()  # every thread must have read what one of them now changes
-            if goes_on:
+            if (token == NON_FINITE) & (goes_on | (offset == 0)):  # a wrong draft's does no harm
+                finish, goes_on = FINISH_STOP, token != NON_FINITE
+            elif goes_on:
                 finish = append(tokens, length, token, endings, line)
                 computed = length
                 length += 1

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from sluice.kernels.rows import Bounds, Drawn, Finish, PlanError
+from sluice.kernels.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError
 from sluice.kernels.runtime.device import Device
 from sluice.services.worker.grammars import Grammars
 from sluice.services.worker.graphs import Graphs
@@ -45,6 +45,13 @@ class Launched:
     top_logprobs: np.ndarray  # how many each run asked for
     scored: list[Span]
     errors: dict[int, str]  # by run
+
+    def non_finite_rows(self) -> dict[int, int]:
+        """The serial of each row whose logits were not finite, once the step has ended."""
+        failed = {s.row: s.serial for s in self.scored if not s.is_finite(self.receipt.scores)}
+        for run in (self.receipt.drawn[: len(self.rows), Drawn.TOKEN] == NON_FINITE).nonzero()[0]:
+            failed[int(self.rows[run])] = int(self.serials[run])
+        return failed
 
 
 class Runner:
@@ -97,7 +104,10 @@ class Runner:
         """Call this once for each launch, in order."""
         plan, receipt = launched.plan, launched.receipt
         receipt.end.wait()
-        runs = np.flatnonzero(receipt.drawn[: len(launched.rows), Drawn.TOKEN] >= 0)
+        tokens = receipt.drawn[: len(launched.rows), Drawn.TOKEN]
+        runs, failed = np.flatnonzero(tokens >= 0), launched.non_finite_rows()
+        if failed:
+            runs = runs[~np.isin(launched.rows[runs], list(failed))]
         drawn = receipt.drawn[runs]
         result = Result(
             plan.incarnation,
@@ -107,7 +117,10 @@ class Runner:
             tokens=drawn[:, Drawn.TOKEN].tolist(),
             logprobs=drawn.view(np.float32)[:, Drawn.LOGPROB].tolist(),
             finishes=[FINISH_REASONS[code] for code in drawn[:, Drawn.FINISH].tolist()],
-            scores=[span.read(receipt.scores) for span in launched.scored],
+            scores=[
+                span.read(receipt.scores) for span in launched.scored if span.row not in failed
+            ],
+            non_finite=list(failed.items()),
             gpu_time=receipt.end.seconds_since(receipt.start),
             ended_at=time.time(),
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sluice.kernels.ops import SCORE_LINES
-from sluice.kernels.rows import Drawn, PlanError, Rows, Step
+from sluice.kernels.rows import NON_FINITE, Drawn, PlanError, Rows, Step
 from sluice.shared.messages import Admit, Scores, TopLogprobs
 
 
@@ -21,6 +21,9 @@ class Span:
     start: int
     end: int
     alternatives: int
+
+    def is_finite(self, scores: np.ndarray) -> bool:
+        return NON_FINITE not in scores[self.start : self.end, Drawn.TOKEN]
 
     def read(self, scores: np.ndarray) -> tuple[int, int, Scores]:
         lines = scores[self.start : self.end]

@@ -3,6 +3,7 @@
 The pool is NaN wherever nothing has been cached, and its blocks are handed out in random order.
 """
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -47,6 +48,16 @@ class Scene:
         norms = (Norm(bench.tensor(weight), 0.1) for weight in self.norms)
         self.layer = AttentionLayer(keys, values, rope, interleaved, *norms)
         self.runs = {}
+        self.kv_scales = np.ones((2, 1, 1))
+        self.value_size = 1
+
+    def scale_kv(self, key_scale, value_scale):
+        """In place after the first call, as a weight update does it."""
+        scales, runtime = np.float32([key_scale, value_scale]), self.bench.runtime
+        if self.layer.kv_scales is None:
+            self.layer = replace(self.layer, kv_scales=runtime.tensor(scales, "float32"))
+        runtime.upload(self.layer.kv_scales, scales)
+        self.kv_scales = scales.astype(np.float64).reshape(2, 1, 1)
 
     def add(self, row, cached, count, shared_blocks=(), drafts=0):
         size, blocks = self.bounds.block_size, list(shared_blocks)
@@ -71,6 +82,7 @@ class Scene:
         )
         bench.runtime.device.copy(self.pool.memory.address, stored.ctypes.data, stored.nbytes)
         qkv = bench.random(shape.tokens, heads.queries + 2 * heads.kv, heads.width)
+        qkv[:, -heads.kv :] *= self.value_size
         for _ in range(2):  # the second pass has poisoned outputs and used arrival counters
             bench.poison_outputs()
             batch = ops.prepare(shape, self.pool)
@@ -107,9 +119,11 @@ class Scene:
                     for x, weight in zip((q, k), self.norms, strict=True)
                 )
             q, k = self.rotate(q, position), self.rotate(k, position)
-            self.cache[blocks[position // size], 1:3, position % size] = self.as_cached([k, v])
+            stored = self.as_cached([k, v] / self.kv_scales)
+            self.cache[blocks[position // size], 1:3, position % size] = stored
             keys, values = (
                 np.concatenate(self.cache[blocks, region])[: position + 1].repeat(heads.group, 1)
+                * self.kv_scales[region - 1]
                 for region in (1, 2)
             )
             weights = np.exp(np.einsum("hd,phd->hp", q, keys) / np.sqrt(heads.width))
@@ -147,6 +161,26 @@ def test_a_mixed_batch(make_bench, heads, options):
     scene.add(7, cached=0, count=1)
     scene.add(1, cached=131, count=18)
     scene.add(11, cached=15, count=2)
+    scene.check()
+
+
+def test_kv_in_fp8_takes_its_layers_scales(make_bench):
+    scene = Scene(make_bench, Heads(4, 1, 32), in_fp8=True)
+    scene.value_size = 1024  # far past the largest FP8 value
+    scene.scale_kv(0.31, 23.7)
+    prefix = scene.add(0, cached=730, count=1)[:45]
+    for row in range(1, 4):
+        scene.add(row, cached=720 + row, count=1, shared_blocks=prefix)
+    scene.add(4, cached=0, count=1)
+    scene.add(5, cached=131, count=18)
+    scene.check()
+    if work := getattr(scene.bench.ops, "work", None):
+        assert work._groups, "the rows were not grouped, so the shared kernel went untested"
+
+    scene.bench.ops.rows.reset()
+    scene.runs.clear()
+    scene.scale_kv(1.7, 11.3)
+    scene.add(0, cached=70, count=1)
     scene.check()
 
 

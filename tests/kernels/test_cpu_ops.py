@@ -122,6 +122,13 @@ def test_conversions_agree_with_numpy_on_every_value(target):
     assert narrowed.tobytes() == fp8.narrow(x).tobytes()
 
 
+def test_nan_stays_nan_through_fp8(target):
+    x = np.array([np.nan, -np.nan], np.float32)
+    narrowed = run(target, convert, x, np.uint8, source="float32", result=FP8)
+    assert np.isnan(fp8.widen(narrowed)).all()
+    assert np.isnan(run(target, convert, narrowed, np.float32, source=FP8, result="float32")).all()
+
+
 def test_exp_is_within_two_units_of_the_last_place(target):
     x = np.concatenate([np.linspace(-87, 88, 200_001), [0, -88, -np.inf]], dtype=np.float32)
     out = run(target, exponentials, x, np.float32)

@@ -72,15 +72,6 @@ def test_logprobs_are_the_models_own_and_ties_go_to_the_lowest_id(make_bench, ki
     assert drawn.view(np.float32)[Drawn.LOGPROB] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_broken_logits_still_give_a_token_and_a_finite_logprob(make_bench, value):
-    bench = make_bench(vocab=100)
-    params = [{}, {"temperature": 1e-5}, {"temperature": 1.0, "top_k": 5, "top_p": 0.5}]
-    drawn = sample(bench, np.full(100, value), params)
-    assert ((drawn[:, Drawn.TOKEN] >= 0) & (drawn[:, Drawn.TOKEN] < 100)).all()
-    assert np.isfinite(drawn.view(np.float32)[:, Drawn.LOGPROB]).all()
-
-
 def test_a_row_ends_on_a_stop_id_or_at_its_limit_and_then_emits_nothing(make_bench):
     bench = make_bench(vocab=100)
     logits = np.eye(100)[42]

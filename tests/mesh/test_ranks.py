@@ -130,6 +130,20 @@ def test_weights_are_updated_awake_or_asleep_and_a_bad_update_changes_nothing(se
         assert server.checked(server.generate(P[:30])).version == f"v{1 + level}"
 
 
+def test_a_request_whose_logits_are_not_finite_fails_alone(server):
+    name, poison = "model.embed_tokens.weight", next(n for n in range(3, 999) if n not in P)
+    overflowing = tensors_of(6) | {name: tensors_of(6)[name].copy()}
+    overflowing[name][poison] = 3e38
+    server.seeds["v6"], folder = 6, write_checkpoint(server.folder / "huge", 6, overflowing)
+    server.do("weights", model=folder, version="v6")
+    beside = server.start(P[:30], 20)
+    for more in ({}, SAMPLED, {"prompt_logprobs": 0}):
+        reply = server.post("/v1/completions", prompt=[*P[:30], poison], **more)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "non_finite_logits")
+    assert len(server.checked(beside).tokens) == 20
+    cached(server, P[:30])
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_rank_dies_the_other_ends_and_the_request_goes_on(server, victim):
     server.update(4)
