@@ -1,4 +1,4 @@
-"""How many cores this process may really use: its affinity, and the quotas of its cgroups."""
+"""How many cores and how much memory this process may really use, within its cgroups."""
 
 import os
 from collections.abc import Iterator
@@ -12,18 +12,28 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([cores, *_quotas(root)]))
 
 
+def memory_limit(root: Path = Path("/")) -> int | None:
+    """The lowest limit in bytes of any cgroup that holds this process."""
+    files = "memory.max", "memory.limit_in_bytes"  # of cgroups v2, and of v1
+    texts = (_text(folder / name).strip() for folder in _cgroups(root, "memory") for name in files)
+    return min((int(text) for text in texts if text.isdigit()), default=None)
+
+
 def _quotas(root: Path) -> Iterator[int]:
+    files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+    for folder in _cgroups(root, "cpu"):
+        words = " ".join(_text(folder / name) for name in files).split()
+        if len(words) == 2 and words[0].isdigit():  # with no quota it is "max", or -1
+            yield int(words[0]) // int(words[1])
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, own = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        group = Path(own.lstrip("/"))
-        for each in (group, *group.parents):  # a container may see only its own, as the topmost
-            folder = root / "sys/fs/cgroup" / controllers / each
-            words = " ".join(_text(folder / name) for name in files).split()
-            if len(words) == 2 and words[0].isdigit():  # with no quota it is "max", or -1
-                yield int(words[0]) // int(words[1])
+        if not controllers or controller in controllers.split(","):
+            group = Path(own.lstrip("/"))
+            for each in (group, *group.parents):  # a container may see only its own, as the topmost
+                yield root / "sys/fs/cgroup" / controllers / each
 
 
 def _text(path: Path) -> str:

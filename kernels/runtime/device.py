@@ -16,7 +16,7 @@ from typing import Literal, Protocol
 import numpy as np
 import psutil
 
-from sluice.kernels.runtime.cores import usable_cores
+from sluice.kernels.runtime.cores import memory_limit, usable_cores
 from sluice.shared.errors import SluiceError
 
 
@@ -120,7 +120,7 @@ class CpuDevice(Device):
 
     def memory(self) -> tuple[int, int]:
         host = psutil.virtual_memory()
-        limit = _container_memory_limit() or host.total
+        limit = memory_limit() or host.total
         return min(host.available, limit - psutil.Process().memory_info().rss), min(
             host.total, limit
         )
@@ -159,10 +159,3 @@ class CpuDevice(Device):
 
     def synchronize(self) -> None:
         pass
-
-
-def _container_memory_limit() -> int | None:
-    try:
-        return int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no cgroup, or "max"
-        return None
