@@ -131,10 +131,14 @@ class Blueprint:
             if self.on_cpu_kernels:
                 graphs.allocate()  # only now, as the weights' precision chooses their kernels
             graphs.pool = Pool(device, layout, num_blocks)
-        if self._captures:
-            graphs.capture(self.runtime)
+        self.capture(graphs)
         with self.group.together():
             return Runner(device, graphs, grammars)
+
+    def capture(self, graphs: Graphs) -> None:
+        """On a card, capture the graphs, or capture them again because a weight has moved."""
+        if self._captures:
+            graphs.capture(self.runtime)
 
     def _count(self, config: ModelConfig) -> tuple[Census, int]:
         """A model's parameters, and the bytes of its blocks."""

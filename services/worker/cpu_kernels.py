@@ -24,6 +24,11 @@ class PackedParameters(Parameters):
         super().__init__(runtime, dtype, quantization)
         self.moved = Event()  # a weight does when an update takes it to another precision
 
+    def set_tied(self, name: str, tied: bool) -> None:
+        if tied != self.is_tied(name):
+            self.moved.set()
+        super().set_tied(name, tied)
+
     def _allocate_weight(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return Packed(self.runtime, shape, dtype, host_target().panel, self.moved.set)
 

@@ -1,7 +1,8 @@
 """A worker's model and runner, through weight updates, sleeps and wakes.
 
-Weights are replaced in place, so the graphs stay valid. A sleep drops the runner, and with it the
-graphs, the buffers and the pool, and then the model. A wake builds them as the start did.
+Weights are replaced in place, so the graphs stay valid unless an update ties or unties the head.
+A sleep drops the runner, and with it the graphs, the buffers and the pool, and then the model.
+A wake builds them as the start did.
 """
 
 import gc
@@ -57,7 +58,10 @@ class Engine:
         began, before = time.monotonic(), self._describe()
         self._give_back(order)
         if self._model and order.weights and order.weights.digest != self.keeper.digest:
+            head = self._model.arithmetic.head
             self.keeper.load(self._model.params, order.weights)
+            if self._runner and self._model.arithmetic.head.weight is not head.weight:
+                self._blueprint.capture(self._runner.graphs)  # the head was tied or untied
         error = self._try_to_wake(order)
         if self._runner:
             self._runner.reset()

@@ -14,7 +14,7 @@ from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.ranks.group import ALONE, Group
 from sluice.services.worker.ranks.keeper import ShardKeeper
 from sluice.services.worker.weight_keeper import WeightKeeper
-from sluice.services.worker.weights import checkpoint_source, dummy_source, load_weights
+from sluice.services.worker.weights import checkpoint_source, dummy_source
 from sluice.shared.control import Weights
 from sluice.shared.errors import SluiceError
 from sluice.shared.messages import Capacity
@@ -51,9 +51,7 @@ def start(
     else:
         census = blueprint.census
         source = dummy_source(census) if dummy else checkpoint_source(folder, census)
-        load = partial(
-            load_weights if group.size == 1 else blueprint.shard.load, model.params, source
-        )
+        load = partial(keeper.load_first, model.params, source)
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(load)
@@ -61,7 +59,9 @@ def start(
             graphs.warm_up()
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         grammars = Grammars(folder, tokenizer_folder, blueprint.config.vocab_size)
-        keeper.digest = loading.result()
+        if group.rank == 0 and not settings.tokenizer:
+            keeper.require_tokenizer_of(folder)
+        loading.result()
     runtime.device.synchronize()
 
     blocks = settings.num_device_blocks or _count_blocks(settings, blueprint, model, free_at_start)
