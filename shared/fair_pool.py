@@ -38,7 +38,7 @@ class FairPool:
     ) -> Future[T]:
         """Queue a job. A tenant's cheapest goes first; one that is cancelled leaves the queue."""
         future: Future[T] = Future()
-        future.add_done_callback(lambda _: self._dequeue(tenant, future))
+        future.add_done_callback(lambda done: self._dequeue(tenant, done))
         with self._lock:
             self._queues.setdefault(tenant, {})[future] = PoolJob(tenant, cost, large, work)
             self._start_jobs()

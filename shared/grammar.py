@@ -10,7 +10,6 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model_folder import read_eos_ids, read_special_tokens, read_tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)  # errors go to users, and need no dump of the parser
-LARGE_GRAMMAR = 2**15  # characters; from here on a grammar takes tens of ms, and MiB, to compile
 
 
 class GrammarError(Exception):

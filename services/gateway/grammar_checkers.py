@@ -16,7 +16,7 @@ from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.grammar_check import Verdict
 from sluice.services.gateway.limits import GRAMMAR_CPU_SECONDS
 from sluice.shared.fair_pool import FairPool
-from sluice.shared.grammar import LARGE_GRAMMAR
+from sluice.shared.grammar_sizes import LARGE_GRAMMAR
 
 CHECKERS = 3
 MAX_QUEUED_BYTES = 2**26

@@ -1,18 +1,43 @@
-"""The compiled grammars that the scheduler has asked for. They compile beside the step loop."""
+"""The compiled grammars that the scheduler has asked for, and their work beside the step loop."""
 
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+import time
+import weakref
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 from sluice.kernels.rows import PlanError
-from sluice.shared.grammar import GrammarError, compile_grammar, grammar_tokenizer
-from sluice.shared.messages import Compile, Compiled
+from sluice.shared.fair_pool import FairPool
+from sluice.shared.grammar import GrammarError, compile_grammar, error_of, grammar_tokenizer
+from sluice.shared.grammar_sizes import LARGE_GRAMMAR
+from sluice.shared.messages import Advance, Compile, Compiled
 
 log = logging.getLogger(__name__)
 
-COMPILERS = 4  # so that a small grammar does not queue behind a huge one
+COMPILERS = 4
+MAX_SLOW_MASK_THREADS = 8
+SLOW_MASK_NICENESS = 10
+
+
+@dataclass(eq=False)
+class Grammar:
+    """One compiled copy. Its rows share a lexer, so their masks are made one after another."""
+
+    tenant: str
+    matcher: Future[LLMatcher] = field(init=False)
+    cpu_time: float = 0.0  # of its compilation
+    is_forgotten: bool = False
+    # While steps make its masks.
+    debt: float = 0.0  # CPU seconds by which they have lately held steps up
+    is_slow: bool = False  # no step makes its masks any more
+    # Once it is advanced, for one row. Its matcher then follows that row's output.
+    next_mask: Future[bytes] | None = None
+    mask_time: float = 0.0
 
 
 class Grammars:
@@ -24,38 +49,84 @@ class Grammars:
         except GrammarError as error:
             self._unusable = str(error)
             log.info("%s", error)
-        self._threads = ThreadPoolExecutor(COMPILERS, "grammar")
-        self._compiled: dict[int, Future[LLMatcher]] = {}
+        self._compilers = FairPool(COMPILERS, "grammar")
+        threads = min(max((os.cpu_count() or 1) // 2, 2), MAX_SLOW_MASK_THREADS)
+        self._slow_masks = FairPool(threads, "slow-mask", _yield_to_the_step_loop)
+        self._grammars: dict[int, Grammar] = {}
 
     def compile(self, order: Compile) -> Future[Compiled]:
         """Returns at once. A grammar that is forgotten before its turn gets no answer."""
-        answer: Future[Compiled] = Future()
+        grammar = self._grammars[order.grammar] = Grammar(order.tenant)
+        size = len(order.text)
 
-        def report(done: Future[LLMatcher]) -> None:
-            if not done.cancelled():
-                error = None if done.exception() is None else str(done.exception())
-                answer.set_result(Compiled(order.incarnation, order.grammar, error))
+        def work() -> LLMatcher:
+            if self._tokenizer is None:
+                raise GrammarError(self._unusable)
+            began = time.thread_time()
+            matcher = compile_grammar(self._tokenizer, order.text)
+            grammar.cpu_time = time.thread_time() - began
+            return matcher
 
-        self._compiled[order.grammar] = self._threads.submit(self._compile, order.text)
-        self._compiled[order.grammar].add_done_callback(report)
-        return answer
+        large = size >= LARGE_GRAMMAR
+        grammar.matcher = self._compilers.submit(work, order.tenant, size, large=large)
+        return _answer(order, grammar, grammar.matcher)
 
-    def forget(self, grammar: int) -> None:
-        if future := self._compiled.pop(grammar, None):
-            future.cancel()
+    def advance(self, order: Advance) -> Future[Compiled]:
+        """Returns at once. Among a tenant's rows, the one that has cost least goes first."""
+        grammar = self._grammars[order.grammar]
+        grammar.next_mask = self._slow_masks.submit(
+            lambda: self._next_mask(grammar, order.tokens), grammar.tenant, grammar.mask_time
+        )
+        return _answer(order, grammar, grammar.next_mask)
+
+    def forget(self, id: int) -> None:
+        if grammar := self._grammars.pop(id, None):
+            grammar.is_forgotten = True
+            grammar.matcher.cancel()
+            if grammar.next_mask:
+                grammar.next_mask.cancel()
 
     def clear(self) -> None:
-        for grammar in list(self._compiled):
-            self.forget(grammar)
+        for id in list(self._grammars):
+            self.forget(id)
 
-    def matcher(self, grammar: int) -> LLMatcher:
-        """A row's own matcher, at the grammar's start. It still shares that copy's lexer."""
-        future = self._compiled.get(grammar)
-        if future is None or not future.done() or future.exception():
-            raise PlanError(f"grammar {grammar} has not been compiled")
-        return future.result().deep_copy()
+    def compiled(self, id: int) -> Grammar:
+        grammar = self._grammars.get(id)
+        if grammar is None or not grammar.matcher.done() or grammar.matcher.exception():
+            raise PlanError(f"grammar {id} has not been compiled")
+        return grammar
 
-    def _compile(self, text: str) -> LLMatcher:
-        if self._tokenizer is None:
-            raise GrammarError(self._unusable)
-        return compile_grammar(self._tokenizer, text)
+    def _next_mask(self, grammar: Grammar, tokens: list[int]) -> bytes:
+        assert self._tokenizer is not None
+        matcher, began = grammar.matcher.result(), time.monotonic()
+        # A token can take as long as a mask, and llguidance drops the GIL only for two or more.
+        thread, stopped = LLExecutor(1), LLMatcher(self._tokenizer, "", log_level=0)
+        for token in tokens:
+            if grammar.is_forgotten or matcher.is_stopped():
+                break
+            thread.consume_token_par([(matcher, token), (stopped, token)])
+        mask = matcher.compute_bitmask()
+        grammar.mask_time += time.monotonic() - began
+        if matcher.is_error():
+            raise GrammarError(error_of(matcher))
+        return mask
+
+
+def _answer(order: Compile | Advance, grammar: Grammar, job: Future[Any]) -> Future[Compiled]:
+    answer: Future[Compiled] = Future()
+    # A future keeps its callbacks, and a cycle through this one would keep the grammar.
+    incarnation, id, weak = order.incarnation, order.grammar, weakref.ref(grammar)
+
+    def report(done: Future[Any]) -> None:
+        if not done.cancelled():
+            error = None if done.exception() is None else str(done.exception())
+            cpu_time = held.cpu_time if (held := weak()) else 0.0
+            answer.set_result(Compiled(incarnation, id, error, cpu_time))
+
+    job.add_done_callback(report)
+    return answer
+
+
+def _yield_to_the_step_loop() -> None:
+    """Linux keeps a niceness for each thread."""
+    os.nice(SLOW_MASK_NICENESS)

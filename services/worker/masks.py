@@ -6,21 +6,17 @@ A mask depends on the token before it, so it is made while the forward pass runs
     host       wait ....| read N's tokens | fill masks | launch
 """
 
-import os
-
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
 
 from sluice.kernels.rows import Drawn, Rows, Step
 from sluice.kernels.runtime.device import Device, Event
-from sluice.services.worker.grammars import Grammars
-from sluice.shared.grammar import error_of
+from sluice.services.worker.grammars import Grammar, Grammars
+from sluice.services.worker.mask_threads import MaskThreads, RowMatcher
 from sluice.shared.messages import Admit
 
-MASK_THREADS = 8
+LATE = "its mask was late"  # no caller sees this: the scheduler tries again
 
-Constrained = list[tuple[int, LLMatcher]]  # (run, its matcher), in the order of the masks' lines
+Constrained = list[tuple[int, RowMatcher]]  # (run, its matcher), in the order of the masks' lines
 
 
 class Masks:
@@ -31,19 +27,25 @@ class Masks:
         self._table = rows.tables["masks"]
         # One buffer is enough: it is filled only after the last step that read it has ended.
         self._memory = device.pinned(4 * self._table.shape[0] * self._table.shape[1])
-        self._lines = self._memory.host_view(np.int32).reshape(self._table.shape)
-        self._threads = LLExecutor(min(os.cpu_count() or 1, MASK_THREADS))
-        self._matchers: dict[int, LLMatcher] = {}
+        self._lines = self._memory.host_view(np.uint8).data
+        self._threads = MaskThreads()
+        self._step_rows = 0
+        self._matchers: dict[int, RowMatcher] = {}
         self._unread: tuple[Constrained, Event, np.ndarray] | None = None
 
     def reset(self) -> None:
         self._matchers.clear()
 
     def admit(self, admit: Admit) -> None:
-        if admit.grammar is not None:
-            matcher = self._matchers[admit.row] = self.grammars.matcher(admit.grammar)
-            for token in admit.tokens[admit.prompt_length :]:
-                _advance(matcher, token)
+        if admit.grammar is None:
+            return
+        grammar = self.grammars.compiled(admit.grammar)
+        if grammar.next_mask:
+            self._matchers[admit.row] = RowMatcher(grammar, None, [])
+        else:
+            matcher = grammar.matcher.result().deep_copy()  # it still shares the lexer
+            output = admit.tokens[admit.prompt_length :]
+            self._matchers[admit.row] = RowMatcher(grammar, matcher, output)
 
     def release(self, row: int) -> None:
         self._matchers.pop(row, None)
@@ -53,6 +55,7 @@ class Masks:
         if not step.adjusted:
             return []
         rows, constrained = step.rows.tolist(), []
+        self._step_rows = len(rows)
         if self._matchers:
             drawing = np.flatnonzero(self.rows.draws(step)).tolist()
             constrained = [
@@ -67,29 +70,34 @@ class Masks:
             (constrained, end, drawn), self._unread = self._unread, None
             end.wait()
             tokens = drawn[:, Drawn.TOKEN].tolist()
-            for run, matcher in constrained:
-                if tokens[run] >= 0:
-                    _advance(matcher, tokens[run])
+            for run, row in constrained:
+                if tokens[run] >= 0 and row.matcher is not None:
+                    row.unread.append(tokens[run])
 
     def send(self, constrained: Constrained, end: Event, drawn: np.ndarray) -> dict[int, str]:
-        """Copy a step's masks to the device. Return the errors of failed matchers, by run.
+        """Copy a step's masks to the device. Return the errors of failed and late ones, by run.
 
         `drawn` will hold the step's tokens once `end`, which is yet to be recorded, has passed.
         """
         if not constrained:
             return {}
-        by_line = [(matcher, line) for line, (_, matcher) in enumerate(constrained)]
-        fill_next_token_bitmask_par(self._threads, by_line, self._lines)
-        nbytes = self._lines[: len(by_line)].nbytes
-        self.device.copy(self._table.pointer.address, self._memory.address, nbytes)
+        in_step = [row for _, row in constrained if row.matcher is not None]
+        made, errors = self._threads.make(in_step, self._step_rows), {}
+        width = 4 * self._table.shape[1]
+        for line, (run, row) in enumerate(constrained):
+            mask = _advanced_mask(row.grammar) if row.matcher is None else made.get(row, LATE)
+            if isinstance(mask, str):
+                errors[run] = f"The grammar failed during generation: {mask}"
+                mask = b"\xff" * width  # its token is void
+            self._lines[line * width : (line + 1) * width] = memoryview(mask)[:width]
+        self.device.copy(
+            self._table.pointer.address, self._memory.address, len(constrained) * width
+        )
         self._unread = constrained, end, drawn
-        return {
-            run: f"The grammar failed during generation: {error_of(matcher)}"
-            for run, matcher in constrained
-            if matcher.is_error()
-        }
+        return errors
 
 
-def _advance(matcher: LLMatcher, token: int) -> None:
-    if not matcher.is_stopped():  # then it allows EOS alone, as often as ignore_eos may need
-        matcher.consume_token(token)
+def _advanced_mask(grammar: Grammar) -> bytes | str:
+    """Rank 0 has it by now. Another rank may still be at work on it."""
+    assert grammar.next_mask is not None
+    return str(error) if (error := grammar.next_mask.exception()) else grammar.next_mask.result()

@@ -9,6 +9,7 @@ from sluice.services.worker.engine import Engine
 from sluice.services.worker.runner import Launched
 from sluice.services.worker.sibling_weights import borrow
 from sluice.shared.messages import (
+    Advance,
     Compile,
     Compiled,
     Fault,
@@ -48,6 +49,8 @@ class Worker:
             return None
         if isinstance(message, Compile):
             return engine.grammars.compile(message)
+        if isinstance(message, Advance):
+            return engine.grammars.advance(message)
         if isinstance(message, Forget):
             engine.grammars.forget(message.grammar)
             return None

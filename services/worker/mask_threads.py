@@ -1,0 +1,110 @@
+"""Makes a step's masks on several threads, within a deadline, and finds the slow grammars.
+
+An ordinary mask takes a tenth of a millisecond, and one of an ambiguous grammar hundreds. A grammar
+that holds steps up is marked slow, and its rows get no mask. The scheduler then voids their tokens
+and has their masks made beside the step loop, so timing decides when a token comes, never which.
+"""
+
+import contextlib
+import os
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+
+from llguidance import LLMatcher
+
+from sluice.services.worker.grammars import Grammar
+from sluice.shared.grammar import error_of
+
+MASK_THREADS = 8
+MAX_THREADS = 64  # with those that are stuck in a slow mask
+# All in seconds.
+ALLOWANCE = 0.0005  # for each mask
+UNNOTICED = 0.003  # masks that are made within this hold no step up
+MAX_DEBT = 0.05  # beyond the allowances: of a grammar over many steps, and of all in one step
+POLL = 0.01
+
+
+@dataclass(eq=False)
+class RowMatcher:
+    grammar: Grammar
+    matcher: LLMatcher | None  # None if the grammar is advanced beside the step loop
+    unread: list[int]  # output tokens that the matcher has yet to consume
+
+
+@dataclass
+class Lane:
+    """A step's rows under one compiled grammar, which one thread takes in order."""
+
+    grammar: Grammar
+    rows: list[RowMatcher] = field(default_factory=list)
+    masks: list[bytes | str] = field(default_factory=list)  # a str is an error
+    cpu_time: float = 0.0
+    is_done: bool = False
+
+    def run(self) -> None:
+        began = time.thread_time()
+        for row in self.rows:
+            matcher = row.matcher
+            assert matcher is not None
+            tokens, row.unread = row.unread, []
+            for token in tokens:
+                # A stopped matcher allows EOS alone, as often as ignore_eos may need.
+                if not self.grammar.is_slow and not matcher.is_stopped():
+                    matcher.consume_token(token)
+            if self.grammar.is_slow:
+                return
+            mask = matcher.compute_bitmask()
+            self.masks.append(error_of(matcher) if matcher.is_error() else mask)
+        self.cpu_time, self.is_done = time.thread_time() - began, True
+
+
+class MaskThreads:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "mask")
+        self._width = min(os.cpu_count() or 1, MASK_THREADS)
+
+    def make(self, rows: list[RowMatcher], step_rows: int) -> dict[RowMatcher, bytes | str]:
+        """Each row's mask or error. A row whose grammar is slow has neither."""
+        lanes: dict[Grammar, Lane] = {}
+        for row in rows:
+            if not row.grammar.is_slow:
+                if row.grammar not in lanes:
+                    lanes[row.grammar] = Lane(row.grammar)
+                lanes[row.grammar].rows.append(row)
+        began = time.monotonic()
+        self._run(deque(lanes.values()), MAX_DEBT + ALLOWANCE * len(rows))
+        was_noticed = time.monotonic() - began > UNNOTICED
+        made: dict[RowMatcher, bytes | str] = {}
+        for grammar, lane in lanes.items():
+            if not lane.is_done:
+                grammar.is_slow = True
+                continue
+            made.update(zip(lane.rows, lane.masks, strict=True))
+            delay = lane.cpu_time if was_noticed and len(lane.rows) < step_rows else 0.0
+            grammar.debt = max(grammar.debt + delay - ALLOWANCE * len(lane.rows), 0.0)
+            grammar.is_slow = grammar.debt > MAX_DEBT
+        return made
+
+    def _run(self, lanes: deque[Lane], seconds: float) -> None:
+        """Return once all have run or the time is up. A descheduled process uses up none of it."""
+        wall, cpu = time.monotonic(), time.process_time()
+        tasks = self._start(lanes, min(len(lanes), self._width))
+        if wait(tasks, POLL).not_done:
+            tasks += self._start(lanes, len(lanes))  # so that none waits behind a slow one
+            while wait(tasks, POLL).not_done:
+                if min(time.monotonic() - wall, time.process_time() - cpu) > seconds:
+                    lanes.clear()
+                    return
+        for task in tasks:
+            task.result()
+
+    def _start(self, lanes: deque[Lane], threads: int) -> list[Future[None]]:
+        return [self._threads.submit(_drain, lanes) for _ in range(threads)]
+
+
+def _drain(lanes: deque[Lane]) -> None:
+    with contextlib.suppress(IndexError):  # none is left
+        while True:
+            lanes.popleft().run()
