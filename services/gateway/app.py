@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from sluice.services.gateway.bodies import ChatBody, CompletionBody
+from sluice.services.gateway.budgets import Budgeted
 from sluice.services.gateway.console.page import add_console
 from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
@@ -79,6 +80,7 @@ def create_app(
     add_route(app, "GET", "/version", status.version, reply=Version)
     add_route(app, "GET", "/metrics", status.metrics, reply=str)
     add_console(app)
+    app.add_middleware(Budgeted)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     return app

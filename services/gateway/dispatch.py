@@ -3,8 +3,10 @@
 from starlette.requests import Request
 
 from sluice.services.gateway import limits
+from sluice.services.gateway.budgets import CLAIM, is_batch_line
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.event_stream import Sweeper
+from sluice.services.gateway.footprint import Footprint
 from sluice.services.gateway.generation import Group
 from sluice.services.gateway.job import Job
 from sluice.services.gateway.model import ServedModel
@@ -30,11 +32,14 @@ class Dispatcher:
     async def start(self, request: Request, job: Job, reply: Reply) -> GenerationResponse:
         """The router places each choice when the response begins."""
         _check_size(job)
+        scope, header = request.scope, request.headers.get("x-request-id", "")
+        footprint = Footprint(job, reply, scope.get(CLAIM), in_batch=is_batch_line(scope))
         await self._router.wait_for_replica()
         resolved = self.model.sampling.resolve(job, self._router.admit())
+        resolved = footprint.admit(resolved, [reply.id, header])
         await admit(request, job, reply)  # after the refusals above, which cost a key no tokens
 
-        submits, header = [], request.headers.get("x-request-id")
+        submits = []
         for index, params in enumerate(resolved):
             prompt = index // job.options.n
             submit = Submit(
@@ -48,7 +53,7 @@ class Dispatcher:
                 tenant=job.tenant,
             )
             submits.append(submit)
-        group = Group(job, job.token_bytes or self._token_bytes(job))
+        group = Group(job, job.token_bytes or self._token_bytes(job), footprint.hold)
         Inference(self._router.meter, self.model, job, reply.id).watch(submits, group)
         return GenerationResponse(self._router, None, submits, group, reply, self._sweeper)
 

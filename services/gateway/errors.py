@@ -36,3 +36,7 @@ class ApiError(Exception):
     def response(self) -> Response:
         headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if self.status in (429, 503) else None
         return Response(self.json(), self.status, headers, media_type="application/json")
+
+
+def reply_too_large(problem: str, field: str | None) -> ApiError:
+    return ApiError(f"{problem} Ask for less, or split the request.", field, code="reply_too_large")

@@ -13,6 +13,8 @@ from typing import Any
 from starlette.types import Send
 
 from sluice.services.gateway.generation import Group
+from sluice.services.gateway.lazy_json import next_write
+from sluice.services.gateway.pieces import Piece
 from sluice.services.gateway.replies import Reply, event
 
 
@@ -55,8 +57,8 @@ class EventStream:
             group.changed.clear()
             more = not group.ended
             pieces = reply.take_from(group)
-            long = reply.is_long(pieces)
-            events = await asyncio.to_thread(reply.events, pieces) if long else reply.events(pieces)
+            events = await self._long(pieces) if reply.is_long(pieces) else reply.events(pieces)
+            del pieces
             if not more:
                 events += event(group.error.json()) if group.error else reply.last_event()
                 events += event(b"[DONE]")
@@ -66,6 +68,17 @@ class EventStream:
             if not more:
                 return
             await self._sleep()
+
+    async def _long(self, pieces: list[Piece]) -> bytes:
+        """Send their events a part at a time, and return the last part."""
+        parts, group = self._reply.event_parts(pieces), self._group
+        while not group.is_abandoned:
+            events, more = await asyncio.to_thread(next_write, parts)
+            if not more:
+                group.written(self._reply.kept_bytes)
+                return events
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        return b""
 
     async def _sleep(self) -> None:
         if self._sweeper:

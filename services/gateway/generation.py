@@ -1,67 +1,87 @@
 """A request's output, between the router that fills it and the response that empties it."""
 
+import copy
+from array import array
 from collections.abc import Callable, Sequence
-
-from msgspec import Struct
 
 from sluice.services.gateway.detokenizer import Detokenizer, StopMatcher
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.job import Job
+from sluice.services.gateway.pieces import Ending, Piece, VersionSpan
 from sluice.services.gateway.telemetry.watch import Watch
 from sluice.services.gateway.wakeup import Wakeup
-from sluice.shared.messages import Delta, Scores, TopLogprobs
+from sluice.shared.messages import Delta
 
 # A stream whose client is this far behind on a choice is ended, which bounds its buffer.
 MAX_UNSENT_TOKENS = 8192
+LOOSE_BYTES = 8 * 2**20  # of a request's output that is not packed
+MAX_BLOCK_TOKENS = 128
 
 
-class VersionSpan(Struct):
-    """The weights that made the output's tokens from `start` up to the next span."""
-
-    start: int
-    version: str
+def loose_token_bytes(job: Job) -> int:
+    """What a token of output takes until it is packed."""
+    return 200 + 130 * (job.alternatives or 0)
 
 
-class Ending(Struct):
-    reason: str  # stop, length or abort
-    matched: int | str | None  # the stop token or the stop string
-    weight_versions: list[VersionSpan]
-
-
-class Piece(Struct):
-    """A run of one choice's output. All lists but the first have one item a token."""
-
-    index: int
-    texts: list[str] = []  # to be joined
-    tokens: list[int] = []
-    logprobs: list[float] = []
-    top_logprobs: list[TopLogprobs] = []  # empty if the request asked for none
-    offsets: list[int] = []  # where each token starts in the whole output's text
-    cached_tokens: int = 0
-    prompt_scores: Scores | None = None
-    ending: Ending | None = None
+def tokens_a_block(job: Job) -> int:
+    """How many tokens of a choice gather before they are packed."""
+    return max(1, min(LOOSE_BYTES // (job.choices * loose_token_bytes(job)), MAX_BLOCK_TOKENS))
 
 
 class Group:
     """The choices of one request. It ends when all have finished, or when one fails."""
 
-    def __init__(self, job: Job, token_bytes: Sequence[bytes]) -> None:
+    def __init__(
+        self, job: Job, token_bytes: Sequence[bytes], hold: Callable[[int], None] | None = None
+    ) -> None:
+        """`hold` is told how many bytes of output are kept, and raises ApiError if too many."""
         self.changed = Wakeup()
         self.streamed = job.stream
         self.unaccepted = job.choices
         self.ended = False
+        self.is_abandoned = False  # by its client
         self.error: ApiError | None = None
         self.weight_version = ""  # the last that was used
         self.on_end: Callable[[], None] | None = None
         self.on_tokens: Callable[[], None] | None = None  # if set, in place of `changed`
         self.unsent: dict[int, Piece] = {}
+        self.block_tokens = tokens_a_block(job)
+        self.with_logprobs = job.alternatives is not None
+        self.stops = StopMatcher(
+            job.options.stop_strings, keep_match=job.options.include_stop_str_in_output
+        )
         self.generations = [Generation(self, at, job, token_bytes) for at in range(job.choices)]
         self._unfinished = job.choices
+        self._hold = hold
+        self._packed_bytes = 0  # in `unsent`
+        self._kept_bytes = 0  # that have been taken, and that the reply still has
 
     def take(self) -> list[Piece]:
         """Return all that has arrived since the last call, one piece for each choice."""
+        return [piece.unpacked() for piece in self.take_packed()]
+
+    def take_packed(self) -> list[Piece]:
         unsent, self.unsent = self.unsent, {}
+        self._kept_bytes += self._packed_bytes
+        self._packed_bytes = 0
         return list(unsent.values())
+
+    def pack(self, piece: Piece) -> None:
+        self._packed_bytes += piece.pack(with_logprobs=self.with_logprobs)
+        self._check_held()
+
+    def written(self, kept_bytes: int) -> None:
+        """All that was taken has been sent, and the reply keeps this many bytes of it."""
+        self._kept_bytes = kept_bytes
+        self._check_held()
+
+    def _check_held(self) -> None:
+        if self._hold and not self.ended:
+            try:
+                self._hold(self._packed_bytes + self._kept_bytes)
+            except ApiError as error:
+                for generation in self.generations:
+                    generation.fail(error.with_traceback(None))
 
     def end_one(self, error: ApiError | None) -> None:
         self._unfinished -= 1
@@ -84,18 +104,16 @@ class Generation:
 
     def __init__(self, group: Group, index: int, job: Job, token_bytes: Sequence[bytes]) -> None:
         self.ended = False
-        self.tokens: list[int] = []  # all so far, from which another attempt can go on
+        self.tokens = array("I")  # all so far, from which another attempt can go on
         self.finish: str | None = None
         self.error: ApiError | None = None
         self.watch: Watch | None = None
         self._group = group
         self._index = index
-        self._options = options = job.options
+        self._options = job.options
         self._accepted = False
         self._detokenizer = Detokenizer(token_bytes)
-        self._stops = StopMatcher(
-            options.stop_strings, keep_match=options.include_stop_str_in_output
-        )
+        self._stops = copy.copy(group.stops) if index else group.stops  # sharing its tables
         self._cached_tokens = 0
         self._characters = 0
         self._versions: list[VersionSpan] = []
@@ -119,7 +137,7 @@ class Generation:
             return self.fail(ApiError(problem, status=500, code="output_lost"))
         if (piece := group.unsent.get(self._index)) is None:
             piece = group.unsent[self._index] = Piece(self._index)
-        elif group.streamed and len(piece.tokens) >= MAX_UNSENT_TOKENS:
+        elif group.streamed and piece.packed_tokens + len(piece.tokens) >= MAX_UNSENT_TOKENS:
             problem = f"The client fell {MAX_UNSENT_TOKENS} tokens behind the stream."
             return self.fail(ApiError(problem, status=408, code="slow_reader"))
         if delta.tokens or not group.weight_version:
@@ -132,6 +150,10 @@ class Generation:
             if self._options.max_tokens == 0:
                 return self._end(piece, "length", None)
             self._add_tokens(piece, delta)
+            if len(piece.tokens) >= group.block_tokens:
+                group.pack(piece)
+                if self.ended:
+                    return
 
         if self._stops.matched:
             self._end(piece, "stop", self._stops.matched)

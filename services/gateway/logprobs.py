@@ -1,14 +1,15 @@
 """Logprobs in their three shapes: completions', chat's, and vLLM's for a prompt."""
 
-from collections.abc import Iterator
-from itertools import repeat
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, repeat
 from typing import cast
 
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from sluice.services.gateway.detokenizer import Detokenizer
-from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.lazy_json import ITEMS_A_PART, LazyJson, array_parts, lazy_array
+from sluice.services.gateway.pieces import Piece, top_of
 from sluice.services.gateway.vocabulary import Vocabulary, label_by_id
 from sluice.shared.messages import Scores, TopLogprobs
 
@@ -46,6 +47,8 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id; the promp
 
 
 class LogprobWriter:
+    """What it returns for a prompt or a long piece is lazy, and can be encoded only once."""
+
     def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
         self._vocabulary = vocabulary
         self._label = label_by_id if as_ids else vocabulary.label
@@ -54,14 +57,24 @@ class LogprobWriter:
 
     def for_text(self, piece: Piece, text_start: int) -> TextLogprobs:
         offsets = [text_start + offset for offset in piece.offsets]
-        return self._extended(TextLogprobs([], [], [], offsets), scored(piece.tokens, piece))
+        tops = map(self._top_by_label, scored(piece.tokens, piece))
+        listed = lazy_array(tops) if len(offsets) > ITEMS_A_PART else list(tops)
+        return TextLogprobs(
+            list(map(self._label, piece.tokens)), [*piece.logprobs], listed, offsets
+        )
 
-    def for_echo(self, prompt: list[int], scores: Scores, text: str, piece: Piece) -> TextLogprobs:
+    def for_echo(
+        self, prompt: list[int], scores: Scores, count: int, text: str, piece: Piece
+    ) -> TextLogprobs:
         """The prompt's tokens and then the output's. Nothing predicts the first, so it has null."""
         offsets = self._offsets(prompt, text) + [len(text) + offset for offset in piece.offsets]
-        logprobs = TextLogprobs([self._label(prompt[0])], [None], [None], offsets)
-        self._extended(logprobs, scored(prompt[1:], scores))
-        return self._extended(logprobs, scored(piece.tokens, piece))
+        positions = chain(scored_prompt(prompt, scores, count), scored(piece.tokens, piece))
+        return TextLogprobs(
+            lazy_array(map(self._label, chain(prompt, piece.tokens))),
+            [None, *scores.logprobs, *piece.logprobs],
+            lazy_array(chain([None], map(self._top_by_label, positions))),
+            offsets,
+        )
 
     def for_chat(self, piece: Piece) -> ChatLogprobs:
         spell = self._spelling_as_id if self._as_ids else self._vocabulary.spelling
@@ -77,41 +90,47 @@ class LogprobWriter:
 
     def for_chat_encoded(self, piece: Piece) -> ChatLogprobs:
         """What `for_chat` gives, good only for encoding: it is JSON already, which costs less."""
+        positions = scored(piece.tokens, piece)
+        if len(piece.tokens) <= ITEMS_A_PART:
+            return cast(ChatLogprobs, Raw(b'{"content":[%b]}' % self._chat_entries(positions)))
+        runs = iter(lambda: self._chat_entries(islice(positions, ITEMS_A_PART)), b"")
+        content = array_parts([run] for run in runs)
+        return cast(ChatLogprobs, LazyJson(chain([b'{"content":'], content, [b"}"])))
+
+    def for_prompt(
+        self, prompt: list[int], scores: Scores | None, count: int | None = None
+    ) -> PromptLogprobs | None:
+        """With at most `count` of each position's top logprobs."""
+        if scores is None:
+            return None
+        positions = map(self._top_by_id, scored_prompt(prompt, scores, count), scores.ranks)
+        return lazy_array(chain([None], positions))
+
+    def _chat_entries(self, positions: Iterable[Scored]) -> bytes:
         made, make, content = self._entries.made, self._entries.make, []
-        for token, logprob, best in scored(piece.tokens, piece):
+        for token, logprob, best in positions:
             others = [(made[other] or make(other)) % encode(value) for other, value in best]
             own = (made[token] or make(token)) % encode(logprob)
             content.append(b'%b,"top_logprobs":[%b]}' % (own[:-1], b",".join(others)))
-        return cast(ChatLogprobs, Raw(b'{"content":[%b]}' % b",".join(content)))
+        return b",".join(content)
 
-    def for_prompt(self, prompt: list[int], scores: Scores | None) -> PromptLogprobs | None:
-        if scores is None:
-            return None
-        label = self._vocabulary.label
-        positions: PromptLogprobs = [None]
-        for (token, logprob, best), rank in zip(
-            scored(prompt[1:], scores), scores.ranks, strict=True
-        ):
-            position = {str(token): RankedLogprob(logprob, rank, label(token))}
-            for place, (other, value) in enumerate(best, 1):
-                position.setdefault(str(other), RankedLogprob(value, place, label(other)))
-            positions.append(position)
-        return positions
+    def _top_by_id(self, position: Scored, rank: int) -> dict[str, RankedLogprob]:
+        (token, logprob, best), label = position, self._vocabulary.label
+        top = {str(token): RankedLogprob(logprob, rank, label(token))}
+        for place, (other, value) in enumerate(best, 1):
+            top.setdefault(str(other), RankedLogprob(value, place, label(other)))
+        return top
 
     def _spelling_as_id(self, token: int) -> tuple[str, tuple[int, ...]]:
         return self._label(token), tuple(self._vocabulary.token_bytes[token])
 
-    def _extended(self, logprobs: TextLogprobs, tokens: Iterator[Scored]) -> TextLogprobs:
-        label = self._label
-        for token, logprob, best in tokens:
-            top: dict[str, float] = {}
-            for other, value in best:
-                top.setdefault(label(other), value)  # of two ids with one label, the better
-            top[label(token)] = logprob  # the chosen token is always listed
-            logprobs.tokens.append(label(token))
-            logprobs.token_logprobs.append(logprob)
-            logprobs.top_logprobs.append(top)
-        return logprobs
+    def _top_by_label(self, position: Scored) -> dict[str, float] | None:
+        (token, logprob, best), label = position, self._label
+        top: dict[str, float] = {}
+        for other, value in best:
+            top.setdefault(label(other), value)  # of two ids with one label, the better
+        top[label(token)] = logprob  # the chosen token is always listed
+        return top
 
     def _offsets(self, prompt: list[int], text: str) -> list[int]:
         """Counted from the end, since a tokenizer may put a BOS and a space before the text."""
@@ -123,5 +142,12 @@ class LogprobWriter:
         return [max(0, offset + len(text) - length) for offset in offsets]
 
 
-def scored(tokens: list[int], scores: Piece | Scores) -> Iterator[Scored]:
-    return zip(tokens, scores.logprobs, scores.top_logprobs or repeat([]), strict=False)
+def scored(tokens: Iterable[int], scores: Piece | Scores) -> Iterator[Scored]:
+    tops = map(top_of, scores.top_logprobs) if scores.top_logprobs else repeat([])
+    return zip(tokens, scores.logprobs, tops, strict=False)
+
+
+def scored_prompt(prompt: list[int], scores: Scores, count: int | None = None) -> Iterator[Scored]:
+    """From the second token on. The prompt may have been scored for more than `count`."""
+    for token, logprob, best in scored(islice(prompt, 1, None), scores):
+        yield token, logprob, best[:count]

@@ -9,32 +9,62 @@ import msgspec
 from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
 
+from sluice.services.gateway.budgets import CLAIM
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.limits import MAX_BODY_BYTES, MAX_NESTING
+from sluice.services.gateway.limits import (
+    MAX_BODY_BYTES,
+    MAX_NAME_LENGTH,
+    MAX_NESTING,
+    MAX_REQUEST_BYTES,
+)
 from sluice.services.gateway.unsupported import Generating, refuse_unsupported
 
 INLINE_BODY_BYTES = 2**17  # a larger body is checked in a thread, to keep streams moving
 INT64 = range(-(2**63), 2**63)
 # These are long, their types bound their depth, and their ids are checked against the vocabulary.
 ID_FIELDS = ("prompt", "input_ids", "token_ids", "tokens")
+# The most memory that a byte of JSON takes once parsed, and what each of these marks adds to that.
+PARSED_BYTE = 4
+PARSED_MARKS = {b",": 48, b":": 48, b"[": 160, b"{": 400}
+NOT_MARKS = bytes(range(256)).translate(None, b"".join(PARSED_MARKS))
 
 BodyT = TypeVar("BodyT", bound=Struct)
 
 
 async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
-    _check_size(int(request.headers.get("content-length", 0)))
-    chunks, size = [], 0
-    try:
-        async for chunk in request.stream():
-            size += len(chunk)
-            _check_size(size)
-            chunks.append(chunk)
-    except ClientDisconnect as error:
-        raise ApiError("The client closed the connection.") from error
-    data = b"".join(chunks)
-    if size > INLINE_BODY_BYTES:
+    if len(request.headers.get("x-request-id", "")) > MAX_NAME_LENGTH:
+        raise ApiError(f"X-Request-Id has more than {MAX_NAME_LENGTH} characters.", "X-Request-Id")
+    data = await _receive(request)
+    if (size := _parsed_size(data)) > MAX_REQUEST_BYTES:
+        message = (
+            f"The body holds too many values: parsed, it could take {size} bytes, "
+            f"and the most is {MAX_REQUEST_BYTES}."
+        )
+        raise ApiError(message, status=413, code="body_too_large")
+    if claim := request.scope.get(CLAIM):
+        claim.count_request()
+        claim.raise_to(size + sum(len(name + value) for name, value in request.scope["headers"]))
+    if len(data) > INLINE_BODY_BYTES:
         return await asyncio.to_thread(parse_body, data, kind)
     return parse_body(data, kind)
+
+
+async def _receive(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            _check_size(len(data) + len(chunk))
+            data += chunk
+    except ClientDisconnect as error:
+        raise ApiError("The client closed the connection.") from error
+    return bytes(data)
+
+
+def _parsed_size(data: bytes) -> int:
+    """A bound, found without parsing: a mark inside a string counts too."""
+    marks = data.translate(None, NOT_MARKS)
+    return len(data) * PARSED_BYTE + sum(marks.count(m) * size for m, size in PARSED_MARKS.items())
 
 
 def parse_body(data: bytes, kind: type[BodyT]) -> BodyT:

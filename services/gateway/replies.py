@@ -2,16 +2,17 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from msgspec import UNSET, Raw, Struct, UnsetType
-from msgspec.json import encode
+from msgspec import UNSET, Struct, UnsetType
 
-from sluice.services.gateway.generation import Group, Piece, VersionSpan
+from sluice.services.gateway.generation import Group
 from sluice.services.gateway.job import Job
+from sluice.services.gateway.lazy_json import LazyJson, Splicer, array_parts, encode, parts_of
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.options import StreamOptions
+from sluice.services.gateway.pieces import Piece, VersionSpan
 from sluice.shared.messages import Scores
 
 INLINE_ENTRIES = 4096  # tokens and their alternatives
@@ -41,15 +42,34 @@ class Choice(Struct, kw_only=True):
 class Reply:
     """Turns pieces of output into JSON. It may run in a thread, so it reads nothing else."""
 
+    repeats_scores = False  # whether each choice states its prompt's logprobs
+    repeats_output = False  # whether each chunk of a stream holds all the output so far
+    kept_bytes = 0  # of output that has been written, for that
+    _echo = ""  # what stands before each choice's text
+
     def __init__(self, job: Job, model: ServedModel, id_prefix: str) -> None:
         self.id = f"{id_prefix}-{uuid.uuid4().hex}"
         self.weight_version = ""
         self._job = job
         self._model = model
         self._scores: dict[int, Scores] = {}
+        self._encode = encode
 
-    def whole(self, pieces: list[Piece]) -> bytes:
+    @property
+    def echoed_characters(self) -> int:
+        return len(self._echo) * self._job.choices
+
+    def whole(self, pieces: list[Piece]) -> Iterator[bytes]:
+        """The parts of the reply, each made when it is asked for. Pieces may be packed."""
         raise NotImplementedError
+
+    def event_parts(self, pieces: list[Piece]) -> Iterator[bytes]:
+        """What `events` gives, in parts that are made when asked for. Pieces may be packed."""
+        splicer = Splicer()
+        self._encode = splicer.encode
+        for piece in pieces:
+            yield from splicer.fill(self.events([piece.unpacked()]))
+        self._encode = encode
 
     def events(self, pieces: list[Piece]) -> bytes:
         chunks = []
@@ -68,13 +88,15 @@ class Reply:
     def take_from(self, group: Group) -> list[Piece]:
         """The unsent pieces, with their weights' version. Call it on the loop, before writing."""
         self.weight_version = group.weight_version
-        return group.take()
+        return group.take_packed()
 
     def is_long(self, pieces: Iterable[Piece]) -> bool:
-        """Whether to write these in a thread, to keep other streams moving."""
+        """Whether to write these in parts and in a thread, to keep other streams moving."""
         job, entries = self._job, 0
         for piece in pieces:
             entries += len(piece.tokens) * (1 + (job.alternatives or 0))
+            if piece.blocks:
+                return True
             if piece.prompt_scores:
                 width = 1 + (job.prompt_alternatives or 0)
                 entries += len(piece.prompt_scores.logprobs) * width * job.options.n
@@ -108,10 +130,14 @@ class ChoicesReply(Reply):
         self._prompt_tokens = sum(map(len, job.prompts))
         self._cached_tokens = self._output_tokens = 0
 
-    def whole(self, pieces: list[Piece]) -> bytes:
-        # One call for each choice, because no other thread runs during a call.
-        choices = [Raw(encode(self._counted_choice(piece))) for piece in pieces]
-        return encode(self._envelope(choices, self._usage(), pieces[0]))
+    def whole(self, pieces: list[Piece]) -> Iterator[bytes]:
+        each = (parts_of(self._counted_choice(piece.unpacked())) for piece in pieces)
+        choices: Any = LazyJson(array_parts(each))
+        usage: Any = LazyJson(self._usage_parts())  # it follows the choices, which count it
+        return parts_of(self._envelope(choices, usage, pieces[0]))
+
+    def _usage_parts(self) -> Iterator[bytes]:
+        yield encode(self._usage())
 
     def last_event(self) -> bytes:
         if not self._stream_options.include_usage:
@@ -130,7 +156,7 @@ class ChoicesReply(Reply):
         usage: Usage | UnsetType | None = UNSET
         if options.include_usage:
             usage = self._usage() if options.continuous_usage_stats else None
-        return encode(self._envelope([choice], usage, opening))
+        return self._encode(self._envelope([choice], usage, opening))
 
     def _counted_choice(self, piece: Piece) -> Choice:
         if first := piece.index not in self._started:

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway import limits
+from sluice.services.gateway.budgets import is_batch_line
+from sluice.services.gateway.errors import ApiError, reply_too_large
 from sluice.services.gateway.event_stream import EventStream, Sweeper
 from sluice.services.gateway.generation import Group
+from sluice.services.gateway.lazy_json import next_write
 from sluice.services.gateway.replies import Reply
 from sluice.services.gateway.router import Router
 from sluice.services.gateway.telemetry.exchange import PLAIN_SEND
@@ -20,6 +23,7 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold events back
 ]
+JSON_HEADERS = [(b"content-type", b"application/json")]
 # After its deadline, a client has this long to read the rest before its connection is dropped.
 READ_GRACE_SECONDS = 30
 
@@ -77,9 +81,24 @@ class GenerationResponse(Response):
             await group.error.response()(scope, receive, send)
         else:
             pieces = sorted(reply.take_from(group), key=lambda piece: piece.index)
-            long = reply.is_long(pieces)
-            whole = await asyncio.to_thread(reply.whole, pieces) if long else reply.whole(pieces)
-            await Response(whole, media_type="application/json")(scope, receive, send)
+            parts = reply.whole(pieces)
+            if is_batch_line(scope):
+                long = reply.is_long(pieces)
+                response = await asyncio.to_thread(_joined, parts) if long else _joined(parts)
+                await response(scope, receive, send)
+            else:
+                await self._send_whole(parts, reply.is_long(pieces), send)
+
+    async def _send_whole(self, parts: Iterator[bytes], long: bool, send: Send) -> None:
+        """A reply of more than one write is chunked, and made no faster than it is read."""
+        data, more = await asyncio.to_thread(next_write, parts) if long else next_write(parts)
+        headers = JSON_HEADERS if more else [(b"content-length", b"%d" % len(data)), *JSON_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while more and not self._group.is_abandoned:
+            async with asyncio.timeout(limits.SEND_SECONDS):
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+            data, more = await asyncio.to_thread(next_write, parts)
+        await send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
@@ -90,6 +109,18 @@ class GenerationResponse(Response):
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        self._group.is_abandoned = True
         closed = ApiError("The client closed the connection.")
         for submit in self._submits:
             self._router.fail(submit.request, closed)
+
+
+def _joined(parts: Iterator[bytes]) -> Response:
+    """The reply to a batch's line, which is stored whole."""
+    data = bytearray()
+    for part in parts:
+        data += part
+        if len(data) > limits.MAX_BATCH_REPLY_BYTES:
+            problem = f"The reply passed {limits.MAX_BATCH_REPLY_BYTES} bytes, in a batch."
+            return reply_too_large(problem, None).response()
+    return Response(bytes(data), media_type="application/json")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
@@ -19,6 +20,8 @@ from sluice.services.gateway.admin.mount import with_admin
 from sluice.services.gateway.admin.operations import Operator
 from sluice.services.gateway.app import create_app
 from sluice.services.gateway.batches.mount import add_batches
+from sluice.services.gateway.budgets import connection_limit
+from sluice.services.gateway.connections import Connection, Connections
 from sluice.services.gateway.fleet import Fleet
 from sluice.services.gateway.link import Link
 from sluice.services.gateway.metrics import Metrics
@@ -32,7 +35,7 @@ from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
 
 BACKLOG = 4096
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so they close it
+TICKS_A_SECOND = 10
 LAST_WRITE_SECONDS = 2  # for clients to read their final error before the process exits
 GC_THRESHOLD = 20_000
 
@@ -64,10 +67,11 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     tenants = Tenants(settings, engine)
     batches = add_batches(app, router, tenants, engine, settings, observed)
     guarded = with_admin(app, operator, settings, listener.getsockname()[0], tenants)
+    connections = Connections(connection_limit())
     config = uvicorn.Config(
         observed(guarded),
         loop="auto",  # uvloop wherever it is installed
-        http="httptools",
+        http=cast(type[Connection], partial(Connection, connections)),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -76,7 +80,6 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
         proxy_headers=False,
         server_header=False,
         backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=LAST_WRITE_SECONDS,
     )
     # Accepted sockets inherit this. Without uvloop, Nagle's algorithm could hold a token back.
@@ -85,7 +88,8 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
     beside = [tally.shared(client), tenants.running(), batches.running()]
-    DrainingServer(config, operator, settings.drain_timeout, beside, pipeline).run([listener])
+    server = DrainingServer(config, connections, operator, settings.drain_timeout, beside, pipeline)
+    server.run([listener])
     tracer.flush()
 
 
@@ -95,6 +99,7 @@ class DrainingServer(uvicorn.Server):
     def __init__(
         self,
         config: uvicorn.Config,
+        connections: Connections,
         operator: Operator,
         drain_timeout: float,
         beside: Sequence[AbstractAsyncContextManager[object]] = (),
@@ -103,6 +108,7 @@ class DrainingServer(uvicorn.Server):
         """What is `beside` runs for as long as the server does."""
         super().__init__(config)
         self._beside = [*beside, pipeline.link.running()] if pipeline else beside
+        self._connections = connections
         self._pipeline = pipeline
         self._operator = operator
         self._router = operator.router
@@ -126,6 +132,8 @@ class DrainingServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn asks this ten times a second, and shuts down on True."""
+        if counter % TICKS_A_SECOND == 0:
+            self._connections.tick()
         router = self._router
         if router.draining and (
             not router.open_responses or time.monotonic() >= self._drain_deadline

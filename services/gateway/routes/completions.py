@@ -10,13 +10,14 @@ from starlette.responses import Response
 
 from sluice.services.gateway.bodies import CompletionBody, split_prompts
 from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.footprint import check_echo
 from sluice.services.gateway.job import Job
 from sluice.services.gateway.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
 from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.pieces import Piece
 from sluice.services.gateway.reading import read_body
 from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
-from sluice.shared.messages import Scores
+from sluice.services.gateway.tenants.account import owner_of
 
 
 class CompletionChoice(Choice, kw_only=True):
@@ -54,21 +55,26 @@ async def completions(dispatcher: Dispatcher, request: Request) -> Response:
         stream=body.stream,
         alternatives=body.logprobs,
         prompt_alternatives=max((count for count in scored if count is not None), default=None),
-        grammar=await model.grammars.for_options(body),
+        grammar=await model.grammars.for_options(body, request, owner_of(request)),
         cache_salt=body.cache_salt,
         priority=body.priority,
         names=[body.request_id] * len(prompts),
     )
-    echoes = await asyncio.to_thread(_texts, model, prompts if kept else given) if body.echo else []
+    echoed = prompts if kept else given
+    echoes = await asyncio.to_thread(_texts, model, echoed, body.n) if body.echo else []
     return await dispatcher.start(request, job, CompletionReply(job, model, body, echoes))
 
 
-def _texts(model: ServedModel, prompts: Sequence[str | list[int]]) -> list[str]:
-    decode = model.tokenizer.vocabulary.decode
-    return [prompt if isinstance(prompt, str) else decode(prompt) for prompt in prompts]
+def _texts(model: ServedModel, prompts: Sequence[str | list[int]], n: int) -> list[str]:
+    vocabulary = model.tokenizer.vocabulary
+    ids = (token for prompt in prompts if isinstance(prompt, list) for token in prompt)
+    check_echo(n * sum(len(vocabulary.token_bytes[token]) for token in ids))
+    return [prompt if isinstance(prompt, str) else vocabulary.decode(prompt) for prompt in prompts]
 
 
 class CompletionReply(ChoicesReply):
+    repeats_scores = True
+
     def __init__(
         self, job: Job, model: ServedModel, body: CompletionBody, echoes: list[str]
     ) -> None:
@@ -77,6 +83,10 @@ class CompletionReply(ChoicesReply):
         self._echoes = echoes
         vocabulary = model.tokenizer.vocabulary
         self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+
+    @property
+    def echoed_characters(self) -> int:
+        return sum(map(len, self._echoes)) * self._body.n
 
     def _choice(self, piece: Piece, first: bool) -> Choice:
         body = self._body
@@ -96,19 +106,12 @@ class CompletionReply(ChoicesReply):
         if body.return_token_ids:
             choice.prompt_token_ids = prompt
         if body.prompt_logprobs is not None:
-            listed = scores and _with_best(scores, body.prompt_logprobs)
-            choice.prompt_logprobs = self._logprobs.for_prompt(prompt, listed)
+            choice.prompt_logprobs = self._logprobs.for_prompt(prompt, scores, body.prompt_logprobs)
         if body.echo and body.logprobs is not None and scores:
-            listed = _with_best(scores, body.logprobs)
-            choice.logprobs = self._logprobs.for_echo(prompt, listed, echo, piece)
+            choice.logprobs = self._logprobs.for_echo(prompt, scores, body.logprobs, echo, piece)
 
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
     ) -> Struct:
         model, version = self._model.name, self.weight_version
         return Completion(self.id, "text_completion", self._created, model, choices, version, usage)
-
-
-def _with_best(scores: Scores, count: int) -> Scores:
-    """`logprobs` and `prompt_logprobs` may differ, and the prompt was scored for the larger."""
-    return Scores(scores.logprobs, scores.ranks, [best[:count] for best in scores.top_logprobs])

@@ -1,18 +1,19 @@
 """POST /generate: SGLang's native route."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
-from msgspec.json import encode
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.bodies import split_prompts
 from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.generation import Ending, Piece, VersionSpan
 from sluice.services.gateway.job import Job
-from sluice.services.gateway.logprobs import scored
+from sluice.services.gateway.lazy_json import GrowingArray, array_parts, lazy_array, parts_of
+from sluice.services.gateway.logprobs import Scored, scored, scored_prompt
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.options import (
     Count,
@@ -22,12 +23,15 @@ from sluice.services.gateway.options import (
     StructuredOutputs,
     TopCount,
 )
+from sluice.services.gateway.pieces import Ending, Piece, VersionSpan
 from sluice.services.gateway.reading import read_body
 from sluice.services.gateway.replies import PromptDetails, Reply, Usage
+from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.unsupported import Generating
 from sluice.shared.messages import Scores
 
 Entry = tuple[float | None, int, str | None]  # a logprob, its token, and the token's text
+INLINE_BYTES = 2**19  # of the output so far. Past this, a stream's chunks are made in a thread
 
 
 class SglangSampling(Options, kw_only=True):
@@ -112,7 +116,7 @@ async def sglang_generate(dispatcher: Dispatcher, request: Request) -> Response:
         stream=body.stream,
         alternatives=alternatives,
         prompt_alternatives=alternatives if body.logprob_start_len >= 0 else None,
-        grammar=await model.grammars.for_options(body.sampling_params),
+        grammar=await model.grammars.for_options(body.sampling_params, request, owner_of(request)),
         logprobs_mode="temperature_logprobs",
         model_defaults=False,
         cache_salt=body.cache_salt,
@@ -123,6 +127,8 @@ async def sglang_generate(dispatcher: Dispatcher, request: Request) -> Response:
 
 
 class SglangReply(Reply):
+    repeats_scores = repeats_output = True
+
     def __init__(self, job: Job, model: ServedModel, body: SglangBody, listed: bool) -> None:
         super().__init__(job, model, "generate")
         self._body = body
@@ -130,9 +136,12 @@ class SglangReply(Reply):
         self._so_far: dict[int, SglangGeneration] = {}
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
 
-    def whole(self, pieces: list[Piece]) -> bytes:
-        replies = [self._chunk(piece) for piece in pieces]
-        return encode([Raw(reply) for reply in replies]) if self._listed else replies[0]
+    def whole(self, pieces: list[Piece]) -> Iterator[bytes]:
+        replies = (parts_of(self._extended(piece.unpacked())) for piece in pieces)
+        return array_parts(replies) if self._listed else next(replies)
+
+    def is_long(self, pieces: Iterable[Piece]) -> bool:
+        return self.kept_bytes > INLINE_BYTES or super().is_long(pieces)
 
     def usage(self) -> Usage | None:
         """Each choice is a reply of its own here, and states its prompt."""
@@ -140,24 +149,40 @@ class SglangReply(Reply):
         return Usage(prompt, output, prompt + output, PromptDetails(cached)) if prompt else None
 
     def _chunk(self, piece: Piece) -> bytes:
+        return self._encode(self._extended(piece))
+
+    def _extended(self, piece: Piece) -> SglangGeneration:
         reply = self._so_far.pop(piece.index, None) or self._begin(piece)
-        reply.text += "".join(piece.texts)
-        reply.output_ids += piece.tokens
+        meta, text = reply.meta_info, "".join(piece.texts)
+        reply.text += text
+        self.kept_bytes += len(text)
+        reply.output_ids = self._array(piece.tokens, reply.output_ids)
         self._output_tokens += len(piece.tokens)
-        meta = reply.meta_info
-        meta.completion_tokens, meta.weight_version = len(reply.output_ids), self.weight_version
-        for token, logprob, best in scored(piece.tokens, piece):
-            if meta.output_token_logprobs is not UNSET:
-                meta.output_token_logprobs.append(self._entry(token, logprob))
-            if meta.output_top_logprobs is not UNSET:
-                meta.output_top_logprobs.append([self._entry(*other) for other in best])
+        meta.completion_tokens += len(piece.tokens)
+        meta.weight_version = self.weight_version
+        if self._body.return_logprob:
+            entries = map(self._entry, piece.tokens, piece.logprobs)
+            meta.output_token_logprobs = self._array(entries, meta.output_token_logprobs)
+            if self._body.top_logprobs_num:
+                tops = map(self._top_entries, scored(piece.tokens, piece))
+                meta.output_top_logprobs = self._array(tops, meta.output_top_logprobs)
         if piece.ending is None:
             self._so_far[piece.index] = reply
         else:
             meta.finish_reason = _finish_reason(piece.ending, meta.completion_tokens)
             meta.weight_versions = spans = piece.ending.weight_versions
             meta.weight_version = spans[-1].version if spans else self.weight_version
-        return encode(reply)
+        return reply
+
+    def _array(self, items: Iterable[Any], so_far: Any = None) -> Any:
+        """A field's value, with `items` after those that earlier chunks had."""
+        if not self._job.stream:
+            return lazy_array(items)
+        array = so_far or GrowingArray()
+        before = array.size
+        array.extend(items)
+        self.kept_bytes += array.size - before
+        return array
 
     def _begin(self, piece: Piece) -> SglangGeneration:
         body, prompt, names = self._body, self._prompt_of(piece), self._job.names
@@ -166,22 +191,21 @@ class SglangReply(Reply):
         self._prompt_tokens += meta.prompt_tokens
         self._cached_tokens += meta.cached_tokens
         if body.return_logprob:
-            meta.input_token_logprobs, meta.output_token_logprobs = [], []
-            if body.top_logprobs_num:
-                meta.output_top_logprobs = []
+            meta.input_token_logprobs = []
             if scores := self._scores_of(piece):
                 self._add_prompt_scores(meta, prompt, scores)
         return SglangGeneration(piece.index, "", [], meta)
 
     def _add_prompt_scores(self, meta: MetaInfo, prompt: list[int], scores: Scores) -> None:
-        entries = [self._entry(prompt[0], None)]
-        tops: list[list[Entry] | None] = [None]
-        for token, logprob, best in scored(prompt[1:], scores):
-            entries.append(self._entry(token, logprob))
-            tops.append([self._entry(*other) for other in best])
-        meta.input_token_logprobs = entries[self._body.logprob_start_len :]
+        start = self._body.logprob_start_len
+        entries = map(self._entry, prompt, chain([None], scores.logprobs))
+        meta.input_token_logprobs = self._array(islice(entries, start, None))
         if self._body.top_logprobs_num:
-            meta.input_top_logprobs = tops[self._body.logprob_start_len :]
+            tops = chain([None], map(self._top_entries, scored_prompt(prompt, scores)))
+            meta.input_top_logprobs = self._array(islice(tops, start, None))
+
+    def _top_entries(self, position: Scored) -> list[Entry]:
+        return [self._entry(*other) for other in position[2]]
 
     def _entry(self, token: int, logprob: float | None) -> Entry:
         label = self._model.tokenizer.vocabulary.label

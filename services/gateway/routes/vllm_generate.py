@@ -7,13 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.generation import Piece
 from sluice.services.gateway.job import Job
 from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.options import Name, Options, StreamOptions, TopCount
+from sluice.services.gateway.pieces import Piece
 from sluice.services.gateway.reading import read_body
 from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.unsupported import Generating
 
 
@@ -62,7 +63,7 @@ async def vllm_generate(dispatcher: Dispatcher, request: Request) -> Response:
         stream=body.stream,
         alternatives=options.logprobs,
         prompt_alternatives=options.prompt_logprobs,
-        grammar=await model.grammars.for_options(options),
+        grammar=await model.grammars.for_options(options, request, owner_of(request)),
         model_defaults=False,
         cache_salt=body.cache_salt,
         priority=body.priority,

@@ -1,10 +1,10 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.json import encode
 
-from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.lazy_json import encode
 from sluice.services.gateway.logprobs import LogprobWriter
+from sluice.services.gateway.pieces import Piece
 
 SCORED = st.tuples(st.integers(0, 49151), st.floats(allow_nan=False, allow_infinity=False))
 

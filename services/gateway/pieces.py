@@ -1,0 +1,90 @@
+"""A run of one choice's output, and the packed form in which it waits to be sent.
+
+As Python objects a token takes about 200 bytes, and each of its top logprobs 130. As MessagePack
+they take 15 to 30, and 15.
+"""
+# ruff: noqa: RUF012 (msgspec copies an empty default; ruff cannot see that these are Structs)
+
+from msgspec import Raw, Struct, msgpack
+
+from sluice.shared.messages import Delta, Output, Scores, TopLogprobs
+
+Block = tuple[str, list[int], list[float], list[Raw], list[int]]
+
+_decode_block = msgpack.Decoder(Block).decode
+_decode_top = msgpack.Decoder(TopLogprobs).decode
+
+
+class VersionSpan(Struct):
+    """The weights that made the output's tokens from `start` up to the next span."""
+
+    start: int
+    version: str
+
+
+class Ending(Struct):
+    reason: str  # stop, length or abort
+    matched: int | str | None  # the stop token or the stop string
+    weight_versions: list[VersionSpan]
+
+
+class Piece(Struct):
+    """A run of one choice's output. The four lists after `texts` have one item a token."""
+
+    index: int
+    texts: list[str] = []  # to be joined
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    top_logprobs: list[TopLogprobs] = []  # empty if none were asked for. Read each by `top_of`
+    offsets: list[int] = []  # where each token starts in the whole output's text
+    cached_tokens: int = 0
+    prompt_scores: Scores | None = None
+    ending: Ending | None = None
+    blocks: list[bytes] | None = None  # packed output, which comes before what the lists hold
+    packed_tokens: int = 0
+
+    def pack(self, *, with_logprobs: bool) -> int:
+        """Move what the lists hold into a new block. Return its size in bytes."""
+        scores = (self.logprobs, self.top_logprobs, self.offsets) if with_logprobs else ((),) * 3
+        # Copied, since the encoder's own result keeps the spare room that it grew by.
+        block = bytes(memoryview(msgpack.encode(("".join(self.texts), self.tokens, *scores))))
+        self.blocks = self.blocks or []
+        self.blocks.append(block)
+        self.packed_tokens += len(self.tokens)
+        self.texts, self.tokens, self.logprobs, self.top_logprobs, self.offsets = [], [], [], [], []
+        return len(block)
+
+    def unpacked(self) -> "Piece":
+        """A piece with all the output in its lists."""
+        if not self.blocks:
+            return self
+        whole = Piece(self.index, [], [], [], [], [], self.cached_tokens, self.prompt_scores)
+        whole.ending = self.ending
+        rest = ("".join(self.texts), self.tokens, self.logprobs, self.top_logprobs, self.offsets)
+        for block in [*self.blocks, None]:
+            text, tokens, logprobs, top, offsets = _decode_block(block) if block else rest
+            whole.texts.append(text)
+            whole.tokens += tokens
+            whole.logprobs += logprobs
+            whole.top_logprobs += top  # type: ignore[arg-type]
+            whole.offsets += offsets
+        return whole
+
+
+def top_of(position: TopLogprobs | Raw) -> TopLogprobs:
+    """One position's top logprobs, which may still be packed."""
+    return _decode_top(position) if isinstance(position, Raw) else position
+
+
+class PackedScores(Scores):
+    top_logprobs: list[Raw] = []  # type: ignore[assignment]
+
+
+class PackedDelta(Delta):
+    prompt_scores: PackedScores | None = None
+
+
+class PackedOutput(Output):
+    """Decode an Output as this, and the top logprobs of its prompts stay packed."""
+
+    deltas: list[PackedDelta] = []  # type: ignore[assignment]
