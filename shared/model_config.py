@@ -170,6 +170,10 @@ def read_model_config(folder: Path) -> ModelConfig:
             f"Sluice serves {', '.join(FAMILIES)}."
         )
     raw = family.defaults | raw
+    if written.get("head_dim", 0) is None:  # unlike a missing one, it follows from the other sizes
+        raw.pop("head_dim", None)
+    if written.get("sliding_window", 0) is None:
+        raw["use_sliding_window"] = False
     try:
         sparse = family.sparse(raw) if family.sparse else {}
         _check_features(raw, "latent" in sparse)
@@ -216,7 +220,7 @@ def _rope_fields(raw: Raw, written: Raw) -> Raw:
     if any(isinstance(value, dict) for value in given.values()):
         raise UnsupportedError("a rope for each type of layer")
     rope = {"rope_theta": raw["rope_theta"], "rope_type": given.get("type") or "default"}
-    rope |= _without_nulls(given)
+    rope |= _without_nulls(given) | {"truncate": given.get("truncate", True) or False}
     if (raw | rope).get("partial_rotary_factor", 1) != 1:
         raise UnsupportedError("a partial rotary factor")
     theta = dict(raw.get("rope_parameters") or {}).get("rope_theta", rope["rope_theta"])

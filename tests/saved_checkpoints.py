@@ -85,6 +85,13 @@ CASES = {
         rope_scaling=YARN | {"factor": 8.0},
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
     ),
+    "yarn with a null truncate": lambda f: save(
+        f, rope_scaling=YARN | {"factor": 8.0, "truncate": None}
+    ),
+    "a null head_dim": lambda f: save(f, name="ernie4_5", head_dim=None),
+    "a window of null": lambda f: save(
+        f, name="qwen3_moe", use_sliding_window=True, sliding_window=None
+    ),
     "a window that no layer reaches": lambda f: save(
         f, use_sliding_window=True, sliding_window=4, max_window_layers=2
     ),

@@ -18,7 +18,8 @@ MESSAGES = [{"role": "user", "content": " ".join(f"w{token}" for token in PROMPT
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = write_tiny_model("llama", tmp_path_factory.mktemp("my model"))
-    config = json.dumps({"eos_token_id": EOS_IDS, "top_k": 1}, indent=1).replace("\n", "\r\n")
+    defaults = {"eos_token_id": EOS_IDS, "top_k": 1, "stop_strings": [" w78 w78"]}
+    config = json.dumps(defaults, indent=1).replace("\n", "\r\n")
     (folder / "generation_config.json").write_text(config, encoding="utf-8-sig")
     template = f"w{PROMPTS[0][0]} " + "{{ messages[0].content }}\r\n"
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8-sig")
@@ -42,6 +43,10 @@ def test_each_eos_id_stops_unless_ignored(server):
     assert tokens_of(server) == GREEDY[:5]
     assert tokens_of(server, logit_bias={77: 100}) == [77]
     assert tokens_of(server, ignore_eos=True) == GREEDY
+
+
+def test_the_models_stop_strings_end_a_reply(server):
+    assert tokens_of(server, logit_bias={78: 100}) == [78, 78]
 
 
 def test_a_request_overrides_the_defaults_and_a_trainer_never_gets_them(server):
