@@ -23,6 +23,7 @@ from sluice.shared.grammar import GrammarError, compile_grammar, grammar_tokeniz
 
 STACK_BYTES = 2**21  # a quarter of what a worker's threads have
 MAX_PROBLEM_LENGTH = 1000
+MAX_WRITTEN_BYTES = 2**22
 
 
 class Verdict(Struct):
@@ -32,13 +33,26 @@ class Verdict(Struct):
 
 def check(tokenizer: LLTokenizer, line: bytes) -> Verdict:
     try:
-        grammar = GrammarWriter(tokenizer).write(msgspec.json.decode(line, type=Shape))
-        grammar.encode()  # a schema given as text can hold a lone surrogate
-        compile_grammar(tokenizer, grammar)
+        shape = msgspec.json.decode(line, type=Shape)
+        try:
+            grammar = _compiled(tokenizer, GrammarWriter(tokenizer).write(shape))
+        except (GrammarError, ValueError):
+            if not shape.calls:
+                raise
+            writer = GrammarWriter(tokenizer, tries_each_function=True)
+            grammar = _compiled(tokenizer, writer.write(shape))
     except Exception as error:  # the converter from GBNF raises plain Exceptions
         problem = str(error).encode(errors="replace").decode()[:MAX_PROBLEM_LENGTH]
         return Verdict(problem=f"The grammar cannot be used: {problem}")
     return Verdict(grammar)
+
+
+def _compiled(tokenizer: LLTokenizer, grammar: str) -> str:
+    size = len(grammar.encode())  # which fails if a schema given as text holds a lone surrogate
+    if size > MAX_WRITTEN_BYTES:
+        raise GrammarError(f"it expands to {size} bytes; the most is {MAX_WRITTEN_BYTES}")
+    compile_grammar(tokenizer, grammar)
+    return grammar
 
 
 def main() -> None:

@@ -8,8 +8,10 @@ import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec import Struct
 
+from sluice.services.gateway.grammar_schema import closed_schema
 from sluice.services.gateway.options import StructuredOutputs
 from sluice.services.gateway.parsers.formats import ReasoningFormat, ToolFormat
+from sluice.shared.grammar import GrammarError, compile_grammar
 
 ANY_TEXT = "/(?s:.*)/"
 # JSON on one line, so that a model cannot spend its tokens on whitespace.
@@ -45,10 +47,14 @@ class Shape(Struct):
 
 
 class GrammarWriter:
-    """Writes a Lark grammar that refers by name to the user's own, which stay as they are."""
+    """Writes a Lark grammar that refers by name to the user's own, each a grammar apart."""
 
-    def __init__(self, tokenizer: llguidance.LLTokenizer) -> None:
+    def __init__(
+        self, tokenizer: llguidance.LLTokenizer, *, tries_each_function: bool = False
+    ) -> None:
+        """Trying each function's schema alone is slower, and finds the one that is at fault."""
         self._tokenizer = tokenizer
+        self._tries_each_function = tries_each_function
         self._rules: list[str] = []
         self._named: list[Grammar] = []
 
@@ -83,14 +89,14 @@ class GrammarWriter:
         return rest if shape.reasoning_is_open else f"({self._literal(form.start)} {rest})?"
 
     def _call_options(self, shape: CallsShape, *, free_text: bool) -> list[str]:
-        form = shape.form
+        form, not_strict = shape.form, set(shape.not_strict)
 
         def literal(text: str) -> str:
             return self._literal(text, form.markers)
 
         functions = [
             f"{literal(form.before_name + name + form.before_arguments)} "
-            + self._refer_to(_json_grammar(schema, ONE_LINE))
+            + self._refer_to(self._arguments_grammar(name, schema, name in not_strict))
             for name, schema in shape.schemas.items()
         ]
         tail = literal(form.after_arguments + form.end)
@@ -106,6 +112,21 @@ class GrammarWriter:
             return [f"{literal(form.optional_start)}? calls", r"/\s*[^{\s](?s:.*)/"]
         lead = self._text_through(form.opening or form.start)
         return [f"{lead} {literal(form.start) if form.opening else ''} calls", ANY_TEXT]
+
+    def _arguments_grammar(self, name: str, schema: dict[str, Any], not_strict: bool) -> Grammar:
+        """A function that is not strict gets as much of its schema as can be enforced."""
+        if not self._tries_each_function:
+            return _json_grammar(schema, ONE_LINE)
+        lenient = ONE_LINE | {"lenient": True, "coerce_one_of": True}
+        for layout in (ONE_LINE, lenient) if not_strict else (ONE_LINE,):
+            try:
+                grammar = _json_grammar(schema, layout)
+                compile_grammar(self._tokenizer, json.dumps({"grammars": [grammar]}))
+                return grammar
+            except (GrammarError, ValueError) as error:
+                if not not_strict:
+                    raise GrammarError(f"the parameters of {name}: {error}") from error
+        return _json_grammar({"type": "object"}, ONE_LINE)
 
     def _text_through(self, marker: str) -> str:
         """Any text, up to and including the marker."""
@@ -167,7 +188,7 @@ def _as_lark(grammar: str) -> str:
 def _json_grammar(schema: Any, layout: dict[str, Any]) -> Grammar:
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
-    return {"json_schema": {"x-guidance": layout} | schema}
+    return {"json_schema": {"x-guidance": layout} | closed_schema(schema)}
 
 
 def _quoted(text: str) -> str:
