@@ -19,13 +19,14 @@ from sluice.services.gateway.options import (
 from sluice.services.gateway.pipeline.audio import AudioOptions, check_spoken_turns
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# A template may read any key of a message, so it stays a dict. chat_template.py checks it.
+# A template may read any key of a message, so it stays a dict. chat_messages.py checks it.
 MESSAGE_SCHEMA = {
     "required": ["role"],
     "properties": {"role": {"enum": list(ROLES)}, "content": {"type": ["string", "array", "null"]}},
 }
 Message = Annotated[dict[str, Any], Meta(extra_json_schema=MESSAGE_SCHEMA)]
-Messages = Annotated[list[Message], Meta(min_length=1)]
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = str | list[int | str | list[int]]
 
 
@@ -119,9 +120,7 @@ class ChatBody(Body, kw_only=True):
     tools: Tools = []
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: ReasoningEffort | None = None
     include_reasoning: bool = True
     documents: list[dict[str, Any]] = []
     add_generation_prompt: bool | None = None  # true unless the final message is continued

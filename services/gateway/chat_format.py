@@ -7,11 +7,19 @@ from typing import Any
 import msgspec
 
 from sluice.services.gateway.bodies import ChatBody
-from sluice.services.gateway.chat_template import ChatTemplate, content_of, find_template_source
+from sluice.services.gateway.chat_messages import Message, content_of, plain_messages
+from sluice.services.gateway.chat_template import ChatTemplate, find_template_source
+from sluice.services.gateway.control_tokens import (
+    AliasedText,
+    Escaper,
+    TypedTokens,
+    control_tokens_among,
+)
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.parsers.chat import Thinking
 from sluice.services.gateway.parsers.formats import (
     HERMES,
+    THINK,
     TOOL_FORMATS,
     ToolFormat,
     choose_reasoning_format,
@@ -21,6 +29,11 @@ from sluice.services.gateway.tokenizer import Tokenizer
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
+
+UNTRUSTED_ROLES = ("user", "tool")
+UNTRUSTED_VARIABLES = ("tools", "documents")
+# Qwen's tokenizers have these even where the template does not use them.
+COMMON_MARKERS = [*THINK.markers, *HERMES.markers, "<tool_response>", "</tool_response>"]
 
 
 class ChatFormat:
@@ -41,6 +54,16 @@ class ChatFormat:
         self.tool_bytes = tokenizer.vocabulary.bytes_showing(
             markers + (self._tools or HERMES).markers
         )
+        self._tokenizer = tokenizer
+        self._typed: TypedTokens | None = None
+        if not settings.allow_special_tokens_in_messages:
+            literals = {text for template in templates.values() for text in template.literals}
+            known = " ".join(
+                [*literals, *COMMON_MARKERS, *markers, *(self._tools or HERMES).markers]
+            )
+            tokens = control_tokens_among(tokenizer.aliases.of, tokenizer.flagged_special, known)
+            rewrites = any(template.rewrites_text for template in templates.values())
+            self._typed = TypedTokens(tokens, literals, rewrites)
         if self._tools:
             name = next(name for name, known in TOOL_FORMATS.items() if known == self._tools)
             log.info("Tool calls are parsed in the %s format.", name)
@@ -48,6 +71,7 @@ class ChatFormat:
             log.info("Text in %s is returned as reasoning.", self.reasoning.start)
 
     def render(self, body: ChatBody) -> str:
+        """The prompt. It is an AliasedText if a user or a tool typed a control token."""
         template = self._tool_template if body.tools else self._template
         if template is None:
             raise ApiError(
@@ -55,19 +79,17 @@ class ChatFormat:
                 "--chat-template.",
                 "messages",
             )
-        continued = body.continue_final_message
-        variables = _variables(body, template)
-        text = template.render(body.messages, variables, continued=continued)
-        if body.callable_functions:
-            try:
-                bare = template.render(
-                    body.messages, variables | {"tools": None}, continued=continued
-                )
-            except ApiError:  # it cannot do without them
-                return text
-            if bare == text:
-                raise _ignored("tools")
-        return text
+        messages, variables = plain_messages(body.messages), _variables(body, template)
+        if self._typed:
+            escaper, folds = Escaper(self._typed), self._tokenizer.folds_characters
+            escaped = [_escaped(message, escaper) for message in messages]
+            given = {k: escaper.escape(variables[k]) for k in UNTRUSTED_VARIABLES if k in variables}
+            if escaper.count or folds:
+                text = _render(template, body, escaped, variables | given)
+                aliased, any_typed = self._tokenizer.aliases.put_in(text, escaper.mark)
+                if any_typed or folds:
+                    return aliased
+        return _render(template, body, messages, variables)
 
     def tool_format(self, body: ChatBody) -> ToolFormat | None:
         if not body.callable_functions:
@@ -86,10 +108,35 @@ class ChatFormat:
             return "over"
         start, end = self.reasoning.start, self.reasoning.end
         if body.continue_final_message:
+            if self._typed and body.messages[-1]["role"] in UNTRUSTED_ROLES:
+                return "over"
             final = content_of(body.messages[-1], len(body.messages) - 1)
             return "open" if final.rfind(start) > final.rfind(end) else "over"
+        if isinstance(prompt, AliasedText):
+            start, end = (self._tokenizer.aliases.of.get(each, each) for each in (start, end))
         tail = prompt[-256:].rstrip()
         return "open" if tail.endswith(start) else "over" if tail.endswith(end) else "possible"
+
+
+def _render(
+    template: ChatTemplate, body: ChatBody, messages: list[Message], variables: dict[str, Any]
+) -> str:
+    continued = body.continue_final_message
+    text = template.render(messages, variables, continued=continued)
+    if body.callable_functions:
+        try:
+            bare = template.render(messages, variables | {"tools": None}, continued=continued)
+        except ApiError:  # it cannot do without them
+            return text
+        if bare == text:
+            raise _ignored("tools")
+    return text
+
+
+def _escaped(message: Message, escaper: Escaper) -> Message:
+    if message["role"] not in UNTRUSTED_ROLES:
+        return message
+    return {k: v if k == "role" else escaper.escape(v) for k, v in message.items()}
 
 
 def _variables(body: ChatBody, template: ChatTemplate) -> dict[str, Any]:

@@ -1,63 +1,140 @@
-"""Chat messages to prompt text, with the model's Jinja template, as transformers renders it."""
+"""Chat messages to prompt text, with the model's Jinja template, as transformers renders it.
 
+Where the template would leave out what a user, a system or a tool said, the text is moved into a
+turn that it keeps, or the request is refused.
+"""
+
+import contextlib
+import itertools
 import json
 import os
-import uuid
-from datetime import datetime
+import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, get_args
 
-import jinja2
-import msgspec
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Name, Scope
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import nodes
 
-from sluice.services.gateway.bodies import ROLES
+from sluice.services.gateway.chat_messages import (
+    ContentForm,
+    Message,
+    in_form,
+    moved_into_other_turns,
+    with_parsed_calls,
+)
+from sluice.services.gateway.control_tokens import random_digits
 from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.template_sandbox import SandboxedTemplate
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_json, read_text
+from sluice.shared.model_folder import read_chat_templates, read_text
+
+Forms = dict[str, ContentForm]  # by role
+TEMPLATE_ROLES = ("user", "system", "assistant", "tool")
+REWRITING = {"replace", "lower", "upper", "capitalize", "title", "striptags"}
+REMEMBERED_ORDERS = 4096
+
+# The chats that show which form of content a template reads.
+SAMPLE_TOOL = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+SAMPLE_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": "{}"}}
+USER, SYSTEM, ASSISTANT, TOOL = ({"role": role, "content": ["a"]} for role in TEMPLATE_ROLES)
+SAMPLE_CHATS: list[list[Message]] = [
+    [USER],
+    [SYSTEM, USER],
+    [USER, ASSISTANT, USER],
+    [USER, ASSISTANT | {"tool_calls": [SAMPLE_CALL]}, TOOL | {"tool_call_id": SAMPLE_CALL["id"]}],
+]
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-        try:
-            self._template = sandbox.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise SluiceError(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}) "
-                "Give a working one with --chat-template."
-            ) from error
-        self.variables = {name.name for name in sandbox.parse(source).find_all(Name)}
+        self._template = SandboxedTemplate(source)
+        find = self._template.tree.find_all
+        self.variables = {name.name for name in find(nodes.Name)}
+        self.literals = {text.data for text in find(nodes.TemplateData)}
+        self.literals |= {str(constant.value) for constant in find(nodes.Const)}
+        called = {f.name for f in find(nodes.Filter)} | {m.attr for m in find(nodes.Getattr)}
+        self.rewrites_text = not called.isdisjoint(REWRITING)
         self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self._forms = self._find_forms()
+        self._kept_orders: set[frozenset[object]] = set()  # of roles, which lost no text
 
     def render(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], *, continued: bool = False
+        self, messages: list[Message], variables: dict[str, Any], *, continued: bool = False
     ) -> str:
-        """With `continued`, the text stops where the final message's content does."""
-        plain = [_plain_message(message, index) for index, message in enumerate(messages)]
+        """Render plain messages. With `continued`, stop where the final one's content does."""
+        text = self._prompt(messages, variables, continued=continued)
+        # A short text may be in the prompt by chance. So each order of roles is tested once.
+        roles = ["tools" if variables.get("tools") else "", *(m["role"] for m in messages)]
+        order = frozenset[object](itertools.pairwise(roles))
+        if order in self._kept_orders and _quotes_all(text, messages):
+            return text
+        if not (lost := self._left_out(messages, variables)):
+            if len(self._kept_orders) < REMEMBERED_ORDERS:
+                self._kept_orders.add(order)
+            return text
+        moved = moved_into_other_turns(messages, lost)
+        with contextlib.suppress(ApiError):
+            if not self._left_out(moved, variables):
+                return self._prompt(moved, variables, continued=continued)
+        raise ApiError(
+            f"This model's chat template would leave out text of messages[{min(lost)}]. Start the "
+            "server with a --chat-template that keeps it.",
+            "messages",
+            code="unsupported_parameter",
+        )
+
+    def _prompt(
+        self, messages: list[Message], variables: dict[str, Any], *, continued: bool = False
+    ) -> str:
         if not continued:
-            return self._render(plain, variables)
-        # Templates trim and rewrite content, so its end is found by a mark.
-        mark = uuid.uuid4().hex
-        plain[-1]["content"] += mark
-        text, found, _ = self._render(plain, variables).partition(mark)
+            return self._render(messages, variables, self._forms)
+        # Templates rewrite content, so its end is found by a mark. The space shows if they trim.
+        mark = random_digits()
+        marked = [*messages[:-1], _wrapped(messages[-1], "", mark + " ")]
+        text, found, rest = self._render(marked, variables, self._forms).rpartition(mark)
         if not found:
             raise ApiError(
                 "The chat template leaves out the final message, so it cannot be continued.",
                 "continue_final_message",
             )
-        return text
+        return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def _left_out(self, messages: list[Message], variables: dict[str, Any]) -> set[int]:
+        """The messages whose start or end does not reach the prompt. An assistant's may be cut."""
+        mark = random_digits()
+        marked, ends = messages.copy(), {}
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" and any(map(str.strip, message["content"])):
+                ends[index] = f"{mark}{2 * index:06}", f"{mark}{2 * index + 1:06}"
+                marked[index] = _wrapped(message, *ends[index])
+        shown = set(re.findall(mark + r"\d{6}", self._render(marked, variables, self._forms)))
+        return {index for index, both in ends.items() if not shown.issuperset(both)}
+
+    def _find_forms(self) -> Forms:
+        """Content is a string, unless the template shows a role's text only if it is in parts."""
+        forms: Forms = {}
+        for role in TEMPLATE_ROLES:
+            for form in get_args(ContentForm):
+                others = dict.fromkeys(TEMPLATE_ROLES, forms.get("user", form))
+                if self._shows(role, others | forms | {role: form}):
+                    forms[role] = form
+                    break
+        return dict.fromkeys(TEMPLATE_ROLES, forms.get("user", "string")) | forms
+
+    def _shows(self, role: str, forms: Forms) -> bool:
+        texts = [random_digits(), random_digits()]
+        offers = None, [{"type": "function", "function": SAMPLE_TOOL}]
+        for chat, tools in itertools.product(SAMPLE_CHATS, offers):
+            messages = [m | {"content": texts} if m["role"] == role else m for m in chat]
+            with contextlib.suppress(ApiError):
+                prompt = self._render(messages, {"tools": tools}, forms)
+                if all(text in prompt for text in texts):
+                    return True
+        return False
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], forms: Forms) -> str:
         variables = self._defaults | variables
-        parsed = [_with_parsed_calls(message, index) for index, message in enumerate(messages)]
+        messages = [in_form(message, forms[message["role"]]) for message in messages]
+        parsed = [with_parsed_calls(message, index) for index, message in enumerate(messages)]
         try:
             try:
                 return self._template.render(variables | {"messages": parsed})
@@ -69,6 +146,26 @@ class ChatTemplate:
             ) from error
 
 
+def _wrapped(message: Message, before: str, after: str) -> Message:
+    texts = message["content"].copy()
+    texts[0] = before + texts[0]
+    texts[-1] += after
+    return message | {"content": texts}
+
+
+def _quotes_all(prompt: str, messages: list[Message], *, tools_as_json: bool = False) -> bool:
+    """Whether the prompt has each text of a user, a system or a tool, in order."""
+    at = 0
+    for message in messages:
+        for text in map(str.strip, message["content"] if message["role"] != "assistant" else ()):
+            if tools_as_json and message["role"] == "tool":
+                text = json.dumps(text, ensure_ascii=False)[1:-1]
+            if (at := prompt.find(text, at)) < 0:
+                return not tools_as_json and _quotes_all(prompt, messages, tools_as_json=True)
+            at += len(text)
+    return True
+
+
 def find_template_source(folder: Path, override: str | None, name: str = "default") -> str | None:
     """Return the template that --chat-template gives, or else the folder's of that name, if any."""
     if override is not None:
@@ -78,99 +175,4 @@ def find_template_source(folder: Path, override: str | None, name: str = "defaul
         if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that is too long)
             raise SluiceError(f"--chat-template {override} is neither a file nor a Jinja template.")
         return read_text(Path(path))
-    own = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
-    if (folder / f"{own}.jinja").exists():
-        return read_text(folder / f"{own}.jinja")
-    for file in ("chat_template.json", "tokenizer_config.json"):
-        match read_json(folder / file, optional=True).get("chat_template"):
-            case str(source) if name == "default":
-                return source
-            case list(templates):
-                for named in templates:
-                    if isinstance(named, dict) and named.get("name") == name:
-                        return named.get("template")
-    return None
-
-
-def content_of(message: dict[str, Any], index: int) -> str:
-    content = message.get("content")
-    match message:
-        case {"role": "assistant", "audio": {"transcript": str(transcript)}} if content is None:
-            return transcript
-    if content is None and message.get("role") in ("assistant", "tool"):
-        return ""
-    if isinstance(content, list):
-        return "\n".join(_text_of(part, index) for part in content)
-    if not isinstance(content, str):
-        raise ApiError(
-            f"messages[{index}].content must be a string or a list of text parts.", "messages"
-        )
-    return content
-
-
-def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
-    """Rewrite OpenAI's variants in the one form that every template takes."""
-    if (role := message.get("role")) not in ROLES:
-        raise ApiError(f"messages[{index}].role must be one of {', '.join(ROLES)}.", "messages")
-    content = content_of(message, index)
-    plain = {key: value for key, value in message.items() if value is not None}
-    if plain.get("tool_calls") == []:  # some templates only test whether the key is there
-        del plain["tool_calls"]
-    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
-        plain["reasoning"] = plain["reasoning_content"] = reasoning
-    return plain | {"role": "system" if role == "developer" else role, "content": content}
-
-
-def _text_of(part: Any, index: int) -> str:
-    match part:
-        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case str():
-            return part
-    raise ApiError(f"messages[{index}].content may hold only parts of type text.", "messages")
-
-
-def _with_parsed_calls(message: dict[str, Any], index: int) -> dict[str, Any]:
-    if isinstance(calls := message.get("tool_calls"), list):
-        return message | {"tool_calls": [_with_parsed_arguments(call, index) for call in calls]}
-    return message
-
-
-def _with_parsed_arguments(call: Any, index: int) -> Any:
-    """OpenAI sends a call's arguments as JSON text, and templates expect an object."""
-    match call:
-        case {"function": dict(function)} if not function.get("arguments"):
-            return call | {"function": function | {"arguments": {}}}
-        case {"function": {"arguments": str(text)} as function}:
-            try:
-                return call | {"function": function | {"arguments": msgspec.json.decode(text)}}
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise ApiError(
-                    f"messages[{index}].tool_calls has arguments that are not JSON.", "messages"
-                ) from error
-    return call
-
-
-class GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only yields its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: Parser) -> Scope:
-        line = next(parser.stream).lineno
-        return Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+    return read_chat_templates(folder).get(name)

@@ -1,9 +1,10 @@
 """The gateway's view of the served model: its tokenizer, template, defaults and grammars."""
 
-import asyncio
 from collections.abc import Sequence
 
-from sluice.services.gateway.bodies import Body
+import msgspec
+
+from sluice.services.gateway.bodies import Body, ChatBody
 from sluice.services.gateway.chat_format import ChatFormat
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.grammars import Grammars
@@ -15,6 +16,7 @@ from sluice.services.gateway.sampling import (
     read_defaults,
     too_long,
 )
+from sluice.services.gateway.text_threads import TextThreads
 from sluice.services.gateway.tokenizer import Tokenizer
 from sluice.shared.model_config import read_model_config
 from sluice.shared.model_folder import find_folder, read_eos_ids
@@ -24,6 +26,7 @@ INLINE_TOKENS = 2**14  # more ids than this are checked in a thread
 # A text with more characters than this for each token of the context is hardly going to fit.
 PROBE_CHARACTERS = 8
 PROBE_SLACK = 64  # tokens that the cut at the end of a probe could add
+MESSAGE_CHARACTERS = 256  # rendering a message costs about as much as tokenizing so many
 
 
 class ServedModel:
@@ -38,6 +41,7 @@ class ServedModel:
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, config.vocab_size)
         self.chat = ChatFormat(tokenizer_folder, self.tokenizer, settings)
+        self.threads = TextThreads()
         self.grammars = Grammars(folder, tokenizer_folder, config.vocab_size)
 
         eos_ids = read_eos_ids(folder)
@@ -62,24 +66,26 @@ class ServedModel:
         *,
         add_special_tokens: bool = True,
         kept: slice | None = None,
+        caller: str = "",
     ) -> list[list[int]]:
         """Checked token ids. Text goes to a thread, so that a long one stalls no stream."""
 
         def prepare() -> list[list[int]]:
-            prompts, total = [], 0
-            for prompt in given:
-                if isinstance(prompt, str):
-                    if kept is None:
-                        self._refuse_early(prompt, field)
-                    prompt = self.encode(prompt, field, add_special_tokens=add_special_tokens)
-                prompts.append(self._checked(prompt[kept] if kept else prompt, field))
-                if (total := total + len(prompts[-1])) > MAX_SUBMITTED_TOKENS:
-                    raise ApiError(f"{field} holds over {MAX_SUBMITTED_TOKENS} tokens.", field)
-            return prompts
+            return self._prompts_of(given, field, add_special_tokens, kept)
 
-        if isinstance(given[0], str) or sum(map(len, given)) > INLINE_TOKENS:
-            return await asyncio.to_thread(prepare)
+        size = sum(map(len, given))
+        if isinstance(given[0], str) or size > INLINE_TOKENS:
+            return await self.threads.run(caller, size, prepare)
         return prepare()
+
+    async def chat_prompt(self, body: ChatBody, caller: str) -> tuple[str, list[int]]:
+        """A chat's prompt, as text and as checked token ids."""
+
+        def prepare() -> tuple[str, list[int]]:
+            text, kept = self.chat.render(body), self.kept_tokens(body)
+            return text, self._prompts_of([text], "messages", body.add_special_tokens, kept)[0]
+
+        return await self.threads.run(caller, size_of_chat(body), prepare)
 
     def kept_tokens(self, body: Body) -> slice | None:
         """The part of a prompt that truncate_prompt_tokens keeps."""
@@ -100,11 +106,30 @@ class ServedModel:
         except Exception as error:  # such as a word outside a vocabulary with no unknown token
             raise ApiError(f"Cannot tokenize the prompt: {error}", field) from error
 
+    def _prompts_of(
+        self,
+        given: Sequence[str | list[int]],
+        field: str,
+        add_special_tokens: bool,
+        kept: slice | None,
+    ) -> list[list[int]]:
+        prompts, total = [], 0
+        for prompt in given:
+            if isinstance(prompt, str):
+                if kept is None:
+                    self._refuse_early(prompt, field)
+                prompt = self.encode(prompt, field, add_special_tokens=add_special_tokens)
+            prompts.append(self._checked(prompt[kept] if kept else prompt, field))
+            if (total := total + len(prompts[-1])) > MAX_SUBMITTED_TOKENS:
+                raise ApiError(f"{field} holds over {MAX_SUBMITTED_TOKENS} tokens.", field)
+        return prompts
+
     def _refuse_early(self, text: str, field: str) -> None:
         """Refuse a text whose start overflows the context, without paying for the rest."""
         size = PROBE_CHARACTERS * (self.context_length + PROBE_SLACK)
         while 2 * size < len(text):
-            count = len(self.encode(text[:size], field, add_special_tokens=False))
+            start = type(text)(text[:size])  # an AliasedText stays one
+            count = len(self.encode(start, field, add_special_tokens=False))
             if count > self.context_length + PROBE_SLACK:
                 has = f"{count} in the first {size} of its {len(text)} characters"
                 raise too_long(self.context_length, has, field)
@@ -116,3 +141,9 @@ class ServedModel:
         # Text is checked too: a tokenizer may know more tokens than its model does.
         check_ids(prompt, self.vocab_size, field)
         return prompt
+
+
+def size_of_chat(body: ChatBody) -> int:
+    """What a chat costs to render and tokenize, in characters."""
+    given = [body.messages, body.tools, body.documents, body.chat_template_kwargs]
+    return len(msgspec.json.encode(given)) + MESSAGE_CHARACTERS * len(body.messages)

@@ -1,4 +1,4 @@
-"""Fields of OpenAI's, vLLM's and SGLang's APIs that would change a result.
+"""Fields of OpenAI's, vLLM's and SGLang's APIs that would change a result, or ask for data.
 
 Ignoring one would give a wrong answer without a sign. So a body that does not declare the field
 refuses it, unless it has a value that changes nothing.
@@ -22,6 +22,7 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
+    "beam_width": (1,),
     # Changes to the logits
     "repetition_detection": (),
     "typical_p": (1,),
@@ -33,12 +34,19 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "vllm_xargs": ({},),
     "extra_args": ({},),
     "custom_params": ({},),
+    "max_thinking_tokens": (),
+    "watermark": ({}, {"enabled": False}),
+    "watermarking": (False,),
+    "trace_decode_token_ids": ([],),
     # Constrained output and tools
     "structural_tag": (),
     "guided_whitespace_pattern": (),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),
+    "require_reasoning": (False,),
+    "reasoning_ended": (True,),
+    "moderation": (),
     # The prompt
     "suffix": ("",),
     "prompt_embeds": (),
@@ -51,6 +59,14 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "features": (),
     "content_parts": ([],),
     "session_params": ({},),
+    "thinking": (),
+    "reasoning": ({},),
+    "task": (),
+    "positional_embed_overrides": (),
+    "bidir_prefix_len": (-1,),
+    "decision_layout": (),
+    "multi_item_delimiter_indices": (),
+    "token_indices_to_pool": (),
     # The reply
     "logprob_token_ids": ([],),
     "token_ids_logprob": ([],),
@@ -60,9 +76,34 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "return_prompt_text": (False,),
     "return_assistant_tokens_mask": (False,),
     "stop_regex": ([],),
+    "token_ids_logprob_rows": ([],),
+    "prompt_logprob_token_ids": ([],),
+    "prompt_logprob_start": (0,),
+    "return_sampling_mask": (False,),
+    "return_indexer_topk": (False,),
+    "return_entropy": (False,),
+    "return_bytes": (False,),
+    "return_meta_info": (False,),
+    "return_prompt_token_ids": (False,),
+    "return_prompt_features": (False,),
+    "return_weight_versions": (False,),
+    "return_cached_tokens_details": (False,),
+    "return_spec_tokens_details": (False,),
+    "return_input_ids_in_sglext": (False,),
+    "return_output_ids_in_sglext": (False,),
+    "return_flat_raw_top_logprobs": (False,),
+    "return_flat_raw_output_top_logprobs": (False,),
+    "return_flat_raw_sampling_mask": (False,),
+    "separate_reasoning": (True,),
+    "stream_reasoning": (True,),
+    "output_mode": ("tokens",),
     # Where it runs
     "lora_path": (),
     "kv_transfer_params": ({},),
+    "lora_id": (),
+    "ec_transfer_params": ({},),
+    "bootstrap_host": (),
+    "bootstrap_room": (),
 }
 ANOTHER_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "n": (1,),
@@ -97,6 +138,7 @@ ANOTHER_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "cache_salt": ("",),
     "extra_key": ("",),
     "sampling_params": ({},),
+    "input_ids": (),
 }
 NEUTRAL_VALUES = NO_ROUTE_HAS | ANOTHER_ROUTE_HAS
 

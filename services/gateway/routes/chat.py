@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-import asyncio
 from functools import partial
 from typing import Any
 
@@ -27,6 +26,7 @@ from sluice.services.gateway.routes.chat_reply import (
     ChatReply,
 )
 from sluice.services.gateway.routes.spoken_reply import SpokenReply
+from sluice.services.gateway.tenants.account import owner_of
 
 __all__ = ["AssistantMessage", "ChatChoice", "ChatCompletion", "ChatReply", "chat"]
 
@@ -39,20 +39,17 @@ async def chat(
     model.check_name(body.model)
     if body.audio:
         await need_pipeline(pipeline, "modalities").check(name_of(body.audio.voice), "audio")
-    text = await asyncio.to_thread(model.chat.render, body)
-    prompts = await model.prompts_of(
-        [text], "messages", add_special_tokens=body.add_special_tokens, kept=model.kept_tokens(body)
-    )
+    text, prompt = await model.chat_prompt(body, owner_of(request))
     reasoning, tools = model.chat.reasoning, model.chat.tool_format(body)
     thinking = model.chat.thinking_after(text, body)
     job = Job(
         options=body,
-        prompts=prompts,
+        prompts=[prompt],
         prompt_field="messages",
         stream=body.stream,
         alternatives=body.top_logprobs if body.logprobs else None,
         prompt_alternatives=body.prompt_logprobs,
-        grammar=await _grammar(model, body, tools, thinking),
+        grammar=await _grammar(request, model, body, tools, thinking),
         cache_salt=body.cache_salt,
         priority=body.priority,
         names=[body.request_id],
@@ -76,21 +73,26 @@ async def chat(
 
 
 async def _grammar(
-    model: ServedModel, body: ChatBody, tools: ToolFormat | None, thinking: Thinking
+    request: Request,
+    model: ServedModel,
+    body: ChatBody,
+    tools: ToolFormat | None,
+    thinking: Thinking,
 ) -> str | None:
     field, answer = answer_constraint(body)
     shape, functions = Shape(answer), body.callable_functions
     if tools and (answer or body.forces_a_call or any(f.strict for f in functions)):
         schemas = {f.name: _arguments_schema(f, body.forces_a_call) for f in functions}
         parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ChosenTool)
-        shape.calls = CallsShape(tools, schemas, body.forces_a_call, parallel)
+        not_strict = tuple(f.name for f in functions if not f.strict)
+        shape.calls = CallsShape(tools, schemas, body.forces_a_call, parallel, not_strict)
         if body.forces_a_call or not answer:
             shape.answer, field = None, "tools"
     elif not answer:
         return None
     if thinking != "over":
         shape.reasoning, shape.reasoning_is_open = model.chat.reasoning, thinking == "open"
-    return await model.grammars.for_shape(shape, field)
+    return await model.grammars.for_shape(shape, field, request, owner_of(request))
 
 
 def _arguments_schema(function: Function, forced: bool) -> dict[str, Any]:
@@ -98,5 +100,7 @@ def _arguments_schema(function: Function, forced: bool) -> dict[str, Any]:
         return {"type": "object"}
     schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
     if schema["type"] != "object":
+        if not function.strict:
+            return {"type": "object"}
         raise ApiError(f"The parameters of {function.name} must be of type object.", "tools")
     return schema

@@ -7,13 +7,13 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.bodies import ChatBody, ChosenTool
-from sluice.services.gateway.chat_template import content_of
-from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.chat_messages import content_of
 from sluice.services.gateway.job import Job
 from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.model import ServedModel
 from sluice.services.gateway.parsers.chat import ChatParser
 from sluice.services.gateway.parsers.message import ToolCall
+from sluice.services.gateway.pieces import Piece
 from sluice.services.gateway.pipeline.audio import Audio
 from sluice.services.gateway.replies import Choice, ChoicesReply, Usage, event
 

@@ -1,6 +1,5 @@
 """POST /tokenize and POST /detokenize, as vLLM has them."""
 
-import asyncio
 from typing import Any
 
 import msgspec
@@ -8,11 +7,13 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.bodies import ChatBody, Messages, Tools
+from sluice.services.gateway.bodies import ChatBody, Messages, ReasoningEffort, Tools
 from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.model import size_of_chat
 from sluice.services.gateway.reading import read_body
 from sluice.services.gateway.sampling import check_ids
+from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.unsupported import refuse_unsupported
 
 
@@ -25,6 +26,8 @@ class TokenizeBody(Struct):
     prompt: str | None = None
     messages: Messages | None = None
     tools: Tools = []
+    documents: list[dict[str, Any]] = []
+    reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -56,9 +59,10 @@ async def tokenize(dispatcher: Dispatcher, request: Request) -> Response:
     if body.chat_template is not None:
         refuse_unsupported({"chat_template": body.chat_template}, ())
     max_model_len = dispatcher.max_model_len
+    given = _as_chat(body) if body.prompt is None else body.prompt
 
     def write() -> bytes:
-        text = model.chat.render(_as_chat(body)) if body.prompt is None else body.prompt
+        text = given if isinstance(given, str) else model.chat.render(given)
         special = (
             body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         )
@@ -69,7 +73,9 @@ async def tokenize(dispatcher: Dispatcher, request: Request) -> Response:
             pieces = [model.tokenizer.vocabulary.pieces[token] for token in tokens]
         return msgspec.json.encode(Tokens(len(tokens), max_model_len, tokens, pieces))
 
-    return Response(await asyncio.to_thread(write), media_type="application/json")
+    size = len(given) if isinstance(given, str) else size_of_chat(given)
+    reply = await model.threads.run(owner_of(request), size, write)
+    return Response(reply, media_type="application/json")
 
 
 async def detokenize(dispatcher: Dispatcher, request: Request) -> Response:
@@ -81,13 +87,16 @@ async def detokenize(dispatcher: Dispatcher, request: Request) -> Response:
         check_ids(body.tokens, model.vocab_size, "tokens")
         return msgspec.json.encode(Detokenized(model.tokenizer.vocabulary.decode(body.tokens)))
 
-    return Response(await asyncio.to_thread(write), media_type="application/json")
+    reply = await model.threads.run(owner_of(request), len(body.tokens), write)
+    return Response(reply, media_type="application/json")
 
 
 def _as_chat(body: TokenizeBody) -> ChatBody:
     return ChatBody(
         messages=body.messages or [],
         tools=body.tools,
+        documents=body.documents,
+        reasoning_effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         chat_template_kwargs=body.chat_template_kwargs,

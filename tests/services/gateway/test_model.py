@@ -9,6 +9,7 @@ from datetime import datetime
 import pytest
 
 from sluice.services.gateway.bodies import ChatBody, Function, Tool
+from sluice.services.gateway.chat_messages import plain_messages
 from sluice.services.gateway.chat_template import ChatTemplate
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.job import Job
@@ -59,6 +60,7 @@ FILES = {
     },
 }
 USER = [{"role": "user", "content": "w3"}]
+SILENT = [{"role": "user", "content": ""}]  # for templates that show no message
 
 
 @pytest.fixture
@@ -75,9 +77,12 @@ def load(tmp_path):
     return load
 
 
-def chat_prompt(model, **fields):
-    body = ChatBody(messages=USER, **fields)
-    return text_prompt(model, model.chat.render(body), add_special_tokens=body.add_special_tokens)
+def chat_prompt(model, messages=SILENT, **fields):
+    return asyncio.run(model.chat_prompt(ChatBody(messages=messages, **fields), ""))[1]
+
+
+def render(source, messages=SILENT):
+    return ChatTemplate(source, {"eos_token": "</s>"}).render(plain_messages(messages), {})
 
 
 def text_prompt(model, text, **fields):
@@ -92,7 +97,7 @@ def params(model, **fields):
 
 def test_a_prompt_has_one_bos_whoever_adds_it(load):
     model = load()
-    assert chat_prompt(model) == chat_prompt(model, add_special_tokens=True) == [0, 3]
+    assert chat_prompt(model, USER) == chat_prompt(model, USER, add_special_tokens=True) == [0, 3]
     assert text_prompt(model, "w3") == text_prompt(model, "<s>w3") == [0, 3]
     assert text_prompt(model, "w3", add_special_tokens=False) == [3]
 
@@ -224,22 +229,22 @@ def test_sampling_defaults_are_applied_and_logged_and_can_be_overridden(load, ca
     ],
 )
 def test_templates_have_what_transformers_gives_them(source, text):
-    assert ChatTemplate(source, {"eos_token": "</s>"}).render(USER, {}) == text
+    assert render(source) == text
 
 
 @pytest.mark.parametrize("empty", [{}, {"arguments": None}, {"arguments": ""}])
 def test_a_call_may_have_no_arguments_and_its_result_no_content(empty):
     source = "{{ messages[0].tool_calls[0].function.arguments | tojson }}{{ messages[1].content }}"
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"} | empty}]}
-    assert ChatTemplate(source, {}).render([call, {"role": "tool", "content": None}], {}) == "{}"
+    assert render(source, [call, {"role": "tool", "content": None}]) == "{}"
 
 
 def test_a_template_sees_the_arguments_of_a_tool_call_as_an_object():
     message = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"city": "Oslo"}'}}]}
-    template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments.city }}", {})
-    assert template.render([message], {}) == "Oslo"
-    adding = ChatTemplate("{{ '>' + messages[0].tool_calls[0].function.arguments }}", {})
-    assert adding.render([message], {}) == '>{"city": "Oslo"}'
+    template = "{{ messages[0].tool_calls[0].function.arguments.city }}"
+    assert render(template, [message]) == "Oslo"
+    adding = "{{ '>' + messages[0].tool_calls[0].function.arguments }}"
+    assert render(adding, [message]) == '>{"city": "Oslo"}'
 
 
 @pytest.mark.parametrize(
@@ -251,5 +256,5 @@ def test_a_template_sees_the_arguments_of_a_tool_call_as_an_object():
 )
 def test_a_template_that_raises_or_reaches_past_the_sandbox_gives_400(source, message):
     with pytest.raises(ApiError, match=message) as caught:
-        ChatTemplate(source, {}).render(USER, {})
+        render(source)
     assert caught.value.status == 400

@@ -1,0 +1,113 @@
+"""A chat's messages, from OpenAI's variants to the forms that chat templates take."""
+
+from collections.abc import Container
+from typing import Any, Literal
+
+import msgspec
+
+from sluice.services.gateway.bodies import ROLES
+from sluice.services.gateway.errors import ApiError
+
+# A plain message has a role of a template's, no nulls, and a list of texts as its content.
+Message = dict[str, Any]
+ContentForm = Literal["string", "parts", "one part"]
+
+
+def plain_messages(messages: list[Message]) -> list[Message]:
+    return [_plain_message(message, index) for index, message in enumerate(messages)]
+
+
+def content_of(message: Message, index: int) -> str:
+    return "\n".join(_texts_of(message, index))
+
+
+def in_form(message: Message, form: ContentForm) -> Message:
+    """A plain message with its content as a template reads it."""
+    if form == "string":
+        return message | {"content": "\n".join(message["content"])}
+    texts = message["content"] if form == "parts" else ["\n".join(message["content"])]
+    return message | {"content": [{"type": "text", "text": text} for text in texts]}
+
+
+def moved_into_other_turns(messages: list[Message], moved: Container[int]) -> list[Message]:
+    """Join each of some plain messages to a system message beside it, or else to a user's turn."""
+    turns: list[list[Message]] = []
+    for index, message in enumerate(messages):
+        last_role = turns[-1][0]["role"] if turns else None
+        if index in moved:
+            following = messages[index + 1 : index + 2] if index + 1 not in moved else []
+            beside = [last_role, *(other["role"] for other in following)]
+            role = "system" if message["role"] == "system" and "system" in beside else "user"
+            message = {"role": role, "content": message["content"]}
+        if message["role"] == last_role and (index in moved or index - 1 in moved):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [_joined(turn) if len(turn) > 1 else turn[0] for turn in turns]
+
+
+def with_parsed_calls(message: Message, index: int) -> Message:
+    if isinstance(calls := message.get("tool_calls"), list):
+        return message | {"tool_calls": [_with_parsed_arguments(call, index) for call in calls]}
+    return message
+
+
+def _joined(turn: list[Message]) -> Message:
+    text = "\n\n".join("\n".join(message["content"]) for message in turn)
+    return {key: value for message in turn for key, value in message.items()} | {"content": [text]}
+
+
+def _plain_message(message: Message, index: int) -> Message:
+    if (role := message.get("role")) not in ROLES:
+        raise ApiError(f"messages[{index}].role must be one of {', '.join(ROLES)}.", "messages")
+    texts = _texts_of(message, index)
+    plain = {key: value for key, value in message.items() if value is not None}
+    if plain.get("tool_calls") == []:  # some templates only test whether the key is there
+        del plain["tool_calls"]
+    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
+        plain["reasoning"] = plain["reasoning_content"] = reasoning
+    return plain | {"role": "system" if role == "developer" else role, "content": texts}
+
+
+def _texts_of(message: Message, index: int) -> list[str]:
+    content = message.get("content")
+    if isinstance(content, str):
+        return [content]
+    if isinstance(content, list):
+        return [_text_of(part, index) for part in content] or [""]
+    if content is None:
+        match message:
+            case {"role": "assistant", "audio": {"transcript": str(text)}}:
+                return [text]
+            case {"role": "assistant", "refusal": str(text)}:
+                return [text]
+            case {"role": "assistant" | "tool"}:
+                return [""]
+    problem = f"messages[{index}].content must be a string or a list of text parts."
+    raise ApiError(problem, "messages")
+
+
+def _text_of(part: Any, index: int) -> str:
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case str():
+            return part
+    raise ApiError(f"messages[{index}].content may hold only parts of type text.", "messages")
+
+
+def _with_parsed_arguments(call: Any, index: int) -> Any:
+    """OpenAI sends a call's arguments as JSON text, and templates expect an object."""
+    match call:
+        case {"function": dict(function)} if not function.get("arguments"):
+            return call | {"function": function | {"arguments": {}}}
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                return call | {"function": function | {"arguments": msgspec.json.decode(text)}}
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise ApiError(
+                    f"messages[{index}].tool_calls has arguments that are not JSON.", "messages"
+                ) from error
+    return call
