@@ -28,10 +28,10 @@ ON_THE_CPU = {
     "deepseek_v32": "2ee2722282866c3f",
 }
 ON_HOPPER = {
-    "qwen3": "",
-    "qwen3 deterministic": "",
-    "ernie4_5_moe quantization kv_cache_dtype": "",
-    "deepseek_v32": "",
+    "qwen3": "a58f8612f514d86f",
+    "qwen3 deterministic": "e19e2baecdefd09d",
+    "ernie4_5_moe quantization kv_cache_dtype": "1f14ea148a60fddc",
+    "deepseek_v32": "cfa92ef864532dfd",
 }
 OPTIONS = {"quantization": "fp8", "kv_cache_dtype": "fp8", "deterministic": True}
 CHUNKS = [20, 11, 1]  # a prompt's start, more of it, and a decode: two blocks in all

@@ -13,6 +13,7 @@ from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files, variables
 from tests.rig.reference import logprobs_after, tensors_of, write_checkpoint
 from tests.server import launched
 from tests.services.cli.support import start_error
+from tests.services.worker.byte_tokenizer import write_byte_tokenizer
 from tests.support import kill, still_running, suspend, wait_for
 
 NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3}'
@@ -120,7 +121,8 @@ def test_weights_are_updated_awake_or_asleep_and_a_bad_update_changes_nothing(se
     name = "model.layers.1.mlp.up_proj.weight"
     diverged = tensors_of(2) | {name: tensors_of(2)[name].copy()}
     diverged[name][-1, -1] = float("nan")  # in rank 1's shard
-    reply = server.post("weights", model=write_checkpoint(server.folder / "nan", 2, diverged))
+    folder = write_byte_tokenizer(write_checkpoint(server.folder / "nan", 2, diverged))
+    reply = server.post("weights", model=folder)
     assert reply.status_code == 400 and name in reply.text
     assert server.checked(server.generate(P[:30])).version == "v1"
     for level in (1, 2):
@@ -135,7 +137,7 @@ def test_a_request_whose_logits_are_not_finite_fails_alone(server):
     overflowing = tensors_of(6) | {name: tensors_of(6)[name].copy()}
     overflowing[name][poison] = 3e38
     server.seeds["v6"], folder = 6, write_checkpoint(server.folder / "huge", 6, overflowing)
-    server.do("weights", model=folder, version="v6")
+    server.do("weights", model=write_byte_tokenizer(folder), version="v6")
     beside = server.start(P[:30], 20)
     for more in ({}, SAMPLED, {"prompt_logprobs": 0}):
         reply = server.post("/v1/completions", prompt=[*P[:30], poison], **more)
