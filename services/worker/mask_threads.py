@@ -7,6 +7,7 @@ and has their masks made beside the step loop, so timing decides when a token co
 
 import contextlib
 import os
+import threading
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -40,11 +41,23 @@ class Lane:
     grammar: Grammar
     rows: list[RowMatcher] = field(default_factory=list)
     masks: list[bytes | str] = field(default_factory=list)  # a str is an error
-    cpu_time: float = 0.0
-    is_done: bool = False
+    began: tuple[int, float] | None = None  # its thread's CPU clock, and the time on that
+    took: float | None = None  # CPU seconds, once it is done
+
+    @property
+    def cpu_time(self) -> float:
+        if self.took is not None or self.began is None:
+            return self.took or 0.0
+        return time.clock_gettime(self.began[0]) - self.began[1]
+
+    @property
+    def is_on_track(self) -> bool:
+        """True while it runs, at no more than an ordinary grammar's cost."""
+        is_running = self.began is not None and self.took is None
+        return is_running and self.cpu_time < UNNOTICED + ALLOWANCE * len(self.rows)
 
     def run(self) -> None:
-        began = time.thread_time()
+        self.began = time.pthread_getcpuclockid(threading.get_ident()), time.thread_time()
         for row in self.rows:
             matcher = row.matcher
             assert matcher is not None
@@ -57,7 +70,7 @@ class Lane:
                 return
             mask = matcher.compute_bitmask()
             self.masks.append(error_of(matcher) if matcher.is_error() else mask)
-        self.cpu_time, self.is_done = time.thread_time() - began, True
+        self.took = self.cpu_time
 
 
 class MaskThreads:
@@ -74,29 +87,33 @@ class MaskThreads:
                     lanes[row.grammar] = Lane(row.grammar)
                 lanes[row.grammar].rows.append(row)
         began = time.monotonic()
-        self._run(deque(lanes.values()), MAX_DEBT + ALLOWANCE * len(rows))
+        self._run(list(lanes.values()), MAX_DEBT + ALLOWANCE * len(rows))
         was_noticed = time.monotonic() - began > UNNOTICED
         made: dict[RowMatcher, bytes | str] = {}
         for grammar, lane in lanes.items():
-            if not lane.is_done:
+            if lane.took is None:
                 grammar.is_slow = True
                 continue
             made.update(zip(lane.rows, lane.masks, strict=True))
-            delay = lane.cpu_time if was_noticed and len(lane.rows) < step_rows else 0.0
+            delay = lane.took if was_noticed and len(lane.rows) < step_rows else 0.0
             grammar.debt = max(grammar.debt + delay - ALLOWANCE * len(lane.rows), 0.0)
             grammar.is_slow = grammar.debt > MAX_DEBT
         return made
 
-    def _run(self, lanes: deque[Lane], seconds: float) -> None:
-        """Return once all have run or the time is up. A descheduled process uses up none of it."""
-        wall, cpu = time.monotonic(), time.process_time()
-        tasks = self._start(lanes, min(len(lanes), self._width))
+    def _run(self, lanes: list[Lane], seconds: float) -> None:
+        """Return once all have run, or the time is up and only costly ones are left.
+
+        Time counts only while the lanes use it, so a loaded machine makes no grammar slow.
+        """
+        began, queue = time.monotonic(), deque(lanes)
+        tasks = self._start(queue, min(len(queue), self._width))
         if wait(tasks, POLL).not_done:
-            tasks += self._start(lanes, len(lanes))  # so that none waits behind a slow one
+            tasks += self._start(queue, len(queue))  # so that none waits behind a slow one
             while wait(tasks, POLL).not_done:
-                if min(time.monotonic() - wall, time.process_time() - cpu) > seconds:
-                    lanes.clear()
-                    return
+                if min(time.monotonic() - began, sum(lane.cpu_time for lane in lanes)) > seconds:
+                    queue.clear()
+                    if not any(lane.is_on_track for lane in lanes):
+                        return
         for task in tasks:
             task.result()
 

@@ -1,17 +1,21 @@
 """Grammars through scheduler and worker: valid replies, the cache, slow compiles and failures."""
 
+import hashlib
 import json
 import re
 import threading
+import time
 from functools import partial
+from itertools import count
 
 import jsonschema
+import pytest
 from llguidance import LLMatcher, LLParserLimits
 
 from sluice.services.scheduler import grammars as index
 from sluice.services.worker import grammars
 from sluice.shared import grammar
-from sluice.shared.messages import Compile, Fault, Forget, SamplingParams
+from sluice.shared.messages import Advance, Compile, Fault, Forget, SamplingParams
 from tests.services.worker.byte_tokenizer import EOS_IDS, text_of
 from tests.services.worker.engine_driver import Driver, generate, start_worker, tokens_of
 from tests.services.worker.test_models import GOLDENS
@@ -159,3 +163,101 @@ def test_a_tokenizer_that_grammars_cannot_use_still_serves(runtime, tiny_model):
     [failed], plain = generate(worker, [PROMPTS[0]] * 2, [under(regex("a")), SamplingParams(3)])
     assert "tokenizer cannot be used with grammars" in failed.error
     assert tokens_of(plain) == BYSTANDER[:3]
+
+
+class Gated:
+    """A matcher whose masks take as long as the test likes."""
+
+    def __init__(self, matcher, before_mask):
+        self._matcher, self._before_mask = matcher, before_mask
+
+    def deep_copy(self):
+        return Gated(self._matcher.deep_copy(), self._before_mask)
+
+    def compute_bitmask(self):
+        self._before_mask()
+        return self._matcher.compute_bitmask()
+
+    def __getattr__(self, name):
+        return getattr(self._matcher, name)
+
+
+def gate_first_copy(monkeypatch, text, before_mask):
+    """The shared copy of `text` is gated, and the private ones after it are not."""
+    seen = []
+
+    def compile_gated(tokenizer, own):
+        matcher, is_first = grammar.compile_grammar(tokenizer, own), own not in seen
+        seen.append(own)
+        return Gated(matcher, before_mask) if own == text and is_first else matcher
+
+    monkeypatch.setattr(grammars, "compile_grammar", compile_gated)
+    monkeypatch.setattr(index, "MAX_COPIES", 1)
+
+
+def spin(seconds, until=None):
+    began = time.thread_time()
+    while time.thread_time() - began < seconds and not (until and until.is_set()):
+        hashlib.sha256(bytes(2**16))  # which drops the GIL, as a mask does
+
+
+@pytest.mark.parametrize("mask_seconds", [60, 0.02], ids=["one endless mask", "many slow masks"])
+def test_rows_with_slow_masks_leave_the_step_and_reply_the_same(
+    fast_worker, monkeypatch, mask_seconds
+):
+    text, release, masks = regex("[a-z]{12}[0-9]"), threading.Event(), count()
+    params = [under(text, seed=seed) for seed in range(2)]
+    undisturbed = list(map(reply_of, generate(fast_worker(), [[7]] * 2, params)))
+    gate_first_copy(monkeypatch, text, lambda: next(masks) > 2 and spin(mask_seconds, release))
+    driver = Driver(fast_worker())
+    try:
+        slow = [driver.submit([7], own) for own in params]
+        plain = driver.submit([7], SamplingParams(40))
+        driver.run()
+    finally:
+        release.set()
+    assert list(map(reply_of, slow)) == undisturbed and len(tokens_of(plain)) == 40
+    assert len({order.grammar for order in sent(driver, Advance)}) == 2
+    assert next(masks) < 12  # of 28
+    assert driver.replica.status().used_blocks == 0
+
+
+def test_a_row_sits_out_while_its_mask_is_made_and_the_others_go_on(fast_worker, monkeypatch):
+    text, release = regex("[a-z]{12}"), threading.Event()
+    gate_first_copy(monkeypatch, text, lambda: spin(60, release))
+    next_mask = grammars.Grammars._next_mask
+    monkeypatch.setattr(
+        grammars.Grammars, "_next_mask", lambda *given: release.wait(60) and next_mask(*given)
+    )
+    driver = Driver(fast_worker())
+    try:
+        slow = driver.submit([7], under(text))
+        while not sent(driver, Advance):
+            driver.turn()
+        plain = driver.submit(PROMPTS[0], SamplingParams(12))
+        quick = driver.submit([7], under(regex("quick")), tenant="other")
+        while not all(deltas and deltas[-1].finish for deltas in (plain, quick)):
+            driver.turn()
+        assert (slow, tokens_of(plain), reply_of(quick)) == ([], BYSTANDER, "quick")
+    finally:
+        release.set()
+    driver.run()
+    assert re.fullmatch("[a-z]{12}", reply_of(slow))
+
+
+def test_a_tenants_slow_compiles_leave_a_thread_for_another(fast_worker, monkeypatch):
+    release = threading.Event()
+
+    def compile_when_released(tokenizer, text):
+        assert "slow" not in text or release.wait(60)
+        return grammar.compile_grammar(tokenizer, text)
+
+    monkeypatch.setattr(grammars, "compile_grammar", compile_when_released)
+    stock = fast_worker().engine.grammars
+    try:
+        slow = [stock.compile(Compile("i", n, regex(f"slow{n}"), "a")) for n in range(8)]
+        assert stock.compile(Compile("i", 8, regex("quick"), "b")).result(20).error is None
+        assert not any(answer.done() for answer in slow)
+    finally:
+        stock.clear()
+        release.set()
