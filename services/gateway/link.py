@@ -11,6 +11,7 @@ import msgspec
 import redis.asyncio
 
 from sluice.services.gateway.aborts import answer_abort, ask_to_abort
+from sluice.services.gateway.pieces import PackedOutput
 from sluice.shared import keys
 from sluice.shared.gate import NOW
 from sluice.shared.heartbeats import decode_beat
@@ -120,7 +121,7 @@ class Link:
 
     async def _read(self, listener: Listener) -> None:
         inbox, aborts = keys.gateway_inbox(self.gateway), keys.gateway_aborts(self.gateway).encode()
-        decode = msgspec.msgpack.Decoder(Output).decode
+        decode = msgspec.msgpack.Decoder(PackedOutput).decode
         while not self._closing:
             try:
                 # Take the backlog too: a gateway that is behind then sends several tokens in one

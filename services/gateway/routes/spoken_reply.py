@@ -3,9 +3,9 @@
 from typing import Any
 
 from msgspec import UNSET
-from msgspec.json import encode
 
-from sluice.services.gateway.generation import Piece
+from sluice.services.gateway.lazy_json import encode
+from sluice.services.gateway.pieces import Piece
 from sluice.services.gateway.pipeline.audio import Audio
 from sluice.services.gateway.replies import event
 from sluice.services.gateway.routes.chat_reply import AssistantMessage, ChatChoice, ChatReply

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 
 from sluice.services.gateway.generation import Group
 from sluice.services.gateway.job import Job
@@ -77,7 +78,7 @@ class Inference:
         """The prompt is one message, as the model saw it, template and all."""
         token_bytes = self._model.tokenizer.vocabulary.token_bytes
 
-        def message(role: str, tokens: list[int]) -> Attributes:
+        def message(role: str, tokens: Sequence[int]) -> Attributes:
             text = b"".join(token_bytes[token] for token in tokens[-MAX_CAPTURED_TOKENS:])
             return {
                 "role": role,

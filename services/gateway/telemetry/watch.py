@@ -2,8 +2,9 @@
 
 import logging
 import time
+from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from sluice.services.gateway.errors import ApiError
@@ -20,7 +21,7 @@ NOTABLE_SECONDS = 0.005  # a shorter wait for a replica gets no span
 
 
 class Choice(Protocol):
-    tokens: list[int]
+    tokens: "array[int]"
     finish: str | None
     error: ApiError | None
 
@@ -71,7 +72,7 @@ class Watch:
         self.tokens = self.cached = 0
         self.first_token = 0.0  # seconds after the request came
         self.finish = self.failure = ""
-        self.output: list[int] = []
+        self.output: Sequence[int] = []
         self._meter = meter
         self._exchange = exchange
         self._parent = parent
