@@ -82,8 +82,11 @@ class Versions:
     """For a Client that has a `folder`, and the `seeds` of the weights by their versions."""
 
     def checkpoint(self, seed):
+        """It has no tokenizer, so it suits a server with any."""
         self.seeds[f"v{seed}"] = seed
-        return write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
+        folder = write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
+        (folder / "tokenizer.json").unlink()
+        return folder
 
     def update(self, seed):
         return self.do("weights", model=self.checkpoint(seed), version=f"v{seed}")
