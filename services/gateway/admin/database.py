@@ -206,6 +206,8 @@ def _sqlite(url: sql.URL) -> sql.Engine:
     @sql.event.listens_for(engine, "connect")
     def configure(connection: Any, record: object) -> None:
         connection.isolation_level = None  # the driver would begin transactions too late
+        if not connection.execute("PRAGMA page_count").fetchone()[0]:  # only a new one can change
+            connection.execute("PRAGMA auto_vacuum = FULL")  # deleting gives the disk back
         _use_write_ahead_log(connection)
         connection.execute("PRAGMA secure_delete = ON")  # overwrite what is deleted
 

@@ -1,8 +1,9 @@
-"""Running one line: through the very route that a live request takes, until it has an answer."""
+"""Running one line: through the very route that a live request takes."""
 
 import asyncio
 import logging
 import random
+from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +12,7 @@ from starlette.types import ASGIApp, Message
 from sluice.services.gateway.batches.batch_objects import Answer, Problem, answer
 from sluice.services.gateway.batches.batch_store import Lease
 from sluice.services.gateway.batches.lines import Line
+from sluice.services.gateway.batches.window import Window
 from sluice.services.gateway.errors import ApiError, ErrorDetails, ErrorReply
 from sluice.services.gateway.router import Router
 from sluice.services.gateway.tenants.account import ACCOUNT, Account
@@ -19,9 +21,10 @@ from sluice.services.gateway.tenants.rates import RateLimited, RateLimits
 
 log = logging.getLogger(__name__)
 
-MAX_WINDOW = 1024
 RETRY_SECONDS = 1
-MAX_TIMEOUTS = 3  # live requests may have kept a line waiting; or it may never fit the time
+# Live requests may have kept a line waiting, or Redis lost its output. Or it may never succeed.
+DOUBTFUL_CODES = ("timeout", "output_lost")
+MAX_DOUBTFUL_FAILURES = 3
 
 
 class Ended(Struct):
@@ -32,52 +35,65 @@ class Choices(Struct):
     choices: list[Ended]
 
 
+@dataclass
+class Tries:
+    """What one line has met so far."""
+
+    is_charged: bool = False  # as a request, to its key's rate limit
+    doubtful_failures: int = 0
+
+
 class Answerer:
-    """All of a gateway's batches share one window of lines, and take turns in it."""
+    """Runs the lines of all of a gateway's batches, which share one window."""
 
     def __init__(self, app: ASGIApp, router: Router, limits: RateLimits, max_waiting: int) -> None:
         self._app = app
         self._router = router
         self._limits = limits
         self._max_waiting = max_waiting
-        self._window = 0
-        self._slots = asyncio.Semaphore(0)
+        self.window = Window()
 
     async def wait_for_window(self) -> int:
         """Wait until a line could run. Return how many may run at once: a line for each row."""
         while self._router.draining or not (rows := self._rows()):
             await asyncio.sleep(RETRY_SECONDS / 4)
-        while self._window < min(sum(rows), MAX_WINDOW):
-            self._window += 1
-            self._slots.release()
-        return self._window
+        self.window.grow_to(sum(rows))
+        return self.window.size
 
-    async def answer(self, lease: Lease, caller: Caller, line: Line) -> Answer:
-        requests, timeouts = 1, 0
-        while True:
-            await self.wait_for_window()
+    async def charge(self, caller: Caller, tries: Tries) -> bool:
+        """Charge a line to its key's rate limit, once. If that is refused, pause and say so."""
+        try:
             account = Account(caller, self._limits, in_batch=True)
-            try:
-                await account.take(requests=requests)
-            except ApiError as error:
-                await _pause(error.seconds if isinstance(error, RateLimited) else 0)
-                continue
-            requests = 0
-            try:
-                async with self._slots:
-                    _stop_if_cancelled()
-                    status, body = await self._call(lease, account, line.body)
-            finally:
-                tally = account.close()
-            if status == 200 and not _was_aborted(body):
-                return answer(line.number, line.custom_id, (status, body), tally=tally)
-            if status != 200:
-                cause = msgspec.json.decode(body, type=ErrorReply).error
-                timeouts += status == 504
-                if timeouts == MAX_TIMEOUTS or not self._may_pass(status, cause, account.choices):
-                    problem = Problem(cause.code or "invalid_request", cause.message, cause.param)
-                    return answer(line.number, line.custom_id, (status, body), problem)
-            await _pause(0)
+            await account.take(requests=0 if tries.is_charged else 1)
+        except ApiError as error:
+            await pause(error.seconds if isinstance(error, RateLimited) else 0)
+            return False
+        tries.is_charged = True
+        return True
+
+    async def attempt(
+        self, lease: Lease, caller: Caller, line: Line, tries: Tries
+    ) -> Answer | None:
+        """Run a line once. Return None if it failed for a cause that may pass."""
+        _stop_if_cancelled()
+        account = Account(caller, self._limits, in_batch=True)
+        try:
+            status, body = await self._call(lease, account, line.body)
+        finally:
+            tally = account.close()
+        if status == 200:
+            if _was_aborted(body):
+                return None
+            return answer(line.number, line.custom_id, (status, body), tally=tally)
+        cause = msgspec.json.decode(body, type=ErrorReply).error
+        if cause.code in DOUBTFUL_CODES:
+            tries.doubtful_failures += 1
+            if tries.doubtful_failures < MAX_DOUBTFUL_FAILURES:
+                return None
+        elif self._may_pass(status, cause, account.choices):
+            return None
+        problem = Problem(cause.code or "invalid_request", cause.message, cause.param)
+        return answer(line.number, line.custom_id, (status, body), problem)
 
     def _rows(self) -> list[int]:
         awake = (s for s in self._router.replicas.values() if s.ready and not s.sleeping)
@@ -87,7 +103,7 @@ class Answerer:
         """Whether the cause lies with the server's state, and not with the line."""
         if cause.code == "queue_full":
             return choices <= max(self._rows(), default=choices) + self._max_waiting
-        return status in (429, 503, 504) and cause.code != "replica_lost"
+        return status in (429, 503) and cause.code != "replica_lost"
 
     async def _call(self, lease: Lease, account: Account, body: bytes) -> tuple[int, bytes]:
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -124,6 +140,6 @@ def _stop_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-async def _pause(seconds: float) -> None:
+async def pause(seconds: float = 0) -> None:
     _stop_if_cancelled()
     await asyncio.sleep(seconds + RETRY_SECONDS * random.uniform(0.5, 1.5))

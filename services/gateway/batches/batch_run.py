@@ -1,19 +1,26 @@
 """One gateway's turn at one batch: read its lines, run those with no answer, and save them."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sluice.services.gateway.batches.answering import Answerer
+from sluice.services.gateway.batches.answering import Answerer, Tries, pause
 from sluice.services.gateway.batches.batch_objects import Answer, Problem, answer
-from sluice.services.gateway.batches.batch_store import BatchStore, Lease
+from sluice.services.gateway.batches.batch_store import BatchStore, Lease, OutOfRoom
+from sluice.services.gateway.batches.crashes import MAX_FATAL_LINES
 from sluice.services.gateway.batches.file_store import FileStore
 from sluice.services.gateway.batches.lines import BadFile, Line, count_lines, read_lines
+from sluice.services.gateway.batches.window import WHOLE_WINDOW
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.keyring import Keyring, wait_for
 from sluice.services.gateway.tenants.sql_threads import SqlThreads
 
+log = logging.getLogger(__name__)
+
 SAVE_SECONDS = 0.5
+NOTED_AHEAD = 32  # lines, so that starting one seldom waits for SQL
 # These bound a run's memory, whatever the size of its file.
 READ_LINES, READ_BYTES = 256, 2**20
 RUNNING_BYTES = 2**24
@@ -23,6 +30,8 @@ CUT_SHORT = {
     "cancelled": Problem("batch_cancelled", "The batch was cancelled before this line finished."),
     "expired": Problem("batch_expired", "The batch expired before this line finished."),
 }
+FATAL_LINE = Problem("gateway_lost", "Two gateways died while this line ran. It may be too large.")
+FATAL_BATCH = Problem("gateway_lost", f"{MAX_FATAL_LINES} lines have each seen two gateways die.")
 
 
 @dataclass
@@ -40,14 +49,18 @@ class Workshop:
 class BatchRun:
     def __init__(self, shop: Workshop, lease: Lease) -> None:
         self.owner = lease.owner
+        self.began = time.monotonic()
+        self.is_yielding = False  # it finishes the lines that are running, and starts no more
         self._shop = shop
         self._lease = lease
         self._total = lease.total
+        self._suspects_through = lease.crashes.suspects_through
         self._answered: set[int] = set()
         self._unsaved: list[Answer] = []
         self._unsaved_bytes = self._running = self._running_bytes = 0
         self._save_now, self._room_made = asyncio.Event(), asyncio.Event()
         self._leaving = False
+        self._noting, self._noted_through = asyncio.Lock(), 0
 
     def leave(self) -> None:
         """Save what is done, and let another gateway have the rest."""
@@ -59,16 +72,24 @@ class BatchRun:
         shop, lease = self._shop, self._lease
         self._answered = await shop.sql(shop.batches.answered, lease)
         try:
+            if len(lease.crashes.fatal) >= MAX_FATAL_LINES:
+                return await self._fail(FATAL_BATCH)
             ending = await self._save() or await self._work_while_saving(None)
             if ending and not self._leaving:
                 await self._work_while_saving(ending)
+            await self._save()
         except BadFile as error:
             return await shop.sql(shop.batches.finish, lease, "failed", error.problem)
-        await self._save()
+        except OutOfRoom as error:
+            return await self._fail(error.problem)
         if self._total and len(self._answered) == self._total:
             await shop.sql(shop.batches.finish, lease, ending or "completed")
         else:
             await shop.sql(shop.batches.release, lease)
+
+    async def _fail(self, problem: Problem) -> None:
+        log.error("%s has failed: %s", self._lease.id, problem.message)
+        await self._shop.sql(self._shop.batches.finish, self._lease, "failed", problem)
 
     async def _work_while_saving(self, ending: str | None) -> str | None:
         """Return how the batch must end, if that came to light before the work was done."""
@@ -89,9 +110,12 @@ class BatchRun:
     async def _save(self) -> str | None:
         """Return how the batch must end, if it may not run on."""
         shop, lease = self._shop, self._lease
-        answers, self._unsaved, self._unsaved_bytes = self._unsaved, [], 0
+        answers = self._unsaved.copy()
+        ending = await shop.sql(shop.batches.save, lease, answers)
+        del self._unsaved[: len(answers)]
+        self._unsaved_bytes -= sum(len(answer.data) for answer in answers)
         self._room_made.set()
-        if ending := await shop.sql(shop.batches.save, lease, answers):
+        if ending:
             return ending
         if self._caller is None and await shop.keyring.refresh() and self._caller is None:
             await shop.sql(shop.batches.cancel, lease.owner, lease.id)  # its key is revoked
@@ -112,6 +136,8 @@ class BatchRun:
         async with asyncio.TaskGroup() as group:
             while some := await shop.reading(self._next_unanswered, lines):
                 for line in some:
+                    if self.is_yielding and not ending:
+                        return
                     await self._start(line, ending, group)
 
     def _next_unanswered(self, lines: Iterator[Line]) -> list[Line]:
@@ -128,6 +154,11 @@ class BatchRun:
         while len(self._unsaved) >= UNSAVED_LINES or self._unsaved_bytes >= UNSAVED_BYTES:
             self._save_now.set()
             await self._wait_for_room()
+        if line.number in self._lease.crashes.fatal:
+            log.error(
+                "Line %d of %s has seen two gateways die, and fails.", line.number, self._lease.id
+            )
+            line.problem = FATAL_LINE
         if problem := line.problem or CUT_SHORT.get(ending or ""):
             return self._add(answer(line.number, line.custom_id, None, problem))
         window = await self._shop.answerer.wait_for_window()
@@ -146,10 +177,47 @@ class BatchRun:
         await self._room_made.wait()
 
     async def _answer(self, caller: Caller, line: Line) -> None:
-        self._add(await self._shop.answerer.answer(self._lease, caller, line))
+        answerer, tries = self._shop.answerer, Tries()
+        while not self.is_yielding:
+            await answerer.wait_for_window()
+            if await answerer.charge(caller, tries):
+                if await self._attempt(caller, line, tries):
+                    break
+                await pause()
         self._running -= 1
         self._running_bytes -= len(line.body)
         self._room_made.set()
+
+    async def _attempt(self, caller: Caller, line: Line, tries: Tries) -> bool:
+        """Run a line once, having noted in SQL that it runs. Tell if it got its answer."""
+        shop, lease = self._shop, self._lease
+        is_suspect = line.number <= self._suspects_through
+        async with shop.answerer.window.hold(
+            self.owner, WHOLE_WINDOW if is_suspect else line.places
+        ):
+            if self.is_yielding:
+                return False
+            if is_suspect:
+                self._suspects_through = await shop.sql(shop.batches.note_alone, lease, line.number)
+            await self._note_start(line.number)
+            if result := await shop.answerer.attempt(lease, caller, line, tries):
+                self._add(result)
+            if is_suspect:  # it stays alone until it is saved, which takes memory too
+                await self._wait_until_saved()
+                await shop.sql(shop.batches.note_alone, lease, 0)
+        return result is not None
+
+    async def _note_start(self, number: int) -> None:
+        async with self._noting:
+            if number > max(self._noted_through, self._suspects_through):
+                through = number + NOTED_AHEAD
+                await self._shop.sql(self._shop.batches.note_started, self._lease, through)
+                self._noted_through = through
+
+    async def _wait_until_saved(self) -> None:
+        while self._unsaved:
+            self._save_now.set()
+            await self._wait_for_room()
 
     def _add(self, answer: Answer) -> None:
         self._answered.add(answer.number)

@@ -1,13 +1,14 @@
 """Batches in SQL. Each method is one transaction.
 
     validating ──▶ in_progress ──▶ completed, or expired
-        ├─▶ failed      │
+        ├─▶ failed ◀────┤
         └───────────────┴──▶ cancelling ──▶ cancelled
 
 One run at a time holds a batch's lease, and every write checks the holder. A line's answer, the
 counts and its usage are written together, so a line that ran twice is still answered once.
 """
 
+import logging
 import time
 import uuid
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sql
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sluice.services.gateway.admin.database import BATCHES, FILE_PARTS, FILES, durably, reading
 from sluice.services.gateway.batches import ids
@@ -28,18 +30,29 @@ from sluice.services.gateway.batches.batch_objects import (
     Problems,
     RequestCounts,
 )
+from sluice.services.gateway.batches.crashes import Crashes
 from sluice.services.gateway.batches.file_store import UNFINISHED, FileStore, find_file, part
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.tenants.usage import Tally, add_usage
 
+log = logging.getLogger(__name__)
+
 WINDOW_SECONDS = 24 * 3600
 LEASE_SECONDS = 10
 MAX_UNFINISHED = 1000  # of one key
+MAX_KEPT = 100_000  # of one key. Then the oldest that has ended is dropped, though not its files
 MAX_LISTED_ERRORS = 100
 
 
 class LeaseLost(Exception):
     """This gateway stalled, and another took the batch over."""
+
+
+class OutOfRoom(Exception):
+    """The disk or the key's quota has no room for further answers."""
+
+    def __init__(self, refusal: ApiError) -> None:
+        self.problem = Problem(refusal.code or "", str(refusal))
 
 
 class Unheld(Struct):
@@ -58,6 +71,7 @@ class Lease(Struct, frozen=True):
     output_file: str
     error_file: str
     total: int  # 0 until its lines are counted
+    crashes: Crashes
 
 
 class BatchStore:
@@ -85,6 +99,7 @@ class BatchStore:
                 problem = f"This key has {count} unfinished batches, which is the most."
                 raise ApiError(problem, status=429, code="too_many_batches")
             connection.execute(sql.insert(BATCHES), row | {"held_until": 0})
+            _drop_oldest(connection, owner)
             return _batch(_find(connection, owner, id))
 
     def find(self, owner: str, id: str) -> BatchObject:
@@ -118,12 +133,16 @@ class BatchStore:
 
     def claim(self, id: str) -> Lease | None:
         with self._engine.begin() as connection:
-            change = sql.update(BATCHES).where(BATCHES.c.id == id, _is_free(connection))
-            change = change.values(holder=uuid.uuid4().hex, held_until=_lease_end(connection))
-            if not connection.execute(change).rowcount:
+            query = sql.select(BATCHES).where(BATCHES.c.id == id, _is_free(connection))
+            if (row := connection.execute(query.with_for_update()).first()) is None:
                 return None
-            row = connection.execute(sql.select(BATCHES).where(BATCHES.c.id == id)).one()
-            return msgspec.convert(row, Lease, from_attributes=True)
+            crashes = _crashes(row).after_claim(row.holder)
+            new = {"holder": uuid.uuid4().hex, "crashes": msgspec.to_builtins(crashes)}
+            _update(connection, row, held_until=_lease_end(connection), **new)
+        if row.holder:
+            log.warning("The gateway of %s was lost. Its open lines run again, one by one.", id)
+        fields = {name: getattr(row, name) for name in Lease.__struct_fields__}
+        return msgspec.convert(fields | new, Lease)
 
     def answered(self, lease: Lease) -> set[int]:
         """The numbers of the lines that need not run again."""
@@ -137,6 +156,19 @@ class BatchStore:
             started = _reach(row, "in_progress") if row.status == "validating" else {}
             _update(connection, row, total=total, **started)
 
+    def note_started(self, lease: Lease, through: int) -> None:
+        with self._engine.begin() as connection:
+            row = _held(connection, lease)
+            _set_crashes(connection, row, replace(_crashes(row), started_through=through))
+
+    def note_alone(self, lease: Lease, number: int) -> int:
+        """Record the suspect that runs now, or 0 for none. Return the last line that is one."""
+        with self._engine.begin() as connection:
+            crashes = _crashes(row := _held(connection, lease))
+            alone = number if number <= crashes.suspects_through else 0
+            _set_crashes(connection, row, replace(crashes, alone=alone))
+            return crashes.suspects_through
+
     def save(self, lease: Lease, answers: list[Answer]) -> str | None:
         """Renews the lease too. Returns how the batch must end, if it may not run on."""
         problems = [answer.problem for answer in answers if answer.problem]
@@ -149,6 +181,12 @@ class BatchStore:
             row = _held(connection, lease)
             changes: dict[str, Any] = {"held_until": _lease_end(connection)}
             if answers:
+                size = sum(len(answer.data) for answer in answers)
+                try:
+                    self._files.check_room_for_answers(connection, lease.owner, size)
+                except ApiError as refusal:
+                    raise OutOfRoom(refusal) from refusal
+                changes["bytes"] = row.bytes + size
                 connection.execute(sql.insert(FILE_PARTS), parts)
                 changes["completed"] = row.completed + len(answers) - len(problems)
                 changes["failed"] = row.failed + len(problems)
@@ -168,12 +206,12 @@ class BatchStore:
         """The answers are the parts of the two files already, so this copies nothing."""
         with durably(self._engine) as connection:
             row = _held(connection, lease)
-            assert row.completed + row.failed == row.total, "every line has one answer"
+            assert problem or row.completed + row.failed == row.total, "every line has one answer"
             changes = _reach(row, "cancelled" if row.status == "cancelling" else status)
             if changes["status"] == "completed":
                 changes["times"]["finalizing_at"] = changes["times"]["completed_at"]
             if problem:
-                changes["errors"] = [msgspec.to_builtins(problem)]
+                changes["errors"] = [msgspec.to_builtins(problem), *row.errors][:MAX_LISTED_ERRORS]
             _update(connection, row, holder=None, **changes)
             if row.completed:
                 _show_file(connection, row, row.output_file, "output")
@@ -183,6 +221,17 @@ class BatchStore:
     def release(self, lease: Lease) -> None:
         with self._engine.begin() as connection:
             _update(connection, _held(connection, lease), holder=None, held_until=0)
+
+    def report_alive(self, lease: Lease) -> None:
+        """Record that a run ended in an error, so that its lapsed lease counts as no death."""
+        query = sql.select(BATCHES).where(BATCHES.c.id == lease.id).with_for_update()
+        with self._engine.begin() as connection:
+            if (row := connection.execute(query).first()) is None:
+                return
+            if row.holder == lease.holder:
+                _update(connection, row, holder=None)
+            else:
+                _set_crashes(connection, row, _crashes(row).without_death_of(lease.holder))
 
 
 def _find(connection: sql.Connection, owner: str, id: str, lock: bool = False) -> sql.Row:
@@ -203,6 +252,22 @@ def _held(connection: sql.Connection, lease: Lease) -> sql.Row:
 
 def _update(connection: sql.Connection, row: sql.Row, **values: Any) -> None:
     connection.execute(sql.update(BATCHES).where(BATCHES.c.id == row.id).values(values))
+
+
+def _crashes(row: sql.Row) -> Crashes:
+    return msgspec.convert(row.crashes or {}, Crashes)
+
+
+def _set_crashes(connection: sql.Connection, row: sql.Row, crashes: Crashes) -> None:
+    _update(connection, row, crashes=msgspec.to_builtins(crashes))
+
+
+def _drop_oldest(connection: sql.Connection, owner: str) -> None:
+    own = BATCHES.c.owner == owner
+    if connection.execute(sql.select(sql.func.count()).where(own)).scalar_one() > MAX_KEPT:
+        ended = BATCHES.c.status.not_in(UNFINISHED)
+        oldest = connection.scalar(sql.select(sql.func.min(BATCHES.c.id)).where(own, ended))
+        connection.execute(sql.delete(BATCHES).where(BATCHES.c.id == oldest))
 
 
 def _reach(row: sql.Row, status: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 import time
 from collections.abc import Iterator
 from typing import IO, Literal
@@ -15,14 +16,19 @@ from sluice.services.gateway.admin.database import (
     FILE_PARTS,
     FILES,
     durably,
+    empty_write_ahead_log,
     reading,
 )
 from sluice.services.gateway.batches import ids
+from sluice.services.gateway.batches.disk_space import check_database_disk
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.tenants.callers import BUILT_IN
 
 PAGE_BYTES = 2**20
 PAGE_PARTS = 1000
+SLICE_BYTES = 4 * 2**20  # of one long answer
+MAX_FILES = 100_000  # of one key
+QUOTA_GRACE_BYTES = 2**30  # by which the answers of running batches may pass the quota
 UPLOAD_SECONDS = 3600  # after which one that has not ended counts as abandoned
 UNFINISHED = ("validating", "in_progress", "cancelling")  # a batch, whose input must stay
 
@@ -42,6 +48,8 @@ class FileStore:
     def __init__(self, engine: sql.Engine, quota_bytes: int) -> None:
         self._engine = engine
         self._quota = quota_bytes
+        self._log_has_deleted_data = True  # an earlier process may have left some
+        self._emptying_log = threading.Lock()
 
     def add(
         self, owner: str, filename: str, source: IO[bytes], size: int, seconds: int | None
@@ -57,6 +65,7 @@ class FileStore:
         try:
             for number, data in enumerate(iter(lambda: source.read(PAGE_BYTES), b""), 1):
                 with self._engine.begin() as connection:
+                    check_database_disk(connection, len(data))  # other uploads take room too
                     connection.execute(sql.insert(FILE_PARTS), part(id, number, data))
             with durably(self._engine) as connection:
                 connection.execute(this.values(whole=True, expires_at=seconds and now + seconds))
@@ -67,13 +76,26 @@ class FileStore:
             raise
 
     def check_room(self, connection: sql.Connection, owner: str, size: int) -> None:
-        total = sql.select(sql.func.sum(FILES.c.bytes)).where(FILES.c.owner == owner, _unexpired())
-        if (used := int(connection.scalar(total) or 0)) + size > self._quota:
-            raise ApiError(
-                f"This key's files hold {used} bytes, and may hold {self._quota} (--file-quota). "
-                "Delete some.",
-                code="file_quota_exceeded",
-            )
+        """Raise unless a key may store another file, of this size."""
+        count, used = _stored_by(connection, owner)
+        if count >= MAX_FILES:
+            problem = f"This key has {count} files, and may have {MAX_FILES}. Delete some."
+            raise ApiError(problem, code="too_many_files")
+        if used + size > self._quota:
+            raise self._over_quota(used)
+        check_database_disk(connection, size)
+
+    def check_room_for_answers(self, connection: sql.Connection, owner: str, size: int) -> None:
+        if (used := _stored_by(connection, owner)[1]) + size > self._quota + QUOTA_GRACE_BYTES:
+            raise self._over_quota(used)
+        check_database_disk(connection, size, for_answers=True)
+
+    def _over_quota(self, used: int) -> ApiError:
+        return ApiError(
+            f"This key's files hold {used} bytes, and may hold {self._quota} (--file-quota). "
+            "Delete some.",
+            code="file_quota_exceeded",
+        )
 
     def find(self, owner: str, id: str) -> FileObject:
         with reading(self._engine) as connection:
@@ -97,10 +119,17 @@ class FileStore:
             with reading(self._engine) as connection:
                 if (end := _end_of_page(connection, id, last)) is None:
                     return
-                page = sql.select(parts.data).where(parts.file == id).order_by(parts.number)
-                data = b"".join(connection.scalars(page.where(parts.number.between(last + 1, end))))
-            last = end
+                page = sql.select(_slice(0), parts.size).where(parts.file == id)
+                page = page.where(parts.number.between(last + 1, end)).order_by(parts.number)
+                rows = connection.execute(page).all()
+            last, size, data = end, rows[-1].size if rows else 0, b"".join(row[0] for row in rows)
+            del rows
             yield data
+            for start in range(SLICE_BYTES, size, SLICE_BYTES):  # only a page's last part is long
+                with reading(self._engine) as connection:
+                    this = parts.file == id, parts.number == last
+                    data = connection.scalar(sql.select(_slice(start)).where(*this)) or b""
+                yield data
 
     def delete(self, owner: str, id: str) -> None:
         """It is gone for its owner at once. `sweep` removes its bytes."""
@@ -109,15 +138,18 @@ class FileStore:
             change = sql.update(FILES).where(FILES.c.id == id)
             connection.execute(change.values(whole=False, expires_at=0))
 
-    def sweep(self) -> bool:
-        """Remove a page of a file that is deleted, expired or ownerless. Tell if there was one."""
-        in_use = sql.select(BATCHES.c.input_file).where(BATCHES.c.status.in_(UNFINISHED))
-        has_owner = FILES.c.owner.in_(BUILT_IN) | FILES.c.owner.in_(sql.select(API_KEYS.c.id))
-        unwanted = sql.select(FILES.c.id).where(~_unexpired() | ~has_owner)
-        unwanted = unwanted.where(FILES.c.id.not_in(in_use))
+    def sweep(self, only: str | None = None) -> bool:
+        """Erase a page of a file that is deleted, expired or ownerless. Tell if there was one.
+
+        With `only`, look at that file alone.
+        """
+        unwanted = sql.select(FILES.c.id).where(~_unexpired() | ~_has_owner(FILES), ~_in_use())
+        unwanted = unwanted.where(FILES.c.id == only) if only else unwanted
         with reading(self._engine) as connection:
-            if (id := connection.scalar(unwanted.limit(1))) is None:
-                return False
+            id = connection.scalar(unwanted.limit(1))
+        if id is None:
+            self._leave_no_trace()
+            return False
         with self._engine.begin() as connection:
             # Once the row is ours, any batch that was being made from it can be seen.
             connection.execute(sql.select(FILES.c.id).where(FILES.c.id == id).with_for_update())
@@ -130,7 +162,26 @@ class FileStore:
                 connection.execute(
                     sql.delete(FILE_PARTS).where(parts.file == id, parts.number <= end)
                 )
+        self._log_has_deleted_data = True
         return True
+
+    def sweep_batches(self) -> None:
+        """Erase the ended batches of forgotten keys, with their metadata and errors."""
+        unwanted = ~_has_owner(BATCHES), BATCHES.c.status.not_in(UNFINISHED)
+        some = sql.select(BATCHES.c.id).where(*unwanted).limit(PAGE_PARTS)
+        with reading(self._engine) as connection:
+            found = connection.scalars(some).all()
+        if found:
+            with self._engine.begin() as connection:
+                connection.execute(sql.delete(BATCHES).where(BATCHES.c.id.in_(found)))
+            self._log_has_deleted_data = True
+
+    def _leave_no_trace(self) -> None:
+        with self._emptying_log:
+            if self._log_has_deleted_data:
+                self._log_has_deleted_data = False
+                if not empty_write_ahead_log(self._engine):
+                    self._log_has_deleted_data = True
 
 
 def find_file(
@@ -156,6 +207,29 @@ def _end_of_page(connection: sql.Connection, id: str, after: int) -> int | None:
         if total >= PAGE_BYTES:
             return row.number
     return rows[-1].number if rows else None
+
+
+def _stored_by(connection: sql.Connection, owner: str) -> tuple[int, int]:
+    """A key's files and bytes, with the deleted inputs and the answers of its running batches."""
+    files = sql.select(sql.func.count(), sql.func.sum(FILES.c.bytes))
+    count, size = connection.execute(
+        files.where(FILES.c.owner == owner, _unexpired() | _in_use())
+    ).one()
+    running = BATCHES.c.owner == owner, BATCHES.c.status.in_(UNFINISHED)
+    answers = connection.scalar(sql.select(sql.func.sum(BATCHES.c.bytes)).where(*running))
+    return count, int(size or 0) + int(answers or 0)
+
+
+def _slice(start: int) -> sql.ColumnElement[bytes]:
+    return sql.func.substr(FILE_PARTS.c.data, start + 1, SLICE_BYTES, type_=sql.LargeBinary)
+
+
+def _in_use() -> sql.ColumnElement[bool]:
+    return FILES.c.id.in_(sql.select(BATCHES.c.input_file).where(BATCHES.c.status.in_(UNFINISHED)))
+
+
+def _has_owner(table: sql.Table) -> sql.ColumnElement[bool]:
+    return table.c.owner.in_(BUILT_IN) | table.c.owner.in_(sql.select(API_KEYS.c.id))
 
 
 def _unexpired() -> sql.ColumnElement[bool]:

@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +13,13 @@ from msgspec import Raw, Struct
 
 from sluice.services.gateway import limits
 from sluice.services.gateway.batches.batch_objects import Problem
+from sluice.services.gateway.batches.window import WHOLE_WINDOW
 
 MAX_REQUESTS = 50_000
 MAX_LINES = 1_000_000  # blank ones too
+SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+MAX_COUNTED_BYTES = 2**20  # a longer list of prompts takes the whole window
+SCORED_BYTES_A_PLACE = 1024  # of a prompt whose own logprobs are asked for
 # Spaces; the BOM of each file that was joined into this one; and what old tools put at the end.
 PADDING = " \t\n\v\f\xa0\u200b\u3000\ufeff\x1a\0"
 
@@ -29,6 +34,7 @@ class Line(Struct):
     custom_id: str | None = None
     body: bytes = b""
     problem: Problem | None = None
+    places: int = 1  # in the gateway's window
 
 
 class Envelope(Struct):
@@ -38,8 +44,14 @@ class Envelope(Struct):
     body: Raw = Raw()
 
 
-class Streaming(Struct):
+class Shape(Struct):
+    """The fields of a body that decide how it runs. The route checks them."""
+
     stream: Any = None
+    n: Any = None
+    prompt: Raw = Raw()
+    echo: Any = None
+    prompt_logprobs: Any = None
 
 
 def count_lines(pages: Iterator[bytes]) -> int:
@@ -112,14 +124,25 @@ def _parse(number: int, text: str | None, endpoint: str) -> Line:
         return bad("mismatched_url", f"url must be the batch's endpoint, {endpoint}.", "url")
     if not body.startswith(b"{"):
         return bad("invalid_body", "body must be a JSON object.", "body")
-    if b"stream" in body or b"\\u" in body:
-        try:
-            streams = msgspec.json.decode(body, type=Streaming).stream
-        except (msgspec.DecodeError, RecursionError) as error:
-            return bad("invalid_body", f"body is not valid JSON: {error}.", "body")
-        if streams:
-            return bad("unsupported_parameter", "A batch cannot stream.", "stream")
-    return Line(number, custom_id, body)
+    try:
+        shape = msgspec.json.decode(body, type=Shape)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return bad("invalid_body", f"body is not valid JSON: {error}.", "body")
+    if shape.stream:
+        return bad("unsupported_parameter", "A batch cannot stream.", "stream")
+    return Line(number, custom_id, body, places=_places(shape, len(body)))
+
+
+def _places(shape: Shape, size: int) -> int:
+    """One for each choice, and more for a scored prompt, since the gateway holds their replies."""
+    each = 1
+    if SEVERAL_PROMPTS.match(prompts := memoryview(shape.prompt)):
+        if len(prompts) > MAX_COUNTED_BYTES:
+            return WHOLE_WINDOW
+        each = len(msgspec.json.decode(prompts, type=list[Raw]))
+    if shape.echo or shape.prompt_logprobs is not None:
+        each += size // SCORED_BYTES_A_PLACE
+    return min(each * (shape.n if isinstance(shape.n, int) and shape.n > 1 else 1), WHOLE_WINDOW)
 
 
 class _Pages(io.RawIOBase):

@@ -1,5 +1,7 @@
 """/v1/files and /v1/batches. Each call sees only what its own key made."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Generic, Literal, TypeVar
 from urllib.parse import quote
@@ -13,7 +15,7 @@ from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.batch_objects import BatchBody, BatchObject
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileObject, FileStore
-from sluice.services.gateway.batches.runner import Runner
+from sluice.services.gateway.batches.runner import SWEEP_GAP_SECONDS, Runner
 from sluice.services.gateway.batches.uploads import UploadForm, read_upload
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.openapi import Form
@@ -23,6 +25,8 @@ from sluice.services.gateway.tenants.sql_threads import SqlThreads
 
 T = TypeVar("T", FileObject, BatchObject)
 Purpose = Annotated[str, Meta(pattern=r"^[a-z_-]{0,32}$")]
+MAX_UPLOADS = 32  # of one key at once, on one gateway. Further ones get 429
+MAX_DOWNLOADS = 16  # likewise; further ones wait
 
 
 class Page(Struct, Generic[T]):
@@ -46,6 +50,13 @@ class BatchRoutes:
         self._runner = runner
         self._sql = SqlThreads("files and batches", 2)
         self._uploads = SqlThreads("uploads", 2)
+        self._uploading = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(MAX_UPLOADS)
+        )
+        self._storing = defaultdict[str, asyncio.Lock](asyncio.Lock)  # so keys take turns
+        self._reading = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(MAX_DOWNLOADS)
+        )
 
     def routes(self) -> list[Route]:
         return [
@@ -62,9 +73,16 @@ class BatchRoutes:
 
     async def upload(self, request: Request) -> Response:
         """Store a file of requests, one JSON object a line."""
-        async with read_upload(request) as upload:
+        if (places := self._uploading[owner := owner_of(request)]).locked():
+            problem = f"This key has {MAX_UPLOADS} uploads under way, which is the most."
+            raise ApiError(problem, status=429, code="too_many_uploads")
+        async with places, read_upload(request) as upload, self._storing[owner]:
             details = upload.name, upload.source, upload.size, upload.seconds
-            return json_reply(await self._uploads(self._files.add, owner_of(request), *details))
+            try:
+                return json_reply(await self._uploads(self._files.add, owner, *details))
+            except ApiError:
+                self._runner.sweep_now.set()  # some of it may have been stored
+                raise
 
     async def list_files(self, request: Request) -> Response:
         """List files, newest first. Takes `purpose`, `order`, `limit` and `after`."""
@@ -84,13 +102,16 @@ class BatchRoutes:
         # With its length stated, a file that is deleted meanwhile cannot pass for whole.
         headers = {"Content-Length": str(file.bytes), "X-Content-Type-Options": "nosniff"}
         headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{quote(file.filename, '')}"
-        return StreamingResponse(self._pages(file.id), 200, headers, "text/plain")
+        return StreamingResponse(
+            self._pages(owner_of(request), file.id), 200, headers, "text/plain"
+        )
 
     async def delete(self, request: Request) -> Response:
-        """Delete a file. A batch that was made from it runs on."""
+        """Erase a file. If a batch is running from it, the bytes go when that ends."""
         id = request.path_params["file_id"]
         await self._sql(self._files.delete, owner_of(request), id)
-        self._runner.sweep_now.set()
+        while await self._sql(self._files.sweep, id):
+            await asyncio.sleep(SWEEP_GAP_SECONDS)
         return json_reply(Deleted(id, "file", True))
 
     async def create(self, request: Request) -> Response:
@@ -122,10 +143,11 @@ class BatchRoutes:
     async def _file(self, request: Request) -> FileObject:
         return await self._sql(self._files.find, owner_of(request), request.path_params["file_id"])
 
-    async def _pages(self, id: str) -> AsyncIterator[bytes]:
+    async def _pages(self, owner: str, id: str) -> AsyncIterator[bytes]:
         pages = self._files.pages(id)
-        while page := await self._sql(next, pages, b""):
-            yield page
+        async with self._reading[owner]:
+            while page := await self._sql(next, pages, b""):
+                yield page
 
 
 def _after(request: Request, prefix: str) -> str | None:

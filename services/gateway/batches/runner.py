@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 from sluice.services.gateway.batches.batch_run import BatchRun, Workshop
-from sluice.services.gateway.batches.batch_store import LeaseLost, Unheld
+from sluice.services.gateway.batches.batch_store import Lease, LeaseLost, Unheld
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.router import Router
 from sluice.services.gateway.tenants.keyring import wait_for
@@ -16,11 +16,12 @@ from sluice.services.gateway.tenants.keyring import wait_for
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
-SWEEP_SECONDS = 60
+SWEEP_SECONDS = 10
 SWEEP_GAP_SECONDS = 0.01  # between pages, for SQLite's other writers
 LEAVE_SECONDS = 3
 MAX_RUNS = 16  # on one gateway
 MAX_RUNS_OF_A_KEY = 2
+TURN_SECONDS = 60  # after which a key's only run makes way for a key that has none
 
 
 class Runner:
@@ -29,6 +30,8 @@ class Runner:
         self._shop = shop
         self._router = router
         self._runs: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
+        self._broken_off: list[Lease] = []  # by errors, which SQL has yet to hear of
+        self._last_turns: dict[str, float] = {}  # when each key's last run began
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -48,26 +51,60 @@ class Runner:
         while not self._router.draining:
             self.claim_now.clear()
             with contextlib.suppress(ApiError):
-                for batch in await shop.sql(shop.batches.unheld):
+                while self._broken_off:
+                    await shop.sql(shop.batches.report_alive, self._broken_off[0])
+                    del self._broken_off[0]
+                unheld = await shop.sql(shop.batches.unheld)
+                for batch in self._in_turns(unheld):
                     if self._has_room(batch) and (
                         lease := await shop.sql(shop.batches.claim, batch.id)
                     ):
                         run = BatchRun(shop, lease)
-                        self._runs[batch.id] = run, group.create_task(self._run(batch.id, run))
+                        self._runs[batch.id] = run, group.create_task(self._run(lease, run))
+                        self._last_turns[batch.owner] = run.began
+                self._make_way({batch.owner for batch in unheld})
             await wait_for(self.claim_now, POLL_SECONDS)
+
+    def _in_turns(self, unheld: list[Unheld]) -> list[Unheld]:
+        """Order batches: one of each key before a second of any, and longest-waiting keys first."""
+        ranks, counts = {}, self._runs_by_key()
+        for batch in unheld:
+            ranks[batch.id] = counts[batch.owner], self._last_turns.get(batch.owner, 0)
+            counts[batch.owner] += 1
+        return sorted(unheld, key=lambda batch: ranks[batch.id])
 
     def _has_room(self, batch: Unheld) -> bool:
         """One that only has to be closed need not wait for those that run for hours."""
-        if batch.id in self._runs:
+        if batch.id in self._runs or len(self._runs) >= 2 * MAX_RUNS:
+            return False
+        if any(lease.id == batch.id for lease in self._broken_off):
             return False
         if batch.status == "cancelling" or batch.expires_at <= time.time():
-            return len(self._runs) < 2 * MAX_RUNS
-        owners = Counter(run.owner for run, _ in self._runs.values())
-        return len(self._runs) < MAX_RUNS and owners[batch.owner] < MAX_RUNS_OF_A_KEY
+            return True
+        counts = self._runs_by_key()
+        return counts.total() < MAX_RUNS and counts[batch.owner] < MAX_RUNS_OF_A_KEY
 
-    async def _run(self, id: str, run: BatchRun) -> None:
+    def _make_way(self, waiting_keys: set[str]) -> None:
+        """If a key has no run and there is no room for one, have another key's run wind down."""
+        counts, runs = self._runs_by_key(), [run for run, _ in self._runs.values()]
+        if counts.total() < MAX_RUNS or len(runs) >= 2 * MAX_RUNS:
+            return
+        if not waiting_keys - {run.owner for run in runs}:
+            return
+        staying = (run for run in runs if not run.is_yielding)
+        run = min(staying, key=lambda run: (-counts[run.owner], run.began))
+        if counts[run.owner] > 1 or time.monotonic() - run.began > TURN_SECONDS:
+            run.is_yielding = True
+            self.claim_now.set()
+
+    def _runs_by_key(self) -> Counter[str]:
+        return Counter(run.owner for run, _ in self._runs.values() if not run.is_yielding)
+
+    async def _run(self, lease: Lease, run: BatchRun) -> None:
+        id, has_ended = lease.id, False
         try:
             await run.run()
+            has_ended = True
         except* LeaseLost:
             log.warning("Another gateway has taken %s over.", id)
         except* ApiError:
@@ -75,6 +112,8 @@ class Runner:
         except* Exception:
             log.exception("%s stopped, and will resume from what was saved.", id)
         finally:
+            if not has_ended:
+                self._broken_off.append(lease)
             del self._runs[id]
             self.claim_now.set()
             self.sweep_now.set()  # its input may have been deleted meanwhile
@@ -84,6 +123,7 @@ class Runner:
         while True:
             self.sweep_now.clear()
             with contextlib.suppress(ApiError):
+                await shop.reading(shop.files.sweep_batches)
                 while await shop.reading(shop.files.sweep):
                     await asyncio.sleep(SWEEP_GAP_SECONDS)
             await wait_for(self.sweep_now, SWEEP_SECONDS)

@@ -1,6 +1,7 @@
 """From a multipart body to a checked upload, spooled to a temporary file."""
 
 import contextlib
+import errno
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 from typing import IO, Annotated, Literal
@@ -12,6 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from sluice.services.gateway.batches.batch_objects import Seconds
+from sluice.services.gateway.batches.disk_space import check_temporary_disk, disk_full
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.limits import MAX_NAME_LENGTH
 
@@ -53,6 +55,10 @@ async def read_upload(request: Request) -> AsyncIterator[Upload]:
         raise ApiError(f"The form cannot be read: {error}", "file") from error
     except ClientDisconnect as error:
         raise ApiError("The client closed the connection.") from error
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise disk_full() from error
+        raise
     try:
         yield _checked(form)
     finally:
@@ -63,6 +69,8 @@ async def _bounded(request: Request) -> AsyncGenerator[bytes, None]:
     size = -FORM_BYTES
     async for chunk in request.stream():
         _check_size(size := size + len(chunk))
+        if size > MultiPartParser.spool_max_size:
+            check_temporary_disk()
         yield chunk
 
 

@@ -113,3 +113,18 @@ def test_files_that_expired_broke_off_or_lost_their_key_are_swept(engine, files)
     assert swept(engine, files) == {kept, owned}
     keys.forget("a")
     assert swept(engine, files) == {kept}
+
+
+@pytest.mark.parametrize("told", ["before the takeover", "after it", "never"])
+def test_a_lapsed_lease_is_a_death_unless_its_gateway_says_otherwise(engine, files, batches, told):
+    old = batches.claim(create(files, batches).id)
+    batches.note_started(old, 40)
+    if told == "before the takeover":
+        batches.report_alive(old)
+    change(engine, BATCHES, held_until=1)
+    new = batches.claim(old.id)
+    if told == "after it":
+        batches.report_alive(old)
+    batches.note_alone(new, 7)
+    change(engine, BATCHES, held_until=1)
+    assert batches.claim(old.id).crashes.fatal == ((7,) if told == "never" else ())
