@@ -60,7 +60,7 @@ class TransferStatus(Struct, frozen=True):
     has_store: bool
     assignment: str = ""
     pool: str | None = None  # the id of the pool that it has mapped
-    slots: int = 0  # blocks of host memory, numbered from 1
+    slots: int = 0  # blocks of host memory, numbered from 1. It rises as the pool is pinned
     slot_bytes: int = 0
     protocol: int = PROTOCOL_VERSION
 
@@ -78,6 +78,7 @@ class Transfer(Struct, frozen=True):
     slots: list[int]
     source: tuple[PoolHandle, list[int]] | None = None  # of a pull: the other pool and its blocks
     trace: str = ""  # a traceparent, if a traced request waits for it
+    used: list[bytes] = []  # of a write: entries to mark as used, each before those that follow it
 
 
 class Transferred(Struct, tag=True, array_like=True):

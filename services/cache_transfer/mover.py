@@ -1,14 +1,12 @@
 """The copies themselves. On a card they are DMA through the driver, with no kernel launched."""
 
 import functools
-import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, takewhile
 
-import numpy as np
-
 from sluice.kernels.runtime.device import CpuDevice, Device, Memory
 from sluice.services.cache_transfer.handoff import PeerPools, StoreBridge
+from sluice.services.cache_transfer.host_pool import HostPool, HostSize
 from sluice.services.cache_transfer.pieces import (
     copy_in,
     copy_out,
@@ -19,48 +17,19 @@ from sluice.services.cache_transfer.pieces import (
 from sluice.services.cache_transfer.store import Store
 from sluice.shared.transfers import PoolHandle, Transfer
 
-log = logging.getLogger(__name__)
-
-CHUNK_BYTES = 1 << 28  # pinned at a time
 STORE_THREADS = 8  # checksums would otherwise bound the store's speed
-
-
-class HostPool:
-    """Pinned memory in slots of one block, numbered from 1."""
-
-    def __init__(self, device: Device, nbytes: int, slot_bytes: int) -> None:
-        self.slots, self.slot_bytes = nbytes // slot_bytes, slot_bytes
-        self._per_chunk = max(1, CHUNK_BYTES // slot_bytes)
-        self._chunks = [
-            device.pinned(min(self._per_chunk, self.slots - first) * slot_bytes)
-            for first in range(0, self.slots, self._per_chunk)
-        ]
-
-    def address(self, slot: int) -> int:
-        chunk, offset = self._find(slot)
-        return chunk.address + offset
-
-    def view(self, slot: int) -> np.ndarray:
-        chunk, offset = self._find(slot)
-        return chunk.host_view(np.uint8)[offset : offset + self.slot_bytes]
-
-    def _find(self, slot: int) -> tuple[Memory, int]:
-        if not 1 <= slot <= self.slots:
-            raise ValueError(f"slot {slot} is outside the host pool")
-        chunk, index = divmod(slot - 1, self._per_chunk)
-        return self._chunks[chunk], index * self.slot_bytes
 
 
 class Mover:
     """The caller sees to it that no transfer runs while the pool is changed."""
 
-    def __init__(self, host_bytes: int, store: Store | None) -> None:
+    def __init__(self, host_size: HostSize, store: Store | None) -> None:
         self.store = store
         self.host: HostPool | None = None  # it outlives the device pool, and so a sleep
         self.pool: PoolHandle | None = None
         self.peers = PeerPools()
         self._bridge = StoreBridge(store) if store else None
-        self._host_bytes = host_bytes
+        self._host_size = host_size
         self._shards: list[Memory] = []  # of the pool, by rank
         self._threads = ThreadPoolExecutor(STORE_THREADS, "store")
 
@@ -69,15 +38,12 @@ class Mover:
         self.peers.let_go(0)
         if pool is None:
             return
-        if pool.block_bytes > self._host_bytes:
+        if pool.block_bytes > (host_bytes := self._host_size.beside(pool)):
             raise MemoryError(f"--swap-space is less than one block of {pool.block_bytes} bytes")
         devices = _streams(pool, "load")
         if self.host is None or self.host.slot_bytes != pool.block_bytes:
             self.host = None  # freed before the next is pinned
-            self.host = HostPool(devices[0], self._host_bytes, pool.block_bytes)
-            log.info(
-                "The host tier has %d blocks (%.2f GiB)", self.host.slots, self._host_bytes / 2**30
-            )
+            self.host = HostPool(devices[0], host_bytes, pool.block_bytes, self._host_size.spare)
         self._shards = [map_shard(device, pool, rank) for rank, device in enumerate(devices)]
         self.pool = pool
 
@@ -100,6 +66,7 @@ class Mover:
         ]
         count = _count_done(jobs)
         store.touch(keys[:count])
+        store.touch(transfer.used)
         return count
 
     def _through_store(self, transfer: Transfer) -> int:

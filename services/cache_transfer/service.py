@@ -9,8 +9,8 @@ from threading import Event, Thread
 import msgspec
 import redis
 
-from sluice.kernels.runtime.device import CpuDevice
 from sluice.services.cache_transfer.folder_store import FolderStore
+from sluice.services.cache_transfer.host_pool import GIB, HostSize
 from sluice.services.cache_transfer.mover import Mover
 from sluice.services.cache_transfer.redis_store import RedisStore
 from sluice.services.cache_transfer.store import Store
@@ -27,8 +27,6 @@ from sluice.shared.task_queue import TRANSFER_TASK, celery_app
 from sluice.shared.telemetry.setup import start_tracing
 from sluice.shared.transfers import Assignment, Transfer
 
-GIB = 1 << 30
-DEFAULT_SWAP_BYTES, DEFAULT_SWAP_SHARE = 4 * GIB, 1 / 8
 TASK_THREADS = 32  # more than a scheduler has in flight, so that a slow store holds up no swap
 
 
@@ -37,7 +35,7 @@ def run(settings: Settings) -> None:
     gate = Gate(client, replica)
     gate.reap()  # a scheduler in another container cannot see that the last service has exited
     tracer = start_tracing("cache-transfer", settings)
-    tasks = Tasks(gate, Mover(_swap_bytes(settings), open_store(settings)), tracer)
+    tasks = Tasks(gate, Mover(HostSize.on_this_machine(settings), open_store(settings)), tracer)
     consuming = Event()
     threads = [
         Thread(target=_consume, args=[settings, tasks, consuming], daemon=True),
@@ -67,18 +65,6 @@ def open_store(settings: Settings) -> Store | None:
     if place == settings.redis_url:
         raise SluiceError("--kv-store needs a Redis of its own: KV would hold up --redis-url's.")
     return RedisStore(connect(place, "--kv-store"), size)
-
-
-def _swap_bytes(settings: Settings) -> int:
-    _, total = CpuDevice().memory()
-    if settings.swap_space is None:
-        return min(DEFAULT_SWAP_BYTES, int(total * DEFAULT_SWAP_SHARE))
-    if settings.swap_space * GIB >= total:
-        raise SluiceError(
-            f"--swap-space {settings.swap_space:g} is more than this machine's "
-            f"{total / GIB:.1f} GiB of memory."
-        )
-    return int(settings.swap_space * GIB)
 
 
 def _assignment(client: redis.Redis, replica: str) -> Assignment:

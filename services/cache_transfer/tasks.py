@@ -50,7 +50,7 @@ class Tasks:
             self._leases.add(transfer.ticket)
         with self._tracer.span(f"transfer {transfer.kind}", transfer.trace, "consumer") as span:
             result = self._move(transfer) if entered else Transferred(transfer.ticket, "failed")
-            nbytes = 0 if transfer.kind == "probe" else result.count * self._status.slot_bytes
+            nbytes = 0 if transfer.kind == "probe" else result.count * self._heartbeat().slot_bytes
             span.set({"sluice.blocks": result.count, "sluice.bytes": nbytes})
             span.set({"messaging.system": "celery", "sluice.transfer.outcome": result.outcome})
             span.error = "transfer_failed" if result.outcome == "failed" else ""
@@ -58,7 +58,12 @@ class Tasks:
 
     def renew(self) -> None:
         with self._gate_lock:
-            self._gate.renew(self._status, self._leases)
+            self._gate.renew(self._heartbeat(), self._leases)
+
+    def _heartbeat(self) -> TransferStatus:
+        host = self._mover.host
+        slots, slot_bytes = (host.slots, host.slot_bytes) if host else (0, 0)
+        return replace(self._status, slots=slots, slot_bytes=slot_bytes)
 
     def follow(self, assignment: Assignment) -> bool:
         """Do as the scheduler says. Tell if that is news."""
@@ -81,13 +86,8 @@ class Tasks:
                 mover.store.clear()
         except Exception as error:
             log.warning("Could not empty the store: %s", error)
-        self._status = replace(
-            self._status,
-            assignment=assignment.id,
-            pool=mover.pool.id if mover.pool else None,
-            slots=mover.host.slots if mover.host else 0,
-            slot_bytes=mover.host.slot_bytes if mover.host else 0,
-        )
+        pool = mover.pool.id if mover.pool else None
+        self._status = replace(self._status, assignment=assignment.id, pool=pool)
         return True
 
     def _move(self, transfer: Transfer) -> Transferred:

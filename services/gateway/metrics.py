@@ -45,7 +45,17 @@ GAUGES: list[Reading] = [
     ("sluice:replica_ready", "1 if the replica has a worker that answers.", lambda s: s.ready),
 ]
 COUNTERS: list[Reading] = [
-    ("vllm:num_preemptions_total", "Preemptions for lack of blocks.", lambda s: s.preemptions),
+    ("vllm:num_preemptions_total", "Preemptions for rows or blocks.", lambda s: s.preemptions),
+    (
+        "sluice:cache_lost_blocks_total",
+        "Blocks that were evicted before the next tier had a copy.",
+        lambda s: s.lost_blocks,
+    ),
+    (
+        "sluice:non_finite_logits_total",
+        "Requests that failed because their logits were not finite.",
+        lambda s: s.non_finite,
+    ),
     ("vllm:spec_decode_num_draft_tokens_total", "Drafts that were run.", lambda s: s.drafts_run),
     (
         "vllm:spec_decode_num_accepted_tokens_total",

@@ -2,27 +2,26 @@
 
 There is no prefill or decode phase. Each request has tokens still to compute, and a step takes
 them under one budget: decodes first, then chunks of prompts, then newly admitted requests.
-Lower priority values go first, for prompts and for blocks, and are preempted last.
+API keys take turns (fairness.py), and within a key lower priority values go first.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
-from operator import attrgetter
 
 from msgspec.structs import replace
 
-from sluice.services.scheduler.block_keys import extend_keys
+from sluice.services.scheduler import fairness
 from sluice.services.scheduler.blocks import BlockPool
 from sluice.services.scheduler.budget import step_budget
 from sluice.services.scheduler.drafts import Drafted, add_drafts, settle_drafts
 from sluice.services.scheduler.grammars import GrammarIndex
+from sluice.services.scheduler.prefix_cache import PrefixCache
+from sluice.services.scheduler.queue import PRIORITY, Lane, RequestQueue
 from sluice.services.scheduler.request import Request
 from sluice.services.scheduler.tiers import Tiers
-from sluice.shared.messages import BACKGROUND, Admit, Capacity, Delta, Plan, Result
-
-PRIORITY = attrgetter("priority")
+from sluice.shared.messages import Admit, Capacity, Delta, Plan, Result
 
 
 @dataclass
@@ -42,53 +41,56 @@ class Scheduler:
         self.capacity = capacity
         self.pool = BlockPool(capacity.num_blocks)
         self.grammars = GrammarIndex(incarnation)
-        self.waiting: dict[str, Request] = {}  # in order of admission, once sorted by priority
+        self.queue = RequestQueue(capacity.max_rows)
         self.running: dict[int, Request] = {}  # by row, oldest first
         self.in_flight: deque[StepInFlight] = deque()
         self.next_step = 0
         self.preemptions = 0
         self.drafts: Counter[str] = Counter()  # since the replica last took them
-        self._root_key = root_key
+        self._cache = PrefixCache(self.pool, capacity.block_size, root_key, tiers)
         self._tiers = tiers
         self._free_rows = list(reversed(range(capacity.max_rows)))
-        self._released_rows: list[int] = []
+        self._released_rows: list[int] = []  # these two wait for the next plan that runs any row
+        self._grown: dict[int, int] = {}  # the block that each row was given
         self._serials = count()
-        self._computing: dict[bytes, Request] = {}  # blocks of admitted prompts, until published
         self._was_idle = True
-        self._is_sorted = True
 
     def add(self, request: Request) -> None:
         assert request.limit <= self.capacity.max_request_tokens
-        if self.waiting and next(reversed(self.waiting.values())).priority > request.priority:
-            self._is_sorted = False
-        self.waiting[request.id] = request
+        self.queue.add(request)
         self.grammars.hold(request)
 
     def remove(self, request: Request) -> None:
         self.grammars.release(request)
-        if self.waiting.pop(request.id, None) is None:
+        self.queue.remove(request)
+        if request.serial >= 0:
             self._vacate(request)
-        self._was_idle |= not self.waiting and not self.running
+        self._was_idle |= not self.queue
 
     def rest(self) -> None:
         """No step is planned for a while, which is not the worker's starving."""
         self._was_idle = True
 
-    def forget_prefixes(self) -> None:
-        """Running requests keep their KV, but publish no more: all of it stems from the old."""
-        self.pool.forget()
-        self._computing.clear()
-        for request in self.running.values():
-            request.published = request.limit
+    def clear_prefixes(self) -> None:
+        self._cache.clear(list(self.running.values()))
+
+    def make_room(self, count: int, hits: list[int]) -> bool:
+        """Empty `count` free blocks other than `hits`. False if that has to wait for a save."""
+        if self.pool.num_empty >= count:
+            return True
+        self.pool.hold(hits)
+        has_room = self._tiers.offloader.make_room(count)
+        self.pool.release(hits)
+        return has_room
 
     # Planning
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a message comes."""
         plan, step = Plan(self.incarnation, self.next_step), StepInFlight()
-        if self.waiting:
+        if len(self.queue) > 1:
             self._make_way()
-        all_have_room = self._grow_running(plan)
+        all_have_room = self._grow_running()
 
         decodes, prefills, size = [], [], self.capacity.block_size
         for request in self.running.values():
@@ -96,33 +98,34 @@ class Scheduler:
                 prefills.append(request)
             elif request.limit - 1 > request.planned < len(request.blocks) * size:
                 decodes.append(request)
-        budget = step_budget(self.capacity, len(decodes), self._backlog(prefills))
+        decodes = self.grammars.runnable(decodes)
+        budget = step_budget(self.capacity, len(decodes), self._backlog(prefills, self.queue))
         decodes = decodes[:budget]  # these are most of the work, so they skip `_run`
         for request in decodes:
             request.planned += 1
         plan.rows, plan.counts = [request.row for request in decodes], [1] * len(decodes)
         step.runs = [(request, request.serial, 1) for request in decodes]
-        budget -= len(decodes)
-        for request in sorted(prefills, key=PRIORITY):
-            if budget:
-                budget -= self._run(request, budget, plan, step)
-        if budget and all_have_room:
-            self._admit_waiting(budget, plan, step)
+        self._plan_prompts(prefills, budget - len(decodes), all_have_room, plan, step)
 
         if not plan.rows:
             return None
         plan.release, self._released_rows = self._released_rows, []
+        plan.grow, self._grown = list(self._grown.items()), {}
         plan.after_idle, self._was_idle = self._was_idle, False
         step.tokens = sum(plan.counts)
         if self.capacity.max_drafts:
-            step.drafted = add_drafts(plan, decodes, self.capacity, self.pool)
+            offloader = self._tiers.offloader
+            step.drafted = add_drafts(plan, decodes, self.capacity, self.pool, offloader)
         self.in_flight.append(step)
         self.next_step += 1
         return plan
 
-    def _backlog(self, prefills: list[Request]) -> Iterator[int]:
+    def _backlog(self, prefills: list[Request], lanes: Iterable[Lane]) -> Iterator[int]:
+        """The tokens left of each prompt that could run."""
         yield from (len(request.tokens) - request.planned for request in prefills)
-        yield from (len(r.tokens) for r in islice(self.waiting.values(), len(self._free_rows)))
+        for lane in lanes:
+            rows = min(len(self._free_rows), max(lane.quota - len(lane.running), 0))
+            yield from (len(request.tokens) for request in islice(lane.waiting, rows))
 
     def _room(self, request: Request) -> int:
         return len(request.blocks) * self.capacity.block_size
@@ -135,20 +138,26 @@ class Scheduler:
         step.runs.append((request, request.serial, tokens))
         return tokens
 
-    def _grow_running(self, plan: Plan) -> bool:
+    def _grow_running(self) -> bool:
         """Give a block to each row that has filled its last, oldest first. Tell if all got one."""
         size = self.capacity.block_size
         full = [r for r in self.running.values() if len(r.blocks) * size == r.planned < r.limit - 1]
+        all_have_room = True
         for request in sorted(full, key=PRIORITY):
             while not self.pool.num_free and request.serial >= 0:
                 if self._blocks_are_coming():
                     return False
-                self._preempt(max(reversed(self.running.values()), key=PRIORITY))
+                self._preempt(
+                    fairness.in_turn(lane for lane in self.queue if lane.running)[-1].last
+                )
             if request.serial < 0:
-                return False  # it was the last in rank, so the rest of `full` has gone too
-            request.blocks.append(self.pool.allocate())
-            plan.grow.append((request.row, request.blocks[-1]))
-        return True
+                all_have_room = False
+            elif self._tiers.offloader.make_room(1):
+                request.blocks.append(self.pool.allocate())
+                self._grown[request.row] = request.blocks[-1]
+            else:
+                return False
+        return all_have_room
 
     def _blocks_are_coming(self) -> bool:
         """Whether the steps in flight will give blocks back, or end a request that holds some."""
@@ -158,79 +167,98 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._vacate(request)
-        self.waiting = {request.id: request} | self.waiting
-        self._is_sorted = False
+        self.queue[request].requeue(request)
         self.preemptions += 1
 
     def _make_way(self) -> None:
-        """Live requests that lack rows or blocks take those of a batch's youngest lines."""
-        lines = [r for r in self.running.values() if r.priority == BACKGROUND]
-        if not lines:
-            return
-        self._sort_waiting()
-        live = [
-            request
-            for request in islice(self.waiting.values(), len(lines))
-            if request.priority < BACKGROUND
-            and not self._is_coming(request.awaits)
-            and self.grammars.is_ready(request)
-        ]
+        """Preempt the lanes that have more than their part, for those that lack rows or blocks."""
+        lanes = list(self.queue)
         rows = min(self.capacity.max_rows, self.capacity.max_step_tokens)
-        while live and lines and len(self.running) + len(live) > rows:
-            self._preempt(lines.pop())
-        while live and lines and not any(step.releases for step in self.in_flight):
-            if self._fits(live[0], self._match_prefix(live[0])):
-                break
-            self._preempt(lines.pop())
+        fairness.set_quotas(lanes, rows, self._is_ready)
+        if not self.queue.num_waiting:
+            return
+        for request in fairness.rows_to_take(lanes, rows):
+            self._preempt(request)
+        for lane in fairness.in_turn(lane for lane in lanes if lane.lacks_blocks):
+            if len(lane.running) < lane.quota:
+                self._take_blocks_for(lane, lanes)
 
-    def _sort_waiting(self) -> None:
-        if not self._is_sorted:
-            self.waiting = {r.id: r for r in sorted(self.waiting.values(), key=PRIORITY)}
-            self._is_sorted = True
+    def _take_blocks_for(self, lane: Lane, lanes: list[Lane]) -> None:
+        if (request := next(filter(self._is_ready, lane.waiting), None)) is None:
+            return
+        hits = self._cache.match(request)
+        victims = fairness.blocks_to_take(lanes, lane, self._blocks_for(request))
+        coming = sum(self.pool.count_unshared(b) for step in self.in_flight for b in step.releases)
+        while self._shortfall(request, hits) > coming and (victim := next(victims, None)):
+            if victim.computed < victim.planned:
+                coming += self.pool.count_unshared(victim.blocks)
+            self._preempt(victim)
 
-    def _admit_waiting(self, budget: int, plan: Plan, step: StepInFlight) -> None:
-        """By priority, then arrival. One who waits for a grammar or for a prefix is passed."""
-        self._sort_waiting()
-        admitted = []
-        for request in self.waiting.values():
-            if not budget or not self._free_rows or self._tiers.is_busy:
+    def _plan_prompts(
+        self, prefills: list[Request], budget: int, may_admit: bool, plan: Plan, step: StepInFlight
+    ) -> None:
+        """Give each lane its part of the budget: for its running prompts, then for new ones."""
+        own: dict[Lane, list[Request]] = {lane: [] for lane in self.queue if lane.num_waiting}
+        for request in sorted(prefills, key=PRIORITY):
+            own.setdefault(self.queue[request], []).append(request)
+        lanes, everyone = fairness.in_turn(own), list(self.queue)
+        wants = {lane: sum(self._backlog(own[lane], [lane])) for lane in lanes[1:]}
+        is_blocked = False
+        for lane in lanes:
+            wants.pop(lane, None)
+            later = [want for peer, want in wants.items() if peer.is_batch == lane.is_batch]
+            cap = fairness.prefill_cap(lane, everyone, self.capacity)
+            share = left = min(fairness.prefill_share(budget, later), cap)
+            for request in own[lane]:
+                left -= self._run(request, left, plan, step) if left else 0
+            # Blocks gather for a request that does not fit. Only a key with no row passes it.
+            if may_admit and not (is_blocked and (lane.running or lane.is_batch)):
+                left = self._admit_waiting(lane, left, plan, step)
+                is_blocked |= lane.lacks_blocks
+            budget -= share - left
+
+    def _admit_waiting(self, lane: Lane, budget: int, plan: Plan, step: StepInFlight) -> int:
+        """Return the budget that is left. One who waits for a grammar or a prefix is passed."""
+        rows, admitted = min(len(self._free_rows), lane.quota - len(lane.running)), list[Request]()
+        lane.lacks_blocks &= not budget
+        for request in lane.waiting:
+            if not budget or len(admitted) >= rows or self._tiers.is_busy:
                 break
-            if self._is_coming(request.awaits) or not self.grammars.is_ready(request):
+            if not self._is_ready(request):
                 continue
-            hits = self._match_prefix(request)
-            if self._is_coming(request.awaits):
+            hits = self._cache.match(request)
+            if self._cache.is_coming(request.awaits):
                 continue
-            if not self._fits(request, hits):
+            lane.lacks_blocks = self._shortfall(request, hits) + self._tiers.promised > 0
+            if lane.lacks_blocks:
                 break
-            if self._tiers.fetch(request, hits):
-                continue
-            plan.admit.append(self._admit(request, hits))
-            budget -= self._run(request, budget, plan, step)
-            admitted.append(request)
+            if not self.make_room(self._blocks_for(request) - len(hits), hits):
+                self._tiers.keep_on_host(request.keys[len(hits) :])
+                break
+            if not self._tiers.fetch(request, hits):
+                plan.admit.append(self._admit(request, hits))
+                budget -= self._run(request, budget, plan, step)
+                admitted.append(request)
         for request in admitted:
-            del self.waiting[request.id]
+            self.queue.start(request)
+        return budget
 
-    def _is_coming(self, key: bytes | None) -> bool:
-        return key in self._computing or key in self._tiers.transfers.awaited
+    def _is_ready(self, request: Request) -> bool:
+        return not self._cache.is_coming(request.awaits) and self.grammars.is_ready(request)
 
-    def _match_prefix(self, request: Request) -> list[int]:
-        if self._root_key is None:
-            return []
-        self._extend_keys(request)
-        keys = request.keys[: request.skippable // self.capacity.block_size]
-        hits = self.pool.match(keys)
-        request.awaits = keys[len(hits)] if len(hits) < len(keys) else None
-        return hits
+    def _blocks_for(self, request: Request) -> int:
+        return -(-len(request.tokens) // self.capacity.block_size)
 
-    def _fits(self, request: Request, hits: list[int]) -> bool:
-        """All of its known tokens must fit, with a block to spare for each row that is running."""
-        new = -(-len(request.tokens) // self.capacity.block_size) - len(hits)
-        return new + self.pool.count_free(hits) + len(self.running) <= self.pool.num_free
+    def _shortfall(self, request: Request, hits: list[int]) -> int:
+        """Blocks lacking for all its known tokens, with one to spare for each running row."""
+        new = self._blocks_for(request) - len(hits)
+        return new + self.pool.count_free(hits) + len(self.running) - self.pool.num_free
 
     def _admit(self, request: Request, hits: list[int]) -> Admit:
         self.pool.hold(hits)
-        request.blocks, request.published = hits, len(hits)
-        request.asked_host = request.asked_store = False
+        self._cache.begin(request, len(hits))
+        request.blocks = hits
+        request.probe_from = request.load_from = 0
         request.drafts = request.unused = 0
         request.computed = request.planned = self._room(request)
         if not request.num_output:
@@ -241,8 +269,6 @@ class Scheduler:
             request.computed = request.planned = request.prompt_length
         while self._room(request) < len(request.tokens):
             request.blocks.append(self.pool.allocate())
-        for key in request.keys[request.published :]:
-            self._computing.setdefault(key, request)
         request.row, request.serial = self._free_rows.pop(), next(self._serials)
         self.running[request.row] = request
         return Admit(
@@ -263,9 +289,8 @@ class Scheduler:
         del self.running[request.row]
         self._free_rows.append(request.row)
         self._released_rows.append(request.row)
-        for key in request.keys[request.published :]:
-            if self._computing.get(key) is request:
-                del self._computing[key]
+        self._grown.pop(request.row, None)
+        self._cache.end(request)
         if request.computed < request.planned:
             self.in_flight[-1].releases.append(request.blocks)
         else:
@@ -284,6 +309,13 @@ class Scheduler:
     def commit(self, result: Result) -> list[tuple[Request, Delta]]:
         """Apply the result of the oldest step in flight."""
         assert self.expects(result)
+        deltas = []
+        # First, so that none of this step's blocks is published: they may hold NaN, even those
+        # before the token that caused it.
+        for row, serial in result.non_finite:
+            if owner := self._owner(row, serial):
+                deltas.append((owner, _non_finite(owner)))
+                self.remove(owner)
         step, size = self.in_flight.popleft(), self.capacity.block_size
         if step.tokens > 2 * len(step.runs):  # mostly prefill
             self._tiers.costs.see_prefill(step.tokens, result.gpu_time)
@@ -294,19 +326,14 @@ class Scheduler:
         for request, serial, tokens in step.runs:
             if request.serial == serial:
                 request.computed += tokens
-                if request.computed // size > request.published and self._root_key is not None:
-                    self._publish(request)
+                if request.computed // size > request.published and request.may_publish:
+                    self._cache.publish(request)
         for blocks in step.releases:
             self.pool.release(blocks)
 
         for row, serial, scores in result.scores:
             if owner := self._owner(row, serial):
                 owner.add_scores(scores)
-        deltas = []
-        for row, serial in result.non_finite:
-            if owner := self._owner(row, serial):
-                deltas.append((owner, _non_finite(owner)))
-                self.remove(owner)
         for index, row in enumerate(result.rows):
             if owner := self._owner(row, result.serials[index]):
                 if index in result.errors and self.grammars.retry(owner):
@@ -322,21 +349,6 @@ class Scheduler:
         """None if the request was aborted or preempted after its step was planned."""
         owner = self.running.get(row)
         return owner if owner and owner.serial == serial else None
-
-    def _publish(self, request: Request) -> None:
-        self._extend_keys(request)
-        # The drafts that this step has kept are computed, but not yet among the tokens.
-        full = min(request.computed, len(request.tokens)) // self.capacity.block_size
-        for index in range(request.published, full):
-            self.pool.publish(request.blocks[index], request.keys[index])
-            self._computing.pop(request.keys[index], None)
-        self._tiers.published += request.keys[request.published : full]
-        request.published = full
-
-    def _extend_keys(self, request: Request) -> None:
-        assert self._root_key is not None
-        size = self.capacity.block_size
-        extend_keys(request.keys, self._root_key, request.salt, request.tokens, size)
 
 
 def _non_finite(request: Request) -> Delta:

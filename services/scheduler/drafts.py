@@ -7,13 +7,16 @@ was right. So a row whose drafts miss runs none, and starts again as soon as the
 from collections import Counter
 
 from sluice.services.scheduler.blocks import BlockPool
+from sluice.services.scheduler.offload import Offloader
 from sluice.services.scheduler.request import Request
 from sluice.shared.messages import Capacity, Plan, Result
 
 Drafted = list[tuple[Request, int, int]]  # (request, serial, drafts)
 
 
-def add_drafts(plan: Plan, requests: list[Request], capacity: Capacity, pool: BlockPool) -> Drafted:
+def add_drafts(
+    plan: Plan, requests: list[Request], capacity: Capacity, pool: BlockPool, offloader: Offloader
+) -> Drafted:
     """Lengthen the runs of decoding requests, which come first in the plan, with what is spare."""
     spare = min(capacity.max_step_tokens - sum(plan.counts), capacity.max_draws - len(plan.rows))
     drafted = []
@@ -23,6 +26,8 @@ def add_drafts(plan: Plan, requests: list[Request], capacity: Capacity, pool: Bl
             request.unused = 0
         wanted = min(request.drafts, spare, request.limit - 1 - request.planned)
         while _room(request, capacity) < wanted and pool.num_free > len(plan.rows):
+            if not offloader.make_room(1):
+                break
             request.blocks.append(pool.allocate())
             plan.grow.append((request.row, request.blocks[-1]))
         if count := min(wanted, _room(request, capacity)):

@@ -1,12 +1,11 @@
 """A replica's requests, from acceptance to their one end, whichever incarnation runs them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from sluice.services.scheduler.core import Scheduler
-from sluice.services.scheduler.request import Request
+from sluice.services.scheduler.request import LaneId, Request
 from sluice.shared.messages import (
-    BACKGROUND,
     Capacity,
     Delta,
     FinishReason,
@@ -25,6 +24,8 @@ class Intake:
         self.weight_version = ""
         self.revision = 0  # of the control state in effect
         self.arriving: set[str] = set()  # requests that wait for their KV from a prefill replica
+        self.non_finite = 0  # requests that failed for their logits
+        self._counts: Counter[LaneId] = Counter()  # of `requests`
         self._parked: dict[str, Request] | None = None  # during a drain, those that came after it
         self._outputs: defaultdict[str, Output] = defaultdict(Output)
 
@@ -39,6 +40,7 @@ class Intake:
             self.refuse(submit, Refusal(request.id, "queue_full", message))
         else:
             self.requests[request.id] = request
+            self._counts[request.lane] += 1
             self._outputs[request.gateway].accepted.append(request.id)
             self._outputs[request.gateway].revision = self.revision
             if self._parked is not None and is_new:
@@ -58,11 +60,20 @@ class Intake:
         return True
 
     def _is_full_for(self, request: Request, most: int) -> bool:
-        """A batch's lines never keep a live request out."""
-        if (excess := len(self.requests) - most) < 0:
+        """Neither Batch API requests nor other keys keep a key out of its part of the queue."""
+        if len(self.requests) < most:
             return False
-        lines = sum(other.priority == BACKGROUND for other in self.requests.values())
-        return request.priority == BACKGROUND or lines <= excess
+        if request.lane.is_batch:
+            return True
+        online = {lane: count for lane, count in self._counts.items() if not lane.is_batch}
+        own = online.setdefault(request.lane, 0)
+        return sum(online.values()) >= most and own >= most // len(online)
+
+    def _forget(self, request: Request) -> None:
+        del self.requests[request.id]
+        self._counts[request.lane] -= 1
+        if not self._counts[request.lane]:
+            del self._counts[request.lane]
 
     def refuse(self, submit: Submit, refusal: Refusal) -> None:
         self._outputs[submit.gateway].refused.append(refusal)
@@ -75,7 +86,8 @@ class Intake:
             delta.weight_version = version
             self._outputs[request.gateway].deltas.append(delta)
             if delta.finish:
-                del self.requests[request.id]
+                self._forget(request)
+                self.non_finite += delta.code == "non_finite_logits"
                 if delta.finish == "length" and request.handoff:
                     delta.finish = None
                     due.append(request)
@@ -94,7 +106,7 @@ class Intake:
 
     def drop(self, request: Request) -> None:
         """End a request without a word."""
-        del self.requests[request.id]
+        self._forget(request)
         parked = self._parked and self._parked.pop(request.id, None)
         if request.id in self.arriving:
             self.arriving.remove(request.id)

@@ -61,7 +61,7 @@ class Offers:
         request, transfers = held.request, self._transfers
         held.deadline, epoch = transfers.now + OFFER_SECONDS, transfers.epoch
         full = request.prompt_length // block_size
-        is_stale = request.published > full  # a clear came while it ran
+        is_stale = not request.may_publish
         if epoch is not None and not is_stale and request.handoff == "direct":
             pool = transfers.assignment.pool
             offer = Offer(request.id, self._replica, "direct", root, epoch, pool, held.blocks)

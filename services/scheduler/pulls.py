@@ -67,7 +67,7 @@ class Pulls:
         """False if it has to wait, and so must those behind it."""
         request, offer, pool = pull.request, pull.offer, scheduler.pool
         copying = [other for other in self._pulls.values() if other.ticket]
-        rows = len(scheduler.running) + len(scheduler.waiting) + len(copying)
+        rows = len(scheduler.running) + scheduler.queue.num_waiting + len(copying)
         if len(copying) >= MAX_COPYING or rows >= scheduler.capacity.max_rows:
             return False
         size = scheduler.capacity.block_size
@@ -83,6 +83,8 @@ class Pulls:
         if any(missing[0] in other.blocks for other in copying):
             return True  # a group's shared prefix is copied once
         if len(missing) + pool.count_free(hits) + rows > pool.num_free:
+            return False
+        if not scheduler.make_room(len(missing), hits):
             return False
         pool.hold(hits)
         blocks = [pool.allocate() for _ in missing]
@@ -118,8 +120,10 @@ class Pulls:
         succeeded &= pull.offer.epoch == self._transfers.epoch
         if pull.scheduler:
             pool = pull.scheduler.pool
+            parent = pull.request.keys[len(pull.hits) - 1] if succeeded and pull.hits else b""
             for key, block in pull.blocks.items() if succeeded else ():
-                pool.publish(block, key)
+                pool.publish(block, key, parent)
+                parent = key
             pool.release([*pull.hits, *pull.blocks.values()])
         if intake.let_in(pull.request) or succeeded:
             self.outcomes[pull.offer.way if succeeded and pull.offer.way else "recomputed"] += 1

@@ -149,7 +149,7 @@ class Replica:
             self._status.preemptions += scheduler.preemptions - preemptions
             self._status.drafts_run += scheduler.drafts.pop("run", 0)
             self._status.drafts_kept += scheduler.drafts.pop("kept", 0)
-            self.tiers.write_down(scheduler.next_step - first, idle=not scheduler.in_flight)
+            self.tiers.offloader.advance(scheduler.next_step - first, idle=not scheduler.in_flight)
         to_worker, self._to_worker = self._to_worker, []
         return to_worker, self.intake.take_outputs()
 
@@ -186,6 +186,7 @@ class Replica:
         report_transfers(status, self.transfers)
         status.paused, status.sleeping = self.control.paused, bool(self.control.asleep)
         status.draining, status.follows = self.draining, self.control.revision
+        status.lost_blocks = self.tiers.offloader.lost_blocks
         status.handoffs = dict(self.pulls.outcomes)
         return status
 
@@ -225,10 +226,10 @@ class Replica:
     def _drop(self, tiers: set[str]) -> None:
         if tiers:
             self.transfers.disown()
-            self.tiers.forget_backlog()
+            self.tiers.offloader.forget()
             self.offers.withdraw()
         if "device" in tiers and self.scheduler:
-            self.scheduler.forget_prefixes()
+            self.scheduler.clear_prefixes()
         if "host" in tiers:
             self.transfers.host.forget()
         if "store" in tiers:

@@ -12,6 +12,7 @@ def report_load(status: ReplicaStatus, intake: Intake) -> None:
     status.room = status.capacity.max_rows + intake.max_waiting if status.capacity else 0
     status.used_blocks = scheduler.pool.num_used if scheduler else 0
     status.cached_blocks = scheduler.pool.num_cached if scheduler else 0
+    status.non_finite = intake.non_finite
     status.weight_version = intake.weight_version or None
 
 

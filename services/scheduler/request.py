@@ -1,6 +1,13 @@
 """A request, as the scheduler holds it."""
 
-from sluice.shared.messages import Scores, Submit
+from typing import NamedTuple
+
+from sluice.shared.messages import BACKGROUND, Scores, Submit
+
+
+class LaneId(NamedTuple):
+    is_batch: bool
+    tenant: str
 
 
 class Request:
@@ -14,10 +21,10 @@ class Request:
     """
 
     __slots__ = (
-        "asked_host", "asked_store", "awaits", "blocks", "cached_tokens", "computed", "drafts",
-        "gateway", "grammar", "handoff", "id", "keys", "limit", "names", "params", "planned",
-        "priority", "prompt_length", "published", "resets", "row", "salt", "scores", "serial",
-        "tail", "tenant", "tokens", "trace", "unused",
+        "awaits", "blocks", "cached_tokens", "computed", "drafts", "gateway", "grammar", "handoff",
+        "id", "keys", "lane", "limit", "load_from", "may_publish", "names", "params", "planned",
+        "priority", "probe_from", "prompt_length", "published", "resets", "row", "salt", "scores",
+        "serial", "tail", "tenant", "tokens", "trace", "unused",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -29,6 +36,7 @@ class Request:
         self.salt = submit.cache_salt
         self.tenant = submit.tenant
         self.priority = submit.priority
+        self.lane = LaneId(submit.priority == BACKGROUND, submit.tenant)
         self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)
         self.handoff = submit.handoff if submit.params.max_tokens > 1 else None
@@ -38,7 +46,8 @@ class Request:
         self.resets = 0
         self.keys: list[bytes] = []  # of its full blocks
         self.awaits: bytes | None = None  # the first block that it missed, which may be on its way
-        self.asked_host = self.asked_store = False  # since it last had a row
+        # A fetch is tried again only once the device has this many of its blocks.
+        self.probe_from = self.load_from = 0
         self.grammar: int | None = None  # the id under which the worker holds it
         # Of the prompt so far. They leave with the first token.
         self.scores = None if submit.params.prompt_logprobs is None else Scores()
@@ -47,6 +56,7 @@ class Request:
         self.serial = -1  # -1 unless it is running
         self.blocks: list[int] = []
         self.published = 0  # blocks
+        self.may_publish = False  # not if the cache is off, or was cleared while it ran
         self.computed = 0
         self.planned = 0
         self.drafts = 0  # to run in its next step
@@ -73,7 +83,7 @@ class Request:
 
     def restart(self) -> None:
         """Forget what came from the last worker: the next may have other weights or blocks."""
-        self.keys, self.awaits = [], None
-        self.asked_host = self.asked_store = False
+        self.keys, self.awaits, self.serial, self.blocks = [], None, -1, []
+        self.probe_from = self.load_from = 0
         if self.scores is not None:
             self.scores = Scores()

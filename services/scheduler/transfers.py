@@ -7,9 +7,11 @@ memory that nobody else has.
 
 import uuid
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sluice.services.scheduler.blocks import BlockPool
+from sluice.services.scheduler.request import Request
 from sluice.shared.process import Process
 from sluice.shared.transfers import (
     PATIENCE_SECONDS,
@@ -33,7 +35,10 @@ class Pending:
     device: BlockPool
     uses: list[int]  # of its device blocks, at its issue
     awaited: bytes | None  # the key by which requests wait for it
+    parents: Sequence[bytes]  # the key before each of its keys
     wanted: bool = True  # False after a clear or a reset: what it copied is thrown away
+    request: Request | None = None  # of a probe: the one that asked
+    promised: int = 0  # of a load: the further free blocks that its request will need
 
     def release(self) -> None:
         self.host.release(self.transfer.slots)
@@ -72,9 +77,10 @@ class Transfers:
         self.service = status
         if status is None:
             return
-        if (owner := (status.process, status.slots, status.slot_bytes)) != self._host_owner:
-            self._host_owner, self.host = owner, BlockPool(status.slots)
+        if (owner := (status.process, status.slot_bytes)) != self._host_owner:
+            self._host_owner, self.host = owner, BlockPool(0)
             self.disown()
+        self.host.grow_to(status.slots)
         if self.assignment.purge and self.service_is_in_step:
             self.assignment = Assignment(self.assignment.id, self.assignment.pool)
 
@@ -122,18 +128,21 @@ class Transfers:
         awaited: bytes | None = None,
         source: tuple[PoolHandle, list[int]] | None = None,
         trace: str = "",
+        parents: Sequence[bytes] = (),
+        used: Sequence[bytes] = (),
     ) -> str:
         """Return the ticket. The caller has taken the holds that `Pending.release` gives back."""
         assert self.epoch is not None and self.service and self.assignment.pool
         ticket, pool, holder = uuid.uuid4().hex, self.assignment.pool.id, self.service.process
         transfer = Transfer(
-            ticket, kind, self.epoch, pool, holder, keys, blocks, slots, source, trace
+            ticket, kind, self.epoch, pool, holder, keys, blocks, slots, source, trace, list(used)
         )
         uses = [self.device.uses[block] for block in blocks]
         deadline = self.now + self.patience
-        self.pending[ticket] = Pending(transfer, deadline, self.host, self.device, uses, awaited)
+        pending = Pending(transfer, deadline, self.host, self.device, uses, awaited, parents)
+        self.pending[ticket] = pending
         if awaited:
-            self.awaited[awaited] = self.pending[ticket]
+            self.awaited[awaited] = pending
         self._issued.append(transfer)
         return ticket
 

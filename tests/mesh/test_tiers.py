@@ -139,14 +139,47 @@ def test_a_held_load_whose_request_is_aborted_harms_no_other(rig):
     rig.wait_until_idle()
 
 
-def test_a_held_save_whose_blocks_are_given_away_is_not_kept(rig):
+def lost_blocks(rig):
+    return rig.servers["gateway"].metric("sluice:cache_lost_blocks_total")
+
+
+def test_a_prefix_is_saved_before_its_blocks_are_given_away_however_slowly(rig):
+    before = lost_blocks(rig)
     rig.set_faults(hold=["save"])
+    assert rig.cached() == 0
+    crowd = rig.start(range(3, 1020), 1)
+    time.sleep(1)  # in which it could have taken every block
+    rig.set_faults()
+    assert rig.checked(crowd).cached == 0
+    rig.do("cache/clear", tiers=["device"])
+    assert rig.cached() == P_CACHED
+    assert lost_blocks(rig) == before
+
+
+def test_a_late_save_whose_blocks_are_given_away_is_not_kept_and_is_counted(rig):
+    before = lost_blocks(rig)
+    rig.set_faults(hold=["save"], impatient=True)
     assert rig.cached() == 0
     rig.wait_for_transfer("entered", "save")
     flood(rig)
     rig.set_faults()
     rig.wait_until_idle()
+    wait_for(lambda: lost_blocks(rig) == before + P_BLOCKS, "the loss to be counted")
     assert rig.cached() == 0
+
+
+def test_a_full_store_keeps_the_start_of_a_prefix(tmp_path):
+    long, size = range(3, 804), host_gib(80)
+    with Mesh(tmp_path, kv_store_size=size, max_num_batched_tokens=64) as mesh:
+        mesh.set_faults(step=0.02)  # so that its 50 blocks are written in several parts
+        mesh.put_in_every_tier(long)
+        mesh.set_faults()
+        assert mesh.cached(range(1000, 1801)) == 0
+        mesh.wait_for_saved(100)
+        mesh.wait_until_idle()
+        kept = len(store_files(mesh.store)) - 50
+        mesh.do("cache/clear", tiers=["device", "host"])
+        assert 0 < kept < 50 and mesh.cached(long) == 16 * kept
 
 
 @pytest.mark.parametrize("fault", ["hold", "drop"])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sluice.services.gateway.admin import changes
 from sluice.services.scheduler.replica import MAX_RESETS
 from sluice.shared.control import PARTS, TIERS
-from sluice.shared.messages import Fault
+from sluice.shared.messages import BACKGROUND, Fault
 from tests.services.scheduler.fake_worker import STOP, next_token
 from tests.services.scheduler.world import World, capacity
 
@@ -35,8 +35,9 @@ def submit(world, dice):
     if len(world.replica.intake.requests) < 6:
         room = world.worker.capacity.max_request_tokens
         prompt = [dice.randint(1, 3)] * dice.randint(1, room * 2 // 3) + [dice.randint(1, 2)]
-        salt, priority = dice.choice(["", "", "a"]), dice.randint(0, 1)
-        world.submit(prompt, dice.randint(1, room // 2), salt, priority, stop_ids=(STOP,))
+        salt, priority = dice.choice(["", "", "a"]), dice.choice([0, 0, 1, 1, BACKGROUND])
+        tenant = dice.choice("abc"[: 1 + len(world.submits) // 10 % 3])
+        world.submit(prompt, dice.randint(1, room // 2), salt, priority, tenant, stop_ids=(STOP,))
 
 
 def abort(world, dice):

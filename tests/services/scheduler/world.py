@@ -43,10 +43,12 @@ class World:
 
     # What the other services do
 
-    def submit(self, prompt, max_tokens=4, salt="", priority=0, **params):
+    def submit(self, prompt, max_tokens=4, salt="", priority=0, tenant="", **params):
         name = f"r{len(self.submits)}"
         params = SamplingParams(max_tokens, **params)
-        self.submits[name] = Submit(name, "gateway", list(prompt), params, salt, priority)
+        self.submits[name] = Submit(
+            name, "gateway", list(prompt), params, salt, priority, tenant=tenant
+        )
         self.tell(self.submits[name])
         return name
 
