@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import save_file
 
 from sluice.services.cli.client import raise_if_refused, read_event
-from sluice.services.worker.checkpoint import INDEX, read_checkpoint
+from sluice.services.worker.checkpoint import read_checkpoint
+from sluice.shared.model_folder import INDEX, read_weight_map, weights_entry
 
 Json = dict[str, Any]
 NORM = "model.norm.weight"
@@ -113,13 +114,14 @@ def write_variant(model: Path, folder: Path, scale: float) -> Path:
     """A checkpoint with another digest: links to the model's files, and a new final norm."""
     folder.mkdir()
     for path in model.iterdir():
-        if path.name != INDEX:
-            (folder / path.name).symlink_to(path.resolve())
+        if path.name != INDEX:  # model.safetensors would win over the new index
+            name = f"base-{path.name}" if path.suffix == ".safetensors" else path.name
+            (folder / name).symlink_to(path.resolve())
     tensors = read_checkpoint(model)
-    if (model / INDEX).exists():
-        files = json.loads((model / INDEX).read_text())["weight_map"]
+    if weights_entry(model) == INDEX:
+        files = {name: f"base-{file}" for name, file in read_weight_map(model / INDEX).items()}
     else:
-        files = dict.fromkeys(tensors, "model.safetensors")
+        files = dict.fromkeys(tensors, "base-model.safetensors")
     save_file({NORM: tensors[NORM].astype(np.float32) * scale}, folder / "norm.safetensors")
     (folder / INDEX).write_text(json.dumps({"weight_map": files | {NORM: "norm.safetensors"}}))
     return folder
