@@ -1,11 +1,12 @@
 """Every Redis key. Redis carries messages, never KV bytes, and holds nothing that must last."""
 
 HEARTBEAT_INTERVAL = 0.25
-HEARTBEAT_TTL = 5  # seconds of silence after which a scheduler or a worker counts as dead
+HEARTBEAT_TTL = 5  # seconds of silence after which requests leave a scheduler or a worker
+STALL_SECONDS = 30  # for which a silent gateway keeps its requests, unless it is known to be dead
 INBOX_TTL = 60  # a list that nobody has written to for this long is dropped: its reader is gone
 
 REPLICAS = "sluice:replicas"  # a set of replica ids; those with a status are alive
-GATEWAYS = "sluice:gateways"  # their ids, scored by when their requests are to be aborted
+GATEWAYS = "sluice:gateways"  # their ids, scored by when their heartbeats lapse
 
 CONTROL = "sluice:control"  # the Control that SQL holds, as the gateways mirror it
 GATE = "sluice:gate"  # a hash with `open` and `epoch`; missing means shut
@@ -14,6 +15,11 @@ CONTROL_KEYS = [CONTROL, GATE, CONTROL_DATABASE]
 LEASES = "sluice:gate:leases"  # the tickets of running transfers, scored by when their leases end
 
 TALLY = "sluice:tally"  # a hash of the counters that the gateways share
+
+
+def presence(process: str) -> str:
+    """A channel; see presence.py."""
+    return f"sluice:present:{process}"
 
 
 def replica_status(replica: str) -> str:
@@ -54,6 +60,11 @@ def gateway_heartbeat(gateway: str) -> str:
 def rate_limits(key: str) -> str:
     """A hash with the times at which an API key's two buckets are full again."""
     return f"sluice:key:{key}:rates"
+
+
+def unwritten_usage(database: str) -> str:
+    """A hash of the usage totals that a database may not have yet."""
+    return f"sluice:usage:{database}"
 
 
 def abort_counts(call: str) -> str:

@@ -73,6 +73,8 @@ class Watch:
         self.first_token = 0.0  # seconds after the request came
         self.finish = self.failure = ""
         self.output: Sequence[int] = []
+        # Told of the new tokens twice a second, and last of the choice's end.
+        self.on_count: Callable[[Watch, int, bool], None] | None = None
         self._meter = meter
         self._exchange = exchange
         self._parent = parent
@@ -121,7 +123,7 @@ class Watch:
     def close(self) -> None:
         """One whose client left, or whose sibling failed, counts as aborted."""
         choice, tally = self._meter.live.pop(self), self._meter.tally
-        self.count_tokens(choice)
+        self.count_tokens(choice, last=True)
         self.output = choice.tokens
         if (error := choice.error) and (error.code or error.status >= 500):
             self.finish, self.failure = "error", error.code or str(error.status)
@@ -140,10 +142,14 @@ class Watch:
         if on_end:
             on_end(self)
 
-    def count_tokens(self, choice: Choice) -> None:
+    def count_tokens(self, choice: Choice, last: bool = False) -> None:
         if new := choice.delivered - self.tokens:
             self.tokens += new
             self._meter.tally.count(series.GENERATION_TOKENS, amount=new)
+        if self.on_count and (new or last):
+            self.on_count(self, new, last)
+        if last:
+            self.on_count = None  # which breaks a cycle
 
     def _see_first(self, delta: Delta) -> None:
         tally = self._meter.tally

@@ -3,12 +3,16 @@
 A limit is a bucket that holds a minute's worth and refills evenly. It is kept as one number, the
 time at which it will be full again. That only ever rises, so each gateway sends the last that it
 saw with every call, the larger one wins, and a Redis that has restarted empty learns them again.
+
+Beside the bucket, each gateway counts the tokens that a key's running requests have reserved: those
+that they may yet make. They are kept from the key's new requests, and charged only once made.
 """
 
 import asyncio
 import contextlib
 import math
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +27,7 @@ from sluice.shared import keys
 MINUTE = 60.0
 REMIND_SECONDS = 1
 MAX_CONNECTIONS = 8
+NEVER = 1e300  # a depth at which nothing is refused
 
 # For requests, then for tokens, in seconds of refilling: when it is full as last seen; what is
 # owed whatever the answer; what this call takes; and how empty it may be found.
@@ -48,9 +53,12 @@ return {short, tostring(wait), tostring(left), requests, tokens}
 
 
 class RateLimited(ApiError):
-    def __init__(self, limit: int | None, what: str, seconds: float) -> None:
+    def __init__(self, limit: int | None, what: str, seconds: float, reserved: int = 0) -> None:
         self.seconds = seconds
-        problem = f"This key may use {limit} {what} a minute. Try again in {math.ceil(seconds)} s."
+        held = f", and its running requests have reserved {reserved}" if reserved else ""
+        problem = (
+            f"This key may use {limit} {what} a minute{held}. Try again in {math.ceil(seconds)} s."
+        )
         super().__init__(problem, status=429, code="rate_limit_exceeded")
 
     def response(self) -> Response:
@@ -59,9 +67,25 @@ class RateLimited(ApiError):
         return response
 
 
+class TooLargeForKey(ApiError):
+    """No wait would help. A batch tries a 429 again, so its line gets 400."""
+
+    def __init__(self, limit: int, tokens: int, choices: int, in_batch: bool) -> None:
+        problem = (
+            f"This key may use {limit} tokens a minute, and the request's {choices} choices may "
+            f"take {tokens}. Lower n or max_tokens, or split the request."
+        )
+        super().__init__(problem, status=400 if in_batch else 429, code="rate_limit_exceeded")
+
+    def response(self) -> Response:
+        response = super().response()
+        response.headers["X-Should-Retry"] = "false"  # which OpenAI's clients follow
+        return response
+
+
 @dataclass
 class Buckets:
-    """A key's two, as this gateway last saw them."""
+    """A key's request bucket and token bucket, as this gateway last saw them."""
 
     caller: Caller
     requests_full_at: float = 0  # by Redis's clock
@@ -75,19 +99,36 @@ class RateLimits:
         self._script: Any = client.register_script(TAKE)
         self._connections = asyncio.Semaphore(MAX_CONNECTIONS)
         self._buckets: dict[str, Buckets] = {}
+        self.reserved: Counter[tuple[str, bool]] = Counter()  # by key, and whether in a batch
         self._owing = asyncio.Event()
         self._closing = False
 
     async def take(
-        self, caller: Caller, *, requests: int = 0, tokens: int = 0, share: float = 1
+        self,
+        caller: Caller,
+        *,
+        requests: int = 0,
+        tokens: int = 0,
+        share: float = 1,
+        needed: int = 0,
+        reserved: int = 0,
     ) -> None:
         """Raise RateLimited, and take nothing, if `share` of either bucket is used up.
 
-        Any tokens left are enough: an output's length is not known yet, so that bucket can go
-        into debt, which later requests wait out.
+        Of that share, `needed` tokens must be left beside those that running requests have
+        `reserved`. More may be taken, as a debt that later requests wait out.
         """
-        if caller.requests_per_minute or caller.tokens_per_minute:
-            await self._take(self._buckets_of(caller), requests, tokens, MINUTE * share)
+        if not (caller.requests_per_minute or caller.tokens_per_minute):
+            return
+        state, tpm = self._buckets_of(caller), caller.tokens_per_minute
+        a_token, depth = MINUTE / tpm if tpm else 0, MINUTE * share
+        token_depth = max(depth - needed * a_token, 0) - reserved * a_token
+        short, wait = await self._take(state, requests, tokens, depth, token_depth)
+        if short == 1:
+            raise RateLimited(caller.requests_per_minute, "requests", wait)
+        if short:  # a running request may end at any moment, and well short of its reservation
+            wait = max(wait - reserved * a_token, 1) if reserved else wait
+            raise RateLimited(tpm, "tokens", wait, reserved)
 
     def owe(self, caller: Caller, tokens: int) -> None:
         if caller.tokens_per_minute and tokens:
@@ -106,7 +147,7 @@ class RateLimits:
             with contextlib.suppress(ApiError):
                 for buckets in list(self._buckets.values()):
                     if buckets.owed_tokens or (remind and buckets.both_full_at > now):
-                        await self._take(buckets, 0, 0, None)
+                        await self._take(buckets, 0, 0, NEVER, NEVER)
 
     def close(self) -> None:
         self._closing = True
@@ -115,17 +156,18 @@ class RateLimits:
     def _buckets_of(self, caller: Caller) -> Buckets:
         return self._buckets.setdefault(caller.id, Buckets(caller))
 
-    async def _take(self, state: Buckets, requests: int, tokens: int, depth: float | None) -> None:
-        """With no `depth`, nothing is refused."""
+    async def _take(
+        self, state: Buckets, requests: int, tokens: int, depth: float, token_depth: float
+    ) -> tuple[int, float]:
+        """Return which bucket is too empty (1 or 2, and 0 for neither), and for how long."""
         rpm, tpm = state.caller.requests_per_minute, state.caller.tokens_per_minute
         a_request, a_token = MINUTE / rpm if rpm else 0, MINUTE / tpm if tpm else 0
-        never = 1e300
         # There must be room for this request, to within a margin for rounding.
-        request_depth = max(depth - 0.999 * a_request, 0) if depth and requests else never
+        request_depth = max(depth - 0.999 * a_request, 0) if requests else NEVER
         async with self._connections:
             owed, state.owed_tokens = state.owed_tokens, 0
             arguments = [state.requests_full_at, 0, requests * a_request, request_depth]
-            arguments += [state.tokens_full_at, owed * a_token, tokens * a_token, depth or never]
+            arguments += [state.tokens_full_at, owed * a_token, tokens * a_token, token_depth]
             try:
                 reply = await self._script([keys.rate_limits(state.caller.id)], arguments)
             except (redis.RedisError, OSError) as error:
@@ -136,5 +178,4 @@ class RateLimits:
         state.requests_full_at = max(state.requests_full_at, requests_full_at)
         state.tokens_full_at = max(state.tokens_full_at, tokens_full_at)
         state.both_full_at = time.monotonic() + left
-        if short:
-            raise RateLimited(*((rpm, "requests") if short == 1 else (tpm, "tokens")), wait)
+        return int(short), wait

@@ -13,6 +13,7 @@ from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.rates import RateLimits
 from sluice.services.gateway.tenants.usage import UsageBook
+from sluice.services.gateway.tenants.usage_backup import UsageBackup
 from sluice.shared.connection import connect_async
 from sluice.shared.settings import Settings
 
@@ -26,28 +27,32 @@ class Tenants:
         self._redis = connect_async(settings.redis_url)  # a burst takes no connection from tokens
         self.limits = RateLimits(self._redis)
         self._usage = UsageBook(engine)
+        self._backup = UsageBackup(self._usage, self._redis, str(engine.url))
 
     async def open_account(self, caller: Caller, scope: Scope) -> Account:
         """A request over its key's limits is refused here, before its body is read."""
-        account = scope[ACCOUNT] = Account(caller, self.limits)
+        account = scope[ACCOUNT] = Account(caller, self.limits, book=self._usage)
         if scope["method"] == "POST" and not scope["path"].startswith(UNLIMITED_PATHS):
             await account.take(requests=1)
         return account
 
     def close_account(self, account: Account) -> None:
-        if tally := account.close():
-            self._usage.add(account.caller.id, tally)
+        account.close()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with asyncio.TaskGroup() as group:
             telling = group.create_task(self.limits.keep_redis_told())
-            loops = self.keyring.keep_fresh, self._usage.keep_written
+            loops = [self.keyring.keep_fresh, self._usage.keep_written]
+            loops += [self._backup.keep_copied, self._backup.keep_recovered]
             tasks = [group.create_task(loop()) for loop in loops]
             yield
             self.limits.close()
+            self._backup.close()
             await asyncio.wait([telling], timeout=LAST_ROUND_SECONDS)
             for task in (telling, *tasks):
                 task.cancel()
         await self._usage.write()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._backup.copy(), LAST_ROUND_SECONDS)
         await self._redis.aclose()

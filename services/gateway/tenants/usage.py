@@ -1,4 +1,4 @@
-"""Usage by key and day: summed in memory as replies end, and written to SQL once a second.
+"""Usage by key and day: summed in memory as tokens are made, and written to SQL once a second.
 
 Each writer has rows of its own. A gateway writes its running totals there, not increments, so a
 write that is repeated after a lost answer counts nothing twice.
@@ -38,6 +38,7 @@ class Tally(Struct, frozen=True):
         )
 
 
+Row = tuple[datetime.date, str, str]  # the day, the owner and the writer
 COUNTS = Tally.__struct_fields__
 REPORT_COLUMNS = ("day", "key", "key_id", *COUNTS, "total_tokens")
 
@@ -51,13 +52,18 @@ class UsageBook:
         self._engine = engine
         self._sql = SqlThreads("usage")
         self._writer = uuid.uuid4().hex
-        self._totals: defaultdict[tuple[datetime.date, str], Tally] = defaultdict(Tally)
-        self._unwritten: set[tuple[datetime.date, str]] = set()
+        self._totals: defaultdict[Row, Tally] = defaultdict(Tally)
+        self._unwritten: set[Row] = set()
+        self.changed = asyncio.Event()
 
     def add(self, owner: str, tally: Tally) -> None:
-        row = today(), owner
+        row = today(), owner, self._writer
         self._totals[row] += tally
         self._unwritten.add(row)
+        self.changed.set()
+
+    def unwritten(self) -> dict[Row, Tally]:
+        return {row: self._totals[row] for row in self._unwritten}
 
     async def keep_written(self) -> None:
         while True:
@@ -66,19 +72,23 @@ class UsageBook:
 
     async def write(self) -> None:
         """What cannot be written now is kept for the next call."""
-        if not (totals := {row: self._totals[row] for row in self._unwritten}):
+        if not (totals := self.unwritten()):
             return
-        rows = [
-            {"day": day, "owner": owner, "writer": self._writer} | asdict(tally)
-            for (day, owner), tally in totals.items()
-        ]
         with contextlib.suppress(ApiError):
-            await self._sql(self._replace, rows)
+            await self.store(totals)
             self._unwritten -= {row for row, tally in totals.items() if self._totals[row] is tally}
             yesterday = today() - datetime.timedelta(1)  # kept, for a clock that steps back
             for row in [row for row in self._totals if row[0] < yesterday]:
                 if row not in self._unwritten:
                     del self._totals[row]
+
+    async def store(self, totals: dict[Row, Tally]) -> None:
+        """Write any writer's totals. One order for all gateways keeps them from a deadlock."""
+        rows = [
+            dict(zip(("day", "owner", "writer"), row, strict=True)) | asdict(totals[row])
+            for row in sorted(totals)
+        ]
+        await self._sql(self._replace, rows)
 
     def _replace(self, rows: list[dict[str, Any]]) -> None:
         with self._engine.begin() as connection:
@@ -120,5 +130,9 @@ def report(
 
 def _upsert(connection: sql.Connection, adding: bool) -> sql.Executable:
     insert = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(USAGE)
-    new = {c: insert.excluded[c] + USAGE.c[c] if adding else insert.excluded[c] for c in COUNTS}
+    pairs = {count: (insert.excluded[count], USAGE.c[count]) for count in COUNTS}
+    new = {
+        count: given + held if adding else sql.case((given > held, given), else_=held)
+        for count, (given, held) in pairs.items()
+    }
     return insert.on_conflict_do_update(index_elements=list(USAGE.primary_key), set_=new)
