@@ -21,6 +21,25 @@ class Weights(Struct, frozen=True):
     source: str  # the folder or hub name that they came from, which may since have changed
 
 
+class CheckpointId(Struct, frozen=True):
+    """The MODEL that a service was started on; see checkpoint_id.py."""
+
+    model: str  # MODEL as it was given, for messages
+    hub: str | None = None  # repository@revision
+    sample: str | None = None  # a digest. None where the weights cannot be read
+    served_name: str | None = None  # --served-model-name
+
+    def matches(self, other: "CheckpointId") -> bool | None:
+        """By the best evidence that both have. None if there is none."""
+        if self.sample and other.sample:
+            return self.sample == other.sample
+        if self.hub and other.hub:
+            return self.hub == other.hub
+        if self.served_name and other.served_name:
+            return self.served_name == other.served_name
+        return True if self.model == other.model else None
+
+
 class Preparation(Struct, frozen=True):
     """What an operation needs before it can commit. Taking this away undoes all of it."""
 
@@ -47,6 +66,7 @@ class Control(Struct, frozen=True, kw_only=True):
     weights: Weights | None = None  # None: those that the worker started with
     preparing: Preparation | None = None
     origin: str | None = None  # the digest that a worker must start with, until an update
+    updated_model: CheckpointId | None = None  # the MODEL that `weights` took the place of
     drained: int = 0  # the revision of a pause that waited for requests; later stages finish them
 
     @property

@@ -1,28 +1,53 @@
-"""Reading the heartbeats of a replica's scheduler and worker."""
+"""Reading the heartbeats of a replica's services, which may be of another protocol version."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from sluice.shared import keys
 from sluice.shared.messages import ReplicaStatus, WorkerBeat
 from sluice.shared.presence import is_present
+from sluice.shared.protocol_version import PROTOCOL_VERSION
 
-Beat = TypeVar("Beat", ReplicaStatus, WorkerBeat)
+
+class Header(Struct):
+    """The fields that a heartbeat of any protocol version can be read for."""
+
+    protocol: int = 0
+    replica: str = ""
+    presence: str = ""
 
 
-def decode_beat(data: bytes | None, kind: type[Beat]) -> Beat | None:
+def read_header(data: bytes) -> Header:
     try:
-        return None if data is None else msgspec.msgpack.decode(data, type=kind)
-    except msgspec.DecodeError:  # another version's, which lapses soon
-        return None
+        return msgspec.msgpack.decode(data, type=Header)
+    except msgspec.DecodeError:
+        return Header()
+
+
+def decode_status(data: bytes) -> ReplicaStatus:
+    """A scheduler of another protocol version reads as one that is not ready."""
+    if (header := read_header(data)).protocol == PROTOCOL_VERSION:
+        return msgspec.msgpack.decode(data, type=ReplicaStatus)
+    return ReplicaStatus(
+        header.replica, "", False, None, presence=header.presence, protocol=header.protocol
+    )
+
+
+def decode_worker_beat(data: bytes) -> WorkerBeat:
+    if (header := read_header(data)).protocol == PROTOCOL_VERSION:
+        return msgspec.msgpack.decode(data, type=WorkerBeat)
+    return WorkerBeat("", header.presence, protocol=header.protocol)
 
 
 def live_scheduler(client: Any, replica: str) -> ReplicaStatus | None:
-    status = decode_beat(client.get(keys.replica_status(replica)), ReplicaStatus)
+    data = client.get(keys.replica_status(replica))
+    status = decode_status(data) if data else None
     return status if status and is_present(client, status.presence) else None
 
 
 def live_worker(client: Any, replica: str) -> WorkerBeat | None:
-    beat = decode_beat(client.get(keys.worker_heartbeat(replica)), WorkerBeat)
+    data = client.get(keys.worker_heartbeat(replica))
+    beat = decode_worker_beat(data) if data else None
     return beat if beat and is_present(client, beat.presence) else None

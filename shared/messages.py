@@ -11,7 +11,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sluice.shared.control import Part, Prepared, Weights
+from sluice.shared.control import CheckpointId, Part, Prepared, Weights
+from sluice.shared.protocol_version import PROTOCOL_VERSION
 from sluice.shared.transfers import (
     Assignment,
     Offer,
@@ -287,16 +288,18 @@ class WorkerBeat(Struct, frozen=True):
     presence: str  # a channel; see presence.py
     losses: int = 0  # how often it has lost Redis, and perhaps a message with it
     leaving: bool = False
+    checkpoint: CheckpointId | None = None  # the MODEL that it was started on
+    protocol: int = PROTOCOL_VERSION
 
 
 # Scheduler to anyone who asks
 
 
 class ReplicaStatus(Struct):
-    """A heartbeat. It expires, so a replica without one is dead."""
+    """A heartbeat. It expires, so a replica without one is dead or stalled."""
 
     replica: str
-    instance: str  # new with each scheduler process: a change means that its requests are lost
+    instance: str  # new whenever the scheduler starts over: its requests are then lost
     ready: bool  # a worker is up and has answered the last Reset
     capacity: Capacity | None  # None until the first worker is up
     running: int = 0
@@ -321,6 +324,9 @@ class ReplicaStatus(Struct):
     outcomes: dict[str, int] = {}  # transfers, by how they ended
     lost_blocks: int = 0  # published, and used again before they reached the host tier
     # Routing.
+    protocol: int = PROTOCOL_VERSION
+    problem: str | None = None  # why it must be kept out, as its worker is of another version
+    process: str = ""  # the scheduler's id, which outlasts an instance
     presence: str = ""  # a channel; see presence.py
     role: Role = "mixed"
     draining: bool = False  # it takes no new request, and will soon be gone
@@ -329,6 +335,7 @@ class ReplicaStatus(Struct):
     follows: int | None = None  # the control revision in effect, which it may not yet acknowledge
     model: str = ""  # its config's fingerprint
     origin: str | None = None  # the digest of its weights, unless they came by an update
+    checkpoint: CheckpointId | None = None  # the MODEL that its worker was started on
     machine: str = ""  # where its pool can be mapped. Empty while it can hand nothing off
     has_store: bool = False
     handoffs: dict[str, int] = {}  # those that it took, by way or "recomputed"

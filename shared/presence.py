@@ -1,8 +1,8 @@
 """Telling at once that a process has died, where a heartbeat would take seconds to lapse.
 
-Each scheduler and worker subscribes to a channel of its own, on which nothing is ever sent. The
-kernel closes that connection with the process, so a channel with no subscriber means a death, and a
-busy machine cannot be mistaken for one. A stall or a partition still shows in the heartbeat alone.
+Each gateway, scheduler, worker and stage subscribes to a channel of its own, on which nothing is
+sent. The kernel closes that connection with the process, so a channel with no subscriber means a
+death, and a busy machine cannot be mistaken for one. A stall shows in the heartbeat alone.
 """
 
 import time
@@ -14,15 +14,12 @@ import redis
 
 from sluice.shared import keys
 from sluice.shared.errors import SluiceError
-from sluice.shared.gate import NOW
-
-LIVE_GATEWAYS = NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 
 
 class Presence:
     def __init__(self, client: redis.Redis) -> None:
         self.process = uuid.uuid4().hex
-        self.channel = f"sluice:present:{self.process}"  # "" if this Redis user may not subscribe
+        self.channel = keys.presence(self.process)  # "" if this Redis user may not subscribe
         self._redis: Any = client
         self._subscription: Any = None
 

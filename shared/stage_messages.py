@@ -10,6 +10,8 @@ unanswered chunks go out again as a new attempt, and answers to an older one are
 
 from msgspec import Struct
 
+from sluice.shared.protocol_version import PROTOCOL_VERSION
+
 Params = dict[str, str | float]  # what the client chose: `voice` and `speed`
 
 GATEWAYS = "sluice:stages:gateways"  # a set; those with a lease are alive
@@ -50,6 +52,7 @@ class Add(Struct, tag=True, array_like=True):
     start: int = 0  # the index of the attempt's first chunk
     prewarm: bytes | None = None  # a packed payload, on the first attempt alone
     trace: str = ""  # a W3C traceparent
+    tenant: str = ""  # the id of its API key. Tenants share a stage's time evenly
 
 
 class Chunk(Struct, tag=True, array_like=True):
@@ -87,13 +90,20 @@ class Lost(Answer):
 
 
 class StageStatus(Struct):
-    """A heartbeat. It expires, so a stage without one is dead."""
+    """A heartbeat. It expires, so a stage without one is dead or stalled."""
 
     instance: str  # new with each process
     incarnation: str  # new whenever the process forgets its requests
     pid: int
     requests: int = 0
     voices: list[str] | None = None  # those that it takes. None: it has no opinion
+    presence: str = ""  # a channel; see presence.py
+    leaving: bool = False  # it was told to stop, so its exit is no death
+    protocol: int = PROTOCOL_VERSION
+
+    @property
+    def process(self) -> str:
+        return self.instance
 
 
 ToStage = Add | Chunk | Drop

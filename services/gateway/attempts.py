@@ -14,11 +14,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from sluice.services.gateway.deaths import Deaths
 from sluice.services.gateway.generation import Generation
 from sluice.services.gateway.telemetry.watch import Watch
 from sluice.shared.messages import ReplicaStatus, Submit
 
-Cause = Literal["replica_died", "replica_left", "redis_lost", "refused", "handoff"]
+Cause = Literal[
+    "replica_died", "replica_stalled", "replica_left", "redis_lost", "gateway_stalled", "refused",
+    "handoff",
+]  # fmt: skip
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +33,7 @@ class Route:
     timer: asyncio.TimerHandle
     watch: Watch
     attempts: int = 0
-    deaths: int = 0
+    deaths: Deaths = field(default_factory=Deaths)
     accepted_at: int | None = None  # the control revision under which it was first accepted
     refused_by: list[str] = field(default_factory=list)  # since it was last accepted
     # The attempt that is under way.
@@ -53,18 +57,6 @@ class Route:
         self.attempts += 1
         self.request, self.on, self.accepted = submit.request, status, False
         return submit
-
-    def see(self, now: ReplicaStatus | None) -> tuple[bool, bool]:
-        """Take its replica's new status. Tell if that still has the attempt, and if it has died."""
-        was = self.on
-        assert was is not None
-        if now and now.instance == was.instance:
-            self.on, is_held, died = now, True, now.deaths > was.deaths
-        else:  # a scheduler that lost Redis starts over in the same process
-            same = now and now.presence and now.presence == was.presence
-            is_held, died = False, not (same or was.draining)
-        self.deaths += died and self.accepted
-        return is_held, died
 
     def fits(self, status: ReplicaStatus) -> bool:
         length = len(self.submit.prompt) + self.submit.params.max_tokens

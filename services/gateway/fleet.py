@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Collection
 
 from sluice.services.gateway.affinity import Affinity, Prefixes
-from sluice.shared.control import Control
+from sluice.services.gateway.served_weights import ServedWeights
+from sluice.shared.control import CheckpointId, Control
 from sluice.shared.messages import ReplicaStatus, Submit
+from sluice.shared.protocol_version import PROTOCOL_VERSION, version_problem
 
 log = logging.getLogger(__name__)
 
@@ -17,24 +19,26 @@ LEAD_REQUESTS, LEAD_SHARE = 16, 0.25
 
 class Fleet:
     def __init__(
-        self, model: str = "", founders: Collection[str] = (), deterministic: bool = False
+        self,
+        model: str = "",
+        founders: Collection[str] = (),
+        deterministic: bool = False,
+        checkpoint: CheckpointId | None = None,
     ) -> None:
-        """`model` is a config's fingerprint. `founders` are the replicas of this `sluice serve`."""
+        """`model` is a config's fingerprint. `founders` and `checkpoint` are ServedWeights'."""
         self.statuses: dict[str, ReplicaStatus] = {}
         self.fit: list[ReplicaStatus] = []  # ready, on the right model and weights
         self.serving: list[ReplicaStatus] = []  # of those, the ones that are not draining
         self.mine: Counter[str] = Counter()  # this gateway's requests, by replica
         self.gateways = 1
-        self.proposal: tuple[str | None, str] | None = None  # an origin to commit: (old, new)
+        self.weights = ServedWeights(founders, checkpoint)
         self._model = model
-        self._founders = founders
         self._deterministic = deterministic
         self._others: dict[str, int] = {}
         self._affinity = Affinity()
         self._last: tuple[list[int], str, Prefixes] | None = None
         self._control: Control | None = None
         self._least_revision = 1
-        self._origin_is_chosen = False
         self._reported: dict[str, str] = {}
 
     # Who is fit
@@ -43,6 +47,14 @@ class Fleet:
     def members(self) -> list[ReplicaStatus]:
         """Those that take part in admin operations: an update can put wrong weights right."""
         return [status for status in self.statuses.values() if not self._is_foreign(status)]
+
+    @property
+    def proposal(self) -> tuple[str | None, str] | None:
+        return self.weights.proposal
+
+    @proposal.setter
+    def proposal(self, proposal: tuple[str | None, str] | None) -> None:
+        self.weights.proposal = proposal
 
     def follow(self, control: Control, applied: bool) -> None:
         """Once a state is applied, a replica that missed it may hold stale weights or KV."""
@@ -62,23 +74,24 @@ class Fleet:
 
     def problem(self, status: ReplicaStatus) -> str | None:
         """Why a replica is kept out of the routing, if that will not pass by itself."""
+        if status.protocol != PROTOCOL_VERSION:
+            return version_problem("scheduler", status.protocol, "gateway")
+        if status.problem:
+            return status.problem
         if self._is_foreign(status):
             return "Its config.json differs from the gateway's. Start it on the same MODEL."
         if self._deterministic and status.ready and not status.deterministic:
             return "The gateway has --deterministic, and its worker has not. Start it with that."
-        origin = self.proposal[1] if self.proposal else self._control and self._control.origin
-        if origin and status.origin not in (None, origin):
-            return (
-                f"It has the weights {status.origin!s:.12}, and the committed ones are "
-                f"{origin:.12}. Start it on those, or update every replica by POST /admin/weights."
-            )
-        return None
+        return self.weights.problem(status, self._control)
 
     def _is_foreign(self, status: ReplicaStatus) -> bool:
+        if status.protocol != PROTOCOL_VERSION or status.problem:
+            return True
         return bool(self._model) and status.model not in ("", self._model)
 
     def _sort(self) -> None:
-        self._choose_origin()
+        if self._control:
+            self.weights.choose_origin(self.members, self._control)
         problems = {name: p for name, s in self.statuses.items() if (p := self.problem(s))}
         for name, problem in problems.items() - self._reported.items():
             log.warning("Replica %s is kept out of the routing. %s", name, problem)
@@ -91,24 +104,7 @@ class Fleet:
             and (status.follows is None or status.follows >= self._least_revision)
         ]
         self.serving = [status for status in self.fit if not status.draining]
-
-    def _choose_origin(self) -> None:
-        """Until an update, the committed weights are those of the first replicas to be ready.
-
-        Single services have no new run to mark a new start. There, a starting gateway that finds
-        no replica on the recorded weights takes it that they were all changed on purpose.
-        """
-        if self._origin_is_chosen or self._control is None:
-            return
-        found = Counter(
-            status.origin
-            for status in self.members
-            if status.origin and (not self._founders or status.replica in self._founders)
-        )
-        if found:
-            self._origin_is_chosen, old = True, self._control.origin
-            if old is None or not (old in found or self._founders):
-                self.proposal = old, found.most_common(1)[0][0]
+        self.weights.has_served |= bool(self.fit and self._control)
 
     # Who gets a request
 

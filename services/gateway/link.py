@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection
@@ -9,12 +10,17 @@ from typing import Any, Protocol
 
 import msgspec
 import redis.asyncio
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 from sluice.services.gateway.aborts import answer_abort, ask_to_abort
+from sluice.services.gateway.liveness import Liveness
+from sluice.services.gateway.loop_timeout import loop_timeout
 from sluice.services.gateway.pieces import PackedOutput
 from sluice.shared import keys
+from sluice.shared.connection import SOCKET_TIMEOUT
 from sluice.shared.gate import NOW
-from sluice.shared.heartbeats import decode_beat
+from sluice.shared.heartbeats import decode_status
 from sluice.shared.messages import Abort, AbortNamed, Nudge, Output, ReplicaStatus, Submit
 from sluice.shared.presence import absent
 
@@ -27,19 +33,21 @@ FLUSH_TIMEOUT = 1
 REFRESH_TIMEOUT = 1
 # Each of these may have cost a message, so all count as losing Redis.
 LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
-# The gateway's heartbeat. It answers whether the last had lapsed, how many gateways there are, and
-# each replica's status.
+# The gateway's heartbeat. It answers whether the last one was forgotten, whether it had lapsed, how
+# many gateways there are, and each replica's status.
 POLL = """
 local gateways, replicas = unpack(KEYS)
-local gateway, seconds, status_key = unpack(ARGV)
-redis.call('ZREMRANGEBYSCORE', gateways, '-inf', now)
-local lapsed, statuses = redis.call('ZADD', gateways, now + seconds, gateway), {}
+local gateway, seconds, grace, status_key = unpack(ARGV)
+redis.call('ZREMRANGEBYSCORE', gateways, '-inf', now - grace)
+local lapsed = tonumber(redis.call('ZSCORE', gateways, gateway) or 0) < now and 1 or 0
+local forgotten, statuses = redis.call('ZADD', gateways, now + seconds, gateway), {}
 for _, replica in ipairs(redis.call('SMEMBERS', replicas)) do
     local status = redis.call('GET', string.format(status_key, replica))
     if status then table.insert(statuses, status) else redis.call('SREM', replicas, replica) end
 end
-return {lapsed, redis.call('ZCARD', gateways), statuses}
+return {forgotten, lapsed, redis.call('ZCOUNT', gateways, now, '+inf'), statuses}
 """
+LIVE_GATEWAYS = NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 
 
 class Listener(Protocol):
@@ -48,15 +56,23 @@ class Listener(Protocol):
     def on_output(self, output: Output) -> None: ...
     def on_statuses(self, statuses: list[ReplicaStatus]) -> None: ...
     def on_link_lost(self, error: Exception) -> None: ...
+    def on_lapse(self, seconds: float) -> None: ...
     def abort_parked(self, names: Collection[str] | None) -> int: ...
 
 
 class Link:
-    def __init__(self, client: redis.asyncio.Redis) -> None:
+    def __init__(self, client: redis.asyncio.Redis, redis_url: str | None = None) -> None:
         self.gateway = uuid.uuid4().hex
         self.gateways = 0  # on this Redis, with this one. 0 until it has first been heard
-        self._redis: Any = client
-        self._poll_script = client.register_script(NOW + POLL)
+        self.liveness = Liveness()  # of the schedulers
+        self._client: Any = client
+        # The loops' own client has no timeouts, which a stall would set off. They use loop_timeout.
+        self._redis: Any = _connect_without_timeouts(redis_url) if redis_url else client
+        self._poll_script = self._redis.register_script(NOW + POLL)
+        self._subscription: Any = None  # to its presence channel
+        self._may_subscribe = True
+        self._was_present = False  # at the last poll
+        self._polled_at = 0.0
         # One queue and one writer, so that an Abort never overtakes its Submit.
         self._outbox: list[tuple[str, Message]] = []
         self._outbox_filled = asyncio.Event()
@@ -74,9 +90,9 @@ class Link:
 
     async def abort_at_others(self, names: list[str] | None) -> int:
         """Have the other gateways abort their parked requests. Return how many ended."""
-        gateways = {gateway.decode() for gateway in await self._redis.zrange(keys.GATEWAYS, 0, -1)}
+        gateways = {g.decode() for g in await self._client.eval(LIVE_GATEWAYS, 1, keys.GATEWAYS)}
         inboxes = [keys.gateway_aborts(gateway) for gateway in gateways - {self.gateway}]
-        return await ask_to_abort(self._redis, inboxes, names)
+        return await ask_to_abort(self._client, inboxes, names)
 
     @contextlib.asynccontextmanager
     async def running(self, listener: Listener) -> AsyncIterator[None]:
@@ -92,6 +108,7 @@ class Link:
                 task.cancel()
         with contextlib.suppress(*LINK_ERRORS):
             await self._redis.aclose()
+            await self._client.aclose()
 
     async def _write(self, on_lost: Callable[[Exception], None]) -> None:
         while self._outbox or not self._closing:
@@ -117,7 +134,8 @@ class Link:
         pipeline = self._redis.pipeline(transaction=False)
         for inbox, messages in by_inbox.items():
             pipeline.rpush(inbox, *messages).expire(inbox, keys.INBOX_TTL)
-        await pipeline.execute()
+        async with loop_timeout(SOCKET_TIMEOUT):
+            await pipeline.execute()
 
     async def _read(self, listener: Listener) -> None:
         inbox, aborts = keys.gateway_inbox(self.gateway), keys.gateway_aborts(self.gateway).encode()
@@ -128,10 +146,11 @@ class Link:
                 # event, and catches up.
                 pipeline = self._redis.pipeline(transaction=False)
                 pipeline.blpop([aborts, inbox], BLOCK_SECONDS).lpop(inbox, MAX_OUTPUTS_A_READ)
-                first, backlog = await pipeline.execute()
+                async with loop_timeout(SOCKET_TIMEOUT):
+                    first, backlog = await pipeline.execute()
                 if first and first[0] == aborts:
                     order, first = msgspec.msgpack.decode(first[1], type=AbortNamed), None
-                    await answer_abort(self._redis, order, listener.abort_parked(order.names))
+                    await answer_abort(self._client, order, listener.abort_parked(order.names))
                 for data in ([first[1]] if first else []) + (backlog or []):
                     listener.on_output(decode(data))
             except LINK_ERRORS as error:
@@ -143,22 +162,51 @@ class Link:
             self._poll_wanted.clear()
             done, self._next_poll_done = self._next_poll_done, asyncio.Event()
             try:
-                listener.on_statuses(await self._statuses())
+                async with loop_timeout(SOCKET_TIMEOUT):
+                    statuses = await self._statuses(listener)
+                listener.on_statuses(statuses)
             except LINK_ERRORS as error:
                 listener.on_link_lost(error)
             done.set()
             interval = keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL
             await _wait_for(self._poll_wanted, interval)
 
-    async def _statuses(self) -> list[ReplicaStatus]:
-        arguments: list[Any] = [self.gateway, keys.HEARTBEAT_TTL, keys.replica_status("%s")]
-        lapsed, count, found = await self._poll_script([keys.GATEWAYS, keys.REPLICAS], arguments)
+    async def _statuses(self, listener: Listener) -> list[ReplicaStatus]:
+        grace = keys.STALL_SECONDS - keys.HEARTBEAT_TTL
+        arguments = [self.gateway, keys.HEARTBEAT_TTL, grace, keys.replica_status("%s")]
+        answer = await self._poll_script([keys.GATEWAYS, keys.REPLICAS], arguments)
+        forgotten, lapsed, count, found = answer
         was_heard, self.gateways = self.gateways, count
-        if lapsed and was_heard:  # the schedulers may have dropped its requests
-            raise redis.ConnectionError("It is empty, or has not heard from this gateway.")
-        statuses = [status for data in found if (status := decode_beat(data, ReplicaStatus))]
-        gone = await absent(self._redis, [s.presence for s in statuses if s.presence])
-        return sorted((s for s in statuses if s.presence not in gone), key=lambda s: s.replica)
+        silence, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
+        was_present, self._was_present = self._was_present, await self._keep_present()
+        # These are the schedulers' own conditions for dropping a gateway's requests.
+        if was_heard and (forgotten or (lapsed and not (was_present and self._was_present))):
+            if silence < keys.HEARTBEAT_TTL:
+                raise redis.ConnectionError("It has restarted, or was emptied.")
+            listener.on_lapse(silence)
+        statuses = {status.replica: status for status in map(decode_status, found)}
+        alive = await self.liveness.find_alive(self._redis, statuses)
+        return [statuses[replica] for replica in sorted(alive)]
+
+    async def _keep_present(self) -> bool:
+        """Subscribe to this gateway's presence channel. True if it was subscribed already."""
+        channel = keys.presence(self.gateway)
+        if not await absent(self._redis, [channel]):
+            return True
+        if self._may_subscribe:
+            if self._subscription:
+                await self._subscription.aclose()
+            self._subscription = self._redis.pubsub()
+            try:
+                await self._subscription.subscribe(channel)
+                await self._subscription.get_message(timeout=None)  # the confirmation
+            except redis.ResponseError:
+                self._may_subscribe = False
+        return False
+
+
+def _connect_without_timeouts(url: str) -> redis.asyncio.Redis:
+    return redis.asyncio.Redis.from_url(url, socket_timeout=None, retry=Retry(NoBackoff(), 0))
 
 
 async def _wait_for(event: asyncio.Event, timeout: float) -> None:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from sluice.services.gateway.attempts import Cause, Clock, Route
+from sluice.services.gateway.deaths import MAX_DEATHS, fate_of
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.fleet import Fleet
 from sluice.services.gateway.generation import Generation
@@ -22,7 +23,6 @@ from sluice.shared.transfers import Offer
 log = logging.getLogger(__name__)
 
 REFUSAL_STATUS = {"queue_full": 429, "too_long": 400, "not_ready": 503, "asleep": 503}
-MAX_DEATHS = 2  # a request that has seen this many may be their cause
 MAX_REFUSALS = 8  # in a row, by replicas whose statuses said that they were ready
 
 
@@ -175,7 +175,16 @@ class Router:
         self._see(statuses)
         fit, moved = {status.replica for status in self.fleet.fit}, Counter[str]()
         for route in list(self._routes.values()):
-            if (was := route.on) and self._review(route, was, was.replica in fit):
+            if route.deaths.suspects:
+                route.deaths.review_suspects(self.replicas, self.link.liveness.stalled)
+            was = route.on
+            cause = self._review(route, was, was.replica in fit) if was else None
+            if route.deaths.are_too_many:
+                last = route.deaths.last
+                message = f"{MAX_DEATHS} replicas died under this request; last, {last}."
+                self.fail(route.submit.request, ApiError(message, status=503, code="replica_lost"))
+            elif was and cause:
+                self._lose(route, cause)
                 moved[was.replica] += 1
         for replica, count in moved.items():
             log.warning("Replica %s has stopped serving. %d requests move on.", replica, count)
@@ -187,10 +196,22 @@ class Router:
             log.warning("Lost Redis, with %d requests to resume: %s", len(self._routes), error)
             self._link_lost = True
         self._see([])
-        for route in self._routes.values():
-            if route.on:
-                self._lose(route, "redis_lost")
+        self._lose_all("redis_lost")
         self._tend_parked()
+
+    def on_lapse(self, seconds: float) -> None:
+        """The schedulers took this gateway for dead, and have dropped its requests."""
+        if self._link_lost:
+            return  # every attempt has been given up already
+        message = "This gateway was silent for %.0f s. It sends its %d requests again."
+        log.warning(message, seconds, len(self._routes))
+        self._lose_all("gateway_stalled")
+
+    def _lose_all(self, cause: Cause) -> None:
+        for route in self._routes.values():
+            route.deaths.suspects.clear()  # a new Redis has none of their subscriptions
+            if route.on:
+                self._lose(route, cause)
 
     def _see(self, statuses: list[ReplicaStatus]) -> None:
         self._last_serving = self.fleet.serving or self._last_serving
@@ -202,17 +223,21 @@ class Router:
         if statuses:
             self._clock.set_stopped(any(s.paused or s.sleeping for s in self.fleet.members))
 
-    def _review(self, route: Route, was: ReplicaStatus, is_fit: bool) -> bool:
-        """Hold an attempt against its replica's new status. Tell if it was given up."""
-        is_held, died = route.see(self.replicas.get(was.replica))
-        if route.deaths >= MAX_DEATHS:
-            message = f"{MAX_DEATHS} replicas died under this request; last, {was.replica}."
-            self.fail(route.submit.request, ApiError(message, status=503, code="replica_lost"))
-            return False
+    def _review(self, route: Route, was: ReplicaStatus, is_fit: bool) -> Cause | None:
+        """Hold an attempt against its replica's new status. Return why it must move, if it must."""
+        now = self.replicas.get(was.replica)
+        fate = fate_of(was, now, self.link.liveness.stalled)
+        if fate == "dead":
+            route.deaths.add(was.replica, route.accepted)
         # With nowhere better, a replica keeps its requests, and resumes them with its next worker.
-        if lost := not is_held or (not is_fit and bool(self.fleet.serving)):
-            self._lose(route, "replica_died" if died else "replica_left")
-        return lost
+        if now and now.instance == was.instance and (is_fit or not self.fleet.serving):
+            route.on = now
+            return None
+        if fate == "unknown" and route.accepted:
+            route.deaths.suspects.append(was)
+        if fate == "dead":
+            return "replica_died"
+        return "replica_stalled" if fate == "unknown" and not was.draining else "replica_left"
 
     def _refused(self, route: Route, refusal: Refusal) -> None:
         """Another replica may have room, and one that was not ready is soon known not to be."""

@@ -12,22 +12,17 @@ import redis
 from sluice.services.scheduler.dispatcher import Dispatcher
 from sluice.services.scheduler.replica import Replica
 from sluice.services.scheduler.timeline import Timeline
+from sluice.services.scheduler.worker_liveness import WorkerLiveness
 from sluice.shared import keys
 from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
-from sluice.shared.control import decode_control
-from sluice.shared.gate import Gate
-from sluice.shared.heartbeats import decode_beat, live_scheduler
+from sluice.shared.control import CheckpointId, decode_control
+from sluice.shared.gate import NOW, Gate
+from sluice.shared.heartbeats import decode_status, decode_worker_beat, live_scheduler, read_header
 from sluice.shared.leaving import Leaving
 from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import (
-    AbortNamed,
-    Nudge,
-    ReplicaStatus,
-    Submit,
-    ToScheduler,
-    WorkerBeat,
-)
-from sluice.shared.presence import LIVE_GATEWAYS, Presence, is_present, taken, wait_for_vacancy
+from sluice.shared.messages import AbortNamed, Nudge, ReplicaStatus, Submit, ToScheduler
+from sluice.shared.presence import Presence, is_present, taken, wait_for_vacancy
+from sluice.shared.protocol_version import PROTOCOL_VERSION, version_problem
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
 from sluice.shared.transfers import TransferStatus
@@ -35,6 +30,11 @@ from sluice.shared.transfers import TransferStatus
 log = logging.getLogger(__name__)
 
 STORE_WAIT_SECONDS = 15  # at the start, for the transfer service, lest the first requests miss
+# The gateways with a heartbeat, and those whose heartbeat lapsed no more than ARGV[1] seconds ago.
+GATEWAYS = """
+local function between(low, high) return redis.call('ZRANGEBYSCORE', KEYS[1], low, high) end
+return {between(now, '+inf'), between(now - ARGV[1], now)}
+"""
 
 
 class SchedulerService:
@@ -55,8 +55,9 @@ class SchedulerService:
         self._assignment = ""
         self._presence = Presence(client)
         self._is_announced = False
-        self._worker: WorkerBeat | None = None
-        self._deaths = 0
+        self._worker = WorkerLiveness(client)
+        self._checkpoint: CheckpointId | None = None  # of the last worker
+        self._problem: str | None = None
         self._gateways: set[str] = set()  # those that have sent requests, and keep a heartbeat
 
     def run(self) -> None:
@@ -75,12 +76,13 @@ class SchedulerService:
                 return
             except REDIS_DOWN:
                 self._start_over("Redis does not answer")
+                self._worker.forget()
                 time.sleep(RECONNECT_SECONDS)
 
     def _start_over(self, reason: str) -> None:
         if self._is_announced:
             log.warning("%s. The gateways resubmit this replica's requests.", reason)
-        self._is_announced, self._worker = False, None
+        self._is_announced = False
         self.replica.start_over()
 
     def _serve(self, mailbox: Mailbox) -> None:
@@ -126,15 +128,15 @@ class SchedulerService:
         self._presence.keep()
         beats = keys.replica_status, keys.worker_heartbeat, keys.transfer_status
         pipeline = self.client.pipeline(transaction=False)
-        pipeline.eval(LIVE_GATEWAYS, 1, keys.GATEWAYS)
+        pipeline.eval(NOW + GATEWAYS, 1, keys.GATEWAYS, keys.STALL_SECONDS - keys.HEARTBEAT_TTL)
         pipeline.mget(keys.CONTROL, *(key(self.name) for key in beats))
         gateways, (control, own, worker, service) = pipeline.execute()
-        self._see_own(decode_beat(own, ReplicaStatus))
+        self._see_own(decode_status(own) if own else None)
+        if self._see_versions({"worker": worker, "cache_transfer": service}):
+            worker = service = None
         self.replica.see_control(decode_control(control))
-        self._see_worker(decode_beat(worker, WorkerBeat))
-        for gateway in self._gateways - {name.decode() for name in gateways}:
-            self._gateways.remove(gateway)
-            self.replica.forget_gateway(gateway)
+        self._see_worker(worker)
+        self._see_gateways(*({name.decode() for name in names} for names in gateways))
         transfers = self.replica.transfers
         status = service and msgspec.msgpack.decode(service, type=TransferStatus)
         if status and status.process.has_exited():  # its heartbeat would last for seconds yet
@@ -152,18 +154,35 @@ class SchedulerService:
         if self._is_announced and (status is None or other):
             self._start_over("The heartbeat has lapsed")
 
-    def _see_worker(self, beat: WorkerBeat | None) -> None:
-        old = self._worker
-        new = self._worker = beat if beat and is_present(self.client, beat.presence) else None
-        if old and not (new and new.process == old.process):
-            last_words = beat if beat and beat.process == old.process else old
-            self._deaths += not last_words.leaving
+    def _see_versions(self, beats: dict[str, bytes | None]) -> bool:
+        """True if one of the replica's services speaks another protocol version."""
+        versions = {name: read_header(beat).protocol for name, beat in beats.items() if beat}
+        others = (item for item in versions.items() if item[1] != PROTOCOL_VERSION)
+        problem = next((version_problem(*other, "scheduler") for other in others), None)
+        if problem and problem != self._problem:
+            log.warning("Replica %s cannot serve. %s", self.name, problem)
+        self._problem = problem
+        return problem is not None
+
+    def _see_gateways(self, beating: set[str], silent: set[str]) -> None:
+        """Drop the requests of dead gateways. One that is silent but subscribed is only stalled."""
+        for gateway in self._gateways - beating:
+            if gateway not in silent or not is_present(self.client, keys.presence(gateway)):
+                self._gateways.remove(gateway)
+                self.replica.forget_gateway(gateway)
+
+    def _see_worker(self, beat: bytes | None) -> None:
+        new = self._worker.see(decode_worker_beat(beat) if beat else None)
+        self._checkpoint = new.checkpoint if new else self._checkpoint
         self.replica.see_worker(f"{new.process} {new.losses}".encode() if new else None)
         self.replica.draining = self.leaving.has_begun or bool(new and new.leaving)
 
     def _announce(self, mailbox: Mailbox, status: ReplicaStatus) -> None:
         status.pids["scheduler"] = os.getpid()
-        status.presence, status.deaths = self._presence.channel, self._deaths
+        status.process, status.presence = self._presence.process, self._presence.channel
+        status.deaths, status.problem = self._worker.deaths, self._problem
+        if status.ready:  # until then, `origin` is still the last worker's
+            status.checkpoint = self._checkpoint
         if status.ready and self._awaits_store():
             status = msgspec.structs.replace(status, ready=False)
         mailbox.publish(keys.replica_status(self.name), status, keys.HEARTBEAT_TTL)

@@ -1,11 +1,14 @@
 """What the author of a stage writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from sluice.shared.prewarm import Payload
 from sluice.shared.stage_messages import Params
+
+Steps = Generator[Future[Any] | None, None, bytes]
 
 
 @dataclass(slots=True)
@@ -17,6 +20,7 @@ class StageRequest:
     index: int = 0  # of the chunk in hand
     last: bool = False
     state: dict[str, Any] = field(default_factory=dict)  # the model's; empty after a failover
+    tenant: str = ""  # the id of its API key
 
 
 class StageModel:
@@ -39,6 +43,14 @@ class StageModel:
         An exception fails this request alone. The client sees the message of a SluiceError.
         """
         raise NotImplementedError
+
+    def forward_in_steps(self, request: StageRequest, data: bytes) -> Steps:
+        """Define this in place of `forward` where a chunk can take long, and return its bytes.
+
+        Other requests run at each `yield`. After one of a Future, this waits until that is done.
+        """
+        yield from ()
+        return self.forward(request, data)
 
     def release(self, request_id: str) -> None:
         """The request has ended, in whichever way, and perhaps before its first chunk."""

@@ -1,7 +1,9 @@
 """Which chunk a stage runs next. It takes messages and gives steps, and does no I/O."""
 
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from sluice.shared.stage_messages import Add, Chunk, Drop, Failed, FromStage, Lost, Made, ToStage
 
@@ -11,6 +13,8 @@ class Entry:
     placeholder: Add
     expected: int  # the index of the next chunk to arrive
     chunks: deque[Chunk] = field(default_factory=deque)  # the gateway's window bounds it
+    is_begun: bool = False  # chunks[0] has had a step
+    awaited: Future[Any] | None = None  # before its next one
 
 
 @dataclass(slots=True)
@@ -21,6 +25,7 @@ class Step:
     prewarms: dict[str, bytes] = field(default_factory=dict)
     chunk: Chunk | None = None
     paused: bool = False
+    tenant: str = ""  # of the chunk
 
 
 class StageScheduler:
@@ -32,6 +37,9 @@ class StageScheduler:
         self._takes_prewarm = takes_prewarm
         self._prewarms: dict[str, bytes] = {}
         self._ended: list[str] = []
+        # Each tenant's seconds of the stage, on a clock that stands at the last one to be chosen's.
+        self._served: dict[str, float] = {}
+        self._clock = 0.0
         self._answers: list[tuple[str, FromStage]] = []
 
     @property
@@ -47,14 +55,28 @@ class StageScheduler:
             self._queue(message)
 
     def schedule(self) -> Step:
-        """One chunk a step. Requests take turns, but a first chunk goes before the rest."""
+        """One chunk a step, of the tenant that has had the least time.
+
+        A tenant's requests take turns, but a first chunk goes before the rest.
+        """
         step = Step(self._ended, self._prewarms, paused=self.paused)
         self._ended, self._prewarms = [], {}
         if runnable := self._runnable():
-            entry = min(runnable, key=lambda entry: entry.chunks[0].index > 0)
-            step.chunk = entry.chunks.popleft()
+            entry = min(runnable, key=self._turn)
+            step.tenant, self._clock = entry.placeholder.tenant, self._turn(entry)[0]
+            self._served = {t: time for t, time in self._served.items() if time > self._clock}
+            step.chunk, entry.is_begun, entry.awaited = entry.chunks.popleft(), False, None
             self.requests[step.chunk.request] = self.requests.pop(step.chunk.request)
         return step
+
+    def charge(self, step: Step, seconds: float) -> None:
+        self._served[step.tenant] = self._clock + seconds
+
+    def put_back(self, chunk: Chunk, awaited: Future[Any] | None) -> None:
+        """The chunk needs another step."""
+        entry = self.requests[chunk.request]
+        entry.chunks.appendleft(chunk)
+        entry.is_begun, entry.awaited = True, awaited
 
     def commit(self, chunk: Chunk, data: bytes) -> None:
         self._answer(Made(chunk.request, chunk.attempt, self._stage, chunk.index, data))
@@ -90,11 +112,17 @@ class StageScheduler:
         entry.expected += 1
         entry.chunks.append(chunk)
 
+    def _turn(self, entry: Entry) -> tuple[float, bool]:
+        served = self._served.get(entry.placeholder.tenant, self._clock)
+        return max(served, self._clock), entry.is_begun or entry.chunks[0].index > 0
+
     def _runnable(self) -> list[Entry]:
         return [
             entry
             for entry in self.requests.values()
-            if entry.chunks and (not self.paused or entry.placeholder.revision < self.drained)
+            if entry.chunks
+            and (entry.awaited is None or entry.awaited.done())
+            and (not self.paused or entry.placeholder.revision < self.drained)
         ]
 
     def _answer(self, answer: FromStage) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import logging
 import os
+import signal
 import threading
 import time
 import uuid
@@ -20,6 +21,7 @@ from sluice.shared.control import decode_control
 from sluice.shared.errors import SluiceError
 from sluice.shared.mailbox import BATCH
 from sluice.shared.pipeline import StageConfig, choose_stage, resolve
+from sluice.shared.presence import Presence
 from sluice.shared.settings import Settings
 from sluice.shared.stage_messages import StageStatus, ToStage
 from sluice.shared.telemetry.logs import about
@@ -28,9 +30,10 @@ from sluice.shared.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
 
-HUNG_SECONDS = 600  # of one step, which may have to download a model
+HUNG_SECONDS = 600  # of one step
 SWEEP_SECONDS = 1
 RETRY_SECONDS = 0.2
+NOTICE_SECONDS = 3 * keys.HEARTBEAT_INTERVAL  # for the gateways to hear that it leaves
 
 
 class StageService:
@@ -42,6 +45,7 @@ class StageService:
         self._runner = StageRunner(model)
         self._scheduler = StageScheduler(name, takes_prewarm=self._runner.takes_prewarm)
         self._status = StageStatus(uuid.uuid4().hex, uuid.uuid4().hex, os.getpid(), 0, model.voices)
+        self._presence = Presence(client)
         self._decode = msgspec.msgpack.Decoder(ToStage).decode
         self._tracer = tracer
         self._redis_was_emptied = False
@@ -61,21 +65,32 @@ class StageService:
                 self._start_over()
             self._step()
 
+    def leave(self) -> None:
+        """End on SIGTERM, once the gateways know that this is no death."""
+        self._status.leaving = True
+        time.sleep(NOTICE_SECONDS)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
     def _step(self) -> None:
         scheduler = self._scheduler
         step = scheduler.schedule()
         if (chunk := step.chunk) is None:
             self._runner.run(step)
             return
-        trace = scheduler.requests[chunk.request].placeholder.trace
+        trace, began = scheduler.requests[chunk.request].placeholder.trace, time.monotonic()
         try:
             with self._tracer.span(self._name, trace, "consumer") as span:
                 span.set({"sluice.chunk": chunk.index, "sluice.attempt": chunk.attempt})
-                scheduler.commit(chunk, self._runner.run(step))
+                if isinstance(made := self._runner.run(step), bytes):
+                    scheduler.commit(chunk, made)
+                else:
+                    scheduler.put_back(chunk, made)
         except Exception as error:
             expected, subject = isinstance(error, SluiceError), about(chunk.request, trace)
             log.error("A chunk failed: %s", error, exc_info=not expected, extra=subject)
             scheduler.fail(chunk, str(error) if expected else "Its log has the cause.")
+        scheduler.charge(step, time.monotonic() - began)
 
     def _exchange(self) -> None:
         """Send the answers, and take what has come. Block only if there is nothing to do."""
@@ -130,6 +145,9 @@ class StageService:
         key = stage_messages.status_key(self._name, self._replica)
         has_joined = False
         while time.monotonic() - self._progress < HUNG_SECONDS:
+            with contextlib.suppress(redis.RedisError):
+                self._presence.keep()
+            self._status.presence = self._presence.channel
             self._status.requests = len(self._scheduler.requests)
             pipeline = self._client.pipeline(transaction=False)
             pipeline.set(key, msgspec.msgpack.encode(self._status), keys.HEARTBEAT_TTL)
@@ -160,4 +178,6 @@ def run(settings: Settings, name: str | None = None) -> None:
     model = build_model(stage)
     log.info("The %s stage is ready", stage.name)
     client, tracer = connect(settings.redis_url), start_tracing("stage", settings)
-    StageService(client, stage.name, settings.replica_id, model, tracer).run()
+    service = StageService(client, stage.name, settings.replica_id, model, tracer)
+    signal.signal(signal.SIGTERM, lambda *_: service.leave())
+    service.run()

@@ -24,8 +24,9 @@ from sluice.services.worker.startup import start
 from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
 from sluice.services.worker.worker import Reply, Worker
 from sluice.shared import keys
+from sluice.shared.checkpoint_id import identify_checkpoint
 from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
-from sluice.shared.control import Weights, decode_control
+from sluice.shared.control import CheckpointId, Weights, decode_control
 from sluice.shared.heartbeats import live_scheduler, live_worker
 from sluice.shared.leaving import Leaving
 from sluice.shared.mailbox import Mailbox
@@ -44,6 +45,7 @@ class WorkerService:
         worker: Worker,
         step_timeout: float = STEP_SECONDS["cpu"],
         drain_timeout: float = 0,
+        checkpoint: CheckpointId | None = None,
     ) -> None:
         self.client = client
         self.replica = replica
@@ -51,6 +53,7 @@ class WorkerService:
         self._replies: SimpleQueue[Reply | Event] = SimpleQueue()
         self._failure: Exception | None = None
         self.leaving = Leaving(drain_timeout)
+        self._checkpoint = checkpoint
         self._step_timeout = step_timeout
         self._launching, self._collecting = Watchdog(step_timeout), Watchdog(step_timeout)
         self._presence = Presence(client)
@@ -125,7 +128,9 @@ class WorkerService:
         presence.keep()
         if (last := live_worker(self.client, self.replica)) and last.process != presence.process:
             raise taken("worker", self.replica)  # while this one was stalled
-        beat = WorkerBeat(presence.process, presence.channel, self._losses, leaving)
+        beat = WorkerBeat(
+            presence.process, presence.channel, self._losses, leaving, self._checkpoint
+        )
         key = keys.worker_heartbeat(self.replica)
         self.client.set(key, msgspec.msgpack.encode(beat), keys.HEARTBEAT_TTL)
         self._is_connected = True
@@ -162,7 +167,9 @@ def run(settings: Settings, group: Group = ALONE) -> None:
     engine, copies = _start(settings, runtime, group, committed), settings.weights_folder
     worker = Worker(engine, copies) if group.size == 1 else Leader(engine, copies, group)
     step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
-    service = WorkerService(client, replica, worker, step_timeout, settings.drain_timeout)
+    service = WorkerService(
+        client, replica, worker, step_timeout, settings.drain_timeout, identify_checkpoint(settings)
+    )
     service.leaving.on_sigterm()
     service.run()
     log.info("Left.")

@@ -46,7 +46,8 @@ class Hop:
     attempt: int = -1
     start: int = 0  # the index of this attempt's first chunk
     target: StageStatus | None = None
-    instances: set[str] = field(default_factory=set)  # all that it has been sent to
+    instances: set[str] = field(default_factory=set)  # its target, and earlier ones that are silent
+    deaths: int = 0
     waited: float = 0.0  # with no live process
     in_doubt: bool = False
     done: bool = False
@@ -64,11 +65,16 @@ class Flow:
         self.ended = self.aborted = False
         self.error: ApiError | None = None
         self.text_ended = False
+        self.gathered = 0  # bytes of audio that were taken, and are kept for a whole reply
         self.placeholder = placeholder
         self._params, self._hops, self._send = params, hops, send
         self._seconds = self._seconds_left = seconds
         self._cutter = Cutter()
         self._audio: list[bytes] = []
+
+    @property
+    def held_bytes(self) -> int:
+        return self.gathered + sum(map(len, self._audio))
 
     def write(self, text: str, *, last: bool = False) -> None:
         self.text_ended = last
@@ -108,6 +114,15 @@ class Flow:
         for hop in self._hops:
             hop.in_doubt = True
 
+    def count_deaths(self, instances: set[str]) -> None:
+        """These processes have died. One that stalled or was told to stop is not among them."""
+        for hop in self._hops:
+            hop.deaths += len(hop.instances & instances)
+            hop.instances -= instances
+            if hop.deaths >= MAX_DEATHS and not hop.done:
+                problem = f"The {hop.stage} stage died {MAX_DEATHS} times with this request."
+                self.end(ApiError(problem, status=503, code="stage_lost"))
+
     def place(self, members: Members) -> None:
         """Give each hop a live process."""
         for hop in self._hops:
@@ -118,6 +133,7 @@ class Flow:
             new = min(live, key=lambda s: (not old or s.instance != old.instance, s.requests))
             if hop.in_doubt or not old or new.incarnation != old.incarnation:
                 self._add(hop, new)
+            hop.instances -= {status.instance for status in live if status.instance != new.instance}
 
     def tick(self, seconds: float, members: Members) -> None:
         """Count time in which the request could have run."""
@@ -145,9 +161,6 @@ class Flow:
 
     def _add(self, hop: Hop, target: StageStatus) -> None:
         hop.instances.add(target.instance)
-        if len(hop.instances) > MAX_DEATHS:
-            problem = f"The {hop.stage} stage died {MAX_DEATHS} times while it had this request."
-            return self.end(ApiError(problem, status=503, code="stage_lost"))
         if hop.target and hop.target.incarnation != target.incarnation:
             self._send(hop.target.incarnation, Drop(self.id))  # it may be only stalled
         hop.target, hop.attempt, hop.start, hop.sent = target, hop.attempt + 1, hop.answered, 0

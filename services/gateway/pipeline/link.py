@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,13 +14,20 @@ import redis.asyncio
 
 from sluice.services.gateway.aborts import ABORT_SECONDS as ABORT_SECONDS
 from sluice.services.gateway.aborts import answer_abort, ask_to_abort
+from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.liveness import Liveness
 from sluice.services.gateway.pipeline.flow import Flow
 from sluice.shared import keys, stage_messages
 from sluice.shared.control import Control, decode_control
+from sluice.shared.heartbeats import read_header
 from sluice.shared.mailbox import BATCH
 from sluice.shared.messages import AbortNamed
+from sluice.shared.protocol_version import PROTOCOL_VERSION, version_problem
 from sluice.shared.stage_messages import Drop, FromStage, StageStatus, ToStage
 
+log = logging.getLogger(__name__)
+
+MAX_HELD_AUDIO_BYTES = 256 * 2**20  # of one gateway: for whole replies, and for slow readers
 BLOCK_SECONDS = 1
 RETRY_SECONDS = 0.1
 LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
@@ -34,6 +43,10 @@ class StageLink:
         self._outbox: list[tuple[str, ToStage]] = []  # one queue and one writer keep the order
         self._outbox_filled = asyncio.Event()
         self._looking = asyncio.Lock()
+        self._looks = 0  # that have begun
+        self._liveness = Liveness()
+        self._mortal: set[str] = set()  # the processes whose end would be a death
+        self._excluded: dict[str, int] = {}  # protocol versions, by process name
         self._closing = False
 
     def send(self, incarnation: str, message: ToStage) -> None:
@@ -55,9 +68,13 @@ class StageLink:
 
     async def look(self) -> None:
         """Renew the lease, read the statuses and the control state, and act on them."""
+        looks = self._looks
         async with self._looking:
+            if self._looks > looks:
+                return  # one that began after this call has done it
+            self._looks += 1
             try:
-                await self._read_state()
+                died = await self._read_state()
             except LINK_ERRORS:
                 self._doubt()
                 self.members = {stage: [] for stage in self.members}
@@ -65,9 +82,24 @@ class StageLink:
             for flow in self.flows.values():
                 if self.control.aborted > flow.placeholder.revision:
                     flow.abort()
+                if died:
+                    flow.count_deaths(died)
                 flow.place(self.members)
 
-    async def _read_state(self) -> None:
+    def shed_audio(self) -> None:
+        """Past the limit, end the largest request of the tenant that holds the most."""
+        flows, held = [flow for flow in self.flows.values() if not flow.ended], Counter[str]()
+        for flow in flows:
+            held[flow.placeholder.tenant] += flow.held_bytes
+        if held.total() > MAX_HELD_AUDIO_BYTES:
+            ((tenant, _),) = held.most_common(1)
+            own = (flow for flow in flows if flow.placeholder.tenant == tenant)
+            problem = "Too much audio waits for this key. Stream it, and read it as it comes."
+            error = ApiError(problem, status=429, code="queue_full")
+            max(own, key=lambda flow: flow.held_bytes).end(error)
+
+    async def _read_state(self) -> set[str]:
+        """Return the processes that have died since the last call."""
         lease = stage_messages.lease_key(self.gateway)
         pipeline = self._redis.pipeline(transaction=False)
         pipeline.set(lease, 1, stage_messages.LEASE_SECONDS, get=True).get(keys.CONTROL)
@@ -78,15 +110,41 @@ class StageLink:
         if not had_lease:
             self._doubt()
         self.control = decode_control(control) or self.control
-        for stage, names in zip(self.members, replicas, strict=True):
-            wanted = [stage_messages.status_key(stage, name.decode()) for name in names]
-            found = await self._redis.mget(wanted) if wanted else []
-            self.members[stage] = [msgspec.msgpack.decode(s, type=StageStatus) for s in found if s]
+        names = [
+            (stage, replica.decode())
+            for stage, members in zip(self.members, replicas, strict=True)
+            for replica in members
+        ]
+        wanted = [stage_messages.status_key(*name) for name in names]
+        found = await self._redis.mget(wanted) if wanted else []
+        beats = {"/".join(name): data for name, data in zip(names, found, strict=True) if data}
+        return await self._see_statuses(self._decode_statuses(beats))
+
+    def _decode_statuses(self, beats: dict[str, bytes]) -> dict[str, StageStatus]:
+        """Those of this protocol version, by stage/replica."""
+        versions = {name: read_header(data).protocol for name, data in beats.items()}
+        excluded = {name: one for name, one in versions.items() if one != PROTOCOL_VERSION}
+        for name, version in excluded.items() - self._excluded.items():
+            problem = version_problem("process", version, "gateway")
+            log.warning("Stage %s is kept out of the routing. %s", name, problem)
+        self._excluded = excluded
+        decode = msgspec.msgpack.Decoder(StageStatus).decode
+        return {name: decode(data) for name, data in beats.items() if name not in excluded}
+
+    async def _see_statuses(self, statuses: dict[str, StageStatus]) -> set[str]:
+        alive = await self._liveness.find_alive(self._redis, statuses)
+        live = {name: s for name, s in statuses.items() if name in alive and not s.leaving}
+        for stage in self.members:
+            self.members[stage] = [s for name, s in live.items() if name.startswith(f"{stage}/")]
+        mortal = self._mortal - {status.instance for status in statuses.values() if status.leaving}
+        self._mortal = {s.instance for s in live.values()} | (mortal & self._liveness.stalled)
+        return mortal - self._mortal
 
     async def _poll(self) -> None:
         then = time.monotonic()
         while not self._closing:
             await self.look()
+            self.shed_audio()
             then, seconds = time.monotonic(), time.monotonic() - then
             if not (self.control.paused or self.control.asleep):
                 for flow in self.flows.values():
@@ -138,6 +196,7 @@ class StageLink:
         await answer_abort(self._redis, order, count)
 
     def _doubt(self) -> None:
+        self._mortal = set()  # a new Redis has none of their subscriptions
         for flow in self.flows.values():
             flow.doubt()
 

@@ -16,6 +16,7 @@ from sluice.services.gateway.pipeline.flow import Flow
 from sluice.services.gateway.pipeline.stages import Pipeline
 from sluice.services.gateway.replies import event
 from sluice.services.gateway.response import STREAM_HEADERS
+from sluice.services.gateway.tenants.account import tenant_of
 from sluice.shared.stage_messages import Params
 
 MAX_WHOLE_AUDIO_BYTES = 64 * 2**20  # 23 minutes
@@ -49,7 +50,7 @@ class SpokenChat:
         params: Params = {"voice": name_of(self.audio.voice), "speed": 1.0}
         group.on_end = None  # the text's end starts no clock: the flow and `watched` have theirs
         with (
-            pipeline.flow(self.reply.id, self.names, params, self.prompt) as flow,
+            pipeline.flow(self.reply.id, self.names, params, self.prompt, tenant_of(scope)) as flow,
             watched(flow, receive, send, pipeline.request_timeout) as send,
         ):
             flow.changed = group.changed
@@ -84,6 +85,7 @@ class SpokenChat:
             group.changed.clear()
             self._pass_text(group, flow)
             audio += b"".join(flow.take())
+            flow.gathered = len(audio)
             if len(audio) > MAX_WHOLE_AUDIO_BYTES:
                 problem = (
                     f"The reply's audio passed {MAX_WHOLE_AUDIO_BYTES} bytes, the most that is "

@@ -19,7 +19,9 @@ from sluice.shared.stage_messages import Add, Params
 
 log = logging.getLogger(__name__)
 
-MAX_FLOWS = 256  # of one gateway
+MAX_FLOWS = 256  # of one gateway. Past it, only a tenant with fewer than RESERVED_FLOWS gets in
+RESERVED_FLOWS = 8
+HARD_MAX_FLOWS = 2 * MAX_FLOWS  # with the requests that wait for a stage to start
 VOICES_NAMED = 5  # in an error
 
 
@@ -32,18 +34,27 @@ class Pipeline:
             stage.name: resolve(stage.prewarm, stage) for stage in stages if stage.prewarm
         }
         self._warned: set[str] = set()
+        self._waiting = 0
 
     async def voices(self) -> list[str] | None:
         """Wait for a process of every stage. None if no stage cares what the voice is."""
+        self._check_room()
+        self._waiting += 1
+        try:
+            await self._wait_for_stages()
+        finally:
+            self._waiting -= 1
+        statuses = (status for live in self.link.members.values() for status in live)
+        offers = [set(status.voices) for status in statuses if status.voices is not None]
+        return sorted(set.intersection(*offers)) if offers else None
+
+    async def _wait_for_stages(self) -> None:
         deadline = time.monotonic() + STAGE_WAIT_SECONDS
         await self.link.look()
         while down := [stage for stage, live in self.link.members.items() if not live]:
             if time.monotonic() > deadline:
                 raise stage_is_down(down[0])
             await asyncio.sleep(RETRY_SECONDS)
-        statuses = (status for live in self.link.members.values() for status in live)
-        offers = [set(status.voices) for status in statuses if status.voices is not None]
-        return sorted(set.intersection(*offers)) if offers else None
 
     async def check(self, voice: str, field: str) -> None:
         known = await self.voices()
@@ -56,22 +67,28 @@ class Pipeline:
                 field,
                 code="unknown_voice",
             )
-        self._check_room()
 
     @contextlib.contextmanager
     def flow(
-        self, request: str, names: Collection[str], params: Params, prompt: Sequence[int] = ()
+        self,
+        request: str,
+        names: Collection[str],
+        params: Params,
+        prompt: Sequence[int] = (),
+        tenant: str = "",
     ) -> Iterator[Flow]:
         """Give every stage its placeholder, and drop the request when the block is left."""
         link, hops = self.link, [Hop(stage.name) for stage in self._stages]
         for hop in hops:
             hop.prewarm = self._payload(hop.stage, params, prompt)
         trace = current_span().traceparent
-        placeholder = Add(request, 0, link.gateway, link.control.revision, trace=trace)
+        placeholder = Add(
+            request, 0, link.gateway, link.control.revision, trace=trace, tenant=tenant
+        )
         flow = Flow(placeholder, params, hops, link.send, self.request_timeout)
         flow.names = names
         try:
-            self._check_room()  # again: others may have passed `check` beside this one
+            self._check_room(tenant)
         except ApiError as error:
             flow.end(error)
         link.flows[request] = flow
@@ -86,9 +103,14 @@ class Pipeline:
         for flow in self.link.flows.values():
             flow.end(error)
 
-    def _check_room(self) -> None:
-        if len(self.link.flows) >= MAX_FLOWS:
-            problem = f"{MAX_FLOWS} requests for audio are running already. Try again shortly."
+    def _check_room(self, tenant: str | None = None) -> None:
+        flows = self.link.flows.values()
+        is_full = len(flows) + self._waiting >= HARD_MAX_FLOWS
+        if not is_full and len(flows) >= MAX_FLOWS:
+            is_full = sum(flow.placeholder.tenant == tenant for flow in flows) >= RESERVED_FLOWS
+        if is_full:
+            count = len(flows) + self._waiting
+            problem = f"{count} requests for audio are running already. Try again shortly."
             raise ApiError(problem, status=429, code="queue_full")
 
     def _payload(self, stage: str, params: Params, prompt: Sequence[int]) -> bytes | None:

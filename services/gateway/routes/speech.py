@@ -1,5 +1,6 @@
 """POST /v1/audio/speech and GET /v1/audio/voices: the later stages, with no language model."""
 
+import math
 import uuid
 from typing import Annotated, Literal
 
@@ -17,6 +18,10 @@ from sluice.services.gateway.pipeline.flow import Flow
 from sluice.services.gateway.pipeline.stages import Pipeline, need_pipeline
 from sluice.services.gateway.reading import read_body
 from sluice.services.gateway.router import Router, shutting_down
+from sluice.services.gateway.tenants.account import ACCOUNT, tenant_of
+from sluice.services.gateway.tenants.usage import Tally
+
+CHARACTERS_PER_TOKEN = 4  # by which the input is charged, as no tokenizer reads it
 
 
 class SpeechBody(Struct, kw_only=True):
@@ -29,6 +34,10 @@ class SpeechBody(Struct, kw_only=True):
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
     instructions: str = ""
     stream_format: Literal["audio"] = "audio"
+
+    @property
+    def tokens(self) -> int:
+        return math.ceil(len(self.input) / CHARACTERS_PER_TOKEN)
 
     def __post_init__(self) -> None:
         if self.response_format not in ("wav", "pcm", "pcm16"):
@@ -54,6 +63,8 @@ class SpeechRoutes:
         if self._router.draining:
             raise shutting_down()
         await pipeline.check(name_of(body.voice), "voice")
+        if (account := request.scope.get(ACCOUNT)) and account.caller.tokens_per_minute:
+            await account.take(tokens=body.tokens)
         return SpeechResponse(pipeline, self._router, body, request.headers.get("x-request-id"))
 
     async def voices(self, request: Request) -> Response:
@@ -75,12 +86,15 @@ class SpeechResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         pipeline, body = self._pipeline, self._asked
         params: dict[str, str | float] = {"voice": name_of(body.voice), "speed": body.speed}
+        name, tenant = f"speech-{uuid.uuid4().hex}", tenant_of(scope)
         self._router.open_responses += 1  # a drain waits for these
         try:
             with (
-                pipeline.flow(f"speech-{uuid.uuid4().hex}", self._names, params) as flow,
+                pipeline.flow(name, self._names, params, tenant=tenant) as flow,
                 watched(flow, receive, send, pipeline.request_timeout) as send,
             ):
+                if not flow.error and (account := scope.get(ACCOUNT)):
+                    account.charge(Tally(1, body.tokens))
                 flow.write(body.input, last=True)
                 first = await _next_audio(flow)
                 if first or not (flow.error or flow.aborted):

@@ -45,7 +45,7 @@ FAILOVERS = Series(
     "sluice:failovers_total",
     "Choices that were submitted again, by why.",
     ("reason",),
-    known=("replica_died", "replica_left", "redis_lost"),
+    known=("replica_died", "replica_stalled", "replica_left", "redis_lost", "gateway_stalled"),
 )
 RESPONSES = Series(
     "sluice:http_responses_total",

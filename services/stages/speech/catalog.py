@@ -39,6 +39,13 @@ class Catalog:
     def names(self) -> list[str]:
         return sorted(self._models)
 
+    def has_files(self, voice: str) -> bool:
+        """Whether `fetch` would return without a download."""
+        if self._is_folder or (model := self._models.get(voice)) is None:
+            return True
+        find = huggingface_hub.try_to_load_from_cache
+        return all(isinstance(find(self._source, file), str) for file in (model, f"{model}.json"))
+
     def fetch(self, voice: str) -> tuple[Path, Path]:
         """Return the voice's model and its config."""
         if (model := self._models.get(voice)) is None:

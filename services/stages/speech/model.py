@@ -4,9 +4,11 @@ import logging
 import os
 from collections import OrderedDict
 from collections.abc import Iterator
+from concurrent.futures import wait
 
-from sluice.services.stages.model import StageModel, StageRequest
+from sluice.services.stages.model import StageModel, StageRequest, Steps
 from sluice.services.stages.speech.catalog import Catalog
+from sluice.services.stages.speech.downloads import Downloads
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import INSTALL_SPEECH
 from sluice.shared.prewarm import Payload
@@ -29,16 +31,34 @@ class Speech(StageModel):
             raise SluiceError("The speech stage's max_voices and threads must be integers above 0.")
         self.loaded: OrderedDict[str, Voice] = OrderedDict()  # the least recently used is first
         self._catalog = Catalog(source)
+        self._downloads = Downloads(self._catalog)
         self.voices = self._catalog.names
         self._max_voices, self._threads = max_voices, threads
         self._phases: dict[str, Iterator[bool]] = {}  # by request, as is the next
         self._speaking: dict[str, str] = {}
 
     def forward(self, request: StageRequest, data: bytes) -> bytes:
+        steps = self.forward_in_steps(request, data)
+        try:
+            while True:
+                if awaited := next(steps):
+                    wait([awaited])
+        except StopIteration as end:
+            return end.value
+
+    def forward_in_steps(self, request: StageRequest, data: bytes) -> Steps:
+        """One pass a step. No voice is held between two, so `max_voices` bounds their memory."""
         if not (text := data.decode().strip()):
             return b""
         name = self._speaking[request.id] = str(request.params["voice"])
-        return self._voice(name).speak(text, float(request.params["speed"]))
+        if name not in self.loaded:
+            yield from self._downloads.wait_for(name, request.tenant)
+        speed, sounds = float(request.params["speed"]), list[bytes]()
+        for ids in self._voice(name).passes(text, speed):
+            if sounds:
+                yield None
+            sounds.append(self._voice(name).synthesize(ids, speed))
+        return b"".join(sounds)
 
     def release(self, request_id: str) -> None:
         self._phases.pop(request_id, None)
@@ -52,9 +72,11 @@ class Speech(StageModel):
         return next(self._phases[request_id], False)
 
     def _prewarm(self, name: str) -> Iterator[bool]:
-        """Download, load and warm. The stage looks for real work at each `yield`."""
+        """Start a download, or load and warm. The stage looks for real work at each `yield`."""
         if name not in self.loaded:
-            self._catalog.fetch(name)
+            if not self._catalog.has_files(name):
+                self._downloads.start(name, tenant="")
+                return
             yield True
             if self._is_full and set(self.loaded) <= set(self._speaking.values()):
                 return  # a hint does not push out a voice that is speaking

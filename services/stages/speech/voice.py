@@ -50,17 +50,23 @@ class Voice:
             raise SluiceError(f"{model.name} is not a whole Piper voice: {error!r}") from error
 
     def speak(self, text: str, speed: float = 1.0) -> bytes:
-        piper = self._piper
-        pace = SynthesisConfig(length_scale=piper.config.length_scale / speed)
-        sounds = []
+        return b"".join(self.synthesize(ids, speed) for ids in self.passes(text, speed))
+
+    def passes(self, text: str, speed: float) -> list[list[int]]:
+        """The phoneme ids of each pass of the model that the text takes."""
+        piper, passes = self._piper, []
         for sentence in self._sentences(UNSPOKEN.sub(" ", text).split()):
             for phonemes in _runs(sentence, int(MAX_PHONEMES * min(speed, 1))):
                 known = [phoneme for phoneme in phonemes if phoneme in piper.config.phoneme_id_map]
                 if any(phoneme.isalpha() for phoneme in known):
-                    sound = piper.phoneme_ids_to_audio(piper.phonemes_to_ids(known), pace)
-                    sounds.append(self._as_pcm(np.asarray(sound).ravel()))
-                    self.is_warm = True
-        return b"".join(sounds)
+                    passes.append(piper.phonemes_to_ids(known))
+        return passes
+
+    def synthesize(self, ids: list[int], speed: float) -> bytes:
+        pace = SynthesisConfig(length_scale=self._piper.config.length_scale / speed)
+        sound = self._piper.phoneme_ids_to_audio(ids, pace)
+        self.is_warm = True
+        return self._as_pcm(np.asarray(sound).ravel())
 
     def _sentences(self, words: list[str]) -> list[list[str]]:
         if all(unicodedata.category(mark).startswith("P") for mark in "".join(words)):

@@ -1,14 +1,19 @@
 """Aborts, pauses, slow clients and dead processes, over a pipeline of two stages."""
 
+import contextlib
 import json
 import signal
 import socket
 
 import httpx
+import msgspec
 import pytest
 
+from sluice.services.gateway.admin.database import open_database
+from sluice.services.gateway.tenants.usage import report
 from sluice.shared import stage_messages
 from sluice.shared.messages import Output, Refusal
+from sluice.shared.settings import Settings
 from tests.services.stages.toy_mesh import AUDIO, STAGES, heard, until_audio
 from tests.support import wait_for
 
@@ -71,6 +76,64 @@ def test_a_request_that_sees_two_deaths_fails(mesh):
         *_, error, done = stream
     assert (error["error"]["code"], done) == ("stage_lost", "[DONE]")
     mesh.reset()  # the dead wrote no release
+
+
+def test_a_stage_that_is_told_to_stop_is_no_death(mesh):
+    mesh.will_say(TEXT)
+    with mesh.chat() as stream:
+        seen = held(mesh, stream)
+        for count in (3, 4):
+            mesh.processes["numbered"].terminate()
+            mesh.processes["numbered"].wait()
+            mesh.restart("numbered")
+            wait_for(lambda n=count: len(mesh.diary("forward")) == n, "the next attempt")
+        mesh.go()
+        seen += stream
+    assert heard(seen) == CHUNKS
+
+
+@contextlib.contextmanager
+def silent_stand_in(mesh, name, **changes):
+    """The heartbeat of a process that does no work, and that is subscribed for the whole test."""
+    client, key = mesh.scheduler.redis, stage_messages.status_key("shout", name)
+    status = msgspec.to_builtins(stage_messages.StageStatus(name, name, 1, requests=-100))
+    status = {field: value for field, value in (status | changes).items() if value is not None}
+    client.set(key, msgspec.msgpack.encode(status))
+    client.sadd(stage_messages.members_key("shout"), name)
+    try:
+        yield lambda: client.exists(stage_messages.inbox_key(name))
+    finally:
+        client.delete(key)
+
+
+def test_stages_that_stall_are_no_deaths(mesh):
+    mesh.will_say("One. Two.")
+    with mesh.scheduler.redis.pubsub() as present, contextlib.ExitStack() as first:
+        for channel in "ab":
+            present.subscribe(channel)
+            wait_for(present.get_message, "the subscription")
+        first.enter_context(silent_stand_in(mesh, "a", presence="a"))
+        with mesh.chat() as stream:
+            with silent_stand_in(mesh, "b", presence="b") as was_sent_to:
+                first.close()
+                wait_for(was_sent_to, "the second stage to get it")
+            assert heard(list(stream)) == [(0, "ONE. "), (1, "TWO.")]
+
+
+@pytest.mark.parametrize("version", [None, 99])
+def test_a_stage_of_another_protocol_version_gets_no_request(mesh, version):
+    with silent_stand_in(mesh, f"version {version}", protocol=version) as was_sent_to:
+        assert mesh.speak("Fine.").content == b"<0 ann FINE.>"
+        assert not was_sent_to()
+
+
+def test_speech_is_in_the_usage(mesh, tmp_path):
+    url = f"sqlite:///{tmp_path}/usage.db"
+    with mesh.another_gateway(database_url=url) as gateway:
+        gateway.http.post("/v1/audio/speech", json={"input": "a" * 39, "voice": "ann"})
+        engine = open_database(Settings(model="m", database_url=url))
+        (row,) = wait_for(lambda: report(engine), "the usage", 10)
+    assert (row["requests"], row["prompt_tokens"]) == (1, 10)
 
 
 @pytest.mark.parametrize("finish", [None, "length"])

@@ -1,0 +1,90 @@
+"""How a gateway tells its own MODEL's replicas from those of another with the same config."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from sluice.services.gateway.fleet import Fleet
+from sluice.shared import checkpoint_id
+from sluice.shared.checkpoint_id import sample_digest
+from sluice.shared.control import CheckpointId, Control, Weights
+from tests.services.gateway.test_fleet import serving, status
+
+A, B = CheckpointId("/a", sample="a"), CheckpointId("/b", sample="b")
+
+
+def saved(folder, tensors, sharded=False):
+    folder.mkdir()
+    weight_map = {name: f"{name}.safetensors" for name in tensors}
+    if not sharded:
+        save_file(tensors, folder / "model.safetensors")
+        return folder
+    for name, file in weight_map.items():
+        save_file({name: tensors[name]}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+def test_the_sample_follows_the_tensors_and_not_their_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_id, "SAMPLE_BYTES", 1024)
+    tensors = {"large": np.arange(10_000, dtype=np.float32), "small": np.zeros(9, np.float32)}
+    digest = sample_digest(saved(tmp_path / "whole", tensors))
+    sharded = saved(tmp_path / "shards", tensors, sharded=True)
+    assert digest and digest == sample_digest(sharded)
+    for name, values in tensors.items():
+        assert sample_digest(saved(tmp_path / name, tensors | {name: values + 1})) != digest
+    (sharded / "small.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert sample_digest(sharded) is None and sample_digest(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("mine", "its", "verdict"),
+    [
+        (A, CheckpointId("/elsewhere", sample="a"), True),
+        (A, CheckpointId("/a", sample="b"), False),
+        (CheckpointId("o/a", "o/a@main"), CheckpointId("o/a", "o/a@main", "a"), True),
+        (CheckpointId("o/b", "o/b@main"), CheckpointId("o/a", "o/a@main", "a"), False),
+        (CheckpointId("o/a", "o/a@v2"), CheckpointId("o/a", "o/a@main", "a"), False),
+        (CheckpointId("/b", served_name="b"), CheckpointId("/a", None, "a", "a"), False),
+        (CheckpointId("/a"), A, True),
+        (CheckpointId("/tokenizer"), A, None),
+    ],
+)
+def test_checkpoints_are_compared_by_the_best_evidence(mine, its, verdict):
+    assert mine.matches(its) is verdict and its.matches(mine) is verdict
+
+
+def test_a_gateway_with_no_weight_files_moves_to_a_replica_that_names_its_model():
+    fleet, old = Fleet(checkpoint=CheckpointId("/b")), status("a", origin="a", checkpoint=A)
+    fleet.follow(Control(origin="a"), applied=True)
+    fleet.see([old])
+    fleet.see([old, status("b", origin="b", checkpoint=B)])
+    assert (serving(fleet), fleet.proposal) == (["b"], ("a", "b"))
+
+
+def test_a_gateway_serves_again_once_another_models_replicas_have_gone():
+    fleet, own = Fleet(checkpoint=A), status("a", origin="a", checkpoint=A)
+    fleet.follow(Control(origin="a"), applied=True)
+    fleet.see([own, status("b", origin="b", checkpoint=B)])
+    fleet.follow(Control(revision=1, origin="b"), applied=True)
+    assert serving(fleet) == []
+    fleet.see([own])
+    assert (serving(fleet), fleet.proposal) == (["a"], ("b", "a"))
+
+
+@pytest.mark.parametrize(
+    ("mine", "served"),
+    [
+        (A, ["a"]),
+        (CheckpointId("/a", sample="overwritten"), ["a"]),
+        (CheckpointId("/step", sample="step"), ["a"]),
+        (B, []),
+    ],
+)
+def test_an_update_is_served_by_the_gateways_of_the_model_that_it_updated(mine, served):
+    fleet = Fleet(checkpoint=mine)
+    fleet.follow(Control(weights=Weights("d", "v", "/step"), updated_model=A), applied=True)
+    fleet.see([status("a", checkpoint=A)])
+    assert serving(fleet) == served
