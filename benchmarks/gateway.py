@@ -1,37 +1,45 @@
 """The gateway alone, against a stand-in scheduler: its cost a token, and its cost as inputs grow.
 
-    python -m benchmarks.gateway [streams] [limits]
+    python -m benchmarks.gateway [streams] [limits] [memory]
 
 It needs Linux, redis-server and the tests' libraries. CPU time includes the grammar checkers'.
 """
 
 import asyncio
-import contextlib
 import http.client
 import json
 import multiprocessing
-import shutil
+import re
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import aiohttp
-import msgspec
 import psutil
 
 from sluice.shared.messages import Delta, Output, Submit
-from sluice.shared.model_folder import find_folder, read_json
-from tests.services.gateway.stand_in import CAPACITY, Gateway, Scheduler, running_gateway, scores_of
-from tests.support import DATA, SMOLLM2, running_redis, wait_for
+from sluice.shared.model_folder import find_folder
+from tests.services.gateway.large_replies import (
+    CONTEXT,
+    LONGEST_TOKEN,
+    WORD,
+    drain,
+    fill_every_choice,
+    long_context_mesh,
+    peak_mib,
+)
+from tests.services.gateway.stand_in import Gateway, Scheduler, scores_of
+from tests.support import SMOLLM2, wait_for
 
 Json = dict[str, Any]
 # What grows, its usual size, a size past its limit, and the fields for a size.
 Growing = tuple[str, int, int, Callable[[int], Json]]
+# What grows, its route, the largest size that is served (None: of max_tokens), and the fields.
+Largest = tuple[str, str, int | None, Callable[[int], Json]]
 
-CONTEXT = 131072
 STREAMS, STEPS = 256, 400
 WORDS = [504, 2644, 2643, 335, 260, 1171, 30]  # a sentence in SmolLM2's ids
 USER = [{"role": "user", "content": "Hi"}]
@@ -72,6 +80,73 @@ GROWING: list[Growing] = [
     ("nesting", 6, 65, lambda n: {"metadata": json.loads("[" * n + "]" * n)}),
     ("body bytes", 500_000, 9_000_000, lambda n: {"user": "a" * n}),
 ]
+TOP_20 = {"messages": USER, "logprobs": True, "top_logprobs": 20}
+WIDE = "\N{GRINNING FACE}" * 1024
+
+
+def completion(ids: int = 1, **fields: Any) -> Json:
+    return {"prompt": [1000] * ids, "max_tokens": 1} | fields
+
+
+def rollout(n: int, tokens: int, **fields: Any) -> Json:
+    sampling = {"n": n, "max_new_tokens": tokens}
+    return {"input_ids": [5], "sampling_params": sampling, "return_logprob": True} | fields
+
+
+def carried(choices: int) -> Json:
+    """All that is copied for each choice, at its largest."""
+    stops = [chr(0x4E00 + at) * 256 for at in range(256)]
+    bias = dict.fromkeys(range(40_000, 41_024), 0.1)
+    fields = completion(stop=stops, logit_bias=bias, cache_salt=WIDE, request_id=WIDE, n=4)
+    return fields | {"prompt": [[5]] * (choices // 4)}
+
+
+LARGEST: list[Largest] = [
+    ("tokens, n=1024", COMPLETIONS, None, lambda n: completion(n=1024, max_tokens=n)),
+    (
+        "tokens, n=64, top 5",
+        COMPLETIONS,
+        None,
+        lambda n: completion(n=64, logprobs=5, max_tokens=n),
+    ),
+    ("chat tokens, n=16, top 20", CHAT, None, lambda n: TOP_20 | {"n": 16, "max_tokens": n}),
+    ("chat tokens, top 20", CHAT, CONTEXT - 100, lambda n: TOP_20 | {"max_tokens": n}),
+    ("longest tokens, n=128", COMPLETIONS, 32768, lambda n: completion(n=128, max_tokens=n)),
+    ("/generate tokens, n=64", "/generate", None, lambda n: rollout(64, n)),
+    (
+        "/generate tokens, n=1024, streamed",
+        "/generate",
+        None,
+        lambda n: rollout(1024, n, stream=True),
+    ),
+    ("scored ids, top 20", COMPLETIONS, CONTEXT - 1, lambda n: completion(n, prompt_logprobs=20)),
+    (
+        "echoed ids, top 20, streamed",
+        COMPLETIONS,
+        CONTEXT - 1,
+        lambda n: completion(n, echo=True, logprobs=20, stream=True),
+    ),
+    (
+        "n, 500 ids scored, top 20",
+        COMPLETIONS,
+        399,
+        lambda n: completion(500, prompt_logprobs=20, n=n),
+    ),
+    (
+        "n, 4096 ids returned",
+        COMPLETIONS,
+        1024,
+        lambda n: completion(4096, return_token_ids=True, n=n),
+    ),
+    ("choices with stops, bias and names", COMPLETIONS, 3200, carried),
+    ("lists in the body", COMPLETIONS, 1_140_000, lambda n: completion(user=[[]] * n)),
+    (
+        "objects in the body",
+        CHAT,
+        450_000,
+        lambda n: {"messages": USER, "max_tokens": 1, "user": [{"ab": 0.5}] * n},
+    ),
+]
 
 
 def cpu_seconds(gateway: Gateway) -> float:
@@ -80,13 +155,6 @@ def cpu_seconds(gateway: Gateway) -> float:
         f"/proc/{p.pid}/task/{t.id}" for p in [process, *process.children()] for t in p.threads()
     ]
     return sum(int(Path(task, "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-
-def peak_mib(gateway: Gateway, *, reset: bool = False) -> float:
-    folder = Path(f"/proc/{gateway.process.pid}")
-    if reset:
-        (folder / "clear_refs").write_text("5")
-    return int((folder / "status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 async def measure_streams(gateway: Gateway, scheduler: Scheduler, path: str, body: Json) -> Json:
@@ -159,26 +227,34 @@ def measure_growth(gateway: Gateway, scheduler: Scheduler, growing: Growing) -> 
     watcher.kill()
 
 
-@contextlib.contextmanager
-def fresh_gateway() -> Iterator[tuple[Gateway, Scheduler]]:
-    """With SmolLM2's tokenizer, a long context and a template that has tools."""
-    with tempfile.TemporaryDirectory() as folder, running_redis() as url:
-        source = find_folder(SMOLLM2)
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(source / name, folder)
-        shutil.copy(DATA / "hermes.jinja", Path(folder, "chat_template.jinja"))
-        config = read_json(source / "config.json") | {"max_position_embeddings": CONTEXT}
-        Path(folder, "config.json").write_text(json.dumps(config))
-        scheduler = Scheduler(url)
-        capacity = msgspec.structs.replace(CAPACITY, max_model_len=CONTEXT, num_blocks=CONTEXT)
-        scheduler.status.capacity = capacity
-        with scheduler, running_gateway(folder, url) as gateway:
-            gateway.wait_until("/ready", 200)
-            yield gateway, scheduler
+def measure_memory(largest: Largest) -> None:
+    """At half of the largest size that is served, and at that size. Cost should only double."""
+    what, path, most, fields = largest
+    with fresh_gateway() as (gateway, scheduler):
+        fill_every_choice(scheduler, LONGEST_TOKEN if "longest" in what else WORD)
+        if most is None:  # the refusal says it
+            refusal = drain(gateway, path, fields(CONTEXT - 100))[2]
+            most = int(re.findall(rb"at most (\d+)", refusal)[0])
+        for size in (most // 2, most):
+            scheduler.submits.clear()
+            cpu = cpu_seconds(gateway)
+            status, length, last = drain(gateway, path, fields(size))
+            figures = {
+                "status": status,
+                "error": b"".join(re.findall(rb'"code":"(\w+)"', last)).decode(),
+                "reply_mb": round(length / 1e6),
+                "cpu_s": round(cpu_seconds(gateway) - cpu, 2),
+                "peak_mib": round(peak_mib(gateway)),
+            }
+            print(json.dumps({"what": what, "size": size} | figures), flush=True)
+
+
+def fresh_gateway() -> AbstractContextManager[tuple[Gateway, Scheduler]]:
+    return long_context_mesh(find_folder(SMOLLM2))
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["streams", "limits"]
+    parts = sys.argv[1:] or ["streams", "limits", "memory"]
     for name, (path, body) in STREAMED.items() if "streams" in parts else ():
         with fresh_gateway() as (gateway, scheduler):
             figures = asyncio.run(measure_streams(gateway, scheduler, path, body))
@@ -186,6 +262,8 @@ def main() -> None:
     for growing in GROWING if "limits" in parts else ():
         with fresh_gateway() as (gateway, scheduler):
             measure_growth(gateway, scheduler, growing)
+    for largest in LARGEST if "memory" in parts else ():
+        measure_memory(largest)
 
 
 if __name__ == "__main__":
