@@ -50,6 +50,7 @@ class Footprint:
             self._base += prompt_tokens * (n if job.stream else 1) * each
             self._base += max(map(len, job.prompts)) * WRITTEN_TOKEN
         self._room = 0  # for output that waits to be sent
+        self._longest = 0  # of the choices' max_tokens
 
     def admit(self, params: list[SamplingParams], names: list[str]) -> list[SamplingParams]:
         """Return each choice's parameters, with a max_tokens that fits if the job gave none.
@@ -68,6 +69,7 @@ class Footprint:
             wanted = [min(tokens, most) for tokens in wanted]
             params = [replace(one, max_tokens=min(one.max_tokens, most)) for one in params]
         self._base += self._loose(wanted)
+        self._longest = max(wanted)
         self._room = limits.MAX_REQUEST_BYTES - self._base - sum(wanted) * KEPT_TOKEN
         if self._claim:
             self._claim.raise_to(max(self._base, submitted))
@@ -81,7 +83,8 @@ class Footprint:
                 raise ApiError(problem, status=408, code="slow_reader")
             raise reply_too_large(f"The output passed {self._room} bytes.", None)
         if self._claim:
-            self._claim.raise_to(self._base + size, GROWING_MEMORY)
+            unpacked = min(size // PACKED_TOKEN, self._longest) * WRITTEN_TOKEN
+            self._claim.raise_to(self._base + size + unpacked, GROWING_MEMORY)
 
     def _submitted(self, params: SamplingParams, names: list[str]) -> int:
         job = self._job

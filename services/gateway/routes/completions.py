@@ -45,7 +45,11 @@ async def completions(dispatcher: Dispatcher, request: Request) -> Response:
     model.check_name(body.model)
     given, kept = split_prompts(body.prompt, "prompt"), model.kept_tokens(body)
     prompts = await model.prompts_of(
-        given, "prompt", add_special_tokens=body.add_special_tokens, kept=kept
+        given,
+        "prompt",
+        add_special_tokens=body.add_special_tokens,
+        kept=kept,
+        caller=owner_of(request),
     )
     scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
     job = Job(

@@ -104,7 +104,7 @@ async def sglang_generate(dispatcher: Dispatcher, request: Request) -> Response:
         raise ApiError("Give either input_ids or text.", "input_ids")
     source = "text" if body.input_ids is None else "input_ids"
     given = getattr(body, source)
-    prompts = await model.prompts_of(split_prompts(given, source), source)
+    prompts = await model.prompts_of(split_prompts(given, source), source, caller=owner_of(request))
     names = [body.rid] * len(prompts) if isinstance(body.rid, str) else body.rid
     if len(names) != len(prompts):
         raise ApiError("rid must be one string, or a list with one for each prompt.", "rid")

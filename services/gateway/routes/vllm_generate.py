@@ -58,7 +58,7 @@ async def vllm_generate(dispatcher: Dispatcher, request: Request) -> Response:
     options = body.sampling_params
     job = Job(
         options=options,
-        prompts=await model.prompts_of([body.token_ids], "token_ids"),
+        prompts=await model.prompts_of([body.token_ids], "token_ids", caller=owner_of(request)),
         prompt_field="token_ids",
         stream=body.stream,
         alternatives=options.logprobs,

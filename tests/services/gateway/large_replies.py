@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import msgspec
@@ -53,7 +52,8 @@ def fill_every_choice(scheduler, token=WORD):
             if not start and params.prompt_logprobs is not None:
                 delta.prompt_scores = scores_of(submit.prompt, params.prompt_logprobs)
             while scheduler.redis.llen(keys.gateway_inbox(submit.gateway)) > MAX_BACKLOG:
-                time.sleep(0.002)
+                if scheduler._stopped.wait(0.002):
+                    return
             scheduler.send(submit, Output(deltas=[delta]))
 
     scheduler.script = script
