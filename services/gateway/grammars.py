@@ -36,15 +36,11 @@ class Grammars:
         # By tenant too, so that no key waits for another's turn.
         self._pending: dict[tuple[str, bytes], PendingCheck] = {}
 
-    async def for_options(
-        self, options: Options, request: Request | None = None, tenant: str = ""
-    ) -> str | None:
+    async def for_options(self, options: Options, request: Request, tenant: str) -> str | None:
         field, answer = answer_constraint(options)
         return await self.for_shape(Shape(answer), field, request, tenant) if answer else None
 
-    async def for_shape(
-        self, shape: Shape, field: str, request: Request | None = None, tenant: str = ""
-    ) -> str:
+    async def for_shape(self, shape: Shape, field: str, request: Request, tenant: str) -> str:
         """The shape's grammar. The request's body must have been read."""
         line = msgspec.json.encode(shape)
         if len(line) > MAX_GRAMMAR_BYTES:
@@ -57,9 +53,7 @@ class Grammars:
             raise ApiError(verdict.problem, field, code="invalid_grammar")
         return verdict.grammar
 
-    async def _check(
-        self, line: bytes, digest: bytes, request: Request | None, tenant: str
-    ) -> Verdict:
+    async def _check(self, line: bytes, digest: bytes, request: Request, tenant: str) -> Verdict:
         """Wait for a new grammar's verdict. The check is dropped when its last caller leaves."""
         if (pending := self._pending.get((tenant, digest))) is None:
             pending = PendingCheck(asyncio.create_task(self._checkers.check(line, tenant)))
@@ -87,10 +81,8 @@ class Grammars:
             self._remembered_bytes -= sys.getsizeof(oldest.grammar)
 
 
-async def _disconnect(request: Request | None) -> None:
-    if request is None:
-        await asyncio.Future()
-    while request and (await request.receive())["type"] != "http.disconnect":
+async def _disconnect(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
         pass
 
 
