@@ -37,7 +37,8 @@ class Dispatcher:
         await self._router.wait_for_replica()
         resolved = self.model.sampling.resolve(job, self._router.admit())
         resolved = footprint.admit(resolved, [reply.id, header])
-        await admit(request, job, reply)  # after the refusals above, which cost a key no tokens
+        # After the refusals above, which cost a key no tokens.
+        bill = await admit(request, job, reply, resolved)
 
         submits = []
         for index, params in enumerate(resolved):
@@ -55,6 +56,8 @@ class Dispatcher:
             submits.append(submit)
         group = Group(job, job.token_bytes or self._token_bytes(job), footprint.hold)
         Inference(self._router.meter, self.model, job, reply.id).watch(submits, group)
+        if bill:
+            bill.follow(group)
         return GenerationResponse(self._router, None, submits, group, reply, self._sweeper)
 
     def _token_bytes(self, job: Job) -> list[bytes]:

@@ -30,6 +30,7 @@ from sluice.services.gateway.pipeline.stages import Pipeline, open_pipeline
 from sluice.services.gateway.router import Router, shutting_down
 from sluice.services.gateway.telemetry.exchange import Observed
 from sluice.services.gateway.tenants.tenants import Tenants
+from sluice.shared.checkpoint_id import identify_checkpoint
 from sluice.shared.connection import connect_async
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
@@ -49,10 +50,12 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     ledger = Ledger(engine, run_id)
     model = ServedModel(settings)
     client = connect_async(settings.redis_url)
+    founders = settings.roles if run_id else ()
+    checkpoint = None if run_id else identify_checkpoint(settings)
     router = Router(
-        Link(client),
+        Link(client, settings.redis_url),
         settings.request_timeout,
-        Fleet(model.fingerprint, settings.roles if run_id else (), settings.deterministic),
+        Fleet(model.fingerprint, founders, settings.deterministic, checkpoint),
         settings.failover_timeout,
         settings.max_waiting,
         through_store=settings.kv_handoff == "store",
