@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from sluice.kernels.runtime.base import DType, Graph, Runtime, Tensor
 from sluice.kernels.runtime.device import CpuDevice, Device
 from sluice.kernels.runtime.mkl import use_avx2_on_amd
+from sluice.kernels.runtime.paddle_store import start_store
 
 use_avx2_on_amd()
 with warnings.catch_warnings():
@@ -53,16 +54,19 @@ class PaddleRuntime(Runtime):
             paddle.device.cuda.empty_cache()
 
     def join(self, rank: int, size: int, address: str) -> None:
+        self._store = None if rank else start_store(address)
         # Paddle reads its group from the environment. Only the master's address is ever dialled.
         os.environ.update(
             PADDLE_DISTRI_BACKEND="nccl" if self.device.kind == "cuda" else "gloo",
             PADDLE_MASTER=address,
-            PADDLE_TRAINER_ID=str(rank),
+            PADDLE_TRAINER_ID="1",  # as rank 0, it would start a store of its own
             PADDLE_TRAINERS_NUM=str(size),
             PADDLE_CURRENT_ENDPOINT=address,
             PADDLE_TRAINER_ENDPOINTS=",".join([address] * size),
             FLAGS_selected_gpus="0",
         )
+        paddle.base.core.create_or_get_global_tcp_store()
+        os.environ["PADDLE_TRAINER_ID"] = str(rank)
         paddle.distributed.init_parallel_env()
 
     def all_reduce(self, tensor: Tensor) -> None:

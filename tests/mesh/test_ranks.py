@@ -67,6 +67,14 @@ def test_it_gives_the_tokens_of_the_whole_model(server):
     assert [len(server.checked(output).tokens) for output in outputs] == [20] * 4
 
 
+def test_the_ranks_listen_on_loopback_only(server):
+    worker = server.part("0", "worker")
+    sockets = [
+        s for one in (worker, *worker.children(recursive=True)) for s in one.net_connections()
+    ]
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+
 def test_both_ranks_draw_alike_under_grammars_and_penalties(server):
     plain, guided = (
         server.start(P[:40], 30, **SAMPLED | more)
