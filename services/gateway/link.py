@@ -173,7 +173,7 @@ class Link:
 
     async def _statuses(self, listener: Listener) -> list[ReplicaStatus]:
         grace = keys.STALL_SECONDS - keys.HEARTBEAT_TTL
-        arguments = [self.gateway, keys.HEARTBEAT_TTL, grace, keys.replica_status("%s")]
+        arguments: list[Any] = [self.gateway, keys.HEARTBEAT_TTL, grace, keys.replica_status("%s")]
         answer = await self._poll_script([keys.GATEWAYS, keys.REPLICAS], arguments)
         forgotten, lapsed, count, found = answer
         was_heard, self.gateways = self.gateways, count
