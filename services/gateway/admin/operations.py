@@ -120,6 +120,8 @@ class Operator:
             control, digest = await self._prepare(operation, change, control, deadline)
             with self._traces.step(operation, "drop" if change.drop else "commit"):
                 new = change.apply_to(control, digest)
+                if change.stage:
+                    new = replace(new, updated_model=self.router.fleet.weights.checkpoint)
                 return await self.sql(self.ledger.commit, operation, new)
         except Overtaken:
             problem = "Another gateway took this one for dead, and called the operation off."
