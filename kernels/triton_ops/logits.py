@@ -2,7 +2,7 @@
 
 summary  [runs, 2, 2, chunks]: each chunk's best logit, and the log of its mass relative to that,
          in the distribution that is DRAWN from and in the one whose logprobs are REPORTED
-peaks    [runs, chunks]: each chunk's best logit as the model gave it, before any adjustment
+peaks    [runs, chunks]: for an adjusted row, each chunk's best logit as the model gave it
 
 A source is where a run's logits lie: (the model's, the adjusted copy in fp32, whether to take the
 copy). So one compiled sampler serves both kinds of row, and a plain row reads nothing more.

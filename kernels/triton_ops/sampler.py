@@ -89,13 +89,14 @@ def _summarize(
     tl.store(masses + chunk, mass)
     if filtered:
         tl.store(maxima + run * GROUPS + group, group_best, group < GROUPS)
-    peak = best
-    if source[2]:
-        x = clamp(tl.load(source[0] + ids, ids < VOCAB, 0).to(tl.float32), ids < VOCAB)
-        peak = tl.max(x)
-    tl.store(peaks + run * tl.num_programs(0) + chunk, peak)
-    if (mode == MODE_RAW) & (source[2] | (scale != 1)):
-        best, mass = peak, tl.log(add_up(weight_of(x, peak, 1.0), EXACT))
+    if source[2] | ((mode == MODE_RAW) & (scale != 1)):
+        peak = best
+        if source[2]:
+            x = clamp(tl.load(source[0] + ids, ids < VOCAB, 0).to(tl.float32), ids < VOCAB)
+            peak = tl.max(x)
+            tl.store(peaks + run * tl.num_programs(0) + chunk, peak)
+        if mode == MODE_RAW:
+            best, mass = peak, tl.log(add_up(weight_of(x, peak, 1.0), EXACT))
     bests, masses = summary_of(summary, run, REPORTED, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -146,7 +147,7 @@ def _draw(
     source = source_of(logits, adjusted, row, run, VOCAB)
     greedy, filtered, scale = sampling_of(row)
     tl.debug_barrier()  # every thread must have read the row before one of them settles it
-    finite = is_finite(chunk_peak)
+    finite = is_finite(tl.where(source[2], chunk_peak, chunk_best))
     if live & finite & (computed == length):
         cut = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.int32)
         if filtered:
