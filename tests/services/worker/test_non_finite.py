@@ -80,3 +80,11 @@ def test_it_fails_while_it_decodes_or_scores(start_poisoned):
     assert_failed(decoding, after=1)
     assert_failed(scoring)
     assert_golden(beside, GOLDENS["qwen3"][0])
+
+
+def test_a_scored_position_fails_it_though_its_last_logits_are_finite(start_poisoned):
+    """Three layers with a window of 20 tokens forget the poison."""
+    driver = start_poisoned("deepseek_v32-window", max_num_batched_tokens=96)
+    prompt = [5, POISON, *PROMPTS[2]]
+    assert_failed(driver.run_one(prompt, SamplingParams(1, prompt_logprobs=0)))
+    assert driver.run_one(prompt, SamplingParams(1))[-1].finish == "length"
