@@ -96,8 +96,7 @@ class Group(NamedTuple):
         if len(kinds := set(self.gather(runtime.device.description, str))) > 1:
             found = " and ".join(sorted(kinds))
             raise SluiceError(f"--tensor-parallel-size needs devices of one kind, not {found}.")
-        for name, value in VARIABLES.items():
-            os.environ.setdefault(name, value)
+        os.environ.update(VARIABLES)  # a cluster's own interface would have them listen on it
         port = self.gather(0 if self.rank else _free_port(), int)[0]
         while self.rank and not _listens(port):  # Paddle would try again only after 3 s
             time.sleep(0.02)
