@@ -234,6 +234,7 @@ class Scheduler:
                 break
             if not self.make_room(self._blocks_for(request) - len(hits), hits):
                 self._tiers.keep_on_host(request.keys[len(hits) :])
+                lane.lacks_blocks = True
                 break
             if not self._tiers.fetch(request, hits):
                 plan.admit.append(self._admit(request, hits))
