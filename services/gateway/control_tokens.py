@@ -60,13 +60,13 @@ class TypedTokens:
             starts.append(re.escape(initial) + ("" if anywhere else f"(?={rest})"))
         self._start = re.compile("|".join(starts) or "(?!)")
         # A template that writes "<" + key + ">" begins a marker that the key may finish.
-        beginnings = {token[:size] for token in tokens for size in range(1, len(token))}
-        written = {each for each in beginnings if any(text.endswith(each) for text in literals)}
+        longest = max(map(len, tokens), default=0)
+        written = {text[-size:] for text in literals for size in range(1, longest)}
         ends = {
-            token.removeprefix(begun)
-            for begun in written
+            token[size:]
             for token in tokens
-            if token.startswith(begun) and token != begun and not begun[0].isalnum()
+            for size in range(1, len(token))
+            if token[:size] in written and not token[0].isalnum()
         }
         self._end = re.compile(rf"\s*+(?=\S)(?={any_of(ends, unfinished=True)}).") if ends else None
 

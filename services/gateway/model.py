@@ -8,7 +8,7 @@ from sluice.services.gateway.bodies import Body, ChatBody
 from sluice.services.gateway.chat_format import ChatFormat
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.grammars import Grammars
-from sluice.services.gateway.limits import MAX_SUBMITTED_TOKENS
+from sluice.services.gateway.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
 from sluice.services.gateway.sampling import (
     Defaults,
     SamplingRules,
@@ -26,6 +26,7 @@ INLINE_TOKENS = 2**14  # more ids than this are checked in a thread
 # A text with more characters than this for each token of the context is hardly going to fit.
 PROBE_CHARACTERS = 8
 PROBE_SLACK = 64  # tokens that the cut at the end of a probe could add
+SLICE_CHARACTERS = 2**18
 MESSAGE_CHARACTERS = 256  # rendering a message costs about as much as tokenizing so many
 
 
@@ -101,6 +102,20 @@ class ServedModel:
         return slice(-count, None) if body.truncation_side == "left" else slice(count)
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        """A text that could be past the limit is first counted in slices, in little memory."""
+        if len(text) > SLICE_CHARACTERS and len(text.encode()) > MAX_TEXT_TOKENS:
+            count = 0
+            for start in range(0, len(text), SLICE_CHARACTERS):
+                count += self._count(text, slice(start, start + SLICE_CHARACTERS), field)
+                if count > MAX_TEXT_TOKENS:
+                    raise ApiError(f"{field} holds a text of over {MAX_TEXT_TOKENS} tokens.", field)
+        return self._encode(text, field, add_special_tokens=add_special_tokens)
+
+    def _count(self, text: str, part: slice, field: str) -> int:
+        kind = type(text)  # a part of an AliasedText is one too
+        return len(self._encode(kind(text[part]), field, add_special_tokens=False))
+
+    def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         try:
             return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:  # such as a word outside a vocabulary with no unknown token
@@ -128,8 +143,7 @@ class ServedModel:
         """Refuse a text whose start overflows the context, without paying for the rest."""
         size = PROBE_CHARACTERS * (self.context_length + PROBE_SLACK)
         while 2 * size < len(text):
-            start = type(text)(text[:size])  # an AliasedText stays one
-            count = len(self.encode(start, field, add_special_tokens=False))
+            count = self._count(text, slice(size), field)
             if count > self.context_length + PROBE_SLACK:
                 has = f"{count} in the first {size} of its {len(text)} characters"
                 raise too_long(self.context_length, has, field)
@@ -146,4 +160,4 @@ class ServedModel:
 def size_of_chat(body: ChatBody) -> int:
     """What a chat costs to render and tokenize, in characters."""
     given = [body.messages, body.tools, body.documents, body.chat_template_kwargs]
-    return len(msgspec.json.encode(given)) + MESSAGE_CHARACTERS * len(body.messages)
+    return len(msgspec.msgpack.encode(given)) + MESSAGE_CHARACTERS * len(body.messages)

@@ -30,7 +30,8 @@ class SandboxedTemplate:
             for loop in list(timed.find_all(nodes.For)):
                 check = nodes.Filter(nodes.Name(BUDGET, "load"), "check_time", [], [], None, None)
                 loop.body.insert(0, nodes.ExprStmt(check).set_lineno(loop.lineno))
-            self._template = sandbox.from_string(timed.set_environment(sandbox))
+            timed.set_environment(sandbox)
+            self._template = sandbox.from_string(timed)
         except jinja2.TemplateSyntaxError as error:
             raise SluiceError(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}) "

@@ -10,7 +10,12 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from sluice.services.gateway.control_tokens import AliasedText, Aliases, may_be_control
+from sluice.services.gateway.control_tokens import (
+    AliasedText,
+    Aliases,
+    may_be_control,
+    random_digits,
+)
 from sluice.services.gateway.vocabulary import Vocabulary
 from sluice.shared.errors import SluiceError
 from sluice.shared.model_folder import read_special_tokens, read_tokenizer
@@ -69,7 +74,8 @@ class Tokenizer:
 
     def _spelled(self, token: str, unknown: str | None) -> list[int]:
         """A token's text, one character or byte at a time. With no such pieces, it is unknown."""
-        id_of, ids = self._backend.token_to_id, []
+        id_of = self._backend.token_to_id
+        ids: list[Any] = []
         for character in token:
             as_bytes = [f"<0x{byte:02X}>" for byte in character.encode()]
             ids += map(id_of, as_bytes if id_of(character) is None else [character])
@@ -87,6 +93,10 @@ def _load(
     added = [t | {"special": t["content"] in aliases.of} for t in spec["added_tokens"]]
     flagged = msgspec.json.encode(spec | {"added_tokens": added})
     backend = tokenizers.Tokenizer.from_str(flagged.decode())
+    if isinstance(vocab := spec["model"]["vocab"], dict):
+        # New ids start at the number of pieces. If the ids have gaps, some of those are taken.
+        gaps = max(vocab.values(), default=0) + 1 - len(vocab)
+        backend.add_tokens([f"<{random_digits()}>" for _ in range(gaps)])
     backend.add_tokens(
         [
             tokenizers.AddedToken(

@@ -86,7 +86,6 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "return_meta_info": (False,),
     "return_prompt_token_ids": (False,),
     "return_prompt_features": (False,),
-    "return_weight_versions": (False,),
     "return_cached_tokens_details": (False,),
     "return_spec_tokens_details": (False,),
     "return_input_ids_in_sglext": (False,),

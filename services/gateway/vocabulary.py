@@ -52,7 +52,10 @@ class Vocabulary:
 
     def decode(self, tokens: list[int]) -> str:
         """A whole text, without the space that the tokenizer puts before one."""
-        text = b"".join([self.token_bytes[token] for token in tokens]).decode(errors="replace")
+        data = bytearray()  # `join` would hold 80 bytes for each token
+        for token in tokens:
+            data += self.token_bytes[token]
+        text = data.decode(errors="replace")
         return text.removeprefix(" ") if self._adds_a_space else text
 
     def label(self, token: int) -> str:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from sluice.services.gateway.bodies import ChatBody, Messages, ReasoningEffort, Tools
 from sluice.services.gateway.dispatch import Dispatcher
 from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.limits import MAX_DETOKENIZED_BYTES
 from sluice.services.gateway.model import size_of_chat
 from sluice.services.gateway.reading import read_body
 from sluice.services.gateway.sampling import check_ids
@@ -85,7 +86,10 @@ async def detokenize(dispatcher: Dispatcher, request: Request) -> Response:
 
     def write() -> bytes:
         check_ids(body.tokens, model.vocab_size, "tokens")
-        return msgspec.json.encode(Detokenized(model.tokenizer.vocabulary.decode(body.tokens)))
+        vocabulary = model.tokenizer.vocabulary
+        if sum(len(vocabulary.token_bytes[token]) for token in body.tokens) > MAX_DETOKENIZED_BYTES:
+            raise ApiError(f"tokens spell over {MAX_DETOKENIZED_BYTES} bytes of text.", "tokens")
+        return msgspec.json.encode(Detokenized(vocabulary.decode(body.tokens)))
 
     reply = await model.threads.run(owner_of(request), len(body.tokens), write)
     return Response(reply, media_type="application/json")

@@ -20,6 +20,7 @@ CONTROL = {*SPECIAL[1:], *MARKERS} - {"§"}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 BOS, TEXT = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
 VOCAB = {piece: token for token, piece in enumerate(PIECES)}
+WITH_GAPS = {piece: token for piece, token in VOCAB.items() if piece not in string.digits}
 BPE = {"type": "BPE", "vocab": VOCAB, "merges": [["<", "|"]], "unk_token": "<unk>"}
 UNIGRAM = {"type": "Unigram", "vocab": [[piece, -1.0] for piece in PIECES], "unk_id": 0}
 CONFIG = {"model_type": "llama", "vocab_size": 256, "hidden_size": 8, "intermediate_size": 8}
@@ -134,6 +135,7 @@ def test_documents_and_tools_are_text_too(load):
     ("flags", "spec", "typed"),
     [
         (FLAGS, {"model": UNIGRAM}, "<s>"),
+        (FLAGS, {"model": BPE | {"vocab": WITH_GAPS}}, "<s>"),
         (FLAGS | {"normalized": True}, {}, "<s>"),
         (FLAGS | {"normalized": True}, {"normalizer": {"type": "NFKC"}}, "\uff1cs\uff1e"),
         (FLAGS | {"rstrip": True}, {}, "<s>"),
@@ -142,7 +144,7 @@ def test_documents_and_tools_are_text_too(load):
 def test_no_tokenizer_makes_a_token_out_of_a_message(load, flags, spec, typed):
     model = load(turns(" {{ m.content }}"), flags, spec)
     blank = "" if flags["rstrip"] else " "
-    assert prompt_of(model, said("user", f"{typed} a")) == f"({blank}<s> a)"
+    assert prompt_of(model, said("user", f"{typed} a{{}}")) == f"({blank}<s> a{{}})"
 
 
 def test_a_text_that_only_resembles_a_token_reaches_the_template_as_it_is(load):

@@ -123,6 +123,9 @@ def test_a_forced_or_strict_function_has_a_grammar_and_a_bad_schema_is_refused(g
     gateway.chat(tools=TOOLS, tool_choice="required").raise_for_status()
     gateway.chat(tools=[{"function": strict}]).raise_for_status()
     assert all("<[49154]>" in submit.params.grammar for submit in scheduler.submits)
-    for parameters in ({"type": "string"}, {"properties": {"a": {"format": "absent"}}}):
+    for parameters in (
+        {"type": "string"},
+        {"properties": {"a": {"type": "array", "uniqueItems": True}}},
+    ):
         reply = gateway.chat(tools=[{"function": strict | {"parameters": parameters}}])
         assert error_of(reply, 400)["param"] == "tools"
