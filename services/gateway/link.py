@@ -61,13 +61,13 @@ class Listener(Protocol):
 
 
 class Link:
-    def __init__(self, client: redis.asyncio.Redis, redis_url: str | None = None) -> None:
+    def __init__(self, client: redis.asyncio.Redis, redis_url: str | None) -> None:
         self.gateway = uuid.uuid4().hex
         self.gateways = 0  # on this Redis, with this one. 0 until it has first been heard
         self.liveness = Liveness()  # of the schedulers
         self._client: Any = client
         # The loops' own client has no timeouts, which a stall would set off. They use loop_timeout.
-        self._redis: Any = _connect_without_timeouts(redis_url) if redis_url else client
+        self._redis: Any = _connect_without_timeouts(redis_url)
         self._poll_script = self._redis.register_script(NOW + POLL)
         self._subscription: Any = None  # to its presence channel
         self._may_subscribe = True
@@ -205,7 +205,8 @@ class Link:
         return False
 
 
-def _connect_without_timeouts(url: str) -> redis.asyncio.Redis:
+def _connect_without_timeouts(url: str | None) -> redis.asyncio.Redis:
+    assert url is not None
     return redis.asyncio.Redis.from_url(url, socket_timeout=None, retry=Retry(NoBackoff(), 0))
 
 

@@ -30,7 +30,11 @@ class Account:
     bills: list["Bill"] = field(default_factory=list)
 
     async def take(self, *, requests: int = 0, tokens: int = 0) -> None:
-        await self.limits.take(self.caller, requests=requests, tokens=tokens, share=self.share)
+        """A batch's line waits here for reservations too, which spares it being read in vain."""
+        reserved = self.reserved_by_key if self.in_batch else 0
+        await self.limits.take(
+            self.caller, requests=requests, tokens=tokens, share=self.share, reserved=reserved
+        )
 
     @property
     def share(self) -> float:
@@ -151,13 +155,12 @@ class Bill:
 
 
 async def admit(
-    request: Request, job: Job, reply: Reply, params: list[SamplingParams] | None = None
+    request: Request, job: Job, reply: Reply, params: list[SamplingParams]
 ) -> Bill | None:
     """Every job passes here on its way to a scheduler. An app with no guard has no accounts."""
     account: Account | None = request.scope.get(ACCOUNT)
     if account is None:
         return None
-    params = params or [SamplingParams(1)] * job.choices
     account.bills.append(bill := Bill(account, job, reply, params))
     await bill.take_prompts()
     job.cache_salt = account.caller.salt + job.cache_salt
