@@ -116,7 +116,7 @@ class DiskCopies:
                     rest = rest[file.write(rest) :]
 
         try:
-            folder.mkdir(parents=True)
+            folder.mkdir(mode=0o700, parents=True)
             list(for_each_tensor(self._census, write))
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
