@@ -20,6 +20,8 @@ from sluice.services.gateway.tenants.callers import NO_KEY
 log = logging.getLogger(__name__)
 
 CLAIM = "sluice.claim"  # its place in the ASGI scope
+# Set in the scope of a counted request or an admin's call: its connection makes room for no other.
+PROTECTED = "sluice.protected"
 # The multiples of what is free. Output may go on growing once new requests are refused.
 NEW_MEMORY, GROWING_MEMORY, NEW_REQUESTS = 2, 8, 16
 LOG_SECONDS = 10

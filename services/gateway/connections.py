@@ -8,6 +8,7 @@ and waits for ever for a body. It also drops the body of a request that offers a
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
@@ -20,7 +21,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sluice.services.gateway import limits
-from sluice.services.gateway.budgets import caller_of
+from sluice.services.gateway.budgets import PROTECTED, caller_of
 from sluice.services.gateway.errors import RETRY_AFTER_SECONDS, ApiError
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,8 @@ LOG_SECONDS = 10
 class Connections:
     """A gateway's open connections. It keeps their deadlines, their number and their buffers.
 
-    Past a limit it closes connections that wait on their client: those of the caller that has the
-    most, the longest silent first. So a caller that hoards loses only its own.
+    Past a limit it closes some: those of the caller that has the most, the longest silent first.
+    So a caller that hoards loses only its own.
     """
 
     def __init__(self, limit: int) -> None:
@@ -54,7 +55,7 @@ class Connections:
         if len(self.open) > self.limit:
             # Some more than needed, so that a flood does not cost a search for each connection.
             count = 1 + self.limit // 32
-            for victim in self._victims(count, lambda other: int(other.waits_on_client)):
+            for victim in self._victims(count, lambda other: int(other.may_be_closed)):
                 victim.evict(f"over the limit of {self.limit} connections", linger=False)
             self._log()
 
@@ -137,8 +138,9 @@ class Connection(HttpToolsProtocol):
         return caller_of(self.scope if self._is_responding else {"client": self.client})  # type: ignore[arg-type]
 
     @property
-    def waits_on_client(self) -> bool:
-        return self._phase != "answering" or self.flow.write_paused
+    def may_be_closed(self) -> bool:
+        """It waits on its client, or has a request that no budget counts, such as a probe."""
+        return self._phase != "answering" or self.flow.write_paused or PROTECTED not in self.scope
 
     @property
     def _is_responding(self) -> bool:
@@ -202,8 +204,9 @@ class Connection(HttpToolsProtocol):
         if self.buffered:
             self._count_buffers()
         unsent = self.transport.get_write_buffer_size()
-        is_stream = self._is_responding and self.cycle.chunked_encoding  # it times its own reader
-        stuck = unsent and unsent == self._unsent and not is_stream
+        # A chunked response times its own reader. A close waits for ever for the rest to be read.
+        is_timed = self._is_responding and self.cycle.chunked_encoding
+        stuck = unsent and unsent == self._unsent and (not is_timed or self.transport.is_closing())
         self._unsent, self._seconds_unsent = unsent, self._seconds_unsent + 1 if stuck else 0
         if self._seconds_unsent >= limits.SEND_SECONDS:
             self._pool.count_closed("whose reply was not read")
@@ -331,7 +334,8 @@ class Connection(HttpToolsProtocol):
         if not (self._phase == "body" and self.cycle.response_started):
             self.transport.write(_response(error))
         self._stop()
-        self.transport.write_eof()
+        with contextlib.suppress(OSError):  # the client may have gone
+            self.transport.write_eof()
         self.flow.is_held = False
         self.flow.resume_reading()
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
 
-from sluice.services.gateway.budgets import CLAIM
+from sluice.services.gateway.budgets import CLAIM, PROTECTED
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.limits import (
     MAX_BODY_BYTES,
@@ -43,6 +43,7 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
         raise ApiError(message, status=413, code="body_too_large")
     if claim := request.scope.get(CLAIM):
         claim.count_request()
+        request.scope[PROTECTED] = True
         claim.raise_to(size + sum(len(name + value) for name, value in request.scope["headers"]))
     if len(data) > INLINE_BODY_BYTES:
         return await asyncio.to_thread(parse_body, data, kind)

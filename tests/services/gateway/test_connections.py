@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+from sluice.services.gateway.tenants.key_store import SECRET_PREFIX
 from tests.services.gateway import stand_in
 from tests.support import running_redis, wait_for
 
@@ -201,8 +202,17 @@ def test_a_client_that_leaves_with_a_request_pipelined_aborts_the_one_before(sch
     scheduler.wait_for_abort(submit)
 
 
-@pytest.mark.parametrize("sent", [b"", b"GET /li", head(length=9), head(length=9, key="wrong")])
-def test_more_sockets_than_files_shut_nobody_else_out(gateway, scheduler, connect, sent):
+HOARDED = {
+    "idle": b"",
+    "in a head": b"GET /li",
+    "in a body": head(length=9),
+    "refused": head(length=9, key="wrong"),
+    "waiting for its key to be looked up": head(key=SECRET_PREFIX + "unknown") * 200,
+}
+
+
+@pytest.mark.parametrize("kind", HOARDED)
+def test_more_sockets_than_files_shut_nobody_else_out(gateway, scheduler, connect, kind):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * FILES:
         pytest.skip("This process may not open more files than the gateway.")
     scheduler.will_say([100], finish=None)
@@ -213,7 +223,7 @@ def test_more_sockets_than_files_shut_nobody_else_out(gateway, scheduler, connec
     with gateway.stream() as stream:
         next(stream)
         for _ in range(FILES + 50):
-            connect(sent)
+            connect(HOARDED[kind])
         assert next(replies(connect(LIVE)))[0] == 200
         scheduler.emit(scheduler.submitted(), 1, [101], "length")
         assert next(stream)["choices"][0]["finish_reason"] == "length"
@@ -243,6 +253,10 @@ def test_each_wait_on_a_client_has_a_deadline_and_no_wait_on_the_server(smollm2_
         limited_mesh(smollm2_folder, tmp_path / "log", SHORT_DEADLINES) as (gateway, scheduler),
         contextlib.ExitStack() as stack,
     ):
+        echoes = {"prompt": [46778] * 8000, "echo": True, "n": 32}
+        unread_in_parts = stack.enter_context(connected(gateway, post("/v1/completions", echoes)))
+        assert unread_in_parts.recv(12) == b"HTTP/1.1 200"
+        scheduler.reset()
         scheduler.will_say([])
         queued, idle, in_head, in_body, dripping, unread, upload = (
             stack.enter_context(connected(gateway, data))
@@ -269,5 +283,6 @@ def test_each_wait_on_a_client_has_a_deadline_and_no_wait_on_the_server(smollm2_
         scheduler.emit(scheduler.submitted(), 0, [100], "length")
         assert next(replies(queued))[0] == 200
         assert "stalled" in gateway.log.read_text()
-        process, address = psutil.Process(gateway.process.pid), unread.getsockname()
-        wait_for(lambda: all(c.raddr != address for c in process.net_connections()), "a close")
+        process = psutil.Process(gateway.process.pid)
+        addresses = {client.getsockname() for client in (unread, unread_in_parts)}
+        wait_for(lambda: not addresses & {c.raddr for c in process.net_connections()}, "a close")
