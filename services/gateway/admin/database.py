@@ -14,7 +14,6 @@ from sluice.shared.private_files import make_private, private_file
 from sluice.shared.settings import Settings
 
 TIMEOUT_SECONDS = 10  # to connect, and to wait for a lock
-CHECKPOINT_MILLISECONDS = 500
 MIGRATION_LOCK = 0x51_01CE  # PostgreSQL's advisory locks have numbers for names
 
 METADATA = sql.MetaData()
@@ -144,22 +143,6 @@ def reading(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
 def durably(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
     """A transaction that outlasts a power cut, with all before it. In PostgreSQL each does."""
     return engine.execution_options(sluice_durable=True).begin()
-
-
-def empty_write_ahead_log(engine: sql.Engine) -> bool:
-    """Truncate SQLite's log, which holds copies of deleted rows. Tell if no reader prevented it."""
-    if engine.dialect.name != "sqlite":
-        return True
-    with engine.connect() as pooled:
-        connection: Any = pooled.connection.driver_connection  # outside any transaction
-        # Writers wait while it waits for readers, so it soon gives up.
-        connection.execute(f"PRAGMA busy_timeout = {CHECKPOINT_MILLISECONDS}")
-        try:
-            return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-        except connection.OperationalError:  # such as a full disk
-            return False
-        finally:
-            connection.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000}")
 
 
 def name_of(url: sql.URL) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import threading
 import time
 from collections.abc import Iterator
 from typing import IO, Literal
@@ -16,11 +15,11 @@ from sluice.services.gateway.admin.database import (
     FILE_PARTS,
     FILES,
     durably,
-    empty_write_ahead_log,
     reading,
 )
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.disk_space import check_database_disk
+from sluice.services.gateway.batches.erasing import Eraser
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.tenants.callers import BUILT_IN
 
@@ -48,8 +47,7 @@ class FileStore:
     def __init__(self, engine: sql.Engine, quota_bytes: int) -> None:
         self._engine = engine
         self._quota = quota_bytes
-        self._log_has_deleted_data = True  # an earlier process may have left some
-        self._emptying_log = threading.Lock()
+        self._eraser = Eraser(engine)
 
     def add(
         self, owner: str, filename: str, source: IO[bytes], size: int, seconds: int | None
@@ -148,7 +146,7 @@ class FileStore:
         with reading(self._engine) as connection:
             id = connection.scalar(unwanted.limit(1))
         if id is None:
-            self._leave_no_trace()
+            self._eraser.erase()
             return False
         with self._engine.begin() as connection:
             # Once the row is ours, any batch that was being made from it can be seen.
@@ -162,7 +160,7 @@ class FileStore:
                 connection.execute(
                     sql.delete(FILE_PARTS).where(parts.file == id, parts.number <= end)
                 )
-        self._log_has_deleted_data = True
+        self._eraser.note_deletion()
         return True
 
     def sweep_batches(self) -> None:
@@ -174,14 +172,7 @@ class FileStore:
         if found:
             with self._engine.begin() as connection:
                 connection.execute(sql.delete(BATCHES).where(BATCHES.c.id.in_(found)))
-            self._log_has_deleted_data = True
-
-    def _leave_no_trace(self) -> None:
-        with self._emptying_log:
-            if self._log_has_deleted_data:
-                self._log_has_deleted_data = False
-                if not empty_write_ahead_log(self._engine):
-                    self._log_has_deleted_data = True
+            self._eraser.note_deletion()
 
 
 def find_file(

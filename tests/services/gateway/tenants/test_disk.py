@@ -71,12 +71,13 @@ def test_only_its_owner_can_read_the_files_of_an_open_folder(tmp_path, is_old):
 
 @only_sqlite
 def test_nothing_of_a_deleted_file_or_a_forgotten_keys_batch_stays_on_the_disk(engine, tmp_path):
-    batches, dice = BatchStore(engine, files := FileStore(engine, 2**30)), random.Random(0)
-    keys = KeyStore(engine)
-    kept, gone = (claimed(files, batches, 300) for _ in range(2))
-    for number in dice.sample(range(1, 301), 300):  # so that the two files share pages
-        batches.save(kept, [long_answer(number, dice.randrange(200), b"kept")])
-        batches.save(gone, [long_answer(number, dice.randrange(200), b"SECRET")])
+    batches, dice = BatchStore(engine, files := FileStore(engine, 2**30)), random.Random(2)
+    keys, numbers = KeyStore(engine), dice.sample(range(1, 1501), 1500)
+    kept, gone = (claimed(files, batches, 1500) for _ in range(2))
+    for start in range(0, 1500, 30):  # the two files share pages, which deleting one rebalances
+        for lease, text in ((kept, b"kept"), (gone, b"SECRET")):
+            some = numbers[start : start + 30]
+            batches.save(lease, [long_answer(n, dice.randrange(20, 150), text) for n in some])
     for lease in (kept, gone):
         batches.finish(lease, "completed")
     upload = files.add(OWNER, "SECRET.jsonl", io.BytesIO(b"SECRET" * MIB), 6 * MIB, None)
@@ -89,7 +90,7 @@ def test_nothing_of_a_deleted_file_or_a_forgotten_keys_batch_stays_on_the_disk(e
     files.sweep_batches()
     swept(engine, files)
     left = folder_bytes(tmp_path)
-    assert left.count(b"SECRET") == 0 and b"kept" in left and len(left) < MIB
+    assert left.count(b"SECRET") == 0 and b"kept" in left and len(left) < 2 * MIB
 
 
 @only_sqlite
