@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sluice.services.gateway.admin.hosts import AllowedHosts, is_loopback, parse_address
+from sluice.services.gateway.budgets import PROTECTED
 from sluice.services.gateway.console.page import FILES as CONSOLE_FILES
 from sluice.services.gateway.errors import ApiError
 from sluice.services.gateway.openapi import Handler
@@ -54,6 +55,7 @@ class AdminGuard:
             # In a thread, as finding this machine's name may ask a name server.
             if refusal := await asyncio.to_thread(self.refusal, request.headers, peer):
                 return _response(refusal)
+            request.scope[PROTECTED] = True
             return await handler(request)
 
         return guarded
