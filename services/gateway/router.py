@@ -16,7 +16,7 @@ from sluice.services.gateway.link import Link
 from sluice.services.gateway.placement import Placement, place
 from sluice.services.gateway.telemetry.watch import Meter
 from sluice.shared.keys import HEARTBEAT_INTERVAL
-from sluice.shared.messages import Abort, Delta, Output, Refusal, ReplicaStatus, Submit
+from sluice.shared.messages import BACKGROUND, Abort, Delta, Output, Refusal, ReplicaStatus, Submit
 from sluice.shared.settings import FAILOVER_SECONDS, MAX_WAITING
 from sluice.shared.transfers import Offer
 
@@ -310,7 +310,9 @@ class Router:
         oldest = time.monotonic() - self._failover_timeout
         for route, since in list(self._parked.items()):
             route.refused_by = [name for name in route.refused_by if not name]
-            if not (self.fleet.serving and self._place(route)) and since < oldest:
+            # A batch would send its line again, and the death that it has seen would be forgotten.
+            waits_on = route.deaths.count and route.submit.priority == BACKGROUND
+            if not (self.fleet.serving and self._place(route)) and since < oldest and not waits_on:
                 self.fail(route.submit.request, self._no_replica())
 
     def _no_replica(self) -> ApiError:
