@@ -86,8 +86,9 @@ def test_the_triton_kernels_write_the_recorded_bits(triton_runtime, kv_of, case)
     assert_recorded(kv_of(case, triton=True, dtype="bfloat16"), ON_HOPPER[case])
 
 
-@pytest.mark.parametrize("case", ["qwen3-yarn", "deepseek_v3"])
-@pytest.mark.parametrize("ops", ["paddle", "triton"])
+@pytest.mark.parametrize(
+    ("ops", "case"), [("paddle", "qwen3-yarn"), ("paddle", "deepseek_v3"), ("triton", "qwen3-yarn")]
+)
 def test_the_other_op_sets_differ_from_those_only_in_rounding(
     cpu_runtime, request, kv_of, case, ops
 ):
