@@ -138,7 +138,7 @@ LARGEST: list[Largest] = [
         1024,
         lambda n: completion(4096, return_token_ids=True, n=n),
     ),
-    ("choices with stops, bias and names", COMPLETIONS, 3200, carried),
+    ("choices with stops, bias and names", COMPLETIONS, 2560, carried),
     ("lists in the body", COMPLETIONS, 1_140_000, lambda n: completion(user=[[]] * n)),
     (
         "objects in the body",

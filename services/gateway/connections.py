@@ -128,7 +128,7 @@ class Connection(HttpToolsProtocol):
         self._seconds_left: float = limits.IDLE_SECONDS  # for the client to end this phase
         self._unparsed = b""  # requests that were pipelined behind the one being answered
         self._framing = 0  # bytes since the last request, or since the last byte of its body
-        self._body_bytes = 0
+        self._body_bytes = self._blank_lines = 0
         self._content_length = 0  # 0 if the body is chunked
         self._unsent = self._seconds_unsent = 0
 
@@ -178,7 +178,7 @@ class Connection(HttpToolsProtocol):
             super().on_headers_complete()
             self._enter("body", limits.BODY_SECONDS)
             self._content_length = int(dict(self.headers).get(b"content-length", 0))
-            self._framing = self._body_bytes = 0
+            self._framing = self._body_bytes = self._blank_lines = 0
 
     def on_body(self, body: bytes) -> None:
         self._body_bytes += len(body)
@@ -283,10 +283,21 @@ class Connection(HttpToolsProtocol):
         if (new := self._body_bytes - before) > 0:
             self._framing = 0
             if self._phase == "body":
+                if not self._content_length and data[-4:] in (BLANK_LINE, b"\r\n", b"\n"):
+                    self._count_blank_line()
                 earned = new / limits.MIN_BODY_RATE
                 self._seconds_left = min(limits.BODY_SECONDS, self._seconds_left + earned)
             if self._body_bytes > limits.MAX_UPLOAD_BODY_BYTES:
                 raise ApiError("The body is too large.", status=413, code="body_too_large")
+
+    def _count_blank_line(self) -> None:
+        """Count a slice of a chunked body, which was cut short at what could be the body's end."""
+        self._blank_lines += 1
+        if (
+            self._blank_lines
+            > limits.FREE_BLANK_LINES + self._body_bytes // limits.BYTES_A_BLANK_LINE
+        ):
+            raise ApiError("The chunked body has too many blank lines. Give its Content-Length.")
 
     @property
     def _in_sized_body(self) -> bool:

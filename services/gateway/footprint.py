@@ -21,7 +21,7 @@ KEPT_TOKEN = 5  # every token's id is kept, for another attempt to go on from
 BLOCK = 64
 # As MessagePack. A token has its id and a usual text; a logprob, its token's offset too.
 PACKED_ID, PACKED_TOKEN, PACKED_LOGPROB, PACKED_BIAS = 5, 11, 15, 14
-REDIS_COPIES = 3  # of a message, on its way to or from the socket
+SENT_COPIES, RECEIVED_COPIES = 4, 3  # of a message, on its way to or from Redis
 # As JSON. A logprob of chat's, which has the most, and one of SGLang's.
 JSON_TOKEN, JSON_LOGPROB, JSON_ENTRY = 16, 90, 40
 MIN_OPEN_ENDED_TOKENS = 1024  # a job with no max_tokens is refused sooner than cut shorter
@@ -46,7 +46,7 @@ class Footprint:
         self._base = max(claim.bytes if claim else 0, prompt_tokens * PROMPT_TOKEN)
         self._base += job.choices * CHOICE + reply.echoed_characters
         if scored:  # in a stream each choice gets the scores, and otherwise each prompt
-            each = SCORED_TOKEN + scored * PACKED_LOGPROB * REDIS_COPIES
+            each = SCORED_TOKEN + scored * PACKED_LOGPROB * RECEIVED_COPIES
             self._base += prompt_tokens * (n if job.stream else 1) * each
             self._base += max(map(len, job.prompts)) * WRITTEN_TOKEN
         self._room = 0  # for output that waits to be sent
@@ -58,7 +58,7 @@ class Footprint:
         `names` are the strings, other than the job's own, that each choice's Submit will carry.
         """
         job, wanted = self._job, [one.max_tokens for one in params]
-        submitted = self._base + self._submitted(params[0], names) * REDIS_COPIES
+        submitted = self._base + self._submitted(params[0], names) * SENT_COPIES
         if submitted > limits.MAX_REQUEST_BYTES:
             raise self._too_large("n" if job.options.n > 1 else job.prompt_field, submitted)
         if self._excess(wanted) > 0:

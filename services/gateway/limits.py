@@ -36,6 +36,7 @@ GRAMMAR_MEMORY_BYTES = 4 * 2**30
 # A connection: see connections.py.
 MAX_HEADER_BYTES = 2**16  # a request's line and headers; also what stands between two chunks
 MAX_HEADERS = 256
+FREE_BLANK_LINES, BYTES_A_BLANK_LINE = 1024, 32  # in a chunked body: each costs a call to parse
 MAX_UPLOAD_BODY_BYTES = 2**28  # of any body, even one that is refused and only thrown away
 IDLE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so they close it
 HEADER_SECONDS = 20

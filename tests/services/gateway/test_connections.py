@@ -173,6 +173,13 @@ def test_headers_may_fill_their_limit_on_each_request_of_a_connection(connect):
     assert [status for status, _ in answers] == [200, 200, 200, 431]
 
 
+@pytest.mark.parametrize(("spaces", "status"), [(0, 400), (1, 400), (32, 200)])
+def test_a_chunked_body_may_have_a_blank_line_in_32_bytes(connect, spaces, status):
+    body = b'{"prompt": "Hi"%b}' % ((b" " * spaces + b"\r\n\r\n") * 5000)
+    client = connect(head("/tokenize", CHUNKED) + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body))
+    assert next(replies(client))[0] == status
+
+
 def test_a_trailer_is_no_header(connect):
     request = post("/tokenize", {"prompt": "Hi"}, chunked=True)
     key = f"Authorization: Bearer {KEY}\r\n".encode()
