@@ -44,7 +44,7 @@ def read_env_file(known: Collection[str]) -> None:
         values[name] = value
     for name, value in values.items():
         if value and not os.environ.get(name):
-            os.environ[name] = value
+            os.environ[name] = os.fsdecode(value.encode())  # which any locale can hold
 
 
 def check_variables(settings: Settings, known: Collection[str]) -> None:
