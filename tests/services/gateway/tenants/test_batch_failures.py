@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import sqlalchemy as sql
+from msgspec.structs import replace
 
 from sluice.services.gateway.admin.database import BATCHES, open_database
 from sluice.services.gateway.batches.runner import MAX_RUNS
@@ -28,6 +29,7 @@ class Site:
         self.folder, self.scheduler, self.port = folder, scheduler, free_port()
         self.model = write_checkpoint(folder / "model", 0)
         self.env = {"SLUICE_REDIS_URL": redis_url, "SLUICE_DATA_DIR": folder / "data"}
+        self.env["SLUICE_FAILOVER_TIMEOUT"] = 0
         self.engine = open_database(Settings(model="unused", data_dir=folder / "data"))
         self.stack, self._names = contextlib.ExitStack(), itertools.count()
 
@@ -115,6 +117,20 @@ def test_a_line_that_fails_for_a_passing_cause_is_tried_again(site):
     scheduler.script, holder = script, site.new_key()
     batch = holder.wait(holder.start(lines_of([5, 6, 7, 8])))
     assert counts_of(batch) == ("completed", 3, 1) and tries == {5: 2, 6: 2, 7: 2, 8: 3}
+
+
+def test_a_line_that_kills_two_workers_fails_however_slowly_they_come_back(site):
+    scheduler, holder = site.scheduler, site.new_key()
+    accepted = []
+    scheduler.script = lambda submit: accepted.append(scheduler.accept(submit))
+    batch = holder.start(lines_of([FATAL]))
+    for death in (1, 2):
+        wait_for(lambda count=death: len(accepted) >= count, "the line")
+        wait_for(lambda: not scheduler.redis.keys("*inbox*"), "the gateway to hear of it")
+        scheduler.status = replace(scheduler.status, ready=False, deaths=death, instance=f"{death}")
+        wait_for(lambda: not site.gateway.is_healthy(), "the replica to be out")
+        scheduler.status = replace(scheduler.status, ready=True)
+    assert [error.code for error in holder.wait(batch, timeout=30).errors.data] == ["replica_lost"]
 
 
 def test_a_batch_holds_no_more_choices_than_there_are_rows(site):
