@@ -1,1 +1,0 @@
-"""One file for each API that the gateway speaks: its routes, and the JSON of their replies."""
