@@ -15,12 +15,12 @@ import torch
 from timing import microseconds
 
 from sluice.kernels.ops import AttentionLayer, Heads
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.op_set import TritonOps
-from sluice.shared.messages import Admit, SamplingParams
+from sluice.shared.protocol.messages import Admit, SamplingParams
 
 BLOCK, LAYERS = 16, 8
 VLLM_GRAPH_TOKENS, VLLM_GRAPH_SPLITS = 512, 32  # its defaults: steps up to this size are graphs

@@ -27,14 +27,14 @@ import msgspec
 import numpy as np
 from cache_load import Json, Session, write_variant
 
-from sluice.services.cli.client import Server
-from sluice.shared import keys
-from sluice.shared.connection import connect
-from sluice.shared.gate import Gate
-from sluice.shared.messages import ReplicaStatus
+from sluice.services.cli.clients.client import Server
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
+from sluice.shared.bus.connection import connect
+from sluice.shared.bus.gate import Gate
+from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.transfers import Kind, Transfer, TransferStatus
 from sluice.shared.settings import Settings
-from sluice.shared.task_queue import TRANSFER_TASK, celery_app
-from sluice.shared.transfers import Kind, Transfer, TransferStatus
 
 Options = argparse.Namespace
 SWAP_BLOCKS = 256  # in each task of the `swap` section
@@ -98,7 +98,7 @@ async def swap(session: Session, options: Options) -> None:
 def _swapping(redis_url: str, kind: Kind, epoch: int) -> Iterator[list[int]]:
     """Send the transfer service tasks of our own, on the last blocks, which no request reaches."""
     client, app = connect(redis_url), celery_app(redis_url, "0")
-    replica, service = client.mget(keys.replica_status("0"), keys.transfer_status("0"))
+    replica, service = client.mget(redis_keys.replica_status("0"), redis_keys.transfer_status("0"))
     pool = msgspec.msgpack.decode(replica, type=ReplicaStatus).assignment.pool
     holder = msgspec.msgpack.decode(service, type=TransferStatus)
     slots = list(range(1, min(SWAP_BLOCKS, holder.slots, pool.num_blocks // 4) + 1))
@@ -110,7 +110,7 @@ def _swapping(redis_url: str, kind: Kind, epoch: int) -> Iterator[list[int]]:
             gate.issue(ticket := uuid.uuid4().hex)
             task = Transfer(ticket, kind, epoch, pool.id, holder.process, [], blocks, slots)
             app.send_task(TRANSFER_TASK, [msgspec.json.encode(task).decode()])
-            while client.hexists(keys.tickets("0"), ticket):
+            while client.hexists(redis_keys.tickets("0"), ticket):
                 time.sleep(0.003)
             moved.append(len(slots) * pool.block_bytes)
 

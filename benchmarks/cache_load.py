@@ -15,9 +15,9 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import save_file
 
-from sluice.services.cli.client import raise_if_refused, read_event
-from sluice.services.worker.checkpoint import read_checkpoint
-from sluice.shared.model_folder import INDEX, read_weight_map, weights_entry
+from sluice.services.cli.clients.client import raise_if_refused, read_event
+from sluice.services.worker.weights.checkpoint import read_checkpoint
+from sluice.shared.model.folder import INDEX, read_weight_map, weights_entry
 
 Json = dict[str, Any]
 NORM = "model.norm.weight"

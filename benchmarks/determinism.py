@@ -19,7 +19,7 @@ from typing import Any
 
 import aiohttp
 
-from sluice.services.cli.client import Server, raise_if_refused
+from sluice.services.cli.clients.client import Server, raise_if_refused
 
 TOKEN_IDS = range(10, 2000)
 OUTPUT_TOKENS = 48

@@ -6,8 +6,8 @@ Prompts are computed first, and a decoding step takes the longer of its arithmet
 
 from typing import Any
 
-from sluice.services.cli.workloads import GROUP_SIZE, Workload
-from sluice.shared.model_config import ModelConfig
+from sluice.services.cli.clients.workloads import GROUP_SIZE, Workload
+from sluice.shared.model.config import ModelConfig
 
 BYTES_A_SECOND, FLOPS = 4.25e12, 736e12  # an H200's, as measured: a large read, and a large matmul
 

@@ -16,8 +16,8 @@ from collections import Counter
 import psutil
 
 from benchmarks.llama_cpp import Workload, rate, running
-from sluice.shared.model_config import read_model_config
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.config import read_model_config
+from sluice.shared.model.folder import find_folder
 from tests.server import SLUICE
 
 BLOCK, PROMPT = 16, 512

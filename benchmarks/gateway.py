@@ -20,8 +20,8 @@ from typing import Any
 import aiohttp
 import psutil
 
-from sluice.shared.messages import Delta, Output, Submit
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.folder import find_folder
+from sluice.shared.protocol.messages import Delta, Output, Submit
 from tests.services.gateway.large_replies import (
     CONTEXT,
     LONGEST_TOKEN,

@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from sluice.services.worker.service import WorkerService
-from sluice.shared.connection import connect
-from sluice.shared.messages import Capacity, Plan, Ready, Reset, Result, ToWorker
+from sluice.shared.bus.connection import connect
+from sluice.shared.protocol.messages import Capacity, Plan, Ready, Reset, Result, ToWorker
 
 WORD = 2644
 

@@ -19,11 +19,11 @@ import numpy as np
 from timing import microseconds
 
 from sluice.kernels.ops import Heads
-from sluice.kernels.rows import Bounds, Drawn
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.runtime.select import select_runtime
+from sluice.kernels.state.rows import Bounds, Drawn
 from sluice.kernels.triton_ops.op_set import TritonOps
-from sluice.shared.messages import Admit, SamplingParams
+from sluice.shared.protocol.messages import Admit, SamplingParams
 
 VOCAB, TEMPERATURE, HISTORY, REPEATS = 151936, 0.8, 1024, 10
 ROWS = [1, 32, 256]

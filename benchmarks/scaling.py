@@ -20,8 +20,8 @@ import aiohttp
 import psutil
 import redis
 
-from sluice.services.cli.workloads import choose_workloads
-from sluice.shared.model_folder import find_folder
+from sluice.services.cli.clients.workloads import choose_workloads
+from sluice.shared.model.folder import find_folder
 from tests.rig.cluster import Replicas
 from tests.server import Server, launched
 from tests.services.cli.support import write_tiny_model

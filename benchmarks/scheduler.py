@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from sluice.services.scheduler.replica import Replica
-from sluice.shared.messages import Capacity, Plan, Ready, Result, SamplingParams, Submit
+from sluice.shared.protocol.messages import Capacity, Plan, Ready, Result, SamplingParams, Submit
 
 ROWS, STEPS = 256, 1000
 

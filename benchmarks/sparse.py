@@ -14,13 +14,13 @@ import torch
 from timing import microseconds
 
 from sluice.kernels.ops import Norm
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
-from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
-from sluice.shared.messages import Admit, SamplingParams
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds
+from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
+from sluice.shared.protocol.messages import Admit, SamplingParams
 
 HEADS = LatentHeads(queries=128, plain=128, rope=64, value=128, rank=512)
 INDEX_HEADS, INDEX_WIDTH, CHOSEN = 64, 128, 2048

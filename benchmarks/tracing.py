@@ -18,9 +18,9 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from sluice.services.cli.bench import Target
-from sluice.services.cli.client import Server as Address
-from sluice.services.cli.workloads import Workload, choose_workloads
+from sluice.services.cli.clients.bench import Target
+from sluice.services.cli.clients.client import Server as Address
+from sluice.services.cli.clients.workloads import Workload, choose_workloads
 from tests.otlp import running_collector
 from tests.server import Server, launched
 

@@ -21,10 +21,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.floor import floor_seconds
-from sluice.services.cli.bench import Target, measure_workload
-from sluice.services.cli.client import Server as Address
-from sluice.services.cli.workloads import choose_workloads
-from sluice.shared.model_config import SparseConfig, read_model_config
+from sluice.services.cli.clients.bench import Target, measure_workload
+from sluice.services.cli.clients.client import Server as Address
+from sluice.services.cli.clients.workloads import choose_workloads
+from sluice.shared.model.config import SparseConfig, read_model_config
 from tests.server import SLUICE, Server
 from tests.support import free_port, wait_for
 

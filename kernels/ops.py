@@ -11,11 +11,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-from sluice.kernels.pool import Pool, Region
-from sluice.kernels.rows import Rows, Step
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Columns, Experts, Indexer, Indices, LatentLayer
-from sluice.shared.quantization import BLOCK
+from sluice.kernels.state.kv_pool import Pool, Region
+from sluice.kernels.state.rows import Rows, Step
+from sluice.shared.model.quantization import BLOCK
 
 SCORE_LINES = 128  # a prompt's logits are made for at most this many tokens at a time
 

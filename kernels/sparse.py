@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from sluice.kernels.pool import Region
 from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.state.kv_pool import Region
 
 if TYPE_CHECKING:
     from sluice.kernels.ops import Linear, Norm

@@ -3,7 +3,7 @@
 import signal
 import time
 
-from sluice.shared.keys import HEARTBEAT_INTERVAL
+from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 
 # Long enough for the gateways to hear of it, so that they do not take the exit for a death.
 NOTICE_SECONDS = 6 * HEARTBEAT_INTERVAL

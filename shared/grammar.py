@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_eos_ids, read_special_tokens, read_tokenizer
+from sluice.shared.model.folder import read_eos_ids, read_special_tokens, read_tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)  # errors go to users, and need no dump of the parser
 

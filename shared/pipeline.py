@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_text
+from sluice.shared.model.folder import read_text
 from sluice.shared.settings import Settings
 
 SAMPLE_RATE = 24_000  # "audio" is mono, in little-endian 16-bit samples
@@ -101,7 +101,7 @@ def _with_piper(entry: dict[str, Any], settings: Settings) -> dict[str, Any]:
         "model": PIPER,
         "takes": "text",
         "gives": "audio",
-        "prewarm": "sluice.shared.prewarm:voice_payload",
+        "prewarm": "sluice.shared.protocol.prewarm:voice_payload",
     }
     return defaults | entry | {"options": options}
 

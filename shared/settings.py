@@ -11,9 +11,9 @@ from pydantic import Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import LogprobsMode, Role
+from sluice.shared.protocol.messages import LogprobsMode, Role
+from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from sluice.shared.speculation import EXAMPLE, read_speculation
-from sluice.shared.transfers import PATIENCE_SECONDS
 
 FAILOVER_SECONDS = 300
 MAX_WAITING = 4096

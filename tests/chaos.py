@@ -22,9 +22,9 @@ import httpx
 import psutil
 import redis
 
-from sluice.services.cli.parts import BACKOFF_SECONDS, STEADY_SECONDS
-from sluice.shared import keys
-from sluice.shared.control import TIERS
+from sluice.services.cli.serve.supervised import BACKOFF_SECONDS, STEADY_SECONDS
+from sluice.shared.bus import redis_keys
+from sluice.shared.protocol.control import TIERS
 from tests.rig.client import StreamError
 from tests.rig.cluster import PARTS, cluster
 from tests.rig.mesh import host_gib
@@ -84,7 +84,7 @@ class Chaos:
     def stall(self):
         if process := self.victim(PARTS):
             process.suspend()
-            time.sleep(keys.HEARTBEAT_TTL + 1)
+            time.sleep(redis_keys.HEARTBEAT_TTL + 1)
             process.resume()
         return process
 
@@ -186,7 +186,9 @@ class Chaos:
         server.wait_until_idle()
         wait_for(lambda: server.status()["operation"] is None, "the last operation")
         assert server.status()["transfers"]["paused"] is False
-        leftovers = [key(id) for id in replicas for key in (keys.tickets, keys.transfer_queue)]
+        leftovers = [
+            key(id) for id in replicas for key in (redis_keys.tickets, redis_keys.transfer_queue)
+        ]
         with redis.Redis.from_url(server.redis_url) as client:
             wait_for(lambda: not client.exists(*leftovers), "the last ticket to go")
             self.count(redis_bytes=client.info()["used_memory"])

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from sluice.kernels.runtime.select import select_runtime
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.folder import find_folder
 from tests.interpreter import prepare_triton
 from tests.support import SMOLLM2, running_postgres, running_redis
 from tests.tiny_models import write_tiny_model

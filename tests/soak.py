@@ -19,9 +19,9 @@ from pathlib import Path
 import httpx
 import redis
 
-from sluice.shared import keys
-from sluice.shared.control import TIERS
-from sluice.shared.transfers import PATIENCE_SECONDS
+from sluice.shared.bus import redis_keys as keys
+from sluice.shared.protocol.control import TIERS
+from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from tests.rig.mesh import Mesh, host_gib
 from tests.support import wait_for
 

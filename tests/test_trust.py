@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from kombu.exceptions import ContentDisallowed
 
-from sluice.shared.task_queue import TRANSFER_TASK, celery_app
+from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
 from tests.rig.client import Client
 from tests.rig.mesh import variables
 from tests.rig.reference import write_checkpoint

@@ -8,8 +8,8 @@ softmax. So nothing about the step, or about where the blocks lie, reaches the o
 import math
 
 from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
-from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Real, Size, exp, sums
-from sluice.kernels.cpu_ops.values import Value
+from sluice.kernels.cpu_ops.jit.language import Array, Floats, Ints, Kernel, Real, Size, exp, sums
+from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.runtime.base import FP8
 
 CHUNK = 64  # positions

@@ -1,8 +1,17 @@
 """The kernels that take one token at a time: norms, the gated activation, the rope and copies."""
 
-from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Real, Size, Span, sigmoid
-from sluice.kernels.cpu_ops.values import FLOAT, Number, Value
-from sluice.kernels.rows import Run
+from sluice.kernels.cpu_ops.jit.language import (
+    Array,
+    Floats,
+    Ints,
+    Kernel,
+    Real,
+    Size,
+    Span,
+    sigmoid,
+)
+from sluice.kernels.cpu_ops.jit.values import FLOAT, Number, Value
+from sluice.kernels.state.rows import Run
 
 
 def add_norm(

@@ -9,9 +9,9 @@ import math
 
 from sluice.kernels.cpu_ops.attention import Paged, dots
 from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
-from sluice.kernels.cpu_ops.language import Floats, Ints, Kernel, Real, Size
+from sluice.kernels.cpu_ops.jit.language import Floats, Ints, Kernel, Real, Size
+from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.cpu_ops.sampler import Line
-from sluice.kernels.cpu_ops.values import Value
 from sluice.kernels.sparse import LatentHeads
 
 COLUMNS = 8  # vectors of sums in registers

@@ -10,9 +10,9 @@ from sluice.kernels.cpu_ops import attention, elementwise, latent
 from sluice.kernels.cpu_ops.op_set import TYPICAL_CONTEXT, CpuBatch, CpuOps, addresses
 from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.ops import Heads, Linear, Norm
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
+from sluice.kernels.state.rows import Bounds
 
 MOST_HEADS = 8  # of one task
 

@@ -9,10 +9,10 @@ A task is a group of tokens, whose inputs stay in the second-level cache, and a 
 from collections.abc import Iterator
 
 from sluice.kernels import fp8
-from sluice.kernels.cpu_ops import formats
-from sluice.kernels.cpu_ops.language import CACHE_LINE, Array, Floats, Ints, Kernel, Size, Span
+from sluice.kernels.cpu_ops.jit import formats
+from sluice.kernels.cpu_ops.jit.language import CACHE_LINE, Array, Floats, Ints, Kernel, Size, Span
+from sluice.kernels.cpu_ops.jit.values import FLOAT, Number, Value, Variable
 from sluice.kernels.cpu_ops.packed import STRIP
-from sluice.kernels.cpu_ops.values import FLOAT, Number, Value, Variable
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 
 GROUP = 48  # tokens; a multiple of every target's tile

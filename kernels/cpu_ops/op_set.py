@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sluice.kernels.cpu_ops import attention, elementwise, matmul, routing, steps
-from sluice.kernels.cpu_ops.compiler import Definition
+from sluice.kernels.cpu_ops.jit.compiler import Definition
+from sluice.kernels.cpu_ops.jit.target import Target, host_target
+from sluice.kernels.cpu_ops.jit.thread_pool import Team, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampling import KernelSampler
-from sluice.kernels.cpu_ops.target import Target, host_target
-from sluice.kernels.cpu_ops.team import Team, threads_for
 from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Linear, Norm, Shape
-from sluice.kernels.pool import Pool
-from sluice.kernels.rows import Bounds, Rows, Step
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
 from sluice.kernels.sparse import Experts
-from sluice.kernels.tables import Tables
+from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.rows import Bounds, Rows, Step
+from sluice.kernels.state.tables import Tables
 
 ELEMENT_WORK = 8  # a pass over an element takes about as long as so many multiply-adds
 TYPICAL_CONTEXT = 256  # a replayed launch cannot know the real one

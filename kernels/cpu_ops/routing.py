@@ -7,10 +7,10 @@ summed in the order of its own choices, wherever they were computed.
 import math
 
 from sluice.kernels.cpu_ops.elementwise import copy
-from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Size, exp, sigmoid
+from sluice.kernels.cpu_ops.jit.language import Array, Floats, Ints, Kernel, Size, exp, sigmoid
+from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.cpu_ops.matmul import GROUP
 from sluice.kernels.cpu_ops.sampler import Line
-from sluice.kernels.cpu_ops.values import Value
 from sluice.kernels.sparse import Routing
 
 

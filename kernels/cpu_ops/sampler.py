@@ -6,10 +6,10 @@ Drawing and scoring report through the same code, so they give a token the same 
 import math
 from collections.abc import Callable
 
-from sluice.kernels.cpu_ops.language import Array, Floats, Ints, Kernel, Size, Span, exp
-from sluice.kernels.cpu_ops.values import DOUBLE, FLOAT, INT, LONG, Number, Value
-from sluice.kernels.draw import CHUNK, FLOOR, LOWEST_LOGPROB
-from sluice.kernels.rows import NON_FINITE, Drawn, Mode, Row, Run
+from sluice.kernels.cpu_ops.jit.language import Array, Floats, Ints, Kernel, Size, Span, exp
+from sluice.kernels.cpu_ops.jit.values import DOUBLE, FLOAT, INT, LONG, Number, Value
+from sluice.kernels.reference.draw import CHUNK, FLOOR, LOWEST_LOGPROB
+from sluice.kernels.state.rows import NON_FINITE, Drawn, Mode, Row, Run
 
 HIGHEST_NOISE = 17.0  # no Gumbel variate from 23 bits is above it
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from sluice.kernels import draw
 from sluice.kernels.cpu_ops import sampler, steps
+from sluice.kernels.cpu_ops.jit.thread_pool import Team
 from sluice.kernels.cpu_ops.packed import host_view
-from sluice.kernels.cpu_ops.team import Team
-from sluice.kernels.cpu_sampler import CpuSampler
-from sluice.kernels.rows import Bounds, Drawn, Row, Run
+from sluice.kernels.reference import draw
+from sluice.kernels.reference.sampler import CpuSampler
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.tables import Tables
+from sluice.kernels.state.rows import Bounds, Drawn, Row, Run
+from sluice.kernels.state.tables import Tables
 
 WORK = 16  # for each logit
 

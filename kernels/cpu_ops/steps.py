@@ -1,8 +1,8 @@
 """The kernels at the two ends of a step, which read and advance the row state of `rows.py`."""
 
-from sluice.kernels.cpu_ops.language import Ints, Kernel, Size
-from sluice.kernels.cpu_ops.values import Value
-from sluice.kernels.rows import NON_FINITE, Drawn, Finish, Row, Run
+from sluice.kernels.cpu_ops.jit.language import Ints, Kernel, Size
+from sluice.kernels.cpu_ops.jit.values import Value
+from sluice.kernels.state.rows import NON_FINITE, Drawn, Finish, Row, Run
 
 
 def place(

@@ -15,13 +15,13 @@ import numpy as np
 import paddle
 
 from sluice.kernels.ops import Heads, Linear, Norm, Shape
-from sluice.kernels.paddle_arrays import to_paddle
-from sluice.kernels.paddle_experts import best_first
-from sluice.kernels.paddle_ops import PaddleOps, Places, rms_norm, rotate
-from sluice.kernels.pool import NULL_BLOCK, Pool, Region
-from sluice.kernels.rows import Bounds
+from sluice.kernels.reference.arrays import to_paddle
+from sluice.kernels.reference.moe import best_first
+from sluice.kernels.reference.op_set import PaddleOps, Places, rms_norm, rotate
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
+from sluice.kernels.state.kv_pool import NULL_BLOCK, Pool, Region
+from sluice.kernels.state.rows import Bounds
 
 SLICE_ELEMENTS = 1 << 22  # the most in a temporary, unless one token needs more
 

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 
 from sluice.kernels.ops import Linear
-from sluice.kernels.paddle_arrays import to_paddle
+from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Experts, Routing
 

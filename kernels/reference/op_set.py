@@ -8,15 +8,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import paddle
 
-from sluice.kernels import fp8, paddle_experts
-from sluice.kernels.cpu_sampler import CpuSampler
+from sluice.kernels import fp8
 from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
-from sluice.kernels.paddle_arrays import to_paddle
-from sluice.kernels.pool import NULL_BLOCK, Pool, Region
-from sluice.kernels.rows import Bounds, Row, Rows, Run, Step
+from sluice.kernels.reference import moe
+from sluice.kernels.reference.arrays import to_paddle
+from sluice.kernels.reference.sampler import CpuSampler
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
 from sluice.kernels.sparse import Experts
-from sluice.kernels.tables import Tables
+from sluice.kernels.state.kv_pool import NULL_BLOCK, Pool, Region
+from sluice.kernels.state.rows import Bounds, Row, Rows, Run, Step
+from sluice.kernels.state.tables import Tables
 
 GATHER_TOKENS = 16384  # runs attend together until their gathered contexts reach this many tokens
 
@@ -181,7 +182,7 @@ class PaddleOps:
         return paddle.nn.functional.silu(gate) * up
 
     def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Tensor:
-        out = paddle_experts.mix(self, x, experts)
+        out = moe.mix(self, x, experts)
         return out if shared is None else out + shared
 
     def rope_kv(self, batch: PaddleBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:

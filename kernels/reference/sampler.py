@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sluice.kernels import draw
-from sluice.kernels.drafts import draft
-from sluice.kernels.rows import NON_FINITE, Drawn, Finish, Mode, Row, Run
-from sluice.kernels.tables import Tables
+from sluice.kernels.reference import draw
+from sluice.kernels.reference.drafts import draft
+from sluice.kernels.state.rows import NON_FINITE, Drawn, Finish, Mode, Row, Run
+from sluice.kernels.state.tables import Tables
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 

@@ -73,8 +73,8 @@ def _copies_and_events(runtime: Runtime) -> None:
 
 
 def _add_ones(x: Tensor, ones: Tensor) -> None:
-    from sluice.kernels.triton_ops.elementwise import add_bias
     from sluice.kernels.triton_ops.launch import Launcher
+    from sluice.kernels.triton_ops.step.elementwise import add_bias
 
     add_bias(Launcher(overlap=False), x, ones)
 

@@ -23,8 +23,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from sluice.kernels.tables import Tables
-from sluice.shared.messages import MAX_LOGIT_BIAS, MAX_STOP_IDS, MAX_TOP_LOGPROBS, Admit
+from sluice.kernels.state.tables import Tables
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_STOP_IDS, MAX_TOP_LOGPROBS, Admit
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it and its inverse

@@ -1,7 +1,7 @@
 """The ops' results live in buffers that never move, so that a graph can replay them."""
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, Runtime, Tensor
-from sluice.kernels.triton_ops.quantize import Quantized
+from sluice.kernels.triton_ops.linear.quantize import Quantized
 from sluice.kernels.triton_ops.tuning import MatmulTile
 
 

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from sluice.kernels.ops import SCORE_LINES, Input, Linear, Norm, Shape, Sums
-from sluice.kernels.pool import Pool
-from sluice.kernels.rows import Bounds, Rows, Run, Step
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.sparse import Experts
-from sluice.kernels.tables import Tables
+from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.rows import Bounds, Rows, Run, Step
+from sluice.kernels.state.tables import Tables
+from sluice.kernels.triton_ops.attention.metadata_reuse import Standing
 from sluice.kernels.triton_ops.buffers import Buffers
-from sluice.kernels.triton_ops.elementwise import add_bias, gate, gather
-from sluice.kernels.triton_ops.experts import mix_experts
 from sluice.kernels.triton_ops.launch import Launcher
-from sluice.kernels.triton_ops.matmul import Matmul
-from sluice.kernels.triton_ops.norm import add_norm
-from sluice.kernels.triton_ops.prepare import PER_TOKEN_TABLES, prepare
-from sluice.kernels.triton_ops.quantize import Quantized, quantize, with_scales
-from sluice.kernels.triton_ops.sampler import Sampler
-from sluice.kernels.triton_ops.standing import Standing
+from sluice.kernels.triton_ops.linear.matmul import Matmul
+from sluice.kernels.triton_ops.linear.quantize import Quantized, quantize, with_scales
+from sluice.kernels.triton_ops.moe.experts import mix_experts
+from sluice.kernels.triton_ops.sampling.sampler import Sampler
+from sluice.kernels.triton_ops.step.elementwise import add_bias, gate, gather
+from sluice.kernels.triton_ops.step.norm import add_norm
+from sluice.kernels.triton_ops.step.prepare import PER_TOKEN_TABLES, prepare
+from sluice.kernels.triton_ops.step.upload import Uploader
 from sluice.kernels.triton_ops.tuning import MOST_SPLIT_LINES, MatmulTile
-from sluice.kernels.triton_ops.upload import Uploader
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The ops as Triton launches, for a model with dense attention."""
 
 from sluice.kernels.ops import AttentionLayer, Heads, Shape, Sums
-from sluice.kernels.rows import Bounds, Step
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
-from sluice.kernels.triton_ops.attention import Attention
-from sluice.kernels.triton_ops.attention_work import SMALLEST_GROUP, AttentionWork
+from sluice.kernels.state.rows import Bounds, Step
+from sluice.kernels.triton_ops.attention.launcher import Attention
+from sluice.kernels.triton_ops.attention.metadata import SMALLEST_GROUP, AttentionWork
+from sluice.kernels.triton_ops.attention.rope_kv import rope_kv
+from sluice.kernels.triton_ops.attention.segment_metadata import SegmentWork
 from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch, buckets
-from sluice.kernels.triton_ops.exact_tuning import tune_exact_attention
-from sluice.kernels.triton_ops.rope_kv import rope_kv
-from sluice.kernels.triton_ops.segment_work import SegmentWork
+from sluice.kernels.triton_ops.deterministic_tuning import tune_exact_attention
 from sluice.kernels.triton_ops.tuning import tune_attention
 
 __all__ = ["TritonBatch", "TritonOps", "buckets"]

@@ -7,9 +7,9 @@ from threading import Lock, local
 import numpy as np
 
 from sluice.kernels.runtime.device import Device, Memory
-from sluice.services.cache_transfer.pieces import Piece, copy_in, copy_out, map_shard, synchronize
+from sluice.services.cache_transfer.shards import Piece, copy_in, copy_out, map_shard, synchronize
 from sluice.services.cache_transfer.store import Store
-from sluice.shared.transfers import PoolHandle
+from sluice.shared.protocol.transfers import PoolHandle
 
 IDLE_SECONDS = 1.0  # a dead or sleeping worker's pool is not freed while it is mapped here
 

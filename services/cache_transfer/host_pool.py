@@ -9,8 +9,8 @@ import numpy as np
 
 from sluice.kernels.runtime.device import CpuDevice, Device, Memory
 from sluice.shared.errors import SluiceError
+from sluice.shared.protocol.transfers import PoolHandle
 from sluice.shared.settings import Settings
-from sluice.shared.transfers import PoolHandle
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from itertools import chain, takewhile
 from sluice.kernels.runtime.device import CpuDevice, Device, Memory
 from sluice.services.cache_transfer.handoff import PeerPools, StoreBridge
 from sluice.services.cache_transfer.host_pool import HostPool, HostSize
-from sluice.services.cache_transfer.pieces import (
+from sluice.services.cache_transfer.shards import (
     copy_in,
     copy_out,
     map_shard,
@@ -15,7 +15,7 @@ from sluice.services.cache_transfer.pieces import (
     synchronize,
 )
 from sluice.services.cache_transfer.store import Store
-from sluice.shared.transfers import PoolHandle, Transfer
+from sluice.shared.protocol.transfers import PoolHandle, Transfer
 
 STORE_THREADS = 8  # checksums would otherwise bound the store's speed
 

@@ -15,17 +15,17 @@ from sluice.services.cache_transfer.mover import Mover
 from sluice.services.cache_transfer.redis_store import RedisStore
 from sluice.services.cache_transfer.store import Store
 from sluice.services.cache_transfer.tasks import Tasks
-from sluice.shared import keys
-from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
+from sluice.shared.bus.connection import REDIS_DOWN, connect
+from sluice.shared.bus.gate import Gate
+from sluice.shared.bus.heartbeats import live_scheduler
+from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.errors import SluiceError
-from sluice.shared.gate import Gate
-from sluice.shared.heartbeats import live_scheduler
-from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import Nudge
+from sluice.shared.protocol.messages import Nudge
+from sluice.shared.protocol.transfers import Assignment, Transfer
 from sluice.shared.settings import Settings
-from sluice.shared.task_queue import TRANSFER_TASK, celery_app
 from sluice.shared.telemetry.setup import start_tracing
-from sluice.shared.transfers import Assignment, Transfer
 
 TASK_THREADS = 32  # more than a scheduler has in flight, so that a slow store holds up no swap
 
@@ -43,16 +43,16 @@ def run(settings: Settings) -> None:
     ]
     for thread in threads:
         thread.start()
-    mailbox = Mailbox(client, keys.transfer_inbox(replica), Nudge)
+    mailbox = Mailbox(client, redis_keys.transfer_inbox(replica), Nudge)
     while all(thread.is_alive() for thread in threads):
         try:
-            if consuming.wait(keys.HEARTBEAT_INTERVAL):
+            if consuming.wait(redis_keys.HEARTBEAT_INTERVAL):
                 if tasks.follow(_assignment(client, replica)):
                     tasks.renew()
-                    mailbox.send(keys.scheduler_inbox(replica), Nudge())
-                mailbox.exchange(keys.HEARTBEAT_INTERVAL)
+                    mailbox.send(redis_keys.scheduler_inbox(replica), Nudge())
+                mailbox.exchange(redis_keys.HEARTBEAT_INTERVAL)
         except REDIS_DOWN:
-            time.sleep(keys.HEARTBEAT_INTERVAL)
+            time.sleep(redis_keys.HEARTBEAT_INTERVAL)
     raise SluiceError("The transfer service's Celery worker stopped. The log above has the cause.")
 
 
@@ -97,4 +97,4 @@ def _keep_leases(tasks: Tasks, consuming: Event) -> None:
     while True:
         with contextlib.suppress(*REDIS_DOWN):
             tasks.renew()
-        time.sleep(keys.HEARTBEAT_INTERVAL)
+        time.sleep(redis_keys.HEARTBEAT_INTERVAL)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sluice.kernels.runtime.device import Device, Memory
-from sluice.shared.transfers import PoolHandle
+from sluice.shared.protocol.transfers import PoolHandle
 
 
 class Piece(NamedTuple):

@@ -7,12 +7,12 @@ from threading import Condition, Lock
 from msgspec.structs import replace
 
 from sluice.services.cache_transfer.mover import Mover
-from sluice.shared.connection import REDIS_DOWN
-from sluice.shared.gate import Gate
+from sluice.shared.bus.connection import REDIS_DOWN
+from sluice.shared.bus.gate import Gate
 from sluice.shared.process import Process
+from sluice.shared.protocol.transfers import Assignment, Transfer, Transferred, TransferStatus
 from sluice.shared.telemetry.logs import about
 from sluice.shared.telemetry.spans import Tracer
-from sluice.shared.transfers import Assignment, Transfer, Transferred, TransferStatus
 
 log = logging.getLogger(__name__)
 

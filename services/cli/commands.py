@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from sluice.services.cli.admin import admin_commands
+from sluice.services.cli.clients.admin import admin_commands
+from sluice.services.cli.clients.options import DEFAULT_URL, ApiKey, ServedModel, Url
 from sluice.services.cli.flags import read_settings, variable_of, with_settings
-from sluice.services.cli.keys import key_commands
-from sluice.services.cli.options import DEFAULT_URL, ApiKey, ServedModel, Url
+from sluice.services.cli.tools.keys import key_commands
 from sluice.shared.settings import Settings
 
 # Something that the supervisor hands to its child.
@@ -43,8 +43,8 @@ def known_variables() -> set[str]:
 
 
 def _refuse_opening_by_accident(settings: Settings) -> None:
-    from sluice.services.cli.data_folder import check_other_ports
     from sluice.services.cli.environment import check_variables
+    from sluice.services.cli.serve.data_folder import check_other_ports
 
     check_variables(settings, known_variables())
     check_other_ports(settings)
@@ -68,7 +68,7 @@ def _top_level(
 
 def serve(settings: Settings) -> None:
     """Serve a model: start and supervise every service."""
-    from sluice.services.cli.supervisor import serve_mesh
+    from sluice.services.cli.serve.supervisor import serve_mesh
 
     _refuse_opening_by_accident(settings)
     raise typer.Exit(serve_mesh(settings))
@@ -84,18 +84,18 @@ def gateway(
     if listen_fd is None:  # else its supervisor has looked
         _refuse_opening_by_accident(settings)
     if listen_fd is None and settings.api_server_count > 1:
-        from sluice.services.cli.supervisor import serve_gateways
+        from sluice.services.cli.serve.supervisor import serve_gateways
 
         raise typer.Exit(serve_gateways(settings))
 
-    from sluice.services.cli.single_service import run_gateway
+    from sluice.services.cli.serve.single_service import run_gateway
 
     run_gateway(settings, error_fd, listen_fd, run_id)
 
 
 def scheduler(settings: Settings, error_fd: int | None = INHERITED) -> None:
     """Run a replica's scheduler alone. Needs --redis-url."""
-    from sluice.services.cli.single_service import run_scheduler
+    from sluice.services.cli.serve.single_service import run_scheduler
 
     run_scheduler(settings, error_fd)
 
@@ -107,14 +107,14 @@ def worker(
     link_fds: str | None = INHERITED,
 ) -> None:
     """Run a replica's worker alone, with all of its ranks. Needs --redis-url."""
-    from sluice.services.cli.single_service import run_worker
+    from sluice.services.cli.serve.single_service import run_worker
 
     run_worker(settings, error_fd, rank, link_fds)
 
 
 def cache_transfer(settings: Settings, error_fd: int | None = INHERITED) -> None:
     """Run a replica's transfer service alone, on its worker's machine. Needs --redis-url."""
-    from sluice.services.cli.single_service import run_cache_transfer
+    from sluice.services.cli.serve.single_service import run_cache_transfer
 
     run_cache_transfer(settings, error_fd)
 
@@ -127,7 +127,7 @@ def stage(
     error_fd: int | None = INHERITED,
 ) -> None:
     """Run a later stage of the pipeline alone, such as speech. Needs --redis-url."""
-    from sluice.services.cli.single_service import run_stage
+    from sluice.services.cli.serve.single_service import run_stage
 
     run_stage(settings, error_fd, stage)
 
@@ -148,8 +148,8 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to a running server."""
-    from sluice.services.cli.chat import run_chat
-    from sluice.services.cli.client import Server
+    from sluice.services.cli.clients.chat import run_chat
+    from sluice.services.cli.clients.client import Server
 
     run_chat(Server.at(url, api_key), model, system_prompt, quick, max_tokens)
 
@@ -180,9 +180,9 @@ def bench(
     ] = False,
 ) -> None:
     """Measure any OpenAI-compatible server."""
-    from sluice.services.cli.bench import run_bench
-    from sluice.services.cli.client import Server
-    from sluice.services.cli.workloads import choose_workloads
+    from sluice.services.cli.clients.bench import run_bench
+    from sluice.services.cli.clients.client import Server
+    from sluice.services.cli.clients.workloads import choose_workloads
 
     chosen = choose_workloads(workloads or [], scale)
     server = Server.at(url, api_key)
@@ -197,7 +197,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Check this machine, and say how to fix what fails."""
-    from sluice.services.cli.doctor import run_doctor
+    from sluice.services.cli.tools.doctor import run_doctor
 
     flags = {"model": "unused", "runtime": runtime, "device": device, "redis_url": redis_url}
     run_doctor(read_settings(flags))
@@ -212,6 +212,6 @@ def probe(
     ] = False,
 ) -> None:
     """Exit with 0 if a service is up. It reads the service's own SLUICE_ variables."""
-    from sluice.services.cli.probe import run_probe
+    from sluice.services.cli.tools.probe import run_probe
 
     run_probe(service, read_settings({"model": "unused"}), liveness)

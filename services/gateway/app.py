@@ -8,25 +8,10 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sluice.services.gateway.bodies import ChatBody, CompletionBody
-from sluice.services.gateway.budgets import Budgeted
-from sluice.services.gateway.console.page import add_console
-from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.metrics import Metrics
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.openapi import Api, add_route
-from sluice.services.gateway.pipeline.stages import Pipeline
-from sluice.services.gateway.router import Router
-from sluice.services.gateway.routes.chat import ChatCompletion, chat
-from sluice.services.gateway.routes.completions import Completion, completions
-from sluice.services.gateway.routes.sglang_generate import (
-    SglangBody,
-    SglangGeneration,
-    sglang_generate,
-)
-from sluice.services.gateway.routes.speech import SpeechBody, SpeechRoutes, Voices
-from sluice.services.gateway.routes.status import (
+from sluice.services.gateway.api.openai.bodies import ChatBody, CompletionBody
+from sluice.services.gateway.api.openai.chat import ChatCompletion, chat
+from sluice.services.gateway.api.openai.completions import Completion, completions
+from sluice.services.gateway.api.status import (
     Loads,
     ModelCard,
     ModelList,
@@ -34,7 +19,12 @@ from sluice.services.gateway.routes.status import (
     StatusRoutes,
     Version,
 )
-from sluice.services.gateway.routes.tokens import (
+from sluice.services.gateway.api.tokens.sglang import (
+    SglangBody,
+    SglangGeneration,
+    sglang_generate,
+)
+from sluice.services.gateway.api.tokens.tokenize import (
     DetokenizeBody,
     Detokenized,
     TokenizeBody,
@@ -42,7 +32,17 @@ from sluice.services.gateway.routes.tokens import (
     detokenize,
     tokenize,
 )
-from sluice.services.gateway.routes.vllm_generate import VllmBody, VllmGeneration, vllm_generate
+from sluice.services.gateway.api.tokens.vllm import VllmBody, VllmGeneration, vllm_generate
+from sluice.services.gateway.console.page import add_console
+from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.http.budgets import Budgeted
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.openapi import Api, add_route
+from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.speech.pipeline import Pipeline
+from sluice.services.gateway.speech.routes import SpeechBody, SpeechRoutes, Voices
+from sluice.services.gateway.telemetry.metrics import Metrics
+from sluice.services.gateway.text.served_model import ServedModel
 
 # A path, its handler, its body and its reply.
 POST_ROUTES = [

@@ -13,25 +13,25 @@ from typing import cast
 
 import uvicorn
 
-from sluice.services.gateway.admin.database import open_database
-from sluice.services.gateway.admin.ledger import Ledger
-from sluice.services.gateway.admin.mirror import Mirror
 from sluice.services.gateway.admin.mount import with_admin
-from sluice.services.gateway.admin.operations import Operator
 from sluice.services.gateway.app import create_app
 from sluice.services.gateway.batches.mount import add_batches
-from sluice.services.gateway.budgets import connection_limit
-from sluice.services.gateway.connections import Connection, Connections
-from sluice.services.gateway.fleet import Fleet
-from sluice.services.gateway.link import Link
-from sluice.services.gateway.metrics import Metrics
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.pipeline.stages import Pipeline, open_pipeline
-from sluice.services.gateway.router import Router, shutting_down
-from sluice.services.gateway.telemetry.exchange import Observed
+from sluice.services.gateway.control.ledger import Ledger
+from sluice.services.gateway.control.mirror import Mirror
+from sluice.services.gateway.control.operations import Operator
+from sluice.services.gateway.db.engine import open_database
+from sluice.services.gateway.http.budgets import connection_limit
+from sluice.services.gateway.http.connections import Connection, Connections
+from sluice.services.gateway.routing.fleet import Fleet
+from sluice.services.gateway.routing.router import Router, shutting_down
+from sluice.services.gateway.routing.scheduler_link import Link
+from sluice.services.gateway.speech.pipeline import Pipeline, open_pipeline
+from sluice.services.gateway.telemetry.metrics import Metrics
+from sluice.services.gateway.telemetry.middleware import Observed
 from sluice.services.gateway.tenants.tenants import Tenants
-from sluice.shared.checkpoint_id import identify_checkpoint
-from sluice.shared.connection import connect_async
+from sluice.services.gateway.text.served_model import ServedModel
+from sluice.shared.bus.connection import connect_async
+from sluice.shared.model.checkpoint_id import identify_checkpoint
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
 

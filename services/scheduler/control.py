@@ -1,7 +1,7 @@
 """What a control state asks of a worker."""
 
-from sluice.shared.control import Control, Part
-from sluice.shared.messages import Stage
+from sluice.shared.protocol.control import Control, Part
+from sluice.shared.protocol.messages import Stage
 
 
 def asleep_in(control: Control) -> tuple[Part, ...]:

@@ -15,18 +15,18 @@ import logging
 import math
 import uuid
 
-from sluice.services.scheduler.block_keys import root_key
-from sluice.services.scheduler.core import Scheduler
-from sluice.services.scheduler.costs import Costs
-from sluice.services.scheduler.incarnations import asleep_in, incarnation_of, stage_of
+from sluice.services.scheduler.batching.scheduler import Scheduler
+from sluice.services.scheduler.cache.block_keys import root_key
+from sluice.services.scheduler.cache.costs import Costs
+from sluice.services.scheduler.cache.tiers import Tiers
+from sluice.services.scheduler.cache.transfers import Transfers
+from sluice.services.scheduler.control import asleep_in, incarnation_of, stage_of
+from sluice.services.scheduler.handoff.decode_side import Pulls
+from sluice.services.scheduler.handoff.prefill_side import Offers
 from sluice.services.scheduler.intake import Intake, named
-from sluice.services.scheduler.offers import Offers
-from sluice.services.scheduler.pulls import Pulls
-from sluice.services.scheduler.report import report_load, report_transfers
-from sluice.services.scheduler.tiers import Tiers
-from sluice.services.scheduler.transfers import Transfers
-from sluice.shared.control import TIERS, Control, Prepared
-from sluice.shared.messages import (
+from sluice.services.scheduler.telemetry.status import report_load, report_transfers
+from sluice.shared.protocol.control import TIERS, Control, Prepared
+from sluice.shared.protocol.messages import (
     MAX_STEPS_AHEAD,
     Abort,
     Compiled,
@@ -43,7 +43,7 @@ from sluice.shared.messages import (
     ToScheduler,
     ToWorker,
 )
-from sluice.shared.transfers import Release, Released, Transferred
+from sluice.shared.protocol.transfers import Release, Released, Transferred
 
 log = logging.getLogger(__name__)
 

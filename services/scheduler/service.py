@@ -9,23 +9,28 @@ import time
 import msgspec
 import redis
 
-from sluice.services.scheduler.dispatcher import Dispatcher
+from sluice.services.scheduler.cache.task_publisher import Dispatcher
 from sluice.services.scheduler.replica import Replica
-from sluice.services.scheduler.timeline import Timeline
+from sluice.services.scheduler.telemetry.spans import Timeline
 from sluice.services.scheduler.worker_liveness import WorkerLiveness
-from sluice.shared import keys
-from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
-from sluice.shared.control import CheckpointId, decode_control
-from sluice.shared.gate import NOW, Gate
-from sluice.shared.heartbeats import decode_status, decode_worker_beat, live_scheduler, read_header
-from sluice.shared.leaving import Leaving
-from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import AbortNamed, Nudge, ReplicaStatus, Submit, ToScheduler
-from sluice.shared.presence import Presence, is_present, taken, wait_for_vacancy
-from sluice.shared.protocol_version import PROTOCOL_VERSION, version_problem
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
+from sluice.shared.bus.gate import NOW, Gate
+from sluice.shared.bus.heartbeats import (
+    decode_status,
+    decode_worker_beat,
+    live_scheduler,
+    read_header,
+)
+from sluice.shared.bus.mailbox import Mailbox
+from sluice.shared.bus.presence import Presence, is_present, taken, wait_for_vacancy
+from sluice.shared.drain import Leaving
+from sluice.shared.protocol.control import CheckpointId, decode_control
+from sluice.shared.protocol.messages import AbortNamed, Nudge, ReplicaStatus, Submit, ToScheduler
+from sluice.shared.protocol.transfers import TransferStatus
+from sluice.shared.protocol.version import PROTOCOL_VERSION, version_problem
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
-from sluice.shared.transfers import TransferStatus
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +77,9 @@ class SchedulerService:
         gc.freeze()
         while not (self.leaving.has_begun and self.replica.is_idle):
             try:
-                self._serve(Mailbox(self.client, keys.scheduler_inbox(self.name), ToScheduler))
+                self._serve(
+                    Mailbox(self.client, redis_keys.scheduler_inbox(self.name), ToScheduler)
+                )
                 return
             except REDIS_DOWN:
                 self._start_over("Redis does not answer")
@@ -92,17 +99,17 @@ class SchedulerService:
             replica.transfers.tick(now := time.monotonic())
             if now >= next_beat:
                 self._look_around()
-                next_beat, announced = now + keys.HEARTBEAT_INTERVAL, None
+                next_beat, announced = now + redis_keys.HEARTBEAT_INTERVAL, None
             to_worker, outputs = replica.take_messages()
             if timeline:
                 timeline.see_plans(to_worker, may_have_ended=announced is None)
             for message in to_worker:
-                mailbox.send(keys.worker_inbox(self.name), message)
+                mailbox.send(redis_keys.worker_inbox(self.name), message)
             for gateway, output in outputs.items():
-                mailbox.send(keys.gateway_inbox(gateway), output)
+                mailbox.send(redis_keys.gateway_inbox(gateway), output)
             while replica.to_replicas:
                 peer, note = replica.to_replicas.pop(0)
-                mailbox.send(keys.scheduler_inbox(peer), note)
+                mailbox.send(redis_keys.scheduler_inbox(peer), note)
             for transfer in replica.transfers.take_issued():
                 self.dispatcher.publish(timeline.see_transfer(transfer) if timeline else transfer)
             if (news := replica.news()) != announced:
@@ -112,11 +119,13 @@ class SchedulerService:
                 mailbox.flush()
                 log.info("Left, with %d requests to move on.", len(replica.intake.requests))
                 return
-            for received in mailbox.exchange(keys.HEARTBEAT_INTERVAL):
+            for received in mailbox.exchange(redis_keys.HEARTBEAT_INTERVAL):
                 if type(received) is Nudge:
                     next_beat = 0.0
                 elif type(received) is AbortNamed:
-                    mailbox.send(keys.abort_counts(received.call), replica.abort(received.names))
+                    mailbox.send(
+                        redis_keys.abort_counts(received.call), replica.abort(received.names)
+                    )
                     next_beat = 0.0
                 else:
                     if type(received) is Submit and received.instance:
@@ -126,10 +135,15 @@ class SchedulerService:
     def _look_around(self) -> None:
         """Read the control state, and the heartbeats of the other services and its own."""
         self._presence.keep()
-        beats = keys.replica_status, keys.worker_heartbeat, keys.transfer_status
+        beats = redis_keys.replica_status, redis_keys.worker_heartbeat, redis_keys.transfer_status
         pipeline = self.client.pipeline(transaction=False)
-        pipeline.eval(NOW + GATEWAYS, 1, keys.GATEWAYS, keys.STALL_SECONDS - keys.HEARTBEAT_TTL)
-        pipeline.mget(keys.CONTROL, *(key(self.name) for key in beats))
+        pipeline.eval(
+            NOW + GATEWAYS,
+            1,
+            redis_keys.GATEWAYS,
+            redis_keys.STALL_SECONDS - redis_keys.HEARTBEAT_TTL,
+        )
+        pipeline.mget(redis_keys.CONTROL, *(key(self.name) for key in beats))
         gateways, (control, own, worker, service) = pipeline.execute()
         self._see_own(decode_status(own) if own else None)
         if self._see_versions({"worker": worker, "cache_transfer": service}):
@@ -167,7 +181,7 @@ class SchedulerService:
     def _see_gateways(self, beating: set[str], silent: set[str]) -> None:
         """Drop the requests of dead gateways. One that is silent but subscribed is only stalled."""
         for gateway in self._gateways - beating:
-            if gateway not in silent or not is_present(self.client, keys.presence(gateway)):
+            if gateway not in silent or not is_present(self.client, redis_keys.presence(gateway)):
                 self._gateways.remove(gateway)
                 self.replica.forget_gateway(gateway)
 
@@ -185,12 +199,12 @@ class SchedulerService:
             status.checkpoint = self._checkpoint
         if status.ready and self._awaits_store():
             status = msgspec.structs.replace(status, ready=False)
-        mailbox.publish(keys.replica_status(self.name), status, keys.HEARTBEAT_TTL)
-        mailbox.enrol(keys.REPLICAS, self.name)
+        mailbox.publish(redis_keys.replica_status(self.name), status, redis_keys.HEARTBEAT_TTL)
+        mailbox.enrol(redis_keys.REPLICAS, self.name)
         self._is_announced = True
         if status.assignment.id != self._assignment:
             self._assignment = status.assignment.id
-            mailbox.send(keys.transfer_inbox(self.name), Nudge())
+            mailbox.send(redis_keys.transfer_inbox(self.name), Nudge())
 
     def _awaits_store(self) -> bool:
         transfers = self.replica.transfers

@@ -4,9 +4,9 @@ import time
 
 import redis
 
-from sluice.shared.keys import STALL_SECONDS
-from sluice.shared.messages import WorkerBeat
-from sluice.shared.presence import is_present
+from sluice.shared.bus.presence import is_present
+from sluice.shared.bus.redis_keys import STALL_SECONDS
+from sluice.shared.protocol.messages import WorkerBeat
 
 
 class WorkerLiveness:

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from sluice.shared.prewarm import Payload
-from sluice.shared.stage_messages import Params
+from sluice.shared.protocol.prewarm import Payload
+from sluice.shared.protocol.stages import Params
 
 Steps = Generator[Future[Any] | None, None, bytes]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from sluice.services.stages.model import StageModel, StageRequest, Steps
 from sluice.services.stages.scheduler import Step
-from sluice.shared.prewarm import unpack
-from sluice.shared.stage_messages import Chunk
+from sluice.shared.protocol.prewarm import unpack
+from sluice.shared.protocol.stages import Chunk
 
 log = logging.getLogger(__name__)
 

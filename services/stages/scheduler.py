@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from sluice.shared.stage_messages import Add, Chunk, Drop, Failed, FromStage, Lost, Made, ToStage
+from sluice.shared.protocol.stages import Add, Chunk, Drop, Failed, FromStage, Lost, Made, ToStage
 
 
 @dataclass(slots=True)

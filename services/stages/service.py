@@ -15,15 +15,16 @@ import redis
 from sluice.services.stages.model import StageModel
 from sluice.services.stages.runner import StageRunner
 from sluice.services.stages.scheduler import StageScheduler
-from sluice.shared import keys, stage_messages
-from sluice.shared.connection import REDIS_DOWN, connect
-from sluice.shared.control import decode_control
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import REDIS_DOWN, connect
+from sluice.shared.bus.mailbox import BATCH
+from sluice.shared.bus.presence import Presence
 from sluice.shared.errors import SluiceError
-from sluice.shared.mailbox import BATCH
 from sluice.shared.pipeline import StageConfig, choose_stage, resolve
-from sluice.shared.presence import Presence
+from sluice.shared.protocol import stages
+from sluice.shared.protocol.control import decode_control
+from sluice.shared.protocol.stages import StageStatus, ToStage
 from sluice.shared.settings import Settings
-from sluice.shared.stage_messages import StageStatus, ToStage
 from sluice.shared.telemetry.logs import about
 from sluice.shared.telemetry.setup import start_tracing
 from sluice.shared.telemetry.spans import Tracer
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 HUNG_SECONDS = 600  # of one step
 SWEEP_SECONDS = 1
 RETRY_SECONDS = 0.2
-NOTICE_SECONDS = 3 * keys.HEARTBEAT_INTERVAL  # for the gateways to hear that it leaves
+NOTICE_SECONDS = 3 * redis_keys.HEARTBEAT_INTERVAL  # for the gateways to hear that it leaves
 
 
 class StageService:
@@ -94,18 +95,18 @@ class StageService:
 
     def _exchange(self) -> None:
         """Send the answers, and take what has come. Block only if there is nothing to do."""
-        scheduler, inbox = self._scheduler, stage_messages.inbox_key(self._status.incarnation)
+        scheduler, inbox = self._scheduler, stages.inbox_key(self._status.incarnation)
         pipeline = self._client.pipeline(transaction=False)
         for gateway, answer in scheduler.take_answers():
-            answers = stage_messages.answers_key(gateway)
+            answers = stages.answers_key(gateway)
             pipeline.rpush(answers, msgspec.msgpack.encode(answer))
-            pipeline.expire(answers, keys.INBOX_TTL)
+            pipeline.expire(answers, redis_keys.INBOX_TTL)
         if scheduler.has_step or (self._runner.wants_idle_steps and not scheduler.paused):
             pipeline.echo("")
         else:
-            pipeline.blpop([inbox], keys.HEARTBEAT_INTERVAL)
+            pipeline.blpop([inbox], redis_keys.HEARTBEAT_INTERVAL)
         pipeline.lpop(inbox, BATCH)
-        pipeline.get(keys.CONTROL)
+        pipeline.get(redis_keys.CONTROL)
         *_, first, rest, control = pipeline.execute()
         if control := decode_control(control):
             scheduler.paused, scheduler.drained = control.paused, control.drained
@@ -122,9 +123,7 @@ class StageService:
             return
         self._next_sweep = time.monotonic() + SWEEP_SECONDS
         gateways = {entry.placeholder.gateway for entry in requests.values()}
-        dead = {
-            name for name in gateways if not self._client.exists(stage_messages.lease_key(name))
-        }
+        dead = {name for name in gateways if not self._client.exists(stages.lease_key(name))}
         for request, entry in list(requests.items()):
             if entry.placeholder.gateway in dead:
                 self._scheduler.lose(request)
@@ -142,7 +141,7 @@ class StageService:
 
     def _beat(self) -> None:
         """A thread, as one step may take longer than a heartbeat lasts."""
-        key = stage_messages.status_key(self._name, self._replica)
+        key = stages.status_key(self._name, self._replica)
         has_joined = False
         while time.monotonic() - self._progress < HUNG_SECONDS:
             with contextlib.suppress(redis.RedisError):
@@ -150,14 +149,14 @@ class StageService:
             self._status.presence = self._presence.channel
             self._status.requests = len(self._scheduler.requests)
             pipeline = self._client.pipeline(transaction=False)
-            pipeline.set(key, msgspec.msgpack.encode(self._status), keys.HEARTBEAT_TTL)
-            pipeline.expire(stage_messages.inbox_key(self._status.incarnation), keys.INBOX_TTL)
-            pipeline.sadd(stage_messages.members_key(self._name), self._replica)
+            pipeline.set(key, msgspec.msgpack.encode(self._status), redis_keys.HEARTBEAT_TTL)
+            pipeline.expire(stages.inbox_key(self._status.incarnation), redis_keys.INBOX_TTL)
+            pipeline.sadd(stages.members_key(self._name), self._replica)
             with contextlib.suppress(redis.RedisError):
                 if pipeline.execute()[-1] and has_joined:
                     self._redis_was_emptied = True  # the loop, if busy, saw no error
                 has_joined = True
-            time.sleep(keys.HEARTBEAT_INTERVAL)
+            time.sleep(redis_keys.HEARTBEAT_INTERVAL)
         log.error("One step has taken %d s, so the stage counts as hung, and exits.", HUNG_SECONDS)
         os._exit(1)
 

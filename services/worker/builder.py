@@ -7,25 +7,25 @@ from typing import cast
 
 from sluice.kernels.op_sets import find_op_set
 from sluice.kernels.ops import Heads, Ops
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import FP8, DType, Runtime
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.sparse import LatentHeads
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.determinism import require_determinism
-from sluice.services.worker.grammars import Grammars
-from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.models.select import build_model, latent_heads
-from sluice.services.worker.parameters import Census, Parameters
-from sluice.services.worker.ranks.group import ALONE, Group
-from sluice.services.worker.ranks.reducing import ReducingOps
-from sluice.services.worker.ranks.shards import Shard, config_of_rank
-from sluice.services.worker.runner import Runner
+from sluice.services.worker.step.grammars import Grammars
+from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.step.runner import Runner
+from sluice.services.worker.tensor_parallel.all_reduce import ReducingOps
+from sluice.services.worker.tensor_parallel.group import ALONE, Group
+from sluice.services.worker.tensor_parallel.shards import Shard, config_of_rank
+from sluice.services.worker.weights.parameters import Census, Parameters
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Capacity
-from sluice.shared.model_config import ModelConfig, read_model_config, read_quantization
-from sluice.shared.quantization import Quantization
+from sluice.shared.model.config import ModelConfig, read_model_config, read_quantization
+from sluice.shared.model.quantization import Quantization
+from sluice.shared.protocol.messages import Capacity
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import read_speculation
 

@@ -5,16 +5,16 @@ from functools import partial
 from threading import Event
 from typing import Any
 
+from sluice.kernels.cpu_ops.jit.target import host_target
 from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
-from sluice.kernels.cpu_ops.target import host_target
 from sluice.kernels.ops import Ops, Shape
-from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
-from sluice.services.worker.graphs import Graphs
+from sluice.kernels.state.kv_pool import Pool
 from sluice.services.worker.models.dense import DenseModel
-from sluice.services.worker.parameters import Parameters
-from sluice.shared.quantization import Quantization
+from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.weights.parameters import Parameters
+from sluice.shared.model.quantization import Quantization
 
 MOST_REPLAYED_TOKENS = 64  # beyond this, Python's share of a pass is too small to matter
 

@@ -7,8 +7,8 @@ from importlib import metadata
 
 import msgspec
 
-from sluice.kernels.pool import CacheLayout
-from sluice.services.worker.blueprint import Blueprint
+from sluice.kernels.state.kv_pool import CacheLayout
+from sluice.services.worker.builder import Blueprint
 
 # Raise this with any change, in a kernel or a model, that changes the bits of the KV.
 # tests/kernels/test_kv_bits.py holds the bits of this revision.
@@ -34,7 +34,7 @@ def _describe_device(blueprint: Blueprint) -> str:
     """Only --deterministic names the model of a card: without it, rounding follows the batch."""
     device = blueprint.runtime.device
     if blueprint.on_cpu_kernels:
-        from sluice.kernels.cpu_ops.target import host_target
+        from sluice.kernels.cpu_ops.jit.target import host_target
 
         if blueprint.deterministic:
             return f"{host_target()!r}, llvmlite {metadata.version('llvmlite')}"

@@ -10,14 +10,14 @@ import logging
 import os
 import time
 
-from sluice.services.worker.blueprint import Blueprint, Model
-from sluice.services.worker.grammars import Grammars
+from sluice.services.worker.builder import Blueprint, Model
 from sluice.services.worker.kv_fingerprint import kv_fingerprint
-from sluice.services.worker.runner import Runner
-from sluice.services.worker.weight_keeper import WeightKeeper
+from sluice.services.worker.step.grammars import Grammars
+from sluice.services.worker.step.runner import Runner
+from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Capacity, Ready, Reset
-from sluice.shared.transfers import PoolHandle
+from sluice.shared.protocol.messages import Capacity, Ready, Reset
+from sluice.shared.protocol.transfers import PoolHandle
 
 log = logging.getLogger(__name__)
 

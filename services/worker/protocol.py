@@ -4,11 +4,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from sluice.kernels.rows import PlanError
-from sluice.services.worker.engine import Engine
-from sluice.services.worker.runner import Launched
-from sluice.services.worker.sibling_weights import borrow
-from sluice.shared.messages import (
+from sluice.kernels.state.rows import PlanError
+from sluice.services.worker.lifecycle import Engine
+from sluice.services.worker.step.runner import Launched
+from sluice.services.worker.weights.siblings import borrow
+from sluice.shared.protocol.messages import (
     Advance,
     Compile,
     Compiled,

@@ -15,23 +15,23 @@ import redis
 
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
-from sluice.services.worker.engine import Engine
-from sluice.services.worker.ranks.group import ALONE, Group
-from sluice.services.worker.ranks.roles import Follower, Leader
-from sluice.services.worker.runner import Launched
-from sluice.services.worker.sibling_weights import borrow
+from sluice.services.worker.lifecycle import Engine
+from sluice.services.worker.protocol import Reply, Worker
 from sluice.services.worker.startup import start
+from sluice.services.worker.step.runner import Launched
+from sluice.services.worker.tensor_parallel.group import ALONE, Group
+from sluice.services.worker.tensor_parallel.roles import Follower, Leader
 from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
-from sluice.services.worker.worker import Reply, Worker
-from sluice.shared import keys
-from sluice.shared.checkpoint_id import identify_checkpoint
-from sluice.shared.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
-from sluice.shared.control import CheckpointId, Weights, decode_control
-from sluice.shared.heartbeats import live_scheduler, live_worker
-from sluice.shared.leaving import Leaving
-from sluice.shared.mailbox import Mailbox
-from sluice.shared.messages import Reset, ToWorker, WorkerBeat
-from sluice.shared.presence import Presence, taken, wait_for_vacancy
+from sluice.services.worker.weights.siblings import borrow
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
+from sluice.shared.bus.heartbeats import live_scheduler, live_worker
+from sluice.shared.bus.mailbox import Mailbox
+from sluice.shared.bus.presence import Presence, taken, wait_for_vacancy
+from sluice.shared.drain import Leaving
+from sluice.shared.model.checkpoint_id import identify_checkpoint
+from sluice.shared.protocol.control import CheckpointId, Weights, decode_control
+from sluice.shared.protocol.messages import Reset, ToWorker, WorkerBeat
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -63,14 +63,14 @@ class WorkerService:
 
     def run(self) -> None:
         """Return once its replica has drained."""
-        mailbox = Mailbox(self.client, keys.worker_inbox(self.replica), ToWorker)
+        mailbox = Mailbox(self.client, redis_keys.worker_inbox(self.replica), ToWorker)
         with contextlib.suppress(*REDIS_DOWN):
             self._announce()  # before it could take another worker's messages
         for loop in (self._report, self._beat):
             Thread(target=self._guard, args=[loop], daemon=True).start()
         while self._failure is None and not self._has_left:
             try:
-                messages = mailbox.exchange(keys.HEARTBEAT_INTERVAL)
+                messages = mailbox.exchange(redis_keys.HEARTBEAT_INTERVAL)
             except REDIS_DOWN:
                 self._lost_messages()
                 continue
@@ -90,13 +90,13 @@ class WorkerService:
     def _wait_for_results(self) -> None:
         """A Reset may overwrite or free what the steps before it use."""
         self._replies.put(reported := Event())
-        while not reported.wait(keys.HEARTBEAT_INTERVAL):
+        while not reported.wait(redis_keys.HEARTBEAT_INTERVAL):
             if self._failure:
                 raise self._failure
 
     def _report(self) -> None:
         """One queue for all replies, so a Ready follows every result of the last incarnation."""
-        inbox = keys.scheduler_inbox(self.replica)
+        inbox = redis_keys.scheduler_inbox(self.replica)
         while True:
             if isinstance(reply := self._replies.get(), Event):
                 reply.set()
@@ -121,7 +121,7 @@ class WorkerService:
                 if self.worker.is_whole():  # so a stalled rank is taken for a stalled worker
                     self._announce()
             self._has_left |= self.leaving.is_overdue
-            time.sleep(keys.HEARTBEAT_INTERVAL)
+            time.sleep(redis_keys.HEARTBEAT_INTERVAL)
 
     def _announce(self) -> None:
         presence, leaving = self._presence, self.leaving.has_begun
@@ -131,8 +131,8 @@ class WorkerService:
         beat = WorkerBeat(
             presence.process, presence.channel, self._losses, leaving, self._checkpoint
         )
-        key = keys.worker_heartbeat(self.replica)
-        self.client.set(key, msgspec.msgpack.encode(beat), keys.HEARTBEAT_TTL)
+        key = redis_keys.worker_heartbeat(self.replica)
+        self.client.set(key, msgspec.msgpack.encode(beat), redis_keys.HEARTBEAT_TTL)
         self._is_connected = True
         if leaving:
             status = live_scheduler(self.client, self.replica)
@@ -157,11 +157,11 @@ def run(settings: Settings, group: Group = ALONE) -> None:
     """As the only rank, or as the first."""
     client, replica = connect(settings.redis_url), settings.replica_id
     wait_for_vacancy(lambda: bool(live_worker(client, replica)), "worker", replica)
-    control = decode_control(client.get(keys.CONTROL))  # type: ignore[arg-type]
+    control = decode_control(client.get(redis_keys.CONTROL))  # type: ignore[arg-type]
     runtime = select_runtime(settings.runtime, settings.device)
     log.info("Running %s on %s", runtime.name, runtime.device.description)
     with contextlib.suppress(*REDIS_DOWN):  # the import was slow, so there may be newer weights
-        control = decode_control(client.get(keys.CONTROL)) or control  # type: ignore[arg-type]
+        control = decode_control(client.get(redis_keys.CONTROL)) or control  # type: ignore[arg-type]
     committed = control.weights if control else None
     borrow(settings.weights_folder, committed)
     engine, copies = _start(settings, runtime, group, committed), settings.weights_folder

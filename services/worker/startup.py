@@ -7,18 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from sluice.kernels.runtime.base import Runtime
-from sluice.services.worker.blueprint import Blueprint, Model
-from sluice.services.worker.engine import Engine
-from sluice.services.worker.grammars import Grammars
-from sluice.services.worker.graphs import Graphs
-from sluice.services.worker.ranks.group import ALONE, Group
-from sluice.services.worker.ranks.keeper import ShardKeeper
-from sluice.services.worker.weight_keeper import WeightKeeper
-from sluice.services.worker.weights import checkpoint_source, dummy_source
-from sluice.shared.control import Weights
+from sluice.services.worker.builder import Blueprint, Model
+from sluice.services.worker.lifecycle import Engine
+from sluice.services.worker.step.grammars import Grammars
+from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.tensor_parallel.group import ALONE, Group
+from sluice.services.worker.tensor_parallel.keeper import ShardKeeper
+from sluice.services.worker.weights.keeper import WeightKeeper
+from sluice.services.worker.weights.load import checkpoint_source, dummy_source
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Capacity
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.folder import find_folder
+from sluice.shared.protocol.control import Weights
+from sluice.shared.protocol.messages import Capacity
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """Telling a hung worker from a busy one: each step, however long its prompt, is progress."""
 
-from sluice.shared.keys import HEARTBEAT_INTERVAL
+from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 
 STEP_SECONDS = {"cuda": 60.0, "cpu": 300.0}  # the default of --step-timeout
 RESET_FACTOR = 10  # a Reset may load weights and capture graphs

@@ -7,8 +7,8 @@ from urllib.parse import quote
 from celery import Celery
 from redis.connection import parse_url
 
-from sluice.shared import keys
-from sluice.shared.connection import SOCKET_TIMEOUT
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import SOCKET_TIMEOUT
 
 TRANSFER_TASK = "sluice.transfer"
 
@@ -20,7 +20,7 @@ def celery_app(redis_url: str, replica: str) -> Celery:
     app = Celery("sluice", set_as_current=False, fixups=[])
     app.conf.update(
         broker_url=broker_url(redis_url),
-        task_default_queue=keys.transfer_queue(replica),
+        task_default_queue=redis_keys.transfer_queue(replica),
         task_serializer="json",
         accept_content=["json"],
         # Tickets make up for a lost task and void a repeated one, so Celery need do neither.
@@ -33,7 +33,7 @@ def celery_app(redis_url: str, replica: str) -> Celery:
         },
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
-        worker_consumer="sluice.shared.task_consumer:Consumer",
+        worker_consumer="sluice.shared.bus.celery_consumer:Consumer",
         # With a limit, tasks would wait for acknowledgements that the threads pool sends late.
         worker_prefetch_multiplier=0,
         worker_enable_remote_control=False,

@@ -4,7 +4,7 @@ from typing import Any
 
 import celery.worker.consumer
 
-from sluice.shared.connection import RECONNECT_SECONDS
+from sluice.shared.bus.connection import RECONNECT_SECONDS
 
 
 class Consumer(celery.worker.consumer.Consumer):

@@ -14,10 +14,10 @@ import msgspec
 import redis
 import redis.asyncio
 
-from sluice.shared import keys
-from sluice.shared.control import Control
+from sluice.shared.bus import redis_keys
 from sluice.shared.process import Process
-from sluice.shared.transfers import Transfer, Transferred, TransferStatus
+from sluice.shared.protocol.control import Control
+from sluice.shared.protocol.transfers import Transfer, Transferred, TransferStatus
 
 LEASE_SECONDS = 3
 
@@ -78,9 +78,12 @@ class Gate:
 
     def __init__(self, client: redis.Redis, replica: str) -> None:
         self._redis: Any = client
-        self._tickets, self._inbox = keys.tickets(replica), keys.scheduler_inbox(replica)
-        self._keys = [keys.GATE, keys.LEASES, self._tickets, self._inbox]
-        self._keys.append(keys.transfer_status(replica))
+        self._tickets, self._inbox = (
+            redis_keys.tickets(replica),
+            redis_keys.scheduler_inbox(replica),
+        )
+        self._keys = [redis_keys.GATE, redis_keys.LEASES, self._tickets, self._inbox]
+        self._keys.append(redis_keys.transfer_status(replica))
         self._enter, self._renew, self._revoke = (
             self._redis.register_script(NAMES + NOW + script) for script in (ENTER, RENEW, REVOKE)
         )
@@ -100,8 +103,8 @@ class Gate:
 
     def leave(self, result: Transferred) -> None:
         pipeline = self._redis.pipeline()
-        pipeline.hdel(self._tickets, result.ticket).zrem(keys.LEASES, result.ticket)
-        pipeline.rpush(self._inbox, encode(result)).expire(self._inbox, keys.INBOX_TTL)
+        pipeline.hdel(self._tickets, result.ticket).zrem(redis_keys.LEASES, result.ticket)
+        pipeline.rpush(self._inbox, encode(result)).expire(self._inbox, redis_keys.INBOX_TTL)
         pipeline.execute()
 
     def revoke(self, ticket: str, holder: Process) -> None:
@@ -142,12 +145,12 @@ class GateKeeper:
     async def mirror(self, control: Control) -> bool:
         """Never goes back a revision. False if gateways with another database keep this Redis."""
         state = [control.database, control.revision, encode(control)]
-        position = [int(control.gate_is_open), control.epoch, keys.HEARTBEAT_TTL]
+        position = [int(control.gate_is_open), control.epoch, redis_keys.HEARTBEAT_TTL]
         arguments: list[Any] = [*state, *position]
-        return bool(await self._mirror(keys.CONTROL_KEYS, arguments))
+        return bool(await self._mirror(redis_keys.CONTROL_KEYS, arguments))
 
     async def in_flight(self) -> int:
-        return await self._in_flight([keys.LEASES])
+        return await self._in_flight([redis_keys.LEASES])
 
 
 def _skipped(ticket: str) -> bytes:

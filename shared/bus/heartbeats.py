@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from sluice.shared import keys
-from sluice.shared.messages import ReplicaStatus, WorkerBeat
-from sluice.shared.presence import is_present
-from sluice.shared.protocol_version import PROTOCOL_VERSION
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.presence import is_present
+from sluice.shared.protocol.messages import ReplicaStatus, WorkerBeat
+from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 
 class Header(Struct):
@@ -42,12 +42,12 @@ def decode_worker_beat(data: bytes) -> WorkerBeat:
 
 
 def live_scheduler(client: Any, replica: str) -> ReplicaStatus | None:
-    data = client.get(keys.replica_status(replica))
+    data = client.get(redis_keys.replica_status(replica))
     status = decode_status(data) if data else None
     return status if status and is_present(client, status.presence) else None
 
 
 def live_worker(client: Any, replica: str) -> WorkerBeat | None:
-    data = client.get(keys.worker_heartbeat(replica))
+    data = client.get(redis_keys.worker_heartbeat(replica))
     beat = decode_worker_beat(data) if data else None
     return beat if beat and is_present(client, beat.presence) else None

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import redis
 
-from sluice.shared import keys
+from sluice.shared.bus import redis_keys
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Mailbox:
     def send(self, inbox: str, message: msgspec.Struct | int) -> None:
         """Queue a message for the next exchange."""
         self._pipeline.rpush(inbox, self._encoder.encode(message))
-        self._pipeline.expire(inbox, keys.INBOX_TTL)
+        self._pipeline.expire(inbox, redis_keys.INBOX_TTL)
 
     def publish(self, key: str, status: msgspec.Struct, seconds: int) -> None:
         """Queue the writing of a key, which then follows the messages queued before it."""

@@ -12,14 +12,14 @@ from typing import Any
 
 import redis
 
-from sluice.shared import keys
+from sluice.shared.bus import redis_keys
 from sluice.shared.errors import SluiceError
 
 
 class Presence:
     def __init__(self, client: redis.Redis) -> None:
         self.process = uuid.uuid4().hex
-        self.channel = keys.presence(self.process)  # "" if this Redis user may not subscribe
+        self.channel = redis_keys.presence(self.process)  # "" if this Redis user may not subscribe
         self._redis: Any = client
         self._subscription: Any = None
 
@@ -31,7 +31,7 @@ class Presence:
                     self._subscription.close()
                 self._subscription = self._redis.pubsub()
                 self._subscription.subscribe(self.channel)
-                self._subscription.get_message(timeout=keys.HEARTBEAT_TTL)  # the confirmation
+                self._subscription.get_message(timeout=redis_keys.HEARTBEAT_TTL)  # the confirmation
         except redis.ResponseError:
             self.channel = ""
 
@@ -54,11 +54,11 @@ async def absent(client: Any, channels: list[str]) -> set[str]:
 
 def wait_for_vacancy(is_taken: Callable[[], bool], service: str, replica: str) -> None:
     """A predecessor on a machine that has gone silent leaves a heartbeat, until that lapses."""
-    deadline = time.monotonic() + keys.HEARTBEAT_TTL + 1
+    deadline = time.monotonic() + redis_keys.HEARTBEAT_TTL + 1
     while is_taken():
         if time.monotonic() > deadline:
             raise taken(service, replica)
-        time.sleep(keys.HEARTBEAT_INTERVAL)
+        time.sleep(redis_keys.HEARTBEAT_INTERVAL)
 
 
 def taken(service: str, replica: str) -> SluiceError:

@@ -10,9 +10,9 @@ import os
 import zlib
 from pathlib import Path
 
-from sluice.shared.control import CheckpointId
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import find_folder, read_weight_map, weights_entry
+from sluice.shared.model.folder import find_folder, read_weight_map, weights_entry
+from sluice.shared.protocol.control import CheckpointId
 from sluice.shared.settings import Settings
 
 SAMPLE_BYTES = 32 * 2**20  # in all, shared evenly. A tensor within its share is hashed whole

@@ -11,8 +11,8 @@ import huggingface_hub
 import msgspec
 from huggingface_hub import errors as hub_errors
 
-from sluice.shared.added_tokens import TokenFiles
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.added_tokens import TokenFiles
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -11,9 +11,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sluice.shared.control import CheckpointId, Part, Prepared, Weights
-from sluice.shared.protocol_version import PROTOCOL_VERSION
-from sluice.shared.transfers import (
+from sluice.shared.protocol.control import CheckpointId, Part, Prepared, Weights
+from sluice.shared.protocol.transfers import (
     Assignment,
     Offer,
     PoolHandle,
@@ -22,6 +21,7 @@ from sluice.shared.transfers import (
     Transferred,
     Way,
 )
+from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 MAX_STOP_IDS = 16
 MAX_TOP_LOGPROBS = 20

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from sluice.shared.stage_messages import Params
+from sluice.shared.protocol.stages import Params
 
 MAX_PAYLOAD_BYTES = 16 * 2**20
 

@@ -10,7 +10,7 @@ unanswered chunks go out again as a new attempt, and answers to an older one are
 
 from msgspec import Struct
 
-from sluice.shared.protocol_version import PROTOCOL_VERSION
+from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 Params = dict[str, str | float]  # what the client chose: `voice` and `speed`
 

@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from sluice.shared.process import Process
-from sluice.shared.protocol_version import PROTOCOL_VERSION
+from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 Kind = Literal["save", "load", "write", "read", "probe", "pull", "export", "import"]
 Way = Literal["direct", "store"]  # of a handoff

@@ -5,7 +5,7 @@ a part of it. Each heartbeat therefore has a `protocol` field, whose name and ty
 A heartbeat without one is of version 0.
 """
 
-PROTOCOL_VERSION = 1  # tests/shared/test_protocol_version.py holds it to the messages' schema
+PROTOCOL_VERSION = 1  # tests/shared/protocol/test_version.py holds it to the messages' schema
 
 
 def version_problem(service: str, version: int, reader: str) -> str:

@@ -23,7 +23,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from sluice.shared.connection import without_password
+from sluice.shared.bus.connection import without_password
 from sluice.shared.telemetry.spans import Span, parse
 
 log = logging.getLogger(__name__)

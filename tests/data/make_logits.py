@@ -6,9 +6,9 @@ python -m tests.data.make_logits
 import numpy as np
 
 from sluice.kernels.runtime.select import select_runtime
-from sluice.services.gateway.tokenizer import Tokenizer
-from sluice.shared.messages import SamplingParams
-from sluice.shared.model_folder import find_folder
+from sluice.services.gateway.text.tokenizer import Tokenizer
+from sluice.shared.model.folder import find_folder
+from sluice.shared.protocol.messages import SamplingParams
 from tests.services.worker.engine_driver import generate, start_worker
 from tests.support import DATA, SMOLLM2
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sluice.kernels.runtime.base import NUMPY_TYPES, numpy_type
-from sluice.shared.messages import Admit, SamplingParams
+from sluice.shared.protocol.messages import Admit, SamplingParams
 
 
 class Bench:

@@ -9,21 +9,21 @@ import sys
 from triton.runtime.jit import JITFunction
 
 from sluice.kernels.ops import Heads, Linear, Norm, Shape
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import FP8
 from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
 from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.sparse import Columns, Experts, Indexer, LatentHeads, LatentLayer, Routing
-from sluice.kernels.triton_ops.latent_op_set import TritonLatentOps
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds
+from sluice.kernels.triton_ops.linear.split_k_reduce import Total
+from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
 from sluice.kernels.triton_ops.op_set import TritonBatch, TritonOps
-from sluice.kernels.triton_ops.total import Total
-from sluice.services.worker.graphs import Graphs
 from sluice.services.worker.models.dense import DenseModel
-from sluice.services.worker.parameters import Parameters
-from sluice.shared.model_config import read_model_config
-from sluice.shared.model_folder import find_folder
-from sluice.shared.quantization import Quantization
+from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.weights.parameters import Parameters
+from sluice.shared.model.config import read_model_config
+from sluice.shared.model.folder import find_folder
+from sluice.shared.model.quantization import Quantization
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 compiled, run = {}, JITFunction.run

@@ -4,7 +4,7 @@ import pytest
 
 from sluice.kernels.op_sets import find_op_set
 from sluice.kernels.ops import Heads
-from sluice.kernels.rows import Bounds
+from sluice.kernels.state.rows import Bounds
 from tests.kernels.bench import Bench
 from tests.kernels.cpu_targets import TARGETS, target_named
 

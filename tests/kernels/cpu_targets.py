@@ -8,7 +8,7 @@ TARGETS = ["cpu", "generic", "wide"]
 @functools.cache
 def target_named(name):
     """`wide` has AVX-512's vectors and tiles, in whatever instructions this processor has."""
-    from sluice.kernels.cpu_ops.target import Target, host_target
+    from sluice.kernels.cpu_ops.jit.target import Target, host_target
 
     host = host_target()
     return {"cpu": host, "generic": Target(), "wide": Target(host.cpu, host.features, 16, 8)}[name]

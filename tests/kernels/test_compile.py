@@ -36,7 +36,7 @@ LATENT |= {"_by_head", "latent_attention", "merge_latent"}
 def kernel_names():
     """Jitted functions that are launched, as opposed to called by other kernels."""
     folder = Path(sluice.kernels.__file__).parent / "triton_ops"
-    source = "\n".join(path.read_text() for path in folder.glob("*.py"))
+    source = "\n".join(path.read_text() for path in folder.rglob("*.py"))
     jitted = re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source)
     called = r"(?<!def )(?<![\w.]){0}\(|\({0}, \(\w+, work"  # or made a group of warps
     return {name for name in jitted if not re.search(called.format(name), source)}

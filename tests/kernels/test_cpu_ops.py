@@ -12,17 +12,18 @@ import pytest
 pytest.importorskip("llvmlite")  # a GPU install may do without it
 
 from sluice.kernels import fp8
-from sluice.kernels.cpu_ops import compiler, matmul
-from sluice.kernels.cpu_ops.language import Floats, Ints, exp
+from sluice.kernels.cpu_ops import matmul
+from sluice.kernels.cpu_ops.jit import compiler
+from sluice.kernels.cpu_ops.jit.language import Floats, Ints, exp
+from sluice.kernels.cpu_ops.jit.target import host_target, target_for
+from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, Team
 from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
-from sluice.kernels.cpu_ops.target import host_target, target_for
-from sluice.kernels.cpu_ops.team import SHARED_WORK, Team
 from sluice.kernels.ops import Heads, Linear, Norm
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.runtime.cores import usable_cores
 from sluice.kernels.sparse import Experts, Routing
+from sluice.kernels.state.rows import Bounds
 from tests.kernels.cpu_targets import TARGETS, target_named
 from tests.support import wait_for
 

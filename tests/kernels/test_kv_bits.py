@@ -13,7 +13,7 @@ import pytest
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.kv_fingerprint import ARITHMETIC_REVISION
-from sluice.shared.messages import Admit, Plan, Reset, SamplingParams
+from sluice.shared.protocol.messages import Admit, Plan, Reset, SamplingParams
 from tests.services.worker.engine_driver import start_worker
 from tests.tiny_models import PROMPTS
 
@@ -68,7 +68,7 @@ def assert_recorded(kv, recorded):
 @pytest.mark.parametrize("case", ON_THE_CPU)
 def test_the_cpus_kernels_write_the_recorded_bits(cpu_runtime, kv_of, monkeypatch, case):
     """With four lanes and fused multiply-adds, which give the same bits on any processor."""
-    from sluice.kernels.cpu_ops.target import host_target
+    from sluice.kernels.cpu_ops.jit.target import host_target
 
     if platform.machine() == "x86_64" and "+fma" not in host_target().features.split(","):
         pytest.skip("this processor has no fused multiply-add")

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
-from sluice.shared import keys
-from sluice.shared.heartbeats import live_scheduler
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.heartbeats import live_scheduler
 from tests.rig.cluster import stopped
 from tests.rig.mesh import Mesh, P
 from tests.support import wait_for
@@ -91,6 +91,6 @@ def test_a_flood_of_clients_that_never_read_is_refused_and_leaves_little_in_redi
         with stopped(mesh.process("gateway")):
             wait_for(lambda: live_scheduler(client, "0").running, "the requests to run")
             wait_for(lambda: not live_scheduler(client, "0").used_blocks, "them to be dropped")
-            (inbox,) = client.keys(keys.gateway_inbox("*"))
-            assert client.llen(inbox) < 1000 and 0 < client.ttl(inbox) <= keys.INBOX_TTL
+            (inbox,) = client.keys(redis_keys.gateway_inbox("*"))
+            assert client.llen(inbox) < 1000 and 0 < client.ttl(inbox) <= redis_keys.INBOX_TTL
     mesh.wait_until_idle()

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from sluice.shared import keys
-from sluice.shared.connection import connect
-from sluice.shared.control import decode_control
-from sluice.shared.heartbeats import live_scheduler
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect
+from sluice.shared.bus.heartbeats import live_scheduler
+from sluice.shared.protocol.control import decode_control
 from tests.rig.client import Client
 from tests.rig.mesh import P, variables
 from tests.rig.reference import write_checkpoint
@@ -33,7 +33,7 @@ def test_a_pause_freezes_requests_and_queues_new_ones(rig):
 
 def test_a_waiting_pause_lets_accepted_requests_finish_and_holds_later_ones(rig):
     def is_waiting():
-        control = decode_control(client.get(keys.CONTROL))
+        control = decode_control(client.get(redis_keys.CONTROL))
         return control.preparing and live_scheduler(client, "0").follows == control.revision
 
     stream = rig.start_slowly(P, 600)

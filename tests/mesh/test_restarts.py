@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import redis
 
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.folder import find_folder
 from tests.rig.client import Client
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files, variables
 from tests.rig.reference import check, write_checkpoint

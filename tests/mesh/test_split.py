@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluice.shared.keys import HEARTBEAT_TTL
+from sluice.shared.bus.redis_keys import HEARTBEAT_TTL
 from tests.rig.cluster import GOLDENS, cluster, serve_goldens, stopped
 from tests.rig.mesh import P
 from tests.support import kill, wait_for

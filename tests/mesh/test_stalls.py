@@ -7,9 +7,9 @@ import time
 import msgspec
 import pytest
 
-from sluice.shared import keys
-from sluice.shared.connection import SOCKET_TIMEOUT, connect
-from sluice.shared.heartbeats import live_scheduler
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import SOCKET_TIMEOUT, connect
+from sluice.shared.bus.heartbeats import live_scheduler
 from tests.rig.client import Client
 from tests.rig.cluster import stopped
 from tests.rig.mesh import Mesh, P, variables
@@ -18,7 +18,10 @@ from tests.server import launched
 from tests.support import wait_for
 
 TOKENS = 400
-HEARTBEATS = {"worker": keys.worker_heartbeat("0"), "scheduler": keys.replica_status("0")}
+HEARTBEATS = {
+    "worker": redis_keys.worker_heartbeat("0"),
+    "scheduler": redis_keys.replica_status("0"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +75,8 @@ def test_a_gateway_that_was_taken_for_dead_resumes_its_requests_and_says_why(mes
     mesh.take_logs()
     stream = mesh.start_slowly(P[:20], TOKENS)
     with stopped(mesh.process("gateway")):
-        time.sleep(keys.HEARTBEAT_TTL)
-        client.delete(keys.GATEWAYS)  # as a longer stall would
+        time.sleep(redis_keys.HEARTBEAT_TTL)
+        client.delete(redis_keys.GATEWAYS)  # as a longer stall would
         wait_for(lambda: not live_scheduler(client, "0").running, "the request to be dropped")
     mesh.set_faults()
     assert len(mesh.checked(stream).tokens) == TOKENS
@@ -82,12 +85,12 @@ def test_a_gateway_that_was_taken_for_dead_resumes_its_requests_and_says_why(mes
 
 @pytest.mark.parametrize("part", ["worker", "cache-transfer"])
 def test_a_replica_with_a_part_of_another_version_is_kept_out(mesh, client, part):
-    key = HEARTBEATS.get(part, keys.transfer_status("0"))
+    key = HEARTBEATS.get(part, redis_keys.transfer_status("0"))
     unversioned = msgspec.msgpack.decode(client.get(key))
     unversioned.pop("protocol", None)
 
     def excluded():
-        client.set(key, msgspec.msgpack.encode(unversioned), keys.HEARTBEAT_TTL)
+        client.set(key, msgspec.msgpack.encode(unversioned), redis_keys.HEARTBEAT_TTL)
         return mesh.replica()["excluded"]
 
     mesh.take_logs()

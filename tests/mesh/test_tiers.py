@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from sluice.shared.transfers import PATIENCE_SECONDS
+from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from tests.rig.mesh import BLOCK_BYTES, P_BLOCKS, P_CACHED, Mesh, P, host_gib, store_files
 from tests.support import wait_for
 

@@ -7,8 +7,8 @@ import httpx
 import numpy as np
 import pytest
 
-from sluice.shared import keys
-from sluice.shared.connection import connect
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P, store_files
 from tests.rig.reference import tensors_of, write_checkpoint
 from tests.support import wait_for
@@ -234,11 +234,13 @@ def test_a_failed_update_while_asleep_leaves_the_weights_to_wake_on(rig):
     rig.do("sleep", level=1)
     for copy in private_copies(rig):
         shutil.rmtree(copy)
-    connect(rig.redis_url).zadd(keys.LEASES, {"stuck": 2**40})  # so that it stages, then times out
+    connect(rig.redis_url).zadd(
+        redis_keys.LEASES, {"stuck": 2**40}
+    )  # so that it stages, then times out
     try:
         assert rig.post("weights", model=rig.checkpoint(1), timeout=2).status_code == 504
     finally:
-        connect(rig.redis_url).zrem(keys.LEASES, "stuck")
+        connect(rig.redis_url).zrem(redis_keys.LEASES, "stuck")
     rig.do("wake")
     assert serves(rig, version)
 

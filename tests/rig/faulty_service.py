@@ -21,9 +21,9 @@ import msgspec
 from sluice.services.cache_transfer.mover import Mover
 from sluice.services.cache_transfer.tasks import Tasks
 from sluice.services.cli.main import main
-from sluice.services.scheduler.transfers import Transfers
-from sluice.shared.task_queue import TRANSFER_TASK, celery_app
-from sluice.shared.transfers import PATIENCE_SECONDS
+from sluice.services.scheduler.cache.transfers import Transfers
+from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
+from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 
 FOLDER = Path(os.environ["SLUICE_DATA_DIR"])
 APP = celery_app(os.environ["SLUICE_REDIS_URL"], "0")

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from sluice.services.cli.main import main
-from sluice.services.worker.runner import Runner
+from sluice.services.worker.step.runner import Runner
 
 FAULTS = Path(os.environ["SLUICE_DATA_DIR"], "faults.json")
 real_collect = Runner.collect

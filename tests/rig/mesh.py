@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from sluice.shared import keys
-from sluice.shared.connection import connect
-from sluice.shared.task_queue import TRANSFER_TASK, celery_app
-from sluice.shared.transfers import Transfer
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
+from sluice.shared.bus.connection import connect
+from sluice.shared.protocol.transfers import Transfer
 from tests.rig.client import Client
 from tests.rig.reference import Versions, write_checkpoint
 from tests.server import launched
@@ -96,7 +96,7 @@ class Mesh(Client, Versions):
                 wait_for(lambda: [r["ready"] for r in self.status()["replicas"]] == both, "it", 120)
                 yield
         finally:
-            connect(self.redis_url).delete(keys.replica_status("1"))
+            connect(self.redis_url).delete(redis_keys.replica_status("1"))
 
     def kill(self, name):
         if name in self.servers:

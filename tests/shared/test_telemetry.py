@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from sluice.shared import keys
-from sluice.shared.connection import connect
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.logs import JsonFormat, TextFormat, about
 from sluice.shared.telemetry.setup import start_tracing, traces_endpoint
@@ -125,7 +125,7 @@ def test_a_service_imports_the_sdk_only_if_it_traces(redis_url, collector, trace
     env = {"SLUICE_REDIS_URL": redis_url, "PYTHONPROFILEIMPORTTIME": 1}
     env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url} if traced else {}
     with launched("scheduler", "m", env=env) as scheduler, connect(redis_url) as client:
-        wait_for(lambda: client.exists(keys.replica_status("0")), "the scheduler", 120)
+        wait_for(lambda: client.exists(redis_keys.replica_status("0")), "the scheduler", 120)
         assert ("opentelemetry.sdk.resources" in scheduler.log()) == traced
 
 

@@ -19,9 +19,9 @@ import llvmlite
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from sluice.kernels.cpu_ops.language import Array, Kernel
-from sluice.kernels.cpu_ops.target import Target
-from sluice.kernels.cpu_ops.values import DOUBLE, FLOAT, LONG, POINTER, VOID, Value
+from sluice.kernels.cpu_ops.jit.language import Array, Kernel
+from sluice.kernels.cpu_ops.jit.target import Target
+from sluice.kernels.cpu_ops.jit.values import DOUBLE, FLOAT, LONG, POINTER, VOID, Value
 
 Definition = Callable[..., None]  # (kernel, task, *arguments, **constants)
 SIGNATURE = ir.FunctionType(VOID, [POINTER, LONG, LONG])  # the arguments, the task, the thread
@@ -107,10 +107,10 @@ def _jit() -> llvm.LLJIT:
 @cache
 def _version() -> bytes:
     """Of all that kernels are made from: this package, and the constants that it imports."""
-    here = Path(__file__).parent
-    folders = here, here.parent, here.parents[1] / "shared"
+    kernels = Path(__file__).parents[2]
+    folders = kernels, kernels.parent / "shared"
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
-    for path in (path for folder in folders for path in sorted(folder.glob("*.py"))):
+    for path in (path for folder in folders for path in sorted(folder.rglob("*.py"))):
         digest.update(path.read_bytes())
     return digest.digest()
 

@@ -1,7 +1,7 @@
 """Between fp32 and the narrower floats, inside a kernel. Widening is exact."""
 
 from sluice.kernels import fp8
-from sluice.kernels.cpu_ops.values import BYTE, FLOAT, HALF, INT, LONG, SHORT, Value
+from sluice.kernels.cpu_ops.jit.values import BYTE, FLOAT, HALF, INT, LONG, SHORT, Value
 from sluice.kernels.runtime.base import FP8
 
 STORED_AS = {

@@ -17,9 +17,9 @@ from typing import Annotated, Any
 
 from llvmlite import ir
 
-from sluice.kernels.cpu_ops import formats
-from sluice.kernels.cpu_ops.target import Target
-from sluice.kernels.cpu_ops.values import (
+from sluice.kernels.cpu_ops.jit import formats
+from sluice.kernels.cpu_ops.jit.target import Target
+from sluice.kernels.cpu_ops.jit.values import (
     FLOAT,
     INT,
     LONG,

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from sluice.kernels.cpu_ops import elementwise
-from sluice.kernels.cpu_ops.target import host_target
-from sluice.kernels.cpu_ops.team import SHARED_WORK, Team, threads_for
+from sluice.kernels.cpu_ops.jit.target import host_target
+from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, Team, threads_for
 
 TOKENS, WIDTH = 8, 37  # whole vectors and a masked one
 

@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from sluice.kernels.cpu_ops.compiler import COMMAND_WORDS, SIGNATURE, Definition, load
-from sluice.kernels.cpu_ops.language import Array, Kernel, Size
-from sluice.kernels.cpu_ops.target import Target
-from sluice.kernels.cpu_ops.values import INT, LONG, VOID, Number, Value
+from sluice.kernels.cpu_ops.jit.compiler import COMMAND_WORDS, SIGNATURE, Definition, load
+from sluice.kernels.cpu_ops.jit.language import Array, Kernel, Size
+from sluice.kernels.cpu_ops.jit.target import Target
+from sluice.kernels.cpu_ops.jit.values import INT, LONG, VOID, Number, Value
 
 SPINS = 3000
 NAP_MICROSECONDS = 20

@@ -9,9 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from sluice.kernels.triton_ops.attend import NO_SCORE
-from sluice.kernels.triton_ops.hopper_rings import LINES, give_back, make_ring, take
-from sluice.kernels.triton_ops.hopper_tiles import (
+from sluice.kernels.triton_ops.attention.hopper_tiles import (
     HALF,
     as_operand,
     copy_tiles,
@@ -20,6 +18,8 @@ from sluice.kernels.triton_ops.hopper_tiles import (
     query_lines,
     score_keys,
 )
+from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
+from sluice.kernels.triton_ops.hopper_rings import LINES, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
 
 DEPTH = gl.constexpr(2)  # buffers in a ring

@@ -7,9 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from sluice.kernels.triton_ops.attend import NO_SCORE
-from sluice.kernels.triton_ops.hopper_rings import LINES, give_back, make_ring, take
-from sluice.kernels.triton_ops.hopper_tiles import (
+from sluice.kernels.triton_ops.attention.hopper_tiles import (
     HALF,
     as_operand,
     copy_tiles,
@@ -18,8 +16,10 @@ from sluice.kernels.triton_ops.hopper_tiles import (
     query_lines,
     score_keys,
 )
+from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
+from sluice.kernels.triton_ops.attention.segments import fold, normalized, weigh
+from sluice.kernels.triton_ops.hopper_rings import LINES, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.segments import fold, normalized, weigh
 
 DEPTH = gl.constexpr(4)  # buffers in the rings of keys and values
 TOTALS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))

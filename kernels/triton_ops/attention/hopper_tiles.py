@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 from sluice.kernels.triton_ops.hopper_rings import LINES, fill, take
+from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 
 HALF = gl.constexpr(64)  # queries
 

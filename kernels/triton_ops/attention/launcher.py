@@ -7,21 +7,21 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.ops import AttentionLayer, Heads, Shape
-from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Runtime, Tensor
-from sluice.kernels.tables import Tables
-from sluice.kernels.triton_ops.attend import Geometry
-from sluice.kernels.triton_ops.attention_work import AttentionWork
-from sluice.kernels.triton_ops.decode_attention import decode_attention, shared_attention
-from sluice.kernels.triton_ops.hopper_attention import hopper_attention
-from sluice.kernels.triton_ops.hopper_segments import hopper_segments
-from sluice.kernels.triton_ops.launch import Launcher
-from sluice.kernels.triton_ops.prefill_attention import prefill_attention
-from sluice.kernels.triton_ops.segment_attention import (
+from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.tables import Tables
+from sluice.kernels.triton_ops.attention.decode import decode_attention, shared_attention
+from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
+from sluice.kernels.triton_ops.attention.hopper_segments import hopper_segments
+from sluice.kernels.triton_ops.attention.inner_loop import Geometry
+from sluice.kernels.triton_ops.attention.metadata import AttentionWork
+from sluice.kernels.triton_ops.attention.prefill import prefill_attention
+from sluice.kernels.triton_ops.attention.segment_attention import (
     decode_segments,
     prefill_segments,
     shared_segments,
 )
+from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.tuning import Tile
 
 FEW_ROWS = 8

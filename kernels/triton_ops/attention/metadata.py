@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sluice.kernels.ops import Heads, Shape
-from sluice.kernels.rows import Bounds, Rows, Step, expand
-from sluice.kernels.triton_ops.standing import room_for
+from sluice.kernels.state.rows import Bounds, Rows, Step, expand
+from sluice.kernels.triton_ops.attention.metadata_reuse import room_for
 from sluice.kernels.triton_ops.tuning import AttentionTuning
-from sluice.shared.messages import MAX_STEPS_AHEAD
+from sluice.shared.protocol.messages import MAX_STEPS_AHEAD
 
 MAX_GROUP_PARTS = 8
 SMALLEST_GROUP = 3

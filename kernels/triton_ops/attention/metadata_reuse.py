@@ -6,7 +6,7 @@ that planning would take longer than the step.
 """
 
 from sluice.kernels.ops import Shape
-from sluice.kernels.rows import Rows, Step
+from sluice.kernels.state.rows import Rows, Step
 
 ROOM = 15  # tokens that each row may grow by
 

@@ -7,9 +7,14 @@ grid          KV heads x tiles, the longest tiles first
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attend import attend, empty_state, head_offsets, scale_values
-from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+from sluice.kernels.triton_ops.attention.inner_loop import (
+    attend,
+    empty_state,
+    head_offsets,
+    scale_values,
+)
 from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 
 
 @triton.jit

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.ops import AttentionLayer, Heads
-from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.tables import Tables
+from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.norm import inverse_rms
-from sluice.kernels.triton_ops.sums import load_sums, splits_of
+from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
+from sluice.kernels.triton_ops.step.norm import inverse_rms
 
 HEADS = 16  # in a program
 

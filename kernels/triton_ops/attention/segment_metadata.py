@@ -13,8 +13,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sluice.kernels.rows import expand
-from sluice.kernels.triton_ops.attention_work import AttentionWork, Decodes, Group, divide_up
+from sluice.kernels.state.rows import expand
+from sluice.kernels.triton_ops.attention.metadata import AttentionWork, Decodes, Group, divide_up
 
 MOST_TRAILING = 4096  # slots in a step for groups' trailing segments, and as many for rows'
 

@@ -15,7 +15,12 @@ makes every rescaling exact, so that it does not matter whether the compiler fus
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attend import NO_SCORE, empty_state, head_offsets, pool_lines
+from sluice.kernels.triton_ops.attention.inner_loop import (
+    NO_SCORE,
+    empty_state,
+    head_offsets,
+    pool_lines,
+)
 
 
 @triton.jit

@@ -12,10 +12,10 @@ import triton.language as tl
 
 from sluice.kernels.ops import Input, Linear
 from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
-from sluice.kernels.triton_ops.elementwise import silu_times
-from sluice.kernels.triton_ops.exact_tuning import tune_exact_matmul
-from sluice.kernels.triton_ops.hopper_matmul import hopper_matmul
+from sluice.kernels.triton_ops.deterministic_tuning import tune_exact_matmul
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.linear.hopper_matmul import hopper_matmul
+from sluice.kernels.triton_ops.step.elementwise import silu_times
 from sluice.kernels.triton_ops.tuning import Form, MatmulTile, tune_matmul
 
 

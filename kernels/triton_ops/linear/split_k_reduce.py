@@ -9,7 +9,7 @@ import triton.language as tl
 from sluice.kernels.ops import Sums
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.sums import load_sums, splits_of
+from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
 
 BLOCK = tl.constexpr(1024)
 

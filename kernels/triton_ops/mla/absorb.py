@@ -9,8 +9,8 @@ import triton.language as tl
 
 from sluice.kernels.runtime.base import Tensor, numpy_type
 from sluice.kernels.sparse import Columns, LatentHeads
-from sluice.kernels.triton_ops.latent_inputs import line_of, source
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.mla.inputs import line_of, source
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attend import NO_SCORE
+from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.paging import context_of, place_of, share_of, slots_at
+from sluice.kernels.triton_ops.mla.paging import context_of, place_of, share_of, slots_at
 
 
 class Latent(NamedTuple):

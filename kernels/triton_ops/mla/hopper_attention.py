@@ -12,10 +12,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sluice.kernels.triton_ops.attend import NO_SCORE
+from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
 from sluice.kernels.triton_ops.hopper_rings import LINES, fill, give_back, make_ring, reserve, take
-from sluice.kernels.triton_ops.latent_attention import key_places, part_lines, work_of
 from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.mla.attention import key_places, part_lines, work_of
 
 SIDE = gl.constexpr(64)  # heads, and keys, in a tile
 HALF = gl.constexpr(256)

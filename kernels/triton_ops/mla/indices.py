@@ -13,9 +13,9 @@ import triton.language as tl
 
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.sparse import Columns
-from sluice.kernels.triton_ops.latent_inputs import line_of, source
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.paging import Paging, context_of, place_of, share_of, slots_at
+from sluice.kernels.triton_ops.mla.inputs import line_of, source
+from sluice.kernels.triton_ops.mla.paging import Paging, context_of, place_of, share_of, slots_at
 from sluice.kernels.triton_ops.tuning import Tile
 
 LOWEST = tl.constexpr(-(2**31))  # below every score

@@ -12,8 +12,8 @@ from sluice.kernels.ops import Norm
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.norm import inverse_rms
-from sluice.kernels.triton_ops.paging import Paging, place_of
+from sluice.kernels.triton_ops.mla.paging import Paging, place_of
+from sluice.kernels.triton_ops.step.norm import inverse_rms
 
 
 class Source(NamedTuple):

@@ -7,16 +7,16 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.ops import Input, Linear, Norm
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
-from sluice.kernels.triton_ops import latent_inputs
-from sluice.kernels.triton_ops.absorb import absorb, expand
+from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch
-from sluice.kernels.triton_ops.hopper_latent import hopper_latent
-from sluice.kernels.triton_ops.indices import choose, window
-from sluice.kernels.triton_ops.latent_attention import Latent, latent_attention, merge_latent
-from sluice.kernels.triton_ops.paging import paging_of
+from sluice.kernels.triton_ops.mla import inputs
+from sluice.kernels.triton_ops.mla.absorb import absorb, expand
+from sluice.kernels.triton_ops.mla.attention import Latent, latent_attention, merge_latent
+from sluice.kernels.triton_ops.mla.hopper_attention import hopper_latent
+from sluice.kernels.triton_ops.mla.indices import choose, window
+from sluice.kernels.triton_ops.mla.paging import paging_of
 from sluice.kernels.triton_ops.sparse_tuning import (
     MOST_WAVES,
     SCORE_PROGRAMS,
@@ -52,7 +52,7 @@ class TritonLatentOps(CommonOps):
 
     def norm(self, x: Columns, norm: Norm) -> Tensor:
         out = self.buffer("inner norm", x.of.shape[0], x.width)
-        latent_inputs.norm(self.launch, out, x, norm)
+        inputs.norm(self.launch, out, x, norm)
         return out
 
     def index(
@@ -61,7 +61,7 @@ class TritonLatentOps(CommonOps):
         tokens, paging = batch.shape.tokens, paging_of(self.tables, batch.pool)
         keys = batch.pool.pointer(indexer.keys)
         rotated = self.buffer("index queries", tokens, queries.width)
-        latent_inputs.index_inputs(self.launch, rotated, keys, queries, key, indexer, paging)
+        inputs.index_inputs(self.launch, rotated, keys, queries, key, indexer, paging)
         context = triton.cdiv(self.bounds.context, 16) * 16
         lines = min(max(SLICE_SCORES // context, 1), self.bounds.tokens)
         scratch = (
@@ -91,7 +91,7 @@ class TritonLatentOps(CommonOps):
     ) -> Tensor:
         tokens, heads = batch.shape.tokens, self.heads
         absorbed = self.buffer("absorbed", tokens, heads.queries * (heads.rank + heads.rope))
-        latent_inputs.latent_inputs(
+        inputs.latent_inputs(
             self.launch, absorbed, batch.pool.pointer(layer.latent),
             (queries, compressed, rope_key), layer, heads, paging_of(self.tables, batch.pool),
         )  # fmt: skip

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Pointer
-from sluice.kernels.tables import Tables
+from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.tables import Tables
 
 
 class Paging(NamedTuple):

@@ -15,12 +15,12 @@ from sluice.kernels.ops import Input, Linear, Sums
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.sparse import Experts
 from sluice.kernels.triton_ops.buffers import Buffers
-from sluice.kernels.triton_ops.elementwise import silu_times
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.matmul import dot
-from sluice.kernels.triton_ops.quantize import quantize, with_scales
-from sluice.kernels.triton_ops.routing import COUNT_STRIDE, route
+from sluice.kernels.triton_ops.linear.matmul import dot
+from sluice.kernels.triton_ops.linear.quantize import quantize, with_scales
+from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE, route
 from sluice.kernels.triton_ops.sparse_tuning import tune_experts
+from sluice.kernels.triton_ops.step.elementwise import silu_times
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -17,7 +17,7 @@ from sluice.kernels.runtime.base import Pointer, Tensor, numpy_type
 from sluice.kernels.sparse import Experts
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.sums import load_sums
+from sluice.kernels.triton_ops.linear.split_k import load_sums
 
 SPLITS = tl.constexpr(4)  # at every size, so that a token's logits do not depend on its step
 COUNT_STRIDE = tl.constexpr(32)  # a cache line each, as every token adds to them at once

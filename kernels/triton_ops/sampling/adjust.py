@@ -12,8 +12,17 @@ counts between steps, and the scan reads well under 1% of what attention does fo
 import triton
 import triton.language as tl
 
-from sluice.kernels import draw
-from sluice.kernels.triton_ops.columns import (
+from sluice.kernels.reference import draw
+from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.sampling.logits import (
+    CHUNK,
+    FLOOR,
+    TOO_EARLY,
+    clamp,
+    is_adjusted,
+    load_float,
+)
+from sluice.kernels.triton_ops.step.columns import (
     BIASES_WIDTH,
     ROW_DONE,
     ROW_FREQUENCY,
@@ -29,8 +38,6 @@ from sluice.kernels.triton_ops.columns import (
     RUN_ROW,
     RUN_WIDTH,
 )
-from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.logits import CHUNK, FLOOR, TOO_EARLY, clamp, is_adjusted, load_float
 
 LOWEST_ALLOWED = tl.constexpr(draw.LOWEST_ALLOWED)
 IN_PROMPT = tl.constexpr(1 << 30)  # a flag above a token's count in the output

@@ -6,7 +6,7 @@ kept  [runs, 2, chunks]: a chunk's mass above the pivot, relative to its best lo
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.logits import (
+from sluice.kernels.triton_ops.sampling.logits import (
     CHUNK,
     CUT_LAST_TIE,
     CUT_TIES,

@@ -13,8 +13,8 @@ import math
 import triton
 import triton.language as tl
 
-from sluice.kernels import draw
-from sluice.kernels.triton_ops.columns import (
+from sluice.kernels.reference import draw
+from sluice.kernels.triton_ops.step.columns import (
     ROW_ADJUST_UNTIL,
     ROW_DONE,
     ROW_LENGTH,

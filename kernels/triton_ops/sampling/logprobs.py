@@ -10,18 +10,9 @@ A softmax is (best logit, one over the temperature, log of the total mass, cut).
 import triton
 import triton.language as tl
 
-from sluice.kernels import draw
-from sluice.kernels.triton_ops.columns import (
-    DRAWN_LOGPROB,
-    DRAWN_RANK,
-    DRAWN_TOKEN,
-    DRAWN_TOP_LOGPROBS,
-    DRAWN_TOP_TOKENS,
-    DRAWN_WIDTH,
-    NON_FINITE,
-)
+from sluice.kernels.reference import draw
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.logits import (
+from sluice.kernels.triton_ops.sampling.logits import (
     ABSENT,
     CHUNK,
     add_up,
@@ -29,6 +20,15 @@ from sluice.kernels.triton_ops.logits import (
     is_kept,
     load_logits,
     weight_of,
+)
+from sluice.kernels.triton_ops.step.columns import (
+    DRAWN_LOGPROB,
+    DRAWN_RANK,
+    DRAWN_TOKEN,
+    DRAWN_TOP_LOGPROBS,
+    DRAWN_TOP_TOKENS,
+    DRAWN_WIDTH,
+    NON_FINITE,
 )
 
 LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)

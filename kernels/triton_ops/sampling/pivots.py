@@ -17,7 +17,7 @@ them. No value below `low` is tried, so a pile may leave out whatever is not abo
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.logits import ABSENT, GROUP, load_logits, weight_of
+from sluice.kernels.triton_ops.sampling.logits import ABSENT, GROUP, load_logits, weight_of
 
 ROUND_BITS = 3  # of a key, that a round settles. With more, a round is bound by arithmetic
 WAYS = tl.constexpr(1 << ROUND_BITS)

@@ -14,32 +14,13 @@ The kernels for adjusted and for filtered rows are launched only in a step that 
 import triton
 import triton.language as tl
 
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import DType, Pointer, Runtime, Tensor
-from sluice.kernels.tables import Tables
-from sluice.kernels.triton_ops.adjust import adjust
-from sluice.kernels.triton_ops.columns import (
-    DRAWN_TOKEN,
-    DRAWN_WIDTH,
-    MODE_PROCESSED,
-    MODE_RAW,
-    NON_FINITE,
-    ROW_CHOICE,
-    ROW_COMPUTED,
-    ROW_DONE,
-    ROW_LENGTH,
-    ROW_MODE,
-    ROW_SEED_HIGH,
-    ROW_SEED_LOW,
-    ROW_TOP_LOGPROBS,
-    RUN_COUNT,
-    RUN_OFFSET,
-    RUN_ROW,
-    RUN_WIDTH,
-)
-from sluice.kernels.triton_ops.kept import kept_of, take_ties
+from sluice.kernels.state.rows import Bounds
+from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.logits import (
+from sluice.kernels.triton_ops.sampling.adjust import adjust
+from sluice.kernels.triton_ops.sampling.kept_counts import kept_of, take_ties
+from sluice.kernels.triton_ops.sampling.logits import (
     ABSENT,
     CHUNK,
     CUT_WIDTH,
@@ -59,10 +40,34 @@ from sluice.kernels.triton_ops.logits import (
     summary_of,
     weight_of,
 )
-from sluice.kernels.triton_ops.logprobs import report, score
-from sluice.kernels.triton_ops.pivots import ROUND_BITS, WAYS
-from sluice.kernels.triton_ops.settle import append, load_endings, settle, store_progress
-from sluice.kernels.triton_ops.top_filter import SHARE, find_cuts, share_round
+from sluice.kernels.triton_ops.sampling.logprobs import report, score
+from sluice.kernels.triton_ops.sampling.pivots import ROUND_BITS, WAYS
+from sluice.kernels.triton_ops.sampling.top_filter import SHARE, find_cuts, share_round
+from sluice.kernels.triton_ops.step.append_tokens import (
+    append,
+    load_endings,
+    settle,
+    store_progress,
+)
+from sluice.kernels.triton_ops.step.columns import (
+    DRAWN_TOKEN,
+    DRAWN_WIDTH,
+    MODE_PROCESSED,
+    MODE_RAW,
+    NON_FINITE,
+    ROW_CHOICE,
+    ROW_COMPUTED,
+    ROW_DONE,
+    ROW_LENGTH,
+    ROW_MODE,
+    ROW_SEED_HIGH,
+    ROW_SEED_LOW,
+    ROW_TOP_LOGPROBS,
+    RUN_COUNT,
+    RUN_OFFSET,
+    RUN_ROW,
+    RUN_WIDTH,
+)
 
 SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widened to fp32
 

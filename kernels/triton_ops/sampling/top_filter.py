@@ -19,15 +19,8 @@ search one round further, on many SMs. The programs' sums are added in a fixed o
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.columns import (
-    ROW_MIN_P,
-    ROW_NUM_BIASES,
-    ROW_PENALISED,
-    ROW_TOP_K,
-    ROW_TOP_P,
-)
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.logits import (
+from sluice.kernels.triton_ops.sampling.logits import (
     ABSENT,
     CUT_PIVOT,
     CUT_SEARCH,
@@ -44,7 +37,22 @@ from sluice.kernels.triton_ops.logits import (
     store_float,
     weight_of,
 )
-from sluice.kernels.triton_ops.pivots import WAYS, close, key_of, marks, narrow, value_of, weigh
+from sluice.kernels.triton_ops.sampling.pivots import (
+    WAYS,
+    close,
+    key_of,
+    marks,
+    narrow,
+    value_of,
+    weigh,
+)
+from sluice.kernels.triton_ops.step.columns import (
+    ROW_MIN_P,
+    ROW_NUM_BIASES,
+    ROW_PENALISED,
+    ROW_TOP_K,
+    ROW_TOP_P,
+)
 
 SHARE = tl.constexpr(256)  # the most groups that one program takes in the last search
 LANES = tl.constexpr(256)  # maxima in one pass of the listing

@@ -7,7 +7,8 @@ has one run, so the kernel that draws its token also settles it, from the same p
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.columns import (
+from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.step.columns import (
     DRAWN_FINISH,
     DRAWN_GUESSED,
     DRAWN_TOKEN,
@@ -27,7 +28,6 @@ from sluice.kernels.triton_ops.columns import (
     RUN_ROW,
     RUN_WIDTH,
 )
-from sluice.kernels.triton_ops.launch import await_inputs
 
 SCAN = tl.constexpr(2048)  # tokens in one pass of the search
 

@@ -5,9 +5,9 @@ Triton hashes the value of such a global into its cache key, so a changed layout
 
 import triton.language as tl
 
-from sluice.kernels import rows
-from sluice.kernels.rows import Drawn, Finish, Mode, Row, Run
-from sluice.shared.messages import MAX_LOGIT_BIAS
+from sluice.kernels.state import rows
+from sluice.kernels.state.rows import Drawn, Finish, Mode, Row, Run
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS
 
 ROW_COMPUTED = tl.constexpr(Row.COMPUTED.value)
 ROW_LENGTH = tl.constexpr(Row.LENGTH.value)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.tables import Table
+from sluice.kernels.state.tables import Table
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 
 BLOCK = tl.constexpr(1024)

@@ -6,8 +6,8 @@ import triton.language as tl
 from sluice.kernels.ops import Input, Norm, Sums
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.quantize import store_token, warps_for, with_scales
-from sluice.kernels.triton_ops.sums import load_sums, splits_of
+from sluice.kernels.triton_ops.linear.quantize import store_token, warps_for, with_scales
+from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
 
 
 @triton.jit

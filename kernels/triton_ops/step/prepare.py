@@ -7,9 +7,9 @@ the position and the slot (block * block size + offset) come from the device's o
 import triton
 import triton.language as tl
 
-from sluice.kernels.rows import Bounds
-from sluice.kernels.tables import Tables
-from sluice.kernels.triton_ops.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+from sluice.kernels.state.rows import Bounds
+from sluice.kernels.state.tables import Tables
+from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 
 PER_TOKEN_TABLES = ["token_rows", "token_offsets", "ids", "positions", "slots"]
 BLOCK = 256

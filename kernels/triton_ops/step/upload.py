@@ -11,8 +11,8 @@ import triton.language as tl
 
 from sluice.kernels.runtime.base import Pointer
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.tables import Tables
-from sluice.shared.messages import MAX_STEPS_AHEAD
+from sluice.kernels.state.tables import Tables
+from sluice.shared.protocol.messages import MAX_STEPS_AHEAD
 
 CAPACITY = 1 << 17  # writes in one scatter; a larger step takes several
 BLOCK = 1024

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import typer
 
-from sluice.services.cli.options import DEFAULT_URL, Url
+from sluice.services.cli.clients.options import DEFAULT_URL, Url
 
 STILL_APPLYING = 3  # the exit status after a 202
 
@@ -144,7 +144,7 @@ def _call(url: str, key: str | None, path: str, body: dict[str, Any] | None = No
     """A null in the body stands for the server's default."""
     import asyncio
 
-    from sluice.services.cli.client import Server
+    from sluice.services.cli.clients.client import Server
 
     code, reply = asyncio.run(Server.at(url, key).call(f"/admin/{path}", body))
     print(json.dumps(reply, indent=2))

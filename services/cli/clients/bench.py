@@ -16,11 +16,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sluice.services.cli.client import Server, raise_if_refused, read_event
+from sluice.services.cli.clients.client import Server, raise_if_refused, read_event
+from sluice.services.cli.clients.workloads import Workload
 from sluice.services.cli.process_setup import allow_many_sockets
-from sluice.services.cli.workloads import Workload
+from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.errors import SluiceError
-from sluice.shared.keys import HEARTBEAT_INTERVAL
 
 GPU_COUNTERS = ("sluice:gpu_busy_seconds_total", "sluice:gpu_starved_seconds_total")
 COLUMNS = {

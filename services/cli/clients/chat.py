@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from sluice.services.cli.client import Server, raise_if_refused, read_event
+from sluice.services.cli.clients.client import Server, raise_if_refused, read_event
 from sluice.shared.errors import SluiceError
 
 # A terminal would take these from the model as commands. Tab and newline are let through.

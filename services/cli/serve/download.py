@@ -5,8 +5,8 @@ from pathlib import Path
 
 import huggingface_hub
 
-from sluice.shared.model_config import read_model_config
-from sluice.shared.model_folder import find_folder, missing_weight_files
+from sluice.shared.model.config import read_model_config
+from sluice.shared.model.folder import find_folder, missing_weight_files
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)

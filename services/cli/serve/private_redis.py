@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from sluice.services.cli.children import Child, Children
+from sluice.services.cli.serve.children import Child, Children
 from sluice.shared.errors import SluiceError
 from sluice.shared.private_files import private_file
 

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from threading import Lock, Thread
 
-from sluice.services.cli.children import Child, Children
-from sluice.services.cli.topology import CARDS, cards_of_replicas, service, starting_with
-from sluice.services.worker.ranks.group import Group, Link
+from sluice.services.cli.serve.children import Child, Children
+from sluice.services.cli.serve.topology import CARDS, cards_of_replicas, service, starting_with
+from sluice.services.worker.tensor_parallel.group import Group, Link
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 

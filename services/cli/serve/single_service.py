@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
-from sluice.services.cli.listeners import open_listeners
 from sluice.services.cli.process_setup import allow_many_sockets, configure_logging
-from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.services.cli.serve.listeners import open_listeners
+from sluice.shared.bus.connection import REDIS_DOWN, connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
@@ -44,7 +44,7 @@ def run_worker(
 
         if settings.tensor_parallel_size == 1:
             return run(settings)
-        from sluice.services.cli.ranks import following, leading
+        from sluice.services.cli.serve.ranks import following, leading
 
         os.environ.setdefault("GLOG_minloglevel", "1")  # or Paddle tells of each connection
         if rank and link_fds:

@@ -12,7 +12,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from sluice.services.cli.children import Child
+from sluice.services.cli.serve.children import Child
 from sluice.shared.errors import SluiceError
 
 log = logging.getLogger(__name__)

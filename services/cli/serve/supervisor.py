@@ -14,17 +14,17 @@ import time
 import uuid
 from functools import partial
 
-from sluice.services.cli.children import Child, Children
-from sluice.services.cli.data_folder import claim_data_folder
-from sluice.services.cli.download import with_local_model
-from sluice.services.cli.listeners import open_listeners, reachable_address
-from sluice.services.cli.parts import TICK_SECONDS, Part, Parts
-from sluice.services.cli.private_redis import find_redis, launch_redis, socket_path, url_of
 from sluice.services.cli.process_setup import configure_logging
-from sluice.services.cli.signals import SignalQueue, exit_at_once_on_signals, exit_status
-from sluice.services.cli.topology import service, service_parts
-from sluice.shared import keys
-from sluice.shared.connection import connect
+from sluice.services.cli.serve.children import Child, Children
+from sluice.services.cli.serve.data_folder import claim_data_folder
+from sluice.services.cli.serve.download import with_local_model
+from sluice.services.cli.serve.listeners import open_listeners, reachable_address
+from sluice.services.cli.serve.private_redis import find_redis, launch_redis, socket_path, url_of
+from sluice.services.cli.serve.signals import SignalQueue, exit_at_once_on_signals, exit_status
+from sluice.services.cli.serve.supervised import TICK_SECONDS, Part, Parts
+from sluice.services.cli.serve.topology import service, service_parts
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect
 from sluice.shared.pipeline import check_installed, read_pipeline
 from sluice.shared.settings import Settings
 
@@ -80,7 +80,7 @@ def _forget_last_run(settings: Settings) -> None:
     _remove_weights(settings)
     if settings.redis_url:
         with connect(settings.redis_url) as client:
-            client.delete(*keys.CONTROL_KEYS)
+            client.delete(*redis_keys.CONTROL_KEYS)
 
 
 def _remove_weights(settings: Settings) -> None:

@@ -11,15 +11,15 @@ from functools import partial
 
 import redis
 
-from sluice.services.cli.children import Child, Children
 from sluice.services.cli.flags import as_variables
-from sluice.services.cli.parts import Part
-from sluice.shared import keys
+from sluice.services.cli.serve.children import Child, Children
+from sluice.services.cli.serve.supervised import Part
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.heartbeats import live_scheduler, live_worker
 from sluice.shared.errors import SluiceError
-from sluice.shared.heartbeats import live_scheduler, live_worker
 from sluice.shared.pipeline import read_pipeline
+from sluice.shared.protocol.stages import status_key
 from sluice.shared.settings import Settings
-from sluice.shared.stage_messages import status_key
 
 CARDS = "CUDA_VISIBLE_DEVICES"
 
@@ -48,7 +48,7 @@ def service_parts(children: Children, settings: Settings) -> list[Part]:
             # Its own cards are the first. It sees the others to copy from a prefill replica's.
             seen = {CARDS: starting_with(home, cards)} if home else {}
             group.append(service(children, "cache-transfer", own, variables=seen))
-            group[-1].heartbeat = partial(_exists, key=keys.transfer_status(replica))
+            group[-1].heartbeat = partial(_exists, key=redis_keys.transfer_status(replica))
         for part in group:
             part.replica = replica
         parts += group

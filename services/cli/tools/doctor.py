@@ -13,9 +13,14 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from sluice.services.cli.children import Children
-from sluice.services.cli.private_redis import HOW_TO_INSTALL, find_redis, socket_path, start_redis
-from sluice.shared.connection import connect, without_password
+from sluice.services.cli.serve.children import Children
+from sluice.services.cli.serve.private_redis import (
+    HOW_TO_INSTALL,
+    find_redis,
+    socket_path,
+    start_redis,
+)
+from sluice.shared.bus.connection import connect, without_password
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
@@ -129,7 +134,7 @@ def _runtime(settings: Settings) -> Iterator[Finding]:
 
 def _cpu_kernels(cores: int) -> Finding:
     try:
-        from sluice.kernels.cpu_ops.probe import probe
+        from sluice.kernels.cpu_ops.jit.probe import probe
 
         return Finding("ok", "CPU kernels", probe(cores))
     except Exception as error:

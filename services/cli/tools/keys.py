@@ -63,7 +63,7 @@ def create(
     port: Port = None,
 ) -> None:
     """Make a key and print its secret, which is never shown again."""
-    from sluice.services.gateway.admin.database import name_of
+    from sluice.services.gateway.db.engine import name_of
     from sluice.services.gateway.tenants.key_store import KeyStore
 
     with _database(database_url, data_dir, port, may_create=True) as engine:
@@ -123,7 +123,7 @@ def open_server(
     database_url: DatabaseUrl = None, data_dir: DataDir = None, port: Port = None
 ) -> None:
     """Let callers in with no key, once every key is forgotten."""
-    from sluice.services.gateway.admin.database import name_of
+    from sluice.services.gateway.db.engine import name_of
     from sluice.services.gateway.tenants.key_store import KeyStore
 
     with _database(database_url, data_dir, port, may_create=True) as engine:
@@ -161,7 +161,7 @@ def _database(
 ) -> Iterator["Engine"]:
     from sqlalchemy.exc import SQLAlchemyError
 
-    from sluice.services.gateway.admin.database import cause_of, open_database, sqlite_file
+    from sluice.services.gateway.db.engine import cause_of, open_database, sqlite_file
 
     flags = {"model": "unused", "database_url": url, "data_dir": data_dir, "port": port}
     settings = read_settings(flags)

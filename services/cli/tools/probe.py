@@ -4,16 +4,17 @@ import contextlib
 import http.client
 import os
 
-from sluice.shared import keys, stage_messages
-from sluice.shared.connection import REDIS_DOWN, connect
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import REDIS_DOWN, connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import choose_stage
+from sluice.shared.protocol import stages
 from sluice.shared.settings import Settings
 
 HEARTBEATS = {
-    "scheduler": keys.replica_status,
-    "worker": keys.worker_heartbeat,
-    "cache-transfer": keys.transfer_status,
+    "scheduler": redis_keys.replica_status,
+    "worker": redis_keys.worker_heartbeat,
+    "cache-transfer": redis_keys.transfer_status,
 }
 LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 PATIENCE_SECONDS = 5
@@ -25,7 +26,7 @@ def run_probe(service: str, settings: Settings, liveness: bool) -> None:
         return _ask_gateway(settings, "/live" if liveness else "/health")
     if service == "stage":
         stage = choose_stage(settings, os.environ.get("SLUICE_STAGE") or None)
-        key = stage_messages.status_key(stage.name, settings.replica_id)
+        key = stages.status_key(stage.name, settings.replica_id)
     elif service in HEARTBEATS:
         key = HEARTBEATS[service](settings.replica_id)
     else:

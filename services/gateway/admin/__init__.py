@@ -1,1 +1,1 @@
-"""Control: the admin routes and their aliases, their guard, and the operations behind them."""
+"""The admin routes, and the guard in front of them."""

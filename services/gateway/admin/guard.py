@@ -12,11 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sluice.services.gateway.admin.hosts import AllowedHosts, is_loopback, parse_address
-from sluice.services.gateway.budgets import PROTECTED
 from sluice.services.gateway.console.page import FILES as CONSOLE_FILES
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.openapi import Handler
+from sluice.services.gateway.http.budgets import PROTECTED
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.hosts import AllowedHosts, is_loopback, parse_address
+from sluice.services.gateway.http.openapi import Handler
 from sluice.services.gateway.tenants.callers import ADMIN_KEY, NO_KEY
 from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.tenants import Tenants

@@ -7,8 +7,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.admin import changes
-from sluice.services.gateway.admin.calls import (
+from sluice.services.gateway.admin.routes import (
     Calls,
     Level,
     RequestIds,
@@ -19,11 +18,12 @@ from sluice.services.gateway.admin.calls import (
     parts_of,
     query,
 )
-from sluice.services.gateway.admin.ledger import LOG_LENGTH, Operation
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.reading import read_body
-from sluice.shared.control import TIERS, Part, Tier
-from sluice.shared.messages import ReplicaStatus
+from sluice.services.gateway.control import changes
+from sluice.services.gateway.control.ledger import LOG_LENGTH, Operation
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
+from sluice.shared.protocol.control import TIERS, Part, Tier
+from sluice.shared.protocol.messages import ReplicaStatus
 
 Timeout = Annotated[float, Meta(gt=0, le=86400)]
 BodyT = TypeVar("BodyT", bound="AdminBody")

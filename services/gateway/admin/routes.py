@@ -9,12 +9,12 @@ from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.admin import changes
 from sluice.services.gateway.admin.guard import allowed_source
-from sluice.services.gateway.admin.operations import Operator
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.openapi import Handler
-from sluice.shared.control import PARTS, Control, Part
+from sluice.services.gateway.control import changes
+from sluice.services.gateway.control.operations import Operator
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.openapi import Handler
+from sluice.shared.protocol.control import PARTS, Control, Part
 from sluice.shared.settings import Settings
 
 T = TypeVar("T")

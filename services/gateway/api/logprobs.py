@@ -7,11 +7,11 @@ from typing import cast
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from sluice.services.gateway.detokenizer import Detokenizer
-from sluice.services.gateway.lazy_json import ITEMS_A_PART, LazyJson, array_parts, lazy_array
-from sluice.services.gateway.pieces import Piece, top_of
-from sluice.services.gateway.vocabulary import Vocabulary, label_by_id
-from sluice.shared.messages import Scores, TopLogprobs
+from sluice.services.gateway.generation.deltas import Piece, top_of
+from sluice.services.gateway.http.lazy_json import ITEMS_A_PART, LazyJson, array_parts, lazy_array
+from sluice.services.gateway.text.detokenizer import Detokenizer
+from sluice.services.gateway.text.vocabulary import Vocabulary, label_by_id
+from sluice.shared.protocol.messages import Scores, TopLogprobs
 
 Scored = tuple[int, float, TopLogprobs]  # a token, its logprob, and the best at its position
 

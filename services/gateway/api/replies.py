@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from sluice.services.gateway.generation import Group
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.lazy_json import LazyJson, Splicer, array_parts, encode, parts_of
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.options import StreamOptions
-from sluice.services.gateway.pieces import Piece, VersionSpan
-from sluice.shared.messages import Scores
+from sluice.services.gateway.generation.deltas import Piece, VersionSpan
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.options import StreamOptions
+from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.http.lazy_json import LazyJson, Splicer, array_parts, encode, parts_of
+from sluice.services.gateway.text.served_model import ServedModel
+from sluice.shared.protocol.messages import Scores
 
 INLINE_ENTRIES = 4096  # tokens and their alternatives
 

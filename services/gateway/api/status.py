@@ -9,10 +9,10 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.metrics import Metrics
-from sluice.services.gateway.router import Router
+from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.telemetry.metrics import Metrics
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 
 
 class Generating(Struct, kw_only=True):

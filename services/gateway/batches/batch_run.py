@@ -6,16 +6,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sluice.services.gateway.batches.answering import Answerer, Tries, pause
 from sluice.services.gateway.batches.batch_objects import Answer, Problem, answer
 from sluice.services.gateway.batches.batch_store import BatchStore, Lease, OutOfRoom
 from sluice.services.gateway.batches.crashes import MAX_FATAL_LINES
 from sluice.services.gateway.batches.file_store import FileStore
+from sluice.services.gateway.batches.line_executor import Answerer, Tries, pause
 from sluice.services.gateway.batches.lines import BadFile, Line, count_lines, read_lines
 from sluice.services.gateway.batches.window import WHOLE_WINDOW
+from sluice.services.gateway.db.threads import SqlThreads
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.keyring import Keyring, wait_for
-from sluice.services.gateway.tenants.sql_threads import SqlThreads
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,6 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sluice.services.gateway.admin.database import BATCHES, FILE_PARTS, FILES, durably, reading
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.batch_objects import (
     Answer,
@@ -32,7 +31,8 @@ from sluice.services.gateway.batches.batch_objects import (
 )
 from sluice.services.gateway.batches.crashes import Crashes
 from sluice.services.gateway.batches.file_store import UNFINISHED, FileStore, find_file, part
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.db.engine import BATCHES, FILE_PARTS, FILES, durably, reading
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.usage import Tally, add_usage
 
 log = logging.getLogger(__name__)

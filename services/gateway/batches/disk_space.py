@@ -9,7 +9,7 @@ from pathlib import Path
 
 import sqlalchemy as sql
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 
 LEAST_RESERVE = 256 * 2**20  # or a third of a small disk
 FULL_RESERVE_SHARE = 0.1  # of the disk

@@ -13,7 +13,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from sluice.services.gateway.admin.database import TIMEOUT_SECONDS
+from sluice.services.gateway.db.engine import TIMEOUT_SECONDS
 
 MAX_VACUUM_BYTES = 128 * 2**20
 VACUUM_SHARE = 0.1  # of the time

@@ -9,7 +9,10 @@ from typing import IO, Literal
 import sqlalchemy as sql
 from msgspec import Struct
 
-from sluice.services.gateway.admin.database import (
+from sluice.services.gateway.batches import ids
+from sluice.services.gateway.batches.disk_space import check_database_disk
+from sluice.services.gateway.batches.erasing import Eraser
+from sluice.services.gateway.db.engine import (
     API_KEYS,
     BATCHES,
     FILE_PARTS,
@@ -17,10 +20,7 @@ from sluice.services.gateway.admin.database import (
     durably,
     reading,
 )
-from sluice.services.gateway.batches import ids
-from sluice.services.gateway.batches.disk_space import check_database_disk
-from sluice.services.gateway.batches.erasing import Eraser
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.callers import BUILT_IN
 
 PAGE_BYTES = 2**20

@@ -13,8 +13,8 @@ from sluice.services.gateway.batches.batch_objects import Answer, Problem, answe
 from sluice.services.gateway.batches.batch_store import Lease
 from sluice.services.gateway.batches.lines import Line
 from sluice.services.gateway.batches.window import Window
-from sluice.services.gateway.errors import ApiError, ErrorDetails, ErrorReply
-from sluice.services.gateway.router import Router
+from sluice.services.gateway.http.errors import ApiError, ErrorDetails, ErrorReply
+from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.tenants.account import ACCOUNT, Account
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.rates import RateLimited, RateLimits

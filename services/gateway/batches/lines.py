@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from sluice.services.gateway import limits
 from sluice.services.gateway.batches.batch_objects import Problem
 from sluice.services.gateway.batches.window import WHOLE_WINDOW
+from sluice.services.gateway.http import limits
 
 MAX_REQUESTS = 50_000
 MAX_LINES = 1_000_000  # blank ones too

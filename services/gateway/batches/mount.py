@@ -6,15 +6,15 @@ import sqlalchemy as sql
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from sluice.services.gateway.batches.answering import Answerer
 from sluice.services.gateway.batches.batch_run import Workshop
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileStore
+from sluice.services.gateway.batches.line_executor import Answerer
 from sluice.services.gateway.batches.routes import BatchRoutes
 from sluice.services.gateway.batches.runner import Runner
-from sluice.services.gateway.openapi import add_route
-from sluice.services.gateway.router import Router
-from sluice.services.gateway.tenants.sql_threads import SqlThreads
+from sluice.services.gateway.db.threads import SqlThreads
+from sluice.services.gateway.http.openapi import add_route
+from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.settings import Settings
 

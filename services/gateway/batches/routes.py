@@ -10,18 +10,18 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from sluice.services.gateway.admin.calls import Route, json_reply, query
+from sluice.services.gateway.admin.routes import Route, json_reply, query
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.batch_objects import BatchBody, BatchObject
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileObject, FileStore
 from sluice.services.gateway.batches.runner import SWEEP_GAP_SECONDS, Runner
 from sluice.services.gateway.batches.uploads import UploadForm, read_upload
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.openapi import Form
-from sluice.services.gateway.reading import read_body
+from sluice.services.gateway.db.threads import SqlThreads
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.openapi import Form
 from sluice.services.gateway.tenants.account import owner_of
-from sluice.services.gateway.tenants.sql_threads import SqlThreads
 
 T = TypeVar("T", FileObject, BatchObject)
 Purpose = Annotated[str, Meta(pattern=r"^[a-z_-]{0,32}$")]

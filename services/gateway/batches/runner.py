@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 
 from sluice.services.gateway.batches.batch_run import BatchRun, Workshop
 from sluice.services.gateway.batches.batch_store import Lease, LeaseLost, Unheld
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.router import Router
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.tenants.keyring import wait_for
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect, Request
 
 from sluice.services.gateway.batches.batch_objects import Seconds
 from sluice.services.gateway.batches.disk_space import check_temporary_disk, disk_full
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.limits import MAX_NAME_LENGTH
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import MAX_NAME_LENGTH
 
 MAX_FILE_BYTES = 200 * 2**20
 FORM_BYTES = 2**16  # for all of the body that is not the file

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from sluice.shared.control import PARTS, TIERS, Control, Part, Tier, Weights
+from sluice.shared.protocol.control import PARTS, TIERS, Control, Part, Tier, Weights
 
 Mode = Literal["keep", "wait", "abort"]
 

@@ -17,8 +17,8 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sluice.services.gateway.admin.database import CONTROL, OPERATIONS
-from sluice.shared.control import Control, Preparation
+from sluice.services.gateway.db.engine import CONTROL, OPERATIONS
+from sluice.shared.protocol.control import Control, Preparation
 
 LOG_LENGTH = 10_000
 

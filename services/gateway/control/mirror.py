@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 import redis.asyncio
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.link import BLOCK_SECONDS, LINK_ERRORS, Link
-from sluice.services.gateway.pipeline.link import abort_flows
-from sluice.shared import keys
-from sluice.shared.control import Control
-from sluice.shared.gate import GateKeeper
-from sluice.shared.messages import AbortNamed, Nudge
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.scheduler_link import BLOCK_SECONDS, LINK_ERRORS, Link
+from sluice.services.gateway.speech.stage_link import abort_flows
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.gate import GateKeeper
+from sluice.shared.protocol.control import Control
+from sluice.shared.protocol.messages import AbortNamed, Nudge
 
 
 class Mirror:
@@ -37,7 +37,7 @@ class Mirror:
                 )
             if control.revision > self._announced:
                 self._announced = control.revision
-                for replica in await self._redis.smembers(keys.REPLICAS):
+                for replica in await self._redis.smembers(redis_keys.REPLICAS):
                     self._link.send(replica.decode(), Nudge())
 
     async def in_flight(self) -> int:
@@ -48,10 +48,12 @@ class Mirror:
         return not await self.in_flight()
 
     async def beat(self) -> None:
-        await self._redis.set(keys.gateway_heartbeat(self._link.gateway), 1, keys.HEARTBEAT_TTL)
+        await self._redis.set(
+            redis_keys.gateway_heartbeat(self._link.gateway), 1, redis_keys.HEARTBEAT_TTL
+        )
 
     async def is_alive(self, gateway: str) -> bool:
-        return bool(await self._redis.exists(keys.gateway_heartbeat(gateway)))
+        return bool(await self._redis.exists(redis_keys.gateway_heartbeat(gateway)))
 
     async def abort(self, replicas: list[str], names: list[str] | None, timeout: float) -> int:
         """Return how many requests ended. The answers wait in a list, so none can be missed."""
@@ -68,7 +70,7 @@ class Mirror:
                 raise ApiError(problem, status=504, code="timeout")
             with _as_api_error():
                 seconds = min(max(left, 0.01), BLOCK_SECONDS)
-                if item := await self._redis.blpop([keys.abort_counts(call)], seconds):
+                if item := await self._redis.blpop([redis_keys.abort_counts(call)], seconds):
                     counts.append(msgspec.msgpack.decode(item[1], type=int))
         return parked + spoken + sum(counts)
 

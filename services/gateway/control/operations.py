@@ -17,16 +17,16 @@ from typing import Any, TypeVar
 import sqlalchemy.exc
 from msgspec.structs import replace
 
-from sluice.services.gateway.admin.changes import Change
-from sluice.services.gateway.admin.database import cause_of
-from sluice.services.gateway.admin.ledger import Busy, Ledger, Operation, Overtaken
-from sluice.services.gateway.admin.mirror import Mirror
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.link import LINK_ERRORS
-from sluice.services.gateway.router import Router
+from sluice.services.gateway.control.changes import Change
+from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
+from sluice.services.gateway.control.mirror import Mirror
+from sluice.services.gateway.db.engine import cause_of
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
 from sluice.services.gateway.telemetry.operations import OperationTraces
-from sluice.shared.control import Control, Preparation
-from sluice.shared.messages import ReplicaStatus
+from sluice.shared.protocol.control import Control, Preparation
+from sluice.shared.protocol.messages import ReplicaStatus
 from sluice.shared.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import sqlalchemy.exc
 
-from sluice.services.gateway.admin.database import cause_of
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.db.engine import cause_of
+from sluice.services.gateway.http.errors import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ they take 15 to 30, and 15.
 
 from msgspec import Raw, Struct, msgpack
 
-from sluice.shared.messages import Delta, Output, Scores, TopLogprobs
+from sluice.shared.protocol.messages import Delta, Output, Scores, TopLogprobs
 
 Block = tuple[str, list[int], list[float], list[Raw], list[int]]
 

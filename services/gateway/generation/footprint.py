@@ -5,13 +5,13 @@ The costs below are bytes of CPython's, measured by `python -m benchmarks.gatewa
 
 from msgspec.structs import replace
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.budgets import GROWING_MEMORY, Claim
-from sluice.services.gateway.errors import ApiError, reply_too_large
-from sluice.services.gateway.generation import loose_token_bytes, tokens_a_block
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.replies import Reply
-from sluice.shared.messages import SamplingParams
+from sluice.services.gateway.api.replies import Reply
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.output import loose_token_bytes, tokens_a_block
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.budgets import GROWING_MEMORY, Claim
+from sluice.services.gateway.http.errors import ApiError, reply_too_large
+from sluice.shared.protocol.messages import SamplingParams
 
 CHOICE = 6000  # its route, its timer, its Submit and the like
 PROMPT_TOKEN = 48

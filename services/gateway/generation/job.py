@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from sluice.services.gateway.options import Options
-from sluice.shared.messages import LogprobsMode
+from sluice.services.gateway.generation.options import Options
+from sluice.shared.protocol.messages import LogprobsMode
 
 
 @dataclass(kw_only=True)

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.unsupported import Generating
-from sluice.shared.messages import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
+from sluice.services.gateway.api.unsupported import Generating
+from sluice.services.gateway.http import limits
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
 
 Count = Annotated[int, Meta(ge=0)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]

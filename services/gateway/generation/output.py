@@ -4,13 +4,13 @@ import copy
 from array import array
 from collections.abc import Callable, Sequence
 
-from sluice.services.gateway.detokenizer import Detokenizer, StopMatcher
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.pieces import Ending, Piece, VersionSpan
-from sluice.services.gateway.telemetry.watch import Watch
-from sluice.services.gateway.wakeup import Wakeup
-from sluice.shared.messages import Delta
+from sluice.services.gateway.generation.deltas import Ending, Piece, VersionSpan
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.wakeup import Wakeup
+from sluice.services.gateway.telemetry.choice_observer import Watch
+from sluice.services.gateway.text.detokenizer import Detokenizer, StopMatcher
+from sluice.shared.protocol.messages import Delta
 
 # A stream whose client is this far behind on a choice is ended, which bounds its buffer.
 MAX_UNSENT_TOKENS = 8192

@@ -7,16 +7,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.budgets import is_batch_line
-from sluice.services.gateway.errors import ApiError, reply_too_large
-from sluice.services.gateway.event_stream import EventStream, Sweeper
-from sluice.services.gateway.generation import Group
-from sluice.services.gateway.lazy_json import next_write
-from sluice.services.gateway.replies import Reply
-from sluice.services.gateway.router import Router
-from sluice.services.gateway.telemetry.exchange import PLAIN_SEND
-from sluice.shared.messages import ReplicaStatus, Submit
+from sluice.services.gateway.api.replies import Reply
+from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.sse import EventStream, Sweeper
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.budgets import is_batch_line
+from sluice.services.gateway.http.errors import ApiError, reply_too_large
+from sluice.services.gateway.http.lazy_json import next_write
+from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.telemetry.middleware import PLAIN_SEND
+from sluice.shared.protocol.messages import ReplicaStatus, Submit
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

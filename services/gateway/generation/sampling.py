@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import msgspec
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.options import Options, Sampling, Stops
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.options import Options, Sampling, Stops
+from sluice.services.gateway.http.errors import ApiError
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams
-from sluice.shared.model_folder import generation_config_path, read_json
+from sluice.shared.model.folder import generation_config_path, read_json
+from sluice.shared.protocol.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from starlette.types import Send
 
-from sluice.services.gateway.generation import Group
-from sluice.services.gateway.lazy_json import next_write
-from sluice.services.gateway.pieces import Piece
-from sluice.services.gateway.replies import Reply, event
+from sluice.services.gateway.api.replies import Reply, event
+from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.http.lazy_json import next_write
 
 
 class Sweeper:

@@ -2,20 +2,20 @@
 
 from starlette.requests import Request
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.budgets import CLAIM, is_batch_line
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.event_stream import Sweeper
-from sluice.services.gateway.footprint import Footprint
-from sluice.services.gateway.generation import Group
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.replies import Reply
-from sluice.services.gateway.response import GenerationResponse
-from sluice.services.gateway.router import Router
+from sluice.services.gateway.api.replies import Reply
+from sluice.services.gateway.generation.footprint import Footprint
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.response import GenerationResponse
+from sluice.services.gateway.generation.sse import Sweeper
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.budgets import CLAIM, is_batch_line
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.inference import Inference
 from sluice.services.gateway.tenants.account import admit
-from sluice.shared.messages import Submit
+from sluice.services.gateway.text.served_model import ServedModel
+from sluice.shared.protocol.messages import Submit
 
 
 class Dispatcher:

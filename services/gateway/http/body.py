@@ -9,15 +9,15 @@ import msgspec
 from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
 
-from sluice.services.gateway.budgets import CLAIM, PROTECTED
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.limits import (
+from sluice.services.gateway.api.unsupported import Generating, refuse_unsupported
+from sluice.services.gateway.http.budgets import CLAIM, PROTECTED
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import (
     MAX_BODY_BYTES,
     MAX_NAME_LENGTH,
     MAX_NESTING,
     MAX_REQUEST_BYTES,
 )
-from sluice.services.gateway.unsupported import Generating, refuse_unsupported
 
 INLINE_BODY_BYTES = 2**17  # a larger body is checked in a thread, to keep streams moving
 INT64 = range(-(2**63), 2**63)

@@ -12,8 +12,8 @@ from collections import Counter
 import psutil
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.account import ACCOUNT
 from sluice.services.gateway.tenants.callers import NO_KEY
 

@@ -20,9 +20,9 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.budgets import PROTECTED, caller_of
-from sluice.services.gateway.errors import RETRY_AFTER_SECONDS, ApiError
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.budgets import PROTECTED, caller_of
+from sluice.services.gateway.http.errors import RETRY_AFTER_SECONDS, ApiError
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.errors import ErrorReply
+from sluice.services.gateway.http.errors import ErrorReply
 
 Json = dict[str, Any]
 Handler = Callable[[Request], Awaitable[Response]]

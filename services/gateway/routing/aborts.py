@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from sluice.shared import keys
-from sluice.shared.messages import AbortNamed
+from sluice.shared.bus import redis_keys
+from sluice.shared.protocol.messages import AbortNamed
 
 ABORT_SECONDS = 2  # for a gateway to answer. It may have died, with its lease not yet over
 
@@ -15,16 +15,16 @@ ABORT_SECONDS = 2  # for a gateway to answer. It may have died, with its lease n
 async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] | None) -> int:
     order, pipeline = AbortNamed(uuid.uuid4().hex, names), client.pipeline()
     for inbox in inboxes:
-        pipeline.rpush(inbox, msgspec.msgpack.encode(order)).expire(inbox, keys.INBOX_TTL)
+        pipeline.rpush(inbox, msgspec.msgpack.encode(order)).expire(inbox, redis_keys.INBOX_TTL)
     await pipeline.execute()
     count = 0
     for _ in inboxes:
-        if not (answer := await client.blpop([keys.abort_counts(order.call)], ABORT_SECONDS)):
+        if not (answer := await client.blpop([redis_keys.abort_counts(order.call)], ABORT_SECONDS)):
             break
         count += int(answer[1])
     return count
 
 
 async def answer_abort(client: Any, order: AbortNamed, count: int) -> None:
-    key, pipeline = keys.abort_counts(order.call), client.pipeline(transaction=False)
-    await pipeline.rpush(key, count).expire(key, keys.INBOX_TTL).execute()
+    key, pipeline = redis_keys.abort_counts(order.call), client.pipeline(transaction=False)
+    await pipeline.rpush(key, count).expire(key, redis_keys.INBOX_TTL).execute()

@@ -14,10 +14,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sluice.services.gateway.deaths import Deaths
-from sluice.services.gateway.generation import Generation
-from sluice.services.gateway.telemetry.watch import Watch
-from sluice.shared.messages import ReplicaStatus, Submit
+from sluice.services.gateway.generation.output import Generation
+from sluice.services.gateway.routing.deaths import Deaths
+from sluice.services.gateway.telemetry.choice_observer import Watch
+from sluice.shared.protocol.messages import ReplicaStatus, Submit
 
 Cause = Literal[
     "replica_died", "replica_stalled", "replica_left", "redis_lost", "gateway_stalled", "refused",

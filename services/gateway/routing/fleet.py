@@ -4,11 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Collection
 
-from sluice.services.gateway.affinity import Affinity, Prefixes
-from sluice.services.gateway.served_weights import ServedWeights
-from sluice.shared.control import CheckpointId, Control
-from sluice.shared.messages import ReplicaStatus, Submit
-from sluice.shared.protocol_version import PROTOCOL_VERSION, version_problem
+from sluice.services.gateway.routing.affinity import Affinity, Prefixes
+from sluice.services.gateway.routing.served_weights import ServedWeights
+from sluice.shared.protocol.control import CheckpointId, Control
+from sluice.shared.protocol.messages import ReplicaStatus, Submit
+from sluice.shared.protocol.version import PROTOCOL_VERSION, version_problem
 
 log = logging.getLogger(__name__)
 

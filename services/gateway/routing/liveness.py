@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from sluice.shared.keys import STALL_SECONDS
-from sluice.shared.presence import absent
+from sluice.shared.bus.presence import absent
+from sluice.shared.bus.redis_keys import STALL_SECONDS
 
 
 class Heartbeat(Protocol):

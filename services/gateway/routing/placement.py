@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from sluice.services.gateway.attempts import Route
-from sluice.services.gateway.fleet import Fleet
-from sluice.shared.messages import ReplicaStatus
-from sluice.shared.transfers import Way
+from sluice.services.gateway.routing.attempts import Route
+from sluice.services.gateway.routing.fleet import Fleet
+from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.transfers import Way
 
 
 @dataclass(slots=True)

@@ -7,18 +7,26 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from sluice.services.gateway.attempts import Cause, Clock, Route
-from sluice.services.gateway.deaths import MAX_DEATHS, fate_of
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.fleet import Fleet
-from sluice.services.gateway.generation import Generation
-from sluice.services.gateway.link import Link
-from sluice.services.gateway.placement import Placement, place
-from sluice.services.gateway.telemetry.watch import Meter
-from sluice.shared.keys import HEARTBEAT_INTERVAL
-from sluice.shared.messages import BACKGROUND, Abort, Delta, Output, Refusal, ReplicaStatus, Submit
+from sluice.services.gateway.generation.output import Generation
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.attempts import Cause, Clock, Route
+from sluice.services.gateway.routing.deaths import MAX_DEATHS, fate_of
+from sluice.services.gateway.routing.fleet import Fleet
+from sluice.services.gateway.routing.placement import Placement, place
+from sluice.services.gateway.routing.scheduler_link import Link
+from sluice.services.gateway.telemetry.choice_observer import Meter
+from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
+from sluice.shared.protocol.messages import (
+    BACKGROUND,
+    Abort,
+    Delta,
+    Output,
+    Refusal,
+    ReplicaStatus,
+    Submit,
+)
+from sluice.shared.protocol.transfers import Offer
 from sluice.shared.settings import FAILOVER_SECONDS, MAX_WAITING
-from sluice.shared.transfers import Offer
 
 log = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from sluice.services.gateway.aborts import answer_abort, ask_to_abort
-from sluice.services.gateway.liveness import Liveness
-from sluice.services.gateway.loop_timeout import loop_timeout
-from sluice.services.gateway.pieces import PackedOutput
-from sluice.shared import keys
-from sluice.shared.connection import SOCKET_TIMEOUT
-from sluice.shared.gate import NOW
-from sluice.shared.heartbeats import decode_status
-from sluice.shared.messages import Abort, AbortNamed, Nudge, Output, ReplicaStatus, Submit
-from sluice.shared.presence import absent
+from sluice.services.gateway.generation.deltas import PackedOutput
+from sluice.services.gateway.http.loop_timeout import loop_timeout
+from sluice.services.gateway.routing.aborts import answer_abort, ask_to_abort
+from sluice.services.gateway.routing.liveness import Liveness
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import SOCKET_TIMEOUT
+from sluice.shared.bus.gate import NOW
+from sluice.shared.bus.heartbeats import decode_status
+from sluice.shared.bus.presence import absent
+from sluice.shared.protocol.messages import Abort, AbortNamed, Nudge, Output, ReplicaStatus, Submit
 
 Message = Submit | Abort | AbortNamed | Nudge
 
@@ -90,8 +90,10 @@ class Link:
 
     async def abort_at_others(self, names: list[str] | None) -> int:
         """Have the other gateways abort their parked requests. Return how many ended."""
-        gateways = {g.decode() for g in await self._client.eval(LIVE_GATEWAYS, 1, keys.GATEWAYS)}
-        inboxes = [keys.gateway_aborts(gateway) for gateway in gateways - {self.gateway}]
+        gateways = {
+            g.decode() for g in await self._client.eval(LIVE_GATEWAYS, 1, redis_keys.GATEWAYS)
+        }
+        inboxes = [redis_keys.gateway_aborts(gateway) for gateway in gateways - {self.gateway}]
         return await ask_to_abort(self._client, inboxes, names)
 
     @contextlib.asynccontextmanager
@@ -130,15 +132,18 @@ class Link:
     async def _push(self, batch: list[tuple[str, Message]]) -> None:
         by_inbox = defaultdict(list)
         for replica, message in batch:
-            by_inbox[keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))
+            by_inbox[redis_keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))
         pipeline = self._redis.pipeline(transaction=False)
         for inbox, messages in by_inbox.items():
-            pipeline.rpush(inbox, *messages).expire(inbox, keys.INBOX_TTL)
+            pipeline.rpush(inbox, *messages).expire(inbox, redis_keys.INBOX_TTL)
         async with loop_timeout(SOCKET_TIMEOUT):
             await pipeline.execute()
 
     async def _read(self, listener: Listener) -> None:
-        inbox, aborts = keys.gateway_inbox(self.gateway), keys.gateway_aborts(self.gateway).encode()
+        inbox, aborts = (
+            redis_keys.gateway_inbox(self.gateway),
+            redis_keys.gateway_aborts(self.gateway).encode(),
+        )
         decode = msgspec.msgpack.Decoder(PackedOutput).decode
         while not self._closing:
             try:
@@ -168,20 +173,25 @@ class Link:
             except LINK_ERRORS as error:
                 listener.on_link_lost(error)
             done.set()
-            interval = keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL
+            interval = redis_keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL
             await _wait_for(self._poll_wanted, interval)
 
     async def _statuses(self, listener: Listener) -> list[ReplicaStatus]:
-        grace = keys.STALL_SECONDS - keys.HEARTBEAT_TTL
-        arguments: list[Any] = [self.gateway, keys.HEARTBEAT_TTL, grace, keys.replica_status("%s")]
-        answer = await self._poll_script([keys.GATEWAYS, keys.REPLICAS], arguments)
+        grace = redis_keys.STALL_SECONDS - redis_keys.HEARTBEAT_TTL
+        arguments: list[Any] = [
+            self.gateway,
+            redis_keys.HEARTBEAT_TTL,
+            grace,
+            redis_keys.replica_status("%s"),
+        ]
+        answer = await self._poll_script([redis_keys.GATEWAYS, redis_keys.REPLICAS], arguments)
         forgotten, lapsed, count, found = answer
         was_heard, self.gateways = self.gateways, count
         silence, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
         was_present, self._was_present = self._was_present, await self._keep_present()
         # These are the schedulers' own conditions for dropping a gateway's requests.
         if was_heard and (forgotten or (lapsed and not (was_present and self._was_present))):
-            if silence < keys.HEARTBEAT_TTL:
+            if silence < redis_keys.HEARTBEAT_TTL:
                 raise redis.ConnectionError("It has restarted, or was emptied.")
             listener.on_lapse(silence)
         statuses = {status.replica: status for status in map(decode_status, found)}
@@ -190,7 +200,7 @@ class Link:
 
     async def _keep_present(self) -> bool:
         """Subscribe to this gateway's presence channel. True if it was subscribed already."""
-        channel = keys.presence(self.gateway)
+        channel = redis_keys.presence(self.gateway)
         if not await absent(self._redis, [channel]):
             return True
         if self._may_subscribe:

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from sluice.shared.control import CheckpointId, Control
-from sluice.shared.messages import ReplicaStatus
+from sluice.shared.protocol.control import CheckpointId, Control
+from sluice.shared.protocol.messages import ReplicaStatus
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 from sluice.shared.pipeline import SAMPLE_RATE
 
 VoiceName = Annotated[str, Meta(min_length=1, max_length=256)]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from starlette.types import Message, Receive, Send
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.pipeline.flow import Flow
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.speech.flow import Flow
 
 
 @contextlib.contextmanager

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.pipeline.cutter import Cutter
-from sluice.services.gateway.wakeup import Wakeup
-from sluice.shared.stage_messages import (
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.wakeup import Wakeup
+from sluice.services.gateway.speech.text_chunker import Cutter
+from sluice.shared.protocol.stages import (
     Add,
     Chunk,
     Drop,

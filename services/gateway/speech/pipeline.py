@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.pipeline.flow import STAGE_WAIT_SECONDS, Flow, Hop, stage_is_down
-from sluice.services.gateway.pipeline.link import RETRY_SECONDS, StageLink
-from sluice.services.gateway.telemetry.exchange import current_span
-from sluice.shared.connection import connect_async
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.speech.flow import STAGE_WAIT_SECONDS, Flow, Hop, stage_is_down
+from sluice.services.gateway.speech.stage_link import RETRY_SECONDS, StageLink
+from sluice.services.gateway.telemetry.middleware import current_span
+from sluice.shared.bus.connection import connect_async
 from sluice.shared.pipeline import INSTALL_SPEECH, StageConfig, read_pipeline, resolve
+from sluice.shared.protocol.stages import Add, Params
 from sluice.shared.settings import Settings
-from sluice.shared.stage_messages import Add, Params
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,10 @@ class Pipeline:
     def _payload(self, stage: str, params: Params, prompt: Sequence[int]) -> bytes | None:
         if (function := self._payload_functions.get(stage)) is None:
             return None
-        from sluice.shared.prewarm import NewRequest, pack  # a plain gateway needs no NumPy
+        from sluice.shared.protocol.prewarm import (  # a plain gateway needs no NumPy
+            NewRequest,
+            pack,
+        )
 
         try:
             payload = function(NewRequest(dict(params), tuple(prompt)))

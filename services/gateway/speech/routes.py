@@ -10,14 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.pipeline.audio import VoiceId, VoiceName, name_of, wav_header
-from sluice.services.gateway.pipeline.client_socket import watched
-from sluice.services.gateway.pipeline.flow import Flow
-from sluice.services.gateway.pipeline.stages import Pipeline, need_pipeline
-from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.router import Router, shutting_down
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.router import Router, shutting_down
+from sluice.services.gateway.speech.audio import VoiceId, VoiceName, name_of, wav_header
+from sluice.services.gateway.speech.client_socket import watched
+from sluice.services.gateway.speech.flow import Flow
+from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
 from sluice.services.gateway.tenants.account import ACCOUNT, tenant_of
 from sluice.services.gateway.tenants.usage import Tally
 

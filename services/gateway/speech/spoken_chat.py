@@ -8,16 +8,16 @@ from typing import Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.generation import Group, Piece
-from sluice.services.gateway.pipeline.audio import AudioOptions, name_of, wav_header
-from sluice.services.gateway.pipeline.client_socket import watched
-from sluice.services.gateway.pipeline.flow import Flow
-from sluice.services.gateway.pipeline.stages import Pipeline
-from sluice.services.gateway.replies import event
-from sluice.services.gateway.response import STREAM_HEADERS
+from sluice.services.gateway.api.replies import event
+from sluice.services.gateway.generation.output import Group, Piece
+from sluice.services.gateway.generation.response import STREAM_HEADERS
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.speech.audio import AudioOptions, name_of, wav_header
+from sluice.services.gateway.speech.client_socket import watched
+from sluice.services.gateway.speech.flow import Flow
+from sluice.services.gateway.speech.pipeline import Pipeline
 from sluice.services.gateway.tenants.account import tenant_of
-from sluice.shared.stage_messages import Params
+from sluice.shared.protocol.stages import Params
 
 MAX_WHOLE_AUDIO_BYTES = 64 * 2**20  # 23 minutes
 

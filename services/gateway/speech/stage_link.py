@@ -12,18 +12,19 @@ from typing import Any
 import msgspec
 import redis.asyncio
 
-from sluice.services.gateway.aborts import ABORT_SECONDS as ABORT_SECONDS
-from sluice.services.gateway.aborts import answer_abort, ask_to_abort
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.liveness import Liveness
-from sluice.services.gateway.pipeline.flow import Flow
-from sluice.shared import keys, stage_messages
-from sluice.shared.control import Control, decode_control
-from sluice.shared.heartbeats import read_header
-from sluice.shared.mailbox import BATCH
-from sluice.shared.messages import AbortNamed
-from sluice.shared.protocol_version import PROTOCOL_VERSION, version_problem
-from sluice.shared.stage_messages import Drop, FromStage, StageStatus, ToStage
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.aborts import ABORT_SECONDS as ABORT_SECONDS
+from sluice.services.gateway.routing.aborts import answer_abort, ask_to_abort
+from sluice.services.gateway.routing.liveness import Liveness
+from sluice.services.gateway.speech.flow import Flow
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.heartbeats import read_header
+from sluice.shared.bus.mailbox import BATCH
+from sluice.shared.protocol import stages as stage_messages
+from sluice.shared.protocol.control import Control, decode_control
+from sluice.shared.protocol.messages import AbortNamed
+from sluice.shared.protocol.stages import Drop, FromStage, StageStatus, ToStage
+from sluice.shared.protocol.version import PROTOCOL_VERSION, version_problem
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class StageLink:
         """Return the processes that have died since the last call."""
         lease = stage_messages.lease_key(self.gateway)
         pipeline = self._redis.pipeline(transaction=False)
-        pipeline.set(lease, 1, stage_messages.LEASE_SECONDS, get=True).get(keys.CONTROL)
+        pipeline.set(lease, 1, stage_messages.LEASE_SECONDS, get=True).get(redis_keys.CONTROL)
         pipeline.sadd(stage_messages.GATEWAYS, self.gateway)
         for stage in self.members:
             pipeline.smembers(stage_messages.members_key(stage))
@@ -149,7 +150,7 @@ class StageLink:
             if not (self.control.paused or self.control.asleep):
                 for flow in self.flows.values():
                     flow.tick(seconds, self.members)
-            await asyncio.sleep(keys.HEARTBEAT_INTERVAL)
+            await asyncio.sleep(redis_keys.HEARTBEAT_INTERVAL)
 
     async def _write(self) -> None:
         while not self._closing:
@@ -159,7 +160,9 @@ class StageLink:
             pipeline = self._redis.pipeline(transaction=False)
             for incarnation, message in batch:
                 inbox = stage_messages.inbox_key(incarnation)
-                pipeline.rpush(inbox, msgspec.msgpack.encode(message)).expire(inbox, keys.INBOX_TTL)
+                pipeline.rpush(inbox, msgspec.msgpack.encode(message)).expire(
+                    inbox, redis_keys.INBOX_TTL
+                )
             try:
                 await pipeline.execute()
             except LINK_ERRORS:

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.telemetry import series
-from sluice.services.gateway.telemetry.exchange import Exchange
-from sluice.services.gateway.telemetry.tally import Tally
-from sluice.shared.messages import Delta, ReplicaStatus
+from sluice.services.gateway.telemetry.counters import Tally
+from sluice.services.gateway.telemetry.middleware import Exchange
+from sluice.shared.protocol.messages import Delta, ReplicaStatus
 from sluice.shared.telemetry.spans import Span, Tracer
 
 log = logging.getLogger(__name__)

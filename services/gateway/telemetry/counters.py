@@ -14,8 +14,8 @@ from typing import Any
 
 import redis.asyncio
 
-from sluice.services.gateway.link import LINK_ERRORS
-from sluice.shared import keys
+from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
+from sluice.shared.bus import redis_keys
 
 FLUSH_INTERVAL = 0.5
 PATIENCE_SECONDS = 1
@@ -59,7 +59,7 @@ class Tally:
             return dict(self._unsent)
         await self._flush()
         with contextlib.suppress(*LINK_ERRORS):
-            found = await asyncio.wait_for(self._redis.hgetall(keys.TALLY), PATIENCE_SECONDS)
+            found = await asyncio.wait_for(self._redis.hgetall(redis_keys.TALLY), PATIENCE_SECONDS)
             self._totals = {tuple(k.decode().split("\t")): float(v) for k, v in found.items()}
         return self._totals
 
@@ -86,7 +86,7 @@ class Tally:
         try:
             if pairs:
                 await asyncio.wait_for(
-                    self._redis.eval(ADD, 1, keys.TALLY, *pairs), PATIENCE_SECONDS
+                    self._redis.eval(ADD, 1, redis_keys.TALLY, *pairs), PATIENCE_SECONDS
                 )
         except TimeoutError:
             pass  # a Redis that is only slow will still add them

@@ -4,12 +4,12 @@ import json
 import os
 from collections.abc import Sequence
 
-from sluice.services.gateway.generation import Group
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.telemetry.exchange import current_exchange
-from sluice.services.gateway.telemetry.watch import Meter, Watch
-from sluice.shared.messages import BACKGROUND, Submit
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.telemetry.choice_observer import Meter, Watch
+from sluice.services.gateway.telemetry.middleware import current_exchange
+from sluice.services.gateway.text.served_model import ServedModel
+from sluice.shared.protocol.messages import BACKGROUND, Submit
 from sluice.shared.telemetry.spans import Attributes, Tracer
 
 MAX_TRACED_CHOICES = 16  # the attempts of further ones would bury the trace

@@ -17,14 +17,14 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from sluice.services.gateway.link import LINK_ERRORS
-from sluice.services.gateway.router import Router
+from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
 from sluice.services.gateway.telemetry import series
-from sluice.services.gateway.telemetry.tally import PATIENCE_SECONDS, SUM, Series, Totals
-from sluice.shared import keys
-from sluice.shared.control import Control, decode_control
-from sluice.shared.gate import GateKeeper
-from sluice.shared.messages import ReplicaStatus
+from sluice.services.gateway.telemetry.counters import PATIENCE_SECONDS, SUM, Series, Totals
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.gate import GateKeeper
+from sluice.shared.protocol.control import Control, decode_control
+from sluice.shared.protocol.messages import ReplicaStatus
 
 Reading = tuple[str, str, Callable[[ReplicaStatus], float]]
 
@@ -166,7 +166,9 @@ class Metrics:
         """Nothing while Redis is away."""
         with contextlib.suppress(*LINK_ERRORS):
             async with asyncio.timeout(PATIENCE_SECONDS):
-                if self._gate and (control := decode_control(await self._redis.get(keys.CONTROL))):
+                if self._gate and (
+                    control := decode_control(await self._redis.get(redis_keys.CONTROL))
+                ):
                     count = await self._gate.in_flight()
                     return [self._gauge(n, text, read(control, count)) for n, text, read in CONTROL]
         return []

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sluice.services.gateway.telemetry.counters import Tally
 from sluice.services.gateway.telemetry.series import RESPONSES
-from sluice.services.gateway.telemetry.tally import Tally
 from sluice.shared.telemetry.logs import MAX_ID_LENGTH, SUBJECT, Subject
 from sluice.shared.telemetry.spans import Span, Tracer
 

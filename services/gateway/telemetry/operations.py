@@ -4,10 +4,10 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from sluice.services.gateway.admin.ledger import Operation
-from sluice.services.gateway.telemetry.exchange import current_span
+from sluice.services.gateway.control.ledger import Operation
+from sluice.services.gateway.telemetry.counters import Tally
+from sluice.services.gateway.telemetry.middleware import current_span
 from sluice.services.gateway.telemetry.series import OPERATIONS
-from sluice.services.gateway.telemetry.tally import Tally
 from sluice.shared.telemetry.spans import Span, Tracer, error_code
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from sluice.services.gateway.telemetry.tally import Series
+from sluice.services.gateway.telemetry.counters import Series
 
 # fmt: off
 SHORT = (

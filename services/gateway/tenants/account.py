@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 from starlette.types import Scope
 
-from sluice.services.gateway.generation import Group
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.replies import Reply
-from sluice.services.gateway.telemetry.watch import Watch
+from sluice.services.gateway.api.replies import Reply
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.telemetry.choice_observer import Watch
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.rates import RateLimits, TooLargeForKey
 from sluice.services.gateway.tenants.usage import Tally, UsageBook
-from sluice.shared.messages import BACKGROUND, SamplingParams
+from sluice.shared.protocol.messages import BACKGROUND, SamplingParams
 
 ACCOUNT = "sluice.account"  # its place in the ASGI scope
 BATCH_SHARE = 0.5  # of a key's rate limits. The rest of each bucket is kept for live requests

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import time
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.db.threads import SqlThreads, database_failed
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants import callers
 from sluice.services.gateway.tenants.callers import Caller, digest_of, salt_of
 from sluice.services.gateway.tenants.key_store import SECRET_PREFIX, Key, KeyStore
-from sluice.services.gateway.tenants.sql_threads import SqlThreads, database_failed
 from sluice.shared.settings import Settings
 
 POLL_SECONDS = 0.5

@@ -19,10 +19,10 @@ from typing import Any
 import redis.asyncio
 from starlette.responses import Response
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.keyring import wait_for
-from sluice.shared import keys
+from sluice.shared.bus import redis_keys
 
 MINUTE = 60.0
 REMIND_SECONDS = 1
@@ -169,7 +169,7 @@ class RateLimits:
             arguments = [state.requests_full_at, 0, requests * a_request, request_depth]
             arguments += [state.tokens_full_at, owed * a_token, tokens * a_token, token_depth]
             try:
-                reply = await self._script([keys.rate_limits(state.caller.id)], arguments)
+                reply = await self._script([redis_keys.rate_limits(state.caller.id)], arguments)
             except (redis.RedisError, OSError) as error:
                 state.owed_tokens += owed
                 problem = "The server lost its Redis."

@@ -14,7 +14,7 @@ from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.rates import RateLimits
 from sluice.services.gateway.tenants.usage import UsageBook
 from sluice.services.gateway.tenants.usage_backup import UsageBackup
-from sluice.shared.connection import connect_async
+from sluice.shared.bus.connection import connect_async
 from sluice.shared.settings import Settings
 
 UNLIMITED_PATHS = ("/v1/files", "/v1/batches")  # a key at its limit can still cancel a batch

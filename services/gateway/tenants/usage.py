@@ -16,9 +16,9 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from sluice.services.gateway.admin.database import API_KEYS, USAGE, reading
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.tenants.sql_threads import SqlThreads
+from sluice.services.gateway.db.engine import API_KEYS, USAGE, reading
+from sluice.services.gateway.db.threads import SqlThreads
+from sluice.services.gateway.http.errors import ApiError
 
 WRITE_SECONDS = 1
 

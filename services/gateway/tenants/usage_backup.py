@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 import redis.asyncio
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.keyring import wait_for
 from sluice.services.gateway.tenants.usage import WRITE_SECONDS, Row, Tally, UsageBook
-from sluice.shared import keys
+from sluice.shared.bus import redis_keys
 
 LEAST_GAP_SECONDS = 0.02  # between two copies
 DELETE_UNCHANGED = """
@@ -31,7 +31,7 @@ class UsageBackup:
     def __init__(self, book: UsageBook, client: redis.asyncio.Redis, database: str) -> None:
         self._book = book
         self._redis: Any = client
-        self._key = keys.unwritten_usage(sha256(database.encode()).hexdigest()[:16])
+        self._key = redis_keys.unwritten_usage(sha256(database.encode()).hexdigest()[:16])
         self._closing = False
 
     def close(self) -> None:

@@ -6,18 +6,18 @@ from typing import Any
 
 import msgspec
 
-from sluice.services.gateway.bodies import ChatBody
-from sluice.services.gateway.chat_messages import Message, content_of, plain_messages
-from sluice.services.gateway.chat_template import ChatTemplate, find_template_source
-from sluice.services.gateway.control_tokens import (
+from sluice.services.gateway.api.openai.bodies import ChatBody
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.text.chat_messages import Message, content_of, plain_messages
+from sluice.services.gateway.text.chat_template import ChatTemplate, find_template_source
+from sluice.services.gateway.text.control_tokens import (
     AliasedText,
     Escaper,
     TypedTokens,
     control_tokens_among,
 )
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.parsers.chat import Thinking
-from sluice.services.gateway.parsers.formats import (
+from sluice.services.gateway.text.parsers.chat import Thinking
+from sluice.services.gateway.text.parsers.formats import (
     HERMES,
     THINK,
     TOOL_FORMATS,
@@ -25,7 +25,7 @@ from sluice.services.gateway.parsers.formats import (
     choose_reasoning_format,
     choose_tool_format,
 )
-from sluice.services.gateway.tokenizer import Tokenizer
+from sluice.services.gateway.text.tokenizer import Tokenizer
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)

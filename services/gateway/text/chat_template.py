@@ -14,18 +14,18 @@ from typing import Any, get_args
 
 from jinja2 import nodes
 
-from sluice.services.gateway.chat_messages import (
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.text.chat_messages import (
     ContentForm,
     Message,
     in_form,
     moved_into_other_turns,
     with_parsed_calls,
 )
-from sluice.services.gateway.control_tokens import random_digits
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.template_sandbox import SandboxedTemplate
+from sluice.services.gateway.text.control_tokens import random_digits
+from sluice.services.gateway.text.template_sandbox import SandboxedTemplate
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_chat_templates, read_text
+from sluice.shared.model.folder import read_chat_templates, read_text
 
 Forms = dict[str, ContentForm]  # by role
 TEMPLATE_ROLES = ("user", "system", "assistant", "tool")

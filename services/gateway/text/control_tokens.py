@@ -17,8 +17,8 @@ import secrets
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.limits import MAX_CONTROL_TOKENS
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import MAX_CONTROL_TOKENS
 
 BRACKETED = re.compile(r"<.+>|\[.+]")
 BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")  # <|file_sep|>, and DeepSeek's wide bars

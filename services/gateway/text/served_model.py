@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 import msgspec
 
-from sluice.services.gateway.bodies import Body, ChatBody
-from sluice.services.gateway.chat_format import ChatFormat
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.grammars import Grammars
-from sluice.services.gateway.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
-from sluice.services.gateway.sampling import (
+from sluice.services.gateway.api.openai.bodies import Body, ChatBody
+from sluice.services.gateway.generation.sampling import (
     Defaults,
     SamplingRules,
     check_ids,
     read_defaults,
     too_long,
 )
-from sluice.services.gateway.text_threads import TextThreads
-from sluice.services.gateway.tokenizer import Tokenizer
-from sluice.shared.model_config import read_model_config
-from sluice.shared.model_folder import find_folder, read_eos_ids
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
+from sluice.services.gateway.text.chat_format import ChatFormat
+from sluice.services.gateway.text.grammar.cache import Grammars
+from sluice.services.gateway.text.threads import TextThreads
+from sluice.services.gateway.text.tokenizer import Tokenizer
+from sluice.shared.model.config import read_model_config
+from sluice.shared.model.folder import find_folder, read_eos_ids
 from sluice.shared.settings import Settings
 
 INLINE_TOKENS = 2**14  # more ids than this are checked in a thread

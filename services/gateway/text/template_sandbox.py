@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sluice.services.gateway import limits
+from sluice.services.gateway.http import limits
 from sluice.shared.errors import SluiceError
 
 BUDGET = "_sluice_budget"  # the variable that holds it

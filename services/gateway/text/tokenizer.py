@@ -10,15 +10,15 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from sluice.services.gateway.control_tokens import (
+from sluice.services.gateway.text.control_tokens import (
     AliasedText,
     Aliases,
     may_be_control,
     random_digits,
 )
-from sluice.services.gateway.vocabulary import Vocabulary
+from sluice.services.gateway.text.vocabulary import Vocabulary
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_special_tokens, read_tokenizer
+from sluice.shared.model.folder import read_special_tokens, read_tokenizer
 
 # Normalizers that can make a control token's spelling out of other characters.
 FOLDING = re.compile(rb'"type":"(NFK[CD]|Lowercase|Precompiled|BertNormalizer|Nmt|StripAccents)"')

@@ -8,7 +8,7 @@ stream. A longer backlog gets the whole budget.
 from collections.abc import Iterable
 from itertools import accumulate
 
-from sluice.shared.messages import Capacity
+from sluice.shared.protocol.messages import Capacity
 
 MOST_RIDES = 8  # steps that a backlog may take
 

@@ -1,4 +1,4 @@
-"""How many drafts each row runs. The worker makes and checks them (`kernels/drafts.py`).
+"""How many drafts each row runs. The worker makes and checks them (`kernels/reference/drafts.py`).
 
 A row drafts after every token, at little cost, and the result says whether the first draft
 was right. So a row whose drafts miss runs none, and starts again as soon as they hit.
@@ -6,10 +6,10 @@ was right. So a row whose drafts miss runs none, and starts again as soon as the
 
 from collections import Counter
 
-from sluice.services.scheduler.blocks import BlockPool
-from sluice.services.scheduler.offload import Offloader
-from sluice.services.scheduler.request import Request
-from sluice.shared.messages import Capacity, Plan, Result
+from sluice.services.scheduler.batching.request import Request
+from sluice.services.scheduler.cache.blocks import BlockPool
+from sluice.services.scheduler.cache.offload import Offloader
+from sluice.shared.protocol.messages import Capacity, Plan, Result
 
 Drafted = list[tuple[Request, int, int]]  # (request, serial, drafts)
 

@@ -21,9 +21,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sluice.services.scheduler.request import Request
+from sluice.services.scheduler.batching.request import Request
 from sluice.shared.grammar_sizes import LARGE_GRAMMAR, compiled_bytes
-from sluice.shared.messages import Advance, Compile, Compiled, Forget
+from sluice.shared.protocol.messages import Advance, Compile, Compiled, Forget
 
 MAX_COPIES = 8  # of a grammar that is not large
 MAX_COMPILING = 16  # of a tenant, of each kind: their sizes are not known yet

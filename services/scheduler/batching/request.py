@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sluice.shared.messages import BACKGROUND, Scores, Submit
+from sluice.shared.protocol.messages import BACKGROUND, Scores, Submit
 
 
 class LaneId(NamedTuple):

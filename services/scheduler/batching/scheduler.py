@@ -12,16 +12,16 @@ from itertools import count, islice
 
 from msgspec.structs import replace
 
-from sluice.services.scheduler import fairness
-from sluice.services.scheduler.blocks import BlockPool
-from sluice.services.scheduler.budget import step_budget
-from sluice.services.scheduler.drafts import Drafted, add_drafts, settle_drafts
-from sluice.services.scheduler.grammars import GrammarIndex
-from sluice.services.scheduler.prefix_cache import PrefixCache
-from sluice.services.scheduler.queue import PRIORITY, Lane, RequestQueue
-from sluice.services.scheduler.request import Request
-from sluice.services.scheduler.tiers import Tiers
-from sluice.shared.messages import Admit, Capacity, Delta, Plan, Result
+from sluice.services.scheduler.batching import fairness
+from sluice.services.scheduler.batching.budget import step_budget
+from sluice.services.scheduler.batching.drafts import Drafted, add_drafts, settle_drafts
+from sluice.services.scheduler.batching.grammars import GrammarIndex
+from sluice.services.scheduler.batching.queue import PRIORITY, Lane, RequestQueue
+from sluice.services.scheduler.batching.request import Request
+from sluice.services.scheduler.cache.blocks import BlockPool
+from sluice.services.scheduler.cache.prefix_cache import PrefixCache
+from sluice.services.scheduler.cache.tiers import Tiers
+from sluice.shared.protocol.messages import Admit, Capacity, Delta, Plan, Result
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Whether bringing a prefix back is faster than computing it, from what this replica has seen."""
 
-from sluice.shared.transfers import Kind
+from sluice.shared.protocol.transfers import Kind
 
 ROUND_TRIP_SECONDS = 0.003  # of a task through Celery
 MIN_PREFILL_TOKENS = 64  # a shorter step's time goes on reading the weights

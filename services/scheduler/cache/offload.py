@@ -12,8 +12,8 @@ that is too small to repeat the device. Then it is saved when it nears eviction.
 from collections import OrderedDict, deque
 from itertools import islice
 
-from sluice.services.scheduler.transfers import Pending, Transfers
-from sluice.shared.transfers import Kind, Transferred
+from sluice.services.scheduler.cache.transfers import Pending, Transfers
+from sluice.shared.protocol.transfers import Kind, Transferred
 
 EVICTION_WINDOW = 2048  # the blocks next in line for eviction, which are kept saved
 ROOMY_HOST = 2  # times the device's blocks: such a host tier can spare a copy of them all

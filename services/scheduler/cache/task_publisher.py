@@ -8,8 +8,8 @@ from threading import Thread
 
 import msgspec
 
-from sluice.shared.gate import Gate
-from sluice.shared.transfers import Transfer
+from sluice.shared.bus.gate import Gate
+from sluice.shared.protocol.transfers import Transfer
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Dispatcher:
         self._jobs.put(partial(self._gate.revoke, transfer.ticket, transfer.holder))
 
     def _run(self, redis_url: str, replica: str) -> None:
-        from sluice.shared.task_queue import TRANSFER_TASK, celery_app  # a slow import
+        from sluice.shared.bus.celery import TRANSFER_TASK, celery_app  # a slow import
 
         app = celery_app(redis_url, replica)
         # Without argsrepr, Celery would spend longer describing a task than sending it.

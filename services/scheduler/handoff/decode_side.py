@@ -10,12 +10,19 @@ prompt's partial last block is cached under a key that only this request knows.
 from collections import Counter
 from dataclasses import dataclass, field
 
-from sluice.services.scheduler.block_keys import extend_keys, tail_key
-from sluice.services.scheduler.core import Scheduler
+from sluice.services.scheduler.batching.request import Request
+from sluice.services.scheduler.batching.scheduler import Scheduler
+from sluice.services.scheduler.cache.block_keys import extend_keys, tail_key
+from sluice.services.scheduler.cache.transfers import Pending, Transfers
 from sluice.services.scheduler.intake import Intake
-from sluice.services.scheduler.request import Request
-from sluice.services.scheduler.transfers import Pending, Transfers
-from sluice.shared.transfers import OFFER_SECONDS, Kind, Offer, Release, Released, Transferred
+from sluice.shared.protocol.transfers import (
+    OFFER_SECONDS,
+    Kind,
+    Offer,
+    Release,
+    Released,
+    Transferred,
+)
 
 MAX_COPYING = 8
 

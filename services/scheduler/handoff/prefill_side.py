@@ -9,12 +9,12 @@ ever, so a direct copy counts only if the answer to its Release says that they w
 
 from dataclasses import dataclass
 
-from sluice.services.scheduler.block_keys import tail_key
-from sluice.services.scheduler.blocks import BlockPool
-from sluice.services.scheduler.core import Scheduler
-from sluice.services.scheduler.request import Request
-from sluice.services.scheduler.transfers import Pending, Transfers
-from sluice.shared.transfers import OFFER_SECONDS, Offer, Transferred
+from sluice.services.scheduler.batching.request import Request
+from sluice.services.scheduler.batching.scheduler import Scheduler
+from sluice.services.scheduler.cache.block_keys import tail_key
+from sluice.services.scheduler.cache.blocks import BlockPool
+from sluice.services.scheduler.cache.transfers import Pending, Transfers
+from sluice.shared.protocol.transfers import OFFER_SECONDS, Offer, Transferred
 
 
 @dataclass

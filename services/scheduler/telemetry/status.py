@@ -1,8 +1,8 @@
 """The figures in a replica's heartbeat."""
 
+from sluice.services.scheduler.cache.transfers import Transfers
 from sluice.services.scheduler.intake import Intake
-from sluice.services.scheduler.transfers import Transfers
-from sluice.shared.messages import ReplicaStatus
+from sluice.shared.protocol.messages import ReplicaStatus
 
 
 def report_load(status: ReplicaStatus, intake: Intake) -> None:

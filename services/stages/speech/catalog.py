@@ -6,7 +6,7 @@ from pathlib import Path
 import huggingface_hub
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import download_error, read_json
+from sluice.shared.model.folder import download_error, read_json
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from sluice.services.stages.speech.catalog import Catalog
 from sluice.services.stages.speech.downloads import Downloads
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import INSTALL_SPEECH
-from sluice.shared.prewarm import Payload
+from sluice.shared.protocol.prewarm import Payload
 
 try:
     from sluice.services.stages.speech.voice import Voice

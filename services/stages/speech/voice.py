@@ -12,7 +12,7 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from sluice.services.stages.speech.noise import with_fixed_noise
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import read_json
+from sluice.shared.model.folder import read_json
 from sluice.shared.pipeline import SAMPLE_RATE
 
 # Piper's other phonemizers need packages and downloads of their own.

@@ -8,13 +8,13 @@ from copy import copy
 from typing import Any, Self
 
 from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops, Sums
-from sluice.kernels.pool import CacheLayout
 from sluice.kernels.runtime.base import FP8, Tensor
+from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.rope import rope_table
 from sluice.services.worker.models.scope import Scope
-from sluice.services.worker.parameters import KV_SCALES, Parameters
-from sluice.shared.model_config import ModelConfig, SparseConfig
+from sluice.services.worker.weights.parameters import KV_SCALES, Parameters
+from sluice.shared.model.config import ModelConfig, SparseConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

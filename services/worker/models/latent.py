@@ -9,15 +9,15 @@ The model builds no keys or values. One op caches the first two, and attends to 
 from typing import NamedTuple, cast
 
 from sluice.kernels.ops import Batch, LatentOps, Linear, Ops, Sums
-from sluice.kernels.pool import CacheLayout
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Indexer, Indices, LatentLayer
+from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.dense import BaseLayer, DenseModel
 from sluice.services.worker.models.rope import score_gain
 from sluice.services.worker.models.scope import Scope
-from sluice.services.worker.parameters import Parameters
-from sluice.shared.model_config import SparseConfig
-from sluice.shared.sparse_config import IndexerConfig, LatentConfig
+from sluice.services.worker.weights.parameters import Parameters
+from sluice.shared.model.config import SparseConfig
+from sluice.shared.model.sparse_config import IndexerConfig, LatentConfig
 
 INNER_EPS = 1e-6  # of the norms within attention, whatever rms_norm_eps is
 

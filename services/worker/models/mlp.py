@@ -6,8 +6,8 @@ from sluice.kernels.ops import ExpertOps, Input, Linear, Ops, Sums
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Experts, Routing
 from sluice.services.worker.models.scope import Scope
-from sluice.shared.model_config import SparseConfig
-from sluice.shared.sparse_config import ExpertConfig
+from sluice.shared.model.config import SparseConfig
+from sluice.shared.model.sparse_config import ExpertConfig
 
 
 class Mlp:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sluice.shared.model_config import ModelConfig, Rope
+from sluice.shared.model.config import ModelConfig, Rope
 
 
 def rope_table(config: ModelConfig, context: int) -> np.ndarray:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from sluice.kernels.ops import Linear, Norm
 from sluice.kernels.runtime.base import DType, Tensor
-from sluice.services.worker.parameters import Parameters
-from sluice.shared.model_config import ModelConfig
+from sluice.services.worker.weights.parameters import Parameters
+from sluice.shared.model.config import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Which model a config describes."""
 
-from sluice.kernels.pool import CacheLayout
 from sluice.kernels.sparse import LatentHeads
+from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.models.latent import LatentModel
-from sluice.services.worker.parameters import Parameters
-from sluice.shared.model_config import ModelConfig, SparseConfig
+from sluice.services.worker.weights.parameters import Parameters
+from sluice.shared.model.config import ModelConfig, SparseConfig
 
 
 def build_model(

@@ -8,11 +8,11 @@ A mask depends on the token before it, so it is made while the forward pass runs
 
 import numpy as np
 
-from sluice.kernels.rows import Drawn, Rows, Step
 from sluice.kernels.runtime.device import Device, Event
-from sluice.services.worker.grammars import Grammar, Grammars
-from sluice.services.worker.mask_threads import MaskThreads, RowMatcher
-from sluice.shared.messages import Admit
+from sluice.kernels.state.rows import Drawn, Rows, Step
+from sluice.services.worker.step.grammars import Grammar, Grammars
+from sluice.services.worker.step.mask_threads import MaskThreads, RowMatcher
+from sluice.shared.protocol.messages import Admit
 
 LATE = "its mask was late"  # no caller sees this: the scheduler tries again
 

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from sluice.kernels.ops import SCORE_LINES, Ops, Shape
-from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
+from sluice.kernels.state.kv_pool import Pool
 from sluice.services.worker.models.dense import DenseModel
 
 Part = Callable[..., None]

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from llguidance import LLMatcher
 
-from sluice.services.worker.grammars import Grammar
+from sluice.services.worker.step.grammars import Grammar
 from sluice.shared.grammar import error_of
 
 MASK_THREADS = 8

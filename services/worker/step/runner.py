@@ -11,13 +11,13 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from sluice.kernels.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError
 from sluice.kernels.runtime.device import Device
-from sluice.services.worker.grammars import Grammars
-from sluice.services.worker.graphs import Graphs
-from sluice.services.worker.masks import Masks
-from sluice.services.worker.scoring import Scoring, Span, read_top_logprobs, slices
-from sluice.shared.messages import MAX_STEPS_AHEAD, FinishReason, Plan, Result
+from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError
+from sluice.services.worker.step.grammar_masks import Masks
+from sluice.services.worker.step.grammars import Grammars
+from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.step.scoring import Scoring, Span, read_top_logprobs, slices
+from sluice.shared.protocol.messages import MAX_STEPS_AHEAD, FinishReason, Plan, Result
 
 FINISH_REASONS: dict[int, FinishReason | None] = {
     Finish.NONE: None,

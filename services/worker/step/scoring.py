@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sluice.kernels.ops import SCORE_LINES
-from sluice.kernels.rows import NON_FINITE, Drawn, PlanError, Rows, Step
-from sluice.shared.messages import Admit, Scores, TopLogprobs
+from sluice.kernels.state.rows import NON_FINITE, Drawn, PlanError, Rows, Step
+from sluice.shared.protocol.messages import Admit, Scores, TopLogprobs
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sluice.kernels.ops import Batch, Input, Linear, Norm, Shape, Sums
-from sluice.kernels.pool import Pool
 from sluice.kernels.runtime.base import Runtime, Tensor
+from sluice.kernels.state.kv_pool import Pool
 
 
 class ReducingOps:
@@ -20,7 +20,7 @@ class ReducingOps:
         self._is_warming_up = True
         self._total: Callable[[Sums], Tensor] = lambda sums: sums
         if triton:
-            from sluice.kernels.triton_ops.total import Total
+            from sluice.kernels.triton_ops.linear.split_k_reduce import Total
 
             self._total = Total(runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
 

@@ -12,13 +12,13 @@ from threading import Lock
 import numpy as np
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.services.worker.parameters import NO_VALUES, Parameters
-from sluice.services.worker.ranks.shards import Shard
-from sluice.services.worker.weight_copies import HostCopy
-from sluice.services.worker.weight_keeper import Job, WeightKeeper
-from sluice.services.worker.weights import Source, for_each_tensor, read_weights
+from sluice.services.worker.tensor_parallel.shards import Shard
+from sluice.services.worker.weights.copies import HostCopy
+from sluice.services.worker.weights.keeper import Job, WeightKeeper
+from sluice.services.worker.weights.load import Source, for_each_tensor, read_weights
+from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_config import ModelConfig
+from sluice.shared.model.config import ModelConfig
 
 
 class ShardKeeper(WeightKeeper):

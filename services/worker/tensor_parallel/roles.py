@@ -12,14 +12,23 @@ from queue import Queue
 from threading import Thread
 from typing import Any, NoReturn
 
-from sluice.services.worker.engine import Engine
-from sluice.services.worker.ranks.draws import Comparison, Draws
-from sluice.services.worker.ranks.group import Group
-from sluice.services.worker.ranks.keeper import ShardKeeper
-from sluice.services.worker.runner import Launched
-from sluice.services.worker.worker import Reply, Worker
-from sluice.shared.keys import HEARTBEAT_INTERVAL
-from sluice.shared.messages import Compile, Fault, Forget, Plan, Reset, Result, Stage, ToWorker
+from sluice.services.worker.lifecycle import Engine
+from sluice.services.worker.protocol import Reply, Worker
+from sluice.services.worker.step.runner import Launched
+from sluice.services.worker.tensor_parallel.group import Group
+from sluice.services.worker.tensor_parallel.keeper import ShardKeeper
+from sluice.services.worker.tensor_parallel.token_check import Comparison, Draws
+from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
+from sluice.shared.protocol.messages import (
+    Compile,
+    Fault,
+    Forget,
+    Plan,
+    Reset,
+    Result,
+    Stage,
+    ToWorker,
+)
 
 log = logging.getLogger(__name__)
 

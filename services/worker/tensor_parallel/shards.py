@@ -12,18 +12,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from sluice.kernels.runtime.base import FP8
-from sluice.services.worker.parameters import Parameters, is_weight_scale, weight_of
-from sluice.services.worker.quantized import as_served, served_together
-from sluice.services.worker.ranks.group import Group
-from sluice.services.worker.weights import (
+from sluice.services.worker.tensor_parallel.group import Group
+from sluice.services.worker.weights.fp8 import as_served, served_together
+from sluice.services.worker.weights.load import (
     Source,
     for_each_tensor,
     joint_digest,
     load_weights,
     tensor_digests,
 )
+from sluice.services.worker.weights.parameters import Parameters, is_weight_scale, weight_of
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_config import ModelConfig
+from sluice.shared.model.config import ModelConfig
 
 
 def config_of_rank(config: ModelConfig, size: int) -> ModelConfig:

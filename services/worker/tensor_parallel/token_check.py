@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from sluice.shared.messages import Fault, Result
+from sluice.shared.protocol.messages import Fault, Result
 
 
 class Draws(Struct, array_like=True):

@@ -10,7 +10,7 @@ import safetensors
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_folder import INDEX, SINGLE_FILE, read_weight_map, weights_entry
+from sluice.shared.model.folder import INDEX, SINGLE_FILE, read_weight_map, weights_entry
 
 STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": FP8}
 COMPARED_BYTES = 1 << 20

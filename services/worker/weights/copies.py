@@ -10,8 +10,8 @@ import numpy as np
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.runtime.device import CpuDevice, Memory
-from sluice.services.worker.parameters import NO_VALUES, Parameters
-from sluice.services.worker.weights import Source, for_each_tensor, read_weights
+from sluice.services.worker.weights.load import Source, for_each_tensor, read_weights
+from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
 
 PIECE_BYTES = 1 << 26  # pinning more at once would hold up the steps that run meanwhile

@@ -7,10 +7,10 @@ import numpy as np
 
 from sluice.kernels import fp8
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.finite import finite
-from sluice.services.worker.parameters import KV_SCALES, SCALE, Parameters, weight_of
+from sluice.services.worker.weights.finite import finite
+from sluice.services.worker.weights.parameters import KV_SCALES, SCALE, Parameters, weight_of
 from sluice.shared.errors import SluiceError
-from sluice.shared.quantization import BLOCK
+from sluice.shared.model.quantization import BLOCK
 
 
 def with_uniform_scales(

@@ -15,10 +15,8 @@ from threading import Lock, Thread
 
 import numpy as np
 
-from sluice.services.worker.parameters import Parameters
-from sluice.services.worker.update_checks import ServedTokenizer, require_same_config
-from sluice.services.worker.weight_copies import DiskCopies, HostCopy
-from sluice.services.worker.weights import (
+from sluice.services.worker.weights.copies import DiskCopies, HostCopy
+from sluice.services.worker.weights.load import (
     Source,
     checkpoint_source,
     load_weights,
@@ -26,11 +24,13 @@ from sluice.services.worker.weights import (
     read_weights,
     repeated_tensors,
 )
-from sluice.shared.control import Prepared, Weights
+from sluice.services.worker.weights.parameters import Parameters
+from sluice.services.worker.weights.update_checks import ServedTokenizer, require_same_config
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Stage, Staged
-from sluice.shared.model_config import ModelConfig
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.config import ModelConfig
+from sluice.shared.model.folder import find_folder
+from sluice.shared.protocol.control import Prepared, Weights
+from sluice.shared.protocol.messages import Stage, Staged
 
 log = logging.getLogger(__name__)
 

@@ -16,19 +16,24 @@ from rich.console import Console
 from rich.progress import track
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.services.worker.checkpoint import detached, read_checkpoint, same_bytes
 from sluice.services.worker.models.dense import EMBEDDING, HEAD
-from sluice.services.worker.parameters import KV_SCALES, NO_VALUES, Parameters, is_weight_scale
-from sluice.services.worker.quantized import (
+from sluice.services.worker.weights.checkpoint import detached, read_checkpoint, same_bytes
+from sluice.services.worker.weights.fp8 import (
     served_together,
     take_widening_scales,
     widened,
     with_kv_scales,
     with_uniform_scales,
 )
-from sluice.services.worker.spellings import is_served, respelled
+from sluice.services.worker.weights.parameters import (
+    KV_SCALES,
+    NO_VALUES,
+    Parameters,
+    is_weight_scale,
+)
+from sluice.services.worker.weights.renames import is_served, respelled
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_config import read_model_config
+from sluice.shared.model.config import read_model_config
 
 log = logging.getLogger(__name__)
 

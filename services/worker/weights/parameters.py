@@ -9,7 +9,7 @@ import numpy as np
 from sluice.kernels.ops import Linear
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
 from sluice.shared.errors import SluiceError
-from sluice.shared.quantization import BLOCK, Quantization
+from sluice.shared.model.quantization import BLOCK, Quantization
 
 SCALE = "_scale"  # after the name of a weight in FP8, the name of its scales
 KV_SCALES = (".k_scale", ".v_scale")  # after a layer's attention, the scales of its KV in FP8

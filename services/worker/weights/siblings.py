@@ -8,7 +8,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from sluice.shared.control import Weights
+from sluice.shared.protocol.control import Weights
 
 
 def borrow(folder: Path, weights: Weights | None) -> None:

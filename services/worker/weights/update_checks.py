@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from sluice.shared.added_tokens import vocabulary_ids
 from sluice.shared.errors import SluiceError
-from sluice.shared.model_config import ModelConfig, read_model_config
-from sluice.shared.model_folder import (
+from sluice.shared.model.added_tokens import vocabulary_ids
+from sluice.shared.model.config import ModelConfig, read_model_config
+from sluice.shared.model.folder import (
     TOKEN_FILES,
     read_chat_templates,
     read_eos_ids,

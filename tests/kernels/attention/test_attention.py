@@ -11,10 +11,10 @@ import pytest
 
 from sluice.kernels import fp8
 from sluice.kernels.ops import AttentionLayer, Heads, Norm
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds, Row
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.kernels.triton_ops.standing import ROOM
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds, Row
+from sluice.kernels.triton_ops.attention.metadata_reuse import ROOM
 from sluice.shared.speculation import Speculation
 
 

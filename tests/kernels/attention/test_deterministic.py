@@ -12,12 +12,12 @@ import pytest
 
 from sluice.kernels import fp8
 from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds, Drawn
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds, Drawn
 from sluice.shared.speculation import Speculation
+from tests.kernels.attention.test_attention import Scene
 from tests.kernels.bench import Bench
-from tests.kernels.test_attention import Scene
 
 LENGTH = 800  # of the sequence that is attended to: three segments and a part of one
 BOUNDS = Bounds(16, 1024, 16, 1024, Speculation(4))
@@ -155,7 +155,7 @@ def test_attention_does_not_depend_on_the_step(make_bench, heads):
 
 
 def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkeypatch):
-    monkeypatch.setattr("sluice.kernels.triton_ops.segment_work.MOST_TRAILING", 2)
+    monkeypatch.setattr("sluice.kernels.triton_ops.attention.segment_metadata.MOST_TRAILING", 2)
     sequence = Sequence(make_bench(), 2)
     _, _, expected = sequence.attend([(0, 790, 10)])
     for runs in ([(0, 799, 1), (1, 790, 1)], [(0, 790 + row, 1) for row in range(4)]):
@@ -165,9 +165,9 @@ def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkey
 
 @pytest.mark.parametrize("seed", range(12))
 def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
-    from sluice.kernels.triton_ops.attention_work import Decodes, Group
-    from sluice.kernels.triton_ops.exact_tuning import SEGMENT, tune_exact_attention
-    from sluice.kernels.triton_ops.segment_work import SegmentWork
+    from sluice.kernels.triton_ops.attention.metadata import Decodes, Group
+    from sluice.kernels.triton_ops.attention.segment_metadata import SegmentWork
+    from sluice.kernels.triton_ops.deterministic_tuning import SEGMENT, tune_exact_attention
 
     rng, heads = np.random.default_rng(seed), Heads(32, 1 << seed % 4, 128)
     tuning = tune_exact_attention(

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from sluice.kernels.ops import Linear, Norm
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds, Row
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds, Row
 from sluice.shared.speculation import Speculation
 
 SMALL = LatentHeads(queries=3, plain=24, rope=8, value=20, rank=40)
@@ -234,9 +234,9 @@ def test_a_finished_row_writes_only_to_the_null_block(make_bench):
 def test_scores_are_made_in_slices(make_bench, monkeypatch, source):
     scene = Scene(make_bench)
     if hasattr(scene.bench.ops, "launch"):
-        monkeypatch.setattr("sluice.kernels.triton_ops.latent_op_set.SLICE_SCORES", 3100)
+        monkeypatch.setattr("sluice.kernels.triton_ops.mla.op_set.SLICE_SCORES", 3100)
     else:
-        monkeypatch.setattr("sluice.kernels.paddle_latent.SLICE_ELEMENTS", 400)
+        monkeypatch.setattr("sluice.kernels.reference.mla.SLICE_ELEMENTS", 400)
     scene.add(40, 4)
     scene.add(20, 5)
     scene.check(source)

@@ -7,9 +7,9 @@ import pytest
 
 from sluice.kernels import fp8
 from sluice.kernels.ops import Linear, Norm
-from sluice.kernels.pool import CacheLayout, Pool
-from sluice.kernels.rows import Bounds
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.rows import Bounds
 
 
 def twice(bench, op):

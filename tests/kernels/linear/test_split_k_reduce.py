@@ -11,7 +11,7 @@ from sluice.kernels.runtime.base import Pointer
 @pytest.mark.parametrize(("splits", "tokens", "width"), [(1, 3, 72), (2, 1, 1100), (8, 5, 200)])
 def test_it_adds_the_splits_and_writes_nothing_else(triton_runtime, splits, tokens, width):
     from sluice.kernels.triton_ops.launch import Launcher
-    from sluice.kernels.triton_ops.total import Total
+    from sluice.kernels.triton_ops.linear.split_k_reduce import Total
 
     runtime, sums = triton_runtime, np.random.default_rng(0).normal(size=(splits, tokens, width))
     total = Total(runtime, Launcher(overlap=False), 6, width, "float32")
@@ -26,7 +26,7 @@ def test_the_last_split_may_lie_beyond_32_bit_offsets(triton_runtime):
     if triton_runtime.device.kind == "cuda":
         pytest.skip("it needs memory that is mapped but never touched")
     from sluice.kernels.triton_ops.launch import Launcher
-    from sluice.kernels.triton_ops.total import _total
+    from sluice.kernels.triton_ops.linear.split_k_reduce import _total
 
     width, out = 1 << 30, np.zeros(1024, np.float32)
     pages = mmap.mmap(-1, 2 * (2 * width + len(out)), mmap.MAP_PRIVATE)

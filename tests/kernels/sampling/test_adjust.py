@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from sluice.kernels import draw
 from sluice.kernels.ops import Linear
-from sluice.kernels.rows import Bounds, Drawn
-from sluice.shared.messages import MAX_LOGIT_BIAS, SamplingParams
+from sluice.kernels.reference import draw
+from sluice.kernels.state.rows import Bounds, Drawn
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, SamplingParams
 from tests.kernels.sampling_reference import (
     VOCAB,
     kept_by_sorting,

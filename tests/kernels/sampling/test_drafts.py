@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from sluice.kernels.drafts import draft
-from sluice.kernels.rows import Bounds, Drawn, Finish, PlanError, Row
+from sluice.kernels.reference.drafts import draft
+from sluice.kernels.state.rows import Bounds, Drawn, Finish, PlanError, Row
 from sluice.shared.speculation import Speculation
 
 SPECULATION = Speculation(3, 2, 4)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from sluice.kernels.ops import Heads, Linear, Norm
-from sluice.kernels.rows import NON_FINITE, Bounds, Drawn, Row
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Row
 from sluice.shared.speculation import Speculation
+from tests.kernels.attention.test_attention import Scene
 from tests.kernels.sampling_reference import sample
-from tests.kernels.test_attention import Scene
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")  # the interpreter
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from sluice.kernels import draw
-from sluice.kernels.rows import Drawn, Finish, Row
+from sluice.kernels.reference import draw
+from sluice.kernels.state.rows import Drawn, Finish, Row
 from tests.kernels.sampling_reference import VOCAB, kept_by_sorting, make_logits, sample
 from tests.support import DATA
 

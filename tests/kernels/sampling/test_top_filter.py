@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from sluice.kernels import draw
 from sluice.kernels.ops import Heads
-from sluice.kernels.rows import Bounds, Drawn
+from sluice.kernels.reference import draw
+from sluice.kernels.state.rows import Bounds, Drawn
 from tests.kernels.bench import Bench
 from tests.kernels.sampling_reference import kept_by_sorting, sample
 

@@ -13,7 +13,7 @@ from functools import partial
 
 import pytest
 
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.folder import find_folder
 from tests.mesh.api.support import EOS, ON_THE_CPU, SCORES, call, check_draws, close_to, post
 from tests.rig.cluster import Replicas
 from tests.server import serving

@@ -8,7 +8,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from sluice.services.gateway.admin.database import open_database
+from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.usage import report
 from sluice.shared.settings import Settings

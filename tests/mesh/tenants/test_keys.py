@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from sluice.services.gateway.admin.database import open_database
+from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.tenants.usage import report
-from sluice.shared import keys
-from sluice.shared.connection import connect
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect
 from sluice.shared.settings import Settings
 from tests.mesh.tenants.support import Tenant, request_line, sluice_keys, total_of, usage_of
 from tests.rig.mesh import variables
@@ -140,7 +140,9 @@ def test_a_token_limit_holds_at_both_gateways_across_a_redis_that_restarts_empty
     one, two = fleet.new_key(tokens_per_minute=10)
     assert one.complete(max_tokens=200, ignore_eos=True).is_success
     fleet.restart_redis()
-    wait_for(lambda: connect(fleet.env["SLUICE_REDIS_URL"]).exists(keys.rate_limits(one.id)), "it")
+    wait_for(
+        lambda: connect(fleet.env["SLUICE_REDIS_URL"]).exists(redis_keys.rate_limits(one.id)), "it"
+    )
     for holder in (two, one):
         refusal = holder.complete()
         assert refusal.status_code == 429 and int(refusal.headers["retry-after"]) > 600

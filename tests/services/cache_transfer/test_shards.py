@@ -8,8 +8,8 @@ from sluice.services.cache_transfer.folder_store import FolderStore
 from sluice.services.cache_transfer.host_pool import HostSize
 from sluice.services.cache_transfer.mover import Mover
 from sluice.shared.process import Process
+from sluice.shared.protocol.transfers import PoolHandle, Transfer
 from sluice.shared.settings import Settings
-from sluice.shared.transfers import PoolHandle, Transfer
 
 BLOCKS, PART_BYTES = 3, 64
 KEYS = [b"a" * 32, b"b" * 32]

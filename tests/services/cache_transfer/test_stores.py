@@ -10,7 +10,7 @@ import pytest
 from sluice.services.cache_transfer.redis_store import PREFIX
 from sluice.services.cache_transfer.service import open_store
 from sluice.services.cache_transfer.store import HEADER
-from sluice.shared.connection import connect
+from sluice.shared.bus.connection import connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.rig.mesh import store_files

@@ -3,7 +3,7 @@
 import pytest
 import redis
 
-from sluice.shared import keys
+from sluice.shared.bus import redis_keys
 from tests.services.cli.support import sluice
 
 
@@ -13,7 +13,7 @@ from tests.services.cli.support import sluice
 def test_a_file_of_variables_is_read_however_it_was_saved(tmp_path, redis_url, encoding, newline):
     text = f"SLUICE_REDIS_URL={redis_url}\n\n# Which one\nSLUICE_REPLICA_ID='a'"
     (tmp_path / "env").write_text(text, encoding, newline=newline)
-    redis.Redis.from_url(redis_url).set(keys.worker_heartbeat("a"), 1)
+    redis.Redis.from_url(redis_url).set(redis_keys.worker_heartbeat("a"), 1)
     done = sluice("probe", "worker", env={"SLUICE_ENV_FILE": tmp_path / "env"})
     assert done.returncode == 0, done.stderr
 

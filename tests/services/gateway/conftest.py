@@ -1,6 +1,6 @@
 import pytest
 
-from sluice.services.gateway.tokenizer import Tokenizer
+from sluice.services.gateway.text.tokenizer import Tokenizer
 from tests.services.gateway.stand_in import running_mesh
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from sluice.shared import keys
-from sluice.shared.messages import Delta, Output
-from sluice.shared.model_folder import read_json
+from sluice.shared.bus import redis_keys
+from sluice.shared.model.folder import read_json
+from sluice.shared.protocol.messages import Delta, Output
 from tests.services.gateway.stand_in import CAPACITY, Scheduler, running_gateway, scores_of
 from tests.support import DATA, running_redis
 
@@ -51,7 +51,7 @@ def fill_every_choice(scheduler, token=WORD):
             delta.finish = "length" if start + count == params.max_tokens else None
             if not start and params.prompt_logprobs is not None:
                 delta.prompt_scores = scores_of(submit.prompt, params.prompt_logprobs)
-            while scheduler.redis.llen(keys.gateway_inbox(submit.gateway)) > MAX_BACKLOG:
+            while scheduler.redis.llen(redis_keys.gateway_inbox(submit.gateway)) > MAX_BACKLOG:
                 if scheduler._stopped.wait(0.002):
                     return
             scheduler.send(submit, Output(deltas=[delta]))

@@ -14,8 +14,8 @@ import msgspec
 import openai
 import redis
 
-from sluice.shared import keys
-from sluice.shared.messages import (
+from sluice.shared.bus import redis_keys
+from sluice.shared.protocol.messages import (
     Abort,
     Capacity,
     Delta,
@@ -75,7 +75,7 @@ class Scheduler:
         self._stopped.set()
         self._thread.join()
         with contextlib.suppress(redis.ConnectionError):
-            self.redis.delete(keys.replica_status(self._replica))
+            self.redis.delete(redis_keys.replica_status(self._replica))
         self.redis.close()
 
     def will_say(self, tokens, finish="length", per_delta=1):
@@ -105,7 +105,7 @@ class Scheduler:
         self.send(submit, Output(deltas=[delta]))
 
     def send(self, submit, output):
-        self.redis.rpush(keys.gateway_inbox(submit.gateway), msgspec.msgpack.encode(output))
+        self.redis.rpush(redis_keys.gateway_inbox(submit.gateway), msgspec.msgpack.encode(output))
 
     def submitted(self, count=1):
         wait_for(lambda: len(self.submits) >= count, "a Submit")
@@ -122,9 +122,11 @@ class Scheduler:
                 self._stopped.wait(0.02)
 
     def _step(self):
-        self.redis.sadd(keys.REPLICAS, self._replica)
-        self.redis.set(keys.replica_status(self._replica), msgspec.msgpack.encode(self.status))
-        if item := self.redis.blpop([keys.scheduler_inbox(self._replica)], 0.05):
+        self.redis.sadd(redis_keys.REPLICAS, self._replica)
+        self.redis.set(
+            redis_keys.replica_status(self._replica), msgspec.msgpack.encode(self.status)
+        )
+        if item := self.redis.blpop([redis_keys.scheduler_inbox(self._replica)], 0.05):
             match msgspec.msgpack.decode(item[1], type=ToScheduler):
                 case Submit() as submit:
                     script = self.script

@@ -1,7 +1,7 @@
 """A transfer service whose tasks enter the gate, copy and answer only when a test says so."""
 
 from sluice.shared.process import Process
-from sluice.shared.transfers import Transferred, TransferStatus
+from sluice.shared.protocol.transfers import Transferred, TransferStatus
 
 
 class FakeTransfers:

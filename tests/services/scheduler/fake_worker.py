@@ -8,9 +8,9 @@ import uuid
 from dataclasses import dataclass
 from itertools import accumulate
 
-from sluice.shared.control import Prepared
-from sluice.shared.messages import Admit, Plan, Ready, Reset, Result, Stage, Staged
-from sluice.shared.transfers import PoolHandle
+from sluice.shared.protocol.control import Prepared
+from sluice.shared.protocol.messages import Admit, Plan, Ready, Reset, Result, Stage, Staged
+from sluice.shared.protocol.transfers import PoolHandle
 
 STOP = 0
 

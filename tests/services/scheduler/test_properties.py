@@ -9,10 +9,10 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway.admin import changes
+from sluice.services.gateway.control import changes
 from sluice.services.scheduler.replica import MAX_RESETS
-from sluice.shared.control import PARTS, TIERS
-from sluice.shared.messages import BACKGROUND, Fault
+from sluice.shared.protocol.control import PARTS, TIERS
+from sluice.shared.protocol.messages import BACKGROUND, Fault
 from tests.services.scheduler.fake_worker import STOP, next_token
 from tests.services.scheduler.world import World, capacity
 

@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from msgspec.structs import replace
 
 from sluice.services.scheduler.replica import Replica
-from sluice.shared.control import Control
-from sluice.shared.messages import Abort, Capacity, SamplingParams, Submit
+from sluice.shared.protocol.control import Control
+from sluice.shared.protocol.messages import Abort, Capacity, SamplingParams, Submit
 from tests.services.scheduler.fake_transfers import FakeTransfers
 from tests.services.scheduler.fake_worker import FakeWorker, continuation
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from sluice.services.cli import parts
-from sluice.services.cli.children import Children
-from sluice.services.cli.topology import service_parts
+from sluice.services.cli.serve import supervised
+from sluice.services.cli.serve.children import Children
+from sluice.services.cli.serve.topology import service_parts
 from sluice.services.stages.service import build_model
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import choose_stage
@@ -54,11 +54,11 @@ def test_serve_without_the_extra_stops_at_once_with_the_remedy():
 
 
 def test_a_stage_in_a_crash_loop_does_not_stop_the_server(caplog, monkeypatch):
-    monkeypatch.setattr(parts, "BACKOFF_SECONDS", (0,))
+    monkeypatch.setattr(supervised, "BACKOFF_SECONDS", (0,))
     settings = Settings(model="m", stages=json.dumps([SHOUT]))  # with no Redis, it fails
     with Children() as children:
         stage = service_parts(children, settings)[-1]
         stage.needs_redis = False
-        tended = parts.Parts([stage], "", 60, {"0"})
+        tended = supervised.Parts([stage], "", 60, {"0"})
         wait_for(lambda: tended.tend(lambda: True) or not tended.parts, "it to be given up")
     assert "The stage is in a crash loop" in caplog.text

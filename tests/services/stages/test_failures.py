@@ -9,10 +9,10 @@ import httpx
 import msgspec
 import pytest
 
-from sluice.services.gateway.admin.database import open_database
+from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.tenants.usage import report
-from sluice.shared import stage_messages
-from sluice.shared.messages import Output, Refusal
+from sluice.shared.protocol import stages as stage_messages
+from sluice.shared.protocol.messages import Output, Refusal
 from sluice.shared.settings import Settings
 from tests.services.stages.toy_mesh import AUDIO, STAGES, heard, until_audio
 from tests.support import wait_for

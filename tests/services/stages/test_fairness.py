@@ -7,20 +7,20 @@ from concurrent.futures import Future
 
 import pytest
 
-from sluice.services.gateway.pipeline.link import MAX_HELD_AUDIO_BYTES, StageLink
-from sluice.services.gateway.pipeline.stages import (
+from sluice.services.gateway.speech.pipeline import (
     HARD_MAX_FLOWS,
     MAX_FLOWS,
     RESERVED_FLOWS,
     Pipeline,
 )
+from sluice.services.gateway.speech.stage_link import MAX_HELD_AUDIO_BYTES, StageLink
 from sluice.services.stages.runner import StageRunner
 from sluice.services.stages.scheduler import StageScheduler
 from sluice.services.stages.speech.catalog import Catalog
 from sluice.services.stages.speech.model import Speech
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import StageConfig
-from sluice.shared.stage_messages import Add, Chunk
+from sluice.shared.protocol.stages import Add, Chunk
 from tests.support import PIPER_VOICES, VOICE, wait_for
 
 

@@ -12,17 +12,17 @@ import numpy as np
 import pytest
 
 from sluice.services.cli.flags import as_variables, read_settings
-from sluice.services.gateway.pipeline.link import StageLink
-from sluice.services.gateway.pipeline.stages import Pipeline
+from sluice.services.gateway.speech.pipeline import Pipeline
+from sluice.services.gateway.speech.stage_link import StageLink
 from sluice.services.stages import runner as runner_module
 from sluice.services.stages.model import StageModel
 from sluice.services.stages.runner import StageRunner
 from sluice.services.stages.scheduler import StageScheduler
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import read_pipeline
-from sluice.shared.prewarm import pack, unpack
+from sluice.shared.protocol.prewarm import pack, unpack
+from sluice.shared.protocol.stages import Add, Chunk, Drop, Lost, Made, StageStatus, ToStage
 from sluice.shared.settings import Settings
-from sluice.shared.stage_messages import Add, Chunk, Drop, Lost, Made, StageStatus, ToStage
 
 FUSSY = "tests.services.stages.toy_stages:fussy_payload"
 PARAMS = {"voice": "ann", "speed": 1.0}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from sluice.services.gateway.tokenizer import Tokenizer
-from sluice.shared.stage_messages import StageStatus, status_key
+from sluice.services.gateway.text.tokenizer import Tokenizer
+from sluice.shared.protocol.stages import StageStatus, status_key
 from tests.server import SLUICE, environment
 from tests.services.gateway.stand_in import Scheduler, events, running_gateway
 from tests.support import running_redis, wait_for
@@ -52,7 +52,7 @@ class ToyMesh:
         shout = {"name": "shout", "model": f"{TOYS}:Shout", "takes": "text", "gives": "loud"}
         numbered = {"name": "numbered", "model": f"{TOYS}:Numbered", "takes": "loud"}
         numbered |= {"gives": "audio", "options": {"folder": str(folder)}}
-        numbered |= {"prewarm": "sluice.shared.prewarm:voice_payload"}
+        numbered |= {"prewarm": "sluice.shared.protocol.prewarm:voice_payload"}
         self.stages, self.processes = json.dumps([shout, numbered]), {}
         for stage in STAGES:
             self.start(stage)

@@ -5,10 +5,10 @@ from concurrent.futures import Future, wait
 from itertools import count
 
 from sluice.services.scheduler.replica import Replica
-from sluice.services.worker.runner import Launched
 from sluice.services.worker.service import Worker
 from sluice.services.worker.startup import start
-from sluice.shared.messages import Submit
+from sluice.services.worker.step.runner import Launched
+from sluice.shared.protocol.messages import Submit
 from sluice.shared.settings import Settings
 
 

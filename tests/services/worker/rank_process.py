@@ -9,10 +9,10 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from sluice.services.worker.ranks.group import Group, Link
-from sluice.services.worker.ranks.roles import Follower, Leader
 from sluice.services.worker.startup import start
-from sluice.shared.messages import SamplingParams
+from sluice.services.worker.tensor_parallel.group import Group, Link
+from sluice.services.worker.tensor_parallel.roles import Follower, Leader
+from sluice.shared.protocol.messages import SamplingParams
 from tests.interpreter import prepare_triton
 from tests.services.worker.engine_driver import generate, logprobs_of, settings_for, tokens_of
 from tests.tiny_models import PROMPTS

@@ -6,12 +6,13 @@ from safetensors.numpy import save_file
 
 pytest.importorskip("llvmlite")  # a GPU install may do without it
 
-from sluice.kernels import cpu_sampler
-from sluice.kernels.cpu_ops import op_set, team
+from sluice.kernels.cpu_ops import op_set
+from sluice.kernels.cpu_ops.jit import thread_pool
+from sluice.kernels.reference import sampler
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker import cpu_kernels
-from sluice.services.worker.weights import checkpoint_source, load_weights
-from sluice.shared.messages import Plan, SamplingParams
+from sluice.services.worker.weights.load import checkpoint_source, load_weights
+from sluice.shared.protocol.messages import Plan, SamplingParams
 from tests.kernels.cpu_targets import target_named
 from tests.services.worker.engine_driver import (
     Driver,
@@ -20,7 +21,7 @@ from tests.services.worker.engine_driver import (
     start_worker,
     tokens_of,
 )
-from tests.services.worker.test_models import assert_goldens
+from tests.services.worker.models.test_models import assert_goldens
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS, SPARSE, tiny_tensors, write_tiny_model
 
 PROMPT = [*PROMPTS[2], *PROMPTS[1] * 4]  # over two chunks of attention
@@ -44,7 +45,7 @@ def test_generating_and_scoring_give_the_same_bits_however_they_are_run(
         monkeypatch.setattr(op_set, "threads_for", lambda cores: threads)
         return start_worker(cpu_runtime, tiny_model(name), False, **flags, **settings)
 
-    monkeypatch.setattr(team, "SHARED_WORK", 0)
+    monkeypatch.setattr(thread_pool, "SHARED_WORK", 0)
     requests = [SEEDED, SamplingParams(24)]
     worker = start(1, max_num_batched_tokens=256)
     alone = [output(generate(worker, [PROMPT], params)[0]) for params in requests]
@@ -53,7 +54,7 @@ def test_generating_and_scoring_give_the_same_bits_however_they_are_run(
         """Two tokens of the seeded output, and then a wrong one."""
         return np.resize([*(PROMPT + alone[0][0])[len(known) :][:2], 0], 3)
 
-    monkeypatch.setattr(cpu_sampler, "draft", draft)
+    monkeypatch.setattr(sampler, "draft", draft)
     crowded = start(3, max_num_batched_tokens=23, num_device_blocks=12, speculative_config=DRAFTS)
     driver = Driver(crowded)
     for _ in range(2):  # the second time, the prompt is cached

@@ -7,8 +7,8 @@ import weakref
 
 import pytest
 
-from sluice.kernels.pool import Pool
-from sluice.shared.messages import SamplingParams
+from sluice.kernels.state.kv_pool import Pool
+from sluice.shared.protocol.messages import SamplingParams
 from tests.services.worker.engine_driver import generate, start_worker
 from tests.tiny_models import PROMPTS
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from sluice.kernels.runtime.base import numpy_type
-from sluice.services.worker.parameters import Census
-from sluice.services.worker.weight_copies import DiskCopies
-from sluice.shared.control import PARTS
+from sluice.services.worker.weights.copies import DiskCopies
+from sluice.services.worker.weights.parameters import Census
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Reset, SamplingParams
+from sluice.shared.protocol.control import PARTS
+from sluice.shared.protocol.messages import Reset, SamplingParams
 from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import PROMPTS
 

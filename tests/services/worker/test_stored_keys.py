@@ -4,7 +4,7 @@ from hashlib import sha256
 
 import pytest
 
-from sluice.shared.messages import Reset
+from sluice.shared.protocol.messages import Reset
 from tests.services.worker.engine_driver import start_worker
 
 # The starts of the config's fingerprint, the cache layout's SHA-256, and the weights' digest.
@@ -36,7 +36,7 @@ def test_a_model_keeps_its_released_names_but_not_the_kv_of_no_revision(
 
 
 def test_all_that_changes_the_bits_changes_the_keys(layout_of, triton_runtime, monkeypatch):
-    from sluice.kernels.cpu_ops import target
+    from sluice.kernels.cpu_ops.jit import target
 
     layouts = [
         layout_of(),

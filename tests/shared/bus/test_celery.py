@@ -1,8 +1,8 @@
 import pytest
 import redis
 
-from sluice.shared import keys
-from sluice.shared.task_queue import TRANSFER_TASK, broker_url, celery_app
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.celery import TRANSFER_TASK, broker_url, celery_app
 from tests.support import running_redis
 
 
@@ -25,4 +25,4 @@ def test_a_task_reaches_a_socket_with_an_odd_path_a_password_and_a_database(tmp_
         url = f"unix://:p%40s%3Bs%2F@{tmp_path}/a%20b%3B%23?db=2"
         with celery_app(url, "0") as app:
             app.send_task(TRANSFER_TASK, ["text"])
-        assert redis.Redis.from_url(url).llen(keys.transfer_queue("0")) == 1
+        assert redis.Redis.from_url(url).llen(redis_keys.transfer_queue("0")) == 1

@@ -9,12 +9,12 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from sluice.shared import keys
-from sluice.shared.connection import connect, connect_async
-from sluice.shared.control import Control, Preparation, decode_control
-from sluice.shared.gate import Gate, GateKeeper
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect, connect_async
+from sluice.shared.bus.gate import Gate, GateKeeper
 from sluice.shared.process import Process
-from sluice.shared.transfers import Transfer, Transferred, TransferStatus
+from sluice.shared.protocol.control import Control, Preparation, decode_control
+from sluice.shared.protocol.transfers import Transfer, Transferred, TransferStatus
 from tests.support import wait_for
 
 CONTROL = Control(database="ours", revision=5, epoch=3)
@@ -44,10 +44,10 @@ class Bench:
         return Transfer(ticket, "save", CONTROL.epoch, "pool", holder, [], [], [])
 
     def lapse(self, ticket="t"):
-        self.redis.zadd(keys.LEASES, {ticket: 1})
+        self.redis.zadd(redis_keys.LEASES, {ticket: 1})
 
     def outcomes(self):
-        results = self.redis.lrange(keys.scheduler_inbox("0"), 0, -1)
+        results = self.redis.lrange(redis_keys.scheduler_inbox("0"), 0, -1)
         return [msgspec.msgpack.decode(data, type=Transferred).outcome for data in results]
 
 
@@ -91,7 +91,7 @@ def test_of_many_deliveries_at_once_one_enters_and_none_after_it_has_left(bench)
 )
 def test_a_refused_task_is_skipped_once_and_for_all(bench, change):
     transfer = bench.issue()
-    bench.mirror(revision=6, **change) if change else bench.redis.delete(keys.GATE)
+    bench.mirror(revision=6, **change) if change else bench.redis.delete(redis_keys.GATE)
     assert not bench.gate.enter(transfer)
     bench.mirror(revision=7)
     assert not bench.gate.enter(transfer)
@@ -143,7 +143,7 @@ def test_after_redis_is_emptied_a_ticket_is_given_up_only_on_its_holders_word(be
 def test_the_mirror_never_goes_back_and_follows_one_database_at_a_time(bench):
     assert bench.mirror(revision=4, epoch=2)
     assert not bench.mirror(database="theirs", revision=9)
-    assert decode_control(bench.redis.get(keys.CONTROL)) == CONTROL
-    bench.redis.delete(keys.CONTROL_DATABASE)  # as when its gateways have gone
+    assert decode_control(bench.redis.get(redis_keys.CONTROL)) == CONTROL
+    bench.redis.delete(redis_keys.CONTROL_DATABASE)  # as when its gateways have gone
     assert bench.mirror(database="theirs", revision=1)
-    assert decode_control(bench.redis.get(keys.CONTROL)).database == "theirs"
+    assert decode_control(bench.redis.get(redis_keys.CONTROL)).database == "theirs"

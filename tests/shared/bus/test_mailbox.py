@@ -2,8 +2,8 @@ import msgspec
 import pytest
 import redis
 
-from sluice.shared.connection import connect
-from sluice.shared.mailbox import Mailbox
+from sluice.shared.bus.connection import connect
+from sluice.shared.bus.mailbox import Mailbox
 from tests.support import running_redis
 
 

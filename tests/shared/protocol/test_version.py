@@ -6,11 +6,11 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct, inspect
 
-from sluice.shared.control import Control
-from sluice.shared.messages import Output, ReplicaStatus, ToScheduler, ToWorker, WorkerBeat
-from sluice.shared.protocol_version import PROTOCOL_VERSION
-from sluice.shared.stage_messages import FromStage, StageStatus, ToStage
-from sluice.shared.transfers import Transfer, TransferStatus
+from sluice.shared.protocol.control import Control
+from sluice.shared.protocol.messages import Output, ReplicaStatus, ToScheduler, ToWorker, WorkerBeat
+from sluice.shared.protocol.stages import FromStage, StageStatus, ToStage
+from sluice.shared.protocol.transfers import Transfer, TransferStatus
+from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 HEARTBEATS = [ReplicaStatus, WorkerBeat, TransferStatus, StageStatus]
 MESSAGES = [ToScheduler, ToWorker, Output, ToStage, FromStage, Transfer, Control, *HEARTBEATS]

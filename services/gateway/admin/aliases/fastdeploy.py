@@ -3,8 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.admin import changes
-from sluice.services.gateway.admin.calls import Calls, Route, json_reply, parts_of
+from sluice.services.gateway.admin.routes import Calls, Route, json_reply, parts_of
+from sluice.services.gateway.control import changes
 
 SUCCESS = {"status": "success"}
 

@@ -7,8 +7,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from sluice.services.gateway.admin import changes
-from sluice.services.gateway.admin.calls import (
+from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
     Calls,
     Route,
@@ -17,8 +16,9 @@ from sluice.services.gateway.admin.calls import (
     json_reply,
     parts_of,
 )
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.reading import read_body
+from sluice.services.gateway.control import changes
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
 
 
 class SglangPause(Struct):

@@ -4,8 +4,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.admin import changes
-from sluice.services.gateway.admin.calls import (
+from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
     Calls,
     Level,
@@ -16,8 +15,9 @@ from sluice.services.gateway.admin.calls import (
     parts_of,
     query,
 )
-from sluice.services.gateway.reading import read_body
-from sluice.shared.control import TIERS, Tier
+from sluice.services.gateway.control import changes
+from sluice.services.gateway.http.body import read_body
+from sluice.shared.protocol.control import TIERS, Tier
 
 LOCAL_TIERS: tuple[Tier, ...] = ("device", "host")
 

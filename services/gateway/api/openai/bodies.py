@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.options import (
+from sluice.services.gateway.generation.options import (
     Name,
     Options,
     Schema,
@@ -16,7 +14,9 @@ from sluice.services.gateway.options import (
     StructuredOutputs,
     TopCount,
 )
-from sluice.services.gateway.pipeline.audio import AudioOptions, check_spoken_turns
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.speech.audio import AudioOptions, check_spoken_turns
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # A template may read any key of a message, so it stays a dict. chat_messages.py checks it.

@@ -6,27 +6,27 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.bodies import ChatBody, ChosenTool, Function
-from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.grammar_text import CallsShape, Shape
-from sluice.services.gateway.grammars import answer_constraint
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.parsers.chat import ChatParser, Thinking
-from sluice.services.gateway.parsers.formats import ToolFormat
-from sluice.services.gateway.pipeline.audio import name_of
-from sluice.services.gateway.pipeline.spoken_chat import SpokenChat
-from sluice.services.gateway.pipeline.stages import Pipeline, need_pipeline
-from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.routes.chat_reply import (
+from sluice.services.gateway.api.openai.bodies import ChatBody, ChosenTool, Function
+from sluice.services.gateway.api.openai.chat_reply import (
     AssistantMessage,
     ChatChoice,
     ChatCompletion,
     ChatReply,
 )
-from sluice.services.gateway.routes.spoken_reply import SpokenReply
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.speech.audio import name_of
+from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
+from sluice.services.gateway.speech.spoken_chat import SpokenChat
+from sluice.services.gateway.speech.spoken_reply import SpokenReply
 from sluice.services.gateway.tenants.account import owner_of
+from sluice.services.gateway.text.grammar.builder import CallsShape, Shape
+from sluice.services.gateway.text.grammar.cache import answer_constraint
+from sluice.services.gateway.text.parsers.chat import ChatParser, Thinking
+from sluice.services.gateway.text.parsers.formats import ToolFormat
+from sluice.services.gateway.text.served_model import ServedModel
 
 __all__ = ["AssistantMessage", "ChatChoice", "ChatCompletion", "ChatReply", "chat"]
 

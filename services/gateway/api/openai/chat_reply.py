@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from sluice.services.gateway.bodies import ChatBody, ChosenTool
-from sluice.services.gateway.chat_messages import content_of
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.parsers.chat import ChatParser
-from sluice.services.gateway.parsers.message import ToolCall
-from sluice.services.gateway.pieces import Piece
-from sluice.services.gateway.pipeline.audio import Audio
-from sluice.services.gateway.replies import Choice, ChoicesReply, Usage, event
+from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
+from sluice.services.gateway.api.openai.bodies import ChatBody, ChosenTool
+from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage, event
+from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.speech.audio import Audio
+from sluice.services.gateway.text.chat_messages import content_of
+from sluice.services.gateway.text.parsers.chat import ChatParser
+from sluice.services.gateway.text.parsers.message import ToolCall
+from sluice.services.gateway.text.served_model import ServedModel
 
 
 class AssistantMessage(Struct, kw_only=True):

@@ -8,16 +8,16 @@ from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.bodies import CompletionBody, split_prompts
-from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.footprint import check_echo
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.pieces import Piece
-from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.api.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
+from sluice.services.gateway.api.openai.bodies import CompletionBody, split_prompts
+from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.footprint import check_echo
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.tenants.account import owner_of
+from sluice.services.gateway.text.served_model import ServedModel
 
 
 class CompletionChoice(Choice, kw_only=True):

@@ -8,14 +8,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.bodies import split_prompts
-from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.lazy_json import GrowingArray, array_parts, lazy_array, parts_of
-from sluice.services.gateway.logprobs import Scored, scored, scored_prompt
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.options import (
+from sluice.services.gateway.api.logprobs import Scored, scored, scored_prompt
+from sluice.services.gateway.api.openai.bodies import split_prompts
+from sluice.services.gateway.api.replies import PromptDetails, Reply, Usage
+from sluice.services.gateway.api.unsupported import Generating
+from sluice.services.gateway.generation.deltas import Ending, Piece, VersionSpan
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.options import (
     Count,
     Name,
     Options,
@@ -23,12 +22,13 @@ from sluice.services.gateway.options import (
     StructuredOutputs,
     TopCount,
 )
-from sluice.services.gateway.pieces import Ending, Piece, VersionSpan
-from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.replies import PromptDetails, Reply, Usage
+from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.lazy_json import GrowingArray, array_parts, lazy_array, parts_of
 from sluice.services.gateway.tenants.account import owner_of
-from sluice.services.gateway.unsupported import Generating
-from sluice.shared.messages import Scores
+from sluice.services.gateway.text.served_model import ServedModel
+from sluice.shared.protocol.messages import Scores
 
 Entry = tuple[float | None, int, str | None]  # a logprob, its token, and the token's text
 INLINE_BYTES = 2**19  # of the output so far. Past this, a stream's chunks are made in a thread

@@ -7,15 +7,15 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.bodies import ChatBody, Messages, ReasoningEffort, Tools
-from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.limits import MAX_DETOKENIZED_BYTES
-from sluice.services.gateway.model import size_of_chat
-from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.sampling import check_ids
+from sluice.services.gateway.api.openai.bodies import ChatBody, Messages, ReasoningEffort, Tools
+from sluice.services.gateway.api.unsupported import refuse_unsupported
+from sluice.services.gateway.generation.sampling import check_ids
+from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import MAX_DETOKENIZED_BYTES
 from sluice.services.gateway.tenants.account import owner_of
-from sluice.services.gateway.unsupported import refuse_unsupported
+from sluice.services.gateway.text.served_model import size_of_chat
 
 
 class TokenizeBody(Struct):

@@ -6,16 +6,16 @@ from msgspec import UNSET, Struct, UnsetType, field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.dispatch import Dispatcher
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.options import Name, Options, StreamOptions, TopCount
-from sluice.services.gateway.pieces import Piece
-from sluice.services.gateway.reading import read_body
-from sluice.services.gateway.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
+from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.api.unsupported import Generating
+from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.options import Name, Options, StreamOptions, TopCount
+from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.tenants.account import owner_of
-from sluice.services.gateway.unsupported import Generating
+from sluice.services.gateway.text.served_model import ServedModel
 
 
 class VllmSampling(Options, kw_only=True):

@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 from starlette.requests import Request
 
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.grammar_check import Verdict
-from sluice.services.gateway.grammar_checkers import Checkers
-from sluice.services.gateway.grammar_text import Shape
-from sluice.services.gateway.limits import MAX_GRAMMAR_BYTES
-from sluice.services.gateway.options import Options, StructuredOutputs
+from sluice.services.gateway.generation.options import Options, StructuredOutputs
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import MAX_GRAMMAR_BYTES
+from sluice.services.gateway.text.grammar.builder import Shape
+from sluice.services.gateway.text.grammar.check import Verdict
+from sluice.services.gateway.text.grammar.checker_pool import Checkers
 
 REMEMBERED = 256
 REMEMBERED_BYTES = 2**24

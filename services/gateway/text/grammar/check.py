@@ -17,8 +17,8 @@ import msgspec
 from llguidance import LLTokenizer
 from msgspec import Struct
 
-from sluice.services.gateway.grammar_text import GrammarWriter, Shape
-from sluice.services.gateway.limits import GRAMMAR_CPU_SECONDS, GRAMMAR_MEMORY_BYTES
+from sluice.services.gateway.http.limits import GRAMMAR_CPU_SECONDS, GRAMMAR_MEMORY_BYTES
+from sluice.services.gateway.text.grammar.builder import GrammarWriter, Shape
 from sluice.shared.grammar import GrammarError, compile_grammar, grammar_tokenizer
 
 STACK_BYTES = 2**21  # a quarter of what a worker's threads have

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from sluice.services.gateway import grammar_check
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.grammar_check import Verdict
-from sluice.services.gateway.limits import GRAMMAR_CPU_SECONDS
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import GRAMMAR_CPU_SECONDS
+from sluice.services.gateway.text.grammar import check as grammar_check
+from sluice.services.gateway.text.grammar.check import Verdict
 from sluice.shared.fair_pool import FairPool
 from sluice.shared.grammar_sizes import LARGE_GRAMMAR
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from sluice.services.gateway.grammar_keywords import Schema, with_supported_keywords
+from sluice.services.gateway.text.grammar.schema_keywords import Schema, with_supported_keywords
 
 UNIONS = ("anyOf", "oneOf")
 IN_PLACE = ("allOf", *UNIONS)

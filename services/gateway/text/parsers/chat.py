@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sluice.services.gateway.parsers.calls import read_call
-from sluice.services.gateway.parsers.formats import ReasoningFormat, ToolFormat
-from sluice.services.gateway.parsers.message import SPACE, Calls, Text, ToolCall
-from sluice.services.gateway.parsers.scanner import Scanner, Steps
+from sluice.services.gateway.text.parsers.formats import ReasoningFormat, ToolFormat
+from sluice.services.gateway.text.parsers.message import SPACE, Calls, Text, ToolCall
+from sluice.services.gateway.text.parsers.scanner import Scanner, Steps
+from sluice.services.gateway.text.parsers.tool_calls import read_call
 
 # Whether the reply starts inside its reasoning, may open it, or comes after it.
 Thinking = Literal["open", "possible", "over"]

@@ -8,9 +8,9 @@ from collections.abc import Container
 
 import msgspec
 
-from sluice.services.gateway.parsers.formats import ToolFormat
-from sluice.services.gateway.parsers.message import SPACE, Calls
-from sluice.services.gateway.parsers.scanner import Scanner, Sink, Steps
+from sluice.services.gateway.text.parsers.formats import ToolFormat
+from sluice.services.gateway.text.parsers.message import SPACE, Calls
+from sluice.services.gateway.text.parsers.scanner import Scanner, Sink, Steps
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from sluice.services.cli.workloads import choose_workloads
+from sluice.services.cli.clients.workloads import choose_workloads
 from sluice.shared.errors import SluiceError
 from tests.services.cli.support import QuietHandler, error_of, http_server, sluice
 from tests.support import free_port

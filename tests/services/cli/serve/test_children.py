@@ -10,7 +10,7 @@ from tests.support import still_running, wait_for
 
 PARENT = """
 import sys
-from sluice.services.cli.children import Children
+from sluice.services.cli.serve.children import Children
 with Children() as children:
     children.start("child", ["/bin/sh", "-c", sys.argv[1]], {}, str)
     sys.stdin.read()

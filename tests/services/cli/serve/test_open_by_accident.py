@@ -6,8 +6,9 @@ import sys
 import pytest
 from typer.main import get_command
 
-from sluice.services.cli import commands, main, supervisor
-from sluice.services.gateway.admin.database import open_database
+from sluice.services.cli import commands, main
+from sluice.services.cli.serve import supervisor
+from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.shared.settings import Settings
 

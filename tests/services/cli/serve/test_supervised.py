@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from sluice.services.cli import parts, topology
-from sluice.services.cli.children import Children
-from sluice.services.cli.parts import Part, Parts
+from sluice.services.cli.serve import supervised, topology
+from sluice.services.cli.serve.children import Children
+from sluice.services.cli.serve.supervised import Part, Parts
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.support import wait_for
@@ -43,7 +43,7 @@ def crash_until_given_up(tended, part):
 def test_a_crash_loop_ends_its_own_replica_and_the_server_only_with_the_last(
     children, monkeypatch, caplog
 ):
-    monkeypatch.setattr(parts, "BACKOFF_SECONDS", (0, 0))
+    monkeypatch.setattr(supervised, "BACKOFF_SECONDS", (0, 0))
     workers, schedulers = ([sleeper(children, n, id) for id in "01"] for n in ("worker", "sched"))
     tended = Parts(workers + schedulers, "", 60, {"0", "1"})
     tended.start()
@@ -61,7 +61,7 @@ def test_only_a_part_that_was_up_and_fell_silent_is_killed(children, redis_url, 
         sleeper(children, name, "0", heartbeat=lambda _, name=name: name in beating)
         for name in ("well", "hung", "loading")
     ]
-    tended = Parts(group, redis_url, parts.TICK_SECONDS, {"0"})
+    tended = Parts(group, redis_url, supervised.TICK_SECONDS, {"0"})
     tended.start()
     tended.tend(lambda: True)
     first = {part: part.child for part in group}

@@ -7,13 +7,13 @@ import sys
 import pytest
 
 from tests.saved_checkpoints import INDEX, SINGLE
+from tests.services.cli.serve.test_download import Hub, handler_for
 from tests.services.cli.support import TINY_CONFIG, http_server
-from tests.services.cli.test_download import Hub, handler_for
 
 SHARD = "model-00001-of-00001.safetensors"
 FETCH = """
 import sys
-from sluice.shared.model_folder import find_folder
+from sluice.shared.model.folder import find_folder
 for name in sys.argv[1:]:
     find_folder(name, weights=True)
 """

@@ -2,7 +2,7 @@ import pytest
 import redis
 
 from sluice.kernels.runtime import contract
-from sluice.services.cli.doctor import run_doctor
+from sluice.services.cli.tools.doctor import run_doctor
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.services.cli.support import sluice, the_error
@@ -41,7 +41,7 @@ def test_a_cpu_that_cannot_compile_kernels_fails(monkeypatch, capsys, redis_url)
         raise OSError("Could not load libllvmlite.so")
 
     monkeypatch.setattr(contract, "CHECKS", [])
-    monkeypatch.setattr("sluice.kernels.cpu_ops.team.load", refuse)
+    monkeypatch.setattr("sluice.kernels.cpu_ops.jit.thread_pool.load", refuse)
     with pytest.raises(SluiceError, match="1 of the checks"):
         run_doctor(Settings(model="unused", device="cpu", redis_url=redis_url))
     ((line, fix),) = failures(capsys.readouterr().out)

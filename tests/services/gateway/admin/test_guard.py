@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 
 from sluice.services.gateway.admin.guard import OPEN_PATHS, AdminGuard, allowed_source
 from sluice.services.gateway.admin.mount import FAMILIES
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.rig.client import Client

@@ -6,10 +6,10 @@ import socket
 import httpx
 import pytest
 
-from sluice.services.gateway.admin.database import open_database
 from sluice.services.gateway.admin.guard import AdminGuard
 from sluice.services.gateway.admin.mount import with_admin
-from sluice.services.gateway.openapi import Api
+from sluice.services.gateway.db.engine import open_database
+from sluice.services.gateway.http.openapi import Api
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.shared.errors import SluiceError

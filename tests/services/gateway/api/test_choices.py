@@ -2,10 +2,10 @@
 
 import pytest
 
-from sluice.shared.messages import Output, Refusal
+from sluice.shared.protocol.messages import Output, Refusal
+from tests.services.gateway.api.test_replies import EOS, HI_FOX
+from tests.services.gateway.api.test_requests import error_of
 from tests.services.gateway.stand_in import events, logprob_at
-from tests.services.gateway.test_replies import EOS, HI_FOX
-from tests.services.gateway.test_requests import error_of
 
 
 def by_prompt_and_choice(scheduler):

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway.lazy_json import encode
-from sluice.services.gateway.logprobs import LogprobWriter
-from sluice.services.gateway.pieces import Piece
+from sluice.services.gateway.api.logprobs import LogprobWriter
+from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.http.lazy_json import encode
 
 SCORED = st.tuples(st.integers(0, 49151), st.floats(allow_nan=False, allow_infinity=False))
 

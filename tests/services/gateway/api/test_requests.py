@@ -6,8 +6,8 @@ import json
 import openai
 import pytest
 
-from sluice.services.gateway.limits import MAX_BODY_BYTES
-from sluice.shared.messages import Output, Refusal, SamplingParams
+from sluice.services.gateway.http.limits import MAX_BODY_BYTES
+from sluice.shared.protocol.messages import Output, Refusal, SamplingParams
 from tests.services.gateway.stand_in import MODEL
 
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"

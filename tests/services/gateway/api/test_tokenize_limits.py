@@ -2,8 +2,8 @@
 
 import pytest
 
-from sluice.services.gateway import limits
-from tests.services.gateway.test_requests import error_of
+from sluice.services.gateway.http import limits
+from tests.services.gateway.api.test_requests import error_of
 
 DIGITS = "1" * (limits.MAX_TEXT_TOKENS + 1)  # a token each
 

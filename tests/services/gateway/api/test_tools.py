@@ -6,9 +6,9 @@ import shutil
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from sluice.services.gateway.tokenizer import Tokenizer
+from sluice.services.gateway.text.tokenizer import Tokenizer
+from tests.services.gateway.api.test_requests import error_of
 from tests.services.gateway.stand_in import MODEL, running_mesh
-from tests.services.gateway.test_requests import error_of
 from tests.support import DATA
 
 EOS = 2

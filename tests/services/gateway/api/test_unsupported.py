@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.services.gateway.test_requests import error_of
+from tests.services.gateway.api.test_requests import error_of
 
 CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}
 SGLANG = "/generate", {"input_ids": [5]}

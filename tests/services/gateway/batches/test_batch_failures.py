@@ -8,10 +8,10 @@ import pytest
 import sqlalchemy as sql
 from msgspec.structs import replace
 
-from sluice.services.gateway.admin.database import BATCHES, open_database
 from sluice.services.gateway.batches.runner import MAX_RUNS
+from sluice.services.gateway.db.engine import BATCHES, open_database
 from sluice.services.gateway.tenants.key_store import KeyStore
-from sluice.shared.messages import Output, Refusal
+from sluice.shared.protocol.messages import Output, Refusal
 from sluice.shared.settings import Settings
 from tests.mesh.tenants.support import Tenant, request_line
 from tests.rig.reference import write_checkpoint

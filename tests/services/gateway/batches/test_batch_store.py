@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sql
 
-from sluice.services.gateway.admin.database import BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.batches.batch_objects import BatchBody, answer
 from sluice.services.gateway.batches.batch_store import BatchStore, LeaseLost
 from sluice.services.gateway.batches.file_store import PAGE_BYTES, FileStore
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.db.engine import BATCHES, FILE_PARTS, FILES
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.usage import Tally, report
 

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sql
 
-from sluice.services.cli.data_folder import claim_data_folder
-from sluice.services.gateway.admin.database import BATCHES, open_database
+from sluice.services.cli.serve.data_folder import claim_data_folder
 from sluice.services.gateway.batches import batch_store, file_store
 from sluice.services.gateway.batches.batch_objects import BatchBody, answer
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileStore
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.db.engine import BATCHES, open_database
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.shared.settings import Settings
-from tests.services.gateway.tenants.test_batch_store import OWNER, add, create, swept
+from tests.services.gateway.batches.test_batch_store import OWNER, add, create, swept
 
 MIB = 2**20
 DISK_BYTES = 48 * MIB

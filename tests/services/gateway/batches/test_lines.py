@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway import limits
 from sluice.services.gateway.batches.batch_objects import answer
 from sluice.services.gateway.batches.lines import BadFile, count_lines, read_lines
+from sluice.services.gateway.http import limits
 
 URL = "/v1/completions"
 

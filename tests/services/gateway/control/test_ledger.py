@@ -9,11 +9,11 @@ import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from sluice.services.gateway.admin import changes, ledger
-from sluice.services.gateway.admin.database import METADATA, open_database
-from sluice.services.gateway.admin.ledger import Busy, Ledger, Operation, Overtaken
-from sluice.shared.control import PARTS, Preparation
+from sluice.services.gateway.control import changes, ledger
+from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
+from sluice.services.gateway.db.engine import METADATA, open_database
 from sluice.shared.errors import SluiceError
+from sluice.shared.protocol.control import PARTS, Preparation
 from sluice.shared.settings import Settings
 
 ODD_TEXT = "'; DROP TABLE control; -- %s :name \\ 🦊"

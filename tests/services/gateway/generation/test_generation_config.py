@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.options import Options
-from sluice.services.gateway.sampling import SamplingRules, read_defaults
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.options import Options
+from sluice.services.gateway.generation.sampling import SamplingRules, read_defaults
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import threading
 
 import pytest
 
-from sluice.services.gateway.event_stream import EventStream, Sweeper
-from sluice.services.gateway.generation import Group
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.options import Options
-from sluice.services.gateway.replies import INLINE_ENTRIES, Reply, event
-from sluice.shared.messages import Delta
+from sluice.services.gateway.api.replies import INLINE_ENTRIES, Reply, event
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.options import Options
+from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.sse import EventStream, Sweeper
+from sluice.shared.protocol.messages import Delta
 from tests.services.gateway.stand_in import events
 
 LETTERS = [bytes([byte]) for byte in range(128)]

@@ -1,6 +1,6 @@
 import asyncio
 
-from sluice.services.gateway.wakeup import Wakeup
+from sluice.services.gateway.http.wakeup import Wakeup
 
 
 def test_it_holds_its_waiter_only_while_it_is_clear():

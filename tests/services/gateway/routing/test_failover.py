@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
-from sluice.shared import keys
-from sluice.shared.messages import Delta, Output, Refusal
+from sluice.shared.bus import redis_keys
+from sluice.shared.protocol.messages import Delta, Output, Refusal
 from tests.services.gateway.stand_in import Scheduler, running_gateway
 from tests.support import running_redis, wait_for
 
@@ -51,7 +51,9 @@ def test_a_second_attempt_goes_on_from_the_delivered_tokens(gateway, scheduler, 
         reply = thread.submit(gateway.complete, stop=["ur, fi"], **fields)
         first = scheduler.submitted()
         scheduler.emit(first, 0, before)
-        wait_for(lambda: not scheduler.redis.exists(keys.gateway_inbox(first.gateway)), "a read")
+        wait_for(
+            lambda: not scheduler.redis.exists(redis_keys.gateway_inbox(first.gateway)), "a read"
+        )
         restart(scheduler)
         again = scheduler.submitted(2)
         assert (again.prompt, again.output, again.attempt) == (first.prompt, before, 1)

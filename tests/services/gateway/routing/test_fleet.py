@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from sluice.services.cli.workloads import GROUP_SIZE, choose_workloads
-from sluice.services.gateway.fleet import LEAD_REQUESTS, Fleet
-from sluice.shared.control import Control
-from sluice.shared.messages import Capacity, ReplicaStatus, SamplingParams, Submit
+from sluice.services.cli.clients.workloads import GROUP_SIZE, choose_workloads
+from sluice.services.gateway.routing.fleet import LEAD_REQUESTS, Fleet
+from sluice.shared.protocol.control import Control
+from sluice.shared.protocol.messages import Capacity, ReplicaStatus, SamplingParams, Submit
 
 ROLLOUT = [body["prompt"] for body in choose_workloads(["rollout"], 1)[0].bodies(0)]
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from sluice.services.gateway.fleet import Fleet
-from sluice.shared import checkpoint_id
-from sluice.shared.checkpoint_id import sample_digest
-from sluice.shared.control import CheckpointId, Control, Weights
-from tests.services.gateway.test_fleet import serving, status
+from sluice.services.gateway.routing.fleet import Fleet
+from sluice.shared.model import checkpoint_id
+from sluice.shared.model.checkpoint_id import sample_digest
+from sluice.shared.protocol.control import CheckpointId, Control, Weights
+from tests.services.gateway.routing.test_fleet import serving, status
 
 A, B = CheckpointId("/a", sample="a"), CheckpointId("/b", sample="b")
 

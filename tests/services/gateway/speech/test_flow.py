@@ -7,13 +7,13 @@ from collections import defaultdict, deque
 
 import pytest
 
-from sluice.services.gateway.pipeline.flow import STAGE_WAIT_SECONDS, WINDOW, Flow, Hop
-from sluice.services.gateway.pipeline.link import StageLink
-from sluice.services.gateway.pipeline.stages import MAX_FLOWS, Pipeline
+from sluice.services.gateway.speech.flow import STAGE_WAIT_SECONDS, WINDOW, Flow, Hop
+from sluice.services.gateway.speech.pipeline import MAX_FLOWS, Pipeline
+from sluice.services.gateway.speech.stage_link import StageLink
 from sluice.services.stages.runner import StageRunner
 from sluice.services.stages.scheduler import StageScheduler
 from sluice.shared.pipeline import StageConfig
-from sluice.shared.stage_messages import Add, Chunk, StageStatus
+from sluice.shared.protocol.stages import Add, Chunk, StageStatus
 from tests.services.stages.toy_stages import Shout
 
 STAGES = ("a", "b", "c")

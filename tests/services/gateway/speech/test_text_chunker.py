@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway.pipeline.cutter import MAX_CHUNK, Cutter
+from sluice.services.gateway.speech.text_chunker import MAX_CHUNK, Cutter
 
 FILLER = "the quiet river ran past the old mill near the small town "
 

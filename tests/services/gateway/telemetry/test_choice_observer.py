@@ -3,10 +3,10 @@
 import asyncio
 from types import SimpleNamespace
 
+from sluice.services.gateway.telemetry.choice_observer import Meter
+from sluice.services.gateway.telemetry.counters import SUM
 from sluice.services.gateway.telemetry.series import BETWEEN_TOKENS
-from sluice.services.gateway.telemetry.tally import SUM
-from sluice.services.gateway.telemetry.watch import Meter
-from sluice.shared.messages import Delta
+from sluice.shared.protocol.messages import Delta
 
 
 def test_tokens_that_arrive_together_are_all_counted():

@@ -1,6 +1,6 @@
 import pytest
 
-from sluice.services.gateway.admin.database import open_database
+from sluice.services.gateway.db.engine import open_database
 from sluice.shared.settings import Settings
 
 

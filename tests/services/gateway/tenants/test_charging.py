@@ -9,7 +9,7 @@ import sqlite3
 import pytest
 import redis
 
-from sluice.services.gateway.admin.database import open_database
+from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.usage import report
 from sluice.shared.settings import Settings

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.rates import RateLimited, RateLimits
-from sluice.shared import keys
-from sluice.shared.connection import connect, connect_async
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect, connect_async
 from tests.support import running_redis
 
 
@@ -80,7 +80,7 @@ def test_a_redis_that_restarts_empty_learns_the_buckets_and_the_debts_again(tmp_
         with running_redis(path):
             telling, client = asyncio.create_task(first.keep_redis_told()), connect(url)
             async with asyncio.timeout(30):
-                while client.exists(keys.rate_limits("a"), keys.rate_limits("b")) < 2:
+                while client.exists(redis_keys.rate_limits("a"), redis_keys.rate_limits("b")) < 2:
                     await asyncio.sleep(0.02)
             first.close()
             await telling

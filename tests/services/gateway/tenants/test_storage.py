@@ -10,10 +10,10 @@ import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from sluice.services.gateway.admin import database
-from sluice.services.gateway.admin.database import METADATA, durably, open_database, reading
-from sluice.services.gateway.admin.ledger import Ledger
-from sluice.services.gateway.errors import ApiError
+from sluice.services.gateway.control.ledger import Ledger
+from sluice.services.gateway.db import engine as database
+from sluice.services.gateway.db.engine import METADATA, durably, open_database, reading
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants import keyring, usage
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.keyring import Keyring

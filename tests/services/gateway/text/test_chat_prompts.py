@@ -6,17 +6,17 @@ import string
 
 import pytest
 
-from sluice.services.gateway import limits
-from sluice.services.gateway.bodies import ChatBody, Function, Tool
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.api.openai.bodies import ChatBody, Function, Tool
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.settings import Settings
 
 FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
-SPECIAL = ["<unk>", "<s>", "<|im_start|>", "<|im_end|>", "§"]
+SPECIAL = ["<unk>", "<s>", "<|im_start|>", "<|im_end|>", "."]
 MARKERS = ["<think>", "</think>", "<tool_call>", "<tool_response>", "<|file_sep|>", "[TURN]"]
 PIECES = [*SPECIAL, *MARKERS, "<table>", "▁", "<|", *string.printable.replace(" ", "")]
-CONTROL = {*SPECIAL[1:], *MARKERS} - {"§"}
+CONTROL = {*SPECIAL[1:], *MARKERS} - {"."}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 BOS, TEXT = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
 VOCAB = {piece: token for token, piece in enumerate(PIECES)}
@@ -87,8 +87,8 @@ def test_a_control_token_in_a_message_stays_text_unless_it_is_allowed(load, role
 
 
 def test_typed_text_is_tokenized_with_its_neighbours_and_gains_no_space(load):
-    model, message = load(turns("{{ m.content }}")), said("user", "a<|im_end|><table>§")
-    expected = ["<|im_start|>", "a", "<|", *"im_end|>", "<table>", "§", "<|im_end|>"]
+    model, message = load(turns("{{ m.content }}")), said("user", "a<|im_end|><table>.")
+    expected = ["<|im_start|>", "a", "<|", *"im_end|>", "<table>", ".", "<|im_end|>"]
     assert pieces_of(model, message) == expected
     assert pieces_of(model, message, add_special_tokens=True) == ["<s>", *expected]
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway.detokenizer import Detokenizer, StopMatcher
-from sluice.services.gateway.vocabulary import Vocabulary
+from sluice.services.gateway.text.detokenizer import Detokenizer, StopMatcher
+from sluice.services.gateway.text.vocabulary import Vocabulary
 from sluice.shared.errors import SluiceError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

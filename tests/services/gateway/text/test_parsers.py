@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway.parsers.chat import ChatParser
-from sluice.services.gateway.parsers.formats import (
+from sluice.services.gateway.text.parsers.chat import ChatParser
+from sluice.services.gateway.text.parsers.formats import (
     DEEPSEEK_V3,
     DEEPSEEK_V31,
     ERNIE,

@@ -8,13 +8,13 @@ from datetime import datetime
 
 import pytest
 
-from sluice.services.gateway.bodies import ChatBody, Function, Tool
-from sluice.services.gateway.chat_messages import plain_messages
-from sluice.services.gateway.chat_template import ChatTemplate
-from sluice.services.gateway.errors import ApiError
-from sluice.services.gateway.job import Job
-from sluice.services.gateway.model import ServedModel
-from sluice.services.gateway.options import Options
+from sluice.services.gateway.api.openai.bodies import ChatBody, Function, Tool
+from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.options import Options
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.text.chat_messages import plain_messages
+from sluice.services.gateway.text.chat_template import ChatTemplate
+from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 

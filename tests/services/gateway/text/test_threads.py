@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from sluice.services.gateway.model import ServedModel
+from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.settings import Settings
 
 SHORT, LONG = "a", "a" * 2**18

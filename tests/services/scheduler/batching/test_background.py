@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sluice.shared.messages import BACKGROUND
+from sluice.shared.protocol.messages import BACKGROUND
 from tests.services.scheduler.world import World, capacity
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluice.shared.messages import Plan
+from sluice.shared.protocol.messages import Plan
 from tests.services.scheduler.world import World, capacity
 
 

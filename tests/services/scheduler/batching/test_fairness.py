@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from sluice.services.scheduler.fairness import MOST_ROWS_TAKEN
-from sluice.shared.messages import BACKGROUND
-from tests.services.scheduler.test_background import check_all
+from sluice.services.scheduler.batching.fairness import MOST_ROWS_TAKEN
+from sluice.shared.protocol.messages import BACKGROUND
+from tests.services.scheduler.batching.test_background import check_all
 from tests.services.scheduler.world import World, capacity
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sluice.services.scheduler.grammars import GrammarIndex
-from sluice.services.scheduler.request import Request
-from sluice.shared.messages import Compile, Compiled, Forget, SamplingParams, Submit
+from sluice.services.scheduler.batching.grammars import GrammarIndex
+from sluice.services.scheduler.batching.request import Request
+from sluice.shared.protocol.messages import Compile, Compiled, Forget, SamplingParams, Submit
 
 MIB = 2**20
 WIDE = 100_000  # characters of a schema of 2,000 fields, which compiles to about 5 MiB

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from sluice.services.scheduler.replica import MAX_RESETS
-from sluice.shared.messages import MAX_STEPS_AHEAD, Fault, Reset
+from sluice.shared.protocol.messages import MAX_STEPS_AHEAD, Fault, Reset
 from tests.services.scheduler.world import World, capacity
 
 

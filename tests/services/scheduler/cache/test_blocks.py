@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from sluice.services.scheduler.block_keys import STRETCH, extend_keys, root_key
-from sluice.services.scheduler.blocks import BlockPool
+from sluice.services.scheduler.cache.block_keys import STRETCH, extend_keys, root_key
+from sluice.services.scheduler.cache.blocks import BlockPool
 from tests.server import environment
 
 TOKENS = list(range(10))
@@ -42,7 +42,7 @@ def test_long_prompts_get_the_keys_that_they_would_token_by_token():
 
 def test_a_key_is_the_same_in_another_process():
     code = (
-        "from sluice.services.scheduler.block_keys import *; keys = [];"
+        "from sluice.services.scheduler.cache.block_keys import *; keys = [];"
         f"extend_keys(keys, root_key('weights', 'layout', 0), 'a', {TOKENS}, 4); print(keys)"
     )
     env = environment({"PYTHONHASHSEED": 12345})

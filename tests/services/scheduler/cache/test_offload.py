@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from sluice.services.gateway.admin import changes
-from sluice.services.scheduler.blocks import BlockPool
-from sluice.shared.transfers import PATIENCE_SECONDS
+from sluice.services.gateway.control import changes
+from sluice.services.scheduler.cache.blocks import BlockPool
+from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from tests.services.scheduler.world import World, capacity
 
 FIRST, OTHERS = range(1000, 1824), [range(2000, 3000), range(3000, 4000)]

@@ -5,13 +5,13 @@ import signal
 
 import msgspec
 
-from sluice.services.scheduler.dispatcher import Dispatcher
-from sluice.shared import keys
-from sluice.shared.connection import connect
-from sluice.shared.gate import Gate
-from sluice.shared.messages import AbortNamed
+from sluice.services.scheduler.cache.task_publisher import Dispatcher
+from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import connect
+from sluice.shared.bus.gate import Gate
 from sluice.shared.process import Process
-from sluice.shared.transfers import Transfer
+from sluice.shared.protocol.messages import AbortNamed
+from sluice.shared.protocol.transfers import Transfer
 from tests.support import running_redis, wait_for
 
 
@@ -22,7 +22,7 @@ def transfer(ticket):
 def test_publishing_returns_while_redis_is_frozen_or_gone_and_works_once_it_is_back(
     tmp_path, caplog
 ):
-    queue = keys.transfer_queue("0")
+    queue = redis_keys.transfer_queue("0")
     with running_redis(tmp_path / "redis") as url:
         client = connect(url)
         dispatcher, pid = Dispatcher(Gate(client, "0"), url, "0"), client.info()["process_id"]
@@ -42,8 +42,8 @@ def test_an_answer_that_comes_before_its_listener_is_kept(rig):
     client = connect(rig.redis_url)
     rig.do("pause")
     output = rig.start([5, 6])
-    client.rpush(keys.scheduler_inbox("0"), msgspec.msgpack.encode(AbortNamed("early", None)))
+    client.rpush(redis_keys.scheduler_inbox("0"), msgspec.msgpack.encode(AbortNamed("early", None)))
     assert output.result().finishes == ["abort"]
     rig.do("resume")
-    assert client.ttl(keys.abort_counts("early")) > 0
-    assert msgspec.msgpack.decode(client.blpop([keys.abort_counts("early")], 5)[1]) == 1
+    assert client.ttl(redis_keys.abort_counts("early")) > 0
+    assert msgspec.msgpack.decode(client.blpop([redis_keys.abort_counts("early")], 5)[1]) == 1

@@ -2,11 +2,11 @@
 
 import pytest
 
-from sluice.services.gateway.admin import changes
-from sluice.services.scheduler.costs import Costs
-from sluice.shared.control import PARTS, TIERS
-from sluice.shared.messages import Fault, Reset
-from sluice.shared.transfers import PATIENCE_SECONDS
+from sluice.services.gateway.control import changes
+from sluice.services.scheduler.cache.costs import Costs
+from sluice.shared.protocol.control import PARTS, TIERS
+from sluice.shared.protocol.messages import Fault, Reset
+from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from tests.services.scheduler.world import World, capacity
 
 P = list(range(1000, 1200))

@@ -5,9 +5,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from sluice.services.gateway.admin import changes
-from sluice.shared.messages import Abort, Fault, SamplingParams, Submit
-from sluice.shared.transfers import OFFER_SECONDS
+from sluice.services.gateway.control import changes
+from sluice.shared.protocol.messages import Abort, Fault, SamplingParams, Submit
+from sluice.shared.protocol.transfers import OFFER_SECONDS
 from tests.services.scheduler.fake_worker import STOP, continuation
 from tests.services.scheduler.world import World, capacity
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from sluice.services.worker.runner import Launched
-from sluice.shared.messages import Admit, Fault, Plan, Ready, Reset, SamplingParams
-from tests.services.worker.test_models import GOLDENS
+from sluice.services.worker.step.runner import Launched
+from sluice.shared.protocol.messages import Admit, Fault, Plan, Ready, Reset, SamplingParams
+from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import PROMPTS
 
 BOUND = 64

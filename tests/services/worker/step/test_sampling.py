@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLMatcher
 
-from sluice.shared.messages import SamplingParams
+from sluice.shared.protocol.messages import SamplingParams
 from tests.services.worker.byte_tokenizer import EOS_IDS
 from tests.services.worker.engine_driver import (
     Driver,
@@ -15,7 +15,7 @@ from tests.services.worker.engine_driver import (
     start_worker,
     tokens_of,
 )
-from tests.services.worker.test_models import GOLDENS
+from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import PROMPTS
 
 GREEDY = GOLDENS["qwen3"][1]["output_ids"]

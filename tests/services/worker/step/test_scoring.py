@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from sluice.kernels.ops import SCORE_LINES
-from sluice.shared.messages import Fault, SamplingParams, Scores
+from sluice.shared.protocol.messages import Fault, SamplingParams, Scores
 from tests.services.worker.engine_driver import Driver, generate, logprobs_of, start_worker
-from tests.services.worker.test_models import GOLDENS
+from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS, VOCAB, write_tiny_model
 
 P = list(range(1000, 1200))

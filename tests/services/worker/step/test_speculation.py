@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from sluice.kernels.drafts import draft
-from sluice.services.gateway.tokenizer import Tokenizer
+from sluice.kernels.reference.drafts import draft
+from sluice.services.gateway.text.tokenizer import Tokenizer
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Plan, SamplingParams
+from sluice.shared.protocol.messages import Plan, SamplingParams
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import Speculation, read_speculation
 from tests.services.worker.engine_driver import Driver, logprobs_of, start_worker, tokens_of

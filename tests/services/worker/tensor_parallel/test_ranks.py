@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sluice.services.worker.blueprint import Blueprint
-from sluice.services.worker.ranks.draws import Comparison, Draws
-from sluice.services.worker.ranks.group import Group, Link
+from sluice.services.worker.builder import Blueprint
 from sluice.services.worker.startup import start
-from sluice.shared.control import PARTS, Weights
+from sluice.services.worker.tensor_parallel.group import Group, Link
+from sluice.services.worker.tensor_parallel.token_check import Comparison, Draws
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Fault, Reset, Result, Stage
+from sluice.shared.protocol.control import PARTS, Weights
+from sluice.shared.protocol.messages import Fault, Reset, Result, Stage
 from tests.saved_checkpoints import CASES, HEAD, save
-from tests.services.worker import test_fp8
 from tests.services.worker.engine_driver import settings_for, start_worker
-from tests.services.worker.test_folder_rules import NO_HEAD, OWN_HEAD
+from tests.services.worker.weights import test_fp8
+from tests.services.worker.weights.test_folder_rules import NO_HEAD, OWN_HEAD
 from tests.support import DATA
 from tests.tiny_models import tiny_tensors, write_tiny_model
 
@@ -160,7 +160,7 @@ def test_two_ranks_on_the_triton_ops_give_the_goldens(triton_runtime, tiny_model
     try:
         for rank, own in enumerate(ends):
             command = [*module, str(rank), json.dumps(own), tiny_model(name)]
-            options = {"cwd": Path(__file__).parents[3], "pass_fds": own, "stdout": subprocess.PIPE}
+            options = {"cwd": Path(__file__).parents[4], "pass_fds": own, "stdout": subprocess.PIPE}
             ranks.append(subprocess.Popen(command, **options))
         outputs = json.loads(ranks[0].communicate(timeout=600)[0])
     finally:

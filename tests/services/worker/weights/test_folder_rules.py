@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from sluice.shared.control import PARTS, Weights
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Reset, SamplingParams, Stage
+from sluice.shared.protocol.control import PARTS, Weights
+from sluice.shared.protocol.messages import Reset, SamplingParams, Stage
 from tests.saved_checkpoints import CASES, HEAD, SINGLE, TIED, YARN, save, save_shards, without
 from tests.services.worker.engine_driver import generate
 from tests.support import DATA

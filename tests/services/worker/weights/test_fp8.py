@@ -7,10 +7,10 @@ import pytest
 import safetensors
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.checkpoint import STORED_TYPES
-from sluice.shared.control import PARTS, Weights
+from sluice.services.worker.weights.checkpoint import STORED_TYPES
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Reset, SamplingParams, Stage
+from sluice.shared.protocol.control import PARTS, Weights
+from sluice.shared.protocol.messages import Reset, SamplingParams, Stage
 from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import COMMON, PROMPTS, tensor_shapes, write_tiny_model
 

@@ -7,8 +7,8 @@ import pytest
 
 from sluice.kernels.runtime.base import FP8
 from sluice.shared.errors import SluiceError
-from tests.services.worker.test_folder_rules import stage
-from tests.services.worker.test_fp8 import (
+from tests.services.worker.weights.test_folder_rules import stage
+from tests.services.worker.weights.test_fp8 import (
     FORMATS,
     check_update_and_sleeps,
     publish,

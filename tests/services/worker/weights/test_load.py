@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.finite import finite
+from sluice.services.worker.weights.finite import finite
 from sluice.shared.errors import SluiceError
 
 DTYPES = ["float32", "float16", "bfloat16", FP8]

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.pool import CacheLayout
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.checkpoint import detached, read_checkpoint
+from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.select import build_model
-from sluice.services.worker.parameters import Census
-from sluice.services.worker.weight_keeper import WeightKeeper
-from sluice.services.worker.weights import checkpoint_source, read_weights
+from sluice.services.worker.weights.checkpoint import detached, read_checkpoint
+from sluice.services.worker.weights.keeper import WeightKeeper
+from sluice.services.worker.weights.load import checkpoint_source, read_weights
+from sluice.services.worker.weights.parameters import Census
 from sluice.shared.errors import SluiceError
-from sluice.shared.messages import Stage
-from sluice.shared.model_config import read_model_config
-from tests.services.worker import test_fp8
-from tests.services.worker.test_fp8 import FORMATS, scores
+from sluice.shared.model.config import read_model_config
+from sluice.shared.protocol.messages import Stage
+from tests.services.worker.weights import test_fp8
+from tests.services.worker.weights.test_fp8 import FORMATS, scores
 from tests.tiny_models import COMMON, SPARSE, sparse_shapes, tiny_tensors
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight(.*)")

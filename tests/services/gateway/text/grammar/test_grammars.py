@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sluice.services.gateway.grammar_text import CallsShape, GrammarWriter, Shape
-from sluice.services.gateway.options import StructuredOutputs
-from sluice.services.gateway.parsers.formats import HERMES, THINK
+from sluice.services.gateway.generation.options import StructuredOutputs
+from sluice.services.gateway.text.grammar.builder import CallsShape, GrammarWriter, Shape
+from sluice.services.gateway.text.parsers.formats import HERMES, THINK
 from sluice.shared.grammar import compile_grammar, grammar_tokenizer
-from tests.services.gateway.test_parsers import FORMS, parse
-from tests.services.gateway.test_requests import error_of
+from tests.services.gateway.api.test_requests import error_of
+from tests.services.gateway.text.test_parsers import FORMS, parse
 
 SCHEMAS = {
     "f": {

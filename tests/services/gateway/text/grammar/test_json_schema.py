@@ -11,11 +11,11 @@ import numpy as np
 import pydantic
 import pytest
 
-from sluice.services.gateway.grammar_text import GrammarWriter, Shape
-from sluice.services.gateway.options import StructuredOutputs
+from sluice.services.gateway.generation.options import StructuredOutputs
+from sluice.services.gateway.text.grammar.builder import GrammarWriter, Shape
 from sluice.shared.grammar import compile_grammar, grammar_tokenizer
+from tests.services.gateway.api.test_requests import error_of
 from tests.services.gateway.stand_in import Scheduler, running_gateway
-from tests.services.gateway.test_requests import error_of
 from tests.services.worker.byte_tokenizer import TOKEN_BYTES, write_byte_tokenizer
 from tests.support import DATA, running_redis
 

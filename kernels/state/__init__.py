@@ -1,0 +1,1 @@
+"""What stays on the device between steps: the rows' tables and the KV pool."""

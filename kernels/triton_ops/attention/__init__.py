@@ -1,0 +1,1 @@
+"""Paged attention: prefill, decode, and cascade attention over shared prefixes."""

@@ -1,0 +1,1 @@
+"""Multi-head latent attention, and the indexer of sparse attention."""

@@ -1,0 +1,1 @@
+"""Sampling: logit adjustments, top-k and top-p, the draw, and logprobs."""

@@ -1,0 +1,1 @@
+"""The small kernels of a step: its inputs, norms, activations and new tokens."""

@@ -1,0 +1,1 @@
+"""`sluice serve` and the single-service commands: starting and supervising processes."""

@@ -1,0 +1,1 @@
+"""The commands that need no gateway: doctor, keys and probe."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing that knows nothing of models: connections, bodies, errors and limits."""

@@ -1,0 +1,1 @@
+"""Which replica runs each request, over Redis, and how a request fails over."""

@@ -1,0 +1,1 @@
+"""Structured output: from a schema, a regex or a tool list to a checked llguidance grammar."""

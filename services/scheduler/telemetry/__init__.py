@@ -1,0 +1,1 @@
+"""What a replica reports: its heartbeat's figures, and its requests' spans."""

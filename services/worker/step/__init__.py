@@ -1,0 +1,1 @@
+"""Running one planned step: the model runner, CUDA graphs, grammar masks and scoring."""

@@ -1,0 +1,1 @@
+"""Reading a checkpoint into the model's parameters, and keeping copies for updates and sleep."""

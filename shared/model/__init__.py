@@ -1,0 +1,1 @@
+"""What a model's folder says: its config, its files and its quantization."""
