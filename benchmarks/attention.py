@@ -17,7 +17,7 @@ from timing import microseconds
 from sluice.kernels.ops import AttentionLayer, Heads
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.op_set import TritonOps
 from sluice.shared.protocol.messages import Admit, SamplingParams
@@ -58,7 +58,7 @@ def time_ours(runtime: Runtime, heads: Heads, case: Case) -> float:
     tables, layout = block_tables(case), CacheLayout(BLOCK, "bfloat16")
     regions = [layout.declare(str(n), heads.kv, heads.width) for n in range(2 * LAYERS)]
     layers = [AttentionLayer(*regions[2 * n : 2 * n + 2], rope=None) for n in range(LAYERS)]
-    pool = Pool(runtime.device, layout, tables.size)
+    pool = KvPool(runtime.device, layout, tables.size)
     values = random(pool.memory.nbytes // 2)
     runtime.device.copy(pool.memory.address, values.data_ptr(), pool.memory.nbytes)
 

@@ -33,7 +33,7 @@ from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
 from sluice.shared.bus.connection import connect
 from sluice.shared.bus.gate import Gate
 from sluice.shared.protocol.messages import ReplicaStatus
-from sluice.shared.protocol.transfers import Kind, Transfer, TransferStatus
+from sluice.shared.protocol.transfers import Transfer, TransferKind, TransferStatus
 from sluice.shared.settings import Settings
 
 Options = argparse.Namespace
@@ -95,7 +95,7 @@ async def swap(session: Session, options: Options) -> None:
 
 
 @contextlib.contextmanager
-def _swapping(redis_url: str, kind: Kind, epoch: int) -> Iterator[list[int]]:
+def _swapping(redis_url: str, kind: TransferKind, epoch: int) -> Iterator[list[int]]:
     """Send the transfer service tasks of our own, on the last blocks, which no request reaches."""
     client, app = connect(redis_url), celery_app(redis_url, "0")
     replica, service = client.mget(redis_keys.replica_status("0"), redis_keys.transfer_status("0"))

@@ -17,7 +17,7 @@ from sluice.kernels.ops import Norm
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
 from sluice.shared.protocol.messages import Admit, SamplingParams
@@ -47,7 +47,7 @@ class Scene:
         norm, bias = Norm(random(INDEX_WIDTH), 1e-6), random(INDEX_WIDTH)
         self.indexer = Indexer(keys, norm, bias, rope, False, CHOSEN)
         tables = 1 + np.random.default_rng(0).permutation(rows * context // BLOCK).reshape(rows, -1)
-        pool = Pool(runtime.device, layout, tables.size)
+        pool = KvPool(runtime.device, layout, tables.size)
         self.cache = random(tables.size + 1, layout.block_elements)
         runtime.device.copy(pool.memory.address, self.cache.data_ptr(), pool.memory.nbytes)
 

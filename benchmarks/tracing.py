@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from sluice.services.cli.clients.bench import Target
+from sluice.services.cli.clients.bench import BenchServer
 from sluice.services.cli.clients.client import Server as Address
 from sluice.services.cli.clients.workloads import Workload, choose_workloads
 from tests.otlp import running_collector
@@ -46,7 +46,7 @@ async def run(server: Server, workload: Workload, seed: int) -> tuple[float, flo
     """Seconds, and the server's CPU seconds."""
     address, bodies = Address.at(server.url, None), workload.bodies(seed)
     async with address.session() as http:
-        target = Target(http, address.url, await address.first_model(http))
+        target = BenchServer(http, address.url, await address.first_model(http))
         cpu, start = cpu_seconds(server), time.perf_counter()
         await target.send_all(bodies, workload.concurrency)
         seconds = time.perf_counter() - start

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.floor import floor_seconds
-from sluice.services.cli.clients.bench import Target, measure_workload
+from sluice.services.cli.clients.bench import BenchServer, measure_workload
 from sluice.services.cli.clients.client import Server as Address
 from sluice.services.cli.clients.workloads import choose_workloads
 from sluice.shared.model.config import SparseConfig, read_model_config
@@ -61,7 +61,7 @@ def cold_server(name: str, model: str, flags: tuple[str, ...]) -> Iterator[Serve
 async def run_workloads(url: str, scale: float, seed: int) -> list[Row]:
     address = Address.at(url, None)
     async with address.session() as http:
-        target = Target(http, address.url, await address.first_model(http))
+        target = BenchServer(http, address.url, await address.first_model(http))
         return [await measure_workload(target, each, seed) for each in choose_workloads([], scale)]
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Columns, Experts, Indexer, Indices, LatentLayer
-from sluice.kernels.state.kv_pool import Pool, Region
+from sluice.kernels.state.kv_pool import KvPool, Region
 from sluice.kernels.state.rows import Rows, Step
 from sluice.shared.model.quantization import BLOCK
 
@@ -21,7 +21,7 @@ SCORE_LINES = 128  # a prompt's logits are made for at most this many tokens at 
 
 Batch = Any  # an op set's own view of the step, which a model only passes on
 Input = Any  # a tensor, or an op set's own form of one, which only a linear layer reads
-Sums = Any  # a tensor, or partial sums of one, which only `add_norm` and `rope_kv` read
+SplitKPartials = Any  # a tensor, or partial sums of one, which only `add_norm` and `rope_kv` read
 
 
 class Shape(NamedTuple):
@@ -84,13 +84,13 @@ class Ops(Protocol):
     def stage(self, step: Step) -> tuple[Shape, int]:
         """Send the step and all queued row changes to the device. Return its shape and runs."""
 
-    def prepare(self, shape: Shape, pool: Pool) -> Batch:
+    def prepare(self, shape: Shape, pool: KvPool) -> Batch:
         """Find each token's id, position and slot in the pool, from the row state."""
 
     def embed(self, batch: Batch, table: Tensor) -> Tensor: ...
 
     def add_norm(
-        self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
+        self, residual: Tensor, x: SplitKPartials | None, norm: Norm, reader: Linear | None = None
     ) -> Input:
         """Add x into the residual, in place, and return the residual's RMS norm.
 
@@ -99,13 +99,13 @@ class Ops(Protocol):
 
     def linear(self, x: Input, linear: Linear) -> Tensor: ...
 
-    def linear_sums(self, x: Input, linear: Linear) -> Sums:
+    def linear_sums(self, x: Input, linear: Linear) -> SplitKPartials:
         """`linear`, with its last additions left to the next op."""
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         """silu(gate) * up, where the linear layer gives gate and up side by side."""
 
-    def rope_kv(self, batch: Batch, qkv: Sums, layer: AttentionLayer) -> Tensor:
+    def rope_kv(self, batch: Batch, qkv: SplitKPartials, layer: AttentionLayer) -> Tensor:
         """Rotate queries and keys, write keys and values to the pool, and return the queries."""
 
     def attention(self, batch: Batch, queries: Tensor, layer: AttentionLayer) -> Tensor:
@@ -131,7 +131,7 @@ class Ops(Protocol):
 
 
 class ExpertOps(Ops, Protocol):
-    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Sums:
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
         """Each token's weighted sum over the experts that it chooses, plus `shared`."""
 
 

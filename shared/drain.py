@@ -9,7 +9,7 @@ from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 NOTICE_SECONDS = 6 * HEARTBEAT_INTERVAL
 
 
-class Leaving:
+class Drain:
     def __init__(self, drain_timeout: float) -> None:
         self._seconds = max(drain_timeout, NOTICE_SECONDS)
         self._deadline: float | None = None

@@ -6,7 +6,7 @@ import msgspec
 
 from sluice.shared.errors import SluiceError
 
-Count = Annotated[int, msgspec.Meta(ge=1, le=16)]
+DraftCount = Annotated[int, msgspec.Meta(ge=1, le=16)]
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 
 
@@ -20,11 +20,11 @@ NO_SPECULATION = Speculation()
 
 
 class _Config(msgspec.Struct, forbid_unknown_fields=True):
-    num_speculative_tokens: Count
+    num_speculative_tokens: DraftCount
     method: Literal["ngram"] = "ngram"
     model: Literal["ngram", "[ngram]"] = "ngram"
-    prompt_lookup_min: Count | None = None
-    prompt_lookup_max: Count | None = None
+    prompt_lookup_min: DraftCount | None = None
+    prompt_lookup_max: DraftCount | None = None
 
 
 def read_speculation(text: str | None) -> Speculation:

@@ -8,7 +8,16 @@ softmax. So nothing about the step, or about where the blocks lie, reaches the o
 import math
 
 from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
-from sluice.kernels.cpu_ops.jit.language import Array, Floats, Ints, Kernel, Real, Size, exp, sums
+from sluice.kernels.cpu_ops.jit.language import (
+    Array,
+    Floats,
+    Ints,
+    Kernel,
+    Real,
+    SizeArgument,
+    exp,
+    sums,
+)
 from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.runtime.base import FP8
 
@@ -36,7 +45,7 @@ def rope_kv(
     positions: Ints,  # -1 in a row that is done
     rows: Ints,  # where each token's row begins in `blocks`
     blocks: Ints,
-    block_elements: Size,
+    block_elements: SizeArgument,
     keys: Floats,
     values: Floats,
     kv_scales: Floats,
@@ -44,8 +53,8 @@ def rope_kv(
     query_norm: Floats,
     key_norm: Floats,
     eps: Real,
-    queries: Size,
-    kv: Size,
+    queries: SizeArgument,
+    kv: SizeArgument,
     *,
     width: int,
     interleaved: bool,
@@ -96,16 +105,16 @@ def attend(
     positions: Ints,
     rows: Ints,
     blocks: Ints,
-    block_elements: Size,
+    block_elements: SizeArgument,
     keys: Floats,
     values: Floats,  # their lines are as far apart as the keys'
     kv_scales: Floats,
-    tokens: Size,
-    parts: Size,
-    part_stride: Size,  # from one KV head to the next
+    tokens: SizeArgument,
+    parts: SizeArgument,
+    part_stride: SizeArgument,  # from one KV head to the next
     scale: Real,
     chosen: Ints,  # [tokens, most]: the positions to attend to, if not all
-    most: Size,
+    most: SizeArgument,
     *,
     group: int,
     width: int,

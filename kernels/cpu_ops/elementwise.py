@@ -6,8 +6,8 @@ from sluice.kernels.cpu_ops.jit.language import (
     Ints,
     Kernel,
     Real,
-    Size,
-    Span,
+    SizeArgument,
+    VectorSlice,
     sigmoid,
 )
 from sluice.kernels.cpu_ops.jit.values import FLOAT, Number, Value
@@ -21,8 +21,8 @@ def add_norm(
     residual: Floats,
     x: Floats,
     weight: Floats,
-    width: Size,
-    stride: Size,  # of the residual
+    width: SizeArgument,
+    stride: SizeArgument,  # of the residual
     eps: Real,
 ) -> None:
     residual += token * stride
@@ -32,13 +32,15 @@ def add_norm(
     rms_norm(k, out + token * width, residual, weight, width, eps)
 
 
-def gate(k: Kernel, token: Value, out: Floats, gate_up: Floats, width: Size) -> None:
+def gate(k: Kernel, token: Value, out: Floats, gate_up: Floats, width: SizeArgument) -> None:
     out, gates = out + token * width, gate_up + 2 * token * width
     for span in k.spans(width):
         out[span] = gates[span] * sigmoid(gates[span]) * (gates + width)[span]
 
 
-def last_tokens(k: Kernel, run: Value, out: Floats, x: Floats, runs: Ints, width: Size) -> None:
+def last_tokens(
+    k: Kernel, run: Value, out: Floats, x: Floats, runs: Ints, width: SizeArgument
+) -> None:
     copy(k, out + run * width, x + runs[run * Run.WIDTH + Run.LAST_TOKEN] * width, width)
 
 
@@ -67,7 +69,7 @@ def rotate(k: Kernel, x: Array, rope: Array, width: int, interleaved: bool) -> N
             spans = k.span(2 * start, width), k.span(2 * start + lanes, width)
             a, b = (x[spans[0]].shuffle(range(n, 2 * lanes, 2), x[spans[1]]) for n in (0, 1))
         else:
-            spans = span, Span(span.start + half, lanes, span.mask)
+            spans = span, VectorSlice(span.start + half, lanes, span.mask)
             a, b = x[spans[0]], x[spans[1]]
         a, b = a * cos - b * sin, b * cos + a * sin
         if interleaved:

@@ -9,9 +9,9 @@ import math
 
 from sluice.kernels.cpu_ops.attention import Paged, dots
 from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
-from sluice.kernels.cpu_ops.jit.language import Floats, Ints, Kernel, Real, Size
+from sluice.kernels.cpu_ops.jit.language import Floats, Ints, Kernel, Real, SizeArgument
 from sluice.kernels.cpu_ops.jit.values import Value
-from sluice.kernels.cpu_ops.sampler import Line
+from sluice.kernels.cpu_ops.sampler import LogitsRow
 from sluice.kernels.sparse import LatentHeads
 
 COLUMNS = 8  # vectors of sums in registers
@@ -23,12 +23,12 @@ def store(
     positions: Ints,
     rows: Ints,
     blocks: Ints,
-    block_elements: Size,
+    block_elements: SizeArgument,
     region: Floats,
     compressed: Floats,
-    compressed_stride: Size,
+    compressed_stride: SizeArgument,
     key: Floats,
-    key_stride: Size,
+    key_stride: SizeArgument,
     rope: Floats,
     norm: Floats,
     eps: Real,
@@ -50,11 +50,11 @@ def absorb(
     task: Value,
     out: Floats,  # [tokens, heads, rank + rope]
     queries: Floats,
-    stride: Size,
+    stride: SizeArgument,
     up: Floats,
     rope: Floats,
     positions: Ints,
-    tokens: Size,
+    tokens: SizeArgument,
     *,
     heads: LatentHeads,
     interleaved: bool,
@@ -81,7 +81,7 @@ def expand(
     out: Floats,
     mixed: Floats,  # [tokens, heads, rank]
     up: Floats,
-    tokens: Size,
+    tokens: SizeArgument,
     *,
     heads: LatentHeads,
 ) -> None:
@@ -99,10 +99,10 @@ def store_index_key(
     positions: Ints,
     rows: Ints,
     blocks: Ints,
-    block_elements: Size,
+    block_elements: SizeArgument,
     region: Floats,
     key: Floats,
-    stride: Size,
+    stride: SizeArgument,
     rope: Floats,
     norm: Floats,
     bias: Floats,
@@ -136,17 +136,17 @@ def index(
     positions: Ints,
     rows: Ints,
     blocks: Ints,
-    block_elements: Size,
+    block_elements: SizeArgument,
     region: Floats,
     out: Ints,  # [tokens, most], in rising order
     queries: Floats,
-    query_stride: Size,
+    query_stride: SizeArgument,
     weights: Floats,
-    weight_stride: Size,
+    weight_stride: SizeArgument,
     rope: Floats,
     scratch: Floats,  # a context for each thread
-    context: Size,
-    most: Size,
+    context: SizeArgument,
+    most: SizeArgument,
     *,
     heads: int,
     width: int,
@@ -160,7 +160,10 @@ def index(
         for place in k.range(0, position + 1):
             out[place] = place
     with k.when(position >= most):
-        own, scores = k.local(heads * width), Line(k, scratch + k.thread * context, position + 1)
+        own, scores = (
+            k.local(heads * width),
+            LogitsRow(k, scratch + k.thread * context, position + 1),
+        )
         copy(k, own, queries + token * query_stride, heads * width)
         for head in k.range(0, heads):
             rotate(k, own + head * width, rope + position * rotated, rotated, interleaved)
@@ -180,7 +183,7 @@ def index(
                 count += 1
 
 
-def window(k: Kernel, token: Value, out: Ints, positions: Ints, most: Size) -> None:
+def window(k: Kernel, token: Value, out: Ints, positions: Ints, most: SizeArgument) -> None:
     first = (positions[token] + 1 - most).max(0)
     for place in k.range(0, positions[token] + 1 - first):
         out[token * most + place] = first + place

@@ -10,7 +10,15 @@ from collections.abc import Iterator
 
 from sluice.kernels import fp8
 from sluice.kernels.cpu_ops.jit import formats
-from sluice.kernels.cpu_ops.jit.language import CACHE_LINE, Array, Floats, Ints, Kernel, Size, Span
+from sluice.kernels.cpu_ops.jit.language import (
+    CACHE_LINE,
+    Array,
+    Floats,
+    Ints,
+    Kernel,
+    SizeArgument,
+    VectorSlice,
+)
 from sluice.kernels.cpu_ops.jit.values import FLOAT, Number, Value, Variable
 from sluice.kernels.cpu_ops.packed import STRIP
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
@@ -28,11 +36,11 @@ def matmul(
     bias: Floats,
     scales: Floats,
     groups: Ints,  # with experts, for each: its first token, its tokens, its expert
-    tokens: Size,
-    lines: Size,
-    inputs: Size,
-    strips: Size,
-    scale_block: Size,
+    tokens: SizeArgument,
+    lines: SizeArgument,
+    inputs: SizeArgument,
+    strips: SizeArgument,
+    scale_block: SizeArgument,
     *,
     dtype: str,
 ) -> None:
@@ -117,7 +125,10 @@ class Strip:
                     for n, total in enumerate(self._in_order(self.sums + token * STRIP * size)):
                         at = k.indices(line + n * k.lanes - base)
                         mask = (at >= 0) & (at < lines) if masked else None
-                        span, result = Span(k.number(n * k.lanes), k.lanes, mask), Variable(total)
+                        span, result = (
+                            VectorSlice(k.number(n * k.lanes), k.lanes, mask),
+                            Variable(total),
+                        )
                         with k.when(bias.given):
                             result += (bias + line)[span]
                         (out + token * lines)[span] = result
@@ -160,7 +171,14 @@ class Strip:
 
 
 def embed(
-    k: Kernel, token: Value, out: Floats, table: Floats, ids: Ints, width: Size, *, dtype: str
+    k: Kernel,
+    token: Value,
+    out: Floats,
+    table: Floats,
+    ids: Ints,
+    width: SizeArgument,
+    *,
+    dtype: str,
 ) -> None:
     line, panel = ids[token], k.target.panel
     values = table.of(dtype) + line // panel * panel * width + line % panel
@@ -168,7 +186,7 @@ def embed(
         out[token * width + column] = values[column * panel]
 
 
-def round_to_fp8(k: Kernel, token: Value, out: Floats, x: Floats, width: Size) -> None:
+def round_to_fp8(k: Kernel, token: Value, out: Floats, x: Floats, width: SizeArgument) -> None:
     """As `fp8.round_tokens`."""
     out, x, largest = out + token * width, x + token * width, k.vector()
     for span in k.spans(width):

@@ -11,13 +11,13 @@ import numpy as np
 from sluice.kernels.cpu_ops import attention, elementwise, matmul, routing, steps
 from sluice.kernels.cpu_ops.jit.compiler import Definition
 from sluice.kernels.cpu_ops.jit.target import Target, host_target
-from sluice.kernels.cpu_ops.jit.thread_pool import Team, threads_for
+from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampling import KernelSampler
 from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Linear, Norm, Shape
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
 from sluice.kernels.sparse import Experts
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds, Rows, Step
 from sluice.kernels.state.tables import Tables
 
@@ -27,7 +27,7 @@ TYPICAL_CONTEXT = 256  # a replayed launch cannot know the real one
 
 class CpuBatch(NamedTuple):
     tokens: int
-    pool: Pool
+    pool: KvPool
 
 
 class CpuOps:
@@ -43,7 +43,9 @@ class CpuOps:
         self.runtime = runtime
         self.heads = heads
         self.bounds = bounds
-        self.team = Team(target or host_target(), threads or threads_for(runtime.device.processors))
+        self.team = KernelThreadPool(
+            target or host_target(), threads or threads_for(runtime.device.processors)
+        )
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab))
         self.rows = Rows(self.tables, bounds)
         # For each of the step's tokens: its id, its position, and where its row's blocks begin.
@@ -74,7 +76,7 @@ class CpuOps:
         self.team.launch(steps.place, runs, 0, *self._placing)
         return Shape(tokens, "mixed"), runs
 
-    def prepare(self, shape: Shape, pool: Pool) -> CpuBatch:
+    def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
         return CpuBatch(shape.tokens, pool)
 
     def embed(self, batch: CpuBatch, table: Tensor) -> Tensor:
@@ -233,7 +235,7 @@ class CpuOps:
     ) -> None:
         self.team.launch(kernel, tokens, tokens * width * ELEMENT_WORK, *arguments, **constants)
 
-    def _paging(self, pool: Pool) -> tuple[int, ...]:
+    def _paging(self, pool: KvPool) -> tuple[int, ...]:
         blocks = self.tables["blocks"].pointer.address
         return self._positions, self._row_starts, blocks, pool.layout.block_elements
 

@@ -7,10 +7,18 @@ summed in the order of its own choices, wherever they were computed.
 import math
 
 from sluice.kernels.cpu_ops.elementwise import copy
-from sluice.kernels.cpu_ops.jit.language import Array, Floats, Ints, Kernel, Size, exp, sigmoid
+from sluice.kernels.cpu_ops.jit.language import (
+    Array,
+    Floats,
+    Ints,
+    Kernel,
+    SizeArgument,
+    exp,
+    sigmoid,
+)
 from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.cpu_ops.matmul import GROUP
-from sluice.kernels.cpu_ops.sampler import Line
+from sluice.kernels.cpu_ops.sampler import LogitsRow
 from sluice.kernels.sparse import Routing
 
 
@@ -25,7 +33,7 @@ def route(
     routing: Routing,
 ) -> None:
     count, chosen = routing.experts, routing.chosen
-    line = Line(k, logits + token * count, k.number(count))
+    line = LogitsRow(k, logits + token * count, k.number(count))
     scores, merits = k.local(count), k.local(count)
     if routing.scoring == "softmax":
         top = line.top()
@@ -54,8 +62,8 @@ def sort(
     places: Ints,  # of each pair, once sorted
     groups: Ints,  # for the matmul; those that are left over have no tokens
     choices: Ints,
-    pairs: Size,
-    most_groups: Size,
+    pairs: SizeArgument,
+    most_groups: SizeArgument,
     *,
     experts: int,
 ) -> None:
@@ -79,7 +87,13 @@ def sort(
 
 
 def spread(
-    k: Kernel, pair: Value, out: Floats, x: Floats, places: Ints, width: Size, chosen: Size
+    k: Kernel,
+    pair: Value,
+    out: Floats,
+    x: Floats,
+    places: Ints,
+    width: SizeArgument,
+    chosen: SizeArgument,
 ) -> None:
     copy(k, out + places[pair] * width, x + pair // chosen * width, width)
 
@@ -92,8 +106,8 @@ def mix(
     places: Ints,
     weights: Floats,
     shared: Floats,
-    width: Size,
-    chosen: Size,
+    width: SizeArgument,
+    chosen: SizeArgument,
 ) -> None:
     for span in k.spans(width):
         total = k.vector()

@@ -6,10 +6,18 @@ Drawing and scoring report through the same code, so they give a token the same 
 import math
 from collections.abc import Callable
 
-from sluice.kernels.cpu_ops.jit.language import Array, Floats, Ints, Kernel, Size, Span, exp
+from sluice.kernels.cpu_ops.jit.language import (
+    Array,
+    Floats,
+    Ints,
+    Kernel,
+    SizeArgument,
+    VectorSlice,
+    exp,
+)
 from sluice.kernels.cpu_ops.jit.values import DOUBLE, FLOAT, INT, LONG, Number, Value
 from sluice.kernels.reference.draw import CHUNK, FLOOR, LOWEST_LOGPROB
-from sluice.kernels.state.rows import NON_FINITE, Drawn, Mode, Row, Run
+from sluice.kernels.state.rows import NON_FINITE, Drawn, LogprobsKind, Row, Run
 
 HIGHEST_NOISE = 17.0  # no Gumbel variate from 23 bits is above it
 
@@ -23,10 +31,10 @@ def draw(
     logits: Floats,
     adjusted: Floats,  # in a step that has any: the logits of the rows that are
     scratch: Floats,  # two lines a thread
-    vocab: Size,
+    vocab: SizeArgument,
 ) -> None:
     own, line = runs + run * Run.WIDTH, drawn + run * Drawn.WIDTH
-    state, raw = states + own[Run.ROW] * Row.WIDTH, Line(k, logits + run * vocab, vocab)
+    state, raw = states + own[Run.ROW] * Row.WIDTH, LogitsRow(k, logits + run * vocab, vocab)
     position = state[Row.COMPUTED] + own[Run.OFFSET] + own[Run.COUNT]
     line[Drawn.TOKEN] = -1
     with k.when(state[Row.DONE] == 0):
@@ -48,8 +56,8 @@ def _draw(
     line: Array,
     state: Array,
     position: Value,
-    raw: "Line",
-    adjusted: "Line",
+    raw: "LogitsRow",
+    adjusted: "LogitsRow",
     scratch: Array,
 ) -> None:
     temperature, top_p, min_p = (state.of("float32")[Row.TEMPERATURE + n] for n in range(3))
@@ -59,21 +67,25 @@ def _draw(
         token.set(adjusted.find(top, k.number(-1)))
     with k.when(temperature > 0):
         with k.when((state[Row.TOP_K] > 0) | (top_p < 1) | (min_p > 0)):
-            kept = Line(k, scratch, raw.size)
+            kept = LogitsRow(k, scratch, raw.size)
             _filter(k, kept, adjusted, top, temperature, state[Row.TOP_K], top_p, min_p)
             kept_at.set(kept.values.address)
         noise = Noise(state[Row.SEED_LOW], state[Row.SEED_HIGH], position, state[Row.CHOICE])
         token.set(_choose(k, raw.at(kept_at), top, temperature, noise))
 
-    is_raw = state[Row.MODE] == Mode.RAW
+    is_raw = state[Row.MODE] == LogprobsKind.RAW
     ranked = raw.at(raw.values.address.where(is_raw, adjusted.values.address))
-    weighed = raw.at(kept_at.where(state[Row.MODE] == Mode.PROCESSED, ranked.values.address))
+    weighed = raw.at(
+        kept_at.where(state[Row.MODE] == LogprobsKind.PROCESSED, ranked.values.address)
+    )
     temperature = temperature.like(1).where(is_raw | (temperature == 0), temperature)
     _report(k, line, ranked, weighed, temperature, token, state[Row.TOP_LOGPROBS])
 
 
-def score(k: Kernel, task: Value, scores: Ints, targets: Ints, logits: Floats, vocab: Size) -> None:
-    target, raw = targets[2 * task], Line(k, logits + task * vocab, vocab)
+def score(
+    k: Kernel, task: Value, scores: Ints, targets: Ints, logits: Floats, vocab: SizeArgument
+) -> None:
+    target, raw = targets[2 * task], LogitsRow(k, logits + task * vocab, vocab)
     with k.when(target >= 0):
         top = raw.clamp()
         line, own, ahead = scores + task * Drawn.WIDTH, raw.values[target], k.vector(0)
@@ -85,16 +97,16 @@ def score(k: Kernel, task: Value, scores: Ints, targets: Ints, logits: Floats, v
         line[Drawn.TOKEN] = target.where(_is_finite(top), NON_FINITE)
 
 
-class Line:
+class LogitsRow:
     """Logits, with -inf for a token that a filter has dropped."""
 
     def __init__(self, k: Kernel, values: Array, size: Value) -> None:
         self.k, self.values, self.size = k, values, size
 
-    def at(self, address: Value) -> "Line":
-        return Line(self.k, self.k.array(address, "float32"), self.size)
+    def at(self, address: Value) -> "LogitsRow":
+        return LogitsRow(self.k, self.k.array(address, "float32"), self.size)
 
-    def read(self, span: Span) -> Value:
+    def read(self, span: VectorSlice) -> Value:
         return span.keep(self.values[span], -math.inf)
 
     def clamp(self) -> Value:
@@ -120,13 +132,13 @@ class Line:
             found.set(ids.where((self.read(span) == value) & (ids > after), self.size).min(found))
         return found.fold(Value.min).to(LONG)
 
-    def chunk_sum(self, start: Value, term: Callable[[Span], Value]) -> Value:
+    def chunk_sum(self, start: Value, term: Callable[[VectorSlice], Value]) -> Value:
         total = self.k.vector()
         for span in self.k.spans((start + CHUNK).min(self.size), start):
             total += term(span)
         return total.sum()
 
-    def sum(self, term: Callable[[Span], Value]) -> Value:
+    def sum(self, term: Callable[[VectorSlice], Value]) -> Value:
         total = self.k.variable(0.0)
         for start in self.k.range(0, self.size, CHUNK):
             total += self.chunk_sum(start, term)
@@ -139,7 +151,7 @@ class Line:
         """
         k, values, need = self.k, self.values, need.to(FLOAT)
 
-        def measure(span: Span) -> Value:
+        def measure(span: VectorSlice) -> Value:
             return k.number(1.0).repeat(span.lanes) if masses is None else masses[span]
 
         low, high = (k.variable(_order(k.number(limit))) for limit in (FLOOR, -FLOOR))
@@ -155,7 +167,7 @@ class Line:
         for token in k.range(0, self.size):
             with k.when(values[token] == lowest):  # ties go to the lowest id
                 values[token] = lowest.where(missing > 0, -math.inf)
-                missing += 0 - measure(Span(token, 1)).sum()
+                missing += 0 - measure(VectorSlice(token, 1)).sum()
         for span in k.spans(self.size):
             values[span] = values[span].where(values[span] >= lowest, -math.inf)
 
@@ -180,8 +192,8 @@ class Noise:
 
 def _filter(
     k: Kernel,
-    kept: Line,
-    logits: Line,
+    kept: LogitsRow,
+    logits: LogitsRow,
     top: Value,
     temperature: Value,
     top_k: Value,
@@ -201,7 +213,7 @@ def _filter(
         kept.keep_best(need.max(0.5), masses)  # the best token's mass is 1
 
 
-def _choose(k: Kernel, kept: Line, top: Value, temperature: Value, noise: Noise) -> Value:
+def _choose(k: Kernel, kept: LogitsRow, top: Value, temperature: Value, noise: Noise) -> Value:
     best, chunk, token = k.variable(k.number(-math.inf).to(DOUBLE)), k.variable(0), k.variable(0)
     for start in k.range(0, kept.size, CHUNK):
         mass = kept.chunk_sum(start, lambda span: exp((kept.read(span) - top) / temperature))
@@ -221,8 +233,8 @@ def _choose(k: Kernel, kept: Line, top: Value, temperature: Value, noise: Noise)
 def _report(
     k: Kernel,
     line: Array,
-    ranked: Line,
-    weighed: Line,
+    ranked: LogitsRow,
+    weighed: LogitsRow,
     temperature: Value,
     token: Value,
     alternatives: Value,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sluice.kernels.cpu_ops import sampler, steps
-from sluice.kernels.cpu_ops.jit.thread_pool import Team
+from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool
 from sluice.kernels.cpu_ops.packed import host_view
 from sluice.kernels.reference import draw
 from sluice.kernels.reference.sampler import CpuSampler
@@ -15,7 +15,7 @@ WORK = 16  # for each logit
 
 
 class KernelSampler:
-    def __init__(self, tables: Tables, bounds: Bounds, team: Team, vocab: int) -> None:
+    def __init__(self, tables: Tables, bounds: Bounds, team: KernelThreadPool, vocab: int) -> None:
         self._team = team
         self._bounds = bounds
         self._host = CpuSampler(tables, bounds.speculation)

@@ -1,6 +1,6 @@
 """The kernels at the two ends of a step, which read and advance the row state of `rows.py`."""
 
-from sluice.kernels.cpu_ops.jit.language import Ints, Kernel, Size
+from sluice.kernels.cpu_ops.jit.language import Ints, Kernel, SizeArgument
 from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.state.rows import NON_FINITE, Drawn, Finish, Row, Run
 
@@ -14,8 +14,8 @@ def place(
     runs: Ints,
     states: Ints,
     tokens: Ints,
-    context: Size,
-    blocks_per_row: Size,
+    context: SizeArgument,
+    blocks_per_row: SizeArgument,
 ) -> None:
     line = runs + run * Run.WIDTH
     row, count = line[Run.ROW], line[Run.COUNT]
@@ -35,8 +35,8 @@ def settle(
     runs: Ints,
     states: Ints,
     tokens: Ints,
-    context: Size,
-    count: Size,
+    context: SizeArgument,
+    count: SizeArgument,
 ) -> None:
     """Append the draws to their rows, as far as each draft was the token drawn before it."""
     goes_on = k.variable(0)

@@ -20,7 +20,7 @@ from sluice.kernels.reference.moe import best_first
 from sluice.kernels.reference.op_set import PaddleOps, Places, rms_norm, rotate
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
-from sluice.kernels.state.kv_pool import NULL_BLOCK, Pool, Region
+from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
 from sluice.kernels.state.rows import Bounds
 
 SLICE_ELEMENTS = 1 << 22  # the most in a temporary, unless one token needs more
@@ -70,7 +70,7 @@ class PaddleLatentOps(PaddleOps):
         super().__init__(runtime, bounds, Heads(heads.queries, 1, heads.rank + heads.rope), vocab)
         self.latent_heads = heads
 
-    def prepare(self, shape: Shape, pool: Pool) -> LatentBatch:  # type: ignore[override]
+    def prepare(self, shape: Shape, pool: KvPool) -> LatentBatch:  # type: ignore[override]
         at = self.place(shape)
         elements = pool.memory.host_view(np.float32).reshape(-1, pool.layout.block_elements)
         ids = to_paddle(at.ids)

@@ -15,7 +15,7 @@ from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.sampler import CpuSampler
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
 from sluice.kernels.sparse import Experts
-from sluice.kernels.state.kv_pool import NULL_BLOCK, Pool, Region
+from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
 from sluice.kernels.state.rows import Bounds, Row, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
 
@@ -38,7 +38,7 @@ class Places:
 
 
 @dataclass
-class Group:
+class AttentionBatch:
     """Runs with the same count and similar contexts, which attend in one batched matmul."""
 
     tokens: Tensor  # [runs * count], among the step's
@@ -52,7 +52,7 @@ class PaddleBatch:
     ids: Tensor
     positions: Tensor
     lines: Tensor  # [tokens * kv heads]: where each token's KV goes in a region
-    groups: list[Group]
+    groups: list[AttentionBatch]
 
     def read(self, region: Region, lines: Tensor, scale: np.float32) -> Tensor:
         if isinstance(self.pool, np.ndarray):
@@ -82,7 +82,7 @@ class PaddleOps:
         )
         self._sampler = CpuSampler(self.tables, bounds.speculation)
         self._num_runs = 0
-        self._pool_views: WeakKeyDictionary[Pool, Tensor] = WeakKeyDictionary()
+        self._pool_views: WeakKeyDictionary[KvPool, Tensor] = WeakKeyDictionary()
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         return [], []  # nothing is padded or compiled
@@ -106,7 +106,7 @@ class PaddleOps:
         ids = self._tokens[token_rows, positions] * token_live
         return Places(rows, counts, starts, computed, live, token_rows, token_live, positions, ids)
 
-    def prepare(self, shape: Shape, pool: Pool) -> PaddleBatch:
+    def prepare(self, shape: Shape, pool: KvPool) -> PaddleBatch:
         at = self.place(shape)
         rows, counts, starts, computed = at.rows, at.counts, at.starts, at.computed
         alike = defaultdict(list)
@@ -126,7 +126,7 @@ class PaddleOps:
             groups,
         )
 
-    def _view(self, pool: Pool) -> Tensor:
+    def _view(self, pool: KvPool) -> Tensor:
         """The pool's lines, on its own memory. Each `from_dlpack` leaks, so a pool gets one."""
         if pool not in self._pool_views:
             dtype = pool.layout.dtype
@@ -135,7 +135,7 @@ class PaddleOps:
         return self._pool_views[pool]
 
     def _lines(
-        self, pool: Pool, rows: np.ndarray, positions: np.ndarray, live: np.ndarray | bool = True
+        self, pool: KvPool, rows: np.ndarray, positions: np.ndarray, live: np.ndarray | bool = True
     ) -> np.ndarray:
         """The pool's lines for these positions, with a last axis over the KV heads."""
         size = self.bounds.block_size
@@ -144,14 +144,14 @@ class PaddleOps:
         return first[..., None] + np.arange(self.heads.kv) * size
 
     def _group(
-        self, pool: Pool, rows: np.ndarray, starts: np.ndarray, computed: np.ndarray, count: int
-    ) -> Group:
+        self, pool: KvPool, rows: np.ndarray, starts: np.ndarray, computed: np.ndarray, count: int
+    ) -> AttentionBatch:
         query_positions = computed[:, None] + np.arange(count)
         positions = np.arange(query_positions.max() + 1)
         # A shorter row repeats its last token: a mask could not hide a NaN in unwritten memory.
         lines = self._lines(pool, rows[:, None], np.minimum(positions, query_positions[:, -1:]))
         mask = np.where(positions <= query_positions[..., None], np.float32(0), -np.inf)
-        return Group(
+        return AttentionBatch(
             to_paddle((starts[:, None] + np.arange(count)).ravel()),
             to_paddle(lines.transpose(0, 2, 1).ravel()),
             to_paddle(mask[:, None, None]),

@@ -4,7 +4,7 @@ import numpy as np
 
 from sluice.kernels.reference import draw
 from sluice.kernels.reference.drafts import draft
-from sluice.kernels.state.rows import NON_FINITE, Drawn, Finish, Mode, Row, Run
+from sluice.kernels.state.rows import NON_FINITE, Drawn, Finish, LogprobsKind, Row, Run
 from sluice.kernels.state.tables import Tables
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
@@ -106,9 +106,9 @@ def _draw_token(state: np.ndarray, raw: np.ndarray, logits: np.ndarray, drawn: n
         seed = int(state[Row.SEED_LOW : Row.SEED_HIGH + 1].view(np.int64)[0])
         kept = draw.kept_tokens(logits, temperature, int(state[Row.TOP_K]), top_p, min_p)
         token = draw.draw(logits, kept, temperature, seed, state[Row.CHOICE], state[Row.LENGTH])
-    if state[Row.MODE] == Mode.RAW:
+    if state[Row.MODE] == LogprobsKind.RAW:
         logits, logprobs = raw, _log_softmax(raw)
-    elif state[Row.MODE] == Mode.TEMPERATURE or kept is None:
+    elif state[Row.MODE] == LogprobsKind.TEMPERATURE or kept is None:
         logprobs = _log_softmax(logits, temperature or 1.0)
     else:
         logprobs = _log_softmax(np.where(kept, logits, -np.inf), temperature)

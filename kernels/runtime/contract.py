@@ -15,7 +15,7 @@ COMPILER = "Install Triton 3.6, a C compiler and Python's headers."
 
 
 @dataclass(frozen=True)
-class Check:
+class ContractCheck:
     name: str
     run: Callable[[Runtime], None]  # raises if the contract is broken
     fix: str
@@ -104,10 +104,12 @@ def _graphs(runtime: Runtime) -> None:
 
 
 CHECKS = [
-    Check("tensors go to the device and back", _round_trip, REINSTALL),
-    Check("views share memory", _views, REINSTALL),
-    Check("matmul writes in place", _matmul, REINSTALL),
-    Check("copies and events keep their order", _copies_and_events, DRIVER),
-    Check("Triton kernels compile and run", _triton, COMPILER, cuda_only=True),
-    Check("graphs replay on new inputs", _graphs, "Serve with --enforce-eager.", cuda_only=True),
+    ContractCheck("tensors go to the device and back", _round_trip, REINSTALL),
+    ContractCheck("views share memory", _views, REINSTALL),
+    ContractCheck("matmul writes in place", _matmul, REINSTALL),
+    ContractCheck("copies and events keep their order", _copies_and_events, DRIVER),
+    ContractCheck("Triton kernels compile and run", _triton, COMPILER, cuda_only=True),
+    ContractCheck(
+        "graphs replay on new inputs", _graphs, "Serve with --enforce-eager.", cuda_only=True
+    ),
 ]

@@ -27,7 +27,7 @@ def start_store(address: str) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
 
 
-class Store:
+class RendezvousStore:
     def __init__(self) -> None:
         self._values: dict[bytes, bytes] = {}
         self._changed = threading.Condition()
@@ -77,6 +77,6 @@ def _read_bytes(stream: BinaryIO) -> bytes:
 
 if __name__ == "__main__":
     inherited = socket.socket(fileno=int(sys.argv[1]))
-    threading.Thread(target=Store().accept, args=[inherited], daemon=True).start()
+    threading.Thread(target=RendezvousStore().accept, args=[inherited], daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
         sys.stdin.buffer.read()  # until the parent has ended

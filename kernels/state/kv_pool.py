@@ -47,7 +47,7 @@ class CacheLayout:
         return f"{self.dtype} {self.block_size} {' '.join(regions)}"
 
 
-class Pool:
+class KvPool:
     def __init__(self, device: Device, layout: CacheLayout, num_blocks: int) -> None:
         self.layout = layout
         self.num_blocks = num_blocks  # not counting the null block

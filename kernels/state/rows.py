@@ -83,7 +83,7 @@ class Drawn(IntEnum):
     WIDTH = TOP_LOGPROBS + MAX_TOP_LOGPROBS
 
 
-class Mode(IntEnum):
+class LogprobsKind(IntEnum):
     """Which distribution a row's logprobs are of."""
 
     RAW = 0
@@ -305,7 +305,7 @@ def _first_state(admit: Admit) -> np.ndarray:
     state.view(np.float32)[Row.TEMPERATURE : Row.SEED_LOW] = floats
     state[Row.SEED_LOW : Row.TOP_K] = np.array([params.seed], np.int64).view(np.int32)
     state[Row.TOP_K : Row.MODE] = params.top_k, params.choice, params.top_logprobs
-    state[Row.MODE] = Mode[params.logprobs_mode.removesuffix("_logprobs").upper()]
+    state[Row.MODE] = LogprobsKind[params.logprobs_mode.removesuffix("_logprobs").upper()]
     state[Row.PROMPT_LENGTH : Row.ADJUST_UNTIL] = admit.prompt_length, min_length
     state[Row.ADJUST_UNTIL] = admit.limit if always_adjusted else min_length
     state[Row.PENALISED : Row.STOP_IDS] = penalised, len(params.logit_bias)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sluice.kernels.ops import SCORE_LINES, Input, Linear, Norm, Shape, Sums
+from sluice.kernels.ops import SCORE_LINES, Input, Linear, Norm, Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.sparse import Experts
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.attention.metadata_reuse import Standing
@@ -29,7 +29,7 @@ from sluice.kernels.triton_ops.tuning import MOST_SPLIT_LINES, MatmulTile
 @dataclass(frozen=True)
 class TritonBatch:
     shape: Shape
-    pool: Pool
+    pool: KvPool
 
 
 def buckets(largest: int) -> list[int]:
@@ -84,7 +84,7 @@ class CommonOps:
         self.uploader.flush()
         return self._standing.staged
 
-    def prepare(self, shape: Shape, pool: Pool) -> TritonBatch:
+    def prepare(self, shape: Shape, pool: KvPool) -> TritonBatch:
         prepare(self.tables, self.bounds, shape.tokens)
         return TritonBatch(shape, pool)
 
@@ -94,7 +94,7 @@ class CommonOps:
         return out
 
     def add_norm(
-        self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
+        self, residual: Tensor, x: SplitKPartials | None, norm: Norm, reader: Linear | None = None
     ) -> Input:
         wants_fp8 = reader is not None and self._takes_fp8(residual, reader)
         out = self.buffer.in_fp8(residual) if wants_fp8 else self.buffer("norm", *residual.shape)
@@ -104,7 +104,7 @@ class CommonOps:
     def linear(self, x: Input, linear: Linear) -> Tensor:
         return self._linear(self.buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear)
 
-    def linear_sums(self, x: Input, linear: Linear) -> Sums:
+    def linear_sums(self, x: Input, linear: Linear) -> SplitKPartials:
         tile = self.matmul.tile(x, linear, "sums")
         if tile is None or tile.splits == 1 or linear.bias is not None:
             return self.linear(x, linear)
@@ -126,7 +126,7 @@ class CommonOps:
             gate(self.launch, out, self.linear(x, linear))
         return out
 
-    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Sums:
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
         return mix_experts(
             self.launch, self.buffer, x, experts, shared, self.tables["used"].pointer
         )

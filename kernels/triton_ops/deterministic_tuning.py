@@ -15,7 +15,7 @@ from sluice.kernels.runtime.device import Device
 from sluice.kernels.triton_ops.tuning import (
     FEW_TILES,
     AttentionTuning,
-    Form,
+    Epilogue,
     MatmulTile,
     Tile,
     Weight,
@@ -52,7 +52,7 @@ def tune_exact_matmul(
     lines: int,
     inputs: int,
     itemsize: int,
-    form: Form = "plain",
+    form: Epilogue = "plain",
     scale_block: int = 0,
     in_fp32: bool = False,
 ) -> MatmulTile:

@@ -1,6 +1,6 @@
 """The ops as Triton launches, for a model with dense attention."""
 
-from sluice.kernels.ops import AttentionLayer, Heads, Shape, Sums
+from sluice.kernels.ops import AttentionLayer, Heads, Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.rows import Bounds, Step
 from sluice.kernels.triton_ops.attention.launcher import Attention
@@ -40,7 +40,7 @@ class TritonOps(CommonOps):
             *(Shape(tokens, "decode") for tokens in runs),
         ], runs
 
-    def rope_kv(self, batch: TritonBatch, qkv: Sums, layer: AttentionLayer) -> Tensor:
+    def rope_kv(self, batch: TritonBatch, qkv: SplitKPartials, layer: AttentionLayer) -> Tensor:
         queries = self.buffer("queries", qkv.shape[-2], self.heads.queries * self.heads.width)
         rope_kv(self.launch, queries, qkv, self.tables, batch.pool, layer, self.heads)
         return queries

@@ -68,7 +68,7 @@ class MatmulTile:
     programs: int = 0  # above 0, at most this many run the kernel in Gluon
 
 
-Form = Literal["plain", "gated", "sums"]
+Epilogue = Literal["plain", "gated", "sums"]
 FEW_TILES = 64  # a weight of fewer tiles than this cannot fill the card, so its columns are split
 MOST_SPLIT_LINES = 1024  # splits times tokens
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
@@ -87,7 +87,7 @@ def tune_matmul(
     lines: int,
     inputs: int,
     itemsize: int,
-    form: Form = "plain",
+    form: Epilogue = "plain",
     scale_block: int = 0,
     in_fp32: bool = False,
 ) -> MatmulTile | None:
@@ -106,7 +106,9 @@ def tune_matmul(
     return MatmulTile(16 if tokens <= 16 else 32, 64, scale_block or 256 // itemsize, 4, 4, splits)
 
 
-def _tune_on_hopper(processors: int, tokens: int, weight: Weight, form: Form) -> MatmulTile | None:
+def _tune_on_hopper(
+    processors: int, tokens: int, weight: Weight, form: Epilogue
+) -> MatmulTile | None:
     sizes = [16, 32, 64, 128] if weight.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
     size = next((size for size in sizes if size >= tokens), None)
     tile = _split_tile(processors, size, weight, form) if size else None
@@ -123,7 +125,7 @@ def _tune_on_hopper(processors: int, tokens: int, weight: Weight, form: Form) ->
     return None
 
 
-def _split_tile(processors: int, tokens: int, weight: Weight, form: Form) -> MatmulTile:
+def _split_tile(processors: int, tokens: int, weight: Weight, form: Epilogue) -> MatmulTile:
     """With enough splits to fill the card."""
     lines, inputs, _, _ = weight
     tiles, splits = triton.cdiv(lines, 64), 1

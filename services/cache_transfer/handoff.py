@@ -7,7 +7,13 @@ from threading import Lock, local
 import numpy as np
 
 from sluice.kernels.runtime.device import Device, Memory
-from sluice.services.cache_transfer.shards import Piece, copy_in, copy_out, map_shard, synchronize
+from sluice.services.cache_transfer.shards import (
+    BlockShard,
+    copy_in,
+    copy_out,
+    map_shard,
+    synchronize,
+)
 from sluice.services.cache_transfer.store import Store
 from sluice.shared.protocol.transfers import PoolHandle
 
@@ -48,10 +54,15 @@ class StoreBridge:
         self._buffers = local()
 
     def export(
-        self, device: Device, key: bytes, address: int, nbytes: int, others: Sequence[Piece] = ()
+        self,
+        device: Device,
+        key: bytes,
+        address: int,
+        nbytes: int,
+        others: Sequence[BlockShard] = (),
     ) -> bool:
         if not self._store.count([key]):
-            pieces = [Piece(device, address), *others]
+            pieces = [BlockShard(device, address), *others]
             buffer = self._buffer(device, pieces[-1].offset + nbytes)
             copy_out(pieces, buffer.address, nbytes)
             synchronize(piece.device for piece in pieces)
@@ -59,9 +70,14 @@ class StoreBridge:
         return True
 
     def fetch(
-        self, device: Device, key: bytes, address: int, nbytes: int, others: Sequence[Piece] = ()
+        self,
+        device: Device,
+        key: bytes,
+        address: int,
+        nbytes: int,
+        others: Sequence[BlockShard] = (),
     ) -> bool:
-        pieces = [Piece(device, address), *others]
+        pieces = [BlockShard(device, address), *others]
         buffer = self._buffer(device, pieces[-1].offset + nbytes)
         if found := self._store.read(key, buffer.host_view(np.uint8)):
             copy_in(pieces, buffer.address, nbytes)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from sluice.services.cli.clients.admin import admin_commands
-from sluice.services.cli.clients.options import DEFAULT_URL, ApiKey, ServedModel, Url
+from sluice.services.cli.clients.options import DEFAULT_URL, ApiKey, ModelOption, Url
 from sluice.services.cli.flags import read_settings, variable_of, with_settings
 from sluice.services.cli.tools.keys import key_commands
 from sluice.shared.settings import Settings
@@ -134,7 +134,7 @@ def stage(
 
 def chat(
     url: Url = DEFAULT_URL,
-    model: ServedModel = None,
+    model: ModelOption = None,
     api_key: ApiKey = None,
     system_prompt: Annotated[
         str | None, typer.Option(envvar="SLUICE_SYSTEM_PROMPT", help="Opens the conversation.")
@@ -160,7 +160,7 @@ def bench(
         typer.Argument(help="Any of single, chat, batch, prefill and rollout. Default: all."),
     ] = None,
     url: Url = DEFAULT_URL,
-    model: ServedModel = None,
+    model: ModelOption = None,
     api_key: ApiKey = None,
     seed: Annotated[
         int, typer.Option(envvar="SLUICE_SEED", help="Change it to miss a warm prefix cache.")

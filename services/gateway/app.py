@@ -34,7 +34,7 @@ from sluice.services.gateway.api.tokens.tokenize import (
 )
 from sluice.services.gateway.api.tokens.vllm import VllmBody, VllmGeneration, vllm_generate
 from sluice.services.gateway.console.page import add_console
-from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.budgets import Budgeted
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.openapi import Api, add_route
@@ -62,7 +62,7 @@ def create_app(
     pipeline: Pipeline | None = None,
 ) -> FastAPI:
     app = Api(title="Sluice", version=importlib.metadata.version("sluice-llm"))
-    dispatcher = Dispatcher(model, router)
+    dispatcher = Submitter(model, router)
     for path, handler, body, reply in POST_ROUTES:
         extra: dict[str, Any] = {"pipeline": pipeline} if handler is chat else {}
         add_route(app, "POST", path, partial(handler, dispatcher, **extra), body=body, reply=reply)

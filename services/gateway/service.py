@@ -24,10 +24,10 @@ from sluice.services.gateway.http.budgets import connection_limit
 from sluice.services.gateway.http.connections import Connection, Connections
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router, shutting_down
-from sluice.services.gateway.routing.scheduler_link import Link
+from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.services.gateway.speech.pipeline import Pipeline, open_pipeline
 from sluice.services.gateway.telemetry.metrics import Metrics
-from sluice.services.gateway.telemetry.middleware import Observed
+from sluice.services.gateway.telemetry.middleware import TelemetryMiddleware
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.bus.connection import connect_async
@@ -53,7 +53,7 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     founders = settings.roles if run_id else ()
     checkpoint = None if run_id else identify_checkpoint(settings)
     router = Router(
-        Link(client, settings.redis_url),
+        SchedulerLink(client, settings.redis_url),
         settings.request_timeout,
         Fleet(model.fingerprint, founders, settings.deterministic, checkpoint),
         settings.failover_timeout,
@@ -65,7 +65,7 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     pipeline = open_pipeline(settings)
     app = create_app(model, router, Metrics(model.name, router, client), pipeline)
     observed = partial(
-        Observed, tracer=tracer, tally=tally, log_requests=settings.enable_log_requests
+        TelemetryMiddleware, tracer=tracer, tally=tally, log_requests=settings.enable_log_requests
     )
     tenants = Tenants(settings, engine)
     batches = add_batches(app, router, tenants, engine, settings, observed)

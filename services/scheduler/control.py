@@ -1,10 +1,10 @@
 """What a control state asks of a worker."""
 
-from sluice.shared.protocol.control import Control, Part
-from sluice.shared.protocol.messages import Stage
+from sluice.shared.protocol.control import Control, MemoryTag
+from sluice.shared.protocol.messages import StageWeights
 
 
-def asleep_in(control: Control) -> tuple[Part, ...]:
+def asleep_in(control: Control) -> tuple[MemoryTag, ...]:
     """A worker takes its memory back before the wake commits, as that is what may fail."""
     waking = control.preparing.asleep if control.preparing else None
     return control.asleep if waking is None else waking
@@ -18,6 +18,10 @@ def incarnation_of(control: Control) -> tuple[object, ...]:
     return control.weights, control.generation, control.recomputed, sleep
 
 
-def stage_of(control: Control) -> Stage:
+def stage_of(control: Control) -> StageWeights:
     wanted = control.preparing
-    return Stage(wanted.operation, wanted.stage) if wanted and wanted.stage else Stage("", None)
+    return (
+        StageWeights(wanted.operation, wanted.stage)
+        if wanted and wanted.stage
+        else StageWeights("", None)
+    )

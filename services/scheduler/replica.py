@@ -21,8 +21,8 @@ from sluice.services.scheduler.cache.costs import Costs
 from sluice.services.scheduler.cache.tiers import Tiers
 from sluice.services.scheduler.cache.transfers import Transfers
 from sluice.services.scheduler.control import asleep_in, incarnation_of, stage_of
-from sluice.services.scheduler.handoff.decode_side import Pulls
-from sluice.services.scheduler.handoff.prefill_side import Offers
+from sluice.services.scheduler.handoff.decode_side import DecodeSide
+from sluice.services.scheduler.handoff.prefill_side import PrefillSide
 from sluice.services.scheduler.intake import Intake, named
 from sluice.services.scheduler.telemetry.status import report_load, report_transfers
 from sluice.shared.protocol.control import TIERS, Control, Prepared
@@ -38,10 +38,10 @@ from sluice.shared.protocol.messages import (
     Reset,
     Result,
     Role,
-    Staged,
     Submit,
     ToScheduler,
     ToWorker,
+    WeightsStaged,
 )
 from sluice.shared.protocol.transfers import Release, Released, Transferred
 
@@ -64,7 +64,10 @@ class Replica:
         self.intake = Intake(max_waiting)
         self.transfers = Transfers()
         self.tiers = Tiers(self.transfers, Costs(always_fetch))
-        self.offers, self.pulls = Offers(replica, self.transfers), Pulls(replica, self.transfers)
+        self.offers, self.pulls = (
+            PrefillSide(replica, self.transfers),
+            DecodeSide(replica, self.transfers),
+        )
         self.to_replicas: list[tuple[str, Release | Released]] = []  # for the caller to send
         self.draining = False
         self.control = Control()  # in effect
@@ -103,7 +106,7 @@ class Replica:
                 for request in self.scheduler.grammars.settle(message):
                     problem = f"The grammar cannot be used: {message.error}"
                     self.intake.end(request, "error", problem).code = "invalid_grammar"
-            case Staged():
+            case WeightsStaged():
                 self._staged = message.prepared
             case Ready() if self._ready:
                 self.reset("the worker answered a Reset that was not due")

@@ -9,9 +9,9 @@ import time
 import msgspec
 import redis
 
-from sluice.services.scheduler.cache.task_publisher import Dispatcher
+from sluice.services.scheduler.cache.task_publisher import TaskPublisher
 from sluice.services.scheduler.replica import Replica
-from sluice.services.scheduler.telemetry.spans import Timeline
+from sluice.services.scheduler.telemetry.spans import RequestTracer
 from sluice.services.scheduler.worker_liveness import WorkerLiveness
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
@@ -24,7 +24,7 @@ from sluice.shared.bus.heartbeats import (
 )
 from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, is_present, taken, wait_for_vacancy
-from sluice.shared.drain import Leaving
+from sluice.shared.drain import Drain
 from sluice.shared.protocol.control import CheckpointId, decode_control
 from sluice.shared.protocol.messages import AbortNamed, Nudge, ReplicaStatus, Submit, ToScheduler
 from sluice.shared.protocol.transfers import TransferStatus
@@ -50,12 +50,12 @@ class SchedulerService:
         always_fetch = settings.kv_fetch == "always"
         caching, role = settings.enable_prefix_caching, settings.replica_role
         self.replica = Replica(self.name, settings.max_waiting, caching, always_fetch, role)
-        self.leaving = Leaving(settings.drain_timeout)
+        self.leaving = Drain(settings.drain_timeout)
         self.replica.transfers.patience = settings.kv_transfer_timeout
         self.gate = Gate(client, self.name)
-        self.dispatcher = Dispatcher(self.gate, settings.redis_url, self.name)
+        self.dispatcher = TaskPublisher(self.gate, settings.redis_url, self.name)
         self.tracer = tracer = start_tracing("scheduler", settings)
-        self._timeline = Timeline(tracer, self.replica, self.name) if tracer.enabled else None
+        self._timeline = RequestTracer(tracer, self.replica, self.name) if tracer.enabled else None
         self._store_deadline = math.inf if settings.kv_store else 0.0
         self._assignment = ""
         self._presence = Presence(client)

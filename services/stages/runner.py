@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from sluice.services.stages.model import StageModel, StageRequest, Steps
-from sluice.services.stages.scheduler import Step
+from sluice.services.stages.scheduler import StageStep
 from sluice.shared.protocol.prewarm import unpack
 from sluice.shared.protocol.stages import Chunk
 
@@ -32,7 +32,7 @@ class StageRunner:
     def wants_idle_steps(self) -> bool:
         return bool(self._to_prefetch)
 
-    def run(self, step: Step) -> bytes | Future[Any] | None:
+    def run(self, step: StageStep) -> bytes | Future[Any] | None:
         """Return what the step's chunk became, if it has one. Only the forward pass can raise.
 
         A chunk that needs another step gives None, or a Future that must be done first.

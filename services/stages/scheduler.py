@@ -9,7 +9,7 @@ from sluice.shared.protocol.stages import Add, Chunk, Drop, Failed, FromStage, L
 
 
 @dataclass(slots=True)
-class Entry:
+class QueuedRequest:
     placeholder: Add
     expected: int  # the index of the next chunk to arrive
     chunks: deque[Chunk] = field(default_factory=deque)  # the gateway's window bounds it
@@ -18,7 +18,7 @@ class Entry:
 
 
 @dataclass(slots=True)
-class Step:
+class StageStep:
     """For the runner, which applies the fields in this order."""
 
     ended: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Step:
 
 class StageScheduler:
     def __init__(self, stage: str, *, takes_prewarm: bool) -> None:
-        self.requests: dict[str, Entry] = {}  # in the order of their turns
+        self.requests: dict[str, QueuedRequest] = {}  # in the order of their turns
         self.paused = False
         self.drained = 0  # a pause that waited for requests holds none older than this revision
         self._stage = stage
@@ -54,12 +54,12 @@ class StageScheduler:
         else:
             self._queue(message)
 
-    def schedule(self) -> Step:
+    def schedule(self) -> StageStep:
         """One chunk a step, of the tenant that has had the least time.
 
         A tenant's requests take turns, but a first chunk goes before the rest.
         """
-        step = Step(self._ended, self._prewarms, paused=self.paused)
+        step = StageStep(self._ended, self._prewarms, paused=self.paused)
         self._ended, self._prewarms = [], {}
         if runnable := self._runnable():
             entry = min(runnable, key=self._turn)
@@ -69,7 +69,7 @@ class StageScheduler:
             self.requests[step.chunk.request] = self.requests.pop(step.chunk.request)
         return step
 
-    def charge(self, step: Step, seconds: float) -> None:
+    def charge(self, step: StageStep, seconds: float) -> None:
         self._served[step.tenant] = self._clock + seconds
 
     def put_back(self, chunk: Chunk, awaited: Future[Any] | None) -> None:
@@ -101,7 +101,7 @@ class StageScheduler:
         payload, placeholder.prewarm = placeholder.prewarm, None
         if payload is not None and self._takes_prewarm:
             self._prewarms[placeholder.request] = payload
-        self.requests[placeholder.request] = Entry(placeholder, placeholder.start)
+        self.requests[placeholder.request] = QueuedRequest(placeholder, placeholder.start)
 
     def _queue(self, chunk: Chunk) -> None:
         entry = self.requests.get(chunk.request)
@@ -112,11 +112,11 @@ class StageScheduler:
         entry.expected += 1
         entry.chunks.append(chunk)
 
-    def _turn(self, entry: Entry) -> tuple[float, bool]:
+    def _turn(self, entry: QueuedRequest) -> tuple[float, bool]:
         served = self._served.get(entry.placeholder.tenant, self._clock)
         return max(served, self._clock), entry.is_begun or entry.chunks[0].index > 0
 
-    def _runnable(self) -> list[Entry]:
+    def _runnable(self) -> list[QueuedRequest]:
         return [
             entry
             for entry in self.requests.values()

@@ -10,16 +10,16 @@ from sluice.kernels.ops import Heads, Ops
 from sluice.kernels.runtime.base import FP8, DType, Runtime
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.sparse import LatentHeads
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.determinism import require_determinism
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.models.select import build_model, latent_heads
-from sluice.services.worker.step.grammars import Grammars
+from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
-from sluice.services.worker.step.runner import Runner
+from sluice.services.worker.step.runner import ModelRunner
 from sluice.services.worker.tensor_parallel.all_reduce import ReducingOps
-from sluice.services.worker.tensor_parallel.group import ALONE, Group
+from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shards import Shard, config_of_rank
 from sluice.services.worker.weights.parameters import Census, Parameters
 from sluice.shared.errors import SluiceError
@@ -42,9 +42,14 @@ class Model:
     arithmetic: DenseModel
 
 
-class Blueprint:
+class WorkerBuilder:
     def __init__(
-        self, settings: Settings, runtime: Runtime, triton: bool, folder: Path, group: Group = ALONE
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        triton: bool,
+        folder: Path,
+        group: RankGroup = ALONE,
     ) -> None:
         self.deterministic = settings.deterministic
         if self.deterministic:
@@ -113,7 +118,7 @@ class Blueprint:
     def graphs(self, model: Model) -> Graphs:
         """Over a pool of the null block alone, which is enough to warm up on."""
         ops = self._ops() if self.group.size == 1 else self._reducing(self._ops())
-        pool = Pool(self.runtime.device, model.layout, 0)
+        pool = KvPool(self.runtime.device, model.layout, 0)
         if self.on_cpu_kernels and self.group.size == 1:  # collectives cannot be replayed
             from sluice.services.worker.cpu_kernels import ReplayedGraphs
 
@@ -121,8 +126,8 @@ class Blueprint:
         return Graphs(model.arithmetic, ops, pool)
 
     def runner(
-        self, graphs: Graphs, num_blocks: int, grammars: Grammars, fix: str, reserve: int = 0
-    ) -> Runner:
+        self, graphs: Graphs, num_blocks: int, grammars: GrammarCompiler, fix: str, reserve: int = 0
+    ) -> ModelRunner:
         device, layout = self.runtime.device, graphs.pool.layout
         device.synchronize()
         needed = (num_blocks + 1) * layout.block_bytes + reserve
@@ -130,10 +135,10 @@ class Blueprint:
             device.require(needed, f"a KV pool of {num_blocks} blocks", fix)
             if self.on_cpu_kernels:
                 graphs.allocate()  # only now, as the weights' precision chooses their kernels
-            graphs.pool = Pool(device, layout, num_blocks)
+            graphs.pool = KvPool(device, layout, num_blocks)
         self.capture(graphs)
         with self.group.together():
-            return Runner(device, graphs, grammars)
+            return ModelRunner(device, graphs, grammars)
 
     def capture(self, graphs: Graphs) -> None:
         """On a card, capture the graphs, or capture them again because a weight has moved."""

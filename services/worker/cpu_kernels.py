@@ -10,7 +10,7 @@ from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.ops import Ops, Shape
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.services.worker.models.dense import DenseModel
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
@@ -36,7 +36,7 @@ class PackedParameters(Parameters):
 class ReplayedGraphs(Graphs):
     """The first forward pass and head of each small size are recorded. Later ones are one call."""
 
-    def __init__(self, model: DenseModel, ops: Ops, pool: Pool, params: Parameters) -> None:
+    def __init__(self, model: DenseModel, ops: Ops, pool: KvPool, params: Parameters) -> None:
         assert isinstance(ops, CpuOps) and isinstance(params, PackedParameters)
         super().__init__(model, ops, pool)
         self._team, self._moved = ops.team, params.moved

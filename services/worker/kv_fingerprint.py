@@ -8,14 +8,14 @@ from importlib import metadata
 import msgspec
 
 from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.builder import Blueprint
+from sluice.services.worker.builder import WorkerBuilder
 
 # Raise this with any change, in a kernel or a model, that changes the bits of the KV.
 # tests/kernels/test_kv_bits.py holds the bits of this revision.
 ARITHMETIC_REVISION = 1
 
 
-def kv_fingerprint(blueprint: Blueprint, layout: CacheLayout) -> str:
+def kv_fingerprint(blueprint: WorkerBuilder, layout: CacheLayout) -> str:
     config = msgspec.structs.replace(blueprint.config, dtype=None)  # the served type counts instead
     parts = {
         "revision": ARITHMETIC_REVISION,
@@ -30,7 +30,7 @@ def kv_fingerprint(blueprint: Blueprint, layout: CacheLayout) -> str:
     return msgspec.json.encode(parts).decode()
 
 
-def _describe_device(blueprint: Blueprint) -> str:
+def _describe_device(blueprint: WorkerBuilder) -> str:
     """Only --deterministic names the model of a card: without it, rounding follows the batch."""
     device = blueprint.runtime.device
     if blueprint.on_cpu_kernels:

@@ -10,10 +10,10 @@ import logging
 import os
 import time
 
-from sluice.services.worker.builder import Blueprint, Model
+from sluice.services.worker.builder import Model, WorkerBuilder
 from sluice.services.worker.kv_fingerprint import kv_fingerprint
-from sluice.services.worker.step.grammars import Grammars
-from sluice.services.worker.step.runner import Runner
+from sluice.services.worker.step.grammars import GrammarCompiler
+from sluice.services.worker.step.runner import ModelRunner
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import Capacity, Ready, Reset
@@ -27,11 +27,11 @@ WAKE_FIX = "Have the trainer free its memory first."
 class Engine:
     def __init__(
         self,
-        blueprint: Blueprint,
+        blueprint: WorkerBuilder,
         model: Model,
-        runner: Runner,
+        runner: ModelRunner,
         keeper: WeightKeeper,
-        grammars: Grammars,
+        grammars: GrammarCompiler,
     ) -> None:
         self.keeper = keeper
         self.grammars = grammars
@@ -39,7 +39,7 @@ class Engine:
         self._blueprint = blueprint
         self._device, self._group = blueprint.runtime.device, blueprint.group
         self._model: Model | None = model
-        self._runner: Runner | None = runner
+        self._runner: ModelRunner | None = runner
         self._pool = self._export_pool()
         self._cache_layout = kv_fingerprint(blueprint, model.layout)
 
@@ -48,7 +48,7 @@ class Engine:
         return self.keeper.digest
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> ModelRunner:
         assert self._runner is not None, "the worker is asleep"
         return self._runner
 

@@ -18,12 +18,12 @@ from sluice.shared.protocol.messages import (
     Ready,
     Reset,
     Result,
-    Stage,
-    Staged,
+    StageWeights,
     ToWorker,
+    WeightsStaged,
 )
 
-Reply = Launched | Ready | Staged | Compiled | Fault
+WorkerReply = Launched | Ready | WeightsStaged | Compiled | Fault
 
 
 class Worker:
@@ -36,14 +36,14 @@ class Worker:
         self._incarnation: str | None = None  # None: run nothing until the next Reset
         self._next_step = 0
 
-    def handle(self, message: ToWorker) -> Reply | Future[Any] | None:
+    def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
         engine = self.engine
         if isinstance(message, Reset):
             self._incarnation, self._next_step = message.incarnation, 0
             if self._copies:
                 borrow(self._copies, message.weights)
             return engine.reset(message)
-        if isinstance(message, Stage):
+        if isinstance(message, StageWeights):
             return engine.keeper.stage(message)
         if self._incarnation is None:
             return None

@@ -16,10 +16,10 @@ import redis
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.services.worker.lifecycle import Engine
-from sluice.services.worker.protocol import Reply, Worker
+from sluice.services.worker.protocol import Worker, WorkerReply
 from sluice.services.worker.startup import start
 from sluice.services.worker.step.runner import Launched
-from sluice.services.worker.tensor_parallel.group import ALONE, Group
+from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.roles import Follower, Leader
 from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
 from sluice.services.worker.weights.siblings import borrow
@@ -28,7 +28,7 @@ from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
 from sluice.shared.bus.heartbeats import live_scheduler, live_worker
 from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, taken, wait_for_vacancy
-from sluice.shared.drain import Leaving
+from sluice.shared.drain import Drain
 from sluice.shared.model.checkpoint_id import identify_checkpoint
 from sluice.shared.protocol.control import CheckpointId, Weights, decode_control
 from sluice.shared.protocol.messages import Reset, ToWorker, WorkerBeat
@@ -50,9 +50,9 @@ class WorkerService:
         self.client = client
         self.replica = replica
         self.worker = worker
-        self._replies: SimpleQueue[Reply | Event] = SimpleQueue()
+        self._replies: SimpleQueue[WorkerReply | Event] = SimpleQueue()
         self._failure: Exception | None = None
-        self.leaving = Leaving(drain_timeout)
+        self.leaving = Drain(drain_timeout)
         self._checkpoint = checkpoint
         self._step_timeout = step_timeout
         self._launching, self._collecting = Watchdog(step_timeout), Watchdog(step_timeout)
@@ -153,7 +153,7 @@ class WorkerService:
             self._failure = error
 
 
-def run(settings: Settings, group: Group = ALONE) -> None:
+def run(settings: Settings, group: RankGroup = ALONE) -> None:
     """As the only rank, or as the first."""
     client, replica = connect(settings.redis_url), settings.replica_id
     wait_for_vacancy(lambda: bool(live_worker(client, replica)), "worker", replica)
@@ -176,13 +176,15 @@ def run(settings: Settings, group: Group = ALONE) -> None:
     os._exit(0)  # steps may still be running, on memory that an orderly exit would free
 
 
-def follow(settings: Settings, group: Group) -> None:
+def follow(settings: Settings, group: RankGroup) -> None:
     """As any rank but the first."""
     runtime = select_runtime(settings.runtime, settings.device)
     Follower(_start(settings, runtime, group, None), group).run()
 
 
-def _start(settings: Settings, runtime: Runtime, group: Group, committed: Weights | None) -> Engine:
+def _start(
+    settings: Settings, runtime: Runtime, group: RankGroup, committed: Weights | None
+) -> Engine:
     committed = group.gather(committed, Weights | None)[0]
     engine = start(settings, runtime, runtime.device.kind == "cuda", committed, group)
     gc.freeze()  # a full collection over the framework's objects would stall a step

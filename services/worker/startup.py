@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from sluice.kernels.runtime.base import Runtime
-from sluice.services.worker.builder import Blueprint, Model
+from sluice.services.worker.builder import Model, WorkerBuilder
 from sluice.services.worker.lifecycle import Engine
-from sluice.services.worker.step.grammars import Grammars
+from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
-from sluice.services.worker.tensor_parallel.group import ALONE, Group
+from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.keeper import ShardKeeper
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.services.worker.weights.load import checkpoint_source, dummy_source
@@ -31,13 +31,13 @@ def start(
     runtime: Runtime,
     triton: bool,
     committed: Weights | None = None,
-    group: Group = ALONE,
+    group: RankGroup = ALONE,
 ) -> Engine:
     """`committed` names the weights of an update, which then take the place of the model's own."""
     began, (free_at_start, _) = time.monotonic(), runtime.device.memory()
     dummy = settings.load_format == "dummy"
     folder = find_folder(settings.model, settings.revision, weights=not (dummy or committed))
-    blueprint = Blueprint(settings, runtime, triton, folder, group)
+    blueprint = WorkerBuilder(settings, runtime, triton, folder, group)
     group.join(runtime)
     if group.size == 1:
         keeper = WeightKeeper(settings.weights_folder, blueprint.config, blueprint.census)
@@ -58,7 +58,7 @@ def start(
         if runtime.device.kind == "cuda":
             graphs.warm_up()
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
-        grammars = Grammars(folder, tokenizer_folder, blueprint.config.vocab_size)
+        grammars = GrammarCompiler(folder, tokenizer_folder, blueprint.config.vocab_size)
         if group.rank == 0 and not settings.tokenizer:
             keeper.require_tokenizer_of(folder)
         loading.result()
@@ -73,7 +73,7 @@ def start(
 
 
 def _count_blocks(
-    settings: Settings, blueprint: Blueprint, model: Model, free_at_start: int
+    settings: Settings, blueprint: WorkerBuilder, model: Model, free_at_start: int
 ) -> int:
     device = blueprint.runtime.device
     free, total = device.memory()

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Struct
 
 Tier = Literal["device", "host", "store"]
-Part = Literal["weights", "kv_cache"]  # of a worker's device memory
+MemoryTag = Literal["weights", "kv_cache"]  # of a worker's device memory
 TIERS: tuple[Tier, ...] = ("device", "host", "store")
-PARTS: tuple[Part, ...] = ("weights", "kv_cache")
+MEMORY_TAGS: tuple[MemoryTag, ...] = ("weights", "kv_cache")
 
 
 class Weights(Struct, frozen=True):
@@ -47,7 +47,7 @@ class Preparation(Struct, frozen=True):
     shut_gate: bool = False
     drain: bool = False  # finish the requests that were accepted, and queue new ones
     stage: str | None = None  # a checkpoint to check and load beside the serving weights
-    asleep: tuple[Part, ...] | None = None  # what stays asleep, as the rest is taken back
+    asleep: tuple[MemoryTag, ...] | None = None  # what stays asleep, as the rest is taken back
 
 
 class Control(Struct, frozen=True, kw_only=True):
@@ -61,7 +61,7 @@ class Control(Struct, frozen=True, kw_only=True):
     aborted: int = 0
     transfers_paused: bool = False
     paused: bool = False
-    asleep: tuple[Part, ...] = ()
+    asleep: tuple[MemoryTag, ...] = ()
     sleep_level: int = 1
     weights: Weights | None = None  # None: those that the worker started with
     preparing: Preparation | None = None

@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sluice.shared.protocol.control import CheckpointId, Part, Prepared, Weights
+from sluice.shared.protocol.control import CheckpointId, MemoryTag, Prepared, Weights
 from sluice.shared.protocol.transfers import (
     Assignment,
     Offer,
@@ -150,11 +150,11 @@ class Reset(Struct, tag=True, array_like=True):
 
     incarnation: str
     weights: Weights | None = None  # None: keep those that it has
-    asleep: tuple[Part, ...] = ()
+    asleep: tuple[MemoryTag, ...] = ()
     sleep_level: int = 1
 
 
-class Stage(Struct, tag=True, array_like=True):
+class StageWeights(Struct, tag=True, array_like=True):
     """Check and load a checkpoint off the step loop, and answer Staged. It replaces the last."""
 
     operation: str
@@ -244,7 +244,7 @@ class Ready(Struct, tag=True, array_like=True):
     deterministic: bool = False
 
 
-class Staged(Struct, tag=True, array_like=True):
+class WeightsStaged(Struct, tag=True, array_like=True):
     prepared: Prepared
 
 
@@ -346,6 +346,6 @@ class ReplicaStatus(Struct):
     deterministic: bool = False  # whether its worker is
 
 
-FromWorker = Ready | Staged | Compiled | Result | Fault
+FromWorker = Ready | WeightsStaged | Compiled | Result | Fault
 ToScheduler = Submit | Abort | AbortNamed | Nudge | Transferred | Release | Released | FromWorker
-ToWorker = Reset | Stage | Compile | Advance | Forget | Plan
+ToWorker = Reset | StageWeights | Compile | Advance | Forget | Plan

@@ -13,7 +13,7 @@ from msgspec import Struct
 from sluice.shared.process import Process
 from sluice.shared.protocol.version import PROTOCOL_VERSION
 
-Kind = Literal["save", "load", "write", "read", "probe", "pull", "export", "import"]
+TransferKind = Literal["save", "load", "write", "read", "probe", "pull", "export", "import"]
 Way = Literal["direct", "store"]  # of a handoff
 Outcome = Literal["done", "skipped", "failed"]
 
@@ -69,7 +69,7 @@ class Transfer(Struct, frozen=True):
     """One Celery task. Its lists are parallel, and each kind uses those that it needs."""
 
     ticket: str  # good for one delivery
-    kind: Kind
+    kind: TransferKind
     epoch: int
     pool: str
     holder: Process  # the one transfer service whose host pool the slots are in

@@ -8,7 +8,7 @@ import re
 import time
 from typing import Any, Literal, Protocol, Self
 
-Kind = Literal["internal", "server", "client", "producer", "consumer"]
+SpanKind = Literal["internal", "server", "client", "producer", "consumer"]
 Attributes = dict[str, Any]
 
 TRACEPARENT = re.compile(
@@ -18,7 +18,7 @@ TRACEPARENT = re.compile(
 IDS = random.Random()  # not the module's own, which a library may seed alike in every process
 
 
-class Sink(Protocol):
+class SpanSink(Protocol):
     def samples(self, trace_id: str, parent_id: str, parent_sampled: bool) -> bool: ...
     def add(self, span: "Span") -> None: ...
     def flush(self, timeout: float) -> None: ...
@@ -33,7 +33,12 @@ class Span:
     )  # fmt: skip
 
     def __init__(
-        self, sink: Sink | None, name: str, trace_id: str, parent_id: str, kind: Kind = "internal"
+        self,
+        sink: SpanSink | None,
+        name: str,
+        trace_id: str,
+        parent_id: str,
+        kind: SpanKind = "internal",
     ) -> None:
         self._sink = sink
         self.name, self.kind = name, kind
@@ -53,7 +58,7 @@ class Span:
     def traceparent(self) -> str:
         return f"00-{self.trace_id}-{self.id}-01" if self._sink else ""
 
-    def child(self, name: str, kind: Kind = "internal") -> "Span":
+    def child(self, name: str, kind: SpanKind = "internal") -> "Span":
         return Span(self._sink, name, self.trace_id, self.id, kind)
 
     def set(self, attributes: Attributes) -> Self:
@@ -79,14 +84,14 @@ class Span:
 class Tracer:
     """`Tracer()` is one that is off."""
 
-    def __init__(self, sink: Sink | None = None) -> None:
+    def __init__(self, sink: SpanSink | None = None) -> None:
         self._sink = sink
 
     @property
     def enabled(self) -> bool:
         return self._sink is not None
 
-    def begin(self, name: str, caller: str = "", kind: Kind = "internal", id: str = "") -> Span:
+    def begin(self, name: str, caller: str = "", kind: SpanKind = "internal", id: str = "") -> Span:
         """Join a caller's trace, or else start one, under `id` if given. The sampler has a say."""
         trace_id, parent_id, sampled = parse(caller) or ("", "", False)
         if self._sink is None:
@@ -95,7 +100,7 @@ class Tracer:
         wanted = self._sink.samples(trace_id, parent_id, sampled)
         return Span(self._sink if wanted else None, name, trace_id, parent_id, kind)
 
-    def span(self, name: str, parent: str, kind: Kind = "internal") -> Span:
+    def span(self, name: str, parent: str, kind: SpanKind = "internal") -> Span:
         """Go on with a trace that another service has begun, if there is one."""
         trace_id, parent_id, sampled = parse(parent) or ("", "", False)
         return Span(self._sink if sampled else None, name, trace_id, parent_id, kind)

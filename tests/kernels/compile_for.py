@@ -13,7 +13,7 @@ from sluice.kernels.runtime.base import FP8
 from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
 from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.sparse import Columns, Experts, Indexer, LatentHeads, LatentLayer, Routing
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.linear.split_k_reduce import Total
 from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
@@ -50,14 +50,14 @@ def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATIO
     layout, bounds = CacheLayout(16, cache_dtype), Bounds(256, 512, 16, 256, speculation)
     model = DenseModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
     ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", cache_dtype)
-    Graphs(model, ops, Pool(runtime.device, layout, 0)).warm_up()
+    Graphs(model, ops, KvPool(runtime.device, layout, 0)).warm_up()
 
 
 def warm_up_deterministic():
     layout, bounds = CacheLayout(16, "bfloat16"), Bounds(4, 512, 16, 64)
     model = DenseModel(config, Parameters(runtime, "bfloat16"), layout, 512)
     ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", deterministic=True)
-    graphs = Graphs(model, ops, Pool(runtime.device, layout, 0))
+    graphs = Graphs(model, ops, KvPool(runtime.device, layout, 0))
     graphs.warm_up()
     ready = len(compiled)
     graphs.forward(Shape(bounds.tokens, "mixed"))
@@ -96,7 +96,7 @@ def run_latent(queries):
     norm, rope = Norm(empty(512), 1e-6), empty(4096, 64, dtype="float32")
     layer = LatentLayer(layout.declare("latent", 1, 576), norm, empty(16, 512), rope, True, 0.1)
     indexer = Indexer(layout.declare("index", 1, 128), norm, empty(128), rope, False, 2048)
-    batch = TritonBatch(Shape(8, "mixed"), Pool(runtime.device, layout, 0))
+    batch = TritonBatch(Shape(8, "mixed"), KvPool(runtime.device, layout, 0))
     parts = [Columns(empty(8, n), 0, n) for n in (8192, 128, 64, queries * 192, 512, 64)]
     ops.norm(parts[4], norm)
     ops.window(batch, 2048)

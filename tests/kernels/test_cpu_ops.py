@@ -16,7 +16,7 @@ from sluice.kernels.cpu_ops import matmul
 from sluice.kernels.cpu_ops.jit import compiler
 from sluice.kernels.cpu_ops.jit.language import Floats, Ints, exp
 from sluice.kernels.cpu_ops.jit.target import host_target, target_for
-from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, Team
+from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, KernelThreadPool
 from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.ops import Heads, Linear, Norm
@@ -106,7 +106,9 @@ def exponentials(k, _, out: Floats, x: Floats, *, count):
 
 def run(target, kernel, x, result_type, **constants):
     out = np.empty(len(x), result_type)
-    Team(target, 1).launch(kernel, 1, 0, out.ctypes.data, x.ctypes.data, count=len(x), **constants)
+    KernelThreadPool(target, 1).launch(
+        kernel, 1, 0, out.ctypes.data, x.ctypes.data, count=len(x), **constants
+    )
     return out
 
 
@@ -156,7 +158,7 @@ def count(k, task, counts: Ints):
 
 def test_every_task_runs_once_with_more_threads_than_cores_and_the_helpers_leave():
     before = set(threading.enumerate())
-    team, counts = Team(host_target(), 7), np.zeros(300, np.int32)
+    team, counts = KernelThreadPool(host_target(), 7), np.zeros(300, np.int32)
     helpers = set(threading.enumerate()) - before
     with team.recording() as commands:
         for tasks in range(300):

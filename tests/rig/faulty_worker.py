@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from sluice.services.cli.main import main
-from sluice.services.worker.step.runner import Runner
+from sluice.services.worker.step.runner import ModelRunner
 
 FAULTS = Path(os.environ["SLUICE_DATA_DIR"], "faults.json")
-real_collect = Runner.collect
+real_collect = ModelRunner.collect
 
 
 def collect(self, launched):
@@ -17,5 +17,5 @@ def collect(self, launched):
     return real_collect(self, launched)
 
 
-Runner.collect = collect
+ModelRunner.collect = collect
 main()

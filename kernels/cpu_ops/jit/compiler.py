@@ -30,14 +30,14 @@ COMMAND_WORDS = 3 + MOST_ARGUMENTS  # before them: the code, the tasks, and whet
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledKernel:
     address: int
     command: struct.Struct
     library: Any  # the code lives as long as this
 
 
 @cache
-def load(definition: Definition, target: Target, **constants: Any) -> Compiled:
+def load(definition: Definition, target: Target, **constants: Any) -> CompiledKernel:
     identity = definition.__module__, definition.__name__, sorted(constants.items()), target
     key = hashlib.sha256(_version() + repr(identity).encode()).hexdigest()
     name, jit = f"{definition.__name__}-{key[:32]}", _jit()
@@ -49,7 +49,7 @@ def load(definition: Definition, target: Target, **constants: Any) -> Compiled:
     library = linker.export_symbol("kernel").link(jit, f"{name}-{os.urandom(4).hex()}")
     words = "".join("d" if kind == "real" else "q" for kind in _argument_kinds(definition))
     command = struct.Struct(f"3q{words}{8 * (MOST_ARGUMENTS - len(words))}x")
-    return Compiled(library["kernel"], command, library)
+    return CompiledKernel(library["kernel"], command, library)
 
 
 def target_machine(target: Target) -> llvm.TargetMachine:

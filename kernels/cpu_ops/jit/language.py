@@ -38,7 +38,7 @@ CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class VectorSlice:
     """A vector's worth of elements. Those outside the mask read as 0, and are not written."""
 
     start: Value
@@ -64,13 +64,13 @@ class Array:
             self.k, self.k.builder.gep(self.code, [offset], False, "", self.element), self.dtype
         )
 
-    def __getitem__(self, at: Number | Span) -> Value:
+    def __getitem__(self, at: Number | VectorSlice) -> Value:
         return formats.widen(self.stored(at), self.dtype, self.k.target.has_half)
 
-    def __setitem__(self, at: Number | Span, value: Number) -> None:
+    def __setitem__(self, at: Number | VectorSlice, value: Number) -> None:
         k, value = self.k, self.k.number(value)
         value = formats.to_fp8(value) if self.dtype == FP8 else value.to(self.element)
-        if not isinstance(at, Span):
+        if not isinstance(at, VectorSlice):
             k.builder.store(value.code, (self + at).code, align=1)
             return
         value, address = value if value.lanes else value.repeat(at.lanes), (self + at.start).code
@@ -80,9 +80,9 @@ class Array:
             name = f"llvm.masked.store.{mangled(value.type)}.p0"
             call(k.builder, name, VOID, value.code, address, INT(1), at.mask.code)
 
-    def stored(self, at: Number | Span) -> Value:
+    def stored(self, at: Number | VectorSlice) -> Value:
         builder = self.k.builder
-        if not isinstance(at, Span):
+        if not isinstance(at, VectorSlice):
             return Value(builder, builder.load((self + at).code, align=1, typ=self.element))
         kind, address = ir.VectorType(self.element, at.lanes), (self + at.start).code
         if at.mask is None:
@@ -112,7 +112,7 @@ class Array:
 # The types of a kernel's arguments. It takes its constants by keyword.
 Floats = Annotated[Array, "float32"]
 Ints = Annotated[Array, "int32"]
-Size = Annotated[Value, "size"]
+SizeArgument = Annotated[Value, "size"]
 Real = Annotated[Value, "real"]
 
 
@@ -170,14 +170,14 @@ class Kernel:
         steps = ir.Constant(ir.VectorType(INT, self.lanes), list(range(self.lanes)))
         return Value(self.builder, steps) + start
 
-    def span(self, start: Number, end: Number | None = None) -> Span:
+    def span(self, start: Number, end: Number | None = None) -> VectorSlice:
         whole = end is None or (
             isinstance(start, int) and isinstance(end, int) and start + self.lanes <= end
         )
         mask = None if whole else self.indices(start) < end
-        return Span(self.number(start), self.lanes, mask)
+        return VectorSlice(self.number(start), self.lanes, mask)
 
-    def spans(self, end: Number, start: Number = 0) -> Iterator[Span]:
+    def spans(self, end: Number, start: Number = 0) -> Iterator[VectorSlice]:
         """A loop over whole vectors, and then what is left. Its body is emitted for each."""
         whole = end - (end - start) % self.lanes
         for first in self.range(start, whole, self.lanes):

@@ -5,14 +5,14 @@ from numpy.testing import assert_allclose
 
 from sluice.kernels.cpu_ops import elementwise
 from sluice.kernels.cpu_ops.jit.target import host_target
-from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, Team, threads_for
+from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, KernelThreadPool, threads_for
 
 TOKENS, WIDTH = 8, 37  # whole vectors and a masked one
 
 
 def probe(cores: int) -> str:
     """Returns the vectors and the threads that a worker would use."""
-    team = Team(host_target(), threads_for(cores))
+    team = KernelThreadPool(host_target(), threads_for(cores))
     both = np.linspace(-4, 4, TOKENS * 2 * WIDTH, dtype=np.float32).reshape(TOKENS, -1)
     out = np.zeros((TOKENS, WIDTH), np.float32)
     team.launch(elementwise.gate, TOKENS, SHARED_WORK, out.ctypes.data, both.ctypes.data, WIDTH)

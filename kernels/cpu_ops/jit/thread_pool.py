@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from sluice.kernels.cpu_ops.jit.compiler import COMMAND_WORDS, SIGNATURE, Definition, load
-from sluice.kernels.cpu_ops.jit.language import Array, Kernel, Size
+from sluice.kernels.cpu_ops.jit.language import Array, Kernel, SizeArgument
 from sluice.kernels.cpu_ops.jit.target import Target
 from sluice.kernels.cpu_ops.jit.values import INT, LONG, VOID, Number, Value
 
@@ -31,7 +31,7 @@ LINE = 16  # words that keep two counters out of each other's cache lines
 THREADS, WAKE, COMMAND, LEADERS_CORE = range(4)
 DONE, SLEEPERS, RANGES = LINE, 2 * LINE, 3 * LINE
 
-Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def threads_for(cores: int) -> int:
@@ -39,7 +39,7 @@ def threads_for(cores: int) -> int:
     return cores - 1 if cores > 4 else cores
 
 
-class Team:
+class KernelThreadPool:
     """One thread at a time may launch."""
 
     def __init__(self, target: Target, threads: int) -> None:
@@ -49,10 +49,15 @@ class Team:
         pipe = os.pipe()
         self._state[:COMMAND] = threads, pipe[1]
         self._state_address = self._state.ctypes.data
-        self._lead = Entry(load(lead, target).address)
+        self._lead = KernelFunction(load(lead, target).address)
         self._recording: list[bytes] | None = None
         for thread in range(1, threads):
-            arguments = [Entry(load(assist, target).address), self._state, os.dup(pipe[0]), thread]
+            arguments = [
+                KernelFunction(load(assist, target).address),
+                self._state,
+                os.dup(pipe[0]),
+                thread,
+            ]
             Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
         for end in pipe:  # the helpers then read the pipe's end, and leave
             weakref.finalize(self, os.close, end)
@@ -111,7 +116,7 @@ def lead(k: Kernel, count: Value) -> None:
             _wait(k, state + DONE, tasks)
 
 
-def assist(k: Kernel, _: Value, address: Size, pipe: Size) -> None:
+def assist(k: Kernel, _: Value, address: SizeArgument, pipe: SizeArgument) -> None:
     state, byte = k.array(address, "int64"), k.local(1)
     is_open, spins = k.variable(1), k.variable(SPINS)
     for __ in k.repeat_while(lambda: is_open != 0):

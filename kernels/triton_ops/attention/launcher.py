@@ -8,7 +8,7 @@ import triton.language as tl
 
 from sluice.kernels.ops import AttentionLayer, Heads, Shape
 from sluice.kernels.runtime.base import Runtime, Tensor
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.attention.decode import decode_attention, shared_attention
 from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
@@ -43,7 +43,7 @@ class Attention:
         self.masses = runtime.zeros([work.num_slots, heads.queries, mass], "float32")
 
     def __call__(
-        self, out: Tensor, queries: Tensor, shape: Shape, pool: Pool, layer: AttentionLayer
+        self, out: Tensor, queries: Tensor, shape: Shape, pool: KvPool, layer: AttentionLayer
     ) -> None:
         work, tuning, geometry = self.work, self.work.tuning, self._geometry(pool)
         inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values)
@@ -85,7 +85,7 @@ class Attention:
             return tuning.crowded_decode or tuning.decode
         return tuning.decode
 
-    def _geometry(self, pool: Pool) -> Geometry:
+    def _geometry(self, pool: KvPool) -> Geometry:
         heads = self.heads
         return Geometry(
             KV_HEADS=tl.constexpr(heads.kv),

@@ -30,7 +30,7 @@ MEMBER = ["token", "first slot"]
 
 
 @dataclass
-class Group:
+class CascadeGroup:
     members: list[int]  # indices among the decoding runs
     prefix: int  # in tokens
 
@@ -53,7 +53,7 @@ class AttentionWork:
         self._spare_parts = int(self._parts_at_once * tuning.surplus)
         self._spare_groups = max(tuning.shared_programs // heads.kv, 1)
         self._kv_heads = heads.kv
-        self._groups: list[Group] = []
+        self._groups: list[CascadeGroup] = []
         self._grouped: tuple[int, bytes] | None = None  # the rows that `_groups` was found for
 
     # Grid sizes. A piece is made only by starting a run or by splitting one, which bounds them.
@@ -106,7 +106,7 @@ class AttentionWork:
         return Shape(tokens, "mixed" if len(tiles) else "shared" if groups else "decode")
 
     def _divide(
-        self, decodes: Decodes, groups: list[Group]
+        self, decodes: Decodes, groups: list[CascadeGroup]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The lines of the table `parts`, each run's first slot, and the lines of `groups`."""
         (row, token, context), group_parts = decodes, self._parts_of_group(len(groups))
@@ -154,7 +154,9 @@ class AttentionWork:
         parts = [row[run], token[run], begin, finish, slot, first_slot[run], slots[run], own[run]]
         return np.stack(parts, axis=1)[np.argsort(begin - finish, kind="stable")], first_slot
 
-    def _group_parts(self, groups: list[Group], row: np.ndarray, parts: int) -> list[list[int]]:
+    def _group_parts(
+        self, groups: list[CascadeGroup], row: np.ndarray, parts: int
+    ) -> list[list[int]]:
         lines, first = [], 0
         for group in groups:
             size = _part_size(group.prefix, parts, self.tuning.shared.keys)
@@ -164,7 +166,7 @@ class AttentionWork:
             first += len(group.members)
         return lines
 
-    def _find_groups(self, rows: Rows, row: np.ndarray, context: np.ndarray) -> list[Group]:
+    def _find_groups(self, rows: Rows, row: np.ndarray, context: np.ndarray) -> list[CascadeGroup]:
         """Shared blocks are full and never change, so the groups stand until the rows change."""
         if self._grouped != (key := (rows.admissions, row.tobytes())):
             self._grouped, self._groups = key, []
@@ -175,14 +177,14 @@ class AttentionWork:
                 self._groups = self._group_by_prefix(rows.blocks[row, : full.max() + 1], full)
         return self._groups
 
-    def _group_by_prefix(self, blocks: np.ndarray, full: np.ndarray) -> list[Group]:
+    def _group_by_prefix(self, blocks: np.ndarray, full: np.ndarray) -> list[CascadeGroup]:
         # In sorted order, the prefix of a stretch of rows is the shortest between its neighbours.
         order = sorted(range(len(blocks)), key=lambda run: blocks[run, : full[run]].tobytes())
         same = blocks[order[:-1]] == blocks[order[1:]]
         same &= np.arange(blocks.shape[1]) < np.minimum(full[order[:-1]], full[order[1:]])[:, None]
         common = (same.argmin(axis=1) * self.bounds.block_size).tolist()
 
-        groups = [Group([order[0]], self.bounds.context)]
+        groups = [CascadeGroup([order[0]], self.bounds.context)]
         for run, prefix in zip(order[1:], common, strict=True):
             last = groups[-1]
             size, shorter = len(last.members), min(last.prefix, prefix)
@@ -190,7 +192,7 @@ class AttentionWork:
                 last.members.append(run)
                 last.prefix = shorter
             else:
-                groups.append(Group([run], self.bounds.context))
+                groups.append(CascadeGroup([run], self.bounds.context))
         return [
             group
             for group in groups

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from sluice.kernels.ops import AttentionLayer, Heads
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
@@ -86,7 +86,7 @@ def rope_kv(
     queries: Tensor,
     qkv: Tensor,
     tables: Tables,
-    pool: Pool,
+    pool: KvPool,
     layer: AttentionLayer,
     heads: Heads,
 ) -> None:

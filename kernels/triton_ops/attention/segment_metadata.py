@@ -14,7 +14,12 @@ from dataclasses import replace
 import numpy as np
 
 from sluice.kernels.state.rows import expand
-from sluice.kernels.triton_ops.attention.metadata import AttentionWork, Decodes, Group, divide_up
+from sluice.kernels.triton_ops.attention.metadata import (
+    AttentionWork,
+    CascadeGroup,
+    Decodes,
+    divide_up,
+)
 
 MOST_TRAILING = 4096  # slots in a step for groups' trailing segments, and as many for rows'
 
@@ -32,12 +37,12 @@ class SegmentWork(AttentionWork):
     def _most_trailing(self) -> int:
         return min(self.bounds.runs * (self.bounds.context // self.tuning.segment), MOST_TRAILING)
 
-    def _group_by_prefix(self, blocks: np.ndarray, full: np.ndarray) -> list[Group]:
+    def _group_by_prefix(self, blocks: np.ndarray, full: np.ndarray) -> list[CascadeGroup]:
         size, groups = self.tuning.segment, super()._group_by_prefix(blocks, full)
         return [replace(g, prefix=g.prefix // size * size) for g in groups if g.prefix >= size]
 
     def _divide(
-        self, decodes: Decodes, groups: list[Group]
+        self, decodes: Decodes, groups: list[CascadeGroup]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         (row, token, context), size = decodes, self.tuning.segment
         start, group_slots = np.zeros_like(context), np.zeros_like(context)
@@ -57,7 +62,11 @@ class SegmentWork(AttentionWork):
         return parts[np.argsort(begin - end, kind="stable")], first_slot, group_lines
 
     def _divide_groups(
-        self, groups: list[Group], row: np.ndarray, start: np.ndarray, group_slots: np.ndarray
+        self,
+        groups: list[CascadeGroup],
+        row: np.ndarray,
+        start: np.ndarray,
+        group_slots: np.ndarray,
     ) -> np.ndarray:
         """Also fills in, for each member, where its own stretch starts and its group's slots."""
         size, lines = (

@@ -16,7 +16,7 @@ from sluice.kernels.triton_ops.deterministic_tuning import tune_exact_matmul
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.hopper_matmul import hopper_matmul
 from sluice.kernels.triton_ops.step.elementwise import silu_times
-from sluice.kernels.triton_ops.tuning import Form, MatmulTile, tune_matmul
+from sluice.kernels.triton_ops.tuning import Epilogue, MatmulTile, tune_matmul
 
 
 @triton.jit
@@ -126,7 +126,9 @@ class Matmul:
         self.in_fp32 = in_fp32
         self._tune = tune_exact_matmul if deterministic else tune_matmul
 
-    def tile(self, x: Input, weight: Linear | Tensor, form: Form = "plain") -> MatmulTile | None:
+    def tile(
+        self, x: Input, weight: Linear | Tensor, form: Epilogue = "plain"
+    ) -> MatmulTile | None:
         """None where the runtime's matmul is as fast, which is never if deterministic."""
         linear = _as_linear(weight)
         (lines, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize

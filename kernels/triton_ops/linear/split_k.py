@@ -7,7 +7,7 @@ where the matmul's programs would have to wait for each other.
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Sums
+from sluice.kernels.ops import SplitKPartials
 
 
 @triton.jit
@@ -19,5 +19,5 @@ def load_sums(first, inside, split_size, SPLITS: tl.constexpr):
     return total
 
 
-def splits_of(sums: Sums | None) -> int:
+def splits_of(sums: SplitKPartials | None) -> int:
     return 1 if sums is None or len(sums.shape) == 2 else int(sums.shape[0])

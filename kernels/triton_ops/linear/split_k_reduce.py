@@ -6,7 +6,7 @@ Ranks exchange that, which is a fraction of the bytes.
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Sums
+from sluice.kernels.ops import SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
@@ -32,7 +32,7 @@ class Total:
         self._launch = launch
         self._buffer = runtime.zeros([most_tokens * width], dtype)
 
-    def __call__(self, sums: Sums) -> Tensor:
+    def __call__(self, sums: SplitKPartials) -> Tensor:
         if len(sums.shape) == 2:
             return sums
         _, tokens, width = sums.shape

@@ -16,25 +16,25 @@ from sluice.kernels.triton_ops.mla.paging import Paging, place_of
 from sluice.kernels.triton_ops.step.norm import inverse_rms
 
 
-class Source(NamedTuple):
+class InputSlice(NamedTuple):
     of: Tensor
     STRIDE: tl.constexpr
     START: tl.constexpr
     WIDTH: tl.constexpr
 
 
-def source(x: Columns) -> Source:
-    return Source(x.of, *map(tl.constexpr, (x.of.shape[1], x.start, x.width)))
+def source(x: Columns) -> InputSlice:
+    return InputSlice(x.of, *map(tl.constexpr, (x.of.shape[1], x.start, x.width)))
 
 
-class Rope(NamedTuple):
+class RopeTable(NamedTuple):
     table: Tensor
     WIDTH: tl.constexpr
     INTERLEAVED: tl.constexpr
 
 
-def _rope(layer: LatentLayer | Indexer) -> Rope:
-    return Rope(layer.rope, tl.constexpr(layer.rope.shape[1]), tl.constexpr(layer.interleaved))
+def _rope(layer: LatentLayer | Indexer) -> RopeTable:
+    return RopeTable(layer.rope, tl.constexpr(layer.rope.shape[1]), tl.constexpr(layer.interleaved))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.runtime.base import Pointer
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables
 
 
@@ -24,7 +24,7 @@ class Paging(NamedTuple):
     BLOCK_STRIDE: tl.constexpr
 
 
-def paging_of(tables: Tables, pool: Pool) -> Paging:
+def paging_of(tables: Tables, pool: KvPool) -> Paging:
     pointers = (tables[name].pointer for name in ["positions", "slots", "token_rows", "blocks"])
     sizes = tables["blocks"].shape[1], pool.layout.block_size, pool.layout.block_elements
     return Paging(*pointers, *map(tl.constexpr, sizes))

@@ -11,7 +11,7 @@ partial sums, so the next norm combines the experts. No sum's order depends on t
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Linear, Sums
+from sluice.kernels.ops import Input, Linear, SplitKPartials
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.sparse import Experts
 from sluice.kernels.triton_ops.buffers import Buffers
@@ -110,7 +110,7 @@ def mix_experts(
     experts: Experts,
     shared: Tensor | None,
     used: Pointer,
-) -> Sums:
+) -> SplitKPartials:
     (tokens, hidden), count, chosen = x.shape, experts.routing.experts, experts.routing.chosen
     pairs, most = chosen * tokens, buffer.most_tokens
     most_pairs, begun = chosen * most, min(pairs, count)

@@ -6,7 +6,7 @@ Triton hashes the value of such a global into its cache key, so a changed layout
 import triton.language as tl
 
 from sluice.kernels.state import rows
-from sluice.kernels.state.rows import Drawn, Finish, Mode, Row, Run
+from sluice.kernels.state.rows import Drawn, Finish, LogprobsKind, Row, Run
 from sluice.shared.protocol.messages import MAX_LOGIT_BIAS
 
 ROW_COMPUTED = tl.constexpr(Row.COMPUTED.value)
@@ -53,8 +53,8 @@ NON_FINITE = tl.constexpr(rows.NON_FINITE)
 
 BIASES_WIDTH = tl.constexpr(2 * MAX_LOGIT_BIAS)
 
-MODE_RAW = tl.constexpr(Mode.RAW.value)
-MODE_PROCESSED = tl.constexpr(Mode.PROCESSED.value)
+MODE_RAW = tl.constexpr(LogprobsKind.RAW.value)
+MODE_PROCESSED = tl.constexpr(LogprobsKind.PROCESSED.value)
 
 FINISH_STOP = tl.constexpr(Finish.STOP.value)
 FINISH_LENGTH = tl.constexpr(Finish.LENGTH.value)

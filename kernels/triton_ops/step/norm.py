@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Norm, Sums
+from sluice.kernels.ops import Input, Norm, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.quantize import store_token, warps_for, with_scales
@@ -34,7 +34,9 @@ def _add_norm(
     store_token(out + offset, scales, normed, inside)
 
 
-def add_norm(launch: Launcher, out: Input, residual: Tensor, x: Sums | None, norm: Norm) -> None:
+def add_norm(
+    launch: Launcher, out: Input, residual: Tensor, x: SplitKPartials | None, norm: Norm
+) -> None:
     tokens, width = residual.shape
     block = triton.next_power_of_2(width)
     launch(

@@ -15,10 +15,10 @@ STILL_APPLYING = 3  # the exit status after a 202
 AdminKey = Annotated[
     str | None, typer.Option(envvar="SLUICE_ADMIN_KEY", help="Sent as a bearer token.")
 ]
-Timeout = Annotated[
+TimeoutOption = Annotated[
     float | None, typer.Option(envvar="SLUICE_TIMEOUT", help="Seconds. Default: the server's.")
 ]
-Mode = Annotated[
+ModeOption = Annotated[
     str | None, typer.Option(metavar="keep|wait|abort", help="What becomes of running requests.")
 ]
 Tags = Annotated[str | None, typer.Option(help="weights or kv_cache. Default: both.")]
@@ -41,7 +41,7 @@ def clear(
         str | None, typer.Option(help="Any of device,host,store. Default: all.")
     ] = None,
     resume: Annotated[bool, typer.Option(help="Let transfers run again afterwards.")] = True,
-    timeout: Timeout = None,
+    timeout: TimeoutOption = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
@@ -51,20 +51,25 @@ def clear(
 
 
 def resume_transfers(
-    timeout: Timeout = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+    timeout: TimeoutOption = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
 ) -> None:
     """Open the gate that `clear --no-resume` left shut."""
     _call(url, admin_key, "cache/resume", {"timeout": timeout})
 
 
 def pause(
-    mode: Mode = None, timeout: Timeout = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+    mode: ModeOption = None,
+    timeout: TimeoutOption = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
 ) -> None:
     """Stop generating. By default, requests are kept."""
     _call(url, admin_key, "pause", {"mode": mode, "timeout": timeout})
 
 
-def resume(timeout: Timeout = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+def resume(
+    timeout: TimeoutOption = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+) -> None:
     """Go on generating."""
     _call(url, admin_key, "resume", {"timeout": timeout})
 
@@ -72,7 +77,7 @@ def resume(timeout: Timeout = None, url: Url = DEFAULT_URL, admin_key: AdminKey 
 def weights(
     model: Annotated[str, typer.Argument(help="A folder on the server's machine, or a hub name.")],
     version: Annotated[str | None, typer.Option(help="Default: the weights' digest.")] = None,
-    timeout: Timeout = None,
+    timeout: TimeoutOption = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
@@ -84,9 +89,9 @@ def weights(
 
 def sleep(
     level: Annotated[int, typer.Option(help="1 keeps the weights in host memory, 2 on disk.")] = 1,
-    mode: Mode = None,
+    mode: ModeOption = None,
     tags: Tags = None,
-    timeout: Timeout = None,
+    timeout: TimeoutOption = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
@@ -96,7 +101,10 @@ def sleep(
 
 
 def wake(
-    tags: Tags = None, timeout: Timeout = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+    tags: Tags = None,
+    timeout: TimeoutOption = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
 ) -> None:
     """Take device memory again."""
     _call(url, admin_key, "wake", {"tags": _split(tags), "timeout": timeout})
@@ -104,7 +112,7 @@ def wake(
 
 def abort(
     request_ids: Annotated[list[str] | None, typer.Argument(help="Default: all.")] = None,
-    timeout: Timeout = None,
+    timeout: TimeoutOption = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:

@@ -57,7 +57,7 @@ def run_bench(
         async with server.session() as http:
             if wait:
                 await _wait_until_ready(http, server, wait)
-            target = Target(http, server.url, model or await server.first_model(http))
+            target = BenchServer(http, server.url, model or await server.first_model(http))
             for workload in workloads:
                 if not as_json:
                     print(f"Running {workload.name}", file=sys.stderr)
@@ -76,7 +76,7 @@ def run_bench(
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchServer:
     http: aiohttp.ClientSession
     url: str
     model: str
@@ -135,7 +135,7 @@ class Target:
         return [sum(replicas) for replicas in values] if all(values) else None
 
 
-async def measure_workload(target: Target, workload: Workload, seed: int) -> dict[str, Any]:
+async def measure_workload(target: BenchServer, workload: Workload, seed: int) -> dict[str, Any]:
     bodies = workload.bodies(seed)
     before = await target.gpu_seconds()
     start, cpu_start = time.perf_counter(), time.process_time()

@@ -7,7 +7,7 @@ import typer
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 Url = Annotated[str, typer.Option(envvar="SLUICE_URL", help="The server, with or without /v1.")]
-ServedModel = Annotated[
+ModelOption = Annotated[
     str | None,
     typer.Option(envvar="SLUICE_SERVED_MODEL_NAME", help="Default: the server's first model."),
 ]

@@ -12,7 +12,7 @@ from threading import Lock, Thread
 
 from sluice.services.cli.serve.children import Child, Children
 from sluice.services.cli.serve.topology import CARDS, cards_of_replicas, service, starting_with
-from sluice.services.worker.tensor_parallel.group import Group, Link
+from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
@@ -20,7 +20,7 @@ GRACE_SECONDS = 2  # for the end of a rank to be seen, after a collective with i
 
 
 @contextlib.contextmanager
-def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[Group]:
+def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[RankGroup]:
     """If another rank ends meanwhile, `report` is told why, and this process exits."""
     size, ending = settings.tensor_parallel_size, Lock()
     (cards,), cores = cards_of_replicas(settings, 1), _cores_of_ranks(size)
@@ -38,7 +38,7 @@ def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[Group
     with Children() as children:
         links = []
         for rank in range(1, size):
-            pairs = [socket.socketpair() for _ in Link._fields]
+            pairs = [socket.socketpair() for _ in RankSockets._fields]
             theirs = [end.fileno() for _, end in pairs]
             flags = f"--rank={rank}", f"--link-fds={','.join(map(str, theirs))}"
             # Its own card is the first. NCCL copies directly only between cards that it sees.
@@ -47,13 +47,13 @@ def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[Group
             part.cores = None if cards else cores[rank]
             part.start()
             Thread(target=watch, args=[rank, part.child], daemon=True).start()
-            links.append(Link.over([end.detach() for end, _ in pairs]))
+            links.append(RankSockets.over([end.detach() for end, _ in pairs]))
             for _, end in pairs:
                 end.close()
         if not cards and (own := cores[0]):
             os.sched_setaffinity(0, own)
         try:
-            yield Group(0, size, links)
+            yield RankGroup(0, size, links)
         except Exception as error:
             if not isinstance(error, SluiceError):
                 time.sleep(GRACE_SECONDS)
@@ -62,9 +62,9 @@ def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[Group
             ending.acquire()
 
 
-def following(settings: Settings, rank: int, link_fds: str) -> Group:
-    link = Link.over([int(number) for number in link_fds.split(",")])
-    return Group(rank, settings.tensor_parallel_size, [link])
+def following(settings: Settings, rank: int, link_fds: str) -> RankGroup:
+    link = RankSockets.over([int(number) for number in link_fds.split(",")])
+    return RankGroup(rank, settings.tensor_parallel_size, [link])
 
 
 def _cores_of_ranks(size: int) -> list[set[int] | None]:

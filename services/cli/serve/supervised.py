@@ -23,7 +23,7 @@ STEADY_SECONDS = 10  # a part that was up for this long has put its failures beh
 
 
 @dataclass(eq=False)
-class Part:
+class SupervisedProcess:
     name: str
     launch: Callable[[], Child]
     replica: str | None = None  # None: the server cannot do without it
@@ -46,11 +46,15 @@ class Part:
             os.sched_setaffinity(self.child.process.pid, self.cores)
 
 
-class Parts:
+class SupervisedProcesses:
     """Call `tend` on the main thread, at each tick and when a child ends."""
 
     def __init__(
-        self, parts: list[Part], redis_url: str, silence_seconds: float, decoders: set[str]
+        self,
+        parts: list[SupervisedProcess],
+        redis_url: str,
+        silence_seconds: float,
+        decoders: set[str],
     ) -> None:
         """The server goes on while one of the replicas in `decoders` is left."""
         self.parts = parts
@@ -85,7 +89,7 @@ class Parts:
             self._next_look = now + TICK_SECONDS
             self._listen()
 
-    def _bury(self, part: Part, why: str, failed: bool) -> None:
+    def _bury(self, part: SupervisedProcess, why: str, failed: bool) -> None:
         now = time.monotonic()
         if now - part.up_since >= part.steady_seconds:
             part.failures = 0
@@ -98,7 +102,7 @@ class Parts:
         part.due = now + delay
         log.warning("%s Starting it again%s.", why, f" in {delay:g} s" if delay else "")
 
-    def _give_up(self, part: Part, why: str) -> None:
+    def _give_up(self, part: SupervisedProcess, why: str) -> None:
         whose = f" of replica {part.replica}" if part.replica else ""
         problem = (
             f"The {part.name}{whose} is in a crash loop: it ended {part.failures} times in a row, "
@@ -117,7 +121,7 @@ class Parts:
                 other.child.process.wait()
         self.parts = [other for other in self.parts if other.replica != part.replica]
 
-    def _may_start(self, part: Part) -> bool:
+    def _may_start(self, part: SupervisedProcess) -> bool:
         """Starting without Redis would be a failure that is not the part's own."""
         if part.after in self.parts and part.after and part.after.up_since == math.inf:
             return False

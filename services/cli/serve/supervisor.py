@@ -21,7 +21,11 @@ from sluice.services.cli.serve.download import with_local_model
 from sluice.services.cli.serve.listeners import open_listeners, reachable_address
 from sluice.services.cli.serve.private_redis import find_redis, launch_redis, socket_path, url_of
 from sluice.services.cli.serve.signals import SignalQueue, exit_at_once_on_signals, exit_status
-from sluice.services.cli.serve.supervised import TICK_SECONDS, Part, Parts
+from sluice.services.cli.serve.supervised import (
+    TICK_SECONDS,
+    SupervisedProcess,
+    SupervisedProcesses,
+)
 from sluice.services.cli.serve.topology import service, service_parts
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import connect
@@ -56,7 +60,9 @@ def serve_mesh(settings: Settings) -> int:
         children, parts = stack.enter_context(Children()), []
         if redis_program:
             launch = partial(launch_redis, children, redis_program, folder, path)
-            parts.append(Part("Redis server", launch, needs_redis=False, steady_seconds=1))
+            parts.append(
+                SupervisedProcess("Redis server", launch, needs_redis=False, steady_seconds=1)
+            )
         url = settings.redis_url or url_of(path)
         settings = settings.model_copy(update={"redis_url": url, "data_dir": folder})
         parts += service_parts(children, settings)
@@ -91,7 +97,7 @@ def _remove_weights(settings: Settings) -> None:
 
 def _supervise(
     children: Children,
-    others: list[Part],
+    others: list[SupervisedProcess],
     signals: SignalQueue,
     settings: Settings,
     listeners: list[socket.socket],
@@ -101,7 +107,7 @@ def _supervise(
     gateways = [service(children, "gateway", settings, one, *flags) for one in listeners]
     decoders = {name for name, role in settings.roles.items() if role != "prefill"}
     silence = settings.step_timeout or SILENCE_SECONDS
-    parts = Parts(others + gateways, settings.redis_url or "", silence, decoders)
+    parts = SupervisedProcesses(others + gateways, settings.redis_url or "", silence, decoders)
     parts.start()
     address, healthy = reachable_address(listeners[0]), threading.Event()
     threading.Thread(target=_announce, args=(settings, address, healthy), daemon=True).start()
@@ -120,11 +126,13 @@ def _supervise(
             _interrupt(_children_of(gateways))
 
 
-def _children_of(parts: list[Part]) -> list[Child]:
+def _children_of(parts: list[SupervisedProcess]) -> list[Child]:
     return [part.child for part in parts if part.child]
 
 
-def _drain(others: Parts, gateways: list[Child], signals: SignalQueue, timeout: float) -> int:
+def _drain(
+    others: SupervisedProcesses, gateways: list[Child], signals: SignalQueue, timeout: float
+) -> int:
     """Let the gateways finish their requests. Return the signal that decided the end."""
     for gateway in gateways:
         gateway.process.terminate()

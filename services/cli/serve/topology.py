@@ -13,7 +13,7 @@ import redis
 
 from sluice.services.cli.flags import as_variables
 from sluice.services.cli.serve.children import Child, Children
-from sluice.services.cli.serve.supervised import Part
+from sluice.services.cli.serve.supervised import SupervisedProcess
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.heartbeats import live_scheduler, live_worker
 from sluice.shared.errors import SluiceError
@@ -24,12 +24,12 @@ from sluice.shared.settings import Settings
 CARDS = "CUDA_VISIBLE_DEVICES"
 
 
-def service_parts(children: Children, settings: Settings) -> list[Part]:
+def service_parts(children: Children, settings: Settings) -> list[SupervisedProcess]:
     """Every service but the gateways."""
     roles = settings.roles
     homes = cards_of_replicas(settings, len(roles))
     cards = list(dict.fromkeys(card for home in homes for card in home))
-    sharers, last_on_card, parts = Counter(homes), dict[tuple[str, ...], Part](), []
+    sharers, last_on_card, parts = Counter(homes), dict[tuple[str, ...], SupervisedProcess](), []
     for index, ((replica, role), home) in enumerate(zip(roles.items(), homes, strict=True)):
         own = settings.model_copy(update={"replica_id": replica, "replica_role": role})
         if home:
@@ -67,7 +67,7 @@ def service(
     *flags: str,
     variables: dict[str, str] | None = None,
     keep: Sequence[int] = (),
-) -> Part:
+) -> SupervisedProcess:
     """A part that runs `sluice NAME`, and inherits the descriptors in `keep`."""
     # The child writes its SluiceError here. The file has no name, so nothing is left of it.
     errors = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the part is watched)
@@ -89,7 +89,7 @@ def service(
             pass_fds=[*descriptors.values(), *keep],
         )
 
-    return Part(name, launch)
+    return SupervisedProcess(name, launch)
 
 
 def cards_of_replicas(settings: Settings, count: int) -> list[tuple[str, ...]]:

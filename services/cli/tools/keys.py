@@ -40,7 +40,7 @@ Day = Annotated[
     datetime.datetime | None,
     typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="Included; in UTC."),
 ]
-Output = Annotated[Format, typer.Option("--format")]
+FormatOption = Annotated[Format, typer.Option("--format")]
 
 
 def key_commands() -> typer.Typer:
@@ -76,7 +76,7 @@ def create(
 
 
 def list_keys(
-    output: Output = Format.table,
+    output: FormatOption = Format.table,
     database_url: DatabaseUrl = None,
     data_dir: DataDir = None,
     port: Port = None,
@@ -135,7 +135,7 @@ def usage(
     key: Annotated[str | None, typer.Option(help="A name or an id. Default: all.")] = None,
     since: Day = None,
     until: Day = None,
-    output: Output = Format.table,
+    output: FormatOption = Format.table,
     database_url: DatabaseUrl = None,
     data_dir: DataDir = None,
     port: Port = None,

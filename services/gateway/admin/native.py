@@ -8,12 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.admin.routes import (
-    Calls,
+    AdminRoute,
+    AdminRoutes,
     Level,
     RequestIds,
-    Route,
-    Source,
-    Version,
+    WeightSource,
+    WeightVersion,
     json_reply,
     parts_of,
     query,
@@ -22,11 +22,11 @@ from sluice.services.gateway.control import changes
 from sluice.services.gateway.control.ledger import LOG_LENGTH, Operation
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
-from sluice.shared.protocol.control import TIERS, Part, Tier
+from sluice.shared.protocol.control import TIERS, MemoryTag, Tier
 from sluice.shared.protocol.messages import ReplicaStatus
 
 Timeout = Annotated[float, Meta(gt=0, le=86400)]
-BodyT = TypeVar("BodyT", bound="AdminBody")
+AdminBodyT = TypeVar("AdminBodyT", bound="AdminBody")
 
 
 class AdminBody(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -39,22 +39,22 @@ class ClearBody(AdminBody):
 
 
 class PauseBody(AdminBody):
-    mode: changes.Mode = "keep"
+    mode: changes.PauseMode = "keep"
 
 
 class WeightsBody(AdminBody, kw_only=True):
-    model: Source
-    version: Version | None = None
+    model: WeightSource
+    version: WeightVersion | None = None
     timeout: Timeout = 600
 
 
 class WakeBody(AdminBody):
-    tags: list[Part] = []
+    tags: list[MemoryTag] = []
 
 
 class SleepBody(WakeBody):
     level: Level = 1
-    mode: changes.Mode = "abort"
+    mode: changes.PauseMode = "abort"
 
 
 class AbortBody(AdminBody):
@@ -95,7 +95,7 @@ class Status(Struct):
     replicas: list[ReplicaReport]
 
 
-class Receipt(Struct):
+class OperationReply(Struct):
     id: str
     state: Literal["done", "committed"]
     epoch: int
@@ -110,20 +110,22 @@ class OperationList(Struct):
     operations: list[Operation]
 
 
-class NativeCalls(Calls):
-    def routes(self) -> list[Route]:
+class NativeCalls(AdminRoutes):
+    def routes(self) -> list[AdminRoute]:
         return [
-            Route("GET", "/admin/status", self.status, reply=Status),
-            Route("POST", "/admin/cache/clear", self.clear, ClearBody, Receipt),
-            Route("POST", "/admin/cache/resume", self.resume_transfers, AdminBody, Receipt),
-            Route("POST", "/admin/pause", self.pause, PauseBody, Receipt),
-            Route("POST", "/admin/resume", self.resume, AdminBody, Receipt),
-            Route("POST", "/admin/weights", self.weights, WeightsBody, Receipt),
-            Route("POST", "/admin/sleep", self.sleep, SleepBody, Receipt),
-            Route("POST", "/admin/wake", self.wake, WakeBody, Receipt),
-            Route("POST", "/admin/abort", self.abort, AbortBody, Aborted),
-            Route("GET", "/admin/operations", self.operations, reply=OperationList),
-            Route("GET", "/admin/operations/{id}", self.operation, reply=Operation),
+            AdminRoute("GET", "/admin/status", self.status, reply=Status),
+            AdminRoute("POST", "/admin/cache/clear", self.clear, ClearBody, OperationReply),
+            AdminRoute(
+                "POST", "/admin/cache/resume", self.resume_transfers, AdminBody, OperationReply
+            ),
+            AdminRoute("POST", "/admin/pause", self.pause, PauseBody, OperationReply),
+            AdminRoute("POST", "/admin/resume", self.resume, AdminBody, OperationReply),
+            AdminRoute("POST", "/admin/weights", self.weights, WeightsBody, OperationReply),
+            AdminRoute("POST", "/admin/sleep", self.sleep, SleepBody, OperationReply),
+            AdminRoute("POST", "/admin/wake", self.wake, WakeBody, OperationReply),
+            AdminRoute("POST", "/admin/abort", self.abort, AbortBody, Aborted),
+            AdminRoute("GET", "/admin/operations", self.operations, reply=OperationList),
+            AdminRoute("GET", "/admin/operations/{id}", self.operation, reply=Operation),
         ]
 
     async def status(self, request: Request) -> Response:
@@ -193,13 +195,13 @@ class NativeCalls(Calls):
 
     async def _run(self, change: changes.Change, body: AdminBody) -> Response:
         id, control, done = await self.operator.run(change, body.timeout)
-        receipt = Receipt(
+        receipt = OperationReply(
             id, "done" if done else "committed", control.epoch, self.weight_version(control)
         )
         return json_reply(receipt, 200 if done else 202)
 
 
-async def _body(request: Request, kind: type[BodyT]) -> BodyT:
+async def _body(request: Request, kind: type[AdminBodyT]) -> AdminBodyT:
     """Were a query ignored, `/admin/abort?request_ids=one` would end every request."""
     if (name := next(iter(request.query_params), None)) is not None:
         raise ApiError(f"This route takes a JSON body, and no query such as {name!r}.", name)

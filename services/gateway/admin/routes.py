@@ -14,19 +14,19 @@ from sluice.services.gateway.control import changes
 from sluice.services.gateway.control.operations import Operator
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.openapi import Handler
-from sluice.shared.protocol.control import PARTS, Control, Part
+from sluice.shared.protocol.control import MEMORY_TAGS, Control, MemoryTag
 from sluice.shared.settings import Settings
 
 T = TypeVar("T")
 PRINTABLE = r"^[^\x00-\x1f\x7f]*(?!\n)$"  # `$` alone would let a last line break through
-Source = Annotated[str, Meta(min_length=1, max_length=4096, pattern=PRINTABLE)]
-Version = Annotated[str, Meta(min_length=1, max_length=256, pattern=PRINTABLE)]
+WeightSource = Annotated[str, Meta(min_length=1, max_length=4096, pattern=PRINTABLE)]
+WeightVersion = Annotated[str, Meta(min_length=1, max_length=256, pattern=PRINTABLE)]
 RequestIds = Annotated[list[str], Meta(max_length=100_000)]
 Level = Literal[1, 2]
 
 ALIAS_TIMEOUT = 3600.0  # for its turn and its preparation
 # The graphs go and come with the pool, as they hold its address.
-TAGS: dict[str, Part | None] = {
+TAGS: dict[str, MemoryTag | None] = {
     "weights": "weights",
     "weight": "weights",
     "kv_cache": "kv_cache",
@@ -35,7 +35,7 @@ TAGS: dict[str, Part | None] = {
 
 
 @dataclass
-class Route:
+class AdminRoute:
     method: str
     path: str
     handler: Handler
@@ -43,12 +43,12 @@ class Route:
     reply: Any = Any
 
 
-class Calls:
+class AdminRoutes:
     def __init__(self, operator: Operator, settings: Settings) -> None:
         self.operator = operator
         self.settings = settings
 
-    def routes(self) -> list[Route]:
+    def routes(self) -> list[AdminRoute]:
         raise NotImplementedError
 
     async def control(self) -> Control:
@@ -79,9 +79,9 @@ def query(request: Request, name: str, kind: Any, default: T) -> T:
         raise ApiError(f"Invalid {name}: {error}.", name) from error
 
 
-def parts_of(tags: Iterable[str] | None) -> tuple[Part, ...]:
+def parts_of(tags: Iterable[str] | None) -> tuple[MemoryTag, ...]:
     """No tags means all of the memory. One string may hold several, with commas between."""
     names = [name.strip() for tag in tags or () for name in tag.split(",") if name.strip()]
     if unknown := [name for name in names if name not in TAGS]:
         raise ApiError(f"There is no tag {unknown[0]!r}. Use weights or kv_cache.", "tags")
-    return tuple(part for part in PARTS if not names or part in map(TAGS.get, names))
+    return tuple(part for part in MEMORY_TAGS if not names or part in map(TAGS.get, names))

@@ -7,7 +7,7 @@ from typing import cast
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from sluice.services.gateway.generation.deltas import Piece, top_of
+from sluice.services.gateway.generation.deltas import OutputDelta, top_of
 from sluice.services.gateway.http.lazy_json import ITEMS_A_PART, LazyJson, array_parts, lazy_array
 from sluice.services.gateway.text.detokenizer import Detokenizer
 from sluice.services.gateway.text.vocabulary import Vocabulary, label_by_id
@@ -55,7 +55,7 @@ class LogprobWriter:
         self._as_ids = as_ids
         self._entries = vocabulary.entries_by_id if as_ids else vocabulary.entries
 
-    def for_text(self, piece: Piece, text_start: int) -> TextLogprobs:
+    def for_text(self, piece: OutputDelta, text_start: int) -> TextLogprobs:
         offsets = [text_start + offset for offset in piece.offsets]
         tops = map(self._top_by_label, scored(piece.tokens, piece))
         listed = lazy_array(tops) if len(offsets) > ITEMS_A_PART else list(tops)
@@ -64,7 +64,7 @@ class LogprobWriter:
         )
 
     def for_echo(
-        self, prompt: list[int], scores: Scores, count: int, text: str, piece: Piece
+        self, prompt: list[int], scores: Scores, count: int, text: str, piece: OutputDelta
     ) -> TextLogprobs:
         """The prompt's tokens and then the output's. Nothing predicts the first, so it has null."""
         offsets = self._offsets(prompt, text) + [len(text) + offset for offset in piece.offsets]
@@ -76,7 +76,7 @@ class LogprobWriter:
             offsets,
         )
 
-    def for_chat(self, piece: Piece) -> ChatLogprobs:
+    def for_chat(self, piece: OutputDelta) -> ChatLogprobs:
         spell = self._spelling_as_id if self._as_ids else self._vocabulary.spelling
         content = []
         for token, logprob, best in scored(piece.tokens, piece):
@@ -88,7 +88,7 @@ class LogprobWriter:
             content.append(TokenLogprob(label, logprob, data, others))
         return ChatLogprobs(content)
 
-    def for_chat_encoded(self, piece: Piece) -> ChatLogprobs:
+    def for_chat_encoded(self, piece: OutputDelta) -> ChatLogprobs:
         """What `for_chat` gives, good only for encoding: it is JSON already, which costs less."""
         positions = scored(piece.tokens, piece)
         if len(piece.tokens) <= ITEMS_A_PART:
@@ -142,7 +142,7 @@ class LogprobWriter:
         return [max(0, offset + len(text) - length) for offset in offsets]
 
 
-def scored(tokens: Iterable[int], scores: Piece | Scores) -> Iterator[Scored]:
+def scored(tokens: Iterable[int], scores: OutputDelta | Scores) -> Iterator[Scored]:
     tops = map(top_of, scores.top_logprobs) if scores.top_logprobs else repeat([])
     return zip(tokens, scores.logprobs, tops, strict=False)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from sluice.services.gateway.generation.deltas import Piece, VersionSpan
+from sluice.services.gateway.generation.deltas import OutputDelta, VersionSpan
 from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.options import StreamOptions
-from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.http.lazy_json import LazyJson, Splicer, array_parts, encode, parts_of
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import Scores
@@ -59,11 +59,11 @@ class Reply:
     def echoed_characters(self) -> int:
         return len(self._echo) * self._job.choices
 
-    def whole(self, pieces: list[Piece]) -> Iterator[bytes]:
+    def whole(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
         """The parts of the reply, each made when it is asked for. Pieces may be packed."""
         raise NotImplementedError
 
-    def event_parts(self, pieces: list[Piece]) -> Iterator[bytes]:
+    def event_parts(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
         """What `events` gives, in parts that are made when asked for. Pieces may be packed."""
         splicer = Splicer()
         self._encode = splicer.encode
@@ -71,7 +71,7 @@ class Reply:
             yield from splicer.fill(self.events([piece.unpacked()]))
         self._encode = encode
 
-    def events(self, pieces: list[Piece]) -> bytes:
+    def events(self, pieces: list[OutputDelta]) -> bytes:
         chunks = []
         for piece in pieces:
             if piece.tokens or piece.ending:
@@ -85,12 +85,12 @@ class Reply:
         """Of all that has been written. None if nothing has."""
         return None
 
-    def take_from(self, group: Group) -> list[Piece]:
+    def take_from(self, group: RequestOutput) -> list[OutputDelta]:
         """The unsent pieces, with their weights' version. Call it on the loop, before writing."""
         self.weight_version = group.weight_version
         return group.take_packed()
 
-    def is_long(self, pieces: Iterable[Piece]) -> bool:
+    def is_long(self, pieces: Iterable[OutputDelta]) -> bool:
         """Whether to write these in parts and in a thread, to keep other streams moving."""
         job, entries = self._job, 0
         for piece in pieces:
@@ -102,13 +102,13 @@ class Reply:
                 entries += len(piece.prompt_scores.logprobs) * width * job.options.n
         return entries > INLINE_ENTRIES
 
-    def _chunk(self, piece: Piece) -> bytes:
+    def _chunk(self, piece: OutputDelta) -> bytes:
         raise NotImplementedError
 
-    def _prompt_of(self, piece: Piece) -> list[int]:
+    def _prompt_of(self, piece: OutputDelta) -> list[int]:
         return self._job.prompts[piece.index // self._job.options.n]
 
-    def _scores_of(self, piece: Piece) -> Scores | None:
+    def _scores_of(self, piece: OutputDelta) -> Scores | None:
         """The choices of a prompt share its scores. One that was aborted early has none."""
         prompt = piece.index // self._job.options.n
         if piece.prompt_scores:
@@ -130,7 +130,7 @@ class ChoicesReply(Reply):
         self._prompt_tokens = sum(map(len, job.prompts))
         self._cached_tokens = self._output_tokens = 0
 
-    def whole(self, pieces: list[Piece]) -> Iterator[bytes]:
+    def whole(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
         each = (parts_of(self._counted_choice(piece.unpacked())) for piece in pieces)
         choices: Any = LazyJson(array_parts(each))
         usage: Any = LazyJson(self._usage_parts())  # it follows the choices, which count it
@@ -147,10 +147,10 @@ class ChoicesReply(Reply):
     def usage(self) -> Usage | None:
         return self._usage() if self._started else None
 
-    def _chunk(self, piece: Piece) -> bytes:
+    def _chunk(self, piece: OutputDelta) -> bytes:
         return self._chunk_with(self._counted_choice(piece), piece)
 
-    def _chunk_with(self, choice: Choice, piece: Piece) -> bytes:
+    def _chunk_with(self, choice: Choice, piece: OutputDelta) -> bytes:
         opening, self._opened = None if self._opened else piece, True
         options = self._stream_options
         usage: Usage | UnsetType | None = UNSET
@@ -158,7 +158,7 @@ class ChoicesReply(Reply):
             usage = self._usage() if options.continuous_usage_stats else None
         return self._encode(self._envelope([choice], usage, opening))
 
-    def _counted_choice(self, piece: Piece) -> Choice:
+    def _counted_choice(self, piece: OutputDelta) -> Choice:
         if first := piece.index not in self._started:
             self._started.add(piece.index)
             if piece.index % self._job.options.n == 0:
@@ -176,12 +176,12 @@ class ChoicesReply(Reply):
         prompt, output = self._prompt_tokens, self._output_tokens
         return Usage(prompt, output, prompt + output, PromptDetails(self._cached_tokens))
 
-    def _choice(self, piece: Piece, first: bool) -> Choice:
+    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
         """`first` says that this is the first piece of its choice."""
         raise NotImplementedError
 
     def _envelope(
-        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
         """`opening` is the reply's first piece, in the envelope that holds it."""
         raise NotImplementedError

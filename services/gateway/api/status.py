@@ -9,7 +9,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.metrics import Metrics
@@ -49,7 +49,7 @@ class Version(Struct):
 
 class StatusRoutes:
     def __init__(
-        self, dispatcher: Dispatcher, router: Router, metrics: Metrics | None = None
+        self, dispatcher: Submitter, router: Router, metrics: Metrics | None = None
     ) -> None:
         self._dispatcher = dispatcher
         self._model = dispatcher.model

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 from msgspec.json import encode
 
-from sluice.services.gateway.tenants.usage import Tally
+from sluice.services.gateway.tenants.usage import UsageCounts
 
 MAX_QUOTED = 500  # characters of a line's error in the batch itself; the error file has it whole
 # JSON allows these in a string, but `str.splitlines` would cut the line there.
@@ -87,11 +87,11 @@ class BatchObject(Struct, kw_only=True):
     cancelled_at: int | None = None
 
 
-class Answer(Struct):
+class LineResult(Struct):
     number: int
     data: bytes  # a line of the output file, or with a problem, of the error file
     problem: Problem | None = None
-    tally: Tally | None = None
+    tally: UsageCounts | None = None
 
 
 def answer(
@@ -99,8 +99,8 @@ def answer(
     custom_id: str | None,
     reply: tuple[int, bytes] | None,
     problem: Problem | None = None,
-    tally: Tally | None = None,
-) -> Answer:
+    tally: UsageCounts | None = None,
+) -> LineResult:
     """`reply` is the route's status and body, if the line got that far."""
     id, response, quoted = f"batch_req_{uuid.uuid4().hex}", None, None
     if reply:
@@ -112,4 +112,4 @@ def answer(
     data = encode({"id": id, "custom_id": custom_id, "response": response, "error": problem})
     for character, escaped in LINE_BREAKS:
         data = data.replace(character, escaped)
-    return Answer(number, data + b"\n", quoted, tally)
+    return LineResult(number, data + b"\n", quoted, tally)

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sluice.services.gateway.batches.batch_objects import Answer, Problem, answer
+from sluice.services.gateway.batches.batch_objects import LineResult, Problem, answer
 from sluice.services.gateway.batches.batch_store import BatchStore, Lease, OutOfRoom
 from sluice.services.gateway.batches.crashes import MAX_FATAL_LINES
 from sluice.services.gateway.batches.file_store import FileStore
 from sluice.services.gateway.batches.line_executor import Answerer, Tries, pause
-from sluice.services.gateway.batches.lines import BadFile, Line, count_lines, read_lines
+from sluice.services.gateway.batches.lines import BadFile, BatchLine, count_lines, read_lines
 from sluice.services.gateway.batches.window import WHOLE_WINDOW
 from sluice.services.gateway.db.threads import SqlThreads
 from sluice.services.gateway.tenants.callers import Caller
@@ -56,7 +56,7 @@ class BatchRun:
         self._total = lease.total
         self._suspects_through = lease.crashes.suspects_through
         self._answered: set[int] = set()
-        self._unsaved: list[Answer] = []
+        self._unsaved: list[LineResult] = []
         self._unsaved_bytes = self._running = self._running_bytes = 0
         self._save_now, self._room_made = asyncio.Event(), asyncio.Event()
         self._leaving = False
@@ -140,7 +140,7 @@ class BatchRun:
                         return
                     await self._start(line, ending, group)
 
-    def _next_unanswered(self, lines: Iterator[Line]) -> list[Line]:
+    def _next_unanswered(self, lines: Iterator[BatchLine]) -> list[BatchLine]:
         some, size = [], 0
         for line in lines:
             if line.number not in self._answered:
@@ -150,7 +150,7 @@ class BatchRun:
                     break
         return some
 
-    async def _start(self, line: Line, ending: str | None, group: asyncio.TaskGroup) -> None:
+    async def _start(self, line: BatchLine, ending: str | None, group: asyncio.TaskGroup) -> None:
         while len(self._unsaved) >= UNSAVED_LINES or self._unsaved_bytes >= UNSAVED_BYTES:
             self._save_now.set()
             await self._wait_for_room()
@@ -176,7 +176,7 @@ class BatchRun:
         self._room_made.clear()
         await self._room_made.wait()
 
-    async def _answer(self, caller: Caller, line: Line) -> None:
+    async def _answer(self, caller: Caller, line: BatchLine) -> None:
         answerer, tries = self._shop.answerer, Tries()
         while not self.is_yielding:
             await answerer.wait_for_window()
@@ -188,7 +188,7 @@ class BatchRun:
         self._running_bytes -= len(line.body)
         self._room_made.set()
 
-    async def _attempt(self, caller: Caller, line: Line, tries: Tries) -> bool:
+    async def _attempt(self, caller: Caller, line: BatchLine, tries: Tries) -> bool:
         """Run a line once, having noted in SQL that it runs. Tell if it got its answer."""
         shop, lease = self._shop, self._lease
         is_suspect = line.number <= self._suspects_through
@@ -219,7 +219,7 @@ class BatchRun:
             self._save_now.set()
             await self._wait_for_room()
 
-    def _add(self, answer: Answer) -> None:
+    def _add(self, answer: LineResult) -> None:
         self._answered.add(answer.number)
         self._unsaved.append(answer)
         self._unsaved_bytes += len(answer.data)

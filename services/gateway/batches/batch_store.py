@@ -20,11 +20,11 @@ from msgspec.structs import replace
 
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.batch_objects import (
-    Answer,
     BatchBody,
     BatchObject,
     BatchUsage,
     InputDetails,
+    LineResult,
     Problem,
     Problems,
     RequestCounts,
@@ -33,7 +33,7 @@ from sluice.services.gateway.batches.crashes import Crashes
 from sluice.services.gateway.batches.file_store import UNFINISHED, FileStore, find_file, part
 from sluice.services.gateway.db.engine import BATCHES, FILE_PARTS, FILES, durably, reading
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.tenants.usage import Tally, add_usage
+from sluice.services.gateway.tenants.usage import UsageCounts, add_usage
 
 log = logging.getLogger(__name__)
 
@@ -169,10 +169,10 @@ class BatchStore:
             _set_crashes(connection, row, replace(crashes, alone=alone))
             return crashes.suspects_through
 
-    def save(self, lease: Lease, answers: list[Answer]) -> str | None:
+    def save(self, lease: Lease, answers: list[LineResult]) -> str | None:
         """Renews the lease too. Returns how the batch must end, if it may not run on."""
         problems = [answer.problem for answer in answers if answer.problem]
-        tally = sum((answer.tally for answer in answers if answer.tally), Tally())
+        tally = sum((answer.tally for answer in answers if answer.tally), UsageCounts())
         parts = [
             part(lease.error_file if a.problem else lease.output_file, a.number, a.data)
             for a in answers

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Struct
 from starlette.types import ASGIApp, Message
 
-from sluice.services.gateway.batches.batch_objects import Answer, Problem, answer
+from sluice.services.gateway.batches.batch_objects import LineResult, Problem, answer
 from sluice.services.gateway.batches.batch_store import Lease
-from sluice.services.gateway.batches.lines import Line
+from sluice.services.gateway.batches.lines import BatchLine
 from sluice.services.gateway.batches.window import Window
 from sluice.services.gateway.http.errors import ApiError, ErrorDetails, ErrorReply
 from sluice.services.gateway.routing.router import Router
@@ -72,8 +72,8 @@ class Answerer:
         return True
 
     async def attempt(
-        self, lease: Lease, caller: Caller, line: Line, tries: Tries
-    ) -> Answer | None:
+        self, lease: Lease, caller: Caller, line: BatchLine, tries: Tries
+    ) -> LineResult | None:
         """Run a line once. Return None if it failed for a cause that may pass."""
         _stop_if_cancelled()
         account = Account(caller, self._limits, in_batch=True)

@@ -29,7 +29,7 @@ class BadFile(Exception):
         self.problem = Problem(code, message)
 
 
-class Line(Struct):
+class BatchLine(Struct):
     number: int  # blank lines count
     custom_id: str | None = None
     body: bytes = b""
@@ -44,7 +44,7 @@ class Envelope(Struct):
     body: Raw = Raw()
 
 
-class Shape(Struct):
+class BodyOutline(Struct):
     """The fields of a body that decide how it runs. The route checks them."""
 
     stream: Any = None
@@ -65,7 +65,7 @@ def count_lines(pages: Iterator[bytes]) -> int:
     return count
 
 
-def read_lines(pages: Iterator[bytes], endpoint: str) -> Iterator[Line]:
+def read_lines(pages: Iterator[bytes], endpoint: str) -> Iterator[BatchLine]:
     first_use: dict[bytes, int] = {}  # by a hash of each custom_id, which may be long
     for number, text in _texts(pages):
         line = _parse(number, text, endpoint)
@@ -100,9 +100,9 @@ def _texts(pages: Iterator[bytes]) -> Iterator[tuple[int, str | None]]:
         raise BadFile("invalid_encoding", problem) from error
 
 
-def _parse(number: int, text: str | None, endpoint: str) -> Line:
-    def bad(code: str, message: str, param: str | None = None) -> Line:
-        return Line(number, custom_id, problem=Problem(code, message, param))
+def _parse(number: int, text: str | None, endpoint: str) -> BatchLine:
+    def bad(code: str, message: str, param: str | None = None) -> BatchLine:
+        return BatchLine(number, custom_id, problem=Problem(code, message, param))
 
     custom_id = None
     if text is None:
@@ -125,15 +125,15 @@ def _parse(number: int, text: str | None, endpoint: str) -> Line:
     if not body.startswith(b"{"):
         return bad("invalid_body", "body must be a JSON object.", "body")
     try:
-        shape = msgspec.json.decode(body, type=Shape)
+        shape = msgspec.json.decode(body, type=BodyOutline)
     except (msgspec.DecodeError, RecursionError) as error:
         return bad("invalid_body", f"body is not valid JSON: {error}.", "body")
     if shape.stream:
         return bad("unsupported_parameter", "A batch cannot stream.", "stream")
-    return Line(number, custom_id, body, places=_places(shape, len(body)))
+    return BatchLine(number, custom_id, body, places=_places(shape, len(body)))
 
 
-def _places(shape: Shape, size: int) -> int:
+def _places(shape: BodyOutline, size: int) -> int:
     """One for each choice, and more for a scored prompt, since the gateway holds their replies."""
     each = 1
     if SEVERAL_PROMPTS.match(prompts := memoryview(shape.prompt)):

@@ -10,17 +10,17 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from sluice.services.gateway.admin.routes import Route, json_reply, query
+from sluice.services.gateway.admin.routes import AdminRoute, json_reply, query
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.batch_objects import BatchBody, BatchObject
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileObject, FileStore
-from sluice.services.gateway.batches.runner import SWEEP_GAP_SECONDS, Runner
+from sluice.services.gateway.batches.runner import SWEEP_GAP_SECONDS, BatchRunner
 from sluice.services.gateway.batches.uploads import UploadForm, read_upload
 from sluice.services.gateway.db.threads import SqlThreads
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.http.openapi import Form
+from sluice.services.gateway.http.openapi import MultipartForm
 from sluice.services.gateway.tenants.account import owner_of
 
 T = TypeVar("T", FileObject, BatchObject)
@@ -44,7 +44,7 @@ class Deleted(Struct):
 
 
 class BatchRoutes:
-    def __init__(self, files: FileStore, batches: BatchStore, runner: Runner) -> None:
+    def __init__(self, files: FileStore, batches: BatchStore, runner: BatchRunner) -> None:
         self._files = files
         self._batches = batches
         self._runner = runner
@@ -58,17 +58,17 @@ class BatchRoutes:
             lambda: asyncio.Semaphore(MAX_DOWNLOADS)
         )
 
-    def routes(self) -> list[Route]:
+    def routes(self) -> list[AdminRoute]:
         return [
-            Route("POST", "/v1/files", self.upload, Form(UploadForm), FileObject),
-            Route("GET", "/v1/files", self.list_files, reply=Page[FileObject]),
-            Route("GET", "/v1/files/{file_id}", self.file, reply=FileObject),
-            Route("GET", "/v1/files/{file_id}/content", self.content, reply=str),
-            Route("DELETE", "/v1/files/{file_id}", self.delete, reply=Deleted),
-            Route("POST", "/v1/batches", self.create, BatchBody, BatchObject),
-            Route("GET", "/v1/batches", self.list_batches, reply=Page[BatchObject]),
-            Route("GET", "/v1/batches/{batch_id}", self.batch, reply=BatchObject),
-            Route("POST", "/v1/batches/{batch_id}/cancel", self.cancel, reply=BatchObject),
+            AdminRoute("POST", "/v1/files", self.upload, MultipartForm(UploadForm), FileObject),
+            AdminRoute("GET", "/v1/files", self.list_files, reply=Page[FileObject]),
+            AdminRoute("GET", "/v1/files/{file_id}", self.file, reply=FileObject),
+            AdminRoute("GET", "/v1/files/{file_id}/content", self.content, reply=str),
+            AdminRoute("DELETE", "/v1/files/{file_id}", self.delete, reply=Deleted),
+            AdminRoute("POST", "/v1/batches", self.create, BatchBody, BatchObject),
+            AdminRoute("GET", "/v1/batches", self.list_batches, reply=Page[BatchObject]),
+            AdminRoute("GET", "/v1/batches/{batch_id}", self.batch, reply=BatchObject),
+            AdminRoute("POST", "/v1/batches/{batch_id}/cancel", self.cancel, reply=BatchObject),
         ]
 
     async def upload(self, request: Request) -> Response:

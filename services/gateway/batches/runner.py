@@ -24,7 +24,7 @@ MAX_RUNS_OF_A_KEY = 2
 TURN_SECONDS = 60  # after which a key's only run makes way for a key that has none
 
 
-class Runner:
+class BatchRunner:
     def __init__(self, shop: Workshop, router: Router) -> None:
         self.claim_now, self.sweep_now = asyncio.Event(), asyncio.Event()
         self._shop = shop

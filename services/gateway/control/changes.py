@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from sluice.shared.protocol.control import PARTS, TIERS, Control, Part, Tier, Weights
+from sluice.shared.protocol.control import MEMORY_TAGS, TIERS, Control, MemoryTag, Tier, Weights
 
-Mode = Literal["keep", "wait", "abort"]
+PauseMode = Literal["keep", "wait", "abort"]
 
 
 @dataclass
@@ -18,11 +18,11 @@ class Change:
     drain: bool = False
     stage: str | None = None
     version: str | None = None  # of the staged weights
-    wake: Collection[Part] = ()
+    wake: Collection[MemoryTag] = ()
     # Any of these three shuts the gate, waits for zero in flight and raises the epoch.
     drop: Collection[Tier] = ()
     recompute: bool = False
-    sleep: Collection[Part] = ()
+    sleep: Collection[MemoryTag] = ()
     abort: bool = False
     values: dict[str, Any] = field(default_factory=dict)  # fields of Control, to be set
 
@@ -30,9 +30,9 @@ class Change:
     def shuts_gate(self) -> bool:
         return bool(self.drop or self.recompute or self.sleep)
 
-    def asleep_after(self, old: Control) -> tuple[Part, ...]:
+    def asleep_after(self, old: Control) -> tuple[MemoryTag, ...]:
         asleep = {*old.asleep, *self.sleep} - {*self.wake}
-        return tuple(part for part in PARTS if part in asleep)
+        return tuple(part for part in MEMORY_TAGS if part in asleep)
 
     def apply_to(self, old: Control, digest: str | None) -> Control:
         revision, weights = old.revision + 1, old.weights
@@ -64,7 +64,7 @@ def resume_transfers() -> Change:
     return Change("resume_transfers", {}, values={"transfers_paused": False})
 
 
-def pause(mode: Mode, drop: Collection[Tier] = (), recompute: bool = False) -> Change:
+def pause(mode: PauseMode, drop: Collection[Tier] = (), recompute: bool = False) -> Change:
     return Change(
         "pause",
         {"mode": mode, "tiers": list(drop), "recompute": recompute},
@@ -95,7 +95,7 @@ def update_weights(
     )
 
 
-def sleep(level: int, mode: Mode, parts: Collection[Part]) -> Change:
+def sleep(level: int, mode: PauseMode, parts: Collection[MemoryTag]) -> Change:
     """Requests that arrive during a drain are aborted at its end."""
     return Change(
         "sleep",
@@ -107,6 +107,6 @@ def sleep(level: int, mode: Mode, parts: Collection[Part]) -> Change:
     )
 
 
-def wake(parts: Collection[Part], then_resume: bool = False) -> Change:
+def wake(parts: Collection[MemoryTag], then_resume: bool = False) -> Change:
     values = {"paused": False} if then_resume else {}
     return Change("wake", {"tags": list(parts), "resume": then_resume}, wake=parts, values=values)

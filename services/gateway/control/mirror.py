@@ -10,7 +10,7 @@ import msgspec
 import redis.asyncio
 
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.scheduler_link import BLOCK_SECONDS, LINK_ERRORS, Link
+from sluice.services.gateway.routing.scheduler_link import BLOCK_SECONDS, LINK_ERRORS, SchedulerLink
 from sluice.services.gateway.speech.stage_link import abort_flows
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.gate import GateKeeper
@@ -19,7 +19,7 @@ from sluice.shared.protocol.messages import AbortNamed, Nudge
 
 
 class Mirror:
-    def __init__(self, client: redis.asyncio.Redis, link: Link) -> None:
+    def __init__(self, client: redis.asyncio.Redis, link: SchedulerLink) -> None:
         self._redis: Any = client
         self._link = link
         self._gate = GateKeeper(client)

@@ -28,7 +28,7 @@ class Ending(Struct):
     weight_versions: list[VersionSpan]
 
 
-class Piece(Struct):
+class OutputDelta(Struct):
     """A run of one choice's output. The four lists after `texts` have one item a token."""
 
     index: int
@@ -54,11 +54,11 @@ class Piece(Struct):
         self.texts, self.tokens, self.logprobs, self.top_logprobs, self.offsets = [], [], [], [], []
         return len(block)
 
-    def unpacked(self) -> "Piece":
+    def unpacked(self) -> "OutputDelta":
         """A piece with all the output in its lists."""
         if not self.blocks:
             return self
-        whole = Piece(self.index, [], [], [], [], [], self.cached_tokens, self.prompt_scores)
+        whole = OutputDelta(self.index, [], [], [], [], [], self.cached_tokens, self.prompt_scores)
         whole.ending = self.ending
         rest = ("".join(self.texts), self.tokens, self.logprobs, self.top_logprobs, self.offsets)
         for block in [*self.blocks, None]:

@@ -9,14 +9,14 @@ from sluice.services.gateway.api.unsupported import Generating
 from sluice.services.gateway.http import limits
 from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
 
-Count = Annotated[int, Meta(ge=0)]
+NonNegativeInt = Annotated[int, Meta(ge=0)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
 StopString = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 Stops = StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
 TokenKey = Annotated[str, Meta(pattern=r"^-?[0-9]{1,18}$")]
-Schema = dict[str, Any] | str  # a JSON schema, or its text
+SchemaField = dict[str, Any] | str  # a JSON schema, or its text
 
 
 class Sampling(Generating, kw_only=True):
@@ -37,7 +37,7 @@ class Sampling(Generating, kw_only=True):
 class StructuredOutputs(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """Give one of json, regex, choice, grammar and json_object."""
 
-    json: Schema | None = None
+    json: SchemaField | None = None
     regex: str | None = None
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
     grammar: str | None = None
@@ -50,8 +50,8 @@ class StructuredOutputs(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 class Options(Sampling, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
-    max_tokens: Count | None = None
-    min_tokens: Count = 0
+    max_tokens: NonNegativeInt | None = None
+    min_tokens: NonNegativeInt = 0
     seed: int | None = None
     logit_bias: Annotated[dict[TokenKey, float], Meta(max_length=MAX_LOGIT_BIAS)] = {}
     stop: Stops = []

@@ -4,11 +4,11 @@ import copy
 from array import array
 from collections.abc import Callable, Sequence
 
-from sluice.services.gateway.generation.deltas import Ending, Piece, VersionSpan
+from sluice.services.gateway.generation.deltas import Ending, OutputDelta, VersionSpan
 from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.wakeup import Wakeup
-from sluice.services.gateway.telemetry.choice_observer import Watch
+from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
 from sluice.services.gateway.text.detokenizer import Detokenizer, StopMatcher
 from sluice.shared.protocol.messages import Delta
 
@@ -28,7 +28,7 @@ def tokens_a_block(job: Job) -> int:
     return max(1, min(LOOSE_BYTES // (job.choices * loose_token_bytes(job)), MAX_BLOCK_TOKENS))
 
 
-class Group:
+class RequestOutput:
     """The choices of one request. It ends when all have finished, or when one fails."""
 
     def __init__(
@@ -44,29 +44,29 @@ class Group:
         self.weight_version = ""  # the last that was used
         self.on_end: Callable[[], None] | None = None
         self.on_tokens: Callable[[], None] | None = None  # if set, in place of `changed`
-        self.unsent: dict[int, Piece] = {}
+        self.unsent: dict[int, OutputDelta] = {}
         self.block_tokens = tokens_a_block(job)
         self.with_logprobs = job.alternatives is not None
         self.stops = StopMatcher(
             job.options.stop_strings, keep_match=job.options.include_stop_str_in_output
         )
-        self.generations = [Generation(self, at, job, token_bytes) for at in range(job.choices)]
+        self.generations = [ChoiceOutput(self, at, job, token_bytes) for at in range(job.choices)]
         self._unfinished = job.choices
         self._hold = hold
         self._packed_bytes = 0  # in `unsent`
         self._kept_bytes = 0  # that have been taken, and that the reply still has
 
-    def take(self) -> list[Piece]:
+    def take(self) -> list[OutputDelta]:
         """Return all that has arrived since the last call, one piece for each choice."""
         return [piece.unpacked() for piece in self.take_packed()]
 
-    def take_packed(self) -> list[Piece]:
+    def take_packed(self) -> list[OutputDelta]:
         unsent, self.unsent = self.unsent, {}
         self._kept_bytes += self._packed_bytes
         self._packed_bytes = 0
         return list(unsent.values())
 
-    def pack(self, piece: Piece) -> None:
+    def pack(self, piece: OutputDelta) -> None:
         self._packed_bytes += piece.pack(with_logprobs=self.with_logprobs)
         self._check_held()
 
@@ -96,18 +96,20 @@ class Group:
         self.on_end, self.generations = None, []
 
 
-class Generation:
+class ChoiceOutput:
     """One choice. It ends exactly once: after that, `add` and `fail` do nothing.
 
     Tokens become text as they arrive, so a stop string frees its row however slow the client is.
     """
 
-    def __init__(self, group: Group, index: int, job: Job, token_bytes: Sequence[bytes]) -> None:
+    def __init__(
+        self, group: RequestOutput, index: int, job: Job, token_bytes: Sequence[bytes]
+    ) -> None:
         self.ended = False
         self.tokens = array("I")  # all so far, from which another attempt can go on
         self.finish: str | None = None
         self.error: ApiError | None = None
-        self.watch: Watch | None = None
+        self.watch: ChoiceObserver | None = None
         self._group = group
         self._index = index
         self._options = job.options
@@ -136,7 +138,7 @@ class Generation:
             problem = f"Expected output token {len(self.tokens)}, but got {delta.position}."
             return self.fail(ApiError(problem, status=500, code="output_lost"))
         if (piece := group.unsent.get(self._index)) is None:
-            piece = group.unsent[self._index] = Piece(self._index)
+            piece = group.unsent[self._index] = OutputDelta(self._index)
         elif group.streamed and piece.packed_tokens + len(piece.tokens) >= MAX_UNSENT_TOKENS:
             problem = f"The client fell {MAX_UNSENT_TOKENS} tokens behind the stream."
             return self.fail(ApiError(problem, status=408, code="slow_reader"))
@@ -171,7 +173,7 @@ class Generation:
             self.ended, self.error = True, error
             self._group.end_one(error)
 
-    def _add_tokens(self, piece: Piece, delta: Delta) -> None:
+    def _add_tokens(self, piece: OutputDelta, delta: Delta) -> None:
         options, tokens, stops = self._options, self.tokens, self._stops
         if not self._versions or self._versions[-1].version != delta.weight_version:
             self._versions.append(VersionSpan(len(tokens), delta.weight_version))
@@ -192,7 +194,7 @@ class Generation:
                 if stops.matched:
                     break
 
-    def _finish(self, piece: Piece, delta: Delta) -> None:
+    def _finish(self, piece: OutputDelta, delta: Delta) -> None:
         piece.texts += [self._stops.add(self._detokenizer.flush()), self._stops.flush()]
         if self._stops.matched:
             self._end(piece, "stop", self._stops.matched)
@@ -201,7 +203,7 @@ class Generation:
         else:
             self._end(piece, str(delta.finish), None)
 
-    def _end(self, piece: Piece, reason: str, matched: int | str | None) -> None:
+    def _end(self, piece: OutputDelta, reason: str, matched: int | str | None) -> None:
         self.accept()  # a queued request can be aborted before it is accepted
         self.ended, self.finish = True, reason
         piece.ending = Ending(reason, matched, self._versions)

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sluice.services.gateway.api.replies import Reply
-from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.generation.sse import EventStream, Sweeper
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.budgets import is_batch_line
@@ -36,7 +36,7 @@ class GenerationResponse(Response):
         router: Router,
         replica: ReplicaStatus | None,
         submits: list[Submit],
-        group: Group,
+        group: RequestOutput,
         reply: Reply,
         sweeper: Sweeper | None = None,
     ) -> None:
@@ -48,7 +48,7 @@ class GenerationResponse(Response):
         self._reply = reply
         self._sweeper = sweeper
         # Replaces `_respond`, for a reply that later stages add to.
-        self.writer: Callable[[Group, Scope, Receive, Send], Awaitable[None]] | None = None
+        self.writer: Callable[[RequestOutput, Scope, Receive, Send], Awaitable[None]] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()

@@ -13,8 +13,8 @@ from typing import Any
 from starlette.types import Send
 
 from sluice.services.gateway.api.replies import Reply, event
-from sluice.services.gateway.generation.deltas import Piece
-from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.deltas import OutputDelta
+from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.http.lazy_json import next_write
 
 
@@ -41,7 +41,9 @@ class Sweeper:
 
 
 class EventStream:
-    def __init__(self, group: Group, reply: Reply, send: Send, sweeper: Sweeper | None) -> None:
+    def __init__(
+        self, group: RequestOutput, reply: Reply, send: Send, sweeper: Sweeper | None
+    ) -> None:
         """With a sweeper, `send` is called outside of any task, which a middleware may not bear."""
         self._group = group
         self._reply = reply
@@ -69,7 +71,7 @@ class EventStream:
                 return
             await self._sleep()
 
-    async def _long(self, pieces: list[Piece]) -> bytes:
+    async def _long(self, pieces: list[OutputDelta]) -> bytes:
         """Send their events a part at a time, and return the last part."""
         parts, group = self._reply.event_parts(pieces), self._group
         while not group.is_abandoned:

@@ -5,7 +5,7 @@ from starlette.requests import Request
 from sluice.services.gateway.api.replies import Reply
 from sluice.services.gateway.generation.footprint import Footprint
 from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.generation.response import GenerationResponse
 from sluice.services.gateway.generation.sse import Sweeper
 from sluice.services.gateway.http import limits
@@ -18,7 +18,7 @@ from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import Submit
 
 
-class Dispatcher:
+class Submitter:
     def __init__(self, model: ServedModel, router: Router) -> None:
         self.model = model
         self._router = router
@@ -54,7 +54,7 @@ class Dispatcher:
                 tenant=job.tenant,
             )
             submits.append(submit)
-        group = Group(job, job.token_bytes or self._token_bytes(job), footprint.hold)
+        group = RequestOutput(job, job.token_bytes or self._token_bytes(job), footprint.hold)
         Inference(self._router.meter, self.model, job, reply.id).watch(submits, group)
         if bill:
             bill.follow(group)

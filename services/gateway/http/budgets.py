@@ -55,7 +55,7 @@ def caller_of(scope: Scope) -> str:
     return (scope.get("client") or ("",))[0]
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, size: int, unit: str) -> None:
         self.free = self._size = size
         self._unit = unit
@@ -85,7 +85,7 @@ class Budget:
 class Claim:
     """One request's part of the budgets, until its response has been sent."""
 
-    def __init__(self, memory: Budget, requests: Budget, caller: str) -> None:
+    def __init__(self, memory: MemoryBudget, requests: MemoryBudget, caller: str) -> None:
         self.bytes = 0
         self._memory = memory
         self._requests = requests
@@ -111,9 +111,9 @@ class Budgeted:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._memory = Budget(memory_budget(), "bytes")
+        self._memory = MemoryBudget(memory_budget(), "bytes")
         # The other connections are for probes, admin calls and requests that are still arriving.
-        self._requests = Budget(connection_limit() * 7 // 8, "open requests")
+        self._requests = MemoryBudget(connection_limit() * 7 // 8, "open requests")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST" or ACCOUNT not in scope:

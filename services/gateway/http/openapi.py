@@ -21,7 +21,7 @@ STREAM = "With `stream`, server-sent events: each holds a chunk or an error, and
 
 
 @dataclass
-class Operation:
+class OpenApiOperation:
     method: str
     path: str
     description: str
@@ -30,7 +30,7 @@ class Operation:
 
 
 @dataclass
-class Form:
+class MultipartForm:
     """A body that is multipart/form-data, with the fields of this type."""
 
     fields: Any
@@ -41,7 +41,7 @@ class Api(FastAPI):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(redoc_url=None, **settings)
-        self.operations: list[Operation] = []
+        self.operations: list[OpenApiOperation] = []
 
     def openapi(self) -> Json:
         if self.openapi_schema is None:
@@ -57,12 +57,14 @@ def add_route(
     assert isinstance(app, Api)
     app.add_route(path, handler, [method], include_in_schema=False)
     description = inspect.getdoc(getattr(handler, "func", handler)) or ""
-    app.operations.append(Operation(method, path.replace(":path}", "}"), description, body, reply))
+    app.operations.append(
+        OpenApiOperation(method, path.replace(":path}", "}"), description, body, reply)
+    )
 
 
-def _describe(document: Json, operations: list[Operation]) -> None:
+def _describe(document: Json, operations: list[OpenApiOperation]) -> None:
     kinds = [ErrorReply, *(kind for o in operations for kind in (o.body, o.reply))]
-    kinds = [kind.fields if isinstance(kind, Form) else kind for kind in kinds]
+    kinds = [kind.fields if isinstance(kind, MultipartForm) else kind for kind in kinds]
     (error, *schemas), components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
@@ -86,7 +88,7 @@ def _describe(document: Json, operations: list[Operation]) -> None:
                 "5XX": {"description": "Failed.", "content": {JSON: {"schema": error}}},
             },
         }
-        if isinstance(operation.body, Form):
+        if isinstance(operation.body, MultipartForm):
             form = {"multipart/form-data": {"schema": body}}
             entry["requestBody"] = {"required": True, "content": form}
         elif operation.body is not None:

@@ -14,9 +14,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sluice.services.gateway.generation.output import Generation
+from sluice.services.gateway.generation.output import ChoiceOutput
 from sluice.services.gateway.routing.deaths import Deaths
-from sluice.services.gateway.telemetry.choice_observer import Watch
+from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
 from sluice.shared.protocol.messages import ReplicaStatus, Submit
 
 Cause = Literal[
@@ -26,12 +26,12 @@ Cause = Literal[
 
 
 @dataclass(slots=True, eq=False)
-class Route:
-    generation: Generation
+class RoutedRequest:
+    generation: ChoiceOutput
     submit: Submit  # as the client asked
     deadline: float  # on the router's Clock
     timer: asyncio.TimerHandle
-    watch: Watch
+    watch: ChoiceObserver
     attempts: int = 0
     deaths: Deaths = field(default_factory=Deaths)
     accepted_at: int | None = None  # the control revision under which it was first accepted

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sluice.services.gateway.routing.attempts import Route
+from sluice.services.gateway.routing.attempts import RoutedRequest
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.shared.protocol.messages import ReplicaStatus
 from sluice.shared.protocol.transfers import Way
@@ -15,7 +15,7 @@ class Placement:
     way: Way | None = None
 
 
-def place(fleet: Fleet, route: Route, through_store: bool) -> Placement | None:
+def place(fleet: Fleet, route: RoutedRequest, through_store: bool) -> Placement | None:
     """None if there is nowhere for now. A prefill replica decodes if no other is left."""
     able = [status for status in fleet.serving if status.replica not in route.refused_by]
     decoders = [status for status in fleet.serving if status.role != "prefill"] or fleet.serving

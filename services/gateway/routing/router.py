@@ -7,13 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from sluice.services.gateway.generation.output import Generation
+from sluice.services.gateway.generation.output import ChoiceOutput
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.attempts import Cause, Clock, Route
+from sluice.services.gateway.routing.attempts import Cause, Clock, RoutedRequest
 from sluice.services.gateway.routing.deaths import MAX_DEATHS, fate_of
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.placement import Placement, place
-from sluice.services.gateway.routing.scheduler_link import Link
+from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.services.gateway.telemetry.choice_observer import Meter
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.protocol.messages import (
@@ -37,7 +37,7 @@ MAX_REFUSALS = 8  # in a row, by replicas whose statuses said that they were rea
 class Router:
     def __init__(
         self,
-        link: Link,
+        link: SchedulerLink,
         request_timeout: float,
         fleet: Fleet | None = None,
         failover_timeout: float = FAILOVER_SECONDS,
@@ -53,9 +53,9 @@ class Router:
         self._failover_timeout = failover_timeout
         self._max_waiting = max_waiting
         self._through_store = through_store
-        self._routes: dict[str, Route] = {}  # those that have not ended, by their first id
-        self._live: dict[str, Route] = {}  # by attempt: what a replica may be working on
-        self._parked: dict[Route, float] = {}  # with no replica, and since when
+        self._routes: dict[str, RoutedRequest] = {}  # those that have not ended, by their first id
+        self._live: dict[str, RoutedRequest] = {}  # by attempt: what a replica may be working on
+        self._parked: dict[RoutedRequest, float] = {}  # with no replica, and since when
         self._last_serving: list[ReplicaStatus] = []
         self._outage_began: float | None = None
         self._link_lost = False
@@ -107,13 +107,15 @@ class Router:
 
     @contextlib.contextmanager
     def running(
-        self, submit: Submit, replica: ReplicaStatus | None, generation: Generation
+        self, submit: Submit, replica: ReplicaStatus | None, generation: ChoiceOutput
     ) -> Iterator[None]:
         """Submit a request, to `replica` if one is given. Leaving the block aborts it."""
         deadline = self._clock.now() + self.request_timeout
         timer = self._check_deadline_in(self.request_timeout, submit.request)
         watch = self.meter.open(generation.watch, generation)
-        route = self._routes[submit.request] = Route(generation, submit, deadline, timer, watch)
+        route = self._routes[submit.request] = RoutedRequest(
+            generation, submit, deadline, timer, watch
+        )
         self.open_responses += 1
         try:
             if replica:
@@ -231,7 +233,7 @@ class Router:
         if statuses:
             self._clock.set_stopped(any(s.paused or s.sleeping for s in self.fleet.members))
 
-    def _review(self, route: Route, was: ReplicaStatus, is_fit: bool) -> Cause | None:
+    def _review(self, route: RoutedRequest, was: ReplicaStatus, is_fit: bool) -> Cause | None:
         """Hold an attempt against its replica's new status. Return why it must move, if it must."""
         now = self.replicas.get(was.replica)
         fate = fate_of(was, now, self.link.liveness.stalled)
@@ -247,7 +249,7 @@ class Router:
             return "replica_died"
         return "replica_stalled" if fate == "unknown" and not was.draining else "replica_left"
 
-    def _refused(self, route: Route, refusal: Refusal) -> None:
+    def _refused(self, route: RoutedRequest, refusal: Refusal) -> None:
         """Another replica may have room, and one that was not ready is soon known not to be."""
         assert route.on is not None
         route.refused_by.append(route.on.replica if refusal.reason == "queue_full" else "")
@@ -259,7 +261,7 @@ class Router:
             error = ApiError(refusal.message, status=status, code=refusal.reason)
             self.fail(route.submit.request, error)
 
-    def _hand_off(self, route: Route, offer: Offer) -> None:
+    def _hand_off(self, route: RoutedRequest, offer: Offer) -> None:
         """The prefill replica's attempt stays live, as an admin's abort may yet find it there."""
         target = [status for status in self.fleet.serving if status.replica == route.bound_for]
         del self._live[offer.request]
@@ -272,14 +274,16 @@ class Router:
 
     # Attempts
 
-    def _place(self, route: Route) -> bool:
+    def _place(self, route: RoutedRequest) -> bool:
         if placement := place(self.fleet, route, self._through_store):
             self._begin(route, placement)
         else:
             self._parked.setdefault(route, time.monotonic())
         return placement is not None
 
-    def _begin(self, route: Route, placement: Placement, offer: Offer | None = None) -> None:
+    def _begin(
+        self, route: RoutedRequest, placement: Placement, offer: Offer | None = None
+    ) -> None:
         self._parked.pop(route, None)
         submit = route.next_submit(placement.replica)
         submit.handoff, submit.offer = placement.way, offer
@@ -290,18 +294,18 @@ class Router:
         self._live[submit.request] = route
         self.link.send(placement.replica.replica, submit)
 
-    def _lose(self, route: Route, cause: Cause) -> None:
+    def _lose(self, route: RoutedRequest, cause: Cause) -> None:
         route.watch.lose(cause)
         self._withdraw(route)
         self._parked[route] = time.monotonic()
 
-    def _end(self, route: Route) -> None:
+    def _end(self, route: RoutedRequest) -> None:
         if self._routes.pop(route.submit.request, None):
             self._parked.pop(route, None)
             self._withdraw(route)
             route.watch.close()
 
-    def _withdraw(self, route: Route) -> None:
+    def _withdraw(self, route: RoutedRequest) -> None:
         """Abort what a replica may still have. One that was taken for dead may only be stalled."""
         held = [route.offered] if route.offered else []
         if route.on:

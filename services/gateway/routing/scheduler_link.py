@@ -24,7 +24,7 @@ from sluice.shared.bus.heartbeats import decode_status
 from sluice.shared.bus.presence import absent
 from sluice.shared.protocol.messages import Abort, AbortNamed, Nudge, Output, ReplicaStatus, Submit
 
-Message = Submit | Abort | AbortNamed | Nudge
+OutboundMessage = Submit | Abort | AbortNamed | Nudge
 
 FAST_POLL_INTERVAL = 0.05  # while no replica is ready, or Redis is away
 BLOCK_SECONDS = 1
@@ -60,7 +60,7 @@ class Listener(Protocol):
     def abort_parked(self, names: Collection[str] | None) -> int: ...
 
 
-class Link:
+class SchedulerLink:
     def __init__(self, client: redis.asyncio.Redis, redis_url: str | None) -> None:
         self.gateway = uuid.uuid4().hex
         self.gateways = 0  # on this Redis, with this one. 0 until it has first been heard
@@ -74,12 +74,12 @@ class Link:
         self._was_present = False  # at the last poll
         self._polled_at = 0.0
         # One queue and one writer, so that an Abort never overtakes its Submit.
-        self._outbox: list[tuple[str, Message]] = []
+        self._outbox: list[tuple[str, OutboundMessage]] = []
         self._outbox_filled = asyncio.Event()
         self._poll_wanted, self._next_poll_done = asyncio.Event(), asyncio.Event()
         self._closing = False
 
-    def send(self, replica: str, message: Message) -> None:
+    def send(self, replica: str, message: OutboundMessage) -> None:
         self._outbox.append((replica, message))
         self._outbox_filled.set()
 
@@ -129,7 +129,7 @@ class Link:
                 on_lost(error)
                 await asyncio.sleep(FAST_POLL_INTERVAL)
 
-    async def _push(self, batch: list[tuple[str, Message]]) -> None:
+    async def _push(self, batch: list[tuple[str, OutboundMessage]]) -> None:
         by_inbox = defaultdict(list)
         for replica, message in batch:
             by_inbox[redis_keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.wakeup import Wakeup
-from sluice.services.gateway.speech.text_chunker import Cutter
+from sluice.services.gateway.speech.text_chunker import TextChunker
 from sluice.shared.protocol.stages import (
     Add,
     Chunk,
@@ -69,7 +69,7 @@ class Flow:
         self.placeholder = placeholder
         self._params, self._hops, self._send = params, hops, send
         self._seconds = self._seconds_left = seconds
-        self._cutter = Cutter()
+        self._cutter = TextChunker()
         self._audio: list[bytes] = []
 
     @property

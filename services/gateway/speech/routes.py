@@ -19,7 +19,7 @@ from sluice.services.gateway.speech.client_socket import watched
 from sluice.services.gateway.speech.flow import Flow
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
 from sluice.services.gateway.tenants.account import ACCOUNT, tenant_of
-from sluice.services.gateway.tenants.usage import Tally
+from sluice.services.gateway.tenants.usage import UsageCounts
 
 CHARACTERS_PER_TOKEN = 4  # by which the input is charged, as no tokenizer reads it
 
@@ -94,7 +94,7 @@ class SpeechResponse(Response):
                 watched(flow, receive, send, pipeline.request_timeout) as send,
             ):
                 if not flow.error and (account := scope.get(ACCOUNT)):
-                    account.charge(Tally(1, body.tokens))
+                    account.charge(UsageCounts(1, body.tokens))
                 flow.write(body.input, last=True)
                 first = await _next_audio(flow)
                 if first or not (flow.error or flow.aborted):

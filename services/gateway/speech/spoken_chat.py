@@ -9,7 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sluice.services.gateway.api.replies import event
-from sluice.services.gateway.generation.output import Group, Piece
+from sluice.services.gateway.generation.deltas import OutputDelta
+from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.generation.response import STREAM_HEADERS
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.speech.audio import AudioOptions, name_of, wav_header
@@ -26,7 +27,7 @@ class Speakable(Protocol):
     id: str
     weight_version: str
 
-    def add(self, piece: Piece) -> tuple[str, bytes]:
+    def add(self, piece: OutputDelta) -> tuple[str, bytes]:
         """Return the text to be spoken, and in a stream, the piece's event."""
 
     def audio_events(self, data: bytes) -> bytes: ...
@@ -45,7 +46,9 @@ class SpokenChat:
     audio: AudioOptions
     stream: bool
 
-    async def __call__(self, group: Group, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(
+        self, group: RequestOutput, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         pipeline = self.pipeline
         params: Params = {"voice": name_of(self.audio.voice), "speed": 1.0}
         group.on_end = None  # the text's end starts no clock: the flow and `watched` have theirs
@@ -62,7 +65,7 @@ class SpokenChat:
             response = await self._whole(group, flow)
             await response(scope, receive, send)
 
-    async def _stream(self, group: Group, flow: Flow, send: Send) -> None:
+    async def _stream(self, group: RequestOutput, flow: Flow, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
             group.changed.clear()
@@ -79,7 +82,7 @@ class SpokenChat:
                 return
             await group.changed.wait()
 
-    async def _whole(self, group: Group, flow: Flow) -> Response:
+    async def _whole(self, group: RequestOutput, flow: Flow) -> Response:
         audio = bytearray()
         while True:
             group.changed.clear()
@@ -101,7 +104,7 @@ class SpokenChat:
         whole = await asyncio.to_thread(self.reply.whole_with, data, flow.aborted)
         return Response(whole, media_type="application/json")
 
-    def _pass_text(self, group: Group, flow: Flow) -> bytes:
+    def _pass_text(self, group: RequestOutput, flow: Flow) -> bytes:
         self.reply.weight_version = group.weight_version
         events = b""
         for piece in group.take():
@@ -113,5 +116,5 @@ class SpokenChat:
         return events
 
 
-def _is_over(group: Group, flow: Flow) -> bool:
+def _is_over(group: RequestOutput, flow: Flow) -> bool:
     return bool(group.error or flow.error or (group.ended and flow.ended))

@@ -6,7 +6,7 @@ from msgspec import UNSET
 
 from sluice.services.gateway.api.openai.chat_reply import AssistantMessage, ChatChoice, ChatReply
 from sluice.services.gateway.api.replies import event
-from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.http.lazy_json import encode
 from sluice.services.gateway.speech.audio import Audio
 
@@ -23,9 +23,9 @@ class SpokenReply(ChatReply):
         self._held = b""
         self._closing = ChatChoice(index=0)
         # A whole reply is written at the end. Until then, a twin finds what there is to say.
-        self._twin, self._gathered = ChatReply(*arguments), Piece(0)
+        self._twin, self._gathered = ChatReply(*arguments), OutputDelta(0)
 
-    def add(self, piece: Piece) -> tuple[str, bytes]:
+    def add(self, piece: OutputDelta) -> tuple[str, bytes]:
         if not (piece.tokens or piece.ending):
             return "", b""
         if not self._body.stream:
@@ -81,7 +81,7 @@ def _message_of(choice: Any) -> AssistantMessage:
     return choice.delta or choice.message
 
 
-def _extend(whole: Piece, piece: Piece) -> None:
+def _extend(whole: OutputDelta, piece: OutputDelta) -> None:
     for name in ("texts", "tokens", "logprobs", "top_logprobs", "offsets"):
         getattr(whole, name).extend(getattr(piece, name))
     whole.cached_tokens = whole.cached_tokens or piece.cached_tokens

@@ -40,7 +40,7 @@ NUMBER_WORDS = frozenset(
 )
 
 
-class Cutter:
+class TextChunker:
     """Joined, the chunks are the text."""
 
     def __init__(self) -> None:

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.telemetry import series
-from sluice.services.gateway.telemetry.counters import Tally
-from sluice.services.gateway.telemetry.middleware import Exchange
+from sluice.services.gateway.telemetry.counters import Counters
+from sluice.services.gateway.telemetry.middleware import RequestTrace
 from sluice.shared.protocol.messages import Delta, ReplicaStatus
 from sluice.shared.telemetry.spans import Span, Tracer
 
@@ -20,7 +20,7 @@ FAILOVERS = series.FAILOVERS.known  # the causes of a new attempt, but for a ref
 NOTABLE_SECONDS = 0.005  # a shorter wait for a replica gets no span
 
 
-class Choice(Protocol):
+class ObservedChoice(Protocol):
     tokens: "array[int]"
     finish: str | None
     error: ApiError | None
@@ -33,13 +33,13 @@ class Meter:
     """The router's end of the tally. A token costs an append here, and the rest is done in bulk."""
 
     def __init__(self) -> None:
-        self.tally = Tally(self._count_tokens)
-        self.live: dict[Watch, Choice] = {}
+        self.tally = Counters(self._count_tokens)
+        self.live: dict[ChoiceObserver, ObservedChoice] = {}
         self.now = 0.0  # when the Output in hand came
         self.previous: list[float] = []  # for each of its tokens, when the choice's last one came
 
-    def open(self, watch: "Watch | None", choice: Choice) -> "Watch":
-        watch = watch or Watch(self, Exchange(), Tracer().begin(""))
+    def open(self, watch: "ChoiceObserver | None", choice: ObservedChoice) -> "ChoiceObserver":
+        watch = watch or ChoiceObserver(self, RequestTrace(), Tracer().begin(""))
         self.live[watch] = choice
         return watch
 
@@ -55,15 +55,15 @@ class Meter:
             watch.count_tokens(choice)
 
 
-class Watch:
+class ChoiceObserver:
     def __init__(
         self,
         meter: Meter,
-        exchange: Exchange,
+        exchange: RequestTrace,
         parent: Span,
         index: int = 0,
         prompt_length: int = 0,
-        on_end: Callable[["Watch"], None] | None = None,
+        on_end: Callable[["ChoiceObserver"], None] | None = None,
         timed: bool = True,
     ) -> None:
         """A batch's line is not `timed`: nobody waits for it, and it gives way to all who do."""
@@ -74,7 +74,7 @@ class Watch:
         self.finish = self.failure = ""
         self.output: Sequence[int] = []
         # Told of the new tokens twice a second, and last of the choice's end.
-        self.on_count: Callable[[Watch, int, bool], None] | None = None
+        self.on_count: Callable[[ChoiceObserver, int, bool], None] | None = None
         self._meter = meter
         self._exchange = exchange
         self._parent = parent
@@ -142,7 +142,7 @@ class Watch:
         if on_end:
             on_end(self)
 
-    def count_tokens(self, choice: Choice, last: bool = False) -> None:
+    def count_tokens(self, choice: ObservedChoice, last: bool = False) -> None:
         if new := choice.delivered - self.tokens:
             self.tokens += new
             self._meter.tally.count(series.GENERATION_TOKENS, amount=new)

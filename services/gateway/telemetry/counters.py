@@ -34,7 +34,7 @@ class Series:
     known: tuple[str, ...] = ()  # values of its one label that are shown from the start, as 0
 
 
-class Tally:
+class Counters:
     def __init__(self, gather: Callable[[], None] = lambda: None) -> None:
         """`gather` is called before each flush, to count what is too frequent to count singly."""
         self._gather = gather

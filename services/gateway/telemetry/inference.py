@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.output import Group
-from sluice.services.gateway.telemetry.choice_observer import Meter, Watch
+from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, Meter
 from sluice.services.gateway.telemetry.middleware import current_exchange
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import BACKGROUND, Submit
@@ -23,7 +23,7 @@ class Inference:
         self._exchange = exchange = current_exchange()
         self._model = model
         self._job = job
-        self._ended: list[Watch] = []
+        self._ended: list[ChoiceObserver] = []
         exchange.request_id = exchange.request_id or id
         operation = "chat" if job.prompt_field == "messages" else "text_completion"
         prepare = exchange.span.child("prepare")
@@ -33,13 +33,13 @@ class Inference:
         span.set({"gen_ai.operation.name": operation, "gen_ai.request.model": model.name})
         span.set({"gen_ai.response.id": id, "gen_ai.response.model": model.name})
 
-    def watch(self, submits: list[Submit], group: Group) -> None:
+    def watch(self, submits: list[Submit], group: RequestOutput) -> None:
         """Give each choice its Watch. The span ends when all of them have."""
         meter, exchange = self._meter, self._exchange
         span = self._span.set(_asked(self._job, submits[0]))
         for index, (submit, generation) in enumerate(zip(submits, group.generations, strict=True)):
             parent = span if index < MAX_TRACED_CHOICES else Tracer().begin("")
-            generation.watch = Watch(
+            generation.watch = ChoiceObserver(
                 meter,
                 exchange,
                 parent,
@@ -49,7 +49,7 @@ class Inference:
                 submit.priority != BACKGROUND,
             )
 
-    def _end(self, watch: Watch) -> None:
+    def _end(self, watch: ChoiceObserver) -> None:
         self._ended.append(watch)
         if len(self._ended) < self._job.choices:
             return
@@ -74,7 +74,7 @@ class Inference:
             span.set(self._content(watches[:MAX_TRACED_CHOICES]))
         span.end()
 
-    def _content(self, watches: list[Watch]) -> Attributes:
+    def _content(self, watches: list[ChoiceObserver]) -> Attributes:
         """The prompt is one message, as the model saw it, template and all."""
         token_bytes = self._model.tokenizer.vocabulary.token_bytes
 

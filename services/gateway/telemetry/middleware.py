@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sluice.services.gateway.telemetry.counters import Tally
+from sluice.services.gateway.telemetry.counters import Counters
 from sluice.services.gateway.telemetry.series import RESPONSES
 from sluice.shared.telemetry.logs import MAX_ID_LENGTH, SUBJECT, Subject
 from sluice.shared.telemetry.spans import Span, Tracer
@@ -20,7 +20,7 @@ READS = ("GET", "HEAD", "OPTIONS")  # probes, scrapes and the console would drow
 
 
 @dataclass(slots=True)
-class Exchange(Subject):
+class RequestTrace(Subject):
     span: Span = field(default_factory=lambda: Tracer().begin(""))
     arrived: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT
@@ -28,20 +28,20 @@ class Exchange(Subject):
     fields: dict[str, object] = field(default_factory=dict)  # for its line in the log
 
 
-def current_exchange() -> Exchange:
+def current_exchange() -> RequestTrace:
     """Outside of a request, one that nothing records."""
     subject = SUBJECT.get()
-    return subject if isinstance(subject, Exchange) else Exchange()
+    return subject if isinstance(subject, RequestTrace) else RequestTrace()
 
 
 def current_span() -> Span:
     return current_exchange().span
 
 
-class Observed:
+class TelemetryMiddleware:
     """The outermost middleware."""
 
-    def __init__(self, app: ASGIApp, tracer: Tracer, tally: Tally, log_requests: bool) -> None:
+    def __init__(self, app: ASGIApp, tracer: Tracer, tally: Counters, log_requests: bool) -> None:
         self._app = app
         self._tracer = tracer
         self._tally = tally
@@ -52,7 +52,7 @@ class Observed:
         caller = headers.get(b"traceparent", b"").decode("latin-1")
         span = (Tracer() if is_read else self._tracer).begin(scope["method"], caller, "server")
         name = headers.get(b"x-request-id", b"")[:MAX_ID_LENGTH].decode("latin-1")
-        exchange = Exchange(name, span.trace_id, span)
+        exchange = RequestTrace(name, span.trace_id, span)
         # Never reset: each request has a task of its own, in which uvicorn logs what it raises.
         SUBJECT.set(exchange)
         if is_read:
@@ -74,7 +74,7 @@ class Observed:
             del scope[PLAIN_SEND]  # it holds the scope, and the cycle would wait for a collection
             self._close(exchange, scope)
 
-    def _close(self, exchange: Exchange, scope: Scope) -> None:
+    def _close(self, exchange: RequestTrace, scope: Scope) -> None:
         span, status = exchange.span, exchange.status
         self._tally.count(RESPONSES, str(status))
         failure = exchange.failure or (str(status) if status >= 500 else "")

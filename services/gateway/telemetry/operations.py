@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator
 
 from sluice.services.gateway.control.ledger import Operation
-from sluice.services.gateway.telemetry.counters import Tally
+from sluice.services.gateway.telemetry.counters import Counters
 from sluice.services.gateway.telemetry.middleware import current_span
 from sluice.services.gateway.telemetry.series import OPERATIONS
 from sluice.shared.telemetry.spans import Span, Tracer, error_code
 
 
 class OperationTraces:
-    def __init__(self, tracer: Tracer, tally: Tally) -> None:
+    def __init__(self, tracer: Tracer, tally: Counters) -> None:
         self._tracer = tracer
         self._tally = tally
         self._open: dict[str, Span] = {}

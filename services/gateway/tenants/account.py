@@ -7,11 +7,11 @@ from starlette.types import Scope
 
 from sluice.services.gateway.api.replies import Reply
 from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.output import Group
-from sluice.services.gateway.telemetry.choice_observer import Watch
+from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.rates import RateLimits, TooLargeForKey
-from sluice.services.gateway.tenants.usage import Tally, UsageBook
+from sluice.services.gateway.tenants.usage import UsageBook, UsageCounts
 from sluice.shared.protocol.messages import BACKGROUND, SamplingParams
 
 ACCOUNT = "sluice.account"  # its place in the ASGI scope
@@ -26,7 +26,7 @@ class Account:
     in_batch: bool = False
     book: UsageBook | None = None  # a batch's line has none: its usage is saved with its answer
     choices: int = 0
-    used: Tally = field(default_factory=Tally)
+    used: UsageCounts = field(default_factory=UsageCounts)
     bills: list["Bill"] = field(default_factory=list)
 
     async def take(self, *, requests: int = 0, tokens: int = 0) -> None:
@@ -49,14 +49,14 @@ class Account:
     def reserve(self, tokens: int) -> None:
         self.limits.reserved[self.caller.id, self.in_batch] += tokens
 
-    def charge(self, tally: Tally) -> None:
+    def charge(self, tally: UsageCounts) -> None:
         """To the usage, and its output to the rate limit, which took the prompt beforehand."""
         self.used += tally
         self.limits.owe(self.caller, tally.completion_tokens)
         if self.book:
             self.book.add(self.caller.id, tally)
 
-    def close(self) -> Tally | None:
+    def close(self) -> UsageCounts | None:
         """Free what is still reserved. Return all that was charged."""
         while self.bills:
             self.bills.pop().close()
@@ -73,8 +73,8 @@ class Bill:
         self._reply = reply
         self._n = job.options.n
         self._prompts = [len(prompt) for prompt in job.prompts]
-        self._group: Group | None = None
-        self._charged = Tally()
+        self._group: RequestOutput | None = None
+        self._charged = UsageCounts()
         self._reserved: list[int] = []  # by choice. Empty for a key with no token limit
         self._is_open_ended = job.options.max_tokens is None and not job.options.ignore_eos
         if account.caller.tokens_per_minute:
@@ -101,7 +101,7 @@ class Bill:
             reserved=account.reserved_by_key - sum(reserved),
         )
 
-    def follow(self, group: Group) -> None:
+    def follow(self, group: RequestOutput) -> None:
         """Call this once each choice has its Watch."""
         self._group = group
         for generation in group.generations:
@@ -120,12 +120,12 @@ class Bill:
         if usage := self._reply.usage():
             self._charge_prompts()
             cached, charged = usage.prompt_tokens_details.cached_tokens, self._charged
-            rest = Tally(
+            rest = UsageCounts(
                 prompt_tokens=max(usage.prompt_tokens - charged.prompt_tokens, 0),
                 cached_tokens=max(cached - charged.cached_tokens, 0),
                 completion_tokens=max(usage.completion_tokens - charged.completion_tokens, 0),
             )
-            if rest != Tally():
+            if rest != UsageCounts():
                 self._charge(rest)
 
     def _reservation(self, params: SamplingParams) -> int:
@@ -133,7 +133,7 @@ class Bill:
             return min(params.max_tokens, max(params.min_tokens, OPEN_ENDED_TOKENS))
         return params.max_tokens
 
-    def _count(self, watch: Watch, new: int, last: bool) -> None:
+    def _count(self, watch: ChoiceObserver, new: int, last: bool) -> None:
         if self._reserved and (last or not self._is_open_ended):
             freed = self._reserved[watch.index] if last else min(new, self._reserved[watch.index])
             self._reserved[watch.index] -= freed
@@ -143,13 +143,13 @@ class Bill:
             return  # a request that is refused costs nothing, though some choices had begun
         self._charge_prompts()
         is_first = new == watch.tokens and watch.index % self._n == 0  # a prompt counts once
-        self._charge(Tally(cached_tokens=watch.cached * is_first, completion_tokens=new))
+        self._charge(UsageCounts(cached_tokens=watch.cached * is_first, completion_tokens=new))
 
     def _charge_prompts(self) -> None:
         if not self._charged.requests:
-            self._charge(Tally(1, sum(self._prompts)))
+            self._charge(UsageCounts(1, sum(self._prompts)))
 
-    def _charge(self, tally: Tally) -> None:
+    def _charge(self, tally: UsageCounts) -> None:
         self._charged += tally
         self._account.charge(tally)
 

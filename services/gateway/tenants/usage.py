@@ -23,14 +23,14 @@ from sluice.services.gateway.http.errors import ApiError
 WRITE_SECONDS = 1
 
 
-class Tally(Struct, frozen=True):
+class UsageCounts(Struct, frozen=True):
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of those
     completion_tokens: int = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "UsageCounts") -> "UsageCounts":
+        return UsageCounts(
             self.requests + other.requests,
             self.prompt_tokens + other.prompt_tokens,
             self.cached_tokens + other.cached_tokens,
@@ -38,8 +38,8 @@ class Tally(Struct, frozen=True):
         )
 
 
-Row = tuple[datetime.date, str, str]  # the day, the owner and the writer
-COUNTS = Tally.__struct_fields__
+UsageKey = tuple[datetime.date, str, str]  # the day, the owner and the writer
+COUNTS = UsageCounts.__struct_fields__
 REPORT_COLUMNS = ("day", "key", "key_id", *COUNTS, "total_tokens")
 
 
@@ -52,17 +52,17 @@ class UsageBook:
         self._engine = engine
         self._sql = SqlThreads("usage")
         self._writer = uuid.uuid4().hex
-        self._totals: defaultdict[Row, Tally] = defaultdict(Tally)
-        self._unwritten: set[Row] = set()
+        self._totals: defaultdict[UsageKey, UsageCounts] = defaultdict(UsageCounts)
+        self._unwritten: set[UsageKey] = set()
         self.changed = asyncio.Event()
 
-    def add(self, owner: str, tally: Tally) -> None:
+    def add(self, owner: str, tally: UsageCounts) -> None:
         row = today(), owner, self._writer
         self._totals[row] += tally
         self._unwritten.add(row)
         self.changed.set()
 
-    def unwritten(self) -> dict[Row, Tally]:
+    def unwritten(self) -> dict[UsageKey, UsageCounts]:
         return {row: self._totals[row] for row in self._unwritten}
 
     async def keep_written(self) -> None:
@@ -82,7 +82,7 @@ class UsageBook:
                 if row not in self._unwritten:
                     del self._totals[row]
 
-    async def store(self, totals: dict[Row, Tally]) -> None:
+    async def store(self, totals: dict[UsageKey, UsageCounts]) -> None:
         """Write any writer's totals. One order for all gateways keeps them from a deadlock."""
         rows = [
             dict(zip(("day", "owner", "writer"), row, strict=True)) | asdict(totals[row])
@@ -95,7 +95,7 @@ class UsageBook:
             connection.execute(_upsert(connection, adding=False), rows)
 
 
-def add_usage(connection: sql.Connection, owner: str, writer: str, tally: Tally) -> None:
+def add_usage(connection: sql.Connection, owner: str, writer: str, tally: UsageCounts) -> None:
     """For a writer whose own transaction already happens once."""
     row = {"day": today(), "owner": owner, "writer": writer} | asdict(tally)
     connection.execute(_upsert(connection, adding=True), row)
@@ -121,7 +121,7 @@ def report(
     rows = []
     with reading(engine) as connection:
         for day, label, owner, *sums in connection.execute(query):
-            tally = Tally(*map(int, sums))
+            tally = UsageCounts(*map(int, sums))
             total = tally.prompt_tokens + tally.completion_tokens
             values = day.isoformat(), label, owner, *asdict(tally).values(), total
             rows.append(dict(zip(REPORT_COLUMNS, values, strict=True)))

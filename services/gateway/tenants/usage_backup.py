@@ -14,7 +14,7 @@ import redis.asyncio
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.keyring import wait_for
-from sluice.services.gateway.tenants.usage import WRITE_SECONDS, Row, Tally, UsageBook
+from sluice.services.gateway.tenants.usage import WRITE_SECONDS, UsageBook, UsageCounts, UsageKey
 from sluice.shared.bus import redis_keys
 
 LEAST_GAP_SECONDS = 0.02  # between two copies
@@ -65,7 +65,10 @@ class UsageBackup:
     async def _recover(self, fields: dict[bytes, bytes]) -> None:
         decode = msgspec.msgpack.decode
         await self._book.store(
-            {decode(row, type=Row): decode(tally, type=Tally) for row, tally in fields.items()}
+            {
+                decode(row, type=UsageKey): decode(tally, type=UsageCounts)
+                for row, tally in fields.items()
+            }
         )
         pairs = [part for pair in fields.items() for part in pair]
         await self._redis.eval(DELETE_UNCHANGED, 1, self._key, *pairs)

@@ -15,7 +15,7 @@ from sluice.services.gateway.generation.sampling import (
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
 from sluice.services.gateway.text.chat_format import ChatFormat
-from sluice.services.gateway.text.grammar.cache import Grammars
+from sluice.services.gateway.text.grammar.cache import GrammarCache
 from sluice.services.gateway.text.threads import TextThreads
 from sluice.services.gateway.text.tokenizer import Tokenizer
 from sluice.shared.model.config import read_model_config
@@ -43,7 +43,7 @@ class ServedModel:
         self.tokenizer = Tokenizer(tokenizer_folder, config.vocab_size)
         self.chat = ChatFormat(tokenizer_folder, self.tokenizer, settings)
         self.threads = TextThreads()
-        self.grammars = Grammars(folder, tokenizer_folder, config.vocab_size)
+        self.grammars = GrammarCache(folder, tokenizer_folder, config.vocab_size)
 
         eos_ids = read_eos_ids(folder)
         if self.tokenizer.eos_id is not None:

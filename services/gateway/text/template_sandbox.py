@@ -23,7 +23,7 @@ class SandboxedTemplate:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
         )
-        sandbox.filters |= {"tojson": _to_json, "check_time": Budget.check_time}
+        sandbox.filters |= {"tojson": _to_json, "check_time": RenderBudget.check_time}
         sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
         try:
             self.tree, timed = sandbox.parse(source), sandbox.parse(source)
@@ -39,10 +39,10 @@ class SandboxedTemplate:
             ) from error
 
     def render(self, variables: dict[str, Any]) -> str:
-        return self._template.render(variables | {BUDGET: Budget()})
+        return self._template.render(variables | {BUDGET: RenderBudget()})
 
 
-class Budget:
+class RenderBudget:
     """The time and indentation left to one rendering. Templates can be quadratic in both."""
 
     def __init__(self) -> None:

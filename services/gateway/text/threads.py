@@ -15,15 +15,15 @@ class TextThreads:
     """Long texts have threads of their own, so that a short one never waits for them."""
 
     def __init__(self) -> None:
-        self._short = Pool(threads=8, share=4)
-        self._long = Pool(threads=3, share=2)
+        self._short = TextThreadPool(threads=8, share=4)
+        self._long = TextThreadPool(threads=3, share=2)
 
     async def run(self, caller: str, size: int, work: Callable[[], T]) -> T:
         """`size` is about the number of characters that `work` goes through."""
         return await (self._long if size > LONG_TEXT else self._short).run(caller, work)
 
 
-class Pool:
+class TextThreadPool:
     """A caller has at most `share` jobs running or queued, so callers take turns."""
 
     def __init__(self, threads: int, share: int) -> None:

@@ -34,7 +34,9 @@ MAX_UNUSED_BYTES = 2**26
 PRIVATE_BYTES = 2**22  # what a private copy counts for at least
 BYTES_A_TOKEN = 2**14  # by which a lexer grows in a string with a maxLength
 
-Kind = Literal["small", "large", "private"]  # each has its own budget, so none blocks another
+GrammarKind = Literal[
+    "small", "large", "private"
+]  # each has its own budget, so none blocks another
 Order = Compile | Advance | Forget
 
 
@@ -43,7 +45,7 @@ class Copy:
     id: int
     tenant: str
     text: str
-    kind: Kind
+    kind: GrammarKind
     size: int  # estimated bytes
     state: Literal["queued", "compiling", "advancing", "ready"] = "queued"
     users: dict[str, Request] = field(default_factory=dict)
@@ -70,7 +72,7 @@ class GrammarIndex:
         copy = min(copies, key=lambda copy: len(copy.users), default=None)
         if copy is None or (copy.users and len(copies) < MAX_COPIES and copy.kind == "small"):
             text = copy.text if copy else text
-            kind: Kind = "small" if len(text) < LARGE_GRAMMAR else "large"
+            kind: GrammarKind = "small" if len(text) < LARGE_GRAMMAR else "large"
             copies.append(copy := self._queue(request.tenant, text, kind, compiled_bytes(text)))
         request.params = replace(request.params, grammar=copy.text)  # one string for all choices
         self._use(copy, request)
@@ -152,9 +154,9 @@ class GrammarIndex:
 
     def _start_compiling(self) -> None:
         """Send the queued copies that there is room for. Tenants that hold least go first."""
-        held: Counter[tuple[str, Kind]] = Counter()
-        compiling: Counter[tuple[str, Kind]] = Counter()
-        total: Counter[Kind] = Counter()
+        held: Counter[tuple[str, GrammarKind]] = Counter()
+        compiling: Counter[tuple[str, GrammarKind]] = Counter()
+        total: Counter[GrammarKind] = Counter()
         for copy in self._copies.values():
             if copy.users and copy.state != "queued":
                 held[copy.tenant, copy.kind] += copy.size
@@ -173,7 +175,7 @@ class GrammarIndex:
                 self._queued.pop(copy.id).state = "compiling"
                 self._messages.append(Compile(self._incarnation, copy.id, copy.text, copy.tenant))
 
-    def _queue(self, tenant: str, text: str, kind: Kind, size: int) -> Copy:
+    def _queue(self, tenant: str, text: str, kind: GrammarKind, size: int) -> Copy:
         copy = Copy(next(self._ids), tenant, text, kind, size)
         self._copies[copy.id] = self._queued[copy.id] = copy
         self._may_start = True

@@ -1,6 +1,6 @@
 """Whether bringing a prefix back is faster than computing it, from what this replica has seen."""
 
-from sluice.shared.protocol.transfers import Kind
+from sluice.shared.protocol.transfers import TransferKind
 
 ROUND_TRIP_SECONDS = 0.003  # of a task through Celery
 MIN_PREFILL_TOKENS = 64  # a shorter step's time goes on reading the weights
@@ -12,17 +12,17 @@ class Costs:
     def __init__(self, always_fetch: bool) -> None:
         self._always_fetch = always_fetch
         self._per_token: float | None = None
-        self._per_block: dict[Kind, float] = {}
+        self._per_block: dict[TransferKind, float] = {}
 
     def see_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= MIN_PREFILL_TOKENS:
             self._per_token = _blend(self._per_token, seconds / tokens)
 
-    def see_transfer(self, kind: Kind, blocks: int, seconds: float) -> None:
+    def see_transfer(self, kind: TransferKind, blocks: int, seconds: float) -> None:
         if blocks:
             self._per_block[kind] = _blend(self._per_block.get(kind), seconds / blocks)
 
-    def pays(self, route: list[Kind], blocks: int, block_size: int) -> bool:
+    def pays(self, route: list[TransferKind], blocks: int, block_size: int) -> bool:
         """What has not been measured yet is tried."""
         if self._always_fetch or self._per_token is None:
             return True

@@ -13,13 +13,13 @@ from collections import OrderedDict, deque
 from itertools import islice
 
 from sluice.services.scheduler.cache.transfers import Pending, Transfers
-from sluice.shared.protocol.transfers import Kind, Transferred
+from sluice.shared.protocol.transfers import TransferKind, Transferred
 
 EVICTION_WINDOW = 2048  # the blocks next in line for eviction, which are kept saved
 ROOMY_HOST = 2  # times the device's blocks: such a host tier can spare a copy of them all
 MAX_ENDED = 4096  # prefixes that wait to be marked as used in the store
 # A clear waits for running transfers, so none that the scheduler sizes may take long.
-BATCH_BYTES: dict[Kind, int] = {"save": 1 << 30, "write": 1 << 27}
+BATCH_BYTES: dict[TransferKind, int] = {"save": 1 << 30, "write": 1 << 27}
 SAVE_BLOCKS, SAVE_STEPS = 64, 32  # a busy replica gathers this many blocks, or for this long
 
 
@@ -31,7 +31,7 @@ class Offloader:
         self._unwritten: OrderedDict[bytes, float] = OrderedDict()  # on the host, and since when
         self._saving: set[bytes] = set()
         self._ended: deque[list[bytes]] = deque(maxlen=MAX_ENDED)
-        self._failing: set[Kind] = set()  # the kinds whose last transfer did not succeed
+        self._failing: set[TransferKind] = set()  # the kinds whose last transfer did not succeed
         self._is_pressed = False  # somebody wants the memory of a block that is not saved
         self._scanned_at = 0  # the device pool's turnover
         self._steps_since_save = 0
@@ -84,7 +84,7 @@ class Offloader:
             slots.append(host.allocate())
         return slots
 
-    def _can_expect(self, kind: Kind) -> bool:
+    def _can_expect(self, kind: TransferKind) -> bool:
         return kind not in self._failing and self._transfers.can_issue(kind)
 
     @property
@@ -116,7 +116,7 @@ class Offloader:
         if (self._unwritten or self._ended) and self._may_issue("write"):
             self._write()
 
-    def _may_issue(self, kind: Kind) -> bool:
+    def _may_issue(self, kind: TransferKind) -> bool:
         return self._transfers.can_issue(kind) and not self._transfers.is_running(kind)
 
     def _save(self, idle: bool) -> None:
@@ -182,7 +182,7 @@ class Offloader:
     def _is_on_its_way(self, key: bytes) -> bool:
         return key in self._unsaved or key in self._saving or key in self._unwritten
 
-    def _batch(self, kind: Kind, most: int) -> int:
+    def _batch(self, kind: TransferKind, most: int) -> int:
         assert self._transfers.service is not None
         return min(most, max(1, BATCH_BYTES[kind] // self._transfers.service.slot_bytes))
 

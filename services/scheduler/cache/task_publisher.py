@@ -14,7 +14,7 @@ from sluice.shared.protocol.transfers import Transfer
 log = logging.getLogger(__name__)
 
 
-class Dispatcher:
+class TaskPublisher:
     def __init__(self, gate: Gate, redis_url: str, replica: str) -> None:
         self._gate = gate
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()

@@ -16,9 +16,9 @@ from sluice.shared.process import Process
 from sluice.shared.protocol.transfers import (
     PATIENCE_SECONDS,
     Assignment,
-    Kind,
     PoolHandle,
     Transfer,
+    TransferKind,
     Transferred,
     TransferStatus,
 )
@@ -89,7 +89,7 @@ class Transfers:
         """Also True if there is no service to wait for."""
         return self.service is None or self.service.assignment == self.assignment.id
 
-    def can_issue(self, kind: Kind) -> bool:
+    def can_issue(self, kind: TransferKind) -> bool:
         service, pool = self.service, self.assignment.pool
         if self.epoch is None or service is None or pool is None or service.pool != pool.id:
             return False
@@ -116,12 +116,12 @@ class Transfers:
         for pending in self.pending.values():
             pending.wanted = False
 
-    def is_running(self, kind: Kind) -> bool:
+    def is_running(self, kind: TransferKind) -> bool:
         return any(p.wanted and p.transfer.kind == kind for p in self.pending.values())
 
     def issue(
         self,
-        kind: Kind,
+        kind: TransferKind,
         keys: list[bytes],
         blocks: list[int],
         slots: list[int],

@@ -17,10 +17,10 @@ from sluice.services.scheduler.cache.transfers import Pending, Transfers
 from sluice.services.scheduler.intake import Intake
 from sluice.shared.protocol.transfers import (
     OFFER_SECONDS,
-    Kind,
     Offer,
     Release,
     Released,
+    TransferKind,
     Transferred,
 )
 
@@ -39,7 +39,7 @@ class Pull:
     asked: bool = False
 
 
-class Pulls:
+class DecodeSide:
     def __init__(self, replica: str, transfers: Transfers) -> None:
         self.outcomes: Counter[str] = Counter()
         self._replica = replica
@@ -136,5 +136,5 @@ class Pulls:
             self.outcomes[pull.offer.way if succeeded and pull.offer.way else "recomputed"] += 1
 
 
-def _kind(offer: Offer) -> Kind:
+def _kind(offer: Offer) -> TransferKind:
     return "pull" if offer.way == "direct" else "import"

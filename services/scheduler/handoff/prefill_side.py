@@ -30,7 +30,7 @@ class Held:
         self.blocks = []
 
 
-class Offers:
+class PrefillSide:
     def __init__(self, replica: str, transfers: Transfers) -> None:
         self.held: dict[str, Held] = {}
         self._replica = replica

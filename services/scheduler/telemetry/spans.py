@@ -21,7 +21,7 @@ from sluice.shared.protocol.transfers import Transfer, Transferred
 from sluice.shared.telemetry.spans import Span, Tracer
 
 
-class Totals(NamedTuple):
+class StepTotals(NamedTuple):
     """Of all the steps so far."""
 
     steps: int = 0
@@ -31,28 +31,28 @@ class Totals(NamedTuple):
 
 
 @dataclass(slots=True)
-class Run:
+class RowUse:
     """One use of a row."""
 
     request: Request
     admit: Admit
     first_step: int
     output: int  # the request's tokens when its span began
-    totals: Totals  # likewise
+    totals: StepTotals  # likewise
     span: Span | None = None  # None until its first step has run
 
 
-class Timeline:
+class RequestTracer:
     def __init__(self, tracer: Tracer, replica: Replica, name: str) -> None:
         self._tracer = tracer
         self._replica = replica
         self._name = name
         self._scheduler: Scheduler | None = None  # that the runs belong to
         self._queued: dict[str, tuple[Request, Span]] = {}
-        self._runs: dict[str, Run] = {}
-        self._prefilling: dict[str, Run] = {}
+        self._runs: dict[str, RowUse] = {}
+        self._prefilling: dict[str, RowUse] = {}
         self._waits: dict[str, Span] = {}  # by ticket
-        self._totals = Totals()
+        self._totals = StepTotals()
         self._last_step_ended = 0.0
         self._rows = 0  # in use, traced or not. While this stays, no run has ended
         self._queue_is_stale = False
@@ -77,7 +77,7 @@ class Timeline:
             request = self._scheduler and self._scheduler.running.get(admit.row)
             if request and request.serial == admit.serial and request.id in self._queued:
                 self._queued.pop(request.id)[1].end()
-                run = Run(request, admit, step, request.num_output, self._totals)
+                run = RowUse(request, admit, step, request.num_output, self._totals)
                 self._runs[request.id] = self._prefilling[request.id] = run
         if self._queue_is_stale or may_have_ended:
             self._queue_is_stale = False
@@ -127,7 +127,7 @@ class Timeline:
         scheduler, before = self._replica.scheduler, self._totals
         if scheduler and scheduler is self._scheduler:
             self._last_step_ended = result.ended_at
-            self._totals = Totals(
+            self._totals = StepTotals(
                 before.steps + 1,
                 before.tokens + len(result.tokens),
                 before.busy + result.gpu_time,
@@ -162,14 +162,14 @@ class Timeline:
             if request.id in self._replica.intake.requests:
                 self._enqueue(request, "reset" if was_reset else "preempted")
 
-    def _begin(self, run: Run, name: str, at: float) -> None:
+    def _begin(self, run: RowUse, name: str, at: float) -> None:
         run.span = self._tracer.span(name, run.request.trace)
         run.span.service, run.span.started = "worker", at
         run.totals = self._totals
         if name == "decode":
             run.output = run.request.num_output
 
-    def _end(self, run: Run) -> None:
+    def _end(self, run: RowUse) -> None:
         span, admit = run.span, run.admit
         steps, tokens, busy, starved = (
             a - b for a, b in zip(self._totals, run.totals, strict=True)

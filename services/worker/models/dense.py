@@ -7,7 +7,7 @@ inputs. `ModelConfig` has a switch for each.
 from copy import copy
 from typing import Any, Self
 
-from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops, Sums
+from sluice.kernels.ops import AttentionLayer, Batch, Linear, Norm, Ops, SplitKPartials
 from sluice.kernels.runtime.base import FP8, Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.mlp import declare_mlp
@@ -34,12 +34,12 @@ class BaseLayer:
         """Layers of one kind launch the same kernels."""
         return self.output.scales is None, *self.mlp.kind
 
-    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> Sums:
+    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> SplitKPartials:
         x = ops.linear_sums(attended, self.output)
         return self.mlp.forward(ops, ops.add_norm(residual, x, self.mlp_norm, self.mlp.reader))
 
 
-class Layer(BaseLayer):
+class DenseDecoderLayer(BaseLayer):
     def __init__(
         self, name: str, config: ModelConfig, params: Parameters, layout: CacheLayout, rope: Tensor
     ) -> None:
@@ -65,7 +65,7 @@ class Layer(BaseLayer):
     def kind(self) -> tuple[bool, ...]:
         return self.qkv.scales is None, *super().kind
 
-    def attend(self, ops: Ops, batch: Batch, residual: Tensor, x: Sums | None) -> Tensor:
+    def attend(self, ops: Ops, batch: Batch, residual: Tensor, x: SplitKPartials | None) -> Tensor:
         """x is the last layer's output, which has yet to be added to the residual."""
         x = ops.add_norm(residual, x, self.input_norm, self.qkv)
         queries = ops.rope_kv(batch, ops.linear_sums(x, self.qkv), self.attention)
@@ -73,7 +73,7 @@ class Layer(BaseLayer):
 
 
 class DenseModel:
-    layer_class: type[Any] = Layer
+    layer_class: type[Any] = DenseDecoderLayer
 
     def __init__(
         self, config: ModelConfig, params: Parameters, layout: CacheLayout, context: int

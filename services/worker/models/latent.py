@@ -8,7 +8,7 @@ The model builds no keys or values. One op caches the first two, and attends to 
 
 from typing import NamedTuple, cast
 
-from sluice.kernels.ops import Batch, LatentOps, Linear, Ops, Sums
+from sluice.kernels.ops import Batch, LatentOps, Linear, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Indexer, Indices, LatentLayer
 from sluice.kernels.state.kv_pool import CacheLayout
@@ -27,7 +27,7 @@ class Projection(NamedTuple):
     widths: tuple[int, ...]
 
 
-class Layer(BaseLayer):
+class LatentDecoderLayer(BaseLayer):
     def __init__(
         self, name: str, config: SparseConfig, params: Parameters, layout: CacheLayout, rope: Tensor
     ) -> None:
@@ -71,7 +71,12 @@ class Layer(BaseLayer):
         return self.indexer is None, self.expand.linear.scales is None, *super().kind
 
     def attend(
-        self, ops: LatentOps, batch: Batch, residual: Tensor, x: Sums | None, indices: Indices
+        self,
+        ops: LatentOps,
+        batch: Batch,
+        residual: Tensor,
+        x: SplitKPartials | None,
+        indices: Indices,
     ) -> tuple[Tensor, Indices]:
         """A layer with no indexer attends to the indices that it is given, and passes them on."""
         x = ops.add_norm(residual, x, self.input_norm)
@@ -88,7 +93,7 @@ class Layer(BaseLayer):
 
 
 class LatentModel(DenseModel):
-    layer_class = Layer
+    layer_class = LatentDecoderLayer
 
     def __init__(
         self, config: SparseConfig, params: Parameters, layout: CacheLayout, context: int

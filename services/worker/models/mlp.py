@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from sluice.kernels.ops import ExpertOps, Input, Linear, Ops, Sums
+from sluice.kernels.ops import ExpertOps, Input, Linear, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.sparse import Experts, Routing
 from sluice.services.worker.models.scope import Scope
@@ -18,7 +18,7 @@ class Mlp:
         self.reader: Linear | None = self.gate_up  # of its input
         self.kind: tuple[bool, ...] = self.gate_up.scales is None, self.down.scales is None
 
-    def forward(self, ops: Ops, x: Input) -> Sums:
+    def forward(self, ops: Ops, x: Input) -> SplitKPartials:
         return ops.linear_sums(ops.gated_linear(x, self.gate_up), self.down)
 
 
@@ -52,7 +52,7 @@ class Mixture:
             self.shared = Mlp(scope, "mlp.shared_experts", config.shared_inner)
             self.kind += self.shared.kind
 
-    def forward(self, ops: Ops, x: Tensor) -> Sums:
+    def forward(self, ops: Ops, x: Tensor) -> SplitKPartials:
         shared = None
         if self.shared:
             shared = ops.linear(ops.gated_linear(x, self.shared.gate_up), self.shared.down)

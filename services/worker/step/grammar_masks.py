@@ -10,7 +10,7 @@ import numpy as np
 
 from sluice.kernels.runtime.device import Device, Event
 from sluice.kernels.state.rows import Drawn, Rows, Step
-from sluice.services.worker.step.grammars import Grammar, Grammars
+from sluice.services.worker.step.grammars import CompiledGrammar, GrammarCompiler
 from sluice.services.worker.step.mask_threads import MaskThreads, RowMatcher
 from sluice.shared.protocol.messages import Admit
 
@@ -20,7 +20,7 @@ Constrained = list[tuple[int, RowMatcher]]  # (run, its matcher), in the order o
 
 
 class Masks:
-    def __init__(self, device: Device, rows: Rows, grammars: Grammars) -> None:
+    def __init__(self, device: Device, rows: Rows, grammars: GrammarCompiler) -> None:
         self.device = device
         self.rows = rows
         self.grammars = grammars
@@ -97,7 +97,7 @@ class Masks:
         return errors
 
 
-def _advanced_mask(grammar: Grammar) -> bytes | str:
+def _advanced_mask(grammar: CompiledGrammar) -> bytes | str:
     """Rank 0 has it by now. Another rank may still be at work on it."""
     assert grammar.next_mask is not None
     return str(error) if (error := grammar.next_mask.exception()) else grammar.next_mask.result()

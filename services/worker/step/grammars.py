@@ -25,7 +25,7 @@ SLOW_MASK_NICENESS = 10
 
 
 @dataclass(eq=False)
-class Grammar:
+class CompiledGrammar:
     """One compiled copy. Its rows share a lexer, so their masks are made one after another."""
 
     tenant: str
@@ -40,7 +40,7 @@ class Grammar:
     mask_time: float = 0.0
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
         self._tokenizer: LLTokenizer | None = None
         self._unusable = ""
@@ -52,11 +52,11 @@ class Grammars:
         self._compilers = FairPool(COMPILERS, "grammar")
         threads = min(max((os.cpu_count() or 1) // 2, 2), MAX_SLOW_MASK_THREADS)
         self._slow_masks = FairPool(threads, "slow-mask", _yield_to_the_step_loop)
-        self._grammars: dict[int, Grammar] = {}
+        self._grammars: dict[int, CompiledGrammar] = {}
 
     def compile(self, order: Compile) -> Future[Compiled]:
         """Returns at once. A grammar that is forgotten before its turn gets no answer."""
-        grammar = self._grammars[order.grammar] = Grammar(order.tenant)
+        grammar = self._grammars[order.grammar] = CompiledGrammar(order.tenant)
         size = len(order.text)
 
         def work() -> LLMatcher:
@@ -90,13 +90,13 @@ class Grammars:
         for id in list(self._grammars):
             self.forget(id)
 
-    def compiled(self, id: int) -> Grammar:
+    def compiled(self, id: int) -> CompiledGrammar:
         grammar = self._grammars.get(id)
         if grammar is None or not grammar.matcher.done() or grammar.matcher.exception():
             raise PlanError(f"grammar {id} has not been compiled")
         return grammar
 
-    def _next_mask(self, grammar: Grammar, tokens: list[int]) -> bytes:
+    def _next_mask(self, grammar: CompiledGrammar, tokens: list[int]) -> bytes:
         assert self._tokenizer is not None
         matcher, began = grammar.matcher.result(), time.monotonic()
         # A token can take as long as a mask, and llguidance drops the GIL only for two or more.
@@ -112,7 +112,9 @@ class Grammars:
         return mask
 
 
-def _answer(order: Compile | Advance, grammar: Grammar, job: Future[Any]) -> Future[Compiled]:
+def _answer(
+    order: Compile | Advance, grammar: CompiledGrammar, job: Future[Any]
+) -> Future[Compiled]:
     answer: Future[Compiled] = Future()
     # A future keeps its callbacks, and a cycle through this one would keep the grammar.
     incarnation, id, weak = order.incarnation, order.grammar, weakref.ref(grammar)

@@ -13,14 +13,14 @@ from typing import Any
 
 from sluice.kernels.ops import SCORE_LINES, Ops, Shape
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.services.worker.models.dense import DenseModel
 
-Part = Callable[..., None]
+StepFunction = Callable[..., None]
 
 
 class Graphs:
-    def __init__(self, model: DenseModel, ops: Ops, pool: Pool) -> None:
+    def __init__(self, model: DenseModel, ops: Ops, pool: KvPool) -> None:
         self.model = model
         self.ops = ops
         self.pool = pool
@@ -80,7 +80,7 @@ class Graphs:
         for lines in range(16, min(largest.tokens, SCORE_LINES) + 1, 16):
             short.score(0, lines)
 
-    def _parts(self) -> Iterator[tuple[Part, tuple[Any, ...]]]:
+    def _parts(self) -> Iterator[tuple[StepFunction, tuple[Any, ...]]]:
         shapes, run_counts = self.ops.shapes()
         for shape in shapes:
             yield self._forward, (shape,)
@@ -90,7 +90,7 @@ class Graphs:
                 yield self._sample_adjusted, (runs, filtered)
                 yield self._sample, (runs, filtered)
 
-    def _run(self, part: Part, *args: Any) -> None:
+    def _run(self, part: StepFunction, *args: Any) -> None:
         if self._graphs:
             self._graphs[part.__name__, args].replay()
         else:

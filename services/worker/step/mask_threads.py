@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from llguidance import LLMatcher
 
-from sluice.services.worker.step.grammars import Grammar
+from sluice.services.worker.step.grammars import CompiledGrammar
 from sluice.shared.grammar import error_of
 
 MASK_THREADS = 8
@@ -29,16 +29,16 @@ POLL = 0.01
 
 @dataclass(eq=False)
 class RowMatcher:
-    grammar: Grammar
+    grammar: CompiledGrammar
     matcher: LLMatcher | None  # None if the grammar is advanced beside the step loop
     unread: list[int]  # output tokens that the matcher has yet to consume
 
 
 @dataclass
-class Lane:
+class MaskBatch:
     """A step's rows under one compiled grammar, which one thread takes in order."""
 
-    grammar: Grammar
+    grammar: CompiledGrammar
     rows: list[RowMatcher] = field(default_factory=list)
     masks: list[bytes | str] = field(default_factory=list)  # a str is an error
     began: tuple[int, float] | None = None  # its thread's CPU clock, and the time on that
@@ -80,11 +80,11 @@ class MaskThreads:
 
     def make(self, rows: list[RowMatcher], step_rows: int) -> dict[RowMatcher, bytes | str]:
         """Each row's mask or error. A row whose grammar is slow has neither."""
-        lanes: dict[Grammar, Lane] = {}
+        lanes: dict[CompiledGrammar, MaskBatch] = {}
         for row in rows:
             if not row.grammar.is_slow:
                 if row.grammar not in lanes:
-                    lanes[row.grammar] = Lane(row.grammar)
+                    lanes[row.grammar] = MaskBatch(row.grammar)
                 lanes[row.grammar].rows.append(row)
         began = time.monotonic()
         self._run(list(lanes.values()), MAX_DEBT + ALLOWANCE * len(rows))
@@ -100,7 +100,7 @@ class MaskThreads:
             grammar.is_slow = grammar.debt > MAX_DEBT
         return made
 
-    def _run(self, lanes: list[Lane], seconds: float) -> None:
+    def _run(self, lanes: list[MaskBatch], seconds: float) -> None:
         """Return once all have run, or the time is up and only costly ones are left.
 
         Time counts only while the lanes use it, so a loaded machine makes no grammar slow.
@@ -117,11 +117,11 @@ class MaskThreads:
         for task in tasks:
             task.result()
 
-    def _start(self, lanes: deque[Lane], threads: int) -> list[Future[None]]:
+    def _start(self, lanes: deque[MaskBatch], threads: int) -> list[Future[None]]:
         return [self._threads.submit(_drain, lanes) for _ in range(threads)]
 
 
-def _drain(lanes: deque[Lane]) -> None:
+def _drain(lanes: deque[MaskBatch]) -> None:
     with contextlib.suppress(IndexError):  # none is left
         while True:
             lanes.popleft().run()

@@ -14,9 +14,9 @@ import numpy as np
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError
 from sluice.services.worker.step.grammar_masks import Masks
-from sluice.services.worker.step.grammars import Grammars
+from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
-from sluice.services.worker.step.scoring import Scoring, Span, read_top_logprobs, slices
+from sluice.services.worker.step.scoring import ScoredRange, Scoring, read_top_logprobs, slices
 from sluice.shared.protocol.messages import MAX_STEPS_AHEAD, FinishReason, Plan, Result
 
 FINISH_REASONS: dict[int, FinishReason | None] = {
@@ -26,7 +26,7 @@ FINISH_REASONS: dict[int, FinishReason | None] = {
 }
 
 
-class Receipt:
+class StepOutputBuffers:
     """Where one step in flight leaves its times, its tokens and its prompts' scores."""
 
     def __init__(self, device: Device, bounds: Bounds) -> None:
@@ -39,11 +39,11 @@ class Receipt:
 @dataclass
 class Launched:
     plan: Plan
-    receipt: Receipt
+    receipt: StepOutputBuffers
     rows: np.ndarray
     serials: np.ndarray
     top_logprobs: np.ndarray  # how many each run asked for
-    scored: list[Span]
+    scored: list[ScoredRange]
     errors: dict[int, str]  # by run
 
     def non_finite_rows(self) -> dict[int, int]:
@@ -54,8 +54,8 @@ class Launched:
         return failed
 
 
-class Runner:
-    def __init__(self, device: Device, graphs: Graphs, grammars: Grammars) -> None:
+class ModelRunner:
+    def __init__(self, device: Device, graphs: Graphs, grammars: GrammarCompiler) -> None:
         self.device = device
         self.graphs = graphs
         self.rows = graphs.ops.rows
@@ -63,10 +63,10 @@ class Runner:
         self._scoring = Scoring(self.rows)
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
-        self._previous: Receipt | None = None  # kept for its end time
-        self._receipts: SimpleQueue[Receipt] = SimpleQueue()
+        self._previous: StepOutputBuffers | None = None  # kept for its end time
+        self._receipts: SimpleQueue[StepOutputBuffers] = SimpleQueue()
         for _ in range(MAX_STEPS_AHEAD + 1):
-            self._receipts.put(Receipt(device, self.rows.bounds))
+            self._receipts.put(StepOutputBuffers(device, self.rows.bounds))
 
     def reset(self) -> None:
         self.rows.reset()

@@ -13,7 +13,7 @@ from sluice.shared.protocol.messages import Admit, Scores, TopLogprobs
 
 
 @dataclass(frozen=True)
-class Span:
+class ScoredRange:
     """Consecutive tokens of a step, all of one prompt."""
 
     row: int
@@ -49,7 +49,7 @@ class Scoring:
     def release(self, row: int) -> None:
         self._unfinished.pop(row, None)
 
-    def assign(self, step: Step) -> list[Span]:
+    def assign(self, step: Step) -> list[ScoredRange]:
         """Queue each token's target, if the step scores any. Precedes staging."""
         if not self._unfinished:
             return []
@@ -62,7 +62,7 @@ class Scoring:
             if first < last:
                 start = int(step.starts[run]) + first - computed
                 wanted = admit.params.prompt_logprobs or 0
-                span = Span(admit.row, admit.serial, start, start + last - first, wanted)
+                span = ScoredRange(admit.row, admit.serial, start, start + last - first, wanted)
                 targets[span.start : span.end, 0] = admit.tokens[first + 1 : last + 1]
                 targets[span.start : span.end, 1] = span.alternatives
                 spans.append(span)
@@ -72,7 +72,7 @@ class Scoring:
         return spans
 
 
-def slices(spans: list[Span]) -> list[tuple[int, int]]:
+def slices(spans: list[ScoredRange]) -> list[tuple[int, int]]:
     """Cover the spans with (start, end) of at most SCORE_LINES tokens. Short prompts share one."""
     covered: list[tuple[int, int]] = []
     for span in spans:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from sluice.kernels.ops import Batch, Input, Linear, Norm, Shape, Sums
+from sluice.kernels.ops import Batch, Input, Linear, Norm, Shape, SplitKPartials
 from sluice.kernels.runtime.base import Runtime, Tensor
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 
 
 class ReducingOps:
@@ -18,7 +18,7 @@ class ReducingOps:
         self._ops = ops
         self._runtime = runtime
         self._is_warming_up = True
-        self._total: Callable[[Sums], Tensor] = lambda sums: sums
+        self._total: Callable[[SplitKPartials], Tensor] = lambda sums: sums
         if triton:
             from sluice.kernels.triton_ops.linear.split_k_reduce import Total
 
@@ -27,13 +27,13 @@ class ReducingOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def prepare(self, shape: Shape, pool: Pool) -> Batch:
+    def prepare(self, shape: Shape, pool: KvPool) -> Batch:
         # A rank warms up alone, before it has a pool, as it may yet run out of memory.
         self._is_warming_up = pool.num_blocks == 0
         return self._ops.prepare(shape, pool)
 
     def add_norm(
-        self, residual: Tensor, x: Sums | None, norm: Norm, reader: Linear | None = None
+        self, residual: Tensor, x: SplitKPartials | None, norm: Norm, reader: Linear | None = None
     ) -> Input:
         if x is not None:
             x = self._total(x)

@@ -48,7 +48,7 @@ class Channel:
         return heard
 
 
-class Link(NamedTuple):
+class RankSockets(NamedTuple):
     orders: Channel  # the scheduler's messages, and what the ranks settle while they follow one
     draws: Channel
     staging: Channel
@@ -59,12 +59,12 @@ class Link(NamedTuple):
         return cls(*map(Channel, descriptors))
 
 
-class Group(NamedTuple):
+class RankGroup(NamedTuple):
     """Every rank must call the methods in the same order. With one rank they do nothing."""
 
     rank: int = 0
     size: int = 1
-    links: Sequence[Link] = ()  # rank 0's go to the others; theirs is to rank 0
+    links: Sequence[RankSockets] = ()  # rank 0's go to the others; theirs is to rank 0
 
     def gather(self, value: T, kind: Any) -> list[T]:
         """Each rank's value, by rank."""
@@ -112,7 +112,7 @@ class Group(NamedTuple):
         )
 
 
-ALONE = Group()
+ALONE = RankGroup()
 
 
 def _free_port() -> int:

@@ -14,8 +14,8 @@ import numpy as np
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.tensor_parallel.shards import Shard
 from sluice.services.worker.weights.copies import HostCopy
-from sluice.services.worker.weights.keeper import Job, WeightKeeper
-from sluice.services.worker.weights.load import Source, for_each_tensor, read_weights
+from sluice.services.worker.weights.keeper import StagingTask, WeightKeeper
+from sluice.services.worker.weights.load import TensorReader, for_each_tensor, read_weights
 from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
@@ -36,7 +36,7 @@ class ShardKeeper(WeightKeeper):
         while True:
             channel.send(self._hold(channel.receive(str)))
 
-    def _stage(self, job: Job, name: str) -> str:
+    def _stage(self, job: StagingTask, name: str) -> str:
         checkpoint, links = self._open_update(name), self._group.links
         with self._lock:
             copy, source = self._copy(job, checkpoint)
@@ -67,12 +67,12 @@ class ShardKeeper(WeightKeeper):
     def _host_has(self, digest: str) -> bool:
         return all(self._group.gather(self._host.digest == digest, bool))
 
-    def _read_into(self, params: Parameters, open_source: Callable[[], Source]) -> str:
+    def _read_into(self, params: Parameters, open_source: Callable[[], TensorReader]) -> str:
         with self._group.together():
             source = open_source()
         return self._shard.load(params, source)
 
-    def _secure_on_disk(self, source: Source) -> None:
+    def _secure_on_disk(self, source: TensorReader) -> None:
         group, slots = self._group, self._census.slots
         is_there = group.gather(self._disk.has(self.digest), bool)[0]
         if is_there or (self._sleep_level and not self._host_has(self.digest)):

@@ -13,9 +13,9 @@ from threading import Thread
 from typing import Any, NoReturn
 
 from sluice.services.worker.lifecycle import Engine
-from sluice.services.worker.protocol import Reply, Worker
+from sluice.services.worker.protocol import Worker, WorkerReply
 from sluice.services.worker.step.runner import Launched
-from sluice.services.worker.tensor_parallel.group import Group
+from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.tensor_parallel.keeper import ShardKeeper
 from sluice.services.worker.tensor_parallel.token_check import Comparison, Draws
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
@@ -26,7 +26,7 @@ from sluice.shared.protocol.messages import (
     Plan,
     Reset,
     Result,
-    Stage,
+    StageWeights,
     ToWorker,
 )
 
@@ -34,14 +34,16 @@ log = logging.getLogger(__name__)
 
 
 class Leader(Worker):
-    def __init__(self, engine: Engine, copies: Path, group: Group) -> None:
+    def __init__(self, engine: Engine, copies: Path, group: RankGroup) -> None:
         super().__init__(engine, copies)
         self._links = group.links
         self._comparison = Comparison()
         self._unheard = list(group.links)
 
-    def handle(self, message: ToWorker) -> Reply | Future[Any] | None:
-        if not isinstance(message, Stage):  # the keeper calls on the others when it needs them
+    def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
+        if not isinstance(
+            message, StageWeights
+        ):  # the keeper calls on the others when it needs them
             for link in self._links:
                 link.orders.send(message)
         return super().handle(message)
@@ -60,7 +62,7 @@ class Leader(Worker):
 class Follower:
     """It has no watchdog: if it hangs, rank 0 does."""
 
-    def __init__(self, engine: Engine, group: Group) -> None:
+    def __init__(self, engine: Engine, group: RankGroup) -> None:
         self._worker = Worker(engine)
         self._link = group.links[0]
         self._launched: Queue[Launched] = Queue()

@@ -12,10 +12,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from sluice.kernels.runtime.base import FP8
-from sluice.services.worker.tensor_parallel.group import Group
+from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.weights.fp8 import as_served, served_together
 from sluice.services.worker.weights.load import (
-    Source,
+    TensorReader,
     for_each_tensor,
     joint_digest,
     load_weights,
@@ -57,12 +57,12 @@ def config_of_rank(config: ModelConfig, size: int) -> ModelConfig:
 class Shard:
     """`whole` and `own` are the censuses of the model and of this rank's share."""
 
-    def __init__(self, group: Group, whole: Parameters, own: Parameters) -> None:
+    def __init__(self, group: RankGroup, whole: Parameters, own: Parameters) -> None:
         self.group = group
         self.whole = whole
         self.own = own
 
-    def load(self, params: Parameters, source: Source) -> str:
+    def load(self, params: Parameters, source: TensorReader) -> str:
         """Fill this rank's slots from a source of whole tensors, on every rank at once.
 
         The digest is that of the whole tensors, so it does not depend on the number of ranks. They
@@ -82,7 +82,7 @@ class Shard:
             digests = list(chain(*for_each_tensor(whole, digest)))
         return joint_digest(group.gather(digests, list[tuple[str, bytes]]))
 
-    def cut(self, source: Source) -> Source:
+    def cut(self, source: TensorReader) -> TensorReader:
         def read(name: str) -> np.ndarray:
             # A line's scale depends on all of the line, so such a weight is quantised whole.
             weight = weight_of(name)

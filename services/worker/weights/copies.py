@@ -10,7 +10,7 @@ import numpy as np
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.runtime.device import CpuDevice, Memory
-from sluice.services.worker.weights.load import Source, for_each_tensor, read_weights
+from sluice.services.worker.weights.load import TensorReader, for_each_tensor, read_weights
 from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
 
@@ -27,7 +27,7 @@ class HostCopy:
         self._pieces: dict[str, list[Memory]] = {}
         self._tied: set[str] = set()  # the tensors that this set has no values for
 
-    def fill(self, source: Source) -> str:
+    def fill(self, source: TensorReader) -> str:
         self._prepare_to_overwrite()
         self.digest = read_weights(self._census, source, self._put)
         return self.digest
@@ -99,7 +99,7 @@ class DiskCopies:
     def has(self, digest: str) -> bool:
         return (self._root / digest).is_dir()
 
-    def write(self, source: Source) -> str:
+    def write(self, source: TensorReader) -> str:
         """Return the copy's temporary name.
 
         Only the kernel reads the source's bytes. So if a trainer truncates a mapped checkpoint
@@ -134,7 +134,7 @@ class DiskCopies:
         for path in (self._root / copy).glob(f"{name}.*"):
             path.unlink()
 
-    def source(self, copy: str, writable: bool = False) -> Source:
+    def source(self, copy: str, writable: bool = False) -> TensorReader:
         """It raises OSError, KeyError or ValueError if a file is missing or of another size."""
         files = {path.stem: path for path in (self._root / copy).iterdir()}
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from sluice.services.worker.weights.copies import DiskCopies, HostCopy
 from sluice.services.worker.weights.load import (
-    Source,
+    TensorReader,
     checkpoint_source,
     load_weights,
     open_checkpoint,
@@ -30,15 +30,15 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.folder import find_folder
 from sluice.shared.protocol.control import Prepared, Weights
-from sluice.shared.protocol.messages import Stage, Staged
+from sluice.shared.protocol.messages import StageWeights, WeightsStaged
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Job:
+class StagingTask:
     operation: str
-    answer: Future[Staged] = field(default_factory=Future)
+    answer: Future[WeightsStaged] = field(default_factory=Future)
     cancelled: bool = False
     digest: str | None = None
 
@@ -51,11 +51,11 @@ class WeightKeeper:
         self._host, self._disk = HostCopy(census), DiskCopies(folder, census)
         self._sleep_level = 0  # 0 while the device has the weights
         self._lock = Lock()  # over both copies
-        self._job: Job | None = None
+        self._job: StagingTask | None = None
         self._tokenizer: ServedTokenizer | None = None
         self._untied: set[str] = set()  # the tied tensors that have device memory of their own
 
-    def load_first(self, params: Parameters, source: Source) -> str:
+    def load_first(self, params: Parameters, source: TensorReader) -> str:
         """Fill the device with the weights that the server starts with. Return their digest."""
         self.digest = self._read_into(params, lambda: source)
         self._untied = {name for name in params.ties if not params.is_tied(name)}
@@ -99,19 +99,19 @@ class WeightKeeper:
                     self._secure_on_disk(params.download)
             self._sleep_level = level
 
-    def stage(self, order: Stage) -> Future[Staged] | None:
+    def stage(self, order: StageWeights) -> Future[WeightsStaged] | None:
         """Returns at once."""
         last = self._job
         if last and last.operation == order.operation:
             return last.answer
         if last:
             last.cancelled = True
-        self._job = Job(order.operation) if order.source else None
+        self._job = StagingTask(order.operation) if order.source else None
         if last or self._job:
             Thread(target=self._run, args=[self._job, order.source], daemon=True).start()
         return self._job.answer if self._job else None
 
-    def _run(self, job: Job | None, name: str | None) -> None:
+    def _run(self, job: StagingTask | None, name: str | None) -> None:
         with self._lock:
             self._disk.prune({self.digest, self._job.digest if self._job else None})
         if job is None or name is None:
@@ -123,9 +123,9 @@ class WeightKeeper:
         except Exception as error:
             log.exception("Staging failed")
             prepared = Prepared(job.operation, error=f"Cannot load {name}: {error}")
-        job.answer.set_result(Staged(prepared))
+        job.answer.set_result(WeightsStaged(prepared))
 
-    def _stage(self, job: Job, name: str) -> str:
+    def _stage(self, job: StagingTask, name: str) -> str:
         checkpoint = self._open_update(name)
         with self._lock:
             if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
@@ -138,7 +138,7 @@ class WeightKeeper:
             self._disk.rename(copy, job.digest)
             return job.digest
 
-    def _copy(self, job: Job, checkpoint: Source) -> tuple[str, Source]:
+    def _copy(self, job: StagingTask, checkpoint: TensorReader) -> tuple[str, TensorReader]:
         """A private copy's temporary name, and a source that reads it."""
         copy = self._disk.write(_cancellable(job, checkpoint))
         for name in repeated_tensors(self._census, self._disk.source(copy)):
@@ -148,7 +148,7 @@ class WeightKeeper:
             self._require_room(source)
         return copy, _cancellable(job, source)
 
-    def _require_room(self, source: Source) -> None:
+    def _require_room(self, source: TensorReader) -> None:
         for name in self._census.ties.keys() - self._untied:
             if source(name).size:
                 self._census.runtime.device.require(
@@ -157,7 +157,7 @@ class WeightKeeper:
                     "Start the server on this checkpoint, or with a smaller KV pool.",
                 )
 
-    def _open_update(self, name: str) -> Source:
+    def _open_update(self, name: str) -> TensorReader:
         folder = self._find(name)
         if self._tokenizer:
             self._tokenizer.check(folder)
@@ -168,7 +168,7 @@ class WeightKeeper:
         require_same_config(folder, self._config)
         return folder
 
-    def _sources(self, weights: Weights | None) -> Iterator[Callable[[], Source]]:
+    def _sources(self, weights: Weights | None) -> Iterator[Callable[[], TensorReader]]:
         yield lambda: self._disk.source(weights.digest if weights else self.digest)
         if weights:  # for a replica that joins after the update
             yield lambda: checkpoint_source(self._find(weights.source), self._census)
@@ -176,16 +176,18 @@ class WeightKeeper:
     def _host_has(self, digest: str) -> bool:
         return self._host.digest == digest
 
-    def _loads(self, params: Parameters, open_source: Callable[[], Source], digest: str) -> bool:
+    def _loads(
+        self, params: Parameters, open_source: Callable[[], TensorReader], digest: str
+    ) -> bool:
         try:
             return self._read_into(params, open_source) == digest
         except (SluiceError, OSError, KeyError, ValueError):
             return False
 
-    def _read_into(self, params: Parameters, open_source: Callable[[], Source]) -> str:
+    def _read_into(self, params: Parameters, open_source: Callable[[], TensorReader]) -> str:
         return load_weights(params, open_source())
 
-    def _secure_on_disk(self, source: Source) -> None:
+    def _secure_on_disk(self, source: TensorReader) -> None:
         if not self._disk.has(self.digest) and (
             not self._sleep_level or self._host.digest == self.digest
         ):
@@ -196,7 +198,7 @@ class WeightKeeper:
             self._host.download(params, self.digest)
 
 
-def _cancellable(job: Job, source: Source) -> Source:
+def _cancellable(job: StagingTask, source: TensorReader) -> TensorReader:
     def read(name: str) -> np.ndarray:
         if job.cancelled:
             raise SluiceError("The update was called off.")

@@ -38,22 +38,22 @@ from sluice.shared.model.config import read_model_config
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Source = Callable[[str], np.ndarray]  # by a slot's name. A tied tensor has NO_VALUES
+TensorReader = Callable[[str], np.ndarray]  # by a slot's name. A tied tensor has NO_VALUES
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
 
-def checkpoint_source(folder: Path, params: Parameters) -> Source:
+def checkpoint_source(folder: Path, params: Parameters) -> TensorReader:
     """A checkpoint's weights, in which a head that only repeats the embedding is tied to it."""
     stored = open_checkpoint(folder, params)
     repeats = repeated_tensors(params, stored)
     return lambda name: NO_VALUES if name in repeats else stored(name)
 
 
-def repeated_tensors(params: Parameters, source: Source) -> list[str]:
+def repeated_tensors(params: Parameters, source: TensorReader) -> list[str]:
     return [name for name, other in params.ties.items() if same_bytes(source(name), source(other))]
 
 
-def open_checkpoint(folder: Path, params: Parameters) -> Source:
+def open_checkpoint(folder: Path, params: Parameters) -> TensorReader:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
     tensors = respelled(read_checkpoint(folder, is_served), folder)
     if read_model_config(folder).tie_word_embeddings:
@@ -90,7 +90,7 @@ def _complete_tie(tensors: dict[str, np.ndarray], params: Parameters) -> None:
         tensors.setdefault(HEAD, NO_VALUES if HEAD in params.ties else tensors[EMBEDDING])
 
 
-def dummy_source(params: Parameters) -> Source:
+def dummy_source(params: Parameters) -> TensorReader:
     @cache
     def stock(size: int) -> np.ndarray:
         return draw(0, (size + DUMMY_PERIOD,))
@@ -116,7 +116,7 @@ def dummy_source(params: Parameters) -> Source:
     return make
 
 
-def load_weights(params: Parameters, source: Source, progress: bool = True) -> str:
+def load_weights(params: Parameters, source: TensorReader, progress: bool = True) -> str:
     """Fill every slot in place, showing progress. Return the digest."""
 
     def upload(name: str, values: np.ndarray) -> None:
@@ -131,7 +131,7 @@ def load_weights(params: Parameters, source: Source, progress: bool = True) -> s
 
 def read_weights(
     params: Parameters,
-    source: Source,
+    source: TensorReader,
     put: Callable[[str, np.ndarray], None],
     progress: bool = False,
 ) -> str:

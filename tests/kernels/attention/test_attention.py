@@ -12,7 +12,7 @@ import pytest
 from sluice.kernels import fp8
 from sluice.kernels.ops import AttentionLayer, Heads, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row
 from sluice.kernels.triton_ops.attention.metadata_reuse import ROOM
 from sluice.shared.speculation import Speculation
@@ -35,7 +35,7 @@ class Scene:
         self.heads, self.interleaved = heads, interleaved
         layout = CacheLayout(block_size, FP8 if in_fp8 else bench.dtype)
         _, keys, values, _ = (layout.declare(name, heads.kv, heads.width) for name in "akvz")
-        self.pool = Pool(bench.runtime.device, layout, 4096 // block_size)
+        self.pool = KvPool(bench.runtime.device, layout, 4096 // block_size)
         # [block, region, position, head, width]; the pool has heads before positions
         self.cache = np.full(
             (self.pool.num_blocks + 1, 4, block_size, heads.kv, heads.width), np.nan

@@ -13,7 +13,7 @@ import pytest
 from sluice.kernels import fp8
 from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Drawn
 from sluice.shared.speculation import Speculation
 from tests.kernels.attention.test_attention import Scene
@@ -95,7 +95,7 @@ class Sequence:
         layout = CacheLayout(16, bench.dtype)
         regions = [layout.declare(name, heads.kv, heads.width) for name in "kv"]
         self.layer = AttentionLayer(*regions, rope=None)
-        self.pool = Pool(bench.runtime.device, layout, copies * size)
+        self.pool = KvPool(bench.runtime.device, layout, copies * size)
         kv = bench.random(size, layout.block_elements).astype(NUMPY_TYPES[layout.dtype])
         stored = np.concatenate([kv[:1], *[kv] * copies])
         bench.runtime.device.copy(self.pool.memory.address, stored.ctypes.data, stored.nbytes)
@@ -165,7 +165,7 @@ def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkey
 
 @pytest.mark.parametrize("seed", range(12))
 def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
-    from sluice.kernels.triton_ops.attention.metadata import Decodes, Group
+    from sluice.kernels.triton_ops.attention.metadata import CascadeGroup, Decodes
     from sluice.kernels.triton_ops.attention.segment_metadata import SegmentWork
     from sluice.kernels.triton_ops.deterministic_tuning import SEGMENT, tune_exact_attention
 
@@ -176,7 +176,9 @@ def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
     work, rows = SegmentWork(Bounds(256, 1 << 17, 16, 256), heads, tuning), [3, 40, 256][seed % 3]
     context, runs = rng.integers(SEGMENT + 1, 1 << 17, rows), np.arange(rows)
     members = [[run, run + 1] for run in range(0, min(rows - 1, 2 * seed), 2)]
-    groups = [Group(pair, (context[pair].min() - 1) // SEGMENT * SEGMENT) for pair in members]
+    groups = [
+        CascadeGroup(pair, (context[pair].min() - 1) // SEGMENT * SEGMENT) for pair in members
+    ]
     parts, first_slot, shared = work._divide(Decodes(runs, runs, context), groups)
     assert len(parts) <= work.num_parts(rows)
 

@@ -12,7 +12,7 @@ import pytest
 from sluice.kernels.ops import Linear, Norm
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row
 from sluice.shared.speculation import Speculation
 
@@ -38,7 +38,7 @@ class Scene:
         self.rope = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
         self.layout = CacheLayout(block_size, bench.dtype)
         self.layers = [self._layer(name) for name in "ab"]
-        self.pool = Pool(bench.runtime.device, self.layout, 2048 // block_size)
+        self.pool = KvPool(bench.runtime.device, self.layout, 2048 // block_size)
         self.cache = np.full((self.pool.num_blocks + 1, self.layout.block_elements), np.nan)
         self.free = (1 + bench.rng.permutation(self.pool.num_blocks)).tolist()
         self.runs = {}

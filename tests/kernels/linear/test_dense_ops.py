@@ -8,7 +8,7 @@ import pytest
 from sluice.kernels import fp8
 from sluice.kernels.ops import Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.kernels.state.kv_pool import CacheLayout, Pool
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 
 
@@ -107,7 +107,7 @@ def test_embed_and_logits_follow_the_runs(make_bench):
     bench.admit(5, [9, 8, 7, 6], [1], cached=1)
     bench.admit(2, [63, 0, 5], [2])
     shape, runs = bench.stage({5: 3, 2: 2})
-    batch = bench.ops.prepare(shape, Pool(bench.runtime.device, layout, 2))
+    batch = bench.ops.prepare(shape, KvPool(bench.runtime.device, layout, 2))
     embedded = twice(bench, lambda: bench.ops.embed(batch, bench.tensor(table)))
     bench.assert_close(embedded, table[[8, 7, 6, 63, 0]], slice(5))
     logits = bench.ops.logits(*bench.ops.last_tokens([embedded], runs), Linear(bench.tensor(table)))

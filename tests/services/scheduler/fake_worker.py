@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from sluice.shared.protocol.control import Prepared
-from sluice.shared.protocol.messages import Admit, Plan, Ready, Reset, Result, Stage, Staged
+from sluice.shared.protocol.messages import (
+    Admit,
+    Plan,
+    Ready,
+    Reset,
+    Result,
+    StageWeights,
+    WeightsStaged,
+)
 from sluice.shared.protocol.transfers import PoolHandle
 
 STOP = 0
@@ -55,8 +63,8 @@ class FakeWorker:
     def handle(self, message):
         if isinstance(message, Reset):
             return self._reset(message)
-        if isinstance(message, Stage):  # a checkpoint's name is its digest
-            return message.source and Staged(Prepared(message.operation, message.source))
+        if isinstance(message, StageWeights):  # a checkpoint's name is its digest
+            return message.source and WeightsStaged(Prepared(message.operation, message.source))
         assert isinstance(message, Plan)
         assert (message.incarnation, message.step) == self._expected
         self._expected = (message.incarnation, message.step + 1)

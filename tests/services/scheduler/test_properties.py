@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sluice.services.gateway.control import changes
 from sluice.services.scheduler.replica import MAX_RESETS
-from sluice.shared.protocol.control import PARTS, TIERS
+from sluice.shared.protocol.control import MEMORY_TAGS, TIERS
 from sluice.shared.protocol.messages import BACKGROUND, Fault
 from tests.services.scheduler.fake_worker import STOP, next_token
 from tests.services.scheduler.world import World, capacity
@@ -51,10 +51,10 @@ def control(world, dice):
         changes.clear(tiers, dice.random() < 0.5, resume=dice.random() < 0.9),
         changes.clear(["device"], recompute=True, resume=True),
         changes.update_weights(dice.choice("123"), None),
-        dice.choice([changes.pause(mode), changes.sleep(1, mode, PARTS)]),
+        dice.choice([changes.pause(mode), changes.sleep(1, mode, MEMORY_TAGS)]),
     ]
     if world.control.paused or world.control.asleep:
-        choices += [changes.wake(PARTS, then_resume=True)] * 4
+        choices += [changes.wake(MEMORY_TAGS, then_resume=True)] * 4
     world.change(dice.choice(choices))
 
 
@@ -92,7 +92,7 @@ def play(world, run):
     weights = [weight * factor for weight, factor in zip(events.values(), factors, strict=True)]
     for event in dice.choices(list(events), weights, k=EVENTS_A_RUN):
         event(world, dice)
-    world.change(changes.wake(PARTS, then_resume=True))
+    world.change(changes.wake(MEMORY_TAGS, then_resume=True))
     world.settle()
 
 

@@ -59,6 +59,6 @@ def test_a_stage_in_a_crash_loop_does_not_stop_the_server(caplog, monkeypatch):
     with Children() as children:
         stage = service_parts(children, settings)[-1]
         stage.needs_redis = False
-        tended = supervised.Parts([stage], "", 60, {"0"})
+        tended = supervised.SupervisedProcesses([stage], "", 60, {"0"})
         wait_for(lambda: tended.tend(lambda: True) or not tended.parts, "it to be given up")
     assert "The stage is in a crash loop" in caplog.text

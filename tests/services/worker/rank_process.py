@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from sluice.services.worker.startup import start
-from sluice.services.worker.tensor_parallel.group import Group, Link
+from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
 from sluice.services.worker.tensor_parallel.roles import Follower, Leader
 from sluice.shared.protocol.messages import SamplingParams
 from tests.interpreter import prepare_triton
@@ -21,7 +21,7 @@ name, rank, descriptors, folder = sys.argv[1:]
 adapter = import_module(f"sluice.kernels.runtime.{name}_adapter")
 runtime = getattr(adapter, f"{name.title()}Runtime")(cuda=False)
 prepare_triton(runtime)
-group = Group(int(rank), 2, [Link.over(json.loads(descriptors))])
+group = RankGroup(int(rank), 2, [RankSockets.over(json.loads(descriptors))])
 engine = start(settings_for(folder), runtime, True, None, group)
 if group.rank:
     Follower(engine, group).run()

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from sluice.kernels.state.kv_pool import Pool
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.shared.protocol.messages import SamplingParams
 from tests.services.worker.engine_driver import generate, start_worker
 from tests.tiny_models import PROMPTS
@@ -48,5 +48,5 @@ def test_the_ops_do_not_keep_a_pool_that_was_given_up(cpu_runtime, tiny_model):
     generate(worker, PROMPTS[:1], SamplingParams(2))
     graphs = worker.engine.runner.graphs
     memory = weakref.ref(graphs.pool.memory.array)
-    graphs.pool = Pool(cpu_runtime.device, graphs.pool.layout, 0)
+    graphs.pool = KvPool(cpu_runtime.device, graphs.pool.layout, 0)
     assert memory() is None

@@ -9,7 +9,7 @@ from sluice.kernels.runtime.base import numpy_type
 from sluice.services.worker.weights.copies import DiskCopies
 from sluice.services.worker.weights.parameters import Census
 from sluice.shared.errors import SluiceError
-from sluice.shared.protocol.control import PARTS
+from sluice.shared.protocol.control import MEMORY_TAGS
 from sluice.shared.protocol.messages import Reset, SamplingParams
 from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import PROMPTS
@@ -50,7 +50,7 @@ def test_the_output_is_the_same_after_waking_in_memory_full_of_nan(
     held = [weakref.ref(part) for part in (graphs.model, graphs.ops, graphs.pool.memory)]
     del graphs
     for level in levels:
-        assert worker.handle(Reset("asleep", None, PARTS, level)).pool is None
+        assert worker.handle(Reset("asleep", None, MEMORY_TAGS, level)).pool is None
     assert [part() for part in held] == [None] * 3
     monkeypatch.setattr(runtime, "empty", poisoned_tensor)
     monkeypatch.setattr(device, "allocate", poisoned_memory)
@@ -59,7 +59,7 @@ def test_the_output_is_the_same_after_waking_in_memory_full_of_nan(
 
 def test_a_wake_without_the_memory_sleeps_on_and_can_be_tried_again(worker, runtime, monkeypatch):
     before, first = outputs(worker), worker.handle(Reset("awake")).pool
-    worker.handle(Reset("asleep", None, PARTS))
+    worker.handle(Reset("asleep", None, MEMORY_TAGS))
     with monkeypatch.context() as patch:
         patch.setattr(runtime.device, "memory", lambda: (0, 1 << 30))
         ready = worker.handle(Reset("waking"))
@@ -71,7 +71,7 @@ def test_a_wake_without_the_memory_sleeps_on_and_can_be_tried_again(worker, runt
 def test_with_no_room_on_the_disk_a_deep_sleep_keeps_the_weights_on_the_host(worker, tmp_path):
     before = outputs(worker)
     (tmp_path / "weights").write_text("in the way")
-    worker.handle(Reset("asleep", None, PARTS, 2))
+    worker.handle(Reset("asleep", None, MEMORY_TAGS, 2))
     assert outputs(worker) == before
 
 

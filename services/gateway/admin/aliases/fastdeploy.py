@@ -3,20 +3,20 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.admin.routes import Calls, Route, json_reply, parts_of
+from sluice.services.gateway.admin.routes import AdminRoute, AdminRoutes, json_reply, parts_of
 from sluice.services.gateway.control import changes
 
 SUCCESS = {"status": "success"}
 
 
-class FastDeployCalls(Calls):
-    def routes(self) -> list[Route]:
+class FastDeployCalls(AdminRoutes):
+    def routes(self) -> list[AdminRoute]:
         return [
-            Route("POST", "/v1/pause", self.pause),
-            Route("POST", "/v1/resume", self.resume),
-            Route("GET", "/v1/is_paused", self.is_paused),
-            Route("POST", "/v1/sleep", self.sleep),
-            Route("POST", "/v1/wakeup", self.wakeup),
+            AdminRoute("POST", "/v1/pause", self.pause),
+            AdminRoute("POST", "/v1/resume", self.resume),
+            AdminRoute("GET", "/v1/is_paused", self.is_paused),
+            AdminRoute("POST", "/v1/sleep", self.sleep),
+            AdminRoute("POST", "/v1/wakeup", self.wakeup),
         ]
 
     async def pause(self, request: Request) -> Response:

@@ -9,10 +9,10 @@ from starlette.responses import PlainTextResponse, Response
 
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
-    Calls,
-    Route,
-    Source,
-    Version,
+    AdminRoute,
+    AdminRoutes,
+    WeightSource,
+    WeightVersion,
     json_reply,
     parts_of,
 )
@@ -26,8 +26,8 @@ class SglangPause(Struct):
 
 
 class SglangUpdate(Struct):
-    model_path: Source
-    weight_version: Version | None = None
+    model_path: WeightSource
+    weight_version: WeightVersion | None = None
     abort_all_requests: bool = False
     keep_pause: bool = False
     load_format: Literal["auto", "safetensors"] = "auto"
@@ -42,26 +42,26 @@ class SglangAbort(Struct):
     abort_all: bool = False
 
 
-class SglangCalls(Calls):
-    def routes(self) -> list[Route]:
+class SglangCalls(AdminRoutes):
+    def routes(self) -> list[AdminRoute]:
         return [
-            Route("POST", "/pause_generation", self.pause, SglangPause),
-            Route("POST", "/continue_generation", self.resume),
-            Route("POST", "/update_weights_from_disk", self.update_weights, SglangUpdate),
-            Route("POST", "/flush_cache", self.flush_cache, reply=str),
-            Route("GET", "/flush_cache", self.flush_cache_by_get, reply=str),
-            Route("POST", "/release_memory_occupation", self.release_memory, SglangMemory),
-            Route("POST", "/resume_memory_occupation", self.resume_memory, SglangMemory),
-            Route("POST", "/abort_request", self.abort, SglangAbort, str),
-            Route("GET", "/get_weight_version", self.get_weight_version),
-            Route("GET", "/server_info", self.server_info),
-            Route("GET", "/get_server_info", self.server_info),
+            AdminRoute("POST", "/pause_generation", self.pause, SglangPause),
+            AdminRoute("POST", "/continue_generation", self.resume),
+            AdminRoute("POST", "/update_weights_from_disk", self.update_weights, SglangUpdate),
+            AdminRoute("POST", "/flush_cache", self.flush_cache, reply=str),
+            AdminRoute("GET", "/flush_cache", self.flush_cache_by_get, reply=str),
+            AdminRoute("POST", "/release_memory_occupation", self.release_memory, SglangMemory),
+            AdminRoute("POST", "/resume_memory_occupation", self.resume_memory, SglangMemory),
+            AdminRoute("POST", "/abort_request", self.abort, SglangAbort, str),
+            AdminRoute("GET", "/get_weight_version", self.get_weight_version),
+            AdminRoute("GET", "/server_info", self.server_info),
+            AdminRoute("GET", "/get_server_info", self.server_info),
         ]
 
     async def pause(self, request: Request) -> Response:
         """SGLang's pause. `retract` and `in_place` keep requests, without and with their KV."""
         mode = (await read_body(request, SglangPause)).mode
-        ours: changes.Mode = "abort" if mode == "abort" else "keep"
+        ours: changes.PauseMode = "abort" if mode == "abort" else "keep"
         await self.finish(changes.pause(ours, recompute=mode == "retract"))
         return json_reply({"message": "Generation paused successfully.", "status": "ok"})
 

@@ -6,11 +6,11 @@ from starlette.responses import Response
 
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
-    Calls,
+    AdminRoute,
+    AdminRoutes,
     Level,
     RequestIds,
-    Route,
-    Source,
+    WeightSource,
     json_reply,
     parts_of,
     query,
@@ -27,26 +27,26 @@ class VllmAbort(Struct):
 
 
 class PrimeUpdate(Struct):
-    weight_dir: Source
+    weight_dir: WeightSource
 
 
-class VllmCalls(Calls):
-    def routes(self) -> list[Route]:
+class VllmCalls(AdminRoutes):
+    def routes(self) -> list[AdminRoute]:
         return [
-            Route("POST", "/pause", self.pause),
-            Route("POST", "/resume", self.resume),
-            Route("GET", "/is_paused", self.is_paused),
-            Route("POST", "/reset_prefix_cache", self.reset_prefix_cache, reply=str),
-            Route("POST", "/sleep", self.sleep, reply=str),
-            Route("POST", "/wake_up", self.wake_up, reply=str),
-            Route("GET", "/is_sleeping", self.is_sleeping),
-            Route("POST", "/abort_requests", self.abort_requests, VllmAbort),
-            Route("POST", "/update_weights", self.update_weights, PrimeUpdate),
+            AdminRoute("POST", "/pause", self.pause),
+            AdminRoute("POST", "/resume", self.resume),
+            AdminRoute("GET", "/is_paused", self.is_paused),
+            AdminRoute("POST", "/reset_prefix_cache", self.reset_prefix_cache, reply=str),
+            AdminRoute("POST", "/sleep", self.sleep, reply=str),
+            AdminRoute("POST", "/wake_up", self.wake_up, reply=str),
+            AdminRoute("GET", "/is_sleeping", self.is_sleeping),
+            AdminRoute("POST", "/abort_requests", self.abort_requests, VllmAbort),
+            AdminRoute("POST", "/update_weights", self.update_weights, PrimeUpdate),
         ]
 
     async def pause(self, request: Request) -> Response:
         """vLLM's pause: ?mode=abort&clear_cache=true. `keep` clears nothing."""
-        mode: changes.Mode = query(request, "mode", changes.Mode, "abort")
+        mode: changes.PauseMode = query(request, "mode", changes.PauseMode, "abort")
         if query(request, "wait_for_inflight_requests", bool, False):
             mode = "wait"
         clears = query(request, "clear_cache", bool, True) and mode != "keep"
@@ -72,7 +72,7 @@ class VllmCalls(Calls):
     async def sleep(self, request: Request) -> Response:
         """vLLM's sleep: ?level=1&mode=abort."""
         level = query(request, "level", Level, 1)
-        mode: changes.Mode = query(request, "mode", changes.Mode, "abort")
+        mode: changes.PauseMode = query(request, "mode", changes.PauseMode, "abort")
         parts = parts_of(request.query_params.getlist("tags"))
         await self.finish(changes.sleep(level, mode, parts))
         return Response()

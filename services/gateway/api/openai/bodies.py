@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from sluice.services.gateway.generation.options import (
     Name,
     Options,
-    Schema,
+    SchemaField,
     StreamOptions,
     StructuredOutputs,
     TopCount,
@@ -24,20 +24,20 @@ MESSAGE_SCHEMA = {
     "required": ["role"],
     "properties": {"role": {"enum": list(ROLES)}, "content": {"type": ["string", "array", "null"]}},
 }
-Message = Annotated[dict[str, Any], Meta(extra_json_schema=MESSAGE_SCHEMA)]
-Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+MessageField = Annotated[dict[str, Any], Meta(extra_json_schema=MESSAGE_SCHEMA)]
+Messages = Annotated[list[MessageField], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = str | list[int | str | list[int]]
 
 
 class NamedSchema(Struct):
-    schema: Schema | None = None
+    schema: SchemaField | None = None
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    schema: Schema | None = None  # where other servers take it
+    schema: SchemaField | None = None  # where other servers take it
 
     def constraint(self) -> StructuredOutputs | None:
         if self.schema is not None or (self.json_schema and self.type != "json_schema"):
@@ -80,7 +80,7 @@ class Body(Options, kw_only=True):
 
     model: str | None = None
     response_format: ResponseFormat | None = None
-    guided_json: Schema | None = None
+    guided_json: SchemaField | None = None
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
     guided_grammar: str | None = None

@@ -14,7 +14,7 @@ from sluice.services.gateway.api.openai.chat_reply import (
     ChatReply,
 )
 from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.speech.audio import name_of
@@ -22,7 +22,7 @@ from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
 from sluice.services.gateway.speech.spoken_chat import SpokenChat
 from sluice.services.gateway.speech.spoken_reply import SpokenReply
 from sluice.services.gateway.tenants.account import owner_of
-from sluice.services.gateway.text.grammar.builder import CallsShape, Shape
+from sluice.services.gateway.text.grammar.builder import CallsShape, ReplyStructure
 from sluice.services.gateway.text.grammar.cache import answer_constraint
 from sluice.services.gateway.text.parsers.chat import ChatParser, Thinking
 from sluice.services.gateway.text.parsers.formats import ToolFormat
@@ -32,7 +32,7 @@ __all__ = ["AssistantMessage", "ChatChoice", "ChatCompletion", "ChatReply", "cha
 
 
 async def chat(
-    dispatcher: Dispatcher, request: Request, pipeline: Pipeline | None = None
+    dispatcher: Submitter, request: Request, pipeline: Pipeline | None = None
 ) -> Response:
     """Reply to a conversation, with text, tool calls or audio."""
     body, model = await read_body(request, ChatBody), dispatcher.model
@@ -80,7 +80,7 @@ async def _grammar(
     thinking: Thinking,
 ) -> str | None:
     field, answer = answer_constraint(body)
-    shape, functions = Shape(answer), body.callable_functions
+    shape, functions = ReplyStructure(answer), body.callable_functions
     if tools and (answer or body.forces_a_call or any(f.strict for f in functions)):
         schemas = {f.name: _arguments_schema(f, body.forces_a_call) for f in functions}
         parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ChosenTool)

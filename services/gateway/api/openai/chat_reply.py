@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.api.openai.bodies import ChatBody, ChosenTool
 from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage, event
-from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.speech.audio import Audio
 from sluice.services.gateway.text.chat_messages import content_of
@@ -68,13 +68,13 @@ class ChatReply(ChoicesReply):
         echoed = body.echo and final["role"] == "assistant"
         self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
 
-    def events(self, pieces: list[Piece]) -> bytes:
+    def events(self, pieces: list[OutputDelta]) -> bytes:
         """OpenAI's client joins several choices only if they open in order, and with no token."""
         if self._opened or self._body.n == 1:
             return super().events(pieces)
         return self._roles(pieces) + super().events(pieces)
 
-    def _roles(self, pieces: list[Piece]) -> bytes:
+    def _roles(self, pieces: list[OutputDelta]) -> bytes:
         opening = next((piece for piece in pieces if piece.tokens or piece.ending), None)
         if opening is None:
             return b""
@@ -82,7 +82,7 @@ class ChatReply(ChoicesReply):
         choices = (ChatChoice(index=index, delta=role) for index in range(self._body.n))
         return b"".join(event(self._chunk_with(choice, opening)) for choice in choices)
 
-    def _choice(self, piece: Piece, first: bool) -> Choice:
+    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
         body, choice = self._body, ChatChoice(index=piece.index)
         if self._parsers is None:
             message = AssistantMessage(content="".join(piece.texts))
@@ -102,7 +102,7 @@ class ChatReply(ChoicesReply):
             choice.token_ids = piece.tokens
         return choice
 
-    def _parsed(self, parser: ChatParser, piece: Piece, choice: Choice) -> AssistantMessage:
+    def _parsed(self, parser: ChatParser, piece: OutputDelta, choice: Choice) -> AssistantMessage:
         body = self._body
         stopped = piece.ending is not None and piece.ending.reason == "stop"
         parsed = parser.add("".join(piece.texts), last=piece.ending is not None, cut=not stopped)
@@ -121,7 +121,7 @@ class ChatReply(ChoicesReply):
         return message
 
     def _envelope(
-        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
         body, model, version = self._body, self._model.name, self.weight_version
         kind: Any = "chat.completion.chunk" if body.stream else "chat.completion"

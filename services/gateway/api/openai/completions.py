@@ -11,10 +11,10 @@ from starlette.responses import Response
 from sluice.services.gateway.api.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
 from sluice.services.gateway.api.openai.bodies import CompletionBody, split_prompts
 from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage
-from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.footprint import check_echo
 from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
@@ -39,7 +39,7 @@ class Completion(Struct):
     usage: Usage | UnsetType | None = UNSET
 
 
-async def completions(dispatcher: Dispatcher, request: Request) -> Response:
+async def completions(dispatcher: Submitter, request: Request) -> Response:
     """Continue one or more prompts, or score them."""
     body, model = await read_body(request, CompletionBody), dispatcher.model
     model.check_name(body.model)
@@ -92,7 +92,7 @@ class CompletionReply(ChoicesReply):
     def echoed_characters(self) -> int:
         return sum(map(len, self._echoes)) * self._body.n
 
-    def _choice(self, piece: Piece, first: bool) -> Choice:
+    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
         body = self._body
         echo = self._echoes[piece.index // body.n] if body.echo else ""
         choice = CompletionChoice(index=piece.index, text="".join(piece.texts))
@@ -104,7 +104,7 @@ class CompletionReply(ChoicesReply):
             choice.logprobs = self._logprobs.for_text(piece, len(echo))
         return choice
 
-    def _add_prompt(self, choice: CompletionChoice, piece: Piece, echo: str) -> None:
+    def _add_prompt(self, choice: CompletionChoice, piece: OutputDelta, echo: str) -> None:
         body, prompt, scores = self._body, self._prompt_of(piece), self._scores_of(piece)
         choice.text = echo + choice.text
         if body.return_token_ids:
@@ -115,7 +115,7 @@ class CompletionReply(ChoicesReply):
             choice.logprobs = self._logprobs.for_echo(prompt, scores, body.logprobs, echo, piece)
 
     def _envelope(
-        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
         model, version = self._model.name, self.weight_version
         return Completion(self.id, "text_completion", self._created, model, choices, version, usage)

@@ -12,17 +12,17 @@ from sluice.services.gateway.api.logprobs import Scored, scored, scored_prompt
 from sluice.services.gateway.api.openai.bodies import split_prompts
 from sluice.services.gateway.api.replies import PromptDetails, Reply, Usage
 from sluice.services.gateway.api.unsupported import Generating
-from sluice.services.gateway.generation.deltas import Ending, Piece, VersionSpan
+from sluice.services.gateway.generation.deltas import Ending, OutputDelta, VersionSpan
 from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.options import (
-    Count,
     Name,
+    NonNegativeInt,
     Options,
-    Schema,
+    SchemaField,
     StructuredOutputs,
     TopCount,
 )
-from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.lazy_json import GrowingArray, array_parts, lazy_array, parts_of
@@ -30,17 +30,17 @@ from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import Scores
 
-Entry = tuple[float | None, int, str | None]  # a logprob, its token, and the token's text
+SglangLogprob = tuple[float | None, int, str | None]  # a logprob, its token, and the token's text
 INLINE_BYTES = 2**19  # of the output so far. Past this, a stream's chunks are made in a thread
 
 
 class SglangSampling(Options, kw_only=True):
-    max_tokens: Count | None = field(default=128, name="max_new_tokens")
-    min_tokens: Count = field(default=0, name="min_new_tokens")
+    max_tokens: NonNegativeInt | None = field(default=128, name="max_new_tokens")
+    min_tokens: NonNegativeInt = field(default=0, name="min_new_tokens")
     seed: int | None = field(default=None, name="sampling_seed")
     include_stop_str_in_output: bool = field(default=False, name="no_stop_trim")
     prompt_logprobs: None = None  # logprob_start_len asks for them
-    json_schema: Schema | None = None
+    json_schema: SchemaField | None = None
     regex: str | None = None
     ebnf: str | None = None
 
@@ -67,7 +67,7 @@ class SglangBody(Generating, kw_only=True):
     stream: bool = False
 
 
-class FinishReason(Struct, omit_defaults=True):
+class SglangFinishReason(Struct, omit_defaults=True):
     type: Literal["stop", "length", "abort"]
     matched: int | str | None = None
     length: int | None = None
@@ -76,16 +76,16 @@ class FinishReason(Struct, omit_defaults=True):
 
 class MetaInfo(Struct, kw_only=True):
     id: str
-    finish_reason: FinishReason | None = None
+    finish_reason: SglangFinishReason | None = None
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int
     weight_version: str = ""
     weight_versions: list[VersionSpan] | UnsetType = UNSET
-    input_token_logprobs: list[Entry] | UnsetType = UNSET
-    input_top_logprobs: list[list[Entry] | None] | UnsetType = UNSET
-    output_token_logprobs: list[Entry] | UnsetType = UNSET
-    output_top_logprobs: list[list[Entry]] | UnsetType = UNSET
+    input_token_logprobs: list[SglangLogprob] | UnsetType = UNSET
+    input_top_logprobs: list[list[SglangLogprob] | None] | UnsetType = UNSET
+    output_token_logprobs: list[SglangLogprob] | UnsetType = UNSET
+    output_top_logprobs: list[list[SglangLogprob]] | UnsetType = UNSET
 
 
 class SglangGeneration(Struct):
@@ -97,7 +97,7 @@ class SglangGeneration(Struct):
     meta_info: MetaInfo
 
 
-async def sglang_generate(dispatcher: Dispatcher, request: Request) -> Response:
+async def sglang_generate(dispatcher: Submitter, request: Request) -> Response:
     """Continue token ids or text, with SGLang's fields. Logprobs are taken after temperature."""
     body, model = await read_body(request, SglangBody), dispatcher.model
     if (body.input_ids is None) == (body.text is None):
@@ -136,11 +136,11 @@ class SglangReply(Reply):
         self._so_far: dict[int, SglangGeneration] = {}
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
 
-    def whole(self, pieces: list[Piece]) -> Iterator[bytes]:
+    def whole(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
         replies = (parts_of(self._extended(piece.unpacked())) for piece in pieces)
         return array_parts(replies) if self._listed else next(replies)
 
-    def is_long(self, pieces: Iterable[Piece]) -> bool:
+    def is_long(self, pieces: Iterable[OutputDelta]) -> bool:
         return self.kept_bytes > INLINE_BYTES or super().is_long(pieces)
 
     def usage(self) -> Usage | None:
@@ -148,10 +148,10 @@ class SglangReply(Reply):
         prompt, output, cached = self._prompt_tokens, self._output_tokens, self._cached_tokens
         return Usage(prompt, output, prompt + output, PromptDetails(cached)) if prompt else None
 
-    def _chunk(self, piece: Piece) -> bytes:
+    def _chunk(self, piece: OutputDelta) -> bytes:
         return self._encode(self._extended(piece))
 
-    def _extended(self, piece: Piece) -> SglangGeneration:
+    def _extended(self, piece: OutputDelta) -> SglangGeneration:
         reply = self._so_far.pop(piece.index, None) or self._begin(piece)
         meta, text = reply.meta_info, "".join(piece.texts)
         reply.text += text
@@ -184,7 +184,7 @@ class SglangReply(Reply):
         self.kept_bytes += array.size - before
         return array
 
-    def _begin(self, piece: Piece) -> SglangGeneration:
+    def _begin(self, piece: OutputDelta) -> SglangGeneration:
         body, prompt, names = self._body, self._prompt_of(piece), self._job.names
         name = (names and names[piece.index // self._job.options.n]) or self.id
         meta = MetaInfo(id=name, prompt_tokens=len(prompt), cached_tokens=piece.cached_tokens)
@@ -204,17 +204,17 @@ class SglangReply(Reply):
             tops = chain([None], map(self._top_entries, scored_prompt(prompt, scores)))
             meta.input_top_logprobs = self._array(islice(tops, start, None))
 
-    def _top_entries(self, position: Scored) -> list[Entry]:
+    def _top_entries(self, position: Scored) -> list[SglangLogprob]:
         return [self._entry(*other) for other in position[2]]
 
-    def _entry(self, token: int, logprob: float | None) -> Entry:
+    def _entry(self, token: int, logprob: float | None) -> SglangLogprob:
         label = self._model.tokenizer.vocabulary.label
         return logprob, token, label(token) if self._body.return_text_in_logprobs else None
 
 
-def _finish_reason(ending: Ending, tokens: int) -> FinishReason:
+def _finish_reason(ending: Ending, tokens: int) -> SglangFinishReason:
     if ending.reason == "stop":
-        return FinishReason("stop", matched=ending.matched)
+        return SglangFinishReason("stop", matched=ending.matched)
     if ending.reason == "length":
-        return FinishReason("length", length=tokens)
-    return FinishReason("abort", message="Aborted")
+        return SglangFinishReason("length", length=tokens)
+    return SglangFinishReason("abort", message="Aborted")

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from sluice.services.gateway.api.openai.bodies import ChatBody, Messages, ReasoningEffort, Tools
 from sluice.services.gateway.api.unsupported import refuse_unsupported
 from sluice.services.gateway.generation.sampling import check_ids
-from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_DETOKENIZED_BYTES
@@ -51,7 +51,7 @@ class Detokenized(Struct):
     prompt: str
 
 
-async def tokenize(dispatcher: Dispatcher, request: Request) -> Response:
+async def tokenize(dispatcher: Submitter, request: Request) -> Response:
     """The token ids of a prompt or of a conversation, even of one too long to run."""
     body, model = await read_body(request, TokenizeBody), dispatcher.model
     model.check_name(body.model)
@@ -79,7 +79,7 @@ async def tokenize(dispatcher: Dispatcher, request: Request) -> Response:
     return Response(reply, media_type="application/json")
 
 
-async def detokenize(dispatcher: Dispatcher, request: Request) -> Response:
+async def detokenize(dispatcher: Submitter, request: Request) -> Response:
     """The text of token ids, special ones included."""
     body, model = await read_body(request, DetokenizeBody), dispatcher.model
     model.check_name(body.model)

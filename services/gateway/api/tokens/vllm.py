@@ -9,10 +9,10 @@ from starlette.responses import Response
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage
 from sluice.services.gateway.api.unsupported import Generating
-from sluice.services.gateway.generation.deltas import Piece
+from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.options import Name, Options, StreamOptions, TopCount
-from sluice.services.gateway.generation.submit import Dispatcher
+from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
@@ -51,7 +51,7 @@ class VllmGeneration(Struct):
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 
-async def vllm_generate(dispatcher: Dispatcher, request: Request) -> Response:
+async def vllm_generate(dispatcher: Submitter, request: Request) -> Response:
     """Continue token ids, with vLLM's fields. The model's sampling defaults do not apply."""
     body, model = await read_body(request, VllmBody), dispatcher.model
     model.check_name(body.model)
@@ -78,13 +78,13 @@ class VllmReply(ChoicesReply):
         self._body = body
         self._logprobs = LogprobWriter(model.tokenizer.vocabulary, as_ids=True)
 
-    def _choice(self, piece: Piece, first: bool) -> Choice:
+    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
         wanted = self._job.alternatives is not None
         logprobs = self._logprobs.for_chat_encoded(piece) if wanted else None
         return VllmChoice(index=piece.index, token_ids=piece.tokens, logprobs=logprobs)
 
     def _envelope(
-        self, choices: list[Any], usage: Usage | UnsetType | None, opening: Piece | None
+        self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
         name, model = self._body.request_id or self.id, self._model.name
         reply = VllmGeneration(name, self._created, model, choices, self.weight_version, usage)

@@ -37,7 +37,7 @@ class CallsShape(Struct):
     not_strict: tuple[str, ...] = ()  # functions whose schemas hold only as far as they can
 
 
-class Shape(Struct):
+class ReplyStructure(Struct):
     """Reasoning, which is free, and then an answer or tool calls."""
 
     answer: StructuredOutputs | None = None
@@ -58,7 +58,7 @@ class GrammarWriter:
         self._rules: list[str] = []
         self._named: list[Grammar] = []
 
-    def write(self, shape: Shape) -> str:
+    def write(self, shape: ReplyStructure) -> str:
         options = []
         if shape.answer:
             options.append(self._refer_to(_answer_grammar(shape.answer)))
@@ -82,7 +82,7 @@ class GrammarWriter:
         tokens = self._tokenizer.tokenize_str(" ".join(set(BRACKETED.findall(text))))
         return any(map(self._tokenizer.is_special_token, tokens))
 
-    def _thought(self, shape: Shape) -> str:
+    def _thought(self, shape: ReplyStructure) -> str:
         if (form := shape.reasoning) is None:
             return ""
         rest = self._text_through(form.end) + r" /\n{1,3}/?"

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from sluice.services.gateway.generation.options import Options, StructuredOutputs
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_GRAMMAR_BYTES
-from sluice.services.gateway.text.grammar.builder import Shape
+from sluice.services.gateway.text.grammar.builder import ReplyStructure
 from sluice.services.gateway.text.grammar.check import Verdict
 from sluice.services.gateway.text.grammar.checker_pool import Checkers
 
@@ -28,7 +28,7 @@ class PendingCheck:
     callers: int = 0
 
 
-class Grammars:
+class GrammarCache:
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
         self._checkers = Checkers(model_folder, tokenizer_folder, vocab_size)
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # by digest, oldest first
@@ -38,9 +38,13 @@ class Grammars:
 
     async def for_options(self, options: Options, request: Request, tenant: str) -> str | None:
         field, answer = answer_constraint(options)
-        return await self.for_shape(Shape(answer), field, request, tenant) if answer else None
+        return (
+            await self.for_shape(ReplyStructure(answer), field, request, tenant) if answer else None
+        )
 
-    async def for_shape(self, shape: Shape, field: str, request: Request, tenant: str) -> str:
+    async def for_shape(
+        self, shape: ReplyStructure, field: str, request: Request, tenant: str
+    ) -> str:
         """The shape's grammar. The request's body must have been read."""
         line = msgspec.json.encode(shape)
         if len(line) > MAX_GRAMMAR_BYTES:

@@ -18,7 +18,7 @@ from llguidance import LLTokenizer
 from msgspec import Struct
 
 from sluice.services.gateway.http.limits import GRAMMAR_CPU_SECONDS, GRAMMAR_MEMORY_BYTES
-from sluice.services.gateway.text.grammar.builder import GrammarWriter, Shape
+from sluice.services.gateway.text.grammar.builder import GrammarWriter, ReplyStructure
 from sluice.shared.grammar import GrammarError, compile_grammar, grammar_tokenizer
 
 STACK_BYTES = 2**21  # a quarter of what a worker's threads have
@@ -33,7 +33,7 @@ class Verdict(Struct):
 
 def check(tokenizer: LLTokenizer, line: bytes) -> Verdict:
     try:
-        shape = msgspec.json.decode(line, type=Shape)
+        shape = msgspec.json.decode(line, type=ReplyStructure)
         try:
             grammar = _compiled(tokenizer, GrammarWriter(tokenizer).write(shape))
         except (GrammarError, ValueError):

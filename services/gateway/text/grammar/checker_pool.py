@@ -31,18 +31,18 @@ FATAL_SIGNALS = {
     -signal.SIGABRT: "needs too much memory to compile",
 }
 
-Process = subprocess.Popen[bytes]
+CheckerProcess = subprocess.Popen[bytes]
 
 
-class Check:
+class GrammarCheck:
     """One grammar's hold on a process, which another thread may kill while the hold lasts."""
 
     def __init__(self, line: bytes) -> None:
         self._line = line
         self._lock = threading.Lock()
-        self._process: Process | None = None
+        self._process: CheckerProcess | None = None
 
-    def run_on(self, process: Process) -> bytes:
+    def run_on(self, process: CheckerProcess) -> bytes:
         """The process's answer, which is empty if it died or is dying."""
         assert process.stdin and process.stdout
         self._process, answer = process, b""
@@ -66,12 +66,12 @@ class Checkers:
         arguments = [model_folder, tokenizer_folder, vocab_size]
         self._command = [sys.executable, "-Pm", grammar_check.__name__, *map(str, arguments)]
         self._pool = FairPool(CHECKERS, "grammar", _block_ctrl_c)
-        self._idle: deque[Process] = deque()
+        self._idle: deque[CheckerProcess] = deque()
         self._queued: Counter[str] = Counter()  # bytes, by tenant
 
     async def check(self, line: bytes, tenant: str) -> Verdict:
         """Compile a `Shape`, given as JSON. Cancelling drops the work, even once begun."""
-        size, check = max(len(line), MIN_QUEUED_BYTES), Check(line)
+        size, check = max(len(line), MIN_QUEUED_BYTES), GrammarCheck(line)
         self._refuse_if_full(tenant, size)
         large = len(line) >= LARGE_GRAMMAR
         job = self._pool.submit(lambda: self._run(check), tenant, len(line), large=large)
@@ -92,7 +92,7 @@ class Checkers:
             return
         raise ApiError(problem, status=429, code="grammar_queue_full")
 
-    def _run(self, check: Check) -> Verdict:
+    def _run(self, check: GrammarCheck) -> Verdict:
         process = self._take_process()
         if answer := check.run_on(process):
             self._idle.append(process)
@@ -102,7 +102,7 @@ class Checkers:
             return Verdict(problem=f"The grammar {cause}.")
         raise RuntimeError(f"The grammar checker exited with status {process.returncode}.")
 
-    def _take_process(self) -> Process:
+    def _take_process(self) -> CheckerProcess:
         with contextlib.suppress(IndexError):
             while (process := self._idle.pop()).poll() is not None:
                 process.communicate()

@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from sluice.services.gateway.text.parsers.formats import ReasoningFormat, ToolFormat
-from sluice.services.gateway.text.parsers.message import SPACE, Calls, Text, ToolCall
-from sluice.services.gateway.text.parsers.scanner import Scanner, Steps
+from sluice.services.gateway.text.parsers.message import SPACE, Text, ToolCall, ToolCalls
+from sluice.services.gateway.text.parsers.scanner import ParserSteps, Scanner
 from sluice.services.gateway.text.parsers.tool_calls import read_call
 
 # Whether the reply starts inside its reasoning, may open it, or comes after it.
@@ -37,7 +37,7 @@ class ChatParser:
         self._scanner = Scanner()
         self._reasoning = Text("\n")
         self._content = Text(SPACE)
-        self._calls = Calls(most_calls)
+        self._calls = ToolCalls(most_calls)
         self._steps = self._reply(reasoning, thinking, tools)
 
     @property
@@ -54,7 +54,7 @@ class ChatParser:
 
     def _reply(
         self, reasoning: ReasoningFormat | None, thinking: Thinking, tools: ToolFormat | None
-    ) -> Steps[None]:
+    ) -> ParserSteps[None]:
         answer_end = ""
         if reasoning:
             if thinking != "over":
@@ -68,7 +68,7 @@ class ChatParser:
 
     def _think(
         self, form: ReasoningFormat, thinking: Thinking, tools: ToolFormat | None
-    ) -> Steps[None]:
+    ) -> ParserSteps[None]:
         scanner = self._scanner
         if thinking == "open":
             yield from scanner.skip("\n")
@@ -82,7 +82,7 @@ class ChatParser:
         yield from scanner.take(form.end)
         yield from scanner.skip("\n")
 
-    def _think_with_calls(self, end: str, form: ToolFormat) -> Steps[None]:
+    def _think_with_calls(self, end: str, form: ToolFormat) -> ParserSteps[None]:
         """A call in the reasoning is a draft, unless the model ends its turn without closing it.
 
         Only the end tells which, so the text from the first call on is held back until then.
@@ -102,20 +102,22 @@ class ChatParser:
                 scanner.feed("".join(held), last=True)
                 yield from self._prose(reasoning, form)
 
-    def _opens_with(self, marker: str) -> Steps[bool]:
+    def _opens_with(self, marker: str) -> ParserSteps[bool]:
         """Pass the marker and the blanks before it, if it comes next."""
         yield from self._scanner.skip(SPACE, self._content.add)
         if found := (yield from self._scanner.take(marker)):
             self._content.drop_blanks()
         return found
 
-    def _bare_calls(self, form: ToolFormat) -> Steps[None]:
+    def _bare_calls(self, form: ToolFormat) -> ParserSteps[None]:
         """With no marker, calls can only open the answer. Semicolons separate them."""
         yield from self._opens_with(form.optional_start)
         while (yield from self._call(self._content, form)):
             yield from self._scanner.skip(SPACE + ";")
 
-    def _prose(self, text: Text, form: ToolFormat | None, answer_end: str = "") -> Steps[None]:
+    def _prose(
+        self, text: Text, form: ToolFormat | None, answer_end: str = ""
+    ) -> ParserSteps[None]:
         """Read all the rest: calls, and `text` around them. Only markers are left out."""
         scanner, start = self._scanner, (form.start or BARE_CALL) if form else ""
         layout = [form.opening, form.closing, form.optional_start] if form else []
@@ -135,7 +137,7 @@ class ChatParser:
         if text is self._content and not (self.found_calls or marked):
             text.keep_blanks()
 
-    def _calls_in_markers(self, text: Text, form: ToolFormat) -> Steps[list[str]]:
+    def _calls_in_markers(self, text: Text, form: ToolFormat) -> ParserSteps[list[str]]:
         """Read the calls after one start marker. Return the end marker, if it is still to come."""
         scanner = self._scanner
         yield from scanner.take(form.start)
@@ -154,14 +156,14 @@ class ChatParser:
             found = yield from self._call(text, form, "".join(gap))
         return [form.end]
 
-    def _call(self, text: Text, form: ToolFormat, before: str = "") -> Steps[bool]:
+    def _call(self, text: Text, form: ToolFormat, before: str = "") -> ParserSteps[bool]:
         """What is no call goes to `text`, so nothing that the model wrote is lost."""
         scanner, calls = self._scanner, self._calls
         if found := (yield from read_call(scanner, form, self._offered, calls, text.add, before)):
             yield from self._trim_start(text)
         return found
 
-    def _trim_start(self, text: Text) -> Steps[None]:
+    def _trim_start(self, text: Text) -> ParserSteps[None]:
         """Blanks around a call or a marker do not begin a text."""
         if not text.has_text:
             text.drop_blanks()

@@ -55,7 +55,7 @@ class Text:
         return text
 
 
-class Calls:
+class ToolCalls:
     def __init__(self, most: int | None) -> None:
         self.count = 0
         self._most = most

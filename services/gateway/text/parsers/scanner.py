@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-Steps = Generator[None, None, T]
+ParserSteps = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 # Outside a string, `<` and a backtick are never JSON: they start what follows broken arguments.
@@ -39,13 +39,13 @@ class Scanner:
             sink(text)
         return plain
 
-    def peek(self) -> Steps[str]:
+    def peek(self) -> ParserSteps[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, expected: str, sink: Sink | None = None) -> Steps[bool]:
+    def take(self, expected: str, sink: Sink | None = None) -> ParserSteps[bool]:
         """Pass `expected` if it comes next."""
         while not self._text.startswith(expected, self._at):
             ahead = self._text[self._at : self._at + len(expected)]
@@ -55,11 +55,11 @@ class Scanner:
         self._pass(self._at + len(expected), sink)
         return True
 
-    def skip(self, characters: str, sink: Sink | None = None) -> Steps[None]:
+    def skip(self, characters: str, sink: Sink | None = None) -> ParserSteps[None]:
         while (ahead := (yield from self.peek())) and ahead in characters:
             self._pass(self._at + 1, sink)
 
-    def until(self, markers: Sequence[str], sink: Sink) -> Steps[str | None]:
+    def until(self, markers: Sequence[str], sink: Sink) -> ParserSteps[str | None]:
         """Pass all up to the first marker, and return it, still unread. None is the text's end."""
         pattern = _marker_or_its_beginning(tuple(markers))
         passing = frozenset(marker[:1] for marker in markers), sink
@@ -74,7 +74,7 @@ class Scanner:
             self._passing = None if found else passing
             yield
 
-    def json_value(self, sink: Sink) -> Steps[None]:
+    def json_value(self, sink: Sink) -> ParserSteps[None]:
         """Pass one JSON value, as written. Only its strings and brackets are followed."""
         depth = 0
         while symbol := (yield from self._find(JSON_STRUCTURE, sink)):
@@ -87,7 +87,7 @@ class Scanner:
             if not depth:
                 return
 
-    def _rest_of_string(self, sink: Sink) -> Steps[None]:
+    def _rest_of_string(self, sink: Sink) -> ParserSteps[None]:
         while symbol := (yield from self._find(STRING_STRUCTURE, sink)):
             self._pass(self._at + 1, sink)
             if symbol == '"':
@@ -95,7 +95,7 @@ class Scanner:
             if (yield from self.peek()):
                 self._pass(self._at + 1, sink)
 
-    def _find(self, characters: re.Pattern[str], sink: Sink) -> Steps[str]:
+    def _find(self, characters: re.Pattern[str], sink: Sink) -> ParserSteps[str]:
         while not (found := characters.search(self._text, self._at)):
             self._pass(len(self._text), sink)
             if self._ended:

@@ -9,8 +9,8 @@ from collections.abc import Container
 import msgspec
 
 from sluice.services.gateway.text.parsers.formats import ToolFormat
-from sluice.services.gateway.text.parsers.message import SPACE, Calls
-from sluice.services.gateway.text.parsers.scanner import Scanner, Sink, Steps
+from sluice.services.gateway.text.parsers.message import SPACE, ToolCalls
+from sluice.services.gateway.text.parsers.scanner import ParserSteps, Scanner, Sink
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 
@@ -19,10 +19,10 @@ def read_call(
     scanner: Scanner,
     form: ToolFormat,
     offered: Container[str],
-    calls: Calls,
+    calls: ToolCalls,
     other: Sink,
     before: str = "",
-) -> Steps[bool]:
+) -> ParserSteps[bool]:
     """Read a call into `calls`, and say whether it was one.
 
     `other` gets what the call does not hold. If it was none, that is `before` and all since.
@@ -42,8 +42,8 @@ def read_call(
 
 
 def _call_in_object(
-    scanner: Scanner, names: Container[str] | None, calls: Calls, read: list[str], other: Sink
-) -> Steps[bool]:
+    scanner: Scanner, names: Container[str] | None, calls: ToolCalls, read: list[str], other: Sink
+) -> ParserSteps[bool]:
     """{"name": NAME, "arguments": ARGUMENTS}, with the keys in any order."""
     name, arguments, begun = None, None, False
     strays = []  # the other members, as written
@@ -84,12 +84,12 @@ def _call_in_object(
     return True
 
 
-def _member_follows(scanner: Scanner, read: Sink) -> Steps[bool]:
+def _member_follows(scanner: Scanner, read: Sink) -> ParserSteps[bool]:
     yield from scanner.skip(SPACE + ",", read)
     return (yield from scanner.peek()) == '"'
 
 
-def _key(scanner: Scanner, read: Sink) -> Steps[str | None]:
+def _key(scanner: Scanner, read: Sink) -> ParserSteps[str | None]:
     key = _string((yield from _value(scanner, read)))
     yield from scanner.skip(SPACE, read)
     if not (yield from scanner.take(":", read)):
@@ -98,7 +98,7 @@ def _key(scanner: Scanner, read: Sink) -> Steps[str | None]:
     return key
 
 
-def _value(scanner: Scanner, read: Sink) -> Steps[str]:
+def _value(scanner: Scanner, read: Sink) -> ParserSteps[str]:
     parts: list[str] = []
     yield from scanner.json_value(parts.append)
     read(text := "".join(parts))
@@ -111,7 +111,9 @@ def _string(text: str) -> str | None:
     return None
 
 
-def _call_with_header(scanner: Scanner, form: ToolFormat, calls: Calls, read: Sink) -> Steps[bool]:
+def _call_with_header(
+    scanner: Scanner, form: ToolFormat, calls: ToolCalls, read: Sink
+) -> ParserSteps[bool]:
     """DeepSeek's: the name stands beside a separator, and the arguments follow it."""
     parts: list[str] = []
     ahead = yield from scanner.until(["{", form.end], parts.append)

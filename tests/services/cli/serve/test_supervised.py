@@ -6,7 +6,7 @@ import pytest
 
 from sluice.services.cli.serve import supervised, topology
 from sluice.services.cli.serve.children import Children
-from sluice.services.cli.serve.supervised import Part, Parts
+from sluice.services.cli.serve.supervised import SupervisedProcess, SupervisedProcesses
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.support import wait_for
@@ -20,7 +20,7 @@ def children():
 
 def sleeper(children, name, replica, **fields):
     launch = partial(children.start, name, ["sleep", "600"], {}, str)
-    return Part(name, launch, replica, needs_redis=False, steady_seconds=600, **fields)
+    return SupervisedProcess(name, launch, replica, needs_redis=False, steady_seconds=600, **fields)
 
 
 def tend_until(tended, condition, what):
@@ -45,7 +45,7 @@ def test_a_crash_loop_ends_its_own_replica_and_the_server_only_with_the_last(
 ):
     monkeypatch.setattr(supervised, "BACKOFF_SECONDS", (0, 0))
     workers, schedulers = ([sleeper(children, n, id) for id in "01"] for n in ("worker", "sched"))
-    tended = Parts(workers + schedulers, "", 60, {"0", "1"})
+    tended = SupervisedProcesses(workers + schedulers, "", 60, {"0", "1"})
     tended.start()
     crash_until_given_up(tended, workers[1])
     assert "worker of replica 1 is in a crash loop" in caplog.text
@@ -61,7 +61,7 @@ def test_only_a_part_that_was_up_and_fell_silent_is_killed(children, redis_url, 
         sleeper(children, name, "0", heartbeat=lambda _, name=name: name in beating)
         for name in ("well", "hung", "loading")
     ]
-    tended = Parts(group, redis_url, supervised.TICK_SECONDS, {"0"})
+    tended = SupervisedProcesses(group, redis_url, supervised.TICK_SECONDS, {"0"})
     tended.start()
     tended.tend(lambda: True)
     first = {part: part.child for part in group}

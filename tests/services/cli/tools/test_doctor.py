@@ -53,8 +53,8 @@ def test_a_broken_contract_check_is_reported_and_the_next_still_runs(
     monkeypatch, capsys, redis_url
 ):
     checks = [
-        contract.Check("division", lambda runtime: 1 / 0, "Divide by less.", False),
-        contract.Check("afterwards", lambda runtime: None, "", False),
+        contract.ContractCheck("division", lambda runtime: 1 / 0, "Divide by less.", False),
+        contract.ContractCheck("afterwards", lambda runtime: None, "", False),
     ]
     monkeypatch.setattr(contract, "CHECKS", checks)
     with pytest.raises(SluiceError, match="1 of the checks"):

@@ -13,7 +13,7 @@ from sluice.services.gateway.batches.file_store import PAGE_BYTES, FileStore
 from sluice.services.gateway.db.engine import BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.key_store import KeyStore
-from sluice.services.gateway.tenants.usage import Tally, report
+from sluice.services.gateway.tenants.usage import UsageCounts, report
 
 OWNER = "no-key"
 
@@ -37,7 +37,7 @@ def create(files, batches):
 
 
 def done(number, by):
-    return answer(number, by, (200, b"{}"), tally=Tally(1, 5, 0, 2))
+    return answer(number, by, (200, b"{}"), tally=UsageCounts(1, 5, 0, 2))
 
 
 def change(engine, table, **values):

@@ -13,7 +13,7 @@ from sluice.services.gateway.control import changes, ledger
 from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
 from sluice.services.gateway.db.engine import METADATA, open_database
 from sluice.shared.errors import SluiceError
-from sluice.shared.protocol.control import PARTS, Preparation
+from sluice.shared.protocol.control import MEMORY_TAGS, Preparation
 from sluice.shared.settings import Settings
 
 ODD_TEXT = "'; DROP TABLE control; -- %s :name \\ 🦊"
@@ -97,10 +97,10 @@ def test_a_committed_operation_only_rolls_forward_and_one_gateway_adopts_it(open
 def test_a_new_run_is_unpaused_and_awake_and_no_epoch_repeats(open_ledger):
     book = open_ledger("first")
     carry_out(book, changes.update_weights("folder", ODD_TEXT, then_pause=True), "digest")
-    old = carry_out(book, changes.sleep(2, "abort", PARTS))
+    old = carry_out(book, changes.sleep(2, "abort", MEMORY_TAGS))
     book.begin(unfinished := operation())
     assert open_ledger("first").read()[0] == open_ledger().read()[0] == old
-    assert (old.weights.version, old.paused, old.asleep) == (ODD_TEXT, True, PARTS)
+    assert (old.weights.version, old.paused, old.asleep) == (ODD_TEXT, True, MEMORY_TAGS)
     new, running = open_ledger("second").read()
     assert (new.weights, new.paused, new.asleep, running) == (None, False, (), None)
     assert new.epoch > old.epoch and new.revision > old.revision

@@ -7,7 +7,7 @@ import pytest
 from sluice.services.gateway.api.replies import INLINE_ENTRIES, Reply, event
 from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.options import Options
-from sluice.services.gateway.generation.output import Group
+from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.generation.sse import EventStream, Sweeper
 from sluice.shared.protocol.messages import Delta
 from tests.services.gateway.stand_in import events
@@ -32,7 +32,7 @@ class Client(Reply):
         self.log, self.read, self.threads = [] if log is None else log, [], []
         self.reading = asyncio.Event()
         self.reading.set()
-        self.group = Group(job, LETTERS)
+        self.group = RequestOutput(job, LETTERS)
         self.task = asyncio.create_task(EventStream(self.group, self, self._send, sweeper).run())
 
     def gets(self, text, finish=None):

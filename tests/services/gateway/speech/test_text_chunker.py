@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway.speech.text_chunker import MAX_CHUNK, Cutter
+from sluice.services.gateway.speech.text_chunker import MAX_CHUNK, TextChunker
 
 FILLER = "the quiet river ran past the old mill near the small town "
 
 
 def cut(*parts):
-    cutter = Cutter()
+    cutter = TextChunker()
     return [chunk for part in parts for chunk in cutter.add(part)] + cutter.add("", last=True)
 
 
@@ -39,7 +39,7 @@ def test_the_first_chunk_is_short_and_later_ones_keep_their_clauses():
 
 
 def test_a_chunk_leaves_with_the_first_letter_after_it():
-    cutter = Cutter()
+    cutter = TextChunker()
     assert cutter.add("Hello there.") == []
     assert cutter.add(" H") == ["Hello there. "]
 

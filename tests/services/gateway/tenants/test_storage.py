@@ -17,7 +17,7 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants import keyring, usage
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.keyring import Keyring
-from sluice.services.gateway.tenants.usage import Tally, UsageBook, report
+from sluice.services.gateway.tenants.usage import UsageBook, UsageCounts, report
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.mesh.tenants.support import sluice_keys
@@ -118,11 +118,11 @@ def test_usage_is_counted_once_whether_a_write_or_only_its_answer_is_lost(engine
 
     async def count():
         for written in (False, True):
-            book.add("no-key", Tally(1, 10, 4, 2))
+            book.add("no-key", UsageCounts(1, 10, 4, 2))
             book._replace = lambda rows, written=written: fail(rows, written)
             await book.write()
         book._replace = write
-        other.add("no-key", Tally(1, 10, 4, 2))
+        other.add("no-key", UsageCounts(1, 10, 4, 2))
         await asyncio.gather(book.write(), other.write())
 
     asyncio.run(count())
@@ -136,8 +136,8 @@ def test_usage_is_by_day_and_key_and_outlives_a_forgotten_key(engine, monkeypatc
     days = [datetime.date(2026, 1, day) for day in (1, 2, 5)]
     for count, day in enumerate(days, 1):
         monkeypatch.setattr(usage, "today", lambda day=day: day)
-        book.add(key.id, Tally(count, 2**40, 0, 1))
-        book.add("api-key", Tally(9, 1, 0, 1))
+        book.add(key.id, UsageCounts(count, 2**40, 0, 1))
+        book.add("api-key", UsageCounts(9, 1, 0, 1))
         asyncio.run(book.write())
     rows = report(engine, key.name, since=days[1])
     assert [(row["day"], row["requests"]) for row in rows] == [("2026-01-02", 2), ("2026-01-05", 3)]

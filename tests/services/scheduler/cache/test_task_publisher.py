@@ -5,7 +5,7 @@ import signal
 
 import msgspec
 
-from sluice.services.scheduler.cache.task_publisher import Dispatcher
+from sluice.services.scheduler.cache.task_publisher import TaskPublisher
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import connect
 from sluice.shared.bus.gate import Gate
@@ -25,7 +25,7 @@ def test_publishing_returns_while_redis_is_frozen_or_gone_and_works_once_it_is_b
     queue = redis_keys.transfer_queue("0")
     with running_redis(tmp_path / "redis") as url:
         client = connect(url)
-        dispatcher, pid = Dispatcher(Gate(client, "0"), url, "0"), client.info()["process_id"]
+        dispatcher, pid = TaskPublisher(Gate(client, "0"), url, "0"), client.info()["process_id"]
         os.kill(pid, signal.SIGSTOP)
         for ticket in range(50):  # each would take the socket's whole timeout
             dispatcher.publish(transfer(f"frozen-{ticket}"))

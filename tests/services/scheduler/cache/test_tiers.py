@@ -4,7 +4,7 @@ import pytest
 
 from sluice.services.gateway.control import changes
 from sluice.services.scheduler.cache.costs import Costs
-from sluice.shared.protocol.control import PARTS, TIERS
+from sluice.shared.protocol.control import MEMORY_TAGS, TIERS
 from sluice.shared.protocol.messages import Fault, Reset
 from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from tests.services.scheduler.world import World, capacity
@@ -91,7 +91,7 @@ def test_a_change_is_acknowledged_only_when_the_queued_steps_have_drained():
 
 def test_a_worker_sleeps_only_once_the_transfer_service_has_let_go_of_its_pool():
     world, _ = with_a_load_running()
-    world.change(changes.sleep(1, "keep", PARTS))
+    world.change(changes.sleep(1, "keep", MEMORY_TAGS))
     world.service.follow()
     assert not world.to_worker and not world.acknowledged
     world.service.copy()

@@ -225,9 +225,11 @@ def test_rows_with_slow_masks_leave_the_step_and_reply_the_same(
 def test_a_row_sits_out_while_its_mask_is_made_and_the_others_go_on(fast_worker, monkeypatch):
     text, release = regex("[a-z]{12}"), threading.Event()
     gate_first_copy(monkeypatch, text, lambda: spin(60, release))
-    next_mask = grammars.Grammars._next_mask
+    next_mask = grammars.GrammarCompiler._next_mask
     monkeypatch.setattr(
-        grammars.Grammars, "_next_mask", lambda *given: release.wait(60) and next_mask(*given)
+        grammars.GrammarCompiler,
+        "_next_mask",
+        lambda *given: release.wait(60) and next_mask(*given),
     )
     driver = Driver(fast_worker())
     try:

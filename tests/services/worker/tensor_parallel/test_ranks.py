@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sluice.services.worker.builder import Blueprint
+from sluice.services.worker.builder import WorkerBuilder
 from sluice.services.worker.startup import start
-from sluice.services.worker.tensor_parallel.group import Group, Link
+from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
 from sluice.services.worker.tensor_parallel.token_check import Comparison, Draws
 from sluice.shared.errors import SluiceError
-from sluice.shared.protocol.control import PARTS, Weights
-from sluice.shared.protocol.messages import Fault, Reset, Result, Stage
+from sluice.shared.protocol.control import MEMORY_TAGS, Weights
+from sluice.shared.protocol.messages import Fault, Reset, Result, StageWeights
 from tests.saved_checkpoints import CASES, HEAD, save
 from tests.services.worker.engine_driver import settings_for, start_worker
 from tests.services.worker.weights import test_fp8
@@ -29,7 +29,7 @@ NAMES = ["qwen2", "qwen3", "ernie4_5", "qwen3_moe", "ernie4_5_moe", "deepseek_v3
 
 
 def socket_ends():
-    pairs = [socket.socketpair() for _ in Link._fields]
+    pairs = [socket.socketpair() for _ in RankSockets._fields]
     return [[end.detach() for end in ends] for ends in zip(*pairs, strict=True)]
 
 
@@ -41,12 +41,12 @@ def on_each(work, *arguments):
 @pytest.fixture
 def start_ranks(cpu_runtime, monkeypatch, tmp_path):
     """They run no step, and so need no collectives."""
-    monkeypatch.setattr(Group, "join", lambda *_: None)
+    monkeypatch.setattr(RankGroup, "join", lambda *_: None)
 
     def start_ranks(folder, size, **settings):
-        links = [list(map(Link.over, socket_ends())) for _ in range(1, size)]
-        groups = [Group(0, size, [first for first, _ in links])]
-        groups += [Group(rank, size, [own]) for rank, (_, own) in enumerate(links, 1)]
+        links = [list(map(RankSockets.over, socket_ends())) for _ in range(1, size)]
+        groups = [RankGroup(0, size, [first for first, _ in links])]
+        groups += [RankGroup(rank, size, [own]) for rank, (_, own) in enumerate(links, 1)]
         settings = settings_for(folder, data_dir=tmp_path / "data", **settings)
         return on_each(lambda group: start(settings, cpu_runtime, False, None, group), groups)
 
@@ -60,7 +60,7 @@ def reset(engines, *arguments):
 def assert_shards_make_the_whole(engines, whole, tmp_path):
     """A sleep writes them into one private copy, whose digest a single rank then checks."""
     assert {engine.weights_digest for engine in engines} == {whole.weights_digest}
-    reset(engines, None, PARTS, 2)
+    reset(engines, None, MEMORY_TAGS, 2)
     params = whole._model.params
     before = {name: params.download(name).tobytes() for name in params.slots}
     whole.keeper.load(params, Weights(whole.weights_digest, "", str(tmp_path / "gone")))
@@ -90,7 +90,7 @@ def test_so_do_shards_in_fp8(start_ranks, runtime, tmp_path, monkeypatch, form):
     assert_shards_make_the_whole(start_ranks(folder, 2, quantization="fp8"), whole.engine, tmp_path)
     if form == "by block":
         with pytest.raises(SluiceError, match=r"--tensor-parallel-size 4 .*gate_proj.* of 128"):
-            Blueprint(settings_for(folder), runtime, False, folder, Group(0, 4))
+            WorkerBuilder(settings_for(folder), runtime, False, folder, RankGroup(0, 4))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_what_does_not_divide_is_named(runtime, tmp_path, name, changes, size, n
     config = write_tiny_model(name, tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(SluiceError, match=f"--tensor-parallel-size {size} does not .* {named}"):
-        Blueprint(settings_for(tmp_path), runtime, False, tmp_path, Group(0, size))
+        WorkerBuilder(settings_for(tmp_path), runtime, False, tmp_path, RankGroup(0, size))
 
 
 def test_the_size_enters_the_cache_key_and_repeated_heads_count_once(start_ranks, tiny_model):
@@ -126,7 +126,7 @@ def test_if_one_rank_cannot_wake_all_sleep_on(start_ranks, tiny_model, monkeypat
         raise MemoryError("a trainer has it")
 
     engines = start_ranks(tiny_model("llama"), 2)
-    reset(engines, None, PARTS, 1)
+    reset(engines, None, MEMORY_TAGS, 1)
     with monkeypatch.context() as patch:
         patch.setattr(engines[1]._blueprint, part, taken)
         for ready in reset(engines):
@@ -187,7 +187,7 @@ def test_an_update_unties_and_ties_the_head_on_every_rank(start_ranks, tmp_path)
     own, tied = (CASES[case](tmp_path / case) for case in (OWN_HEAD, NO_HEAD))
     engines = start_ranks(tied, 2)
     for folder, head in [(own, tiny_tensors("qwen3")[HEAD]), (tied, [])]:
-        staging = engines[0].keeper.stage(Stage(str(folder), str(folder)))
+        staging = engines[0].keeper.stage(StageWeights(str(folder), str(folder)))
         channel = engines[1]._group.links[0].staging
         channel.send(engines[1].keeper._hold(channel.receive(str)))
         reset(engines, Weights(staging.result(60).prepared.digest, "", "gone"))

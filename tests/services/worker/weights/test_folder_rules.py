@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.protocol.control import PARTS, Weights
-from sluice.shared.protocol.messages import Reset, SamplingParams, Stage
+from sluice.shared.protocol.control import MEMORY_TAGS, Weights
+from sluice.shared.protocol.messages import Reset, SamplingParams, StageWeights
 from tests.saved_checkpoints import CASES, HEAD, SINGLE, TIED, YARN, save, save_shards, without
 from tests.services.worker.engine_driver import generate
 from tests.support import DATA
@@ -26,7 +26,7 @@ def assert_serves(worker, case):
 
 
 def stage(worker, folder):
-    return worker.handle(Stage(str(folder), str(folder))).result(60).prepared
+    return worker.handle(StageWeights(str(folder), str(folder))).result(60).prepared
 
 
 def update(worker, folder):
@@ -56,7 +56,7 @@ def test_updates_tie_and_untie_the_head_and_sleeps_keep_it(start, tmp_path, flag
         update(worker, CASES[case](tmp_path / str(number)))
         assert_serves(worker, case)
         for level in (1, 2):
-            worker.handle(Reset("asleep", None, PARTS, level))
+            worker.handle(Reset("asleep", None, MEMORY_TAGS, level))
             assert_serves(worker, case)
 
 
@@ -64,7 +64,7 @@ def test_updates_tie_and_untie_the_head_and_sleeps_keep_it(start, tmp_path, flag
 def test_a_head_from_the_start_survives_a_sleep(start, tmp_path, levels):
     worker = start(CASES[OWN_HEAD](tmp_path / "model"))
     for level in levels:
-        worker.handle(Reset("asleep", None, PARTS, level))
+        worker.handle(Reset("asleep", None, MEMORY_TAGS, level))
     assert_serves(worker, OWN_HEAD)
 
 

@@ -9,8 +9,8 @@ import safetensors
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.services.worker.weights.checkpoint import STORED_TYPES
 from sluice.shared.errors import SluiceError
-from sluice.shared.protocol.control import PARTS, Weights
-from sluice.shared.protocol.messages import Reset, SamplingParams, Stage
+from sluice.shared.protocol.control import MEMORY_TAGS, Weights
+from sluice.shared.protocol.messages import Reset, SamplingParams, StageWeights
 from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import COMMON, PROMPTS, tensor_shapes, write_tiny_model
 
@@ -147,12 +147,12 @@ def test_both_op_sets_round_alike(cpu_runtime, triton_runtime, tmp_path):
 
 def check_update_and_sleeps(worker, new, start):
     before, expected = outputs(worker), outputs(start(new))
-    prepared = worker.handle(Stage("update", str(new))).result(60).prepared
+    prepared = worker.handle(StageWeights("update", str(new))).result(60).prepared
     assert prepared.error is None
     worker.handle(Reset("updated", Weights(digest=prepared.digest, version="2", source=str(new))))
     assert outputs(worker) == expected != before
     for level in (1, 2):
-        worker.handle(Reset("asleep", None, PARTS, level))
+        worker.handle(Reset("asleep", None, MEMORY_TAGS, level))
         assert outputs(worker) == expected
 
 
@@ -168,7 +168,7 @@ def test_an_update_and_sleeps_give_what_a_fresh_start_does(start, tmp_path, form
 def test_weights_quantised_on_load_survive_a_deep_sleep(start, tmp_path):
     worker = start(write(tmp_path / "model", random_tensors()), quantization="fp8")
     before = outputs(worker)
-    worker.handle(Reset("asleep", None, PARTS, 2))
+    worker.handle(Reset("asleep", None, MEMORY_TAGS, 2))
     assert outputs(worker) == before
 
 
@@ -186,7 +186,7 @@ def test_an_update_that_does_not_fit_is_refused_by_its_cause(start, tmp_path):
         (start(blocks), lines, "served with a scale for each block of 128"),
         (start(blocks), write(tmp_path / "nan", stored, BLOCKS), "up_proj.weight holds NaN"),
     ]:
-        assert cause in worker.handle(Stage("update", str(update))).result(60).prepared.error
+        assert cause in worker.handle(StageWeights("update", str(update))).result(60).prepared.error
 
 
 @pytest.mark.parametrize("flags", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}], ids=str)

@@ -16,7 +16,7 @@ from sluice.services.worker.weights.load import checkpoint_source, read_weights
 from sluice.services.worker.weights.parameters import Census
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
-from sluice.shared.protocol.messages import Stage
+from sluice.shared.protocol.messages import StageWeights
 from tests.services.worker.weights import test_fp8
 from tests.services.worker.weights.test_fp8 import FORMATS, scores
 from tests.tiny_models import COMMON, SPARSE, sparse_shapes, tiny_tensors
@@ -207,7 +207,7 @@ def test_an_update_to_a_16_bit_model_keeps_its_routers_in_fp32(runtime, tiny_mod
     build_model(config, census, CacheLayout(16, "bfloat16"), 1)
     assert census.slots["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == "float32"
     at_the_start = read_weights(census, checkpoint_source(folder, census), lambda *_: None)
-    staged = WeightKeeper(tmp_path, config, census).stage(Stage("update", str(folder)))
+    staged = WeightKeeper(tmp_path, config, census).stage(StageWeights("update", str(folder)))
     assert staged.result(60).prepared.digest == at_the_start
 
 

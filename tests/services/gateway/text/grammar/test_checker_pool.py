@@ -11,7 +11,7 @@ import pytest
 from sluice.services.gateway.generation.options import StructuredOutputs
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.text.grammar import checker_pool
-from sluice.services.gateway.text.grammar.builder import Shape
+from sluice.services.gateway.text.grammar.builder import ReplyStructure
 from tests.services.gateway.stand_in import Scheduler, running_gateway
 from tests.services.worker.byte_tokenizer import write_byte_tokenizer
 from tests.support import running_redis, wait_for
@@ -69,7 +69,7 @@ def test_a_keys_slow_grammars_hold_up_no_other_key_and_go_when_their_callers_do(
 def test_the_queue_is_bounded_for_each_key(tmp_path, monkeypatch):
     monkeypatch.setattr(checker_pool, "MAX_QUEUED_BYTES_A_KEY", 3 * 2**13)
     checkers = checker_pool.Checkers(tmp_path, write_byte_tokenizer(tmp_path), 300)
-    line = msgspec.json.encode(Shape(StructuredOutputs(regex="a")))
+    line = msgspec.json.encode(ReplyStructure(StructuredOutputs(regex="a")))
 
     async def outcomes(tenants):
         checks = (checkers.check(line, tenant) for tenant in tenants)

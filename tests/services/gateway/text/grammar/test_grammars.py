@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from sluice.services.gateway.generation.options import StructuredOutputs
-from sluice.services.gateway.text.grammar.builder import CallsShape, GrammarWriter, Shape
+from sluice.services.gateway.text.grammar.builder import CallsShape, GrammarWriter, ReplyStructure
 from sluice.services.gateway.text.parsers.formats import HERMES, THINK
 from sluice.shared.grammar import compile_grammar, grammar_tokenizer
 from tests.services.gateway.api.test_requests import error_of
@@ -58,19 +58,19 @@ def written(form, *calls):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_required_call_must_fit_its_function_and_the_parser_reads_it(allows, form):
-    shape, call = Shape(calls=CallsShape(form, SCHEMAS, True, True)), ("f", '{"a": 1}')
+    shape, call = ReplyStructure(calls=CallsShape(form, SCHEMAS, True, True)), ("f", '{"a": 1}')
     assert allows(shape, written(form, call))
     assert parse([written(form, call)], form) == ("", "", [call])
     for wrong in ("Hello", "", written(form, ("f", '{"a": "1"}')), written(form, ("h", "{}"))):
         assert not allows(shape, wrong)
     two = written(form, call, ("g", "{}"))
     assert allows(shape, two) == (form.between is not None)
-    assert not allows(Shape(calls=CallsShape(form, SCHEMAS, True, False)), two)
+    assert not allows(ReplyStructure(calls=CallsShape(form, SCHEMAS, True, False)), two)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_strict_tools_leave_text_free_and_hold_a_call_to_its_schema(allows, form):
-    shape = Shape(calls=CallsShape(form, SCHEMAS, False, True))
+    shape = ReplyStructure(calls=CallsShape(form, SCHEMAS, False, True))
     lead = "Let me see. " if form.start else ""
     assert allows(shape, "No need for a tool: 1 < 2.")
     assert allows(shape, lead + written(form, ("f", '{"a": 1}')))
@@ -78,23 +78,27 @@ def test_strict_tools_leave_text_free_and_hold_a_call_to_its_schema(allows, form
 
 
 def test_with_tools_and_a_format_the_reply_is_either(allows):
-    shape = Shape(StructuredOutputs(regex="[0-9]+"), CallsShape(HERMES, SCHEMAS, False, True))
+    shape = ReplyStructure(
+        StructuredOutputs(regex="[0-9]+"), CallsShape(HERMES, SCHEMAS, False, True)
+    )
     assert allows(shape, "42") and allows(shape, written(HERMES, ("g", "{}")))
     assert not allows(shape, "forty")
 
 
 def test_reasoning_is_free_and_the_answer_after_it_is_not(allows):
-    possible = Shape(StructuredOutputs(choice=["yes", "yes!"]), reasoning=THINK)
+    possible = ReplyStructure(StructuredOutputs(choice=["yes", "yes!"]), reasoning=THINK)
     assert allows(possible, "yes!") and allows(possible, "<think>\nIs 1 < 2?\n</think>\n\nyes")
     assert not allows(possible, "<think>\nHm\n</think>\n\nno")
-    opened = Shape(StructuredOutputs(choice=["yes"]), reasoning=THINK, reasoning_is_open=True)
+    opened = ReplyStructure(
+        StructuredOutputs(choice=["yes"]), reasoning=THINK, reasoning_is_open=True
+    )
     assert allows(opened, "Hm</think>yes") and allows(opened, "</think>yes")
     assert not allows(opened, "yes")
 
 
 def test_a_choice_is_text_and_never_grammar(allows):
     choices = ['a" | "b', "/x+/", "\\", "\n%ignore /./", "🦊\x7f", ""]
-    shape = Shape(StructuredOutputs(choice=choices))
+    shape = ReplyStructure(StructuredOutputs(choice=choices))
     assert all(allows(shape, choice) for choice in choices)
     assert not allows(shape, "b") and not allows(shape, "xx")
 
@@ -108,7 +112,7 @@ def test_a_choice_is_text_and_never_grammar(allows):
     ],
 )
 def test_a_grammar_is_read_in_each_way_that_people_write_one(allows, grammar):
-    shape = Shape(StructuredOutputs(grammar=grammar))
+    shape = ReplyStructure(StructuredOutputs(grammar=grammar))
     assert [text for text in "ab#|" if allows(shape, text)] == ["a", "#", "|"]
 
 

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from sluice.services.gateway.generation.options import StructuredOutputs
-from sluice.services.gateway.text.grammar.builder import GrammarWriter, Shape
+from sluice.services.gateway.text.grammar.builder import GrammarWriter, ReplyStructure
 from sluice.shared.grammar import compile_grammar, grammar_tokenizer
 from tests.services.gateway.api.test_requests import error_of
 from tests.services.gateway.stand_in import Scheduler, running_gateway
@@ -163,7 +163,7 @@ def small(tmp_path_factory):
 
 
 def matcher_of(tokenizer, schema):
-    shape = Shape(StructuredOutputs(json=schema))
+    shape = ReplyStructure(StructuredOutputs(json=schema))
     return compile_grammar(tokenizer, GrammarWriter(tokenizer).write(shape))
 
 
