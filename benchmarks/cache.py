@@ -32,7 +32,7 @@ from sluice.shared.bus import redis_keys
 from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
 from sluice.shared.bus.connection import connect
 from sluice.shared.bus.gate import Gate
-from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Transfer, TransferKind, TransferStatus
 from sluice.shared.settings import Settings
 

@@ -69,7 +69,7 @@ def open_store(settings: Settings) -> Store | None:
 
 def _assignment(client: redis.Redis, replica: str) -> Assignment:
     status = live_scheduler(client, replica)
-    return status.assignment if status else Assignment()
+    return status.transfers.assignment if status else Assignment()
 
 
 def _consume(settings: Settings, tasks: Tasks, consuming: Event) -> None:

@@ -34,7 +34,6 @@ from sluice.shared.protocol.messages import (
     Output,
     Ready,
     Refusal,
-    ReplicaStatus,
     Reset,
     Result,
     Role,
@@ -43,6 +42,7 @@ from sluice.shared.protocol.messages import (
     ToWorker,
     WeightsStaged,
 )
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Release, Released, Transferred
 
 log = logging.getLogger(__name__)
@@ -149,9 +149,9 @@ class Replica:
                 ahead = min(1 + math.ceil(QUEUED_SECONDS / self._step_seconds), MAX_STEPS_AHEAD)
                 while len(scheduler.in_flight) < ahead and (plan := scheduler.plan()):
                     self._to_worker.append(plan)
-            self._status.preemptions += scheduler.preemptions - preemptions
-            self._status.drafts_run += scheduler.drafts.pop("run", 0)
-            self._status.drafts_kept += scheduler.drafts.pop("kept", 0)
+            self._status.stats.preemptions += scheduler.preemptions - preemptions
+            self._status.stats.drafts_run += scheduler.drafts.pop("run", 0)
+            self._status.stats.drafts_kept += scheduler.drafts.pop("kept", 0)
             self.tiers.offloader.advance(scheduler.next_step - first, idle=not scheduler.in_flight)
         to_worker, self._to_worker = self._to_worker, []
         return to_worker, self.intake.take_outputs()
@@ -179,18 +179,29 @@ class Replica:
         """The part of the status that others wait for, and so is published as it changes."""
         status = self._status
         if (self._ready or not self._worker) and self.transfers.service_is_in_step:
-            status.revision, status.prepared = self.control.revision, self._prepared()
+            status.control.revision, status.control.prepared = (
+                self.control.revision,
+                self._prepared(),
+            )
         routing = status.ready, self.draining, self.control.revision
-        return *routing, status.revision, status.prepared, self.transfers.assignment.id
+        return (
+            *routing,
+            status.control.revision,
+            status.control.prepared,
+            self.transfers.assignment.id,
+        )
 
     def status(self) -> ReplicaStatus:
         self.news()
         report_load(status := self._status, self.intake)
         report_transfers(status, self.transfers)
-        status.paused, status.sleeping = self.control.paused, bool(self.control.asleep)
-        status.draining, status.follows = self.draining, self.control.revision
-        status.lost_blocks = self.tiers.offloader.lost_blocks
-        status.handoffs = dict(self.pulls.outcomes)
+        status.control.paused, status.control.sleeping = (
+            self.control.paused,
+            bool(self.control.asleep),
+        )
+        status.draining, status.control.follows = self.draining, self.control.revision
+        status.stats.lost_blocks = self.tiers.offloader.lost_blocks
+        status.stats.handoffs = dict(self.pulls.outcomes)
         return status
 
     def _prepared(self) -> Prepared | None:
@@ -249,7 +260,7 @@ class Replica:
                 if request.resets == MAX_RESETS:
                     problem = f"The replica was reset {MAX_RESETS} times; last, {reason}."
                     self.intake.end(request, "error", problem)
-        self._status.ready, self._status.pids["worker"] = False, None
+        self._status.ready, self._status.stats.pids["worker"] = False, None
         self._end_incarnation()
 
     def start_over(self) -> None:
@@ -283,7 +294,7 @@ class Replica:
 
     def _resume(self, ready: Ready) -> None:
         control, status = self.control, self._status
-        self._ready, status.capacity, status.pids["worker"] = ready, ready.capacity, ready.pid
+        self._ready, status.capacity, status.stats.pids["worker"] = ready, ready.capacity, ready.pid
         status.ready = bool(control.asleep) or not ready.wake_error
         weights = control.weights
         self.intake.weight_version = weights.version if weights else ready.weights_digest
@@ -338,8 +349,8 @@ class Replica:
             )
             return
         self._step_seconds = max(result.gpu_time, 1e-6)
-        self._status.gpu_time += result.gpu_time
-        self._status.starved_time += result.starved_time
+        self._status.stats.gpu_time += result.gpu_time
+        self._status.stats.starved_time += result.starved_time
         kept = self.offers.keep(self.scheduler) if self._status.role == "prefill" else []
         due = self.intake.commit(result)
         self.offers.make(kept, due, self._root, self.scheduler.capacity.block_size)

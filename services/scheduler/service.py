@@ -26,7 +26,8 @@ from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, is_present, taken, wait_for_vacancy
 from sluice.shared.drain import Drain
 from sluice.shared.protocol.control import CheckpointId, decode_control
-from sluice.shared.protocol.messages import AbortNamed, Nudge, ReplicaStatus, Submit, ToScheduler
+from sluice.shared.protocol.messages import AbortNamed, Nudge, Submit, ToScheduler
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import TransferStatus
 from sluice.shared.protocol.version import PROTOCOL_VERSION, version_problem
 from sluice.shared.settings import Settings
@@ -192,7 +193,7 @@ class SchedulerService:
         self.replica.draining = self.leaving.has_begun or bool(new and new.leaving)
 
     def _announce(self, mailbox: Mailbox, status: ReplicaStatus) -> None:
-        status.pids["scheduler"] = os.getpid()
+        status.stats.pids["scheduler"] = os.getpid()
         status.process, status.presence = self._presence.process, self._presence.channel
         status.deaths, status.problem = self._worker.deaths, self._problem
         if status.ready:  # until then, `origin` is still the last worker's
@@ -202,8 +203,8 @@ class SchedulerService:
         mailbox.publish(redis_keys.replica_status(self.name), status, redis_keys.HEARTBEAT_TTL)
         mailbox.enrol(redis_keys.REPLICAS, self.name)
         self._is_announced = True
-        if status.assignment.id != self._assignment:
-            self._assignment = status.assignment.id
+        if status.transfers.assignment.id != self._assignment:
+            self._assignment = status.transfers.assignment.id
             mailbox.send(redis_keys.transfer_inbox(self.name), Nudge())
 
     def _awaits_store(self) -> bool:

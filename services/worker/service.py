@@ -136,7 +136,9 @@ class WorkerService:
         self._is_connected = True
         if leaving:
             status = live_scheduler(self.client, self.replica)
-            self._has_left = not status or (status.draining and not status.running + status.waiting)
+            self._has_left = not status or (
+                status.draining and not status.load.running + status.load.waiting
+            )
 
     def _lost_messages(self) -> None:
         """A plan or a result may be gone. The scheduler hears of that, and resets."""

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.presence import is_present
-from sluice.shared.protocol.messages import ReplicaStatus, WorkerBeat
+from sluice.shared.protocol.messages import WorkerBeat
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 

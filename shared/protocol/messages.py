@@ -13,7 +13,6 @@ from msgspec import Struct
 
 from sluice.shared.protocol.control import CheckpointId, MemoryTag, Prepared, Weights
 from sluice.shared.protocol.transfers import (
-    Assignment,
     Offer,
     PoolHandle,
     Release,
@@ -290,60 +289,6 @@ class WorkerBeat(Struct, frozen=True):
     leaving: bool = False
     checkpoint: CheckpointId | None = None  # the MODEL that it was started on
     protocol: int = PROTOCOL_VERSION
-
-
-# Scheduler to anyone who asks
-
-
-class ReplicaStatus(Struct):
-    """A heartbeat. It expires, so a replica without one is dead or stalled."""
-
-    replica: str
-    instance: str  # new whenever the scheduler starts over: its requests are then lost
-    ready: bool  # a worker is up and has answered the last Reset
-    capacity: Capacity | None  # None until the first worker is up
-    running: int = 0
-    waiting: int = 0
-    used_blocks: int = 0  # held by requests, or by steps in flight
-    cached_blocks: int = 0  # free, but still holding a prefix
-    preemptions: int = 0
-    non_finite: int = 0  # requests that failed because their logits were not finite
-    gpu_time: float = 0.0
-    starved_time: float = 0.0
-    # Control. `revision` is the replica's acknowledgement: all of that revision holds here.
-    revision: int = 0
-    prepared: Prepared | None = None
-    paused: bool = False
-    sleeping: bool = False
-    weight_version: str | None = None
-    pids: dict[str, int | None] = {}
-    # The tiers below the device.
-    assignment: Assignment = Assignment()
-    host_blocks: tuple[int, int, int] = (0, 0, 0)  # total, used and cached
-    moved: dict[str, tuple[int, float]] = {}  # bytes and seconds, by kind of transfer
-    outcomes: dict[str, int] = {}  # transfers, by how they ended
-    lost_blocks: int = 0  # published, and used again before they reached the host tier
-    # Routing.
-    protocol: int = PROTOCOL_VERSION
-    problem: str | None = None  # why it must be kept out, as its worker is of another version
-    process: str = ""  # the scheduler's id, which outlasts an instance
-    presence: str = ""  # a channel; see presence.py
-    role: Role = "mixed"
-    draining: bool = False  # it takes no new request, and will soon be gone
-    deaths: int = 0  # of workers, under this scheduler process
-    room: int | None = None  # the most requests that it takes
-    follows: int | None = None  # the control revision in effect, which it may not yet acknowledge
-    model: str = ""  # its config's fingerprint
-    origin: str | None = None  # the digest of its weights, unless they came by an update
-    checkpoint: CheckpointId | None = None  # the MODEL that its worker was started on
-    machine: str = ""  # where its pool can be mapped. Empty while it can hand nothing off
-    has_store: bool = False
-    handoffs: dict[str, int] = {}  # those that it took, by way or "recomputed"
-    # Speculation.
-    drafts_run: int = 0
-    drafts_kept: int = 0
-
-    deterministic: bool = False  # whether its worker is
 
 
 FromWorker = Ready | WeightsStaged | Compiled | Result | Fault

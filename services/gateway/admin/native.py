@@ -23,7 +23,7 @@ from sluice.services.gateway.control.ledger import LOG_LENGTH, Operation
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.shared.protocol.control import TIERS, MemoryTag, Tier
-from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus
 
 Timeout = Annotated[float, Meta(gt=0, le=86400)]
 AdminBodyT = TypeVar("AdminBodyT", bound="AdminBody")
@@ -209,10 +209,10 @@ async def _body(request: Request, kind: type[AdminBodyT]) -> AdminBodyT:
 
 
 def _report(status: ReplicaStatus, excluded: str | None) -> ReplicaReport:
-    total = status.capacity.num_blocks if status.capacity and not status.sleeping else 0
-    device = Blocks(total, status.used_blocks, status.cached_blocks)
-    blocks = {"device": device, "host": Blocks(*status.host_blocks)}
-    pids = {name: status.pids.get(name) for name in ("scheduler", "worker", "cache_transfer")}
-    load = status.ready, status.running, status.waiting, pids, blocks
-    routing = status.draining, excluded, status.handoffs
+    total = status.capacity.num_blocks if status.capacity and not status.control.sleeping else 0
+    device = Blocks(total, status.stats.used_blocks, status.stats.cached_blocks)
+    blocks = {"device": device, "host": Blocks(*status.stats.host_blocks)}
+    pids = {name: status.stats.pids.get(name) for name in ("scheduler", "worker", "cache_transfer")}
+    load = status.ready, status.load.running, status.load.waiting, pids, blocks
+    routing = status.draining, excluded, status.stats.handoffs
     return ReplicaReport(status.replica, status.role, *load, *routing)

@@ -88,7 +88,7 @@ class StatusRoutes:
     async def loads(self, request: Request) -> Response:
         """Each replica's requests, as SGLang reports them. slime waits for none after an abort."""
         replicas = self._router.replicas.values()
-        return _json(Loads([Load(status.running, status.waiting) for status in replicas]))
+        return _json(Loads([Load(status.load.running, status.load.waiting) for status in replicas]))
 
     async def version(self, request: Request) -> Response:
         """Sluice's version."""

@@ -96,7 +96,7 @@ class Answerer:
         return answer(line.number, line.custom_id, (status, body), problem)
 
     def _rows(self) -> list[int]:
-        awake = (s for s in self._router.replicas.values() if s.ready and not s.sleeping)
+        awake = (s for s in self._router.replicas.values() if s.ready and not s.control.sleeping)
         return [status.capacity.max_rows for status in awake if status.capacity]
 
     def _may_pass(self, status: int, cause: ErrorDetails, choices: int) -> bool:

@@ -26,7 +26,7 @@ from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
 from sluice.services.gateway.telemetry.operations import OperationTraces
 from sluice.shared.protocol.control import Control, Preparation
-from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ class Operator:
 
         async def all_prepared() -> bool:
             replicas = await self._replicas()
-            answers = [s.prepared for s in replicas if s.prepared]
+            answers = [s.control.prepared for s in replicas if s.control.prepared]
             answers = [answer for answer in answers if answer.operation == operation.id]
             for answer in answers:
                 if answer.error and change.stage:
@@ -189,7 +189,7 @@ class Operator:
     ) -> asyncio.Task[None]:
         async def acknowledged() -> bool:
             replicas = await self._replicas()
-            return bool(replicas) and all(s.revision >= control.revision for s in replicas)
+            return bool(replicas) and all(s.control.revision >= control.revision for s in replicas)
 
         async def apply() -> None:
             try:

@@ -16,7 +16,8 @@ from sluice.services.gateway.http.errors import ApiError, reply_too_large
 from sluice.services.gateway.http.lazy_json import next_write
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.middleware import PLAIN_SEND
-from sluice.shared.protocol.messages import ReplicaStatus, Submit
+from sluice.shared.protocol.messages import Submit
+from sluice.shared.protocol.status import ReplicaStatus
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -17,7 +17,8 @@ from msgspec.structs import replace
 from sluice.services.gateway.generation.output import ChoiceOutput
 from sluice.services.gateway.routing.deaths import Deaths
 from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
-from sluice.shared.protocol.messages import ReplicaStatus, Submit
+from sluice.shared.protocol.messages import Submit
+from sluice.shared.protocol.status import ReplicaStatus
 
 Cause = Literal[
     "replica_died", "replica_stalled", "replica_left", "redis_lost", "gateway_stalled", "refused",

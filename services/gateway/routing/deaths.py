@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus
 
 MAX_DEATHS = 2  # a request that has seen this many may be their cause
 # A replica that dies with a request not yet accepted was most often dead before it was sent.

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from sluice.services.gateway.routing.affinity import Affinity, Prefixes
 from sluice.services.gateway.routing.served_weights import ServedWeights
 from sluice.shared.protocol.control import CheckpointId, Control
-from sluice.shared.protocol.messages import ReplicaStatus, Submit
+from sluice.shared.protocol.messages import Submit
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.version import PROTOCOL_VERSION, version_problem
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,8 @@ class Fleet:
     def see(self, statuses: list[ReplicaStatus]) -> None:
         self.statuses = {status.replica: status for status in statuses}
         self._others = {
-            s.replica: max(0, s.running + s.waiting - self.mine[s.replica]) for s in statuses
+            s.replica: max(0, s.load.running + s.load.waiting - self.mine[s.replica])
+            for s in statuses
         }
         self.mine = +self.mine
         self._sort()
@@ -101,7 +103,7 @@ class Fleet:
             for status in self.statuses.values()
             if status.ready
             and status.replica not in problems
-            and (status.follows is None or status.follows >= self._least_revision)
+            and (status.control.follows is None or status.control.follows >= self._least_revision)
         ]
         self.serving = [status for status in self.fit if not status.draining]
         self.weights.has_served |= bool(self.fit and self._control)

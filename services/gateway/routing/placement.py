@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sluice.services.gateway.routing.attempts import RoutedRequest
 from sluice.services.gateway.routing.fleet import Fleet
-from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Way
 
 
@@ -26,7 +26,7 @@ def place(fleet: Fleet, route: RoutedRequest, through_store: bool) -> Placement 
     decoder = fleet.pick([s for s in decoders if route.fits(s)] or decoders, route.submit)
     if route.generation.tokens or decoder.role == "prefill" or not route.fits(decoder):
         return Placement(decoder)
-    if decoder.room is not None and fleet.load(decoder) >= decoder.room:
+    if decoder.load.room is not None and fleet.load(decoder) >= decoder.load.room:
         return Placement(decoder)  # to be refused now: after a handoff it could not be
     prefillers = [
         status
@@ -43,8 +43,8 @@ def place(fleet: Fleet, route: RoutedRequest, through_store: bool) -> Placement 
 
 
 def _way(source: ReplicaStatus, target: ReplicaStatus, through_store: bool) -> Way | None:
-    if not (source.machine and target.machine):
+    if not (source.transfers.machine and target.transfers.machine):
         return None
-    if source.machine == target.machine and not through_store:
+    if source.transfers.machine == target.transfers.machine and not through_store:
         return "direct"
-    return "store" if source.has_store and target.has_store else None
+    return "store" if source.transfers.has_store and target.transfers.has_store else None

@@ -16,15 +16,8 @@ from sluice.services.gateway.routing.placement import Placement, place
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.services.gateway.telemetry.choice_observer import Meter
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
-from sluice.shared.protocol.messages import (
-    BACKGROUND,
-    Abort,
-    Delta,
-    Output,
-    Refusal,
-    ReplicaStatus,
-    Submit,
-)
+from sluice.shared.protocol.messages import BACKGROUND, Abort, Delta, Output, Refusal, Submit
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Offer
 from sluice.shared.settings import FAILOVER_SECONDS, MAX_WAITING
 
@@ -103,7 +96,7 @@ class Router:
         return min(status.capacity.max_request_tokens for status in statuses if status.capacity)
 
     def _awake(self) -> list[ReplicaStatus]:
-        return [status for status in self.fleet.serving if not status.sleeping]
+        return [status for status in self.fleet.serving if not status.control.sleeping]
 
     @contextlib.contextmanager
     def running(
@@ -231,7 +224,9 @@ class Router:
         elif self._last_serving:
             self._outage_began = self._outage_began or time.monotonic()
         if statuses:
-            self._clock.set_stopped(any(s.paused or s.sleeping for s in self.fleet.members))
+            self._clock.set_stopped(
+                any(s.control.paused or s.control.sleeping for s in self.fleet.members)
+            )
 
     def _review(self, route: RoutedRequest, was: ReplicaStatus, is_fit: bool) -> Cause | None:
         """Hold an attempt against its replica's new status. Return why it must move, if it must."""

@@ -22,7 +22,8 @@ from sluice.shared.bus.connection import SOCKET_TIMEOUT
 from sluice.shared.bus.gate import NOW
 from sluice.shared.bus.heartbeats import decode_status
 from sluice.shared.bus.presence import absent
-from sluice.shared.protocol.messages import Abort, AbortNamed, Nudge, Output, ReplicaStatus, Submit
+from sluice.shared.protocol.messages import Abort, AbortNamed, Nudge, Output, Submit
+from sluice.shared.protocol.status import ReplicaStatus
 
 OutboundMessage = Submit | Abort | AbortNamed | Nudge
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sluice.shared.protocol.control import CheckpointId, Control
-from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus
 
 log = logging.getLogger(__name__)
 

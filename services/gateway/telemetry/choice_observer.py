@@ -11,7 +11,8 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.telemetry import series
 from sluice.services.gateway.telemetry.counters import Counters
 from sluice.services.gateway.telemetry.middleware import RequestTrace
-from sluice.shared.protocol.messages import Delta, ReplicaStatus
+from sluice.shared.protocol.messages import Delta
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.telemetry.spans import Span, Tracer
 
 log = logging.getLogger(__name__)

@@ -24,67 +24,89 @@ from sluice.services.gateway.telemetry.counters import PATIENCE_SECONDS, SUM, Se
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.gate import GateKeeper
 from sluice.shared.protocol.control import Control, decode_control
-from sluice.shared.protocol.messages import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus
 
 Reading = tuple[str, str, Callable[[ReplicaStatus], float]]
 
 # The `vllm:` names are those that existing dashboards and autoscalers read.
 GAUGES: list[Reading] = [
-    ("vllm:num_requests_running", "Requests that hold a row.", lambda s: s.running),
-    ("vllm:num_requests_waiting", "Requests that wait for a row.", lambda s: s.waiting),
+    ("vllm:num_requests_running", "Requests that hold a row.", lambda s: s.load.running),
+    ("vllm:num_requests_waiting", "Requests that wait for a row.", lambda s: s.load.waiting),
     (
         "vllm:kv_cache_usage_perc",
         "The share of KV blocks in use, from 0 to 1.",
-        lambda s: s.used_blocks / s.capacity.num_blocks if s.capacity else 0,
+        lambda s: s.stats.used_blocks / s.capacity.num_blocks if s.capacity else 0,
     ),
     (
         "sluice:host_cache_blocks",
         "Blocks that the host tier holds, in use or cached.",
-        lambda s: sum(s.host_blocks[1:]),
+        lambda s: sum(s.stats.host_blocks[1:]),
     ),
     ("sluice:replica_ready", "1 if the replica has a worker that answers.", lambda s: s.ready),
 ]
 COUNTERS: list[Reading] = [
-    ("vllm:num_preemptions_total", "Preemptions for rows or blocks.", lambda s: s.preemptions),
+    (
+        "vllm:num_preemptions_total",
+        "Preemptions for rows or blocks.",
+        lambda s: s.stats.preemptions,
+    ),
     (
         "sluice:cache_lost_blocks_total",
         "Blocks that were evicted before the next tier had a copy.",
-        lambda s: s.lost_blocks,
+        lambda s: s.stats.lost_blocks,
     ),
     (
         "sluice:non_finite_logits_total",
         "Requests that failed because their logits were not finite.",
-        lambda s: s.non_finite,
+        lambda s: s.stats.non_finite,
     ),
-    ("vllm:spec_decode_num_draft_tokens_total", "Drafts that were run.", lambda s: s.drafts_run),
+    (
+        "vllm:spec_decode_num_draft_tokens_total",
+        "Drafts that were run.",
+        lambda s: s.stats.drafts_run,
+    ),
     (
         "vllm:spec_decode_num_accepted_tokens_total",
         "Drafts that were right.",
-        lambda s: s.drafts_kept,
+        lambda s: s.stats.drafts_kept,
     ),
-    ("sluice:gpu_busy_seconds_total", "Time that the device ran steps.", lambda s: s.gpu_time),
+    (
+        "sluice:gpu_busy_seconds_total",
+        "Time that the device ran steps.",
+        lambda s: s.stats.gpu_time,
+    ),
     (
         "sluice:gpu_starved_seconds_total",
         "Time that the device waited for a plan while there was work.",
-        lambda s: s.starved_time,
+        lambda s: s.stats.starved_time,
     ),
 ]
 # Counters with one more label, whose name comes third.
 Breakdown = tuple[str, str, str, Callable[[ReplicaStatus], Mapping[str, float]]]
 BREAKDOWNS: list[Breakdown] = [
-    ("sluice:transfers_total", "Transfers, by how they ended.", "outcome", lambda s: s.outcomes),
-    ("sluice:handoffs_total", "Handoffs taken, by how the KV came.", "way", lambda s: s.handoffs),
+    (
+        "sluice:transfers_total",
+        "Transfers, by how they ended.",
+        "outcome",
+        lambda s: s.stats.outcomes,
+    ),
+    (
+        "sluice:handoffs_total",
+        "Handoffs taken, by how the KV came.",
+        "way",
+        lambda s: s.stats.handoffs,
+    ),
     (
         "sluice:transfer_bytes_total",
         "Bytes moved between tiers.",
         "kind",
-        lambda s: {kind: nbytes for kind, (nbytes, _) in s.moved.items()},
+        lambda s: {kind: nbytes for kind, (nbytes, _) in s.stats.moved.items()},
     ),
     (
         "sluice:transfer_seconds_total",
         "Time that those copies took.",
         "kind",
-        lambda s: {kind: seconds for kind, (_, seconds) in s.moved.items()},
+        lambda s: {kind: seconds for kind, (_, seconds) in s.stats.moved.items()},
     ),
 ]
 # From the control state and the number of transfers that are past the gate.
@@ -121,9 +143,14 @@ class ReplicaMetrics(Collector):
         labels = ["model_name", "replica", "tier", "state"]
         family = GaugeMetricFamily("sluice:cache_blocks", "Blocks of each tier.", labels=labels)
         for status in self._router.replicas.values():
-            pool = status.capacity.num_blocks if status.capacity and not status.sleeping else 0
-            device = pool, status.used_blocks, status.cached_blocks
-            for tier, (total, used, cached) in (("device", device), ("host", status.host_blocks)):
+            pool = (
+                status.capacity.num_blocks if status.capacity and not status.control.sleeping else 0
+            )
+            device = pool, status.stats.used_blocks, status.stats.cached_blocks
+            for tier, (total, used, cached) in (
+                ("device", device),
+                ("host", status.stats.host_blocks),
+            ):
                 counts = {"used": used, "cached": cached, "empty": max(total - used - cached, 0)}
                 for state, count in counts.items():
                     family.add_metric([self._model_name, status.replica, tier, state], count)

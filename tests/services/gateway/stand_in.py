@@ -20,11 +20,11 @@ from sluice.shared.protocol.messages import (
     Capacity,
     Delta,
     Output,
-    ReplicaStatus,
     Scores,
     Submit,
     ToScheduler,
 )
+from sluice.shared.protocol.status import ReplicaStatus
 from tests.server import START_TIMEOUT
 from tests.support import running_redis, wait_for
 

@@ -16,7 +16,7 @@ class FakeTransfers:
     def follow(self):
         """Take the scheduler's assignment, unless a task still has the last pool."""
         world, old = self.world, self.status
-        assignment = world.replica.status().assignment
+        assignment = world.replica.status().transfers.assignment
         pool = assignment.pool and assignment.pool.id
         if not self.slots or assignment.id == old.assignment or (self.running and pool != old.pool):
             return False

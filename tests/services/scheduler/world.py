@@ -79,7 +79,7 @@ class World:
 
     @property
     def acknowledged(self):
-        return self.replica.status().revision == self.control.revision
+        return self.replica.status().control.revision == self.control.revision
 
     # Moving messages
 
@@ -144,7 +144,7 @@ class World:
     def assert_idle(self):
         """No request is left, and every block can be allocated, once."""
         status, transfers = self.replica.status(), self.replica.transfers
-        assert (status.running, status.waiting, status.used_blocks) == (0, 0, 0)
+        assert (status.load.running, status.load.waiting, status.stats.used_blocks) == (0, 0, 0)
         assert not transfers.pending and not transfers.awaited and self.acknowledged
         for pool in (self.replica.scheduler.pool, transfers.host):
             blocks = [pool.allocate() for _ in range(pool.num_free)]

@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Struct, inspect
 
 from sluice.shared.protocol.control import Control
-from sluice.shared.protocol.messages import Output, ReplicaStatus, ToScheduler, ToWorker, WorkerBeat
+from sluice.shared.protocol.messages import Output, ToScheduler, ToWorker, WorkerBeat
 from sluice.shared.protocol.stages import FromStage, StageStatus, ToStage
+from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Transfer, TransferStatus
 from sluice.shared.protocol.version import PROTOCOL_VERSION
 

@@ -80,7 +80,7 @@ class SglangCalls(AdminRoutes):
         except ApiError as error:
             failure = {"success": False, "message": str(error), "num_paused_requests": 0}
             return json_reply(failure, 400)
-        kept = sum(s.running + s.waiting for s in self.operator.router.replicas.values())
+        kept = sum(s.load.running + s.load.waiting for s in self.operator.router.replicas.values())
         message = "The weights are updated."
         return json_reply({"success": True, "message": message, "num_paused_requests": kept})
 

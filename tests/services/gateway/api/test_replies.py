@@ -196,9 +196,9 @@ def test_the_version_is_the_installed_one(gateway):
 
 def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
     status = scheduler.status
-    status.running, status.waiting, status.used_blocks = 3, 4, 256
-    status.preemptions, status.gpu_time, status.starved_time = 5, 6.5, 0.5
-    status.drafts_run, status.drafts_kept = 8, 7
+    status.load.running, status.load.waiting, status.stats.used_blocks = 3, 4, 256
+    status.stats.preemptions, status.stats.gpu_time, status.stats.starved_time = 5, 6.5, 0.5
+    status.stats.drafts_run, status.stats.drafts_kept = 8, 7
 
     def samples():
         families = text_string_to_metric_families(gateway.http.get("/metrics").text)

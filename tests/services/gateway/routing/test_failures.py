@@ -136,7 +136,7 @@ def test_a_replica_without_its_worker_keeps_its_requests_and_takes_no_more(start
 def test_a_replica_that_dies_or_restarts_loses_only_its_own_attempts(start, redis_url):
     gateway, busy = start()
     with gateway.stream() as on_busy:
-        busy.status.waiting = 50
+        busy.status.load.waiting = 50
         with contextlib.ExitStack() as idle_is_up:
             idle = idle_is_up.enter_context(Scheduler(redis_url, "1"))
             idle.will_say([100], finish=None)

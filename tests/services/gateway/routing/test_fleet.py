@@ -8,7 +8,8 @@ import pytest
 from sluice.services.cli.clients.workloads import GROUP_SIZE, choose_workloads
 from sluice.services.gateway.routing.fleet import LEAD_REQUESTS, Fleet
 from sluice.shared.protocol.control import Control
-from sluice.shared.protocol.messages import Capacity, ReplicaStatus, SamplingParams, Submit
+from sluice.shared.protocol.messages import Capacity, SamplingParams, Submit
+from sluice.shared.protocol.status import ReplicaStatus
 
 ROLLOUT = [body["prompt"] for body in choose_workloads(["rollout"], 1)[0].bodies(0)]
 

@@ -37,13 +37,13 @@ def test_a_scheduler_of_another_version_gets_no_request(gateway, scheduler, chan
     other = Scheduler(url_of(scheduler), "other")
     fields = msgspec.to_builtins(other.status)
     fields.pop("protocol", None)
-    other.status, scheduler.status.waiting = fields | changes, 50
+    other.status, scheduler.status.load.waiting = fields | changes, 50
     with other:
         report = wait_for(lambda: replicas(gateway).get("other"), "it to be seen")
         assert f"scheduler speaks protocol version {version}" in str(report["excluded"])
         assert gateway.complete().status_code == 200
         assert (len(scheduler.submits), other.submits) == (1, [])
-    scheduler.status.waiting = 0
+    scheduler.status.load.waiting = 0
     wait_for(lambda: "other" not in replicas(gateway), "it to be gone")
 
 

@@ -27,7 +27,7 @@ def test_live_requests_finish_first_whatever_the_lines_had_used_up(sizes, lines,
     live = [world.submit([90 + n] * length, 3, priority=BACKGROUND - 1) for n in range(3)]
     world.step(40)
     assert [world.finish(name) for name in live] == ["length"] * 3
-    assert not any(map(world.finish, batch)) and world.replica.status().preemptions
+    assert not any(map(world.finish, batch)) and world.replica.status().stats.preemptions
     check_all(world)
 
 
@@ -37,7 +37,7 @@ def test_no_line_is_preempted_for_another_line_or_while_there_is_room():
         world.submit([len(world.submits) + 1] * 20, 50, priority=priority)
         world.step(3)
     check_all(world)
-    assert world.replica.status().preemptions == 0
+    assert world.replica.status().stats.preemptions == 0
 
 
 def test_lines_do_not_fill_the_queue_for_live_requests():

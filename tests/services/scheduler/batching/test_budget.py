@@ -36,8 +36,8 @@ def test_drafts_save_steps_and_stay_within_the_draws_of_a_step():
     assert max(map(sum, counts)) == world.worker.capacity.max_draws and len(counts) < 160
     assert [world.tokens(name) for name in names] == [world.expected(name) for name in names]
     status = world.replica.status()
-    assert status.drafts_run == sum(count - 1 for step in counts for count in step)
-    assert status.drafts_kept == 400 - sum(map(len, counts))
+    assert status.stats.drafts_run == sum(count - 1 for step in counts for count in step)
+    assert status.stats.drafts_kept == 400 - sum(map(len, counts))
     world.assert_idle()
 
 

@@ -55,7 +55,7 @@ def test_a_lone_key_has_every_row_and_gives_up_half_to_a_second():
     world.step(6)
     assert (rows_of(world, "flood"), rows_of(world, "other")) == (4, 4)
     check_all(world)
-    assert world.replica.status().preemptions == 4
+    assert world.replica.status().stats.preemptions == 4
 
 
 def test_more_keys_than_rows_are_served_in_turn():
@@ -63,7 +63,7 @@ def test_more_keys_than_rows_are_served_in_turn():
     names = {name: key for key in "abc" for name in flood(world, 3, 4, 3, tenant=key)}
     check_all(world)
     order = "".join(names[name] for name, deltas in world.deltas.items() if deltas)
-    assert order == "aabcabcbc" and world.replica.status().preemptions == 0
+    assert order == "aabcabcbc" and world.replica.status().stats.preemptions == 0
 
 
 def test_a_floods_prompts_do_not_lengthen_another_keys_steps():

@@ -22,7 +22,7 @@ def test_two_long_requests_share_a_small_pool_and_one_too_long_is_refused():
     world.settle()
     assert world.refused[third].reason == "too_long"
     assert all(world.tokens(name) == world.expected(name) for name in (first, second))
-    assert world.replica.status().preemptions <= 2
+    assert world.replica.status().stats.preemptions <= 2
     world.assert_idle()
 
 
@@ -30,7 +30,7 @@ def test_a_preempted_request_resumes_from_its_committed_tokens():
     world = World(capacity(blocks=8))
     names = [world.submit([stem] * 20, 90) for stem in (1, 2)]
     world.settle()
-    assert world.replica.status().preemptions > 0
+    assert world.replica.status().stats.preemptions > 0
     assert all(world.tokens(name) == world.expected(name) for name in names)
     assert {delta.cached_tokens for name in names for delta in world.deltas[name]} == {0}
 
@@ -74,7 +74,7 @@ def test_an_aborted_requests_blocks_wait_for_its_steps_in_flight():
     name = world.submit(range(40), 50)
     world.step(5)
     world.abort(name)
-    assert world.replica.status().used_blocks == 3
+    assert world.replica.status().stats.used_blocks == 3
     world.settle()
     world.assert_idle()
 

@@ -26,7 +26,7 @@ def serve(world, prompt, max_tokens=4):
 
 
 def lost(world):
-    return world.replica.status().lost_blocks
+    return world.replica.status().stats.lost_blocks
 
 
 @pytest.mark.parametrize(("slots", "store"), [(700, False), (176, False), (60, True), (20, True)])

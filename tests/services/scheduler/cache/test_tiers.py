@@ -59,7 +59,7 @@ def test_a_load_keeps_its_blocks_through_a_clear_or_a_reset(event):
     world.change(changes.clear(TIERS, True)) if event == "clear" else world.tell(Fault("a test"))
     world.wait(PATIENCE_SECONDS)
     world.settle(transfers=False)
-    assert world.replica.status().used_blocks == 12
+    assert world.replica.status().stats.used_blocks == 12
     other = world.submit([7] * 700, 100)
     world.step(20)
     world.service.copy()
@@ -86,7 +86,7 @@ def test_a_change_is_acknowledged_only_when_the_queued_steps_have_drained():
     while world.to_worker:
         assert not world.acknowledged
         world.step()
-    assert world.acknowledged and world.replica.status().running == 1
+    assert world.acknowledged and world.replica.status().load.running == 1
 
 
 def test_a_worker_sleeps_only_once_the_transfer_service_has_let_go_of_its_pool():
@@ -115,4 +115,4 @@ def test_the_scheduler_recomputes_what_it_can_compute_faster():
     world.run(P)  # in a millisecond
     world.change(changes.clear(["device"], recompute=True))
     world.settle()
-    assert world.replica.status().host_blocks == (64, 0, 12) and world.run(P) == 0
+    assert world.replica.status().stats.host_blocks == (64, 0, 12) and world.run(P) == 0

@@ -91,7 +91,7 @@ def test_the_decoder_computes_none_of_the_prompt(way, length):
     split.check()
     assert split.prefill.worker.computed_tokens == length
     assert split.decode.worker.computed_tokens == len(split.decode.tokens(name)) - 1 > 0
-    assert split.decode.replica.status().handoffs == {way: 1}
+    assert split.decode.replica.status().stats.handoffs == {way: 1}
 
 
 def test_a_copy_of_blocks_that_were_no_longer_held_is_thrown_away():
@@ -103,7 +103,7 @@ def test_a_copy_of_blocks_that_were_no_longer_held_is_thrown_away():
     split.submit([8] * 30, 1)  # it overwrites them
     split.prefill.settle()
     split.check()
-    assert split.decode.replica.status().handoffs == {"recomputed": 1}
+    assert split.decode.replica.status().stats.handoffs == {"recomputed": 1}
 
 
 def test_an_abort_of_all_reaches_a_request_that_was_between_replicas():
@@ -158,5 +158,5 @@ def test_no_order_of_faults_changes_a_token_or_loses_a_block(way):
         for event in dice.choices(list(events), events.values(), k=800):
             event(dice.choice(split.worlds))
         split.check()
-        handed += split.decode.replica.status().handoffs.get(way, 0)
+        handed += split.decode.replica.status().stats.handoffs.get(way, 0)
     assert handed > 100
