@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from sluice.kernels.runtime.cores import usable_cores
+from sluice.shared.cgroups import usable_cores
 from sluice.shared.model.folder import find_folder
 from tests.server import SLUICE, Server, environment
 from tests.support import free_port

@@ -142,7 +142,7 @@ class Settings(BaseSettings):
         None,
         ge=0,
         le=2**20,
-        description="GiB of host memory for KV; 0 is off. Default: 4, or an eighth of the memory.",
+        description="GiB of host memory for KV; 0 is off. Default: twice the pool, if it fits.",
     )
     kv_store: str | None = Field(
         None, description="A folder or a redis:// URL that keeps KV across restarts and replicas."

@@ -22,7 +22,7 @@ groups:
         annotations: {summary: More than one request fails for each 20 that succeed.}
 
       - alert: SluiceFailovers
-        expr: increase(sluice:failovers_total{reason=~"replica_died|redis_lost"}[10m]) > 0
+        expr: increase(sluice:failovers_total{reason=~"replica_died|replica_stalled|redis_lost|gateway_stalled"}[10m]) > 0
         labels: {severity: warning}
         annotations: {summary: Requests were submitted again after a replica or Redis was lost.}
 

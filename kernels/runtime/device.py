@@ -16,7 +16,7 @@ from typing import Literal, Protocol
 import numpy as np
 import psutil
 
-from sluice.kernels.runtime.cores import memory_limit, usable_cores
+from sluice.shared.cgroups import memory_limit, usable_cores
 from sluice.shared.errors import SluiceError
 
 

@@ -21,9 +21,9 @@ from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.ops import Heads, Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.kernels.runtime.cores import usable_cores
 from sluice.kernels.sparse import Experts, Routing
 from sluice.kernels.state.rows import Bounds
+from sluice.shared.cgroups import usable_cores
 from tests.kernels.cpu_targets import TARGETS, target_named
 from tests.support import wait_for
 

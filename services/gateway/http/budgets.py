@@ -16,6 +16,7 @@ from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.account import ACCOUNT
 from sluice.services.gateway.tenants.callers import NO_KEY
+from sluice.shared.cgroups import memory_limit
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ def connection_limit() -> int:
 
 
 def memory_budget() -> int:
-    share = int(psutil.virtual_memory().total * limits.MEMORY_BUDGET_SHARE)
+    total = psutil.virtual_memory().total
+    share = int(min(total, memory_limit() or total) * limits.MEMORY_BUDGET_SHARE)
     return max(limits.MIN_MEMORY_BUDGET, share)
 
 

@@ -72,7 +72,7 @@ class Router:
     async def check_ready(self) -> None:
         """Raise unless a request sent now would run."""
         await self.link.refresh()
-        if self.choose().paused:
+        if self.choose().control.paused:
             raise ApiError("Generation is paused.", status=503, code="paused")
 
     def choose(self) -> ReplicaStatus:

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sluice.kernels.runtime.cores import memory_limit
 from sluice.kernels.runtime.device import CpuDevice
 from sluice.services.cache_transfer.host_pool import CHUNK_BYTES, GIB, HostPool, HostSize
+from sluice.shared.cgroups import memory_limit
 from sluice.shared.protocol.transfers import PoolHandle
 from sluice.shared.settings import Settings
 from tests.support import wait_for
