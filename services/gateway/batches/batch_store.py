@@ -31,7 +31,8 @@ from sluice.services.gateway.batches.batch_objects import (
 )
 from sluice.services.gateway.batches.crashes import Crashes
 from sluice.services.gateway.batches.file_store import UNFINISHED, FileStore, find_file, part
-from sluice.services.gateway.db.engine import BATCHES, FILE_PARTS, FILES, durably, reading
+from sluice.services.gateway.db.engine import durably, reading
+from sluice.services.gateway.db.schema import BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.usage import UsageCounts, add_usage
 

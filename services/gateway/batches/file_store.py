@@ -12,14 +12,8 @@ from msgspec import Struct
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.disk_space import check_database_disk
 from sluice.services.gateway.batches.erasing import Eraser
-from sluice.services.gateway.db.engine import (
-    API_KEYS,
-    BATCHES,
-    FILE_PARTS,
-    FILES,
-    durably,
-    reading,
-)
+from sluice.services.gateway.db.engine import durably, reading
+from sluice.services.gateway.db.schema import API_KEYS, BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.callers import BUILT_IN
 

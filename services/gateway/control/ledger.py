@@ -17,7 +17,7 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sluice.services.gateway.db.engine import CONTROL, OPERATIONS
+from sluice.services.gateway.db.schema import CONTROL, OPERATIONS
 from sluice.shared.protocol.control import Control, Preparation
 
 LOG_LENGTH = 10_000

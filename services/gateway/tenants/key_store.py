@@ -10,7 +10,8 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sluice.services.gateway.db.engine import ACCESS, API_KEYS, durably, reading
+from sluice.services.gateway.db.engine import durably, reading
+from sluice.services.gateway.db.schema import ACCESS, API_KEYS
 from sluice.services.gateway.tenants.callers import BUILT_IN, digest_of
 from sluice.shared.errors import SluiceError
 

@@ -16,7 +16,8 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from sluice.services.gateway.db.engine import API_KEYS, USAGE, reading
+from sluice.services.gateway.db.engine import reading
+from sluice.services.gateway.db.schema import API_KEYS, USAGE
 from sluice.services.gateway.db.threads import SqlThreads
 from sluice.services.gateway.http.errors import ApiError
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 import sqlalchemy as sql
 
-from sluice.services.gateway.db.engine import BATCHES
+from sluice.services.gateway.db.schema import BATCHES
 from tests.mesh.tenants.support import request_line, usage_of
 from tests.support import wait_for
 

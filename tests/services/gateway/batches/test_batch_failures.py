@@ -9,7 +9,8 @@ import sqlalchemy as sql
 from msgspec.structs import replace
 
 from sluice.services.gateway.batches.runner import MAX_RUNS
-from sluice.services.gateway.db.engine import BATCHES, open_database
+from sluice.services.gateway.db.engine import open_database
+from sluice.services.gateway.db.schema import BATCHES
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.shared.protocol.messages import Output, Refusal
 from sluice.shared.settings import Settings

@@ -10,7 +10,7 @@ import sqlalchemy as sql
 from sluice.services.gateway.batches.batch_objects import BatchBody, answer
 from sluice.services.gateway.batches.batch_store import BatchStore, LeaseLost
 from sluice.services.gateway.batches.file_store import PAGE_BYTES, FileStore
-from sluice.services.gateway.db.engine import BATCHES, FILE_PARTS, FILES
+from sluice.services.gateway.db.schema import BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.usage import UsageCounts, report

@@ -15,7 +15,8 @@ from sluice.services.gateway.batches import batch_store, file_store
 from sluice.services.gateway.batches.batch_objects import BatchBody, answer
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileStore
-from sluice.services.gateway.db.engine import BATCHES, open_database
+from sluice.services.gateway.db.engine import open_database
+from sluice.services.gateway.db.schema import BATCHES
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.shared.settings import Settings

@@ -11,7 +11,8 @@ from alembic.migration import MigrationContext
 
 from sluice.services.gateway.control import changes, ledger
 from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
-from sluice.services.gateway.db.engine import METADATA, open_database
+from sluice.services.gateway.db.engine import open_database
+from sluice.services.gateway.db.schema import METADATA
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Preparation
 from sluice.shared.settings import Settings

@@ -12,7 +12,8 @@ from alembic.migration import MigrationContext
 
 from sluice.services.gateway.control.ledger import Ledger
 from sluice.services.gateway.db import engine as database
-from sluice.services.gateway.db.engine import METADATA, durably, open_database, reading
+from sluice.services.gateway.db.engine import durably, open_database, reading
+from sluice.services.gateway.db.schema import METADATA
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants import keyring, usage
 from sluice.services.gateway.tenants.key_store import KeyStore
