@@ -7,9 +7,9 @@ from typing import cast
 from sluice.kernels.ops import Ops
 
 OP_SETS = {  # for dense attention, and for latent
-    "triton": ("triton_ops.op_set:TritonOps", "triton_ops.latent_op_set:TritonLatentOps"),
+    "triton": ("triton_ops.op_set:TritonOps", "triton_ops.mla.op_set:TritonLatentOps"),
     "kernels": ("cpu_ops.op_set:CpuOps", "cpu_ops.latent_op_set:CpuLatentOps"),
-    "paddle": ("paddle_ops:PaddleOps", "paddle_latent:PaddleLatentOps"),
+    "paddle": ("reference.op_set:PaddleOps", "reference.mla:PaddleLatentOps"),
 }
 
 
