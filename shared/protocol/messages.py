@@ -54,6 +54,21 @@ class SamplingParams(Struct, frozen=True, array_like=True):
     prompt_logprobs: int | None = None  # score the prompt, with this many alternatives a token
     grammar: str | None = None  # in llguidance's own form; the gateway has compiled it once
 
+    @property
+    def has_penalties(self) -> bool:
+        penalties = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        return penalties != (1, 0, 0)
+
+    def adjusted_tokens(self, has_grammar: bool) -> int:
+        """How many of the output's first tokens are drawn from adjusted logits.
+
+        A grammar, a bias, a penalty or min_tokens adjusts them. That takes the token before to be
+        known, so the scheduler plans no drafts there, and the worker refuses a plan that has any.
+        """
+        if has_grammar or self.logit_bias or self.has_penalties:
+            return self.max_tokens
+        return self.min_tokens if self.stop_ids else 0
+
 
 # Gateway to scheduler
 

@@ -66,8 +66,4 @@ def _room(request: Request, capacity: Capacity) -> int:
 
 
 def _may_draft(request: Request) -> bool:
-    """Not while its logits are adjusted, which takes the token before to be known."""
-    params = request.params
-    penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-    adjusted = params.grammar is not None or params.logit_bias or penalties != (1, 0, 0)
-    return not adjusted and request.num_output >= params.min_tokens
+    return request.num_output >= request.params.adjusted_tokens(request.grammar is not None)
