@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from sluice.services.scheduler.batching.request import LaneId, Request
 from sluice.services.scheduler.batching.scheduler import Scheduler
+from sluice.services.scheduler.request import LaneId, Request
 from sluice.shared.protocol.messages import (
     Capacity,
     Delta,

@@ -20,9 +20,9 @@ from sluice.services.scheduler.cache.block_keys import root_key
 from sluice.services.scheduler.cache.costs import Costs
 from sluice.services.scheduler.cache.tiers import Tiers
 from sluice.services.scheduler.cache.transfers import Transfers
-from sluice.services.scheduler.control import asleep_in, incarnation_of, stage_of
 from sluice.services.scheduler.handoff.decode_side import DecodeSide
 from sluice.services.scheduler.handoff.prefill_side import PrefillSide
+from sluice.services.scheduler.incarnations import asleep_in, incarnation_of, stage_of
 from sluice.services.scheduler.intake import Intake, named
 from sluice.services.scheduler.telemetry.status import report_load, report_transfers
 from sluice.shared.protocol.control import TIERS, Control, Prepared

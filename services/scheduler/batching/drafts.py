@@ -6,9 +6,9 @@ was right. So a row whose drafts miss runs none, and starts again as soon as the
 
 from collections import Counter
 
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.offload import Offloader
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Capacity, Plan, Result
 
 Drafted = list[tuple[Request, int, int]]  # (request, serial, drafts)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from sluice.services.scheduler.batching.queue import Lane
-from sluice.services.scheduler.batching.request import Request
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Capacity
 
 MOST_ROWS_TAKEN = 16  # by preemption in one step, lest they go to requests that lack blocks

@@ -21,7 +21,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sluice.services.scheduler.batching.request import Request
+from sluice.services.scheduler.request import Request
 from sluice.shared.grammar_sizes import LARGE_GRAMMAR, compiled_bytes
 from sluice.shared.protocol.messages import Advance, Compile, Compiled, Forget
 

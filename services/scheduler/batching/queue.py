@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from sluice.services.scheduler.batching.request import LaneId, Request
+from sluice.services.scheduler.request import LaneId, Request
 
 PRIORITY = attrgetter("priority")
 

@@ -17,10 +17,10 @@ from sluice.services.scheduler.batching.budget import step_budget
 from sluice.services.scheduler.batching.drafts import Drafted, add_drafts, settle_drafts
 from sluice.services.scheduler.batching.grammars import GrammarIndex
 from sluice.services.scheduler.batching.queue import PRIORITY, Lane, RequestQueue
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.prefix_cache import PrefixCache
 from sluice.services.scheduler.cache.tiers import Tiers
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Admit, Capacity, Delta, Plan, Result
 
 

@@ -1,9 +1,9 @@
 """The prefix cache: which of a request's blocks exist already, and which it offers to others."""
 
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.cache.block_keys import extend_keys
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.tiers import Tiers
+from sluice.services.scheduler.request import Request
 
 
 class PrefixCache:

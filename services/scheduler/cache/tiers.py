@@ -5,11 +5,11 @@ probed and read, and the host tier loaded. Nothing here waits. A fetch that brin
 tried again: the request computes what is missing.
 """
 
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.costs import Costs
 from sluice.services.scheduler.cache.offload import Offloader
 from sluice.services.scheduler.cache.transfers import Pending, Transfers
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.transfers import PoolHandle, Transferred
 
 MAX_AWAITED = 16

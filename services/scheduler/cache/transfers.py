@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.cache.blocks import BlockPool
+from sluice.services.scheduler.request import Request
 from sluice.shared.process import Process
 from sluice.shared.protocol.transfers import (
     PATIENCE_SECONDS,

@@ -10,11 +10,11 @@ prompt's partial last block is cached under a key that only this request knows.
 from collections import Counter
 from dataclasses import dataclass, field
 
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.cache.block_keys import extend_keys, tail_key
 from sluice.services.scheduler.cache.transfers import Pending, Transfers
 from sluice.services.scheduler.intake import Intake
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.transfers import (
     OFFER_SECONDS,
     Offer,

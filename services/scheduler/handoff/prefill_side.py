@@ -9,11 +9,11 @@ ever, so a direct copy counts only if the answer to its Release says that they w
 
 from dataclasses import dataclass
 
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.cache.block_keys import tail_key
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.transfers import Pending, Transfers
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.transfers import OFFER_SECONDS, Offer, Transferred
 
 

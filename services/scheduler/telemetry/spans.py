@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sluice.services.scheduler.batching.request import Request
 from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.replica import Replica
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Admit, Plan, Result, Submit, ToScheduler, ToWorker
 from sluice.shared.protocol.transfers import Transfer, Transferred
 from sluice.shared.telemetry.spans import Span, Tracer

@@ -3,7 +3,7 @@
 import pytest
 
 from sluice.services.scheduler.batching.grammars import GrammarIndex
-from sluice.services.scheduler.batching.request import Request
+from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Compile, Compiled, Forget, SamplingParams, Submit
 
 MIB = 2**20
