@@ -8,8 +8,8 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sluice.services.gateway.api.openai.bodies import ChatBody, CompletionBody
-from sluice.services.gateway.api.openai.chat import ChatCompletion, chat
+from sluice.services.gateway.api.openai.chat import chat
+from sluice.services.gateway.api.openai.chat_reply import ChatCompletion
 from sluice.services.gateway.api.openai.completions import Completion, completions
 from sluice.services.gateway.api.status import (
     Loads,
@@ -38,6 +38,7 @@ from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.budgets import Budgeted
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.openapi import Api, add_route
+from sluice.services.gateway.inputs.openai_bodies import ChatBody, CompletionBody
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.speech.pipeline import Pipeline
 from sluice.services.gateway.speech.routes import SpeechBody, SpeechRoutes, Voices

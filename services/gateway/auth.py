@@ -1,11 +1,9 @@
 """Who may call what. An API key never grants admin."""
 
 import asyncio
-import fnmatch
 import functools
 import ipaddress
 from collections.abc import Collection
-from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -143,27 +141,6 @@ class KeyGuard:
         return _foreign("Host")
 
 
-def allowed_source(name: str, allowed: str | None, param: str) -> str:
-    """Return what the workers should load: a hub name, or a folder with its links followed."""
-    rules = split_list(allowed)
-    try:
-        if _is_folder(name):
-            folder = Path(name).expanduser().resolve()
-            roots = (Path(rule).expanduser().resolve() for rule in rules if _is_folder(rule))
-            name, is_allowed = str(folder), any(folder.is_relative_to(root) for root in roots)
-        else:
-            is_allowed = any(fnmatch.fnmatchcase(name, rule) for rule in rules)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise ApiError(f"{name!r} cannot name a checkpoint: {error}", param) from error
-    if allowed and not is_allowed:
-        raise _forbidden(f"{name} is not among the --allowed-weight-sources.", param)
-    return name
-
-
-def _is_folder(name: str) -> bool:
-    return name.startswith(("/", ".", "~")) or ".." in name or Path(name).exists()
-
-
 def _token(headers: Headers) -> bytes:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""  # its own bytes
@@ -176,8 +153,8 @@ def _foreign(header: str) -> ApiError:
     )
 
 
-def _forbidden(message: str, param: str | None = None) -> ApiError:
-    return ApiError(message, param, status=403, code="forbidden")
+def _forbidden(message: str) -> ApiError:
+    return ApiError(message, status=403, code="forbidden")
 
 
 def _unauthorized(key: str) -> ApiError:

@@ -6,8 +6,8 @@ from starlette.types import ASGIApp
 from sluice.services.gateway.admin.aliases.fastdeploy import FastDeployCalls
 from sluice.services.gateway.admin.aliases.sglang import SglangCalls
 from sluice.services.gateway.admin.aliases.vllm import VllmCalls
-from sluice.services.gateway.admin.guard import AdminGuard, KeyGuard
 from sluice.services.gateway.admin.native import NativeCalls
+from sluice.services.gateway.auth import AdminGuard, KeyGuard
 from sluice.services.gateway.control.operations import Operator
 from sluice.services.gateway.http.openapi import add_route
 from sluice.services.gateway.tenants.tenants import Tenants

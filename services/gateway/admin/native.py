@@ -8,20 +8,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.admin.routes import (
-    AdminRoute,
     AdminRoutes,
     Level,
     RequestIds,
     WeightSource,
     WeightVersion,
-    json_reply,
     parts_of,
-    query,
 )
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.control.ledger import LOG_LENGTH, Operation
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.routes import HttpRoute, json_reply, query
 from sluice.shared.protocol.control import TIERS, MemoryTag, Tier
 from sluice.shared.protocol.status import ReplicaStatus
 
@@ -111,21 +109,21 @@ class OperationList(Struct):
 
 
 class NativeCalls(AdminRoutes):
-    def routes(self) -> list[AdminRoute]:
+    def routes(self) -> list[HttpRoute]:
         return [
-            AdminRoute("GET", "/admin/status", self.status, reply=Status),
-            AdminRoute("POST", "/admin/cache/clear", self.clear, ClearBody, OperationReply),
-            AdminRoute(
+            HttpRoute("GET", "/admin/status", self.status, reply=Status),
+            HttpRoute("POST", "/admin/cache/clear", self.clear, ClearBody, OperationReply),
+            HttpRoute(
                 "POST", "/admin/cache/resume", self.resume_transfers, AdminBody, OperationReply
             ),
-            AdminRoute("POST", "/admin/pause", self.pause, PauseBody, OperationReply),
-            AdminRoute("POST", "/admin/resume", self.resume, AdminBody, OperationReply),
-            AdminRoute("POST", "/admin/weights", self.weights, WeightsBody, OperationReply),
-            AdminRoute("POST", "/admin/sleep", self.sleep, SleepBody, OperationReply),
-            AdminRoute("POST", "/admin/wake", self.wake, WakeBody, OperationReply),
-            AdminRoute("POST", "/admin/abort", self.abort, AbortBody, Aborted),
-            AdminRoute("GET", "/admin/operations", self.operations, reply=OperationList),
-            AdminRoute("GET", "/admin/operations/{id}", self.operation, reply=Operation),
+            HttpRoute("POST", "/admin/pause", self.pause, PauseBody, OperationReply),
+            HttpRoute("POST", "/admin/resume", self.resume, AdminBody, OperationReply),
+            HttpRoute("POST", "/admin/weights", self.weights, WeightsBody, OperationReply),
+            HttpRoute("POST", "/admin/sleep", self.sleep, SleepBody, OperationReply),
+            HttpRoute("POST", "/admin/wake", self.wake, WakeBody, OperationReply),
+            HttpRoute("POST", "/admin/abort", self.abort, AbortBody, Aborted),
+            HttpRoute("GET", "/admin/operations", self.operations, reply=OperationList),
+            HttpRoute("GET", "/admin/operations/{id}", self.operation, reply=Operation),
         ]
 
     async def status(self, request: Request) -> Response:

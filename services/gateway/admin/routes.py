@@ -1,23 +1,18 @@
 """What the admin routes and their aliases share: field types, replies, and a way to be mounted."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
-from starlette.requests import Request
-from starlette.responses import Response
 
-from sluice.services.gateway.admin.guard import allowed_source
+from sluice.services.gateway.admin.weight_sources import allowed_source
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.control.operations import Operator
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.http.openapi import Handler
+from sluice.services.gateway.http.routes import HttpRoute
 from sluice.shared.protocol.control import MEMORY_TAGS, Control, MemoryTag
 from sluice.shared.settings import Settings
 
-T = TypeVar("T")
 PRINTABLE = r"^[^\x00-\x1f\x7f]*(?!\n)$"  # `$` alone would let a last line break through
 WeightSource = Annotated[str, Meta(min_length=1, max_length=4096, pattern=PRINTABLE)]
 WeightVersion = Annotated[str, Meta(min_length=1, max_length=256, pattern=PRINTABLE)]
@@ -34,21 +29,12 @@ TAGS: dict[str, MemoryTag | None] = {
 }
 
 
-@dataclass
-class AdminRoute:
-    method: str
-    path: str
-    handler: Handler
-    body: Any = None
-    reply: Any = Any
-
-
 class AdminRoutes:
     def __init__(self, operator: Operator, settings: Settings) -> None:
         self.operator = operator
         self.settings = settings
 
-    def routes(self) -> list[AdminRoute]:
+    def routes(self) -> list[HttpRoute]:
         raise NotImplementedError
 
     async def control(self) -> Control:
@@ -64,19 +50,6 @@ class AdminRoutes:
     def weight_version(self, control: Control) -> str | None:
         versions = (status.control.weight_version for status in self.operator.router.fleet.fit)
         return control.weights.version if control.weights else next(filter(None, versions), None)
-
-
-def json_reply(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
-
-
-def query(request: Request, name: str, kind: Any, default: T) -> T:
-    if (text := request.query_params.get(name)) is None:
-        return default
-    try:
-        return msgspec.convert(text.lower(), kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise ApiError(f"Invalid {name}: {error}.", name) from error
 
 
 def parts_of(tags: Iterable[str] | None) -> tuple[MemoryTag, ...]:

@@ -10,7 +10,7 @@ from sluice.services.gateway.batches.batch_objects import LineResult, Problem, a
 from sluice.services.gateway.batches.batch_store import BatchStore, Lease, OutOfRoom
 from sluice.services.gateway.batches.crashes import MAX_FATAL_LINES
 from sluice.services.gateway.batches.file_store import FileStore
-from sluice.services.gateway.batches.line_executor import Answerer, Tries, pause
+from sluice.services.gateway.batches.line_executor import LineExecutor, Tries, pause
 from sluice.services.gateway.batches.lines import BadFile, BatchLine, count_lines, read_lines
 from sluice.services.gateway.batches.window import WHOLE_WINDOW
 from sluice.services.gateway.db.threads import SqlThreads
@@ -41,7 +41,7 @@ class Workshop:
     batches: BatchStore
     files: FileStore
     keyring: Keyring
-    answerer: Answerer
+    answerer: LineExecutor
     sql: SqlThreads  # for leases and answers
     reading: SqlThreads  # for input files
 

@@ -43,7 +43,7 @@ class Tries:
     doubtful_failures: int = 0
 
 
-class Answerer:
+class LineExecutor:
     """Runs the lines of all of a gateway's batches, which share one window."""
 
     def __init__(self, app: ASGIApp, router: Router, limits: RateLimits, max_waiting: int) -> None:

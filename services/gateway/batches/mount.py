@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 from sluice.services.gateway.batches.batch_run import Workshop
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileStore
-from sluice.services.gateway.batches.line_executor import Answerer
+from sluice.services.gateway.batches.line_executor import LineExecutor
 from sluice.services.gateway.batches.routes import BatchRoutes
 from sluice.services.gateway.batches.runner import BatchRunner
 from sluice.services.gateway.db.threads import SqlThreads
@@ -30,7 +30,7 @@ def add_batches(
     """Batches run while the returned runner does. Their lines reach the app through `around`."""
     files = FileStore(engine, int(settings.file_quota * 2**30))
     batches = BatchStore(engine, files)
-    answerer = Answerer(around(app), router, tenants.limits, settings.max_waiting)
+    answerer = LineExecutor(around(app), router, tenants.limits, settings.max_waiting)
     threads = SqlThreads("batches", 2), SqlThreads("batch files", 2)
     runner = BatchRunner(Workshop(batches, files, tenants.keyring, answerer, *threads), router)
     for route in BatchRoutes(files, batches, runner).routes():

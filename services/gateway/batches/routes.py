@@ -10,7 +10,6 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from sluice.services.gateway.admin.routes import AdminRoute, json_reply, query
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.batch_objects import BatchBody, BatchObject
 from sluice.services.gateway.batches.batch_store import BatchStore
@@ -21,6 +20,7 @@ from sluice.services.gateway.db.threads import SqlThreads
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.openapi import MultipartForm
+from sluice.services.gateway.http.routes import HttpRoute, json_reply, query
 from sluice.services.gateway.tenants.account import owner_of
 
 T = TypeVar("T", FileObject, BatchObject)
@@ -58,17 +58,17 @@ class BatchRoutes:
             lambda: asyncio.Semaphore(MAX_DOWNLOADS)
         )
 
-    def routes(self) -> list[AdminRoute]:
+    def routes(self) -> list[HttpRoute]:
         return [
-            AdminRoute("POST", "/v1/files", self.upload, MultipartForm(UploadForm), FileObject),
-            AdminRoute("GET", "/v1/files", self.list_files, reply=Page[FileObject]),
-            AdminRoute("GET", "/v1/files/{file_id}", self.file, reply=FileObject),
-            AdminRoute("GET", "/v1/files/{file_id}/content", self.content, reply=str),
-            AdminRoute("DELETE", "/v1/files/{file_id}", self.delete, reply=Deleted),
-            AdminRoute("POST", "/v1/batches", self.create, BatchBody, BatchObject),
-            AdminRoute("GET", "/v1/batches", self.list_batches, reply=Page[BatchObject]),
-            AdminRoute("GET", "/v1/batches/{batch_id}", self.batch, reply=BatchObject),
-            AdminRoute("POST", "/v1/batches/{batch_id}/cancel", self.cancel, reply=BatchObject),
+            HttpRoute("POST", "/v1/files", self.upload, MultipartForm(UploadForm), FileObject),
+            HttpRoute("GET", "/v1/files", self.list_files, reply=Page[FileObject]),
+            HttpRoute("GET", "/v1/files/{file_id}", self.file, reply=FileObject),
+            HttpRoute("GET", "/v1/files/{file_id}/content", self.content, reply=str),
+            HttpRoute("DELETE", "/v1/files/{file_id}", self.delete, reply=Deleted),
+            HttpRoute("POST", "/v1/batches", self.create, BatchBody, BatchObject),
+            HttpRoute("GET", "/v1/batches", self.list_batches, reply=Page[BatchObject]),
+            HttpRoute("GET", "/v1/batches/{batch_id}", self.batch, reply=BatchObject),
+            HttpRoute("POST", "/v1/batches/{batch_id}/cancel", self.cancel, reply=BatchObject),
         ]
 
     async def upload(self, request: Request) -> Response:

@@ -10,8 +10,8 @@ import msgspec
 import redis.asyncio
 
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.routing.aborts import abort_flows
 from sluice.services.gateway.routing.scheduler_link import BLOCK_SECONDS, LINK_ERRORS, SchedulerLink
-from sluice.services.gateway.speech.stage_link import abort_flows
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.gate import GateKeeper
 from sluice.shared.protocol.control import Control

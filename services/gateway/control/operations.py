@@ -20,11 +20,11 @@ from msgspec.structs import replace
 from sluice.services.gateway.control.changes import Change
 from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
 from sluice.services.gateway.control.mirror import Mirror
+from sluice.services.gateway.control.tracing import OperationTraces
 from sluice.services.gateway.db.engine import cause_of
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
-from sluice.services.gateway.telemetry.operations import OperationTraces
 from sluice.shared.protocol.control import Control, Preparation
 from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.telemetry.spans import Tracer

@@ -3,11 +3,10 @@
 As Python objects a token takes about 200 bytes, and each of its top logprobs 130. As MessagePack
 they take 15 to 30, and 15.
 """
-# ruff: noqa: RUF012 (msgspec copies an empty default; ruff cannot see that these are Structs)
 
 from msgspec import Raw, Struct, msgpack
 
-from sluice.shared.protocol.messages import Delta, Output, Scores, TopLogprobs
+from sluice.shared.protocol.messages import Scores, TopLogprobs
 
 Block = tuple[str, list[int], list[float], list[Raw], list[int]]
 
@@ -74,17 +73,3 @@ class OutputDelta(Struct):
 def top_of(position: TopLogprobs | Raw) -> TopLogprobs:
     """One position's top logprobs, which may still be packed."""
     return _decode_top(position) if isinstance(position, Raw) else position
-
-
-class PackedScores(Scores):
-    top_logprobs: list[Raw] = []  # type: ignore[assignment]
-
-
-class PackedDelta(Delta):
-    prompt_scores: PackedScores | None = None
-
-
-class PackedOutput(Output):
-    """Decode an Output as this, and the top logprobs of its prompts stay packed."""
-
-    deltas: list[PackedDelta] = []  # type: ignore[assignment]

@@ -5,12 +5,12 @@ The costs below are bytes of CPython's, measured by `python -m benchmarks.gatewa
 
 from msgspec.structs import replace
 
-from sluice.services.gateway.api.replies import Reply
-from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.output import loose_token_bytes, tokens_a_block
+from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.budgets import GROWING_MEMORY, Claim
 from sluice.services.gateway.http.errors import ApiError, reply_too_large
+from sluice.services.gateway.inputs.job import Job
 from sluice.shared.protocol.messages import SamplingParams
 
 CHOICE = 6000  # its route, its timer, its Submit and the like
@@ -35,9 +35,9 @@ class Footprint:
         self._claim = claim
         self._in_batch = in_batch
         self._repeats_output = job.stream and reply.repeats_output
-        self._logprobs = 0 if job.alternatives is None else 1 + job.alternatives  # of a token
+        self._logprobs = 0 if job.top_logprobs is None else 1 + job.top_logprobs  # of a token
         n, prompt_tokens = job.options.n, sum(map(len, job.prompts))
-        scored = 0 if job.prompt_alternatives is None else 1 + job.prompt_alternatives
+        scored = 0 if job.prompt_top_logprobs is None else 1 + job.prompt_top_logprobs
         entries = prompt_tokens * scored * (n if reply.repeats_scores else 1)
         self._check_prompt_logprobs(entries)
         check_echo(reply.echoed_characters)

@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta, VersionSpan
-from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.wakeup import Wakeup
+from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
 from sluice.services.gateway.text.detokenizer import Detokenizer, StopMatcher
 from sluice.shared.protocol.messages import Delta
@@ -20,7 +20,7 @@ MAX_BLOCK_TOKENS = 128
 
 def loose_token_bytes(job: Job) -> int:
     """What a token of output takes until it is packed."""
-    return 200 + 130 * (job.alternatives or 0)
+    return 200 + 130 * (job.top_logprobs or 0)
 
 
 def tokens_a_block(job: Job) -> int:
@@ -46,7 +46,7 @@ class RequestOutput:
         self.on_tokens: Callable[[], None] | None = None  # if set, in place of `changed`
         self.unsent: dict[int, OutputDelta] = {}
         self.block_tokens = tokens_a_block(job)
-        self.with_logprobs = job.alternatives is not None
+        self.with_logprobs = job.top_logprobs is not None
         self.stops = StopMatcher(
             job.options.stop_strings, keep_match=job.options.include_stop_str_in_output
         )

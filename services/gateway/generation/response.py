@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluice.services.gateway.api.replies import Reply
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.generation.sse import EventStream, Sweeper
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.budgets import is_batch_line

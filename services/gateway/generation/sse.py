@@ -12,9 +12,9 @@ from typing import Any
 
 from starlette.types import Send
 
-from sluice.services.gateway.api.replies import Reply, event
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.reply import Reply, event
 from sluice.services.gateway.http.lazy_json import next_write
 
 

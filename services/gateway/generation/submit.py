@@ -2,17 +2,17 @@
 
 from starlette.requests import Request
 
-from sluice.services.gateway.api.replies import Reply
 from sluice.services.gateway.generation.footprint import Footprint
-from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.generation.response import GenerationResponse
 from sluice.services.gateway.generation.sse import Sweeper
+from sluice.services.gateway.generation.tracing import Inference
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.budgets import CLAIM, is_batch_line
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.routing.router import Router
-from sluice.services.gateway.telemetry.inference import Inference
 from sluice.services.gateway.tenants.account import admit
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import Submit

@@ -4,8 +4,8 @@ import json
 import os
 from collections.abc import Sequence
 
-from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, Meter
 from sluice.services.gateway.telemetry.middleware import current_exchange
 from sluice.services.gateway.text.served_model import ServedModel

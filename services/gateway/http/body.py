@@ -9,7 +9,6 @@ import msgspec
 from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
 
-from sluice.services.gateway.api.unsupported import Generating, refuse_unsupported
 from sluice.services.gateway.http.budgets import CLAIM, PROTECTED
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import (
@@ -18,6 +17,7 @@ from sluice.services.gateway.http.limits import (
     MAX_NESTING,
     MAX_REQUEST_BYTES,
 )
+from sluice.services.gateway.inputs.unsupported import Generating, refuse_unsupported
 
 INLINE_BODY_BYTES = 2**17  # a larger body is checked in a thread, to keep streams moving
 INT64 = range(-(2**63), 2**63)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sluice.services.gateway.generation.options import Options
+from sluice.services.gateway.inputs.options import Options
 from sluice.shared.protocol.messages import LogprobsMode
 
 
@@ -14,8 +14,8 @@ class Job:
     prompts: list[list[int]]
     prompt_field: str  # the field that they came from, for errors
     stream: bool
-    alternatives: int | None  # of the best tokens, at each position. None asks for no logprobs
-    prompt_alternatives: int | None  # the same for the prompt
+    top_logprobs: int | None  # of the best tokens, at each position. None asks for no logprobs
+    prompt_top_logprobs: int | None  # the same for the prompt
     grammar: str | None = None
     logprobs_mode: LogprobsMode | None = None  # None is the server's
     model_defaults: bool = True  # whether generation_config.json fills in what is left out

@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from sluice.services.gateway.generation.options import (
+from sluice.services.gateway.http import limits
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.audio import AudioOptions, check_spoken_turns
+from sluice.services.gateway.inputs.options import (
     Name,
     Options,
     SchemaField,
@@ -14,9 +17,6 @@ from sluice.services.gateway.generation.options import (
     StructuredOutputs,
     TopCount,
 )
-from sluice.services.gateway.http import limits
-from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.speech.audio import AudioOptions, check_spoken_turns
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # A template may read any key of a message, so it stays a dict. chat_messages.py checks it.

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from sluice.services.gateway.api.unsupported import Generating
 from sluice.services.gateway.http import limits
+from sluice.services.gateway.inputs.unsupported import Generating
 from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
 
 NonNegativeInt = Annotated[int, Meta(ge=0)]

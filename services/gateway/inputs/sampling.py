@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.options import Options, Sampling, Stops
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.options import Options, Sampling, Stops
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import generation_config_path, read_json
 from sluice.shared.protocol.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams
@@ -95,7 +95,7 @@ class SamplingRules:
             for choice in range(job.options.n):
                 # A scored prompt is computed afresh, so one choice does it for all. In a stream
                 # each does its own, since another's scores might come after its first chunk.
-                scored = job.prompt_alternatives if choice == 0 or job.stream else None
+                scored = job.prompt_top_logprobs if choice == 0 or job.stream else None
                 params = SamplingParams(
                     max_tokens,
                     seed=seed,
@@ -115,7 +115,7 @@ class SamplingRules:
 
         shared = {
             "stop_ids": self._stop_ids(options),
-            "top_logprobs": self._at_most(job.alternatives or 0),
+            "top_logprobs": self._at_most(job.top_logprobs or 0),
             "logprobs_mode": job.logprobs_mode or self._mode,
             "repetition_penalty": setting("repetition_penalty", 1.0),
             "presence_penalty": setting("presence_penalty", 0.0),
@@ -134,8 +134,8 @@ class SamplingRules:
             "min_p": setting("min_p", 0.0),
         }
 
-    def _at_most(self, alternatives: int | None) -> int | None:
-        return alternatives and min(alternatives, self._vocab_size)
+    def _at_most(self, top_logprobs: int | None) -> int | None:
+        return top_logprobs and min(top_logprobs, self._vocab_size)
 
     def _logit_bias(self, options: Options) -> tuple[tuple[int, float], ...]:
         bias = {int(token): value for token, value in options.logit_bias.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from sluice.shared.bus import redis_keys
+from sluice.shared.protocol import stages as stage_messages
 from sluice.shared.protocol.messages import AbortNamed
 
 ABORT_SECONDS = 2  # for a gateway to answer. It may have died, with its lease not yet over
@@ -28,3 +29,14 @@ async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] |
 async def answer_abort(client: Any, order: AbortNamed, count: int) -> None:
     key, pipeline = redis_keys.abort_counts(order.call), client.pipeline(transaction=False)
     await pipeline.rpush(key, count).expire(key, redis_keys.INBOX_TTL).execute()
+
+
+async def abort_flows(client: Any, names: list[str] | None) -> int:
+    """An admin's abort, on every gateway. Return how many requests had only speech left to do."""
+    inboxes = []
+    for member in await client.smembers(stage_messages.GATEWAYS):
+        if await client.exists(stage_messages.lease_key(member.decode())):
+            inboxes.append(stage_messages.answers_key(member.decode()))
+        else:
+            await client.srem(stage_messages.GATEWAYS, member)
+    return await ask_to_abort(client, inboxes, names)

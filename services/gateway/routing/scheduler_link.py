@@ -13,10 +13,10 @@ import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from sluice.services.gateway.generation.deltas import PackedOutput
 from sluice.services.gateway.http.loop_timeout import loop_timeout
 from sluice.services.gateway.routing.aborts import answer_abort, ask_to_abort
 from sluice.services.gateway.routing.liveness import Liveness
+from sluice.services.gateway.routing.packed_output import PackedOutput
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import SOCKET_TIMEOUT
 from sluice.shared.bus.gate import NOW

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.audio import VoiceId, VoiceName, name_of, wav_header
 from sluice.services.gateway.routing.router import Router, shutting_down
-from sluice.services.gateway.speech.audio import VoiceId, VoiceName, name_of, wav_header
 from sluice.services.gateway.speech.client_socket import watched
 from sluice.services.gateway.speech.flow import Flow
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline

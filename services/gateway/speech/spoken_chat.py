@@ -8,12 +8,12 @@ from typing import Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluice.services.gateway.api.replies import event
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.reply import event
 from sluice.services.gateway.generation.response import STREAM_HEADERS
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.speech.audio import AudioOptions, name_of, wav_header
+from sluice.services.gateway.inputs.audio import AudioOptions, name_of, wav_header
 from sluice.services.gateway.speech.client_socket import watched
 from sluice.services.gateway.speech.flow import Flow
 from sluice.services.gateway.speech.pipeline import Pipeline

@@ -13,8 +13,7 @@ import msgspec
 import redis.asyncio
 
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.aborts import ABORT_SECONDS as ABORT_SECONDS
-from sluice.services.gateway.routing.aborts import answer_abort, ask_to_abort
+from sluice.services.gateway.routing.aborts import answer_abort
 from sluice.services.gateway.routing.liveness import Liveness
 from sluice.services.gateway.speech.flow import Flow
 from sluice.shared.bus import redis_keys
@@ -206,14 +205,3 @@ class StageLink:
     async def _lost(self) -> None:
         self._doubt()
         await asyncio.sleep(RETRY_SECONDS)
-
-
-async def abort_flows(client: Any, names: list[str] | None) -> int:
-    """An admin's abort, on every gateway. Return how many requests had only speech left to do."""
-    inboxes = []
-    for member in await client.smembers(stage_messages.GATEWAYS):
-        if await client.exists(stage_messages.lease_key(member.decode())):
-            inboxes.append(stage_messages.answers_key(member.decode()))
-        else:
-            await client.srem(stage_messages.GATEWAYS, member)
-    return await ask_to_abort(client, inboxes, names)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 from starlette.types import Scope
 
-from sluice.services.gateway.api.replies import Reply
-from sluice.services.gateway.generation.job import Job
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.reply import Reply
+from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.rates import RateLimits, TooLargeForKey

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from sluice.services.gateway.api.openai.bodies import ChatBody
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.openai_bodies import ChatBody
 from sluice.services.gateway.text.chat_messages import Message, content_of, plain_messages
 from sluice.services.gateway.text.chat_template import ChatTemplate, find_template_source
 from sluice.services.gateway.text.control_tokens import (

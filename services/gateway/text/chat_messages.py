@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from sluice.services.gateway.api.openai.bodies import ROLES
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.openai_bodies import ROLES
 
 # A plain message has a role of a template's, no nulls, and a list of texts as its content.
 Message = dict[str, Any]

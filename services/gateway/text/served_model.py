@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import msgspec
 
-from sluice.services.gateway.api.openai.bodies import Body, ChatBody
-from sluice.services.gateway.generation.sampling import (
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
+from sluice.services.gateway.inputs.openai_bodies import Body, ChatBody
+from sluice.services.gateway.inputs.sampling import (
     Defaults,
     SamplingRules,
     check_ids,
     read_defaults,
     too_long,
 )
-from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
 from sluice.services.gateway.text.chat_format import ChatFormat
 from sluice.services.gateway.text.grammar.cache import GrammarCache
 from sluice.services.gateway.text.threads import TextThreads

@@ -6,8 +6,9 @@ import httpx
 import pytest
 from starlette.datastructures import Headers
 
-from sluice.services.gateway.admin.guard import OPEN_PATHS, AdminGuard, allowed_source
 from sluice.services.gateway.admin.mount import FAMILIES
+from sluice.services.gateway.admin.weight_sources import allowed_source
+from sluice.services.gateway.auth import OPEN_PATHS, AdminGuard
 from sluice.services.gateway.http.errors import ApiError
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings

@@ -6,8 +6,8 @@ import socket
 import httpx
 import pytest
 
-from sluice.services.gateway.admin.guard import AdminGuard
 from sluice.services.gateway.admin.mount import with_admin
+from sluice.services.gateway.auth import AdminGuard
 from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.http.openapi import Api
 from sluice.services.gateway.tenants.key_store import KeyStore

@@ -3,20 +3,21 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.admin.routes import AdminRoute, AdminRoutes, json_reply, parts_of
+from sluice.services.gateway.admin.routes import AdminRoutes, parts_of
 from sluice.services.gateway.control import changes
+from sluice.services.gateway.http.routes import HttpRoute, json_reply
 
 SUCCESS = {"status": "success"}
 
 
 class FastDeployCalls(AdminRoutes):
-    def routes(self) -> list[AdminRoute]:
+    def routes(self) -> list[HttpRoute]:
         return [
-            AdminRoute("POST", "/v1/pause", self.pause),
-            AdminRoute("POST", "/v1/resume", self.resume),
-            AdminRoute("GET", "/v1/is_paused", self.is_paused),
-            AdminRoute("POST", "/v1/sleep", self.sleep),
-            AdminRoute("POST", "/v1/wakeup", self.wakeup),
+            HttpRoute("POST", "/v1/pause", self.pause),
+            HttpRoute("POST", "/v1/resume", self.resume),
+            HttpRoute("GET", "/v1/is_paused", self.is_paused),
+            HttpRoute("POST", "/v1/sleep", self.sleep),
+            HttpRoute("POST", "/v1/wakeup", self.wakeup),
         ]
 
     async def pause(self, request: Request) -> Response:

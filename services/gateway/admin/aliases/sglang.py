@@ -9,16 +9,15 @@ from starlette.responses import PlainTextResponse, Response
 
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
-    AdminRoute,
     AdminRoutes,
     WeightSource,
     WeightVersion,
-    json_reply,
     parts_of,
 )
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.routes import HttpRoute, json_reply
 
 
 class SglangPause(Struct):
@@ -43,19 +42,19 @@ class SglangAbort(Struct):
 
 
 class SglangCalls(AdminRoutes):
-    def routes(self) -> list[AdminRoute]:
+    def routes(self) -> list[HttpRoute]:
         return [
-            AdminRoute("POST", "/pause_generation", self.pause, SglangPause),
-            AdminRoute("POST", "/continue_generation", self.resume),
-            AdminRoute("POST", "/update_weights_from_disk", self.update_weights, SglangUpdate),
-            AdminRoute("POST", "/flush_cache", self.flush_cache, reply=str),
-            AdminRoute("GET", "/flush_cache", self.flush_cache_by_get, reply=str),
-            AdminRoute("POST", "/release_memory_occupation", self.release_memory, SglangMemory),
-            AdminRoute("POST", "/resume_memory_occupation", self.resume_memory, SglangMemory),
-            AdminRoute("POST", "/abort_request", self.abort, SglangAbort, str),
-            AdminRoute("GET", "/get_weight_version", self.get_weight_version),
-            AdminRoute("GET", "/server_info", self.server_info),
-            AdminRoute("GET", "/get_server_info", self.server_info),
+            HttpRoute("POST", "/pause_generation", self.pause, SglangPause),
+            HttpRoute("POST", "/continue_generation", self.resume),
+            HttpRoute("POST", "/update_weights_from_disk", self.update_weights, SglangUpdate),
+            HttpRoute("POST", "/flush_cache", self.flush_cache, reply=str),
+            HttpRoute("GET", "/flush_cache", self.flush_cache_by_get, reply=str),
+            HttpRoute("POST", "/release_memory_occupation", self.release_memory, SglangMemory),
+            HttpRoute("POST", "/resume_memory_occupation", self.resume_memory, SglangMemory),
+            HttpRoute("POST", "/abort_request", self.abort, SglangAbort, str),
+            HttpRoute("GET", "/get_weight_version", self.get_weight_version),
+            HttpRoute("GET", "/server_info", self.server_info),
+            HttpRoute("GET", "/get_server_info", self.server_info),
         ]
 
     async def pause(self, request: Request) -> Response:

@@ -6,17 +6,15 @@ from starlette.responses import Response
 
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
-    AdminRoute,
     AdminRoutes,
     Level,
     RequestIds,
     WeightSource,
-    json_reply,
     parts_of,
-    query,
 )
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.routes import HttpRoute, json_reply, query
 from sluice.shared.protocol.control import TIERS, Tier
 
 LOCAL_TIERS: tuple[Tier, ...] = ("device", "host")
@@ -31,17 +29,17 @@ class PrimeUpdate(Struct):
 
 
 class VllmCalls(AdminRoutes):
-    def routes(self) -> list[AdminRoute]:
+    def routes(self) -> list[HttpRoute]:
         return [
-            AdminRoute("POST", "/pause", self.pause),
-            AdminRoute("POST", "/resume", self.resume),
-            AdminRoute("GET", "/is_paused", self.is_paused),
-            AdminRoute("POST", "/reset_prefix_cache", self.reset_prefix_cache, reply=str),
-            AdminRoute("POST", "/sleep", self.sleep, reply=str),
-            AdminRoute("POST", "/wake_up", self.wake_up, reply=str),
-            AdminRoute("GET", "/is_sleeping", self.is_sleeping),
-            AdminRoute("POST", "/abort_requests", self.abort_requests, VllmAbort),
-            AdminRoute("POST", "/update_weights", self.update_weights, PrimeUpdate),
+            HttpRoute("POST", "/pause", self.pause),
+            HttpRoute("POST", "/resume", self.resume),
+            HttpRoute("GET", "/is_paused", self.is_paused),
+            HttpRoute("POST", "/reset_prefix_cache", self.reset_prefix_cache, reply=str),
+            HttpRoute("POST", "/sleep", self.sleep, reply=str),
+            HttpRoute("POST", "/wake_up", self.wake_up, reply=str),
+            HttpRoute("GET", "/is_sleeping", self.is_sleeping),
+            HttpRoute("POST", "/abort_requests", self.abort_requests, VllmAbort),
+            HttpRoute("POST", "/update_weights", self.update_weights, PrimeUpdate),
         ]
 
     async def pause(self, request: Request) -> Response:

@@ -6,29 +6,24 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.api.openai.bodies import ChatBody, ChosenTool, Function
 from sluice.services.gateway.api.openai.chat_reply import (
-    AssistantMessage,
-    ChatChoice,
-    ChatCompletion,
     ChatReply,
 )
-from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.api.openai.spoken_reply import SpokenReply
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.speech.audio import name_of
+from sluice.services.gateway.inputs.audio import name_of
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.openai_bodies import ChatBody, ChosenTool, Function
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
 from sluice.services.gateway.speech.spoken_chat import SpokenChat
-from sluice.services.gateway.speech.spoken_reply import SpokenReply
 from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.grammar.builder import CallsShape, ReplyStructure
 from sluice.services.gateway.text.grammar.cache import answer_constraint
 from sluice.services.gateway.text.parsers.chat import ChatParser, Thinking
 from sluice.services.gateway.text.parsers.formats import ToolFormat
 from sluice.services.gateway.text.served_model import ServedModel
-
-__all__ = ["AssistantMessage", "ChatChoice", "ChatCompletion", "ChatReply", "chat"]
 
 
 async def chat(
@@ -47,8 +42,8 @@ async def chat(
         prompts=[prompt],
         prompt_field="messages",
         stream=body.stream,
-        alternatives=body.top_logprobs if body.logprobs else None,
-        prompt_alternatives=body.prompt_logprobs,
+        top_logprobs=body.top_logprobs if body.logprobs else None,
+        prompt_top_logprobs=body.prompt_logprobs,
         grammar=await _grammar(request, model, body, tools, thinking),
         cache_salt=body.cache_salt,
         priority=body.priority,

@@ -7,11 +7,12 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
-from sluice.services.gateway.api.openai.bodies import ChatBody, ChosenTool
-from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage, event
+from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.deltas import OutputDelta
-from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.speech.audio import Audio
+from sluice.services.gateway.generation.reply import Usage, event
+from sluice.services.gateway.inputs.audio import Audio
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.openai_bodies import ChatBody, ChosenTool
 from sluice.services.gateway.text.chat_messages import content_of
 from sluice.services.gateway.text.parsers.chat import ChatParser
 from sluice.services.gateway.text.parsers.message import ToolCall

@@ -9,13 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
-from sluice.services.gateway.api.openai.bodies import CompletionBody, split_prompts
-from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage
+from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.footprint import check_echo
-from sluice.services.gateway.generation.job import Job
+from sluice.services.gateway.generation.reply import Usage
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.openai_bodies import CompletionBody, split_prompts
 from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
 
@@ -57,8 +58,8 @@ async def completions(dispatcher: Submitter, request: Request) -> Response:
         prompts=prompts,
         prompt_field="prompt",
         stream=body.stream,
-        alternatives=body.logprobs,
-        prompt_alternatives=max((count for count in scored if count is not None), default=None),
+        top_logprobs=body.logprobs,
+        prompt_top_logprobs=max((count for count in scored if count is not None), default=None),
         grammar=await model.grammars.for_options(body, request, owner_of(request)),
         cache_salt=body.cache_salt,
         priority=body.priority,

@@ -5,10 +5,10 @@ from typing import Any
 from msgspec import UNSET
 
 from sluice.services.gateway.api.openai.chat_reply import AssistantMessage, ChatChoice, ChatReply
-from sluice.services.gateway.api.replies import event
 from sluice.services.gateway.generation.deltas import OutputDelta
+from sluice.services.gateway.generation.reply import event
 from sluice.services.gateway.http.lazy_json import encode
-from sluice.services.gateway.speech.audio import Audio
+from sluice.services.gateway.inputs.audio import Audio
 
 WHOLE_BYTES = 6  # whole samples, and whole groups of base64
 EVENT_BYTES = 48_000  # one second, in a line under the 64 KiB that some clients allow

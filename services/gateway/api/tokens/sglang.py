@@ -9,12 +9,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import Scored, scored, scored_prompt
-from sluice.services.gateway.api.openai.bodies import split_prompts
-from sluice.services.gateway.api.replies import PromptDetails, Reply, Usage
-from sluice.services.gateway.api.unsupported import Generating
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta, VersionSpan
-from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.options import (
+from sluice.services.gateway.generation.reply import PromptDetails, Reply, Usage
+from sluice.services.gateway.generation.submit import Submitter
+from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.lazy_json import GrowingArray, array_parts, lazy_array, parts_of
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.openai_bodies import split_prompts
+from sluice.services.gateway.inputs.options import (
     Name,
     NonNegativeInt,
     Options,
@@ -22,10 +25,7 @@ from sluice.services.gateway.generation.options import (
     StructuredOutputs,
     TopCount,
 )
-from sluice.services.gateway.generation.submit import Submitter
-from sluice.services.gateway.http.body import read_body
-from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.http.lazy_json import GrowingArray, array_parts, lazy_array, parts_of
+from sluice.services.gateway.inputs.unsupported import Generating
 from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import Scores
@@ -108,14 +108,14 @@ async def sglang_generate(dispatcher: Submitter, request: Request) -> Response:
     names = [body.rid] * len(prompts) if isinstance(body.rid, str) else body.rid
     if len(names) != len(prompts):
         raise ApiError("rid must be one string, or a list with one for each prompt.", "rid")
-    alternatives = body.top_logprobs_num if body.return_logprob else None
+    top_logprobs = body.top_logprobs_num if body.return_logprob else None
     job = Job(
         options=body.sampling_params,
         prompts=prompts,
         prompt_field=source,
         stream=body.stream,
-        alternatives=alternatives,
-        prompt_alternatives=alternatives if body.logprob_start_len >= 0 else None,
+        top_logprobs=top_logprobs,
+        prompt_top_logprobs=top_logprobs if body.logprob_start_len >= 0 else None,
         grammar=await model.grammars.for_options(body.sampling_params, request, owner_of(request)),
         logprobs_mode="temperature_logprobs",
         model_defaults=False,

@@ -7,13 +7,13 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.api.openai.bodies import ChatBody, Messages, ReasoningEffort, Tools
-from sluice.services.gateway.api.unsupported import refuse_unsupported
-from sluice.services.gateway.generation.sampling import check_ids
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_DETOKENIZED_BYTES
+from sluice.services.gateway.inputs.openai_bodies import ChatBody, Messages, ReasoningEffort, Tools
+from sluice.services.gateway.inputs.sampling import check_ids
+from sluice.services.gateway.inputs.unsupported import refuse_unsupported
 from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import size_of_chat
 

@@ -7,13 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
-from sluice.services.gateway.api.replies import Choice, ChoicesReply, Usage
-from sluice.services.gateway.api.unsupported import Generating
+from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.deltas import OutputDelta
-from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.options import Name, Options, StreamOptions, TopCount
+from sluice.services.gateway.generation.reply import Usage
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.options import Name, Options, StreamOptions, TopCount
+from sluice.services.gateway.inputs.unsupported import Generating
 from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
 
@@ -61,8 +62,8 @@ async def vllm_generate(dispatcher: Submitter, request: Request) -> Response:
         prompts=await model.prompts_of([body.token_ids], "token_ids", caller=owner_of(request)),
         prompt_field="token_ids",
         stream=body.stream,
-        alternatives=options.logprobs,
-        prompt_alternatives=options.prompt_logprobs,
+        top_logprobs=options.logprobs,
+        prompt_top_logprobs=options.prompt_logprobs,
         grammar=await model.grammars.for_options(options, request, owner_of(request)),
         model_defaults=False,
         cache_salt=body.cache_salt,
@@ -79,7 +80,7 @@ class VllmReply(ChoicesReply):
         self._logprobs = LogprobWriter(model.tokenizer.vocabulary, as_ids=True)
 
     def _choice(self, piece: OutputDelta, first: bool) -> Choice:
-        wanted = self._job.alternatives is not None
+        wanted = self._job.top_logprobs is not None
         logprobs = self._logprobs.for_chat_encoded(piece) if wanted else None
         return VllmChoice(index=piece.index, token_ids=piece.tokens, logprobs=logprobs)
 

@@ -8,7 +8,7 @@ import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec import Struct
 
-from sluice.services.gateway.generation.options import StructuredOutputs
+from sluice.services.gateway.inputs.options import StructuredOutputs
 from sluice.services.gateway.text.grammar.json_schema import closed_schema
 from sluice.services.gateway.text.parsers.formats import ReasoningFormat, ToolFormat
 from sluice.shared.grammar import GrammarError, compile_grammar

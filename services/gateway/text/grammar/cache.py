@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 from starlette.requests import Request
 
-from sluice.services.gateway.generation.options import Options, StructuredOutputs
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_GRAMMAR_BYTES
+from sluice.services.gateway.inputs.options import Options, StructuredOutputs
 from sluice.services.gateway.text.grammar.builder import ReplyStructure
 from sluice.services.gateway.text.grammar.check import Verdict
 from sluice.services.gateway.text.grammar.checker_pool import Checkers

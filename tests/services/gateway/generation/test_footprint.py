@@ -25,7 +25,7 @@ MOST_MIB = 450
 KEY, OTHER_KEY = "one", "another"
 SET_UP = """
 import resource
-from sluice.services.gateway import limits
+from sluice.services.gateway.http import limits
 limits.MEMORY_BUDGET_SHARE = 0
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))

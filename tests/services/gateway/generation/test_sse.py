@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from sluice.services.gateway.api.replies import INLINE_ENTRIES, Reply, event
-from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.options import Options
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.reply import INLINE_ENTRIES, Reply, event
 from sluice.services.gateway.generation.sse import EventStream, Sweeper
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.options import Options
 from sluice.shared.protocol.messages import Delta
 from tests.services.gateway.stand_in import events
 
@@ -25,8 +25,8 @@ class Client(Reply):
             prompts=[[1]],
             prompt_field="prompt",
             stream=True,
-            alternatives=None,
-            prompt_alternatives=None,
+            top_logprobs=None,
+            prompt_top_logprobs=None,
         )
         super().__init__(job, None, "test")
         self.log, self.read, self.threads = [] if log is None else log, [], []

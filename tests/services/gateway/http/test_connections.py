@@ -20,7 +20,7 @@ FILES = 256
 KEY, OTHER_KEY = "one", "another"
 SET_UP = f"""
 import logging, resource
-from sluice.services.gateway import connections, limits
+from sluice.services.gateway.http import connections, limits
 connections.LOG_SECONDS = 0
 resource.setrlimit(resource.RLIMIT_NOFILE, ({FILES}, {FILES}))
 logging.basicConfig(filename={{log!r}})

@@ -6,9 +6,9 @@ import string
 
 import pytest
 
-from sluice.services.gateway.api.openai.bodies import ChatBody, Function, Tool
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.openai_bodies import ChatBody, Function, Tool
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.settings import Settings
 

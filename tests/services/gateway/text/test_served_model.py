@@ -8,10 +8,10 @@ from datetime import datetime
 
 import pytest
 
-from sluice.services.gateway.api.openai.bodies import ChatBody, Function, Tool
-from sluice.services.gateway.generation.job import Job
-from sluice.services.gateway.generation.options import Options
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.inputs.openai_bodies import ChatBody, Function, Tool
+from sluice.services.gateway.inputs.options import Options
 from sluice.services.gateway.text.chat_messages import plain_messages
 from sluice.services.gateway.text.chat_template import ChatTemplate
 from sluice.services.gateway.text.served_model import ServedModel
@@ -90,7 +90,7 @@ def text_prompt(model, text, **fields):
 
 
 def params(model, **fields):
-    asked = {"prompt_field": "prompt", "alternatives": None, "prompt_alternatives": None}
+    asked = {"prompt_field": "prompt", "alternatives": None, "prompt_top_logprobs": None}
     job = Job(options=Options(**fields), prompts=[[3]], stream=False, **asked)
     return model.sampling.resolve(job, 100)[0]
 

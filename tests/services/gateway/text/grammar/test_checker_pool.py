@@ -8,8 +8,8 @@ import msgspec
 import psutil
 import pytest
 
-from sluice.services.gateway.generation.options import StructuredOutputs
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.options import StructuredOutputs
 from sluice.services.gateway.text.grammar import checker_pool
 from sluice.services.gateway.text.grammar.builder import ReplyStructure
 from tests.services.gateway.stand_in import Scheduler, running_gateway

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sluice.services.gateway.generation.options import StructuredOutputs
+from sluice.services.gateway.inputs.options import StructuredOutputs
 from sluice.services.gateway.text.grammar.builder import CallsShape, GrammarWriter, ReplyStructure
 from sluice.services.gateway.text.parsers.formats import HERMES, THINK
 from sluice.shared.grammar import compile_grammar, grammar_tokenizer

@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from sluice.services.gateway.generation.options import StructuredOutputs
+from sluice.services.gateway.inputs.options import StructuredOutputs
 from sluice.services.gateway.text.grammar.builder import GrammarWriter, ReplyStructure
 from sluice.shared.grammar import compile_grammar, grammar_tokenizer
 from tests.services.gateway.api.test_requests import error_of

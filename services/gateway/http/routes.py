@@ -1,0 +1,35 @@
+"""What route handlers share: a route's description, JSON replies and query parameters."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.openapi import Handler
+
+T = TypeVar("T")
+
+
+@dataclass
+class HttpRoute:
+    method: str
+    path: str
+    handler: Handler
+    body: Any = None
+    reply: Any = Any
+
+
+def json_reply(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def query(request: Request, name: str, kind: Any, default: T) -> T:
+    if (text := request.query_params.get(name)) is None:
+        return default
+    try:
+        return msgspec.convert(text.lower(), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ApiError(f"Invalid {name}: {error}.", name) from error
