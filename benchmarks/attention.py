@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from timing import microseconds
 
-from sluice.kernels.ops import AttentionLayer, Heads
+from sluice.kernels.layers import AttentionLayer, Heads
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool

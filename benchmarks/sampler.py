@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from timing import microseconds
 
-from sluice.kernels.ops import Heads
+from sluice.kernels.layers import Heads
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.rows import Bounds, Drawn
@@ -48,7 +48,7 @@ def time_ours(runtime: Runtime, ops: TritonOps, logits: Tensor, fields: dict[str
             Admit(row, 0, tokens, HISTORY - 1, 2 * HISTORY, blocks, params, HISTORY // 2)
         )
     step = ops.rows.advance(rows, [1] * len(rows))
-    ops.rows.write_mask_lines(step, [])
+    ops.rows.write_mask_indices(step, [])
     ops.stage(step)
 
     def launch() -> None:

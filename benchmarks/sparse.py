@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from timing import microseconds
 
-from sluice.kernels.ops import Norm
+from sluice.kernels.layers import Columns, Indexer, LatentHeads, LatentLayer, Norm
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
-from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps

@@ -1,15 +1,52 @@
 """What the ops take for sparse models: experts, latent attention and its sources of indices."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import Region
+from sluice.shared.model.quantization import BLOCK
 
-if TYPE_CHECKING:
-    from sluice.kernels.ops import Linear, Norm
 
-Indices = Any  # an op set's own list, for each token, of the tokens that it attends to
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
+
+    @property
+    def scale_block(self) -> int:
+        """The side of the squares that share a scale. 0 if each line has one, or there are none."""
+        return 0 if self.scales is None or self.scales.shape[0] == self.weight.shape[0] else BLOCK
+
+
+class Norm(NamedTuple):
+    """An RMS norm. Squares that overflow give NaN, as zeros would pass for a result."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    width: int
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    keys: Region
+    values: Region
+    rope: Tensor  # [context, width] in fp32: for each position, the cosines and then the sines
+    interleaved: bool = False
+    query_norm: Norm | None = None  # over each head, before the rope; both or neither
+    key_norm: Norm | None = None
+    # For a pool in FP8: [2] in fp32, what keys and what values are divided by as they are stored.
+    kv_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -29,8 +66,8 @@ class Routing:
 class Experts:
     routing: Routing
     router: Tensor  # [experts, hidden], in the model's type or in fp32
-    gate_up: "Linear"  # [experts * 2 * inner, hidden]: an expert's gate, its up, the next expert's
-    down: "Linear"  # [experts * hidden, inner]
+    gate_up: Linear  # [experts * 2 * inner, hidden]: an expert's gate, its up, the next expert's
+    down: Linear  # [experts * hidden, inner]
     bias: Tensor | None = None  # [experts] in fp32: added to scores to choose, but not to weigh
 
 
@@ -54,7 +91,7 @@ class LatentHeads:
 @dataclass(frozen=True)
 class LatentLayer:
     latent: Region  # one head: the normed compressed KV, then the rotated rope key
-    norm: "Norm"  # of the compressed KV
+    norm: Norm  # of the compressed KV
     up: Tensor  # [heads * (plain + value), rank], never in FP8: each head's keys, then its values
     rope: Tensor  # as in `AttentionLayer`
     interleaved: bool
@@ -69,7 +106,7 @@ class Indexer:
     """
 
     keys: Region  # one head
-    key_norm: "Norm"  # a layer norm: it takes the mean away...
+    key_norm: Norm  # a layer norm: it takes the mean away...
     key_bias: Tensor  # ...and adds this
     rope: Tensor  # as in `AttentionLayer`. It rotates the first columns of a head, not all.
     interleaved: bool

@@ -8,7 +8,7 @@ from sluice.kernels.ops import Ops
 
 OP_SETS = {  # for dense attention, and for latent
     "triton": ("triton_ops.op_set:TritonOps", "triton_ops.mla.op_set:TritonLatentOps"),
-    "kernels": ("cpu_ops.op_set:CpuOps", "cpu_ops.latent_op_set:CpuLatentOps"),
+    "kernels": ("cpu_ops.op_set:CpuOps", "cpu_ops.mla_op_set:CpuLatentOps"),
     "paddle": ("reference.op_set:PaddleOps", "reference.mla:PaddleLatentOps"),
 }
 

@@ -8,19 +8,26 @@ An op's result is valid until the next call of the same op with the same width.
 """
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from sluice.kernels.layers import (
+    AttentionLayer,
+    Columns,
+    Experts,
+    Indexer,
+    LatentLayer,
+    Linear,
+    Norm,
+)
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.sparse import Columns, Experts, Indexer, Indices, LatentLayer
-from sluice.kernels.state.kv_pool import KvPool, Region
+from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Rows, Step
-from sluice.shared.model.quantization import BLOCK
 
-SCORE_LINES = 128  # a prompt's logits are made for at most this many tokens at a time
+SCORE_TOKENS = 128  # a prompt's logits are made for at most this many tokens at a time
 
 Batch = Any  # an op set's own view of the step, which a model only passes on
 Input = Any  # a tensor, or an op set's own form of one, which only a linear layer reads
+Indices = Any  # an op set's own list, for each token, of the tokens that it attends to
 SplitKPartials = Any  # a tensor, or partial sums of one, which only `add_norm` and `rope_kv` read
 
 
@@ -29,47 +36,6 @@ class Shape(NamedTuple):
 
     tokens: int  # padding included
     kind: Literal["decode", "shared", "mixed"]  # shared: decode, with prefixes in common
-
-
-class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None = None
-    scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
-
-    @property
-    def scale_block(self) -> int:
-        """The side of the squares that share a scale. 0 if each line has one, or there are none."""
-        return 0 if self.scales is None or self.scales.shape[0] == self.weight.shape[0] else BLOCK
-
-
-class Norm(NamedTuple):
-    """An RMS norm. Squares that overflow give NaN, as zeros would pass for a result."""
-
-    weight: Tensor
-    eps: float
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    kv: int
-    width: int
-
-    @property
-    def group(self) -> int:
-        return self.queries // self.kv
-
-
-@dataclass(frozen=True)
-class AttentionLayer:
-    keys: Region
-    values: Region
-    rope: Tensor  # [context, width] in fp32: for each position, the cosines and then the sines
-    interleaved: bool = False
-    query_norm: Norm | None = None  # over each head, before the rope; both or neither
-    key_norm: Norm | None = None
-    # For a pool in FP8: [2] in fp32, what keys and what values are divided by as they are stored.
-    kv_scales: Tensor | None = None
 
 
 class Ops(Protocol):
@@ -99,7 +65,7 @@ class Ops(Protocol):
 
     def linear(self, x: Input, linear: Linear) -> Tensor: ...
 
-    def linear_sums(self, x: Input, linear: Linear) -> SplitKPartials:
+    def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
         """`linear`, with its last additions left to the next op."""
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:

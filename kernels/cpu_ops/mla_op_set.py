@@ -6,12 +6,11 @@ Indices are [tokens, most]: positions in the token's own row, as many as it has 
 from itertools import accumulate
 from typing import Any
 
-from sluice.kernels.cpu_ops import attention, elementwise, latent
+from sluice.kernels.cpu_ops import attention, elementwise, mla
 from sluice.kernels.cpu_ops.op_set import TYPICAL_CONTEXT, CpuBatch, CpuOps, addresses
 from sluice.kernels.cpu_ops.packed import Packed
-from sluice.kernels.ops import Heads, Linear, Norm
+from sluice.kernels.layers import Columns, Heads, Indexer, LatentHeads, LatentLayer, Linear, Norm
 from sluice.kernels.runtime.base import Runtime, Tensor
-from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.state.rows import Bounds
 
 MOST_HEADS = 8  # of one task
@@ -50,11 +49,13 @@ class CpuLatentOps(CpuOps):
             "block_size": self.bounds.block_size,
         }
         arrays = *paged, *_strided(key), *addresses(indexer.rope, norm.weight, indexer.key_bias)
-        self._each_token(latent.store_index_key, tokens, key.width, *arrays, norm.eps, **constants)
+        self._each_token(mla.store_index_key, tokens, key.width, *arrays, norm.eps, **constants)
         out = self._buffer("index", tokens, min(indexer.chosen, context))
-        scratch = self._buffer("index scores", self.team.threads, context, self.team.threads)
+        scratch = self._buffer(
+            "index scores", self.thread_pool.threads, context, self.thread_pool.threads
+        )
         self._each_token(
-            latent.index,
+            mla.index,
             tokens,
             queries.width * TYPICAL_CONTEXT,
             *paged,
@@ -72,7 +73,7 @@ class CpuLatentOps(CpuOps):
     def window(self, batch: CpuBatch, size: int) -> Tensor:
         size = min(size, self.bounds.context)
         out = self._buffer("window", batch.tokens, size)
-        self._each_token(latent.window, batch.tokens, size, out.data_ptr(), self._positions, size)
+        self._each_token(mla.window, batch.tokens, size, out.data_ptr(), self._positions, size)
         return out
 
     def latent_attention(
@@ -88,7 +89,7 @@ class CpuLatentOps(CpuOps):
         region, tasks = pool.pointer(layer.latent).address, tokens * heads.queries
         up = layer.up.plain() if isinstance(layer.up, Packed) else layer.up
         self._each_token(
-            latent.store,
+            mla.store,
             tokens,
             width,
             *self._paging(pool),
@@ -104,11 +105,11 @@ class CpuLatentOps(CpuOps):
         whole = self._buffer("absorbed", tokens, heads.queries * width)
         arrays = whole.data_ptr(), *_strided(queries), *addresses(up, layer.rope), self._positions
         work, constants = tasks * heads.plain * heads.rank, {"interleaved": layer.interleaved}
-        self.team.launch(latent.absorb, tasks, work, *arrays, tokens, heads=heads, **constants)
+        self.thread_pool.launch(mla.absorb, tasks, work, *arrays, tokens, heads=heads, **constants)
 
         mixed = self._buffer("mixed", tokens, heads.queries * heads.rank)
         group = max(n for n in range(1, MOST_HEADS + 1) if heads.queries % n == 0)
-        self.team.launch(
+        self.thread_pool.launch(
             attention.attend,
             tasks // group,
             tasks * width * 2 * TYPICAL_CONTEXT,
@@ -131,8 +132,8 @@ class CpuLatentOps(CpuOps):
         )
         out = self._buffer("attention", tokens, heads.queries * heads.value)
         work = tasks * heads.value * heads.rank
-        self.team.launch(
-            latent.expand, tasks, work, *addresses(out, mixed, up), tokens, heads=heads
+        self.thread_pool.launch(
+            mla.expand, tasks, work, *addresses(out, mixed, up), tokens, heads=heads
         )
         return out
 

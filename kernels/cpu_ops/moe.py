@@ -19,7 +19,7 @@ from sluice.kernels.cpu_ops.jit.language import (
 from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.cpu_ops.matmul import GROUP
 from sluice.kernels.cpu_ops.sampler import LogitsRow
-from sluice.kernels.sparse import Routing
+from sluice.kernels.layers import Routing
 
 
 def route(

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sluice.kernels.cpu_ops import attention, elementwise, matmul, routing, steps
+from sluice.kernels.cpu_ops import attention, elementwise, matmul, moe, steps
 from sluice.kernels.cpu_ops.jit.compiler import Definition
 from sluice.kernels.cpu_ops.jit.target import Target, host_target
 from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
-from sluice.kernels.cpu_ops.sampling import KernelSampler
-from sluice.kernels.ops import SCORE_LINES, AttentionLayer, Heads, Linear, Norm, Shape
+from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
+from sluice.kernels.layers import AttentionLayer, Experts, Heads, Linear, Norm
+from sluice.kernels.ops import SCORE_TOKENS, Shape
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
-from sluice.kernels.sparse import Experts
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds, Rows, Step
 from sluice.kernels.state.tables import Tables
@@ -43,7 +43,7 @@ class CpuOps:
         self.runtime = runtime
         self.heads = heads
         self.bounds = bounds
-        self.team = KernelThreadPool(
+        self.thread_pool = KernelThreadPool(
             target or host_target(), threads or threads_for(runtime.device.processors)
         )
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab))
@@ -57,7 +57,7 @@ class CpuOps:
             bounds.context,
             bounds.blocks_per_row,
         )
-        self._sampler = KernelSampler(self.tables, bounds, self.team, vocab)
+        self._sampler = KernelSampler(self.tables, bounds, self.thread_pool, vocab)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int], Tensor] = {}  # the last that was taken of each
 
@@ -73,7 +73,7 @@ class CpuOps:
         indices, values = self.tables.take_writes()
         self.tables.memory.host_view(np.int32)[indices] = values
         self._step[:, 0] = 0, -1, 0  # what a step with no runs warms up on
-        self.team.launch(steps.place, runs, 0, *self._placing)
+        self.thread_pool.launch(steps.place, runs, 0, *self._placing)
         return Shape(tokens, "mixed"), runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
@@ -98,7 +98,7 @@ class CpuOps:
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return self._multiply(x, linear, self._buffer("linear", x.shape[0], linear.weight.shape[0]))
 
-    def linear_sums(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear_partials(self, x: Tensor, linear: Linear) -> Tensor:
         return self._multiply(x, linear, self._buffer("sums", x.shape[0], linear.weight.shape[0]))
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
@@ -131,7 +131,7 @@ class CpuOps:
     def attention(self, batch: CpuBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
         (tokens, pool), heads = batch, self.heads
         out = self._buffer("attention", tokens, heads.queries * heads.width)
-        self.team.launch(
+        self.thread_pool.launch(
             attention.attend,
             tokens * heads.kv,
             tokens * heads.queries * heads.width * 2 * TYPICAL_CONTEXT,
@@ -164,20 +164,20 @@ class CpuOps:
         self._multiply(x, Linear(experts.router), logits)
         choices, weights, places = (by_pair(name, 1) for name in ("choices", "weights", "places"))
         arrays = addresses(choices, weights, logits, experts.bias)
-        self._each_token(routing.route, tokens, plan.experts * plan.chosen, *arrays, routing=plan)
+        self._each_token(moe.route, tokens, plan.experts * plan.chosen, *arrays, routing=plan)
         count = min(plan.experts, pairs) + pairs // matmul.GROUP
         groups = self._buffer("groups", count, 3, plan.experts + most // matmul.GROUP)
         arrays = addresses(places, groups, choices)
-        self.team.launch(routing.sort, 1, 0, *arrays, pairs, count, experts=plan.experts)
+        self.thread_pool.launch(moe.sort, 1, 0, *arrays, pairs, count, experts=plan.experts)
         inputs, out = by_pair("inputs", hidden), self._buffer("experts", tokens, hidden)
         arrays = addresses(inputs, x, places)
-        self._each_token(routing.spread, pairs, hidden, *arrays, hidden, plan.chosen)
+        self._each_token(moe.spread, pairs, hidden, *arrays, hidden, plan.chosen)
 
         both = self._multiply(inputs, experts.gate_up, by_pair("gate_up", 2 * inner), groups, most)
         gated = self._gate(both, by_pair("gated", inner))
         outputs = self._multiply(gated, experts.down, inputs, groups, most)
         arrays = addresses(out, outputs, places, weights, shared)
-        self._each_token(routing.mix, tokens, hidden * plan.chosen, *arrays, hidden, plan.chosen)
+        self._each_token(moe.mix, tokens, hidden * plan.chosen, *arrays, hidden, plan.chosen)
         return out
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
@@ -188,7 +188,7 @@ class CpuOps:
         return outs
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        most = max(self.bounds.runs, SCORE_LINES)
+        most = max(self.bounds.runs, SCORE_TOKENS)
         out = self._buffer("logits", hidden.shape[0], head.weight.shape[0], most)
         return self._multiply(hidden, head, out)
 
@@ -207,9 +207,9 @@ class CpuOps:
             rounded = self._buffer(f"fp8 {most}", tokens, inputs, most)
             self._each_token(matmul.round_to_fp8, tokens, inputs, *addresses(rounded, x), inputs)
             x = rounded
-        wide = STRIP * self.team.target.panel
+        wide = STRIP * self.thread_pool.target.panel
         strips = -(-lines // wide) + (groups is not None and lines % wide > 0)
-        self.team.launch(
+        self.thread_pool.launch(
             matmul.matmul,
             strips * (-(-tokens // matmul.GROUP) if groups is None else groups.shape[0]),
             tokens * lines * inputs,
@@ -233,7 +233,9 @@ class CpuOps:
     def _each_token(
         self, kernel: Definition, tokens: int, width: int, /, *arguments: float, **constants: Any
     ) -> None:
-        self.team.launch(kernel, tokens, tokens * width * ELEMENT_WORK, *arguments, **constants)
+        self.thread_pool.launch(
+            kernel, tokens, tokens * width * ELEMENT_WORK, *arguments, **constants
+        )
 
     def _paging(self, pool: KvPool) -> tuple[int, ...]:
         blocks = self.tables["blocks"].pointer.address
@@ -245,7 +247,7 @@ class CpuOps:
             return weight
         values = self.runtime.download(weight)
         dtype = FP8 if values.itemsize == 1 else "float32"
-        packed = Packed(self.runtime, values.shape, dtype, self.team.target.panel)
+        packed = Packed(self.runtime, values.shape, dtype, self.thread_pool.target.panel)
         packed.write(values)
         return packed
 

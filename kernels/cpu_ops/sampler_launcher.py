@@ -15,8 +15,10 @@ WORK = 16  # for each logit
 
 
 class KernelSampler:
-    def __init__(self, tables: Tables, bounds: Bounds, team: KernelThreadPool, vocab: int) -> None:
-        self._team = team
+    def __init__(
+        self, tables: Tables, bounds: Bounds, thread_pool: KernelThreadPool, vocab: int
+    ) -> None:
+        self._thread_pool = thread_pool
         self._bounds = bounds
         self._host = CpuSampler(tables, bounds.speculation)
         self._state, self._runs, self._drawn, self._scores, self._targets = map(
@@ -24,7 +26,7 @@ class KernelSampler:
         )
         self._tables = [tables[name].pointer.address for name in ("drawn", "runs", "rows")]
         self._tokens = tables["tokens"].pointer.address
-        self._scratch = np.empty((team.threads, 2, vocab), np.float32)
+        self._scratch = np.empty((thread_pool.threads, 2, vocab), np.float32)
         self._scratch_address = self._scratch.ctypes.data
 
     def sample(self, logits: Tensor, adjusted: bool) -> None:
@@ -32,8 +34,10 @@ class KernelSampler:
         runs, vocab = logits.shape
         lines = self._adjust(host_view(logits, "float32")) if adjusted else None
         arrays = logits.data_ptr(), 0 if lines is None else lines.ctypes.data, self._scratch_address
-        self._team.launch(sampler.draw, runs, WORK * runs * vocab, *self._tables, *arrays, vocab)
-        self._team.launch(
+        self._thread_pool.launch(
+            sampler.draw, runs, WORK * runs * vocab, *self._tables, *arrays, vocab
+        )
+        self._thread_pool.launch(
             steps.settle, 1, 0, *self._tables, self._tokens, self._bounds.context, runs
         )
         if self._bounds.speculation.tokens:
@@ -44,7 +48,7 @@ class KernelSampler:
         lines, vocab = logits.shape
         tables = self._scores[first:].ctypes.data, self._targets[first:].ctypes.data
         work = WORK * lines * vocab
-        self._team.launch(sampler.score, lines, work, *tables, logits.data_ptr(), vocab)
+        self._thread_pool.launch(sampler.score, lines, work, *tables, logits.data_ptr(), vocab)
 
     def _adjust(self, logits: np.ndarray) -> np.ndarray:
         """Only the lines of adjusted rows that are due are filled, and only those are read."""

@@ -14,12 +14,12 @@ from itertools import accumulate
 import numpy as np
 import paddle
 
-from sluice.kernels.ops import Heads, Linear, Norm, Shape
+from sluice.kernels.layers import Columns, Heads, Indexer, LatentHeads, LatentLayer, Linear, Norm
+from sluice.kernels.ops import Shape
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.moe import best_first
 from sluice.kernels.reference.op_set import PaddleOps, Places, rms_norm, rotate
 from sluice.kernels.runtime.base import Runtime, Tensor
-from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
 from sluice.kernels.state.rows import Bounds
 

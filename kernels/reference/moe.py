@@ -5,10 +5,9 @@ from typing import Protocol
 import numpy as np
 import paddle
 
-from sluice.kernels.ops import Linear
+from sluice.kernels.layers import Experts, Linear, Routing
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.sparse import Experts, Routing
 
 
 class LinearOps(Protocol):

@@ -9,12 +9,12 @@ import numpy as np
 import paddle
 
 from sluice.kernels import fp8
-from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm, Shape
+from sluice.kernels.layers import AttentionLayer, Experts, Heads, Linear, Norm
+from sluice.kernels.ops import Shape
 from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.sampler import CpuSampler
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
-from sluice.kernels.sparse import Experts
 from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
 from sluice.kernels.state.rows import Bounds, Row, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
@@ -175,7 +175,7 @@ class PaddleOps:
         out = paddle.matmul(x, weight, transpose_y=True)
         return out if linear.bias is None else out + linear.bias
 
-    linear_sums = linear
+    linear_partials = linear
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
         gate, up = paddle.split(self.linear(x, linear), 2, axis=1)

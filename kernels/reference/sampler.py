@@ -15,8 +15,8 @@ class CpuSampler:
         self._state, self._tokens, self._runs, self._drawn = map(
             tables.host_view, ["rows", "tokens", "runs", "drawn"]
         )
-        self._biases, self._masks, self._mask_lines, self._targets, self._scores = map(
-            tables.host_view, ["biases", "masks", "mask_lines", "targets", "scores"]
+        self._biases, self._masks, self._mask_indices, self._targets, self._scores = map(
+            tables.host_view, ["biases", "masks", "mask_indices", "targets", "scores"]
         )
 
     def sample(self, logits: np.ndarray) -> None:
@@ -81,7 +81,7 @@ class CpuSampler:
         if state[Row.LENGTH] < state[Row.MIN_LENGTH]:
             stop_ids = state[Row.STOP_IDS :]
             logits[stop_ids[stop_ids >= 0]] = draw.TOO_EARLY
-        if (line := self._mask_lines[run, 0]) >= 0:
+        if (line := self._mask_indices[run, 0]) >= 0:
             allowed = np.unpackbits(self._masks[line].view(np.uint8), bitorder="little")
             logits[allowed[: len(logits)] == 0] = draw.FLOOR
         return logits

@@ -128,7 +128,7 @@ class Bounds:
             "drawn": (self.runs, Drawn.WIDTH),
             "biases": (self.rows + 1, 2 * MAX_LOGIT_BIAS),
             "masks": (self.runs, -(-vocab // 32)),
-            "mask_lines": (self.runs, 1),
+            "mask_indices": (self.runs, 1),
             "targets": (self.tokens, 2),
             "scores": (self.tokens, Drawn.WIDTH),
         }
@@ -264,11 +264,11 @@ class Rows:
         """Which runs will draw a token, unless their row is DONE."""
         return step.contexts >= self._admitted_length[step.rows]
 
-    def write_mask_lines(self, step: Step, masked_runs: list[int]) -> None:
+    def write_mask_indices(self, step: Step, masked_runs: list[int]) -> None:
         """Every adjusted step needs this. These runs take the first lines of the table `masks`."""
         lines = np.full(len(step.rows), -1, np.int32)
         lines[masked_runs] = range(len(masked_runs))
-        self.tables.write("mask_lines", lines)
+        self.tables.write("mask_indices", lines)
 
     def write_runs(self, step: Step, padded: int) -> None:
         runs = np.zeros((padded, Run.WIDTH), np.int32)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sluice.kernels.ops import SCORE_LINES, Input, Linear, Norm, Shape, SplitKPartials
+from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.ops import SCORE_TOKENS, Input, Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
-from sluice.kernels.sparse import Experts
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
@@ -104,7 +104,7 @@ class CommonOps:
     def linear(self, x: Input, linear: Linear) -> Tensor:
         return self._linear(self.buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear)
 
-    def linear_sums(self, x: Input, linear: Linear) -> SplitKPartials:
+    def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
         tile = self.matmul.tile(x, linear, "sums")
         if tile is None or tile.splits == 1 or linear.bias is not None:
             return self.linear(x, linear)
@@ -176,7 +176,7 @@ class CommonOps:
         return Shape(tokens, "mixed")
 
     def _logits_buffer(self, lines: int) -> Tensor:
-        return self.buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_LINES))
+        return self.buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_TOKENS))
 
     def _linear(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
         if tile := self.matmul.tile(x, linear, "plain"):

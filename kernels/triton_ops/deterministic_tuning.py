@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import triton
 
-from sluice.kernels.ops import Heads
+from sluice.kernels.layers import Heads
 from sluice.kernels.runtime.base import DType
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.triton_ops.tuning import (

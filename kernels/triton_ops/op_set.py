@@ -1,17 +1,16 @@
 """The ops as Triton launches, for a model with dense attention."""
 
-from sluice.kernels.ops import AttentionLayer, Heads, Shape, SplitKPartials
+from sluice.kernels.layers import AttentionLayer, Heads
+from sluice.kernels.ops import Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.rows import Bounds, Step
+from sluice.kernels.triton_ops.attention.deterministic_metadata import SegmentWork
 from sluice.kernels.triton_ops.attention.launcher import Attention
 from sluice.kernels.triton_ops.attention.metadata import SMALLEST_GROUP, AttentionWork
 from sluice.kernels.triton_ops.attention.rope_kv import rope_kv
-from sluice.kernels.triton_ops.attention.segment_metadata import SegmentWork
-from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch, buckets
+from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch
 from sluice.kernels.triton_ops.deterministic_tuning import tune_exact_attention
 from sluice.kernels.triton_ops.tuning import tune_attention
-
-__all__ = ["TritonBatch", "TritonOps", "buckets"]
 
 
 class TritonOps(CommonOps):

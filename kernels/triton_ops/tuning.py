@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import triton
 
-from sluice.kernels.ops import Heads
+from sluice.kernels.layers import Heads
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType
 from sluice.kernels.runtime.device import Device
 

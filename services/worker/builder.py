@@ -5,15 +5,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import cast
 
+from sluice.kernels.layers import Heads, LatentHeads
 from sluice.kernels.op_sets import find_op_set
-from sluice.kernels.ops import Heads, Ops
+from sluice.kernels.ops import Ops
 from sluice.kernels.runtime.base import FP8, DType, Runtime
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.sparse import LatentHeads
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.determinism import require_determinism
-from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.models.select import build_model, latent_heads
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
@@ -39,7 +39,7 @@ GRAPH_RESERVE = 1 << 30  # bytes of the card left for graphs, which are captured
 class Model:
     params: Parameters
     layout: CacheLayout
-    arithmetic: DenseModel
+    arithmetic: DecoderModel
 
 
 class WorkerBuilder:

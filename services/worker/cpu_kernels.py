@@ -11,7 +11,7 @@ from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.ops import Ops, Shape
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.quantization import Quantization
@@ -36,10 +36,10 @@ class PackedParameters(Parameters):
 class ReplayedGraphs(Graphs):
     """The first forward pass and head of each small size are recorded. Later ones are one call."""
 
-    def __init__(self, model: DenseModel, ops: Ops, pool: KvPool, params: Parameters) -> None:
+    def __init__(self, model: DecoderModel, ops: Ops, pool: KvPool, params: Parameters) -> None:
         assert isinstance(ops, CpuOps) and isinstance(params, PackedParameters)
         super().__init__(model, ops, pool)
-        self._team, self._moved = ops.team, params.moved
+        self._team, self._moved = ops.thread_pool, params.moved
         self._records: dict[tuple[str, int], tuple[bytes, Any]] = {}  # commands, and their result
         self._recorded_on = ""
 

@@ -8,17 +8,28 @@ import sys
 
 from triton.runtime.jit import JITFunction
 
-from sluice.kernels.ops import Heads, Linear, Norm, Shape
+from sluice.kernels.layers import (
+    Columns,
+    Experts,
+    Heads,
+    Indexer,
+    LatentHeads,
+    LatentLayer,
+    Linear,
+    Norm,
+    Routing,
+)
+from sluice.kernels.ops import Shape
 from sluice.kernels.runtime.base import FP8
 from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
 from sluice.kernels.runtime.triton_driver import launch_triton_on
-from sluice.kernels.sparse import Columns, Experts, Indexer, LatentHeads, LatentLayer, Routing
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
-from sluice.kernels.triton_ops.linear.split_k_reduce import Total
+from sluice.kernels.triton_ops.common_ops import TritonBatch
+from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
 from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
-from sluice.kernels.triton_ops.op_set import TritonBatch, TritonOps
-from sluice.services.worker.models.dense import DenseModel
+from sluice.kernels.triton_ops.op_set import TritonOps
+from sluice.services.worker.models.attention import GqaModel
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import read_model_config
@@ -48,14 +59,14 @@ heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.hea
 
 def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATION):
     layout, bounds = CacheLayout(16, cache_dtype), Bounds(256, 512, 16, 256, speculation)
-    model = DenseModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
+    model = GqaModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
     ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", cache_dtype)
     Graphs(model, ops, KvPool(runtime.device, layout, 0)).warm_up()
 
 
 def warm_up_deterministic():
     layout, bounds = CacheLayout(16, "bfloat16"), Bounds(4, 512, 16, 64)
-    model = DenseModel(config, Parameters(runtime, "bfloat16"), layout, 512)
+    model = GqaModel(config, Parameters(runtime, "bfloat16"), layout, 512)
     ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", deterministic=True)
     graphs = Graphs(model, ops, KvPool(runtime.device, layout, 0))
     graphs.warm_up()
@@ -81,7 +92,7 @@ def run_experts(tokens, scales=None):
     routing, bias = Routing(16, 8, "sigmoid", 4, 2), empty(16, dtype="float32")
     x, router = empty(tokens, 256), empty(16, 256, dtype="float32" if scales else "bfloat16")
     sums = ops.experts(x, Experts(routing, router, gate_up, down, bias), x)
-    Total(runtime, ops.launch, tokens, 256, "bfloat16")(sums)
+    SplitKReducer(runtime, ops.launch, tokens, 256, "bfloat16")(sums)
 
 
 def run_drafts():

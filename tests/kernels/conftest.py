@@ -2,8 +2,8 @@
 
 import pytest
 
+from sluice.kernels.layers import Heads
 from sluice.kernels.op_sets import find_op_set
-from sluice.kernels.ops import Heads
 from sluice.kernels.state.rows import Bounds
 from tests.kernels.bench import Bench
 from tests.kernels.cpu_targets import TARGETS, target_named

@@ -42,7 +42,7 @@ def sample(bench, logits, params, tokens=(1, 2, 3), **options):
         grammar = 0 if run in masks else None
         bench.admit(row, list(tokens), blocks, len(tokens) - 3, grammar=grammar, **own)
     step = rows.advance(order, [3] * len(order))
-    rows.write_mask_lines(step, list(masks))
+    rows.write_mask_indices(step, list(masks))
     for line, allowed in enumerate(masks.values()):
         bits = np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little")
         rows.tables.write("masks", bits.view(np.int32), line)

@@ -19,9 +19,8 @@ from sluice.kernels.cpu_ops.jit.target import host_target, target_for
 from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, KernelThreadPool
 from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
-from sluice.kernels.ops import Heads, Linear, Norm
+from sluice.kernels.layers import Experts, Heads, Linear, Norm, Routing
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.kernels.sparse import Experts, Routing
 from sluice.kernels.state.rows import Bounds
 from sluice.shared.cgroups import usable_cores
 from tests.kernels.cpu_targets import TARGETS, target_named
@@ -158,26 +157,28 @@ def count(k, task, counts: Ints):
 
 def test_every_task_runs_once_with_more_threads_than_cores_and_the_helpers_leave():
     before = set(threading.enumerate())
-    team, counts = KernelThreadPool(host_target(), 7), np.zeros(300, np.int32)
+    thread_pool, counts = KernelThreadPool(host_target(), 7), np.zeros(300, np.int32)
     helpers = set(threading.enumerate()) - before
-    with team.recording() as commands:
+    with thread_pool.recording() as commands:
         for tasks in range(300):
-            team.launch(count, tasks, SHARED_WORK, counts.ctypes.data)
+            thread_pool.launch(count, tasks, SHARED_WORK, counts.ctypes.data)
     for _ in range(9):
-        team.replay(b"".join(commands))
+        thread_pool.replay(b"".join(commands))
     assert counts.tolist() == [10 * n for n in reversed(range(300))]
     assert len(helpers) == 6
-    del team
+    del thread_pool
     wait_for(lambda: not any(helper.is_alive() for helper in helpers), "the helpers to leave")
 
 
 def test_compiled_code_is_cached_and_a_damaged_or_missing_cache_does_no_harm(tmp_path):
     script = """
 import numpy as np
-from sluice.kernels.cpu_ops import compiler, elementwise, target, team
+from sluice.kernels.cpu_ops import elementwise
+from sluice.kernels.cpu_ops.jit import compiler, target, thread_pool
 optimised, compiler.optimised = compiler.optimised, lambda *a: print("compiled") or optimised(*a)
 x = np.array([0, 100, 3], "f4")
-team.Team(target.Target(), 1).launch(elementwise.gate, 1, 0, x.ctypes.data, x.ctypes.data + 4, 1)
+pool = thread_pool.KernelThreadPool(target.Target(), 1)
+pool.launch(elementwise.gate, 1, 0, x.ctypes.data, x.ctypes.data + 4, 1)
 assert x[0] == 300
 """
 

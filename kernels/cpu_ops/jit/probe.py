@@ -12,10 +12,10 @@ TOKENS, WIDTH = 8, 37  # whole vectors and a masked one
 
 def probe(cores: int) -> str:
     """Returns the vectors and the threads that a worker would use."""
-    team = KernelThreadPool(host_target(), threads_for(cores))
+    pool = KernelThreadPool(host_target(), threads_for(cores))
     both = np.linspace(-4, 4, TOKENS * 2 * WIDTH, dtype=np.float32).reshape(TOKENS, -1)
     out = np.zeros((TOKENS, WIDTH), np.float32)
-    team.launch(elementwise.gate, TOKENS, SHARED_WORK, out.ctypes.data, both.ctypes.data, WIDTH)
+    pool.launch(elementwise.gate, TOKENS, SHARED_WORK, out.ctypes.data, both.ctypes.data, WIDTH)
     gates, ups = np.hsplit(both, 2)
     assert_allclose(out, gates / (1 + np.exp(-gates)) * ups, rtol=1e-5)
-    return f"{team.target.description}, {team.threads} thread{'s' * (team.threads > 1)}"
+    return f"{pool.target.description}, {pool.threads} thread{'s' * (pool.threads > 1)}"

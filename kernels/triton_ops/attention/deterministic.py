@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.triton_ops.attention.decode import open_group
-from sluice.kernels.triton_ops.attention.inner_loop import empty_state, head_offsets
-from sluice.kernels.triton_ops.attention.prefill import open_tile
-from sluice.kernels.triton_ops.attention.segments import (
+from sluice.kernels.triton_ops.attention.deterministic_loop import (
     attend_segments,
     fold_slots,
     normalized,
     store_result,
 )
+from sluice.kernels.triton_ops.attention.inner_loop import empty_state, head_offsets
+from sluice.kernels.triton_ops.attention.prefill import open_tile
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 

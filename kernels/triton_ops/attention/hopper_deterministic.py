@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from sluice.kernels.triton_ops.attention.deterministic_loop import fold, normalized, weigh
 from sluice.kernels.triton_ops.attention.hopper_tiles import (
     HALF,
     as_operand,
@@ -17,7 +18,6 @@ from sluice.kernels.triton_ops.attention.hopper_tiles import (
     score_keys,
 )
 from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
-from sluice.kernels.triton_ops.attention.segments import fold, normalized, weigh
 from sluice.kernels.triton_ops.hopper_rings import LINES, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
 

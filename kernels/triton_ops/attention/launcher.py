@@ -6,21 +6,22 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import AttentionLayer, Heads, Shape
+from sluice.kernels.layers import AttentionLayer, Heads
+from sluice.kernels.ops import Shape
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.attention.decode import decode_attention, shared_attention
-from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
-from sluice.kernels.triton_ops.attention.hopper_segments import hopper_segments
-from sluice.kernels.triton_ops.attention.inner_loop import Geometry
-from sluice.kernels.triton_ops.attention.metadata import AttentionWork
-from sluice.kernels.triton_ops.attention.prefill import prefill_attention
-from sluice.kernels.triton_ops.attention.segment_attention import (
+from sluice.kernels.triton_ops.attention.deterministic import (
     decode_segments,
     prefill_segments,
     shared_segments,
 )
+from sluice.kernels.triton_ops.attention.hopper_deterministic import hopper_segments
+from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
+from sluice.kernels.triton_ops.attention.inner_loop import Geometry
+from sluice.kernels.triton_ops.attention.metadata import AttentionWork
+from sluice.kernels.triton_ops.attention.prefill import prefill_attention
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.tuning import Tile
 

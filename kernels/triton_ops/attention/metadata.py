@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sluice.kernels.ops import Heads, Shape
+from sluice.kernels.layers import Heads
+from sluice.kernels.ops import Shape
 from sluice.kernels.state.rows import Bounds, Rows, Step, expand
 from sluice.kernels.triton_ops.attention.metadata_reuse import room_for
 from sluice.kernels.triton_ops.tuning import AttentionTuning

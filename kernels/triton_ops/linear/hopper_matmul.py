@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from sluice.kernels.ops import Linear
+from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import Tensor, numpy_type
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.tuning import MatmulTile

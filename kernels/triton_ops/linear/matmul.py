@@ -10,7 +10,8 @@ sums. SCALE_BLOCK is that of `Linear`.
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Linear
+from sluice.kernels.layers import Linear
+from sluice.kernels.ops import Input
 from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
 from sluice.kernels.triton_ops.deterministic_tuning import tune_exact_matmul
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs

@@ -24,7 +24,7 @@ def _total(out, sums, WIDTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.con
     tl.store(out + offset, total, inside)
 
 
-class Total:
+class SplitKReducer:
     def __init__(
         self, runtime: Runtime, launch: Launcher, most_tokens: int, width: int, dtype: DType
     ) -> None:

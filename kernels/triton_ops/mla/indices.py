@@ -11,8 +11,8 @@ candidates are packed together, and the exact pivot is searched for among them a
 import triton
 import triton.language as tl
 
+from sluice.kernels.layers import Columns
 from sluice.kernels.runtime.base import Pointer, Tensor
-from sluice.kernels.sparse import Columns
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.mla.inputs import line_of, source
 from sluice.kernels.triton_ops.mla.paging import Paging, context_of, place_of, share_of, slots_at

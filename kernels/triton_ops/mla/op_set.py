@@ -6,9 +6,9 @@ from itertools import accumulate
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Linear, Norm
+from sluice.kernels.layers import Columns, Indexer, LatentHeads, LatentLayer, Linear, Norm
+from sluice.kernels.ops import Input
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
-from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch
 from sluice.kernels.triton_ops.mla import inputs
@@ -17,7 +17,7 @@ from sluice.kernels.triton_ops.mla.attention import Latent, latent_attention, me
 from sluice.kernels.triton_ops.mla.hopper_attention import hopper_latent
 from sluice.kernels.triton_ops.mla.indices import choose, window
 from sluice.kernels.triton_ops.mla.paging import paging_of
-from sluice.kernels.triton_ops.sparse_tuning import (
+from sluice.kernels.triton_ops.mla.tuning import (
     MOST_WAVES,
     SCORE_PROGRAMS,
     choose_parts,

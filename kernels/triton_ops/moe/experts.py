@@ -11,15 +11,15 @@ partial sums, so the next norm combines the experts. No sum's order depends on t
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Linear, SplitKPartials
+from sluice.kernels.layers import Experts, Linear
+from sluice.kernels.ops import Input, SplitKPartials
 from sluice.kernels.runtime.base import Pointer, Tensor
-from sluice.kernels.sparse import Experts
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.matmul import dot
 from sluice.kernels.triton_ops.linear.quantize import quantize, with_scales
 from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE, route
-from sluice.kernels.triton_ops.sparse_tuning import tune_experts
+from sluice.kernels.triton_ops.moe.tuning import tune_experts
 from sluice.kernels.triton_ops.step.elementwise import silu_times
 
 

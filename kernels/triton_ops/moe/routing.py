@@ -13,8 +13,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from sluice.kernels.layers import Experts
 from sluice.kernels.runtime.base import Pointer, Tensor, numpy_type
-from sluice.kernels.sparse import Experts
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.split_k import load_sums

@@ -252,7 +252,7 @@ class Sampler:
 
     def adjust(self, logits: Tensor) -> None:
         count, vocab = logits.shape
-        tables = self._pointers("rows", "runs", "tokens", "biases", "masks", "mask_lines")
+        tables = self._pointers("rows", "runs", "tokens", "biases", "masks", "mask_indices")
         self.launch(
             adjust, (self.chunks, count), logits, self.adjusted, *tables, vocab, self.context
         )

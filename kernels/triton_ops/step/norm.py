@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from sluice.kernels.ops import Input, Norm, SplitKPartials
+from sluice.kernels.layers import Norm
+from sluice.kernels.ops import Input, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.quantize import store_token, warps_for, with_scales

@@ -8,11 +8,11 @@ The model builds no keys or values. One op caches the first two, and attends to 
 
 from typing import NamedTuple, cast
 
-from sluice.kernels.ops import Batch, LatentOps, Linear, Ops, SplitKPartials
+from sluice.kernels.layers import Indexer, LatentLayer, Linear
+from sluice.kernels.ops import Batch, Indices, LatentOps, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.sparse import Indexer, Indices, LatentLayer
 from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.models.dense import BaseLayer, DenseModel
+from sluice.services.worker.models.decoder import DecoderLayer, DecoderModel
 from sluice.services.worker.models.rope import score_gain
 from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.weights.parameters import Parameters
@@ -27,7 +27,7 @@ class Projection(NamedTuple):
     widths: tuple[int, ...]
 
 
-class LatentDecoderLayer(BaseLayer):
+class LatentDecoderLayer(DecoderLayer):
     def __init__(
         self, name: str, config: SparseConfig, params: Parameters, layout: CacheLayout, rope: Tensor
     ) -> None:
@@ -70,7 +70,7 @@ class LatentDecoderLayer(BaseLayer):
     def kind(self) -> tuple[bool, ...]:
         return self.indexer is None, self.expand.linear.scales is None, *super().kind
 
-    def attend(
+    def self_attention(
         self,
         ops: LatentOps,
         batch: Batch,
@@ -92,7 +92,7 @@ class LatentDecoderLayer(BaseLayer):
         return attended, indices
 
 
-class LatentModel(DenseModel):
+class LatentModel(DecoderModel):
     layer_class = LatentDecoderLayer
 
     def __init__(
@@ -106,9 +106,9 @@ class LatentModel(DenseModel):
         indices = cast(LatentOps, ops).window(batch, self.window) if self.window else None
         residual, x = ops.embed(batch, self.embedding), None
         for layer in self.layers[:-1]:
-            attended, indices = layer.attend(ops, batch, residual, x, indices)
+            attended, indices = layer.self_attention(ops, batch, residual, x, indices)
             x = layer.feed_forward(ops, residual, attended)
-        return [residual, self.layers[-1].attend(ops, batch, residual, x, indices)[0]]
+        return [residual, self.layers[-1].self_attention(ops, batch, residual, x, indices)[0]]
 
 
 def _compressions(

@@ -2,9 +2,9 @@
 
 from typing import cast
 
-from sluice.kernels.ops import ExpertOps, Input, Linear, Ops, SplitKPartials
+from sluice.kernels.layers import Experts, Linear, Routing
+from sluice.kernels.ops import ExpertOps, Input, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.sparse import Experts, Routing
 from sluice.services.worker.models.scope import Scope
 from sluice.shared.model.config import SparseConfig
 from sluice.shared.model.sparse_config import ExpertConfig
@@ -19,10 +19,10 @@ class Mlp:
         self.kind: tuple[bool, ...] = self.gate_up.scales is None, self.down.scales is None
 
     def forward(self, ops: Ops, x: Input) -> SplitKPartials:
-        return ops.linear_sums(ops.gated_linear(x, self.gate_up), self.down)
+        return ops.linear_partials(ops.gated_linear(x, self.gate_up), self.down)
 
 
-class Mixture:
+class Moe:
     reader = None  # the router reads its input in 16 bits
 
     def __init__(self, scope: Scope, config: ExpertConfig) -> None:
@@ -59,8 +59,8 @@ class Mixture:
         return cast(ExpertOps, ops).experts(x, self.experts, shared)
 
 
-def declare_mlp(scope: Scope) -> Mlp | Mixture:
+def declare_mlp(scope: Scope) -> Mlp | Moe:
     experts = scope.config.experts if isinstance(scope.config, SparseConfig) else None
     if experts and scope.is_among(experts.layers):
-        return Mixture(scope, experts)
+        return Moe(scope, experts)
     return Mlp(scope, "mlp", scope.config.intermediate_size)

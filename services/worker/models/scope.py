@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sluice.kernels.ops import Linear, Norm
+from sluice.kernels.layers import Linear, Norm
 from sluice.kernels.runtime.base import DType, Tensor
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import ModelConfig

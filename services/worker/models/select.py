@@ -1,8 +1,9 @@
 """Which model a config describes."""
 
-from sluice.kernels.sparse import LatentHeads
+from sluice.kernels.layers import LatentHeads
 from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.models.attention import GqaModel
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.models.latent import LatentModel
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import ModelConfig, SparseConfig
@@ -10,10 +11,10 @@ from sluice.shared.model.config import ModelConfig, SparseConfig
 
 def build_model(
     config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
-) -> DenseModel:
+) -> DecoderModel:
     if isinstance(config, SparseConfig) and config.latent:
         return LatentModel(config, params, layout, context)
-    return DenseModel(config, params, layout, context)
+    return GqaModel(config, params, layout, context)
 
 
 def latent_heads(config: ModelConfig) -> LatentHeads | None:

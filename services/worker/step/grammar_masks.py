@@ -61,7 +61,7 @@ class Masks:
             constrained = [
                 (n, self._matchers[rows[n]]) for n in drawing if rows[n] in self._matchers
             ]
-        self.rows.write_mask_lines(step, [run for run, _ in constrained])
+        self.rows.write_mask_indices(step, [run for run, _ in constrained])
         return constrained
 
     def catch_up(self) -> None:

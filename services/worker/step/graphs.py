@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from sluice.kernels.ops import SCORE_LINES, Ops, Shape
+from sluice.kernels.ops import SCORE_TOKENS, Ops, Shape
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.services.worker.models.dense import DenseModel
+from sluice.services.worker.models.decoder import DecoderModel
 
 StepFunction = Callable[..., None]
 
 
 class Graphs:
-    def __init__(self, model: DenseModel, ops: Ops, pool: KvPool) -> None:
+    def __init__(self, model: DecoderModel, ops: Ops, pool: KvPool) -> None:
         self.model = model
         self.ops = ops
         self.pool = pool
@@ -77,7 +77,7 @@ class Graphs:
         short = Graphs(self.model.abridged(), self.ops, self.pool)
         largest = max(self.ops.shapes()[0], key=lambda shape: shape.tokens)
         short.forward(largest)
-        for lines in range(16, min(largest.tokens, SCORE_LINES) + 1, 16):
+        for lines in range(16, min(largest.tokens, SCORE_TOKENS) + 1, 16):
             short.score(0, lines)
 
     def _parts(self) -> Iterator[tuple[StepFunction, tuple[Any, ...]]]:

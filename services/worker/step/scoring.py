@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sluice.kernels.ops import SCORE_LINES
+from sluice.kernels.ops import SCORE_TOKENS
 from sluice.kernels.state.rows import NON_FINITE, Drawn, PlanError, Rows, Step
 from sluice.shared.protocol.messages import Admit, Scores, TopLogprobs
 
@@ -73,14 +73,14 @@ class Scoring:
 
 
 def slices(spans: list[ScoredRange]) -> list[tuple[int, int]]:
-    """Cover the spans with (start, end) of at most SCORE_LINES tokens. Short prompts share one."""
+    """Cover the spans with (start, end) of at most SCORE_TOKENS tokens. Short prompts share one."""
     covered: list[tuple[int, int]] = []
     for span in spans:
         start = span.start
-        if covered and start < covered[-1][0] + SCORE_LINES:
+        if covered and start < covered[-1][0] + SCORE_TOKENS:
             start, _ = covered.pop()
         covered += [
-            (n, min(n + SCORE_LINES, span.end)) for n in range(start, span.end, SCORE_LINES)
+            (n, min(n + SCORE_TOKENS, span.end)) for n in range(start, span.end, SCORE_TOKENS)
         ]
     return covered
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from sluice.kernels.ops import Batch, Input, Linear, Norm, Shape, SplitKPartials
+from sluice.kernels.layers import Linear, Norm
+from sluice.kernels.ops import Batch, Input, Shape, SplitKPartials
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
 
@@ -20,9 +21,9 @@ class ReducingOps:
         self._is_warming_up = True
         self._total: Callable[[SplitKPartials], Tensor] = lambda sums: sums
         if triton:
-            from sluice.kernels.triton_ops.linear.split_k_reduce import Total
+            from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
 
-            self._total = Total(runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
+            self._total = SplitKReducer(runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import track
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.services.worker.models.dense import EMBEDDING, HEAD
+from sluice.services.worker.models.decoder import EMBEDDING, HEAD
 from sluice.services.worker.weights.checkpoint import detached, read_checkpoint, same_bytes
 from sluice.services.worker.weights.fp8 import (
     served_together,

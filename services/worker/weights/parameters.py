@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sluice.kernels.ops import Linear
+from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.quantization import BLOCK, Quantization

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.ops import AttentionLayer, Heads, Norm
+from sluice.kernels.layers import AttentionLayer, Heads, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.ops import AttentionLayer, Heads, Linear, Norm
+from sluice.kernels.layers import AttentionLayer, Heads, Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Drawn
@@ -77,7 +77,7 @@ def test_linear_layers_do_not_depend_on_the_tokens_beside(make_bench, lines, inp
 
     def results(count):
         last, residual = bench.tensor(x[-count:]), bench.tensor(np.zeros((count, lines)))
-        normed = ops.add_norm(residual, ops.linear_sums(last, linear), norm)
+        normed = ops.add_norm(residual, ops.linear_partials(last, linear), norm)
         bench.assert_close(residual, product[-count:], tolerance=5e-3)
         outputs = normed, ops.linear(last, linear), ops.gated_linear(last, linear)
         return np.hstack([download(output) for output in outputs])
@@ -155,7 +155,9 @@ def test_attention_does_not_depend_on_the_step(make_bench, heads):
 
 
 def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkeypatch):
-    monkeypatch.setattr("sluice.kernels.triton_ops.attention.segment_metadata.MOST_TRAILING", 2)
+    monkeypatch.setattr(
+        "sluice.kernels.triton_ops.attention.deterministic_metadata.MOST_TRAILING", 2
+    )
     sequence = Sequence(make_bench(), 2)
     _, _, expected = sequence.attend([(0, 790, 10)])
     for runs in ([(0, 799, 1), (1, 790, 1)], [(0, 790 + row, 1) for row in range(4)]):
@@ -165,8 +167,8 @@ def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkey
 
 @pytest.mark.parametrize("seed", range(12))
 def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
+    from sluice.kernels.triton_ops.attention.deterministic_metadata import SegmentWork
     from sluice.kernels.triton_ops.attention.metadata import CascadeGroup, Decodes
-    from sluice.kernels.triton_ops.attention.segment_metadata import SegmentWork
     from sluice.kernels.triton_ops.deterministic_tuning import SEGMENT, tune_exact_attention
 
     rng, heads = np.random.default_rng(seed), Heads(32, 1 << seed % 4, 128)

@@ -9,9 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sluice.kernels.ops import Linear, Norm
+from sluice.kernels.layers import Columns, Indexer, LatentHeads, LatentLayer, Linear, Norm
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.kernels.sparse import Columns, Indexer, LatentHeads, LatentLayer
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row
 from sluice.shared.speculation import Speculation

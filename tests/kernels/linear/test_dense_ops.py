@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.ops import Linear, Norm
+from sluice.kernels.layers import Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
@@ -60,7 +60,7 @@ def test_the_norm_finishes_a_linear_layers_sums(make_bench, tokens):
     x, residual = bench.random(tokens, 1104), bench.random(tokens, 144)
     weight, on_device = bench.random(144, 1104) / 16, bench.tensor(residual)
     linear, norm = Linear(bench.tensor(weight)), Norm(bench.tensor(np.ones(144)), 0.1)
-    sums = twice(bench, lambda: bench.ops.linear_sums(bench.tensor(x), linear))
+    sums = twice(bench, lambda: bench.ops.linear_partials(bench.tensor(x), linear))
     bench.ops.add_norm(on_device, sums, norm)
     bench.assert_close(on_device, residual + x @ weight.T)
 
@@ -83,7 +83,7 @@ def test_linear_layers_in_fp8(make_bench, tokens, scales):
     gated = twice(bench, lambda: ops.gated_linear(bench.tensor(x), linear))
     close(gated, gate / (1 + np.exp(-gate)) * up)
     residual, norm = bench.tensor(np.zeros((tokens, 256))), Norm(bench.tensor(np.ones(256)), 0.1)
-    ops.add_norm(residual, ops.linear_sums(bench.tensor(x), linear), norm)
+    ops.add_norm(residual, ops.linear_partials(bench.tensor(x), linear), norm)
     close(residual, product)
 
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.ops import Linear
+from sluice.kernels.layers import Experts, Linear, Routing
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.kernels.sparse import Experts, Routing
 from sluice.kernels.state.rows import Bounds
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")  # the interpreter, on padding

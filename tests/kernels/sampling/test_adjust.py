@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from sluice.kernels.ops import Linear
+from sluice.kernels.layers import Linear
 from sluice.kernels.reference import draw
 from sluice.kernels.state.rows import Bounds, Drawn
 from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, SamplingParams

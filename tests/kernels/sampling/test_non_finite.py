@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sluice.kernels.ops import Heads, Linear, Norm
+from sluice.kernels.layers import Heads, Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Row
 from sluice.shared.speculation import Speculation

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sluice.kernels.ops import Heads
+from sluice.kernels.layers import Heads
 from sluice.kernels.reference import draw
 from sluice.kernels.state.rows import Bounds, Drawn
 from tests.kernels.bench import Bench

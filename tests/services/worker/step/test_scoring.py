@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from sluice.kernels.ops import SCORE_LINES
+from sluice.kernels.ops import SCORE_TOKENS
 from sluice.shared.protocol.messages import Fault, SamplingParams, Scores
 from tests.services.worker.engine_driver import Driver, generate, logprobs_of, start_worker
 from tests.services.worker.models.test_models import GOLDENS
@@ -86,6 +86,6 @@ def test_an_8000_token_prompt_is_scored_in_slices(runtime, tmp_path, monkeypatch
     score = ops.score
     monkeypatch.setattr(ops, "score", lambda x, *rest: heights.append(len(x)) or score(x, *rest))
     [[delta]] = generate(worker, [prompt + [delta.tokens[0] for delta in drawn]], SCORED)
-    assert (max(heights), sum(heights)) == (SCORE_LINES, 7999)
+    assert (max(heights), sum(heights)) == (SCORE_TOKENS, 7999)
     assert len(delta.prompt_scores.logprobs) == 7999
     assert delta.prompt_scores.logprobs[-10:] == pytest.approx(logprobs_of(drawn), abs=1e-3)

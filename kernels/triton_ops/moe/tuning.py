@@ -1,0 +1,24 @@
+"""Tile sizes for the experts' matmuls, measured on an H200."""
+
+from dataclasses import replace
+
+from sluice.kernels.layers import Linear
+from sluice.kernels.runtime.base import numpy_type
+from sluice.kernels.runtime.device import Device
+from sluice.kernels.triton_ops.tuning import MatmulTile
+
+# By the mean number of tokens for an expert, at most. Columns are in bytes.
+EXPERT_TILES = {
+    0.25: MatmulTile(16, 64, 256, 4, 4),
+    3: MatmulTile(16, 128, 256, 4, 3),
+    64: MatmulTile(64, 128, 128, 4, 3),
+    float("inf"): MatmulTile(128, 256, 128, 8, 4),
+}
+
+
+def tune_experts(device: Device, load: float, linear: Linear) -> MatmulTile:
+    tile = next(tile for most, tile in EXPERT_TILES.items() if load <= most)
+    itemsize = numpy_type(linear.weight).itemsize
+    if tile.lines > 128 and (device.capability[0] != 9 or linear.scale_block or itemsize == 4):
+        tile = replace(tile, lines=128, stages=3)  # for less shared memory, or a second sum
+    return replace(tile, columns=linear.scale_block or tile.columns // itemsize)
