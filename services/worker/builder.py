@@ -120,7 +120,7 @@ class WorkerBuilder:
         ops = self._ops() if self.group.size == 1 else self._reducing(self._ops())
         pool = KvPool(self.runtime.device, model.layout, 0)
         if self.on_cpu_kernels and self.group.size == 1:  # collectives cannot be replayed
-            from sluice.services.worker.cpu_kernels import ReplayedGraphs
+            from sluice.services.worker.backends.cpu_replay import ReplayedGraphs
 
             return ReplayedGraphs(model.arithmetic, ops, pool, model.params)
         return Graphs(model.arithmetic, ops, pool)
@@ -163,7 +163,7 @@ class WorkerBuilder:
 
     def _parameters(self) -> Parameters:
         if self.on_cpu_kernels:
-            from sluice.services.worker.cpu_kernels import PackedParameters
+            from sluice.services.worker.backends.cpu_replay import PackedParameters
 
             return PackedParameters(self.runtime, self.dtype, self.quantization)
         return Parameters(self.runtime, self.dtype, self.quantization)

@@ -12,7 +12,7 @@ from sluice.services.worker.lifecycle import Engine
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
-from sluice.services.worker.tensor_parallel.keeper import ShardKeeper
+from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.services.worker.weights.load import checkpoint_source, dummy_source
 from sluice.shared.errors import SluiceError

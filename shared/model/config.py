@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model import sparse_config
+from sluice.shared.model.families import keys as sparse_config
+from sluice.shared.model.families.keys import NULLS, ExpertConfig, LatentConfig, Positive, Raw, Size
 from sluice.shared.model.folder import read_json, refuse_adapter
 from sluice.shared.model.quantization import Quantization, UnsupportedError, parse_quantization
-from sluice.shared.model.sparse_config import NULLS, ExpertConfig, LatentConfig, Positive, Raw, Size
 
 RopeType = Literal["default", "linear", "llama3", "yarn"]
 

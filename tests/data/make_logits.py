@@ -9,7 +9,7 @@ from sluice.kernels.runtime.select import select_runtime
 from sluice.services.gateway.text.tokenizer import Tokenizer
 from sluice.shared.model.folder import find_folder
 from sluice.shared.protocol.messages import SamplingParams
-from tests.services.worker.engine_driver import generate, start_worker
+from tests.services.worker.driver import generate, start_worker
 from tests.support import DATA, SMOLLM2
 
 folder, runtime = find_folder(SMOLLM2, weights=True), select_runtime("paddle", "cpu")

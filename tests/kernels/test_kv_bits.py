@@ -14,7 +14,7 @@ import pytest
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.kv_fingerprint import ARITHMETIC_REVISION
 from sluice.shared.protocol.messages import Admit, Plan, Reset, SamplingParams
-from tests.services.worker.engine_driver import start_worker
+from tests.services.worker.driver import start_worker
 from tests.tiny_models import PROMPTS
 
 REVISION = 1
@@ -73,7 +73,7 @@ def test_the_cpus_kernels_write_the_recorded_bits(cpu_runtime, kv_of, monkeypatc
     if platform.machine() == "x86_64" and "+fma" not in host_target().features.split(","):
         pytest.skip("this processor has no fused multiply-add")
     target = replace(host_target(), lanes=4, tile_tokens=4)
-    for module in ("sluice.kernels.cpu_ops.op_set", "sluice.services.worker.cpu_kernels"):
+    for module in ("sluice.kernels.cpu_ops.op_set", "sluice.services.worker.backends.cpu_replay"):
         monkeypatch.setattr(f"{module}.host_target", lambda: target)
     assert_recorded(kv_of(case), ON_THE_CPU[case])
 

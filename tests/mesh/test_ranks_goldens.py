@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.rig.cluster import cluster
-from tests.services.worker.engine_driver import start_worker
+from tests.services.worker.driver import start_worker
 from tests.services.worker.weights import test_fp8
 from tests.support import DATA
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS

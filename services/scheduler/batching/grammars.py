@@ -22,7 +22,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from sluice.services.scheduler.request import Request
-from sluice.shared.grammar_sizes import LARGE_GRAMMAR, compiled_bytes
+from sluice.shared.grammar.sizes import LARGE_GRAMMAR, compiled_bytes
 from sluice.shared.protocol.messages import Advance, Compile, Compiled, Forget
 
 MAX_COPIES = 8  # of a grammar that is not large

@@ -17,7 +17,7 @@ from sluice.services.worker.models.rope import score_gain
 from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import SparseConfig
-from sluice.shared.model.sparse_config import IndexerConfig, LatentConfig
+from sluice.shared.model.families.keys import IndexerConfig, LatentConfig
 
 INNER_EPS = 1e-6  # of the norms within attention, whatever rms_norm_eps is
 

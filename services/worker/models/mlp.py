@@ -7,7 +7,7 @@ from sluice.kernels.ops import ExpertOps, Input, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.services.worker.models.scope import Scope
 from sluice.shared.model.config import SparseConfig
-from sluice.shared.model.sparse_config import ExpertConfig
+from sluice.shared.model.families.keys import ExpertConfig
 
 
 class Mlp:

@@ -12,9 +12,9 @@ from typing import Any
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 from sluice.kernels.state.rows import PlanError
-from sluice.shared.fair_pool import FairPool
-from sluice.shared.grammar import GrammarError, compile_grammar, error_of, grammar_tokenizer
-from sluice.shared.grammar_sizes import LARGE_GRAMMAR
+from sluice.shared.grammar.fair_pool import FairPool
+from sluice.shared.grammar.matcher import GrammarError, compile_grammar, error_of, grammar_tokenizer
+from sluice.shared.grammar.sizes import LARGE_GRAMMAR
 from sluice.shared.protocol.messages import Advance, Compile, Compiled
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from llguidance import LLMatcher
 
 from sluice.services.worker.step.grammars import CompiledGrammar
-from sluice.shared.grammar import error_of
+from sluice.shared.grammar.matcher import error_of
 
 MASK_THREADS = 8
 MAX_THREADS = 64  # with those that are stuck in a slow mask

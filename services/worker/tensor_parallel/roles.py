@@ -16,7 +16,7 @@ from sluice.services.worker.lifecycle import Engine
 from sluice.services.worker.protocol import Worker, WorkerReply
 from sluice.services.worker.step.runner import Launched
 from sluice.services.worker.tensor_parallel.group import RankGroup
-from sluice.services.worker.tensor_parallel.keeper import ShardKeeper
+from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
 from sluice.services.worker.tensor_parallel.token_check import Comparison, Draws
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.protocol.messages import (

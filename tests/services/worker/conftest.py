@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.services.worker.byte_tokenizer import write_byte_tokenizer
-from tests.services.worker.engine_driver import start_worker
+from tests.services.worker.driver import start_worker
 from tests.tiny_models import write_tiny_model
 
 

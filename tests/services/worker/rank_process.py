@@ -14,7 +14,7 @@ from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
 from sluice.services.worker.tensor_parallel.roles import Follower, Leader
 from sluice.shared.protocol.messages import SamplingParams
 from tests.interpreter import prepare_triton
-from tests.services.worker.engine_driver import generate, logprobs_of, settings_for, tokens_of
+from tests.services.worker.driver import generate, logprobs_of, settings_for, tokens_of
 from tests.tiny_models import PROMPTS
 
 name, rank, descriptors, folder = sys.argv[1:]

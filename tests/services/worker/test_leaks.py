@@ -9,7 +9,7 @@ import pytest
 
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.shared.protocol.messages import SamplingParams
-from tests.services.worker.engine_driver import generate, start_worker
+from tests.services.worker.driver import generate, start_worker
 from tests.tiny_models import PROMPTS
 
 STEPS = 20

@@ -11,7 +11,7 @@ from sluice.services.worker.weights.parameters import Census
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS
 from sluice.shared.protocol.messages import Reset, SamplingParams
-from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
+from tests.services.worker.driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import PROMPTS
 
 

@@ -5,7 +5,7 @@ from hashlib import sha256
 import pytest
 
 from sluice.shared.protocol.messages import Reset
-from tests.services.worker.engine_driver import start_worker
+from tests.services.worker.driver import start_worker
 
 # The starts of the config's fingerprint, the cache layout's SHA-256, and the weights' digest.
 RELEASED = [

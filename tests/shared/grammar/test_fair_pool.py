@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from sluice.shared.fair_pool import FairPool
+from sluice.shared.grammar.fair_pool import FairPool
 
 
 @pytest.fixture

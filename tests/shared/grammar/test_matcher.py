@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from sluice.shared.grammar import GrammarError, compile_grammar, grammar_tokenizer
+from sluice.shared.grammar.matcher import GrammarError, compile_grammar, grammar_tokenizer
 from tests.services.worker.byte_tokenizer import TOKEN_BYTES, write_byte_tokenizer
 
 SIZE = len(TOKEN_BYTES)

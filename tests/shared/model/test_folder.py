@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sluice.services.gateway.text.tokenizer import Tokenizer
-from sluice.shared.grammar import grammar_tokenizer
+from sluice.shared.grammar.matcher import grammar_tokenizer
 from sluice.shared.model import folder
 from tests.saved_tokenizers import ADDED, CASES, FIRST, TEMPLATE_CASES, TEXT, write_tokenizer
 from tests.services.worker.byte_tokenizer import TOKEN_BYTES, write_byte_tokenizer

@@ -11,7 +11,7 @@ from msgspec import Struct
 from sluice.services.gateway.inputs.options import StructuredOutputs
 from sluice.services.gateway.text.grammar.json_schema import closed_schema
 from sluice.services.gateway.text.parsers.formats import ReasoningFormat, ToolFormat
-from sluice.shared.grammar import GrammarError, compile_grammar
+from sluice.shared.grammar.matcher import GrammarError, compile_grammar
 
 ANY_TEXT = "/(?s:.*)/"
 # JSON on one line, so that a model cannot spend its tokens on whitespace.

@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from sluice.services.gateway.http.limits import GRAMMAR_CPU_SECONDS, GRAMMAR_MEMORY_BYTES
 from sluice.services.gateway.text.grammar.builder import GrammarWriter, ReplyStructure
-from sluice.shared.grammar import GrammarError, compile_grammar, grammar_tokenizer
+from sluice.shared.grammar.matcher import GrammarError, compile_grammar, grammar_tokenizer
 
 STACK_BYTES = 2**21  # a quarter of what a worker's threads have
 MAX_PROBLEM_LENGTH = 1000

@@ -15,8 +15,8 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import GRAMMAR_CPU_SECONDS
 from sluice.services.gateway.text.grammar import check as grammar_check
 from sluice.services.gateway.text.grammar.check import Verdict
-from sluice.shared.fair_pool import FairPool
-from sluice.shared.grammar_sizes import LARGE_GRAMMAR
+from sluice.shared.grammar.fair_pool import FairPool
+from sluice.shared.grammar.sizes import LARGE_GRAMMAR
 
 CHECKERS = 3
 MAX_QUEUED_BYTES = 2**26

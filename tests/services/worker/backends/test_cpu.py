@@ -10,11 +10,11 @@ from sluice.kernels.cpu_ops import op_set
 from sluice.kernels.cpu_ops.jit import thread_pool
 from sluice.kernels.reference import sampler
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.services.worker import cpu_kernels
+from sluice.services.worker.backends import cpu_replay
 from sluice.services.worker.weights.load import checkpoint_source, load_weights
 from sluice.shared.protocol.messages import Plan, SamplingParams
 from tests.kernels.cpu_targets import target_named
-from tests.services.worker.engine_driver import (
+from tests.services.worker.driver import (
     Driver,
     generate,
     logprobs_of,

@@ -4,7 +4,7 @@ import pytest
 
 from sluice.services.worker import determinism
 from sluice.shared.errors import SluiceError
-from tests.services.worker.engine_driver import settings_for, start_worker
+from tests.services.worker.driver import settings_for, start_worker
 
 
 @pytest.mark.parametrize(

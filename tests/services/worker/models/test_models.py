@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sluice.shared.protocol.messages import SamplingParams
-from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
+from tests.services.worker.driver import generate, logprobs_of, start_worker, tokens_of
 from tests.support import DATA
 from tests.tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS, SPARSE
 

@@ -14,10 +14,10 @@ from llguidance import LLMatcher, LLParserLimits
 
 from sluice.services.scheduler.batching import grammars as index
 from sluice.services.worker.step import grammars
-from sluice.shared import grammar
+from sluice.shared.grammar import matcher as grammar
 from sluice.shared.protocol.messages import Advance, Compile, Fault, Forget, SamplingParams
 from tests.services.worker.byte_tokenizer import EOS_IDS, text_of
-from tests.services.worker.engine_driver import Driver, generate, start_worker, tokens_of
+from tests.services.worker.driver import Driver, generate, start_worker, tokens_of
 from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import PROMPTS
 

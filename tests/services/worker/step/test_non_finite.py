@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from sluice.shared.protocol.messages import SamplingParams
-from tests.services.worker.engine_driver import Driver, logprobs_of, start_worker, tokens_of
+from tests.services.worker.driver import Driver, logprobs_of, start_worker, tokens_of
 from tests.support import DATA
 from tests.tiny_models import PROMPTS, tiny_tensors, write_tiny_model
 

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from sluice.shared.protocol.messages import SamplingParams
 from tests.services.worker.byte_tokenizer import EOS_IDS
-from tests.services.worker.engine_driver import (
+from tests.services.worker.driver import (
     Driver,
     generate,
     logprobs_of,

@@ -7,7 +7,7 @@ import pytest
 
 from sluice.kernels.ops import SCORE_TOKENS
 from sluice.shared.protocol.messages import Fault, SamplingParams, Scores
-from tests.services.worker.engine_driver import Driver, generate, logprobs_of, start_worker
+from tests.services.worker.driver import Driver, generate, logprobs_of, start_worker
 from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS, VOCAB, write_tiny_model
 

@@ -12,7 +12,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import Plan, SamplingParams
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import Speculation, read_speculation
-from tests.services.worker.engine_driver import Driver, logprobs_of, start_worker, tokens_of
+from tests.services.worker.driver import Driver, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import PROMPTS, write_repetitive_model
 
 CONFIG = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})

@@ -18,7 +18,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
 from sluice.shared.protocol.messages import Fault, Reset, Result, StageWeights
 from tests.saved_checkpoints import CASES, HEAD, save
-from tests.services.worker.engine_driver import settings_for, start_worker
+from tests.services.worker.driver import settings_for, start_worker
 from tests.services.worker.weights import test_fp8
 from tests.services.worker.weights.test_folder_rules import NO_HEAD, OWN_HEAD
 from tests.support import DATA

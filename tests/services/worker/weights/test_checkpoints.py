@@ -11,7 +11,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.folder import INDEX
 from sluice.shared.protocol.messages import SamplingParams
-from tests.services.worker.engine_driver import generate, logprobs_of, start_worker
+from tests.services.worker.driver import generate, logprobs_of, start_worker
 from tests.services.worker.models.test_models import assert_goldens
 from tests.tiny_models import LLAMA3_ROPE, PROMPTS, SHORT, tiny_tensors, write_tiny_model
 

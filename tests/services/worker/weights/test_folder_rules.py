@@ -10,7 +10,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
 from sluice.shared.protocol.messages import Reset, SamplingParams, StageWeights
 from tests.saved_checkpoints import CASES, HEAD, SINGLE, TIED, YARN, save, save_shards, without
-from tests.services.worker.engine_driver import generate
+from tests.services.worker.driver import generate
 from tests.support import DATA
 from tests.tiny_models import PROMPTS, VOCAB, tiny_tensors
 

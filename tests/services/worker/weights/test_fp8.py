@@ -11,7 +11,7 @@ from sluice.services.worker.weights.checkpoint import STORED_TYPES
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
 from sluice.shared.protocol.messages import Reset, SamplingParams, StageWeights
-from tests.services.worker.engine_driver import generate, logprobs_of, start_worker, tokens_of
+from tests.services.worker.driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import COMMON, PROMPTS, tensor_shapes, write_tiny_model
 
 CONFIG = COMMON | {

@@ -10,7 +10,7 @@ import pytest
 from sluice.services.gateway.inputs.options import StructuredOutputs
 from sluice.services.gateway.text.grammar.builder import CallsShape, GrammarWriter, ReplyStructure
 from sluice.services.gateway.text.parsers.formats import HERMES, THINK
-from sluice.shared.grammar import compile_grammar, grammar_tokenizer
+from sluice.shared.grammar.matcher import compile_grammar, grammar_tokenizer
 from tests.services.gateway.api.test_requests import error_of
 from tests.services.gateway.text.test_parsers import FORMS, parse
 

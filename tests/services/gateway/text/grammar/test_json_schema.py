@@ -13,7 +13,7 @@ import pytest
 
 from sluice.services.gateway.inputs.options import StructuredOutputs
 from sluice.services.gateway.text.grammar.builder import GrammarWriter, ReplyStructure
-from sluice.shared.grammar import compile_grammar, grammar_tokenizer
+from sluice.shared.grammar.matcher import compile_grammar, grammar_tokenizer
 from tests.services.gateway.api.test_requests import error_of
 from tests.services.gateway.stand_in import Scheduler, running_gateway
 from tests.services.worker.byte_tokenizer import TOKEN_BYTES, write_byte_tokenizer

@@ -1,0 +1,1 @@
+"""What the gateway, the scheduler and the worker share of structured output."""
