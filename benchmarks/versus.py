@@ -24,7 +24,7 @@ from benchmarks.floor import floor_seconds
 from sluice.services.cli.clients.bench import BenchServer, measure_workload
 from sluice.services.cli.clients.client import Server as Address
 from sluice.services.cli.clients.workloads import choose_workloads
-from sluice.shared.model.config import SparseConfig, read_model_config
+from sluice.shared.model.config import read_model_config
 from tests.server import SLUICE, Server
 from tests.support import free_port, wait_for
 
@@ -77,7 +77,7 @@ def measure(file: str, name: str, model: str, *flags: str) -> None:
         for scale, seed in RUNS:
             rows = asyncio.run(run_workloads(server.url, scale, seed))
             for row, workload in zip(rows, choose_workloads([], scale), strict=True):
-                is_dense = not isinstance(config, SparseConfig)  # else the reads follow the routing
+                is_dense = not (config.experts or config.latent)  # else reads follow the routing
                 floor = round(floor_seconds(config, workload, seed), 3) if is_dense else None
                 if (scale, seed) != RUNS[0]:
                     write({"scale": scale} | row | {"floor": floor})

@@ -23,8 +23,8 @@ from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shards import Shard, config_of_rank
 from sluice.services.worker.weights.parameters import Census, Parameters
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.config import ModelConfig, read_model_config, read_quantization
-from sluice.shared.model.quantization import Quantization
+from sluice.shared.model.config import ModelConfig, read_model_config
+from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.protocol.messages import Capacity
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import read_speculation

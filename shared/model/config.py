@@ -1,25 +1,27 @@
-"""A model's config.json, checked, with each family's spellings and defaults made explicit."""
+"""ModelConfig, and reading it from a model's config.json by the rules of its family."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.families import keys as sparse_config
-from sluice.shared.model.families.keys import NULLS, ExpertConfig, LatentConfig, Positive, Raw, Size
+from sluice.shared.model.families.family import SWITCHES, Family
+from sluice.shared.model.families.fields import RawConfig
+from sluice.shared.model.families.registry import FAMILIES
 from sluice.shared.model.folder import read_json, refuse_adapter
-from sluice.shared.model.quantization import Quantization, UnsupportedError, parse_quantization
+from sluice.shared.model.quantization import UnsupportedError, read_quantization
 
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 RopeType = Literal["default", "linear", "llama3", "yarn"]
 
 
 class Rope(msgspec.Struct, frozen=True):
-    """transformers' `rope_parameters`."""
+    """The rotary embedding's settings, named as in transformers' `rope_parameters`."""
 
     rope_theta: Positive
     rope_type: RopeType = "default"
@@ -35,7 +37,64 @@ class Rope(msgspec.Struct, frozen=True):
     truncate: bool = True
 
 
+class ExpertConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The mixture-of-experts layers, and how their router chooses."""
+
+    layers: tuple[int, ...]  # the others are dense
+    count: Size
+    chosen: Size
+    inner: Size
+    shared_inner: Count = 0  # of the experts that every token takes, together
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: Size = 1
+    chosen_groups: Size = 1
+    normalize: bool = True
+    scale: Positive = 1.0
+    corrected: bool = False  # the router is in fp32, and has a bias for choosing
+
+    def __post_init__(self) -> None:
+        group, rest = divmod(self.count, self.groups)
+        if self.groups > 1 and (rest or group < 2):
+            raise ValueError(f"{self.count} experts make no {self.groups} equal groups (n_group)")
+        if self.chosen_groups > self.groups:
+            raise ValueError(f"topk_group {self.chosen_groups} is over n_group {self.groups}")
+        if self.chosen > (offered := group * self.chosen_groups):
+            raise ValueError(f"num_experts_per_tok is {self.chosen}, of {offered} to choose from")
+
+
+class IndexerConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The indexer of sparse attention, which picks the `index_topk` tokens to attend to."""
+
+    layers: tuple[int, ...]  # each of the others takes the indices of the layer before it
+    index_n_heads: Size
+    index_head_dim: Size
+    index_topk: Size
+    interleaved: bool
+
+
+class LatentConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Multi-head latent attention (MLA). It is full unless it has an indexer or a window."""
+
+    q_lora_rank: Count  # 0 if queries come straight from the hidden state
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    indexer: IndexerConfig | None = None
+    sliding_window: Size | None = None
+
+    def __post_init__(self) -> None:
+        if self.qk_rope_head_dim % 2:
+            raise ValueError("qk_rope_head_dim is odd")
+        if self.indexer and not self.q_lora_rank:
+            raise ValueError("an indexer needs a q_lora_rank")
+        if self.indexer and self.indexer.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError("index_head_dim is less than qk_rope_head_dim")
+
+
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's architecture, in the same terms for every family."""
+
     model_type: str
     vocab_size: Size
     hidden_size: Size
@@ -54,10 +113,13 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     rope_interleaved: bool = False  # rotate neighbours (0, 1), (2, 3)..., not the two halves
+    head_bias: bool = False
+    experts: ExpertConfig | None = None
+    latent: LatentConfig | None = None
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two configs that make the same model of the same weights."""
+        """A hash that is equal for two configs that make the same model of the same weights."""
         return sha256(msgspec.json.encode(msgspec.structs.replace(self, dtype=None))).hexdigest()
 
     def context_length(self, requested: int | None) -> int:
@@ -73,115 +135,31 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return requested or longest
 
 
-class SparseConfig(ModelConfig, frozen=True, kw_only=True):
-    """A class of its own, as a config's fields enter the keys of the KV that users have stored."""
-
-    experts: ExpertConfig | None = None
-    latent: LatentConfig | None = None
-    head_bias: bool = False
-
-
-@dataclass(frozen=True)
-class Family:
-    defaults: dict[str, Any]  # transformers' own, for keys that config.json may leave out
-    switches: dict[str, str | bool]  # a field of ModelConfig: its value, or the key that holds it
-    sparse: Callable[[Raw], Raw] | None = None  # reads the fields of a SparseConfig
-
-
-ATTENTION_BIAS: dict[str, str | bool] = {
-    "qkv_bias": "attention_bias",
-    "output_bias": "attention_bias",
-}
-QWEN = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768}
-ERNIE = {
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 5e5,
-    "max_position_embeddings": 131072,
-    "tie_word_embeddings": True,
-}
-ERNIE_SWITCHES: dict[str, str | bool] = {
-    "qkv_bias": "use_bias",
-    "output_bias": "use_bias",
-    "mlp_bias": "use_bias",
-    "rope_interleaved": True,
-}
-DEEPSEEK = {
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e4,
-    "max_position_embeddings": 4096,
-    "rope_interleave": True,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "n_group": 8,
-    "topk_group": 4,
-}
-DEEPSEEK_V32 = DEEPSEEK | {
-    "max_position_embeddings": 163840,
-    "index_n_heads": 64,
-    "index_head_dim": 128,
-    "index_topk": 2048,
-}
-GLM = DEEPSEEK_V32 | {
-    "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 202752,
-    "q_lora_rank": 2048,
-    "qk_nope_head_dim": 192,
-    "v_head_dim": 256,
-    "n_group": 1,
-    "topk_group": 1,
-    "index_n_heads": 32,
-}
-LATENT_SWITCHES = ATTENTION_BIAS | {"rope_interleaved": "rope_interleave"}
-FAMILIES = {
-    "llama": Family(
-        {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048},
-        ATTENTION_BIAS | {"mlp_bias": "mlp_bias"},
-    ),
-    "qwen2": Family(QWEN, {"qkv_bias": True}),
-    "qwen3": Family(QWEN | {"head_dim": 128}, ATTENTION_BIAS | {"qk_norm": True}),
-    "ernie4_5": Family(ERNIE | {"head_dim": 128, "num_key_value_heads": 2}, ERNIE_SWITCHES),
-    "qwen3_moe": Family(
-        QWEN | {"num_key_value_heads": 4},
-        ATTENTION_BIAS | {"qk_norm": True},
-        sparse_config.qwen3_moe,
-    ),
-    "ernie4_5_moe": Family(
-        ERNIE | {"num_key_value_heads": 4}, ERNIE_SWITCHES, sparse_config.ernie4_5_moe
-    ),
-    "deepseek_v3": Family(DEEPSEEK, LATENT_SWITCHES, sparse_config.deepseek_v3),
-    "deepseek_v32": Family(DEEPSEEK_V32, LATENT_SWITCHES, sparse_config.deepseek_v32),
-    "glm_moe_dsa": Family(GLM, LATENT_SWITCHES, sparse_config.glm_moe_dsa),
-}
-SWITCHES = ["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "rope_interleaved"]
-
-
 def read_model_config(folder: Path) -> ModelConfig:
+    """Read and check a folder's config.json. Refuse a model that would not be served right."""
     refuse_adapter(folder)
     path = folder / "config.json"
     written = read_json(path)
-    raw = {key: NULLS[key] for key in written.keys() & NULLS} | _without_nulls(written)
-    family = FAMILIES.get(str(raw.get("model_type")))
+    family = FAMILIES.get(str(written.get("model_type")))
     if family is None:
         raise SluiceError(
-            f"{path} has the model type {raw.get('model_type')!r}. "
+            f"{path} has the model type {written.get('model_type')!r}. "
             f"Sluice serves {', '.join(FAMILIES)}."
         )
-    raw = family.defaults | raw
+    nulls = {key: value for key, value in family.nulls.items() if key in written}
+    raw = family.defaults | nulls | _without_nulls(written)
     if written.get("head_dim", 0) is None:  # unlike a missing one, it follows from the other sizes
         raw.pop("head_dim", None)
     if written.get("sliding_window", 0) is None:
         raw["use_sliding_window"] = False
     try:
-        sparse = family.sparse(raw) if family.sparse else {}
-        _check_features(raw, "latent" in sparse)
+        family_fields = family.read_fields(raw)
+        _check_features(raw, family, "latent" in family_fields)
         read_quantization(folder)
         raw["rope"] = _rope_fields(raw, written)
         _check_purpose_and_rope(path, raw)
-        fields = raw | _derived_fields(raw, family) | {"latent": None, "head_bias": False} | sparse
-        config = msgspec.convert(fields, SparseConfig if sparse else ModelConfig, strict=False)
+        fields = raw | _derived_fields(raw, family) | family_fields
+        config = msgspec.convert(fields, ModelConfig, strict=False)
     except UnsupportedError as error:
         raise SluiceError(f"{path} asks for {error}, which Sluice does not support.") from error
     except KeyError as error:
@@ -195,16 +173,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     return config
 
 
-def read_quantization(folder: Path) -> Quantization | None:
-    """Of a folder that `read_model_config` has accepted. ModelOpt may keep it in its own file."""
-    config = read_json(folder / "config.json")
-    described = config.get("quantization_config") or config.get("compression_config")
-    return parse_quantization(
-        described or read_json(folder / "hf_quant_config.json", optional=True).get("quantization")
-    )
-
-
-def _check_purpose_and_rope(path: Path, raw: dict[str, Any]) -> None:
+def _check_purpose_and_rope(path: Path, raw: RawConfig) -> None:
     for name in map(str, raw.get("architectures", [])):
         if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
             raise SluiceError(f"{path} is for {name}. Sluice serves models that generate text.")
@@ -214,8 +183,8 @@ def _check_purpose_and_rope(path: Path, raw: dict[str, Any]) -> None:
         )
 
 
-def _rope_fields(raw: Raw, written: Raw) -> Raw:
-    """As in transformers, `rope_scaling` replaces `rope_parameters` whole."""
+def _rope_fields(raw: RawConfig, written: RawConfig) -> RawConfig:
+    """Read Rope's fields. As in transformers, `rope_scaling` replaces `rope_parameters` whole."""
     given = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     if any(isinstance(value, dict) for value in given.values()):
         raise UnsupportedError("a rope for each type of layer")
@@ -240,7 +209,7 @@ def _rope_fields(raw: Raw, written: Raw) -> Raw:
     return rope
 
 
-def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
+def _derived_fields(raw: RawConfig, family: Family) -> RawConfig:
     if (heads := int(raw["num_attention_heads"])) < 1:
         raise ValueError(f"num_attention_heads is {heads}")
     switches = {
@@ -251,10 +220,14 @@ def _derived_fields(raw: dict[str, Any], family: Family) -> dict[str, Any]:
         "num_key_value_heads": raw.get("num_key_value_heads", heads),
         "head_dim": raw.get("head_dim", int(raw["hidden_size"]) // heads),
         "dtype": raw.get("dtype", raw.get("torch_dtype")),
+        # Only a family's reader sets these, whatever keys config.json has.
+        "head_bias": False,
+        "experts": None,
+        "latent": None,
     }
 
 
-def _check_features(raw: Raw, latent: bool) -> None:
+def _check_features(raw: RawConfig, family: Family, latent: bool) -> None:
     """Refuse a setting that would change the model's output if it were ignored."""
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise UnsupportedError(f"the activation {raw['hidden_act']!r}")
@@ -266,11 +239,10 @@ def _check_features(raw: Raw, latent: bool) -> None:
         return
     if kinds := set(raw.get("layer_types", [])) - {"full_attention", "attention"}:
         raise UnsupportedError(f"layers of the type {min(kinds)} (layer_types)")
-    # In dense Qwen models, only the layers from max_window_layers on have the window.
-    first = raw.get("max_window_layers", 28) if raw["model_type"] in ("qwen2", "qwen3") else 0
+    first = raw[family.window_start_key] if family.window_start_key else 0
     if raw.get("use_sliding_window") and first < raw["num_hidden_layers"]:
         raise UnsupportedError("sliding-window attention")
 
 
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(values: RawConfig) -> RawConfig:
     return {key: value for key, value in values.items() if value is not None}

@@ -3,7 +3,10 @@
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
+
+from sluice.shared.model.folder import read_json
 
 BLOCK = 128  # the side of the squares of a weight that share a scale, in checkpoints that have them
 SPARED_KEYS = ["ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules"]
@@ -23,6 +26,18 @@ class Quantization:
 
     def spares(self, module: str) -> bool:
         return _matches(module, self.spared) or not _matches(module, self.targets)
+
+
+def read_quantization(folder: Path) -> Quantization | None:
+    """Read which layers a checkpoint has in FP8, once `read_model_config` has accepted it.
+
+    ModelOpt may keep that in a file of its own.
+    """
+    config = read_json(folder / "config.json")
+    described = config.get("quantization_config") or config.get("compression_config")
+    return parse_quantization(
+        described or read_json(folder / "hf_quant_config.json", optional=True).get("quantization")
+    )
 
 
 def parse_quantization(config: Any) -> Quantization | None:

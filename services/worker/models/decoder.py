@@ -14,7 +14,7 @@ from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.rope import rope_table
 from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.weights.parameters import Parameters
-from sluice.shared.model.config import ModelConfig, SparseConfig
+from sluice.shared.model.config import ModelConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -58,7 +58,7 @@ class DecoderModel:
         else:
             params.declare({HEAD: table})
         self._params, self._head_bias = params, None
-        if isinstance(config, SparseConfig) and config.head_bias:
+        if config.head_bias:
             self._head_bias = params.declare({"lm_head.bias": table[:1]})
 
     @property

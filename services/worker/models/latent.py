@@ -16,8 +16,7 @@ from sluice.services.worker.models.decoder import DecoderLayer, DecoderModel
 from sluice.services.worker.models.rope import score_gain
 from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.weights.parameters import Parameters
-from sluice.shared.model.config import SparseConfig
-from sluice.shared.model.families.keys import IndexerConfig, LatentConfig
+from sluice.shared.model.config import IndexerConfig, LatentConfig, ModelConfig
 
 INNER_EPS = 1e-6  # of the norms within attention, whatever rms_norm_eps is
 
@@ -29,7 +28,7 @@ class Projection(NamedTuple):
 
 class LatentDecoderLayer(DecoderLayer):
     def __init__(
-        self, name: str, config: SparseConfig, params: Parameters, layout: CacheLayout, rope: Tensor
+        self, name: str, config: ModelConfig, params: Parameters, layout: CacheLayout, rope: Tensor
     ) -> None:
         scope, latent = Scope(name, config, params), cast(LatentConfig, config.latent)
         heads, rank, plain = (
@@ -96,7 +95,7 @@ class LatentModel(DecoderModel):
     layer_class = LatentDecoderLayer
 
     def __init__(
-        self, config: SparseConfig, params: Parameters, layout: CacheLayout, context: int
+        self, config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
     ) -> None:
         super().__init__(config, params, layout, context)
         window = cast(LatentConfig, config.latent).sliding_window

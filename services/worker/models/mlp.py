@@ -6,8 +6,7 @@ from sluice.kernels.layers import Experts, Linear, Routing
 from sluice.kernels.ops import ExpertOps, Input, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.services.worker.models.scope import Scope
-from sluice.shared.model.config import SparseConfig
-from sluice.shared.model.families.keys import ExpertConfig
+from sluice.shared.model.config import ExpertConfig
 
 
 class Mlp:
@@ -60,7 +59,7 @@ class Moe:
 
 
 def declare_mlp(scope: Scope) -> Mlp | Moe:
-    experts = scope.config.experts if isinstance(scope.config, SparseConfig) else None
+    experts = scope.config.experts
     if experts and scope.is_among(experts.layers):
         return Moe(scope, experts)
     return Mlp(scope, "mlp", scope.config.intermediate_size)

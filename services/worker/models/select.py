@@ -6,20 +6,20 @@ from sluice.services.worker.models.attention import GqaModel
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.models.latent import LatentModel
 from sluice.services.worker.weights.parameters import Parameters
-from sluice.shared.model.config import ModelConfig, SparseConfig
+from sluice.shared.model.config import ModelConfig
 
 
 def build_model(
     config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
 ) -> DecoderModel:
-    if isinstance(config, SparseConfig) and config.latent:
+    if config.latent:
         return LatentModel(config, params, layout, context)
     return GqaModel(config, params, layout, context)
 
 
 def latent_heads(config: ModelConfig) -> LatentHeads | None:
     """None unless the model needs `LatentOps`."""
-    if not isinstance(config, SparseConfig) or not (latent := config.latent):
+    if not (latent := config.latent):
         return None
     return LatentHeads(
         queries=config.num_attention_heads,

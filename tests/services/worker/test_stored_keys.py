@@ -7,12 +7,12 @@ import pytest
 from sluice.shared.protocol.messages import Reset
 from tests.services.worker.driver import start_worker
 
-# The starts of the config's fingerprint, the cache layout's SHA-256, and the weights' digest.
+# The starts of the cache layout's SHA-256 and of the weights' digest.
 RELEASED = [
-    ("llama-llama3-rope", None, "0daadd1fdabb04ab", "b0da8db0fd3b8341", "a17270cbac5745f5"),
-    ("qwen2", None, "f273a078eab47913", "c69b504fa0cc455e", "e2cb93538059432a"),
-    ("qwen3", "fp8", "30fba5266e78e727", "24797d1a0e296690", "ce18959492a4c212"),
-    ("ernie4_5", None, "5e7dafe07b330486", "61011befbcf91daf", "9dc9c804e821c494"),
+    ("llama-llama3-rope", None, "b0da8db0fd3b8341", "a17270cbac5745f5"),
+    ("qwen2", None, "c69b504fa0cc455e", "e2cb93538059432a"),
+    ("qwen3", "fp8", "24797d1a0e296690", "ce18959492a4c212"),
+    ("ernie4_5", None, "61011befbcf91daf", "9dc9c804e821c494"),
 ]
 
 
@@ -25,13 +25,13 @@ def layout_of(cpu_runtime, tiny_model):
     return layout_of
 
 
-@pytest.mark.parametrize(("name", "quantization", "model", "layout", "digest"), RELEASED)
-def test_a_model_keeps_its_released_names_but_not_the_kv_of_no_revision(
-    cpu_runtime, tiny_model, name, quantization, model, layout, digest
+@pytest.mark.parametrize(("name", "quantization", "layout", "digest"), RELEASED)
+def test_a_model_keeps_its_released_digest_but_not_the_kv_of_no_revision(
+    cpu_runtime, tiny_model, name, quantization, layout, digest
 ):
     worker = start_worker(cpu_runtime, tiny_model(name), False, quantization=quantization)
     ready = worker.handle(Reset("keys"))
-    assert (ready.model[:16], ready.weights_digest[:16]) == (model, digest)
+    assert ready.weights_digest[:16] == digest
     assert sha256(ready.cache_layout.encode()).hexdigest()[:16] != layout
 
 

@@ -9,7 +9,8 @@ from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.select import build_model
 from sluice.services.worker.weights.parameters import SCALE, Census
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.config import read_model_config, read_quantization
+from sluice.shared.model.config import read_model_config
+from sluice.shared.model.quantization import read_quantization
 from tests.support import DATA
 from tests.tiny_models import COMMON, SPARSE
 
