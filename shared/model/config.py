@@ -221,9 +221,9 @@ def _derived_fields(raw: RawConfig, family: Family) -> RawConfig:
         "head_dim": raw.get("head_dim", int(raw["hidden_size"]) // heads),
         "dtype": raw.get("dtype", raw.get("torch_dtype")),
         # Only a family's reader sets these, whatever keys config.json has.
-        "head_bias": False,
-        "experts": None,
         "latent": None,
+        "experts": None,
+        "head_bias": False,
     }
 
 

@@ -74,7 +74,7 @@ def test_generating_and_scoring_give_the_same_bits_however_they_are_run(
 
 @pytest.mark.parametrize("target", ["generic", "wide"])
 def test_other_targets_match_transformers(cpu_runtime, tiny_model, monkeypatch, target):
-    for module in (op_set, cpu_kernels):
+    for module in (op_set, cpu_replay):
         monkeypatch.setattr(module, "host_target", lambda: target_named(target))
     name = "deepseek_v32"
     assert_goldens(start_worker(cpu_runtime, tiny_model(name), False), name, OUTPUT_TOKENS)
