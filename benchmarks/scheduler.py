@@ -17,7 +17,7 @@ ROWS, STEPS = 256, 1000
 
 def main() -> None:
     replica, dice = Replica("0", max_waiting=0, prefix_caching=True), random.Random(0)
-    replica.see_worker(b"worker")
+    replica.incarnations.see_worker(b"worker")
     [reset], _ = replica.take_messages()
     replica.handle(Ready(reset.incarnation, Capacity(8192, ROWS, 1 << 20, 16, 1 << 16), "", ""))
     for row in range(ROWS):

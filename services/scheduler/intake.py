@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from sluice.services.scheduler.batching.scheduler import Scheduler
+from sluice.services.scheduler.batching.scheduler import Committed, Scheduler
+from sluice.services.scheduler.events import SchedulerObserver
 from sluice.services.scheduler.request import LaneId, Request
 from sluice.shared.protocol.messages import (
     Capacity,
@@ -11,26 +12,30 @@ from sluice.shared.protocol.messages import (
     FinishReason,
     Output,
     Refusal,
-    Result,
     Submit,
 )
 
 
 class Intake:
-    def __init__(self, max_waiting: int) -> None:
+    """Accepts or refuses each request, and collects what its gateway is to be told."""
+
+    def __init__(self, max_waiting: int, observer: SchedulerObserver) -> None:
+        self.observer = observer
         self.max_waiting = max_waiting
         self.requests: dict[str, Request] = {}  # accepted and not ended, oldest first
         self.scheduler: Scheduler | None = None  # None between incarnations, and while asleep
         self.weight_version = ""
         self.revision = 0  # of the control state in effect
         self.arriving: set[str] = set()  # requests that wait for their KV from a prefill replica
-        self.non_finite = 0  # requests that failed for their logits
         self._counts: Counter[LaneId] = Counter()  # of `requests`
         self._parked: dict[str, Request] | None = None  # during a drain, those that came after it
         self._outputs: defaultdict[str, Output] = defaultdict(Output)
 
     def submit(self, submit: Submit, capacity: Capacity) -> None:
-        """One that an earlier attempt got accepted is neither turned away nor held by a drain."""
+        """Accept or refuse a request.
+
+        One that an earlier attempt got accepted is neither turned away nor held by a drain.
+        """
         request, is_new = Request(submit), submit.accepted_at is None
         if message := _too_long(request, capacity):
             self.refuse(submit, Refusal(request.id, "too_long", message))
@@ -43,6 +48,7 @@ class Intake:
             self._counts[request.lane] += 1
             self._outputs[request.gateway].accepted.append(request.id)
             self._outputs[request.gateway].revision = self.revision
+            self.observer.queued(request, "handoff" if submit.offer else "new")
             if self._parked is not None and is_new:
                 self._parked[request.id] = request
             elif submit.offer:
@@ -74,26 +80,21 @@ class Intake:
         self._counts[request.lane] -= 1
         if not self._counts[request.lane]:
             del self._counts[request.lane]
+        self.observer.ended(request)
 
     def refuse(self, submit: Submit, refusal: Refusal) -> None:
         self._outputs[submit.gateway].refused.append(refusal)
 
-    def commit(self, result: Result) -> list[Request]:
-        """Return the requests that have done their part here, and are to be handed off."""
-        assert self.scheduler is not None
-        version, due = self.weight_version, []
-        for request, delta in self.scheduler.commit(result):
+    def deliver(self, committed: Committed) -> None:
+        """Queue a step's deltas for their gateways, and forget the requests that have left."""
+        version = self.weight_version
+        for request, delta in committed.deltas:
             delta.weight_version = version
             self._outputs[request.gateway].deltas.append(delta)
             if delta.finish:
                 self._forget(request)
-                self.non_finite += delta.code == "non_finite_logits"
-                if delta.finish == "length" and request.handoff:
-                    delta.finish = None
-                    due.append(request)
-                elif delta.error and not delta.code and request.grammar is not None:
-                    delta.code = "invalid_grammar"
-        return due
+        for request, _ in committed.prefilled:
+            self._forget(request)
 
     def output_for(self, gateway: str) -> Output:
         return self._outputs[gateway]
@@ -105,7 +106,7 @@ class Intake:
     # Ending early
 
     def drop(self, request: Request) -> None:
-        """End a request without a word."""
+        """End a request, and tell its gateway nothing."""
         self._forget(request)
         parked = self._parked and self._parked.pop(request.id, None)
         if request.id in self.arriving:
@@ -132,8 +133,21 @@ class Intake:
 
     # Incarnations and drains
 
-    def hand_to(self, scheduler: Scheduler) -> None:
-        """Every request resumes from its committed tokens."""
+    def detach(self) -> None:
+        """Take the requests back from an incarnation that has ended."""
+        for request in self.scheduler.running.values() if self.scheduler else ():
+            self.observer.queued(request, "reset")
+        self.scheduler = None
+
+    def clear(self) -> None:
+        """Drop every request and all unsent output."""
+        for request in list(self.requests.values()):
+            self.drop(request)
+        self._outputs.clear()
+        self.weight_version = ""
+
+    def attach(self, scheduler: Scheduler) -> None:
+        """Give the requests to a new incarnation, where each resumes from its committed tokens."""
         self.arriving.clear()
         for request in list(self.requests.values()):
             request.restart()

@@ -44,19 +44,23 @@ return {between(now, '+inf'), between(now - ARGV[1], now)}
 
 
 class SchedulerService:
+    """Feeds a Replica from Redis, sends what it has to say, and keeps its heartbeat."""
+
     def __init__(self, client: redis.Redis, settings: Settings) -> None:
         assert settings.redis_url is not None
         self.client = client
         self.name = settings.replica_id
         always_fetch = settings.kv_fetch == "always"
         caching, role = settings.enable_prefix_caching, settings.replica_role
-        self.replica = Replica(self.name, settings.max_waiting, caching, always_fetch, role)
-        self.leaving = Drain(settings.drain_timeout)
+        self.tracer = tracer = start_tracing("scheduler", settings)
+        self._spans = RequestTracer(tracer, self.name) if tracer.enabled else None
+        self.replica = Replica(
+            self.name, settings.max_waiting, caching, always_fetch, role, self._spans
+        )
+        self.drain = Drain(settings.drain_timeout)
         self.replica.transfers.patience = settings.kv_transfer_timeout
         self.gate = Gate(client, self.name)
-        self.dispatcher = TaskPublisher(self.gate, settings.redis_url, self.name)
-        self.tracer = tracer = start_tracing("scheduler", settings)
-        self._timeline = RequestTracer(tracer, self.replica, self.name) if tracer.enabled else None
+        self.publisher = TaskPublisher(self.gate, settings.redis_url, self.name)
         self._store_deadline = math.inf if settings.kv_store else 0.0
         self._assignment = ""
         self._presence = Presence(client)
@@ -67,16 +71,16 @@ class SchedulerService:
         self._gateways: set[str] = set()  # those that have sent requests, and keep a heartbeat
 
     def run(self) -> None:
-        """Return once it has drained."""
+        """Serve until SIGTERM, and return once the replica has drained."""
         wait_for_vacancy(
             lambda: bool(live_scheduler(self.client, self.name)), "scheduler", self.name
         )
         # An earlier scheduler's transfer could write to blocks that this one takes for free.
-        while not self.gate.revoke_all() and not self.leaving.has_begun:
+        while not self.gate.revoke_all() and not self.drain.has_begun:
             log.warning("Waiting for the last scheduler's transfers to end")
             time.sleep(1)
         gc.freeze()
-        while not (self.leaving.has_begun and self.replica.is_idle):
+        while not (self.drain.has_begun and self.replica.is_idle):
             try:
                 self._serve(
                     Mailbox(self.client, redis_keys.scheduler_inbox(self.name), ToScheduler)
@@ -95,28 +99,16 @@ class SchedulerService:
 
     def _serve(self, mailbox: Mailbox) -> None:
         replica, next_beat, announced = self.replica, 0.0, None
-        timeline = self._timeline
         while True:
             replica.transfers.tick(now := time.monotonic())
             if now >= next_beat:
-                self._look_around()
+                self._read_heartbeats()
                 next_beat, announced = now + redis_keys.HEARTBEAT_INTERVAL, None
-            to_worker, outputs = replica.take_messages()
-            if timeline:
-                timeline.see_plans(to_worker, may_have_ended=announced is None)
-            for message in to_worker:
-                mailbox.send(redis_keys.worker_inbox(self.name), message)
-            for gateway, output in outputs.items():
-                mailbox.send(redis_keys.gateway_inbox(gateway), output)
-            while replica.to_replicas:
-                peer, note = replica.to_replicas.pop(0)
-                mailbox.send(redis_keys.scheduler_inbox(peer), note)
-            for transfer in replica.transfers.take_issued():
-                self.dispatcher.publish(timeline.see_transfer(transfer) if timeline else transfer)
-            if (news := replica.news()) != announced:
+            self._send(mailbox)
+            if (news := replica.awaited_status) != announced:
                 announced = news
                 self._announce(mailbox, replica.status())
-            if self.leaving.has_begun and (replica.is_idle or self.leaving.is_overdue):
+            if self.drain.has_begun and (replica.is_idle or self.drain.is_overdue):
                 mailbox.flush()
                 log.info("Left, with %d requests to move on.", len(replica.intake.requests))
                 return
@@ -131,9 +123,23 @@ class SchedulerService:
                 else:
                     if type(received) is Submit and received.instance:
                         self._gateways.add(received.gateway)
-                    (timeline or replica).handle(received)
+                    replica.handle(received)
 
-    def _look_around(self) -> None:
+    def _send(self, mailbox: Mailbox) -> None:
+        """Let the replica plan, and queue all that it has to say."""
+        replica, spans = self.replica, self._spans
+        to_worker, outputs = replica.take_messages()
+        for message in to_worker:
+            mailbox.send(redis_keys.worker_inbox(self.name), message)
+        for gateway, output in outputs.items():
+            mailbox.send(redis_keys.gateway_inbox(gateway), output)
+        while replica.to_replicas:
+            peer, note = replica.to_replicas.pop(0)
+            mailbox.send(redis_keys.scheduler_inbox(peer), note)
+        for transfer in replica.transfers.take_issued():
+            self.publisher.publish(spans.with_wait_span(transfer) if spans else transfer)
+
+    def _read_heartbeats(self) -> None:
         """Read the control state, and the heartbeats of the other services and its own."""
         self._presence.keep()
         beats = redis_keys.replica_status, redis_keys.worker_heartbeat, redis_keys.transfer_status
@@ -149,7 +155,7 @@ class SchedulerService:
         self._see_own(decode_status(own) if own else None)
         if self._see_versions({"worker": worker, "cache_transfer": service}):
             worker = service = None
-        self.replica.see_control(decode_control(control))
+        self.replica.control.see(decode_control(control))
         self._see_worker(worker)
         self._see_gateways(*({name.decode() for name in names} for names in gateways))
         transfers = self.replica.transfers
@@ -159,10 +165,10 @@ class SchedulerService:
             status = None
         transfers.see_service(status)
         for transfer in transfers.overdue:
-            self.dispatcher.revoke(transfer)
+            self.publisher.revoke(transfer)
 
     def _see_own(self, status: ReplicaStatus | None) -> None:
-        """After a stall, the gateways have given this one up, and it may have a successor."""
+        """Start over if this scheduler's heartbeat lapsed in a stall, or exit for a successor."""
         other = status.presence if status and status.presence != self._presence.channel else ""
         if other and is_present(self.client, other):
             raise taken("scheduler", self.name)
@@ -189,8 +195,10 @@ class SchedulerService:
     def _see_worker(self, beat: bytes | None) -> None:
         new = self._worker.see(decode_worker_beat(beat) if beat else None)
         self._checkpoint = new.checkpoint if new else self._checkpoint
-        self.replica.see_worker(f"{new.process} {new.losses}".encode() if new else None)
-        self.replica.draining = self.leaving.has_begun or bool(new and new.leaving)
+        self.replica.incarnations.see_worker(
+            f"{new.process} {new.losses}".encode() if new else None
+        )
+        self.replica.draining = self.drain.has_begun or bool(new and new.leaving)
 
     def _announce(self, mailbox: Mailbox, status: ReplicaStatus) -> None:
         status.stats.pids["scheduler"] = os.getpid()
@@ -217,6 +225,6 @@ class SchedulerService:
 
 def run(settings: Settings) -> None:
     service = SchedulerService(connect(settings.redis_url), settings)
-    service.leaving.on_sigterm()
+    service.drain.on_sigterm()
     service.run()
     service.tracer.flush()

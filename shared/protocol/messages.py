@@ -28,6 +28,7 @@ MAX_LOGIT_BIAS = 1024
 MAX_STEPS_AHEAD = 4  # plans that have been sent and have no result yet
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+ErrorCode = Literal["invalid_grammar", "non_finite_logits"]
 LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
 Role = Literal["mixed", "prefill", "decode"]
 TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first
@@ -134,7 +135,7 @@ class Delta(Struct, array_like=True, gc=False):
     error: str | None = None  # set when finish is "error"
     prompt_scores: Scores | None = None  # with the first token, if the request asked for them
     weight_version: str = ""  # of the weights that made these tokens
-    code: Literal["invalid_grammar", "non_finite_logits"] | None = None  # of the error
+    code: ErrorCode | None = None  # of the error
 
 
 class Refusal(Struct, array_like=True):

@@ -10,6 +10,7 @@ from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.offload import Offloader
 from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Capacity, Plan, Result
+from sluice.shared.protocol.status import ReplicaStats
 
 Drafted = list[tuple[Request, int, int]]  # (request, serial, drafts)
 
@@ -38,14 +39,10 @@ def add_drafts(
     return drafted
 
 
-def settle_drafts(
-    drafted: Drafted, result: Result, running: dict[int, Request], most: int
-) -> Counter[str]:
-    """Count the drafts that were right as computed, and take the rest back from what is planned.
-
-    Return how many were `run` and `kept`.
-    """
-    tally: Counter[str] = Counter()
+def commit_drafts(
+    drafted: Drafted, result: Result, running: dict[int, Request], most: int, stats: ReplicaStats
+) -> None:
+    """Count the drafts that were right as computed, and take the rest back from what is planned."""
     made, guessed = Counter(zip(result.rows, result.serials, strict=True)), set(result.guessed)
     for request, serial, count in drafted:
         if request.serial == serial:
@@ -53,12 +50,12 @@ def settle_drafts(
             request.computed += kept
             request.planned -= count - kept
             request.unused += count - kept
-            tally.update(run=count, kept=kept)
+            stats.drafts_run += count
+            stats.drafts_kept += kept
     for row, serial in made:
         if (owner := running.get(row)) and owner.serial == serial:
             hit = row in guessed and _may_draft(owner)
             owner.drafts = min(2 * owner.drafts + 1, most) if hit else owner.drafts // 2
-    return tally
 
 
 def _room(request: Request, capacity: Capacity) -> int:

@@ -5,36 +5,67 @@ them under one budget: decodes first, then chunks of prompts, then newly admitte
 API keys take turns (fairness.py), and within a key lower priority values go first.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from sluice.services.scheduler.batching import fairness
 from sluice.services.scheduler.batching.budget import step_budget
-from sluice.services.scheduler.batching.drafts import Drafted, add_drafts, settle_drafts
+from sluice.services.scheduler.batching.drafts import Drafted, add_drafts, commit_drafts
 from sluice.services.scheduler.batching.grammars import GrammarIndex
 from sluice.services.scheduler.batching.queue import PRIORITY, Lane, RequestQueue
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.prefix_cache import PrefixCache
 from sluice.services.scheduler.cache.tiers import Tiers
+from sluice.services.scheduler.events import SchedulerObserver
 from sluice.services.scheduler.request import Request
-from sluice.shared.protocol.messages import Admit, Capacity, Delta, Plan, Result
+from sluice.shared.protocol.messages import (
+    Admit,
+    Capacity,
+    Delta,
+    ErrorCode,
+    FinishReason,
+    Plan,
+    Result,
+)
+from sluice.shared.protocol.status import ReplicaStats
+
+NON_FINITE = "The model's logits are not finite. Its weights overflow their number type."
 
 
 @dataclass
 class StepInFlight:
+    """A step that has been planned, and has no result yet."""
+
     runs: list[tuple[Request, int, int]] = field(default_factory=list)  # (request, serial, tokens)
     drafted: Drafted = field(default_factory=list)
     releases: list[list[int]] = field(default_factory=list)  # blocks that it may still write to
     tokens: int = 0
 
 
+class Committed(NamedTuple):
+    """What one step's result did to the requests."""
+
+    deltas: list[tuple[Request, Delta]]
+    # Those that go on at a decode replica, each with its prompt's blocks, which are still held.
+    prefilled: list[tuple[Request, list[int]]]
+
+
 class Scheduler:
+    """Plans each step's batch, and commits its result."""
+
     def __init__(
-        self, incarnation: str, capacity: Capacity, root_key: bytes | None, tiers: Tiers
+        self,
+        incarnation: str,
+        capacity: Capacity,
+        root_key: bytes | None,
+        tiers: Tiers,
+        stats: ReplicaStats,
+        observer: SchedulerObserver,
     ) -> None:
         """With no root key, nothing is cached."""
         self.incarnation = incarnation
@@ -45,8 +76,8 @@ class Scheduler:
         self.running: dict[int, Request] = {}  # by row, oldest first
         self.in_flight: deque[StepInFlight] = deque()
         self.next_step = 0
-        self.preemptions = 0
-        self.drafts: Counter[str] = Counter()  # since the replica last took them
+        self._stats = stats
+        self._observer = observer
         self._cache = PrefixCache(self.pool, capacity.block_size, root_key, tiers)
         self._tiers = tiers
         self._free_rows = list(reversed(range(capacity.max_rows)))
@@ -68,7 +99,7 @@ class Scheduler:
         self._was_idle |= not self.queue
 
     def rest(self) -> None:
-        """No step is planned for a while, which is not the worker's starving."""
+        """Take note of a pause, so that the worker's wait does not count as starvation."""
         self._was_idle = True
 
     def clear_prefixes(self) -> None:
@@ -147,9 +178,8 @@ class Scheduler:
             while not self.pool.num_free and request.serial >= 0:
                 if self._blocks_are_coming():
                     return False
-                self._preempt(
-                    fairness.in_turn(lane for lane in self.queue if lane.running)[-1].last
-                )
+                lanes = fairness.in_turn(lane for lane in self.queue if lane.running)
+                self._preempt(lanes[-1].last)
             if request.serial < 0:
                 all_have_room = False
             elif self._tiers.offloader.make_room(1):
@@ -168,7 +198,8 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._vacate(request)
         self.queue[request].requeue(request)
-        self.preemptions += 1
+        self._stats.preemptions += 1
+        self._observer.queued(request, "preempted")
 
     def _make_way(self) -> None:
         """Preempt the lanes that have more than their part, for those that lack rows or blocks."""
@@ -218,7 +249,10 @@ class Scheduler:
             budget -= share - left
 
     def _admit_waiting(self, lane: Lane, budget: int, plan: Plan, step: StepInFlight) -> int:
-        """Return the budget that is left. One who waits for a grammar or a prefix is passed."""
+        """Admit a lane's waiting requests in order, and return the budget that is left.
+
+        One that waits for a grammar or for a prefix is passed over.
+        """
         rows, admitted = min(len(self._free_rows), lane.quota - len(lane.running)), list[Request]()
         lane.lacks_blocks &= not budget
         for request in lane.waiting:
@@ -238,6 +272,7 @@ class Scheduler:
                 break
             if not self._tiers.fetch(request, hits):
                 plan.admit.append(self._admit(request, hits))
+                self._observer.admitted(request, plan.admit[-1], plan.step)
                 budget -= self._run(request, budget, plan, step)
                 admitted.append(request)
         for request in admitted:
@@ -286,7 +321,7 @@ class Scheduler:
         )
 
     def _vacate(self, request: Request) -> None:
-        """The row is free at once, as plans run in order. Its blocks wait for steps in flight."""
+        """Free a request's row at once, as plans run in order, and its blocks after its steps."""
         del self.running[request.row]
         self._free_rows.append(request.row)
         self._released_rows.append(request.row)
@@ -307,23 +342,30 @@ class Scheduler:
             oldest,
         )
 
-    def commit(self, result: Result) -> list[tuple[Request, Delta]]:
+    def commit(self, result: Result) -> Committed:
         """Apply the result of the oldest step in flight."""
         assert self.expects(result)
-        deltas = []
+        committed = Committed([], [])
         # First, so that none of this step's blocks is published: they may hold NaN, even those
         # before the token that caused it.
         for row, serial in result.non_finite:
             if owner := self._owner(row, serial):
-                deltas.append((owner, _non_finite(owner)))
+                self._stats.non_finite += 1
+                committed.deltas.append((owner, _failure(owner, NON_FINITE, "non_finite_logits")))
                 self.remove(owner)
-        step, size = self.in_flight.popleft(), self.capacity.block_size
+        self._commit_kv(self.in_flight.popleft(), result)
+        self._commit_tokens(result, committed)
+        self._stats.gpu_time += result.gpu_time
+        self._stats.starved_time += result.starved_time
+        self._observer.committed(result)
+        return committed
+
+    def _commit_kv(self, step: StepInFlight, result: Result) -> None:
+        size = self.capacity.block_size
         if step.tokens > 2 * len(step.runs):  # mostly prefill
             self._tiers.costs.see_prefill(step.tokens, result.gpu_time)
         if self.capacity.max_drafts:
-            self.drafts += settle_drafts(
-                step.drafted, result, self.running, self.capacity.max_drafts
-            )
+            commit_drafts(step.drafted, result, self.running, self.capacity.max_drafts, self._stats)
         for request, serial, tokens in step.runs:
             if request.serial == serial:
                 request.computed += tokens
@@ -332,19 +374,30 @@ class Scheduler:
         for blocks in step.releases:
             self.pool.release(blocks)
 
+    def _commit_tokens(self, result: Result, committed: Committed) -> None:
+        deltas = committed.deltas
         for row, serial, scores in result.scores:
             if owner := self._owner(row, serial):
                 owner.add_scores(scores)
         for index, row in enumerate(result.rows):
-            if owner := self._owner(row, result.serials[index]):
-                if index in result.errors and self.grammars.retry(owner):
+            if (owner := self._owner(row, result.serials[index])) is None:
+                continue
+            finish = result.finishes[index]
+            if index in result.errors:
+                if self.grammars.retry(owner):
                     self._preempt(owner)
                     continue
-                delta = _take_token(owner, result, index)
-                deltas.append((owner, delta))
-                if delta.finish:
-                    self.remove(owner)
-        return deltas
+                code: ErrorCode | None = None if owner.grammar is None else "invalid_grammar"
+                deltas.append((owner, _failure(owner, result.errors[index], code)))
+            elif owner.handoff and finish != "stop":  # its row ends here, and the request goes on
+                deltas.append((owner, _take_token(owner, result, index, None)))
+                self.pool.hold(owner.blocks)
+                committed.prefilled.append((owner, owner.blocks))
+            else:
+                deltas.append((owner, _take_token(owner, result, index, finish)))
+                if not finish:
+                    continue
+            self.remove(owner)
 
     def _owner(self, row: int, serial: int) -> Request | None:
         """None if the request was aborted or preempted after its step was planned."""
@@ -352,17 +405,13 @@ class Scheduler:
         return owner if owner and owner.serial == serial else None
 
 
-def _non_finite(request: Request) -> Delta:
-    delta = Delta(request.id, request.num_output, [], [], None, request.cached_tokens, "error")
-    delta.error = "The model's logits are not finite. Its weights overflow their number type."
-    delta.code = "non_finite_logits"
-    return delta
-
-
-def _take_token(request: Request, result: Result, index: int) -> Delta:
+def _failure(request: Request, error: str, code: ErrorCode | None) -> Delta:
     position, cached = request.num_output, request.cached_tokens
-    if error := result.errors.get(index):
-        return Delta(request.id, position, [], [], None, cached, "error", error)
+    return Delta(request.id, position, [], [], None, cached, "error", error, code=code)
+
+
+def _take_token(request: Request, result: Result, index: int, finish: FinishReason | None) -> Delta:
+    position, cached = request.num_output, request.cached_tokens
     token, top = result.tokens[index], result.top_logprobs.get(index)
     request.tokens.append(token)
     scores, request.scores = request.scores, None
@@ -373,6 +422,6 @@ def _take_token(request: Request, result: Result, index: int) -> Delta:
         [result.logprobs[index]],
         None if top is None else [top],
         cached,
-        result.finishes[index],
+        finish,
         prompt_scores=scores,
     )

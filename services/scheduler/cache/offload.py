@@ -24,6 +24,8 @@ SAVE_BLOCKS, SAVE_STEPS = 64, 32  # a busy replica gathers this many blocks, or 
 
 
 class Offloader:
+    """Issues the saves and the writes, and evicts the blocks that they have copied."""
+
     def __init__(self, transfers: Transfers) -> None:
         self.lost_blocks = 0
         self._transfers = transfers
@@ -188,7 +190,7 @@ class Offloader:
 
     # Results
 
-    def settle(self, pending: Pending, result: Transferred) -> None:
+    def end_transfer(self, pending: Pending, result: Transferred) -> None:
         """Take the result of a save or a write."""
         transfer = pending.transfer
         if not pending.wanted:

@@ -16,6 +16,8 @@ MAX_AWAITED = 16
 
 
 class Tiers:
+    """Fetches prefixes from the host tier and the store, where that beats computing them."""
+
     def __init__(self, transfers: Transfers, costs: Costs) -> None:
         self.transfers = transfers
         self.costs = costs
@@ -71,19 +73,16 @@ class Tiers:
         transfers.awaited[awaited].promised = transfers.device.count_free(cached) + to_compute
         return True
 
-    def settle(self, result: Transferred) -> None:
-        if (pending := self.transfers.end(result)) is None:
-            return
+    def end_transfer(self, pending: Pending, result: Transferred) -> None:
         kind = pending.transfer.kind
         if kind in ("save", "write"):
-            self.offloader.settle(pending, result)
+            self.offloader.end_transfer(pending, result)
         elif pending.wanted and result.outcome == "done":
             if kind == "probe":
                 self._read(pending, result.count)
             else:
                 self.costs.see_transfer(kind, result.count, result.seconds)
                 _publish(pending, result.count)
-        pending.release()
 
     def _read(self, probe: Pending, found: int) -> None:
         transfers = self.transfers

@@ -29,6 +29,8 @@ MAX_COPYING = 8
 
 @dataclass
 class Pull:
+    """One request's KV, on its way from a prefill replica."""
+
     request: Request
     offer: Offer
     scheduler: Scheduler | None
@@ -40,38 +42,41 @@ class Pull:
 
 
 class DecodeSide:
-    def __init__(self, replica: str, transfers: Transfers) -> None:
+    """Copies offered KV into the prefix cache, and then lets its request into the queue."""
+
+    def __init__(self, replica: str, transfers: Transfers, intake: Intake) -> None:
+        self._intake = intake
         self.outcomes: Counter[str] = Counter()
         self._replica = replica
         self._transfers = transfers
         self._pulls: dict[str, Pull] = {}  # by the offer's request, oldest first
         self._releases: list[tuple[str, Release]] = []  # each with its prefill replica
 
-    def add(self, request: Request, offer: Offer, scheduler: Scheduler | None) -> None:
+    def add(self, request: Request, offer: Offer) -> None:
         deadline = self._transfers.now + OFFER_SECONDS
-        self._pulls[offer.request] = Pull(request, offer, scheduler, deadline)
+        self._pulls[offer.request] = Pull(request, offer, self._intake.scheduler, deadline)
 
-    def advance(self, intake: Intake, root: bytes) -> list[tuple[str, Release]]:
+    def advance(self, root: bytes) -> list[tuple[str, Release]]:
         """Start what has room, and give up what cannot succeed. Return the messages to send."""
         transfers, has_room = self._transfers, True
         for pull in list(self._pulls.values()):
-            offer, scheduler = pull.offer, intake.scheduler
+            offer, scheduler = pull.offer, self._intake.scheduler
             is_current = (offer.root, offer.epoch) == (root, transfers.epoch)
             if (
                 scheduler is None
                 or scheduler is not pull.scheduler
-                or pull.request.id not in intake.arriving
+                or pull.request.id not in self._intake.arriving
                 or not (offer.way and is_current and transfers.now < pull.deadline)
                 or not (pull.ticket or transfers.can_issue(_kind(offer)))
             ):
-                self._finish(pull, intake, succeeded=False)
+                self._finish(pull, succeeded=False)
             elif not pull.ticket and has_room:
-                has_room = self._start(pull, scheduler, intake)
+                has_room = self._start(pull, scheduler)
         releases, self._releases = self._releases, []
         return releases
 
-    def _start(self, pull: Pull, scheduler: Scheduler, intake: Intake) -> bool:
-        """False if it has to wait, and so must those behind it."""
+    def _start(self, pull: Pull, scheduler: Scheduler) -> bool:
+        """Reserve blocks and issue the copy. False if it must wait, as must those behind it."""
         request, offer, pool = pull.request, pull.offer, scheduler.pool
         copying = [other for other in self._pulls.values() if other.ticket]
         rows = len(scheduler.running) + scheduler.queue.num_waiting + len(copying)
@@ -85,7 +90,7 @@ class DecodeSide:
             keys.append(request.tail)
         hits = pool.match(keys)
         if not (missing := keys[len(hits) :]):
-            self._finish(pull, intake, succeeded=True)
+            self._finish(pull, succeeded=True)
             return True
         if any(missing[0] in other.blocks for other in copying):
             return True  # a group's shared prefix is copied once
@@ -104,24 +109,24 @@ class DecodeSide:
         )
         return True
 
-    def settle(self, pending: Pending, result: Transferred, intake: Intake) -> None:
+    def end_copy(self, pending: Pending, result: Transferred) -> None:
         for pull in [pull for pull in self._pulls.values() if pull.ticket == result.ticket]:
             copied = pending.wanted and result.count == len(pull.blocks)
             if copied and pull.offer.way == "direct":
                 self._release(pull)
             else:
-                self._finish(pull, intake, copied)
+                self._finish(pull, copied)
 
-    def confirm(self, answer: Released, intake: Intake) -> None:
+    def confirm(self, answer: Released) -> None:
         if (pull := self._pulls.get(answer.request)) and pull.asked:
-            self._finish(pull, intake, answer.was_held)
+            self._finish(pull, answer.was_held)
 
     def _release(self, pull: Pull) -> None:
         if not pull.asked:
             pull.asked = True
             self._releases.append((pull.offer.replica, Release(pull.offer.request, self._replica)))
 
-    def _finish(self, pull: Pull, intake: Intake, succeeded: bool) -> None:
+    def _finish(self, pull: Pull, succeeded: bool) -> None:
         del self._pulls[pull.offer.request]
         self._release(pull)
         succeeded &= pull.offer.epoch == self._transfers.epoch
@@ -132,7 +137,7 @@ class DecodeSide:
                 pool.publish(block, key, parent)
                 parent = key
             pool.release([*pull.hits, *pull.blocks.values()])
-        if intake.let_in(pull.request) or succeeded:
+        if self._intake.let_in(pull.request) or succeeded:
             self.outcomes[pull.offer.way if succeeded and pull.offer.way else "recomputed"] += 1
 
 

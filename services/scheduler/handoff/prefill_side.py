@@ -13,12 +13,15 @@ from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.cache.block_keys import tail_key
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.transfers import Pending, Transfers
+from sluice.services.scheduler.intake import Intake, named
 from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.transfers import OFFER_SECONDS, Offer, Transferred
 
 
 @dataclass
 class Held:
+    """A prefilled request, and the blocks that are kept for its decode replica."""
+
     request: Request
     pool: BlockPool
     blocks: list[int]
@@ -31,31 +34,21 @@ class Held:
 
 
 class PrefillSide:
-    def __init__(self, replica: str, transfers: Transfers) -> None:
+    """Offers each prefilled prompt's KV, and holds its blocks until they are released."""
+
+    def __init__(self, replica: str, transfers: Transfers, intake: Intake) -> None:
         self.held: dict[str, Held] = {}
         self._replica = replica
         self._transfers = transfers
-        self._made: list[tuple[str, Offer]] = []  # each with its gateway
+        self._intake = intake
 
-    def keep(self, scheduler: Scheduler) -> list[Held]:
-        """Before a commit, hold the blocks of each request that it may finish, and so free."""
-        kept = [
-            Held(request, scheduler.pool, list(request.blocks))
-            for request in scheduler.running.values()
-            if request.handoff and request.planned == request.prompt_length
-        ]
-        for held in kept:
-            held.pool.hold(held.blocks)
-        return kept
+    def offer(self, request: Request, blocks: list[int], scheduler: Scheduler, root: bytes) -> None:
+        """Take over the hold on a request's blocks, and tell its gateway how they can be had."""
+        held = self.held[request.id] = Held(request, scheduler.pool, blocks)
+        self._offer(held, root, scheduler.capacity.block_size)
 
-    def make(self, kept: list[Held], due: list[Request], root: bytes, block_size: int) -> None:
-        """After that commit. `due` are those that have their first token and need more."""
-        for held in kept:
-            if held.request in due:
-                self.held[held.request.id] = held
-                self._offer(held, root, block_size)
-            else:
-                held.let_go()
+    def _send(self, request: Request, offer: Offer) -> None:
+        self._intake.output_for(request.gateway).offers.append(offer)
 
     def _offer(self, held: Held, root: bytes, block_size: int) -> None:
         request, transfers = held.request, self._transfers
@@ -65,7 +58,7 @@ class PrefillSide:
         if epoch is not None and not is_stale and request.handoff == "direct":
             pool = transfers.assignment.pool
             offer = Offer(request.id, self._replica, "direct", root, epoch, pool, held.blocks)
-            self._made.append((request.gateway, offer))
+            self._send(request, offer)
         elif epoch is not None and not is_stale and transfers.can_issue("export"):
             keys = [*request.keys[:full], tail_key(root, request.id)][: len(held.blocks)]
             # It takes over the hold.
@@ -78,19 +71,19 @@ class PrefillSide:
     def _offer_nothing(self, held: Held) -> None:
         held.let_go()
         held.export, held.deadline = None, self._transfers.now + OFFER_SECONDS
-        self._made.append((held.request.gateway, Offer(held.request.id, self._replica)))
+        self._send(held.request, Offer(held.request.id, self._replica))
 
-    def settle(self, pending: Pending, result: Transferred) -> None:
+    def end_export(self, pending: Pending, result: Transferred) -> None:
         for held in self.held.values():
             if held.export and held.export[0] == result.ticket:
                 if pending.wanted and result.outcome == "done":
-                    self._made.append((held.request.gateway, held.export[1]))
+                    self._send(held.request, held.export[1])
                     held.export, held.deadline = None, self._transfers.now + OFFER_SECONDS
                 else:
                     self._offer_nothing(held)
 
     def release(self, request: str) -> bool:
-        """Tell if its blocks were held until now."""
+        """Let go of a request's blocks. True if they were held until now."""
         if (held := self.held.pop(request, None)) is None:
             return False
         had_blocks = bool(held.blocks)
@@ -98,16 +91,23 @@ class PrefillSide:
         return had_blocks
 
     def withdraw(self) -> None:
-        """The pool is cleared or gone."""
+        """Let go of every block, as the pool is cleared or gone."""
         for held in self.held.values():
             held.let_go()
 
-    def take(self) -> list[tuple[str, Offer]]:
-        """The offers that are to be sent, each with its gateway."""
+    def abort(self, names: list[str] | None) -> None:
+        for request in named((held.request for held in self.held.values()), names):
+            self.release(request.id)
+            self._intake.report(request, "abort")
+
+    def forget_gateway(self, gateway: str) -> None:
+        for name in [name for name, held in self.held.items() if held.request.gateway == gateway]:
+            self.release(name)
+
+    def advance(self) -> None:
+        """Give up the exports and the offers that are overdue."""
         for held in [held for held in self.held.values() if held.deadline <= self._transfers.now]:
             if held.export:
                 self._offer_nothing(held)
             else:
                 self.release(held.request.id)
-        made, self._made = self._made, []
-        return made

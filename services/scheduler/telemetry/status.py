@@ -1,6 +1,6 @@
 """The figures in a replica's heartbeat."""
 
-from sluice.services.scheduler.cache.transfers import Transfers
+from sluice.services.scheduler.cache.tiers import Tiers
 from sluice.services.scheduler.intake import Intake
 from sluice.shared.protocol.status import ReplicaStatus
 
@@ -12,11 +12,11 @@ def report_load(status: ReplicaStatus, intake: Intake) -> None:
     status.load.room = status.capacity.max_rows + intake.max_waiting if status.capacity else 0
     status.stats.used_blocks = scheduler.pool.num_used if scheduler else 0
     status.stats.cached_blocks = scheduler.pool.num_cached if scheduler else 0
-    status.stats.non_finite = intake.non_finite
     status.control.weight_version = intake.weight_version or None
 
 
-def report_transfers(status: ReplicaStatus, transfers: Transfers) -> None:
+def report_tiers(status: ReplicaStatus, tiers: Tiers) -> None:
+    transfers, status.stats.lost_blocks = tiers.transfers, tiers.offloader.lost_blocks
     service, host = transfers.service, transfers.host
     status.stats.pids["cache_transfer"] = service.process.pid if service else None
     status.transfers.assignment, status.stats.moved = transfers.assignment, transfers.moved

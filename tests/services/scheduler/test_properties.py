@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sluice.services.gateway.control import changes
-from sluice.services.scheduler.replica import MAX_RESETS
+from sluice.services.scheduler.incarnations import MAX_RESETS
 from sluice.shared.protocol.control import MEMORY_TAGS, TIERS
 from sluice.shared.protocol.messages import BACKGROUND, Fault
 from tests.services.scheduler.fake_worker import STOP, next_token

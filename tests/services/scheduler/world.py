@@ -30,7 +30,7 @@ class World:
         """With `fetch`, a prefix is brought back whatever that costs."""
         self.replica = Replica(name, max_waiting, caching, fetch, role)
         self.control, self.now = Control(database="test", revision=1), 0.0
-        self.replica.see_control(self.control)
+        self.replica.control.see(self.control)
         self.service = FakeTransfers(self, slots, {} if store else None)
         self.worker = FakeWorker(capacity)
         self.to_worker, self.to_scheduler, self.offers = deque(), deque(), deque()
@@ -60,7 +60,7 @@ class World:
         self.worker = FakeWorker(self.worker.capacity, self.worker.weights)
         self.to_worker.clear()
         self._workers += 1
-        self.replica.see_worker(b"%d" % self._workers)
+        self.replica.incarnations.see_worker(b"%d" % self._workers)
         self.flush()
 
     def change(self, change):
@@ -69,7 +69,7 @@ class World:
 
     def revise(self, control):
         self.control = replace(control, revision=self.control.revision + 1)
-        self.replica.see_control(self.control)
+        self.replica.control.see(self.control)
         self.flush()
 
     def wait(self, seconds):

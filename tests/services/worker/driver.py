@@ -32,7 +32,7 @@ class Driver:
         self.compiling = []
         self._deltas = defaultdict(list)
         self._ids = count()
-        self.replica.see_worker(b"worker")
+        self.replica.incarnations.see_worker(b"worker")
         self.run()
 
     def submit(self, prompt, params, **fields):

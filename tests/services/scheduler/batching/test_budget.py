@@ -43,7 +43,11 @@ def test_drafts_save_steps_and_stay_within_the_draws_of_a_step():
 
 @pytest.mark.parametrize(
     "params",
-    [{"repetition_penalty": 1.1}, {"logit_bias": ((1, 1.0),)}, {"min_tokens": 50}],
+    [
+        {"repetition_penalty": 1.1},
+        {"logit_bias": ((1, 1.0),)},
+        {"min_tokens": 50, "stop_ids": (-1,)},
+    ],
     ids=str,
 )
 def test_a_row_whose_logits_are_adjusted_runs_no_drafts(params):

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sluice.services.scheduler.replica import MAX_RESETS
+from sluice.services.scheduler.incarnations import MAX_RESETS
 from sluice.shared.protocol.messages import MAX_STEPS_AHEAD, Fault, Reset
 from tests.services.scheduler.world import World, capacity
 
