@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """A quota is rounded down, as threads that overrun it are all stopped for the period's rest."""
+    """The cores that this process may use, by its affinity and its cgroups' quotas.
+
+    A quota is rounded down, as threads that overrun it are all stopped for the period's rest.
+    """
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min([cores, *_quotas(root)]))

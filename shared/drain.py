@@ -10,6 +10,8 @@ NOTICE_SECONDS = 6 * HEARTBEAT_INTERVAL
 
 
 class Drain:
+    """Whether a service has been told to stop, and the deadline for its running requests."""
+
     def __init__(self, drain_timeout: float) -> None:
         self._seconds = max(drain_timeout, NOTICE_SECONDS)
         self._deadline: float | None = None

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 
 class Process(Struct, frozen=True):
+    """A process's id, start time and namespace, which together are never used again."""
+
     pid: int
     started: str  # tells it from a later process with the same pid
     namespace: str  # where the pid means something
@@ -19,7 +21,7 @@ class Process(Struct, frozen=True):
         return cls(os.getpid(), _start_time(os.getpid()), _namespace())
 
     def has_exited(self) -> bool:
-        """False if that cannot be seen from here."""
+        """True if the process is certainly gone. False if that cannot be seen from here."""
         if self.namespace != _namespace():
             return False
         try:

@@ -66,7 +66,7 @@ class Intake:
         return True
 
     def _is_full_for(self, request: Request, most: int) -> bool:
-        """Neither Batch API requests nor other keys keep a key out of its part of the queue."""
+        """True if the queue is full, and the request's key has its equal part of it already."""
         if len(self.requests) < most:
             return False
         if request.lane.is_batch:

@@ -6,12 +6,14 @@ from sluice.shared.protocol.messages import BACKGROUND, Scores, Submit
 
 
 class LaneId(NamedTuple):
+    """Names the lane of the queue that a request is in."""
+
     is_batch: bool
     tenant: str
 
 
 class Request:
-    """Its lengths, while it has a row:
+    """One choice of a request, with its tokens and blocks. Its lengths, while it has a row:
 
         | committed KV | KV planned in steps in flight |
         0          computed                         planned ≤ limit - 1

@@ -10,6 +10,8 @@ from sluice.shared.protocol.messages import WorkerBeat
 
 
 class WorkerLiveness:
+    """Tells a worker's death from a stall, by its heartbeat and its presence."""
+
     def __init__(self, client: redis.Redis) -> None:
         self.deaths = 0
         self._client = client
@@ -28,7 +30,7 @@ class WorkerLiveness:
         return live
 
     def forget(self) -> None:
-        """Redis has lost every subscription, so a missing one proves nothing."""
+        """Forget the last worker: Redis has lost every subscription, so none proves anything."""
         self._last = None
 
     def _is_stalled(self, beat: WorkerBeat) -> bool:

@@ -128,7 +128,7 @@ class Gate:
                 self.revoke(ticket.decode(), msgspec.msgpack.decode(holder, type=Process))
 
     def revoke_all(self) -> bool:
-        """Revoke what an earlier scheduler issued. Tell whether no transfer is left."""
+        """Revoke what an earlier scheduler issued. True if no transfer is left."""
         for ticket in self._redis.hkeys(self._tickets):
             self._revoke(self._keys, [ticket, _skipped(ticket.decode())])
         self.reap()
@@ -143,7 +143,7 @@ class GateKeeper:
         self._in_flight = client.register_script(NOW + IN_FLIGHT)
 
     async def mirror(self, control: Control) -> bool:
-        """Never goes back a revision. False if gateways with another database keep this Redis."""
+        """Copy a newer control state into Redis. False if another database's gateways keep it."""
         state = [control.database, control.revision, encode(control)]
         position = [int(control.gate_is_open), control.epoch, redis_keys.HEARTBEAT_TTL]
         arguments: list[Any] = [*state, *position]

@@ -28,7 +28,7 @@ def read_header(data: bytes) -> Header:
 
 
 def decode_status(data: bytes) -> ReplicaStatus:
-    """A scheduler of another protocol version reads as one that is not ready."""
+    """Decode a replica's status. One of another protocol version reads as not ready."""
     if (header := read_header(data)).protocol == PROTOCOL_VERSION:
         return msgspec.msgpack.decode(data, type=ReplicaStatus)
     return ReplicaStatus(

@@ -14,6 +14,8 @@ BATCH = 1024
 
 
 class Mailbox:
+    """One service's inbox, and the messages that it has queued for others."""
+
     def __init__(self, client: redis.Redis, inbox: str, message_type: Any) -> None:
         self._inbox = inbox
         self._pipeline = client.pipeline(transaction=False)
@@ -51,7 +53,7 @@ class Mailbox:
         return messages
 
     def _execute(self) -> list[Any]:
-        """redis-py keeps the commands if it cannot connect, and a kept pop would lose a message."""
+        """Run the queued commands, or drop them: a pop that was kept would lose a message."""
         try:
             return self._pipeline.execute()
         finally:

@@ -17,6 +17,8 @@ from sluice.shared.errors import SluiceError
 
 
 class Presence:
+    """A process's subscription to a Redis channel of its own, which ends when it dies."""
+
     def __init__(self, client: redis.Redis) -> None:
         self.process = uuid.uuid4().hex
         self.channel = redis_keys.presence(self.process)  # "" if this Redis user may not subscribe
@@ -24,7 +26,7 @@ class Presence:
         self._subscription: Any = None
 
     def keep(self) -> None:
-        """Call this before each heartbeat: Redis may have restarted, or dropped the connection."""
+        """Subscribe again if Redis has dropped the connection. Call it before each heartbeat."""
         try:
             if not is_present(self._redis, self.channel):
                 if self._subscription:
@@ -37,7 +39,7 @@ class Presence:
 
 
 def is_present(client: Any, channel: str) -> bool:
-    """True also where there is no channel to tell by."""
+    """True if a process still holds its channel, or has none to tell by."""
     try:
         return not channel or client.pubsub_numsub(channel)[0][1] > 0
     except redis.ResponseError:
@@ -53,7 +55,7 @@ async def absent(client: Any, channels: list[str]) -> set[str]:
 
 
 def wait_for_vacancy(is_taken: Callable[[], bool], service: str, replica: str) -> None:
-    """A predecessor on a machine that has gone silent leaves a heartbeat, until that lapses."""
+    """Wait for a predecessor's heartbeat to lapse, as it does when its machine goes silent."""
     deadline = time.monotonic() + redis_keys.HEARTBEAT_TTL + 1
     while is_taken():
         if time.monotonic() > deadline:

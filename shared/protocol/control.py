@@ -16,6 +16,8 @@ MEMORY_TAGS: tuple[MemoryTag, ...] = ("weights", "kv_cache")
 
 
 class Weights(Struct, frozen=True):
+    """The weights that an update has committed."""
+
     digest: str
     version: str
     source: str  # the folder or hub name that they came from, which may since have changed
@@ -30,7 +32,7 @@ class CheckpointId(Struct, frozen=True):
     served_name: str | None = None  # --served-model-name
 
     def matches(self, other: "CheckpointId") -> bool | None:
-        """By the best evidence that both have. None if there is none."""
+        """Whether two checkpoints are one, by the best evidence that both have. None if none."""
         if self.sample and other.sample:
             return self.sample == other.sample
         if self.hub and other.hub:
@@ -51,6 +53,8 @@ class Preparation(Struct, frozen=True):
 
 
 class Control(Struct, frozen=True, kw_only=True):
+    """The state that every replica is to be in: its weights, its pauses and its last clears."""
+
     database: str = ""  # revisions of two databases cannot be compared
     revision: int = 0
     epoch: int = 0  # of the gate

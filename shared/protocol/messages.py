@@ -4,7 +4,7 @@
     gateway ◀──── Output ─────── scheduler ◀── Ready, Result, Fault ── worker
 
 Each arrow is a Redis list. A step costs one message each way and one to each gateway, never one a
-token. Between steps, Compile, Compiled and Forget keep the worker's stock of grammars.
+token. Between steps, Compile, Advance, Compiled and Forget keep the worker's grammars.
 """
 
 from typing import Literal
@@ -35,7 +35,7 @@ TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first
 
 
 class SamplingParams(Struct, frozen=True, array_like=True):
-    """Checked and complete: the gateway has applied every default and clamped every value."""
+    """How to draw one choice's tokens. The gateway has applied defaults and checked every value."""
 
     max_tokens: int  # at least 1
     temperature: float = 0.0  # 0 is greedy; otherwise at least 1e-5
@@ -52,7 +52,7 @@ class SamplingParams(Struct, frozen=True, array_like=True):
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # distinct ids; at most MAX_LOGIT_BIAS
     min_tokens: int = 0  # no stop id is drawn before the output has this many tokens
-    prompt_logprobs: int | None = None  # score the prompt, with this many alternatives a token
+    prompt_logprobs: int | None = None  # score the prompt, with this many top logprobs a token
     grammar: str | None = None  # in llguidance's own form; the gateway has compiled it once
 
     @property
@@ -73,10 +73,12 @@ class SamplingParams(Struct, frozen=True, array_like=True):
 
 # Gateway to scheduler
 
-BACKGROUND = 2**63  # the priority of a batch's lines: behind any that a client can ask for
+BACKGROUND = 2**63  # the priority of Batch API requests: behind any that a client can ask for
 
 
 class Submit(Struct, tag=True, array_like=True):
+    """One choice of a request, sent to the scheduler of the replica that is to run it."""
+
     request: str  # unique over all gateways, and new with each attempt
     gateway: str
     prompt: list[int]
@@ -95,7 +97,7 @@ class Submit(Struct, tag=True, array_like=True):
 
 
 class Abort(Struct, tag=True, array_like=True):
-    """Has no answer. Aborting a request that has ended does nothing."""
+    """Ends a request, with no answer. Aborting one that has ended does nothing."""
 
     request: str
 
@@ -108,7 +110,7 @@ class AbortNamed(Struct, tag=True, array_like=True):
 
 
 class Nudge(Struct, tag=True, array_like=True):
-    """A key that the reader follows has changed: read it now, and not at the next heartbeat."""
+    """Says that a Redis key which the reader follows has changed, so that it reads it now."""
 
 
 # Scheduler to gateway
@@ -119,7 +121,7 @@ class Scores(Struct, array_like=True):
 
     logprobs: list[float] = []
     ranks: list[int] = []  # 1 is the likeliest token
-    top_logprobs: list[TopLogprobs] = []  # empty if the request asked for no alternatives
+    top_logprobs: list[TopLogprobs] = []  # empty if the request asked for none
 
 
 class Delta(Struct, array_like=True, gc=False):
@@ -139,13 +141,18 @@ class Delta(Struct, array_like=True, gc=False):
 
 
 class Refusal(Struct, array_like=True):
+    """Why a scheduler did not accept a Submit."""
+
     request: str
     reason: Literal["queue_full", "too_long", "not_ready", "asleep"]
     message: str
 
 
 class Output(Struct, array_like=True):
-    """A Submit is accepted or refused once. An accepted one ends in a finish or an Offer."""
+    """All that a scheduler has to tell one gateway since its last turn.
+
+    A Submit is accepted or refused once. An accepted one ends in a finish or an Offer.
+    """
 
     accepted: list[str] = []
     refused: list[Refusal] = []
@@ -170,7 +177,7 @@ class Reset(Struct, tag=True, array_like=True):
 
 
 class StageWeights(Struct, tag=True, array_like=True):
-    """Check and load a checkpoint off the step loop, and answer Staged. It replaces the last."""
+    """Check and load a checkpoint off the step loop, in place of the last; answer WeightsStaged."""
 
     operation: str
     source: str | None  # None: only drop what was staged, and do not answer
@@ -195,10 +202,14 @@ class Advance(Struct, tag=True, array_like=True):
 
 
 class Forget(Struct, tag=True, array_like=True):
+    """Drop a compiled grammar."""
+
     grammar: int
 
 
 class Admit(Struct, array_like=True):
+    """Gives a request a row: all that the worker must know of it."""
+
     row: int
     serial: int  # tells this use of the row from earlier ones whose results are still on the way
     tokens: list[int]  # the prompt, and the output so far if the request was preempted
@@ -248,6 +259,8 @@ class Capacity(Struct, frozen=True):
 
 
 class Ready(Struct, tag=True, array_like=True):
+    """The worker's answer to a Reset: what it can hold, and which weights it has."""
+
     incarnation: str
     capacity: Capacity
     cache_layout: str
@@ -260,10 +273,14 @@ class Ready(Struct, tag=True, array_like=True):
 
 
 class WeightsStaged(Struct, tag=True, array_like=True):
+    """The worker's answer to StageWeights."""
+
     prepared: Prepared
 
 
 class Compiled(Struct, tag=True, array_like=True):
+    """The worker's answer to a Compile or an Advance."""
+
     incarnation: str
     grammar: int
     error: str | None = None

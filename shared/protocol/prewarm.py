@@ -24,6 +24,8 @@ class NewRequest(Struct, frozen=True):
 
 
 class _Array(Struct, array_like=True):
+    """A NumPy array, as it is packed."""
+
     dtype: str
     shape: list[int]
     data: bytes
@@ -34,7 +36,7 @@ def voice_payload(request: NewRequest) -> Payload:
 
 
 def pack(payload: Payload) -> bytes:
-    """Raise unless it is a flat map of names to arrays of numbers, or to scalars."""
+    """Encode a payload, which must be a flat map of names to arrays of numbers, or to scalars."""
     if not all(isinstance(name, str) for name in payload):
         raise TypeError("A payload's names must be strings.")
     data = msgspec.msgpack.encode({name: _packed(name, value) for name, value in payload.items()})
@@ -44,7 +46,7 @@ def pack(payload: Payload) -> bytes:
 
 
 def unpack(data: bytes) -> Payload:
-    """A NumPy scalar comes back as Python's."""
+    """Decode a payload. A NumPy scalar comes back as Python's."""
     fields = msgspec.msgpack.decode(data, type=dict[str, Any])
     return {name: _unpacked(value) for name, value in fields.items()}
 

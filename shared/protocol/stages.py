@@ -43,7 +43,7 @@ def lease_key(gateway: str) -> str:
 
 
 class Add(Struct, tag=True, array_like=True):
-    """The placeholder. It replaces an earlier attempt."""
+    """Announces a request to a stage, ahead of its chunks. It replaces an earlier attempt."""
 
     request: str
     attempt: int
@@ -56,6 +56,8 @@ class Add(Struct, tag=True, array_like=True):
 
 
 class Chunk(Struct, tag=True, array_like=True):
+    """The next part of a request's input."""
+
     request: str
     attempt: int
     index: int
@@ -65,23 +67,29 @@ class Chunk(Struct, tag=True, array_like=True):
 
 
 class Drop(Struct, tag=True, array_like=True):
-    """Has no answer. Dropping a request that has ended does nothing."""
+    """Ends a request, with no answer. Dropping one that has ended does nothing."""
 
     request: str
 
 
 class Answer(Struct, tag=True, array_like=True):
+    """What every answer of a stage names: the request, its attempt and the stage."""
+
     request: str
     attempt: int
     stage: str
 
 
 class Made(Answer):
+    """A stage's output for one chunk."""
+
     index: int
     data: bytes
 
 
 class Failed(Answer):
+    """Says that a stage has failed a request, and why."""
+
     message: str
 
 

@@ -110,5 +110,7 @@ class Release(Struct, tag=True, array_like=True):
 
 
 class Released(Struct, tag=True, array_like=True):
+    """The prefill replica's answer to a Release."""
+
     request: str
     was_held: bool  # until the Release came, so that what was copied before it is sound

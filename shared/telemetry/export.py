@@ -39,7 +39,7 @@ BATCH_DEFAULTS = {
 
 
 class GivenIds(IdGenerator):
-    """A span has its ids before the SDK sees it, as its children in other services need them."""
+    """Hands the SDK the ids that a span already has, as its children elsewhere needed them."""
 
     span: Span
 
@@ -72,6 +72,8 @@ class QuietExporter(OTLPSpanExporter):
 
 
 class Exporter:
+    """Queues ended spans, and sends them to the collector from a thread."""
+
     def __init__(self, service: str, endpoint: str) -> None:
         logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)  # it logs each retry
         self._service = service

@@ -17,6 +17,8 @@ ESCAPES |= {10: "\n    ", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
 @dataclass(slots=True)
 class Subject:
+    """The request that the current task's log lines are about."""
+
     request_id: str = ""
     trace_id: str = ""
 
@@ -31,7 +33,7 @@ def about(request_id: str, traceparent: str = "") -> dict[str, Subject]:
 
 
 class TextFormat(logging.Formatter):
-    """Only a record's first line starts in the first column, so no message can forge another."""
+    """Formats a record as text, with further lines indented so that none can forge a record."""
 
     def __init__(self, service: str) -> None:
         super().__init__(
@@ -49,6 +51,8 @@ class TextFormat(logging.Formatter):
 
 
 class JsonFormat(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def __init__(self, service: str) -> None:
         super().__init__()
         self._service = service
@@ -67,7 +71,7 @@ class JsonFormat(logging.Formatter):
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
-    """Those that the call gave as `extra={"fields": ...}`, and then the ids."""
+    """A record's fields: those that the call gave as `extra={"fields": ...}`, and then the ids."""
     fields = dict(getattr(record, "fields", {}))
     if subject := getattr(record, "subject", None) or SUBJECT.get():
         fields |= {"request_id": subject.request_id[:MAX_ID_LENGTH], "trace_id": subject.trace_id}

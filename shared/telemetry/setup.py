@@ -14,12 +14,12 @@ SDK = "opentelemetry.sdk"
 
 
 def hold_back_sdk() -> None:
-    """Make it look absent until `start_tracing`. redis-py would import it, in every process."""
+    """Hide the OpenTelemetry SDK until `start_tracing`, or redis-py imports it in every process."""
     sys.modules.setdefault(SDK, None)  # type: ignore[arg-type]
 
 
 def start_tracing(service: str, settings: Settings) -> Tracer:
-    """The SDK is imported only if there is somewhere to send spans."""
+    """Return a service's tracer. The SDK is imported only if there is somewhere to send spans."""
     if not (endpoint := traces_endpoint(settings)):
         return Tracer()
     if sys.modules.get(SDK) is None:

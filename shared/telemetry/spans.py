@@ -19,13 +19,15 @@ IDS = random.Random()  # not the module's own, which a library may seed alike in
 
 
 class SpanSink(Protocol):
+    """Where ended spans go."""
+
     def samples(self, trace_id: str, parent_id: str, parent_sampled: bool) -> bool: ...
     def add(self, span: "Span") -> None: ...
     def flush(self, timeout: float) -> None: ...
 
 
 class Span:
-    """Without a sink it records nothing, and neither do its children. Times are `time.time()`."""
+    """One span of a trace, in `time.time()`. With no sink, it and its children record nothing."""
 
     __slots__ = (
         "_sink", "attributes", "ended", "error", "id", "kind", "link", "name", "parent_id",
@@ -62,12 +64,12 @@ class Span:
         return Span(self._sink, name, self.trace_id, self.id, kind)
 
     def set(self, attributes: Attributes) -> Self:
-        """A value of None is left out."""
+        """Add attributes, leaving out any whose value is None."""
         self.attributes.update(attributes)
         return self
 
     def end(self, at: float | None = None) -> None:
-        """Only the first call counts."""
+        """End the span. Only the first call counts."""
         if self._sink and not self.ended:
             self.ended = max(at or time.time(), self.started)
             self._sink.add(self)
@@ -82,7 +84,7 @@ class Span:
 
 
 class Tracer:
-    """`Tracer()` is one that is off."""
+    """Starts a service's spans. `Tracer()` is one that is off."""
 
     def __init__(self, sink: SpanSink | None = None) -> None:
         self._sink = sink

@@ -14,7 +14,7 @@ MOST_RIDES = 8  # steps that a backlog may take
 
 
 def step_budget(capacity: Capacity, decodes: int, backlog: Iterable[int]) -> int:
-    """The backlog has the tokens left of each prompt that could run."""
+    """The most tokens in the next step. `backlog` has those left of each prompt that could run."""
     room = capacity.free_step_tokens - decodes
     if not decodes or room <= 0 or any(total > MOST_RIDES * room for total in accumulate(backlog)):
         return capacity.max_step_tokens

@@ -42,6 +42,8 @@ Order = Compile | Advance | Forget
 
 @dataclass(eq=False)
 class Copy:
+    """One compiled copy of a grammar in the worker, and the requests that use it."""
+
     id: int
     tenant: str
     text: str
@@ -54,6 +56,8 @@ class Copy:
 
 
 class GrammarIndex:
+    """Tells the worker which grammars to compile and to forget, and knows which are ready."""
+
     def __init__(self, incarnation: str) -> None:
         self._incarnation = incarnation
         self._ids = count()

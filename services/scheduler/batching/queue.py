@@ -14,6 +14,8 @@ PRIORITY = attrgetter("priority")
 
 
 class Lane:
+    """One API key's online requests, or its Batch API requests."""
+
     def __init__(self, is_batch: bool, max_rows: int) -> None:
         self.is_batch = is_batch
         self.running: dict[str, Request] = {}  # oldest first
@@ -29,7 +31,7 @@ class Lane:
 
     @property
     def waiting(self) -> Iterable[Request]:
-        """By priority, then arrival."""
+        """The waiting requests, by priority and then arrival."""
         if not self._is_sorted:
             ordered = sorted(self._waiting.values(), key=PRIORITY)
             self._waiting, self._is_sorted = OrderedDict((r.id, r) for r in ordered), True

@@ -170,7 +170,7 @@ class Scheduler:
         return tokens
 
     def _grow_running(self) -> bool:
-        """Give a block to each row that has filled its last, oldest first. Tell if all got one."""
+        """Give a block to each row that has filled its last, oldest first. True if all got one."""
         size = self.capacity.block_size
         full = [r for r in self.running.values() if len(r.blocks) * size == r.planned < r.limit - 1]
         all_have_room = True
@@ -400,7 +400,7 @@ class Scheduler:
             self.remove(owner)
 
     def _owner(self, row: int, serial: int) -> Request | None:
-        """None if the request was aborted or preempted after its step was planned."""
+        """The request in a row. None if it was aborted or preempted after its step was planned."""
         owner = self.running.get(row)
         return owner if owner and owner.serial == serial else None
 

@@ -14,7 +14,7 @@ def root_key(weights_digest: str, cache_layout: str, generation: int) -> bytes:
 
 
 def tail_key(root: bytes, request: str) -> bytes:
-    """Of a prompt's partial last block, in the one handoff that it belongs to."""
+    """The key of a prompt's partial last block, in the one handoff that it belongs to."""
     return sha256(root + b"p" + request.encode()).digest()
 
 

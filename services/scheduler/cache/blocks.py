@@ -14,6 +14,8 @@ from itertools import chain, islice
 
 
 class BlockPool:
+    """The blocks of the device or of the host tier, with reference counts and LRU eviction."""
+
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = 0
         self.uses = [0]  # how often each block has been allocated
@@ -125,7 +127,7 @@ class BlockPool:
             self._children[parent] = self._children.get(parent, 0) + 1
 
     def touch(self, key: bytes) -> bool:
-        """Make a block the last to be evicted. Tell if there is one with this key."""
+        """Make a block the last to be evicted. False if the pool has none with this key."""
         if (block := self._by_key.get(key)) is None:
             return False
         if not self._holders[block]:

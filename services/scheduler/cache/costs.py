@@ -9,6 +9,8 @@ FORGIVENESS = 0.98
 
 
 class Costs:
+    """Running averages of the time that a prefilled token and a transferred block take."""
+
     def __init__(self, always_fetch: bool) -> None:
         self._always_fetch = always_fetch
         self._per_token: float | None = None
@@ -23,7 +25,7 @@ class Costs:
             self._per_block[kind] = _blend(self._per_block.get(kind), seconds / blocks)
 
     def pays(self, route: list[TransferKind], blocks: int, block_size: int) -> bool:
-        """What has not been measured yet is tried."""
+        """True if fetching these blocks looks faster than computing them, or is unmeasured."""
         if self._always_fetch or self._per_token is None:
             return True
         saved = blocks * block_size * self._per_token - len(route) * ROUND_TRIP_SECONDS

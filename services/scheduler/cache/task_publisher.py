@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class TaskPublisher:
+    """Issues and revokes the gate's tickets, and sends each transfer as a Celery task."""
+
     def __init__(self, gate: Gate, redis_url: str, replica: str) -> None:
         self._gate = gate
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()

@@ -44,7 +44,7 @@ class Tiers:
             self.transfers.host.touch(key)
 
     def fetch(self, request: Request, cached: list[int]) -> bool:
-        """Start to bring back what follows the `cached` blocks. Tell if that began.
+        """Start to bring back what follows the `cached` blocks. True if a transfer was issued.
 
         The caller has made room for all of the request on the device.
         """

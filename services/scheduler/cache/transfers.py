@@ -29,6 +29,8 @@ HOLDING_KINDS = ("load", "pull", "export", "import")
 
 @dataclass
 class Pending:
+    """A transfer that has been issued and has no result yet, with what it holds."""
+
     transfer: Transfer
     deadline: float
     host: BlockPool
@@ -47,6 +49,8 @@ class Pending:
 
 
 class Transfers:
+    """Issues transfers, and keeps their deadlines and the state of the transfer service."""
+
     def __init__(self) -> None:
         self.assignment = Assignment(uuid.uuid4().hex)
         self.service: TransferStatus | None = None
@@ -73,7 +77,7 @@ class Transfers:
             self.assignment = Assignment(uuid.uuid4().hex, self.assignment.pool, revision)
 
     def see_service(self, status: TransferStatus | None) -> None:
-        """A service that is silent for a while keeps its host pool. A new one starts empty."""
+        """Take the service's status. A silent one keeps its host pool; a new one starts empty."""
         self.service = status
         if status is None:
             return
@@ -86,7 +90,7 @@ class Transfers:
 
     @property
     def service_is_in_step(self) -> bool:
-        """Also True if there is no service to wait for."""
+        """True once the transfer service has followed its assignment, or if there is none."""
         return self.service is None or self.service.assignment == self.assignment.id
 
     def can_issue(self, kind: TransferKind) -> bool:
@@ -131,7 +135,7 @@ class Transfers:
         parents: Sequence[bytes] = (),
         used: Sequence[bytes] = (),
     ) -> str:
-        """Return the ticket. The caller has taken the holds that `Pending.release` gives back."""
+        """Queue a transfer, and return its ticket. The caller has taken the holds for it."""
         assert self.epoch is not None and self.service and self.assignment.pool
         ticket, pool, holder = uuid.uuid4().hex, self.assignment.pool.id, self.service.process
         transfer = Transfer(
@@ -164,7 +168,7 @@ class Transfers:
         return pending
 
     def give_up_on(self, holder: Process) -> None:
-        """Its transfers are overdue now, so no request waits for them."""
+        """Make a dead service's transfers overdue now, so that no request waits for them."""
         for pending in self.pending.values():
             if pending.transfer.holder == holder:
                 pending.deadline = min(pending.deadline, self.now)
