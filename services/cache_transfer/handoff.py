@@ -11,7 +11,7 @@ from sluice.services.cache_transfer.shards import (
     BlockShard,
     copy_in,
     copy_out,
-    map_shard,
+    map_rank_pool,
     synchronize,
 )
 from sluice.services.cache_transfer.store import Store
@@ -32,11 +32,11 @@ class PeerPools:
             if (pool.id, rank) in self._mapped:
                 memory, _ = self._mapped[pool.id, rank]
             else:
-                memory = map_shard(device, pool, rank)
+                memory = map_rank_pool(device, pool, rank)
             self._mapped[pool.id, rank] = memory, time.monotonic()
             return memory
 
-    def let_go(self, idle_seconds: float = IDLE_SECONDS) -> None:
+    def unmap_idle(self, idle_seconds: float = IDLE_SECONDS) -> None:
         """A copy that is running keeps its own reference."""
         with self._lock:
             oldest = time.monotonic() - idle_seconds
@@ -62,10 +62,10 @@ class StoreBridge:
         others: Sequence[BlockShard] = (),
     ) -> bool:
         if not self._store.count([key]):
-            pieces = [BlockShard(device, address), *others]
-            buffer = self._buffer(device, pieces[-1].offset + nbytes)
-            copy_out(pieces, buffer.address, nbytes)
-            synchronize(piece.device for piece in pieces)
+            shards = [BlockShard(device, address), *others]
+            buffer = self._buffer(device, shards[-1].offset + nbytes)
+            copy_out(shards, buffer.address, nbytes)
+            synchronize(shard.device for shard in shards)
             self._store.write(key, buffer.host_view(np.uint8))
         return True
 
@@ -77,11 +77,11 @@ class StoreBridge:
         nbytes: int,
         others: Sequence[BlockShard] = (),
     ) -> bool:
-        pieces = [BlockShard(device, address), *others]
-        buffer = self._buffer(device, pieces[-1].offset + nbytes)
+        shards = [BlockShard(device, address), *others]
+        buffer = self._buffer(device, shards[-1].offset + nbytes)
         if found := self._store.read(key, buffer.host_view(np.uint8)):
-            copy_in(pieces, buffer.address, nbytes)
-            synchronize(piece.device for piece in pieces)
+            copy_in(shards, buffer.address, nbytes)
+            synchronize(shard.device for shard in shards)
         return found
 
     def _buffer(self, device: Device, nbytes: int) -> Memory:

@@ -8,10 +8,10 @@ from sluice.kernels.runtime.device import CpuDevice, Device, Memory
 from sluice.services.cache_transfer.handoff import PeerPools, StoreBridge
 from sluice.services.cache_transfer.host_pool import HostPool, HostSize
 from sluice.services.cache_transfer.shards import (
+    block_shards,
     copy_in,
     copy_out,
-    map_shard,
-    pieces_of,
+    map_rank_pool,
     synchronize,
 )
 from sluice.services.cache_transfer.store import Store
@@ -20,7 +20,7 @@ from sluice.shared.protocol.transfers import PoolHandle, Transfer
 STORE_THREADS = 8  # checksums would otherwise bound the store's speed
 
 
-class Mover:
+class BlockMover:
     """The caller sees to it that no transfer runs while the pool is changed."""
 
     def __init__(self, host_size: HostSize, store: Store | None) -> None:
@@ -30,12 +30,12 @@ class Mover:
         self.peers = PeerPools()
         self._bridge = StoreBridge(store) if store else None
         self._host_size = host_size
-        self._shards: list[Memory] = []  # of the pool, by rank
+        self._rank_pools: list[Memory] = []  # of the pool, by rank
         self._threads = ThreadPoolExecutor(STORE_THREADS, "store")
 
     def attach(self, pool: PoolHandle | None) -> None:
-        self.pool, self._shards = None, []
-        self.peers.let_go(0)
+        self.pool, self._rank_pools = None, []
+        self.peers.unmap_idle(0)
         if pool is None:
             return
         if pool.block_bytes > (host_bytes := self._host_size.beside(pool)):
@@ -44,7 +44,9 @@ class Mover:
         if self.host is None or self.host.slot_bytes != pool.block_bytes:
             self.host = None  # freed before the next is pinned
             self.host = HostPool(devices[0], host_bytes, pool.block_bytes, self._host_size.spare)
-        self._shards = [map_shard(device, pool, rank) for rank, device in enumerate(devices)]
+        self._rank_pools = [
+            map_rank_pool(device, pool, rank) for rank, device in enumerate(devices)
+        ]
         self.pool = pool
 
     def move(self, transfer: Transfer) -> int:
@@ -60,11 +62,11 @@ class Mover:
         if transfer.kind == "probe":
             return store.count(keys)
         copy = store.read if transfer.kind == "read" else store.write
-        jobs = [
+        futures = [
             self._threads.submit(copy, key, host.view(slot))
             for key, slot in zip(keys, transfer.slots, strict=True)
         ]
-        count = _count_done(jobs)
+        count = _count_done(futures)
         store.touch(keys[:count])
         store.touch(transfer.used)
         return count
@@ -73,12 +75,14 @@ class Mover:
         pool, bridge = self.pool, self._bridge
         assert pool and bridge and self.store
         copy = bridge.export if transfer.kind == "export" else bridge.fetch
-        blocks = pieces_of(pool, _streams(pool, transfer.kind), self._shards, transfer.blocks)
-        jobs = [
+        blocks = block_shards(
+            pool, _streams(pool, transfer.kind), self._rank_pools, transfer.blocks
+        )
+        futures = [
             self._threads.submit(copy, first.device, key, first.address, pool.part_bytes, others)
             for key, (first, *others) in zip(transfer.keys, blocks, strict=True)
         ]
-        count = _count_done(jobs)
+        count = _count_done(futures)
         self.store.touch(transfer.keys[:count])
         return count
 
@@ -89,8 +93,8 @@ class Mover:
         if len({(p.device, p.block_bytes, p.parts, len(p.handles)) for p in (pool, theirs)}) > 1:
             raise ValueError("the other replica's blocks are of another kind")
         mapped = [self.peers.map(device, theirs, rank) for rank, device in enumerate(devices)]
-        targets = chain(*pieces_of(pool, devices, self._shards, transfer.blocks))
-        sources = chain(*pieces_of(theirs, devices, mapped, blocks))
+        targets = chain(*block_shards(pool, devices, self._rank_pools, transfer.blocks))
+        sources = chain(*block_shards(theirs, devices, mapped, blocks))
         try:
             for target, source in zip(targets, sources, strict=True):
                 target.device.copy(target.address, source.address, pool.part_bytes)
@@ -102,21 +106,21 @@ class Mover:
         pool, host = self.pool, self.host
         assert pool is not None and host is not None
         devices = _streams(pool, transfer.kind)
-        blocks = pieces_of(pool, devices, self._shards, transfer.blocks)
+        blocks = block_shards(pool, devices, self._rank_pools, transfer.blocks)
         copy = copy_out if transfer.kind == "save" else copy_in
         try:
-            for pieces, slot in zip(blocks, transfer.slots, strict=True):
-                copy(pieces, host.address(slot), pool.part_bytes)
+            for shards, slot in zip(blocks, transfer.slots, strict=True):
+                copy(shards, host.address(slot), pool.part_bytes)
         finally:
             synchronize(devices)
         return len(transfer.blocks)
 
 
-def _count_done(jobs: list[Future]) -> int:
+def _count_done(futures: list[Future]) -> int:
     """Every job must end before its memory is given back, whichever fails."""
-    if errors := [error for job in jobs if (error := job.exception())]:
+    if errors := [error for future in futures if (error := future.exception())]:
         raise errors[0]
-    return sum(1 for _ in takewhile(lambda job: job.result() is not False, jobs))
+    return sum(1 for _ in takewhile(lambda future: future.result() is not False, futures))
 
 
 def _streams(pool: PoolHandle, direction: str) -> list[Device]:

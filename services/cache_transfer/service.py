@@ -11,10 +11,10 @@ import redis
 
 from sluice.services.cache_transfer.folder_store import FolderStore
 from sluice.services.cache_transfer.host_pool import GIB, HostSize
-from sluice.services.cache_transfer.mover import Mover
+from sluice.services.cache_transfer.mover import BlockMover
 from sluice.services.cache_transfer.redis_store import RedisStore
 from sluice.services.cache_transfer.store import Store
-from sluice.services.cache_transfer.tasks import Tasks
+from sluice.services.cache_transfer.tasks import TransferTasks
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
 from sluice.shared.bus.connection import REDIS_DOWN, connect
@@ -35,7 +35,9 @@ def run(settings: Settings) -> None:
     gate = Gate(client, replica)
     gate.reap()  # a scheduler in another container cannot see that the last service has exited
     tracer = start_tracing("cache-transfer", settings)
-    tasks = Tasks(gate, Mover(HostSize.on_this_machine(settings), open_store(settings)), tracer)
+    tasks = TransferTasks(
+        gate, BlockMover(HostSize.on_this_machine(settings), open_store(settings)), tracer
+    )
     consuming = Event()
     threads = [
         Thread(target=_consume, args=[settings, tasks, consuming], daemon=True),
@@ -72,7 +74,7 @@ def _assignment(client: redis.Redis, replica: str) -> Assignment:
     return status.transfers.assignment if status else Assignment()
 
 
-def _consume(settings: Settings, tasks: Tasks, consuming: Event) -> None:
+def _consume(settings: Settings, tasks: TransferTasks, consuming: Event) -> None:
     assert settings.redis_url is not None
     app = celery_app(settings.redis_url, settings.replica_id)
 
@@ -92,7 +94,7 @@ def _consume(settings: Settings, tasks: Tasks, consuming: Event) -> None:
     ).start()
 
 
-def _keep_leases(tasks: Tasks, consuming: Event) -> None:
+def _keep_leases(tasks: TransferTasks, consuming: Event) -> None:
     consuming.wait()
     while True:
         with contextlib.suppress(*REDIS_DOWN):

@@ -13,35 +13,35 @@ class BlockShard(NamedTuple):
     offset: int = 0  # in the whole block
 
 
-def map_shard(device: Device, pool: PoolHandle, rank: int) -> Memory:
+def map_rank_pool(device: Device, pool: PoolHandle, rank: int) -> Memory:
     return device.attach(pool.handles[rank], (pool.num_blocks + 1) * pool.part_bytes)
 
 
-def pieces_of(
-    pool: PoolHandle, devices: Sequence[Device], shards: Sequence[Memory], blocks: list[int]
+def block_shards(
+    pool: PoolHandle, devices: Sequence[Device], rank_pools: Sequence[Memory], blocks: list[int]
 ) -> list[list[BlockShard]]:
     """For each block, a piece for each rank."""
     if not all(1 <= block <= pool.num_blocks for block in blocks):
         raise ValueError("a block is outside the device pool")
-    size, repeats = pool.part_bytes, len(shards) // pool.parts
+    size, repeats = pool.part_bytes, len(rank_pools) // pool.parts
     return [
         [
-            BlockShard(device, shard.address + block * size, rank // repeats * size)
-            for rank, (device, shard) in enumerate(zip(devices, shards, strict=True))
+            BlockShard(device, memory.address + block * size, rank // repeats * size)
+            for rank, (device, memory) in enumerate(zip(devices, rank_pools, strict=True))
         ]
         for block in blocks
     ]
 
 
-def copy_out(pieces: Sequence[BlockShard], whole: int, nbytes: int) -> None:
+def copy_out(shards: Sequence[BlockShard], whole: int, nbytes: int) -> None:
     """Queue the copies to a host address. A part that several ranks have is copied once."""
-    for piece in {piece.offset: piece for piece in pieces}.values():
-        piece.device.copy(whole + piece.offset, piece.address, nbytes)
+    for shard in {shard.offset: shard for shard in shards}.values():
+        shard.device.copy(whole + shard.offset, shard.address, nbytes)
 
 
-def copy_in(pieces: Sequence[BlockShard], whole: int, nbytes: int) -> None:
-    for piece in pieces:
-        piece.device.copy(piece.address, whole + piece.offset, nbytes)
+def copy_in(shards: Sequence[BlockShard], whole: int, nbytes: int) -> None:
+    for shard in shards:
+        shard.device.copy(shard.address, whole + shard.offset, nbytes)
 
 
 def synchronize(devices: Iterable[Device]) -> None:

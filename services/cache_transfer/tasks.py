@@ -6,7 +6,7 @@ from threading import Condition, Lock
 
 from msgspec.structs import replace
 
-from sluice.services.cache_transfer.mover import Mover
+from sluice.services.cache_transfer.mover import BlockMover
 from sluice.shared.bus.connection import REDIS_DOWN
 from sluice.shared.bus.gate import Gate
 from sluice.shared.process import Process
@@ -20,8 +20,8 @@ RETRY_SECONDS = 0.25
 QUIET_SECONDS = 10  # between warnings: a full disk fails every write
 
 
-class Tasks:
-    def __init__(self, gate: Gate, mover: Mover, tracer: Tracer | None = None) -> None:
+class TransferTasks:
+    def __init__(self, gate: Gate, mover: BlockMover, tracer: Tracer | None = None) -> None:
         self._tracer = tracer or Tracer()
         self._gate = gate
         self._mover = mover
@@ -69,7 +69,7 @@ class Tasks:
         """Do as the scheduler says. Tell if that is news."""
         mover = self._mover
         if not self._moving:
-            mover.peers.let_go()
+            mover.peers.unmap_idle()
         if assignment.id == self._status.assignment:
             return False
         try:

@@ -18,10 +18,10 @@ from sluice.services.worker.models.select import build_model, latent_heads
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.step.runner import ModelRunner
-from sluice.services.worker.tensor_parallel.all_reduce import ReducingOps
+from sluice.services.worker.tensor_parallel.all_reduce import AllReduceOps
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shards import Shard, config_of_rank
-from sluice.services.worker.weights.parameters import Census, Parameters
+from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_model_config
 from sluice.shared.model.quantization import Quantization, read_quantization
@@ -36,10 +36,10 @@ GRAPH_RESERVE = 1 << 30  # bytes of the card left for graphs, which are captured
 
 
 @dataclass
-class Model:
+class AllocatedModel:
     params: Parameters
     layout: CacheLayout
-    arithmetic: DecoderModel
+    network: DecoderModel
 
 
 class WorkerBuilder:
@@ -84,9 +84,11 @@ class WorkerBuilder:
             tokens=-(-self._budget // TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT,
             speculation=read_speculation(settings.speculative_config),
         )
-        self._own = config_of_rank(self.config, group.size)
-        self.census, self.block_bytes = self._count(self.config)  # over all ranks, with no repeats
-        self.shard = Shard(group, self.census, self._count_own())
+        self._rank_config = config_of_rank(self.config, group.size)
+        self.meta_params, self.block_bytes = self._count(
+            self.config
+        )  # over all ranks, with no repeats
+        self.shard = Shard(group, self.meta_params, self._count_own())
 
     def capacity(self, num_blocks: int) -> Capacity:
         bounds = self.bounds
@@ -102,7 +104,7 @@ class WorkerBuilder:
             self.group.size,
         )
 
-    def model(self, fix: str) -> Model:
+    def model(self, fix: str) -> AllocatedModel:
         """Its weights have yet to be filled. `fix` is the advice for when they do not fit."""
         nbytes, dtype = self.shard.own.nbytes, str(self.dtype)
         if (
@@ -113,17 +115,19 @@ class WorkerBuilder:
             nbytes, dtype = nbytes // 2, "16 bits"  # once they are packed
         self.runtime.device.require(nbytes, f"the weights in {dtype}", fix)
         params, layout = self._parameters(), self._layout()
-        return Model(params, layout, build_model(self._own, params, layout, self.bounds.context))
+        return AllocatedModel(
+            params, layout, build_model(self._rank_config, params, layout, self.bounds.context)
+        )
 
-    def graphs(self, model: Model) -> Graphs:
+    def graphs(self, model: AllocatedModel) -> Graphs:
         """Over a pool of the null block alone, which is enough to warm up on."""
         ops = self._ops() if self.group.size == 1 else self._reducing(self._ops())
         pool = KvPool(self.runtime.device, model.layout, 0)
         if self.on_cpu_kernels and self.group.size == 1:  # collectives cannot be replayed
             from sluice.services.worker.backends.cpu_replay import ReplayedGraphs
 
-            return ReplayedGraphs(model.arithmetic, ops, pool, model.params)
-        return Graphs(model.arithmetic, ops, pool)
+            return ReplayedGraphs(model.network, ops, pool, model.params)
+        return Graphs(model.network, ops, pool)
 
     def runner(
         self, graphs: Graphs, num_blocks: int, grammars: GrammarCompiler, fix: str, reserve: int = 0
@@ -131,13 +135,15 @@ class WorkerBuilder:
         device, layout = self.runtime.device, graphs.pool.layout
         device.synchronize()
         needed = (num_blocks + 1) * layout.block_bytes + reserve
-        with self.group.together():  # either all ranks capture their collectives, or none does
+        with (
+            self.group.failing_together()
+        ):  # either all ranks capture their collectives, or none does
             device.require(needed, f"a KV pool of {num_blocks} blocks", fix)
             if self.on_cpu_kernels:
                 graphs.allocate()  # only now, as the weights' precision chooses their kernels
             graphs.pool = KvPool(device, layout, num_blocks)
         self.capture(graphs)
-        with self.group.together():
+        with self.group.failing_together():
             return ModelRunner(device, graphs, grammars)
 
     def capture(self, graphs: Graphs) -> None:
@@ -145,21 +151,24 @@ class WorkerBuilder:
         if self._captures:
             graphs.capture(self.runtime)
 
-    def _count(self, config: ModelConfig) -> tuple[Census, int]:
+    def _count(self, config: ModelConfig) -> tuple[MetaParameters, int]:
         """A model's parameters, and the bytes of its blocks."""
-        census, layout = Census(self.runtime, self.dtype, self.quantization), self._layout()
-        build_model(config, census, layout, context=1)
-        return census, layout.block_bytes
+        meta_params, layout = (
+            MetaParameters(self.runtime, self.dtype, self.quantization),
+            self._layout(),
+        )
+        build_model(config, meta_params, layout, context=1)
+        return meta_params, layout.block_bytes
 
-    def _count_own(self) -> Census:
+    def _count_own(self) -> MetaParameters:
         try:
-            return self.census if self.group.size == 1 else self._count(self._own)[0]
+            return self.meta_params if self.group.size == 1 else self._count(self._rank_config)[0]
         except SluiceError as error:
             problem = f"--tensor-parallel-size {self.group.size} cuts the model too fine"
             raise SluiceError(f"{problem}. On each rank, {error}") from error
 
     def _reducing(self, ops: Ops) -> Ops:
-        return cast(Ops, ReducingOps(ops, self.runtime, self._triton, self.config.hidden_size))
+        return cast(Ops, AllReduceOps(ops, self.runtime, self._triton, self.config.hidden_size))
 
     def _parameters(self) -> Parameters:
         if self.on_cpu_kernels:
@@ -172,7 +181,7 @@ class WorkerBuilder:
         return CacheLayout(self.bounds.block_size, self.cache_dtype)
 
     def _ops(self) -> Ops:
-        config = self._own
+        config = self._rank_config
         heads = latent_heads(config) or Heads(
             config.num_attention_heads, config.num_key_value_heads, config.head_dim
         )

@@ -15,30 +15,30 @@ from sluice.services.worker.builder import WorkerBuilder
 ARITHMETIC_REVISION = 1
 
 
-def kv_fingerprint(blueprint: WorkerBuilder, layout: CacheLayout) -> str:
-    config = msgspec.structs.replace(blueprint.config, dtype=None)  # the served type counts instead
+def kv_fingerprint(builder: WorkerBuilder, layout: CacheLayout) -> str:
+    config = msgspec.structs.replace(builder.config, dtype=None)  # the served type counts instead
     parts = {
         "revision": ARITHMETIC_REVISION,
         "layout": layout.describe(),
         "config": config,
-        "dtype": blueprint.dtype,
-        "quantization": blueprint.quantization,
-        "ranks": blueprint.group.size,
-        "ops": blueprint.op_set,
-        "device": _describe_device(blueprint),
+        "dtype": builder.dtype,
+        "quantization": builder.quantization,
+        "ranks": builder.group.size,
+        "ops": builder.op_set,
+        "device": _describe_device(builder),
     }
     return msgspec.json.encode(parts).decode()
 
 
-def _describe_device(blueprint: WorkerBuilder) -> str:
+def _describe_device(builder: WorkerBuilder) -> str:
     """Only --deterministic names the model of a card: without it, rounding follows the batch."""
-    device = blueprint.runtime.device
-    if blueprint.on_cpu_kernels:
+    device = builder.runtime.device
+    if builder.on_cpu_kernels:
         from sluice.kernels.cpu_ops.jit.target import host_target
 
-        if blueprint.deterministic:
+        if builder.deterministic:
             return f"{host_target()!r}, llvmlite {metadata.version('llvmlite')}"
         return f"cpu with {host_target().lanes} lanes"  # which set the order of its sums
-    if blueprint.deterministic:
+    if builder.deterministic:
         return f"{device.description}, triton {metadata.version('triton')}"
     return device.kind

@@ -10,7 +10,7 @@ import logging
 import os
 import time
 
-from sluice.services.worker.builder import Model, WorkerBuilder
+from sluice.services.worker.builder import AllocatedModel, WorkerBuilder
 from sluice.services.worker.kv_fingerprint import kv_fingerprint
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.runner import ModelRunner
@@ -24,24 +24,24 @@ log = logging.getLogger(__name__)
 WAKE_FIX = "Have the trainer free its memory first."
 
 
-class Engine:
+class WorkerLifecycle:
     def __init__(
         self,
-        blueprint: WorkerBuilder,
-        model: Model,
+        builder: WorkerBuilder,
+        model: AllocatedModel,
         runner: ModelRunner,
         keeper: WeightKeeper,
         grammars: GrammarCompiler,
     ) -> None:
         self.keeper = keeper
         self.grammars = grammars
-        self.capacity: Capacity = blueprint.capacity(runner.graphs.pool.num_blocks)
-        self._blueprint = blueprint
-        self._device, self._group = blueprint.runtime.device, blueprint.group
-        self._model: Model | None = model
+        self.capacity: Capacity = builder.capacity(runner.graphs.pool.num_blocks)
+        self._builder = builder
+        self._device, self._group = builder.runtime.device, builder.group
+        self._model: AllocatedModel | None = model
         self._runner: ModelRunner | None = runner
         self._pool = self._export_pool()
-        self._cache_layout = kv_fingerprint(blueprint, model.layout)
+        self._cache_layout = kv_fingerprint(builder, model.layout)
 
     @property
     def weights_digest(self) -> str:
@@ -56,31 +56,31 @@ class Engine:
         """Call this once every launched step has been collected."""
         self.grammars.clear()
         began, before = time.monotonic(), self._describe()
-        self._give_back(order)
+        self._fall_asleep(order)
         if self._model and order.weights and order.weights.digest != self.keeper.digest:
-            head = self._model.arithmetic.head
+            head = self._model.network.head
             self.keeper.load(self._model.params, order.weights)
-            if self._runner and self._model.arithmetic.head.weight is not head.weight:
-                self._blueprint.capture(self._runner.graphs)  # the head was tied or untied
+            if self._runner and self._model.network.head.weight is not head.weight:
+                self._builder.capture(self._runner.graphs)  # the head was tied or untied
         error = self._try_to_wake(order)
         if self._runner:
             self._runner.reset()
         if (after := self._describe()) != before:
             log.info("Now %s, after %.2f s", after, time.monotonic() - began)
         layout, digest = self._cache_layout, self.weights_digest
-        model = self._blueprint.config.fingerprint
+        model = self._builder.config.fingerprint
         return Ready(
             order.incarnation, self.capacity, layout, digest, self._pool, error, os.getpid(), model,
-            self._blueprint.deterministic,
+            self._builder.deterministic,
         )  # fmt: skip
 
-    def _give_back(self, order: Reset) -> None:
+    def _fall_asleep(self, order: Reset) -> None:
         held = self._runner is not None, self._model is not None
         if order.asleep:
             self._runner = self._pool = None
         if "weights" in order.asleep:
             params = self._model.params if self._model else None
-            self.keeper.put_away(params, order.weights, order.sleep_level)
+            self.keeper.offload(params, order.weights, order.sleep_level)
             self._model = params = None
         if held != (self._runner is not None, self._model is not None):
             self._release_memory()
@@ -97,19 +97,19 @@ class Engine:
         return problem
 
     def _wake(self, order: Reset) -> None:
-        blueprint = self._blueprint
+        builder = self._builder
         if self._model is None and "weights" not in order.asleep:
-            with self._group.together():
-                model = blueprint.model(WAKE_FIX)
+            with self._group.failing_together():
+                model = builder.model(WAKE_FIX)
             self.keeper.load(model.params, order.weights)
             self._model = model
         if self._runner is None and self._model and not order.asleep:
-            with self._group.together():
-                graphs = blueprint.graphs(self._model)
+            with self._group.failing_together():
+                graphs = builder.graphs(self._model)
                 if self._device.kind == "cuda":
                     graphs.allocate()  # the start compiled every kernel
             blocks = self.capacity.num_blocks
-            self._runner = blueprint.runner(graphs, blocks, self.grammars, WAKE_FIX)
+            self._runner = builder.runner(graphs, blocks, self.grammars, WAKE_FIX)
             self._pool = self._export_pool()
 
     def _release_memory(self) -> None:
@@ -117,7 +117,7 @@ class Engine:
         gc.unfreeze()
         gc.collect()
         gc.freeze()
-        self._blueprint.runtime.release_unused()
+        self._builder.runtime.release_unused()
 
     def _export_pool(self) -> PoolHandle | None:
         pool = self.runner.graphs.pool
@@ -125,7 +125,7 @@ class Engine:
         if not all([first, *others]):
             log.warning("No host tier or store: this system cannot share the KV pool")
             return None
-        kind, block_bytes = self._device.kind, self._blueprint.block_bytes
+        kind, block_bytes = self._device.kind, self._builder.block_bytes
         parts = block_bytes // pool.layout.block_bytes
         return PoolHandle(
             pool.memory.id, kind, first, pool.num_blocks, block_bytes, tuple(others), parts

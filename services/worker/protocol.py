@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from sluice.kernels.state.rows import PlanError
-from sluice.services.worker.lifecycle import Engine
-from sluice.services.worker.step.runner import Launched
-from sluice.services.worker.weights.siblings import borrow
+from sluice.services.worker.lifecycle import WorkerLifecycle
+from sluice.services.worker.step.runner import LaunchedStep
+from sluice.services.worker.weights.siblings import link_sibling_copy
 from sluice.shared.protocol.messages import (
     Advance,
     Compile,
@@ -23,36 +23,36 @@ from sluice.shared.protocol.messages import (
     WeightsStaged,
 )
 
-WorkerReply = Launched | Ready | WeightsStaged | Compiled | Fault
+WorkerReply = LaunchedStep | Ready | WeightsStaged | Compiled | Fault
 
 
 class Worker:
     """Holds plans to the order of their incarnation. It does no I/O."""
 
-    def __init__(self, engine: Engine, copies: Path | None = None) -> None:
+    def __init__(self, lifecycle: WorkerLifecycle, copies: Path | None = None) -> None:
         """`copies` is its folder of private weights."""
-        self.engine = engine
+        self.lifecycle = lifecycle
         self._copies = copies
         self._incarnation: str | None = None  # None: run nothing until the next Reset
         self._next_step = 0
 
     def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
-        engine = self.engine
+        lifecycle = self.lifecycle
         if isinstance(message, Reset):
             self._incarnation, self._next_step = message.incarnation, 0
             if self._copies:
-                borrow(self._copies, message.weights)
-            return engine.reset(message)
+                link_sibling_copy(self._copies, message.weights)
+            return lifecycle.reset(message)
         if isinstance(message, StageWeights):
-            return engine.keeper.stage(message)
+            return lifecycle.keeper.stage(message)
         if self._incarnation is None:
             return None
         if isinstance(message, Compile):
-            return engine.grammars.compile(message)
+            return lifecycle.grammars.compile(message)
         if isinstance(message, Advance):
-            return engine.grammars.advance(message)
+            return lifecycle.grammars.advance(message)
         if isinstance(message, Forget):
-            engine.grammars.forget(message.grammar)
+            lifecycle.grammars.forget(message.grammar)
             return None
         try:
             return self._launch(message)
@@ -60,17 +60,17 @@ class Worker:
             self._incarnation = None
             return Fault(f"the worker refused step {message.step}: {error}")
 
-    def collect(self, launched: Launched) -> Result | Fault:
-        return self.engine.runner.collect(launched)
+    def collect(self, launched: LaunchedStep) -> Result | Fault:
+        return self.lifecycle.runner.collect(launched)
 
-    def is_whole(self) -> bool:
+    def all_ranks_alive(self) -> bool:
         """Has each of its ranks been heard from, since this was last so?"""
         return True
 
-    def _launch(self, plan: Plan) -> Launched:
+    def _launch(self, plan: Plan) -> LaunchedStep:
         if plan.incarnation != self._incarnation:
             raise PlanError("it belongs to another incarnation")
         if plan.step != self._next_step:
             raise PlanError(f"step {self._next_step} comes first")
         self._next_step += 1
-        return self.engine.runner.launch(plan)
+        return self.lifecycle.runner.launch(plan)

@@ -15,14 +15,14 @@ import redis
 
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
-from sluice.services.worker.lifecycle import Engine
+from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.protocol import Worker, WorkerReply
 from sluice.services.worker.startup import start
-from sluice.services.worker.step.runner import Launched
+from sluice.services.worker.step.runner import LaunchedStep
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.roles import Follower, Leader
 from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
-from sluice.services.worker.weights.siblings import borrow
+from sluice.services.worker.weights.siblings import link_sibling_copy
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
 from sluice.shared.bus.heartbeats import live_scheduler, live_worker
@@ -52,7 +52,7 @@ class WorkerService:
         self.worker = worker
         self._replies: SimpleQueue[WorkerReply | Event] = SimpleQueue()
         self._failure: Exception | None = None
-        self.leaving = Drain(drain_timeout)
+        self.drain = Drain(drain_timeout)
         self._checkpoint = checkpoint
         self._step_timeout = step_timeout
         self._launching, self._collecting = Watchdog(step_timeout), Watchdog(step_timeout)
@@ -102,7 +102,7 @@ class WorkerService:
                 reply.set()
                 continue
             self._collecting.begin()
-            message = self.worker.collect(reply) if isinstance(reply, Launched) else reply
+            message = self.worker.collect(reply) if isinstance(reply, LaunchedStep) else reply
             self._collecting.end()
             try:
                 self.client.rpush(inbox, msgspec.msgpack.encode(message))
@@ -111,20 +111,20 @@ class WorkerService:
 
     def _beat(self) -> None:
         while True:
-            if self._launching.barks() or self._collecting.barks():
+            if self._launching.is_overdue() or self._collecting.is_overdue():
                 log.error(
                     "The worker hangs: a step has taken over --step-timeout, %g s. It exits.",
                     self._step_timeout,
                 )
                 os._exit(1)  # an orderly exit would wait for the thread that hangs
             with contextlib.suppress(*REDIS_DOWN):
-                if self.worker.is_whole():  # so a stalled rank is taken for a stalled worker
+                if self.worker.all_ranks_alive():  # so a stalled rank is taken for a stalled worker
                     self._announce()
-            self._has_left |= self.leaving.is_overdue
+            self._has_left |= self.drain.is_overdue
             time.sleep(redis_keys.HEARTBEAT_INTERVAL)
 
     def _announce(self) -> None:
-        presence, leaving = self._presence, self.leaving.has_begun
+        presence, leaving = self._presence, self.drain.has_begun
         presence.keep()
         if (last := live_worker(self.client, self.replica)) and last.process != presence.process:
             raise taken("worker", self.replica)  # while this one was stalled
@@ -165,14 +165,14 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
     with contextlib.suppress(*REDIS_DOWN):  # the import was slow, so there may be newer weights
         control = decode_control(client.get(redis_keys.CONTROL)) or control  # type: ignore[arg-type]
     committed = control.weights if control else None
-    borrow(settings.weights_folder, committed)
-    engine, copies = _start(settings, runtime, group, committed), settings.weights_folder
-    worker = Worker(engine, copies) if group.size == 1 else Leader(engine, copies, group)
+    link_sibling_copy(settings.weights_folder, committed)
+    lifecycle, copies = _start(settings, runtime, group, committed), settings.weights_folder
+    worker = Worker(lifecycle, copies) if group.size == 1 else Leader(lifecycle, copies, group)
     step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
     service = WorkerService(
         client, replica, worker, step_timeout, settings.drain_timeout, identify_checkpoint(settings)
     )
-    service.leaving.on_sigterm()
+    service.drain.on_sigterm()
     service.run()
     log.info("Left.")
     os._exit(0)  # steps may still be running, on memory that an orderly exit would free
@@ -186,8 +186,8 @@ def follow(settings: Settings, group: RankGroup) -> None:
 
 def _start(
     settings: Settings, runtime: Runtime, group: RankGroup, committed: Weights | None
-) -> Engine:
+) -> WorkerLifecycle:
     committed = group.gather(committed, Weights | None)[0]
-    engine = start(settings, runtime, runtime.device.kind == "cuda", committed, group)
+    lifecycle = start(settings, runtime, runtime.device.kind == "cuda", committed, group)
     gc.freeze()  # a full collection over the framework's objects would stall a step
-    return engine
+    return lifecycle

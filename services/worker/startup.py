@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from sluice.kernels.runtime.base import Runtime
-from sluice.services.worker.builder import Model, WorkerBuilder
-from sluice.services.worker.lifecycle import Engine
+from sluice.services.worker.builder import AllocatedModel, WorkerBuilder
+from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
 from sluice.services.worker.weights.keeper import WeightKeeper
-from sluice.services.worker.weights.load import checkpoint_source, dummy_source
+from sluice.services.worker.weights.load import checkpoint_reader, dummy_reader
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import find_folder
 from sluice.shared.protocol.control import Weights
@@ -32,57 +32,57 @@ def start(
     triton: bool,
     committed: Weights | None = None,
     group: RankGroup = ALONE,
-) -> Engine:
+) -> WorkerLifecycle:
     """`committed` names the weights of an update, which then take the place of the model's own."""
     began, (free_at_start, _) = time.monotonic(), runtime.device.memory()
     dummy = settings.load_format == "dummy"
     folder = find_folder(settings.model, settings.revision, weights=not (dummy or committed))
-    blueprint = WorkerBuilder(settings, runtime, triton, folder, group)
+    builder = WorkerBuilder(settings, runtime, triton, folder, group)
     group.join(runtime)
     if group.size == 1:
-        keeper = WeightKeeper(settings.weights_folder, blueprint.config, blueprint.census)
+        keeper = WeightKeeper(settings.weights_folder, builder.config, builder.meta_params)
     else:
-        keeper = ShardKeeper(settings.weights_folder, blueprint.config, blueprint.shard)
-    model = blueprint.model("Choose a smaller model.")
-    graphs = blueprint.graphs(model)
+        keeper = ShardKeeper(settings.weights_folder, builder.config, builder.shard)
+    model = builder.model("Choose a smaller model.")
+    graphs = builder.graphs(model)
     load: Callable[[], str]
     if committed:
         load = partial(keeper.load, model.params, committed)
     else:
-        census = blueprint.census
-        source = dummy_source(census) if dummy else checkpoint_source(folder, census)
-        load = partial(keeper.load_first, model.params, source)
+        meta_params = builder.meta_params
+        reader = dummy_reader(meta_params) if dummy else checkpoint_reader(folder, meta_params)
+        load = partial(keeper.load_first, model.params, reader)
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(load)
         if runtime.device.kind == "cuda":
             graphs.warm_up()
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
-        grammars = GrammarCompiler(folder, tokenizer_folder, blueprint.config.vocab_size)
+        grammars = GrammarCompiler(folder, tokenizer_folder, builder.config.vocab_size)
         if group.rank == 0 and not settings.tokenizer:
             keeper.require_tokenizer_of(folder)
         loading.result()
     runtime.device.synchronize()
 
-    blocks = settings.num_device_blocks or _count_blocks(settings, blueprint, model, free_at_start)
+    blocks = settings.num_device_blocks or _count_blocks(settings, builder, model, free_at_start)
     blocks, fix = min(group.gather(blocks, int)), "Lower --num-device-blocks."
-    runner = blueprint.runner(graphs, blocks, grammars, fix, blueprint.graph_reserve)
-    engine = Engine(blueprint, model, runner, keeper, grammars)
-    _report(engine.capacity, graphs, time.monotonic() - began)
-    return engine
+    runner = builder.runner(graphs, blocks, grammars, fix, builder.graph_reserve)
+    lifecycle = WorkerLifecycle(builder, model, runner, keeper, grammars)
+    _report(lifecycle.capacity, graphs, time.monotonic() - began)
+    return lifecycle
 
 
 def _count_blocks(
-    settings: Settings, blueprint: WorkerBuilder, model: Model, free_at_start: int
+    settings: Settings, builder: WorkerBuilder, model: AllocatedModel, free_at_start: int
 ) -> int:
-    device = blueprint.runtime.device
+    device = builder.runtime.device
     free, total = device.memory()
     if device.kind == "cuda":
         allowed = total * settings.gpu_memory_utilization - (free_at_start - free)
-        room = min(allowed, free) - blueprint.graph_reserve
+        room = min(allowed, free) - builder.graph_reserve
         fix = "Raise --gpu-memory-utilization, or lower"
     else:
-        room = min(free * CPU_POOL_SHARE, CPU_POOL_LIMIT) / blueprint.group.size
+        room = min(free * CPU_POOL_SHARE, CPU_POOL_LIMIT) / builder.group.size
         fix = "Free some, or lower"
     blocks = int(room // model.layout.block_bytes) - 1
     if blocks < 1:

@@ -20,7 +20,7 @@ class Watchdog:
     def end(self) -> None:
         self._due = None
 
-    def barks(self) -> bool:
+    def is_overdue(self) -> bool:
         """Call this at each heartbeat."""
         self._beats += 1
         due = self._due

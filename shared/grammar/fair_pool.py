@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class PoolJob:
+class TenantTask:
     tenant: str
     cost: float
     large: bool
@@ -30,8 +30,8 @@ class FairPool:
         self._size = threads
         self._threads = ThreadPoolExecutor(threads, name, initializer)
         self._lock = RLock()
-        self._queues: dict[str, dict[Future[Any], PoolJob]] = {}  # by tenant, in order of turns
-        self._running: list[PoolJob] = []
+        self._queues: dict[str, dict[Future[Any], TenantTask]] = {}  # by tenant, in order of turns
+        self._running: list[TenantTask] = []
 
     def submit(
         self, work: Callable[[], T], tenant: str, cost: float, *, large: bool = False
@@ -40,8 +40,8 @@ class FairPool:
         future: Future[T] = Future()
         future.add_done_callback(lambda done: self._dequeue(tenant, done))
         with self._lock:
-            self._queues.setdefault(tenant, {})[future] = PoolJob(tenant, cost, large, work)
-            self._start_jobs()
+            self._queues.setdefault(tenant, {})[future] = TenantTask(tenant, cost, large, work)
+            self._start_tasks()
         return future
 
     def _dequeue(self, tenant: str, future: Future[Any]) -> None:
@@ -50,37 +50,40 @@ class FairPool:
             if queue.pop(future, None) and not queue:
                 del self._queues[tenant]
 
-    def _start_jobs(self) -> None:
-        while len(self._running) < self._size and (found := self._next_job()):
-            future, job = found
-            self._dequeue(job.tenant, future)
+    def _start_tasks(self) -> None:
+        while len(self._running) < self._size and (found := self._next_task()):
+            future, task = found
+            self._dequeue(task.tenant, future)
             if future.set_running_or_notify_cancel():
-                self._running.append(job)
-                self._threads.submit(self._run, future, job)
+                self._running.append(task)
+                self._threads.submit(self._run, future, task)
 
-    def _next_job(self) -> tuple[Future[Any], PoolJob] | None:
+    def _next_task(self) -> tuple[Future[Any], TenantTask] | None:
         """The cheapest job of the tenant with the fewest running, if it may start."""
-        large = sum(job.large for job in self._running)
+        large = sum(task.large for task in self._running)
         for tenant in sorted(self._queues, key=lambda tenant: len(self._running_for(tenant))):
             own = self._running_for(tenant)
-            future, job = min(self._queues[tenant].items(), key=lambda item: item[1].cost)
+            future, task = min(self._queues[tenant].items(), key=lambda item: item[1].cost)
             if len(own) < self._size - 1 and not (
-                job.large
-                and (large == self._size - 1 or sum(j.large for j in own) >= max(self._size - 2, 1))
+                task.large
+                and (
+                    large == self._size - 1
+                    or sum(other.large for other in own) >= max(self._size - 2, 1)
+                )
             ):
-                return future, job
+                return future, task
         return None
 
-    def _running_for(self, tenant: str) -> list[PoolJob]:
-        return [job for job in self._running if job.tenant == tenant]
+    def _running_for(self, tenant: str) -> list[TenantTask]:
+        return [task for task in self._running if task.tenant == tenant]
 
-    def _run(self, future: Future[Any], job: PoolJob) -> None:
+    def _run(self, future: Future[Any], task: TenantTask) -> None:
         try:
-            future.set_result(job.work())
+            future.set_result(task.work())
         except BaseException as error:  # as in any executor; a Rust panic is no Exception
             future.set_exception(error)
         with self._lock:
-            self._running.remove(job)
-            if job.tenant in self._queues:  # it has had its turn
-                self._queues[job.tenant] = self._queues.pop(job.tenant)
-            self._start_jobs()
+            self._running.remove(task)
+            if task.tenant in self._queues:  # it has had its turn
+                self._queues[task.tenant] = self._queues.pop(task.tenant)
+            self._start_tasks()

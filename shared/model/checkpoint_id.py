@@ -17,7 +17,7 @@ from sluice.shared.settings import Settings
 
 SAMPLE_BYTES = 32 * 2**20  # in all, shared evenly. A tensor within its share is hashed whole
 MAX_TENSORS = 4096  # these two bound the reads, which may go over a network
-PIECES = 4  # of a larger tensor
+SLICES = 4  # of a larger tensor
 
 
 def identify_checkpoint(settings: Settings) -> CheckpointId:
@@ -68,6 +68,6 @@ def _read_sample(path: Path, start: int, end: int, most: int) -> bytes:
     with path.open("rb", buffering=0) as file:
         if end - start <= most:
             return os.pread(file.fileno(), end - start, start)
-        size = most // PIECES
-        places = (start + (end - start - size) * n // (PIECES - 1) for n in range(PIECES))
+        size = most // SLICES
+        places = (start + (end - start - size) * n // (SLICES - 1) for n in range(SLICES))
         return b"".join(os.pread(file.fileno(), size, place) for place in places)

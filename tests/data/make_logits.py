@@ -16,5 +16,5 @@ folder, runtime = find_folder(SMOLLM2, weights=True), select_runtime("paddle", "
 worker = start_worker(runtime, folder, False)
 prompt = Tokenizer(folder, 49152).encode("On the table there was a", add_special_tokens=False)
 generate(worker, [prompt], SamplingParams(1))
-[logits] = runtime.download(worker.engine.runner.graphs._logits)
+[logits] = runtime.download(worker.lifecycle.runner.graphs._logits)
 np.save(DATA / "smollm2_logits.npy", logits.astype(np.float16))

@@ -49,7 +49,7 @@ def kv_of(runtime, tiny_model):
         for step, count in enumerate(CHUNKS):
             plan = Plan("bits", step, admit=[] if step else admit, rows=[0], counts=[count])
             worker.collect(worker.handle(plan))
-        pool = worker.engine.runner.graphs.pool
+        pool = worker.lifecycle.runner.graphs.pool
         kv = np.empty(2 * pool.layout.block_elements, NUMPY_TYPES[pool.layout.dtype])
         first = pool.memory.address + pool.layout.block_bytes
         runtime.device.copy(kv.ctypes.data, first, kv.nbytes)

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import msgspec
 
-from sluice.services.cache_transfer.mover import Mover
-from sluice.services.cache_transfer.tasks import Tasks
+from sluice.services.cache_transfer.mover import BlockMover
+from sluice.services.cache_transfer.tasks import TransferTasks
 from sluice.services.cli.main import main
 from sluice.services.scheduler.cache.transfers import Transfers
 from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
@@ -28,7 +28,7 @@ from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 FOLDER = Path(os.environ["SLUICE_DATA_DIR"])
 APP = celery_app(os.environ["SLUICE_REDIS_URL"], "0")
 DICE = random.Random(0)
-real_run, real_move, real_tick = Tasks.run, Mover.move, Transfers.tick
+real_run, real_move, real_tick = TransferTasks.run, BlockMover.move, Transfers.tick
 
 
 def fault(name, default=()):
@@ -72,5 +72,5 @@ def tick(self, now):
     real_tick(self, now)
 
 
-Tasks.run, Mover.move, Transfers.tick = run, move, tick
+TransferTasks.run, BlockMover.move, Transfers.tick = run, move, tick
 main()

@@ -53,14 +53,14 @@ class ReplayedGraphs(Graphs):
     def _make_logits(self, runs: int) -> None:
         self._replay("_logits", runs, partial(super()._make_logits, runs))
 
-    def _replay(self, result: str, size: int, part: Callable[[], None]) -> None:
+    def _replay(self, result: str, size: int, function: Callable[[], None]) -> None:
         """`result` names the attribute that the part sets."""
         if size > MOST_REPLAYED_TOKENS:
-            part()
+            function()
         elif record := self._records.get((result, size)):
             self._team.replay(record[0])
             setattr(self, result, record[1])
         else:
             with self._team.recording() as commands:
-                part()
+                function()
             self._records[result, size] = b"".join(commands), getattr(self, result)

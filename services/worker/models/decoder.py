@@ -64,7 +64,7 @@ class DecoderModel:
     @property
     def head(self) -> Linear:
         """It follows the weights, as a tied model's checkpoint may have a head of its own."""
-        return Linear(self._params.slots[HEAD].tensor, self._head_bias)
+        return Linear(self._params.named[HEAD].tensor, self._head_bias)
 
     def abridged(self) -> Self:
         """A model of few layers that launches the same kernels, for warming up."""

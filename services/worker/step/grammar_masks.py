@@ -19,7 +19,7 @@ LATE = "its mask was late"  # no caller sees this: the scheduler tries again
 Constrained = list[tuple[int, RowMatcher]]  # (run, its matcher), in the order of the masks' lines
 
 
-class Masks:
+class GrammarMasks:
     def __init__(self, device: Device, rows: Rows, grammars: GrammarCompiler) -> None:
         self.device = device
         self.rows = rows
@@ -27,7 +27,7 @@ class Masks:
         self._table = rows.tables["masks"]
         # One buffer is enough: it is filled only after the last step that read it has ended.
         self._memory = device.pinned(4 * self._table.shape[0] * self._table.shape[1])
-        self._lines = self._memory.host_view(np.uint8).data
+        self._host_masks = self._memory.host_view(np.uint8).data
         self._threads = MaskThreads()
         self._step_rows = 0
         self._matchers: dict[int, RowMatcher] = {}
@@ -84,12 +84,12 @@ class Masks:
         in_step = [row for _, row in constrained if row.matcher is not None]
         made, errors = self._threads.make(in_step, self._step_rows), {}
         width = 4 * self._table.shape[1]
-        for line, (run, row) in enumerate(constrained):
+        for index, (run, row) in enumerate(constrained):
             mask = _advanced_mask(row.grammar) if row.matcher is None else made.get(row, LATE)
             if isinstance(mask, str):
                 errors[run] = f"The grammar failed during generation: {mask}"
                 mask = b"\xff" * width  # its token is void
-            self._lines[line * width : (line + 1) * width] = memoryview(mask)[:width]
+            self._host_masks[index * width : (index + 1) * width] = memoryview(mask)[:width]
         self.device.copy(
             self._table.pointer.address, self._memory.address, len(constrained) * width
         )

@@ -113,7 +113,7 @@ class GrammarCompiler:
 
 
 def _answer(
-    order: Compile | Advance, grammar: CompiledGrammar, job: Future[Any]
+    order: Compile | Advance, grammar: CompiledGrammar, future: Future[Any]
 ) -> Future[Compiled]:
     answer: Future[Compiled] = Future()
     # A future keeps its callbacks, and a cycle through this one would keep the grammar.
@@ -125,7 +125,7 @@ def _answer(
             cpu_time = held.cpu_time if (held := weak()) else 0.0
             answer.set_result(Compiled(incarnation, id, error, cpu_time))
 
-    job.add_done_callback(report)
+    future.add_done_callback(report)
     return answer
 
 

@@ -62,13 +62,13 @@ class Graphs:
         """Run every part at every size on padding alone. Sizes differ in kernels and buffers."""
         self.ops.stage(self.ops.rows.advance([], []))
         short = Graphs(self.model.abridged(), self.ops, self.pool)
-        for part, args in short._parts():
-            part(*args)
+        for function, args in short._functions():
+            function(*args)
         short.score(0, 1)
 
     def capture(self, runtime: Runtime) -> None:
-        for part, args in self._parts():
-            self._graphs[part.__name__, args] = runtime.capture(partial(part, *args))
+        for function, args in self._functions():
+            self._graphs[function.__name__, args] = runtime.capture(partial(function, *args))
             if isinstance(args[0], Shape):
                 self._hidden_of[args[0]] = self._hidden
 
@@ -77,10 +77,10 @@ class Graphs:
         short = Graphs(self.model.abridged(), self.ops, self.pool)
         largest = max(self.ops.shapes()[0], key=lambda shape: shape.tokens)
         short.forward(largest)
-        for lines in range(16, min(largest.tokens, SCORE_TOKENS) + 1, 16):
-            short.score(0, lines)
+        for num_rows in range(16, min(largest.tokens, SCORE_TOKENS) + 1, 16):
+            short.score(0, num_rows)
 
-    def _parts(self) -> Iterator[tuple[StepFunction, tuple[Any, ...]]]:
+    def _functions(self) -> Iterator[tuple[StepFunction, tuple[Any, ...]]]:
         shapes, run_counts = self.ops.shapes()
         for shape in shapes:
             yield self._forward, (shape,)
@@ -90,11 +90,11 @@ class Graphs:
                 yield self._sample_adjusted, (runs, filtered)
                 yield self._sample, (runs, filtered)
 
-    def _run(self, part: StepFunction, *args: Any) -> None:
+    def _run(self, function: StepFunction, *args: Any) -> None:
         if self._graphs:
-            self._graphs[part.__name__, args].replay()
+            self._graphs[function.__name__, args].replay()
         else:
-            part(*args)
+            function(*args)
 
     def _forward(self, shape: Shape) -> None:
         self._hidden = self.model.forward(self.ops, self.ops.prepare(shape, self.pool))

@@ -80,48 +80,51 @@ class MaskThreads:
 
     def make(self, rows: list[RowMatcher], step_rows: int) -> dict[RowMatcher, bytes | str]:
         """Each row's mask or error. A row whose grammar is slow has neither."""
-        lanes: dict[CompiledGrammar, MaskBatch] = {}
+        batches: dict[CompiledGrammar, MaskBatch] = {}
         for row in rows:
             if not row.grammar.is_slow:
-                if row.grammar not in lanes:
-                    lanes[row.grammar] = MaskBatch(row.grammar)
-                lanes[row.grammar].rows.append(row)
+                if row.grammar not in batches:
+                    batches[row.grammar] = MaskBatch(row.grammar)
+                batches[row.grammar].rows.append(row)
         began = time.monotonic()
-        self._run(list(lanes.values()), MAX_DEBT + ALLOWANCE * len(rows))
+        self._run(list(batches.values()), MAX_DEBT + ALLOWANCE * len(rows))
         was_noticed = time.monotonic() - began > UNNOTICED
         made: dict[RowMatcher, bytes | str] = {}
-        for grammar, lane in lanes.items():
-            if lane.took is None:
+        for grammar, batch in batches.items():
+            if batch.took is None:
                 grammar.is_slow = True
                 continue
-            made.update(zip(lane.rows, lane.masks, strict=True))
-            delay = lane.took if was_noticed and len(lane.rows) < step_rows else 0.0
-            grammar.debt = max(grammar.debt + delay - ALLOWANCE * len(lane.rows), 0.0)
+            made.update(zip(batch.rows, batch.masks, strict=True))
+            delay = batch.took if was_noticed and len(batch.rows) < step_rows else 0.0
+            grammar.debt = max(grammar.debt + delay - ALLOWANCE * len(batch.rows), 0.0)
             grammar.is_slow = grammar.debt > MAX_DEBT
         return made
 
-    def _run(self, lanes: list[MaskBatch], seconds: float) -> None:
+    def _run(self, batches: list[MaskBatch], seconds: float) -> None:
         """Return once all have run, or the time is up and only costly ones are left.
 
         Time counts only while the lanes use it, so a loaded machine makes no grammar slow.
         """
-        began, queue = time.monotonic(), deque(lanes)
+        began, queue = time.monotonic(), deque(batches)
         tasks = self._start(queue, min(len(queue), self._width))
         if wait(tasks, POLL).not_done:
             tasks += self._start(queue, len(queue))  # so that none waits behind a slow one
             while wait(tasks, POLL).not_done:
-                if min(time.monotonic() - began, sum(lane.cpu_time for lane in lanes)) > seconds:
+                if (
+                    min(time.monotonic() - began, sum(batch.cpu_time for batch in batches))
+                    > seconds
+                ):
                     queue.clear()
-                    if not any(lane.is_on_track for lane in lanes):
+                    if not any(batch.is_on_track for batch in batches):
                         return
         for task in tasks:
             task.result()
 
-    def _start(self, lanes: deque[MaskBatch], threads: int) -> list[Future[None]]:
-        return [self._threads.submit(_drain, lanes) for _ in range(threads)]
+    def _start(self, batches: deque[MaskBatch], threads: int) -> list[Future[None]]:
+        return [self._threads.submit(_drain, batches) for _ in range(threads)]
 
 
-def _drain(lanes: deque[MaskBatch]) -> None:
+def _drain(batches: deque[MaskBatch]) -> None:
     with contextlib.suppress(IndexError):  # none is left
         while True:
-            lanes.popleft().run()
+            batches.popleft().run()

@@ -13,10 +13,10 @@ import numpy as np
 
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError
-from sluice.services.worker.step.grammar_masks import Masks
+from sluice.services.worker.step.grammar_masks import GrammarMasks
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
-from sluice.services.worker.step.scoring import ScoredRange, Scoring, read_top_logprobs, slices
+from sluice.services.worker.step.scoring import PromptScorer, ScoredRange, read_top_logprobs, slices
 from sluice.shared.protocol.messages import MAX_STEPS_AHEAD, FinishReason, Plan, Result
 
 FINISH_REASONS: dict[int, FinishReason | None] = {
@@ -32,14 +32,14 @@ class StepOutputBuffers:
     def __init__(self, device: Device, bounds: Bounds) -> None:
         self.start, self.end = device.event(), device.event()
         self._memory = device.pinned((bounds.runs + bounds.tokens) * Drawn.WIDTH * 4)
-        lines = self._memory.host_view(np.int32).reshape(-1, Drawn.WIDTH)
-        self.drawn, self.scores = lines[: bounds.runs], lines[bounds.runs :]
+        records = self._memory.host_view(np.int32).reshape(-1, Drawn.WIDTH)
+        self.drawn, self.scores = records[: bounds.runs], records[bounds.runs :]
 
 
 @dataclass
-class Launched:
+class LaunchedStep:
     plan: Plan
-    receipt: StepOutputBuffers
+    buffers: StepOutputBuffers
     rows: np.ndarray
     serials: np.ndarray
     top_logprobs: np.ndarray  # how many each run asked for
@@ -48,8 +48,8 @@ class Launched:
 
     def non_finite_rows(self) -> dict[int, int]:
         """The serial of each row whose logits were not finite, once the step has ended."""
-        failed = {s.row: s.serial for s in self.scored if not s.is_finite(self.receipt.scores)}
-        for run in (self.receipt.drawn[: len(self.rows), Drawn.TOKEN] == NON_FINITE).nonzero()[0]:
+        failed = {s.row: s.serial for s in self.scored if not s.is_finite(self.buffers.scores)}
+        for run in (self.buffers.drawn[: len(self.rows), Drawn.TOKEN] == NON_FINITE).nonzero()[0]:
             failed[int(self.rows[run])] = int(self.serials[run])
         return failed
 
@@ -59,56 +59,56 @@ class ModelRunner:
         self.device = device
         self.graphs = graphs
         self.rows = graphs.ops.rows
-        self._masks = Masks(device, self.rows, grammars)
-        self._scoring = Scoring(self.rows)
+        self._masks = GrammarMasks(device, self.rows, grammars)
+        self._scorer = PromptScorer(self.rows)
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
         self._previous: StepOutputBuffers | None = None  # kept for its end time
-        self._receipts: SimpleQueue[StepOutputBuffers] = SimpleQueue()
+        self._free_buffers: SimpleQueue[StepOutputBuffers] = SimpleQueue()
         for _ in range(MAX_STEPS_AHEAD + 1):
-            self._receipts.put(StepOutputBuffers(device, self.rows.bounds))
+            self._free_buffers.put(StepOutputBuffers(device, self.rows.bounds))
 
     def reset(self) -> None:
         self.rows.reset()
         self._masks.reset()
-        self._scoring.reset()
+        self._scorer.reset()
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, plan: Plan) -> LaunchedStep:
         self._change_rows(plan)
         step = self.rows.advance(plan.rows, plan.counts)
-        constrained, scored = self._masks.assign(step), self._scoring.assign(step)
-        receipt, errors = self._receipts.get(), {}
-        receipt.start.record()
+        constrained, scored = self._masks.assign(step), self._scorer.assign(step)
+        buffers, errors = self._free_buffers.get(), {}
+        buffers.start.record()
         shape, runs = self.graphs.ops.stage(step)
         if plan.rows:
             self.graphs.forward(shape)
         if step.adjusted:
             self.graphs.logits(runs)
             self._masks.catch_up()
-            errors = self._masks.send(constrained, receipt.end, receipt.drawn)
+            errors = self._masks.send(constrained, buffers.end, buffers.drawn)
             self.graphs.sample_adjusted(runs, step.filtered)
         elif plan.rows:
             self.graphs.sample(runs, step.filtered)
-        self._download("drawn", receipt.drawn[: len(step.rows)])
+        self._download("drawn", buffers.drawn[: len(step.rows)])
         if scored:
             for start, end in slices(scored):
                 self.graphs.score(start, end)
-            self._download("scores", receipt.scores[: scored[-1].end])
-        receipt.end.record()
+            self._download("scores", buffers.scores[: scored[-1].end])
+        buffers.end.record()
         if not step.adjusted:
             self._masks.catch_up()  # before the last step's receipt can be used again
         serials, top_logprobs = self._serials[step.rows], self._top_logprobs[step.rows]
-        return Launched(plan, receipt, step.rows, serials, top_logprobs, scored, errors)
+        return LaunchedStep(plan, buffers, step.rows, serials, top_logprobs, scored, errors)
 
-    def collect(self, launched: Launched) -> Result:
+    def collect(self, launched: LaunchedStep) -> Result:
         """Call this once for each launch, in order."""
-        plan, receipt = launched.plan, launched.receipt
-        receipt.end.wait()
-        tokens = receipt.drawn[: len(launched.rows), Drawn.TOKEN]
+        plan, buffers = launched.plan, launched.buffers
+        buffers.end.wait()
+        tokens = buffers.drawn[: len(launched.rows), Drawn.TOKEN]
         runs, failed = np.flatnonzero(tokens >= 0), launched.non_finite_rows()
         if failed:
             runs = runs[~np.isin(launched.rows[runs], list(failed))]
-        drawn = receipt.drawn[runs]
+        drawn = buffers.drawn[runs]
         result = Result(
             plan.incarnation,
             plan.step,
@@ -118,10 +118,12 @@ class ModelRunner:
             logprobs=drawn.view(np.float32)[:, Drawn.LOGPROB].tolist(),
             finishes=[FINISH_REASONS[code] for code in drawn[:, Drawn.FINISH].tolist()],
             scores=[
-                span.read(receipt.scores) for span in launched.scored if span.row not in failed
+                scored_range.read(buffers.scores)
+                for scored_range in launched.scored
+                if scored_range.row not in failed
             ],
             non_finite=list(failed.items()),
-            gpu_time=receipt.end.seconds_since(receipt.start),
+            gpu_time=buffers.end.seconds_since(buffers.start),
             ended_at=time.time(),
         )
         if self.rows.bounds.speculation.tokens:
@@ -133,27 +135,27 @@ class ModelRunner:
             result.errors = {n: errors[run] for n, run in enumerate(runs.tolist()) if run in errors}
         if self._previous:
             if not plan.after_idle:
-                result.starved_time = receipt.start.seconds_since(self._previous.end)
-            self._receipts.put(self._previous)
-        self._previous = receipt
+                result.starved_time = buffers.start.seconds_since(self._previous.end)
+            self._free_buffers.put(self._previous)
+        self._previous = buffers
         return result
 
-    def _download(self, table: str, lines: np.ndarray) -> None:
-        if len(lines):
+    def _download(self, table: str, records: np.ndarray) -> None:
+        if len(records):
             self.device.copy(
-                lines.ctypes.data, self.rows.tables[table].pointer.address, lines.nbytes
+                records.ctypes.data, self.rows.tables[table].pointer.address, records.nbytes
             )
 
     def _change_rows(self, plan: Plan) -> None:
         for row in plan.release:
             self.rows.release(row)
             self._masks.release(row)
-            self._scoring.release(row)
+            self._scorer.release(row)
         for admit in plan.admit:
             self._check_blocks(admit.blocks)
             self.rows.admit(admit)
             self._masks.admit(admit)
-            self._scoring.admit(admit)
+            self._scorer.admit(admit)
             self._serials[admit.row] = admit.serial
             self._top_logprobs[admit.row] = admit.params.top_logprobs
         for row, block in plan.grow:

@@ -20,19 +20,19 @@ class ScoredRange:
     serial: int
     start: int
     end: int
-    alternatives: int
+    top_logprobs: int
 
     def is_finite(self, scores: np.ndarray) -> bool:
         return NON_FINITE not in scores[self.start : self.end, Drawn.TOKEN]
 
     def read(self, scores: np.ndarray) -> tuple[int, int, Scores]:
-        lines = scores[self.start : self.end]
-        logprobs = lines.view(np.float32)[:, Drawn.LOGPROB].tolist()
-        top = read_top_logprobs(lines, self.alternatives) if self.alternatives else []
-        return self.row, self.serial, Scores(logprobs, lines[:, Drawn.RANK].tolist(), top)
+        records = scores[self.start : self.end]
+        logprobs = records.view(np.float32)[:, Drawn.LOGPROB].tolist()
+        top = read_top_logprobs(records, self.top_logprobs) if self.top_logprobs else []
+        return self.row, self.serial, Scores(logprobs, records[:, Drawn.RANK].tolist(), top)
 
 
-class Scoring:
+class PromptScorer:
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self._unfinished: dict[int, Admit] = {}  # by row
@@ -53,7 +53,7 @@ class Scoring:
         """Queue each token's target, if the step scores any. Precedes staging."""
         if not self._unfinished:
             return []
-        spans, targets = [], np.full((step.num_tokens, 2), -1, np.int32)
+        ranges, targets = [], np.full((step.num_tokens, 2), -1, np.int32)
         for run in np.flatnonzero(np.isin(step.rows, list(self._unfinished))):
             admit, context = self._unfinished[step.rows[run]], int(step.contexts[run])
             computed = context - int(step.counts[run])
@@ -62,30 +62,35 @@ class Scoring:
             if first < last:
                 start = int(step.starts[run]) + first - computed
                 wanted = admit.params.prompt_logprobs or 0
-                span = ScoredRange(admit.row, admit.serial, start, start + last - first, wanted)
-                targets[span.start : span.end, 0] = admit.tokens[first + 1 : last + 1]
-                targets[span.start : span.end, 1] = span.alternatives
-                spans.append(span)
+                scored_range = ScoredRange(
+                    admit.row, admit.serial, start, start + last - first, wanted
+                )
+                targets[scored_range.start : scored_range.end, 0] = admit.tokens[
+                    first + 1 : last + 1
+                ]
+                targets[scored_range.start : scored_range.end, 1] = scored_range.top_logprobs
+                ranges.append(scored_range)
             if last == admit.prompt_length - 1:
                 self.release(admit.row)
         self.rows.tables.write("targets", targets)
-        return spans
+        return ranges
 
 
-def slices(spans: list[ScoredRange]) -> list[tuple[int, int]]:
+def slices(ranges: list[ScoredRange]) -> list[tuple[int, int]]:
     """Cover the spans with (start, end) of at most SCORE_TOKENS tokens. Short prompts share one."""
     covered: list[tuple[int, int]] = []
-    for span in spans:
-        start = span.start
+    for scored_range in ranges:
+        start = scored_range.start
         if covered and start < covered[-1][0] + SCORE_TOKENS:
             start, _ = covered.pop()
         covered += [
-            (n, min(n + SCORE_TOKENS, span.end)) for n in range(start, span.end, SCORE_TOKENS)
+            (n, min(n + SCORE_TOKENS, scored_range.end))
+            for n in range(start, scored_range.end, SCORE_TOKENS)
         ]
     return covered
 
 
-def read_top_logprobs(lines: np.ndarray, count: int) -> list[TopLogprobs]:
-    tokens = lines[:, Drawn.TOP_TOKENS :][:, :count].tolist()
-    logprobs = lines.view(np.float32)[:, Drawn.TOP_LOGPROBS :][:, :count].tolist()
+def read_top_logprobs(records: np.ndarray, count: int) -> list[TopLogprobs]:
+    tokens = records[:, Drawn.TOP_TOKENS :][:, :count].tolist()
+    logprobs = records.view(np.float32)[:, Drawn.TOP_LOGPROBS :][:, :count].tolist()
     return [list(zip(*pair, strict=True)) for pair in zip(tokens, logprobs, strict=True)]

@@ -9,7 +9,7 @@ from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
 
 
-class ReducingOps:
+class AllReduceOps:
     """Whatever goes into the residual is first summed over the ranks.
 
     So the residual is the same on all, in bits, and so are the logits and the tokens drawn.

@@ -50,9 +50,9 @@ class Channel:
 
 class RankSockets(NamedTuple):
     orders: Channel  # the scheduler's messages, and what the ranks settle while they follow one
-    draws: Channel
+    sampled: Channel
     staging: Channel
-    beats: Channel
+    heartbeats: Channel
 
     @classmethod
     def over(cls, descriptors: Sequence[int]) -> Self:
@@ -64,20 +64,20 @@ class RankGroup(NamedTuple):
 
     rank: int = 0
     size: int = 1
-    links: Sequence[RankSockets] = ()  # rank 0's go to the others; theirs is to rank 0
+    peers: Sequence[RankSockets] = ()  # rank 0's go to the others; theirs is to rank 0
 
     def gather(self, value: T, kind: Any) -> list[T]:
         """Each rank's value, by rank."""
         if self.rank:
-            self.links[0].orders.send(value)
-            return self.links[0].orders.receive(list[kind])
-        values = [value, *(link.orders.receive(kind) for link in self.links)]
-        for link in self.links:
-            link.orders.send(values)
+            self.peers[0].orders.send(value)
+            return self.peers[0].orders.receive(list[kind])
+        values = [value, *(peer.orders.receive(kind) for peer in self.peers)]
+        for peer in self.peers:
+            peer.orders.send(values)
         return values
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """If the block fails on one rank, it fails on all. It must not wait for another rank."""
         try:
             yield

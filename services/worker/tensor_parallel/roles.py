@@ -12,12 +12,12 @@ from queue import Queue
 from threading import Thread
 from typing import Any, NoReturn
 
-from sluice.services.worker.lifecycle import Engine
+from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.protocol import Worker, WorkerReply
-from sluice.services.worker.step.runner import Launched
+from sluice.services.worker.step.runner import LaunchedStep
 from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
-from sluice.services.worker.tensor_parallel.token_check import Comparison, Draws
+from sluice.services.worker.tensor_parallel.token_check import SampledTokens, TokenCheck
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.protocol.messages import (
     Compile,
@@ -34,42 +34,44 @@ log = logging.getLogger(__name__)
 
 
 class Leader(Worker):
-    def __init__(self, engine: Engine, copies: Path, group: RankGroup) -> None:
-        super().__init__(engine, copies)
-        self._links = group.links
-        self._comparison = Comparison()
-        self._unheard = list(group.links)
+    def __init__(self, lifecycle: WorkerLifecycle, copies: Path, group: RankGroup) -> None:
+        super().__init__(lifecycle, copies)
+        self._peers = group.peers
+        self._token_check = TokenCheck()
+        self._unheard = list(group.peers)
 
     def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
         if not isinstance(
             message, StageWeights
         ):  # the keeper calls on the others when it needs them
-            for link in self._links:
-                link.orders.send(message)
+            for peer in self._peers:
+                peer.orders.send(message)
         return super().handle(message)
 
-    def collect(self, launched: Launched) -> Result | Fault:
-        result = self.engine.runner.collect(launched)
-        return self._comparison.settle(result, [link.draws.receive(Draws) for link in self._links])
+    def collect(self, launched: LaunchedStep) -> Result | Fault:
+        result = self.lifecycle.runner.collect(launched)
+        return self._token_check.check(
+            result, [peer.sampled.receive(SampledTokens) for peer in self._peers]
+        )
 
-    def is_whole(self) -> bool:
+    def all_ranks_alive(self) -> bool:
         if not self._unheard:
-            self._unheard = list(self._links)
-        self._unheard = [link for link in self._unheard if not link.beats.drain()]
+            self._unheard = list(self._peers)
+        self._unheard = [peer for peer in self._unheard if not peer.heartbeats.drain()]
         return not self._unheard
 
 
 class Follower:
     """It has no watchdog: if it hangs, rank 0 does."""
 
-    def __init__(self, engine: Engine, group: RankGroup) -> None:
-        self._worker = Worker(engine)
-        self._link = group.links[0]
-        self._launched: Queue[Launched] = Queue()
+    def __init__(self, lifecycle: WorkerLifecycle, group: RankGroup) -> None:
+        self._worker = Worker(lifecycle)
+        self._leader = group.peers[0]
+        self._launched: Queue[LaunchedStep] = Queue()
         self._compiling: dict[int, Future[Any]] = {}
 
     def run(self) -> NoReturn:
-        keeper, leader = self._worker.engine.keeper, os.getppid()
+        keeper, leader = self._worker.lifecycle.keeper, os.getppid()
         assert isinstance(keeper, ShardKeeper)
         signal.signal(signal.SIGTERM, lambda *_: os.kill(leader, signal.SIGTERM))  # it drains
         for loop in (self._report, self._beat, keeper.follow_staging):
@@ -78,7 +80,7 @@ class Follower:
 
     def _follow(self) -> None:
         while True:
-            message = self._link.orders.receive(ToWorker)
+            message = self._leader.orders.receive(ToWorker)
             if isinstance(message, Plan):  # it may admit under a grammar that rank 0 was first with
                 needed = (admit.grammar for admit in message.admit)
                 wait([self._compiling.pop(n) for n in needed if n in self._compiling])
@@ -88,20 +90,20 @@ class Follower:
                 self._compiling.clear()
                 self._launched.join()
             reply = self._worker.handle(message)
-            if isinstance(reply, Launched):
+            if isinstance(reply, LaunchedStep):
                 self._launched.put(reply)
             elif isinstance(message, Compile) and isinstance(reply, Future):
                 self._compiling[message.grammar] = reply
 
     def _report(self) -> None:
         while True:
-            result = self._worker.engine.runner.collect(self._launched.get())
-            self._link.draws.send(Draws.of(result))
+            result = self._worker.lifecycle.runner.collect(self._launched.get())
+            self._leader.sampled.send(SampledTokens.of(result))
             self._launched.task_done()
 
     def _beat(self) -> None:
         while True:
-            self._link.beats.send(None)
+            self._leader.heartbeats.send(None)
             time.sleep(HEARTBEAT_INTERVAL)
 
 

@@ -32,21 +32,23 @@ class ShardKeeper(WeightKeeper):
 
     def follow_staging(self) -> None:
         """The other ranks' part in `stage`. It never returns."""
-        channel = self._group.links[0].staging
+        channel = self._group.peers[0].staging
         while True:
             channel.send(self._hold(channel.receive(str)))
 
-    def _stage(self, job: StagingTask, name: str) -> str:
-        checkpoint, links = self._open_update(name), self._group.links
+    def _stage(self, task: StagingTask, name: str) -> str:
+        checkpoint, peers = self._open_update(name), self._group.peers
         with self._lock:
-            copy, source = self._copy(job, checkpoint)
-            digest = job.digest = read_weights(self._census, source, lambda name, values: None)
+            copy, reader = self._copy(task, checkpoint)
+            digest = task.digest = read_weights(
+                self._meta_params, reader, lambda name, values: None
+            )
             self._disk.rename(copy, digest)
         with self._asking, ThreadPoolExecutor(1) as thread:
-            for link in links:
-                link.staging.send(digest)
+            for peer in peers:
+                peer.staging.send(digest)
             own = thread.submit(self._hold, digest)
-            problems = [link.staging.receive(str) for link in links]
+            problems = [peer.staging.receive(str) for peer in peers]
         if problem := next(filter(None, [own.result(), *problems]), None):
             raise SluiceError(problem)
         return digest
@@ -57,8 +59,8 @@ class ShardKeeper(WeightKeeper):
             if self._sleep_level:  # the host copy may be the only one of the committed weights
                 return ""
             try:
-                self._require_room(source := self._disk.source(digest))
-                self._host.fill(self._shard.cut(source))
+                self._require_room(reader := self._disk.reader(digest))
+                self._host.fill(self._shard.cut(reader))
             except Exception as error:
                 return f"Rank {self._group.rank} cannot hold the new weights: {error}"
             self._host.digest = digest
@@ -67,31 +69,37 @@ class ShardKeeper(WeightKeeper):
     def _host_has(self, digest: str) -> bool:
         return all(self._group.gather(self._host.digest == digest, bool))
 
-    def _read_into(self, params: Parameters, open_source: Callable[[], TensorReader]) -> str:
-        with self._group.together():
-            source = open_source()
-        return self._shard.load(params, source)
+    def _read_into(self, params: Parameters, open_reader: Callable[[], TensorReader]) -> str:
+        with self._group.failing_together():
+            reader = open_reader()
+        return self._shard.load(params, reader)
 
-    def _secure_on_disk(self, source: TensorReader) -> None:
-        group, slots = self._group, self._census.slots
+    def _secure_on_disk(self, reader: TensorReader) -> None:
+        group, named = self._group, self._meta_params.named
         is_there = group.gather(self._disk.has(self.digest), bool)[0]
         if is_there or (self._sleep_level and not self._host_has(self.digest)):
             return
 
         def blank(name: str) -> np.ndarray:
-            if name in self._census.ties and not source(name).size:
+            if name in self._meta_params.ties and not reader(name).size:
                 return NO_VALUES
-            return np.zeros(slots[name].shape, NUMPY_TYPES[slots[name].dtype])
+            return np.zeros(named[name].shape, NUMPY_TYPES[named[name].dtype])
 
-        with group.together():  # a full disk is an error here, and would be a SIGBUS in a mapping
+        with (
+            group.failing_together()
+        ):  # a full disk is an error here, and would be a SIGBUS in a mapping
             copy = "" if group.rank else self._disk.write(blank)
         copy = group.gather(copy, str)[0]
-        with group.together():
-            files, paste = self._disk.source(copy, writable=True), self._shard.paste
-            list(for_each_tensor(self._census, lambda name: paste(name, source(name), files(name))))
+        with group.failing_together():
+            files, paste = self._disk.reader(copy, writable=True), self._shard.paste
+            list(
+                for_each_tensor(
+                    self._meta_params, lambda name: paste(name, reader(name), files(name))
+                )
+            )
         if group.rank == 0:
             self._disk.rename(copy, self.digest)
 
     def _secure_on_host(self, params: Parameters) -> None:
-        with self._group.together():
+        with self._group.failing_together():
             super()._secure_on_host(params)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sluice.kernels.runtime.base import FP8
 from sluice.services.worker.tensor_parallel.group import RankGroup
-from sluice.services.worker.weights.fp8 import as_served, served_together
+from sluice.services.worker.weights.fp8 import as_served, served_tensors
 from sluice.services.worker.weights.load import (
     TensorReader,
     for_each_tensor,
@@ -62,35 +62,35 @@ class Shard:
         self.whole = whole
         self.own = own
 
-    def load(self, params: Parameters, source: TensorReader) -> str:
+    def load(self, params: Parameters, reader: TensorReader) -> str:
         """Fill this rank's slots from a source of whole tensors, on every rank at once.
 
         The digest is that of the whole tensors, so it does not depend on the number of ranks. They
         share the work of it.
         """
         group, whole = self.group, self.whole
-        weights = sorted(name for name in whole.slots if not is_weight_scale(name))
+        weights = sorted(name for name in whole.named if not is_weight_scale(name))
         # Dealt out by size, as neighbours by name would give one rank all the biases.
-        weights.sort(key=lambda name: whole.slots[name].nbytes)
+        weights.sort(key=lambda name: whole.named[name].nbytes)
         mine = set(weights[group.rank :: group.size])
 
         def digest(weight: str) -> list[tuple[str, bytes]]:
-            return tensor_digests(served_together(whole, source, weight)) if weight in mine else []
+            return tensor_digests(served_tensors(whole, reader, weight)) if weight in mine else []
 
-        with group.together():
-            load_weights(params, self.cut(source), progress=group.rank == 0)
+        with group.failing_together():
+            load_weights(params, self.cut(reader), progress=group.rank == 0)
             digests = list(chain(*for_each_tensor(whole, digest)))
         return joint_digest(group.gather(digests, list[tuple[str, bytes]]))
 
-    def cut(self, source: TensorReader) -> TensorReader:
+    def cut(self, reader: TensorReader) -> TensorReader:
         def read(name: str) -> np.ndarray:
             # A line's scale depends on all of the line, so such a weight is quantised whole.
             weight = weight_of(name)
-            if self.whole.slots[weight].dtype == FP8 and self._gives_partial_sums(weight):
-                return as_served(self.whole, source, name)[self._piece(name)]
-            if not (values := source(name)).size:  # it is tied
+            if self.whole.named[weight].dtype == FP8 and self._gives_partial_sums(weight):
+                return as_served(self.whole, reader, name)[self._slices(name)]
+            if not (values := reader(name)).size:  # it is tied
                 return values
-            values = values[self._piece(name)]
+            values = values[self._slices(name)]
             return np.zeros_like(values) if self.group.rank and self._is_summed(name) else values
 
         return read
@@ -98,21 +98,21 @@ class Shard:
     def paste(self, name: str, values: np.ndarray, whole: np.ndarray) -> None:
         """The reverse of `cut`. Of the ranks that hold one piece, only the first writes it."""
         if values.size and self.group.rank % (self.group.size * values.size // whole.size) == 0:
-            whole[self._piece(name)] = values.reshape(self.own.slots[name].shape)
+            whole[self._slices(name)] = values.reshape(self.own.named[name].shape)
 
-    def _piece(self, name: str) -> tuple[slice, ...]:
-        piece = []
+    def _slices(self, name: str) -> tuple[slice, ...]:
+        slices = []
         for own, whole in zip(
-            self.own.slots[name].shape, self.whole.slots[name].shape, strict=True
+            self.own.named[name].shape, self.whole.named[name].shape, strict=True
         ):
             first = self.group.rank * (whole // own) // self.group.size * own
-            piece.append(slice(first, first + own))
-        return tuple(piece)
+            slices.append(slice(first, first + own))
+        return tuple(slices)
 
     def _gives_partial_sums(self, weight: str) -> bool:
-        return self.own.slots[weight].shape[1:] != self.whole.slots[weight].shape[1:]
+        return self.own.named[weight].shape[1:] != self.whole.named[weight].shape[1:]
 
     def _is_summed(self, name: str) -> bool:
         """A bias that must go into only one of the partial sums."""
         weight = name.removesuffix(".bias") + ".weight"
-        return weight in self.whole.slots and self._gives_partial_sums(weight)
+        return weight in self.whole.named and self._gives_partial_sums(weight)

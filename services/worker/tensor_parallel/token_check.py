@@ -7,7 +7,7 @@ from msgspec import Struct
 from sluice.shared.protocol.messages import Fault, Result
 
 
-class Draws(Struct, array_like=True):
+class SampledTokens(Struct, array_like=True):
     """A step's tokens, each with the serial of its row's use."""
 
     tokens: list[tuple[int, int]]
@@ -19,25 +19,27 @@ class Draws(Struct, array_like=True):
         return cls(list(zip(result.serials, result.tokens, strict=True)), errors)
 
 
-class Comparison:
+class TokenCheck:
     """A grammar may reach its limits on one rank first. Its row then fails, and is left out."""
 
     def __init__(self) -> None:
         self._incarnation = ""
         self._failed: dict[int, str] = {}
 
-    def settle(self, result: Result, others: list[Draws]) -> Result | Fault:
+    def check(self, result: Result, others: list[SampledTokens]) -> Result | Fault:
         if result.incarnation != self._incarnation:
             self._incarnation, self._failed = result.incarnation, {}
-        own, failed = Draws.of(result), self._failed
-        for draws in (own, *others):
-            failed |= draws.errors
+        own, failed = SampledTokens.of(result), self._failed
+        for sampled in (own, *others):
+            failed |= sampled.errors
         if failed:
             result.errors = {n: failed[s] for n, s in enumerate(result.serials) if s in failed}
-        for rank, draws in enumerate(others, 1):
-            if draws.tokens != own.tokens and self._sound(draws) != self._sound(own):
+        for rank, sampled in enumerate(others, 1):
+            if sampled.tokens != own.tokens and self._of_live_rows(sampled) != self._of_live_rows(
+                own
+            ):
                 return Fault(f"ranks 0 and {rank} drew different tokens in step {result.step}")
         return result
 
-    def _sound(self, draws: Draws) -> list[tuple[int, int]]:
-        return [(serial, token) for serial, token in draws.tokens if serial not in self._failed]
+    def _of_live_rows(self, sampled: SampledTokens) -> list[tuple[int, int]]:
+        return [(serial, token) for serial, token in sampled.tokens if serial not in self._failed]

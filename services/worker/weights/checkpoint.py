@@ -33,7 +33,7 @@ def read_checkpoint(
     )
 
 
-def detached(values: np.ndarray) -> np.ndarray:
+def safe_copy(values: np.ndarray) -> np.ndarray:
     """A copy that the kernel makes. If the file was truncated, that is an error and no SIGBUS."""
     with tempfile.TemporaryFile(buffering=0) as file:
         rest = values.reshape(-1).view(np.uint8).data
@@ -48,8 +48,8 @@ def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     ours, theirs = (values.reshape(-1).view(np.uint8) for values in (first, second))
-    pieces = (slice(at, at + COMPARED_BYTES) for at in range(0, ours.size, COMPARED_BYTES))
-    return all(np.array_equal(ours[piece], theirs[piece]) for piece in pieces)
+    chunks = (slice(at, at + COMPARED_BYTES) for at in range(0, ours.size, COMPARED_BYTES))
+    return all(np.array_equal(ours[chunk], theirs[chunk]) for chunk in chunks)
 
 
 def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
@@ -61,7 +61,7 @@ def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> di
         listed, values = weight_map.get(name, file), shards[file][name]
         if listed == file or name not in shards[listed]:
             continue
-        if not same_bytes(detached(shards[listed][name]), detached(values)):
+        if not same_bytes(safe_copy(shards[listed][name]), safe_copy(values)):
             raise SluiceError(
                 f"{index} places {name} in {listed}, but {file} has another copy, which "
                 "transformers would load. Save the model again, to an empty folder."

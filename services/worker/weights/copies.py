@@ -14,33 +14,33 @@ from sluice.services.worker.weights.load import TensorReader, for_each_tensor, r
 from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
 
-PIECE_BYTES = 1 << 26  # pinning more at once would hold up the steps that run meanwhile
+CHUNK_BYTES = 1 << 26  # pinning more at once would hold up the steps that run meanwhile
 
 
 class HostCopy:
     """From here the weights reach a card at the speed of its bus. The memory is pinned once."""
 
-    def __init__(self, census: Parameters) -> None:
+    def __init__(self, meta_params: Parameters) -> None:
         self.digest: str | None = None  # None unless it holds a whole set
-        self._census = census
-        self._device = census.runtime.device
-        self._pieces: dict[str, list[Memory]] = {}
+        self._meta_params = meta_params
+        self._device = meta_params.runtime.device
+        self._chunks: dict[str, list[Memory]] = {}
         self._tied: set[str] = set()  # the tensors that this set has no values for
 
-    def fill(self, source: TensorReader) -> str:
+    def fill(self, reader: TensorReader) -> str:
         self._prepare_to_overwrite()
-        self.digest = read_weights(self._census, source, self._put)
+        self.digest = read_weights(self._meta_params, reader, self._put)
         return self.digest
 
     def download(self, params: Parameters, digest: str) -> None:
         def get(name: str) -> None:
             if params.is_tied(name):
                 return None
-            if params.slots[name].is_packed:
+            if params.named[name].is_packed:
                 return self._put(name, params.download(name))
             self._tied.discard(name)
-            for piece, offset in self._spans(name):
-                self._device.copy(piece.address, params.address(name) + offset, piece.nbytes)
+            for chunk, offset in self._chunks_of(name):
+                self._device.copy(chunk.address, params.address(name) + offset, chunk.nbytes)
 
         self._prepare_to_overwrite()
         list(for_each_tensor(params, get))
@@ -50,56 +50,56 @@ class HostCopy:
     def upload(self, params: Parameters) -> None:
         for name in params.ties:
             params.set_tied(name, name in self._tied)
-        for name, slot in params.slots.items():
+        for name, param in params.named.items():
             if params.is_tied(name):
                 continue
-            if slot.is_packed:
-                params.runtime.upload(slot.tensor, self.tensor(name), slot.offset)
+            if param.is_packed:
+                params.runtime.upload(param.tensor, self.tensor(name), param.offset)
                 continue
-            for piece, offset in self._spans(name):
-                self._device.copy(params.address(name) + offset, piece.address, piece.nbytes)
+            for chunk, offset in self._chunks_of(name):
+                self._device.copy(params.address(name) + offset, chunk.address, chunk.nbytes)
         self._device.synchronize()
 
     def tensor(self, name: str) -> np.ndarray:
         if name in self._tied:
             return NO_VALUES
-        pieces = [piece.host_view(np.uint8) for piece in self._pieces[name]]
-        return np.concatenate(pieces).view(NUMPY_TYPES[self._census.slots[name].dtype])
+        chunks = [chunk.host_view(np.uint8) for chunk in self._chunks[name]]
+        return np.concatenate(chunks).view(NUMPY_TYPES[self._meta_params.named[name].dtype])
 
     def free(self) -> None:
-        self.digest, self._pieces = None, {}
+        self.digest, self._chunks = None, {}
 
     def _put(self, name: str, values: np.ndarray) -> None:
         self._tied.discard(name)
-        for piece, offset in self._spans(name):
-            ctypes.memmove(piece.address, values.ctypes.data + offset, piece.nbytes)
+        for chunk, offset in self._chunks_of(name):
+            ctypes.memmove(chunk.address, values.ctypes.data + offset, chunk.nbytes)
 
     def _prepare_to_overwrite(self) -> None:
-        if not self._pieces:
+        if not self._chunks:
             what = "a copy of the weights in host memory"
-            CpuDevice().require(self._census.nbytes, what, "Free some.")
-        self.digest, self._tied = None, set(self._census.ties)
+            CpuDevice().require(self._meta_params.nbytes, what, "Free some.")
+        self.digest, self._tied = None, set(self._meta_params.ties)
 
-    def _spans(self, name: str) -> Iterator[tuple[Memory, int]]:
-        nbytes = self._census.slots[name].nbytes
-        offsets = range(0, nbytes, PIECE_BYTES)
-        if name not in self._pieces:
-            sizes = (min(PIECE_BYTES, nbytes - offset) for offset in offsets)
-            self._pieces[name] = [self._device.pinned_beside_work(size) for size in sizes]
-        return zip(self._pieces[name], offsets, strict=True)
+    def _chunks_of(self, name: str) -> Iterator[tuple[Memory, int]]:
+        nbytes = self._meta_params.named[name].nbytes
+        offsets = range(0, nbytes, CHUNK_BYTES)
+        if name not in self._chunks:
+            sizes = (min(CHUNK_BYTES, nbytes - offset) for offset in offsets)
+            self._chunks[name] = [self._device.pinned_beside_work(size) for size in sizes]
+        return zip(self._chunks[name], offsets, strict=True)
 
 
 class DiskCopies:
     """A folder for each set of weights, named by its digest, with a file of raw bytes a tensor."""
 
-    def __init__(self, root: Path, census: Parameters) -> None:
+    def __init__(self, root: Path, meta_params: Parameters) -> None:
         self._root = root
-        self._census = census
+        self._meta_params = meta_params
 
     def has(self, digest: str) -> bool:
         return (self._root / digest).is_dir()
 
-    def write(self, source: TensorReader) -> str:
+    def write(self, reader: TensorReader) -> str:
         """Return the copy's temporary name.
 
         Only the kernel reads the source's bytes. So if a trainer truncates a mapped checkpoint
@@ -108,7 +108,7 @@ class DiskCopies:
         folder = self._root / f"unfinished-{uuid.uuid4().hex}"
 
         def write(name: str) -> None:
-            if not (values := source(name)).size:
+            if not (values := reader(name)).size:
                 return
             with (folder / f"{name}.{values.dtype}").open("wb", buffering=0) as file:
                 rest = values.reshape(-1).view(np.uint8).data
@@ -117,7 +117,7 @@ class DiskCopies:
 
         try:
             folder.mkdir(mode=0o700, parents=True)
-            list(for_each_tensor(self._census, write))
+            list(for_each_tensor(self._meta_params, write))
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, OSError):
@@ -134,16 +134,16 @@ class DiskCopies:
         for path in (self._root / copy).glob(f"{name}.*"):
             path.unlink()
 
-    def source(self, copy: str, writable: bool = False) -> TensorReader:
+    def reader(self, copy: str, writable: bool = False) -> TensorReader:
         """It raises OSError, KeyError or ValueError if a file is missing or of another size."""
         files = {path.stem: path for path in (self._root / copy).iterdir()}
 
         def read(name: str) -> np.ndarray:
-            if name in self._census.ties and name not in files:
+            if name in self._meta_params.ties and name not in files:
                 return NO_VALUES
             values = np.memmap(files[name], np.uint8, "r+" if writable else "r").view(np.ndarray)
             stored = NUMPY_TYPES[files[name].suffix[1:]]
-            return values.view(stored).reshape(self._census.slots[name].shape)
+            return values.view(stored).reshape(self._meta_params.named[name].shape)
 
         return read
 

@@ -6,7 +6,7 @@ from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.shared.errors import SluiceError
 
 
-def finite(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
+def cast_finite(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
     """Return the values in `dtype`, contiguous, unless one of them is not finite in that type."""
     with np.errstate(over="ignore"):
         values = np.ascontiguousarray(values, NUMPY_TYPES[dtype])

@@ -7,7 +7,7 @@ import numpy as np
 
 from sluice.kernels import fp8
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.weights.finite import finite
+from sluice.services.worker.weights.finite import cast_finite
 from sluice.services.worker.weights.parameters import KV_SCALES, SCALE, Parameters, weight_of
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.quantization import BLOCK
@@ -21,28 +21,28 @@ def with_uniform_scales(
     They are ones for a weight that is still to be quantised.
     """
     tensors = dict(tensors)
-    for name, slot in params.slots.items():
+    for name, param in params.named.items():
         stored_in_fp8 = name in tensors and tensors[name].dtype == NUMPY_TYPES[FP8]
-        if slot.dtype == FP8 and not stored_in_fp8:
+        if param.dtype == FP8 and not stored_in_fp8:
             if name in tensors and name + SCALE in tensors:
                 raise SluiceError(
                     f"The checkpoint in {folder} has a scale for {name}, which is not in FP8."
                 )
-            tensors[name + SCALE] = np.ones(params.slots[name + SCALE].shape, np.float32)
-        elif slot.dtype == FP8 and (scales := tensors.get(name + SCALE)) is not None:
-            shape = params.slots[name + SCALE].shape
+            tensors[name + SCALE] = np.ones(params.named[name + SCALE].shape, np.float32)
+        elif param.dtype == FP8 and (scales := tensors.get(name + SCALE)) is not None:
+            shape = params.named[name + SCALE].shape
             if scales.size == 1 or scales.shape == shape[:1]:
                 scales = np.broadcast_to(scales.reshape(-1, 1), shape)
             if scales.shape != shape:
-                kind = "line" if shape[0] == slot.shape[0] else f"block of {BLOCK}"
+                kind = "line" if shape[0] == param.shape[0] else f"block of {BLOCK}"
                 raise SluiceError(
                     f"{name}{SCALE} in {folder} has the shape {scales.shape}. The model is served "
                     f"with a scale for each {kind}, so it needs {shape} or a single scale."
                 )
             tensors[name + SCALE] = np.array(scales, np.float32, order="C")
-        elif stored_in_fp8 and slot.dtype != FP8 and name not in params.widened:
+        elif stored_in_fp8 and param.dtype != FP8 and name not in params.widened:
             raise SluiceError(
-                f"The checkpoint in {folder} has {name} in FP8, which is served as {slot.dtype}. "
+                f"The checkpoint in {folder} has {name} in FP8, which is served as {param.dtype}. "
                 "FP8 is for the layers' own weights, with --quantization fp8 or a "
                 "quantization_config from the start."
             )
@@ -54,7 +54,7 @@ def with_kv_scales(
 ) -> dict[str, np.ndarray]:
     """Give each layer whose KV is in FP8 its two scales, 1 by default. Wider KV needs none."""
     result = {name: values for name, values in tensors.items() if not name.endswith(KV_SCALES)}
-    for name in (name for name in params.slots if name.endswith(KV_SCALES)):
+    for name in (name for name in params.named if name.endswith(KV_SCALES)):
         scale = np.array(tensors.get(name, 1), np.float32).reshape(-1)
         if scale.size != 1 or not 0 < scale[0] < np.inf:
             found = scale[0] if scale.size == 1 else f"{scale.size} numbers"
@@ -76,7 +76,7 @@ def take_widening_scales(
             continue
         if name + SCALE not in tensors:
             raise SluiceError(f"The checkpoint in {folder} lacks {name}{SCALE}.")
-        scales, shape = np.array(tensors.pop(name + SCALE), np.float32), params.slots[name].shape
+        scales, shape = np.array(tensors.pop(name + SCALE), np.float32), params.named[name].shape
         scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
         blocks = tuple(-(-side // BLOCK) for side in shape)
         if scales.shape not in ((1, 1), (shape[0], 1), blocks):
@@ -96,22 +96,22 @@ def widened(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return fp8.widen(values) * scales
 
 
-def served_together(
-    params: Parameters, source: Callable[[str], np.ndarray], name: str
+def served_tensors(
+    params: Parameters, reader: Callable[[str], np.ndarray], name: str
 ) -> dict[str, np.ndarray]:
     """A weight in its slot's type, and its scales if that is FP8. All of it is finite."""
-    values, dtype = source(name), params.slots[name].dtype
+    values, dtype = reader(name), params.named[name].dtype
     if dtype != FP8:
-        return {name: finite(name, values, dtype)}
+        return {name: cast_finite(name, values, dtype)}
     if values.dtype == NUMPY_TYPES[FP8]:
-        scales = finite(name + SCALE, source(name + SCALE), "float32")
-        return {name: finite(name, values, FP8), name + SCALE: scales}
-    values = finite(name, values, params.dtype)
-    scales = fp8.choose_scales(values, params.slots[name + SCALE].shape)
-    scales = finite(name + SCALE, scales, "float32")
+        scales = cast_finite(name + SCALE, reader(name + SCALE), "float32")
+        return {name: cast_finite(name, values, FP8), name + SCALE: scales}
+    values = cast_finite(name, values, params.dtype)
+    scales = fp8.choose_scales(values, params.named[name + SCALE].shape)
+    scales = cast_finite(name + SCALE, scales, "float32")
     return {name: fp8.quantize(values, scales), name + SCALE: scales}
 
 
-def as_served(params: Parameters, source: Callable[[str], np.ndarray], name: str) -> np.ndarray:
+def as_served(params: Parameters, reader: Callable[[str], np.ndarray], name: str) -> np.ndarray:
     """One tensor of those."""
-    return served_together(params, source, weight_of(name))[name]
+    return served_tensors(params, reader, weight_of(name))[name]

@@ -18,7 +18,7 @@ import numpy as np
 from sluice.services.worker.weights.copies import DiskCopies, HostCopy
 from sluice.services.worker.weights.load import (
     TensorReader,
-    checkpoint_source,
+    checkpoint_reader,
     load_weights,
     open_checkpoint,
     read_weights,
@@ -44,20 +44,20 @@ class StagingTask:
 
 
 class WeightKeeper:
-    def __init__(self, folder: Path, config: ModelConfig, census: Parameters) -> None:
+    def __init__(self, folder: Path, config: ModelConfig, meta_params: Parameters) -> None:
         self.digest = ""  # of the committed weights, wherever they are
         self._config = config
-        self._census = census
-        self._host, self._disk = HostCopy(census), DiskCopies(folder, census)
+        self._meta_params = meta_params
+        self._host, self._disk = HostCopy(meta_params), DiskCopies(folder, meta_params)
         self._sleep_level = 0  # 0 while the device has the weights
         self._lock = Lock()  # over both copies
-        self._job: StagingTask | None = None
+        self._task: StagingTask | None = None
         self._tokenizer: ServedTokenizer | None = None
         self._untied: set[str] = set()  # the tied tensors that have device memory of their own
 
-    def load_first(self, params: Parameters, source: TensorReader) -> str:
+    def load_first(self, params: Parameters, reader: TensorReader) -> str:
         """Fill the device with the weights that the server starts with. Return their digest."""
-        self.digest = self._read_into(params, lambda: source)
+        self.digest = self._read_into(params, lambda: reader)
         self._untied = {name for name in params.ties if not params.is_tied(name)}
         return self.digest
 
@@ -71,7 +71,7 @@ class WeightKeeper:
         with self._lock:
             if self._host_has(digest):
                 self._host.upload(params)
-            elif not any(self._loads(params, one, digest) for one in self._sources(weights)):
+            elif not any(self._loads(params, one, digest) for one in self._readers(weights)):
                 raise SluiceError(
                     f"The private copy of the weights {digest[:12]} is missing or damaged. "
                     "Update the weights again."
@@ -80,7 +80,7 @@ class WeightKeeper:
             self._untied = {name for name in params.ties if not params.is_tied(name)}
         return digest
 
-    def put_away(self, params: Parameters | None, weights: Weights | None, level: int) -> None:
+    def offload(self, params: Parameters | None, weights: Weights | None, level: int) -> None:
         """See to a copy, so that the device's can go. `params` is None if it already has."""
         with self._lock:
             if weights and weights.digest != self.digest:
@@ -101,59 +101,59 @@ class WeightKeeper:
 
     def stage(self, order: StageWeights) -> Future[WeightsStaged] | None:
         """Returns at once."""
-        last = self._job
+        last = self._task
         if last and last.operation == order.operation:
             return last.answer
         if last:
             last.cancelled = True
-        self._job = StagingTask(order.operation) if order.source else None
-        if last or self._job:
-            Thread(target=self._run, args=[self._job, order.source], daemon=True).start()
-        return self._job.answer if self._job else None
+        self._task = StagingTask(order.operation) if order.source else None
+        if last or self._task:
+            Thread(target=self._run, args=[self._task, order.source], daemon=True).start()
+        return self._task.answer if self._task else None
 
-    def _run(self, job: StagingTask | None, name: str | None) -> None:
+    def _run(self, task: StagingTask | None, name: str | None) -> None:
         with self._lock:
-            self._disk.prune({self.digest, self._job.digest if self._job else None})
-        if job is None or name is None:
+            self._disk.prune({self.digest, self._task.digest if self._task else None})
+        if task is None or name is None:
             return
         try:
-            prepared = Prepared(job.operation, digest=self._stage(job, name))
+            prepared = Prepared(task.operation, digest=self._stage(task, name))
         except SluiceError as error:
-            prepared = Prepared(job.operation, error=str(error))
+            prepared = Prepared(task.operation, error=str(error))
         except Exception as error:
             log.exception("Staging failed")
-            prepared = Prepared(job.operation, error=f"Cannot load {name}: {error}")
-        job.answer.set_result(WeightsStaged(prepared))
+            prepared = Prepared(task.operation, error=f"Cannot load {name}: {error}")
+        task.answer.set_result(WeightsStaged(prepared))
 
-    def _stage(self, job: StagingTask, name: str) -> str:
+    def _stage(self, task: StagingTask, name: str) -> str:
         checkpoint = self._open_update(name)
         with self._lock:
             if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
                 self._secure_on_disk(self._host.tensor)
-            copy, source = self._copy(job, checkpoint)
+            copy, reader = self._copy(task, checkpoint)
             if self._sleep_level == 2:
-                job.digest = read_weights(self._census, source, lambda name, values: None)
+                task.digest = read_weights(self._meta_params, reader, lambda name, values: None)
             else:
-                job.digest = self._host.fill(source)
-            self._disk.rename(copy, job.digest)
-            return job.digest
+                task.digest = self._host.fill(reader)
+            self._disk.rename(copy, task.digest)
+            return task.digest
 
-    def _copy(self, job: StagingTask, checkpoint: TensorReader) -> tuple[str, TensorReader]:
+    def _copy(self, task: StagingTask, checkpoint: TensorReader) -> tuple[str, TensorReader]:
         """A private copy's temporary name, and a source that reads it."""
-        copy = self._disk.write(_cancellable(job, checkpoint))
-        for name in repeated_tensors(self._census, self._disk.source(copy)):
+        copy = self._disk.write(_cancellable(task, checkpoint))
+        for name in repeated_tensors(self._meta_params, self._disk.reader(copy)):
             self._disk.drop(copy, name)
-        source = self._disk.source(copy)
+        reader = self._disk.reader(copy)
         if not self._sleep_level:
-            self._require_room(source)
-        return copy, _cancellable(job, source)
+            self._require_room(reader)
+        return copy, _cancellable(task, reader)
 
-    def _require_room(self, source: TensorReader) -> None:
-        for name in self._census.ties.keys() - self._untied:
-            if source(name).size:
-                self._census.runtime.device.require(
-                    self._census.slots[name].nbytes,
-                    f"the update's {name}, which differs from its {self._census.ties[name]}",
+    def _require_room(self, reader: TensorReader) -> None:
+        for name in self._meta_params.ties.keys() - self._untied:
+            if reader(name).size:
+                self._meta_params.runtime.device.require(
+                    self._meta_params.named[name].nbytes,
+                    f"the update's {name}, which differs from its {self._meta_params.ties[name]}",
                     "Start the server on this checkpoint, or with a smaller KV pool.",
                 )
 
@@ -161,47 +161,47 @@ class WeightKeeper:
         folder = self._find(name)
         if self._tokenizer:
             self._tokenizer.check(folder)
-        return open_checkpoint(folder, self._census)
+        return open_checkpoint(folder, self._meta_params)
 
     def _find(self, name: str) -> Path:
         folder = find_folder(name, weights=True)
         require_same_config(folder, self._config)
         return folder
 
-    def _sources(self, weights: Weights | None) -> Iterator[Callable[[], TensorReader]]:
-        yield lambda: self._disk.source(weights.digest if weights else self.digest)
+    def _readers(self, weights: Weights | None) -> Iterator[Callable[[], TensorReader]]:
+        yield lambda: self._disk.reader(weights.digest if weights else self.digest)
         if weights:  # for a replica that joins after the update
-            yield lambda: checkpoint_source(self._find(weights.source), self._census)
+            yield lambda: checkpoint_reader(self._find(weights.source), self._meta_params)
 
     def _host_has(self, digest: str) -> bool:
         return self._host.digest == digest
 
     def _loads(
-        self, params: Parameters, open_source: Callable[[], TensorReader], digest: str
+        self, params: Parameters, open_reader: Callable[[], TensorReader], digest: str
     ) -> bool:
         try:
-            return self._read_into(params, open_source) == digest
+            return self._read_into(params, open_reader) == digest
         except (SluiceError, OSError, KeyError, ValueError):
             return False
 
-    def _read_into(self, params: Parameters, open_source: Callable[[], TensorReader]) -> str:
-        return load_weights(params, open_source())
+    def _read_into(self, params: Parameters, open_reader: Callable[[], TensorReader]) -> str:
+        return load_weights(params, open_reader())
 
-    def _secure_on_disk(self, source: TensorReader) -> None:
+    def _secure_on_disk(self, reader: TensorReader) -> None:
         if not self._disk.has(self.digest) and (
             not self._sleep_level or self._host.digest == self.digest
         ):
-            self._disk.rename(self._disk.write(source), self.digest)
+            self._disk.rename(self._disk.write(reader), self.digest)
 
     def _secure_on_host(self, params: Parameters) -> None:
         if self._host.digest != self.digest:
             self._host.download(params, self.digest)
 
 
-def _cancellable(job: StagingTask, source: TensorReader) -> TensorReader:
+def _cancellable(task: StagingTask, reader: TensorReader) -> TensorReader:
     def read(name: str) -> np.ndarray:
-        if job.cancelled:
+        if task.cancelled:
             raise SluiceError("The update was called off.")
-        return source(name)
+        return reader(name)
 
     return read

@@ -17,9 +17,9 @@ from rich.progress import track
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.models.decoder import EMBEDDING, HEAD
-from sluice.services.worker.weights.checkpoint import detached, read_checkpoint, same_bytes
+from sluice.services.worker.weights.checkpoint import read_checkpoint, safe_copy, same_bytes
 from sluice.services.worker.weights.fp8 import (
-    served_together,
+    served_tensors,
     take_widening_scales,
     widened,
     with_kv_scales,
@@ -31,7 +31,7 @@ from sluice.services.worker.weights.parameters import (
     Parameters,
     is_weight_scale,
 )
-from sluice.services.worker.weights.renames import is_served, respelled
+from sluice.services.worker.weights.renames import is_served, rename_tensors
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
 
@@ -42,39 +42,39 @@ TensorReader = Callable[[str], np.ndarray]  # by a slot's name. A tied tensor ha
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
 
-def checkpoint_source(folder: Path, params: Parameters) -> TensorReader:
+def checkpoint_reader(folder: Path, params: Parameters) -> TensorReader:
     """A checkpoint's weights, in which a head that only repeats the embedding is tied to it."""
     stored = open_checkpoint(folder, params)
     repeats = repeated_tensors(params, stored)
     return lambda name: NO_VALUES if name in repeats else stored(name)
 
 
-def repeated_tensors(params: Parameters, source: TensorReader) -> list[str]:
-    return [name for name, other in params.ties.items() if same_bytes(source(name), source(other))]
+def repeated_tensors(params: Parameters, reader: TensorReader) -> list[str]:
+    return [name for name, other in params.ties.items() if same_bytes(reader(name), reader(other))]
 
 
 def open_checkpoint(folder: Path, params: Parameters) -> TensorReader:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
-    tensors = respelled(read_checkpoint(folder, is_served), folder)
+    tensors = rename_tensors(read_checkpoint(folder, is_served), folder)
     if read_model_config(folder).tie_word_embeddings:
         _complete_tie(tensors, params)
     tensors = with_kv_scales(with_uniform_scales(tensors, params, folder), params, folder)
     scales = take_widening_scales(tensors, params, folder)
-    if missing := params.slots.keys() - tensors.keys():
+    if missing := params.named.keys() - tensors.keys():
         raise SluiceError(f"The checkpoint in {folder} lacks {_some(missing)}.")
-    unknown, ignored = tensors.keys() - params.slots.keys(), tuple(params.ignored_modules)
+    unknown, ignored = tensors.keys() - params.named.keys(), tuple(params.ignored_modules)
     # For a model with no shared experts, transformers saves empty ones.
     if stray := {name for name in unknown if tensors[name].size and not name.startswith(ignored)}:
         raise SluiceError(f"The checkpoint in {folder} has {_some(stray)}, unknown to its config.")
-    for name, slot in params.slots.items():
-        if tensors[name].shape != slot.shape and tensors[name] is not NO_VALUES:
+    for name, param in params.named.items():
+        if tensors[name].shape != param.shape and tensors[name] is not NO_VALUES:
             raise SluiceError(
                 f"{name} in {folder} has the shape {tensors[name].shape}; "
-                f"config.json implies {slot.shape}."
+                f"config.json implies {param.shape}."
             )
 
     def read(name: str) -> np.ndarray:
-        return widened(detached(tensors[name]), scales[name]) if name in scales else tensors[name]
+        return widened(safe_copy(tensors[name]), scales[name]) if name in scales else tensors[name]
 
     return read
 
@@ -90,7 +90,7 @@ def _complete_tie(tensors: dict[str, np.ndarray], params: Parameters) -> None:
         tensors.setdefault(HEAD, NO_VALUES if HEAD in params.ties else tensors[EMBEDDING])
 
 
-def dummy_source(params: Parameters) -> TensorReader:
+def dummy_reader(params: Parameters) -> TensorReader:
     @cache
     def stock(size: int) -> np.ndarray:
         return draw(0, (size + DUMMY_PERIOD,))
@@ -101,7 +101,7 @@ def dummy_source(params: Parameters) -> TensorReader:
         return np.resize(values.astype(NUMPY_TYPES[params.dtype]), shape)
 
     def make(name: str) -> np.ndarray:
-        shape, seed = params.slots[name].shape, zlib.crc32(name.encode())
+        shape, seed = params.named[name].shape, zlib.crc32(name.encode())
         if name in params.ties:
             return NO_VALUES
         if "norm" in name or name.endswith(KV_SCALES):
@@ -116,22 +116,22 @@ def dummy_source(params: Parameters) -> TensorReader:
     return make
 
 
-def load_weights(params: Parameters, source: TensorReader, progress: bool = True) -> str:
+def load_weights(params: Parameters, reader: TensorReader, progress: bool = True) -> str:
     """Fill every slot in place, showing progress. Return the digest."""
 
     def upload(name: str, values: np.ndarray) -> None:
-        params.runtime.upload(params.slots[name].tensor, values, params.slots[name].offset)
+        params.runtime.upload(params.named[name].tensor, values, params.named[name].offset)
 
     for name in params.ties:
-        params.set_tied(name, not source(name).size)
+        params.set_tied(name, not reader(name).size)
     kind = "FP8" if params.quantization else params.dtype
     log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, kind)
-    return read_weights(params, source, upload, progress)
+    return read_weights(params, reader, upload, progress)
 
 
 def read_weights(
     params: Parameters,
-    source: TensorReader,
+    reader: TensorReader,
     put: Callable[[str, np.ndarray], None],
     progress: bool = False,
 ) -> str:
@@ -140,7 +140,7 @@ def read_weights(
     def read(weight: str) -> list[tuple[str, bytes]]:
         if is_weight_scale(weight):  # they come with their weight
             return []
-        tensors = served_together(params, source, weight)
+        tensors = served_tensors(params, reader, weight)
         digests = tensor_digests(tensors)
         for name, values in tensors.items():
             if values.size:
@@ -149,7 +149,7 @@ def read_weights(
 
     results = for_each_tensor(params, read)
     if progress:
-        results = _with_progress(results, len(params.slots))
+        results = _with_progress(results, len(params.named))
     return joint_digest(results)
 
 
@@ -176,7 +176,7 @@ def _tensor_digest(name: str, values: np.ndarray) -> bytes:
 def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:
     """On several threads, with the results in the order of the names."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        yield from threads.map(work, sorted(params.slots))
+        yield from threads.map(work, sorted(params.named))
 
 
 def _with_progress(items: Iterator[T], total: int) -> Iterator[T]:

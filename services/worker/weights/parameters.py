@@ -26,7 +26,7 @@ def weight_of(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Parameter:
     """Where one tensor of a checkpoint goes."""
 
     tensor: Tensor
@@ -51,7 +51,7 @@ class Parameters:
         self.runtime = runtime
         self.dtype = dtype
         self.quantization = quantization
-        self.slots: dict[str, Slot] = {}
+        self.named: dict[str, Parameter] = {}
         self.ties: dict[str, str] = {}  # a tensor that may share the slot of the one that it names
         self.ignored_modules: list[str] = []  # how the names start of tensors that go nowhere
         self.widened: set[str] = set()  # never served in FP8, though a checkpoint may have them so
@@ -64,25 +64,25 @@ class Parameters:
         is_weight = len(shape) == 2 and not is_weight_scale(next(iter(shapes)))
         tensor, offset = (self._allocate_weight if is_weight else self._allocate)(shape, dtype), 0
         for name, part in shapes.items():
-            self.slots[name] = Slot(tensor, offset, part, dtype)
-            self.nbytes += self.slots[name].nbytes
+            self.named[name] = Parameter(tensor, offset, part, dtype)
+            self.nbytes += self.named[name].nbytes
             offset += math.prod(part)
         return tensor
 
     def declare_tied(self, name: str, other: str) -> None:
         """A weight that is `other`, for as long as the loaded weights have no values for it."""
-        self.slots[name], self.ties[name] = self.slots[other], other
+        self.named[name], self.ties[name] = self.named[other], other
 
     def is_tied(self, name: str) -> bool:
-        return name in self.ties and self.slots[name] is self.slots[self.ties[name]]
+        return name in self.ties and self.named[name] is self.named[self.ties[name]]
 
     def set_tied(self, name: str, tied: bool) -> None:
         """Give such a weight memory of its own, or take it away. Graphs that read it go stale."""
         if tied == self.is_tied(name):
             return
-        shared = self.slots[self.ties[name]]
+        shared = self.named[self.ties[name]]
         if tied:
-            self.slots[name] = shared
+            self.named[name] = shared
             self.nbytes -= shared.nbytes
         else:
             self.declare({name: shared.shape}, shared.dtype)
@@ -103,27 +103,27 @@ class Parameters:
         )
 
     def address(self, name: str) -> int:
-        slot = self.slots[name]
-        return slot.tensor.data_ptr() + slot.offset * NUMPY_TYPES[slot.dtype].itemsize
+        param = self.named[name]
+        return param.tensor.data_ptr() + param.offset * NUMPY_TYPES[param.dtype].itemsize
 
     def download(self, name: str) -> np.ndarray:
         if self.is_tied(name):
             return NO_VALUES
-        if (slot := self.slots[name]).is_packed:
-            return slot.tensor.read(slot.offset // slot.shape[1], slot.shape[0])
-        values = np.empty(slot.shape, NUMPY_TYPES[slot.dtype])
+        if (param := self.named[name]).is_packed:
+            return param.tensor.read(param.offset // param.shape[1], param.shape[0])
+        values = np.empty(param.shape, NUMPY_TYPES[param.dtype])
         self.runtime.device.copy(values.ctypes.data, self.address(name), values.nbytes)
         self.runtime.device.synchronize()
         return values
 
     def _scale_shapes(self, weights: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, ...]]:
         blocks, shapes = self.quantization and self.quantization.blocks, {}
-        for name, (lines, inputs) in weights.items():
-            if blocks and (lines % BLOCK or inputs % BLOCK):
+        for name, (rows, inputs) in weights.items():
+            if blocks and (rows % BLOCK or inputs % BLOCK):
                 raise SluiceError(
-                    f"{name} is {lines} by {inputs}. Scales by block need multiples of {BLOCK}."
+                    f"{name} is {rows} by {inputs}. Scales by block need multiples of {BLOCK}."
                 )
-            shapes[name + SCALE] = (lines // BLOCK, inputs // BLOCK) if blocks else (lines, 1)
+            shapes[name + SCALE] = (rows // BLOCK, inputs // BLOCK) if blocks else (rows, 1)
         return dict(shapes)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -133,7 +133,7 @@ class Parameters:
         return self._allocate(shape, dtype)
 
 
-class Census(Parameters):
+class MetaParameters(Parameters):
     """Allocates nothing. A model built on it tells what it needs before any memory is taken."""
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tensor:

@@ -11,7 +11,7 @@ Tensors = dict[str, np.ndarray]
 
 STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale|_scale_inv)")
 ERNIE_BIAS = re.compile(r"(.*\.mlp)(?:\.gate)?\.moe_statics\.(e_score_correction_bias)")
-DRAFT_LAYER = ".eh_proj.weight"  # only a layer for multi-token prediction has this
+MTP_LAYER = ".eh_proj.weight"  # only a layer for multi-token prediction has this
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into a name.
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # saved without its head, it has no prefix
@@ -33,13 +33,13 @@ def is_served(name: str) -> bool:
     return not UNSERVED.match(_unwrapped(name))
 
 
-def respelled(stored: Tensors, folder: Path) -> Tensors:
+def rename_tensors(stored: Tensors, folder: Path) -> Tensors:
     """With experts one by one, as views, and without the layers for multi-token prediction."""
     tensors = {_unwrapped(name): values for name, values in stored.items()}
-    drafts = tuple(name.removesuffix(DRAFT_LAYER) + "." for name in tensors if DRAFT_LAYER in name)
+    mtp_layers = tuple(name.removesuffix(MTP_LAYER) + "." for name in tensors if MTP_LAYER in name)
     result: Tensors = {}
     for stored_name, values in stored.items():
-        if (name := _unwrapped(stored_name)).startswith(drafts):
+        if (name := _unwrapped(stored_name)).startswith(mtp_layers):
             continue
         if stack := STACKED.fullmatch(name):
             own = _unstacked(tensors, stack, folder)

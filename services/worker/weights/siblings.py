@@ -11,7 +11,7 @@ from pathlib import Path
 from sluice.shared.protocol.control import Weights
 
 
-def borrow(folder: Path, weights: Weights | None) -> None:
+def link_sibling_copy(folder: Path, weights: Weights | None) -> None:
     """Hard-link a sibling's private copy into `folder`, unless that has one."""
     if weights is None or (folder / weights.digest).is_dir():
         return

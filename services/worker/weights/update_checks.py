@@ -59,8 +59,8 @@ class ServedTokenizer:
         with tempfile.TemporaryDirectory() as served:
             for name, content in self._files.items():
                 Path(served, name).write_bytes(content)
-            ours = _pieces(Path(served))
-        theirs = _pieces(folder)
+            ours = _tokens_by_id(Path(served))
+        theirs = _tokens_by_id(folder)
         if differing := [token for token in theirs if theirs[token] != ours.get(token)]:
             token = min(differing)
             raise SluiceError(
@@ -75,7 +75,7 @@ def _tokenizer_files(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in paths if path.exists()}
 
 
-def _pieces(folder: Path) -> dict[int, str]:
+def _tokens_by_id(folder: Path) -> dict[int, str]:
     spec = read_tokenizer(folder)
     added = {token["id"]: token["content"] for token in spec["added_tokens"]}
     return {token: piece for piece, token in vocabulary_ids(spec).items()} | added

@@ -6,7 +6,7 @@ import pytest
 from sluice.kernels.runtime.device import CpuDevice
 from sluice.services.cache_transfer.folder_store import FolderStore
 from sluice.services.cache_transfer.host_pool import HostSize
-from sluice.services.cache_transfer.mover import Mover
+from sluice.services.cache_transfer.mover import BlockMover
 from sluice.shared.process import Process
 from sluice.shared.protocol.transfers import PoolHandle, Transfer
 from sluice.shared.settings import Settings
@@ -23,7 +23,7 @@ class Replica:
         first, *others = map(device.export, self.memories)
         name = self.memories[0].id
         self.pool = PoolHandle(name, "cpu", first, BLOCKS, parts * PART_BYTES, tuple(others), parts)
-        self.mover = Mover(HostSize(Settings(model="m", swap_space=1e-6), 1 << 30, 0), store)
+        self.mover = BlockMover(HostSize(Settings(model="m", swap_space=1e-6), 1 << 30, 0), store)
         self.mover.attach(self.pool)
 
     def move(self, kind, blocks, source=None):

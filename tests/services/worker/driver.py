@@ -7,7 +7,7 @@ from itertools import count
 from sluice.services.scheduler.replica import Replica
 from sluice.services.worker.service import Worker
 from sluice.services.worker.startup import start
-from sluice.services.worker.step.runner import Launched
+from sluice.services.worker.step.runner import LaunchedStep
 from sluice.shared.protocol.messages import Submit
 from sluice.shared.settings import Settings
 
@@ -60,7 +60,7 @@ class Driver:
         for reply in [self.worker.handle(message) for message in messages]:
             if isinstance(reply, Future):
                 self.compiling.append(reply)
-            elif isinstance(reply, Launched):
+            elif isinstance(reply, LaunchedStep):
                 self.replica.handle(self.worker.collect(reply))
             elif reply:
                 self.replica.handle(reply)

@@ -46,7 +46,7 @@ def test_steps_leave_no_objects_in_paddle(cpu_runtime, tiny_model, name, flags):
 def test_the_ops_do_not_keep_a_pool_that_was_given_up(cpu_runtime, tiny_model):
     worker = start_worker(cpu_runtime, tiny_model("qwen3"), False, cpu_ops="paddle")
     generate(worker, PROMPTS[:1], SamplingParams(2))
-    graphs = worker.engine.runner.graphs
+    graphs = worker.lifecycle.runner.graphs
     memory = weakref.ref(graphs.pool.memory.array)
     graphs.pool = KvPool(cpu_runtime.device, graphs.pool.layout, 0)
     assert memory() is None

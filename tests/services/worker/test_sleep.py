@@ -7,7 +7,7 @@ import pytest
 
 from sluice.kernels.runtime.base import numpy_type
 from sluice.services.worker.weights.copies import DiskCopies
-from sluice.services.worker.weights.parameters import Census
+from sluice.services.worker.weights.parameters import MetaParameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS
 from sluice.shared.protocol.messages import Reset, SamplingParams
@@ -46,7 +46,7 @@ def test_the_output_is_the_same_after_waking_in_memory_full_of_nan(
         return memory
 
     before = outputs(worker)
-    graphs = worker.engine.runner.graphs
+    graphs = worker.lifecycle.runner.graphs
     held = [weakref.ref(part) for part in (graphs.model, graphs.ops, graphs.pool.memory)]
     del graphs
     for level in levels:
@@ -78,11 +78,11 @@ def test_with_no_room_on_the_disk_a_deep_sleep_keeps_the_weights_on_the_host(wor
 def test_a_checkpoint_that_is_truncated_while_it_is_read_is_an_error_and_no_crash(
     runtime, tmp_path
 ):
-    census = Census(runtime, "float32")
-    census.declare({"weight": (1 << 16,)})
+    meta_params = MetaParameters(runtime, "float32")
+    meta_params.declare({"weight": (1 << 16,)})
     (path := tmp_path / "mapped").write_bytes(bytes(1 << 18))
     mapped = np.memmap(path, np.float32, "r")
     path.write_bytes(b"")
     with pytest.raises(SluiceError, match="Cannot copy the weights"):
-        DiskCopies(tmp_path / "copies", census).write(lambda name: mapped)
+        DiskCopies(tmp_path / "copies", meta_params).write(lambda name: mapped)
     assert list((tmp_path / "copies").iterdir()) == []

@@ -7,7 +7,7 @@ import pytest
 
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.select import build_model
-from sluice.services.worker.weights.parameters import SCALE, Census
+from sluice.services.worker.weights.parameters import SCALE, MetaParameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.quantization import read_quantization
@@ -39,12 +39,12 @@ def read(tmp_path):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_config_gives_a_model_of_the_published_size(runtime, read, tmp_path, name):
     config, layout = read(name), CacheLayout(1, "bfloat16")
-    census = Census(runtime, "bfloat16", read_quantization(tmp_path))
-    model = build_model(config, census, layout, 1)
+    meta_params = MetaParameters(runtime, "bfloat16", read_quantization(tmp_path))
+    model = build_model(config, meta_params, layout, 1)
     shapes = [
         slot.shape
-        for name, slot in census.slots.items()
-        if not name.endswith(SCALE) and name not in census.ties
+        for name, slot in meta_params.named.items()
+        if not name.endswith(SCALE) and name not in meta_params.ties
     ]
     assert (sum(map(math.prod, shapes)), layout.block_elements) == SIZES[name]
     assert len(model.abridged().layers) <= 5

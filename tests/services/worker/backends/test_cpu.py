@@ -11,7 +11,7 @@ from sluice.kernels.cpu_ops.jit import thread_pool
 from sluice.kernels.reference import sampler
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.backends import cpu_replay
-from sluice.services.worker.weights.load import checkpoint_source, load_weights
+from sluice.services.worker.weights.load import checkpoint_reader, load_weights
 from sluice.shared.protocol.messages import Plan, SamplingParams
 from tests.kernels.cpu_targets import target_named
 from tests.services.worker.driver import (
@@ -82,17 +82,17 @@ def test_other_targets_match_transformers(cpu_runtime, tiny_model, monkeypatch, 
 
 def test_weights_in_another_precision_replace_those_of_a_running_worker(cpu_runtime, tmp_path):
     worker = start_worker(cpu_runtime, write_tiny_model("qwen2", tmp_path), False)
-    params = worker.engine._model.params
+    params = worker.lifecycle._model.params
     for dtype in ("bfloat16", "float16", "float32", "bfloat16"):
         generate(worker, PROMPTS, SEEDED)  # so that passes are recorded on the old weights
         tensors = {key: x.astype(NUMPY_TYPES[dtype]) for key, x in tiny_tensors("qwen2").items()}
         save_file(tensors, tmp_path / "model.safetensors")
-        digest = load_weights(params, checkpoint_source(tmp_path, params))
-        assert {slot.tensor.stored for slot in params.slots.values() if slot.is_packed} == {dtype}
+        digest = load_weights(params, checkpoint_reader(tmp_path, params))
+        assert {slot.tensor.stored for slot in params.named.values() if slot.is_packed} == {dtype}
         for key, values in tensors.items():
             np.testing.assert_array_equal(params.download(key), values.astype(np.float32))
         fresh = start_worker(cpu_runtime, tmp_path, False)
         ours, theirs = (list(map(output, generate(w, PROMPTS, SEEDED))) for w in (worker, fresh))
         assert ours == theirs
         reference = start_worker(cpu_runtime, tmp_path, False, cpu_ops="paddle")
-        assert digest == reference.engine.weights_digest
+        assert digest == reference.lifecycle.weights_digest

@@ -255,7 +255,7 @@ def test_a_tenants_slow_compiles_leave_a_thread_for_another(fast_worker, monkeyp
         return grammar.compile_grammar(tokenizer, text)
 
     monkeypatch.setattr(grammars, "compile_grammar", compile_when_released)
-    stock = fast_worker().engine.grammars
+    stock = fast_worker().lifecycle.grammars
     try:
         slow = [stock.compile(Compile("i", n, regex(f"slow{n}"), "a")) for n in range(8)]
         assert stock.compile(Compile("i", 8, regex("quick"), "b")).result(20).error is None

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sluice.services.worker.step.runner import Launched
+from sluice.services.worker.step.runner import LaunchedStep
 from sluice.shared.protocol.messages import Admit, Fault, Plan, Ready, Reset, SamplingParams
 from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import PROMPTS
@@ -25,13 +25,13 @@ def plan(step, counts, *admits, incarnation="a"):
 def run(worker, *plans):
     """All are queued before any is read."""
     launches = [worker.handle(plan) for plan in plans]
-    assert all(isinstance(launch, Launched) for launch in launches), launches
-    return [worker.engine.runner.collect(launch) for launch in launches]
+    assert all(isinstance(launch, LaunchedStep) for launch in launches), launches
+    return [worker.lifecycle.runner.collect(launch) for launch in launches]
 
 
 def pool_of(worker):
     """[blocks, bytes], the null block first."""
-    runner = worker.engine.runner
+    runner = worker.lifecycle.runner
     pool = runner.graphs.pool
     data = np.empty((pool.num_blocks + 1, pool.layout.block_bytes), np.uint8)
     runner.device.copy(data.ctypes.data, pool.memory.address, data.nbytes)
@@ -42,7 +42,7 @@ def pool_of(worker):
 @pytest.fixture
 def worker(each_worker):
     worker = each_worker()
-    assert worker.engine.runner.rows.bounds.tokens == BOUND
+    assert worker.lifecycle.runner.rows.bounds.tokens == BOUND
     assert isinstance(worker.handle(Reset("a")), Ready)
     return worker
 

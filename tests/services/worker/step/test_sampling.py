@@ -98,7 +98,7 @@ def test_every_kind_of_step_has_its_graph_and_a_plain_one_adjusts_nothing(
 
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
     worker = start_worker(triton_runtime, byte_level_model, True, **sizes)
-    graphs, launched = worker.engine.runner.graphs, []
+    graphs, launched = worker.lifecycle.runner.graphs, []
     graphs.ops.stage(graphs.ops.rows.advance([], []))
     graphs.capture(SimpleNamespace(capture=capture))
 

@@ -82,7 +82,7 @@ def test_an_8000_token_prompt_is_scored_in_slices(runtime, tmp_path, monkeypatch
     prompt = np.random.default_rng(0).integers(VOCAB, size=7990).tolist()
     [drawn] = generate(worker, [prompt], SamplingParams(10, temperature=1.0))
 
-    ops, heights = worker.engine.runner.graphs.ops, []
+    ops, heights = worker.lifecycle.runner.graphs.ops, []
     score = ops.score
     monkeypatch.setattr(ops, "score", lambda x, *rest: heights.append(len(x)) or score(x, *rest))
     [[delta]] = generate(worker, [prompt + [delta.tokens[0] for delta in drawn]], SCORED)

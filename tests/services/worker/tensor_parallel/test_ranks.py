@@ -13,7 +13,7 @@ import pytest
 from sluice.services.worker.builder import WorkerBuilder
 from sluice.services.worker.startup import start
 from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
-from sluice.services.worker.tensor_parallel.token_check import Comparison, Draws
+from sluice.services.worker.tensor_parallel.token_check import SampledTokens, TokenCheck
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
 from sluice.shared.protocol.messages import Fault, Reset, Result, StageWeights
@@ -44,39 +44,39 @@ def start_ranks(cpu_runtime, monkeypatch, tmp_path):
     monkeypatch.setattr(RankGroup, "join", lambda *_: None)
 
     def start_ranks(folder, size, **settings):
-        links = [list(map(RankSockets.over, socket_ends())) for _ in range(1, size)]
-        groups = [RankGroup(0, size, [first for first, _ in links])]
-        groups += [RankGroup(rank, size, [own]) for rank, (_, own) in enumerate(links, 1)]
+        peers = [list(map(RankSockets.over, socket_ends())) for _ in range(1, size)]
+        groups = [RankGroup(0, size, [first for first, _ in peers])]
+        groups += [RankGroup(rank, size, [own]) for rank, (_, own) in enumerate(peers, 1)]
         settings = settings_for(folder, data_dir=tmp_path / "data", **settings)
         return on_each(lambda group: start(settings, cpu_runtime, False, None, group), groups)
 
     return start_ranks
 
 
-def reset(engines, *arguments):
-    return on_each(lambda engine: engine.reset(Reset("any", *arguments)), engines)
+def reset(ranks, *arguments):
+    return on_each(lambda lifecycle: lifecycle.reset(Reset("any", *arguments)), ranks)
 
 
-def assert_shards_make_the_whole(engines, whole, tmp_path):
+def assert_shards_make_the_whole(ranks, whole, tmp_path):
     """A sleep writes them into one private copy, whose digest a single rank then checks."""
-    assert {engine.weights_digest for engine in engines} == {whole.weights_digest}
-    reset(engines, None, MEMORY_TAGS, 2)
+    assert {lifecycle.weights_digest for lifecycle in ranks} == {whole.weights_digest}
+    reset(ranks, None, MEMORY_TAGS, 2)
     params = whole._model.params
-    before = {name: params.download(name).tobytes() for name in params.slots}
+    before = {name: params.download(name).tobytes() for name in params.named}
     whole.keeper.load(params, Weights(whole.weights_digest, "", str(tmp_path / "gone")))
-    assert {name: params.download(name).tobytes() for name in params.slots} == before
-    assert [ready.wake_error for ready in reset(engines)] == [None] * len(engines)
+    assert {name: params.download(name).tobytes() for name in params.named} == before
+    assert [ready.wake_error for ready in reset(ranks)] == [None] * len(ranks)
 
 
 @pytest.mark.parametrize(("name", "size"), [*((name, 2) for name in NAMES), ("llama", 4)])
 def test_shards_are_smaller_and_make_the_whole(
     start_ranks, runtime, tiny_model, tmp_path, name, size
 ):
-    whole = start_worker(runtime, tiny_model(name), False, data_dir=tmp_path / "data").engine
-    engines, output = start_ranks(tiny_model(name), size), "model.layers.0.self_attn.o_proj.weight"
-    pieces = [engine._model.params.download(output) for engine in engines]
+    whole = start_worker(runtime, tiny_model(name), False, data_dir=tmp_path / "data").lifecycle
+    ranks, output = start_ranks(tiny_model(name), size), "model.layers.0.self_attn.o_proj.weight"
+    pieces = [lifecycle._model.params.download(output) for lifecycle in ranks]
     np.testing.assert_array_equal(np.hstack(pieces), whole._model.params.download(output))
-    assert_shards_make_the_whole(engines, whole, tmp_path)
+    assert_shards_make_the_whole(ranks, whole, tmp_path)
 
 
 @pytest.mark.parametrize("form", [None, "by tensor", "by line", "by block"])
@@ -87,7 +87,9 @@ def test_so_do_shards_in_fp8(start_ranks, runtime, tmp_path, monkeypatch, form):
         tensors, config = test_fp8.publish(tensors, form)[0], test_fp8.FORMATS[form][0]
     folder = test_fp8.write(tmp_path / "model", tensors, config)
     whole = start_worker(runtime, folder, False, data_dir=tmp_path / "data", quantization="fp8")
-    assert_shards_make_the_whole(start_ranks(folder, 2, quantization="fp8"), whole.engine, tmp_path)
+    assert_shards_make_the_whole(
+        start_ranks(folder, 2, quantization="fp8"), whole.lifecycle, tmp_path
+    )
     if form == "by block":
         with pytest.raises(SluiceError, match=r"--tensor-parallel-size 4 .*gate_proj.* of 128"):
             WorkerBuilder(settings_for(folder), runtime, False, folder, RankGroup(0, 4))
@@ -125,13 +127,13 @@ def test_if_one_rank_cannot_wake_all_sleep_on(start_ranks, tiny_model, monkeypat
     def taken(*_):
         raise MemoryError("a trainer has it")
 
-    engines = start_ranks(tiny_model("llama"), 2)
-    reset(engines, None, MEMORY_TAGS, 1)
+    ranks = start_ranks(tiny_model("llama"), 2)
+    reset(ranks, None, MEMORY_TAGS, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(engines[1]._blueprint, part, taken)
-        for ready in reset(engines):
+        patch.setattr(ranks[1]._builder, part, taken)
+        for ready in reset(ranks):
             assert (ready.pool, ready.wake_error) == (None, "Rank 1: a trainer has it")
-    assert all(ready.pool and not ready.wake_error for ready in reset(engines))
+    assert all(ready.pool and not ready.wake_error for ready in reset(ranks))
 
 
 def result(step, tokens, errors=None):
@@ -140,17 +142,17 @@ def result(step, tokens, errors=None):
 
 
 def test_ranks_that_draw_differently_reset_the_replica():
-    answer = Comparison().settle(
-        result(3, [5, 6]), [Draws.of(result(3, t)) for t in ([5, 6], [5, 7])]
+    answer = TokenCheck().check(
+        result(3, [5, 6]), [SampledTokens.of(result(3, t)) for t in ([5, 6], [5, 7])]
     )
     assert answer == Fault("ranks 0 and 2 drew different tokens in step 3")
 
 
 def test_a_grammar_that_fails_on_one_rank_fails_its_row_alone():
-    comparison = Comparison()
-    other = Draws.of(result(0, [5, 1], {1: "too many states"}))
-    assert comparison.settle(result(0, [5, 6]), [other]).errors == {1: "too many states"}
-    later = comparison.settle(result(1, [7, 8]), [Draws.of(result(1, [7]))])
+    comparison = TokenCheck()
+    other = SampledTokens.of(result(0, [5, 1], {1: "too many states"}))
+    assert comparison.check(result(0, [5, 6]), [other]).errors == {1: "too many states"}
+    later = comparison.check(result(1, [7, 8]), [SampledTokens.of(result(1, [7]))])
     assert later.errors == {1: "too many states"}
 
 
@@ -176,23 +178,23 @@ def test_ranks_keep_a_tied_models_own_head_and_its_kv_scales(start_ranks, runtim
     scale = {"model.layers.0.self_attn.v_scale": np.array(3, np.float32)}
     folder = save(tmp_path / "model", tiny_tensors("qwen3") | scale, tie_word_embeddings=True)
     whole = start_worker(runtime, folder, False, data_dir=tmp_path / "data", kv_cache_dtype="fp8")
-    engines = start_ranks(folder, 2, kv_cache_dtype="fp8")
-    assert_shards_make_the_whole(engines, whole.engine, tmp_path)
-    for params in (engine._model.params for engine in engines):
+    ranks = start_ranks(folder, 2, kv_cache_dtype="fp8")
+    assert_shards_make_the_whole(ranks, whole.lifecycle, tmp_path)
+    for params in (lifecycle._model.params for lifecycle in ranks):
         np.testing.assert_array_equal(params.download(HEAD), tiny_tensors("qwen3")[HEAD])
         assert params.download(*scale).tolist() == [3]
 
 
 def test_an_update_unties_and_ties_the_head_on_every_rank(start_ranks, tmp_path):
     own, tied = (CASES[case](tmp_path / case) for case in (OWN_HEAD, NO_HEAD))
-    engines = start_ranks(tied, 2)
+    ranks = start_ranks(tied, 2)
     for folder, head in [(own, tiny_tensors("qwen3")[HEAD]), (tied, [])]:
-        staging = engines[0].keeper.stage(StageWeights(str(folder), str(folder)))
-        channel = engines[1]._group.links[0].staging
-        channel.send(engines[1].keeper._hold(channel.receive(str)))
-        reset(engines, Weights(staging.result(60).prepared.digest, "", "gone"))
-        for engine in engines:
-            np.testing.assert_array_equal(engine._model.params.download(HEAD), head)
+        staging = ranks[0].keeper.stage(StageWeights(str(folder), str(folder)))
+        channel = ranks[1]._group.peers[0].staging
+        channel.send(ranks[1].keeper._hold(channel.receive(str)))
+        reset(ranks, Weights(staging.result(60).prepared.digest, "", "gone"))
+        for lifecycle in ranks:
+            np.testing.assert_array_equal(lifecycle._model.params.download(HEAD), head)
 
 
 def test_no_rank_starts_on_a_nan_in_the_last_ranks_shard(start_ranks, tmp_path):

@@ -55,7 +55,7 @@ def test_tied_embeddings_load_with_and_without_a_stored_head(load, tmp_path):
     stored = load(write(tmp_path / "stored", "qwen2", tensors | copy))
     assert_goldens(without, "qwen2", 3)
     assert_goldens(stored, "qwen2", 3)
-    assert stored.engine.weights_digest == without.engine.weights_digest
+    assert stored.lifecycle.weights_digest == without.lifecycle.weights_digest
 
 
 def test_shards_follow_the_index_past_stray_copies(load, tmp_path):
@@ -69,7 +69,7 @@ def test_the_digest_is_of_the_weights_content_however_it_is_stored(load, tmp_pat
     key, value = (f"model.layers.1.self_attn.{part}_proj.weight" for part in "kv")
     swapped[key], swapped[value] = swapped[value], swapped[key]
     whole, sharded, *others = (
-        load(folder).engine.weights_digest
+        load(folder).lifecycle.weights_digest
         for folder in [
             write(tmp_path / "whole"),
             write_shards(tmp_path / "sharded"),

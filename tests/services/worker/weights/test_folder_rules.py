@@ -79,10 +79,12 @@ def test_a_stored_copy_of_the_embedding_takes_no_memory_and_leaves_the_digest(st
     tensors[HEAD] = tensors["model.embed_tokens.weight"].copy()
     copied = save(tmp_path / "copied", tensors, **TIED)
     worker, plain = start(copied), start(CASES[NO_HEAD](tmp_path / "plain"))
-    model = worker.engine.runner.graphs.model
+    model = worker.lifecycle.runner.graphs.model
     assert model.head.weight is model.embedding
     assert (
-        stage(plain, copied).digest == worker.engine.weights_digest == plain.engine.weights_digest
+        stage(plain, copied).digest
+        == worker.lifecycle.weights_digest
+        == plain.lifecycle.weights_digest
     )
 
 

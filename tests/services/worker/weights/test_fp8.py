@@ -106,7 +106,7 @@ def outputs(worker):
 def test_a_published_checkpoint_is_served_as_it_is(start, tmp_path, form):
     stored, meant = publish(random_tensors(), form)
     worker = start(write(tmp_path / "fp8", stored, FORMATS[form][0]))
-    params, name = worker.engine._model.params, "model.layers.1.self_attn.k_proj.weight"
+    params, name = worker.lifecycle._model.params, "model.layers.1.self_attn.k_proj.weight"
     assert params.download(name).tobytes() == stored[name].tobytes()
     error = np.abs(scores(worker) - scores(start(write(tmp_path / "wide", meant))))
     assert 0 < error.mean() < 0.05  # the inputs are rounded too
@@ -118,7 +118,7 @@ def test_a_published_checkpoint_is_served_as_it_is(start, tmp_path, form):
 def test_a_layer_that_the_checkpoint_spares_stays_as_it_is(start, tmp_path, entry):
     stored, _ = publish(random_tensors(), "by line", spared="layers.1.mlp")
     config = FORMATS["by line"][0] | {"ignore": [entry, "model.layers.*.mlp.gate"]}
-    slots = start(write(tmp_path / "fp8", stored, config)).engine._model.params.slots
+    slots = start(write(tmp_path / "fp8", stored, config)).lifecycle._model.params.named
     assert [slots[f"model.layers.{n}.mlp.up_proj.weight"].dtype for n in (0, 1)] == [FP8, "float32"]
 
 

@@ -34,7 +34,7 @@ def scales(values, names=SPELLINGS[0], dtype=np.float32):
 
 
 def served_scales(worker):
-    params = worker.engine._model.params
+    params = worker.lifecycle._model.params
     return [params.download(LAYERS[1] + name).item() for name in SPELLINGS[0]]
 
 
@@ -69,7 +69,7 @@ def test_scales_enter_the_digest_only_where_they_change_the_kv(start, tmp_path):
     plain = write(tmp_path / "plain", random_tensors())
     scaled = write(tmp_path / "scaled", random_tensors() | scales([0.5, 3]))
     workers = start(plain), start(scaled), start(plain, **FP8_KV), start(scaled, **FP8_KV)
-    *same, other = (worker.engine.weights_digest for worker in workers)
+    *same, other = (worker.lifecycle.weights_digest for worker in workers)
     assert len(set(same)) == 1 and other not in same
 
 
@@ -92,7 +92,7 @@ def test_a_checkpoint_with_only_its_kv_calibrated_is_served_in_16_bits(start, tm
     config = {"quant_method": "compressed-tensors", "kv_cache_scheme": scheme}
     worker = start(write(tmp_path / "m", random_tensors() | scales([2, 3]), config), **FP8_KV)
     assert served_scales(worker) == [2, 3]
-    assert worker.engine._model.params.slots[UP].dtype == "float32"
+    assert worker.lifecycle._model.params.named[UP].dtype == "float32"
 
 
 @pytest.mark.parametrize("in_config", [True, False])
@@ -102,14 +102,14 @@ def test_modelopts_fp8_needs_no_flag(start, tmp_path, in_config):
     folder = write(tmp_path / "model", stored, described if in_config else None)
     if not in_config:
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": described}))
-    assert start(folder).engine._model.params.download(UP).tobytes() == stored[UP].tobytes()
+    assert start(folder).lifecycle._model.params.download(UP).tobytes() == stored[UP].tobytes()
 
 
 def test_layers_that_no_group_targets_stay_as_they_are(start, tmp_path):
     config = json.loads(json.dumps(FORMATS["by line"][0]))
     config["config_groups"]["group_0"]["targets"] = ["re:.*self_attn.*"]
     folder = write(tmp_path / "model", publish(random_tensors(), "by line", "mlp")[0], config)
-    slots = start(folder).engine._model.params.slots
+    slots = start(folder).lifecycle._model.params.named
     assert (slots[UP].dtype, slots[LAYERS[0] + "o_proj.weight"].dtype) == ("float32", FP8)
 
 

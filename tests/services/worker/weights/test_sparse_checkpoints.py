@@ -10,10 +10,10 @@ from sluice.kernels import fp8
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.select import build_model
-from sluice.services.worker.weights.checkpoint import detached, read_checkpoint
+from sluice.services.worker.weights.checkpoint import read_checkpoint, safe_copy
 from sluice.services.worker.weights.keeper import WeightKeeper
-from sluice.services.worker.weights.load import checkpoint_source, read_weights
-from sluice.services.worker.weights.parameters import Census
+from sluice.services.worker.weights.load import checkpoint_reader, read_weights
+from sluice.services.worker.weights.parameters import MetaParameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
 from sluice.shared.protocol.messages import StageWeights
@@ -62,7 +62,7 @@ def test_stacked_experts_and_draft_layers_leave_the_weights_the_same(start, writ
         parts = ["eh_proj", "enorm", "embed_tokens", "shared_head.head", "mlp.experts.0.up_proj"]
         drafts = [f"model.layers.3.{part}.weight" for part in parts]
     forms = tensors, stacked(tensors), tensors | dict.fromkeys(drafts, extra)
-    assert len({start(write(name, form)).engine.weights_digest for form in forms}) == 1
+    assert len({start(write(name, form)).lifecycle.weights_digest for form in forms}) == 1
 
 
 def test_a_layer_that_takes_its_indices_from_another_ignores_its_stored_indexer(start, write):
@@ -71,7 +71,7 @@ def test_a_layer_that_takes_its_indices_from_another_ignores_its_stored_indexer(
     more = {name: np.ones(shape, "f4") for name, shape in every.items()} | tensors
     assert len(more) > len(tensors)
     workers = [start(write("glm_moe_dsa", form)) for form in (tensors, more)]
-    assert workers[0].engine.weights_digest == workers[1].engine.weights_digest
+    assert workers[0].lifecycle.weights_digest == workers[1].lifecycle.weights_digest
 
 
 def test_the_empty_tensors_that_transformers_saves_for_no_shared_experts_are_ignored(start, write):
@@ -80,7 +80,7 @@ def test_the_empty_tensors_that_transformers_saves_for_no_shared_experts_are_ign
     bare = {name: values for name, values in saved.items() if values.size}
     assert len(bare) < len(saved)
     workers = [start(write("deepseek_v3", form, n_shared_experts=0)) for form in (saved, bare)]
-    assert workers[0].engine.weights_digest == workers[1].engine.weights_digest
+    assert workers[0].lifecycle.weights_digest == workers[1].lifecycle.weights_digest
 
 
 def changed(tensors, name, change):
@@ -169,7 +169,7 @@ def test_published_fp8_is_served_as_it_is_or_widened(start, write, form):
     stored, meant = publish(blocky_tensors(), form)
     config = BLOCKY | {"quantization_config": FORMATS[form][0]}
     worker = start(write("deepseek_v32", stored, **config))
-    params, attention = worker.engine._model.params, "model.layers.1.self_attn"
+    params, attention = worker.lifecycle._model.params, "model.layers.1.self_attn"
     for name in [f"{EXPERTS}.7.up_proj.weight", f"{attention}.indexer.wq_b.weight"]:
         assert params.download(name).tobytes() == stored[name].tobytes()
     for part in ["q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj", "indexer.wk"]:
@@ -178,7 +178,7 @@ def test_published_fp8_is_served_as_it_is_or_widened(start, write, form):
     error = np.abs(scores(worker) - scores(start(write("deepseek_v32", meant, **BLOCKY))))
     assert 0 < np.median(error) < 0.05  # inputs are rounded too, and that may change an expert
     again = start(write("deepseek_v32", stacked(stored), **config))
-    assert again.engine.weights_digest == worker.engine.weights_digest
+    assert again.lifecycle.weights_digest == worker.lifecycle.weights_digest
 
 
 def test_experts_are_quantised_on_load_with_one_search_for_scales(start, write, monkeypatch):
@@ -186,7 +186,7 @@ def test_experts_are_quantised_on_load_with_one_search_for_scales(start, write, 
     monkeypatch.setattr(fp8, "choose_scales", lambda *args: searches.append(1) or search(*args))
     folder = write("deepseek_v32", blocky_tensors(), **BLOCKY)
     worker = start(folder, quantization="fp8")
-    slots = worker.engine._model.params.slots
+    slots = worker.lifecycle._model.params.named
     in_fp8 = {name for name, slot in slots.items() if slot.dtype == FP8}
     assert len(searches) == len(in_fp8)
     assert set(filter(EXPERT.fullmatch, blocky_tensors())) < in_fp8
@@ -202,22 +202,24 @@ def test_an_update_in_fp8_and_sleeps_give_what_a_fresh_start_does(start, write):
 
 
 def test_an_update_to_a_16_bit_model_keeps_its_routers_in_fp32(runtime, tiny_model, tmp_path):
-    folder, census = tiny_model("deepseek_v3"), Census(runtime, "bfloat16")
+    folder, meta_params = tiny_model("deepseek_v3"), MetaParameters(runtime, "bfloat16")
     config = read_model_config(folder)
-    build_model(config, census, CacheLayout(16, "bfloat16"), 1)
-    assert census.slots["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == "float32"
-    at_the_start = read_weights(census, checkpoint_source(folder, census), lambda *_: None)
-    staged = WeightKeeper(tmp_path, config, census).stage(StageWeights("update", str(folder)))
+    build_model(config, meta_params, CacheLayout(16, "bfloat16"), 1)
+    assert meta_params.named["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == "float32"
+    at_the_start = read_weights(
+        meta_params, checkpoint_reader(folder, meta_params), lambda *_: None
+    )
+    staged = WeightKeeper(tmp_path, config, meta_params).stage(StageWeights("update", str(folder)))
     assert staged.result(60).prepared.digest == at_the_start
 
 
 def test_reading_a_checkpoint_that_a_trainer_has_truncated_is_an_error_and_no_crash(write):
     folder = write("deepseek_v3", tiny_tensors("deepseek_v3"))
     mapped = read_checkpoint(folder)["lm_head.weight"]
-    assert np.array_equal(detached(mapped), mapped)
+    assert np.array_equal(safe_copy(mapped), mapped)
     (folder / "model.safetensors").write_bytes(b"")
     try:  # not pytest.raises, as a report of its failure would print the mapped array
-        detached(mapped)
+        safe_copy(mapped)
     except OSError:
         return
     pytest.fail("it was read", pytrace=False)
@@ -225,8 +227,8 @@ def test_reading_a_checkpoint_that_a_trainer_has_truncated_is_an_error_and_no_cr
 
 def test_dummy_experts_differ_and_are_the_same_at_every_start(start, tiny_model):
     first, second = (start(tiny_model("glm_moe_dsa"), load_format="dummy") for _ in range(2))
-    assert first.engine.weights_digest == second.engine.weights_digest
-    params = first.engine._model.params
-    names = list(filter(EXPERT.fullmatch, params.slots))
+    assert first.lifecycle.weights_digest == second.lifecycle.weights_digest
+    params = first.lifecycle._model.params
+    names = list(filter(EXPERT.fullmatch, params.named))
     assert len({params.download(name).tobytes() for name in names}) == len(names) > 0
     assert np.isfinite(scores(first)).all()
