@@ -131,7 +131,7 @@ class FileStore:
             connection.execute(change.values(whole=False, expires_at=0))
 
     def sweep(self, only: str | None = None) -> bool:
-        """Erase a page of a file that is deleted, expired or ownerless. Tell if there was one.
+        """Erase a page of a deleted, expired or ownerless file. Return True if there is more to do.
 
         With `only`, look at that file alone.
         """
@@ -141,8 +141,8 @@ class FileStore:
             id = connection.scalar(unwanted.limit(1))
         if id is None:
             self._eraser.erase()
-            return False
-        with self._engine.begin() as connection:
+            return not only and self._eraser.rewrite_some()  # too long for a reply to wait for
+        with self._eraser.deleting() as connection:
             # Once the row is ours, any batch that was being made from it can be seen.
             connection.execute(sql.select(FILES.c.id).where(FILES.c.id == id).with_for_update())
             if connection.scalar(unwanted.where(FILES.c.id == id)) is None:
@@ -154,7 +154,6 @@ class FileStore:
                 connection.execute(
                     sql.delete(FILE_PARTS).where(parts.file == id, parts.number <= end)
                 )
-        self._eraser.note_deletion()
         return True
 
     def sweep_batches(self) -> None:
@@ -164,9 +163,8 @@ class FileStore:
         with reading(self._engine) as connection:
             found = connection.scalars(some).all()
         if found:
-            with self._engine.begin() as connection:
+            with self._eraser.deleting() as connection:
                 connection.execute(sql.delete(BATCHES).where(BATCHES.c.id.in_(found)))
-            self._eraser.note_deletion()
 
 
 def find_file(

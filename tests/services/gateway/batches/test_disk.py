@@ -1,5 +1,6 @@
 """Who can read the data folder, what it keeps of deleted files, and how full it gets."""
 
+import contextlib
 import io
 import os
 import random
@@ -11,10 +12,11 @@ import pytest
 import sqlalchemy as sql
 
 from sluice.services.cli.serve.data_folder import claim_data_folder
-from sluice.services.gateway.batches import batch_store, file_store
+from sluice.services.gateway.batches import batch_store, erasing, file_store
 from sluice.services.gateway.batches.batch_objects import BatchBody, answer
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileStore
+from sluice.services.gateway.db import rewrite
 from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.db.schema import BATCHES
 from sluice.services.gateway.http.errors import ApiError
@@ -70,8 +72,18 @@ def test_only_its_owner_can_read_the_files_of_an_open_folder(tmp_path, is_old):
     engine.dispose()
 
 
+@pytest.fixture
+def too_large_to_vacuum(monkeypatch):
+    monkeypatch.setattr(erasing, "MAX_VACUUM_BYTES", 0)
+
+
 @only_sqlite
-def test_nothing_of_a_deleted_file_or_a_forgotten_keys_batch_stays_on_the_disk(engine, tmp_path):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_nothing_of_a_deleted_file_or_a_forgotten_keys_batch_stays_on_the_disk(
+    engine, tmp_path, request, is_large
+):
+    if is_large:
+        request.getfixturevalue("too_large_to_vacuum")
     batches, dice = BatchStore(engine, files := FileStore(engine, 2**30)), random.Random(2)
     keys, numbers = KeyStore(engine), dice.sample(range(1, 1501), 1500)
     kept, gone = (claimed(files, batches, 1500) for _ in range(2))
@@ -92,6 +104,48 @@ def test_nothing_of_a_deleted_file_or_a_forgotten_keys_batch_stays_on_the_disk(e
     swept(engine, files)
     left = folder_bytes(tmp_path)
     assert left.count(b"SECRET") == 0 and b"kept" in left and len(left) < 2 * MIB
+
+
+@only_sqlite
+def test_a_large_database_erases_while_it_is_written_to_and_restarted(
+    engine, tmp_path, too_large_to_vacuum, monkeypatch
+):
+    monkeypatch.setattr(rewrite, "STEP_ROWS", 150)
+    batches, dice = BatchStore(engine, files := FileStore(engine, 2**30)), random.Random(2)
+    leases = {text: claimed(files, batches, 900) for text in (b"<1st>", b"<2nd>", b"kept")}
+    numbers, kept = dice.sample(range(1, 901), 900), {}
+
+    def write(text, numbers):
+        answers = [long_answer(n, dice.randrange(20, 150), text) for n in numbers]
+        kept.update({one.number: one.data for one in answers if text == b"kept"})
+        batches.save(leases[text], answers)
+
+    for start in range(0, 900, 30):
+        for text in leases:
+            write(text, numbers[start : start + 30])
+    for text in (b"<1st>", b"<2nd>"):
+        batches.finish(leases[text], "completed")
+        files.delete(OWNER, leases[text].output_file)
+        while FileStore(engine, 2**30).sweep():  # each step is a new gateway's
+            write(b"kept", [len(kept) + 1])
+        assert folder_bytes(tmp_path).count(text) == 0
+    output = b"".join(files.pages(leases[b"kept"].output_file))
+    assert output == b"".join(data for _, data in sorted(kept.items()))
+    assert rewrite.NO_FILE not in swept(engine, files)
+
+
+def test_a_large_database_erases_what_an_older_version_left_in_free_pages(
+    tmp_path, too_large_to_vacuum
+):
+    with contextlib.closing(sqlite3.connect(tmp_path / "sluice.db")) as old:
+        old.executescript("PRAGMA secure_delete = OFF; CREATE TABLE other (a)")
+        old.execute("INSERT INTO other VALUES (?)", [b"SECRET" * MIB])
+        old.executescript("DROP TABLE other")
+    engine = open_database(Settings(model="unused", data_dir=tmp_path))
+    assert b"SECRET" in folder_bytes(tmp_path)
+    assert swept(engine, FileStore(engine, MIB)) == set()
+    assert folder_bytes(tmp_path).count(b"SECRET") == 0
+    engine.dispose()
 
 
 @only_sqlite
