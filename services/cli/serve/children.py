@@ -3,11 +3,10 @@
 They live in a process group of their own. A terminal's Ctrl-C therefore reaches the parent alone,
 which stops them in order. The group's leader is a shell that blocks on a pipe from the parent and
 kills the group, grandchildren included, when the pipe closes. On Linux the kernel also kills each
-child with its parent, which covers a shell that was killed too.
+child with its parent (exec_child.py), which covers a shell that was killed too.
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -16,7 +15,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Self
 
-PR_SET_PDEATHSIG = 1
+from sluice.services.cli.serve import exec_child
+
 GUARD = ["/bin/sh", "-c", "read -r line; kill -s KILL 0"]
 
 
@@ -81,24 +81,15 @@ class Children:
         pass_fds: Sequence[int] = (),
         output: IO[bytes] | None = None,
     ) -> Child:
-        """Call this on the main thread: Linux ties a child to the thread that started it."""
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-
-        def before_exec() -> None:
-            # Under `stty tostop`, a background group would be stopped for writing a log line.
-            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-            if prctl:
-                prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-
+        """Start a child. Call this on the main thread, as Linux kills it when this thread ends."""
         process = subprocess.Popen(
-            command,
+            [sys.executable, "-I", "-S", exec_child.__file__, str(os.getpid()), *command],
             env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             pass_fds=pass_fds,
             process_group=self._guard.pid,
-            preexec_fn=before_exec,
         )
         self.started = [child for child in self.started if child.process.returncode is None]
         self.started.append(Child(name, process, last_words))
