@@ -269,6 +269,11 @@ class Settings(BaseSettings):
         return (self.data_dir or home / "sluice" / str(self.port)).expanduser().absolute()
 
     @property
+    def default_database(self) -> Path:
+        """The SQLite file that is used without --database-url."""
+        return self.data_folder / "sluice.db"
+
+    @property
     def weights_folder(self) -> Path:
         """Where the replica's worker keeps its private copy of the committed weights."""
         return self.data_folder / "weights" / f"replica-{self.replica_id}"

@@ -44,10 +44,10 @@ def known_variables() -> set[str]:
 
 def _refuse_opening_by_accident(settings: Settings) -> None:
     from sluice.services.cli.environment import check_variables
-    from sluice.services.cli.serve.data_folder import check_other_ports
+    from sluice.services.cli.serve.stored_keys import check_keys_not_left_behind
 
     check_variables(settings, known_variables())
-    check_other_ports(settings)
+    check_keys_not_left_behind(settings)
 
 
 def _print_version(wanted: bool) -> None:

@@ -59,7 +59,7 @@ def cause_of(error: Exception) -> str:
 
 def _url(settings: Settings) -> sql.URL:
     if not settings.database_url:
-        return sql.URL.create("sqlite", database=str(settings.data_folder / "sluice.db"))
+        return sql.URL.create("sqlite", database=str(settings.default_database))
     try:
         url = sql.make_url(settings.database_url)
     except (sql.exc.ArgumentError, ValueError):

@@ -148,3 +148,28 @@ def test_a_new_port_does_not_leave_the_keys_behind(start, tmp_path, forgotten):
     assert start("open", "--port", 8001, command="keys") == 0
     assert start("m", "--port", 8001).port == 8001
     assert "--data-dir" in start("m", "--port", 8002)
+
+
+@pytest.mark.parametrize(
+    "typo", ["srv/dtaa", "srv/Data", "srv/data ", "svr/data", "svr/dat", "srv", "srv/data/8000"]
+)
+def test_a_mistyped_data_folder_does_not_leave_the_keys_behind(start, tmp_path, typo):
+    right, wrong = tmp_path / "srv/data", tmp_path / typo
+    KeyStore(open_database(Settings(model="unused", data_dir=right))).create("alice")
+    assert str(right) in start("m", "--data-dir", wrong)
+    assert str(right) in start("m", command="gateway", SLUICE_DATA_DIR=wrong)
+    assert str(right) in start("m", "--database-url", f"sqlite:///{wrong}/sluice.db")
+    assert not (wrong / "sluice.db").exists()
+    assert start("m", "--data-dir", wrong, "--api-key", "k").data_dir == wrong
+    assert start("open", "--data-dir", wrong, command="keys") == 0
+    assert start("m", "--data-dir", wrong).data_dir == wrong
+
+
+def test_a_new_data_folder_starts_unless_it_resembles_one_with_keys(start, tmp_path):
+    KeyStore(open_database(Settings(model="unused", data_dir=tmp_path / "data0"))).create("alice")
+    open_database(Settings(model="unused", data_dir=tmp_path / "keyless0"))
+    (tmp_path / "data1").mkdir()  # so it was meant
+    for name in ("data0", "data1", "keyless1", "other/deep"):
+        assert start("m", "--data-dir", tmp_path / name).data_dir == tmp_path / name
+    url = f"sqlite:///{tmp_path}/data0/sluice.bd"
+    assert "data0/sluice.db" in start("m", "--database-url", url)
