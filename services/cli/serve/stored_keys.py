@@ -43,7 +43,7 @@ def _check_other_ports(settings: Settings) -> None:
 
 
 def _check_similar_paths(file: Path, flag: str, value: str) -> None:
-    if os.path.exists(file):
+    if os.access(file, os.F_OK):
         return
     folder = file.parent
     one_level_off = [folder.parent / file.name, *(one / file.name for one in _entries(folder))]
@@ -62,7 +62,7 @@ def _check_similar_paths(file: Path, flag: str, value: str) -> None:
 
 def _similar_paths(path: Path) -> list[Path]:
     """The existing paths that spell each missing part of `path` a little differently."""
-    if os.path.exists(path):
+    if os.access(path, os.F_OK):  # `exists` raises in a folder that is closed to us
         return [path]
     return [
         entry
