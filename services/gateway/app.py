@@ -1,6 +1,7 @@
 """The table of inference routes, and the one shape of their errors."""
 
 import importlib.metadata
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -35,18 +36,16 @@ from sluice.services.gateway.api.tokens.tokenize import (
 from sluice.services.gateway.api.tokens.vllm import VllmBody, VllmGeneration, vllm_generate
 from sluice.services.gateway.console.page import add_console
 from sluice.services.gateway.generation.submit import Submitter
-from sluice.services.gateway.http.budgets import Budgeted
+from sluice.services.gateway.http.budgets import BudgetMiddleware, Budgets
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.openapi import Api, add_route
 from sluice.services.gateway.inputs.openai_bodies import ChatBody, CompletionBody
-from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.routing.drain import Drain
 from sluice.services.gateway.speech.pipeline import Pipeline
-from sluice.services.gateway.speech.routes import SpeechBody, SpeechRoutes, Voices
-from sluice.services.gateway.telemetry.metrics import Metrics
-from sluice.services.gateway.text.served_model import ServedModel
+from sluice.services.gateway.speech.routes import add_speech
 
 # A path, its handler, its body and its reply.
-POST_ROUTES = [
+POST_ROUTES: list[tuple[str, Callable[..., Awaitable[Response]], Any, Any]] = [
     ("/v1/completions", completions, CompletionBody, Completion),
     ("/v1/chat/completions", chat, ChatBody, ChatCompletion),
     ("/generate", sglang_generate, SglangBody, SglangGeneration | list[SglangGeneration]),
@@ -57,20 +56,18 @@ POST_ROUTES = [
 
 
 def create_app(
-    model: ServedModel,
-    router: Router,
-    metrics: Metrics | None = None,
-    pipeline: Pipeline | None = None,
+    submitter: Submitter,
+    status: StatusRoutes,
+    pipeline: Pipeline | None,
+    drain: Drain,
+    budgets: Budgets,
 ) -> FastAPI:
+    """Make the app with its inference routes, probes and console. Admin and batches add theirs."""
     app = Api(title="Sluice", version=importlib.metadata.version("sluice-llm"))
-    dispatcher = Submitter(model, router)
     for path, handler, body, reply in POST_ROUTES:
-        extra: dict[str, Any] = {"pipeline": pipeline} if handler is chat else {}
-        add_route(app, "POST", path, partial(handler, dispatcher, **extra), body=body, reply=reply)
-    speech = SpeechRoutes(pipeline, router)
-    add_route(app, "POST", "/v1/audio/speech", speech.speech, body=SpeechBody, reply=bytes)
-    add_route(app, "GET", "/v1/audio/voices", speech.voices, reply=Voices)
-    status = StatusRoutes(dispatcher, router, metrics)
+        parts = (submitter, pipeline) if handler is chat else (submitter,)
+        add_route(app, "POST", path, partial(handler, *parts), body=body, reply=reply)
+    add_speech(app, pipeline, drain)
     add_route(app, "GET", "/v1/models", status.models, reply=ModelList)
     add_route(app, "GET", "/v1/models/{name:path}", status.model, reply=ModelCard)
     add_route(app, "GET", "/live", status.live, reply=Probe)
@@ -81,7 +78,7 @@ def create_app(
     add_route(app, "GET", "/version", status.version, reply=Version)
     add_route(app, "GET", "/metrics", status.metrics, reply=str)
     add_console(app)
-    app.add_middleware(Budgeted)
+    app.add_middleware(BudgetMiddleware, budgets)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     return app

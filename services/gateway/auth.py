@@ -35,9 +35,9 @@ STORAGE_PATHS = ("/v1/files", "/v1/batches")
 
 
 class AdminGuard:
-    def __init__(self, settings: Settings, bound_to: str, keyring: Keyring | None = None) -> None:
+    def __init__(self, settings: Settings, bound_to: str, keyring: Keyring) -> None:
         self._settings = settings
-        self._keyring = keyring or Keyring(settings)
+        self._keyring = keyring
         self._trusted = [
             ipaddress.ip_network(network, strict=False)
             for network in split_list(settings.admin_trusted_networks)
@@ -90,11 +90,11 @@ class KeyGuard:
         settings: Settings,
         bound_to: str,
         admin_paths: Collection[str],
-        tenants: Tenants | None = None,
+        tenants: Tenants,
     ) -> None:
         self._app = app
         self._tenants = tenants
-        self._keyring = tenants.keyring if tenants else Keyring(settings)
+        self._keyring = tenants.keyring
         self._exempt = {*OPEN_PATHS, *admin_paths}
         self._hosts = AllowedHosts(settings)
         self._is_public = not is_loopback(bound_to)
@@ -112,14 +112,13 @@ class KeyGuard:
                 raise _unauthorized("API key")
             if caller.id == NO_KEY and (refusal := await self._keyless_refusal(scope, headers)):
                 raise refusal
-            account = self._tenants and await self._tenants.open_account(caller, scope)
+            account = await self._tenants.open_account(caller, scope)
         except ApiError as error:
             return await _response(error)(scope, receive, send)
         try:
             await self._app(scope, receive, send)
         finally:
-            if self._tenants and account:
-                self._tenants.close_account(account)
+            account.close()
 
     async def _keyless_refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
         """Keep web pages from a loopback server, and strangers from a public server's files."""

@@ -1,33 +1,41 @@
 """The gateway process: load the tokenizer, serve on a given socket, and drain on a signal."""
 
+import contextlib
 import gc
 import math
 import signal
 import socket
 import time
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator
 from functools import partial
 from types import FrameType
 from typing import cast
 
 import uvicorn
 
-from sluice.services.gateway.admin.mount import with_admin
+from sluice.services.gateway.admin.mount import add_admin
+from sluice.services.gateway.api.status import StatusRoutes
 from sluice.services.gateway.app import create_app
+from sluice.services.gateway.auth import AdminGuard, KeyGuard
+from sluice.services.gateway.batches.line_request import LineSubmitter
 from sluice.services.gateway.batches.mount import add_batches
 from sluice.services.gateway.control.ledger import Ledger
 from sluice.services.gateway.control.mirror import Mirror
 from sluice.services.gateway.control.operations import Operator
+from sluice.services.gateway.control.tracing import OperationTraces
 from sluice.services.gateway.db.engine import open_database
-from sluice.services.gateway.http.budgets import connection_limit
+from sluice.services.gateway.generation.submit import Submitter
+from sluice.services.gateway.http.budgets import Budgets, connection_limit
 from sluice.services.gateway.http.connections import Connection, Connections
+from sluice.services.gateway.http.raw_send import RawSendMiddleware
+from sluice.services.gateway.routing.drain import Drain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
-from sluice.services.gateway.routing.router import Router, shutting_down
+from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
-from sluice.services.gateway.speech.pipeline import Pipeline, open_pipeline
+from sluice.services.gateway.speech.pipeline import open_pipeline
+from sluice.services.gateway.telemetry.choice_observer import Meter
 from sluice.services.gateway.telemetry.metrics import Metrics
-from sluice.services.gateway.telemetry.middleware import TelemetryMiddleware
+from sluice.services.gateway.telemetry.middleware import RequestRecorder, TelemetryMiddleware
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.bus.connection import connect_async
@@ -46,33 +54,10 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
 
     `run_id` names the `sluice serve` that this is part of. A new one resets the control state.
     """
-    engine = open_database(settings)
-    ledger = Ledger(engine, run_id)
-    model = ServedModel(settings)
-    client = connect_async(settings.redis_url)
-    founders = settings.roles if run_id else ()
-    checkpoint = None if run_id else identify_checkpoint(settings)
-    router = Router(
-        SchedulerLink(client, settings.redis_url),
-        settings.request_timeout,
-        Fleet(model.fingerprint, founders, settings.deterministic, checkpoint),
-        settings.failover_timeout,
-        settings.max_waiting,
-        through_store=settings.kv_handoff == "store",
-    )
-    tracer, tally = start_tracing("gateway", settings), router.meter.tally
-    operator = Operator(ledger, Mirror(client, router.link), router, tracer)
-    pipeline = open_pipeline(settings)
-    app = create_app(model, router, Metrics(model.name, router, client), pipeline)
-    observed = partial(
-        TelemetryMiddleware, tracer=tracer, tally=tally, log_requests=settings.enable_log_requests
-    )
-    tenants = Tenants(settings, engine)
-    batches = add_batches(app, router, tenants, engine, settings, observed)
-    guarded = with_admin(app, operator, settings, listener.getsockname()[0], tenants)
+    gateway = Gateway(settings, listener.getsockname()[0], run_id)
     connections = Connections(connection_limit())
     config = uvicorn.Config(
-        observed(guarded),
+        gateway.app,
         loop="auto",  # uvloop wherever it is installed
         http=cast(type[Connection], partial(Connection, connections)),
         ws="none",
@@ -90,59 +75,97 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
-    beside = [tally.shared(client), tenants.running(), batches.running()]
-    server = DrainingServer(config, connections, operator, settings.drain_timeout, beside, pipeline)
-    server.run([listener])
-    tracer.flush()
+    DrainingServer(config, gateway, connections, settings.drain_timeout).run([listener])
+    gateway.tracer.flush()
+
+
+class Gateway:
+    """Builds every part of a gateway, gives each the others that it needs, and runs their loops."""
+
+    def __init__(self, settings: Settings, bound_to: str, run_id: str | None) -> None:
+        engine = open_database(settings)
+        ledger = Ledger(engine, run_id)
+        model = ServedModel(settings)
+        self._redis = client = connect_async(settings.redis_url)
+        founders = settings.roles if run_id else ()
+        checkpoint = None if run_id else identify_checkpoint(settings)
+
+        self.drain = drain = Drain()
+        self.tracer = start_tracing("gateway", settings)
+        self._meter = meter = Meter()
+        self._link = link = SchedulerLink(client, settings.redis_url)
+        fleet = Fleet(model.fingerprint, founders, settings.deterministic, checkpoint)
+        self._router = router = Router(link, fleet, drain, settings, meter.next_output)
+        traces, mirror = OperationTraces(self.tracer, meter.counters), Mirror(client, link)
+        self._operator = Operator(ledger, mirror, link, fleet, router.abort_parked, traces)
+        self._pipeline = pipeline = open_pipeline(settings)
+        self._tenants = tenants = Tenants(settings, engine)
+        submitter, budgets = Submitter(model, router, fleet, meter), Budgets()
+        recorder = RequestRecorder(self.tracer, meter.counters, settings.enable_log_requests)
+
+        metrics = Metrics(model.name, fleet, meter.counters, client)
+        status = StatusRoutes(submitter, router, fleet, metrics)
+        app = create_app(submitter, status, pipeline, drain, budgets)
+        lines = LineSubmitter(submitter, pipeline, budgets, recorder)
+        self._batches = add_batches(app, lines, fleet, drain, tenants, engine, settings)
+        admin_guard = AdminGuard(settings, bound_to, tenants.keyring)
+        admin_paths = add_admin(app, self._operator, settings, admin_guard)
+        guarded = KeyGuard(app, settings, bound_to, admin_paths, tenants)
+        self.app = RawSendMiddleware(TelemetryMiddleware(guarded, recorder))
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run the background loops for as long as the block lasts."""
+        async with (
+            self._link.running(self._router),
+            self._operator.running(),
+            self._meter.counters.shared(self._redis),
+            self._tenants.running(),
+            self._batches.running(),
+            self._pipeline.link.running() if self._pipeline else contextlib.nullcontext(),
+        ):
+            yield
+
+    def fail_all(self) -> None:
+        """End the requests that a drain has not finished."""
+        self._router.fail_all(shutting_down())
+        if self._pipeline:
+            self._pipeline.fail_all(shutting_down())
 
 
 class DrainingServer(uvicorn.Server):
-    """Keeps listening while it drains, so that probes and new requests get an answer."""
+    """A uvicorn server that keeps listening while it drains, so that probes get an answer."""
 
     def __init__(
         self,
         config: uvicorn.Config,
+        gateway: Gateway,
         connections: Connections,
-        operator: Operator,
         drain_timeout: float,
-        beside: Sequence[AbstractAsyncContextManager[object]] = (),
-        pipeline: Pipeline | None = None,
     ) -> None:
-        """What is `beside` runs for as long as the server does."""
         super().__init__(config)
-        self._beside = [*beside, pipeline.link.running()] if pipeline else beside
+        self._gateway = gateway
         self._connections = connections
-        self._pipeline = pipeline
-        self._operator = operator
-        self._router = operator.router
         self._drain_timeout = drain_timeout
         self._drain_deadline = math.inf
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        async with (
-            self._router.link.running(self._router),
-            self._operator.running(),
-            AsyncExitStack() as stack,
-        ):
-            for context in self._beside:
-                await stack.enter_async_context(context)
+        async with self._gateway.running():
             await super().serve(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         wait = self._drain_timeout if sig == signal.SIGTERM else 0
         self._drain_deadline = min(self._drain_deadline, time.monotonic() + wait)
-        self._router.draining = True
+        self._gateway.drain.has_begun = True
 
     async def on_tick(self, counter: int) -> bool:
-        """uvicorn asks this ten times a second, and shuts down on True."""
+        """Return True to shut down. uvicorn calls this ten times a second."""
         if counter % TICKS_A_SECOND == 0:
             self._connections.tick()
-        router = self._router
-        if router.draining and (
-            not router.open_responses or time.monotonic() >= self._drain_deadline
+        drain = self._gateway.drain
+        if drain.has_begun and (
+            not drain.open_responses or time.monotonic() >= self._drain_deadline
         ):
-            router.fail_all(shutting_down())
-            if self._pipeline:
-                self._pipeline.fail_all(shutting_down())
+            self._gateway.fail_all()
             return True
         return await super().on_tick(counter)

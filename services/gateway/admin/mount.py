@@ -1,31 +1,23 @@
 """Adding every admin route and alias to the app, behind the one guard."""
 
 from fastapi import FastAPI
-from starlette.types import ASGIApp
 
 from sluice.services.gateway.admin.aliases.fastdeploy import FastDeployCalls
 from sluice.services.gateway.admin.aliases.sglang import SglangCalls
 from sluice.services.gateway.admin.aliases.vllm import VllmCalls
 from sluice.services.gateway.admin.native import NativeCalls
-from sluice.services.gateway.auth import AdminGuard, KeyGuard
+from sluice.services.gateway.auth import AdminGuard
 from sluice.services.gateway.control.operations import Operator
 from sluice.services.gateway.http.openapi import add_route
-from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.settings import Settings
 
 FAMILIES = [NativeCalls, VllmCalls, SglangCalls, FastDeployCalls]
 
 
-def with_admin(
-    app: FastAPI,
-    operator: Operator,
-    settings: Settings,
-    bound_to: str,
-    tenants: Tenants | None = None,
-) -> ASGIApp:
-    guard = AdminGuard(settings, bound_to, tenants.keyring if tenants else None)
+def add_admin(app: FastAPI, operator: Operator, settings: Settings, guard: AdminGuard) -> list[str]:
+    """Add the admin routes, and return their paths."""
     routes = [route for family in FAMILIES for route in family(operator, settings).routes()]
     for route in routes:
         handler = guard.around(route.handler)
         add_route(app, route.method, route.path, handler, body=route.body, reply=route.reply)
-    return KeyGuard(app, settings, bound_to, [route.path for route in routes], tenants)
+    return [route.path for route in routes]

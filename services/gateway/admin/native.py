@@ -131,8 +131,8 @@ class NativeCalls(AdminRoutes):
         operator = self.operator
         control, running = await operator.sql(operator.ledger.read)
         gate = GateReport(not control.gate_is_open, await operator.mirror.in_flight())
-        await operator.router.link.refresh()
-        fleet = operator.router.fleet
+        await operator.refresh()
+        fleet = operator.fleet
         replicas = [_report(status, fleet.problem(status)) for status in fleet.statuses.values()]
         state = control.paused, bool(control.asleep), control.epoch, self.weight_version(control)
         return json_reply(Status(*state, running.id if running else None, gate, replicas))

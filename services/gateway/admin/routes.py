@@ -48,7 +48,7 @@ class AdminRoutes:
         return allowed_source(name, self.settings.allowed_weight_sources, param)
 
     def weight_version(self, control: Control) -> str | None:
-        versions = (status.control.weight_version for status in self.operator.router.fleet.fit)
+        versions = (status.control.weight_version for status in self.operator.fleet.fit)
         return control.weights.version if control.weights else next(filter(None, versions), None)
 
 

@@ -52,46 +52,33 @@ class LogprobWriter:
     def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
         self._vocabulary = vocabulary
         self._label = label_by_id if as_ids else vocabulary.label
-        self._as_ids = as_ids
         self._entries = vocabulary.entries_by_id if as_ids else vocabulary.entries
 
-    def for_text(self, piece: OutputDelta, text_start: int) -> TextLogprobs:
-        offsets = [text_start + offset for offset in piece.offsets]
-        tops = map(self._top_by_label, scored(piece.tokens, piece))
+    def for_text(self, delta: OutputDelta, text_start: int) -> TextLogprobs:
+        offsets = [text_start + offset for offset in delta.offsets]
+        tops = map(self._top_by_label, scored(delta.tokens, delta))
         listed = lazy_array(tops) if len(offsets) > ITEMS_A_PART else list(tops)
         return TextLogprobs(
-            list(map(self._label, piece.tokens)), [*piece.logprobs], listed, offsets
+            list(map(self._label, delta.tokens)), [*delta.logprobs], listed, offsets
         )
 
     def for_echo(
-        self, prompt: list[int], scores: Scores, count: int, text: str, piece: OutputDelta
+        self, prompt: list[int], scores: Scores, count: int, text: str, delta: OutputDelta
     ) -> TextLogprobs:
         """The prompt's tokens and then the output's. Nothing predicts the first, so it has null."""
-        offsets = self._offsets(prompt, text) + [len(text) + offset for offset in piece.offsets]
-        positions = chain(scored_prompt(prompt, scores, count), scored(piece.tokens, piece))
+        offsets = self._offsets(prompt, text) + [len(text) + offset for offset in delta.offsets]
+        positions = chain(scored_prompt(prompt, scores, count), scored(delta.tokens, delta))
         return TextLogprobs(
-            lazy_array(map(self._label, chain(prompt, piece.tokens))),
-            [None, *scores.logprobs, *piece.logprobs],
+            lazy_array(map(self._label, chain(prompt, delta.tokens))),
+            [None, *scores.logprobs, *delta.logprobs],
             lazy_array(chain([None], map(self._top_by_label, positions))),
             offsets,
         )
 
-    def for_chat(self, piece: OutputDelta) -> ChatLogprobs:
-        spell = self._spelling_as_id if self._as_ids else self._vocabulary.spelling
-        content = []
-        for token, logprob, best in scored(piece.tokens, piece):
-            others = []
-            for other, value in best:
-                label, data = spell(other)
-                others.append(Alternative(label, value, data))
-            label, data = spell(token)
-            content.append(TokenLogprob(label, logprob, data, others))
-        return ChatLogprobs(content)
-
-    def for_chat_encoded(self, piece: OutputDelta) -> ChatLogprobs:
-        """What `for_chat` gives, good only for encoding: it is JSON already, which costs less."""
-        positions = scored(piece.tokens, piece)
-        if len(piece.tokens) <= ITEMS_A_PART:
+    def for_chat(self, delta: OutputDelta) -> ChatLogprobs:
+        """Chat's logprobs, good only for encoding: they are JSON already, which costs less."""
+        positions = scored(delta.tokens, delta)
+        if len(delta.tokens) <= ITEMS_A_PART:
             return cast(ChatLogprobs, Raw(b'{"content":[%b]}' % self._chat_entries(positions)))
         runs = iter(lambda: self._chat_entries(islice(positions, ITEMS_A_PART)), b"")
         content = array_parts([run] for run in runs)
@@ -120,9 +107,6 @@ class LogprobWriter:
         for place, (other, value) in enumerate(best, 1):
             top.setdefault(str(other), RankedLogprob(value, place, label(other)))
         return top
-
-    def _spelling_as_id(self, token: int) -> tuple[str, tuple[int, ...]]:
-        return self._label(token), tuple(self._vocabulary.token_bytes[token])
 
     def _top_by_label(self, position: Scored) -> dict[str, float] | None:
         (token, logprob, best), label = position, self._label

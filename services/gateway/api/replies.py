@@ -36,11 +36,11 @@ class ChoicesReply(Reply):
         self._prompt_tokens = sum(map(len, job.prompts))
         self._cached_tokens = self._output_tokens = 0
 
-    def whole(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
-        each = (parts_of(self._counted_choice(piece.unpacked())) for piece in pieces)
+    def whole(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
+        each = (parts_of(self._counted_choice(delta.unpacked())) for delta in deltas)
         choices: Any = LazyJson(array_parts(each))
         usage: Any = LazyJson(self._usage_parts())  # it follows the choices, which count it
-        return parts_of(self._envelope(choices, usage, pieces[0]))
+        return parts_of(self._envelope(choices, usage, deltas[0]))
 
     def _usage_parts(self) -> Iterator[bytes]:
         yield encode(self._usage())
@@ -53,25 +53,25 @@ class ChoicesReply(Reply):
     def usage(self) -> Usage | None:
         return self._usage() if self._started else None
 
-    def _chunk(self, piece: OutputDelta) -> bytes:
-        return self._chunk_with(self._counted_choice(piece), piece)
+    def _chunk(self, delta: OutputDelta) -> bytes:
+        return self._chunk_with(self._counted_choice(delta), delta)
 
-    def _chunk_with(self, choice: Choice, piece: OutputDelta) -> bytes:
-        opening, self._opened = None if self._opened else piece, True
+    def _chunk_with(self, choice: Choice, delta: OutputDelta) -> bytes:
+        opening, self._opened = None if self._opened else delta, True
         options = self._stream_options
         usage: Usage | UnsetType | None = UNSET
         if options.include_usage:
             usage = self._usage() if options.continuous_usage_stats else None
         return self._encode(self._envelope([choice], usage, opening))
 
-    def _counted_choice(self, piece: OutputDelta) -> Choice:
-        if first := piece.index not in self._started:
-            self._started.add(piece.index)
-            if piece.index % self._job.options.n == 0:
-                self._cached_tokens += piece.cached_tokens
-        self._output_tokens += len(piece.tokens)
-        choice = self._choice(piece, first)
-        if ending := piece.ending:
+    def _counted_choice(self, delta: OutputDelta) -> Choice:
+        if first := delta.index not in self._started:
+            self._started.add(delta.index)
+            if delta.index % self._job.options.n == 0:
+                self._cached_tokens += delta.cached_tokens
+        self._output_tokens += len(delta.tokens)
+        choice = self._choice(delta, first)
+        if ending := delta.ending:
             choice.finish_reason = choice.finish_reason or ending.reason
             at_eos = ending.matched in self._model.sampling.eos_ids
             choice.stop_reason = None if at_eos else ending.matched
@@ -82,7 +82,7 @@ class ChoicesReply(Reply):
         prompt, output = self._prompt_tokens, self._output_tokens
         return Usage(prompt, output, prompt + output, PromptDetails(self._cached_tokens))
 
-    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
+    def _choice(self, delta: OutputDelta, first: bool) -> Choice:
         """`first` says that this is the first piece of its choice."""
         raise NotImplementedError
 

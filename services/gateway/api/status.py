@@ -4,13 +4,14 @@ import importlib.metadata
 import time
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.routes import json_reply
+from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.metrics import Metrics
 
@@ -48,60 +49,61 @@ class Version(Struct):
 
 
 class StatusRoutes:
+    """The handlers of the probes, /v1/models, /v1/loads, /version and /metrics."""
+
     def __init__(
-        self, dispatcher: Submitter, router: Router, metrics: Metrics | None = None
+        self, submitter: Submitter, router: Router, fleet: Fleet, metrics: Metrics
     ) -> None:
-        self._dispatcher = dispatcher
-        self._model = dispatcher.model
+        self._submitter = submitter
+        self._model = submitter.model
         self._router = router
-        self._metrics = metrics or Metrics(self._model.name, router)
+        self._fleet = fleet
+        self._metrics = metrics
         self._started = int(time.time())
         self._version = Version(importlib.metadata.version("sluice-llm"))
 
     async def models(self, request: Request) -> Response:
         """List the served model."""
-        return _json(ModelList("list", [self._model_card()]))
+        return json_reply(ModelList("list", [self._model_card()]))
 
     async def model(self, request: Request) -> Response:
         """Describe the served model."""
         if not (name := request.path_params["name"]):  # /v1/models/
             return await self.models(request)
         self._model.check_name(name)
-        return _json(self._model_card())
+        return json_reply(self._model_card())
 
     async def live(self, request: Request) -> Response:
         """200 while this process answers."""
-        return _json(Probe("ok"))
+        return json_reply(Probe("ok"))
 
     async def health(self, request: Request) -> Response:
         """200 while a whole replica is up, even if it is paused or asleep."""
         await self._router.wait_for_replica()
         if not self._router.ready:
             raise ApiError("No replica is up.", status=503, code="not_ready")
-        return _json(Probe("ok"))
+        return json_reply(Probe("ok"))
 
     async def ready(self, request: Request) -> Response:
         """200 if a request sent now would run."""
         await self._router.check_ready()
-        return _json(Probe("ok"))
+        return json_reply(Probe("ok"))
 
     async def loads(self, request: Request) -> Response:
         """Each replica's requests, as SGLang reports them. slime waits for none after an abort."""
-        replicas = self._router.replicas.values()
-        return _json(Loads([Load(status.load.running, status.load.waiting) for status in replicas]))
+        replicas = self._fleet.statuses.values()
+        return json_reply(
+            Loads([Load(status.load.running, status.load.waiting) for status in replicas])
+        )
 
     async def version(self, request: Request) -> Response:
         """Sluice's version."""
-        return _json(self._version)
+        return json_reply(self._version)
 
     async def metrics(self, request: Request) -> Response:
         """Prometheus metrics."""
         return Response(await self._metrics.text(), media_type=PROMETHEUS_TEXT)
 
     def _model_card(self) -> ModelCard:
-        length = self._dispatcher.max_model_len
+        length = self._submitter.max_model_len
         return ModelCard(self._model.name, "model", self._started, "sluice", length)
-
-
-def _json(reply: Struct) -> Response:
-    return Response(msgspec.json.encode(reply), media_type="application/json")

@@ -1,25 +1,23 @@
 """Running one line: through the very route that a live request takes."""
 
 import asyncio
-import logging
 import random
 from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
-from starlette.types import ASGIApp, Message
 
 from sluice.services.gateway.batches.batch_objects import LineResult, Problem, answer
 from sluice.services.gateway.batches.batch_store import Lease
+from sluice.services.gateway.batches.line_request import LineSubmitter
 from sluice.services.gateway.batches.lines import BatchLine
 from sluice.services.gateway.batches.window import Window
 from sluice.services.gateway.http.errors import ApiError, ErrorDetails, ErrorReply
-from sluice.services.gateway.routing.router import Router
-from sluice.services.gateway.tenants.account import ACCOUNT, Account
+from sluice.services.gateway.routing.drain import Drain
+from sluice.services.gateway.routing.fleet import Fleet
+from sluice.services.gateway.tenants.account import Account
 from sluice.services.gateway.tenants.callers import Caller
 from sluice.services.gateway.tenants.rates import RateLimited, RateLimits
-
-log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 # Live requests may have kept a line waiting, or Redis lost its output. Or it may never succeed.
@@ -46,16 +44,24 @@ class Tries:
 class LineExecutor:
     """Runs the lines of all of a gateway's batches, which share one window."""
 
-    def __init__(self, app: ASGIApp, router: Router, limits: RateLimits, max_waiting: int) -> None:
-        self._app = app
-        self._router = router
+    def __init__(
+        self,
+        submitter: LineSubmitter,
+        fleet: Fleet,
+        drain: Drain,
+        limits: RateLimits,
+        max_waiting: int,
+    ) -> None:
+        self._submitter = submitter
+        self._fleet = fleet
+        self._drain = drain
         self._limits = limits
         self._max_waiting = max_waiting
         self.window = Window()
 
     async def wait_for_window(self) -> int:
         """Wait until a line could run. Return how many may run at once: a line for each row."""
-        while self._router.draining or not (rows := self._rows()):
+        while self._drain.has_begun or not (rows := self._rows()):
             await asyncio.sleep(RETRY_SECONDS / 4)
         self.window.grow_to(sum(rows))
         return self.window.size
@@ -78,7 +84,7 @@ class LineExecutor:
         _stop_if_cancelled()
         account = Account(caller, self._limits, in_batch=True)
         try:
-            status, body = await self._call(lease, account, line.body)
+            status, body = await self._submitter.run(lease, account, line.body)
         finally:
             tally = account.close()
         if status == 200:
@@ -96,7 +102,7 @@ class LineExecutor:
         return answer(line.number, line.custom_id, (status, body), problem)
 
     def _rows(self) -> list[int]:
-        awake = (s for s in self._router.replicas.values() if s.ready and not s.control.sleeping)
+        awake = (s for s in self._fleet.statuses.values() if s.ready and not s.control.sleeping)
         return [status.capacity.max_rows for status in awake if status.capacity]
 
     def _may_pass(self, status: int, cause: ErrorDetails, choices: int) -> bool:
@@ -104,27 +110,6 @@ class LineExecutor:
         if cause.code == "queue_full":
             return choices <= max(self._rows(), default=choices) + self._max_waiting
         return status in (429, 503) and cause.code != "replica_lost"
-
-    async def _call(self, lease: Lease, account: Account, body: bytes) -> tuple[int, bytes]:
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-        sent: list[Message] = []
-
-        async def receive() -> Message:
-            return unread.pop() if unread else await asyncio.Future()  # it never hangs up
-
-        async def send(message: Message) -> None:
-            sent.append(message)
-
-        scope = {"type": "http", "http_version": "1.1", "scheme": "http", "method": "POST"}
-        scope |= {"path": lease.endpoint, "root_path": ""}
-        rest = {"query_string": b"", "headers": [(b"x-request-id", lease.id.encode())]}
-        try:
-            await self._app({**scope, **rest, ACCOUNT: account}, receive, send)
-        except Exception:
-            log.exception("A line of %s failed.", lease.id)
-            problem = "Internal error. The server's log has the cause."
-            return 500, ApiError(problem, status=500, code="internal_error").json()
-        return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
 
 
 def _was_aborted(body: bytes) -> bool:

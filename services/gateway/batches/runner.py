@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from sluice.services.gateway.batches.batch_run import BatchRun, Workshop
 from sluice.services.gateway.batches.batch_store import Lease, LeaseLost, Unheld
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.routing.drain import Drain
 from sluice.services.gateway.tenants.keyring import wait_for
 
 log = logging.getLogger(__name__)
@@ -25,10 +25,10 @@ TURN_SECONDS = 60  # after which a key's only run makes way for a key that has n
 
 
 class BatchRunner:
-    def __init__(self, shop: Workshop, router: Router) -> None:
+    def __init__(self, shop: Workshop, drain: Drain) -> None:
         self.claim_now, self.sweep_now = asyncio.Event(), asyncio.Event()
         self._shop = shop
-        self._router = router
+        self._drain = drain
         self._runs: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
         self._broken_off: list[Lease] = []  # by errors, which SQL has yet to hear of
         self._last_turns: dict[str, float] = {}  # when each key's last run began
@@ -48,7 +48,7 @@ class BatchRunner:
 
     async def _claim(self, group: asyncio.TaskGroup) -> None:
         shop = self._shop
-        while not self._router.draining:
+        while not self._drain.has_begun:
             self.claim_now.clear()
             with contextlib.suppress(ApiError):
                 while self._broken_off:

@@ -23,11 +23,10 @@ from sluice.services.gateway.control.mirror import Mirror
 from sluice.services.gateway.control.tracing import OperationTraces
 from sluice.services.gateway.db.engine import cause_of
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.router import Router
-from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
+from sluice.services.gateway.routing.fleet import Fleet
+from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS, SchedulerLink
 from sluice.shared.protocol.control import Control, Preparation
 from sluice.shared.protocol.status import ReplicaStatus
-from sluice.shared.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +36,25 @@ POLL_SECONDS = (0.001, 0.05)  # the first wait for a condition, and the longest
 
 
 class Operator:
+    """Runs this gateway's admin operations, and keeps Redis's control state level with SQL's."""
+
     def __init__(
-        self, ledger: Ledger, mirror: Mirror, router: Router, tracer: Tracer | None = None
+        self,
+        ledger: Ledger,
+        mirror: Mirror,
+        link: SchedulerLink,
+        fleet: Fleet,
+        abort_parked: Callable[[list[str] | None], int],
+        traces: OperationTraces,
     ) -> None:
+        """`abort_parked` ends the named requests that no scheduler has, and counts them."""
         self.ledger = ledger
         self.mirror = mirror
-        self.router = router
-        self._traces = OperationTraces(tracer or Tracer(), router.meter.tally)
-        self._gateway = router.link.gateway
+        self.fleet = fleet
+        self._link = link
+        self._abort_parked = abort_parked
+        self._traces = traces
+        self._gateway = link.gateway
         self._thread = ThreadPoolExecutor(1, "sql")
         self._active: set[str] = set()  # the operations that a task here is seeing to
         self._applying: set[asyncio.Task[None]] = set()
@@ -87,13 +97,17 @@ class Operator:
         """It runs beside any operation, as it may be what lets a drain end."""
         operation = self._new("abort", {"requests": "all" if names is None else len(names)})
         with self._traces.whole(operation):
-            await self.router.link.refresh()
-            count = self.router.abort_parked(names)
-            count += await self.mirror.abort(list(self.router.replicas), names, timeout)
+            await self.refresh()
+            count = self._abort_parked(names)
+            count += await self.mirror.abort(list(self.fleet.statuses), names, timeout)
         await self.sql(
             self.ledger.record, replace(operation, state="done", finished_at=time.time())
         )
         return count
+
+    async def refresh(self) -> None:
+        """Return once the fleet has statuses that were read after this call, if Redis is up."""
+        await self._link.refresh()
 
     def _new(self, kind: str, arguments: dict[str, Any]) -> Operation:
         return Operation(uuid.uuid4().hex, kind, arguments, self._gateway, "preparing", time.time())
@@ -121,7 +135,7 @@ class Operator:
             with self._traces.step(operation, "drop" if change.drop else "commit"):
                 new = change.apply_to(control, digest)
                 if change.stage:
-                    new = replace(new, updated_model=self.router.fleet.weights.checkpoint)
+                    new = replace(new, updated_model=self.fleet.weights.checkpoint)
                 return await self.sql(self.ledger.commit, operation, new)
         except Overtaken:
             problem = "Another gateway took this one for dead, and called the operation off."
@@ -197,7 +211,7 @@ class Operator:
                     with contextlib.suppress(ApiError):
                         await self.mirror.publish(control)
                     await _wait(acknowledged, math.inf, "")
-                self.router.fleet.follow(control, applied=True)
+                self.fleet.follow(control, applied=True)
                 with contextlib.suppress(ApiError):
                     await self.sql(self.ledger.finish, operation)
             finally:
@@ -210,8 +224,8 @@ class Operator:
         return task
 
     async def _replicas(self) -> list[ReplicaStatus]:
-        await self.router.link.refresh()
-        return self.router.fleet.members
+        await self.refresh()
+        return self.fleet.members
 
     # Keeping Redis level with SQL
 
@@ -235,13 +249,13 @@ class Operator:
         try:
             await self.mirror.beat()
             control, operation = await self.sql(self.ledger.read)
-            fleet = self.router.fleet
+            fleet = self.fleet
             fleet.follow(control, applied=False)
             await self.mirror.publish(control)
-            if fleet.proposal and not operation:
-                control = await self.sql(self.ledger.set_origin, *fleet.proposal)
-                if control.origin != fleet.proposal[0]:
-                    fleet.proposal = None
+            if fleet.weights.proposal and not operation:
+                control = await self.sql(self.ledger.set_origin, *fleet.weights.proposal)
+                if control.origin != fleet.weights.proposal[0]:
+                    fleet.weights.proposal = None
                 await self.mirror.publish(control)
             fleet.follow(control, applied=operation is None)
             if operation and operation.id not in self._active:

@@ -12,9 +12,9 @@ from sluice.shared.telemetry.spans import Span, Tracer, error_code
 
 
 class OperationTraces:
-    def __init__(self, tracer: Tracer, tally: Counters) -> None:
+    def __init__(self, tracer: Tracer, counters: Counters) -> None:
         self._tracer = tracer
-        self._tally = tally
+        self._counters = counters
         self._open: dict[str, Span] = {}
 
     def begin(self, operation: Operation) -> None:
@@ -31,7 +31,7 @@ class OperationTraces:
     def end(self, operation: Operation, error: BaseException | None = None) -> None:
         span = self._open.pop(operation.id)
         seconds = time.time() - span.started
-        self._tally.observe(OPERATIONS, seconds, operation.kind, "failed" if error else "done")
+        self._counters.observe(OPERATIONS, seconds, operation.kind, "failed" if error else "done")
         span.error = error_code(error) if error else ""
         span.end()
 

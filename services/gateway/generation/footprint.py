@@ -30,7 +30,7 @@ MIN_OPEN_ENDED_TOKENS = 1024  # a job with no max_tokens is refused sooner than 
 class Footprint:
     """Refuses a job that could pass the limit on a request, and claims memory for one that fits."""
 
-    def __init__(self, job: Job, reply: Reply, claim: Claim | None, *, in_batch: bool) -> None:
+    def __init__(self, job: Job, reply: Reply, claim: Claim, *, in_batch: bool) -> None:
         self._job = job
         self._claim = claim
         self._in_batch = in_batch
@@ -43,7 +43,7 @@ class Footprint:
         check_echo(reply.echoed_characters)
         self._prompt_json = entries * JSON_LOGPROB + reply.echoed_characters
         # What it holds whatever its output. The claim has the parsed body, which may hold the ids.
-        self._base = max(claim.bytes if claim else 0, prompt_tokens * PROMPT_TOKEN)
+        self._base = max(claim.bytes, prompt_tokens * PROMPT_TOKEN)
         self._base += job.choices * CHOICE + reply.echoed_characters
         if scored:  # in a stream each choice gets the scores, and otherwise each prompt
             each = SCORED_TOKEN + scored * PACKED_LOGPROB * RECEIVED_COPIES
@@ -71,8 +71,7 @@ class Footprint:
         self._base += self._loose(wanted)
         self._longest = max(wanted)
         self._room = limits.MAX_REQUEST_BYTES - self._base - sum(wanted) * KEPT_TOKEN
-        if self._claim:
-            self._claim.raise_to(max(self._base, submitted))
+        self._claim.raise_to(max(self._base, submitted))
         return params
 
     def hold(self, size: int) -> None:
@@ -82,9 +81,8 @@ class Footprint:
                 problem = f"The client fell over {self._room} bytes behind the stream."
                 raise ApiError(problem, status=408, code="slow_reader")
             raise reply_too_large(f"The output passed {self._room} bytes.", None)
-        if self._claim:
-            unpacked = min(size // PACKED_TOKEN, self._longest) * WRITTEN_TOKEN
-            self._claim.raise_to(self._base + size + unpacked, GROWING_MEMORY)
+        unpacked = min(size // PACKED_TOKEN, self._longest) * WRITTEN_TOKEN
+        self._claim.raise_to(self._base + size + unpacked, GROWING_MEMORY)
 
     def _submitted(self, params: SamplingParams, names: list[str]) -> int:
         job = self._job

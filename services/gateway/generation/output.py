@@ -8,7 +8,6 @@ from sluice.services.gateway.generation.deltas import Ending, OutputDelta, Versi
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.wakeup import Wakeup
 from sluice.services.gateway.inputs.job import Job
-from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
 from sluice.services.gateway.text.detokenizer import Detokenizer, StopMatcher
 from sluice.shared.protocol.messages import Delta
 
@@ -31,9 +30,7 @@ def tokens_a_block(job: Job) -> int:
 class RequestOutput:
     """The choices of one request. It ends when all have finished, or when one fails."""
 
-    def __init__(
-        self, job: Job, token_bytes: Sequence[bytes], hold: Callable[[int], None] | None = None
-    ) -> None:
+    def __init__(self, job: Job, token_bytes: Sequence[bytes], hold: Callable[[int], None]) -> None:
         """`hold` is told how many bytes of output are kept, and raises ApiError if too many."""
         self.changed = Wakeup()
         self.streamed = job.stream
@@ -50,7 +47,7 @@ class RequestOutput:
         self.stops = StopMatcher(
             job.options.stop_strings, keep_match=job.options.include_stop_str_in_output
         )
-        self.generations = [ChoiceOutput(self, at, job, token_bytes) for at in range(job.choices)]
+        self.choices = [ChoiceOutput(self, at, job, token_bytes) for at in range(job.choices)]
         self._unfinished = job.choices
         self._hold = hold
         self._packed_bytes = 0  # in `unsent`
@@ -58,7 +55,7 @@ class RequestOutput:
 
     def take(self) -> list[OutputDelta]:
         """Return all that has arrived since the last call, one piece for each choice."""
-        return [piece.unpacked() for piece in self.take_packed()]
+        return [pending.unpacked() for pending in self.take_packed()]
 
     def take_packed(self) -> list[OutputDelta]:
         unsent, self.unsent = self.unsent, {}
@@ -66,8 +63,8 @@ class RequestOutput:
         self._packed_bytes = 0
         return list(unsent.values())
 
-    def pack(self, piece: OutputDelta) -> None:
-        self._packed_bytes += piece.pack(with_logprobs=self.with_logprobs)
+    def pack(self, pending: OutputDelta) -> None:
+        self._packed_bytes += pending.pack(with_logprobs=self.with_logprobs)
         self._check_held()
 
     def written(self, kept_bytes: int) -> None:
@@ -76,12 +73,12 @@ class RequestOutput:
         self._check_held()
 
     def _check_held(self) -> None:
-        if self._hold and not self.ended:
+        if not self.ended:
             try:
                 self._hold(self._packed_bytes + self._kept_bytes)
             except ApiError as error:
-                for generation in self.generations:
-                    generation.fail(error.with_traceback(None))
+                for choice in self.choices:
+                    choice.fail(error.with_traceback(None))
 
     def end_one(self, error: ApiError | None) -> None:
         self._unfinished -= 1
@@ -93,7 +90,7 @@ class RequestOutput:
 
     def close(self) -> None:
         """Break the cycles, so that the output is freed without waiting for a collection."""
-        self.on_end, self.generations = None, []
+        self.on_end, self.choices = None, []
 
 
 class ChoiceOutput:
@@ -103,19 +100,18 @@ class ChoiceOutput:
     """
 
     def __init__(
-        self, group: RequestOutput, index: int, job: Job, token_bytes: Sequence[bytes]
+        self, output: RequestOutput, index: int, job: Job, token_bytes: Sequence[bytes]
     ) -> None:
         self.ended = False
         self.tokens = array("I")  # all so far, from which another attempt can go on
         self.finish: str | None = None
         self.error: ApiError | None = None
-        self.watch: ChoiceObserver | None = None
-        self._group = group
+        self._output = output
         self._index = index
         self._options = job.options
         self._accepted = False
         self._detokenizer = Detokenizer(token_bytes)
-        self._stops = copy.copy(group.stops) if index else group.stops  # sharing its tables
+        self._stops = copy.copy(output.stops) if index else output.stops  # sharing its tables
         self._cached_tokens = 0
         self._characters = 0
         self._versions: list[VersionSpan] = []
@@ -127,53 +123,53 @@ class ChoiceOutput:
     def accept(self) -> None:
         if not self._accepted:
             self._accepted = True
-            self._group.unaccepted -= 1
-            self._group.changed.set()
+            self._output.unaccepted -= 1
+            self._output.changed.set()
 
     def add(self, delta: Delta) -> None:
         if self.ended:
             return
-        group = self._group
+        output = self._output
         if delta.tokens and delta.position != len(self.tokens):
             problem = f"Expected output token {len(self.tokens)}, but got {delta.position}."
             return self.fail(ApiError(problem, status=500, code="output_lost"))
-        if (piece := group.unsent.get(self._index)) is None:
-            piece = group.unsent[self._index] = OutputDelta(self._index)
-        elif group.streamed and piece.packed_tokens + len(piece.tokens) >= MAX_UNSENT_TOKENS:
+        if (pending := output.unsent.get(self._index)) is None:
+            pending = output.unsent[self._index] = OutputDelta(self._index)
+        elif output.streamed and pending.packed_tokens + len(pending.tokens) >= MAX_UNSENT_TOKENS:
             problem = f"The client fell {MAX_UNSENT_TOKENS} tokens behind the stream."
             return self.fail(ApiError(problem, status=408, code="slow_reader"))
-        if delta.tokens or not group.weight_version:
-            group.weight_version = delta.weight_version
+        if delta.tokens or not output.weight_version:
+            output.weight_version = delta.weight_version
         if delta.tokens:
             if not delta.position:  # a later attempt knows nothing of the first one's hits
                 self._cached_tokens = delta.cached_tokens
-            piece.cached_tokens = self._cached_tokens
-            piece.prompt_scores = piece.prompt_scores or delta.prompt_scores
+            pending.cached_tokens = self._cached_tokens
+            pending.prompt_scores = pending.prompt_scores or delta.prompt_scores
             if self._options.max_tokens == 0:
-                return self._end(piece, "length", None)
-            self._add_tokens(piece, delta)
-            if len(piece.tokens) >= group.block_tokens:
-                group.pack(piece)
+                return self._end(pending, "length", None)
+            self._add_tokens(pending, delta)
+            if len(pending.tokens) >= output.block_tokens:
+                output.pack(pending)
                 if self.ended:
                     return
 
         if self._stops.matched:
-            self._end(piece, "stop", self._stops.matched)
+            self._end(pending, "stop", self._stops.matched)
         elif delta.finish == "error":
             self.fail(_failure(delta))
         elif delta.finish is not None:
-            self._finish(piece, delta)
-        elif group.on_tokens:
-            group.on_tokens()
-        elif group.streamed:
-            group.changed.set()
+            self._finish(pending, delta)
+        elif output.on_tokens:
+            output.on_tokens()
+        elif output.streamed:
+            output.changed.set()
 
     def fail(self, error: ApiError) -> None:
         if not self.ended:
             self.ended, self.error = True, error
-            self._group.end_one(error)
+            self._output.end_one(error)
 
-    def _add_tokens(self, piece: OutputDelta, delta: Delta) -> None:
+    def _add_tokens(self, pending: OutputDelta, delta: Delta) -> None:
         options, tokens, stops = self._options, self.tokens, self._stops
         if not self._versions or self._versions[-1].version != delta.weight_version:
             self._versions.append(VersionSpan(len(tokens), delta.weight_version))
@@ -182,32 +178,32 @@ class ChoiceOutput:
         hidden = len(delta.tokens) - 1 if hides_last else None
         for index, token in enumerate(delta.tokens):
             tokens.append(token)
-            piece.tokens.append(token)
-            piece.logprobs.append(delta.logprobs[index])
-            piece.offsets.append(self._characters)
+            pending.tokens.append(token)
+            pending.logprobs.append(delta.logprobs[index])
+            pending.offsets.append(self._characters)
             if delta.top_logprobs:
-                piece.top_logprobs.append(delta.top_logprobs[index])
+                pending.top_logprobs.append(delta.top_logprobs[index])
             if index != hidden:
                 text = self._detokenizer.add(token)
                 self._characters += len(text)
-                piece.texts.append(stops.add(text, may_stop=len(tokens) > options.min_tokens))
+                pending.texts.append(stops.add(text, may_stop=len(tokens) > options.min_tokens))
                 if stops.matched:
                     break
 
-    def _finish(self, piece: OutputDelta, delta: Delta) -> None:
-        piece.texts += [self._stops.add(self._detokenizer.flush()), self._stops.flush()]
+    def _finish(self, pending: OutputDelta, delta: Delta) -> None:
+        pending.texts += [self._stops.add(self._detokenizer.flush()), self._stops.flush()]
         if self._stops.matched:
-            self._end(piece, "stop", self._stops.matched)
+            self._end(pending, "stop", self._stops.matched)
         elif delta.finish == "stop" and delta.tokens:
-            self._end(piece, "stop", delta.tokens[-1])
+            self._end(pending, "stop", delta.tokens[-1])
         else:
-            self._end(piece, str(delta.finish), None)
+            self._end(pending, str(delta.finish), None)
 
-    def _end(self, piece: OutputDelta, reason: str, matched: int | str | None) -> None:
+    def _end(self, pending: OutputDelta, reason: str, matched: int | str | None) -> None:
         self.accept()  # a queued request can be aborted before it is accepted
         self.ended, self.finish = True, reason
-        piece.ending = Ending(reason, matched, self._versions)
-        self._group.end_one(None)
+        pending.ending = Ending(reason, matched, self._versions)
+        self._output.end_one(None)
 
 
 def _failure(delta: Delta) -> ApiError:

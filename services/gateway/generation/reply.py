@@ -48,23 +48,23 @@ class Reply:
     def echoed_characters(self) -> int:
         return len(self._echo) * self._job.choices
 
-    def whole(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
+    def whole(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
         """The parts of the reply, each made when it is asked for. Pieces may be packed."""
         raise NotImplementedError
 
-    def event_parts(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
+    def event_parts(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
         """What `events` gives, in parts that are made when asked for. Pieces may be packed."""
         splicer = Splicer()
         self._encode = splicer.encode
-        for piece in pieces:
-            yield from splicer.fill(self.events([piece.unpacked()]))
+        for delta in deltas:
+            yield from splicer.fill(self.events([delta.unpacked()]))
         self._encode = encode
 
-    def events(self, pieces: list[OutputDelta]) -> bytes:
+    def events(self, deltas: list[OutputDelta]) -> bytes:
         chunks = []
-        for piece in pieces:
-            if piece.tokens or piece.ending:
-                chunks += [b"data: ", self._chunk(piece), b"\n\n"]
+        for delta in deltas:
+            if delta.tokens or delta.ending:
+                chunks += [b"data: ", self._chunk(delta), b"\n\n"]
         return b"".join(chunks)
 
     def last_event(self) -> bytes:
@@ -74,34 +74,34 @@ class Reply:
         """Of all that has been written. None if nothing has."""
         return None
 
-    def take_from(self, group: RequestOutput) -> list[OutputDelta]:
+    def take_from(self, output: RequestOutput) -> list[OutputDelta]:
         """The unsent pieces, with their weights' version. Call it on the loop, before writing."""
-        self.weight_version = group.weight_version
-        return group.take_packed()
+        self.weight_version = output.weight_version
+        return output.take_packed()
 
-    def is_long(self, pieces: Iterable[OutputDelta]) -> bool:
+    def is_long(self, deltas: Iterable[OutputDelta]) -> bool:
         """Whether to write these in parts and in a thread, to keep other streams moving."""
         job, entries = self._job, 0
-        for piece in pieces:
-            entries += len(piece.tokens) * (1 + (job.top_logprobs or 0))
-            if piece.blocks:
+        for delta in deltas:
+            entries += len(delta.tokens) * (1 + (job.top_logprobs or 0))
+            if delta.blocks:
                 return True
-            if piece.prompt_scores:
+            if delta.prompt_scores:
                 width = 1 + (job.prompt_top_logprobs or 0)
-                entries += len(piece.prompt_scores.logprobs) * width * job.options.n
+                entries += len(delta.prompt_scores.logprobs) * width * job.options.n
         return entries > INLINE_ENTRIES
 
-    def _chunk(self, piece: OutputDelta) -> bytes:
+    def _chunk(self, delta: OutputDelta) -> bytes:
         raise NotImplementedError
 
-    def _prompt_of(self, piece: OutputDelta) -> list[int]:
-        return self._job.prompts[piece.index // self._job.options.n]
+    def _prompt_of(self, delta: OutputDelta) -> list[int]:
+        return self._job.prompts[delta.index // self._job.options.n]
 
-    def _scores_of(self, piece: OutputDelta) -> Scores | None:
+    def _scores_of(self, delta: OutputDelta) -> Scores | None:
         """The choices of a prompt share its scores. One that was aborted early has none."""
-        prompt = piece.index // self._job.options.n
-        if piece.prompt_scores:
-            self._scores[prompt] = piece.prompt_scores
+        prompt = delta.index // self._job.options.n
+        if delta.prompt_scores:
+            self._scores[prompt] = delta.prompt_scores
         return self._scores.get(prompt)
 
 

@@ -41,11 +41,9 @@ class Sweeper:
 
 
 class EventStream:
-    def __init__(
-        self, group: RequestOutput, reply: Reply, send: Send, sweeper: Sweeper | None
-    ) -> None:
-        """With a sweeper, `send` is called outside of any task, which a middleware may not bear."""
-        self._group = group
+    def __init__(self, output: RequestOutput, reply: Reply, send: Send, sweeper: Sweeper) -> None:
+        """`send` must be the server's own, as the sweeper calls it outside of any task."""
+        self._output = output
         self._reply = reply
         self._send = send
         self._sweeper = sweeper
@@ -54,15 +52,15 @@ class EventStream:
         self._error: Exception | None = None
 
     async def run(self) -> None:
-        group, reply = self._group, self._reply
+        output, reply = self._output, self._reply
         while True:
-            group.changed.clear()
-            more = not group.ended
-            pieces = reply.take_from(group)
-            events = await self._long(pieces) if reply.is_long(pieces) else reply.events(pieces)
-            del pieces
+            output.changed.clear()
+            more = not output.ended
+            deltas = reply.take_from(output)
+            events = await self._long(deltas) if reply.is_long(deltas) else reply.events(deltas)
+            del deltas
             if not more:
-                events += event(group.error.json()) if group.error else reply.last_event()
+                events += event(output.error.json()) if output.error else reply.last_event()
                 events += event(b"[DONE]")
             # `send` waits while the socket is full. Tokens then gather, and leave as one event.
             if events:
@@ -71,24 +69,23 @@ class EventStream:
                 return
             await self._sleep()
 
-    async def _long(self, pieces: list[OutputDelta]) -> bytes:
+    async def _long(self, deltas: list[OutputDelta]) -> bytes:
         """Send their events a part at a time, and return the last part."""
-        parts, group = self._reply.event_parts(pieces), self._group
-        while not group.is_abandoned:
+        parts, output = self._reply.event_parts(deltas), self._output
+        while not output.is_abandoned:
             events, more = await asyncio.to_thread(next_write, parts)
             if not more:
-                group.written(self._reply.kept_bytes)
+                output.written(self._reply.kept_bytes)
                 return events
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
         return b""
 
     async def _sleep(self) -> None:
-        if self._sweeper:
-            self._group.on_tokens = partial(self._sweeper.add, self)
+        self._output.on_tokens = partial(self._sweeper.add, self)
         try:
-            await self._group.changed.wait()
+            await self._output.changed.wait()
         finally:
-            self._group.on_tokens = None
+            self._output.on_tokens = None
         if self._error:
             raise self._error
         if sending := self._unfinished_send:
@@ -97,15 +94,15 @@ class EventStream:
 
     def make_now(self) -> bytes:
         """The events of the new tokens, or none if they are the task's to write."""
-        group, reply = self._group, self._reply
-        if group.on_tokens is None or group.changed.is_set():  # it is awake, or about to be
+        output, reply = self._output, self._reply
+        if output.on_tokens is None or output.changed.is_set():  # it is awake, or about to be
             return b""
         try:
-            if not reply.is_long(group.unsent.values()):
-                return reply.events(reply.take_from(group))
+            if not reply.is_long(output.unsent.values()):
+                return reply.events(reply.take_from(output))
         except Exception as error:  # it must end this stream, and no other
             self._error = error
-        group.changed.set()
+        output.changed.set()
         return b""
 
     def send_now(self, events: bytes) -> None:
@@ -118,7 +115,7 @@ class EventStream:
             return
         except Exception as error:
             self._error = error
-        self._group.changed.set()
+        self._output.changed.set()
 
 
 @types.coroutine

@@ -1,64 +1,100 @@
 """The one path from a Job to the scheduler, which every generation route takes."""
 
-from starlette.requests import Request
+from dataclasses import dataclass
 
+from starlette.responses import Response
+
+from sluice.services.gateway.generation.billing import Bill
+from sluice.services.gateway.generation.context import RequestContext
 from sluice.services.gateway.generation.footprint import Footprint
 from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.generation.response import GenerationResponse
 from sluice.services.gateway.generation.sse import Sweeper
-from sluice.services.gateway.generation.tracing import Inference
+from sluice.services.gateway.generation.submission import ReplyWriter, Submission
+from sluice.services.gateway.generation.tracing import GenerationSpan
 from sluice.services.gateway.http import limits
-from sluice.services.gateway.http.budgets import CLAIM, is_batch_line
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
+from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
-from sluice.services.gateway.tenants.account import admit
+from sluice.services.gateway.telemetry.choice_observer import Meter
 from sluice.services.gateway.text.served_model import ServedModel
-from sluice.shared.protocol.messages import Submit
+from sluice.shared.protocol.messages import BACKGROUND, SamplingParams, Submit
+
+
+@dataclass(slots=True)
+class PreparedRequest:
+    """What an API makes of a body: the job to run, and the reply that will write its output."""
+
+    job: Job
+    reply: Reply
+    writer: ReplyWriter | None = None
 
 
 class Submitter:
-    def __init__(self, model: ServedModel, router: Router) -> None:
+    """Admits prepared requests: it checks their size, claims their memory and charges their key."""
+
+    def __init__(self, model: ServedModel, router: Router, fleet: Fleet, meter: Meter) -> None:
         self.model = model
         self._router = router
+        self._fleet = fleet
+        self._meter = meter
         self._sweeper = Sweeper()
 
     @property
     def max_model_len(self) -> int:
-        lengths = [s.capacity.max_model_len for s in self._router.fleet.members if s.capacity]
+        """The shortest context of any replica, or the model's own while none is up."""
+        lengths = [s.capacity.max_model_len for s in self._fleet.members if s.capacity]
         return min(lengths, default=self.model.context_length)
 
-    async def start(self, request: Request, job: Job, reply: Reply) -> GenerationResponse:
-        """The router places each choice when the response begins."""
+    async def respond(self, context: RequestContext, prepared: PreparedRequest) -> Response:
+        """Admit an HTTP request, and return the response that runs it."""
+        return GenerationResponse(await self.admit(context, prepared), self._sweeper)
+
+    async def admit(self, context: RequestContext, prepared: PreparedRequest) -> Submission:
+        """Return the request, ready to run, or raise the ApiError that refuses it."""
+        job, reply, account = prepared.job, prepared.reply, context.account
         _check_size(job)
-        scope, header = request.scope, request.headers.get("x-request-id", "")
-        footprint = Footprint(job, reply, scope.get(CLAIM), in_batch=is_batch_line(scope))
+        footprint = Footprint(job, reply, context.claim, in_batch=account.in_batch)
         await self._router.wait_for_replica()
         resolved = self.model.sampling.resolve(job, self._router.admit())
-        resolved = footprint.admit(resolved, [reply.id, header])
+        resolved = footprint.admit(resolved, [reply.id, context.name])
         # After the refusals above, which cost a key no tokens.
-        bill = await admit(request, job, reply, resolved)
+        bill = Bill(account, job, reply, resolved)
+        await bill.take_prompts()
+        account.choices = job.choices
 
+        submits = self._submits(context, job, reply.id, resolved)
+        output = RequestOutput(job, job.token_bytes or self._token_bytes(job), footprint.hold)
+        observers = GenerationSpan(self._meter, self.model, job, reply.id).observers(submits)
+        bill.follow(output, observers)
+        return Submission(
+            self._router, self._meter, submits, observers, output, reply, prepared.writer
+        )
+
+    def _submits(
+        self, context: RequestContext, job: Job, id: str, resolved: list[SamplingParams]
+    ) -> list[Submit]:
+        """Make the message that asks a scheduler for each choice."""
+        salt = context.account.caller.salt + job.cache_salt
+        priority = BACKGROUND if context.account.in_batch else job.priority
         submits = []
         for index, params in enumerate(resolved):
             prompt = index // job.options.n
+            names = id, context.name, job.names[prompt] if job.names else ""
             submit = Submit(
-                f"{reply.id}-{index}",
-                self._router.link.gateway,
+                f"{id}-{index}",
+                self._router.gateway,
                 job.prompts[prompt],
                 params,
-                job.cache_salt,
-                job.priority,
-                tuple(filter(None, (reply.id, header, job.names[prompt] if job.names else ""))),
-                tenant=job.tenant,
+                salt,
+                priority,
+                tuple(filter(None, names)),
+                tenant=context.tenant,
             )
             submits.append(submit)
-        group = RequestOutput(job, job.token_bytes or self._token_bytes(job), footprint.hold)
-        Inference(self._router.meter, self.model, job, reply.id).watch(submits, group)
-        if bill:
-            bill.follow(group)
-        return GenerationResponse(self._router, None, submits, group, reply, self._sweeper)
+        return submits
 
     def _token_bytes(self, job: Job) -> list[bytes]:
         vocabulary = self.model.tokenizer.vocabulary

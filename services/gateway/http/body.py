@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
-from sluice.services.gateway.http.budgets import CLAIM, PROTECTED
-from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.budgets import CLAIM, PROTECTED, Claim
+from sluice.services.gateway.http.errors import ApiError, client_left
 from sluice.services.gateway.http.limits import (
     MAX_BODY_BYTES,
     MAX_NAME_LENGTH,
     MAX_NESTING,
     MAX_REQUEST_BYTES,
 )
-from sluice.services.gateway.inputs.unsupported import Generating, refuse_unsupported
 
 INLINE_BODY_BYTES = 2**17  # a larger body is checked in a thread, to keep streams moving
 INT64 = range(-(2**63), 2**63)
@@ -31,23 +31,49 @@ NOT_MARKS = bytes(range(256)).translate(None, b"".join(PARSED_MARKS))
 BodyT = TypeVar("BodyT", bound=Struct)
 
 
+class ScreenedBody(Struct, kw_only=True):
+    """A body that sees a request's raw fields before they are converted, unknown ones too."""
+
+    @classmethod
+    def screen(cls, fields: dict[str, Any]) -> None:
+        """Raise ApiError to refuse the fields."""
+        raise NotImplementedError
+
+
 async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
+    """Receive a request's body, and decode it as `kind`."""
     if len(request.headers.get("x-request-id", "")) > MAX_NAME_LENGTH:
         raise ApiError(f"X-Request-Id has more than {MAX_NAME_LENGTH} characters.", "X-Request-Id")
-    data = await _receive(request)
+    data, scope = await _receive(request), request.scope
+    if claim := scope.get(CLAIM):
+        scope[PROTECTED] = True
+    header_bytes = sum(len(name + value) for name, value in scope["headers"])
+    return await decode_body(data, kind, claim, header_bytes)
+
+
+async def decode_body(
+    data: bytes, kind: type[BodyT], claim: Claim | None, header_bytes: int = 0
+) -> BodyT:
+    """Claim the memory that a body takes, and parse it. An admin's call has no claim."""
+    _check_size(len(data))
     if (size := _parsed_size(data)) > MAX_REQUEST_BYTES:
         message = (
             f"The body holds too many values: parsed, it could take {size} bytes, "
             f"and the most is {MAX_REQUEST_BYTES}."
         )
         raise ApiError(message, status=413, code="body_too_large")
-    if claim := request.scope.get(CLAIM):
+    if claim:
         claim.count_request()
-        request.scope[PROTECTED] = True
-        claim.raise_to(size + sum(len(name + value) for name, value in request.scope["headers"]))
+        claim.raise_to(size + header_bytes)
     if len(data) > INLINE_BODY_BYTES:
         return await asyncio.to_thread(parse_body, data, kind)
     return parse_body(data, kind)
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Return when the client closes its connection. The request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _receive(request: Request) -> bytes:
@@ -58,7 +84,7 @@ async def _receive(request: Request) -> bytes:
             _check_size(len(data) + len(chunk))
             data += chunk
     except ClientDisconnect as error:
-        raise ApiError("The client closed the connection.") from error
+        raise client_left() from error
     return bytes(data)
 
 
@@ -114,8 +140,8 @@ def _given_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
         for name, value in fields.items()
         if value is not None or name in ("max_tokens", "max_new_tokens")
     }
-    if issubclass(kind, Generating):
-        refuse_unsupported(given, kind.__struct_encode_fields__)
+    if issubclass(kind, ScreenedBody):
+        kind.screen(given)
         inner = kind.__annotations__.get("sampling_params")
         if inner and isinstance(given.get("sampling_params"), dict):
             given["sampling_params"] = _given_fields(given["sampling_params"], inner)

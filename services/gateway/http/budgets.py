@@ -14,13 +14,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.tenants.account import ACCOUNT
-from sluice.services.gateway.tenants.callers import NO_KEY
 from sluice.shared.cgroups import memory_limit
 
 log = logging.getLogger(__name__)
 
 CLAIM = "sluice.claim"  # its place in the ASGI scope
+KEY_ID = "sluice.key"  # in the scope of an API call: the id of its key, or "" if it has none
 # Set in the scope of a counted request or an admin's call: its connection makes room for no other.
 PROTECTED = "sluice.protected"
 # The multiples of what is free. Output may go on growing once new requests are refused.
@@ -43,21 +42,14 @@ def memory_budget() -> int:
     return max(limits.MIN_MEMORY_BUDGET, share)
 
 
-def is_batch_line(scope: Scope) -> bool:
-    return ACCOUNT in scope and scope[ACCOUNT].in_batch
-
-
 def caller_of(scope: Scope) -> str:
-    """The id of a request's key, or else its client's address. A key's batches count apart."""
-    account = scope.get(ACCOUNT)
-    if account and account.in_batch:
-        return f"the batches of {account.caller.id}"
-    if account and account.caller.id != NO_KEY:
-        return account.caller.id
-    return (scope.get("client") or ("",))[0]
+    """The id of a request's key, or else its client's address."""
+    return scope.get(KEY_ID) or (scope.get("client") or ("",))[0]
 
 
-class MemoryBudget:
+class SharedBudget:
+    """An amount of bytes, or of open requests, of which each caller may hold only a part."""
+
     def __init__(self, size: int, unit: str) -> None:
         self.free = self._size = size
         self._unit = unit
@@ -87,7 +79,7 @@ class MemoryBudget:
 class Claim:
     """One request's part of the budgets, until its response has been sent."""
 
-    def __init__(self, memory: MemoryBudget, requests: MemoryBudget, caller: str) -> None:
+    def __init__(self, memory: SharedBudget, requests: SharedBudget, caller: str) -> None:
         self.bytes = 0
         self._memory = memory
         self._requests = requests
@@ -108,19 +100,30 @@ class Claim:
         self._requests.give_back(self._caller, self._is_counted)
 
 
-class Budgeted:
-    """A middleware that gives a Claim to each POST from an API caller. Admin calls need none."""
+class Budgets:
+    """A gateway's budgets of memory and of open requests, for live requests and batch lines."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._memory = MemoryBudget(memory_budget(), "bytes")
+    def __init__(self) -> None:
+        self._memory = SharedBudget(memory_budget(), "bytes")
         # The other connections are for probes, admin calls and requests that are still arriving.
-        self._requests = MemoryBudget(connection_limit() * 7 // 8, "open requests")
+        self._requests = SharedBudget(connection_limit() * 7 // 8, "open requests")
+
+    def claim(self, caller: str) -> Claim:
+        """Open an empty claim, which the caller must release."""
+        return Claim(self._memory, self._requests, caller)
+
+
+class BudgetMiddleware:
+    """Gives a Claim to each POST from an API caller. Admin calls need none."""
+
+    def __init__(self, app: ASGIApp, budgets: Budgets) -> None:
+        self._app = app
+        self._budgets = budgets
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or ACCOUNT not in scope:
+        if scope["method"] != "POST" or KEY_ID not in scope:
             return await self._app(scope, receive, send)
-        claim = scope[CLAIM] = Claim(self._memory, self._requests, caller_of(scope))
+        claim = scope[CLAIM] = self._budgets.claim(caller_of(scope))
         try:
             await self._app(scope, receive, send)
         finally:

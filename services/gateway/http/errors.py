@@ -26,6 +26,10 @@ class ApiError(Exception):
         self.status = status
         self.code = code
 
+    def copy(self) -> "ApiError":
+        """An equal error to raise, so that one which others keep gets no traceback to hold."""
+        return ApiError(str(self), self.param, status=self.status, code=self.code)
+
     def json(self) -> bytes:
         if self.status == 429:
             kind = "rate_limit_error"
@@ -40,3 +44,7 @@ class ApiError(Exception):
 
 def reply_too_large(problem: str, field: str | None) -> ApiError:
     return ApiError(f"{problem} Ask for less, or split the request.", field, code="reply_too_large")
+
+
+def client_left() -> ApiError:
+    return ApiError("The client closed the connection.")

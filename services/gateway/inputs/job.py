@@ -22,7 +22,6 @@ class Job:
     token_bytes: list[bytes] | None = None  # replaces the table that skip_special_tokens picks
     cache_salt: str = ""
     priority: int = 0
-    tenant: str = ""  # the id of the caller's key
     names: list[str] | None = None  # the client's own name for each prompt, to abort it by
 
     @property

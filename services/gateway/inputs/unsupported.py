@@ -7,13 +7,16 @@ refuses it, unless it has a value that changes nothing.
 from collections.abc import Container
 from typing import Any
 
-from msgspec import Struct
-
+from sluice.services.gateway.http.body import ScreenedBody
 from sluice.services.gateway.http.errors import ApiError
 
 
-class Generating(Struct, kw_only=True):
+class Generating(ScreenedBody, kw_only=True):
     """The base of the bodies that the list applies to."""
+
+    @classmethod
+    def screen(cls, fields: dict[str, Any]) -> None:
+        refuse_unsupported(fields, cls.__struct_encode_fields__)
 
 
 # Null is neutral for every field.

@@ -4,20 +4,20 @@
        ▲               │                    │
        └─── refused ───┴── lost, or handed off
 
-Each attempt has an id of its own, so an older one's output finds no route and is dropped.
+Each attempt has an id of its own, so an older one's output matches no request and is dropped.
 """
 
 import asyncio
 import time
+from array import array
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
-from sluice.services.gateway.generation.output import ChoiceOutput
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.deaths import Deaths
-from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
-from sluice.shared.protocol.messages import Submit
+from sluice.shared.protocol.messages import Delta, Submit
 from sluice.shared.protocol.status import ReplicaStatus
 
 Cause = Literal[
@@ -26,17 +26,48 @@ Cause = Literal[
 ]  # fmt: skip
 
 
+class ChoiceSink(Protocol):
+    """Where the router puts one choice's output."""
+
+    ended: bool
+    tokens: "array[int]"  # all so far, from which another attempt goes on
+
+    def accept(self) -> None: ...
+    def add(self, delta: Delta) -> None: ...
+    def fail(self, error: ApiError) -> None: ...
+
+
+class AttemptObserver(Protocol):
+    """What the router tells of one choice's attempts, for metrics and traces."""
+
+    def begin(self, replica: ReplicaStatus, delivered: int) -> str:
+        """An attempt starts, after `delivered` tokens. Return its traceparent."""
+
+    def see(self, delta: Delta) -> None:
+        """Tokens have come."""
+
+    def lose(self, cause: Cause) -> None:
+        """The attempt is given up."""
+
+    def close(self) -> None:
+        """The choice has ended."""
+
+
 @dataclass(slots=True, eq=False)
 class RoutedRequest:
-    generation: ChoiceOutput
+    """The router's record of one choice, and of the attempt that is under way."""
+
+    sink: ChoiceSink
     submit: Submit  # as the client asked
     deadline: float  # on the router's Clock
     timer: asyncio.TimerHandle
-    watch: ChoiceObserver
+    observer: AttemptObserver
     attempts: int = 0
     deaths: Deaths = field(default_factory=Deaths)
     accepted_at: int | None = None  # the control revision under which it was first accepted
-    refused_by: list[str] = field(default_factory=list)  # since it was last accepted
+    # Refusals since it was last accepted.
+    full_replicas: set[str] = field(default_factory=set)  # skipped until the next statuses
+    not_ready_refusals: int = 0
     # The attempt that is under way.
     request: str = ""
     on: ReplicaStatus | None = None  # as last seen. None while it is parked
@@ -46,7 +77,7 @@ class RoutedRequest:
 
     def next_submit(self, status: ReplicaStatus) -> Submit:
         """The prompt stays apart from the output, which the seed, penalties and grammar need."""
-        first, output = self.submit, self.generation.tokens
+        first, output = self.submit, self.sink.tokens
         submit = replace(first, instance=status.instance, accepted_at=self.accepted_at)
         if self.attempts:
             submit.request, submit.attempt = f"{first.request}~{self.attempts}", self.attempts
@@ -54,7 +85,7 @@ class RoutedRequest:
         if output:
             submit.output = list(output)
             submit.params = replace(first.params, prompt_logprobs=None)  # they have been delivered
-        submit.trace = self.watch.begin(status, len(output))
+        submit.trace = self.observer.begin(status, len(output))
         self.attempts += 1
         self.request, self.on, self.accepted = submit.request, status, False
         return submit

@@ -49,14 +49,6 @@ class Fleet:
         """Those that take part in admin operations: an update can put wrong weights right."""
         return [status for status in self.statuses.values() if not self._is_foreign(status)]
 
-    @property
-    def proposal(self) -> tuple[str | None, str] | None:
-        return self.weights.proposal
-
-    @proposal.setter
-    def proposal(self, proposal: tuple[str | None, str] | None) -> None:
-        self.weights.proposal = proposal
-
     def follow(self, control: Control, applied: bool) -> None:
         """Once a state is applied, a replica that missed it may hold stale weights or KV."""
         if self._control is None or control.revision >= self._control.revision:

@@ -15,16 +15,16 @@ class Placement:
     way: Way | None = None
 
 
-def place(fleet: Fleet, route: RoutedRequest, through_store: bool) -> Placement | None:
+def place(fleet: Fleet, routed: RoutedRequest, through_store: bool) -> Placement | None:
     """None if there is nowhere for now. A prefill replica decodes if no other is left."""
-    able = [status for status in fleet.serving if status.replica not in route.refused_by]
+    able = [status for status in fleet.serving if status.replica not in routed.full_replicas]
     decoders = [status for status in fleet.serving if status.role != "prefill"] or fleet.serving
-    decoders = [status for status in decoders if status.replica not in route.refused_by]
+    decoders = [status for status in decoders if status.replica not in routed.full_replicas]
     if not decoders:
         return None
     # If it fits nowhere, a replica's refusal says why.
-    decoder = fleet.pick([s for s in decoders if route.fits(s)] or decoders, route.submit)
-    if route.generation.tokens or decoder.role == "prefill" or not route.fits(decoder):
+    decoder = fleet.pick([s for s in decoders if routed.fits(s)] or decoders, routed.submit)
+    if routed.sink.tokens or decoder.role == "prefill" or not routed.fits(decoder):
         return Placement(decoder)
     if decoder.load.room is not None and fleet.load(decoder) >= decoder.load.room:
         return Placement(decoder)  # to be refused now: after a handoff it could not be
@@ -33,12 +33,12 @@ def place(fleet: Fleet, route: RoutedRequest, through_store: bool) -> Placement 
         for status in able
         if status.role == "prefill"
         and status.capacity
-        and len(route.submit.prompt) < status.capacity.max_request_tokens
+        and len(routed.submit.prompt) < status.capacity.max_request_tokens
         and _way(status, decoder, through_store)
     ]
     if not prefillers:
         return Placement(decoder)
-    prefiller = fleet.pick(prefillers, route.submit)
+    prefiller = fleet.pick(prefillers, routed.submit)
     return Placement(prefiller, decoder, _way(prefiller, decoder, through_store))
 
 

@@ -5,21 +5,26 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
-from sluice.services.gateway.generation.output import ChoiceOutput
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.attempts import Cause, Clock, RoutedRequest
+from sluice.services.gateway.routing.attempts import (
+    AttemptObserver,
+    Cause,
+    ChoiceSink,
+    Clock,
+    RoutedRequest,
+)
 from sluice.services.gateway.routing.deaths import MAX_DEATHS, fate_of
+from sluice.services.gateway.routing.drain import Drain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.placement import Placement, place
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
-from sluice.services.gateway.telemetry.choice_observer import Meter
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.protocol.messages import BACKGROUND, Abort, Delta, Output, Refusal, Submit
 from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Offer
-from sluice.shared.settings import FAILOVER_SECONDS, MAX_WAITING
+from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -28,25 +33,29 @@ MAX_REFUSALS = 8  # in a row, by replicas whose statuses said that they were rea
 
 
 class Router:
+    """Places each choice on a replica, passes its output on, and moves it if the replica fails."""
+
     def __init__(
         self,
         link: SchedulerLink,
-        request_timeout: float,
-        fleet: Fleet | None = None,
-        failover_timeout: float = FAILOVER_SECONDS,
-        max_waiting: int = MAX_WAITING,
-        through_store: bool = False,
+        fleet: Fleet,
+        drain: Drain,
+        settings: Settings,
+        before_output: Callable[[], None],
     ) -> None:
-        self.link = link
-        self.request_timeout = request_timeout
-        self.fleet = fleet or Fleet()
-        self.draining = False
-        self.open_responses = 0  # a response stays open until its client has the last byte
-        self.meter = Meter()
-        self._failover_timeout = failover_timeout
-        self._max_waiting = max_waiting
-        self._through_store = through_store
-        self._routes: dict[str, RoutedRequest] = {}  # those that have not ended, by their first id
+        """`before_output` is called once for each Output, before any observer sees its deltas."""
+        self.gateway = link.gateway  # the id that a Submit gives for its outputs
+        self.request_timeout = settings.request_timeout
+        self._link = link
+        self._fleet = fleet
+        self._drain = drain
+        self._before_output = before_output
+        self._failover_timeout = settings.failover_timeout
+        self._max_waiting = settings.max_waiting
+        self._through_store = settings.kv_handoff == "store"
+        self._requests: dict[
+            str, RoutedRequest
+        ] = {}  # those that have not ended, by their first id
         self._live: dict[str, RoutedRequest] = {}  # by attempt: what a replica may be working on
         self._parked: dict[RoutedRequest, float] = {}  # with no replica, and since when
         self._last_serving: list[ReplicaStatus] = []
@@ -55,89 +64,82 @@ class Router:
         self._clock = Clock()
 
     @property
-    def replicas(self) -> dict[str, ReplicaStatus]:
-        return self.fleet.statuses
-
-    @property
     def ready(self) -> bool:
-        return bool(self.fleet.fit)
+        return bool(self._fleet.fit)
 
     # Taking requests
 
     async def wait_for_replica(self) -> None:
         """Another gateway on this port may already have told the client that one is ready."""
-        if not self._awake() and not self.draining:
-            await self.link.refresh()
+        if not self._awake() and not self._drain.has_begun:
+            await self._link.refresh()
 
     async def check_ready(self) -> None:
         """Raise unless a request sent now would run."""
-        await self.link.refresh()
-        if self.choose().control.paused:
+        await self._link.refresh()
+        if self._least_loaded().control.paused:
             raise ApiError("Generation is paused.", status=503, code="paused")
 
-    def choose(self) -> ReplicaStatus:
+    def _least_loaded(self) -> ReplicaStatus:
         """Return the least loaded replica that is ready. A paused one queues requests."""
-        if self.draining:
+        if self._drain.has_begun:
             raise shutting_down()
-        if not self.fleet.serving:
+        if not self._fleet.serving:
             raise self._no_replica()
         if not (awake := self._awake()):
             raise ApiError("The model is asleep.", status=503, code="asleep")
-        return min(awake, key=self.fleet.load)
+        return min(awake, key=self._fleet.load)
 
     def admit(self) -> int:
         """Raise if no request is taken now. Return the most tokens that one may have in all."""
         began, statuses = self._outage_began, self._last_serving
         waits = began is not None and time.monotonic() - began < self._failover_timeout
-        if self.draining or self.fleet.serving or not waits:
-            self.choose()
-            statuses = self.fleet.serving
+        if self._drain.has_begun or self._fleet.serving or not waits:
+            self._least_loaded()
+            statuses = self._fleet.serving
         statuses = [status for status in statuses if status.role != "prefill"] or statuses
         return min(status.capacity.max_request_tokens for status in statuses if status.capacity)
 
     def _awake(self) -> list[ReplicaStatus]:
-        return [status for status in self.fleet.serving if not status.control.sleeping]
+        return [status for status in self._fleet.serving if not status.control.sleeping]
 
     @contextlib.contextmanager
     def running(
-        self, submit: Submit, replica: ReplicaStatus | None, generation: ChoiceOutput
+        self, submit: Submit, sink: ChoiceSink, observer: AttemptObserver
     ) -> Iterator[None]:
-        """Submit a request, to `replica` if one is given. Leaving the block aborts it."""
+        """Submit one choice, whose output goes to `sink`. Leaving the block aborts it."""
         deadline = self._clock.now() + self.request_timeout
         timer = self._check_deadline_in(self.request_timeout, submit.request)
-        watch = self.meter.open(generation.watch, generation)
-        route = self._routes[submit.request] = RoutedRequest(
-            generation, submit, deadline, timer, watch
+        routed = self._requests[submit.request] = RoutedRequest(
+            sink, submit, deadline, timer, observer
         )
-        self.open_responses += 1
+        self._drain.open_responses += 1
         try:
-            if replica:
-                self._begin(route, Placement(replica))
-            elif not self._place(route) and len(self._parked) > self._max_waiting:
+            if not self._place(routed) and len(self._parked) > self._max_waiting:
                 message = f"No replica is up, and --max-waiting is {self._max_waiting}."
                 self.fail(submit.request, ApiError(message, status=429, code="queue_full"))
             yield
         finally:
-            self.open_responses -= 1
-            route.timer.cancel()
-            self._end(route)
+            self._drain.open_responses -= 1
+            routed.timer.cancel()
+            self._end(routed)
 
     def fail(self, request: str, error: ApiError) -> None:
-        if route := self._routes.get(request):
-            route.generation.fail(error)
-            self._end(route)
+        if routed := self._requests.get(request):
+            routed.sink.fail(error)
+            self._end(routed)
 
     def fail_all(self, error: ApiError) -> None:
-        for request in list(self._routes):
+        for request in list(self._requests):
             self.fail(request, error)
 
     def abort_parked(self, names: Collection[str] | None) -> int:
         """An admin's abort, for the requests that no scheduler has."""
         wanted, count = set(names or ()), 0
-        for route in list(self._parked):
-            if names is None or wanted & {route.submit.request, *route.submit.names}:
-                route.generation.add(Delta(route.request, 0, [], [], None, 0, "abort"))
-                self._end(route)
+        for routed in list(self._parked):
+            if names is None or wanted & {routed.submit.request, *routed.submit.names}:
+                routed.sink.add(Delta(routed.request, 0, [], [], None, 0, "abort"))
+                self._end(routed)
                 count += 1
         return count
 
@@ -146,48 +148,49 @@ class Router:
     def on_output(self, output: Output) -> None:
         """Output for an attempt that is not live was on its way when the attempt was given up."""
         live = self._live
-        self.meter.next_output()
+        self._before_output()
         for request in output.accepted:
-            if route := live.get(request):
-                route.accepted, route.refused_by = True, []
-                if route.accepted_at is None:
-                    route.accepted_at = output.revision
-                route.generation.accept()
+            if routed := live.get(request):
+                routed.accepted, routed.not_ready_refusals = True, 0
+                routed.full_replicas.clear()
+                if routed.accepted_at is None:
+                    routed.accepted_at = output.revision
+                routed.sink.accept()
         for refusal in output.refused:
-            if route := live.pop(refusal.request, None):
-                self._refused(route, refusal)
+            if routed := live.pop(refusal.request, None):
+                self._refused(routed, refusal)
         for delta in output.deltas:
-            if route := live.get(delta.request):
+            if routed := live.get(delta.request):
                 if delta.tokens:
-                    route.watch.see(delta)
-                route.generation.add(delta)
+                    routed.observer.see(delta)
+                routed.sink.add(delta)
                 if delta.finish is not None:
                     del live[delta.request]
-                    self._end(route)
-                elif route.generation.ended:
-                    self._end(route)
+                    self._end(routed)
+                elif routed.sink.ended:
+                    self._end(routed)
         for offer in output.offers:
-            if route := live.get(offer.request):
-                self._hand_off(route, offer)
+            if routed := live.get(offer.request):
+                self._hand_off(routed, offer)
 
     def on_statuses(self, statuses: list[ReplicaStatus]) -> None:
         if self._link_lost:
             log.info("Redis is back.")
             self._link_lost = False
-        self.fleet.gateways = self.link.gateways
+        self._fleet.gateways = self._link.gateways
         self._see(statuses)
-        fit, moved = {status.replica for status in self.fleet.fit}, Counter[str]()
-        for route in list(self._routes.values()):
-            if route.deaths.suspects:
-                route.deaths.review_suspects(self.replicas, self.link.liveness.stalled)
-            was = route.on
-            cause = self._review(route, was, was.replica in fit) if was else None
-            if route.deaths.are_too_many:
-                last = route.deaths.last
+        fit, moved = {status.replica for status in self._fleet.fit}, Counter[str]()
+        for routed in list(self._requests.values()):
+            if routed.deaths.suspects:
+                routed.deaths.review_suspects(self._fleet.statuses, self._link.liveness.stalled)
+            was = routed.on
+            cause = self._review(routed, was, was.replica in fit) if was else None
+            if routed.deaths.are_too_many:
+                last = routed.deaths.last
                 message = f"{MAX_DEATHS} replicas died under this request; last, {last}."
-                self.fail(route.submit.request, ApiError(message, status=503, code="replica_lost"))
+                self.fail(routed.submit.request, ApiError(message, status=503, code="replica_lost"))
             elif was and cause:
-                self._lose(route, cause)
+                self._lose(routed, cause)
                 moved[was.replica] += 1
         for replica, count in moved.items():
             log.warning("Replica %s has stopped serving. %d requests move on.", replica, count)
@@ -196,7 +199,7 @@ class Router:
     def on_link_lost(self, error: Exception) -> None:
         """Any message may be lost, so every attempt is given up. That counts as no death."""
         if not self._link_lost:
-            log.warning("Lost Redis, with %d requests to resume: %s", len(self._routes), error)
+            log.warning("Lost Redis, with %d requests to resume: %s", len(self._requests), error)
             self._link_lost = True
         self._see([])
         self._lose_all("redis_lost")
@@ -207,120 +210,127 @@ class Router:
         if self._link_lost:
             return  # every attempt has been given up already
         message = "This gateway was silent for %.0f s. It sends its %d requests again."
-        log.warning(message, seconds, len(self._routes))
+        log.warning(message, seconds, len(self._requests))
         self._lose_all("gateway_stalled")
 
     def _lose_all(self, cause: Cause) -> None:
-        for route in self._routes.values():
-            route.deaths.suspects.clear()  # a new Redis has none of their subscriptions
-            if route.on:
-                self._lose(route, cause)
+        for routed in self._requests.values():
+            routed.deaths.suspects.clear()  # a new Redis has none of their subscriptions
+            if routed.on:
+                self._lose(routed, cause)
 
     def _see(self, statuses: list[ReplicaStatus]) -> None:
-        self._last_serving = self.fleet.serving or self._last_serving
-        self.fleet.see(statuses)
-        if self.fleet.serving:
+        self._last_serving = self._fleet.serving or self._last_serving
+        self._fleet.see(statuses)
+        if self._fleet.serving:
             self._outage_began = None
         elif self._last_serving:
             self._outage_began = self._outage_began or time.monotonic()
         if statuses:
             self._clock.set_stopped(
-                any(s.control.paused or s.control.sleeping for s in self.fleet.members)
+                any(s.control.paused or s.control.sleeping for s in self._fleet.members)
             )
 
-    def _review(self, route: RoutedRequest, was: ReplicaStatus, is_fit: bool) -> Cause | None:
+    def _review(self, routed: RoutedRequest, was: ReplicaStatus, is_fit: bool) -> Cause | None:
         """Hold an attempt against its replica's new status. Return why it must move, if it must."""
-        now = self.replicas.get(was.replica)
-        fate = fate_of(was, now, self.link.liveness.stalled)
+        now = self._fleet.statuses.get(was.replica)
+        fate = fate_of(was, now, self._link.liveness.stalled)
         if fate == "dead":
-            route.deaths.add(was.replica, route.accepted)
+            routed.deaths.add(was.replica, routed.accepted)
         # With nowhere better, a replica keeps its requests, and resumes them with its next worker.
-        if now and now.instance == was.instance and (is_fit or not self.fleet.serving):
-            route.on = now
+        if now and now.instance == was.instance and (is_fit or not self._fleet.serving):
+            routed.on = now
             return None
-        if fate == "unknown" and route.accepted:
-            route.deaths.suspects.append(was)
+        if fate == "unknown" and routed.accepted:
+            routed.deaths.suspects.append(was)
         if fate == "dead":
             return "replica_died"
         return "replica_stalled" if fate == "unknown" and not was.draining else "replica_left"
 
-    def _refused(self, route: RoutedRequest, refusal: Refusal) -> None:
+    def _refused(self, routed: RoutedRequest, refusal: Refusal) -> None:
         """Another replica may have room, and one that was not ready is soon known not to be."""
-        assert route.on is not None
-        route.refused_by.append(route.on.replica if refusal.reason == "queue_full" else "")
-        self._lose(route, "refused")
-        if refusal.reason == "not_ready" and route.refused_by.count("") < MAX_REFUSALS:
+        assert routed.on is not None
+        if refusal.reason == "queue_full":
+            routed.full_replicas.add(routed.on.replica)
+        elif refusal.reason == "not_ready":
+            routed.not_ready_refusals += 1
+        self._lose(routed, "refused")
+        if refusal.reason == "not_ready" and routed.not_ready_refusals < MAX_REFUSALS:
             return
-        if refusal.reason != "queue_full" or not self._place(route):
+        if refusal.reason != "queue_full" or not self._place(routed):
             status = REFUSAL_STATUS[refusal.reason]
             error = ApiError(refusal.message, status=status, code=refusal.reason)
-            self.fail(route.submit.request, error)
+            self.fail(routed.submit.request, error)
 
-    def _hand_off(self, route: RoutedRequest, offer: Offer) -> None:
+    def _hand_off(self, routed: RoutedRequest, offer: Offer) -> None:
         """The prefill replica's attempt stays live, as an admin's abort may yet find it there."""
-        target = [status for status in self.fleet.serving if status.replica == route.bound_for]
+        target = [status for status in self._fleet.serving if status.replica == routed.bound_for]
         del self._live[offer.request]
-        self._lose(route, "handoff")
-        route.offered, self._live[offer.request] = (offer.replica, offer.request), route
+        self._lose(routed, "handoff")
+        routed.offered, self._live[offer.request] = (offer.replica, offer.request), routed
         if target:
-            self._begin(route, Placement(target[0]), offer)
+            self._begin(routed, Placement(target[0]), offer)
         else:
-            self._place(route)
+            self._place(routed)
 
     # Attempts
 
-    def _place(self, route: RoutedRequest) -> bool:
-        if placement := place(self.fleet, route, self._through_store):
-            self._begin(route, placement)
+    def _place(self, routed: RoutedRequest) -> bool:
+        if placement := place(self._fleet, routed, self._through_store):
+            self._begin(routed, placement)
         else:
-            self._parked.setdefault(route, time.monotonic())
+            self._parked.setdefault(routed, time.monotonic())
         return placement is not None
 
     def _begin(
-        self, route: RoutedRequest, placement: Placement, offer: Offer | None = None
+        self, routed: RoutedRequest, placement: Placement, offer: Offer | None = None
     ) -> None:
-        self._parked.pop(route, None)
-        submit = route.next_submit(placement.replica)
+        self._parked.pop(routed, None)
+        submit = routed.next_submit(placement.replica)
         submit.handoff, submit.offer = placement.way, offer
         if placement.decoder:
-            route.bound_for = placement.decoder.replica
-            self.fleet.mine[route.bound_for] += 1
-        self.fleet.mine[placement.replica.replica] += 1
-        self._live[submit.request] = route
-        self.link.send(placement.replica.replica, submit)
+            routed.bound_for = placement.decoder.replica
+            self._fleet.mine[routed.bound_for] += 1
+        self._fleet.mine[placement.replica.replica] += 1
+        self._live[submit.request] = routed
+        self._link.send(placement.replica.replica, submit)
 
-    def _lose(self, route: RoutedRequest, cause: Cause) -> None:
-        route.watch.lose(cause)
-        self._withdraw(route)
-        self._parked[route] = time.monotonic()
+    def _lose(self, routed: RoutedRequest, cause: Cause) -> None:
+        routed.observer.lose(cause)
+        self._withdraw(routed)
+        self._parked[routed] = time.monotonic()
 
-    def _end(self, route: RoutedRequest) -> None:
-        if self._routes.pop(route.submit.request, None):
-            self._parked.pop(route, None)
-            self._withdraw(route)
-            route.watch.close()
+    def _end(self, routed: RoutedRequest) -> None:
+        if self._requests.pop(routed.submit.request, None):
+            self._parked.pop(routed, None)
+            self._withdraw(routed)
+            routed.observer.close()
 
-    def _withdraw(self, route: RoutedRequest) -> None:
+    def _withdraw(self, routed: RoutedRequest) -> None:
         """Abort what a replica may still have. One that was taken for dead may only be stalled."""
-        held = [route.offered] if route.offered else []
-        if route.on:
-            held.append((route.on.replica, route.request))
-            self.fleet.mine[route.on.replica] -= 1
-        if route.bound_for:
-            self.fleet.mine[route.bound_for] -= 1
-        route.on = route.bound_for = route.offered = None
+        held = [routed.offered] if routed.offered else []
+        if routed.on:
+            held.append((routed.on.replica, routed.request))
+            self._fleet.mine[routed.on.replica] -= 1
+        if routed.bound_for:
+            self._fleet.mine[routed.bound_for] -= 1
+        routed.on = routed.bound_for = routed.offered = None
         for replica, request in held:
             if self._live.pop(request, None):
-                self.link.send(replica, Abort(request))
+                self._link.send(replica, Abort(request))
 
     def _tend_parked(self) -> None:
         oldest = time.monotonic() - self._failover_timeout
-        for route, since in list(self._parked.items()):
-            route.refused_by = [name for name in route.refused_by if not name]
+        for routed, since in list(self._parked.items()):
+            routed.full_replicas.clear()
             # A batch would send its line again, and the death that it has seen would be forgotten.
-            waits_on = route.deaths.count and route.submit.priority == BACKGROUND
-            if not (self.fleet.serving and self._place(route)) and since < oldest and not waits_on:
-                self.fail(route.submit.request, self._no_replica())
+            waits_on = routed.deaths.count and routed.submit.priority == BACKGROUND
+            if (
+                not (self._fleet.serving and self._place(routed))
+                and since < oldest
+                and not waits_on
+            ):
+                self.fail(routed.submit.request, self._no_replica())
 
     def _no_replica(self) -> ApiError:
         if self._link_lost and self._last_serving:
@@ -333,14 +343,10 @@ class Router:
         return asyncio.get_running_loop().call_later(seconds, self._check_deadline, request)
 
     def _check_deadline(self, request: str) -> None:
-        if (route := self._routes.get(request)) is None:
+        if (routed := self._requests.get(request)) is None:
             return
-        if (left := route.deadline - self._clock.now()) > 0:
-            route.timer = self._check_deadline_in(max(left, HEARTBEAT_INTERVAL), request)
+        if (left := routed.deadline - self._clock.now()) > 0:
+            routed.timer = self._check_deadline_in(max(left, HEARTBEAT_INTERVAL), request)
         else:
             message = f"The request did not finish within {self.request_timeout:g} seconds."
             self.fail(request, ApiError(message, status=504, code="timeout"))
-
-
-def shutting_down() -> ApiError:
-    return ApiError("The server is shutting down.", status=503, code="shutting_down")

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from starlette.types import Message, Receive, Send
 
-from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.body import wait_for_disconnect
+from sluice.services.gateway.http.errors import client_left
 from sluice.services.gateway.speech.flow import Flow
 
 
@@ -15,9 +16,8 @@ def watched(flow: Flow, receive: Receive, send: Send, seconds: float) -> Iterato
     """End the flow if the socket closes. Yield a `send` that gives up after `seconds`."""
 
     async def end_on_disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        flow.end(ApiError("The client closed the connection."))
+        await wait_for_disconnect(receive)
+        flow.end(client_left())
 
     async def bounded_send(message: Message) -> None:
         async with asyncio.timeout(seconds):

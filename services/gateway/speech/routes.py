@@ -4,6 +4,7 @@ import math
 import uuid
 from typing import Annotated, Literal
 
+from fastapi import FastAPI
 from msgspec import Meta, Struct
 from msgspec.json import encode
 from starlette.requests import Request
@@ -13,12 +14,13 @@ from starlette.types import Receive, Scope, Send
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.openapi import add_route
 from sluice.services.gateway.inputs.audio import VoiceId, VoiceName, name_of, wav_header
-from sluice.services.gateway.routing.router import Router, shutting_down
+from sluice.services.gateway.routing.drain import Drain, shutting_down
 from sluice.services.gateway.speech.client_socket import watched
 from sluice.services.gateway.speech.flow import Flow
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
-from sluice.services.gateway.tenants.account import ACCOUNT, tenant_of
+from sluice.services.gateway.tenants.account import Account, account_of
 from sluice.services.gateway.tenants.usage import UsageCounts
 
 CHARACTERS_PER_TOKEN = 4  # by which the input is charged, as no tokenizer reads it
@@ -52,20 +54,30 @@ class Voices(Struct):
     voices: list[str]
 
 
+def add_speech(app: FastAPI, pipeline: Pipeline | None, drain: Drain) -> None:
+    """Add the audio routes. With no pipeline, they say how to get one."""
+    routes = SpeechRoutes(pipeline, drain)
+    add_route(app, "POST", "/v1/audio/speech", routes.speech, body=SpeechBody, reply=bytes)
+    add_route(app, "GET", "/v1/audio/voices", routes.voices, reply=Voices)
+
+
 class SpeechRoutes:
-    def __init__(self, pipeline: Pipeline | None, router: Router) -> None:
+    """The handlers of the two audio routes."""
+
+    def __init__(self, pipeline: Pipeline | None, drain: Drain) -> None:
         self._pipeline = pipeline
-        self._router = router
+        self._drain = drain
 
     async def speech(self, request: Request) -> Response:
         """Speak a text. The audio is streamed as it is made: 24 kHz, mono, 16 bits."""
         body, pipeline = await read_body(request, SpeechBody), need_pipeline(self._pipeline, None)
-        if self._router.draining:
+        if self._drain.has_begun:
             raise shutting_down()
         await pipeline.check(name_of(body.voice), "voice")
-        if (account := request.scope.get(ACCOUNT)) and account.caller.tokens_per_minute:
+        if (account := account_of(request)).caller.tokens_per_minute:
             await account.take(tokens=body.tokens)
-        return SpeechResponse(pipeline, self._router, body, request.headers.get("x-request-id"))
+        name = request.headers.get("x-request-id")
+        return SpeechResponse(pipeline, self._drain, account, body, name)
 
     async def voices(self, request: Request) -> Response:
         """List the voices. A server that makes no audio has none."""
@@ -77,24 +89,25 @@ class SpeechResponse(Response):
     """Headers wait for the first audio, so a voice that cannot be loaded gives a real error."""
 
     def __init__(
-        self, pipeline: Pipeline, router: Router, body: SpeechBody, name: str | None
+        self, pipeline: Pipeline, drain: Drain, account: Account, body: SpeechBody, name: str | None
     ) -> None:
         super().__init__()
-        self._pipeline, self._router, self._asked = pipeline, router, body
+        self._pipeline, self._drain, self._asked = pipeline, drain, body
+        self._account = account
         self._names = [name] if name else []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         pipeline, body = self._pipeline, self._asked
         params: dict[str, str | float] = {"voice": name_of(body.voice), "speed": body.speed}
-        name, tenant = f"speech-{uuid.uuid4().hex}", tenant_of(scope)
-        self._router.open_responses += 1  # a drain waits for these
+        name, tenant = f"speech-{uuid.uuid4().hex}", self._account.caller.id
+        self._drain.open_responses += 1  # a drain waits for these
         try:
             with (
                 pipeline.flow(name, self._names, params, tenant=tenant) as flow,
                 watched(flow, receive, send, pipeline.request_timeout) as send,
             ):
-                if not flow.error and (account := scope.get(ACCOUNT)):
-                    account.charge(UsageCounts(1, body.tokens))
+                if not flow.error:
+                    self._account.charge(UsageCounts(1, body.tokens))
                 flow.write(body.input, last=True)
                 first = await _next_audio(flow)
                 if first or not (flow.error or flow.aborted):
@@ -103,7 +116,7 @@ class SpeechResponse(Response):
                     aborted = ApiError("The request was aborted.", status=503, code="aborted")
                     await (flow.error or aborted).response()(scope, receive, send)
         finally:
-            self._router.open_responses -= 1
+            self._drain.open_responses -= 1
 
     async def _stream(self, flow: Flow, audio: bytes, send: Send) -> None:
         as_wav = self._asked.response_format == "wav"

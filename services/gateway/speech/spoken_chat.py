@@ -1,7 +1,8 @@
 """The response to a chat that asks for audio: text goes to the stages as it is generated."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,7 +18,6 @@ from sluice.services.gateway.inputs.audio import AudioOptions, name_of, wav_head
 from sluice.services.gateway.speech.client_socket import watched
 from sluice.services.gateway.speech.flow import Flow
 from sluice.services.gateway.speech.pipeline import Pipeline
-from sluice.services.gateway.tenants.account import tenant_of
 from sluice.shared.protocol.stages import Params
 
 MAX_WHOLE_AUDIO_BYTES = 64 * 2**20  # 23 minutes
@@ -27,7 +27,7 @@ class Speakable(Protocol):
     id: str
     weight_version: str
 
-    def add(self, piece: OutputDelta) -> tuple[str, bytes]:
+    def add(self, delta: OutputDelta) -> tuple[str, bytes]:
         """Return the text to be spoken, and in a stream, the piece's event."""
 
     def audio_events(self, data: bytes) -> bytes: ...
@@ -43,36 +43,49 @@ class SpokenChat:
     reply: Speakable
     prompt: Sequence[int]
     names: Collection[str]
+    tenant: str
     audio: AudioOptions
     stream: bool
 
-    async def __call__(
-        self, group: RequestOutput, scope: Scope, receive: Receive, send: Send
+    async def respond(
+        self, output: RequestOutput, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        pipeline = self.pipeline
-        params: Params = {"voice": name_of(self.audio.voice), "speed": 1.0}
-        group.on_end = None  # the text's end starts no clock: the flow and `watched` have theirs
+        output.on_end = None  # the text's end starts no clock: the flow and `watched` have theirs
         with (
-            pipeline.flow(self.reply.id, self.names, params, self.prompt, tenant_of(scope)) as flow,
-            watched(flow, receive, send, pipeline.request_timeout) as send,
+            self._flow(output) as flow,
+            watched(flow, receive, send, self.pipeline.request_timeout) as send,
         ):
-            flow.changed = group.changed
-            while group.unaccepted and not (group.ended or flow.error):
-                await group.changed.wait()
-                group.changed.clear()
-            if self.stream and not (group.unaccepted or flow.error):
-                return await self._stream(group, flow, send)
-            response = await self._whole(group, flow)
+            await _wait_until_accepted(output, flow)
+            if self.stream and not (output.unaccepted or flow.error):
+                return await self._stream(output, flow, send)
+            try:
+                response = Response(await self._whole(output, flow), media_type="application/json")
+            except ApiError as error:
+                response = error.response()
             await response(scope, receive, send)
 
-    async def _stream(self, group: RequestOutput, flow: Flow, send: Send) -> None:
+    async def whole(self, output: RequestOutput) -> bytes:
+        with self._flow(output) as flow:
+            await _wait_until_accepted(output, flow)
+            return await self._whole(output, flow)
+
+    @contextlib.contextmanager
+    def _flow(self, output: RequestOutput) -> Iterator[Flow]:
+        params: Params = {"voice": name_of(self.audio.voice), "speed": 1.0}
+        with self.pipeline.flow(
+            self.reply.id, self.names, params, self.prompt, self.tenant
+        ) as flow:
+            flow.changed = output.changed
+            yield flow
+
+    async def _stream(self, output: RequestOutput, flow: Flow, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
-            group.changed.clear()
-            events = self._pass_text(group, flow)
+            output.changed.clear()
+            events = self._pass_text(output, flow)
             events += b"".join(map(self.reply.audio_events, flow.take()))
-            if over := _is_over(group, flow):
-                error = group.error or flow.error
+            if over := _is_over(output, flow):
+                error = output.error or flow.error
                 events += event(error.json()) if error else self.reply.closing_events(flow.aborted)
                 events += event(b"[DONE]")
             # While `send` waits for a slow client, no audio is taken, and so the stages stop.
@@ -80,13 +93,13 @@ class SpokenChat:
                 await send({"type": "http.response.body", "body": events, "more_body": not over})
             if over:
                 return
-            await group.changed.wait()
+            await output.changed.wait()
 
-    async def _whole(self, group: RequestOutput, flow: Flow) -> Response:
+    async def _whole(self, output: RequestOutput, flow: Flow) -> bytes:
         audio = bytearray()
         while True:
-            group.changed.clear()
-            self._pass_text(group, flow)
+            output.changed.clear()
+            self._pass_text(output, flow)
             audio += b"".join(flow.take())
             flow.gathered = len(audio)
             if len(audio) > MAX_WHOLE_AUDIO_BYTES:
@@ -94,27 +107,32 @@ class SpokenChat:
                     f"The reply's audio passed {MAX_WHOLE_AUDIO_BYTES} bytes, the most that is "
                     "sent whole. Stream it, or lower max_tokens."
                 )
-                return ApiError(problem, "stream", code="audio_too_long").response()
-            if _is_over(group, flow):
+                raise ApiError(problem, "stream", code="audio_too_long")
+            if _is_over(output, flow):
                 break
-            await group.changed.wait()
-        if error := group.error or flow.error:
-            return error.response()
+            await output.changed.wait()
+        if error := output.error or flow.error:
+            raise error.copy()
         data = (wav_header(len(audio)) if self.audio.format == "wav" else b"") + audio
-        whole = await asyncio.to_thread(self.reply.whole_with, data, flow.aborted)
-        return Response(whole, media_type="application/json")
+        return await asyncio.to_thread(self.reply.whole_with, data, flow.aborted)
 
-    def _pass_text(self, group: RequestOutput, flow: Flow) -> bytes:
-        self.reply.weight_version = group.weight_version
+    def _pass_text(self, output: RequestOutput, flow: Flow) -> bytes:
+        self.reply.weight_version = output.weight_version
         events = b""
-        for piece in group.take():
-            text, more = self.reply.add(piece)
+        for delta in output.take():
+            text, more = self.reply.add(delta)
             events += more
-            if piece.ending and piece.ending.reason == "abort":
+            if delta.ending and delta.ending.reason == "abort":
                 flow.abort()
-            flow.write(text, last=piece.ending is not None)
+            flow.write(text, last=delta.ending is not None)
         return events
 
 
-def _is_over(group: RequestOutput, flow: Flow) -> bool:
-    return bool(group.error or flow.error or (group.ended and flow.ended))
+async def _wait_until_accepted(output: RequestOutput, flow: Flow) -> None:
+    while output.unaccepted and not (output.ended or flow.error):
+        await output.changed.wait()
+        output.changed.clear()
+
+
+def _is_over(output: RequestOutput, flow: Flow) -> bool:
+    return bool(output.error or flow.error or (output.ended and flow.ended))

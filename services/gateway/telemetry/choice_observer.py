@@ -13,7 +13,7 @@ from sluice.services.gateway.telemetry.counters import Counters
 from sluice.services.gateway.telemetry.middleware import RequestTrace
 from sluice.shared.protocol.messages import Delta
 from sluice.shared.protocol.status import ReplicaStatus
-from sluice.shared.telemetry.spans import Span, Tracer
+from sluice.shared.telemetry.spans import Span
 
 log = logging.getLogger(__name__)
 
@@ -34,38 +34,37 @@ class Meter:
     """The router's end of the tally. A token costs an append here, and the rest is done in bulk."""
 
     def __init__(self) -> None:
-        self.tally = Counters(self._count_tokens)
+        self.counters = Counters(self._count_tokens)
         self.live: dict[ChoiceObserver, ObservedChoice] = {}
         self.now = 0.0  # when the Output in hand came
         self.previous: list[float] = []  # for each of its tokens, when the choice's last one came
 
-    def open(self, watch: "ChoiceObserver | None", choice: ObservedChoice) -> "ChoiceObserver":
-        watch = watch or ChoiceObserver(self, RequestTrace(), Tracer().begin(""))
-        self.live[watch] = choice
-        return watch
+    def open(self, observer: "ChoiceObserver", choice: ObservedChoice) -> None:
+        """Count a choice's tokens from now until its observer closes."""
+        self.live[observer] = choice
 
     def next_output(self) -> None:
         for then, count in Counter(self.previous).items():
-            self.tally.observe(series.BETWEEN_TOKENS, self.now - then, times=count)
+            self.counters.observe(series.BETWEEN_TOKENS, self.now - then, times=count)
         self.previous.clear()
         self.now = time.monotonic()
 
     def _count_tokens(self) -> None:
         self.next_output()
-        for watch, choice in self.live.items():
-            watch.count_tokens(choice)
+        for observer, choice in self.live.items():
+            observer.count_tokens(choice)
 
 
 class ChoiceObserver:
     def __init__(
         self,
         meter: Meter,
-        exchange: RequestTrace,
+        trace: RequestTrace,
         parent: Span,
-        index: int = 0,
-        prompt_length: int = 0,
-        on_end: Callable[["ChoiceObserver"], None] | None = None,
-        timed: bool = True,
+        index: int,
+        prompt_length: int,
+        on_end: Callable[["ChoiceObserver"], None],
+        timed: bool,
     ) -> None:
         """A batch's line is not `timed`: nobody waits for it, and it gives way to all who do."""
         self._timed = timed
@@ -77,10 +76,10 @@ class ChoiceObserver:
         # Told of the new tokens twice a second, and last of the choice's end.
         self.on_count: Callable[[ChoiceObserver, int, bool], None] | None = None
         self._meter = meter
-        self._exchange = exchange
+        self._trace = trace
         self._parent = parent
         self._prompt_length = prompt_length
-        self._on_end = on_end
+        self._on_end: Callable[[ChoiceObserver], None] | None = on_end
         self._last_token = 0.0
         self._attempt: Span | None = None
         self._attempts = 0
@@ -91,9 +90,9 @@ class ChoiceObserver:
         """Start an attempt, and return its traceparent."""
         self._attempts += 1
         if failover := self._cause in FAILOVERS:
-            self._meter.tally.count(series.FAILOVERS, self._cause)
+            self._meter.counters.count(series.FAILOVERS, self._cause)
             fields = {"replica": replica.replica, "cause": self._cause, "after_tokens": delivered}
-            log.info("A request moves on", extra={"subject": self._exchange, "fields": fields})
+            log.info("A request moves on", extra={"subject": self._trace, "fields": fields})
         if not self._parent.recording:
             return ""
         self._end_parking()
@@ -123,19 +122,19 @@ class ChoiceObserver:
 
     def close(self) -> None:
         """One whose client left, or whose sibling failed, counts as aborted."""
-        choice, tally = self._meter.live.pop(self), self._meter.tally
+        choice, counters = self._meter.live.pop(self), self._meter.counters
         self.count_tokens(choice, last=True)
         self.output = choice.tokens
         if (error := choice.error) and (error.code or error.status >= 500):
             self.finish, self.failure = "error", error.code or str(error.status)
-            tally.count(series.FAILURES, self.failure)
+            counters.count(series.FAILURES, self.failure)
             if error.status >= 500:
-                self._exchange.failure = self.failure
+                self._trace.failure = self.failure
         else:
             self.finish = choice.finish or "abort"
-            tally.count(series.SUCCESSES, self.finish)
+            counters.count(series.SUCCESSES, self.finish)
             if self._timed:
-                tally.observe(series.END_TO_END, time.monotonic() - self._exchange.arrived)
+                counters.observe(series.END_TO_END, time.monotonic() - self._trace.arrived)
         if self._attempt is None:
             self._end_parking()
         self._end_attempt(self.failure)
@@ -146,23 +145,23 @@ class ChoiceObserver:
     def count_tokens(self, choice: ObservedChoice, last: bool = False) -> None:
         if new := choice.delivered - self.tokens:
             self.tokens += new
-            self._meter.tally.count(series.GENERATION_TOKENS, amount=new)
+            self._meter.counters.count(series.GENERATION_TOKENS, amount=new)
         if self.on_count and (new or last):
             self.on_count(self, new, last)
         if last:
             self.on_count = None  # which breaks a cycle
 
     def _see_first(self, delta: Delta) -> None:
-        tally = self._meter.tally
+        counters = self._meter.counters
         self.first_token, self.cached = (
-            self._meter.now - self._exchange.arrived,
+            self._meter.now - self._trace.arrived,
             delta.cached_tokens,
         )
         if self._timed:
-            tally.observe(series.FIRST_TOKEN, self.first_token)
-        tally.count(series.PROMPT_TOKENS, amount=self._prompt_length)
-        tally.count(series.CACHE_QUERIES, amount=self._prompt_length)
-        tally.count(series.CACHE_HITS, amount=self.cached)
+            counters.observe(series.FIRST_TOKEN, self.first_token)
+        counters.count(series.PROMPT_TOKENS, amount=self._prompt_length)
+        counters.count(series.CACHE_QUERIES, amount=self._prompt_length)
+        counters.count(series.CACHE_HITS, amount=self.cached)
 
     def _end_parking(self) -> None:
         if time.time() - self._parked_at > NOTABLE_SECONDS:

@@ -17,10 +17,16 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from sluice.services.gateway.routing.router import Router
+from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
 from sluice.services.gateway.telemetry import series
-from sluice.services.gateway.telemetry.counters import PATIENCE_SECONDS, SUM, Series, Totals
+from sluice.services.gateway.telemetry.counters import (
+    PATIENCE_SECONDS,
+    SUM,
+    Counters,
+    Series,
+    Totals,
+)
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.gate import GateKeeper
 from sluice.shared.protocol.control import Control, decode_control
@@ -120,20 +126,20 @@ CONTROL: list[tuple[str, str, Callable[[Control, int], float]]] = [
 
 
 class ReplicaMetrics(Collector):
-    def __init__(self, model_name: str, router: Router) -> None:
+    def __init__(self, model_name: str, fleet: Fleet) -> None:
         self._model_name = model_name
-        self._router = router
+        self._fleet = fleet
 
     def collect(self) -> Iterator[Metric]:
         for kind, readings in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, description, read in readings:
                 family = kind(name, description, labels=["model_name", "replica"])
-                for status in self._router.replicas.values():
+                for status in self._fleet.statuses.values():
                     family.add_metric([self._model_name, status.replica], read(status))
                 yield family
         for name, description, label, split in BREAKDOWNS:
             family = CounterMetricFamily(name, description, labels=["model_name", "replica", label])
-            for status in self._router.replicas.values():
+            for status in self._fleet.statuses.values():
                 for value, amount in split(status).items():
                     family.add_metric([self._model_name, status.replica, value], amount)
             yield family
@@ -142,7 +148,7 @@ class ReplicaMetrics(Collector):
     def _blocks(self) -> Metric:
         labels = ["model_name", "replica", "tier", "state"]
         family = GaugeMetricFamily("sluice:cache_blocks", "Blocks of each tier.", labels=labels)
-        for status in self._router.replicas.values():
+        for status in self._fleet.statuses.values():
             pool = (
                 status.capacity.num_blocks if status.capacity and not status.control.sleeping else 0
             )
@@ -166,36 +172,33 @@ class Scrape(Collector):
 
 
 class Metrics:
+    """Writes the reply to /metrics: the gateways' counters, the control state and the replicas'."""
+
     def __init__(
-        self,
-        model_name: str,
-        router: Router,
-        client: redis.asyncio.Redis | None = None,
+        self, model_name: str, fleet: Fleet, counters: Counters, client: redis.asyncio.Redis
     ) -> None:
         self._model_name = model_name
-        self._router = router
-        self._tally = router.meter.tally
+        self._fleet = fleet
+        self._counters = counters
         self._redis: Any = client
-        self._gate = client and GateKeeper(client)
+        self._gate = GateKeeper(client)
 
     async def text(self) -> bytes:
-        totals, control = await asyncio.gather(self._tally.totals(), self._control())
+        totals, control = await asyncio.gather(self._counters.totals(), self._control())
         families = [self._counted(one, totals) for one in series.ALL]
-        ready = len(self._router.fleet.fit)
+        ready = len(self._fleet.fit)
         families += [
             *control,
             self._gauge("sluice:replicas_ready", "Replicas fit to serve.", ready),
         ]
-        families += ReplicaMetrics(self._model_name, self._router).collect()
+        families += ReplicaMetrics(self._model_name, self._fleet).collect()
         return generate_latest(Scrape(families))
 
     async def _control(self) -> list[Metric]:
         """Nothing while Redis is away."""
         with contextlib.suppress(*LINK_ERRORS):
             async with asyncio.timeout(PATIENCE_SECONDS):
-                if self._gate and (
-                    control := decode_control(await self._redis.get(redis_keys.CONTROL))
-                ):
+                if control := decode_control(await self._redis.get(redis_keys.CONTROL)):
                     count = await self._gate.in_flight()
                     return [self._gauge(n, text, read(control, count)) for n, text, read in CONTROL]
         return []

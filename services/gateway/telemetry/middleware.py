@@ -14,7 +14,6 @@ from sluice.shared.telemetry.spans import Span, Tracer
 
 log = logging.getLogger(__name__)
 
-PLAIN_SEND = "sluice.send"  # in the ASGI scope: the server's own `send`, under no middleware
 CLIENT_LEFT = 499  # as nginx has it
 READS = ("GET", "HEAD", "OPTIONS")  # probes, scrapes and the console would drown the rest
 
@@ -28,41 +27,80 @@ class RequestTrace(Subject):
     fields: dict[str, object] = field(default_factory=dict)  # for its line in the log
 
 
-def current_exchange() -> RequestTrace:
+def current_trace() -> RequestTrace:
     """Outside of a request, one that nothing records."""
     subject = SUBJECT.get()
     return subject if isinstance(subject, RequestTrace) else RequestTrace()
 
 
 def current_span() -> Span:
-    return current_exchange().span
+    return current_trace().span
+
+
+class RequestRecorder:
+    """Opens and closes the trace of each request, whether it came by HTTP or from a batch."""
+
+    def __init__(self, tracer: Tracer, counters: Counters, log_requests: bool) -> None:
+        self._tracer = tracer
+        self._counters = counters
+        self._log_requests = log_requests
+
+    def begin(self, method: str, request_id: str, traceparent: str = "") -> RequestTrace:
+        """Start a request's trace, and make it the subject of this task's log lines."""
+        span = (Tracer() if method in READS else self._tracer).begin(method, traceparent, "server")
+        trace = RequestTrace(request_id, span.trace_id, span)
+        # Never reset: each request has a task of its own, in which uvicorn logs what it raises.
+        SUBJECT.set(trace)
+        return trace
+
+    def end(
+        self, trace: RequestTrace, method: str, path: str, route: str | None, scheme: str = "http"
+    ) -> None:
+        """Count the response, end its span, and log it if it failed or all requests are logged."""
+        span, status, path = trace.span, trace.status, path[:MAX_ID_LENGTH]
+        self._counters.count(RESPONSES, str(status))
+        failure = trace.failure or (str(status) if status >= 500 else "")
+        if span.recording:
+            span.name, span.error = f"{span.name} {route}" if route else span.name, failure
+            span.set(
+                {
+                    "http.request.method": method,
+                    "http.route": route,
+                    "http.response.status_code": status,
+                    "url.path": path,
+                    "url.scheme": scheme,
+                    "sluice.request.id": trace.request_id or None,
+                }
+            ).end()
+        # A 503 says "not now" to every caller at once, and its cause is logged where it arises.
+        failed = bool(failure) and status != 503
+        if failed or self._log_requests:
+            seconds = round(time.monotonic() - trace.arrived, 4)
+            fields = {"path": path, "status": status, "seconds": seconds}
+            fields |= trace.fields | {"error": trace.failure}
+            level, word = (logging.WARNING, "failed") if failed else (logging.INFO, "ended")
+            log.log(level, "A %s %s", method, word, extra={"fields": fields})
 
 
 class TelemetryMiddleware:
-    """The outermost middleware."""
+    """Records each HTTP request that is not a read, and adds X-Trace-Id to its response."""
 
-    def __init__(self, app: ASGIApp, tracer: Tracer, tally: Counters, log_requests: bool) -> None:
+    def __init__(self, app: ASGIApp, recorder: RequestRecorder) -> None:
         self._app = app
-        self._tracer = tracer
-        self._tally = tally
-        self._log_requests = log_requests
+        self._recorder = recorder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, is_read = dict(scope["headers"]), scope["method"] in READS
-        caller = headers.get(b"traceparent", b"").decode("latin-1")
-        span = (Tracer() if is_read else self._tracer).begin(scope["method"], caller, "server")
+        headers, method = dict(scope["headers"]), scope["method"]
+        traceparent = headers.get(b"traceparent", b"").decode("latin-1")
         name = headers.get(b"x-request-id", b"")[:MAX_ID_LENGTH].decode("latin-1")
-        exchange = RequestTrace(name, span.trace_id, span)
-        # Never reset: each request has a task of its own, in which uvicorn logs what it raises.
-        SUBJECT.set(exchange)
-        if is_read:
+        trace = self._recorder.begin(method, name, traceparent)
+        if method in READS:
             return await self._app(scope, receive, send)
-
-        scope[PLAIN_SEND] = send
+        span = trace.span
 
         def send_on(message: Message) -> Awaitable[None]:
             if "status" in message:
-                exchange.status = message["status"]
+                trace.status = message["status"]
                 if span.recording:
                     own = (b"x-trace-id", span.trace_id.encode())
                     message = {**message, "headers": [*message.get("headers", ()), own]}
@@ -71,34 +109,8 @@ class TelemetryMiddleware:
         try:
             await self._app(scope, receive, send_on)
         finally:
-            del scope[PLAIN_SEND]  # it holds the scope, and the cycle would wait for a collection
-            self._close(exchange, scope)
-
-    def _close(self, exchange: RequestTrace, scope: Scope) -> None:
-        span, status = exchange.span, exchange.status
-        self._tally.count(RESPONSES, str(status))
-        failure = exchange.failure or (str(status) if status >= 500 else "")
-        if span.recording:
-            route = None if status == 405 else _route(scope)
-            span.name, span.error = f"{span.name} {route}" if route else span.name, failure
-            span.set(
-                {
-                    "http.request.method": scope["method"],
-                    "http.route": route,
-                    "http.response.status_code": status,
-                    "url.path": scope["path"][:MAX_ID_LENGTH],
-                    "url.scheme": scope.get("scheme"),
-                    "sluice.request.id": exchange.request_id or None,
-                }
-            ).end()
-        # A 503 says "not now" to every caller at once, and its cause is logged where it arises.
-        failed = bool(failure) and status != 503
-        if failed or self._log_requests:
-            seconds = round(time.monotonic() - exchange.arrived, 4)
-            fields = {"path": scope["path"][:MAX_ID_LENGTH], "status": status, "seconds": seconds}
-            fields |= exchange.fields | {"error": exchange.failure}
-            level, word = (logging.WARNING, "failed") if failed else (logging.INFO, "ended")
-            log.log(level, "A %s %s", scope["method"], word, extra={"fields": fields})
+            route = _route(scope) if span.recording and trace.status != 405 else None
+            self._recorder.end(trace, method, scope["path"], route, scope["scheme"])
 
 
 def _route(scope: Scope) -> str | None:

@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator
 import sqlalchemy as sql
 from starlette.types import Scope
 
+from sluice.services.gateway.http.budgets import KEY_ID
 from sluice.services.gateway.tenants.account import ACCOUNT, Account
-from sluice.services.gateway.tenants.callers import Caller
+from sluice.services.gateway.tenants.callers import NO_KEY, Caller
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.rates import RateLimits
@@ -32,12 +33,10 @@ class Tenants:
     async def open_account(self, caller: Caller, scope: Scope) -> Account:
         """A request over its key's limits is refused here, before its body is read."""
         account = scope[ACCOUNT] = Account(caller, self.limits, book=self._usage)
+        scope[KEY_ID] = "" if caller.id == NO_KEY else caller.id
         if scope["method"] == "POST" and not scope["path"].startswith(UNLIMITED_PATHS):
             await account.take(requests=1)
         return account
-
-    def close_account(self, account: Account) -> None:
-        account.close()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

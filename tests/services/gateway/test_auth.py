@@ -10,6 +10,7 @@ from sluice.services.gateway.admin.mount import FAMILIES
 from sluice.services.gateway.admin.weight_sources import allowed_source
 from sluice.services.gateway.auth import OPEN_PATHS, AdminGuard
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.rig.client import Client
@@ -26,7 +27,8 @@ def verdict(settings=None, bound="127.0.0.1", peer="127.0.0.1", key=None, **head
     """Judges a call that is only described: nothing is sent anywhere."""
     headers = {"host": "localhost:8000"} | {k.replace("_", "-"): v for k, v in headers.items()}
     headers |= {"authorization": f"bearer {key}"} if key else {}
-    guard = AdminGuard(Settings(model="unused", **settings or {}), bound)
+    settings = Settings(model="unused", **settings or {})
+    guard = AdminGuard(settings, bound, Keyring(settings))
     refusal = guard.refusal(Headers(headers), peer)
     return refusal.status if refusal else 200
 

@@ -6,12 +6,13 @@ import socket
 import httpx
 import pytest
 
-from sluice.services.gateway.admin.mount import with_admin
-from sluice.services.gateway.auth import AdminGuard
+from sluice.services.gateway.admin.mount import add_admin
+from sluice.services.gateway.auth import AdminGuard, KeyGuard
 from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.http.openapi import Api
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.services.gateway.tenants.keyring import Keyring
+from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 
@@ -19,18 +20,29 @@ PATHS = ["/v1/models", "/v1/files", "/v1/files/a/content", "/v1/batches", "/metr
 PROXY = {"allowed_hosts": "LLM.example, *.lab.example"}
 
 
-def get(paths, bound="127.0.0.1", peer="127.0.0.1", headers=None, **settings):
+@pytest.fixture(scope="module")
+def get(tmp_path_factory):
     """Calls a guarded app within this process. Past the guard, every path answers 200."""
-    app = Api()
-    guarded = with_admin(app, None, Settings(model="unused", **settings), bound)
-    app.get("/{rest:path}")(lambda rest: {})
+    folder = tmp_path_factory.mktemp("keyless")
+    base = {"model": "unused", "data_dir": folder, "redis_url": f"unix://{folder}/unused"}
+    engine = open_database(Settings(**base))
 
-    async def call():
-        transport = httpx.ASGITransport(guarded, client=(peer, 1))
-        async with httpx.AsyncClient(transport=transport, base_url="http://localhost:8000") as http:
-            return [await http.get(path, headers=headers) for path in paths]
+    def get(paths, bound="127.0.0.1", peer="127.0.0.1", headers=None, **given):
+        app, settings = Api(), Settings(**base, **given)
+        tenants = Tenants(settings, engine)
+        admin_paths = add_admin(app, None, settings, AdminGuard(settings, bound, tenants.keyring))
+        app.get("/{rest:path}")(lambda rest: {})
+        guarded = KeyGuard(app, settings, bound, admin_paths, tenants)
 
-    return asyncio.run(call())
+        async def call():
+            transport, url = httpx.ASGITransport(guarded, client=(peer, 1)), "http://localhost:8000"
+            async with httpx.AsyncClient(transport=transport, base_url=url) as http:
+                return [await http.get(path, headers=headers) for path in paths]
+
+        return asyncio.run(call())
+
+    yield get
+    engine.dispose()
 
 
 @pytest.mark.parametrize("settings", [{}, {"admin_key": "root"}, PROXY], ids=str)
@@ -48,7 +60,7 @@ def get(paths, bound="127.0.0.1", peer="127.0.0.1", headers=None, **settings):
     ],
     ids=str,
 )
-def test_a_web_page_gets_nothing_from_a_keyless_loopback_server(settings, headers):
+def test_a_web_page_gets_nothing_from_a_keyless_loopback_server(get, settings, headers):
     for reply in get([*PATHS, "/admin/status"], headers=headers, **settings):
         assert reply.status_code == 403 and "--allowed-hosts" in reply.text, reply.url
 
@@ -68,7 +80,7 @@ def test_a_web_page_gets_nothing_from_a_keyless_loopback_server(settings, header
     ],
     ids=str,
 )
-def test_its_own_names_allowed_ones_and_callers_with_a_key_are_served(call):
+def test_its_own_names_allowed_ones_and_callers_with_a_key_are_served(get, call):
     assert [reply.status_code for reply in get(PATHS, **call)] == [200] * len(PATHS)
 
 
@@ -84,7 +96,7 @@ def test_its_own_names_allowed_ones_and_callers_with_a_key_are_served(call):
     ],
     ids=str,
 )
-def test_on_a_public_address_strangers_get_inference_and_no_files(call, status):
+def test_on_a_public_address_strangers_get_inference_and_no_files(get, call, status):
     statuses = [reply.status_code for reply in get(PATHS, "0.0.0.0", **call)]
     assert statuses == [200, status, status, status, 200, 200]
 

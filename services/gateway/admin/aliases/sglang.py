@@ -79,7 +79,7 @@ class SglangCalls(AdminRoutes):
         except ApiError as error:
             failure = {"success": False, "message": str(error), "num_paused_requests": 0}
             return json_reply(failure, 400)
-        kept = sum(s.load.running + s.load.waiting for s in self.operator.router.replicas.values())
+        kept = sum(s.load.running + s.load.waiting for s in self.operator.fleet.statuses.values())
         message = "The weights are updated."
         return json_reply({"success": True, "message": message, "num_paused_requests": kept})
 
@@ -119,7 +119,7 @@ class SglangCalls(AdminRoutes):
 
     async def server_info(self, request: Request) -> Response:
         """The few of SGLang's server arguments that trainers read."""
-        control, replicas = await self.control(), self.operator.router.replicas.values()
+        control, replicas = await self.control(), self.operator.fleet.statuses.values()
         lengths = [status.capacity.max_model_len for status in replicas if status.capacity]
         ranks = [status.capacity.ranks for status in replicas if status.capacity]
         return json_reply(

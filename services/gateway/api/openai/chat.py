@@ -10,7 +10,8 @@ from sluice.services.gateway.api.openai.chat_reply import (
     ChatReply,
 )
 from sluice.services.gateway.api.openai.spoken_reply import SpokenReply
-from sluice.services.gateway.generation.submit import Submitter
+from sluice.services.gateway.generation.context import RequestContext, context_of
+from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.audio import name_of
@@ -18,7 +19,6 @@ from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.openai_bodies import ChatBody, ChosenTool, Function
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
 from sluice.services.gateway.speech.spoken_chat import SpokenChat
-from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.grammar.builder import CallsShape, ReplyStructure
 from sluice.services.gateway.text.grammar.cache import answer_constraint
 from sluice.services.gateway.text.parsers.chat import ChatParser, Thinking
@@ -26,15 +26,21 @@ from sluice.services.gateway.text.parsers.formats import ToolFormat
 from sluice.services.gateway.text.served_model import ServedModel
 
 
-async def chat(
-    dispatcher: Submitter, request: Request, pipeline: Pipeline | None = None
-) -> Response:
+async def chat(submitter: Submitter, pipeline: Pipeline | None, request: Request) -> Response:
     """Reply to a conversation, with text, tool calls or audio."""
-    body, model = await read_body(request, ChatBody), dispatcher.model
+    body, context = await read_body(request, ChatBody), context_of(request)
+    prepared = await prepare_chat(submitter.model, pipeline, body, context)
+    return await submitter.respond(context, prepared)
+
+
+async def prepare_chat(
+    model: ServedModel, pipeline: Pipeline | None, body: ChatBody, context: RequestContext
+) -> PreparedRequest:
+    """Render and tokenize a chat and check its grammar, for a request or a batch's line."""
     model.check_name(body.model)
     if body.audio:
         await need_pipeline(pipeline, "modalities").check(name_of(body.audio.voice), "audio")
-    text, prompt = await model.chat_prompt(body, owner_of(request))
+    text, prompt = await model.chat_prompt(body, context.tenant)
     reasoning, tools = model.chat.reasoning, model.chat.tool_format(body)
     thinking = model.chat.thinking_after(text, body)
     job = Job(
@@ -44,7 +50,7 @@ async def chat(
         stream=body.stream,
         top_logprobs=body.top_logprobs if body.logprobs else None,
         prompt_top_logprobs=body.prompt_logprobs,
-        grammar=await _grammar(request, model, body, tools, thinking),
+        grammar=await _grammar(context, model, body, tools, thinking),
         cache_salt=body.cache_salt,
         priority=body.priority,
         names=[body.request_id],
@@ -57,18 +63,17 @@ async def chat(
         if body.skip_special_tokens:
             job.token_bytes = model.chat.tool_bytes if tools else model.chat.reasoning_bytes
     if not (body.audio and pipeline):
-        return await dispatcher.start(request, job, ChatReply(job, model, body, new_parser))
+        return PreparedRequest(job, ChatReply(job, model, body, new_parser))
 
     job.stream = True  # to the stages, if not to the client
     reply = SpokenReply(job, model, body, new_parser)
-    response = await dispatcher.start(request, job, reply)
-    names = list(filter(None, (reply.id, request.headers.get("x-request-id"), body.request_id)))
-    response.writer = SpokenChat(pipeline, reply, job.prompts[0], names, body.audio, body.stream)
-    return response
+    names = list(filter(None, (reply.id, context.name, body.request_id)))
+    writer = SpokenChat(pipeline, reply, prompt, names, context.tenant, body.audio, body.stream)
+    return PreparedRequest(job, reply, writer)
 
 
 async def _grammar(
-    request: Request,
+    context: RequestContext,
     model: ServedModel,
     body: ChatBody,
     tools: ToolFormat | None,
@@ -87,7 +92,7 @@ async def _grammar(
         return None
     if thinking != "over":
         shape.reasoning, shape.reasoning_is_open = model.chat.reasoning, thinking == "open"
-    return await model.grammars.for_shape(shape, field, request, owner_of(request))
+    return await model.grammars.for_shape(shape, field, context.disconnected, context.tenant)
 
 
 def _arguments_schema(function: Function, forced: bool) -> dict[str, Any]:

@@ -69,26 +69,26 @@ class ChatReply(ChoicesReply):
         echoed = body.echo and final["role"] == "assistant"
         self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
 
-    def events(self, pieces: list[OutputDelta]) -> bytes:
+    def events(self, deltas: list[OutputDelta]) -> bytes:
         """OpenAI's client joins several choices only if they open in order, and with no token."""
         if self._opened or self._body.n == 1:
-            return super().events(pieces)
-        return self._roles(pieces) + super().events(pieces)
+            return super().events(deltas)
+        return self._roles(deltas) + super().events(deltas)
 
-    def _roles(self, pieces: list[OutputDelta]) -> bytes:
-        opening = next((piece for piece in pieces if piece.tokens or piece.ending), None)
+    def _roles(self, deltas: list[OutputDelta]) -> bytes:
+        opening = next((delta for delta in deltas if delta.tokens or delta.ending), None)
         if opening is None:
             return b""
         role = AssistantMessage(role="assistant", content="")
         choices = (ChatChoice(index=index, delta=role) for index in range(self._body.n))
         return b"".join(event(self._chunk_with(choice, opening)) for choice in choices)
 
-    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
-        body, choice = self._body, ChatChoice(index=piece.index)
+    def _choice(self, delta: OutputDelta, first: bool) -> Choice:
+        body, choice = self._body, ChatChoice(index=delta.index)
         if self._parsers is None:
-            message = AssistantMessage(content="".join(piece.texts))
+            message = AssistantMessage(content="".join(delta.texts))
         else:
-            message = self._parsed(self._parsers[piece.index], piece, choice)
+            message = self._parsed(self._parsers[delta.index], delta, choice)
         if first:  # the role waits for the first token, which clients time by the first chunk
             message.role = UNSET if body.stream and body.n > 1 else "assistant"
             if self._echo:
@@ -98,15 +98,15 @@ class ChatReply(ChoicesReply):
         else:
             choice.message = message
         if body.logprobs:
-            choice.logprobs = self._logprobs.for_chat_encoded(piece)
+            choice.logprobs = self._logprobs.for_chat(delta)
         if body.return_token_ids:
-            choice.token_ids = piece.tokens
+            choice.token_ids = delta.tokens
         return choice
 
-    def _parsed(self, parser: ChatParser, piece: OutputDelta, choice: Choice) -> AssistantMessage:
+    def _parsed(self, parser: ChatParser, delta: OutputDelta, choice: Choice) -> AssistantMessage:
         body = self._body
-        stopped = piece.ending is not None and piece.ending.reason == "stop"
-        parsed = parser.add("".join(piece.texts), last=piece.ending is not None, cut=not stopped)
+        stopped = delta.ending is not None and delta.ending.reason == "stop"
+        parsed = parser.add("".join(delta.texts), last=delta.ending is not None, cut=not stopped)
         message = AssistantMessage(content=parsed.content)
         if not parsed.content and (parsed.reasoning or parsed.calls):
             message.content = None

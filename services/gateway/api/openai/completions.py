@@ -10,14 +10,14 @@ from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
+from sluice.services.gateway.generation.context import RequestContext, context_of
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.footprint import check_echo
 from sluice.services.gateway.generation.reply import Usage
-from sluice.services.gateway.generation.submit import Submitter
+from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.openai_bodies import CompletionBody, split_prompts
-from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
 
 
@@ -40,9 +40,18 @@ class Completion(Struct):
     usage: Usage | UnsetType | None = UNSET
 
 
-async def completions(dispatcher: Submitter, request: Request) -> Response:
+async def completions(submitter: Submitter, request: Request) -> Response:
     """Continue one or more prompts, or score them."""
-    body, model = await read_body(request, CompletionBody), dispatcher.model
+    body, context = await read_body(request, CompletionBody), context_of(request)
+    return await submitter.respond(
+        context, await prepare_completion(submitter.model, body, context)
+    )
+
+
+async def prepare_completion(
+    model: ServedModel, body: CompletionBody, context: RequestContext
+) -> PreparedRequest:
+    """Tokenize a completion's prompts and check its grammar, for a request or a batch's line."""
     model.check_name(body.model)
     given, kept = split_prompts(body.prompt, "prompt"), model.kept_tokens(body)
     prompts = await model.prompts_of(
@@ -50,7 +59,7 @@ async def completions(dispatcher: Submitter, request: Request) -> Response:
         "prompt",
         add_special_tokens=body.add_special_tokens,
         kept=kept,
-        caller=owner_of(request),
+        caller=context.tenant,
     )
     scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
     job = Job(
@@ -60,14 +69,14 @@ async def completions(dispatcher: Submitter, request: Request) -> Response:
         stream=body.stream,
         top_logprobs=body.logprobs,
         prompt_top_logprobs=max((count for count in scored if count is not None), default=None),
-        grammar=await model.grammars.for_options(body, request, owner_of(request)),
+        grammar=await model.grammars.for_options(body, context.disconnected, context.tenant),
         cache_salt=body.cache_salt,
         priority=body.priority,
         names=[body.request_id] * len(prompts),
     )
     echoed = prompts if kept else given
     echoes = await asyncio.to_thread(_texts, model, echoed, body.n) if body.echo else []
-    return await dispatcher.start(request, job, CompletionReply(job, model, body, echoes))
+    return PreparedRequest(job, CompletionReply(job, model, body, echoes))
 
 
 def _texts(model: ServedModel, prompts: Sequence[str | list[int]], n: int) -> list[str]:
@@ -93,27 +102,27 @@ class CompletionReply(ChoicesReply):
     def echoed_characters(self) -> int:
         return sum(map(len, self._echoes)) * self._body.n
 
-    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
+    def _choice(self, delta: OutputDelta, first: bool) -> Choice:
         body = self._body
-        echo = self._echoes[piece.index // body.n] if body.echo else ""
-        choice = CompletionChoice(index=piece.index, text="".join(piece.texts))
+        echo = self._echoes[delta.index // body.n] if body.echo else ""
+        choice = CompletionChoice(index=delta.index, text="".join(delta.texts))
         if body.return_token_ids:
-            choice.token_ids = piece.tokens
+            choice.token_ids = delta.tokens
         if first:
-            self._add_prompt(choice, piece, echo)
+            self._add_prompt(choice, delta, echo)
         if body.logprobs is not None and choice.logprobs is None:
-            choice.logprobs = self._logprobs.for_text(piece, len(echo))
+            choice.logprobs = self._logprobs.for_text(delta, len(echo))
         return choice
 
-    def _add_prompt(self, choice: CompletionChoice, piece: OutputDelta, echo: str) -> None:
-        body, prompt, scores = self._body, self._prompt_of(piece), self._scores_of(piece)
+    def _add_prompt(self, choice: CompletionChoice, delta: OutputDelta, echo: str) -> None:
+        body, prompt, scores = self._body, self._prompt_of(delta), self._scores_of(delta)
         choice.text = echo + choice.text
         if body.return_token_ids:
             choice.prompt_token_ids = prompt
         if body.prompt_logprobs is not None:
             choice.prompt_logprobs = self._logprobs.for_prompt(prompt, scores, body.prompt_logprobs)
         if body.echo and body.logprobs is not None and scores:
-            choice.logprobs = self._logprobs.for_echo(prompt, scores, body.logprobs, echo, piece)
+            choice.logprobs = self._logprobs.for_echo(prompt, scores, body.logprobs, echo, delta)
 
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None

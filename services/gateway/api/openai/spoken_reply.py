@@ -25,13 +25,13 @@ class SpokenReply(ChatReply):
         # A whole reply is written at the end. Until then, a twin finds what there is to say.
         self._twin, self._gathered = ChatReply(*arguments), OutputDelta(0)
 
-    def add(self, piece: OutputDelta) -> tuple[str, bytes]:
-        if not (piece.tokens or piece.ending):
+    def add(self, delta: OutputDelta) -> tuple[str, bytes]:
+        if not (delta.tokens or delta.ending):
             return "", b""
         if not self._body.stream:
-            _extend(self._gathered, piece)
-            return _message_of(self._twin._counted_choice(piece)).content or "", b""
-        opens, choice = not self._opened, self._counted_choice(piece)
+            _extend(self._gathered, delta)
+            return _message_of(self._twin._counted_choice(delta)).content or "", b""
+        opens, choice = not self._opened, self._counted_choice(delta)
         message = _message_of(choice)
         text, message.content = message.content or "", None
         if text or opens:  # clients join the strings of a stream, so the id comes once
@@ -43,7 +43,7 @@ class SpokenReply(ChatReply):
         ):
             setattr(self._closing, name, getattr(choice, name))
             setattr(choice, name, blank)
-        return text, event(self._chunk_with(choice, piece))
+        return text, event(self._chunk_with(choice, delta))
 
     def audio_events(self, data: bytes, *, last: bool = False) -> bytes:
         """Some clients join the base64 before they decode it, so only the last may need padding."""
@@ -81,9 +81,9 @@ def _message_of(choice: Any) -> AssistantMessage:
     return choice.delta or choice.message
 
 
-def _extend(whole: OutputDelta, piece: OutputDelta) -> None:
+def _extend(whole: OutputDelta, delta: OutputDelta) -> None:
     for name in ("texts", "tokens", "logprobs", "top_logprobs", "offsets"):
-        getattr(whole, name).extend(getattr(piece, name))
-    whole.cached_tokens = whole.cached_tokens or piece.cached_tokens
-    whole.prompt_scores = whole.prompt_scores or piece.prompt_scores
-    whole.ending = piece.ending
+        getattr(whole, name).extend(getattr(delta, name))
+    whole.cached_tokens = whole.cached_tokens or delta.cached_tokens
+    whole.prompt_scores = whole.prompt_scores or delta.prompt_scores
+    whole.ending = delta.ending

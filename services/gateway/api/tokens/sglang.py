@@ -9,9 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import Scored, scored, scored_prompt
+from sluice.services.gateway.generation.context import context_of
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta, VersionSpan
 from sluice.services.gateway.generation.reply import PromptDetails, Reply, Usage
-from sluice.services.gateway.generation.submit import Submitter
+from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.lazy_json import GrowingArray, array_parts, lazy_array, parts_of
@@ -26,7 +27,6 @@ from sluice.services.gateway.inputs.options import (
     TopCount,
 )
 from sluice.services.gateway.inputs.unsupported import Generating
-from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import Scores
 
@@ -97,14 +97,15 @@ class SglangGeneration(Struct):
     meta_info: MetaInfo
 
 
-async def sglang_generate(dispatcher: Submitter, request: Request) -> Response:
+async def sglang_generate(submitter: Submitter, request: Request) -> Response:
     """Continue token ids or text, with SGLang's fields. Logprobs are taken after temperature."""
-    body, model = await read_body(request, SglangBody), dispatcher.model
+    body, model = await read_body(request, SglangBody), submitter.model
+    context = context_of(request)
     if (body.input_ids is None) == (body.text is None):
         raise ApiError("Give either input_ids or text.", "input_ids")
     source = "text" if body.input_ids is None else "input_ids"
     given = getattr(body, source)
-    prompts = await model.prompts_of(split_prompts(given, source), source, caller=owner_of(request))
+    prompts = await model.prompts_of(split_prompts(given, source), source, caller=context.tenant)
     names = [body.rid] * len(prompts) if isinstance(body.rid, str) else body.rid
     if len(names) != len(prompts):
         raise ApiError("rid must be one string, or a list with one for each prompt.", "rid")
@@ -116,14 +117,18 @@ async def sglang_generate(dispatcher: Submitter, request: Request) -> Response:
         stream=body.stream,
         top_logprobs=top_logprobs,
         prompt_top_logprobs=top_logprobs if body.logprob_start_len >= 0 else None,
-        grammar=await model.grammars.for_options(body.sampling_params, request, owner_of(request)),
+        grammar=await model.grammars.for_options(
+            body.sampling_params, context.disconnected, context.tenant
+        ),
         logprobs_mode="temperature_logprobs",
         model_defaults=False,
         cache_salt=body.cache_salt,
         names=names,
     )
     listed = job.choices > 1 or (isinstance(given, list) and not isinstance(given[0], int))
-    return await dispatcher.start(request, job, SglangReply(job, model, body, listed))
+    return await submitter.respond(
+        context, PreparedRequest(job, SglangReply(job, model, body, listed))
+    )
 
 
 class SglangReply(Reply):
@@ -136,41 +141,41 @@ class SglangReply(Reply):
         self._so_far: dict[int, SglangGeneration] = {}
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
 
-    def whole(self, pieces: list[OutputDelta]) -> Iterator[bytes]:
-        replies = (parts_of(self._extended(piece.unpacked())) for piece in pieces)
+    def whole(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
+        replies = (parts_of(self._extended(delta.unpacked())) for delta in deltas)
         return array_parts(replies) if self._listed else next(replies)
 
-    def is_long(self, pieces: Iterable[OutputDelta]) -> bool:
-        return self.kept_bytes > INLINE_BYTES or super().is_long(pieces)
+    def is_long(self, deltas: Iterable[OutputDelta]) -> bool:
+        return self.kept_bytes > INLINE_BYTES or super().is_long(deltas)
 
     def usage(self) -> Usage | None:
         """Each choice is a reply of its own here, and states its prompt."""
         prompt, output, cached = self._prompt_tokens, self._output_tokens, self._cached_tokens
         return Usage(prompt, output, prompt + output, PromptDetails(cached)) if prompt else None
 
-    def _chunk(self, piece: OutputDelta) -> bytes:
-        return self._encode(self._extended(piece))
+    def _chunk(self, delta: OutputDelta) -> bytes:
+        return self._encode(self._extended(delta))
 
-    def _extended(self, piece: OutputDelta) -> SglangGeneration:
-        reply = self._so_far.pop(piece.index, None) or self._begin(piece)
-        meta, text = reply.meta_info, "".join(piece.texts)
+    def _extended(self, delta: OutputDelta) -> SglangGeneration:
+        reply = self._so_far.pop(delta.index, None) or self._begin(delta)
+        meta, text = reply.meta_info, "".join(delta.texts)
         reply.text += text
         self.kept_bytes += len(text)
-        reply.output_ids = self._array(piece.tokens, reply.output_ids)
-        self._output_tokens += len(piece.tokens)
-        meta.completion_tokens += len(piece.tokens)
+        reply.output_ids = self._array(delta.tokens, reply.output_ids)
+        self._output_tokens += len(delta.tokens)
+        meta.completion_tokens += len(delta.tokens)
         meta.weight_version = self.weight_version
         if self._body.return_logprob:
-            entries = map(self._entry, piece.tokens, piece.logprobs)
+            entries = map(self._entry, delta.tokens, delta.logprobs)
             meta.output_token_logprobs = self._array(entries, meta.output_token_logprobs)
             if self._body.top_logprobs_num:
-                tops = map(self._top_entries, scored(piece.tokens, piece))
+                tops = map(self._top_entries, scored(delta.tokens, delta))
                 meta.output_top_logprobs = self._array(tops, meta.output_top_logprobs)
-        if piece.ending is None:
-            self._so_far[piece.index] = reply
+        if delta.ending is None:
+            self._so_far[delta.index] = reply
         else:
-            meta.finish_reason = _finish_reason(piece.ending, meta.completion_tokens)
-            meta.weight_versions = spans = piece.ending.weight_versions
+            meta.finish_reason = _finish_reason(delta.ending, meta.completion_tokens)
+            meta.weight_versions = spans = delta.ending.weight_versions
             meta.weight_version = spans[-1].version if spans else self.weight_version
         return reply
 
@@ -184,17 +189,17 @@ class SglangReply(Reply):
         self.kept_bytes += array.size - before
         return array
 
-    def _begin(self, piece: OutputDelta) -> SglangGeneration:
-        body, prompt, names = self._body, self._prompt_of(piece), self._job.names
-        name = (names and names[piece.index // self._job.options.n]) or self.id
-        meta = MetaInfo(id=name, prompt_tokens=len(prompt), cached_tokens=piece.cached_tokens)
+    def _begin(self, delta: OutputDelta) -> SglangGeneration:
+        body, prompt, names = self._body, self._prompt_of(delta), self._job.names
+        name = (names and names[delta.index // self._job.options.n]) or self.id
+        meta = MetaInfo(id=name, prompt_tokens=len(prompt), cached_tokens=delta.cached_tokens)
         self._prompt_tokens += meta.prompt_tokens
         self._cached_tokens += meta.cached_tokens
         if body.return_logprob:
             meta.input_token_logprobs = []
-            if scores := self._scores_of(piece):
+            if scores := self._scores_of(delta):
                 self._add_prompt_scores(meta, prompt, scores)
-        return SglangGeneration(piece.index, "", [], meta)
+        return SglangGeneration(delta.index, "", [], meta)
 
     def _add_prompt_scores(self, meta: MetaInfo, prompt: list[int], scores: Scores) -> None:
         start = self._body.logprob_start_len

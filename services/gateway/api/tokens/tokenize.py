@@ -51,15 +51,15 @@ class Detokenized(Struct):
     prompt: str
 
 
-async def tokenize(dispatcher: Submitter, request: Request) -> Response:
+async def tokenize(submitter: Submitter, request: Request) -> Response:
     """The token ids of a prompt or of a conversation, even of one too long to run."""
-    body, model = await read_body(request, TokenizeBody), dispatcher.model
+    body, model = await read_body(request, TokenizeBody), submitter.model
     model.check_name(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Give either prompt or messages.", "prompt")
     if body.chat_template is not None:
         refuse_unsupported({"chat_template": body.chat_template}, ())
-    max_model_len = dispatcher.max_model_len
+    max_model_len = submitter.max_model_len
     given = _as_chat(body) if body.prompt is None else body.prompt
 
     def write() -> bytes:
@@ -79,9 +79,9 @@ async def tokenize(dispatcher: Submitter, request: Request) -> Response:
     return Response(reply, media_type="application/json")
 
 
-async def detokenize(dispatcher: Submitter, request: Request) -> Response:
+async def detokenize(submitter: Submitter, request: Request) -> Response:
     """The text of token ids, special ones included."""
-    body, model = await read_body(request, DetokenizeBody), dispatcher.model
+    body, model = await read_body(request, DetokenizeBody), submitter.model
     model.check_name(body.model)
 
     def write() -> bytes:

@@ -8,14 +8,14 @@ from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
+from sluice.services.gateway.generation.context import context_of
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.reply import Usage
-from sluice.services.gateway.generation.submit import Submitter
+from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.options import Name, Options, StreamOptions, TopCount
 from sluice.services.gateway.inputs.unsupported import Generating
-from sluice.services.gateway.tenants.account import owner_of
 from sluice.services.gateway.text.served_model import ServedModel
 
 
@@ -52,25 +52,26 @@ class VllmGeneration(Struct):
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 
-async def vllm_generate(dispatcher: Submitter, request: Request) -> Response:
+async def vllm_generate(submitter: Submitter, request: Request) -> Response:
     """Continue token ids, with vLLM's fields. The model's sampling defaults do not apply."""
-    body, model = await read_body(request, VllmBody), dispatcher.model
+    body, model = await read_body(request, VllmBody), submitter.model
+    context = context_of(request)
     model.check_name(body.model)
     options = body.sampling_params
     job = Job(
         options=options,
-        prompts=await model.prompts_of([body.token_ids], "token_ids", caller=owner_of(request)),
+        prompts=await model.prompts_of([body.token_ids], "token_ids", caller=context.tenant),
         prompt_field="token_ids",
         stream=body.stream,
         top_logprobs=options.logprobs,
         prompt_top_logprobs=options.prompt_logprobs,
-        grammar=await model.grammars.for_options(options, request, owner_of(request)),
+        grammar=await model.grammars.for_options(options, context.disconnected, context.tenant),
         model_defaults=False,
         cache_salt=body.cache_salt,
         priority=body.priority,
         names=[body.request_id],
     )
-    return await dispatcher.start(request, job, VllmReply(job, model, body))
+    return await submitter.respond(context, PreparedRequest(job, VllmReply(job, model, body)))
 
 
 class VllmReply(ChoicesReply):
@@ -79,10 +80,10 @@ class VllmReply(ChoicesReply):
         self._body = body
         self._logprobs = LogprobWriter(model.tokenizer.vocabulary, as_ids=True)
 
-    def _choice(self, piece: OutputDelta, first: bool) -> Choice:
+    def _choice(self, delta: OutputDelta, first: bool) -> Choice:
         wanted = self._job.top_logprobs is not None
-        logprobs = self._logprobs.for_chat_encoded(piece) if wanted else None
-        return VllmChoice(index=piece.index, token_ids=piece.tokens, logprobs=logprobs)
+        logprobs = self._logprobs.for_chat(delta) if wanted else None
+        return VllmChoice(index=delta.index, token_ids=delta.tokens, logprobs=logprobs)
 
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None

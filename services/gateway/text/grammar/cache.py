@@ -4,11 +4,11 @@ import asyncio
 import hashlib
 import sys
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from starlette.requests import Request
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_GRAMMAR_BYTES
@@ -20,6 +20,8 @@ from sluice.services.gateway.text.grammar.checker_pool import Checkers
 REMEMBERED = 256
 REMEMBERED_BYTES = 2**24
 KINDS = ("json", "regex", "choice", "grammar")
+
+Disconnected = Callable[[], Awaitable[None]]  # returns once the request's client has gone
 
 
 @dataclass
@@ -36,34 +38,42 @@ class GrammarCache:
         # By tenant too, so that no key waits for another's turn.
         self._pending: dict[tuple[str, bytes], PendingCheck] = {}
 
-    async def for_options(self, options: Options, request: Request, tenant: str) -> str | None:
+    async def for_options(
+        self, options: Options, disconnected: Disconnected, tenant: str
+    ) -> str | None:
         field, answer = answer_constraint(options)
         return (
-            await self.for_shape(ReplyStructure(answer), field, request, tenant) if answer else None
+            await self.for_shape(ReplyStructure(answer), field, disconnected, tenant)
+            if answer
+            else None
         )
 
     async def for_shape(
-        self, shape: ReplyStructure, field: str, request: Request, tenant: str
+        self, shape: ReplyStructure, field: str, disconnected: Disconnected, tenant: str
     ) -> str:
-        """The shape's grammar. The request's body must have been read."""
+        """The shape's grammar."""
         line = msgspec.json.encode(shape)
         if len(line) > MAX_GRAMMAR_BYTES:
             problem = f"The grammar has {len(line)} bytes; the most is {MAX_GRAMMAR_BYTES}."
             raise ApiError(problem, field, code="invalid_grammar")
         digest = hashlib.sha256(line).digest()
-        verdict = self._verdicts.get(digest) or await self._check(line, digest, request, tenant)
+        verdict = self._verdicts.get(digest) or await self._check(
+            line, digest, disconnected, tenant
+        )
         self._remember(digest, verdict)
         if verdict.problem:
             raise ApiError(verdict.problem, field, code="invalid_grammar")
         return verdict.grammar
 
-    async def _check(self, line: bytes, digest: bytes, request: Request, tenant: str) -> Verdict:
+    async def _check(
+        self, line: bytes, digest: bytes, disconnected: Disconnected, tenant: str
+    ) -> Verdict:
         """Wait for a new grammar's verdict. The check is dropped when its last caller leaves."""
         if (pending := self._pending.get((tenant, digest))) is None:
             pending = PendingCheck(asyncio.create_task(self._checkers.check(line, tenant)))
             self._pending[tenant, digest] = pending
         pending.callers += 1
-        left = asyncio.create_task(_disconnect(request))
+        left = asyncio.ensure_future(disconnected())
         try:
             await asyncio.wait([pending.verdict, left], return_when=asyncio.FIRST_COMPLETED)
             if left.done():
@@ -83,11 +93,6 @@ class GrammarCache:
         while len(self._verdicts) > REMEMBERED or self._remembered_bytes > REMEMBERED_BYTES:
             _, oldest = self._verdicts.popitem(last=False)
             self._remembered_bytes -= sys.getsizeof(oldest.grammar)
-
-
-async def _disconnect(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
 
 
 def answer_constraint(options: Options) -> tuple[str, StructuredOutputs | None]:

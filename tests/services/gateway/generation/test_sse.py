@@ -32,16 +32,16 @@ class Client(Reply):
         self.log, self.read, self.threads = [] if log is None else log, [], []
         self.reading = asyncio.Event()
         self.reading.set()
-        self.group = RequestOutput(job, LETTERS)
-        self.task = asyncio.create_task(EventStream(self.group, self, self._send, sweeper).run())
+        self.output = RequestOutput(job, LETTERS, hold=lambda size: None)
+        self.task = asyncio.create_task(EventStream(self.output, self, self._send, sweeper).run())
 
     def gets(self, text, finish=None):
-        generation, tokens = self.group.generations[0], list(text.encode())
-        position = generation.delivered
-        generation.add(Delta("", position, tokens, [0.0] * len(tokens), None, 0, finish))
+        choice, tokens = self.output.choices[0], list(text.encode())
+        position = choice.delivered
+        choice.add(Delta("", position, tokens, [0.0] * len(tokens), None, 0, finish))
 
-    def _chunk(self, piece):
-        text = "".join(piece.texts)
+    def _chunk(self, delta):
+        text = "".join(delta.texts)
         if text == "unwritable":
             raise ValueError(text)
         self.log.append("made")
@@ -165,18 +165,6 @@ def test_a_cancelled_stream_sends_no_more(blocked):
         client.gets("b")
         await settle()
         assert client.task.cancelled() and not client.read
-
-    asyncio.run(check())
-
-
-def test_with_no_sweeper_the_task_sends_each_event():
-    async def check():
-        client = Client(None)
-        for text in "ab":
-            await settle()
-            client.gets(text)
-        await settle()
-        assert client.read == [event(b"a"), event(b"b")]
 
     asyncio.run(check())
 

@@ -61,7 +61,7 @@ def test_a_gateway_with_no_weight_files_moves_to_a_replica_that_names_its_model(
     fleet.follow(Control(origin="a"), applied=True)
     fleet.see([old])
     fleet.see([old, status("b", origin="b", checkpoint=B)])
-    assert (serving(fleet), fleet.proposal) == (["b"], ("a", "b"))
+    assert (serving(fleet), fleet.weights.proposal) == (["b"], ("a", "b"))
 
 
 def test_a_gateway_serves_again_once_another_models_replicas_have_gone():
@@ -71,7 +71,7 @@ def test_a_gateway_serves_again_once_another_models_replicas_have_gone():
     fleet.follow(Control(revision=1, origin="b"), applied=True)
     assert serving(fleet) == []
     fleet.see([own])
-    assert (serving(fleet), fleet.proposal) == (["a"], ("b", "a"))
+    assert (serving(fleet), fleet.weights.proposal) == (["a"], ("b", "a"))
 
 
 @pytest.mark.parametrize(

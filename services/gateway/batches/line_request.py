@@ -1,0 +1,70 @@
+"""Runs a batch line's body through the code that prepares and submits a live request."""
+
+import asyncio
+import logging
+
+from sluice.services.gateway.api.openai.chat import prepare_chat
+from sluice.services.gateway.api.openai.completions import prepare_completion
+from sluice.services.gateway.batches.batch_store import Lease
+from sluice.services.gateway.generation.context import RequestContext
+from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
+from sluice.services.gateway.http.body import decode_body
+from sluice.services.gateway.http.budgets import Budgets
+from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.inputs.openai_bodies import ChatBody, CompletionBody
+from sluice.services.gateway.speech.pipeline import Pipeline
+from sluice.services.gateway.telemetry.middleware import RequestRecorder
+from sluice.services.gateway.tenants.account import Account
+
+log = logging.getLogger(__name__)
+
+
+class LineSubmitter:
+    """Gives a line the answer, the limits and the telemetry of a POST to its batch's endpoint."""
+
+    def __init__(
+        self,
+        submitter: Submitter,
+        pipeline: Pipeline | None,
+        budgets: Budgets,
+        recorder: RequestRecorder,
+    ) -> None:
+        self._submitter = submitter
+        self._pipeline = pipeline
+        self._budgets = budgets
+        self._recorder = recorder
+
+    async def run(self, lease: Lease, account: Account, body: bytes) -> tuple[int, bytes]:
+        """Return the HTTP status and the JSON of the line's reply."""
+        trace = self._recorder.begin("POST", lease.id)
+        claim = self._budgets.claim(f"the batches of {account.caller.id}")  # apart from its key's
+        context = RequestContext(account, claim, lease.id, _never)
+        try:
+            prepared = await self._prepare(lease.endpoint, body, context)
+            submission = await self._submitter.admit(context, prepared)
+            trace.status, reply = 200, await submission.whole_reply()
+        except ApiError as error:
+            trace.status, reply = error.status, error.json()
+        except Exception:
+            log.exception("A line of %s failed.", lease.id)
+            problem = "Internal error. The server's log has the cause."
+            trace.status, reply = 500, ApiError(problem, status=500, code="internal_error").json()
+        finally:
+            claim.release()
+            self._recorder.end(trace, "POST", lease.endpoint, lease.endpoint)
+        return trace.status, reply
+
+    async def _prepare(
+        self, endpoint: str, data: bytes, context: RequestContext
+    ) -> PreparedRequest:
+        model = self._submitter.model
+        if endpoint == "/v1/completions":
+            body = await decode_body(data, CompletionBody, context.claim)
+            return await prepare_completion(model, body, context)
+        chat = await decode_body(data, ChatBody, context.claim)
+        return await prepare_chat(model, self._pipeline, chat, context)
+
+
+async def _never() -> None:
+    """A line has no client that could disconnect."""
+    await asyncio.Future()
