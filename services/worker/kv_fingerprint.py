@@ -1,9 +1,7 @@
-"""Describes all that a block's bytes depend on, besides its tokens and the weights' content.
+"""The KV fingerprint: all that a block's bytes depend on, besides its tokens and the weights.
 
-The description enters every block's key, so KV from a worker with another one is a miss.
+It enters every block's key, so KV from a worker with another fingerprint is a miss.
 """
-
-from importlib import metadata
 
 import msgspec
 
@@ -24,21 +22,7 @@ def kv_fingerprint(builder: WorkerBuilder, layout: CacheLayout) -> str:
         "dtype": builder.dtype,
         "quantization": builder.quantization,
         "ranks": builder.group.size,
-        "ops": builder.op_set,
-        "device": _describe_device(builder),
+        "ops": builder.backend.op_set,
+        "device": builder.backend.describe_device(),
     }
     return msgspec.json.encode(parts).decode()
-
-
-def _describe_device(builder: WorkerBuilder) -> str:
-    """Only --deterministic names the model of a card: without it, rounding follows the batch."""
-    device = builder.runtime.device
-    if builder.on_cpu_kernels:
-        from sluice.kernels.cpu_ops.jit.target import host_target
-
-        if builder.deterministic:
-            return f"{host_target()!r}, llvmlite {metadata.version('llvmlite')}"
-        return f"cpu with {host_target().lanes} lanes"  # which set the order of its sums
-    if builder.deterministic:
-        return f"{device.description}, triton {metadata.version('triton')}"
-    return device.kind

@@ -1,4 +1,4 @@
-"""A worker's model and runner, through weight updates, sleeps and wakes.
+"""Takes a worker's model and runner through weight updates, sleeps and wakes.
 
 Weights are replaced in place, so the graphs stay valid unless an update ties or unties the head.
 A sleep drops the runner, and with it the graphs, the buffers and the pool, and then the model.
@@ -25,6 +25,8 @@ WAKE_FIX = "Have the trainer free its memory first."
 
 
 class WorkerLifecycle:
+    """Owns the model, the runner and the KV pool, and drops or rebuilds them on each Reset."""
+
     def __init__(
         self,
         builder: WorkerBuilder,
@@ -53,7 +55,10 @@ class WorkerLifecycle:
         return self._runner
 
     def reset(self, order: Reset) -> Ready:
-        """Call this once every launched step has been collected."""
+        """Sleep, load weights or wake as a Reset says, and clear all rows.
+
+        Call this once every launched step has been collected.
+        """
         self.grammars.clear()
         began, before = time.monotonic(), self._describe()
         self._fall_asleep(order)
@@ -61,7 +66,7 @@ class WorkerLifecycle:
             head = self._model.network.head
             self.keeper.load(self._model.params, order.weights)
             if self._runner and self._model.network.head.weight is not head.weight:
-                self._builder.capture(self._runner.graphs)  # the head was tied or untied
+                self._builder.backend.capture(self._runner.graphs)  # the head was tied or untied
         error = self._try_to_wake(order)
         if self._runner:
             self._runner.reset()
@@ -75,6 +80,7 @@ class WorkerLifecycle:
         )  # fmt: skip
 
     def _fall_asleep(self, order: Reset) -> None:
+        """Free what the Reset names: the runner with its KV pool, and maybe the weights."""
         held = self._runner is not None, self._model is not None
         if order.asleep:
             self._runner = self._pool = None
@@ -86,7 +92,10 @@ class WorkerLifecycle:
             self._release_memory()
 
     def _try_to_wake(self, order: Reset) -> str | None:
-        """A trainer may still hold the memory. Then the worker sleeps on, and says why."""
+        """Wake, or return why not: a trainer may still hold the memory.
+
+        The worker then sleeps on.
+        """
         try:
             self._wake(order)
             return None
@@ -100,16 +109,15 @@ class WorkerLifecycle:
         builder = self._builder
         if self._model is None and "weights" not in order.asleep:
             with self._group.failing_together():
-                model = builder.model(WAKE_FIX)
+                model = builder.allocate_model(WAKE_FIX)
             self.keeper.load(model.params, order.weights)
             self._model = model
         if self._runner is None and self._model and not order.asleep:
             with self._group.failing_together():
-                graphs = builder.graphs(self._model)
-                if self._device.kind == "cuda":
-                    graphs.allocate()  # the start compiled every kernel
+                graphs = builder.build_graphs(self._model)
+                builder.backend.allocate_on_wake(graphs)
             blocks = self.capacity.num_blocks
-            self._runner = builder.runner(graphs, blocks, self.grammars, WAKE_FIX)
+            self._runner = builder.build_runner(graphs, blocks, self.grammars, WAKE_FIX)
             self._pool = self._export_pool()
 
     def _release_memory(self) -> None:
@@ -120,6 +128,7 @@ class WorkerLifecycle:
         self._builder.runtime.release_unused()
 
     def _export_pool(self) -> PoolHandle | None:
+        """Return the handle by which cache_transfer maps every rank's KV pool."""
         pool = self.runner.graphs.pool
         first, *others = self._group.gather(self._device.export(pool.memory) or b"", bytes)
         if not all([first, *others]):

@@ -1,4 +1,4 @@
-"""From settings to an engine that is ready: load, warm up, size the pool, capture."""
+"""Starts a worker: load the weights, warm up, size the KV pool and capture the graphs."""
 
 import logging
 import time
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from sluice.kernels.runtime.base import Runtime
+from sluice.services.worker.backends.select import select_backend
 from sluice.services.worker.builder import AllocatedModel, WorkerBuilder
 from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.step.grammars import GrammarCompiler
@@ -23,8 +24,6 @@ from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
 
-CPU_POOL_SHARE, CPU_POOL_LIMIT = 0.25, 4 << 30
-
 
 def start(
     settings: Settings,
@@ -33,18 +32,22 @@ def start(
     committed: Weights | None = None,
     group: RankGroup = ALONE,
 ) -> WorkerLifecycle:
-    """`committed` names the weights of an update, which then take the place of the model's own."""
+    """Build a worker that is ready for its first Reset.
+
+    `committed` names the weights of an update, which then take the place of the model's own.
+    """
     began, (free_at_start, _) = time.monotonic(), runtime.device.memory()
     dummy = settings.load_format == "dummy"
     folder = find_folder(settings.model, settings.revision, weights=not (dummy or committed))
-    builder = WorkerBuilder(settings, runtime, triton, folder, group)
+    backend = select_backend(settings, runtime, triton)
+    builder = WorkerBuilder(settings, backend, folder, group)
     group.join(runtime)
     if group.size == 1:
         keeper = WeightKeeper(settings.weights_folder, builder.config, builder.meta_params)
     else:
         keeper = ShardKeeper(settings.weights_folder, builder.config, builder.shard)
-    model = builder.model("Choose a smaller model.")
-    graphs = builder.graphs(model)
+    model = builder.allocate_model("Choose a smaller model.")
+    graphs = builder.build_graphs(model)
     load: Callable[[], str]
     if committed:
         load = partial(keeper.load, model.params, committed)
@@ -55,8 +58,7 @@ def start(
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(load)
-        if runtime.device.kind == "cuda":
-            graphs.warm_up()
+        backend.warm_up(graphs)
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         grammars = GrammarCompiler(folder, tokenizer_folder, builder.config.vocab_size)
         if group.rank == 0 and not settings.tokenizer:
@@ -64,32 +66,25 @@ def start(
         loading.result()
     runtime.device.synchronize()
 
-    blocks = settings.num_device_blocks or _count_blocks(settings, builder, model, free_at_start)
+    blocks = settings.num_device_blocks or _count_blocks(builder, model, free_at_start)
     blocks, fix = min(group.gather(blocks, int)), "Lower --num-device-blocks."
-    runner = builder.runner(graphs, blocks, grammars, fix, builder.graph_reserve)
+    runner = builder.build_runner(graphs, blocks, grammars, fix, backend.graph_reserve)
     lifecycle = WorkerLifecycle(builder, model, runner, keeper, grammars)
     _report(lifecycle.capacity, graphs, time.monotonic() - began)
     return lifecycle
 
 
-def _count_blocks(
-    settings: Settings, builder: WorkerBuilder, model: AllocatedModel, free_at_start: int
-) -> int:
-    device = builder.runtime.device
+def _count_blocks(builder: WorkerBuilder, model: AllocatedModel, free_at_start: int) -> int:
+    """Return how many KV blocks fit in the memory that is left, besides the null block."""
+    device, backend = builder.runtime.device, builder.backend
     free, total = device.memory()
-    if device.kind == "cuda":
-        allowed = total * settings.gpu_memory_utilization - (free_at_start - free)
-        room = min(allowed, free) - builder.graph_reserve
-        fix = "Raise --gpu-memory-utilization, or lower"
-    else:
-        room = min(free * CPU_POOL_SHARE, CPU_POOL_LIMIT) / builder.group.size
-        fix = "Free some, or lower"
+    room = backend.room_for_pool(free, total, free_at_start, builder.group.size)
     blocks = int(room // model.layout.block_bytes) - 1
     if blocks < 1:
         raise SluiceError(
             f"Too little memory on {device.description}: the weights and buffers leave no room for "
             f"the KV pool ({free / 2**30:.2f} of {total / 2**30:.2f} GiB are free). "
-            f"{fix} --max-num-batched-tokens or --max-num-seqs."
+            f"{backend.no_room_advice} --max-num-batched-tokens or --max-num-seqs."
         )
     return blocks
 

@@ -1,4 +1,4 @@
-"""A worker on the CPU's kernels: weights that are packed as they load, and replayed passes."""
+"""The CPU back end's stand-in for CUDA graphs, and the packed weights that its recordings read."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,9 +20,11 @@ MOST_REPLAYED_TOKENS = 64  # beyond this, Python's share of a pass is too small 
 
 
 class PackedParameters(Parameters):
+    """Parameters whose matrices are packed into panels for the CPU's matmul as they load."""
+
     def __init__(self, runtime: Runtime, dtype: DType, quantization: Quantization | None) -> None:
         super().__init__(runtime, dtype, quantization)
-        self.moved = Event()  # a weight does when an update takes it to another precision
+        self.moved = Event()  # set when an update reallocates a weight, so recordings go stale
 
     def set_tied(self, name: str, tied: bool) -> None:
         if tied != self.is_tied(name):
@@ -34,7 +36,7 @@ class PackedParameters(Parameters):
 
 
 class ReplayedGraphs(Graphs):
-    """The first forward pass and head of each small size are recorded. Later ones are one call."""
+    """Records the first forward pass and head of each small size, and replays it as one call."""
 
     def __init__(self, model: DecoderModel, ops: Ops, pool: KvPool, params: Parameters) -> None:
         assert isinstance(ops, CpuOps) and isinstance(params, PackedParameters)
@@ -54,7 +56,7 @@ class ReplayedGraphs(Graphs):
         self._replay("_logits", runs, partial(super()._make_logits, runs))
 
     def _replay(self, result: str, size: int, function: Callable[[], None]) -> None:
-        """`result` names the attribute that the part sets."""
+        """Replay or record `function`. `result` names the attribute that it sets."""
         if size > MOST_REPLAYED_TOKENS:
             function()
         elif record := self._records.get((result, size)):

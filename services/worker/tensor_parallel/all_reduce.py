@@ -1,4 +1,4 @@
-"""An op set for one rank of several. It is all that makes a model's forward pass parallel."""
+"""Wraps an op set with all-reduces, which is all that makes a model's forward pass parallel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,20 +10,18 @@ from sluice.kernels.state.kv_pool import KvPool
 
 
 class AllReduceOps:
-    """Whatever goes into the residual is first summed over the ranks.
+    """Ops that all-reduce whatever goes into the residual.
 
     So the residual is the same on all, in bits, and so are the logits and the tokens drawn.
     """
 
-    def __init__(self, ops: Any, runtime: Runtime, triton: bool, width: int) -> None:
+    def __init__(
+        self, ops: Any, runtime: Runtime, reduce_split_k: Callable[[SplitKPartials], Tensor]
+    ) -> None:
         self._ops = ops
         self._runtime = runtime
         self._is_warming_up = True
-        self._total: Callable[[SplitKPartials], Tensor] = lambda sums: sums
-        if triton:
-            from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
-
-            self._total = SplitKReducer(runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
+        self._reduce_split_k = reduce_split_k
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -37,7 +35,7 @@ class AllReduceOps:
         self, residual: Tensor, x: SplitKPartials | None, norm: Norm, reader: Linear | None = None
     ) -> Input:
         if x is not None:
-            x = self._total(x)
+            x = self._reduce_split_k(x)
             if not self._is_warming_up:
                 self._runtime.all_reduce(x)
         return self._ops.add_norm(residual, x, norm, reader)

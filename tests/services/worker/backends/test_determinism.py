@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluice.services.worker import determinism
+from sluice.services.worker.backends.select import select_backend
 from sluice.shared.errors import SluiceError
 from tests.services.worker.driver import settings_for, start_worker
 
@@ -20,6 +20,6 @@ def test_what_cannot_keep_the_promise_is_refused(runtime, tiny_model, settings, 
         start_worker(runtime, tiny_model("qwen3"), triton, deterministic=True, **settings)
 
 
-def test_two_ranks_and_fp8_weights_are_taken():
+def test_two_ranks_and_fp8_weights_are_taken(runtime):
     settings = settings_for("model", tensor_parallel_size=2, quantization="fp8")
-    assert determinism.require_determinism(settings, triton=True) is None
+    assert select_backend(settings, runtime, triton=True).require_determinism() is None

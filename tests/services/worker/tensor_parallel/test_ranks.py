@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sluice.services.worker.backends.reference import ReferenceBackend
 from sluice.services.worker.builder import WorkerBuilder
 from sluice.services.worker.startup import start
 from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
@@ -53,6 +54,11 @@ def start_ranks(cpu_runtime, monkeypatch, tmp_path):
     return start_ranks
 
 
+def first_rank_of(size, runtime, folder):
+    settings = settings_for(folder)
+    return WorkerBuilder(settings, ReferenceBackend(settings, runtime), folder, RankGroup(0, size))
+
+
 def reset(ranks, *arguments):
     return on_each(lambda lifecycle: lifecycle.reset(Reset("any", *arguments)), ranks)
 
@@ -92,7 +98,7 @@ def test_so_do_shards_in_fp8(start_ranks, runtime, tmp_path, monkeypatch, form):
     )
     if form == "by block":
         with pytest.raises(SluiceError, match=r"--tensor-parallel-size 4 .*gate_proj.* of 128"):
-            WorkerBuilder(settings_for(folder), runtime, False, folder, RankGroup(0, 4))
+            first_rank_of(4, runtime, folder)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +114,7 @@ def test_what_does_not_divide_is_named(runtime, tmp_path, name, changes, size, n
     config = write_tiny_model(name, tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(SluiceError, match=f"--tensor-parallel-size {size} does not .* {named}"):
-        WorkerBuilder(settings_for(tmp_path), runtime, False, tmp_path, RankGroup(0, size))
+        first_rank_of(size, runtime, tmp_path)
 
 
 def test_the_size_enters_the_cache_key_and_repeated_heads_count_once(start_ranks, tiny_model):
@@ -122,7 +128,7 @@ def test_the_size_enters_the_cache_key_and_repeated_heads_count_once(start_ranks
     ]
 
 
-@pytest.mark.parametrize("part", ["model", "graphs"])
+@pytest.mark.parametrize("part", ["allocate_model", "build_graphs"])
 def test_if_one_rank_cannot_wake_all_sleep_on(start_ranks, tiny_model, monkeypatch, part):
     def taken(*_):
         raise MemoryError("a trainer has it")

@@ -1,0 +1,83 @@
+"""The CUDA back end: the Triton kernels, warmed up at the start and replayed from CUDA graphs."""
+
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+from sluice.kernels.ops import SplitKPartials
+from sluice.kernels.runtime.base import DType, Runtime, Tensor
+from sluice.services.worker.backends.base import Backend
+from sluice.services.worker.step.graphs import Graphs
+from sluice.shared.errors import SluiceError
+from sluice.shared.model.config import ModelConfig
+from sluice.shared.settings import Settings
+
+GRAPH_RESERVE = 1 << 30
+
+
+class TritonBackend(Backend):
+    """Runs kernels/triton_ops/ eagerly. Tests use it on the CPU, in Triton's interpreter."""
+
+    op_set = "triton"
+
+    def require_determinism(self) -> None:
+        super().require_determinism()
+        if (dtype := self.settings.kv_cache_dtype) != "auto":
+            raise SluiceError(
+                "--deterministic cannot keep KV in FP8 on a card, where prefill and decode widen "
+                f"it in different orders. Leave out --kv-cache-dtype {dtype}."
+            )
+
+    def describe_device(self) -> str:
+        """Only --deterministic names the card's model: without it, rounding follows the batch."""
+        if self.settings.deterministic:
+            return f"{self.runtime.device.description}, triton {metadata.version('triton')}"
+        return super().describe_device()
+
+    def make_split_k_reducer(self, ops: Any, width: int) -> Callable[[SplitKPartials], Tensor]:
+        # Not at the top, as an install for the CPU has no Triton.
+        from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
+
+        return SplitKReducer(self.runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
+
+    def _op_options(self, dtype: DType, cache_dtype: DType) -> tuple[object, ...]:
+        return dtype, cache_dtype, self.settings.deterministic
+
+
+class CudaBackend(TritonBackend):
+    """Runs the Triton kernels on a card, from CUDA graphs unless --enforce-eager is given."""
+
+    step_tokens = 8192
+    free_tokens = 256
+    no_room_advice = "Raise --gpu-memory-utilization, or lower"
+
+    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+        super().__init__(settings, runtime)
+        self.graph_reserve = 0 if settings.enforce_eager else GRAPH_RESERVE
+
+    def require_fp8(self) -> None:
+        if (device := self.runtime.device).capability < (8, 9):
+            raise SluiceError(
+                f"{device.description} has no FP8, which needs compute capability 8.9 (Ada or "
+                "Hopper). Serve a 16-bit checkpoint, without --quantization and --kv-cache-dtype."
+            )
+
+    def choose_dtype(self, config: ModelConfig) -> DType:
+        if self.settings.dtype in ("float32", "float"):
+            return "float32"
+        wanted = config.dtype if self.settings.dtype == "auto" else self.settings.dtype
+        return "float16" if wanted in ("float16", "half") else "bfloat16"
+
+    def warm_up(self, graphs: Graphs) -> None:
+        graphs.warm_up()
+
+    def allocate_on_wake(self, graphs: Graphs) -> None:
+        graphs.allocate()  # the start compiled every kernel
+
+    def capture(self, graphs: Graphs) -> None:
+        if not self.settings.enforce_eager:
+            graphs.capture(self.runtime)
+
+    def room_for_pool(self, free: int, total: int, free_at_start: int, ranks: int) -> float:
+        allowed = total * self.settings.gpu_memory_utilization - (free_at_start - free)
+        return min(allowed, free) - self.graph_reserve
