@@ -1,4 +1,4 @@
-"""--speculative-config: vLLM's JSON, for n-gram drafts."""
+"""Parses --speculative-config, which takes vLLM's JSON for n-gram drafts."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -11,6 +11,8 @@ EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 
 
 class Speculation(NamedTuple):
+    """The settings of n-gram speculative decoding."""
+
     tokens: int = 0  # the most drafts that a row runs in a step; 0 is off
     shortest: int = 2  # a draft follows a match of at least this many tokens...
     longest: int = 5  # ...and a match of more than this many is no better
@@ -20,6 +22,8 @@ NO_SPECULATION = Speculation()
 
 
 class _Config(msgspec.Struct, forbid_unknown_fields=True):
+    """The flag's JSON, under vLLM's keys."""
+
     num_speculative_tokens: DraftCount
     method: Literal["ngram"] = "ngram"
     model: Literal["ngram", "[ngram]"] = "ngram"

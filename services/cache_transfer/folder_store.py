@@ -1,4 +1,4 @@
-"""A store in a folder: one file an entry, with its time of last use as its modification time.
+"""A KV store in a folder: one file an entry, whose modification time is its last use.
 
 It keeps no index, so replicas can share it and a crash leaves nothing to repair. It touches only
 the subfolders that it names itself.
@@ -27,6 +27,8 @@ SLACK = 0.1  # the share of the size that one count frees, and that may be writt
 
 
 class FolderStore(Store):
+    """The Store for a --kv-store that is a path."""
+
     def __init__(self, folder: Path, size: int) -> None:
         self._root = folder / NAME
         self._size = size
@@ -48,7 +50,7 @@ class FolderStore(Store):
                 os.utime(self._path(key), ns=(now - age, now - age))
 
     def clear(self) -> None:
-        """A rename, so that it takes the same short time at any size."""
+        """Empty the store with a rename, which takes the same short time at any size."""
         with contextlib.suppress(FileNotFoundError):
             self._root.rename(self._root.with_name(f"{NAME}-trash-{uuid.uuid4().hex}"))
         self._empty_trash()

@@ -21,7 +21,7 @@ IDLE_SECONDS = 1.0  # a dead or sleeping worker's pool is not freed while it is 
 
 
 class PeerPools:
-    """Other replicas' pools. Mapping one is slow, so each stays mapped while it is in use."""
+    """Maps other replicas' KV pools. That is slow, so each stays mapped while it is in use."""
 
     def __init__(self) -> None:
         self._mapped: dict[tuple[str, int], tuple[Memory, float]] = {}
@@ -37,7 +37,7 @@ class PeerPools:
             return memory
 
     def unmap_idle(self, idle_seconds: float = IDLE_SECONDS) -> None:
-        """A copy that is running keeps its own reference."""
+        """Unmap the pools that were not used lately. A running copy keeps its own reference."""
         with self._lock:
             oldest = time.monotonic() - idle_seconds
             self._mapped = {id: used for id, used in self._mapped.items() if used[1] > oldest}
@@ -46,7 +46,7 @@ class PeerPools:
 class StoreBridge:
     """Moves a block between the device and the store, through one pinned buffer a thread.
 
-    `nbytes` are at the address, and as many in each of the other ranks' pieces.
+    `nbytes` are at the address, and as many in each of the other ranks' shards.
     """
 
     def __init__(self, store: Store) -> None:
@@ -61,6 +61,7 @@ class StoreBridge:
         nbytes: int,
         others: Sequence[BlockShard] = (),
     ) -> bool:
+        """Write a device block to the store, unless it is there already."""
         if not self._store.count([key]):
             shards = [BlockShard(device, address), *others]
             buffer = self._buffer(device, shards[-1].offset + nbytes)
@@ -77,6 +78,7 @@ class StoreBridge:
         nbytes: int,
         others: Sequence[BlockShard] = (),
     ) -> bool:
+        """Read a block from the store to the device. Return False on a miss."""
         shards = [BlockShard(device, address), *others]
         buffer = self._buffer(device, shards[-1].offset + nbytes)
         if found := self._store.read(key, buffer.host_view(np.uint8)):

@@ -27,7 +27,7 @@ class HostSize:
     """The size of this replica's host tier: `--swap-space`, or else its part of the machine."""
 
     def __init__(self, settings: Settings, memory: int, cards: int) -> None:
-        """`memory` is the machine's, or its cgroup's limit. `cards` are all that it has."""
+        """`memory` is the machine's bytes, or its cgroup's limit. `cards` counts all its GPUs."""
         self._given = None if settings.swap_space is None else int(settings.swap_space * GIB)
         self._memory, self._cards, self._replicas = memory, cards, len(settings.roles)
         self.spare = int(memory * SPARE_SHARE) if self._given is None else 0
@@ -43,7 +43,7 @@ class HostSize:
         return cls(settings, CpuDevice().memory()[1], cards)
 
     def beside(self, pool: PoolHandle) -> int:
-        """Bytes for a tier below this device pool. Each card may have a server of its own."""
+        """Return the host tier's bytes for this device pool. Each card may have its own server."""
         if self._given is not None:
             return self._given
         servers = self._cards // len(pool.handles) if pool.device == "cuda" else 1
@@ -58,7 +58,7 @@ class HostPool:
     """
 
     def __init__(self, device: Device, nbytes: int, slot_bytes: int, spare: int = 0) -> None:
-        """It stops growing when the machine has less than `spare` bytes free."""
+        """Pin the first chunk. Growth stops when the machine has under `spare` bytes free."""
         self.slots, self.slot_bytes = 0, slot_bytes
         self._device, self._wanted, self._spare = device, nbytes // slot_bytes, spare
         self._per_chunk = max(1, CHUNK_BYTES // slot_bytes)
@@ -78,7 +78,7 @@ class HostPool:
         return chunk.host_view(np.uint8)[offset : offset + self.slot_bytes]
 
     def grow(self) -> bool:
-        """Add a chunk if it may. False once the pool has its final size."""
+        """Pin another chunk. Return False instead once the pool has its final size."""
         try:
             if self.slots < self._wanted and CpuDevice().memory()[0] > self._spare:
                 self._add_chunk()
@@ -102,6 +102,6 @@ class HostPool:
 
 
 def _grow(reference: weakref.ref[HostPool]) -> None:
-    """The reference is weak, so that a pool that is replaced stops growing."""
+    """Grow a pool to its final size. The reference is weak, so a replaced pool stops growing."""
     while (pool := reference()) and pool.grow():
         del pool

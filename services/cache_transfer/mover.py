@@ -1,4 +1,4 @@
-"""The copies themselves. On a card they are DMA through the driver, with no kernel launched."""
+"""Copies KV blocks between tiers. On a card that is DMA through the driver, with no kernel."""
 
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +21,10 @@ STORE_THREADS = 8  # checksums would otherwise bound the store's speed
 
 
 class BlockMover:
-    """The caller sees to it that no transfer runs while the pool is changed."""
+    """Copies blocks among the device pool, the host tier, the store and other replicas' pools.
+
+    The caller sees to it that no transfer runs during `attach`.
+    """
 
     def __init__(self, host_size: HostSize, store: Store | None) -> None:
         self.store = store
@@ -34,6 +37,7 @@ class BlockMover:
         self._threads = ThreadPoolExecutor(STORE_THREADS, "store")
 
     def attach(self, pool: PoolHandle | None) -> None:
+        """Map a worker's KV pool in place of the last, and set up the host tier for it."""
         self.pool, self._rank_pools = None, []
         self.peers.unmap_idle(0)
         if pool is None:
@@ -50,7 +54,7 @@ class BlockMover:
         self.pool = pool
 
     def move(self, transfer: Transfer) -> int:
-        """Return how many of the blocks moved, from the first on."""
+        """Run a transfer. Return how many of its blocks moved, from the first on."""
         if transfer.kind in ("save", "load"):
             return self._swap(transfer)
         if transfer.kind == "pull":
@@ -117,20 +121,23 @@ class BlockMover:
 
 
 def _count_done(futures: list[Future]) -> int:
-    """Every job must end before its memory is given back, whichever fails."""
+    """Count the leading copies that succeeded.
+
+    It waits for all, even if one fails: each must end before its memory is given back.
+    """
     if errors := [error for future in futures if (error := future.exception())]:
         raise errors[0]
     return sum(1 for _ in takewhile(lambda future: future.result() is not False, futures))
 
 
 def _streams(pool: PoolHandle, direction: str) -> list[Device]:
-    """The ranks' cards are the first that this process sees, in their order."""
+    """Return a stream on each rank's card. Those are the first that this process sees, in order."""
     return [_stream(pool.device, direction, rank) for rank in range(len(pool.handles))]
 
 
 @functools.cache
 def _stream(device: str, direction: str, card: int = 0) -> Device:
-    """One for each direction, so that a load does not queue behind a save."""
+    """Return a card's stream for one direction, so that a load does not queue behind a save."""
     if device == "cpu":
         return CpuDevice()
     from sluice.kernels.runtime.cuda_device import CudaDevice

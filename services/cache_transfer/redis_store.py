@@ -1,4 +1,4 @@
-"""A store in a Redis of its own. Beside the entries it keeps their sizes and times of last use."""
+"""A KV store in a Redis of its own, which keeps each entry's size and time of last use too."""
 
 import time
 from itertools import takewhile
@@ -38,6 +38,8 @@ DELETE_BATCH = 1000
 
 
 class RedisStore(Store):
+    """The Store for a --kv-store that is a Redis URL."""
+
     def __init__(self, client: redis.Redis, size: int) -> None:
         self._redis: Any = client
         self._size = size

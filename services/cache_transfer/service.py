@@ -1,5 +1,8 @@
-"""The transfer process: a Celery worker, a thread that renews leases, and the loop that follows
-the scheduler's assignments."""
+"""The cache_transfer process.
+
+It runs a Celery worker, a thread that renews leases, and a loop that follows the scheduler's
+assignments.
+"""
 
 import contextlib
 import time
@@ -59,6 +62,7 @@ def run(settings: Settings) -> None:
 
 
 def open_store(settings: Settings) -> Store | None:
+    """Return the store that --kv-store names, if any."""
     place, size = settings.kv_store, int(settings.kv_store_size * GIB)
     if not place:
         return None

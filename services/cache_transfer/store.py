@@ -1,4 +1,4 @@
-"""The store's entries, which are the same in a folder and in Redis.
+"""The KV store's interface, and the format of its entries in a folder and in Redis.
 
     | "SLKV" | format version | length of the block | SHA-256 of the key and the block | block |
 
@@ -16,10 +16,13 @@ HEADER = struct.Struct("<4sIQ32s")
 
 
 class Store(ABC):
-    """Blocks by their keys, up to a size. The least recently used go first. Thread-safe."""
+    """A thread-safe store of KV blocks by key, which evicts the least recently used."""
 
     def read(self, key: bytes, block: np.ndarray) -> bool:
-        """Fill `block`, which holds nothing of use unless this is True."""
+        """Read a key's entry into `block`.
+
+        Return False on a miss, which may leave garbage there.
+        """
         header = self._get(key, block)
         if header == _header(key, block):
             return True
@@ -33,7 +36,7 @@ class Store(ABC):
 
     @abstractmethod
     def count(self, keys: list[bytes]) -> int:
-        """How many of these it has, from the first on."""
+        """Return how many of these keys are stored, from the first up to a miss."""
 
     @abstractmethod
     def touch(self, keys: list[bytes]) -> None:
@@ -48,7 +51,7 @@ class Store(ABC):
 
     @abstractmethod
     def _put(self, key: bytes, header: bytes, block: np.ndarray) -> None:
-        """A reader sees all of the entry or none of it."""
+        """Write an entry atomically: a reader sees all of it or none of it."""
 
     @abstractmethod
     def _delete(self, key: bytes) -> None: ...

@@ -1,4 +1,4 @@
-"""A transfer's way through the gate, and the leases of those that are running."""
+"""Runs each transfer through the gate, and keeps the leases of those that are running."""
 
 import logging
 import time
@@ -21,8 +21,10 @@ QUIET_SECONDS = 10  # between warnings: a full disk fails every write
 
 
 class TransferTasks:
-    def __init__(self, gate: Gate, mover: BlockMover, tracer: Tracer | None = None) -> None:
-        self._tracer = tracer or Tracer()
+    """The body of the Celery task, and the service's state that its threads share."""
+
+    def __init__(self, gate: Gate, mover: BlockMover, tracer: Tracer) -> None:
+        self._tracer = tracer
         self._gate = gate
         self._mover = mover
         self._status = TransferStatus(Process.current(), has_store=mover.store is not None)
@@ -35,6 +37,7 @@ class TransferTasks:
         self._next_warning = 0.0
 
     def run(self, transfer: Transfer) -> None:
+        """Enter the gate, copy the blocks, and report the outcome to the scheduler."""
         if transfer.holder != self._status.process:
             self._gate.revoke(transfer.ticket, transfer.holder)  # its slots are not ours
             return
@@ -57,6 +60,7 @@ class TransferTasks:
         self._leave(result)
 
     def renew(self) -> None:
+        """Send the heartbeat, and renew the running transfers' leases."""
         with self._gate_lock:
             self._gate.renew(self._heartbeat(), self._leases)
 
@@ -66,7 +70,7 @@ class TransferTasks:
         return replace(self._status, slots=slots, slot_bytes=slot_bytes)
 
     def follow(self, assignment: Assignment) -> bool:
-        """Do as the scheduler says. Tell if that is news."""
+        """Attach the pool and purge the store as an assignment says. Return True if it is new."""
         mover = self._mover
         if not self._moving:
             mover.peers.unmap_idle()
@@ -111,7 +115,7 @@ class TransferTasks:
                 self._pool_changed.notify_all()
 
     def _leave(self, result: Transferred) -> None:
-        """The scheduler keeps the transfer's blocks until this gets through."""
+        """Leave the gate, retrying while Redis is down, as the scheduler holds the blocks."""
         while True:
             try:
                 with self._gate_lock:

@@ -27,16 +27,17 @@ WorkerReply = LaunchedStep | Ready | WeightsStaged | Compiled | Fault
 
 
 class Worker:
-    """Holds plans to the order of their incarnation. It does no I/O."""
+    """Handles the scheduler's messages, and refuses plans that are out of order. It does no I/O."""
 
     def __init__(self, lifecycle: WorkerLifecycle, copies: Path | None = None) -> None:
-        """`copies` is its folder of private weights."""
+        """`copies` is the folder of this worker's private copies of the weights."""
         self.lifecycle = lifecycle
         self._copies = copies
         self._incarnation: str | None = None  # None: run nothing until the next Reset
         self._next_step = 0
 
     def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
+        """Act on one message. Return the reply, a launched step to collect, a future or None."""
         lifecycle = self.lifecycle
         if isinstance(message, Reset):
             self._incarnation, self._next_step = message.incarnation, 0
@@ -61,10 +62,11 @@ class Worker:
             return Fault(f"the worker refused step {message.step}: {error}")
 
     def collect(self, launched: LaunchedStep) -> Result | Fault:
+        """Wait for a launched step, and return its result."""
         return self.lifecycle.runner.collect(launched)
 
     def all_ranks_alive(self) -> bool:
-        """Has each of its ranks been heard from, since this was last so?"""
+        """True once every rank has sent a heartbeat since this last returned True."""
         return True
 
     def _launch(self, plan: Plan) -> LaunchedStep:

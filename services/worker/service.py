@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 
 class WorkerService:
+    """Connects a Worker to Redis: reads its inbox, sends its replies and keeps its heartbeat."""
+
     def __init__(
         self,
         client: redis.Redis,
@@ -62,7 +64,7 @@ class WorkerService:
         self._has_left = False
 
     def run(self) -> None:
-        """Return once its replica has drained."""
+        """Handle the scheduler's messages until the replica has drained."""
         mailbox = Mailbox(self.client, redis_keys.worker_inbox(self.replica), ToWorker)
         with contextlib.suppress(*REDIS_DOWN):
             self._announce()  # before it could take another worker's messages
@@ -88,14 +90,17 @@ class WorkerService:
             raise self._failure
 
     def _wait_for_results(self) -> None:
-        """A Reset may overwrite or free what the steps before it use."""
+        """Wait until all launched steps are reported, as a Reset may overwrite what they use."""
         self._replies.put(reported := Event())
         while not reported.wait(redis_keys.HEARTBEAT_INTERVAL):
             if self._failure:
                 raise self._failure
 
     def _report(self) -> None:
-        """One queue for all replies, so a Ready follows every result of the last incarnation."""
+        """Collect steps and send replies to the scheduler, forever.
+
+        They share one queue, so a Ready follows every result of the last incarnation.
+        """
         inbox = redis_keys.scheduler_inbox(self.replica)
         while True:
             if isinstance(reply := self._replies.get(), Event):
@@ -110,6 +115,7 @@ class WorkerService:
                 self._lost_messages()
 
     def _beat(self) -> None:
+        """Send heartbeats forever, and exit the process if a step hangs."""
         while True:
             if self._launching.is_overdue() or self._collecting.is_overdue():
                 log.error(
@@ -124,6 +130,7 @@ class WorkerService:
             time.sleep(redis_keys.HEARTBEAT_INTERVAL)
 
     def _announce(self) -> None:
+        """Send one heartbeat, and note if the replica has drained."""
         presence, leaving = self._presence, self.drain.has_begun
         presence.keep()
         if (last := live_worker(self.client, self.replica)) and last.process != presence.process:
@@ -141,7 +148,10 @@ class WorkerService:
             )
 
     def _lost_messages(self) -> None:
-        """A plan or a result may be gone. The scheduler hears of that, and resets."""
+        """Count a Redis failure, which may have lost a plan or a result.
+
+        The count goes into the heartbeat, and the scheduler resets when it changes.
+        """
         if self._is_connected:
             log.warning("Redis does not answer")
         self._is_connected = False
@@ -156,7 +166,7 @@ class WorkerService:
 
 
 def run(settings: Settings, group: RankGroup = ALONE) -> None:
-    """As the only rank, or as the first."""
+    """Run the worker process, as the only rank or as rank 0."""
     client, replica = connect(settings.redis_url), settings.replica_id
     wait_for_vacancy(lambda: bool(live_worker(client, replica)), "worker", replica)
     control = decode_control(client.get(redis_keys.CONTROL))  # type: ignore[arg-type]
@@ -179,7 +189,7 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
 
 
 def follow(settings: Settings, group: RankGroup) -> None:
-    """As any rank but the first."""
+    """Run the process of a rank other than 0."""
     runtime = select_runtime(settings.runtime, settings.device)
     Follower(_start(settings, runtime, group, None), group).run()
 

@@ -1,4 +1,4 @@
-"""Telling a hung worker from a busy one: each step, however long its prompt, is progress."""
+"""Tells a hung worker from a busy one: each step, however long its prompt, is progress."""
 
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 
@@ -7,7 +7,10 @@ RESET_FACTOR = 10  # a Reset may load weights and capture graphs
 
 
 class Watchdog:
-    """Watches one thread. It counts heartbeats, so time spent under SIGSTOP is no hang."""
+    """A deadline for one thread's current work.
+
+    It is counted in heartbeats, so time spent under SIGSTOP is no hang.
+    """
 
     def __init__(self, step_seconds: float) -> None:
         self._step_beats = step_seconds / HEARTBEAT_INTERVAL
@@ -21,7 +24,7 @@ class Watchdog:
         self._due = None
 
     def is_overdue(self) -> bool:
-        """Call this at each heartbeat."""
+        """Count one heartbeat, and return True if the work has passed its deadline."""
         self._beats += 1
         due = self._due
         return due is not None and self._beats > due

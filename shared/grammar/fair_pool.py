@@ -1,8 +1,8 @@
-"""A thread pool in which tenants take turns. Grammars are compiled in one, and slow masks made.
+"""A thread pool in which tenants take turns, for compiling grammars and making slow masks.
 
-A job cannot be interrupted, so turns alone would let slow jobs fill the threads. One thread is
-therefore kept from any one tenant, and one from large jobs: a small job starts at once beside
-another tenant's jobs, and beside its own tenant's large ones.
+A task cannot be interrupted, so turns alone would let slow tasks fill the threads. One thread is
+therefore kept from any one tenant, and one from large tasks: a small task starts at once beside
+another tenant's tasks, and beside its own tenant's large ones.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class TenantTask:
+    """A call that a tenant has queued, with its estimated cost."""
+
     tenant: str
     cost: float
     large: bool
@@ -23,6 +25,8 @@ class TenantTask:
 
 
 class FairPool:
+    """Runs tasks on a fixed number of threads, with a queue for each tenant."""
+
     def __init__(
         self, threads: int, name: str, initializer: Callable[[], object] | None = None
     ) -> None:
@@ -36,7 +40,7 @@ class FairPool:
     def submit(
         self, work: Callable[[], T], tenant: str, cost: float, *, large: bool = False
     ) -> Future[T]:
-        """Queue a job. A tenant's cheapest goes first; one that is cancelled leaves the queue."""
+        """Queue a task. A tenant's cheapest goes first; one that is cancelled leaves the queue."""
         future: Future[T] = Future()
         future.add_done_callback(lambda done: self._dequeue(tenant, done))
         with self._lock:
@@ -59,7 +63,7 @@ class FairPool:
                 self._threads.submit(self._run, future, task)
 
     def _next_task(self) -> tuple[Future[Any], TenantTask] | None:
-        """The cheapest job of the tenant with the fewest running, if it may start."""
+        """Return the cheapest task of the tenant with the fewest running, if it may start."""
         large = sum(task.large for task in self._running)
         for tenant in sorted(self._queues, key=lambda tenant: len(self._running_for(tenant))):
             own = self._running_for(tenant)

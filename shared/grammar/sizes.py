@@ -8,5 +8,8 @@ BYTES_A_CPU_SECOND = 40 * 2**20
 
 
 def compiled_bytes(text: str, cpu_time: float = 0.0) -> int:
-    """A short text can expand to a large grammar, which shows in the time that it took."""
+    """Estimate a compiled grammar's memory.
+
+    A short text can expand to a large grammar, which shows in the time that it took to compile.
+    """
     return BASE_BYTES + max(len(text) * BYTES_A_CHARACTER, int(cpu_time * BYTES_A_CPU_SECOND))

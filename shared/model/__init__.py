@@ -1,1 +1,1 @@
-"""What a model's folder says: its config, its files and its quantization."""
+"""Reading a model's folder: its config, by the rules of its family, its files and quantization."""

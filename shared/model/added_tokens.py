@@ -16,12 +16,14 @@ FLAGS = ["single_word", "lstrip", "rstrip", "normalized", "special"]
 
 @dataclass(frozen=True)
 class TokenFiles:
+    """The contents of the three files beside tokenizer.json that may add tokens."""
+
     config: Json  # tokenizer_config.json
     special_map: Json  # special_tokens_map.json
     added: Json  # added_tokens.json
 
     def named_tokens(self) -> dict[str, Json]:
-        """The special tokens that have a name, such as `eos_token`."""
+        """Return the special tokens that have a name, such as `eos_token`."""
         settings = self._settings()
         own = [name for name in settings if name.endswith("_token")]
         if isinstance(extra := settings.get("extra_special_tokens"), dict):
@@ -33,7 +35,7 @@ class TokenFiles:
         }
 
     def merged_with(self, spec: Json) -> list[Json]:
-        """The `added_tokens` of the tokenizer.json `spec`, and those that only these files have."""
+        """Return the `added_tokens` of tokenizer.json's `spec`, with those that these files add."""
         own = sorted(spec.get("added_tokens") or [], key=lambda token: token["id"])
         tokens = {token["content"]: _token(token) for token in own}
         named = list(self.named_tokens().values())
@@ -65,7 +67,7 @@ class TokenFiles:
         return [_token(token, special=True) for token in tokens]
 
     def _listed(self, taken: set[int], named: set[str]) -> list[Json]:
-        """The tokens that come with an id, in the order of those ids."""
+        """Return the tokens that come with an id, in the order of those ids."""
         if "added_tokens_decoder" in self.config:
             decoder = self.config["added_tokens_decoder"] or {}
             return [_token(decoder[key]) for key in sorted(decoder, key=int)]
@@ -78,7 +80,7 @@ class TokenFiles:
 
 
 def vocabulary_ids(spec: Json) -> dict[str, int]:
-    """The id of each piece of a tokenizer.json's model, without its added tokens."""
+    """Return the id of each token in a tokenizer.json's model, without its added tokens."""
     vocab = spec["model"]["vocab"]
     if isinstance(vocab, list):  # Unigram lists (piece, score) in the order of the ids
         return {entry[0]: token for token, entry in enumerate(vocab)}
@@ -99,7 +101,7 @@ def _token(value: str | Json, *, special: bool = False) -> Json:
 
 
 def _numbered(tokens: list[Json], vocabulary: dict[str, int]) -> list[Json]:
-    """The tokenizers library leaves no gaps, whatever ids the files give."""
+    """Number the tokens as the tokenizers library does: with no gaps, whatever the files say."""
     new = [token["content"] for token in tokens if token["content"] not in vocabulary]
     ids = {content: len(vocabulary) + n for n, content in enumerate(new)}
     numbered = [

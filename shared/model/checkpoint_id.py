@@ -21,6 +21,7 @@ SLICES = 4  # of a larger tensor
 
 
 def identify_checkpoint(settings: Settings) -> CheckpointId:
+    """Return the names of the served checkpoint, and a digest of a sample of its tensors."""
     is_folder = Path(settings.model).expanduser().is_dir()
     hub = None if is_folder else f"{settings.model}@{settings.revision or 'main'}"
     folder = find_folder(settings.model, settings.revision)
@@ -29,7 +30,7 @@ def identify_checkpoint(settings: Settings) -> CheckpointId:
 
 
 def sample_digest(folder: Path) -> str | None:
-    """It does not depend on how the tensors are sharded."""
+    """Hash a sample of a folder's tensors, however they are sharded. None if it cannot be read."""
     try:
         tensors = _locate_tensors(folder)
         chosen = sorted(tensors, key=lambda name: (zlib.crc32(name.encode()), name))[:MAX_TENSORS]
@@ -44,7 +45,7 @@ def sample_digest(folder: Path) -> str | None:
 
 
 def _locate_tensors(folder: Path) -> dict[str, tuple[Path, int, int]]:
-    """Each tensor's file, and where its bytes start and end there."""
+    """Return each tensor's file, and where its bytes start and end there."""
     entry = folder / weights_entry(folder)
     if entry.suffix != ".json":
         return _read_header(entry)

@@ -123,7 +123,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return sha256(msgspec.json.encode(msgspec.structs.replace(self, dtype=None))).hexdigest()
 
     def context_length(self, requested: int | None) -> int:
-        """The longest sequence to serve, given --max-model-len."""
+        """Return the longest sequence to serve, given --max-model-len."""
         longest = self.max_position_embeddings
         if self.rope.rope_type in ("linear", "yarn"):
             original = self.rope.original_max_position_embeddings or longest

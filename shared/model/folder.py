@@ -105,7 +105,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def weights_entry(folder: Path) -> str:
-    """The name of the file that holds the weights, or of the index that lists their shards."""
+    """Return the name of the file that holds the weights, or of the index of their shards."""
     named = read_json(folder / "config.json", optional=True).get("transformers_weights")
     if named is None:
         use_index = (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists()
@@ -119,7 +119,7 @@ def weights_entry(folder: Path) -> str:
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
-    """The shard of each tensor, by their names."""
+    """Return the file of each tensor, from a safetensors index."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
         raise SluiceError(f"{index} has no weight_map from tensors to files.")
@@ -142,7 +142,7 @@ def _inside(source: Path, file: str) -> str:
 
 
 def refuse_adapter(folder: Path) -> None:
-    """transformers would apply an adapter to the weights beside it."""
+    """Refuse a folder with a PEFT adapter, which transformers would apply to the weights."""
     if (folder / ADAPTER_CONFIG).exists():
         raise SluiceError(
             f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}), which Sluice does not apply. "
@@ -152,13 +152,13 @@ def refuse_adapter(folder: Path) -> None:
 
 
 def generation_config_path(folder: Path) -> Path:
-    """Older models keep their generation settings in config.json."""
+    """Return the file with the generation settings. Older models keep them in config.json."""
     own = folder / "generation_config.json"
     return own if own.exists() else folder / "config.json"
 
 
 def read_eos_ids(folder: Path) -> set[int]:
-    """The model's own. Its tokenizer's `eos_token` ends a reply too."""
+    """Return the EOS ids in the model's configs. Its tokenizer's `eos_token` ends a reply too."""
     for file in ("generation_config.json", "config.json"):
         value = read_json(folder / file, optional=True).get("eos_token_id")
         if value is not None:
@@ -170,7 +170,7 @@ def read_eos_ids(folder: Path) -> set[int]:
 
 
 def read_tokenizer(folder: Path) -> dict[str, Any]:
-    """The content of tokenizer.json, with the tokens that only the files beside it add."""
+    """Return tokenizer.json's content, with the tokens that only the files beside it add."""
     # Some files keep these two from training, where they would cut or pad a prompt unseen.
     spec = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
     if not isinstance(model := spec.get("model"), dict) or "vocab" not in model:
@@ -191,7 +191,7 @@ def _token_files(folder: Path) -> TokenFiles:
 
 
 def read_chat_templates(folder: Path) -> dict[str, str]:
-    """The chat templates by name. The usual one is `default`.
+    """Return the chat templates by name. The usual one is `default`.
 
     Jinja files replace all that tokenizer_config.json has. transformers reads chat_template.json
     only for a processor, so that comes last.

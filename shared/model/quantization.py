@@ -15,16 +15,19 @@ OTHER_KINDS = "quantised weights other than FP8 (E4M3) by tensor, by line or by 
 
 
 class UnsupportedError(Exception):
-    """Its text names a feature of a model that would change the output if it were ignored."""
+    """A model has a feature that Sluice lacks and cannot ignore. The text names the feature."""
 
 
 @dataclass(frozen=True)
 class Quantization:
-    blocks: bool = False  # else each line of a weight has a scale
+    """Which linear layers are in FP8, and whether their scales go by block or by row."""
+
+    blocks: bool = False  # else each row of a weight has a scale
     spared: tuple[str, ...] = ()  # modules not in FP8: names, wildcards, or `re:` and a pattern
     targets: tuple[str, ...] = ("*",)  # the modules that may be in FP8, in the same forms
 
     def spares(self, module: str) -> bool:
+        """True if this module is left out of FP8."""
         return _matches(module, self.spared) or not _matches(module, self.targets)
 
 
@@ -41,7 +44,10 @@ def read_quantization(folder: Path) -> Quantization | None:
 
 
 def parse_quantization(config: Any) -> Quantization | None:
-    """None if no weight is quantised. It raises `UnsupportedError` for any kind but FP8."""
+    """Parse a `quantization_config`.
+
+    Return None if no weight is quantised, and raise `UnsupportedError` for any kind but FP8.
+    """
     if not config:
         return None
     if not isinstance(config, dict):
@@ -70,7 +76,7 @@ def parse_quantization(config: Any) -> Quantization | None:
 
 
 def _block_of(schemes: list[dict[str, Any]]) -> Any:
-    """The shape of the blocks that share a scale in compressed-tensors' groups, if any."""
+    """Return the shape of the blocks that share a scale in compressed-tensors' groups, if any."""
     kinds = {(one["type"], one["num_bits"], one["strategy"] == "block") for one in schemes}
     if kinds not in ({("float", 8, False)}, {("float", 8, True)}):
         raise UnsupportedError(OTHER_KINDS)

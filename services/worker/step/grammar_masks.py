@@ -16,10 +16,12 @@ from sluice.shared.protocol.messages import Admit
 
 LATE = "its mask was late"  # no caller sees this: the scheduler tries again
 
-Constrained = list[tuple[int, RowMatcher]]  # (run, its matcher), in the order of the masks' lines
+Constrained = list[tuple[int, RowMatcher]]  # (run, its matcher), in the order of the masks
 
 
 class GrammarMasks:
+    """Keeps a matcher for each row that has a grammar, and sends their masks to the device."""
+
     def __init__(self, device: Device, rows: Rows, grammars: GrammarCompiler) -> None:
         self.device = device
         self.rows = rows
@@ -51,7 +53,7 @@ class GrammarMasks:
         self._matchers.pop(row, None)
 
     def assign(self, step: Step) -> Constrained:
-        """Give a line of the masks to each run that will draw under a grammar. Precedes staging."""
+        """Give a mask index to each run that samples under a grammar. Call before `ops.stage`."""
         if not step.adjusted:
             return []
         rows, constrained = step.rows.tolist(), []
@@ -98,6 +100,6 @@ class GrammarMasks:
 
 
 def _advanced_mask(grammar: CompiledGrammar) -> bytes | str:
-    """Rank 0 has it by now. Another rank may still be at work on it."""
+    """Return a slow grammar's mask or error. Rank 0 has it by now, but another rank may wait."""
     assert grammar.next_mask is not None
     return str(error) if (error := grammar.next_mask.exception()) else grammar.next_mask.result()

@@ -1,4 +1,4 @@
-"""The compiled grammars that the scheduler has asked for, and their work beside the step loop."""
+"""Compiles grammars, and makes the masks of slow ones, on threads beside the step loop."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ SLOW_MASK_NICENESS = 10
 
 @dataclass(eq=False)
 class CompiledGrammar:
-    """One compiled copy. Its rows share a lexer, so their masks are made one after another."""
+    """One compiled copy of a grammar. Its rows share a lexer, so their masks are made in turn."""
 
     tenant: str
     matcher: Future[LLMatcher] = field(init=False)
@@ -41,6 +41,8 @@ class CompiledGrammar:
 
 
 class GrammarCompiler:
+    """Holds the grammars that the scheduler has asked for, by their ids."""
+
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
         self._tokenizer: LLTokenizer | None = None
         self._unusable = ""
@@ -55,7 +57,7 @@ class GrammarCompiler:
         self._grammars: dict[int, CompiledGrammar] = {}
 
     def compile(self, order: Compile) -> Future[Compiled]:
-        """Returns at once. A grammar that is forgotten before its turn gets no answer."""
+        """Start compiling a grammar. One that is forgotten before its turn gets no answer."""
         grammar = self._grammars[order.grammar] = CompiledGrammar(order.tenant)
         size = len(order.text)
 
@@ -72,7 +74,10 @@ class GrammarCompiler:
         return _answer(order, grammar, grammar.matcher)
 
     def advance(self, order: Advance) -> Future[Compiled]:
-        """Returns at once. Among a tenant's rows, the one that has cost least goes first."""
+        """Start feeding tokens to a slow grammar's matcher, and making its next mask.
+
+        Among a tenant's rows, the one that has cost least goes first.
+        """
         grammar = self._grammars[order.grammar]
         grammar.next_mask = self._slow_masks.submit(
             lambda: self._next_mask(grammar, order.tokens), grammar.tenant, grammar.mask_time
@@ -115,6 +120,7 @@ class GrammarCompiler:
 def _answer(
     order: Compile | Advance, grammar: CompiledGrammar, future: Future[Any]
 ) -> Future[Compiled]:
+    """Return a future of the reply to the scheduler, which is set once `future` is done."""
     answer: Future[Compiled] = Future()
     # A future keeps its callbacks, and a cycle through this one would keep the grammar.
     incarnation, id, weak = order.incarnation, order.grammar, weakref.ref(grammar)
@@ -130,5 +136,5 @@ def _answer(
 
 
 def _yield_to_the_step_loop() -> None:
-    """Linux keeps a niceness for each thread."""
+    """Lower this thread's priority. Linux keeps a niceness for each thread."""
     os.nice(SLOW_MASK_NICENESS)

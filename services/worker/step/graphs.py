@@ -1,4 +1,4 @@
-"""The parts of a step, run eagerly or replayed from CUDA graphs.
+"""The functions that make up a step, run eagerly or replayed from CUDA graphs.
 
     a plain step      forward ─▶ sample
     an adjusted one   forward ─▶ logits ─▶ (the host sends masks) ─▶ sample_adjusted
@@ -20,6 +20,8 @@ StepFunction = Callable[..., None]
 
 
 class Graphs:
+    """Runs the forward pass, the head and the sampler, from CUDA graphs once they are captured."""
+
     def __init__(self, model: DecoderModel, ops: Ops, pool: KvPool) -> None:
         self.model = model
         self.ops = ops
@@ -39,19 +41,24 @@ class Graphs:
             self._hidden = self._hidden_of[shape]
 
     def score(self, start: int, end: int) -> None:
+        """Compute prompt logprobs for a slice of the last forward pass's tokens."""
         hidden = self.model.finish(self.ops, *(x[start:end] for x in self._hidden))
         self.ops.score(hidden, start, self.model.head)
 
     def sample(self, runs: int, filtered: bool) -> None:
+        """Run the head and the sampler, for a step with no masks, biases or penalties."""
         self._run(self._sample, runs, filtered)
 
     def logits(self, runs: int) -> None:
+        """Run the head alone, for `sample_adjusted` to follow."""
         self._run(self._make_logits, runs)
 
     def sample_adjusted(self, runs: int, filtered: bool) -> None:
+        """Apply masks, biases and penalties to the logits, and sample."""
         self._run(self._sample_adjusted, runs, filtered)
 
     def warm_up(self) -> None:
+        """Compile every kernel and allocate every buffer that a step can need."""
         with self.ops.compiling():
             self.allocate()
             self._score_every_size()
@@ -59,7 +66,7 @@ class Graphs:
         self._score_every_size()
 
     def allocate(self) -> None:
-        """Run every part at every size on padding alone. Sizes differ in kernels and buffers."""
+        """Run every function at every size on padding, as sizes differ in kernels and buffers."""
         self.ops.stage(self.ops.rows.advance([], []))
         short = Graphs(self.model.abridged(), self.ops, self.pool)
         for function, args in short._functions():
@@ -67,13 +74,14 @@ class Graphs:
         short.score(0, 1)
 
     def capture(self, runtime: Runtime) -> None:
+        """Capture a CUDA graph of every function at every size."""
         for function, args in self._functions():
             self._graphs[function.__name__, args] = runtime.capture(partial(function, *args))
             if isinstance(args[0], Shape):
                 self._hidden_of[args[0]] = self._hidden
 
     def _score_every_size(self) -> None:
-        """Scoring may give the head more lines than sampling does. Its tiles go by sixteens."""
+        """Score each multiple of 16 rows: scoring may give the head more rows than sampling."""
         short = Graphs(self.model.abridged(), self.ops, self.pool)
         largest = max(self.ops.shapes()[0], key=lambda shape: shape.tokens)
         short.forward(largest)

@@ -29,6 +29,8 @@ POLL = 0.01
 
 @dataclass(eq=False)
 class RowMatcher:
+    """One row's place in its grammar."""
+
     grammar: CompiledGrammar
     matcher: LLMatcher | None  # None if the grammar is advanced beside the step loop
     unread: list[int]  # output tokens that the matcher has yet to consume
@@ -74,12 +76,14 @@ class MaskBatch:
 
 
 class MaskThreads:
+    """The threads that make a step's masks, with a MaskBatch for each grammar."""
+
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(MAX_THREADS, "mask")
         self._width = min(os.cpu_count() or 1, MASK_THREADS)
 
     def make(self, rows: list[RowMatcher], step_rows: int) -> dict[RowMatcher, bytes | str]:
-        """Each row's mask or error. A row whose grammar is slow has neither."""
+        """Return each row's mask or error. A row whose grammar is slow has neither."""
         batches: dict[CompiledGrammar, MaskBatch] = {}
         for row in rows:
             if not row.grammar.is_slow:
@@ -101,9 +105,9 @@ class MaskThreads:
         return made
 
     def _run(self, batches: list[MaskBatch], seconds: float) -> None:
-        """Return once all have run, or the time is up and only costly ones are left.
+        """Run the batches until all are done, or the time is up and only costly ones are left.
 
-        Time counts only while the lanes use it, so a loaded machine makes no grammar slow.
+        Time counts only while the batches use it, so a loaded machine makes no grammar slow.
         """
         began, queue = time.monotonic(), deque(batches)
         tasks = self._start(queue, min(len(queue), self._width))

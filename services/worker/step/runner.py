@@ -27,7 +27,7 @@ FINISH_REASONS: dict[int, FinishReason | None] = {
 
 
 class StepOutputBuffers:
-    """Where one step in flight leaves its times, its tokens and its prompts' scores."""
+    """The events and pinned memory where one step leaves its times, tokens and prompt scores."""
 
     def __init__(self, device: Device, bounds: Bounds) -> None:
         self.start, self.end = device.event(), device.event()
@@ -38,6 +38,8 @@ class StepOutputBuffers:
 
 @dataclass
 class LaunchedStep:
+    """A step that is queued on the device, with all that `collect` needs to read its result."""
+
     plan: Plan
     buffers: StepOutputBuffers
     rows: np.ndarray
@@ -47,7 +49,7 @@ class LaunchedStep:
     errors: dict[int, str]  # by run
 
     def non_finite_rows(self) -> dict[int, int]:
-        """The serial of each row whose logits were not finite, once the step has ended."""
+        """Map each row whose logits were not finite to its serial. The step must have ended."""
         failed = {s.row: s.serial for s in self.scored if not s.is_finite(self.buffers.scores)}
         for run in (self.buffers.drawn[: len(self.rows), Drawn.TOKEN] == NON_FINITE).nonzero()[0]:
             failed[int(self.rows[run])] = int(self.serials[run])
@@ -55,6 +57,8 @@ class LaunchedStep:
 
 
 class ModelRunner:
+    """Runs plans on the device: updates the rows, launches the step and reads its tokens back."""
+
     def __init__(self, device: Device, graphs: Graphs, grammars: GrammarCompiler) -> None:
         self.device = device
         self.graphs = graphs
@@ -74,6 +78,7 @@ class ModelRunner:
         self._scorer.reset()
 
     def launch(self, plan: Plan) -> LaunchedStep:
+        """Queue a plan's step on the device, and return without waiting for it."""
         self._change_rows(plan)
         step = self.rows.advance(plan.rows, plan.counts)
         constrained, scored = self._masks.assign(step), self._scorer.assign(step)
@@ -96,12 +101,12 @@ class ModelRunner:
             self._download("scores", buffers.scores[: scored[-1].end])
         buffers.end.record()
         if not step.adjusted:
-            self._masks.catch_up()  # before the last step's receipt can be used again
+            self._masks.catch_up()  # before the last step's buffers can be used again
         serials, top_logprobs = self._serials[step.rows], self._top_logprobs[step.rows]
         return LaunchedStep(plan, buffers, step.rows, serials, top_logprobs, scored, errors)
 
     def collect(self, launched: LaunchedStep) -> Result:
-        """Call this once for each launch, in order."""
+        """Wait for a step and return its result. Call this once for each launch, in order."""
         plan, buffers = launched.plan, launched.buffers
         buffers.end.wait()
         tokens = buffers.drawn[: len(launched.rows), Drawn.TOKEN]

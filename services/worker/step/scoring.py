@@ -14,7 +14,7 @@ from sluice.shared.protocol.messages import Admit, Scores, TopLogprobs
 
 @dataclass(frozen=True)
 class ScoredRange:
-    """Consecutive tokens of a step, all of one prompt."""
+    """A range of a step's tokens, all of one prompt, whose logprobs were asked for."""
 
     row: int
     serial: int
@@ -26,6 +26,7 @@ class ScoredRange:
         return NON_FINITE not in scores[self.start : self.end, Drawn.TOKEN]
 
     def read(self, scores: np.ndarray) -> tuple[int, int, Scores]:
+        """Return the row, its serial and this range's scores, from the step's records."""
         records = scores[self.start : self.end]
         logprobs = records.view(np.float32)[:, Drawn.LOGPROB].tolist()
         top = read_top_logprobs(records, self.top_logprobs) if self.top_logprobs else []
@@ -33,6 +34,8 @@ class ScoredRange:
 
 
 class PromptScorer:
+    """Tracks the rows that want prompt logprobs, until their prompts have been computed."""
+
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self._unfinished: dict[int, Admit] = {}  # by row
@@ -50,7 +53,10 @@ class PromptScorer:
         self._unfinished.pop(row, None)
 
     def assign(self, step: Step) -> list[ScoredRange]:
-        """Queue each token's target, if the step scores any. Precedes staging."""
+        """Return the ranges that a step scores, and queue their targets.
+
+        Call before `ops.stage`.
+        """
         if not self._unfinished:
             return []
         ranges, targets = [], np.full((step.num_tokens, 2), -1, np.int32)
@@ -77,7 +83,7 @@ class PromptScorer:
 
 
 def slices(ranges: list[ScoredRange]) -> list[tuple[int, int]]:
-    """Cover the spans with (start, end) of at most SCORE_TOKENS tokens. Short prompts share one."""
+    """Cover the ranges with (start, end) of at most SCORE_TOKENS. Short prompts share one."""
     covered: list[tuple[int, int]] = []
     for scored_range in ranges:
         start = scored_range.start
@@ -91,6 +97,7 @@ def slices(ranges: list[ScoredRange]) -> list[tuple[int, int]]:
 
 
 def read_top_logprobs(records: np.ndarray, count: int) -> list[TopLogprobs]:
+    """Return the first `count` (token, logprob) pairs of each record."""
     tokens = records[:, Drawn.TOP_TOKENS :][:, :count].tolist()
     logprobs = records.view(np.float32)[:, Drawn.TOP_LOGPROBS :][:, :count].tolist()
     return [list(zip(*pair, strict=True)) for pair in zip(tokens, logprobs, strict=True)]

@@ -1,4 +1,4 @@
-"""The ranks of one worker, and what they say to each other beside the runtime's collectives.
+"""The ranks of one worker, and their messages over sockets, beside the runtime's collectives.
 
 Rank 0 alone talks to Redis. It has four private sockets to each other rank, one for each thread
 that needs one, so that no message has to be told from another.
@@ -30,6 +30,8 @@ VARIABLES = {
 
 
 class Channel:
+    """A socket to another rank, which carries msgpack messages."""
+
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
 
@@ -37,11 +39,14 @@ class Channel:
         self._connection.send_bytes(msgspec.msgpack.encode(message))
 
     def receive(self, kind: Any) -> Any:
-        """Raises EOFError or OSError if the other rank has ended."""
+        """Wait for a message of this type.
+
+        Raise EOFError or OSError if the other rank has ended.
+        """
         return msgspec.msgpack.decode(self._connection.recv_bytes(), type=kind)
 
     def drain(self) -> bool:
-        """Drop what has come, and tell if anything had."""
+        """Drop the messages that have come, and return True if there were any."""
         heard = False
         while self._connection.poll():
             heard = bool(self._connection.recv_bytes())
@@ -49,9 +54,11 @@ class Channel:
 
 
 class RankSockets(NamedTuple):
-    orders: Channel  # the scheduler's messages, and what the ranks settle while they follow one
-    sampled: Channel
-    staging: Channel
+    """The four channels between rank 0 and one other rank."""
+
+    orders: Channel  # the scheduler's messages, and what the ranks agree on while handling one
+    sampled: Channel  # each step's tokens
+    staging: Channel  # the digest of an update's weights, and whether they fit
     heartbeats: Channel
 
     @classmethod
@@ -60,14 +67,17 @@ class RankSockets(NamedTuple):
 
 
 class RankGroup(NamedTuple):
-    """Every rank must call the methods in the same order. With one rank they do nothing."""
+    """The tensor-parallel group, as one rank sees it.
+
+    Every rank must call the methods in the same order. With one rank they do nothing.
+    """
 
     rank: int = 0
     size: int = 1
     peers: Sequence[RankSockets] = ()  # rank 0's go to the others; theirs is to rank 0
 
     def gather(self, value: T, kind: Any) -> list[T]:
-        """Each rank's value, by rank."""
+        """All-gather a small value: return every rank's, in the order of the ranks."""
         if self.rank:
             self.peers[0].orders.send(value)
             return self.peers[0].orders.receive(list[kind])
@@ -78,7 +88,7 @@ class RankGroup(NamedTuple):
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the block fails on one rank, it fails on all. It must not wait for another rank."""
+        """Raise on every rank if the block fails on any. It must not wait for another rank."""
         try:
             yield
         except Exception as error:
@@ -92,7 +102,7 @@ class RankGroup(NamedTuple):
         """Start the runtime's collectives."""
         if self.size == 1:
             return
-        # Every rank draws for itself, so all must round alike.
+        # Every rank samples for itself, so all must round alike.
         if len(kinds := set(self.gather(runtime.device.description, str))) > 1:
             found = " and ".join(sorted(kinds))
             raise SluiceError(f"--tensor-parallel-size needs devices of one kind, not {found}.")

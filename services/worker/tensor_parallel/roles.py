@@ -1,4 +1,4 @@
-"""Rank 0 passes the scheduler's messages on, and every rank follows each of them."""
+"""The roles of the ranks: rank 0 passes the scheduler's messages on, and the others follow."""
 
 import contextlib
 import logging
@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 
 class Leader(Worker):
+    """Rank 0's Worker, which broadcasts each message and checks the other ranks' tokens."""
+
     def __init__(self, lifecycle: WorkerLifecycle, copies: Path, group: RankGroup) -> None:
         super().__init__(lifecycle, copies)
         self._peers = group.peers
@@ -41,9 +43,7 @@ class Leader(Worker):
         self._unheard = list(group.peers)
 
     def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
-        if not isinstance(
-            message, StageWeights
-        ):  # the keeper calls on the others when it needs them
+        if not isinstance(message, StageWeights):  # the keeper calls the others when it must
             for peer in self._peers:
                 peer.orders.send(message)
         return super().handle(message)
@@ -62,7 +62,7 @@ class Leader(Worker):
 
 
 class Follower:
-    """It has no watchdog: if it hangs, rank 0 does."""
+    """The loop of a rank other than 0. It has no watchdog: if it hangs, rank 0 does."""
 
     def __init__(self, lifecycle: WorkerLifecycle, group: RankGroup) -> None:
         self._worker = Worker(lifecycle)
@@ -108,7 +108,7 @@ class Follower:
 
 
 def _exit_after(loop: Callable[[], None]) -> NoReturn:
-    """At once, as an orderly exit could wait for a collective."""
+    """Run a loop, then exit the process at once: an orderly exit could wait for a collective."""
     try:
         with contextlib.suppress(EOFError, ConnectionError):  # rank 0 has gone
             loop()

@@ -1,4 +1,4 @@
-"""The weights of a worker with several ranks.
+"""The WeightKeeper of a worker with several ranks.
 
 The private copies on disk are whole, and rank 0 makes them, so they suit any number of ranks. Each
 rank has its own shard on its device, and in its host copy.
@@ -22,7 +22,10 @@ from sluice.shared.model.config import ModelConfig
 
 
 class ShardKeeper(WeightKeeper):
-    """Every rank calls `load` and `put_away` at once. Rank 0 alone calls `stage`."""
+    """Keeps one rank's shard of the weights.
+
+    Every rank calls `load` and `offload` at once, and rank 0 alone calls `stage`.
+    """
 
     def __init__(self, folder: Path, config: ModelConfig, shard: Shard) -> None:
         super().__init__(folder, config, shard.whole)
@@ -31,7 +34,7 @@ class ShardKeeper(WeightKeeper):
         self._asking = Lock()
 
     def follow_staging(self) -> None:
-        """The other ranks' part in `stage`. It never returns."""
+        """On a rank other than 0, copy each staged update's shard to host memory, forever."""
         channel = self._group.peers[0].staging
         while True:
             channel.send(self._hold(channel.receive(str)))

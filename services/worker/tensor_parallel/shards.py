@@ -3,7 +3,7 @@
 A rank's model is an ordinary one, built from a config with fewer heads and narrower MLPs. Each of
 its tensors is then either whole, or smaller than the checkpoint's along one axis, and is cut there.
 So nothing here knows a model's names. Layers that are cut by their inputs give partial sums, which
-`reducing.py` adds up.
+`all_reduce.py` adds up.
 """
 
 from itertools import chain
@@ -27,9 +27,10 @@ from sluice.shared.model.config import ModelConfig
 
 
 def config_of_rank(config: ModelConfig, size: int) -> ModelConfig:
-    """KV heads that are fewer than the ranks are repeated. Each rank has a slice of every expert.
+    """Return the config of one rank's share of a model.
 
-    Latent attention goes by heads too. Its compressed KV and its indexer stay whole.
+    KV heads that are fewer than the ranks are repeated. Each rank has a slice of every expert.
+    Latent attention goes by heads too, but its compressed KV and its indexer stay whole.
     """
 
     def share(name: str, whole: int) -> int:
@@ -39,7 +40,7 @@ def config_of_rank(config: ModelConfig, size: int) -> ModelConfig:
             )
         return whole // size
 
-    kv, experts = config.num_key_value_heads, getattr(config, "experts", None)
+    kv, experts = config.num_key_value_heads, config.experts
     own = replace(
         config,
         num_attention_heads=share("num_attention_heads", config.num_attention_heads),
@@ -55,7 +56,10 @@ def config_of_rank(config: ModelConfig, size: int) -> ModelConfig:
 
 
 class Shard:
-    """`whole` and `own` are the censuses of the model and of this rank's share."""
+    """Cuts whole tensors to one rank's share.
+
+    `whole` and `own` are the MetaParameters of the model and of that share.
+    """
 
     def __init__(self, group: RankGroup, whole: Parameters, own: Parameters) -> None:
         self.group = group
@@ -63,7 +67,7 @@ class Shard:
         self.own = own
 
     def load(self, params: Parameters, reader: TensorReader) -> str:
-        """Fill this rank's slots from a source of whole tensors, on every rank at once.
+        """Fill this rank's parameters from a reader of whole tensors, on every rank at once.
 
         The digest is that of the whole tensors, so it does not depend on the number of ranks. They
         share the work of it.
@@ -83,8 +87,10 @@ class Shard:
         return joint_digest(group.gather(digests, list[tuple[str, bytes]]))
 
     def cut(self, reader: TensorReader) -> TensorReader:
+        """Return a reader of this rank's slice of each tensor."""
+
         def read(name: str) -> np.ndarray:
-            # A line's scale depends on all of the line, so such a weight is quantised whole.
+            # A row's scale depends on all of the row, so such a weight is quantised whole.
             weight = weight_of(name)
             if self.whole.named[weight].dtype == FP8 and self._gives_partial_sums(weight):
                 return as_served(self.whole, reader, name)[self._slices(name)]
@@ -96,7 +102,7 @@ class Shard:
         return read
 
     def paste(self, name: str, values: np.ndarray, whole: np.ndarray) -> None:
-        """The reverse of `cut`. Of the ranks that hold one piece, only the first writes it."""
+        """Write this rank's slice into a whole tensor. Of ranks with one slice, the first does."""
         if values.size and self.group.rank % (self.group.size * values.size // whole.size) == 0:
             whole[self._slices(name)] = values.reshape(self.own.named[name].shape)
 
@@ -113,6 +119,6 @@ class Shard:
         return self.own.named[weight].shape[1:] != self.whole.named[weight].shape[1:]
 
     def _is_summed(self, name: str) -> bool:
-        """A bias that must go into only one of the partial sums."""
+        """True for the bias of a row-parallel layer, which only one rank may add."""
         weight = name.removesuffix(".bias") + ".weight"
         return weight in self.whole.named and self._gives_partial_sums(weight)

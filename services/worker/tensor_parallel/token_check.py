@@ -1,4 +1,4 @@
-"""Every rank draws for itself. Rank 0 reports a step only once all have drawn the same."""
+"""Checks that all ranks sampled the same tokens, before rank 0 reports a step."""
 
 from typing import Self
 
@@ -8,7 +8,7 @@ from sluice.shared.protocol.messages import Fault, Result
 
 
 class SampledTokens(Struct, array_like=True):
-    """A step's tokens, each with the serial of its row's use."""
+    """One rank's tokens of a step, each with its row's serial."""
 
     tokens: list[tuple[int, int]]
     errors: dict[int, str]  # by serial
@@ -20,13 +20,17 @@ class SampledTokens(Struct, array_like=True):
 
 
 class TokenCheck:
-    """A grammar may reach its limits on one rank first. Its row then fails, and is left out."""
+    """Compares the ranks' tokens.
+
+    A grammar may reach its limits on one rank first: its row then fails, and is left out.
+    """
 
     def __init__(self) -> None:
         self._incarnation = ""
         self._failed: dict[int, str] = {}
 
     def check(self, result: Result, others: list[SampledTokens]) -> Result | Fault:
+        """Return the result with every rank's grammar errors, or a Fault if tokens differ."""
         if result.incarnation != self._incarnation:
             self._incarnation, self._failed = result.incarnation, {}
         own, failed = SampledTokens.of(result), self._failed

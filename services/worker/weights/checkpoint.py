@@ -19,7 +19,7 @@ COMPARED_BYTES = 1 << 20
 def read_checkpoint(
     folder: Path, wanted: Callable[[str], bool] = lambda name: True
 ) -> dict[str, np.ndarray]:
-    """The wanted tensors by their names, from the files that transformers would load."""
+    """Return the wanted tensors by name, from the files that transformers would load."""
     entry = folder / weights_entry(folder)
     if entry.suffix == ".json":
         return _read_shards(folder, entry, wanted)
@@ -34,7 +34,7 @@ def read_checkpoint(
 
 
 def safe_copy(values: np.ndarray) -> np.ndarray:
-    """A copy that the kernel makes. If the file was truncated, that is an error and no SIGBUS."""
+    """Copy a mapped array through the OS, so that a truncated file is an error and no SIGBUS."""
     with tempfile.TemporaryFile(buffering=0) as file:
         rest = values.reshape(-1).view(np.uint8).data
         while rest:
@@ -44,7 +44,7 @@ def safe_copy(values: np.ndarray) -> np.ndarray:
 
 
 def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
-    """Compared in pieces, so that it takes no memory, and ends at the first difference."""
+    """Compare two arrays in chunks, which takes no memory and ends at the first difference."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     ours, theirs = (values.reshape(-1).view(np.uint8) for values in (first, second))
@@ -53,7 +53,10 @@ def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
-    """transformers loads all that the listed files hold, and of two copies the later."""
+    """Read every tensor in the files that an index lists, as transformers does.
+
+    Of two copies transformers takes the later, so it is an error if the index means another.
+    """
     weight_map = read_weight_map(index)
     shards = {file: _read_file(folder / file, wanted) for file in sorted(set(weight_map.values()))}
     last = {name: file for file, tensors in shards.items() for name in tensors}

@@ -18,7 +18,10 @@ CHUNK_BYTES = 1 << 26  # pinning more at once would hold up the steps that run m
 
 
 class HostCopy:
-    """From here the weights reach a card at the speed of its bus. The memory is pinned once."""
+    """The weights in pinned host memory, from where they reach a card at the speed of its bus.
+
+    The memory is pinned once.
+    """
 
     def __init__(self, meta_params: Parameters) -> None:
         self.digest: str | None = None  # None unless it holds a whole set
@@ -28,11 +31,14 @@ class HostCopy:
         self._tied: set[str] = set()  # the tensors that this set has no values for
 
     def fill(self, reader: TensorReader) -> str:
+        """Read a set of weights into host memory, and return their digest."""
         self._prepare_to_overwrite()
         self.digest = read_weights(self._meta_params, reader, self._put)
         return self.digest
 
     def download(self, params: Parameters, digest: str) -> None:
+        """Copy the device's weights, whose digest is given, to host memory."""
+
         def get(name: str) -> None:
             if params.is_tied(name):
                 return None
@@ -48,6 +54,7 @@ class HostCopy:
         self.digest = digest
 
     def upload(self, params: Parameters) -> None:
+        """Copy the weights from host memory to the device."""
         for name in params.ties:
             params.set_tied(name, name in self._tied)
         for name, param in params.named.items():
@@ -81,6 +88,7 @@ class HostCopy:
         self.digest, self._tied = None, set(self._meta_params.ties)
 
     def _chunks_of(self, name: str) -> Iterator[tuple[Memory, int]]:
+        """Return a tensor's pinned chunks with their offsets, pinning them on first use."""
         nbytes = self._meta_params.named[name].nbytes
         offsets = range(0, nbytes, CHUNK_BYTES)
         if name not in self._chunks:
@@ -90,7 +98,7 @@ class HostCopy:
 
 
 class DiskCopies:
-    """A folder for each set of weights, named by its digest, with a file of raw bytes a tensor."""
+    """Private copies of weights on disk: a folder for each digest, and a raw file a tensor."""
 
     def __init__(self, root: Path, meta_params: Parameters) -> None:
         self._root = root
@@ -100,9 +108,9 @@ class DiskCopies:
         return (self._root / digest).is_dir()
 
     def write(self, reader: TensorReader) -> str:
-        """Return the copy's temporary name.
+        """Write a copy of the weights, and return its temporary name.
 
-        Only the kernel reads the source's bytes. So if a trainer truncates a mapped checkpoint
+        Only the OS reads the reader's bytes. So if a trainer truncates a mapped checkpoint
         meanwhile, that is an error here, where reading it ourselves would be a SIGBUS.
         """
         folder = self._root / f"unfinished-{uuid.uuid4().hex}"
@@ -135,7 +143,10 @@ class DiskCopies:
             path.unlink()
 
     def reader(self, copy: str, writable: bool = False) -> TensorReader:
-        """It raises OSError, KeyError or ValueError if a file is missing or of another size."""
+        """Return a reader that maps a copy's files.
+
+        It raises OSError, KeyError or ValueError if a file is missing or of another size.
+        """
         files = {path.stem: path for path in (self._root / copy).iterdir()}
 
         def read(name: str) -> np.ndarray:

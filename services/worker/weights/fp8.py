@@ -89,7 +89,7 @@ def take_widening_scales(
 
 
 def widened(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Where scales are by block, the last blocks may be cut short."""
+    """Dequantise an FP8 weight. Where scales are by block, the last blocks may be cut short."""
     for axis, side in enumerate(values.shape):
         if scales.shape[axis] not in (1, side):
             scales = scales.take(np.arange(side) // BLOCK, axis)
@@ -99,7 +99,7 @@ def widened(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
 def served_tensors(
     params: Parameters, reader: Callable[[str], np.ndarray], name: str
 ) -> dict[str, np.ndarray]:
-    """A weight in its slot's type, and its scales if that is FP8. All of it is finite."""
+    """Return a weight in its served type, with its scales if that is FP8, checked to be finite."""
     values, dtype = reader(name), params.named[name].dtype
     if dtype != FP8:
         return {name: cast_finite(name, values, dtype)}
@@ -113,5 +113,5 @@ def served_tensors(
 
 
 def as_served(params: Parameters, reader: Callable[[str], np.ndarray], name: str) -> np.ndarray:
-    """One tensor of those."""
+    """Return one weight or one scale tensor, as `served_tensors` makes it."""
     return served_tensors(params, reader, weight_of(name))[name]

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StagingTask:
+    """One weight update that is being copied beside the step loop."""
+
     operation: str
     answer: Future[WeightsStaged] = field(default_factory=Future)
     cancelled: bool = False
@@ -44,6 +46,8 @@ class StagingTask:
 
 
 class WeightKeeper:
+    """Loads the committed weights, stages updates, and keeps copies for sleeps."""
+
     def __init__(self, folder: Path, config: ModelConfig, meta_params: Parameters) -> None:
         self.digest = ""  # of the committed weights, wherever they are
         self._config = config
@@ -81,7 +85,10 @@ class WeightKeeper:
         return digest
 
     def offload(self, params: Parameters | None, weights: Weights | None, level: int) -> None:
-        """See to a copy, so that the device's can go. `params` is None if it already has."""
+        """Make sure that the host or the disk has the weights, so that the device's can be freed.
+
+        Level 1 prefers the host, and level 2 the disk. `params` is None if they are already freed.
+        """
         with self._lock:
             if weights and weights.digest != self.digest:
                 self.digest, params = weights.digest, None  # staging has made the copies
@@ -100,7 +107,10 @@ class WeightKeeper:
             self._sleep_level = level
 
     def stage(self, order: StageWeights) -> Future[WeightsStaged] | None:
-        """Returns at once."""
+        """Start copying an update's checkpoint on a thread, and cancel any earlier one.
+
+        An order with no source only cancels.
+        """
         last = self._task
         if last and last.operation == order.operation:
             return last.answer
@@ -139,7 +149,7 @@ class WeightKeeper:
             return task.digest
 
     def _copy(self, task: StagingTask, checkpoint: TensorReader) -> tuple[str, TensorReader]:
-        """A private copy's temporary name, and a source that reads it."""
+        """Copy a checkpoint to disk. Return the copy's temporary name, and a reader of it."""
         copy = self._disk.write(_cancellable(task, checkpoint))
         for name in repeated_tensors(self._meta_params, self._disk.reader(copy)):
             self._disk.drop(copy, name)
@@ -149,6 +159,7 @@ class WeightKeeper:
         return copy, _cancellable(task, reader)
 
     def _require_room(self, reader: TensorReader) -> None:
+        """Refuse an update that unties the head, if the device has no room for that."""
         for name in self._meta_params.ties.keys() - self._untied:
             if reader(name).size:
                 self._meta_params.runtime.device.require(
@@ -169,6 +180,7 @@ class WeightKeeper:
         return folder
 
     def _readers(self, weights: Weights | None) -> Iterator[Callable[[], TensorReader]]:
+        """Yield ways to open the committed weights: the private copy, then their checkpoint."""
         yield lambda: self._disk.reader(weights.digest if weights else self.digest)
         if weights:  # for a replica that joins after the update
             yield lambda: checkpoint_reader(self._find(weights.source), self._meta_params)
@@ -179,6 +191,7 @@ class WeightKeeper:
     def _loads(
         self, params: Parameters, open_reader: Callable[[], TensorReader], digest: str
     ) -> bool:
+        """Load the device from a reader, and return True if the weights have this digest."""
         try:
             return self._read_into(params, open_reader) == digest
         except (SluiceError, OSError, KeyError, ValueError):

@@ -38,18 +38,19 @@ from sluice.shared.model.config import read_model_config
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-TensorReader = Callable[[str], np.ndarray]  # by a slot's name. A tied tensor has NO_VALUES
+TensorReader = Callable[[str], np.ndarray]  # by a parameter's name. A tied tensor has NO_VALUES
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
 
 def checkpoint_reader(folder: Path, params: Parameters) -> TensorReader:
-    """A checkpoint's weights, in which a head that only repeats the embedding is tied to it."""
+    """Return a reader of a checkpoint, in which a head that equals the embedding is tied to it."""
     stored = open_checkpoint(folder, params)
     repeats = repeated_tensors(params, stored)
     return lambda name: NO_VALUES if name in repeats else stored(name)
 
 
 def repeated_tensors(params: Parameters, reader: TensorReader) -> list[str]:
+    """Return the names of the tensors that may be tied, and equal the one that they would share."""
     return [name for name, other in params.ties.items() if same_bytes(reader(name), reader(other))]
 
 
@@ -80,9 +81,10 @@ def open_checkpoint(folder: Path, params: Parameters) -> TensorReader:
 
 
 def _complete_tie(tensors: dict[str, np.ndarray], params: Parameters) -> None:
-    """As in transformers, either tensor stands in for the other, and if both are there each counts.
+    """Fill in the embedding or the head of a tied checkpoint that stores only one of them.
 
-    An update may be tied although the served model is not. Its head is then a copy.
+    As in transformers, if both are there each counts. An update may be tied although the served
+    model is not: its head is then a copy.
     """
     if EMBEDDING not in tensors and HEAD in tensors:
         tensors[EMBEDDING] = tensors.pop(HEAD)
@@ -91,6 +93,8 @@ def _complete_tie(tensors: dict[str, np.ndarray], params: Parameters) -> None:
 
 
 def dummy_reader(params: Parameters) -> TensorReader:
+    """Return a reader of seeded random weights, for --load-format dummy."""
+
     @cache
     def stock(size: int) -> np.ndarray:
         return draw(0, (size + DUMMY_PERIOD,))
@@ -117,7 +121,7 @@ def dummy_reader(params: Parameters) -> TensorReader:
 
 
 def load_weights(params: Parameters, reader: TensorReader, progress: bool = True) -> str:
-    """Fill every slot in place, showing progress. Return the digest."""
+    """Fill every parameter in place, showing progress. Return the digest."""
 
     def upload(name: str, values: np.ndarray) -> None:
         params.runtime.upload(params.named[name].tensor, values, params.named[name].offset)
@@ -154,12 +158,13 @@ def read_weights(
 
 
 def joint_digest(digests: Iterable[list[tuple[str, bytes]]]) -> str:
+    """Return the weights' digest: a hash of the tensors' own, in the order of their names."""
     by_name = sorted(pair for pairs in digests for pair in pairs)
     return hashlib.sha256(b"".join(digest for _, digest in by_name)).hexdigest()
 
 
 def tensor_digests(tensors: dict[str, np.ndarray]) -> list[tuple[str, bytes]]:
-    """A tied head and a KV scale of 1 have none: a checkpoint without them means the same."""
+    """Hash each tensor, except a tied head or a KV scale of 1, which a checkpoint may leave out."""
     return [
         (name, _tensor_digest(name, values))
         for name, values in tensors.items()
@@ -174,7 +179,7 @@ def _tensor_digest(name: str, values: np.ndarray) -> bytes:
 
 
 def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:
-    """On several threads, with the results in the order of the names."""
+    """Call `work` with each parameter's name, on several threads. Yield the results by name."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
         yield from threads.map(work, sorted(params.named))
 

@@ -21,13 +21,13 @@ def is_weight_scale(name: str) -> bool:
 
 
 def weight_of(name: str) -> str:
-    """The weight that a scale belongs to. Any other tensor stands for itself."""
+    """Return the name of the weight that a scale belongs to. Any other name stays as it is."""
     return name.removesuffix(SCALE) if is_weight_scale(name) else name
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """Where one tensor of a checkpoint goes."""
+    """Where one named tensor of a checkpoint lies, within a device tensor that may fuse several."""
 
     tensor: Tensor
     offset: int
@@ -40,11 +40,13 @@ class Parameter:
 
     @property
     def is_packed(self) -> bool:
-        """Then it has no address, and only `upload` and `download` reach it."""
+        """True if it has a layout of its own, so only `upload` and `download` can reach it."""
         return isinstance(self.tensor, OwnLayout)
 
 
 class Parameters:
+    """Allocates a model's parameters as its layers declare them, and finds them by name."""
+
     def __init__(
         self, runtime: Runtime, dtype: DType, quantization: Quantization | None = None
     ) -> None:
@@ -52,13 +54,15 @@ class Parameters:
         self.dtype = dtype
         self.quantization = quantization
         self.named: dict[str, Parameter] = {}
-        self.ties: dict[str, str] = {}  # a tensor that may share the slot of the one that it names
+        self.ties: dict[
+            str, str
+        ] = {}  # a tensor that may share the memory of the one that it names
         self.ignored_modules: list[str] = []  # how the names start of tensors that go nowhere
         self.widened: set[str] = set()  # never served in FP8, though a checkpoint may have them so
         self.nbytes = 0
 
     def declare(self, shapes: Mapping[str, tuple[int, ...]], dtype: DType | None = None) -> Tensor:
-        """One tensor that holds the named ones, stacked along their first axis."""
+        """Allocate one tensor that holds the named ones, stacked along their first axis."""
         first, dtype = next(iter(shapes.values())), dtype or self.dtype
         shape = (sum(part[0] for part in shapes.values()), *first[1:])
         is_weight = len(shape) == 2 and not is_weight_scale(next(iter(shapes)))
@@ -70,14 +74,14 @@ class Parameters:
         return tensor
 
     def declare_tied(self, name: str, other: str) -> None:
-        """A weight that is `other`, for as long as the loaded weights have no values for it."""
+        """Declare a weight that shares `other`'s memory while the checkpoint has none for it."""
         self.named[name], self.ties[name] = self.named[other], other
 
     def is_tied(self, name: str) -> bool:
         return name in self.ties and self.named[name] is self.named[self.ties[name]]
 
     def set_tied(self, name: str, tied: bool) -> None:
-        """Give such a weight memory of its own, or take it away. Graphs that read it go stale."""
+        """Tie a weight, or give it memory of its own. Graphs that read it go stale."""
         if tied == self.is_tied(name):
             return
         shared = self.named[self.ties[name]]
@@ -90,7 +94,7 @@ class Parameters:
     def linear(
         self, outputs: dict[str, int], inputs: int, bias: bool, wide: bool = False
     ) -> Linear:
-        """Several linear layers on the same input, as one. A wide one is never served in FP8."""
+        """Declare several linear layers on one input, fused. A wide one is never served in FP8."""
         in_fp8 = self.quantization and not wide and not all(map(self.quantization.spares, outputs))
         weights = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
         if wide:
@@ -134,7 +138,10 @@ class Parameters:
 
 
 class MetaParameters(Parameters):
-    """Allocates nothing. A model built on it tells what it needs before any memory is taken."""
+    """Parameters with shapes and types but no memory, as on PyTorch's meta device.
+
+    A model built on them tells what it needs before any memory is taken.
+    """
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return None

@@ -1,4 +1,4 @@
-"""The ways that checkpoints name their tensors, brought to the one that we use."""
+"""Renames a checkpoint's tensors to the names that the models declare."""
 
 import re
 from pathlib import Path
@@ -30,11 +30,15 @@ UNSERVED = re.compile(
 
 
 def is_served(name: str) -> bool:
+    """False for a tensor that is never read, such as a vision tower's."""
     return not UNSERVED.match(_unwrapped(name))
 
 
 def rename_tensors(stored: Tensors, folder: Path) -> Tensors:
-    """With experts one by one, as views, and without the layers for multi-token prediction."""
+    """Return the tensors under the models' names.
+
+    Stacked experts become a view each, and the layers for multi-token prediction are dropped.
+    """
     tensors = {_unwrapped(name): values for name, values in stored.items()}
     mtp_layers = tuple(name.removesuffix(MTP_LAYER) + "." for name in tensors if MTP_LAYER in name)
     result: Tensors = {}
@@ -61,7 +65,7 @@ def _unwrapped(name: str) -> str:
 
 
 def _unstacked(tensors: Tensors, match: re.Match[str], folder: Path) -> Tensors:
-    """A stack is [experts, lines, inputs], and in gate_up each expert's gate comes first."""
+    """Split a stack of [experts, rows, inputs] by expert. In gate_up, the gate comes first."""
     (module, kind, suffix), stack = match.groups(), tensors[match[0]]
     parts, weights = kind.split("_"), tensors.get(f"{module}.{kind}_proj", stack)
     if suffix and stack.size == 1:  # one scale for all

@@ -1,4 +1,4 @@
-"""Committed weights for a worker that missed their update, from another replica on its machine.
+"""Gets the committed weights from another replica on this machine, after a missed update.
 
 The trainer's checkpoint may be long gone. The loader checks the digest, whoever made the copy.
 """

@@ -33,9 +33,10 @@ def require_same_config(folder: Path, served: ModelConfig) -> None:
 
 
 class ServedTokenizer:
-    """The tokenizer's files as they were at the start, since a trainer may save over them.
+    """Checks an update's tokenizer against the files that the server started with.
 
-    Parsing one holds up the steps, so that is done only when an update's files are other bytes.
+    They are kept in memory, since a trainer may save over them. Parsing a tokenizer holds up the
+    steps, so that is done only when an update's files are other bytes.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -43,6 +44,7 @@ class ServedTokenizer:
         self._templates, self._eos_ids = read_chat_templates(folder), read_eos_ids(folder)
 
     def check(self, folder: Path) -> None:
+        """Refuse a folder with other tokens, and warn of other chat templates or EOS ids."""
         files = _tokenizer_files(folder)
         both = files.keys() & self._files.keys()
         if "tokenizer.json" in both and files != self._files:
