@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
-from sluice.services.worker.weights.finite import finite
+from sluice.services.worker.weights.finite import cast_finite
 from sluice.shared.errors import SluiceError
 
 DTYPES = ["float32", "float16", "bfloat16", FP8]
@@ -15,7 +15,7 @@ DTYPES = ["float32", "float16", "bfloat16", FP8]
 def test_the_largest_finite_values_pass(dtype):
     most = ml_dtypes.finfo(NUMPY_TYPES[dtype]).max
     values = np.array([[most, -most], [0.0, -0.0]], NUMPY_TYPES[dtype])
-    assert finite("w", values, dtype).tobytes() == values.tobytes()
+    assert cast_finite("w", values, dtype).tobytes() == values.tobytes()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -23,9 +23,9 @@ def test_the_largest_finite_values_pass(dtype):
 def test_one_value_that_is_not_finite_is_refused(dtype, value):
     values = np.array([1, -1, value, 0], NUMPY_TYPES[dtype])
     with pytest.raises(SluiceError, match="w holds NaN or infinity"):
-        finite("w", values, dtype)
+        cast_finite("w", values, dtype)
 
 
 def test_a_value_too_large_for_the_serving_type_is_refused():
     with pytest.raises(SluiceError, match="infinity as float16"):
-        finite("w", np.array([1e5], np.float32), "float16")
+        cast_finite("w", np.array([1e5], np.float32), "float16")
