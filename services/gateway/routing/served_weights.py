@@ -1,19 +1,11 @@
 """Decides which weights a gateway serves under its model's name, and which replicas have them."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
 from sluice.shared.protocol.control import CheckpointId, Control
 from sluice.shared.protocol.status import ReplicaStatus
-
-log = logging.getLogger(__name__)
-
-UNVERIFIED = (
-    "Cannot check that the replicas have the weights of %s: they name another MODEL, and one side "
-    "has no weight files to compare. Give every service the same --served-model-name."
-)
 
 
 class ServedWeights:
@@ -34,9 +26,15 @@ class ServedWeights:
     def problem(self, status: ReplicaStatus, control: Control | None) -> str | None:
         """Why the replica's weights must not be served."""
         mine, is_updated = self.checkpoint, control and control.weights and not status.origin
-        if mine and status.checkpoint and not is_updated and self._matches(status) is False:
+        if mine and (its := status.checkpoint) and not is_updated and not mine.matches(its):
+            if mine.matches(its) is None:
+                return (
+                    f"Its worker was started on {its.model}, and the gateway cannot check that "
+                    f"against its own {mine.model}, as one of them has no weight files. If they "
+                    "are one model, give every service the same --served-model-name."
+                )
             return (
-                f"Its worker was started on {status.checkpoint.model}, with other weights than the "
+                f"Its worker was started on {its.model}, with other weights than the "
                 f"gateway's {mine.model}. Start both on the same MODEL, or update every replica by "
                 "POST /admin/weights."
             )
@@ -71,8 +69,6 @@ class ServedWeights:
             self._origin = old if keeps_old else commonest
             self.proposal = None if keeps_old else (old, commonest)
             self._is_verified = bool(found[True])
-            if self.checkpoint and not self._is_verified:
-                log.warning(UNVERIFIED, self.checkpoint.model)
 
     def _restore_origin(self, origins: set[str | None], control: Control) -> None:
         """Propose this gateway's again, once the replicas of another MODEL's gateway have gone."""
@@ -81,13 +77,14 @@ class ServedWeights:
             self.proposal = control.origin, self._origin
 
     def _matches(self, status: ReplicaStatus) -> bool | None:
+        """Whether the replica is proven to have this gateway's MODEL. None if no check applies."""
         mine, its = self.checkpoint, status.checkpoint
-        return mine.matches(its) if mine and its else None
+        return bool(mine.matches(its)) if mine and its else None
 
     def _other_updated_model(self, mine: CheckpointId, control: Control) -> CheckpointId | None:
         """A trainer may overwrite MODEL, or start a gateway on the update's own folder."""
         base, weights = control.updated_model, control.weights
-        if self.has_served or not (base and weights) or mine.matches(base) is not False:
+        if self.has_served or not (base and weights) or mine.matches(base):
             return None
         names = mine.model, str(Path(mine.model).expanduser().resolve())
         return None if base.model in names or weights.source in names else base

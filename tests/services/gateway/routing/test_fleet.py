@@ -74,7 +74,10 @@ def test_a_conversations_next_turn_follows_the_last():
 
 def test_a_replica_that_missed_an_applied_update_is_not_routed_to():
     fleet = Fleet()
-    fleet.see([status(0, follows=9), status(1, follows=4), status(2, follows=0)])
+    statuses = [status(name) for name in range(3)]
+    for one, follows in zip(statuses, (9, 4, 0), strict=True):
+        one.control.follows = follows
+    fleet.see(statuses)
     fleet.follow(Control(revision=9, recomputed=9), applied=False)
     assert serving(fleet) == ["0", "1"]
     fleet.follow(Control(revision=9, recomputed=9), applied=True)

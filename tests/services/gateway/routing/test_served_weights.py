@@ -64,6 +64,15 @@ def test_a_gateway_with_no_weight_files_moves_to_a_replica_that_names_its_model(
     assert (serving(fleet), fleet.weights.proposal) == (["b"], ("a", "b"))
 
 
+@pytest.mark.parametrize("recorded", [None, "a", "gone"])
+def test_a_replica_whose_weights_cannot_be_checked_is_kept_out_with_the_remedy(recorded):
+    fleet = Fleet(checkpoint=CheckpointId("/tokenizer"))
+    fleet.follow(Control(origin=recorded), applied=True)
+    fleet.see([unchecked := status("a", origin="a", checkpoint=A)])
+    assert (serving(fleet), fleet.weights.proposal) == ([], None)
+    assert "--served-model-name" in fleet.problem(unchecked)
+
+
 def test_a_gateway_serves_again_once_another_models_replicas_have_gone():
     fleet, own = Fleet(checkpoint=A), status("a", origin="a", checkpoint=A)
     fleet.follow(Control(origin="a"), applied=True)
@@ -81,6 +90,7 @@ def test_a_gateway_serves_again_once_another_models_replicas_have_gone():
         (CheckpointId("/a", sample="overwritten"), ["a"]),
         (CheckpointId("/step", sample="step"), ["a"]),
         (B, []),
+        (CheckpointId("/tokenizer"), []),
     ],
 )
 def test_an_update_is_served_by_the_gateways_of_the_model_that_it_updated(mine, served):
