@@ -10,6 +10,7 @@ import msgspec
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from sluice.services.gateway.http.errors import ErrorReply
 
@@ -42,6 +43,13 @@ class Api(FastAPI):
     def __init__(self, **settings: Any) -> None:
         super().__init__(redoc_url=None, **settings)
         self.operations: list[OpenApiOperation] = []
+        self._encoded_schema = b""
+        # Ahead of FastAPI's own route, which encodes the schema again for each caller.
+        self.routes.insert(0, Route("/openapi.json", self._send_schema, include_in_schema=False))
+
+    async def _send_schema(self, request: Request) -> Response:
+        self._encoded_schema = self._encoded_schema or msgspec.json.encode(self.openapi())
+        return Response(self._encoded_schema, media_type=JSON)
 
     def openapi(self) -> Json:
         if self.openapi_schema is None:
@@ -101,7 +109,7 @@ def _describe(document: Json, operations: list[OpenApiOperation]) -> None:
 
 
 def _allow_nulls(reference: Json, components: Json) -> Json:
-    """A null stands for a field's default, as reading.py has it. Returns the body's schema."""
+    """A null stands for a field's default, as body.py has it. Returns the body's schema."""
     schema = components[reference["$ref"].rpartition("/")[2]]
     fields, null = schema["properties"], {"type": "null"}
     for name, field in fields.items():

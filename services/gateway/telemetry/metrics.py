@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -31,6 +32,8 @@ from sluice.shared.bus import redis_keys
 from sluice.shared.bus.gate import GateKeeper
 from sluice.shared.protocol.control import Control, decode_control
 from sluice.shared.protocol.status import ReplicaStatus
+
+REST_SECONDS = 0.1  # between two renderings, each of which takes milliseconds of the event loop
 
 Reading = tuple[str, str, Callable[[ReplicaStatus], float]]
 
@@ -182,8 +185,29 @@ class Metrics:
         self._counters = counters
         self._redis: Any = client
         self._gate = GateKeeper(client)
+        self._next_rendering: asyncio.Task[bytes] | None = None  # one that has yet to begin
+        self._turn = asyncio.Lock()
+        self._rested_at = 0.0
 
     async def text(self) -> bytes:
+        """Return a rendering that began after this call. Scrapes that wait together share one.
+
+        A scrape needs no key, so any number of them must leave the event loop to the requests.
+        """
+        if self._next_rendering is None:
+            self._next_rendering = asyncio.create_task(self._render_in_turn())
+        return await asyncio.shield(self._next_rendering)
+
+    async def _render_in_turn(self) -> bytes:
+        async with self._turn:
+            await asyncio.sleep(max(self._rested_at - time.monotonic(), 0))
+            self._next_rendering = None
+            try:
+                return await self._render()
+            finally:
+                self._rested_at = time.monotonic() + REST_SECONDS
+
+    async def _render(self) -> bytes:
         totals, control = await asyncio.gather(self._counters.totals(), self._control())
         families = [self._counted(one, totals) for one in series.ALL]
         ready = len(self._fleet.fit)

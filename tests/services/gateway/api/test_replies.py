@@ -213,6 +213,8 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
         "sluice:host_cache_blocks": 0,
         "sluice:replica_ready": 1,
         "vllm:num_preemptions_total": 5,
+        "sluice:cache_lost_blocks_total": 0,
+        "sluice:non_finite_logits_total": 0,
         "vllm:spec_decode_num_draft_tokens_total": 8,
         "vllm:spec_decode_num_accepted_tokens_total": 7,
         "sluice:gpu_busy_seconds_total": 6.5,
