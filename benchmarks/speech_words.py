@@ -9,11 +9,9 @@ It needs PyTorch, so give it an environment of its own:
 import base64
 import sys
 
-import jiwer
 import numpy as np
 import openai
 import soxr
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 MAX_RATE = 0.15
 WHISPER_RATE, WHISPER_SECONDS = 16_000, 30
@@ -55,6 +53,9 @@ def main(
     voice: str = "en_US-ljspeech-medium",
     whisper: str = "openai/whisper-base",
 ) -> None:
+    import jiwer
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     model = client.models.list().data[0].id
     processor = WhisperProcessor.from_pretrained(whisper)

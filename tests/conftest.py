@@ -8,8 +8,27 @@ import pytest
 from sluice.kernels.runtime.select import select_runtime
 from sluice.shared.model.folder import find_folder
 from tests.interpreter import prepare_triton
+from tests.kernels.cpu_targets import TARGETS
 from tests.support import SMOLLM2, running_postgres, running_redis
 from tests.tiny_models import write_tiny_model
+
+pytest_plugins = ["tests.lanes"]
+CPU_OP_SETS = {"kernels", "paddle", *TARGETS}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--torch-cpu", action="store_true", help="run on PyTorch's adapter, on the CPU"
+    )
+
+
+def pytest_itemcollected(item):
+    """Mark as `card` each test that would use a card if there were one."""
+    # A fixture with a "triton" parameter asks for its runtime only when it runs.
+    cases = item.callspec.id.split("-") if hasattr(item, "callspec") else []
+    uses_runtime = "runtime" in item.fixturenames or "triton" in cases
+    if uses_runtime and "cpu_runtime" not in item.fixturenames and not CPU_OP_SETS & {*cases}:
+        item.add_marker("card")
 
 
 @pytest.fixture(scope="session")
@@ -42,8 +61,12 @@ def postgres_url(postgres):
 
 
 @pytest.fixture(scope="session")
-def runtime():
+def runtime(pytestconfig):
     """What a server would take: CUDA if there is a card, else Paddle on the CPU."""
+    if pytestconfig.option.torch_cpu:
+        from sluice.kernels.runtime.torch_adapter import TorchRuntime
+
+        return TorchRuntime(cuda=False)
     return select_runtime()
 
 
