@@ -50,9 +50,8 @@ class Leader(Worker):
 
     def collect(self, launched: LaunchedStep) -> Result | Fault:
         result = self.lifecycle.runner.collect(launched)
-        return self._token_check.check(
-            result, [peer.sampled.receive(SampledTokens) for peer in self._peers]
-        )
+        others = [peer.sampled.receive(SampledTokens) for peer in self._peers]
+        return self._token_check.check(result, others)
 
     def all_ranks_alive(self) -> bool:
         if not self._unheard:

@@ -17,10 +17,10 @@ from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.protocol import Worker, WorkerReply
+from sluice.services.worker.rank_roles import Follower, Leader
 from sluice.services.worker.startup import start
 from sluice.services.worker.step.runner import LaunchedStep
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
-from sluice.services.worker.tensor_parallel.roles import Follower, Leader
 from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
 from sluice.services.worker.weights.siblings import link_sibling_copy
 from sluice.shared.bus import redis_keys

@@ -7,7 +7,7 @@ special_tokens_map.json and added_tokens.json count too.
 from dataclasses import dataclass
 from typing import Any
 
-Json = dict[str, Any]
+JsonDict = dict[str, Any]
 
 # In the order in which transformers gives ids to those that the vocabulary lacks.
 STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -18,11 +18,11 @@ FLAGS = ["single_word", "lstrip", "rstrip", "normalized", "special"]
 class TokenFiles:
     """The contents of the three files beside tokenizer.json that may add tokens."""
 
-    config: Json  # tokenizer_config.json
-    special_map: Json  # special_tokens_map.json
-    added: Json  # added_tokens.json
+    config: JsonDict  # tokenizer_config.json
+    special_map: JsonDict  # special_tokens_map.json
+    added: JsonDict  # added_tokens.json
 
-    def named_tokens(self) -> dict[str, Json]:
+    def named_tokens(self) -> dict[str, JsonDict]:
         """Return the special tokens that have a name, such as `eos_token`."""
         settings = self._settings()
         own = [name for name in settings if name.endswith("_token")]
@@ -34,7 +34,7 @@ class TokenFiles:
             if _is_token(settings.get(name))
         }
 
-    def merged_with(self, spec: Json) -> list[Json]:
+    def merged_with(self, spec: JsonDict) -> list[JsonDict]:
         """Return the `added_tokens` of tokenizer.json's `spec`, with those that these files add."""
         own = sorted(spec.get("added_tokens") or [], key=lambda token: token["id"])
         tokens = {token["content"]: _token(token) for token in own}
@@ -48,14 +48,14 @@ class TokenFiles:
             tokens[content]["special"] = True
         return _numbered(list(tokens.values()), vocabulary_ids(spec))
 
-    def _settings(self) -> Json:
+    def _settings(self) -> JsonDict:
         if "added_tokens_decoder" not in self.config:
             return self.config | self.special_map
         # transformers would leave out a name that only the map has, and a template would print "".
         return {k: v for k, v in self.special_map.items() if k in STANDARD_NAMES} | self.config
 
-    def _unnamed_tokens(self, *, of_map: bool = True) -> list[Json]:
-        def listed(settings: Json, key: str) -> list[Any]:
+    def _unnamed_tokens(self, *, of_map: bool = True) -> list[JsonDict]:
+        def listed(settings: JsonDict, key: str) -> list[Any]:
             return settings[key] if isinstance(settings.get(key), list) else []
 
         extra, older = "extra_special_tokens", "additional_special_tokens"
@@ -66,7 +66,7 @@ class TokenFiles:
                 tokens = listed(self.special_map, older)
         return [_token(token, special=True) for token in tokens]
 
-    def _listed(self, taken: set[int], named: set[str]) -> list[Json]:
+    def _listed(self, taken: set[int], named: set[str]) -> list[JsonDict]:
         """Return the tokens that come with an id, in the order of those ids."""
         if "added_tokens_decoder" in self.config:
             decoder = self.config["added_tokens_decoder"] or {}
@@ -79,7 +79,7 @@ class TokenFiles:
         ]
 
 
-def vocabulary_ids(spec: Json) -> dict[str, int]:
+def vocabulary_ids(spec: JsonDict) -> dict[str, int]:
     """Return the id of each token in a tokenizer.json's model, without its added tokens."""
     vocab = spec["model"]["vocab"]
     if isinstance(vocab, list):  # Unigram lists (piece, score) in the order of the ids
@@ -92,15 +92,15 @@ def _is_token(value: Any) -> bool:
     return isinstance(content, str) and content != ""
 
 
-def _token(value: str | Json, *, special: bool = False) -> Json:
-    given: Json = {"content": value} if isinstance(value, str) else value
+def _token(value: str | JsonDict, *, special: bool = False) -> JsonDict:
+    given: JsonDict = {"content": value} if isinstance(value, str) else value
     special = special or given.get("special", False)
     defaults = dict.fromkeys(FLAGS, False) | {"normalized": not special}
     flags = {flag: given.get(flag, defaults[flag]) for flag in FLAGS}
     return {"content": given["content"], **flags, "special": special}
 
 
-def _numbered(tokens: list[Json], vocabulary: dict[str, int]) -> list[Json]:
+def _numbered(tokens: list[JsonDict], vocabulary: dict[str, int]) -> list[JsonDict]:
     """Number the tokens as the tokenizers library does: with no gaps, whatever the files say."""
     new = [token["content"] for token in tokens if token["content"] not in vocabulary]
     ids = {content: len(vocabulary) + n for n, content in enumerate(new)}

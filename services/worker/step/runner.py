@@ -122,11 +122,7 @@ class ModelRunner:
             tokens=drawn[:, Drawn.TOKEN].tolist(),
             logprobs=drawn.view(np.float32)[:, Drawn.LOGPROB].tolist(),
             finishes=[FINISH_REASONS[code] for code in drawn[:, Drawn.FINISH].tolist()],
-            scores=[
-                scored_range.read(buffers.scores)
-                for scored_range in launched.scored
-                if scored_range.row not in failed
-            ],
+            scores=[one.read(buffers.scores) for one in launched.scored if one.row not in failed],
             non_finite=list(failed.items()),
             gpu_time=buffers.end.seconds_since(buffers.start),
             ended_at=time.time(),

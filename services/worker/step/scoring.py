@@ -53,10 +53,7 @@ class PromptScorer:
         self._unfinished.pop(row, None)
 
     def assign(self, step: Step) -> list[ScoredRange]:
-        """Return the ranges that a step scores, and queue their targets.
-
-        Call before `ops.stage`.
-        """
+        """Return the ranges that a step scores, and queue their targets for `ops.stage`."""
         if not self._unfinished:
             return []
         ranges, targets = [], np.full((step.num_tokens, 2), -1, np.int32)
@@ -68,14 +65,10 @@ class PromptScorer:
             if first < last:
                 start = int(step.starts[run]) + first - computed
                 wanted = admit.params.prompt_logprobs or 0
-                scored_range = ScoredRange(
-                    admit.row, admit.serial, start, start + last - first, wanted
-                )
-                targets[scored_range.start : scored_range.end, 0] = admit.tokens[
-                    first + 1 : last + 1
-                ]
-                targets[scored_range.start : scored_range.end, 1] = scored_range.top_logprobs
-                ranges.append(scored_range)
+                scored = ScoredRange(admit.row, admit.serial, start, start + last - first, wanted)
+                targets[scored.start : scored.end, 0] = admit.tokens[first + 1 : last + 1]
+                targets[scored.start : scored.end, 1] = scored.top_logprobs
+                ranges.append(scored)
             if last == admit.prompt_length - 1:
                 self.release(admit.row)
         self.rows.tables.write("targets", targets)
@@ -85,13 +78,12 @@ class PromptScorer:
 def slices(ranges: list[ScoredRange]) -> list[tuple[int, int]]:
     """Cover the ranges with (start, end) of at most SCORE_TOKENS. Short prompts share one."""
     covered: list[tuple[int, int]] = []
-    for scored_range in ranges:
-        start = scored_range.start
+    for scored in ranges:
+        start = scored.start
         if covered and start < covered[-1][0] + SCORE_TOKENS:
             start, _ = covered.pop()
         covered += [
-            (n, min(n + SCORE_TOKENS, scored_range.end))
-            for n in range(start, scored_range.end, SCORE_TOKENS)
+            (n, min(n + SCORE_TOKENS, scored.end)) for n in range(start, scored.end, SCORE_TOKENS)
         ]
     return covered
 

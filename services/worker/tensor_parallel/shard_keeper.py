@@ -43,9 +43,7 @@ class ShardKeeper(WeightKeeper):
         checkpoint, peers = self._open_update(name), self._group.peers
         with self._lock:
             copy, reader = self._copy(task, checkpoint)
-            digest = task.digest = read_weights(
-                self._meta_params, reader, lambda name, values: None
-            )
+            digest = task.digest = read_weights(self._meta_params, reader, lambda *_: None)
             self._disk.rename(copy, digest)
         with self._asking, ThreadPoolExecutor(1) as thread:
             for peer in peers:
@@ -78,28 +76,23 @@ class ShardKeeper(WeightKeeper):
         return self._shard.load(params, reader)
 
     def _secure_on_disk(self, reader: TensorReader) -> None:
-        group, named = self._group, self._meta_params.named
+        group, meta = self._group, self._meta_params
         is_there = group.gather(self._disk.has(self.digest), bool)[0]
         if is_there or (self._sleep_level and not self._host_has(self.digest)):
             return
 
         def blank(name: str) -> np.ndarray:
-            if name in self._meta_params.ties and not reader(name).size:
+            if name in meta.ties and not reader(name).size:
                 return NO_VALUES
-            return np.zeros(named[name].shape, NUMPY_TYPES[named[name].dtype])
+            return np.zeros(meta.named[name].shape, NUMPY_TYPES[meta.named[name].dtype])
 
-        with (
-            group.failing_together()
-        ):  # a full disk is an error here, and would be a SIGBUS in a mapping
+        # A full disk is an error here, and would be a SIGBUS in a mapping.
+        with group.failing_together():
             copy = "" if group.rank else self._disk.write(blank)
         copy = group.gather(copy, str)[0]
         with group.failing_together():
             files, paste = self._disk.reader(copy, writable=True), self._shard.paste
-            list(
-                for_each_tensor(
-                    self._meta_params, lambda name: paste(name, reader(name), files(name))
-                )
-            )
+            list(for_each_tensor(meta, lambda name: paste(name, reader(name), files(name))))
         if group.rank == 0:
             self._disk.rename(copy, self.digest)
 

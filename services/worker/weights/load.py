@@ -16,7 +16,6 @@ from rich.console import Console
 from rich.progress import track
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.services.worker.models.decoder import EMBEDDING, HEAD
 from sluice.services.worker.weights.checkpoint import read_checkpoint, safe_copy, same_bytes
 from sluice.services.worker.weights.fp8 import (
     served_tensors,
@@ -26,6 +25,8 @@ from sluice.services.worker.weights.fp8 import (
     with_uniform_scales,
 )
 from sluice.services.worker.weights.parameters import (
+    EMBEDDING,
+    HEAD,
     KV_SCALES,
     NO_VALUES,
     Parameters,

@@ -11,6 +11,7 @@ from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, OwnLayout, Runt
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.quantization import BLOCK, Quantization
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # a checkpoint may tie these
 SCALE = "_scale"  # after the name of a weight in FP8, the name of its scales
 KV_SCALES = (".k_scale", ".v_scale")  # after a layer's attention, the scales of its KV in FP8
 NO_VALUES = np.empty(0, np.float32)  # the content of a tensor that is tied to another

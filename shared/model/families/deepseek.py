@@ -45,10 +45,8 @@ NULLS = {
 def latent_fields(raw: RawConfig, indexer: RawConfig | None) -> RawConfig:
     """Read the experts and the latent attention of a DeepSeek-style model."""
     require_values(raw, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
-    dense, inner = (
-        read_int(raw, "first_k_dense_replace", 3, least=0),
-        read_int(raw, "moe_intermediate_size", 2048),
-    )
+    dense = read_int(raw, "first_k_dense_replace", 3, least=0)
+    inner = read_int(raw, "moe_intermediate_size", 2048)
     layers = [n for n in all_layers(raw) if n >= dense]
     if indexer and "mlp_layer_types" in raw:
         layers = layers_of_kind(raw, "mlp_layer_types", "sparse", "dense")

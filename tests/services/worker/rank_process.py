@@ -9,9 +9,9 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from sluice.services.worker.rank_roles import Follower, Leader
 from sluice.services.worker.startup import start
 from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
-from sluice.services.worker.tensor_parallel.roles import Follower, Leader
 from sluice.shared.protocol.messages import SamplingParams
 from tests.interpreter import prepare_triton
 from tests.services.worker.driver import generate, logprobs_of, settings_for, tokens_of

@@ -8,7 +8,6 @@ import time
 from functools import partial
 from itertools import count
 
-import jsonschema
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
@@ -59,6 +58,7 @@ def test_masks_reach_their_own_rows_and_no_other(each_worker):
 
 
 def test_sampled_replies_all_follow_their_grammars(fast_worker):
+    jsonschema = pytest.importorskip("jsonschema")  # a GPU install may do without it
     checks = {
         LLMatcher.grammar_from_json_schema(SCHEMA): lambda text: jsonschema.Draft7Validator(
             SCHEMA
@@ -155,7 +155,7 @@ def test_a_matcher_that_fails_ends_its_request_and_spares_those_that_share_it(
     assert set(text_of(tokens_of(greedy))) == {"a"}
     assert text_of(tokens_of(modest)) == "-" * 100
     assert driver.run_one([7], under(text, 5, logit_bias=a))[-1].finish == "length"
-    assert driver.replica.status().used_blocks == 0
+    assert driver.replica.status().stats.used_blocks == 0
 
 
 def test_a_tokenizer_that_grammars_cannot_use_still_serves(runtime, tiny_model):
@@ -219,7 +219,7 @@ def test_rows_with_slow_masks_leave_the_step_and_reply_the_same(
     assert list(map(reply_of, slow)) == undisturbed and len(tokens_of(plain)) == 40
     assert len({order.grammar for order in sent(driver, Advance)}) == 2
     assert next(masks) < 12  # of 28
-    assert driver.replica.status().used_blocks == 0
+    assert driver.replica.status().stats.used_blocks == 0
 
 
 def test_a_row_sits_out_while_its_mask_is_made_and_the_others_go_on(fast_worker, monkeypatch):

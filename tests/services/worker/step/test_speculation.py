@@ -27,7 +27,7 @@ def run(worker, requests):
     driver = Driver(worker)
     outputs = [driver.submit(*request) for request in requests]
     driver.run()
-    assert driver.replica.status().used_blocks == 0
+    assert driver.replica.status().stats.used_blocks == 0
     return outputs, [message for message in driver.sent if isinstance(message, Plan)]
 
 
