@@ -40,7 +40,7 @@ from sluice.services.gateway.http.budgets import BudgetMiddleware, Budgets
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.openapi import Api, add_route
 from sluice.services.gateway.inputs.openai_bodies import ChatBody, CompletionBody
-from sluice.services.gateway.routing.drain import Drain
+from sluice.services.gateway.routing.drain import GatewayDrain
 from sluice.services.gateway.speech.pipeline import Pipeline
 from sluice.services.gateway.speech.routes import add_speech
 
@@ -59,7 +59,7 @@ def create_app(
     submitter: Submitter,
     status: StatusRoutes,
     pipeline: Pipeline | None,
-    drain: Drain,
+    drain: GatewayDrain,
     budgets: Budgets,
 ) -> FastAPI:
     """Make the app with its inference routes, probes and console. Admin and batches add theirs."""

@@ -28,12 +28,12 @@ from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.budgets import Budgets, connection_limit
 from sluice.services.gateway.http.connections import Connection, Connections
 from sluice.services.gateway.http.raw_send import RawSendMiddleware
-from sluice.services.gateway.routing.drain import Drain, shutting_down
+from sluice.services.gateway.routing.drain import GatewayDrain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.services.gateway.speech.pipeline import open_pipeline
-from sluice.services.gateway.telemetry.choice_observer import Meter
+from sluice.services.gateway.telemetry.choice_observer import TokenMeter
 from sluice.services.gateway.telemetry.metrics import Metrics
 from sluice.services.gateway.telemetry.middleware import RequestRecorder, TelemetryMiddleware
 from sluice.services.gateway.tenants.tenants import Tenants
@@ -90,9 +90,9 @@ class Gateway:
         founders = settings.roles if run_id else ()
         checkpoint = None if run_id else identify_checkpoint(settings)
 
-        self.drain = drain = Drain()
+        self.drain = drain = GatewayDrain()
         self.tracer = start_tracing("gateway", settings)
-        self._meter = meter = Meter()
+        self._meter = meter = TokenMeter()
         self._link = link = SchedulerLink(client, settings.redis_url)
         fleet = Fleet(model.fingerprint, founders, settings.deterministic, checkpoint)
         self._router = router = Router(link, fleet, drain, settings, meter.next_output)

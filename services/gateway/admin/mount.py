@@ -2,16 +2,16 @@
 
 from fastapi import FastAPI
 
-from sluice.services.gateway.admin.aliases.fastdeploy import FastDeployCalls
-from sluice.services.gateway.admin.aliases.sglang import SglangCalls
-from sluice.services.gateway.admin.aliases.vllm import VllmCalls
-from sluice.services.gateway.admin.native import NativeCalls
+from sluice.services.gateway.admin.aliases.fastdeploy import FastDeployRoutes
+from sluice.services.gateway.admin.aliases.sglang import SglangRoutes
+from sluice.services.gateway.admin.aliases.vllm import VllmRoutes
+from sluice.services.gateway.admin.native import NativeRoutes
 from sluice.services.gateway.auth import AdminGuard
 from sluice.services.gateway.control.operations import Operator
 from sluice.services.gateway.http.openapi import add_route
 from sluice.shared.settings import Settings
 
-FAMILIES = [NativeCalls, VllmCalls, SglangCalls, FastDeployCalls]
+FAMILIES = [NativeRoutes, VllmRoutes, SglangRoutes, FastDeployRoutes]
 
 
 def add_admin(app: FastAPI, operator: Operator, settings: Settings, guard: AdminGuard) -> list[str]:

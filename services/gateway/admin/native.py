@@ -13,7 +13,7 @@ from sluice.services.gateway.admin.routes import (
     RequestIds,
     WeightSource,
     WeightVersion,
-    parts_of,
+    memory_tags,
 )
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.control.ledger import LOG_LENGTH, Operation
@@ -108,7 +108,7 @@ class OperationList(Struct):
     operations: list[Operation]
 
 
-class NativeCalls(AdminRoutes):
+class NativeRoutes(AdminRoutes):
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("GET", "/admin/status", self.status, reply=Status),
@@ -164,12 +164,12 @@ class NativeCalls(AdminRoutes):
     async def sleep(self, request: Request) -> Response:
         """Give device memory back. Level 1 keeps the weights in host memory, and 2 on disk."""
         body = await _body(request, SleepBody)
-        return await self._run(changes.sleep(body.level, body.mode, parts_of(body.tags)), body)
+        return await self._run(changes.sleep(body.level, body.mode, memory_tags(body.tags)), body)
 
     async def wake(self, request: Request) -> Response:
         """Take device memory again."""
         body = await _body(request, WakeBody)
-        return await self._run(changes.wake(parts_of(body.tags)), body)
+        return await self._run(changes.wake(memory_tags(body.tags)), body)
 
     async def abort(self, request: Request) -> Response:
         """End requests with their partial output. Without `request_ids`, all of them."""

@@ -52,7 +52,7 @@ class AdminRoutes:
         return control.weights.version if control.weights else next(filter(None, versions), None)
 
 
-def parts_of(tags: Iterable[str] | None) -> tuple[MemoryTag, ...]:
+def memory_tags(tags: Iterable[str] | None) -> tuple[MemoryTag, ...]:
     """No tags means all of the memory. One string may hold several, with commas between."""
     names = [name.strip() for tag in tags or () for name in tag.split(",") if name.strip()]
     if unknown := [name for name in names if name not in TAGS]:

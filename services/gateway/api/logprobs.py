@@ -127,7 +127,11 @@ class LogprobWriter:
 
 
 def scored(tokens: Iterable[int], scores: OutputDelta | Scores) -> Iterator[Scored]:
-    tops = map(top_of, scores.top_logprobs) if scores.top_logprobs else repeat([])
+    tops: Iterable[TopLogprobs] = scores.top_logprobs
+    if not tops:
+        tops = repeat([])
+    elif isinstance(scores.top_logprobs[0], Raw):  # those that are packed come first
+        tops = map(top_of, tops)
     return zip(tokens, scores.logprobs, tops, strict=False)
 
 

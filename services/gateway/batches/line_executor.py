@@ -13,7 +13,7 @@ from sluice.services.gateway.batches.line_request import LineSubmitter
 from sluice.services.gateway.batches.lines import BatchLine
 from sluice.services.gateway.batches.window import Window
 from sluice.services.gateway.http.errors import ApiError, ErrorDetails, ErrorReply
-from sluice.services.gateway.routing.drain import Drain
+from sluice.services.gateway.routing.drain import GatewayDrain
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.tenants.account import Account
 from sluice.services.gateway.tenants.callers import Caller
@@ -25,12 +25,12 @@ DOUBTFUL_CODES = ("timeout", "output_lost")
 MAX_DOUBTFUL_FAILURES = 3
 
 
-class Ended(Struct):
+class ChoiceEnding(Struct):
     finish_reason: str | None = None
 
 
-class Choices(Struct):
-    choices: list[Ended]
+class ReplyEndings(Struct):
+    choices: list[ChoiceEnding]
 
 
 @dataclass
@@ -48,7 +48,7 @@ class LineExecutor:
         self,
         submitter: LineSubmitter,
         fleet: Fleet,
-        drain: Drain,
+        drain: GatewayDrain,
         limits: RateLimits,
         max_waiting: int,
     ) -> None:
@@ -116,7 +116,9 @@ def _was_aborted(body: bytes) -> bool:
     """By a pause or a sleep. A live client would ask again, and so does a batch."""
     if b'"abort"' not in body:
         return False
-    return any(c.finish_reason == "abort" for c in msgspec.json.decode(body, type=Choices).choices)
+    return any(
+        c.finish_reason == "abort" for c in msgspec.json.decode(body, type=ReplyEndings).choices
+    )
 
 
 def _stop_if_cancelled() -> None:

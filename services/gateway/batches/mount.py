@@ -12,7 +12,7 @@ from sluice.services.gateway.batches.routes import BatchRoutes
 from sluice.services.gateway.batches.runner import BatchRunner
 from sluice.services.gateway.db.threads import SqlThreads
 from sluice.services.gateway.http.openapi import add_route
-from sluice.services.gateway.routing.drain import Drain
+from sluice.services.gateway.routing.drain import GatewayDrain
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.settings import Settings
@@ -22,7 +22,7 @@ def add_batches(
     app: FastAPI,
     submitter: LineSubmitter,
     fleet: Fleet,
-    drain: Drain,
+    drain: GatewayDrain,
     tenants: Tenants,
     engine: sql.Engine,
     settings: Settings,

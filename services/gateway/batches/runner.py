@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from sluice.services.gateway.batches.batch_run import BatchRun, Workshop
 from sluice.services.gateway.batches.batch_store import Lease, LeaseLost, Unheld
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.drain import Drain
+from sluice.services.gateway.routing.drain import GatewayDrain
 from sluice.services.gateway.tenants.keyring import wait_for
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ TURN_SECONDS = 60  # after which a key's only run makes way for a key that has n
 
 
 class BatchRunner:
-    def __init__(self, shop: Workshop, drain: Drain) -> None:
+    def __init__(self, shop: Workshop, drain: GatewayDrain) -> None:
         self.claim_now, self.sweep_now = asyncio.Event(), asyncio.Event()
         self._shop = shop
         self._drain = drain

@@ -59,8 +59,9 @@ class RequestOutput:
 
     def take_packed(self) -> list[OutputDelta]:
         unsent, self.unsent = self.unsent, {}
-        self._kept_bytes += self._packed_bytes
-        self._packed_bytes = 0
+        if self._packed_bytes:
+            self._kept_bytes += self._packed_bytes
+            self._packed_bytes = 0
         return list(unsent.values())
 
     def pack(self, pending: OutputDelta) -> None:
@@ -112,9 +113,11 @@ class ChoiceOutput:
         self._accepted = False
         self._detokenizer = Detokenizer(token_bytes)
         self._stops = copy.copy(output.stops) if index else output.stops  # sharing its tables
+        self._has_stops = bool(job.options.stop)
         self._cached_tokens = 0
         self._characters = 0
         self._versions: list[VersionSpan] = []
+        self._version: str | None = None  # of the last span
 
     @property
     def delivered(self) -> int:
@@ -138,13 +141,13 @@ class ChoiceOutput:
         elif output.streamed and pending.packed_tokens + len(pending.tokens) >= MAX_UNSENT_TOKENS:
             problem = f"The client fell {MAX_UNSENT_TOKENS} tokens behind the stream."
             return self.fail(ApiError(problem, status=408, code="slow_reader"))
-        if delta.tokens or not output.weight_version:
-            output.weight_version = delta.weight_version
         if delta.tokens:
+            output.weight_version = delta.weight_version
             if not delta.position:  # a later attempt knows nothing of the first one's hits
                 self._cached_tokens = delta.cached_tokens
             pending.cached_tokens = self._cached_tokens
-            pending.prompt_scores = pending.prompt_scores or delta.prompt_scores
+            if delta.prompt_scores and not pending.prompt_scores:
+                pending.prompt_scores = delta.prompt_scores
             if self._options.max_tokens == 0:
                 return self._end(pending, "length", None)
             self._add_tokens(pending, delta)
@@ -152,11 +155,11 @@ class ChoiceOutput:
                 output.pack(pending)
                 if self.ended:
                     return
+        elif not output.weight_version:
+            output.weight_version = delta.weight_version
 
         if self._stops.matched:
             self._end(pending, "stop", self._stops.matched)
-        elif delta.finish == "error":
-            self.fail(_failure(delta))
         elif delta.finish is not None:
             self._finish(pending, delta)
         elif output.on_tokens:
@@ -170,12 +173,13 @@ class ChoiceOutput:
             self._output.end_one(error)
 
     def _add_tokens(self, pending: OutputDelta, delta: Delta) -> None:
-        options, tokens, stops = self._options, self.tokens, self._stops
-        if not self._versions or self._versions[-1].version != delta.weight_version:
+        tokens = self.tokens
+        if delta.weight_version != self._version:
+            self._version = delta.weight_version
             self._versions.append(VersionSpan(len(tokens), delta.weight_version))
-        # A stop token keeps its id and its logprob, but is no part of the text.
-        hides_last = delta.finish == "stop" and not options.include_stop_str_in_output
-        hidden = len(delta.tokens) - 1 if hides_last else None
+        hidden = None  # a stop token keeps its id and its logprob, but is no part of the text
+        if delta.finish == "stop" and not self._options.include_stop_str_in_output:
+            hidden = len(delta.tokens) - 1
         for index, token in enumerate(delta.tokens):
             tokens.append(token)
             pending.tokens.append(token)
@@ -186,11 +190,17 @@ class ChoiceOutput:
             if index != hidden:
                 text = self._detokenizer.add(token)
                 self._characters += len(text)
-                pending.texts.append(stops.add(text, may_stop=len(tokens) > options.min_tokens))
-                if stops.matched:
+                if not self._has_stops:
+                    pending.texts.append(text)
+                    continue
+                may_stop = len(tokens) > self._options.min_tokens
+                pending.texts.append(self._stops.add(text, may_stop=may_stop))
+                if self._stops.matched:
                     break
 
     def _finish(self, pending: OutputDelta, delta: Delta) -> None:
+        if delta.finish == "error":
+            return self.fail(_failure(delta))
         pending.texts += [self._stops.add(self._detokenizer.flush()), self._stops.flush()]
         if self._stops.matched:
             self._end(pending, "stop", self._stops.matched)

@@ -95,7 +95,7 @@ class EventStream:
     def make_now(self) -> bytes:
         """The events of the new tokens, or none if they are the task's to write."""
         output, reply = self._output, self._reply
-        if output.on_tokens is None or output.changed.is_set():  # it is awake, or about to be
+        if output.on_tokens is None or output.changed.is_set:  # it is awake, or about to be
             return b""
         try:
             if not reply.is_long(output.unsent.values()):

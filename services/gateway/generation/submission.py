@@ -13,7 +13,7 @@ from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.errors import client_left, reply_too_large
 from sluice.services.gateway.routing.router import Router
-from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, Meter
+from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, TokenMeter
 from sluice.shared.protocol.messages import Submit
 
 
@@ -34,7 +34,7 @@ class Submission:
     """A request's Submits, one for each choice, with the output that they fill and its reply."""
 
     router: Router
-    meter: Meter
+    meter: TokenMeter
     submits: list[Submit]
     observers: list[ChoiceObserver]
     output: RequestOutput

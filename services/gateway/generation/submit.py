@@ -18,7 +18,7 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
-from sluice.services.gateway.telemetry.choice_observer import Meter
+from sluice.services.gateway.telemetry.choice_observer import TokenMeter
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import BACKGROUND, SamplingParams, Submit
 
@@ -35,7 +35,7 @@ class PreparedRequest:
 class Submitter:
     """Admits prepared requests: it checks their size, claims their memory and charges their key."""
 
-    def __init__(self, model: ServedModel, router: Router, fleet: Fleet, meter: Meter) -> None:
+    def __init__(self, model: ServedModel, router: Router, fleet: Fleet, meter: TokenMeter) -> None:
         self.model = model
         self._router = router
         self._fleet = fleet

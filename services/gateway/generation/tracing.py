@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from sluice.services.gateway.inputs.job import Job
-from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, Meter
+from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, TokenMeter
 from sluice.services.gateway.telemetry.middleware import current_trace
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import BACKGROUND, Submit
@@ -19,7 +19,7 @@ CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 class GenerationSpan:
     """One request's span, under which each of its choices' attempts is traced."""
 
-    def __init__(self, meter: Meter, model: ServedModel, job: Job, id: str) -> None:
+    def __init__(self, meter: TokenMeter, model: ServedModel, job: Job, id: str) -> None:
         self._meter = meter
         self._trace = trace = current_trace()
         self._model = model

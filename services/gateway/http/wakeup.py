@@ -6,22 +6,19 @@ import asyncio
 class Wakeup:
     def __init__(self) -> None:
         self._future: asyncio.Future[None] | None = None
-        self._is_set = False
-
-    def is_set(self) -> bool:
-        return self._is_set
+        self.is_set = False
 
     def set(self) -> None:
-        self._is_set = True
+        self.is_set = True
         if (future := self._future) and not future.done():  # its waiter may have been cancelled
             future.set_result(None)
 
     def clear(self) -> None:
-        self._is_set = False
+        self.is_set = False
 
     def wait(self) -> asyncio.Future[None]:
         loop = self._future.get_loop() if self._future else asyncio.get_running_loop()
         future = self._future = asyncio.Future(loop=loop)
-        if self._is_set:
+        if self.is_set:
             future.set_result(None)
         return future

@@ -95,7 +95,7 @@ class RoutedRequest:
         return status.capacity is not None and length <= status.capacity.max_request_tokens
 
 
-class Clock:
+class PausableClock:
     """Time that stands still while the server is paused or asleep."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from sluice.services.gateway.http.errors import ApiError
 
 
 @dataclass(slots=True)
-class Drain:
+class GatewayDrain:
     """Once it has begun, new requests are refused, and the process exits with no open response."""
 
     has_begun: bool = False

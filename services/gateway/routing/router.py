@@ -12,11 +12,11 @@ from sluice.services.gateway.routing.attempts import (
     AttemptObserver,
     Cause,
     ChoiceSink,
-    Clock,
+    PausableClock,
     RoutedRequest,
 )
 from sluice.services.gateway.routing.deaths import MAX_DEATHS, fate_of
-from sluice.services.gateway.routing.drain import Drain, shutting_down
+from sluice.services.gateway.routing.drain import GatewayDrain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.placement import Placement, place
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
@@ -39,7 +39,7 @@ class Router:
         self,
         link: SchedulerLink,
         fleet: Fleet,
-        drain: Drain,
+        drain: GatewayDrain,
         settings: Settings,
         before_output: Callable[[], None],
     ) -> None:
@@ -61,7 +61,7 @@ class Router:
         self._last_serving: list[ReplicaStatus] = []
         self._outage_began: float | None = None
         self._link_lost = False
-        self._clock = Clock()
+        self._clock = PausableClock()
 
     @property
     def ready(self) -> bool:

@@ -51,7 +51,7 @@ return {forgotten, lapsed, redis.call('ZCOUNT', gateways, now, '+inf'), statuses
 LIVE_GATEWAYS = NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 
 
-class Listener(Protocol):
+class LinkListener(Protocol):
     @property
     def ready(self) -> bool: ...
     def on_output(self, output: Output) -> None: ...
@@ -98,7 +98,7 @@ class SchedulerLink:
         return await ask_to_abort(self._client, inboxes, names)
 
     @contextlib.asynccontextmanager
-    async def running(self, listener: Listener) -> AsyncIterator[None]:
+    async def running(self, listener: LinkListener) -> AsyncIterator[None]:
         async with asyncio.TaskGroup() as group:
             writer = group.create_task(self._write(listener.on_link_lost))
             readers = [group.create_task(loop(listener)) for loop in (self._read, self._poll)]
@@ -140,7 +140,7 @@ class SchedulerLink:
         async with loop_timeout(SOCKET_TIMEOUT):
             await pipeline.execute()
 
-    async def _read(self, listener: Listener) -> None:
+    async def _read(self, listener: LinkListener) -> None:
         inbox, aborts = (
             redis_keys.gateway_inbox(self.gateway),
             redis_keys.gateway_aborts(self.gateway).encode(),
@@ -163,7 +163,7 @@ class SchedulerLink:
                 listener.on_link_lost(error)
                 await asyncio.sleep(FAST_POLL_INTERVAL)
 
-    async def _poll(self, listener: Listener) -> None:
+    async def _poll(self, listener: LinkListener) -> None:
         while not self._closing:
             self._poll_wanted.clear()
             done, self._next_poll_done = self._next_poll_done, asyncio.Event()
@@ -177,7 +177,7 @@ class SchedulerLink:
             interval = redis_keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL
             await _wait_for(self._poll_wanted, interval)
 
-    async def _statuses(self, listener: Listener) -> list[ReplicaStatus]:
+    async def _statuses(self, listener: LinkListener) -> list[ReplicaStatus]:
         grace = redis_keys.STALL_SECONDS - redis_keys.HEARTBEAT_TTL
         arguments: list[Any] = [
             self.gateway,

@@ -69,7 +69,7 @@ class Flow:
         self.placeholder = placeholder
         self._params, self._hops, self._send = params, hops, send
         self._seconds = self._seconds_left = seconds
-        self._cutter = TextChunker()
+        self._chunker = TextChunker()
         self._audio: list[bytes] = []
 
     @property
@@ -78,7 +78,7 @@ class Flow:
 
     def write(self, text: str, *, last: bool = False) -> None:
         self.text_ended = last
-        if not self.ended and (chunks := self._cutter.add(text, last=last)):
+        if not self.ended and (chunks := self._chunker.add(text, last=last)):
             for count, chunk in enumerate(chunks, 1):
                 self._hops[0].chunks.append((chunk.encode(), last and count == len(chunks)))
             self._pump()

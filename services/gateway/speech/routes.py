@@ -16,7 +16,7 @@ from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.openapi import add_route
 from sluice.services.gateway.inputs.audio import VoiceId, VoiceName, name_of, wav_header
-from sluice.services.gateway.routing.drain import Drain, shutting_down
+from sluice.services.gateway.routing.drain import GatewayDrain, shutting_down
 from sluice.services.gateway.speech.client_socket import watched
 from sluice.services.gateway.speech.flow import Flow
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
@@ -54,7 +54,7 @@ class Voices(Struct):
     voices: list[str]
 
 
-def add_speech(app: FastAPI, pipeline: Pipeline | None, drain: Drain) -> None:
+def add_speech(app: FastAPI, pipeline: Pipeline | None, drain: GatewayDrain) -> None:
     """Add the audio routes. With no pipeline, they say how to get one."""
     routes = SpeechRoutes(pipeline, drain)
     add_route(app, "POST", "/v1/audio/speech", routes.speech, body=SpeechBody, reply=bytes)
@@ -64,7 +64,7 @@ def add_speech(app: FastAPI, pipeline: Pipeline | None, drain: Drain) -> None:
 class SpeechRoutes:
     """The handlers of the two audio routes."""
 
-    def __init__(self, pipeline: Pipeline | None, drain: Drain) -> None:
+    def __init__(self, pipeline: Pipeline | None, drain: GatewayDrain) -> None:
         self._pipeline = pipeline
         self._drain = drain
 
@@ -89,7 +89,12 @@ class SpeechResponse(Response):
     """Headers wait for the first audio, so a voice that cannot be loaded gives a real error."""
 
     def __init__(
-        self, pipeline: Pipeline, drain: Drain, account: Account, body: SpeechBody, name: str | None
+        self,
+        pipeline: Pipeline,
+        drain: GatewayDrain,
+        account: Account,
+        body: SpeechBody,
+        name: str | None,
     ) -> None:
         super().__init__()
         self._pipeline, self._drain, self._asked = pipeline, drain, body

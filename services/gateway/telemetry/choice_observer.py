@@ -30,7 +30,7 @@ class ObservedChoice(Protocol):
     def delivered(self) -> int: ...
 
 
-class Meter:
+class TokenMeter:
     """The router's end of the tally. A token costs an append here, and the rest is done in bulk."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Meter:
 class ChoiceObserver:
     def __init__(
         self,
-        meter: Meter,
+        meter: TokenMeter,
         trace: RequestTrace,
         parent: Span,
         index: int,

@@ -3,14 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.admin.routes import AdminRoutes, parts_of
+from sluice.services.gateway.admin.routes import AdminRoutes, memory_tags
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.http.routes import HttpRoute, json_reply
 
 SUCCESS = {"status": "success"}
 
 
-class FastDeployCalls(AdminRoutes):
+class FastDeployRoutes(AdminRoutes):
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("POST", "/v1/pause", self.pause),
@@ -37,11 +37,13 @@ class FastDeployCalls(AdminRoutes):
 
     async def sleep(self, request: Request) -> Response:
         """FastDeploy's sleep: ?tags=weight,kv_cache."""
-        await self.finish(changes.sleep(1, "abort", parts_of(request.query_params.getlist("tags"))))
+        await self.finish(
+            changes.sleep(1, "abort", memory_tags(request.query_params.getlist("tags")))
+        )
         return json_reply(SUCCESS)
 
     async def wakeup(self, request: Request) -> Response:
         """FastDeploy's wake, which resumes too: ?tags=weight,kv_cache."""
-        parts = parts_of(request.query_params.getlist("tags"))
+        parts = memory_tags(request.query_params.getlist("tags"))
         await self.finish(changes.wake(parts, then_resume=True))
         return json_reply(SUCCESS)

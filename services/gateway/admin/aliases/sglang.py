@@ -12,7 +12,7 @@ from sluice.services.gateway.admin.routes import (
     AdminRoutes,
     WeightSource,
     WeightVersion,
-    parts_of,
+    memory_tags,
 )
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.http.body import read_body
@@ -41,7 +41,7 @@ class SglangAbort(Struct):
     abort_all: bool = False
 
 
-class SglangCalls(AdminRoutes):
+class SglangRoutes(AdminRoutes):
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("POST", "/pause_generation", self.pause, SglangPause),
@@ -98,13 +98,13 @@ class SglangCalls(AdminRoutes):
 
     async def release_memory(self, request: Request) -> Response:
         """SGLang's sleep. The weights are kept in host memory."""
-        parts = parts_of((await read_body(request, SglangMemory)).tags)
+        parts = memory_tags((await read_body(request, SglangMemory)).tags)
         await self.finish(changes.sleep(1, "abort", parts))
         return json_reply(None)
 
     async def resume_memory(self, request: Request) -> Response:
         """SGLang's wake."""
-        await self.finish(changes.wake(parts_of((await read_body(request, SglangMemory)).tags)))
+        await self.finish(changes.wake(memory_tags((await read_body(request, SglangMemory)).tags)))
         return json_reply(None)
 
     async def abort(self, request: Request) -> Response:

@@ -10,7 +10,7 @@ from sluice.services.gateway.admin.routes import (
     Level,
     RequestIds,
     WeightSource,
-    parts_of,
+    memory_tags,
 )
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.http.body import read_body
@@ -28,7 +28,7 @@ class PrimeUpdate(Struct):
     weight_dir: WeightSource
 
 
-class VllmCalls(AdminRoutes):
+class VllmRoutes(AdminRoutes):
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("POST", "/pause", self.pause),
@@ -71,13 +71,13 @@ class VllmCalls(AdminRoutes):
         """vLLM's sleep: ?level=1&mode=abort."""
         level = query(request, "level", Level, 1)
         mode: changes.PauseMode = query(request, "mode", changes.PauseMode, "abort")
-        parts = parts_of(request.query_params.getlist("tags"))
+        parts = memory_tags(request.query_params.getlist("tags"))
         await self.finish(changes.sleep(level, mode, parts))
         return Response()
 
     async def wake_up(self, request: Request) -> Response:
         """vLLM's wake: ?tags=weights&tags=kv_cache."""
-        await self.finish(changes.wake(parts_of(request.query_params.getlist("tags"))))
+        await self.finish(changes.wake(memory_tags(request.query_params.getlist("tags"))))
         return Response()
 
     async def is_sleeping(self, request: Request) -> Response:

@@ -12,7 +12,7 @@ def test_it_holds_its_waiter_only_while_it_is_clear():
         wakeup.set()
         assert waiting.done() and wakeup.wait().done()
         wakeup.clear()
-        assert not wakeup.is_set() and not wakeup.wait().done()
+        assert not wakeup.is_set and not wakeup.wait().done()
 
     asyncio.run(check())
 

@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, Meter
+from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver, TokenMeter
 from sluice.services.gateway.telemetry.counters import SUM
 from sluice.services.gateway.telemetry.middleware import RequestTrace
 from sluice.services.gateway.telemetry.series import BETWEEN_TOKENS
@@ -12,7 +12,7 @@ from sluice.shared.protocol.messages import Delta
 
 def test_tokens_that_arrive_together_are_all_counted():
     """A scheduler that is behind its worker sends several steps in one message."""
-    meter = Meter()
+    meter = TokenMeter()
     trace = RequestTrace()
     observer = ChoiceObserver(meter, trace, trace.span, 0, 1, lambda _: None, timed=True)
     meter.open(observer, SimpleNamespace(delivered=0))
