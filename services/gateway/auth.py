@@ -1,4 +1,7 @@
-"""Who may call what. An API key never grants admin."""
+"""Authentication: the middleware for API keys, and the guard of the admin routes.
+
+An API key never grants admin.
+"""
 
 import asyncio
 import functools
@@ -35,6 +38,8 @@ STORAGE_PATHS = ("/v1/files", "/v1/batches")
 
 
 class AdminGuard:
+    """Lets in the admin key, a trusted network, or anyone on a loopback server with no keys."""
+
     def __init__(self, settings: Settings, bound_to: str, keyring: Keyring) -> None:
         self._settings = settings
         self._keyring = keyring
@@ -59,7 +64,7 @@ class AdminGuard:
         return guarded
 
     def refusal(self, headers: Headers, peer: str | None) -> ApiError | None:
-        """`peer` is the socket's own address: no header can speak for it."""
+        """The error for a call that may not pass, or None. `peer` is the socket's own address."""
         host, settings = headers.get("host", ""), self._settings
         if self._hosts.is_foreign_origin(headers.get("origin"), host):
             return _forbidden(
@@ -82,7 +87,10 @@ class AdminGuard:
 
 
 class KeyGuard:
-    """Finds who is calling, everywhere but on probes and admin routes, and refuses a stranger."""
+    """The middleware that checks a request's API key and opens its account.
+
+    Probes, the console and admin routes need no API key, and get no account.
+    """
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The admin routes, and the guard in front of them."""
+"""The admin routes: pause, clear, update weights, sleep and abort."""

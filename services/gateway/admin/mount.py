@@ -1,4 +1,4 @@
-"""Adding every admin route and alias to the app, behind the one guard."""
+"""Adds every admin route and alias to the app, behind the admin guard."""
 
 from fastapi import FastAPI
 

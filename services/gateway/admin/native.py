@@ -28,44 +28,62 @@ AdminBodyT = TypeVar("AdminBodyT", bound="AdminBody")
 
 
 class AdminBody(Struct, kw_only=True, forbid_unknown_fields=True):
+    """What every admin call takes: how many seconds it may wait."""
+
     timeout: Timeout = 60
 
 
 class ClearBody(AdminBody):
+    """The cache tiers to drop, and whether transfers resume afterwards."""
+
     tiers: Annotated[tuple[Tier, ...], Meta(min_length=1, max_length=16)] = TIERS
     resume: bool = True
 
 
 class PauseBody(AdminBody):
+    """What a pause does with running requests."""
+
     mode: changes.PauseMode = "keep"
 
 
 class WeightsBody(AdminBody, kw_only=True):
+    """The checkpoint to serve, and the version that replies will name."""
+
     model: WeightSource
     version: WeightVersion | None = None
     timeout: Timeout = 600
 
 
 class WakeBody(AdminBody):
+    """Which device memory the call is about. No tags means all of it."""
+
     tags: list[MemoryTag] = []
 
 
 class SleepBody(WakeBody):
+    """Which device memory to give back, where the weights go, and what becomes of requests."""
+
     level: Level = 1
     mode: changes.PauseMode = "abort"
 
 
 class AbortBody(AdminBody):
+    """The requests to abort. Null means all."""
+
     request_ids: RequestIds | None = None
 
 
 class Blocks(Struct):
+    """How many KV blocks a cache tier has."""
+
     total: int
     used: int
     cached: int
 
 
 class ReplicaReport(Struct):
+    """One replica's state and load."""
+
     id: str
     role: str
     ready: bool
@@ -79,11 +97,15 @@ class ReplicaReport(Struct):
 
 
 class GateReport(Struct):
+    """Whether KV transfers are held back, and how many are running."""
+
     paused: bool
     inflight: int
 
 
 class Status(Struct):
+    """The control state, the running operation and every replica."""
+
     paused: bool
     sleeping: bool
     epoch: int
@@ -94,6 +116,8 @@ class Status(Struct):
 
 
 class OperationReply(Struct):
+    """An operation that has been committed. It is `done` once every replica has applied it."""
+
     id: str
     state: Literal["done", "committed"]
     epoch: int
@@ -101,14 +125,20 @@ class OperationReply(Struct):
 
 
 class Aborted(Struct):
+    """How many requests were ended."""
+
     aborted: int
 
 
 class OperationList(Struct):
+    """Admin operations, newest first."""
+
     operations: list[Operation]
 
 
 class NativeRoutes(AdminRoutes):
+    """The handlers of the routes under /admin."""
+
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("GET", "/admin/status", self.status, reply=Status),
@@ -200,7 +230,7 @@ class NativeRoutes(AdminRoutes):
 
 
 async def _body(request: Request, kind: type[AdminBodyT]) -> AdminBodyT:
-    """Were a query ignored, `/admin/abort?request_ids=one` would end every request."""
+    """Read an admin body and refuse any query, or `/admin/abort?request_ids=one` would end all."""
     if (name := next(iter(request.query_params), None)) is not None:
         raise ApiError(f"This route takes a JSON body, and no query such as {name!r}.", name)
     return await read_body(request, kind)

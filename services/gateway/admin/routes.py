@@ -1,4 +1,4 @@
-"""What the admin routes and their aliases share: field types, replies, and a way to be mounted."""
+"""What the admin routes and their aliases share: field types, memory tags and a base class."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -30,6 +30,8 @@ TAGS: dict[str, MemoryTag | None] = {
 
 
 class AdminRoutes:
+    """The base of one family of admin routes: Sluice's own, or another server's aliases."""
+
     def __init__(self, operator: Operator, settings: Settings) -> None:
         self.operator = operator
         self.settings = settings
@@ -41,7 +43,7 @@ class AdminRoutes:
         return (await self.operator.sql(self.operator.ledger.read))[0]
 
     async def finish(self, change: changes.Change) -> None:
-        """For an alias, whose client takes any 2xx for done and may not try again after a 409."""
+        """Run a change to its end, as an alias's client takes a 2xx for done and may not retry."""
         await self.operator.run(change, ALIAS_TIMEOUT, patient=True)
 
     def source(self, name: str, param: str) -> str:
@@ -53,7 +55,7 @@ class AdminRoutes:
 
 
 def memory_tags(tags: Iterable[str] | None) -> tuple[MemoryTag, ...]:
-    """No tags means all of the memory. One string may hold several, with commas between."""
+    """Parse the memory tags of a sleep or a wake. None means all; commas may part several."""
     names = [name.strip() for tag in tags or () for name in tag.split(",") if name.strip()]
     if unknown := [name for name in names if name not in TAGS]:
         raise ApiError(f"There is no tag {unknown[0]!r}. Use weights or kv_cache.", "tags")

@@ -17,6 +17,8 @@ Scored = tuple[int, float, TopLogprobs]  # a token, its logprob, and the best at
 
 
 class TextLogprobs(Struct):
+    """A completion's logprobs: each list has one item a token."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -24,20 +26,28 @@ class TextLogprobs(Struct):
 
 
 class Alternative(Struct, gc=False):
+    """A token and its logprob."""
+
     token: str
     logprob: float
     bytes: tuple[int, ...]
 
 
 class TokenLogprob(Alternative, gc=False):
+    """A generated token's logprob, with the most likely tokens at its position."""
+
     top_logprobs: list[Alternative]
 
 
 class ChatLogprobs(Struct):
+    """A chat reply's logprobs, one item a token."""
+
     content: list[TokenLogprob]
 
 
 class RankedLogprob(Struct, gc=False):
+    """A token's logprob and rank at one position of a prompt."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -47,7 +57,7 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id; the promp
 
 
 class LogprobWriter:
-    """What it returns for a prompt or a long piece is lazy, and can be encoded only once."""
+    """Shapes logprobs for a reply. For a prompt or long output they are lazy, and encode once."""
 
     def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
         self._vocabulary = vocabulary
@@ -55,6 +65,7 @@ class LogprobWriter:
         self._entries = vocabulary.entries_by_id if as_ids else vocabulary.entries
 
     def for_text(self, delta: OutputDelta, text_start: int) -> TextLogprobs:
+        """A completion's logprobs, for output whose text starts at `text_start`."""
         offsets = [text_start + offset for offset in delta.offsets]
         tops = map(self._top_by_label, scored(delta.tokens, delta))
         listed = lazy_array(tops) if len(offsets) > ITEMS_A_PART else list(tops)
@@ -65,7 +76,7 @@ class LogprobWriter:
     def for_echo(
         self, prompt: list[int], scores: Scores, count: int, text: str, delta: OutputDelta
     ) -> TextLogprobs:
-        """The prompt's tokens and then the output's. Nothing predicts the first, so it has null."""
+        """The logprobs of a prompt and then of its output. The first token's is null."""
         offsets = self._offsets(prompt, text) + [len(text) + offset for offset in delta.offsets]
         positions = chain(scored_prompt(prompt, scores, count), scored(delta.tokens, delta))
         return TextLogprobs(
@@ -87,7 +98,7 @@ class LogprobWriter:
     def for_prompt(
         self, prompt: list[int], scores: Scores | None, count: int | None = None
     ) -> PromptLogprobs | None:
-        """With at most `count` of each position's top logprobs."""
+        """A prompt's logprobs in vLLM's shape, with at most `count` top ones at a position."""
         if scores is None:
             return None
         positions = map(self._top_by_id, scored_prompt(prompt, scores, count), scores.ranks)
@@ -117,7 +128,10 @@ class LogprobWriter:
         return top
 
     def _offsets(self, prompt: list[int], text: str) -> list[int]:
-        """Counted from the end, since a tokenizer may put a BOS and a space before the text."""
+        """Where each prompt token starts in `text`.
+
+        They are counted from the end, since a tokenizer may put a BOS and a space before the text.
+        """
         detokenizer, offsets, length = Detokenizer(self._vocabulary.token_bytes), [], 0
         for token in prompt:
             offsets.append(length)
@@ -127,6 +141,7 @@ class LogprobWriter:
 
 
 def scored(tokens: Iterable[int], scores: OutputDelta | Scores) -> Iterator[Scored]:
+    """Pair each token with its logprob and its position's top logprobs."""
     tops: Iterable[TopLogprobs] = scores.top_logprobs
     if not tops:
         tops = repeat([])
@@ -136,6 +151,6 @@ def scored(tokens: Iterable[int], scores: OutputDelta | Scores) -> Iterator[Scor
 
 
 def scored_prompt(prompt: list[int], scores: Scores, count: int | None = None) -> Iterator[Scored]:
-    """From the second token on. The prompt may have been scored for more than `count`."""
+    """Like `scored`, from a prompt's second token on, with at most `count` top logprobs each."""
     for token, logprob, best in scored(islice(prompt, 1, None), scores):
         yield token, logprob, best[:count]

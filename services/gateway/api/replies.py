@@ -1,4 +1,4 @@
-"""What the replies of all routes share: a whole one, or the server-sent events of a stream."""
+"""The base of the replies that have choices and usage: OpenAI's two, and vLLM's generate."""
 
 import time
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from sluice.services.gateway.text.served_model import ServedModel
 
 
 class Choice(Struct, kw_only=True):
+    """The fields that a choice has on every route."""
+
     index: int
     finish_reason: str | None = None
     stop_reason: int | str | UnsetType | None = UNSET
@@ -83,11 +85,14 @@ class ChoicesReply(Reply):
         return Usage(prompt, output, prompt + output, PromptDetails(self._cached_tokens))
 
     def _choice(self, delta: OutputDelta, first: bool) -> Choice:
-        """`first` says that this is the first piece of its choice."""
+        """Make the choice for a delta. `first` says that it is the choice's first."""
         raise NotImplementedError
 
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
-        """`opening` is the reply's first piece, in the envelope that holds it."""
+        """Wrap choices in a reply or a chunk.
+
+        The first envelope gets the first delta as `opening`.
+        """
         raise NotImplementedError

@@ -19,6 +19,8 @@ PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class ModelCard(Struct):
+    """The served model."""
+
     id: str
     object: Literal["model"]
     created: int
@@ -27,24 +29,34 @@ class ModelCard(Struct):
 
 
 class ModelList(Struct):
+    """The served models, of which there is one."""
+
     object: Literal["list"]
     data: list[ModelCard]
 
 
 class Probe(Struct):
+    """The reply of a health check that has passed."""
+
     status: Literal["ok"]
 
 
 class Load(Struct):
+    """How many requests one replica is running and holding."""
+
     num_running_reqs: int
     num_waiting_reqs: int
 
 
 class Loads(Struct):
+    """The load of each replica."""
+
     loads: list[Load]
 
 
 class Version(Struct):
+    """Sluice's version."""
+
     version: str
 
 

@@ -1,4 +1,4 @@
-"""Running one line: through the very route that a live request takes."""
+"""Runs a batch's lines within their key's limits, and decides which failures to try again."""
 
 import asyncio
 import random
@@ -26,16 +26,20 @@ MAX_DOUBTFUL_FAILURES = 3
 
 
 class ChoiceEnding(Struct):
+    """The one field of a choice that shows an abort."""
+
     finish_reason: str | None = None
 
 
 class ReplyEndings(Struct):
+    """A reply, decoded only as far as its finish reasons."""
+
     choices: list[ChoiceEnding]
 
 
 @dataclass
 class Tries:
-    """What one line has met so far."""
+    """What the attempts at one batch line have met so far."""
 
     is_charged: bool = False  # as a request, to its key's rate limit
     doubtful_failures: int = 0
@@ -113,7 +117,7 @@ class LineExecutor:
 
 
 def _was_aborted(body: bytes) -> bool:
-    """By a pause or a sleep. A live client would ask again, and so does a batch."""
+    """Whether a pause or a sleep aborted a choice. A batch then asks again, as a client would."""
     if b'"abort"' not in body:
         return False
     return any(
@@ -122,11 +126,12 @@ def _was_aborted(body: bytes) -> bool:
 
 
 def _stop_if_cancelled() -> None:
-    """redis-py can swallow a cancellation."""
+    """Raise if this task has been cancelled, since redis-py can swallow a cancellation."""
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
 
 
 async def pause(seconds: float = 0) -> None:
+    """Sleep before a line's next attempt, for `seconds` and a random time more."""
     _stop_if_cancelled()
     await asyncio.sleep(seconds + RETRY_SECONDS * random.uniform(0.5, 1.5))

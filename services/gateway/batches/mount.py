@@ -1,4 +1,4 @@
-"""Adding files and batches to a gateway."""
+"""Adds files and batches to a gateway."""
 
 import sqlalchemy as sql
 from fastapi import FastAPI

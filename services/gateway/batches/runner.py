@@ -25,6 +25,8 @@ TURN_SECONDS = 60  # after which a key's only run makes way for a key that has n
 
 
 class BatchRunner:
+    """Claims batches for this gateway, in turns between keys, and runs each in a task."""
+
     def __init__(self, shop: Workshop, drain: GatewayDrain) -> None:
         self.claim_now, self.sweep_now = asyncio.Event(), asyncio.Event()
         self._shop = shop
@@ -74,7 +76,7 @@ class BatchRunner:
         return sorted(unheld, key=lambda batch: ranks[batch.id])
 
     def _has_room(self, batch: Unheld) -> bool:
-        """One that only has to be closed need not wait for those that run for hours."""
+        """Whether to claim a batch now. One that only has to be closed need not wait its turn."""
         if batch.id in self._runs or len(self._runs) >= 2 * MAX_RUNS:
             return False
         if any(lease.id == batch.id for lease in self._broken_off):

@@ -13,6 +13,8 @@ PauseMode = Literal["keep", "wait", "abort"]
 
 @dataclass
 class Change:
+    """One admin operation: what must happen before its commit, and how it alters Control."""
+
     kind: str
     arguments: dict[str, Any]  # for the log
     drain: bool = False
@@ -54,7 +56,7 @@ class Change:
 
 
 def clear(tiers: Collection[Tier], recompute: bool, resume: bool | None = None) -> Change:
-    """With `resume` None, transfers stay as they are."""
+    """Drop cache tiers. With `resume` None, transfers stay paused or running as they are."""
     arguments = {"tiers": list(tiers), "recompute": recompute, "resume": resume}
     values = {} if resume is None else {"transfers_paused": not resume}
     return Change("clear", arguments, drop=tiers, recompute=recompute, values=values)
@@ -96,7 +98,7 @@ def update_weights(
 
 
 def sleep(level: int, mode: PauseMode, parts: Collection[MemoryTag]) -> Change:
-    """Requests that arrive during a drain are aborted at its end."""
+    """Give device memory back. Requests that arrive during a drain are aborted at its end."""
     return Change(
         "sleep",
         {"level": level, "mode": mode, "tags": list(parts)},

@@ -24,6 +24,8 @@ LOG_LENGTH = 10_000
 
 
 class Operation(Struct, frozen=True):
+    """One admin operation, and how far it has got."""
+
     id: str
     kind: str
     arguments: dict[str, Any]
@@ -35,6 +37,8 @@ class Operation(Struct, frozen=True):
 
 
 class Busy(Exception):
+    """Another operation is running."""
+
     def __init__(self, running: Operation) -> None:
         self.running = running
 
@@ -44,6 +48,8 @@ class Overtaken(Exception):
 
 
 class Transaction:
+    """A transaction that has locked the control row, with the state and operation that it read."""
+
     def __init__(self, connection: sql.Connection) -> None:
         self.execute = connection.execute
         row = self.execute(sql.select(CONTROL).with_for_update()).one()
@@ -76,8 +82,10 @@ class Transaction:
 
 
 class Ledger:
+    """Reads the control state from SQL, and takes operations through their states there."""
+
     def __init__(self, engine: sql.Engine, run: str | None) -> None:
-        """The first gateway of a new `run` starts it unpaused and awake, on the model's weights."""
+        """Create the control row, or reset it for a new `run`: unpaused, awake, on MODEL."""
         self._engine = engine
         first = msgspec.to_builtins(Control(database=uuid.uuid4().hex, revision=1))
         with contextlib.suppress(sql.exc.IntegrityError), engine.begin() as connection:
@@ -113,12 +121,12 @@ class Ledger:
             return now.control
 
     def record(self, operation: Operation) -> None:
-        """Log one that changes no control state, and so need not wait its turn."""
+        """Log an operation that changes no control state, and so need not wait its turn."""
         with self._transaction() as now:
             _log(now, operation)
 
     def set_origin(self, old: str | None, new: str) -> Control:
-        """It changes nothing if another gateway was first, or an operation is running."""
+        """Record the first weights' digest, unless it is no longer `old` or an operation runs."""
         with self._transaction() as now:
             if now.running or now.control.origin != old:
                 return now.control

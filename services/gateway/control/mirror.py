@@ -19,6 +19,8 @@ from sluice.shared.protocol.messages import AbortNamed, Nudge
 
 
 class Mirror:
+    """Copies the control state to Redis, and reads the gate and the gateways' heartbeats there."""
+
     def __init__(self, client: redis.asyncio.Redis, link: SchedulerLink) -> None:
         self._redis: Any = client
         self._link = link
@@ -56,7 +58,7 @@ class Mirror:
         return bool(await self._redis.exists(redis_keys.gateway_heartbeat(gateway)))
 
     async def abort(self, replicas: list[str], names: list[str] | None, timeout: float) -> int:
-        """Return how many requests ended. The answers wait in a list, so none can be missed."""
+        """Abort requests everywhere, and count them. Answers wait in a list, so none is missed."""
         call, deadline = uuid.uuid4().hex, time.monotonic() + timeout
         counts: list[int] = []
         with _as_api_error():

@@ -1,4 +1,4 @@
-"""Running an operation: prepare, commit, apply. And finishing those that a dead gateway left.
+"""Runs admin operations (prepare, commit, apply), and finishes those that a dead gateway left.
 
 Before the commit, any failure takes the preparation away, which reopens the gate if the operation
 shut it. After the commit there is only one way, forward, and any gateway can wait for it.
@@ -61,6 +61,7 @@ class Operator:
         self._closing = False
 
     async def sql(self, method: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of the ledger in its thread. A database error becomes a 503."""
         try:
             return await asyncio.wrap_future(self._thread.submit(method, *arguments))
         except sqlalchemy.exc.SQLAlchemyError as error:
@@ -94,7 +95,7 @@ class Operator:
         return operation.id, control, done
 
     async def abort(self, names: list[str] | None, timeout: float) -> int:
-        """It runs beside any operation, as it may be what lets a drain end."""
+        """Abort requests, and count them. It waits for no operation, as it may end one's drain."""
         operation = self._new("abort", {"requests": "all" if names is None else len(names)})
         with self._traces.whole(operation):
             await self.refresh()
@@ -147,7 +148,7 @@ class Operator:
     async def _prepare(
         self, operation: Operation, change: Change, control: Control, deadline: float
     ) -> tuple[Control, str | None]:
-        """The slow part comes first, while transfers still run."""
+        """Have the replicas prepare, and then shut the gate, so transfers run in the slow part."""
         drain = change.drain and not (control.paused or control.asleep)  # or it would never end
         wakes = not set(change.wake).isdisjoint(control.asleep)
         asleep = change.asleep_after(control) if wakes else None
@@ -192,7 +193,7 @@ class Operator:
         return digests.pop() if digests else None
 
     async def _roll_back(self, operation: Operation, error: str) -> None:
-        """If SQL or Redis is away, `_keep` does this when they are back."""
+        """Undo a preparation. If SQL or Redis is away, `_keep` does so when they are back."""
         with contextlib.suppress(Overtaken, ApiError):
             await self.mirror.publish(await self.sql(self.ledger.roll_back, operation, error))
 
@@ -246,6 +247,10 @@ class Operator:
             problem = await self._keep(problem)
 
     async def _keep(self, last_problem: str | None) -> str | None:
+        """Copy SQL's state to Redis and the fleet, and recover any orphaned operation.
+
+        Return the code of what failed, so that it is logged once.
+        """
         try:
             await self.mirror.beat()
             control, operation = await self.sql(self.ledger.read)

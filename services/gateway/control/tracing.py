@@ -12,13 +12,15 @@ from sluice.shared.telemetry.spans import Span, Tracer, error_code
 
 
 class OperationTraces:
+    """The open spans of this gateway's admin operations."""
+
     def __init__(self, tracer: Tracer, counters: Counters) -> None:
         self._tracer = tracer
         self._counters = counters
         self._open: dict[str, Span] = {}
 
     def begin(self, operation: Operation) -> None:
-        """It may outlast the call that asked for it, so the two are linked, and not nested."""
+        """Start an operation's trace, apart from the call's, which it may outlast, but linked."""
         span = self._tracer.begin(f"admin {operation.kind}", id=operation.id)
         call = current_span()
         span.link, call.link = call.traceparent, span.traceparent

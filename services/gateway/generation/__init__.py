@@ -1,1 +1,1 @@
-"""One generation request, whichever API it came by: its sampling, submission and output."""
+"""One generation request, whichever API it came by: its admission, output and response."""

@@ -32,9 +32,10 @@ class Bill:
             account.reserve(sum(self._reserved))
 
     async def take_prompts(self) -> None:
-        """Raise unless the job fits in what its key has left, but for its largest choice.
+        """Charge the prompts, or raise if the job passes what its key has left.
 
-        So one choice may run a key into debt, and never has to stop short; many cannot.
+        The largest choice is not counted. So one choice may run a key into debt, and never has to
+        stop short; many cannot.
         """
         account, reserved = self._account, self._reserved
         if not (limit := account.caller.tokens_per_minute):
@@ -58,6 +59,7 @@ class Bill:
             observer.on_count = self._count
 
     def close(self) -> None:
+        """Free what is still reserved, and charge what the reply states beyond the count."""
         self._account.reserve(-sum(self._reserved))
         self._reserved = []
         # A client that leaves pays for its prompt, once a scheduler has taken it.

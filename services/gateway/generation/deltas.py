@@ -22,6 +22,8 @@ class VersionSpan(Struct):
 
 
 class Ending(Struct):
+    """Why a choice ended, and which weights made its tokens."""
+
     reason: str  # stop, length or abort
     matched: int | str | None  # the stop token or the stop string
     weight_versions: list[VersionSpan]
@@ -54,7 +56,7 @@ class OutputDelta(Struct):
         return len(block)
 
     def unpacked(self) -> "OutputDelta":
-        """A piece with all the output in its lists."""
+        """Return this delta with all of its output in its lists."""
         if not self.blocks:
             return self
         whole = OutputDelta(self.index, [], [], [], [], [], self.cached_tokens, self.prompt_scores)

@@ -13,7 +13,7 @@ from sluice.services.gateway.http.errors import ApiError, reply_too_large
 from sluice.services.gateway.inputs.job import Job
 from sluice.shared.protocol.messages import SamplingParams
 
-CHOICE = 6000  # its route, its timer, its Submit and the like
+CHOICE = 6000  # its RoutedRequest, its timer, its Submit and the like
 PROMPT_TOKEN = 48
 SCORED_TOKEN = 144  # a scored prompt's token, without its top logprobs
 WRITTEN_TOKEN = 300  # of the one choice that is being written
@@ -85,13 +85,14 @@ class Footprint:
         self._claim.raise_to(self._base + size + unpacked, GROWING_MEMORY)
 
     def _submitted(self, params: SamplingParams, names: list[str]) -> int:
+        """The bytes of the job's Submits, as MessagePack."""
         job = self._job
         strings = [*names, job.cache_salt, job.grammar or "", max(job.names or [""], key=_size)]
         each = sum(map(_size, strings)) + len(params.logit_bias) * PACKED_BIAS
         return job.choices * each + job.options.n * sum(map(len, job.prompts)) * PACKED_ID
 
     def _loose(self, wanted: list[int]) -> int:
-        """The newest output of each choice, which is not packed yet."""
+        """The bytes of each choice's newest output, which is not packed yet."""
         block = tokens_a_block(self._job)
         return sum(min(tokens, block) for tokens in wanted) * loose_token_bytes(self._job)
 
@@ -138,7 +139,7 @@ class Footprint:
 
     def _too_long(self, most: int) -> ApiError:
         job = self._job
-        field = job.options.spelling("max_tokens")
+        field = job.options.json_name("max_tokens")
         limit = f"{limits.MAX_REQUEST_BYTES} bytes of the gateway's memory"
         if self._in_batch:
             limit = f"{limits.MAX_BATCH_REPLY_BYTES} bytes, in a batch"

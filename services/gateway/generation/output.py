@@ -31,7 +31,7 @@ class RequestOutput:
     """The choices of one request. It ends when all have finished, or when one fails."""
 
     def __init__(self, job: Job, token_bytes: Sequence[bytes], hold: Callable[[int], None]) -> None:
-        """`hold` is told how many bytes of output are kept, and raises ApiError if too many."""
+        """Make the choices. `hold` is told the bytes of output kept, and raises if too many."""
         self.changed = Wakeup()
         self.streamed = job.stream
         self.unaccepted = job.choices
@@ -54,10 +54,11 @@ class RequestOutput:
         self._kept_bytes = 0  # that have been taken, and that the reply still has
 
     def take(self) -> list[OutputDelta]:
-        """Return all that has arrived since the last call, one piece for each choice."""
+        """Return all that has arrived since the last call, one delta for each choice."""
         return [pending.unpacked() for pending in self.take_packed()]
 
     def take_packed(self) -> list[OutputDelta]:
+        """Like `take`, but output that has been packed stays so."""
         unsent, self.unsent = self.unsent, {}
         if self._packed_bytes:
             self._kept_bytes += self._packed_bytes
@@ -69,7 +70,7 @@ class RequestOutput:
         self._check_held()
 
     def written(self, kept_bytes: int) -> None:
-        """All that was taken has been sent, and the reply keeps this many bytes of it."""
+        """Note that all that was taken has been sent, and how many bytes the reply keeps of it."""
         self._kept_bytes = kept_bytes
         self._check_held()
 
@@ -95,7 +96,7 @@ class RequestOutput:
 
 
 class ChoiceOutput:
-    """One choice. It ends exactly once: after that, `add` and `fail` do nothing.
+    """Turns one choice's tokens into text. It ends once: then `add` and `fail` do nothing.
 
     Tokens become text as they arrive, so a stop string frees its row however slow the client is.
     """
@@ -217,7 +218,7 @@ class ChoiceOutput:
 
 
 def _failure(delta: Delta) -> ApiError:
-    """A grammar can reach a dead end, such as a byte that no token has. A retry would not help."""
+    """The error for a choice that its replica failed. A grammar's dead end is the client's."""
     problem = delta.error or "The replica could not finish the request."
     if delta.code == "invalid_grammar":
         return ApiError(problem, code=delta.code)

@@ -16,11 +16,13 @@ INLINE_ENTRIES = 4096  # tokens and their top logprobs
 
 
 class PromptDetails(Struct):
+    """How many of the prompt's tokens came from the prefix cache."""
+
     cached_tokens: int
 
 
 class Usage(Struct):
-    """A prompt counts once, however many choices it has."""
+    """A request's token counts. A prompt counts once, however many choices it has."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -29,7 +31,7 @@ class Usage(Struct):
 
 
 class Reply:
-    """Turns pieces of output into JSON. It may run in a thread, so it reads nothing else."""
+    """Turns output deltas into JSON. It may run in a thread, so it reads nothing else."""
 
     repeats_scores = False  # whether each choice states its prompt's logprobs
     repeats_output = False  # whether each chunk of a stream holds all the output so far
@@ -49,11 +51,11 @@ class Reply:
         return len(self._echo) * self._job.choices
 
     def whole(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
-        """The parts of the reply, each made when it is asked for. Pieces may be packed."""
+        """The parts of a whole reply, each made when it is asked for. Deltas may be packed."""
         raise NotImplementedError
 
     def event_parts(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
-        """What `events` gives, in parts that are made when asked for. Pieces may be packed."""
+        """What `events` gives, in parts that are made when asked for. Deltas may be packed."""
         splicer = Splicer()
         self._encode = splicer.encode
         for delta in deltas:
@@ -61,6 +63,7 @@ class Reply:
         self._encode = encode
 
     def events(self, deltas: list[OutputDelta]) -> bytes:
+        """The server-sent events for these deltas."""
         chunks = []
         for delta in deltas:
             if delta.tokens or delta.ending:
@@ -68,19 +71,20 @@ class Reply:
         return b"".join(chunks)
 
     def last_event(self) -> bytes:
+        """The event that follows the last choice's end, such as the usage."""
         return b""
 
     def usage(self) -> Usage | None:
-        """Of all that has been written. None if nothing has."""
+        """The token counts of all that has been written. None if nothing has."""
         return None
 
     def take_from(self, output: RequestOutput) -> list[OutputDelta]:
-        """The unsent pieces, with their weights' version. Call it on the loop, before writing."""
+        """Take the unsent deltas and their weight version. Call it on the loop, before writing."""
         self.weight_version = output.weight_version
         return output.take_packed()
 
     def is_long(self, deltas: Iterable[OutputDelta]) -> bool:
-        """Whether to write these in parts and in a thread, to keep other streams moving."""
+        """Whether to write these deltas in parts and in a thread, to keep other streams moving."""
         job, entries = self._job, 0
         for delta in deltas:
             entries += len(delta.tokens) * (1 + (job.top_logprobs or 0))
@@ -98,7 +102,10 @@ class Reply:
         return self._job.prompts[delta.index // self._job.options.n]
 
     def _scores_of(self, delta: OutputDelta) -> Scores | None:
-        """The choices of a prompt share its scores. One that was aborted early has none."""
+        """The logprobs of a choice's prompt, which its siblings share.
+
+        None after an early abort.
+        """
         prompt = delta.index // self._job.options.n
         if delta.prompt_scores:
             self._scores[prompt] = delta.prompt_scores

@@ -1,4 +1,4 @@
-"""The life of one request on its socket: submit, wait for acceptance, send, and clean up."""
+"""The HTTP response to a generation request: submit, wait for acceptance, send, and clean up."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ READ_GRACE_SECONDS = 30
 
 
 class GenerationResponse(Response):
-    """Speaks ASGI itself: a token then costs one write, and no task or timer."""
+    """Runs a submission and sends its reply by plain ASGI, so a token costs one write."""
 
     def __init__(self, submission: Submission, sweeper: Sweeper) -> None:
         super().__init__()
@@ -65,7 +65,10 @@ class GenerationResponse(Response):
             await self._send_whole(*submission.reply_parts(), send)
 
     async def _send_whole(self, parts: Iterator[bytes], long: bool, send: Send) -> None:
-        """A reply of more than one write is chunked, and made no faster than it is read."""
+        """Send a reply that is no stream.
+
+        A large one is chunked, and made as fast as it is read.
+        """
         data, more = await asyncio.to_thread(next_write, parts) if long else next_write(parts)
         headers = JSON_HEADERS if more else [(b"content-length", b"%d" % len(data)), *JSON_HEADERS]
         await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -41,8 +41,10 @@ class Sweeper:
 
 
 class EventStream:
+    """Sends one request's output as server-sent events."""
+
     def __init__(self, output: RequestOutput, reply: Reply, send: Send, sweeper: Sweeper) -> None:
-        """`send` must be the server's own, as the sweeper calls it outside of any task."""
+        """Take the server's own `send`, as the sweeper calls it outside of any task."""
         self._output = output
         self._reply = reply
         self._send = send
@@ -70,7 +72,7 @@ class EventStream:
             await self._sleep()
 
     async def _long(self, deltas: list[OutputDelta]) -> bytes:
-        """Send their events a part at a time, and return the last part."""
+        """Send the deltas' events a part at a time, and return the last part."""
         parts, output = self._reply.event_parts(deltas), self._output
         while not output.is_abandoned:
             events, more = await asyncio.to_thread(next_write, parts)

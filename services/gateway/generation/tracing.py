@@ -76,7 +76,7 @@ class GenerationSpan:
         span.end()
 
     def _content(self, observers: list[ChoiceObserver]) -> Attributes:
-        """The prompt is one message, as the model saw it, template and all."""
+        """The span's input and output messages. A prompt is one message, template and all."""
         token_bytes = self._model.tokenizer.vocabulary.token_bytes
 
         def message(role: str, tokens: Sequence[int]) -> Attributes:

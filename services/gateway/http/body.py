@@ -89,7 +89,7 @@ async def _receive(request: Request) -> bytes:
 
 
 def _parsed_size(data: bytes) -> int:
-    """A bound, found without parsing: a mark inside a string counts too."""
+    """An upper bound on a body's memory once parsed. A mark inside a string counts too."""
     marks = data.translate(None, NOT_MARKS)
     return len(data) * PARSED_BYTE + sum(marks.count(m) * size for m, size in PARSED_MARKS.items())
 
@@ -149,7 +149,7 @@ def _given_fields(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
 
 
 def _is_whole_float(value: Any) -> bool:
-    """To JSON and its schemas, 16.0 is an integer."""
+    """Whether a value is such as 16.0, which is an integer to JSON and its schemas."""
     return type(value) is float and value.is_integer() and abs(value) <= 2**53
 
 

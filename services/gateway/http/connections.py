@@ -71,7 +71,7 @@ class Connections:
         self._closed[cause] += 1
 
     def tick(self) -> None:
-        """Call it once a second. Deadlines count ticks, so a stall here is no client's fault."""
+        """Count a second off each connection's deadline. So a stall here is no client's fault."""
         for connection in list(self.open):
             connection.tick()
         self._log()
@@ -98,7 +98,7 @@ class Connections:
 
 
 class HeldFlow(FlowControl):
-    """uvicorn resumes reading whenever the app asks for input. While `is_held`, it cannot."""
+    """uvicorn's flow control, with a hold that the app's asking for input does not lift."""
 
     is_held = False
 
@@ -115,7 +115,7 @@ class HeldFlow(FlowControl):
 
 
 class Connection(HttpToolsProtocol):
-    """Gives uvicorn's parser one request at a time. Responses are written as uvicorn has it."""
+    """One client's connection. It gives uvicorn's parser one request at a time, within limits."""
 
     flow: HeldFlow
 
@@ -139,7 +139,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def may_be_closed(self) -> bool:
-        """It waits on its client, or has a request that no budget counts, such as a probe."""
+        """Whether it can make room: it waits on its client, or no budget counts its request."""
         return self._phase != "answering" or self.flow.write_paused or PROTECTED not in self.scope
 
     @property

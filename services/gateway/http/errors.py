@@ -7,6 +7,8 @@ RETRY_AFTER_SECONDS = 1
 
 
 class ErrorDetails(msgspec.Struct):
+    """What went wrong, and in which field."""
+
     message: str
     type: str
     param: str | None  # the field at fault
@@ -14,10 +16,14 @@ class ErrorDetails(msgspec.Struct):
 
 
 class ErrorReply(msgspec.Struct):
+    """The body of every error."""
+
     error: ErrorDetails
 
 
 class ApiError(Exception):
+    """An error for the client, with its HTTP status, its code and the field at fault."""
+
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:

@@ -19,13 +19,15 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class AllowedHosts:
+    """The names by which a caller with no key may reach this server."""
+
     def __init__(self, settings: Settings) -> None:
         self._listed = [entry.lower() for entry in split_list(settings.allowed_hosts)]
         self._patterns = [_name_in(entry) for entry in self._listed]
         self._names = {"localhost", "127.0.0.1", "::1", settings.host.lower()} - {""}
 
     def is_foreign_origin(self, origin: str | None, host: str) -> bool:
-        """A listed name counts too, as a proxy may replace the Host and keep the Origin."""
+        """Tell whether an Origin is neither the Host nor listed (a proxy may replace the Host)."""
         if origin is None:
             return False
         scheme, _, site = origin.lower().partition("://")

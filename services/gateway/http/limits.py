@@ -23,7 +23,7 @@ MAX_CHOICES = 4096
 MAX_SUBMITTED_TOKENS = 2**22
 MAX_SUBMITTED_GRAMMAR = 2**25
 
-# What one request may make the gateway hold and write: see footprint.py.
+# What one request may make the gateway hold and write: see generation/footprint.py.
 MAX_REQUEST_BYTES = 240 * 2**20
 MAX_PROMPT_LOGPROBS = 2**22  # in a reply, over all choices and with the top ones
 MAX_ECHOED_CHARACTERS = 2**25

@@ -21,6 +21,8 @@ async def loop_timeout(seconds: int) -> AsyncIterator[None]:
 
 
 class _Ticks:
+    """The timer that counts a timeout's seconds down."""
+
     handle: asyncio.TimerHandle
 
     def tick(self, timeout: asyncio.Timeout, left: int) -> None:

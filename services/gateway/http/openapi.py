@@ -23,6 +23,8 @@ STREAM = "With `stream`, server-sent events: each holds a chunk or an error, and
 
 @dataclass
 class OpenApiOperation:
+    """A route as the schema describes it."""
+
     method: str
     path: str
     description: str
@@ -38,7 +40,7 @@ class MultipartForm:
 
 
 class Api(FastAPI):
-    """FastAPI describes only routes that it parses itself, and msgspec parses ours."""
+    """The FastAPI app, with an OpenAPI schema that describes the routes that msgspec parses."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(redoc_url=None, **settings)
@@ -61,7 +63,7 @@ class Api(FastAPI):
 def add_route(
     app: FastAPI, method: str, path: str, handler: Handler, *, body: Any = None, reply: Any = Any
 ) -> None:
-    """The handler's docstring describes the route. A `reply` of `str` is text; `bytes`, audio."""
+    """Add a route that its handler's docstring describes. A `str` reply is text; `bytes`, audio."""
     assert isinstance(app, Api)
     app.add_route(path, handler, [method], include_in_schema=False)
     description = inspect.getdoc(getattr(handler, "func", handler)) or ""
@@ -109,7 +111,7 @@ def _describe(document: Json, operations: list[OpenApiOperation]) -> None:
 
 
 def _allow_nulls(reference: Json, components: Json) -> Json:
-    """A null stands for a field's default, as body.py has it. Returns the body's schema."""
+    """Let each optional field of a body be null, as body.py does. Return the body's schema."""
     schema = components[reference["$ref"].rpartition("/")[2]]
     fields, null = schema["properties"], {"type": "null"}
     for name, field in fields.items():

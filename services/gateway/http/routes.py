@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 @dataclass
 class HttpRoute:
+    """A route to add, with the types of its body and its reply."""
+
     method: str
     path: str
     handler: Handler
@@ -27,6 +29,7 @@ def json_reply(value: object, status: int = 200) -> Response:
 
 
 def query(request: Request, name: str, kind: Any, default: T) -> T:
+    """Read a query parameter as `kind`, or raise a 400 that names it."""
     if (text := request.query_params.get(name)) is None:
         return default
     try:

@@ -4,6 +4,8 @@ import asyncio
 
 
 class Wakeup:
+    """Like asyncio.Event, for at most one waiter."""
+
     def __init__(self) -> None:
         self._future: asyncio.Future[None] | None = None
         self.is_set = False

@@ -13,10 +13,14 @@ UNKNOWN_SIZE = 2**32 - 1  # players then read to the end
 
 
 class VoiceId(Struct):
+    """A voice, named by an object."""
+
     id: VoiceName
 
 
 class AudioOptions(Struct):
+    """The voice and the format of a chat's audio."""
+
     voice: VoiceName | VoiceId
     format: Annotated[str, Meta(max_length=64, extra_json_schema={"enum": ["pcm16", "wav"]})]
 
@@ -39,7 +43,7 @@ class Audio(Struct, kw_only=True):
 
 
 def check_spoken_turns(messages: list[dict[str, Any]]) -> None:
-    """A spoken conversation that went on by ids alone would forget all that it had said."""
+    """Refuse an assistant's turn that has only an audio id, as the server keeps no audio."""
     for index, message in enumerate(messages):
         match message.get("role"), message.get("content"), message.get("audio"):
             case _, _, None | {"transcript": str()}:
@@ -57,7 +61,7 @@ def name_of(voice: str | VoiceId) -> str:
 
 
 def wav_header(size: int | None) -> bytes:
-    """For `size` bytes of samples, or for a stream. The `wave` module cannot write the second."""
+    """The WAV header for `size` bytes of samples, or for a stream, which `wave` cannot write."""
     sizes = (UNKNOWN_SIZE, UNKNOWN_SIZE) if size is None else (36 + size, size)
     layout = struct.pack("<HHIIHH", 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
     return struct.pack(

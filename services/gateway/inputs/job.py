@@ -8,7 +8,7 @@ from sluice.shared.protocol.messages import LogprobsMode
 
 @dataclass(kw_only=True)
 class Job:
-    """Has `n` choices for each prompt. Choice `index` continues prompt `index // n`."""
+    """The prompts and options of one request. Choice `index` continues prompt `index // n`."""
 
     options: Options
     prompts: list[list[int]]

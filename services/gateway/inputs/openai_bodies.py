@@ -31,10 +31,14 @@ Prompts = str | list[int | str | list[int]]
 
 
 class NamedSchema(Struct):
+    """The JSON schema of a response format."""
+
     schema: SchemaField | None = None
 
 
 class ResponseFormat(Struct):
+    """Whether the answer is text, any JSON object, or JSON of a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema: SchemaField | None = None  # where other servers take it
@@ -51,6 +55,8 @@ class ResponseFormat(Struct):
 
 
 class Function(Struct, omit_defaults=True):
+    """A function that the model may call."""
+
     # Any name that can stand between a format's markers as it is.
     name: Annotated[str, Meta(max_length=256, pattern=r'^[^"\\<{\s\x00-\x1f]+$')]
     description: str | None = None
@@ -59,15 +65,21 @@ class Function(Struct, omit_defaults=True):
 
 
 class Tool(Struct, kw_only=True):
+    """A tool that is offered to the model."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class ChosenFunction(Struct):
+    """The name of the function that must be called."""
+
     name: str
 
 
 class ChosenTool(Struct):
+    """A tool_choice that names one function."""
+
     function: ChosenFunction
     type: Literal["function"] = "function"
 
@@ -106,6 +118,8 @@ class Body(Options, kw_only=True):
 
 
 class CompletionBody(Body, kw_only=True):
+    """One or more prompts, and how to continue them."""
+
     prompt: Prompts
     max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     logprobs: TopCount | None = None
@@ -113,6 +127,8 @@ class CompletionBody(Body, kw_only=True):
 
 
 class ChatBody(Body, kw_only=True):
+    """A conversation, its tools, and how to reply to it."""
+
     messages: Messages
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
@@ -163,7 +179,7 @@ class ChatBody(Body, kw_only=True):
 
 
 def split_prompts(given: Prompts, field: str) -> list[str] | list[list[int]]:
-    """OpenAI's four forms: a text, token ids, or a list of either."""
+    """List the prompts in any of OpenAI's four forms: a text, token ids, or a list of either."""
     if isinstance(given, str):
         return [given]
     try:

@@ -35,7 +35,7 @@ class Sampling(Generating, kw_only=True):
 
 
 class StructuredOutputs(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """Give one of json, regex, choice, grammar and json_object."""
+    """A constraint on the answer. Give one of json, regex, choice, grammar and json_object."""
 
     json: SchemaField | None = None
     regex: str | None = None
@@ -49,6 +49,8 @@ class StructuredOutputs(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Options(Sampling, kw_only=True):
+    """The sampling, stop and constraint fields that every generation route takes."""
+
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
     max_tokens: NonNegativeInt | None = None
     min_tokens: NonNegativeInt = 0
@@ -71,11 +73,13 @@ class Options(Sampling, kw_only=True):
         return {"structured_outputs": self.structured_outputs}
 
     @classmethod
-    def spelling(cls, field: str) -> str:
+    def json_name(cls, field: str) -> str:
         """A field's name in this route's JSON, for errors."""
         return cls.__struct_encode_fields__[cls.__struct_fields__.index(field)]
 
 
 class StreamOptions(Struct, frozen=True):
+    """Whether a stream reports usage: at its end, or in every chunk."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None

@@ -56,6 +56,8 @@ UNAPPLIED_DEFAULTS: dict[str, Any] = {
 
 
 class Defaults(Sampling, kw_only=True):
+    """The sampling defaults in a model's generation_config.json."""
+
     max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
     do_sample: bool | None = None
     stop_strings: Stops | None = None
@@ -66,6 +68,8 @@ class Defaults(Sampling, kw_only=True):
 
 
 class SamplingRules:
+    """Makes SamplingParams from a job's options, the model's defaults and its EOS ids."""
+
     def __init__(
         self, vocab_size: int, eos_ids: set[int], defaults: Defaults, mode: LogprobsMode
     ) -> None:
@@ -155,7 +159,7 @@ class SamplingRules:
 
 
 def _output_budget(job: Job, prompt_tokens: int, limit: int, default: int | None) -> int:
-    """At least 1: for `max_tokens: 0` a token is made, and dropped."""
+    """A choice's max_tokens. It is at least 1: for `max_tokens: 0` a token is made, and dropped."""
     options, room = job.options, limit - prompt_tokens
     if room < 1:
         raise too_long(
@@ -166,9 +170,9 @@ def _output_budget(job: Job, prompt_tokens: int, limit: int, default: int | None
         budget = min(max(default, options.min_tokens), room) if default else room
     elif budget > room:
         total = f"{prompt_tokens}, which with {budget} output tokens makes {prompt_tokens + budget}"
-        raise too_long(limit, total, options.spelling("max_tokens"))
+        raise too_long(limit, total, options.json_name("max_tokens"))
     if options.min_tokens > budget:
-        field = options.spelling("min_tokens")
+        field = options.json_name("min_tokens")
         raise ApiError(f"{field} is more than the {budget} tokens that the output may have.", field)
     return max(budget, 1)
 

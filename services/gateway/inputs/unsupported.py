@@ -12,7 +12,7 @@ from sluice.services.gateway.http.errors import ApiError
 
 
 class Generating(ScreenedBody, kw_only=True):
-    """The base of the bodies that the list applies to."""
+    """The base of the bodies that refuse unsupported fields."""
 
     @classmethod
     def screen(cls, fields: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ ABORT_SECONDS = 2  # for a gateway to answer. It may have died, with its lease n
 
 
 async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] | None) -> int:
+    """Send an abort to these gateways' inboxes, and return how many requests they ended."""
     order, pipeline = AbortNamed(uuid.uuid4().hex, names), client.pipeline()
     for inbox in inboxes:
         pipeline.rpush(inbox, msgspec.msgpack.encode(order)).expire(inbox, redis_keys.INBOX_TTL)
@@ -27,12 +28,13 @@ async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] |
 
 
 async def answer_abort(client: Any, order: AbortNamed, count: int) -> None:
+    """Tell the gateway that asked for an abort how many requests ended here."""
     key, pipeline = redis_keys.abort_counts(order.call), client.pipeline(transaction=False)
     await pipeline.rpush(key, count).expire(key, redis_keys.INBOX_TTL).execute()
 
 
 async def abort_flows(client: Any, names: list[str] | None) -> int:
-    """An admin's abort, on every gateway. Return how many requests had only speech left to do."""
+    """Abort speech on every gateway. Return how many requests had only speech left to do."""
     inboxes = []
     for member in await client.smembers(stage_messages.GATEWAYS):
         if await client.exists(stage_messages.lease_key(member.decode())):

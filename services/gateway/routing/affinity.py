@@ -15,7 +15,7 @@ MAX_SHARED = 1024
 
 
 class Prefixes:
-    """Those of one prompt that cover half of it or more. A shorter match is not worth a detour."""
+    """Checksums of a prompt's prefixes. Only a match of half of it or more is worth a detour."""
 
     def __init__(self, prompt: list[int], salt: str) -> None:
         data = memoryview(array("i", prompt))
@@ -37,7 +37,7 @@ class Prefixes:
 
 
 class Affinity:
-    """A table of fixed size, in which a new mark takes the slot of whichever had it."""
+    """Remembers the replicas of each prefix, in a table where a new mark evicts an old one."""
 
     def __init__(self) -> None:
         self._marks = array("I", [0]) * SLOTS
@@ -45,7 +45,7 @@ class Affinity:
         self._shared: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that a slot is one pointer
 
     def holders(self, prefixes: Prefixes, among: Collection[str]) -> list[str]:
-        """Those that have had the longest of the prefixes."""
+        """The replicas in `among` that have been sent the longest of the prefixes."""
         for mark in reversed(prefixes.marks[prefixes.own :]):
             if found := [name for name in self._of(mark) if name in among]:
                 return found

@@ -59,7 +59,7 @@ class RoutedRequest:
 
     sink: ChoiceSink
     submit: Submit  # as the client asked
-    deadline: float  # on the router's Clock
+    deadline: float  # on the router's PausableClock
     timer: asyncio.TimerHandle
     observer: AttemptObserver
     attempts: int = 0
@@ -76,7 +76,10 @@ class RoutedRequest:
     offered: tuple[str, str] | None = None  # the prefill replica and the attempt that it took over
 
     def next_submit(self, status: ReplicaStatus) -> Submit:
-        """The prompt stays apart from the output, which the seed, penalties and grammar need."""
+        """Begin an attempt on a replica, and return its Submit.
+
+        The prompt stays apart from the output, which the seed, penalties and grammar need.
+        """
         first, output = self.submit, self.sink.tokens
         submit = replace(first, instance=status.instance, accepted_at=self.accepted_at)
         if self.attempts:
@@ -96,7 +99,7 @@ class RoutedRequest:
 
 
 class PausableClock:
-    """Time that stands still while the server is paused or asleep."""
+    """A clock that stands still while the server is paused or asleep."""
 
     def __init__(self) -> None:
         self._lost = 0.0

@@ -29,6 +29,8 @@ def fate_of(was: ReplicaStatus, now: ReplicaStatus | None, stalled: Collection[s
 
 @dataclass(slots=True)
 class Deaths:
+    """The replicas that have died under one request, and those that may have."""
+
     count: float = 0
     last: str = ""  # the replica
     suspects: list[ReplicaStatus] = field(default_factory=list)  # as each was last seen

@@ -7,7 +7,7 @@ from sluice.services.gateway.http.errors import ApiError
 
 @dataclass(slots=True)
 class GatewayDrain:
-    """Once it has begun, new requests are refused, and the process exits with no open response."""
+    """A gateway's shutdown: once begun, it takes no request, and exits with no response open."""
 
     has_begun: bool = False
     open_responses: int = 0  # a response stays open until its client has the last byte

@@ -19,6 +19,8 @@ LEAD_REQUESTS, LEAD_SHARE = 16, 0.25
 
 
 class Fleet:
+    """The replicas' latest statuses, which of them may serve, and this gateway's load on each."""
+
     def __init__(
         self,
         model: str = "",
@@ -46,11 +48,11 @@ class Fleet:
 
     @property
     def members(self) -> list[ReplicaStatus]:
-        """Those that take part in admin operations: an update can put wrong weights right."""
+        """The replicas that take part in admin operations, even on wrong weights."""
         return [status for status in self.statuses.values() if not self._is_foreign(status)]
 
     def follow(self, control: Control, applied: bool) -> None:
-        """Once a state is applied, a replica that missed it may hold stale weights or KV."""
+        """Take a new control state. Once it is applied, a replica that missed it is left out."""
         if self._control is None or control.revision >= self._control.revision:
             self._control = control
         if applied:
@@ -58,6 +60,7 @@ class Fleet:
         self._sort()
 
     def see(self, statuses: list[ReplicaStatus]) -> None:
+        """Take the replicas' latest statuses."""
         self.statuses = {status.replica: status for status in statuses}
         self._others = {
             s.replica: max(0, s.load.running + s.load.waiting - self.mine[s.replica])
@@ -103,11 +106,11 @@ class Fleet:
     # Who gets a request
 
     def load(self, status: ReplicaStatus) -> int:
-        """This gateway's share is exact. The other gateways' is as old as the last heartbeat."""
+        """A replica's requests. This gateway's are exact, and the others' a heartbeat old."""
         return self.mine[status.replica] + self._others.get(status.replica, 0)
 
     def pick(self, among: list[ReplicaStatus], submit: Submit) -> ReplicaStatus:
-        """By prefix affinity, then by load."""
+        """Choose a replica for a request, by prefix affinity and then by load."""
         least = min(among, key=self.load)
         if len(among) == 1:
             return least
@@ -128,7 +131,7 @@ class Fleet:
         return load - lowest >= max(LEAD_REQUESTS, LEAD_SHARE * lowest)
 
     def _prefixes(self, submit: Submit) -> Prefixes:
-        """The choices of one prompt come one after another."""
+        """A Submit's prefixes. The last are kept, as a prompt's choices come one after another."""
         prompt, salt = submit.prompt, submit.cache_salt
         if not self._last or self._last[0] is not prompt or self._last[1] != salt:
             self._last = prompt, salt, Prefixes(prompt, salt)

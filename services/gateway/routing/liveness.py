@@ -9,6 +9,8 @@ from sluice.shared.bus.redis_keys import STALL_SECONDS
 
 
 class Heartbeat(Protocol):
+    """The fields of a status that name its process and its presence channel."""
+
     @property
     def process(self) -> str: ...
     @property
@@ -16,7 +18,7 @@ class Heartbeat(Protocol):
 
 
 class Liveness:
-    """A silent process is stalled while it stays subscribed to its presence channel.
+    """Tracks which silent processes are only stalled: those still on their presence channel.
 
     One that may not subscribe is stalled until it has a successor, or for STALL_SECONDS.
     """

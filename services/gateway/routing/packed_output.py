@@ -7,10 +7,14 @@ from sluice.shared.protocol.messages import Delta, Output, Scores
 
 
 class PackedScores(Scores):
+    """A prompt's scores, with each position's top logprobs undecoded."""
+
     top_logprobs: list[Raw] = []  # type: ignore[assignment]
 
 
 class PackedDelta(Delta):
+    """A Delta with PackedScores."""
+
     prompt_scores: PackedScores | None = None
 
 

@@ -10,13 +10,15 @@ from sluice.shared.protocol.transfers import Way
 
 @dataclass(slots=True)
 class Placement:
+    """The replica for an attempt, and where and how it hands its KV off."""
+
     replica: ReplicaStatus
     decoder: ReplicaStatus | None = None  # set if `replica` is to make the first token only
     way: Way | None = None
 
 
 def place(fleet: Fleet, routed: RoutedRequest, through_store: bool) -> Placement | None:
-    """None if there is nowhere for now. A prefill replica decodes if no other is left."""
+    """Choose where a request runs next, or None. A prefill replica decodes if no other is left."""
     able = [status for status in fleet.serving if status.replica not in routed.full_replicas]
     decoders = [status for status in fleet.serving if status.role != "prefill"] or fleet.serving
     decoders = [status for status in decoders if status.replica not in routed.full_replicas]

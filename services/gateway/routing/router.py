@@ -70,7 +70,10 @@ class Router:
     # Taking requests
 
     async def wait_for_replica(self) -> None:
-        """Another gateway on this port may already have told the client that one is ready."""
+        """Read the statuses afresh if no replica is awake.
+
+        Another gateway on this port may already have told the client that one is ready.
+        """
         if not self._awake() and not self._drain.has_begun:
             await self._link.refresh()
 
@@ -134,7 +137,7 @@ class Router:
             self.fail(request, error)
 
     def abort_parked(self, names: Collection[str] | None) -> int:
-        """An admin's abort, for the requests that no scheduler has."""
+        """Abort the named requests that no scheduler has, or all of them. Return how many."""
         wanted, count = set(names or ()), 0
         for routed in list(self._parked):
             if names is None or wanted & {routed.submit.request, *routed.submit.names}:
@@ -146,7 +149,7 @@ class Router:
     # What the link reports
 
     def on_output(self, output: Output) -> None:
-        """Output for an attempt that is not live was on its way when the attempt was given up."""
+        """Pass a scheduler's output to its requests. That of a given-up attempt is dropped."""
         live = self._live
         self._before_output()
         for request in output.accepted:
@@ -174,6 +177,7 @@ class Router:
                 self._hand_off(routed, offer)
 
     def on_statuses(self, statuses: list[ReplicaStatus]) -> None:
+        """Take new statuses: move requests off lost replicas, and place those that are parked."""
         if self._link_lost:
             log.info("Redis is back.")
             self._link_lost = False
@@ -197,7 +201,7 @@ class Router:
         self._tend_parked()
 
     def on_link_lost(self, error: Exception) -> None:
-        """Any message may be lost, so every attempt is given up. That counts as no death."""
+        """Give up every attempt, as any message may have been lost. That counts as no death."""
         if not self._link_lost:
             log.warning("Lost Redis, with %d requests to resume: %s", len(self._requests), error)
             self._link_lost = True
@@ -206,7 +210,7 @@ class Router:
         self._tend_parked()
 
     def on_lapse(self, seconds: float) -> None:
-        """The schedulers took this gateway for dead, and have dropped its requests."""
+        """Submit every request again, as the schedulers took this gateway for dead."""
         if self._link_lost:
             return  # every attempt has been given up already
         message = "This gateway was silent for %.0f s. It sends its %d requests again."
@@ -248,7 +252,10 @@ class Router:
         return "replica_stalled" if fate == "unknown" and not was.draining else "replica_left"
 
     def _refused(self, routed: RoutedRequest, refusal: Refusal) -> None:
-        """Another replica may have room, and one that was not ready is soon known not to be."""
+        """Try another replica after a refusal, or park the request, or fail it.
+
+        Another may have room, and one that was not ready is soon known not to be.
+        """
         assert routed.on is not None
         if refusal.reason == "queue_full":
             routed.full_replicas.add(routed.on.replica)
@@ -263,7 +270,10 @@ class Router:
             self.fail(routed.submit.request, error)
 
     def _hand_off(self, routed: RoutedRequest, offer: Offer) -> None:
-        """The prefill replica's attempt stays live, as an admin's abort may yet find it there."""
+        """Move a prefilled request to its decode replica.
+
+        The prefill replica's attempt stays live, as an admin's abort may yet find it there.
+        """
         target = [status for status in self._fleet.serving if status.replica == routed.bound_for]
         del self._live[offer.request]
         self._lose(routed, "handoff")
@@ -320,6 +330,7 @@ class Router:
                 self._link.send(replica, Abort(request))
 
     def _tend_parked(self) -> None:
+        """Place the parked requests, and fail those that have waited for too long."""
         oldest = time.monotonic() - self._failover_timeout
         for routed, since in list(self._parked.items()):
             routed.full_replicas.clear()

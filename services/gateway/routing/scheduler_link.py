@@ -52,6 +52,8 @@ LIVE_GATEWAYS = NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 
 
 class LinkListener(Protocol):
+    """What the link reports to: the router."""
+
     @property
     def ready(self) -> bool: ...
     def on_output(self, output: Output) -> None: ...
@@ -62,6 +64,8 @@ class LinkListener(Protocol):
 
 
 class SchedulerLink:
+    """Runs three loops on Redis: it writes to schedulers, reads outputs, and polls statuses."""
+
     def __init__(self, client: redis.asyncio.Redis, redis_url: str | None) -> None:
         self.gateway = uuid.uuid4().hex
         self.gateways = 0  # on this Redis, with this one. 0 until it has first been heard

@@ -9,7 +9,10 @@ from sluice.shared.protocol.status import ReplicaStatus
 
 
 class ServedWeights:
-    """Until an update, they are the control state's `origin`: a digest that a gateway proposes."""
+    """Checks each replica's weights against the gateway's MODEL and the committed digest.
+
+    Until an update, that digest is the control state's `origin`, which a gateway proposes.
+    """
 
     def __init__(self, founders: Collection[str], checkpoint: CheckpointId | None) -> None:
         """Under `sluice serve`, its own replicas are the `founders`, and need no checking.
@@ -52,7 +55,7 @@ class ServedWeights:
         return None
 
     def choose_origin(self, members: list[ReplicaStatus], control: Control) -> None:
-        """The origin is that of the first replicas of this gateway's MODEL to be ready.
+        """Propose as the origin the digest of the first replicas of this gateway's MODEL.
 
         Single services have no new run to mark a new start. There, a gateway that finds none of
         those on the recorded weights takes it that they were changed on purpose.
@@ -71,7 +74,7 @@ class ServedWeights:
             self._is_verified = bool(found[True])
 
     def _restore_origin(self, origins: set[str | None], control: Control) -> None:
-        """Propose this gateway's again, once the replicas of another MODEL's gateway have gone."""
+        """Propose this gateway's origin again, once another MODEL's replicas have gone."""
         is_gone = control.origin and control.origin not in origins
         if is_gone and self._origin and self._origin in origins and not self.proposal:
             self.proposal = control.origin, self._origin
@@ -82,7 +85,10 @@ class ServedWeights:
         return bool(mine.matches(its)) if mine and its else None
 
     def _other_updated_model(self, mine: CheckpointId, control: Control) -> CheckpointId | None:
-        """A trainer may overwrite MODEL, or start a gateway on the update's own folder."""
+        """The model that the committed update was made to, unless it is shown to be this one.
+
+        Names count too: a trainer may overwrite MODEL, or start a gateway on the update's folder.
+        """
         base, weights = control.updated_model, control.weights
         if self.has_served or not (base and weights) or mine.matches(base):
             return None

@@ -38,6 +38,8 @@ Send = Callable[[str, ToStage], None]  # to an incarnation
 
 @dataclass(slots=True)
 class Hop:
+    """One request's state at one stage: its unanswered chunks, and the process that has them."""
+
     stage: str
     prewarm: bytes | None = None  # until the first Add has taken it
     chunks: deque[tuple[bytes, bool]] = field(default_factory=deque)  # data, and whether it is last
@@ -54,7 +56,7 @@ class Hop:
 
 
 class Flow:
-    """It ends once: with its last audio, an error or an abort."""
+    """Passes one request's chunks from stage to stage, until its last audio, error or abort."""
 
     def __init__(
         self, placeholder: Add, params: Params, hops: list[Hop], send: Send, seconds: float
@@ -110,12 +112,12 @@ class Flow:
         self._pump()
 
     def doubt(self) -> None:
-        """A message may have been lost, so every hop needs a new attempt."""
+        """Mark every hop for a new attempt, as a message may have been lost."""
         for hop in self._hops:
             hop.in_doubt = True
 
     def count_deaths(self, instances: set[str]) -> None:
-        """These processes have died. One that stalled or was told to stop is not among them."""
+        """Count these dead processes against the hops that used them. A stall or a stop is none."""
         for hop in self._hops:
             hop.deaths += len(hop.instances & instances)
             hop.instances -= instances

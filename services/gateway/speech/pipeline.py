@@ -26,6 +26,8 @@ VOICES_NAMED = 5  # in an error
 
 
 class Pipeline:
+    """The stages after the language model. It checks voices and room, and opens flows."""
+
     def __init__(self, stages: list[StageConfig], link: StageLink, request_timeout: float) -> None:
         self.link = link
         self.request_timeout = request_timeout
@@ -37,7 +39,7 @@ class Pipeline:
         self._waiting = 0
 
     async def voices(self) -> list[str] | None:
-        """Wait for a process of every stage. None if no stage cares what the voice is."""
+        """List the voices, once every stage has a process. None if any voice will do."""
         self._check_room()
         self._waiting += 1
         try:

@@ -27,6 +27,8 @@ CHARACTERS_PER_TOKEN = 4  # by which the input is charged, as no tokenizer reads
 
 
 class SpeechBody(Struct, kw_only=True):
+    """A text to speak, its voice and its audio format."""
+
     input: Annotated[str, Meta(min_length=1, max_length=limits.MAX_SPEECH_CHARACTERS)]
     voice: VoiceName | VoiceId
     model: str | None = None  # the voice is the model, so any name will do
@@ -51,6 +53,8 @@ class SpeechBody(Struct, kw_only=True):
 
 
 class Voices(Struct):
+    """The names of the voices."""
+
     voices: list[str]
 
 
@@ -86,7 +90,7 @@ class SpeechRoutes:
 
 
 class SpeechResponse(Response):
-    """Headers wait for the first audio, so a voice that cannot be loaded gives a real error."""
+    """Streams a text's audio. Headers wait for its start, so a bad voice gives a real error."""
 
     def __init__(
         self,
@@ -138,7 +142,7 @@ class SpeechResponse(Response):
 
 
 async def _next_audio(flow: Flow) -> bytes:
-    """Empty once the flow has ended."""
+    """Wait for the flow's next audio. It is empty once the flow has ended."""
     while not (audio := flow.take()) and not flow.ended:
         await flow.changed.wait()
         flow.changed.clear()

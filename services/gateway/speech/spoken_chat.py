@@ -24,11 +24,13 @@ MAX_WHOLE_AUDIO_BYTES = 64 * 2**20  # 23 minutes
 
 
 class Speakable(Protocol):
+    """A chat reply that can hold audio."""
+
     id: str
     weight_version: str
 
     def add(self, delta: OutputDelta) -> tuple[str, bytes]:
-        """Return the text to be spoken, and in a stream, the piece's event."""
+        """Return the text to be spoken, and in a stream, the delta's event."""
 
     def audio_events(self, data: bytes) -> bytes: ...
     def closing_events(self, aborted: bool) -> bytes: ...
@@ -37,7 +39,7 @@ class Speakable(Protocol):
 
 @dataclass
 class SpokenChat:
-    """Stands in for the part of a GenerationResponse that writes. Its group is always streamed."""
+    """The ReplyWriter of a chat with audio. Its text is always streamed, to the stages."""
 
     pipeline: Pipeline
     reply: Speakable

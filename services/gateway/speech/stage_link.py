@@ -34,6 +34,8 @@ LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
 
 
 class StageLink:
+    """Runs three loops on Redis: it writes to stages, reads their answers, and polls statuses."""
+
     def __init__(self, client: redis.asyncio.Redis, stages: list[str]) -> None:
         self.gateway = uuid.uuid4().hex
         self.flows: dict[str, Flow] = {}
@@ -121,7 +123,7 @@ class StageLink:
         return await self._see_statuses(self._decode_statuses(beats))
 
     def _decode_statuses(self, beats: dict[str, bytes]) -> dict[str, StageStatus]:
-        """Those of this protocol version, by stage/replica."""
+        """Decode the statuses of this protocol version, by stage/replica."""
         versions = {name: read_header(data).protocol for name, data in beats.items()}
         excluded = {name: one for name, one in versions.items() if one != PROTOCOL_VERSION}
         for name, version in excluded.items() - self._excluded.items():
@@ -189,7 +191,7 @@ class StageLink:
                 await self._lost()
 
     async def _abort(self, order: AbortNamed) -> None:
-        """A flow whose text still runs is not counted, as its scheduler counts it."""
+        """Abort the named flows. One whose text still runs is its scheduler's to count."""
         count, names = 0, None if order.names is None else set(order.names)
         for flow in self.flows.values():
             if not flow.ended and (names is None or not names.isdisjoint(flow.names)):

@@ -41,7 +41,7 @@ NUMBER_WORDS = frozenset(
 
 
 class TextChunker:
-    """Joined, the chunks are the text."""
+    """Gathers text and cuts it into chunks which, joined, are the text."""
 
     def __init__(self) -> None:
         self._text = ""
@@ -49,7 +49,7 @@ class TextChunker:
         self._judged = 0  # no gap that ends before this is a cut
 
     def add(self, text: str, *, last: bool = False) -> list[str]:
-        """With `last`, the list ends with what is left, which may be empty."""
+        """Return the chunks that are now whole. With `last`, the rest follows, even if empty."""
         self._text += text
         chunks = []
         while cut := self._next_cut(last):
@@ -78,13 +78,13 @@ class TextChunker:
 
 
 def _forced_cut(text: str) -> int:
-    """A list of numbers has no border. Part its items, or else its words."""
+    """Where to cut text with no border, such as a list of numbers: after an item, or a word."""
     found = re.match(r"(?s).*[,;]\s", text) or re.match(r"(?s).*\S\s", text)
     return found.end() if found else len(text)
 
 
 def _border(before: str, gap: str, after: str) -> Border | None:
-    """None where a cut would part a number or an abbreviation."""
+    """The kind of border at a gap. None where a cut would part a number or an abbreviation."""
     word = (before.rsplit(None, 1) or [""])[-1].rstrip(CLOSERS).lstrip(OPENERS)
     if not word:
         return None

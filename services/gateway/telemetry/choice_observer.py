@@ -22,6 +22,8 @@ NOTABLE_SECONDS = 0.005  # a shorter wait for a replica gets no span
 
 
 class ObservedChoice(Protocol):
+    """What an observer reads of a choice's output."""
+
     tokens: "array[int]"
     finish: str | None
     error: ApiError | None
@@ -31,7 +33,10 @@ class ObservedChoice(Protocol):
 
 
 class TokenMeter:
-    """The router's end of the tally. A token costs an append here, and the rest is done in bulk."""
+    """Counts and times the tokens of all live choices.
+
+    A token costs one append; the rest is bulk.
+    """
 
     def __init__(self) -> None:
         self.counters = Counters(self._count_tokens)
@@ -44,6 +49,7 @@ class TokenMeter:
         self.live[observer] = choice
 
     def next_output(self) -> None:
+        """Record the last Output's gaps between tokens, and note the time of the next."""
         for then, count in Counter(self.previous).items():
             self.counters.observe(series.BETWEEN_TOKENS, self.now - then, times=count)
         self.previous.clear()
@@ -56,6 +62,8 @@ class TokenMeter:
 
 
 class ChoiceObserver:
+    """The router's AttemptObserver: it records one choice's metrics and its attempts' spans."""
+
     def __init__(
         self,
         meter: TokenMeter,
@@ -121,7 +129,7 @@ class ChoiceObserver:
         self._end_attempt("" if cause == "handoff" else cause)
 
     def close(self) -> None:
-        """One whose client left, or whose sibling failed, counts as aborted."""
+        """Record how the choice ended. If its client left or a sibling failed, it was aborted."""
         choice, counters = self._meter.live.pop(self), self._meter.counters
         self.count_tokens(choice, last=True)
         self.output = choice.tokens

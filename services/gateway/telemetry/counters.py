@@ -27,6 +27,8 @@ Totals = dict[tuple[str, ...], float]  # by a series' name and the values of its
 
 @dataclass(frozen=True)
 class Series:
+    """The name, help text and labels of a counter or a histogram."""
+
     name: str
     description: str
     labels: tuple[str, ...] = ()
@@ -35,6 +37,8 @@ class Series:
 
 
 class Counters:
+    """This gateway's increments, which it adds to the totals in Redis."""
+
     def __init__(self, gather: Callable[[], None] = lambda: None) -> None:
         """`gather` is called before each flush, to count what is too frequent to count singly."""
         self._gather = gather
@@ -44,7 +48,10 @@ class Counters:
         self._closing = False
 
     def count(self, series: Series, *labels: str, amount: float = 1) -> None:
-        """No label may come from a client, or the hash would grow without bound."""
+        """Add to a counter.
+
+        No label may come from a client, or the hash would grow without bound.
+        """
         self._unsent[series.name, *labels] += amount
 
     def observe(self, series: Series, value: float, *labels: str, times: int = 1) -> None:
@@ -53,7 +60,7 @@ class Counters:
         self._unsent[series.name, *labels, SUM] += value * times
 
     async def totals(self) -> Totals:
-        """While Redis is away, those that were last read."""
+        """Read all gateways' totals. While Redis is away, return those that were last read."""
         if self._redis is None:
             self._gather()
             return dict(self._unsent)

@@ -129,6 +129,8 @@ CONTROL: list[tuple[str, str, Callable[[Control, int], float]]] = [
 
 
 class ReplicaMetrics(Collector):
+    """Collects each replica's gauges and counters from its status."""
+
     def __init__(self, model_name: str, fleet: Fleet) -> None:
         self._model_name = model_name
         self._fleet = fleet
@@ -167,6 +169,8 @@ class ReplicaMetrics(Collector):
 
 
 class Scrape(Collector):
+    """The families of one scrape, in the form that prometheus_client writes."""
+
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 
@@ -219,7 +223,7 @@ class Metrics:
         return generate_latest(Scrape(families))
 
     async def _control(self) -> list[Metric]:
-        """Nothing while Redis is away."""
+        """The gauges of the control state and the gate. There are none while Redis is away."""
         with contextlib.suppress(*LINK_ERRORS):
             async with asyncio.timeout(PATIENCE_SECONDS):
                 if control := decode_control(await self._redis.get(redis_keys.CONTROL)):

@@ -20,6 +20,8 @@ READS = ("GET", "HEAD", "OPTIONS")  # probes, scrapes and the console would drow
 
 @dataclass(slots=True)
 class RequestTrace(Subject):
+    """One request's ids, root span and outcome."""
+
     span: Span = field(default_factory=lambda: Tracer().begin(""))
     arrived: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT
@@ -28,7 +30,7 @@ class RequestTrace(Subject):
 
 
 def current_trace() -> RequestTrace:
-    """Outside of a request, one that nothing records."""
+    """The trace of this task's request. Outside of a request, one that nothing records."""
     subject = SUBJECT.get()
     return subject if isinstance(subject, RequestTrace) else RequestTrace()
 

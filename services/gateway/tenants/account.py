@@ -1,4 +1,4 @@
-"""One request's dealings with its key: its cache salt, its rate limits, and what it used."""
+"""One request's account with its key: its rate limits, its reservations, and what it used."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ BATCH_SHARE = 0.5  # of a key's rate limits. The rest of each bucket is kept for
 
 @dataclass(slots=True)
 class Account:
+    """Takes one request's share of its key's rate limits, and records its usage."""
+
     caller: Caller
     limits: RateLimits
     in_batch: bool = False
@@ -24,7 +26,7 @@ class Account:
     on_close: list[Callable[[], None]] = field(default_factory=list)  # each settles a bill
 
     async def take(self, *, requests: int = 0, tokens: int = 0) -> None:
-        """A batch's line waits here for reservations too, which spares it being read in vain."""
+        """Take from the key's limits, or raise a 429. A batch's line counts reservations too."""
         reserved = self.reserved_by_key if self.in_batch else 0
         await self.limits.take(
             self.caller, requests=requests, tokens=tokens, share=self.share, reserved=reserved
@@ -36,7 +38,7 @@ class Account:
 
     @property
     def reserved_by_key(self) -> int:
-        """What a batch has reserved keeps no live request out."""
+        """The tokens that the key's requests have reserved. A batch's keep no live request out."""
         reserved, key = self.limits.reserved, self.caller.id
         return reserved[key, False] + (reserved[key, True] if self.in_batch else 0)
 
@@ -44,7 +46,10 @@ class Account:
         self.limits.reserved[self.caller.id, self.in_batch] += tokens
 
     def charge(self, used: UsageCounts) -> None:
-        """To the usage, and its output to the rate limit, which took the prompt beforehand."""
+        """Add to the key's usage, and charge the output to its limit.
+
+        The prompt was taken before.
+        """
         self.used += used
         self.limits.owe(self.caller, used.completion_tokens)
         if self.book:

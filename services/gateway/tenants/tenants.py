@@ -23,6 +23,8 @@ LAST_ROUND_SECONDS = 1
 
 
 class Tenants:
+    """Holds the keyring, the rate limits and the usage book, and opens each request's account."""
+
     def __init__(self, settings: Settings, engine: sql.Engine) -> None:
         self.keyring = Keyring(settings, KeyStore(engine))
         self._redis = connect_async(settings.redis_url)  # a burst takes no connection from tokens
@@ -31,7 +33,10 @@ class Tenants:
         self._backup = UsageBackup(self._usage, self._redis, str(engine.url))
 
     async def open_account(self, caller: Caller, scope: Scope) -> Account:
-        """A request over its key's limits is refused here, before its body is read."""
+        """Open a request's account.
+
+        One over its key's limits is refused before its body is read.
+        """
         account = scope[ACCOUNT] = Account(caller, self.limits, book=self._usage)
         scope[KEY_ID] = "" if caller.id == NO_KEY else caller.id
         if scope["method"] == "POST" and not scope["path"].startswith(UNLIMITED_PATHS):

@@ -11,6 +11,8 @@ SUCCESS = {"status": "success"}
 
 
 class FastDeployRoutes(AdminRoutes):
+    """The handlers of FastDeploy's control routes."""
+
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("POST", "/v1/pause", self.pause),

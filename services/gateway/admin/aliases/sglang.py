@@ -21,10 +21,14 @@ from sluice.services.gateway.http.routes import HttpRoute, json_reply
 
 
 class SglangPause(Struct):
+    """The body of /pause_generation."""
+
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 class SglangUpdate(Struct):
+    """The body of /update_weights_from_disk."""
+
     model_path: WeightSource
     weight_version: WeightVersion | None = None
     abort_all_requests: bool = False
@@ -33,15 +37,21 @@ class SglangUpdate(Struct):
 
 
 class SglangMemory(Struct):
+    """Which memory to release or resume. No tags means all of it."""
+
     tags: list[str] = []
 
 
 class SglangAbort(Struct):
+    """The request to abort, or all of them."""
+
     rid: str = ""
     abort_all: bool = False
 
 
 class SglangRoutes(AdminRoutes):
+    """The handlers of SGLang's control routes."""
+
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("POST", "/pause_generation", self.pause, SglangPause),

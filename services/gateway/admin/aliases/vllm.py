@@ -21,14 +21,20 @@ LOCAL_TIERS: tuple[Tier, ...] = ("device", "host")
 
 
 class VllmAbort(Struct):
+    """The requests to abort. No ids means all."""
+
     request_ids: RequestIds = []
 
 
 class PrimeUpdate(Struct):
+    """The folder of prime-rl's new weights."""
+
     weight_dir: WeightSource
 
 
 class VllmRoutes(AdminRoutes):
+    """The handlers of vLLM's control routes."""
+
     def routes(self) -> list[HttpRoute]:
         return [
             HttpRoute("POST", "/pause", self.pause),

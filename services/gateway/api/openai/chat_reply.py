@@ -31,7 +31,7 @@ class AssistantMessage(Struct, kw_only=True):
 
 
 class ChatChoice(Choice, kw_only=True):
-    """Has `delta` in a stream, and `message` otherwise."""
+    """One choice of a chat reply. It has `delta` in a stream, and `message` otherwise."""
 
     message: AssistantMessage | UnsetType = UNSET
     delta: AssistantMessage | UnsetType = UNSET
@@ -53,6 +53,8 @@ class ChatCompletion(Struct):
 
 
 class ChatReply(ChoicesReply):
+    """Writes a chat's output as chat completions, parsing out its reasoning and tool calls."""
+
     def __init__(
         self,
         job: Job,
@@ -70,7 +72,10 @@ class ChatReply(ChoicesReply):
         self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
 
     def events(self, deltas: list[OutputDelta]) -> bytes:
-        """OpenAI's client joins several choices only if they open in order, and with no token."""
+        """Write the deltas' events, after one that opens each choice with its role if n > 1.
+
+        OpenAI's client joins several choices only if they open in order, and with no token.
+        """
         if self._opened or self._body.n == 1:
             return super().events(deltas)
         return self._roles(deltas) + super().events(deltas)

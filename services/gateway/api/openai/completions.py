@@ -22,6 +22,8 @@ from sluice.services.gateway.text.served_model import ServedModel
 
 
 class CompletionChoice(Choice, kw_only=True):
+    """One choice of a completion, or what one chunk adds to it."""
+
     text: str
     logprobs: TextLogprobs | None = None
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
@@ -87,6 +89,8 @@ def _texts(model: ServedModel, prompts: Sequence[str | list[int]], n: int) -> li
 
 
 class CompletionReply(ChoicesReply):
+    """Writes a completion's output, with its prompt's text and logprobs if they are echoed."""
+
     repeats_scores = True
 
     def __init__(

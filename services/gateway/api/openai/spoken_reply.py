@@ -15,7 +15,7 @@ EVENT_BYTES = 48_000  # one second, in a line under the 64 KiB that some clients
 
 
 class SpokenReply(ChatReply):
-    """It has one choice, whose finish reason waits for the last of the audio."""
+    """Writes a chat's one choice with audio. Its finish reason waits for the last audio."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -46,7 +46,10 @@ class SpokenReply(ChatReply):
         return text, event(self._chunk_with(choice, delta))
 
     def audio_events(self, data: bytes, *, last: bool = False) -> bytes:
-        """Some clients join the base64 before they decode it, so only the last may need padding."""
+        """Write audio as events, of which only the last may need base64's padding.
+
+        Some clients join the base64 before they decode it.
+        """
         data = self._held + data
         end = len(data) if last else len(data) - len(data) % WHOLE_BYTES
         data, self._held = data[:end], data[end:]

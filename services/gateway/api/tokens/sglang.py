@@ -35,6 +35,8 @@ INLINE_BYTES = 2**19  # of the output so far. Past this, a stream's chunks are m
 
 
 class SglangSampling(Options, kw_only=True):
+    """The sampling parameters, under SGLang's names."""
+
     max_tokens: NonNegativeInt | None = field(default=128, name="max_new_tokens")
     min_tokens: NonNegativeInt = field(default=0, name="min_new_tokens")
     seed: int | None = field(default=None, name="sampling_seed")
@@ -68,6 +70,8 @@ class SglangBody(Generating, kw_only=True):
 
 
 class SglangFinishReason(Struct, omit_defaults=True):
+    """Why the output ended."""
+
     type: Literal["stop", "length", "abort"]
     matched: int | str | None = None
     length: int | None = None
@@ -75,6 +79,8 @@ class SglangFinishReason(Struct, omit_defaults=True):
 
 
 class MetaInfo(Struct, kw_only=True):
+    """A generation's token counts, weight versions and logprobs."""
+
     id: str
     finish_reason: SglangFinishReason | None = None
     prompt_tokens: int
@@ -89,7 +95,7 @@ class MetaInfo(Struct, kw_only=True):
 
 
 class SglangGeneration(Struct):
-    """As in SGLang, each chunk of a stream holds all the output so far."""
+    """One choice's reply. As in SGLang, each chunk of a stream holds all the output so far."""
 
     index: int
     text: str
@@ -132,6 +138,8 @@ async def sglang_generate(submitter: Submitter, request: Request) -> Response:
 
 
 class SglangReply(Reply):
+    """Writes output in SGLang's shape, with a reply of its own for each choice."""
+
     repeats_scores = repeats_output = True
 
     def __init__(self, job: Job, model: ServedModel, body: SglangBody, listed: bool) -> None:
@@ -149,7 +157,7 @@ class SglangReply(Reply):
         return self.kept_bytes > INLINE_BYTES or super().is_long(deltas)
 
     def usage(self) -> Usage | None:
-        """Each choice is a reply of its own here, and states its prompt."""
+        """The tokens written so far. The prompt counts for each choice, as each states it."""
         prompt, output, cached = self._prompt_tokens, self._output_tokens, self._cached_tokens
         return Usage(prompt, output, prompt + output, PromptDetails(cached)) if prompt else None
 

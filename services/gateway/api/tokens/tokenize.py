@@ -36,6 +36,8 @@ class TokenizeBody(Struct):
 
 
 class Tokens(Struct):
+    """The token ids of a prompt."""
+
     count: int
     max_model_len: int
     tokens: list[int]
@@ -43,11 +45,15 @@ class Tokens(Struct):
 
 
 class DetokenizeBody(Struct):
+    """The token ids to turn into text."""
+
     tokens: list[int]
     model: str | None = None
 
 
 class Detokenized(Struct):
+    """The text of the token ids."""
+
     prompt: str
 
 

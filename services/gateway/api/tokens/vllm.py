@@ -20,10 +20,14 @@ from sluice.services.gateway.text.served_model import ServedModel
 
 
 class VllmSampling(Options, kw_only=True):
+    """The sampling parameters, under vLLM's names."""
+
     logprobs: TopCount | None = None
 
 
 class VllmBody(Generating, kw_only=True):
+    """A prompt as token ids, and how to continue it."""
+
     token_ids: list[int]
     sampling_params: VllmSampling = field(default_factory=VllmSampling)
     model: str | None = None
@@ -36,6 +40,8 @@ class VllmBody(Generating, kw_only=True):
 
 
 class VllmChoice(Choice, kw_only=True):
+    """One choice's token ids and logprobs."""
+
     logprobs: ChatLogprobs | None = None
 
 
@@ -75,6 +81,8 @@ async def vllm_generate(submitter: Submitter, request: Request) -> Response:
 
 
 class VllmReply(ChoicesReply):
+    """Writes output as token ids, in vLLM's shape."""
+
     def __init__(self, job: Job, model: ServedModel, body: VllmBody) -> None:
         super().__init__(job, model, "generate", body.stream_options)
         self._body = body
