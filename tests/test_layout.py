@@ -36,6 +36,6 @@ def test_pyproject_names_every_source_folder_as_a_package():
 def test_all_that_the_quick_suite_names_exists():
     lines = (ROOT / "tests" / "quick.txt").read_text().splitlines()
     for line in (line for line in lines if line and not line.startswith("#")):
-        path, _, test = line.partition("::")
+        path, _, test = line.removeprefix("--ignore=").partition("::")
         assert (ROOT / path).exists(), line
         assert not test or f"def {test}(" in (ROOT / path).read_text(), line
