@@ -42,7 +42,7 @@ def time_ours(runtime: Runtime, ops: TritonOps, logits: Tensor, fields: dict[str
     ops.rows.reset()
     for row in rows:
         tokens = rng.integers(VOCAB, size=HISTORY).tolist()
-        params = SamplingParams(HISTORY, TEMPERATURE, seed=row, **fields)
+        params = SamplingParams(3 * HISTORY // 2, TEMPERATURE, seed=row, **fields)
         blocks = [1] * ops.bounds.blocks_per_row
         ops.rows.admit(
             Admit(row, 0, tokens, HISTORY - 1, 2 * HISTORY, blocks, params, HISTORY // 2)

@@ -70,7 +70,7 @@ class Scene:
         self.ops.latent_attention(self.batch, *self._to_attend, indices, self.layer)
 
     def kernel(self, indices: torch.Tensor | None) -> None:
-        self.ops.attend(self.batch, self.out, self.absorbed, indices, self.layer)
+        self.ops.absorbed_attention(self.batch, self.out, self.absorbed, indices, self.layer)
 
 
 def ceilings(runtime: Runtime) -> dict[str, float]:

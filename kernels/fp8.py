@@ -1,9 +1,9 @@
 """FP8 (E4M3) in NumPy: the weights are quantised with it, and the CPU computes with it.
 
-A weight [lines, inputs] is its FP8 values times its scales, in fp32:
+A weight [rows, inputs] is its FP8 values times its scales, in fp32:
 
-    [lines, 1]                        one for each line
-    [lines / BLOCK, inputs / BLOCK]   one for each square
+    [rows, 1]                        one for each row
+    [rows / BLOCK, inputs / BLOCK]   one for each square
 
 An input is quantised as it is used, with a scale for each token. KV is stored divided by its
 layer's two scales, one for keys and one for values.
@@ -21,12 +21,12 @@ MAGNITUDE = 0x7FFF  # of a bf16's bits
 
 
 def narrow(values: np.ndarray) -> np.ndarray:
-    """Round to the nearest, and saturate as a card does."""
+    """Convert to FP8, rounding to the nearest and saturating as a card does."""
     return np.clip(values, -LARGEST, LARGEST).astype(NUMPY_TYPES[FP8])
 
 
 def narrow_kv(values: np.ndarray, scale: np.float32) -> np.ndarray:
-    """As `narrow`, after the scale. An infinity becomes NaN: saturating would hide the overflow."""
+    """Scale KV and convert it to FP8. Infinity becomes NaN: saturating would hide the overflow."""
     with np.errstate(over="ignore"):
         return narrow(np.where(np.isfinite(values), values * (1 / scale), np.nan))
 
@@ -36,7 +36,7 @@ def widen(values: np.ndarray) -> np.ndarray:
 
 
 def round_tokens(x: np.ndarray) -> np.ndarray:
-    """What a linear layer in FP8 sees of its input [tokens, width]."""
+    """Round an input [tokens, width] as an FP8 linear layer does, with a scale for each token."""
     scales = np.maximum(np.abs(x).max(axis=1, keepdims=True) / np.float32(LARGEST), SMALLEST_SCALE)
     return widen(narrow(x * (1 / scales))) * scales
 
@@ -46,7 +46,7 @@ def dequantize(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def choose_scales(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Powers of two. They cost a float no precision, and dividing by one is exact."""
+    """Choose a weight's scales as powers of two, which cost no precision and divide exactly."""
     bits = _tiles(_bf16_bits(weight), shape)
     highest = bits.view(np.int16).max(axis=3, initial=0).view(np.uint16)
     largest = np.maximum(highest, bits.max(axis=3) & MAGNITUDE).max(axis=1)  # or the lowest
@@ -55,7 +55,10 @@ def choose_scales(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def quantize(weight: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """With the scales of `choose_scales`. A lookup is far faster than a cast, and frees the GIL."""
+    """Convert a weight to FP8, with the scales of `choose_scales`.
+
+    It uses a lookup table, which is far faster than a cast, and frees the GIL.
+    """
     bits = _tiles(_bf16_bits(weight), scales.shape)
     out = np.empty(bits.shape, np.uint8)
     stride = max(1, (1 << 17) // bits[0].size)  # so that the temporaries stay in the cache

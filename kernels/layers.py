@@ -1,4 +1,4 @@
-"""What the ops take for sparse models: experts, latent attention and its sources of indices."""
+"""The weights and sizes that a model hands to the ops, for each kind of layer."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -9,13 +9,15 @@ from sluice.shared.model.quantization import BLOCK
 
 
 class Linear(NamedTuple):
+    """A linear layer's weight, with its bias and its FP8 scales if it has them."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
 
     @property
     def scale_block(self) -> int:
-        """The side of the squares that share a scale. 0 if each line has one, or there are none."""
+        """The side of the squares that share a scale: 0 if each row has one, or none has."""
         return 0 if self.scales is None or self.scales.shape[0] == self.weight.shape[0] else BLOCK
 
 
@@ -28,6 +30,8 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class Heads:
+    """The numbers of query and KV heads in grouped-query attention, and their width."""
+
     queries: int
     kv: int
     width: int
@@ -39,6 +43,8 @@ class Heads:
 
 @dataclass(frozen=True)
 class AttentionLayer:
+    """One layer of grouped-query attention: its regions of the KV pool, its rope and its norms."""
+
     keys: Region
     values: Region
     rope: Tensor  # [context, width] in fp32: for each position, the cosines and then the sines
@@ -64,6 +70,8 @@ class Routing:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture-of-experts layer: its router, and all experts' weights stacked."""
+
     routing: Routing
     router: Tensor  # [experts, hidden], in the model's type or in fp32
     gate_up: Linear  # [experts * 2 * inner, hidden]: an expert's gate, its up, the next expert's
@@ -72,7 +80,7 @@ class Experts:
 
 
 class Columns(NamedTuple):
-    """Some neighbouring columns of a tensor [tokens, width]."""
+    """A range of the columns of a tensor [tokens, width]."""
 
     of: Tensor
     start: int
@@ -81,6 +89,8 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True)
 class LatentHeads:
+    """The number of heads in latent attention (MLA), and the widths of their parts."""
+
     queries: int
     plain: int  # the width of a query before its rotated part
     rope: int  # the width of that part, and of the rope key
@@ -90,6 +100,8 @@ class LatentHeads:
 
 @dataclass(frozen=True)
 class LatentLayer:
+    """One layer of latent attention: its region of the KV pool, its up-projection and its rope."""
+
     latent: Region  # one head: the normed compressed KV, then the rotated rope key
     norm: Norm  # of the compressed KV
     up: Tensor  # [heads * (plain + value), rank], never in FP8: each head's keys, then its values
@@ -100,9 +112,10 @@ class LatentLayer:
 
 @dataclass(frozen=True)
 class Indexer:
-    """A token's score for an earlier one is the sum over heads of weight * relu(query . key).
+    """The indexer of DeepSeek's sparse attention, which picks the tokens that a token attends to.
 
-    Only the order of scores matters, so they have no scale. Ties go to the earlier token.
+    A token's score for an earlier one is the sum over heads of weight * relu(query . key). Only the
+    order of scores matters, so they have no scale. Ties go to the earlier token.
     """
 
     keys: Region  # one head

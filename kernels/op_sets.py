@@ -6,7 +6,7 @@ from typing import cast
 
 from sluice.kernels.ops import Ops
 
-OP_SETS = {  # for dense attention, and for latent
+OP_SETS = {  # for grouped-query attention, and for latent
     "triton": ("triton_ops.op_set:TritonOps", "triton_ops.mla.op_set:TritonLatentOps"),
     "kernels": ("cpu_ops.op_set:CpuOps", "cpu_ops.mla_op_set:CpuLatentOps"),
     "paddle": ("reference.op_set:PaddleOps", "reference.mla:PaddleLatentOps"),
@@ -14,4 +14,5 @@ OP_SETS = {  # for dense attention, and for latent
 
 
 def find_op_set(family: str, latent: bool) -> Callable[..., Ops]:
+    """Import the class of a family's op set, for grouped-query or for latent attention."""
     return cast(Callable[..., Ops], resolve_name(f"sluice.kernels.{OP_SETS[family][latent]}"))

@@ -1,4 +1,4 @@
-"""The ops that a model is written over. Triton has them for CUDA, and `cpu_ops/` for the CPU.
+"""The ops that a model is written over, as protocols. `op_sets.py` lists what implements them.
 
 A step is `stage`, then the model's forward pass from `prepare` on, then `logits` and `sample`.
 Only `stage` sees host data. The rest depends on sizes and on device memory alone, so a graph can
@@ -28,24 +28,26 @@ SCORE_TOKENS = 128  # a prompt's logits are made for at most this many tokens at
 Batch = Any  # an op set's own view of the step, which a model only passes on
 Input = Any  # a tensor, or an op set's own form of one, which only a linear layer reads
 Indices = Any  # an op set's own list, for each token, of the tokens that it attends to
-SplitKPartials = Any  # a tensor, or partial sums of one, which only `add_norm` and `rope_kv` read
+SplitKPartials = Any  # a tensor, or its split-K partials, for `add_norm` and `rope_kv` to add up
 
 
 class Shape(NamedTuple):
-    """What a forward pass is launched for."""
+    """The size and kind of a forward pass, which decide its launches and its CUDA graph."""
 
     tokens: int  # padding included
-    kind: Literal["decode", "shared", "mixed"]  # shared: decode, with prefixes in common
+    kind: Literal["decode", "cascade", "mixed"]  # cascade: decode, with common prefixes
 
 
 class Ops(Protocol):
+    """The ops of a decoder with grouped-query attention, and the row state that they read."""
+
     rows: Rows
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
-        """The shapes and the run counts that `stage` pads to, largest first, for warming up."""
+        """List the shapes and run counts that `stage` pads to, largest first, for warming up."""
 
     def compiling(self) -> AbstractContextManager[None]:
-        """Within this, ops need only compile their kernels, and their results mean nothing."""
+        """Open a context in which ops need only compile their kernels, so results mean nothing."""
 
     def stage(self, step: Step) -> tuple[Shape, int]:
         """Send the step and all queued row changes to the device. Return its shape and runs."""
@@ -66,22 +68,22 @@ class Ops(Protocol):
     def linear(self, x: Input, linear: Linear) -> Tensor: ...
 
     def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
-        """`linear`, with its last additions left to the next op."""
+        """Compute `linear`, perhaps as split-K partials, which the next op adds up."""
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
-        """silu(gate) * up, where the linear layer gives gate and up side by side."""
+        """Compute silu(gate) * up, where the linear layer gives gate and up side by side."""
 
     def rope_kv(self, batch: Batch, qkv: SplitKPartials, layer: AttentionLayer) -> Tensor:
         """Rotate queries and keys, write keys and values to the pool, and return the queries."""
 
     def attention(self, batch: Batch, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        """Causal attention over each row's blocks: [tokens, query heads * width]."""
+        """Compute causal attention over each row's blocks: [tokens, query heads * width]."""
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
-        """From each [tokens, width], a copy of the line of each run's last token."""
+        """Copy each run's last token out of each tensor [tokens, width]."""
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        """[runs, vocabulary]"""
+        """Compute the logits [runs, vocabulary]."""
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         """Advance each run's row, draw its next token if it is due, and fill the table `drawn`.
@@ -90,32 +92,40 @@ class Ops(Protocol):
         """
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
-        """From the table `targets`, fill `scores` for a slice of the step's tokens.
+        """Compute prompt logprobs for a slice of the step's tokens, from `targets` into `scores`.
 
         It is never captured, and it comes after `sample`, as it may use the logits' memory.
         """
 
 
 class ExpertOps(Ops, Protocol):
+    """The ops of a model with mixture-of-experts layers."""
+
     def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
-        """Each token's weighted sum over the experts that it chooses, plus `shared`."""
+        """Compute each token's weighted sum over its chosen experts, plus `shared`."""
 
 
 class LatentOps(ExpertOps, Protocol):
-    """The ops of a model with `LatentHeads`, which has no use for `rope_kv` and `attention`."""
+    """The ops of a model with latent attention (MLA), which replace `rope_kv` and `attention`."""
 
     def project(self, x: Input, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
-        """`linear`, cut up. The result is valid until the next call with the same widths."""
+        """Compute `linear`, and cut its output into column ranges of these widths.
+
+        The result is valid until the next call with the same widths.
+        """
 
     def norm(self, x: Columns, norm: Norm) -> Tensor: ...
 
     def index(
         self, batch: Batch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
     ) -> Indices:
-        """Norm, rotate and store the key. Choose for each token among those up to itself."""
+        """Choose the earlier tokens that each token attends to, with the indexer.
+
+        It first norms, rotates and stores the token's own index key.
+        """
 
     def window(self, batch: Batch, size: int) -> Indices:
-        """Each token and those just before it, `size` in all."""
+        """List each token's sliding window: itself and those just before it, `size` in all."""
 
     def latent_attention(
         self,
@@ -126,7 +136,8 @@ class LatentOps(ExpertOps, Protocol):
         indices: Indices | None,
         layer: LatentLayer,
     ) -> Tensor:
-        """Write the pool, then attend to the indices, or with none to all: [tokens, heads * value].
+        """Write the KV pool, and compute latent attention: [tokens, heads * value].
 
-        No input has been normed or rotated yet.
+        A token attends to its indices, or with none to its whole context. No input has been normed
+        or rotated yet.
         """

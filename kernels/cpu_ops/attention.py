@@ -26,7 +26,7 @@ SUMS_IN_REGISTERS = 12
 
 
 class Paged:
-    """One token's view of a region of the pool."""
+    """A row's block table, which maps its positions to offsets in a region of the pool."""
 
     def __init__(self, blocks: Array, block_elements: Value, block_size: int, width: int) -> None:
         self.blocks, self.block_elements = blocks, block_elements
@@ -80,7 +80,7 @@ def rope_kv(
 
 
 def _load_scales(k: Kernel, kv_scales: Array, dtype: str) -> tuple[Value, Value]:
-    """The scales of keys and of values. Outside FP8 they are constants, and cost nothing."""
+    """Load the scales of keys and of values. Outside FP8 they are constants, and cost nothing."""
     if dtype != FP8:
         return k.number(1.0), k.number(1.0)
     key_scale, value_scale = k.variable(1.0), k.variable(1.0)
@@ -90,14 +90,14 @@ def _load_scales(k: Kernel, kv_scales: Array, dtype: str) -> tuple[Value, Value]
     return key_scale.get(), value_scale.get()
 
 
-def _store(k: Kernel, line: Array, x: Array, width: int, scale: Value) -> None:
-    """In FP8, as `fp8.narrow_kv`."""
-    for span in k.spans(width):
-        value = x[span]
-        line[span] = value * (1 / scale) - (value - value) if line.dtype == FP8 else value
+def _store(k: Kernel, vector: Array, x: Array, width: int, scale: Value) -> None:
+    """Store a head's keys or values. In FP8 it rounds as `fp8.narrow_kv` does."""
+    for vec in k.slices(width):
+        value = x[vec]
+        vector[vec] = value * (1 / scale) - (value - value) if vector.dtype == FP8 else value
 
 
-def attend(
+def paged_attention(
     k: Kernel,
     task: Value,
     out: Floats,  # [tokens, parts * group, value_width]
@@ -107,7 +107,7 @@ def attend(
     blocks: Ints,
     block_elements: SizeArgument,
     keys: Floats,
-    values: Floats,  # their lines are as far apart as the keys'
+    values: Floats,  # their vectors are as far apart as the keys'
     kv_scales: Floats,
     tokens: SizeArgument,
     parts: SizeArgument,
@@ -144,32 +144,32 @@ def attend(
             with k.when(is_cold):
                 (keys + offset).prefetch(width)
         for index in k.range(0, count, k.lanes):
-            lines = [keys + offsets[index + n] for n in range(k.lanes)]
+            vectors = [keys + offsets[index + n] for n in range(k.lanes)]
             with k.when(is_cold):
                 for n in k.range(index, index + k.lanes):
                     (values + offsets[n]).prefetch(value_width)
             for head in k.range(0, group):
-                scores = dots(k, queries + (first_head + head) * width, lines, width) * scale
+                scores = dots(k, queries + (first_head + head) * width, vectors, width) * scale
                 scores = scores.where(k.indices(index) < count, -math.inf)
-                heads.weights[k.span(head * CHUNK + index)] = scores
+                heads.weights[k.slice(head * CHUNK + index)] = scores
         heads.weigh(count)
         heads.mix(values, offsets, count)
     heads.finish(out + first_head * value_width, value_scale)
 
 
-def dots(k: Kernel, query: Array, lines: list[Array], width: int) -> Value:
-    """The query times each of a vector's worth of lines."""
-    totals = [k.vector() for _ in lines]
-    unrolled = (k.span(start, width) for start in range(0, width, k.lanes))
-    for span in unrolled if width <= 8 * k.lanes else k.spans(width):
-        part = query[span]
-        for total, line in zip(totals, lines, strict=True):
-            total.add_product(part, line[span])
+def dots(k: Kernel, query: Array, vectors: list[Array], width: int) -> Value:
+    """Compute a query's dot products with as many vectors as there are lanes."""
+    totals = [k.vector() for _ in vectors]
+    unrolled = (k.slice(start, width) for start in range(0, width, k.lanes))
+    for vec in unrolled if width <= 8 * k.lanes else k.slices(width):
+        part = query[vec]
+        for total, vector in zip(totals, vectors, strict=True):
+            total.add_product(part, vector[vec])
     return sums([total.get() for total in totals])
 
 
 class Softmax:
-    """For each head: the highest score so far, and the weights and values summed relative to it."""
+    """The online softmax of some heads: the best score, and the sums relative to it."""
 
     def __init__(self, k: Kernel, group: int, width: int) -> None:
         self.k, self.group, self.width = k, group, width
@@ -179,10 +179,10 @@ class Softmax:
         for head in k.range(0, group):
             self.tops[head], self.totals[head] = -math.inf, 0.0
         for start in k.range(0, group * self.stride, k.lanes):
-            self.mixed[k.span(start)] = 0.0
+            self.mixed[k.slice(start)] = 0.0
 
     def weigh(self, count: Value) -> None:
-        """From a chunk's scores to its weights."""
+        """Turn a chunk's scores into softmax weights, in place."""
         k = self.k
         for head in k.range(0, self.group):
             weights, tops, total = (
@@ -191,10 +191,10 @@ class Softmax:
                 k.vector(),
             )
             for start in k.range(0, count, k.lanes):
-                tops.set(weights[k.span(start)].max(tops))
+                tops.set(weights[k.slice(start)].max(tops))
             top = tops.fold(Value.max)
             for start in k.range(0, count, k.lanes):
-                weights[k.span(start)] = weight = exp(weights[k.span(start)] - top)
+                weights[k.slice(start)] = weight = exp(weights[k.slice(start)] - top)
                 total += weight
             self.shrink[head] = shrink = exp(self.tops[head] - top)
             self.tops[head], self.totals[head] = top, self.totals[head] * shrink + total.sum()
@@ -216,9 +216,9 @@ class Softmax:
         for head in k.range(0, self.group):
             total = self.totals[head]
             total = total.like(1).where(total == 0, total)  # a row that is done attends to nothing
-            for span in k.spans(self.width):
-                mixed = (self.mixed + head * self.stride)[span]
-                (out + head * self.width)[span] = mixed / total * value_scale
+            for vec in k.slices(self.width):
+                mixed = (self.mixed + head * self.stride)[vec]
+                (out + head * self.width)[vec] = mixed / total * value_scale
 
     def _mix_tile(
         self,
@@ -231,20 +231,20 @@ class Softmax:
         columns: int,
     ) -> None:
         k, starts = self.k, range(0, columns, self.k.lanes)
-        lines = [self.mixed + (head + n) * self.stride + column for n in range(heads)]
+        vectors = [self.mixed + (head + n) * self.stride + column for n in range(heads)]
         totals = [
-            [k.variable(line[k.span(start)] * self.shrink[head + n]) for start in starts]
-            for n, line in enumerate(lines)
+            [k.variable(vector[k.slice(start)] * self.shrink[head + n]) for start in starts]
+            for n, vector in enumerate(vectors)
         ]
         for index in k.range(0, count):
-            line = values + offsets[index] + column
+            vector = values + offsets[index] + column
             weights = [
                 self.weights[(head + n) * CHUNK + index].repeat(k.lanes) for n in range(heads)
             ]
             for m, start in enumerate(starts):
-                value = line[k.span(start, columns)]
+                value = vector[k.slice(start, columns)]
                 for n, weight in enumerate(weights):
                     totals[n][m].add_product(weight, value)
-        for line, line_totals in zip(lines, totals, strict=True):
-            for start, total in zip(starts, line_totals, strict=True):
-                line[k.span(start)] = total
+        for vector, vector_totals in zip(vectors, totals, strict=True):
+            for start, total in zip(starts, vector_totals, strict=True):
+                vector[k.slice(start)] = total

@@ -27,15 +27,15 @@ def add_norm(
 ) -> None:
     residual += token * stride
     with k.when(x.given):
-        for span in k.spans(width):
-            residual[span] += (x + token * width)[span]
+        for vec in k.slices(width):
+            residual[vec] += (x + token * width)[vec]
     rms_norm(k, out + token * width, residual, weight, width, eps)
 
 
 def gate(k: Kernel, token: Value, out: Floats, gate_up: Floats, width: SizeArgument) -> None:
     out, gates = out + token * width, gate_up + 2 * token * width
-    for span in k.spans(width):
-        out[span] = gates[span] * sigmoid(gates[span]) * (gates + width)[span]
+    for vec in k.slices(width):
+        out[vec] = gates[vec] * sigmoid(gates[vec]) * (gates + width)[vec]
 
 
 def last_tokens(
@@ -45,34 +45,34 @@ def last_tokens(
 
 
 def copy(k: Kernel, out: Array, x: Array, width: Number) -> None:
-    for span in k.spans(width):
-        out[span] = x[span]
+    for vec in k.slices(width):
+        out[vec] = x[vec]
 
 
 def rms_norm(k: Kernel, out: Array, x: Array, weight: Array, width: Number, eps: Value) -> None:
     squares = k.vector()
-    for span in k.spans(width):
-        squares.add_product(x[span], x[span])
+    for vec in k.slices(width):
+        squares.add_product(x[vec], x[vec])
     square = squares.sum() / k.number(width).to(FLOAT)
     scale = 1 / (square + eps).apply("sqrt") + (square - square)  # see `Norm`
-    for span in k.spans(width):
-        out[span] = x[span] * scale * weight[span]
+    for vec in k.slices(width):
+        out[vec] = x[vec] * scale * weight[vec]
 
 
 def rotate(k: Kernel, x: Array, rope: Array, width: int, interleaved: bool) -> None:
-    """In place, by one line of the rope's table."""
+    """Apply the rope to a head in place, given its position's cosines and sines."""
     half, lanes = width // 2, k.lanes
     for start in range(0, half, lanes):
-        span = k.span(start, half)
-        cos, sin = rope[span], (rope + half)[span]
+        vec = k.slice(start, half)
+        cos, sin = rope[vec], (rope + half)[vec]
         if interleaved:
-            spans = k.span(2 * start, width), k.span(2 * start + lanes, width)
-            a, b = (x[spans[0]].shuffle(range(n, 2 * lanes, 2), x[spans[1]]) for n in (0, 1))
+            slices = k.slice(2 * start, width), k.slice(2 * start + lanes, width)
+            a, b = (x[slices[0]].shuffle(range(n, 2 * lanes, 2), x[slices[1]]) for n in (0, 1))
         else:
-            spans = span, VectorSlice(span.start + half, lanes, span.mask)
-            a, b = x[spans[0]], x[spans[1]]
+            slices = vec, VectorSlice(vec.start + half, lanes, vec.mask)
+            a, b = x[slices[0]], x[slices[1]]
         a, b = a * cos - b * sin, b * cos + a * sin
         if interleaved:
             order = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
             a, b = a.shuffle(order[:lanes], b), a.shuffle(order[lanes:], b)
-        x[spans[0]], x[spans[1]] = a, b
+        x[slices[0]], x[slices[1]] = a, b

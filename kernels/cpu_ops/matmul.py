@@ -1,4 +1,4 @@
-"""x [tokens, inputs] times a packed weight, with fp32 sums.
+"""The CPU's matmul: x [tokens, inputs] times a packed weight, accumulated in fp32.
 
 Each lane of a vector is one output, and it adds its products in the order of the inputs. No sum is
 ever split, so tiles and tasks can be cut to suit the batch without changing a bit.
@@ -30,14 +30,14 @@ NEAR_BYTES = 1024
 def matmul(
     k: Kernel,
     task: Value,
-    out: Floats,  # [tokens, lines]
+    out: Floats,  # [tokens, rows]
     x: Floats,
     weight: Floats,
     bias: Floats,
     scales: Floats,
     groups: Ints,  # with experts, for each: its first token, its tokens, its expert
     tokens: SizeArgument,
-    lines: SizeArgument,
+    rows: SizeArgument,
     inputs: SizeArgument,
     strips: SizeArgument,
     scale_block: SizeArgument,
@@ -51,12 +51,12 @@ def matmul(
     with k.when(groups.given):
         first.set(groups[3 * group])
         count.set(groups[3 * group + 1])
-        base.set(groups[3 * group + 2] * lines)
-    line, end = (base // wide + task % strips) * wide, base + lines
-    with k.when((count > 0) & (line < end)):
-        strip = Strip(k, weight.of(dtype) + line * inputs, inputs, x + first * inputs)
+        base.set(groups[3 * group + 2] * rows)
+    row, end = (base // wide + task % strips) * wide, base + rows
+    with k.when((count > 0) & (row < end)):
+        strip = Strip(k, weight.of(dtype) + row * inputs, inputs, x + first * inputs)
         if dtype == FP8:
-            strip.scale_by(scales, scale_block, line, end)
+            strip.scale_by(scales, scale_block, row, end)
         whole = count - count % tall
         for index in k.range(0, STRIP):
             for token in k.range(0, whole, tall):
@@ -66,20 +66,22 @@ def matmul(
             with k.when(count - whole == left):
                 for index in k.range(0, STRIP, panels):
                     strip.tile(whole, left, index, panels)
-        strip.finish(out + first * lines + (line - base), count, lines, bias, line, base)
+        strip.finish(out + first * rows + (row - base), count, rows, bias, row, base)
 
 
 class Strip:
+    """One task's product: a group of tokens times STRIP panels of the weight."""
+
     def __init__(self, k: Kernel, weight: Array, inputs: Value, x: Array) -> None:
         self.k, self.weight, self.inputs, self.x = k, weight, inputs, x
         self.panel = k.target.panel
         self.sums = k.local(GROUP * STRIP * self.panel)
 
-    def scale_by(self, scales: Array, block: Value, line: Value, end: Value) -> None:
-        self.scales, self.block, self.line, self.end = scales, block, line, end
+    def scale_by(self, scales: Array, block: Value, row: Value, end: Value) -> None:
+        self.scales, self.block, self.row, self.end = scales, block, row, end
 
     def tile(self, token: Value, tokens: int, panel: Value, panels: int) -> None:
-        """So many tokens by so many panels, with every sum in a register."""
+        """Multiply a tile of tokens by some panels, with every sum in a register."""
         k, inputs, size = self.k, self.inputs, self.panel
         xs = [self.x + (token + n) * inputs for n in range(tokens)]
         weights = [self.weight + (panel + n) * inputs * size for n in range(panels)]
@@ -93,9 +95,9 @@ class Strip:
             vectors = [half for weight in weights for half in self._halves(weight + at * size)]
             if scales:
                 vectors = [vector * scale for vector, scale in zip(vectors, scales, strict=True)]
-            for x, line in zip(xs, sums, strict=True):
+            for x, row in zip(xs, sums, strict=True):
                 value = x[at].repeat(k.lanes)
-                for total, vector in zip(line, vectors, strict=True):
+                for total, vector in zip(row, vectors, strict=True):
                     total.add_product(value, vector)
 
         for start, end, scales in self._stretches(panel, panels):
@@ -109,42 +111,42 @@ class Strip:
                     step(at + n, scales)
             for at in k.range(whole, end):
                 step(at, scales)
-        for n, line in enumerate(sums):
-            for m, total in enumerate(line):
-                self.sums[k.span(((token + n) * STRIP + panel) * size + m * k.lanes)] = total
+        for n, row in enumerate(sums):
+            for m, total in enumerate(row):
+                self.sums[k.slice(((token + n) * STRIP + panel) * size + m * k.lanes)] = total
 
     def finish(
-        self, out: Array, tokens: Value, lines: Value, bias: Array, line: Value, base: Value
+        self, out: Array, tokens: Value, rows: Value, bias: Array, row: Value, base: Value
     ) -> None:
-        """Add the bias, and store the lines of the strip that lie from `base` on."""
+        """Add the bias, and store the rows of the strip that lie from `base` on."""
         k, size = self.k, self.panel
-        is_inside = (line >= base) & (line + STRIP * size <= base + lines)
+        is_inside = (row >= base) & (row + STRIP * size <= base + rows)
         for masked in (False, True):
             with k.when(is_inside != masked):
                 for token in k.range(0, tokens):
                     for n, total in enumerate(self._in_order(self.sums + token * STRIP * size)):
-                        at = k.indices(line + n * k.lanes - base)
-                        mask = (at >= 0) & (at < lines) if masked else None
-                        span, result = (
+                        at = k.indices(row + n * k.lanes - base)
+                        mask = (at >= 0) & (at < rows) if masked else None
+                        vec, result = (
                             VectorSlice(k.number(n * k.lanes), k.lanes, mask),
                             Variable(total),
                         )
                         with k.when(bias.given):
-                            result += (bias + line)[span]
-                        (out + token * lines)[span] = result
+                            result += (bias + row)[vec]
+                        (out + token * rows)[vec] = result
 
     def _halves(self, weights: Array) -> list[Value]:
-        """A panel's weights for one input. In bf16 the even lines come first, then the odd."""
+        """Load a panel's weights for one input. In bf16 the even rows come first, then the odd."""
         k = self.k
         if weights.dtype != "bfloat16":
-            return [weights[k.span(0)], weights[k.span(k.lanes)]]
-        pairs = weights.of("int32")[k.span(0)]
+            return [weights[k.slice(0)], weights[k.slice(k.lanes)]]
+        pairs = weights.of("int32")[k.slice(0)]
         return [(pairs << 16).bits_as(FLOAT), (pairs & -0x10000).bits_as(FLOAT)]
 
     def _in_order(self, sums: Array) -> Iterator[Value]:
         k = self.k
         for start in range(0, STRIP * self.panel, self.panel):
-            a, b = sums[k.span(start)], sums[k.span(start + k.lanes)]
+            a, b = sums[k.slice(start)], sums[k.slice(start + k.lanes)]
             if self.weight.dtype == "bfloat16":
                 order = [n // 2 + n % 2 * k.lanes for n in range(self.panel)]
                 a, b = a.shuffle(order[: k.lanes], b), a.shuffle(order[k.lanes :], b)
@@ -153,20 +155,20 @@ class Strip:
     def _stretches(
         self, panel: Value, panels: int
     ) -> Iterator[tuple[Number, Value, list[Variable]]]:
-        """The inputs, in stretches over which each line has one scale."""
+        """Yield ranges of the inputs over which each weight row has one scale, with the scales."""
         k, inputs = self.k, self.inputs
         if self.weight.dtype != FP8:
             yield 0, inputs, []
             return
-        block, line = self.block, self.line + panel * self.panel
+        block, row = self.block, self.row + panel * self.panel
         length = block.where(block > 0, inputs)
         for start in k.range(0, inputs, length):
             scales = [k.vector() for _ in range(2 * panels)]
             for n, scale in enumerate(scales):
                 with k.when(block == 0):
-                    scale.set(self.scales[k.span(line + n * k.lanes, self.end)])
+                    scale.set(self.scales[k.slice(row + n * k.lanes, self.end)])
                 with k.when(block > 0):
-                    scale.set(self.scales[(line // block * inputs + start) // block])
+                    scale.set(self.scales[(row // block * inputs + start) // block])
             yield start, start + length, scales
 
 
@@ -180,18 +182,18 @@ def embed(
     *,
     dtype: str,
 ) -> None:
-    line, panel = ids[token], k.target.panel
-    values = table.of(dtype) + line // panel * panel * width + line % panel
+    row, panel = ids[token], k.target.panel
+    values = table.of(dtype) + row // panel * panel * width + row % panel
     for column in k.range(0, width):
         out[token * width + column] = values[column * panel]
 
 
 def round_to_fp8(k: Kernel, token: Value, out: Floats, x: Floats, width: SizeArgument) -> None:
-    """As `fp8.round_tokens`."""
+    """Round a token's input as `fp8.round_tokens` does."""
     out, x, largest = out + token * width, x + token * width, k.vector()
-    for span in k.spans(width):
-        largest.set(largest.max(x[span].apply("fabs")))
+    for vec in k.slices(width):
+        largest.set(largest.max(x[vec].apply("fabs")))
     scale = (largest.fold(Value.max) / fp8.LARGEST).max(fp8.SMALLEST_SCALE)
-    for span in k.spans(width):
-        rounded = formats.to_fp8(x[span] * (1 / scale))
-        out[span] = formats.widen(rounded, FP8, k.target.has_half) * scale
+    for vec in k.slices(width):
+        rounded = formats.to_fp8(x[vec] * (1 / scale))
+        out[vec] = formats.widen(rounded, FP8, k.target.has_half) * scale

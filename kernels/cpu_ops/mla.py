@@ -1,7 +1,7 @@
-"""The kernels of latent attention and of its sources of indices. `attention.attend` does the rest.
+"""The kernels of latent attention, its indexer and its window. `attention.py` does the softmax.
 
 The up-projection is absorbed: a query is taken into the compressed space, attends there to the
-cached lines as they are, and only its result is expanded. An input is some columns of a wider
+cached vectors as they are, and only its result is expanded. An input is some columns of a wider
 tensor, so each comes with a stride.
 """
 
@@ -39,10 +39,10 @@ def store(
 ) -> None:
     paged = Paged(blocks + rows[token], block_elements, block_size, heads.rank + heads.rope)
     with k.when((position := positions[token]) >= 0):
-        line = region + paged.offset(position)
-        rms_norm(k, line, compressed + token * compressed_stride, norm, heads.rank, eps)
-        copy(k, line + heads.rank, key + token * key_stride, heads.rope)
-        rotate(k, line + heads.rank, rope + position * heads.rope, heads.rope, interleaved)
+        vector = region + paged.offset(position)
+        rms_norm(k, vector, compressed + token * compressed_stride, norm, heads.rank, eps)
+        copy(k, vector + heads.rank, key + token * key_stride, heads.rope)
+        rotate(k, vector + heads.rank, rope + position * heads.rope, heads.rope, interleaved)
 
 
 def absorb(
@@ -64,13 +64,13 @@ def absorb(
     out += (token * heads.queries + head) * (rank + heads.rope)
     up += head * (heads.plain + heads.value) * rank
     for first in range(0, rank, COLUMNS * k.lanes):
-        spans = [k.span(n, rank) for n in range(first, rank, k.lanes)[:COLUMNS]]
-        totals = [k.vector() for _ in spans]
-        for line in k.range(0, heads.plain):
-            for total, span in zip(totals, spans, strict=True):
-                total.add_product(query[line], (up + line * rank)[span])
-        for total, span in zip(totals, spans, strict=True):
-            out[span] = total
+        slices = [k.slice(n, rank) for n in range(first, rank, k.lanes)[:COLUMNS]]
+        totals = [k.vector() for _ in slices]
+        for feature in k.range(0, heads.plain):
+            for total, vec in zip(totals, slices, strict=True):
+                total.add_product(query[feature], (up + feature * rank)[vec])
+        for total, vec in zip(totals, slices, strict=True):
+            out[vec] = total
     copy(k, out + rank, query + heads.plain, heads.rope)
     rotate(k, out + rank, rope + positions[token].max(0) * heads.rope, heads.rope, interleaved)
 
@@ -88,9 +88,9 @@ def expand(
     head, rank = task // tokens, heads.rank
     index = task % tokens * heads.queries + head
     up += (head * (heads.plain + heads.value) + heads.plain) * rank
-    for span in k.spans(heads.value):
-        lines = [up + (span.start + n).min(heads.value - 1) * rank for n in range(k.lanes)]
-        (out + index * heads.value)[span] = dots(k, mixed + index * rank, lines, rank)
+    for vec in k.slices(heads.value):
+        vectors = [up + (vec.start + n).min(heads.value - 1) * rank for n in range(k.lanes)]
+        (out + index * heads.value)[vec] = dots(k, mixed + index * rank, vectors, rank)
 
 
 def store_index_key(
@@ -118,16 +118,16 @@ def store_index_key(
         key + token * stride,
     )
     with k.when((position := positions[token]) >= 0):
-        line, total = region + paged.offset(position), k.vector()
-        for span in k.spans(width):
-            total += key[span]
+        vector, total = region + paged.offset(position), k.vector()
+        for vec in k.slices(width):
+            total += key[vec]
         mean = total.sum() / width
-        for span in k.spans(width):
-            line[span] = key[span] - mean
-        rms_norm(k, line, line, norm, width, eps)
-        for span in k.spans(width):
-            line[span] += bias[span]
-        rotate(k, line, rope + position * rotated, rotated, interleaved)
+        for vec in k.slices(width):
+            vector[vec] = key[vec] - mean
+        rms_norm(k, vector, vector, norm, width, eps)
+        for vec in k.slices(width):
+            vector[vec] += bias[vec]
+        rotate(k, vector, rope + position * rotated, rotated, interleaved)
 
 
 def index(
@@ -167,13 +167,13 @@ def index(
         copy(k, own, queries + token * query_stride, heads * width)
         for head in k.range(0, heads):
             rotate(k, own + head * width, rope + position * rotated, rotated, interleaved)
-        for span in k.spans(scores.size):
-            lines = [region + paged.offset((span.start + n).min(position)) for n in range(k.lanes)]
+        for vec in k.slices(scores.size):
+            vectors = [region + paged.offset((vec.start + n).min(position)) for n in range(k.lanes)]
             total = k.vector()
             for head in k.range(0, heads):
-                matches = dots(k, own + head * width, lines, width).max(0)
+                matches = dots(k, own + head * width, vectors, width).max(0)
                 total.add_product(weights[token * weight_stride + head], matches)
-            scores.values[span] = total
+            scores.values[vec] = total
         scores.clamp()
         scores.keep_best(most)
         count = k.variable(0)

@@ -17,6 +17,8 @@ MOST_HEADS = 8  # of one task
 
 
 class CpuLatentOps(CpuOps):
+    """The CPU's op set for latent attention."""
+
     def __init__(
         self, runtime: Runtime, bounds: Bounds, heads: LatentHeads, vocab: int, **options: Any
     ) -> None:
@@ -110,7 +112,7 @@ class CpuLatentOps(CpuOps):
         mixed = self._buffer("mixed", tokens, heads.queries * heads.rank)
         group = max(n for n in range(1, MOST_HEADS + 1) if heads.queries % n == 0)
         self.thread_pool.launch(
-            attention.attend,
+            attention.paged_attention,
             tasks // group,
             tasks * width * 2 * TYPICAL_CONTEXT,
             *addresses(mixed, whole),

@@ -33,17 +33,17 @@ def route(
     routing: Routing,
 ) -> None:
     count, chosen = routing.experts, routing.chosen
-    line = LogitsRow(k, logits + token * count, k.number(count))
+    own = LogitsRow(k, logits + token * count, k.number(count))
     scores, merits = k.local(count), k.local(count)
     if routing.scoring == "softmax":
-        top = line.top()
-        total = line.sum(lambda span: exp(line.read(span) - top))
-    for span in k.spans(count):
-        x = line.values[span]
-        scores[span] = exp(x - top) / total if routing.scoring == "softmax" else sigmoid(x)
-        merits[span] = scores[span]
+        top = own.top()
+        total = own.sum(lambda vec: exp(own.read(vec) - top))
+    for vec in k.slices(count):
+        x = own.values[vec]
+        scores[vec] = exp(x - top) / total if routing.scoring == "softmax" else sigmoid(x)
+        merits[vec] = scores[vec]
         with k.when(bias.given):
-            merits[span] += bias[span]
+            merits[vec] += bias[vec]
     if routing.chosen_groups < routing.groups:
         _keep_best_groups(k, merits, routing)
 
@@ -109,13 +109,13 @@ def mix(
     width: SizeArgument,
     chosen: SizeArgument,
 ) -> None:
-    for span in k.spans(width):
+    for vec in k.slices(width):
         total = k.vector()
         for pair in k.range(token * chosen, (token + 1) * chosen):
-            total.add_product(weights[pair], (results + places[pair] * width)[span])
+            total.add_product(weights[pair], (results + places[pair] * width)[vec])
         with k.when(shared.given):
-            total += (shared + token * width)[span]
-        (out + token * width)[span] = total
+            total += (shared + token * width)[vec]
+        (out + token * width)[vec] = total
 
 
 def _keep_best_groups(k: Kernel, merits: Array, routing: Routing) -> None:
@@ -133,7 +133,7 @@ def _keep_best_groups(k: Kernel, merits: Array, routing: Routing) -> None:
 
 
 def _take_best(k: Kernel, values: Array, count: int) -> Value:
-    """The first index of the highest, which becomes -inf. Even among NaNs it is in range."""
+    """Find the first highest value, set it to -inf and return its index, valid even among NaNs."""
     best, index = k.variable(-math.inf), k.variable(0)
     for candidate in k.range(0, count):
         index.set(candidate.where(values[candidate] > best, index))

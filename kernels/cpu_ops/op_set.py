@@ -1,6 +1,6 @@
 """The ops of `ops.py` as launches of the CPU's kernels, in fp32, on the runtime's tensors.
 
-A forward pass depends only on its number of tokens and on memory, so the team can replay it.
+A forward pass depends only on its number of tokens and on memory, so the thread pool can replay it.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -26,11 +26,15 @@ TYPICAL_CONTEXT = 256  # a replayed launch cannot know the real one
 
 
 class CpuBatch(NamedTuple):
+    """A step's number of tokens and its KV pool."""
+
     tokens: int
     pool: KvPool
 
 
 class CpuOps:
+    """The CPU's op set for grouped-query attention."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -50,9 +54,9 @@ class CpuOps:
         self.rows = Rows(self.tables, bounds)
         # For each of the step's tokens: its id, its position, and where its row's blocks begin.
         self._step = np.zeros((3, bounds.tokens), np.int32)
-        self._ids, self._positions, self._row_starts = (line.ctypes.data for line in self._step)
+        self._ids, self._positions, self._row_starts = (array.ctypes.data for array in self._step)
         self._placing = (
-            *(line.ctypes.data for line in self._step),
+            *(array.ctypes.data for array in self._step),
             *(self.tables[name].pointer.address for name in ("runs", "rows", "tokens")),
             bounds.context,
             bounds.blocks_per_row,
@@ -99,12 +103,14 @@ class CpuOps:
         return self._multiply(x, linear, self._buffer("linear", x.shape[0], linear.weight.shape[0]))
 
     def linear_partials(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._multiply(x, linear, self._buffer("sums", x.shape[0], linear.weight.shape[0]))
+        return self._multiply(
+            x, linear, self._buffer("partials", x.shape[0], linear.weight.shape[0])
+        )
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
-        tokens, lines = x.shape[0], linear.weight.shape[0]
-        both = self._multiply(x, linear, self._buffer("gate_up", tokens, lines))
-        return self._gate(both, self._buffer("gated", tokens, lines // 2))
+        tokens, outputs = x.shape[0], linear.weight.shape[0]
+        both = self._multiply(x, linear, self._buffer("gate_up", tokens, outputs))
+        return self._gate(both, self._buffer("gated", tokens, outputs // 2))
 
     def rope_kv(self, batch: CpuBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
         (tokens, pool), heads = batch, self.heads
@@ -132,7 +138,7 @@ class CpuOps:
         (tokens, pool), heads = batch, self.heads
         out = self._buffer("attention", tokens, heads.queries * heads.width)
         self.thread_pool.launch(
-            attention.attend,
+            attention.paged_attention,
             tokens * heads.kv,
             tokens * heads.queries * heads.width * 2 * TYPICAL_CONTEXT,
             *addresses(out, queries),
@@ -201,23 +207,23 @@ class CpuOps:
     def _multiply(
         self, x: Tensor, linear: Linear, out: Tensor, groups: Tensor | None = None, most: int = 0
     ) -> Tensor:
-        """With `groups`, the weight is a stack of matrices, and each group names its own."""
-        weight, (tokens, inputs), lines = self._packed(linear.weight), x.shape, out.shape[1]
+        """Compute a linear layer into `out`. With `groups`, each takes its own expert's weight."""
+        weight, (tokens, inputs), outputs = self._packed(linear.weight), x.shape, out.shape[1]
         if weight.stored == FP8:
             rounded = self._buffer(f"fp8 {most}", tokens, inputs, most)
             self._each_token(matmul.round_to_fp8, tokens, inputs, *addresses(rounded, x), inputs)
             x = rounded
         wide = STRIP * self.thread_pool.target.panel
-        strips = -(-lines // wide) + (groups is not None and lines % wide > 0)
+        strips = -(-outputs // wide) + (groups is not None and outputs % wide > 0)
         self.thread_pool.launch(
             matmul.matmul,
             strips * (-(-tokens // matmul.GROUP) if groups is None else groups.shape[0]),
-            tokens * lines * inputs,
+            tokens * outputs * inputs,
             *addresses(out, x),
             weight.address,
             *addresses(linear.bias, linear.scales, groups),
             tokens,
-            lines,
+            outputs,
             inputs,
             strips,
             linear.scale_block,
@@ -242,7 +248,7 @@ class CpuOps:
         return self._positions, self._row_starts, blocks, pool.layout.block_elements
 
     def _packed(self, weight: Tensor) -> Packed:
-        """A worker's weights are packed as they load. Any other is packed for the one call."""
+        """Pack a weight for one call, unless it is packed: a worker's are, as they load."""
         if isinstance(weight, Packed):
             return weight
         values = self.runtime.download(weight)
@@ -251,16 +257,16 @@ class CpuOps:
         packed.write(values)
         return packed
 
-    def _buffer(self, name: str, lines: int, width: int, most: int = 0) -> Tensor:
-        """It never moves, and its pages are only taken as they are used."""
+    def _buffer(self, name: str, height: int, width: int, most: int = 0) -> Tensor:
+        """View a named buffer, which never moves. Its pages are only taken as they are used."""
         key = name, width
-        if (view := self._views.get(key)) is not None and view.shape[0] == lines:
+        if (view := self._views.get(key)) is not None and view.shape[0] == height:
             return view
         if key not in self._buffers:
             self._buffers[key] = self.runtime.empty(
                 [(most or self.bounds.tokens) * width], "float32"
             )
-        self._views[key] = self.runtime.view(self._buffers[key], [lines, width])
+        self._views[key] = self.runtime.view(self._buffers[key], [height, width])
         return self._views[key]
 
 

@@ -1,6 +1,6 @@
 """A weight as the matmul reads it: in panels, and in the narrowest type that loses nothing.
 
-    weight [lines, inputs]  ─▶  [panels, inputs, lines of a panel]
+    weight [rows, inputs]  ─▶  [panels, inputs, rows of a panel]
 
 The type follows the values, so an update to another precision changes it. Sums are in fp32
 whatever it is, and it has no bearing on a result.
@@ -19,6 +19,8 @@ STRIP = 2  # a matmul's task has so many panels, and the last strip is filled up
 
 
 class Packed(OwnLayout):
+    """A weight matrix packed in panels, which can be written and read by rows."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -35,13 +37,13 @@ class Packed(OwnLayout):
         self._runtime = runtime
         self._panel = panel
         self._on_move = on_move  # called when addresses that were handed out no longer hold
-        self._needs: dict[int, DType] = {}  # of each part that was written, by its first line
+        self._needs: dict[int, DType] = {}  # of each part that was written, by its first row
         self._lock = Lock()
         self._tensor: Tensor = None
         self._plain: Tensor = None
 
     def write(self, values: np.ndarray, first: int = 0) -> None:
-        """Replace one of the parts that it is stacked from."""
+        """Write rows from `first` on: one of the checkpoint's tensors that it is stacked from."""
         values = np.ascontiguousarray(values, NUMPY_TYPES[self.dtype]).reshape(-1, self.shape[1])
         needed = FP8 if self.dtype == FP8 else _narrowest(values)
         with self._lock:
@@ -55,23 +57,23 @@ class Packed(OwnLayout):
                 bits = values.view(np.uint16)[:, 1::2]
             else:
                 bits = _bits(values.astype(NUMPY_TYPES[stored], copy=False))
-            for lines, part in self._pieces(first, len(values)):
-                lines[...] = bits[part].reshape(lines.shape)
+            for rows, part in self._pieces(first, len(values)):
+                rows[...] = bits[part].reshape(rows.shape)
 
     def read(self, first: int, count: int) -> np.ndarray:
         values = np.empty((count, self.shape[1]), self._panels().dtype)
-        for lines, part in self._pieces(first, count):
-            _bits(values)[part].reshape(lines.shape)[...] = lines
+        for rows, part in self._pieces(first, count):
+            _bits(values)[part].reshape(rows.shape)[...] = rows
         return values.astype(NUMPY_TYPES[self.dtype], copy=False)
 
     def plain(self) -> Tensor:
-        """A copy that is not packed, which later writes keep up to date."""
+        """Return an unpacked copy, which later writes keep up to date."""
         if self._plain is None:
             self._plain = self._runtime.tensor(self.read(0, self.shape[0]), self.dtype)
         return self._plain
 
     def _pieces(self, first: int, count: int) -> list[tuple[np.ndarray, slice]]:
-        """Views [panels, lines, inputs] of a ragged head, whole panels and a ragged tail."""
+        """View some rows as [panels, rows, inputs]: a ragged head, whole panels, a ragged tail."""
         panels, size, end = _bits(self._panels()).swapaxes(1, 2), self._panel, first + count
         head = min(end, first + -first % size)
         tail = max(head, end - end % size)
@@ -86,11 +88,11 @@ class Packed(OwnLayout):
         return host_view(self._tensor, self.stored)
 
     def _convert(self, stored: DType) -> None:
-        lines, inputs = self.shape
-        panels = STRIP * -(-lines // (STRIP * self._panel))
+        rows, inputs = self.shape
+        panels = STRIP * -(-rows // (STRIP * self._panel))
         tensor = self._runtime.empty((panels, inputs, self._panel), stored)
         if len(self._needs) > 1:
-            with np.errstate(all="ignore"):  # over lines that are still to be written
+            with np.errstate(all="ignore"):  # over rows that are still to be written
                 host_view(tensor, stored)[...] = self._panels()
         else:
             _bits(host_view(tensor, stored))[-STRIP:] = 0
@@ -99,7 +101,7 @@ class Packed(OwnLayout):
 
 
 def host_view(tensor: Tensor, dtype: DType) -> np.ndarray:
-    """It does not keep the tensor alive."""
+    """View a CPU tensor as a NumPy array, which does not keep it alive."""
     kind, shape = NUMPY_TYPES[dtype], tuple(tensor.shape)
     memory = (ctypes.c_char * (math.prod(shape) * kind.itemsize)).from_address(tensor.data_ptr())
     return np.frombuffer(memoryview(memory), kind).reshape(shape)

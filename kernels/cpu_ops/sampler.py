@@ -1,4 +1,4 @@
-"""The draw that `draw.py` defines, and logprobs. A task is one line of logits.
+"""The CPU's kernels for sampling and logprobs, as `draw.py` defines. A task is one token's logits.
 
 Drawing and scoring report through the same code, so they give a token the same bits.
 """
@@ -30,30 +30,30 @@ def draw(
     states: Ints,
     logits: Floats,
     adjusted: Floats,  # in a step that has any: the logits of the rows that are
-    scratch: Floats,  # two lines a thread
+    scratch: Floats,  # [threads, 2, vocabulary]
     vocab: SizeArgument,
 ) -> None:
-    own, line = runs + run * Run.WIDTH, drawn + run * Drawn.WIDTH
+    own, entry = runs + run * Run.WIDTH, drawn + run * Drawn.WIDTH
     state, raw = states + own[Run.ROW] * Row.WIDTH, LogitsRow(k, logits + run * vocab, vocab)
     position = state[Row.COMPUTED] + own[Run.OFFSET] + own[Run.COUNT]
-    line[Drawn.TOKEN] = -1
+    entry[Drawn.TOKEN] = -1
     with k.when(state[Row.DONE] == 0):
-        line[Drawn.TOKEN] = k.number(-1).where(_is_finite(raw.clamp()), NON_FINITE)
+        entry[Drawn.TOKEN] = k.number(-1).where(_is_finite(raw.clamp()), NON_FINITE)
     is_due = (position >= state[Row.LENGTH]) & (state[Row.DONE] == 0)
-    with k.when(is_due & (line[Drawn.TOKEN] != NON_FINITE)):
+    with k.when(is_due & (entry[Drawn.TOKEN] != NON_FINITE)):
         is_adjusted = adjusted.given & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])
         address = (adjusted + run * vocab).address.where(is_adjusted, raw.values.address)
-        _draw(k, line, state, position, raw, raw.at(address), scratch + 2 * k.thread * vocab)
+        _draw(k, entry, state, position, raw, raw.at(address), scratch + 2 * k.thread * vocab)
 
 
 def _is_finite(top: Value) -> Value:
-    """As `draw.is_finite`, from the best of the clamped logits."""
+    """Tell what `draw.is_finite` does, from the best of the clamped logits."""
     return top.apply("fabs") < -FLOOR
 
 
 def _draw(
     k: Kernel,
-    line: Array,
+    entry: Array,
     state: Array,
     position: Value,
     raw: "LogitsRow",
@@ -79,7 +79,7 @@ def _draw(
         kept_at.where(state[Row.MODE] == LogprobsKind.PROCESSED, ranked.values.address)
     )
     temperature = temperature.like(1).where(is_raw | (temperature == 0), temperature)
-    _report(k, line, ranked, weighed, temperature, token, state[Row.TOP_LOGPROBS])
+    _report(k, entry, ranked, weighed, temperature, token, state[Row.TOP_LOGPROBS])
 
 
 def score(
@@ -88,17 +88,17 @@ def score(
     target, raw = targets[2 * task], LogitsRow(k, logits + task * vocab, vocab)
     with k.when(target >= 0):
         top = raw.clamp()
-        line, own, ahead = scores + task * Drawn.WIDTH, raw.values[target], k.vector(0)
-        _report(k, line, raw, raw, k.number(1.0), target, targets[2 * task + 1])
-        for span in k.spans(vocab):
-            x = raw.read(span)
-            ahead += (x > own) | ((x == own) & (k.indices(span.start) < target))
-        line[Drawn.RANK] = ahead.sum() + 1
-        line[Drawn.TOKEN] = target.where(_is_finite(top), NON_FINITE)
+        entry, own, ahead = scores + task * Drawn.WIDTH, raw.values[target], k.vector(0)
+        _report(k, entry, raw, raw, k.number(1.0), target, targets[2 * task + 1])
+        for vec in k.slices(vocab):
+            x = raw.read(vec)
+            ahead += (x > own) | ((x == own) & (k.indices(vec.start) < target))
+        entry[Drawn.RANK] = ahead.sum() + 1
+        entry[Drawn.TOKEN] = target.where(_is_finite(top), NON_FINITE)
 
 
 class LogitsRow:
-    """Logits, with -inf for a token that a filter has dropped."""
+    """One token's logits, with -inf for each id that a filter has dropped."""
 
     def __init__(self, k: Kernel, values: Array, size: Value) -> None:
         self.k, self.values, self.size = k, values, size
@@ -106,36 +106,36 @@ class LogitsRow:
     def at(self, address: Value) -> "LogitsRow":
         return LogitsRow(self.k, self.k.array(address, "float32"), self.size)
 
-    def read(self, span: VectorSlice) -> Value:
-        return span.keep(self.values[span], -math.inf)
+    def read(self, vec: VectorSlice) -> Value:
+        return vec.keep(self.values[vec], -math.inf)
 
     def clamp(self) -> Value:
-        """`draw.clamp`, in place. Returns the highest value."""
+        """Clamp the logits in place as `draw.clamp` does, and return the highest."""
         top = self.k.vector(FLOOR)
-        for span in self.k.spans(self.size):
-            self.values[span] = x = self.values[span].min(-FLOOR).max(FLOOR)
-            top.set(span.keep(x, FLOOR).max(top))
+        for vec in self.k.slices(self.size):
+            self.values[vec] = x = self.values[vec].min(-FLOOR).max(FLOOR)
+            top.set(vec.keep(x, FLOOR).max(top))
         return top.fold(Value.max)
 
     def top(self, below: Number = math.inf) -> Value:
         top = self.k.vector(-math.inf)
-        for span in self.k.spans(self.size):
-            x = self.read(span)
+        for vec in self.k.slices(self.size):
+            x = self.read(vec)
             top.set(x.where(x < below, -math.inf).max(top))
         return top.fold(Value.max)
 
     def find(self, value: Value, after: Value) -> Value:
-        """The first token after that one with this value, or else the size."""
+        """Find the first id past `after` whose logit is this value, or else return the size."""
         found = self.k.vector(self.size)
-        for span in self.k.spans(self.size):
-            ids = self.k.indices(span.start)
-            found.set(ids.where((self.read(span) == value) & (ids > after), self.size).min(found))
+        for vec in self.k.slices(self.size):
+            ids = self.k.indices(vec.start)
+            found.set(ids.where((self.read(vec) == value) & (ids > after), self.size).min(found))
         return found.fold(Value.min).to(LONG)
 
     def chunk_sum(self, start: Value, term: Callable[[VectorSlice], Value]) -> Value:
         total = self.k.vector()
-        for span in self.k.spans((start + CHUNK).min(self.size), start):
-            total += term(span)
+        for vec in self.k.slices((start + CHUNK).min(self.size), start):
+            total += term(vec)
         return total.sum()
 
     def sum(self, term: Callable[[VectorSlice], Value]) -> Value:
@@ -151,29 +151,29 @@ class LogitsRow:
         """
         k, values, need = self.k, self.values, need.to(FLOAT)
 
-        def measure(span: VectorSlice) -> Value:
-            return k.number(1.0).repeat(span.lanes) if masses is None else masses[span]
+        def measure(vec: VectorSlice) -> Value:
+            return k.number(1.0).repeat(vec.lanes) if masses is None else masses[vec]
 
         low, high = (k.variable(_order(k.number(limit))) for limit in (FLOOR, -FLOOR))
         for _ in k.repeat_while(lambda: low < high):
             middle = low + (high - low + 1) // 2
             bound = _unorder(middle)
-            enough = self.sum(lambda span: measure(span).where(self.read(span) >= bound, 0)) >= need  # noqa: B023
+            enough = self.sum(lambda vec: measure(vec).where(self.read(vec) >= bound, 0)) >= need  # noqa: B023
             low.set(middle.where(enough, low))
             high.set(high.where(enough, middle - 1))
         lowest = _unorder(low)
-        above = self.sum(lambda span: measure(span).where(self.read(span) > lowest, 0))
+        above = self.sum(lambda vec: measure(vec).where(self.read(vec) > lowest, 0))
         missing = k.variable((need - above).to(DOUBLE))
         for token in k.range(0, self.size):
             with k.when(values[token] == lowest):  # ties go to the lowest id
                 values[token] = lowest.where(missing > 0, -math.inf)
                 missing += 0 - measure(VectorSlice(token, 1)).sum()
-        for span in k.spans(self.size):
-            values[span] = values[span].where(values[span] >= lowest, -math.inf)
+        for vec in k.slices(self.size):
+            values[vec] = values[vec].where(values[vec] >= lowest, -math.inf)
 
 
 class Noise:
-    """Philox4x32-10, as in `draw.gumbel`."""
+    """Gumbel noise from Philox4x32-10, as in `draw.gumbel`."""
 
     def __init__(self, low: Value, high: Value, position: Value, choice: Value) -> None:
         self.key = low & 0xFFFFFFFF, high & 0xFFFFFFFF
@@ -201,14 +201,14 @@ def _filter(
     min_p: Value,
 ) -> None:
     least = top + (temperature.to(DOUBLE) * min_p.to(DOUBLE).apply("log")).to(FLOAT)
-    for span in k.spans(kept.size):
-        kept.values[span] = logits.values[span].where(logits.values[span] >= least, -math.inf)
+    for vec in k.slices(kept.size):
+        kept.values[vec] = logits.values[vec].where(logits.values[vec] >= least, -math.inf)
     with k.when(top_k > 0):
         kept.keep_best(top_k)
     with k.when(top_p < 1):
         masses = kept.values + kept.size
-        for span in k.spans(kept.size):
-            masses[span] = exp((kept.values[span] - top) / temperature)
+        for vec in k.slices(kept.size):
+            masses[vec] = exp((kept.values[vec] - top) / temperature)
         need = top_p * kept.sum(masses.__getitem__)
         kept.keep_best(need.max(0.5), masses)  # the best token's mass is 1
 
@@ -216,7 +216,7 @@ def _filter(
 def _choose(k: Kernel, kept: LogitsRow, top: Value, temperature: Value, noise: Noise) -> Value:
     best, chunk, token = k.variable(k.number(-math.inf).to(DOUBLE)), k.variable(0), k.variable(0)
     for start in k.range(0, kept.size, CHUNK):
-        mass = kept.chunk_sum(start, lambda span: exp((kept.read(span) - top) / temperature))
+        mass = kept.chunk_sum(start, lambda vec: exp((kept.read(vec) - top) / temperature))
         merit = mass.apply("log").to(DOUBLE) + noise.gumbel(start // CHUNK, 0)
         chunk.set(start.where(merit > best, chunk))
         best.set(merit.max(best))
@@ -232,32 +232,32 @@ def _choose(k: Kernel, kept: LogitsRow, top: Value, temperature: Value, noise: N
 
 def _report(
     k: Kernel,
-    line: Array,
+    entry: Array,
     ranked: LogitsRow,
     weighed: LogitsRow,
     temperature: Value,
     token: Value,
-    alternatives: Value,
+    top_logprobs: Value,
 ) -> None:
     top = weighed.top()
-    offset = weighed.sum(lambda span: exp((weighed.read(span) - top) / temperature)).apply("log")
+    offset = weighed.sum(lambda vec: exp((weighed.read(vec) - top) / temperature)).apply("log")
 
     def logprob(of: Value) -> Value:
         return ((weighed.values[of] - top) / temperature - offset).max(LOWEST_LOGPROB)
 
-    line[Drawn.TOKEN], line.of("float32")[Drawn.LOGPROB] = token, logprob(token)
+    entry[Drawn.TOKEN], entry.of("float32")[Drawn.LOGPROB] = token, logprob(token)
     value, last = k.variable(top), k.variable(-1)
-    for place in k.range(0, alternatives.min(ranked.size)):
+    for place in k.range(0, top_logprobs.min(ranked.size)):
         last.set(ranked.find(value, last))
         with k.when(last == ranked.size):
             value.set(ranked.top(below=value))
             last.set(ranked.find(value, k.number(-1)))
-        line[Drawn.TOP_TOKENS + place] = last
-        line.of("float32")[Drawn.TOP_LOGPROBS + place] = logprob(last)
+        entry[Drawn.TOP_TOKENS + place] = last
+        entry.of("float32")[Drawn.TOP_LOGPROBS + place] = logprob(last)
 
 
 def _order(x: Value) -> Value:
-    """An integer that sorts as the float does."""
+    """Map a float to an integer that sorts as it does."""
     bits = x.bits_as(INT).to(LONG)
     return bits.where(bits >= 0, bits ^ 0x7FFFFFFF)
 

@@ -1,4 +1,4 @@
-"""The sampler's launches. Adjusted logits and drafts come from `CpuSampler`, a row at a time."""
+"""Launching the CPU's sampling kernels."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from sluice.kernels.cpu_ops import sampler, steps
 from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool
 from sluice.kernels.cpu_ops.packed import host_view
 from sluice.kernels.reference import draw
-from sluice.kernels.reference.sampler import CpuSampler
+from sluice.kernels.reference.sampler import ReferenceSampler
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.rows import Bounds, Drawn, Row, Run
 from sluice.kernels.state.tables import Tables
@@ -15,12 +15,14 @@ WORK = 16  # for each logit
 
 
 class KernelSampler:
+    """The CPU's sampler. Adjusted logits and drafts come from `ReferenceSampler`, row by row."""
+
     def __init__(
         self, tables: Tables, bounds: Bounds, thread_pool: KernelThreadPool, vocab: int
     ) -> None:
         self._thread_pool = thread_pool
         self._bounds = bounds
-        self._host = CpuSampler(tables, bounds.speculation)
+        self._host = ReferenceSampler(tables, bounds.speculation)
         self._state, self._runs, self._drawn, self._scores, self._targets = map(
             tables.host_view, ["rows", "runs", "drawn", "scores", "targets"]
         )
@@ -30,31 +32,35 @@ class KernelSampler:
         self._scratch_address = self._scratch.ctypes.data
 
     def sample(self, logits: Tensor, adjusted: bool) -> None:
-        """Every run that is due draws at once. Draws after a wrong draft are then dropped."""
+        """Draw for all due runs at once, and append the draws as far as the drafts were right."""
         runs, vocab = logits.shape
-        lines = self._adjust(host_view(logits, "float32")) if adjusted else None
-        arrays = logits.data_ptr(), 0 if lines is None else lines.ctypes.data, self._scratch_address
+        copies = self._adjust(host_view(logits, "float32")) if adjusted else None
+        arrays = (
+            logits.data_ptr(),
+            0 if copies is None else copies.ctypes.data,
+            self._scratch_address,
+        )
         self._thread_pool.launch(
             sampler.draw, runs, WORK * runs * vocab, *self._tables, *arrays, vocab
         )
         self._thread_pool.launch(
-            steps.settle, 1, 0, *self._tables, self._tokens, self._bounds.context, runs
+            steps.append_tokens, 1, 0, *self._tables, self._tokens, self._bounds.context, runs
         )
         if self._bounds.speculation.tokens:
             for row in set(self._runs[:runs, Run.ROW][self._drawn[:runs, Drawn.TOKEN] >= 0]):
                 self._host.write_drafts(row)
 
     def score(self, logits: Tensor, first: int) -> None:
-        lines, vocab = logits.shape
+        tokens, vocab = logits.shape
         tables = self._scores[first:].ctypes.data, self._targets[first:].ctypes.data
-        work = WORK * lines * vocab
-        self._thread_pool.launch(sampler.score, lines, work, *tables, logits.data_ptr(), vocab)
+        work = WORK * tokens * vocab
+        self._thread_pool.launch(sampler.score, tokens, work, *tables, logits.data_ptr(), vocab)
 
     def _adjust(self, logits: np.ndarray) -> np.ndarray:
-        """Only the lines of adjusted rows that are due are filled, and only those are read."""
-        lines, (rows, counts) = np.empty_like(logits), self._runs[: len(logits), :2].T
+        """Copy and adjust the logits of adjusted rows that are due. The rest is never read."""
+        copies, (rows, counts) = np.empty_like(logits), self._runs[: len(logits), :2].T
         state = self._state[rows].T
         is_due = (state[Row.COMPUTED] + counts >= state[Row.LENGTH]) & (state[Row.DONE] == 0)
         for run in np.flatnonzero(is_due & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])).tolist():
-            lines[run] = self._host.adjust(draw.clamp(logits[run]), rows[run], run)
-        return lines
+            copies[run] = self._host.adjust(draw.clamp(logits[run]), rows[run], run)
+        return copies

@@ -17,18 +17,18 @@ def place(
     context: SizeArgument,
     blocks_per_row: SizeArgument,
 ) -> None:
-    line = runs + run * Run.WIDTH
-    row, count = line[Run.ROW], line[Run.COUNT]
+    entry = runs + run * Run.WIDTH
+    row, count = entry[Run.ROW], entry[Run.COUNT]
     state = states + row * Row.WIDTH
     for index in k.range(0, count):
-        token = line[Run.LAST_TOKEN] + 1 - count + index
+        token = entry[Run.LAST_TOKEN] + 1 - count + index
         ids[token], positions[token], row_starts[token] = 0, -1, row * blocks_per_row
         with k.when(state[Row.DONE] == 0):
-            positions[token] = position = state[Row.COMPUTED] + line[Run.OFFSET] + index
+            positions[token] = position = state[Row.COMPUTED] + entry[Run.OFFSET] + index
             ids[token] = tokens[row * context + position]
 
 
-def settle(
+def append_tokens(
     k: Kernel,
     _: Value,
     drawn: Ints,
@@ -41,12 +41,12 @@ def settle(
     """Append the draws to their rows, as far as each draft was the token drawn before it."""
     goes_on = k.variable(0)
     for run in k.range(0, count):
-        line, result = runs + run * Run.WIDTH, drawn + run * Drawn.WIDTH
-        row, is_first = line[Run.ROW], line[Run.OFFSET] == 0
+        entry, result = runs + run * Run.WIDTH, drawn + run * Drawn.WIDTH
+        row, is_first = entry[Run.ROW], entry[Run.OFFSET] == 0
         state = states + row * Row.WIDTH
         with k.when(is_first):
             with k.when(state[Row.DONE] == 0):
-                state[Row.COMPUTED] += line[Run.COUNT]
+                state[Row.COMPUTED] += entry[Run.COUNT]
             goes_on.set(result[Drawn.TOKEN] != -1)
         with k.when(goes_on == 0):
             result[Drawn.TOKEN] = -1

@@ -13,7 +13,7 @@ from sluice.kernels.runtime.base import Tensor
 
 
 def to_paddle(values: np.ndarray) -> Tensor:
-    """A copy, of the same shape and type."""
+    """Copy an array into a Paddle tensor of the same shape and type."""
     values = np.ascontiguousarray(values)
     tensor = paddle.empty(values.shape, values.dtype)
     ctypes.memmove(tensor.data_ptr(), values.ctypes.data, values.nbytes)

@@ -1,4 +1,4 @@
-"""The definition of an n-gram draft, in NumPy. The Triton kernel in `settle.py` agrees with it.
+"""The definition of an n-gram draft, in NumPy. Triton's `append_tokens.py` agrees with it.
 
 After each draw, a row's likely next tokens are written past its end. A step may then run some of
 them too, each as a run of its own, and keeps their draws for as long as each equals the draft that
@@ -12,7 +12,7 @@ from sluice.shared.speculation import Speculation
 
 
 def draft(tokens: np.ndarray, speculation: Speculation) -> np.ndarray:
-    """What followed the latest of the longest earlier matches of the last tokens; else zeros."""
+    """Propose what followed the longest, latest earlier match of the last tokens; else zeros."""
     ends, matched = np.arange(len(tokens) - 1), 0
     while matched < min(speculation.longest, len(tokens)):
         longer = ends[(ends >= matched) & (tokens[ends - matched] == tokens[-1 - matched])]

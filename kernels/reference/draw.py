@@ -1,4 +1,4 @@
-"""The definition of a draw, in NumPy. The CPU runs it, and the Triton sampler must agree with it.
+"""The definition of seeded sampling, in NumPy. The CPU's and Triton's samplers agree with it.
 
 A draw is two Gumbel-max choices: a chunk of the vocabulary by its kept mass, then a token within
 that chunk. That is exact, and needs noise for one chunk only. Unlike inverting the cumulative
@@ -25,15 +25,20 @@ def clamp(logits: np.ndarray) -> np.ndarray:
 
 
 def is_finite(clamped: np.ndarray) -> bool:
-    """False if a model's logits held a NaN or +inf, or were all -inf. Past ±FLOOR is infinite."""
+    """Tell whether a model's logits can be sampled: no NaN or +inf, and not all -inf.
+
+    Past ±FLOOR counts as infinite.
+    """
     return bool(abs(clamped.max()) < -FLOOR)
 
 
 def kept_tokens(
     logits: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float = 0.0
 ) -> np.ndarray:
-    """A mask: those at least min_p times as likely as the best, the best k of them, then the fewest
-    of those that hold top_p of their mass. Ties go to the lowest id.
+    """Return a mask of the tokens that min-p, top-k and top-p keep, applied in that order.
+
+    Those at least min_p times as likely as the best, the best k of them, then the fewest of those
+    that hold top_p of their mass. Ties go to the lowest id.
     """
     if not top_k and top_p >= 1 and not min_p:
         return np.ones(len(logits), bool)

@@ -1,7 +1,7 @@
 """Latent attention and its sources of indices in Paddle, for the CPU, in fp32.
 
 The up-projection is absorbed: a query is taken into the compressed space, attends there to the
-cached lines as they are, and only its result is expanded. Tokens go in slices, so that no
+cached vectors as they are, and only its result is expanded. Tokens go in slices, so that no
 temporary grows with the square of a context.
 
 Indices are NumPy, [tokens, most]: positions in the token's own row, and then -1.
@@ -28,6 +28,8 @@ SLICE_ELEMENTS = 1 << 22  # the most in a temporary, unless one token needs more
 
 @dataclass
 class LatentBatch:
+    """A step's tokens and the KV pool, for the reference form of latent attention."""
+
     pool: np.ndarray  # [blocks, elements]
     block_size: int
     blocks: np.ndarray  # each row's block table
@@ -35,25 +37,25 @@ class LatentBatch:
     ids: Tensor
 
     def read(self, region: Region, rows: np.ndarray, positions: np.ndarray) -> Tensor:
-        block, line = np.divmod(positions, self.block_size)
-        return to_paddle(self._region(region)[self.blocks[rows, block], line])
+        block, offset = np.divmod(positions, self.block_size)
+        return to_paddle(self._region(region)[self.blocks[rows, block], offset])
 
     def write(self, region: Region, values: Tensor) -> None:
-        block, line = np.divmod(self.at.positions, self.block_size)
+        block, offset = np.divmod(self.at.positions, self.block_size)
         blocks = np.where(self.at.token_live, self.blocks[self.at.token_rows, block], NULL_BLOCK)
-        self._region(region)[blocks, line] = values.numpy().reshape(len(line), -1)
+        self._region(region)[blocks, offset] = values.numpy().reshape(len(offset), -1)
 
     def causal_slices(self, region: Region, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Tokens of a live run, their row's lines up to the last of them, and a mask to add."""
+        """Yield slices of each live run's tokens, with the KV that they see and a causal mask."""
         at = self.at
         for run in np.flatnonzero(at.live):
             start, count = int(at.starts[run]), int(at.counts[run])
             context = np.arange(at.computed[run] + count)
-            lines = self.read(region, at.rows[run], context)
+            cached = self.read(region, at.rows[run], context)
             for tokens in _slices(start, start + count, heads * len(context)):
                 positions = at.positions[tokens, None]
                 end = int(positions[-1, 0]) + 1
-                yield tokens, lines[:end], _mask(context[:end] <= positions)
+                yield tokens, cached[:end], _mask(context[:end] <= positions)
 
     def rotate(self, x: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
         angles = paddle.gather(rope, to_paddle(self.at.positions)).unsqueeze(1)
@@ -66,6 +68,8 @@ class LatentBatch:
 
 
 class PaddleLatentOps(PaddleOps):
+    """The reference op set for latent attention."""
+
     def __init__(self, runtime: Runtime, bounds: Bounds, heads: LatentHeads, vocab: int) -> None:
         super().__init__(runtime, bounds, Heads(heads.queries, 1, heads.rank + heads.rope), vocab)
         self.latent_heads = heads
@@ -97,9 +101,9 @@ class PaddleLatentOps(PaddleOps):
         by_head, shares = rotated(_by_head(queries, weights.width)), _by_head(weights, 1)
 
         indices = _window(batch.at, indexer.chosen)  # right for a token with no more to choose from
-        for tokens, lines, mask in batch.causal_slices(indexer.keys, weights.width):
-            if lines.shape[0] > indexer.chosen:
-                scores = paddle.matmul(by_head[tokens], lines, transpose_y=True)
+        for tokens, cached, mask in batch.causal_slices(indexer.keys, weights.width):
+            if cached.shape[0] > indexer.chosen:
+                scores = paddle.matmul(by_head[tokens], cached, transpose_y=True)
                 scores = paddle.matmul(shares[tokens], paddle.nn.functional.relu(scores)) + mask
                 best = best_first(scores.numpy()[:, 0])[:, : indexer.chosen]
                 indices[tokens] = np.where(best <= batch.at.positions[tokens, None], best, -1)
@@ -130,9 +134,9 @@ class PaddleLatentOps(PaddleOps):
         whole = paddle.concat([absorbed, rope], axis=2) * layer.scale
 
         mixed = np.zeros((heads.queries, whole.shape[0], heads.rank), np.float32)
-        for tokens, lines, mask in self._attended(batch, layer.latent, indices):
-            scores = paddle.matmul(whole[tokens], lines, transpose_y=True) + mask
-            result = paddle.matmul(paddle.nn.functional.softmax(scores), lines)
+        for tokens, cached, mask in self._attended(batch, layer.latent, indices):
+            scores = paddle.matmul(whole[tokens], cached, transpose_y=True) + mask
+            result = paddle.matmul(paddle.nn.functional.softmax(scores), cached)
             mixed[:, tokens] = result.numpy()[..., : heads.rank].swapaxes(0, 1)
         out = paddle.matmul(to_paddle(mixed), value_up, transpose_y=True)
         return out.transpose([1, 0, 2]).reshape([whole.shape[0], -1]).contiguous()
@@ -140,7 +144,7 @@ class PaddleLatentOps(PaddleOps):
     def _attended(
         self, batch: LatentBatch, region: Region, indices: np.ndarray | None
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """As `causal_slices`. With indices, each token has lines of its own."""
+        """Yield slices as `causal_slices` does. With indices, each token has its own KV."""
         if indices is None:
             yield from batch.causal_slices(region, self.heads.queries)
             return
@@ -149,11 +153,11 @@ class PaddleLatentOps(PaddleOps):
         edges = np.flatnonzero(np.diff(at.token_live, prepend=False, append=False))
         for start, end in edges.reshape(-1, 2).tolist():  # of each stretch of live tokens
             for tokens in _slices(start, end, each):
-                # A gap reads the token's own line: a mask could not hide a NaN in unwritten memory.
+                # A gap reads the token's own KV: a mask could not hide a NaN in unwritten memory.
                 chosen = indices[tokens] >= 0
                 positions = np.where(chosen, indices[tokens], at.positions[tokens, None])
-                lines = batch.read(region, at.token_rows[tokens, None], positions)
-                yield tokens, lines, _mask(chosen)
+                cached = batch.read(region, at.token_rows[tokens, None], positions)
+                yield tokens, cached, _mask(chosen)
 
 
 def _window(at: Places, size: int) -> np.ndarray:

@@ -11,6 +11,8 @@ from sluice.kernels.runtime.base import Tensor
 
 
 class LinearOps(Protocol):
+    """The two ops that the experts are computed with."""
+
     def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor: ...
@@ -33,7 +35,7 @@ def mix(ops: LinearOps, x: Tensor, experts: Experts) -> Tensor:
 def route(
     logits: np.ndarray, routing: Routing, bias: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's experts and their weights, both [tokens, chosen]."""
+    """Choose each token's experts and their weights, both [tokens, chosen]."""
     if routing.scoring == "softmax":
         scores = np.exp(logits - logits.max(axis=1, keepdims=True))
         scores /= scores.sum(axis=1, keepdims=True)
@@ -54,13 +56,13 @@ def route(
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:
-    """Each line's columns in order. Ties go to the lower one."""
+    """Sort each row's column indices by falling score. Ties go to the lower index."""
     return np.argsort(-scores, axis=1, kind="stable")
 
 
 def _one(stack: Linear, expert: int, count: int) -> Linear:
-    def lines(tensor: Tensor) -> Tensor:
+    def rows(tensor: Tensor) -> Tensor:
         size = tensor.shape[0] // count
         return tensor[expert * size : (expert + 1) * size]  # a view
 
-    return Linear(lines(stack.weight), None, None if stack.scales is None else lines(stack.scales))
+    return Linear(rows(stack.weight), None, None if stack.scales is None else rows(stack.scales))

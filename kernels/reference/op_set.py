@@ -13,7 +13,7 @@ from sluice.kernels.layers import AttentionLayer, Experts, Heads, Linear, Norm
 from sluice.kernels.ops import Shape
 from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
-from sluice.kernels.reference.sampler import CpuSampler
+from sluice.kernels.reference.sampler import ReferenceSampler
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
 from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
 from sluice.kernels.state.rows import Bounds, Row, Rows, Run, Step
@@ -42,35 +42,39 @@ class AttentionBatch:
     """Runs with the same count and similar contexts, which attend in one batched matmul."""
 
     tokens: Tensor  # [runs * count], among the step's
-    lines: Tensor  # [runs * kv heads * context], in a region of the pool
+    indices: Tensor  # [runs * kv heads * context], in a region of the pool
     mask: Tensor  # [runs, 1, 1, count, context], added to the scores
 
 
 @dataclass
 class PaddleBatch:
-    pool: Tensor  # [lines, head width]; in FP8 a NumPy array, as Paddle has no ops for that
+    """A step's token ids, positions and places in the KV pool, for the Paddle ops."""
+
+    pool: Tensor  # [vectors, head width]; in FP8 a NumPy array, as Paddle has no ops for it
     ids: Tensor
     positions: Tensor
-    lines: Tensor  # [tokens * kv heads]: where each token's KV goes in a region
+    indices: Tensor  # [tokens * kv heads]: where each token's KV goes in a region
     groups: list[AttentionBatch]
 
-    def read(self, region: Region, lines: Tensor, scale: np.float32) -> Tensor:
+    def read(self, region: Region, indices: Tensor, scale: np.float32) -> Tensor:
         if isinstance(self.pool, np.ndarray):
-            return to_paddle(fp8.widen(self.region(region)[lines.numpy()]) * scale)
-        return paddle.gather(self.region(region), lines)
+            return to_paddle(fp8.widen(self.region(region)[indices.numpy()]) * scale)
+        return paddle.gather(self.region(region), indices)
 
     def write(self, region: Region, values: Tensor, scale: np.float32) -> None:
         values = values.reshape([-1, region.width])
         if isinstance(self.pool, np.ndarray):
-            self.region(region)[self.lines.numpy()] = fp8.narrow_kv(values.numpy(), scale)
+            self.region(region)[self.indices.numpy()] = fp8.narrow_kv(values.numpy(), scale)
         else:
-            self.region(region).scatter_(self.lines, values)
+            self.region(region).scatter_(self.indices, values)
 
     def region(self, region: Region) -> Tensor:
         return self.pool[region.offset // region.width :]
 
 
 class PaddleOps:
+    """The reference op set for grouped-query attention."""
+
     def __init__(self, runtime: Runtime, bounds: Bounds, heads: Heads, vocab: int) -> None:
         self.runtime = runtime
         self.heads = heads
@@ -80,7 +84,7 @@ class PaddleOps:
         self._state, self._tokens, self._blocks, self._runs = map(
             self.tables.host_view, ["rows", "tokens", "blocks", "runs"]
         )
-        self._sampler = CpuSampler(self.tables, bounds.speculation)
+        self._sampler = ReferenceSampler(self.tables, bounds.speculation)
         self._num_runs = 0
         self._pool_views: WeakKeyDictionary[KvPool, Tensor] = WeakKeyDictionary()
 
@@ -122,22 +126,22 @@ class PaddleOps:
             self._view(pool),
             to_paddle(at.ids),
             to_paddle(at.positions),
-            to_paddle(self._lines(pool, at.token_rows, at.positions, at.token_live).ravel()),
+            to_paddle(self._pool_indices(pool, at.token_rows, at.positions, at.token_live).ravel()),
             groups,
         )
 
     def _view(self, pool: KvPool) -> Tensor:
-        """The pool's lines, on its own memory. Each `from_dlpack` leaks, so a pool gets one."""
+        """View the pool as [vectors, width]. Each `from_dlpack` leaks, so the view is cached."""
         if pool not in self._pool_views:
             dtype = pool.layout.dtype
-            lines = pool.memory.host_view(NUMPY_TYPES[dtype]).reshape(-1, self.heads.width)
-            self._pool_views[pool] = lines if dtype == FP8 else paddle.from_dlpack(lines)
+            vectors = pool.memory.host_view(NUMPY_TYPES[dtype]).reshape(-1, self.heads.width)
+            self._pool_views[pool] = vectors if dtype == FP8 else paddle.from_dlpack(vectors)
         return self._pool_views[pool]
 
-    def _lines(
+    def _pool_indices(
         self, pool: KvPool, rows: np.ndarray, positions: np.ndarray, live: np.ndarray | bool = True
     ) -> np.ndarray:
-        """The pool's lines for these positions, with a last axis over the KV heads."""
+        """Find these positions' vectors in a region, with a last axis over the KV heads."""
         size = self.bounds.block_size
         blocks = np.where(live, self._blocks[rows, positions // size], NULL_BLOCK).astype(np.int64)
         first = blocks * (pool.layout.block_elements // self.heads.width) + positions % size
@@ -149,11 +153,13 @@ class PaddleOps:
         query_positions = computed[:, None] + np.arange(count)
         positions = np.arange(query_positions.max() + 1)
         # A shorter row repeats its last token: a mask could not hide a NaN in unwritten memory.
-        lines = self._lines(pool, rows[:, None], np.minimum(positions, query_positions[:, -1:]))
+        indices = self._pool_indices(
+            pool, rows[:, None], np.minimum(positions, query_positions[:, -1:])
+        )
         mask = np.where(positions <= query_positions[..., None], np.float32(0), -np.inf)
         return AttentionBatch(
             to_paddle((starts[:, None] + np.arange(count)).ravel()),
-            to_paddle(lines.transpose(0, 2, 1).ravel()),
+            to_paddle(indices.transpose(0, 2, 1).ravel()),
             to_paddle(mask[:, None, None]),
         )
 
@@ -204,7 +210,7 @@ class PaddleOps:
         for group in batch.groups:
             runs, _, _, count, context = group.mask.shape
             keys, values = (
-                batch.read(region, group.lines, scale).reshape([runs, kv, context, width])
+                batch.read(region, group.indices, scale).reshape([runs, kv, context, width])
                 for region, scale in zip((layer.keys, layer.values), _kv_scales(layer), strict=True)
             )
             q = paddle.gather(queries, group.tokens).reshape([runs, count, kv, size, width])

@@ -9,7 +9,9 @@ from sluice.kernels.state.tables import Tables
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 
-class CpuSampler:
+class ReferenceSampler:
+    """Draws tokens, appends them to their rows, and computes logprobs, one row at a time."""
+
     def __init__(self, tables: Tables, speculation: Speculation = NO_SPECULATION) -> None:
         self._speculation = speculation
         self._state, self._tokens, self._runs, self._drawn = map(
@@ -44,7 +46,7 @@ class CpuSampler:
         ahead[: self._speculation.tokens] = draft(known, self._speculation)[: len(ahead)]
 
     def _draw(self, raw: np.ndarray, row: int, run: int) -> bool:
-        """Tell whether the row goes on with the token that it had drafted."""
+        """Draw a run's token and append it. True if it was the row's draft, and the row goes on."""
         state, adjusted = self._state[row], raw
         if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
             adjusted = self.adjust(raw, row, run)
@@ -54,12 +56,12 @@ class CpuSampler:
         return bool(guessed and not state[Row.DONE])
 
     def score(self, logits: np.ndarray, first: int) -> None:
-        for index, line in enumerate(logits, first):
-            target, alternatives = self._targets[index]
+        for index, own in enumerate(logits, first):
+            target, top_logprobs = self._targets[index]
             if target < 0:
                 continue
-            if draw.is_finite(raw := draw.clamp(line)):
-                _report(self._scores[index], raw, _log_softmax(raw), target, alternatives)
+            if draw.is_finite(raw := draw.clamp(own)):
+                _report(self._scores[index], raw, _log_softmax(raw), target, top_logprobs)
                 ahead = (raw > raw[target]).sum() + (raw[:target] == raw[target]).sum()
                 self._scores[index, Drawn.RANK] = 1 + ahead
             else:
@@ -81,8 +83,8 @@ class CpuSampler:
         if state[Row.LENGTH] < state[Row.MIN_LENGTH]:
             stop_ids = state[Row.STOP_IDS :]
             logits[stop_ids[stop_ids >= 0]] = draw.TOO_EARLY
-        if (line := self._mask_indices[run, 0]) >= 0:
-            allowed = np.unpackbits(self._masks[line].view(np.uint8), bitorder="little")
+        if (mask := self._mask_indices[run, 0]) >= 0:
+            allowed = np.unpackbits(self._masks[mask].view(np.uint8), bitorder="little")
             logits[allowed[: len(logits)] == 0] = draw.FLOOR
         return logits
 
@@ -122,12 +124,12 @@ def _log_softmax(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
 
 
 def _report(
-    line: np.ndarray, logits: np.ndarray, logprobs: np.ndarray, token: int, alternatives: int
+    entry: np.ndarray, logits: np.ndarray, logprobs: np.ndarray, token: int, top_logprobs: int
 ) -> None:
-    line[Drawn.TOKEN] = token
-    line.view(np.float32)[Drawn.LOGPROB] = logprobs[token]
-    if alternatives:
-        top = np.flatnonzero(draw.kept_tokens(logits, 1.0, int(alternatives), 1.0))
+    entry[Drawn.TOKEN] = token
+    entry.view(np.float32)[Drawn.LOGPROB] = logprobs[token]
+    if top_logprobs:
+        top = np.flatnonzero(draw.kept_tokens(logits, 1.0, int(top_logprobs), 1.0))
         top = top[np.argsort(-logits[top], kind="stable")]
-        line[Drawn.TOP_TOKENS :][: len(top)] = top
-        line.view(np.float32)[Drawn.TOP_LOGPROBS :][: len(top)] = logprobs[top]
+        entry[Drawn.TOP_TOKENS :][: len(top)] = top
+        entry.view(np.float32)[Drawn.TOP_LOGPROBS :][: len(top)] = logprobs[top]

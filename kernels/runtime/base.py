@@ -28,7 +28,7 @@ def numpy_type(tensor: Tensor) -> np.dtype:
 
 
 class Pointer:
-    """A typed address in raw memory. It is all that a Triton launch asks of a tensor."""
+    """A typed address in raw memory, which a Triton launch takes in place of a tensor."""
 
     def __init__(self, address: int, dtype: DType) -> None:
         self.address = address
@@ -39,7 +39,7 @@ class Pointer:
 
 
 class OwnLayout(ABC):
-    """A matrix in an op set's own layout. It has no address, and is copied by whole lines."""
+    """A weight matrix in an op set's own layout. It has no address, and is copied by whole rows."""
 
     shape: tuple[int, ...]
 
@@ -51,10 +51,14 @@ class OwnLayout(ABC):
 
 
 class Graph(Protocol):
+    """A captured CUDA graph."""
+
     def replay(self) -> None: ...
 
 
 class Runtime(ABC):
+    """A tensor framework's allocation, matmul, CUDA graphs and collectives, on one device."""
+
     name: Literal["paddle", "torch"]
     device: Device
 
@@ -70,22 +74,22 @@ class Runtime(ABC):
 
     @abstractmethod
     def capture(self, launch: Callable[[], object]) -> Graph:
-        """Record, and do not run, what `launch` puts on the stream. CUDA only."""
+        """Capture in a CUDA graph what `launch` puts on the stream, without running it."""
 
     @abstractmethod
     def release_unused(self) -> None:
-        """Give the driver the device memory that the framework keeps for tensors to come."""
+        """Return the framework's cached device memory to the driver."""
 
     @abstractmethod
     def join(self, rank: int, size: int, address: str) -> None:
-        """Form a group of `size` processes, which meet at rank 0's host:port."""
+        """Join a tensor-parallel group of `size` processes, which meet at rank 0's host:port."""
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor) -> None:
-        """Sum over the group, in place."""
+        """Sum a tensor over the group's ranks, in place."""
 
     def view(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        """The first elements of a flat tensor, in another shape, on the same memory."""
+        """View the first elements of a flat tensor in another shape."""
         return tensor[: math.prod(shape)].view(list(shape))
 
     def upload(self, target: Tensor, values: np.ndarray, offset: int = 0) -> None:

@@ -16,6 +16,8 @@ COMPILER = "Install Triton 3.6, a C compiler and Python's headers."
 
 @dataclass(frozen=True)
 class ContractCheck:
+    """One check of a runtime, with the advice to show if it fails."""
+
     name: str
     run: Callable[[Runtime], None]  # raises if the contract is broken
     fix: str
@@ -41,7 +43,7 @@ def _views(runtime: Runtime) -> None:
 
 
 def _small_integers(*shape: int) -> np.ndarray:
-    """Their products and short sums are exact in every float type."""
+    """Draw integers whose products and short sums are exact in every float type."""
     return np.random.default_rng(shape).integers(-2, 3, shape)
 
 

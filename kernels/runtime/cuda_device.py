@@ -30,12 +30,12 @@ def checked(reply: tuple[Any, ...]) -> Any:
 
 
 class CudaDevice(Device):
-    """The first visible card, unless another is named. CUDA_VISIBLE_DEVICES orders them."""
+    """A CUDA card, by its index in CUDA_VISIBLE_DEVICES."""
 
     kind = "cuda"
 
     def __init__(self, stream: int | None = None, index: int = 0) -> None:
-        """With no stream, it makes one of its own."""
+        """Open the card on the framework's stream, or with none on a new one."""
         checked(driver.cuInit(0))
         self._pinning = Lock()
         card = checked(driver.cuDeviceGet(index))
@@ -59,7 +59,7 @@ class CudaDevice(Device):
         self.description = checked(driver.cuDeviceGetName(128, card)).partition(b"\0")[0].decode()
 
     def enter(self) -> None:
-        """A new thread has no context until it is given one."""
+        """Make the card's context current, as a new thread has none."""
         checked(driver.cuCtxSetCurrent(self._context))
 
     def memory(self) -> tuple[int, int]:
@@ -133,6 +133,8 @@ class CudaDevice(Device):
 
 
 class CudaEvent:
+    """A CUDA event on the device's stream."""
+
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
         self._handle = checked(driver.cuEventCreate(0))

@@ -36,6 +36,8 @@ class Memory:
 
 
 class Event(Protocol):
+    """A mark in the device's stream, to wait for or to time."""
+
     def record(self) -> None:
         """Mark the point that the stream has been filled to."""
 
@@ -46,7 +48,10 @@ class Event(Protocol):
 
 
 class Device(ABC):
-    """All work goes down one stream, in order. On a CPU it is done by the time that it returns."""
+    """A CPU or a card: memory, copies and events.
+
+    All work goes down one stream, in order. On a CPU it is done by the time that it returns.
+    """
 
     kind: Literal["cpu", "cuda"]
     description: str
@@ -55,15 +60,15 @@ class Device(ABC):
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Return the free and the total bytes of memory."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory:
-        """Uninitialised memory of a kind that another process could map."""
+        """Allocate uninitialised memory that another process could map."""
 
     @abstractmethod
     def export(self, memory: Memory) -> bytes | None:
-        """A handle with which another process on this machine can map an allocation, if any."""
+        """Make a handle with which another local process can map an allocation, if possible."""
 
     @abstractmethod
     def attach(self, handle: bytes, nbytes: int) -> Memory:
@@ -71,10 +76,10 @@ class Device(ABC):
 
     @abstractmethod
     def pinned(self, nbytes: int) -> Memory:
-        """Host memory that the device can copy to and from while the host goes on."""
+        """Allocate pinned host memory, which the device can copy while the host goes on."""
 
     def pinned_beside_work(self, nbytes: int) -> Memory:
-        """As `pinned`, holding up other threads' launches for as little time as it can."""
+        """Allocate pinned memory, holding up other threads' launches as little as possible."""
         return self.pinned(nbytes)
 
     @abstractmethod
@@ -97,6 +102,8 @@ class Device(ABC):
 
 
 class CpuEvent:
+    """An event on the CPU, which is just the time at which it was recorded."""
+
     def __init__(self) -> None:
         self.time = 0.0
 
@@ -112,6 +119,8 @@ class CpuEvent:
 
 
 class CpuDevice(Device):
+    """The CPU as a device, within its cgroup's limits."""
+
     kind = "cpu"
 
     def __init__(self) -> None:

@@ -20,6 +20,8 @@ def has_cuda() -> bool:
 
 
 class PaddleRuntime(Runtime):
+    """Paddle's tensors, matmul, CUDA graphs and collectives."""
+
     name = "paddle"
 
     def __init__(self, cuda: bool) -> None:

@@ -28,6 +28,8 @@ def start_store(address: str) -> subprocess.Popen[bytes]:
 
 
 class RendezvousStore:
+    """A server of Paddle's TCP store protocol, with a thread for each client."""
+
     def __init__(self) -> None:
         self._values: dict[bytes, bytes] = {}
         self._changed = threading.Condition()

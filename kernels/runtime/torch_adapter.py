@@ -14,6 +14,8 @@ def has_cuda() -> bool:
 
 
 class TorchRuntime(Runtime):
+    """PyTorch's tensors, matmul, CUDA graphs and collectives."""
+
     name = "torch"
 
     def __init__(self, cuda: bool) -> None:

@@ -11,6 +11,8 @@ from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
 
 class StreamDriver(CudaDriver):
+    """Triton's CUDA driver, fixed to one card and one stream."""
+
     def __init__(self, stream: int, capability: tuple[int, int]) -> None:
         # Not super().__init__(), which imports PyTorch.
         self.launcher_cls = CudaLauncher
@@ -21,7 +23,7 @@ class StreamDriver(CudaDriver):
 
     @cached_property
     def utils(self) -> CudaUtils:
-        """Built on first use, as it links against the card's driver and compiling needs none."""
+        """Build Triton's driver module on first use, as it needs a card and compiling does not."""
         return CudaUtils()
 
 

@@ -17,6 +17,8 @@ NULL_BLOCK = 0
 
 @dataclass(frozen=True)
 class Region:
+    """The place within each block of one layer's keys, values or latent vectors."""
+
     offset: int  # in elements, from the start of a block
     heads: int
     width: int
@@ -42,18 +44,20 @@ class CacheLayout:
         return self.block_elements * NUMPY_TYPES[self.dtype].itemsize
 
     def describe(self) -> str:
-        """Equal for two layouts only if their blocks are interchangeable."""
+        """Describe the layout in a string, equal for two only if their blocks are swappable."""
         regions = (f"{name}:{r.heads}x{r.width}" for name, r in self.regions.items())
         return f"{self.dtype} {self.block_size} {' '.join(regions)}"
 
 
 class KvPool:
+    """The device memory of all KV blocks."""
+
     def __init__(self, device: Device, layout: CacheLayout, num_blocks: int) -> None:
         self.layout = layout
         self.num_blocks = num_blocks  # not counting the null block
         self.memory = device.allocate((num_blocks + 1) * layout.block_bytes)
 
     def pointer(self, region: Region) -> Pointer:
-        """The region within block 0. Each later block is `block_elements` further on."""
+        """Point to a region within block 0. Each later block is `block_elements` further on."""
         itemsize = NUMPY_TYPES[self.layout.dtype].itemsize
         return Pointer(self.memory.address + region.offset * itemsize, self.layout.dtype)

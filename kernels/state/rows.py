@@ -12,7 +12,7 @@ steps that are already queued for it write to the null block and emit nothing.
 A row is also DONE once a run's logits are not finite, even in the middle of its prompt. Its KV from
 that step must not be shared: through 0 * NaN, a token can spoil those before it in its chunk.
 
-With speculation, a row's drafts lie past LENGTH (`drafts.py`).
+With speculation, a row's drafts lie past LENGTH (`reference/drafts.py`).
 
 A row is adjusted if a grammar, a bias, min_tokens or a penalty changes its logits. A step with no
 such row launches nothing for them.
@@ -72,7 +72,7 @@ class Run(IntEnum):
 
 
 class Drawn(IntEnum):
-    """The columns of the tables `drawn`, with a line a run, and `scores`, with a line a token."""
+    """The columns of the tables `drawn`, with an entry a run, and `scores`, with one a token."""
 
     TOKEN = 0  # -1 if the run drew none, or NON_FINITE
     LOGPROB = 1
@@ -92,6 +92,8 @@ class LogprobsKind(IntEnum):
 
 
 class Finish(IntEnum):
+    """Why a drawn token ended its request, if it did."""
+
     NONE = 0
     STOP = 1
     LENGTH = 2
@@ -99,6 +101,8 @@ class Finish(IntEnum):
 
 @dataclass(frozen=True)
 class Bounds:
+    """The limits that size the tables and buffers: rows, context, block size and step tokens."""
+
     rows: int
     context: int
     block_size: int
@@ -107,7 +111,7 @@ class Bounds:
 
     @property
     def dummy_row(self) -> int:
-        """Padding belongs to this row, which is always DONE."""
+        """The row that padding belongs to. It is always DONE."""
         return self.rows
 
     @property
@@ -153,11 +157,11 @@ class Step:
 
 
 class PlanError(Exception):
-    """A plan that would reach outside the buffers. None of its step has been launched."""
+    """Raised for a plan that would reach outside the buffers, before any of it is launched."""
 
 
 class Rows:
-    """Writes row state, and keeps the little of it that the host needs for planning."""
+    """The host's side of the row state: checks a plan against the bounds, and queues its writes."""
 
     def __init__(self, tables: Tables, bounds: Bounds) -> None:
         self.tables = tables
@@ -214,7 +218,7 @@ class Rows:
         self.tables.write("blocks", blocks, row, start)
 
     def rewind(self, row: int, tokens: int) -> None:
-        """So many of the row's drafts were planned in vain."""
+        """Take rejected drafts off a row's planned length."""
         self._check_row(row)
         if not 0 < tokens <= self._planned[row] - self._admitted_length[row]:
             raise PlanError(f"row {row} has not run {tokens} drafts")
@@ -240,7 +244,7 @@ class Rows:
         return self._split_drafts(step) if self.bounds.speculation.tokens else step
 
     def _split_drafts(self, step: Step) -> Step:
-        """Each draft becomes a run of one token, so that the step still only decodes."""
+        """Make each draft a run of one token, so that the step still only decodes."""
         drafts = np.minimum(step.contexts - self._admitted_length[step.rows], step.counts - 1)
         if not (drafting := drafts > 0).any():
             return step
@@ -261,14 +265,14 @@ class Rows:
         )
 
     def draws(self, step: Step) -> np.ndarray:
-        """Which runs will draw a token, unless their row is DONE."""
+        """Tell which runs will draw a token, unless their row is DONE."""
         return step.contexts >= self._admitted_length[step.rows]
 
     def write_mask_indices(self, step: Step, masked_runs: list[int]) -> None:
-        """Every adjusted step needs this. These runs take the first lines of the table `masks`."""
-        lines = np.full(len(step.rows), -1, np.int32)
-        lines[masked_runs] = range(len(masked_runs))
-        self.tables.write("mask_indices", lines)
+        """Give these runs the first grammar masks in `masks`. Every adjusted step needs this."""
+        indices = np.full(len(step.rows), -1, np.int32)
+        indices[masked_runs] = range(len(masked_runs))
+        self.tables.write("mask_indices", indices)
 
     def write_runs(self, step: Step, padded: int) -> None:
         runs = np.zeros((padded, Run.WIDTH), np.int32)
@@ -286,7 +290,10 @@ class Rows:
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For [2, 0, 3]: the owners [0, 0, 2, 2, 2], and the indices within them [0, 1, 0, 1, 2]."""
+    """List each item's owner and its index within that owner, given each owner's count of items.
+
+    For [2, 0, 3]: the owners [0, 0, 2, 2, 2], and the indices [0, 1, 0, 1, 2].
+    """
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
@@ -295,10 +302,9 @@ def _first_state(admit: Admit) -> np.ndarray:
     params, state = admit.params, np.full(Row.WIDTH, -1, np.int32)
     repetition = min(max(params.repetition_penalty, PENALTY_RANGE[0]), PENALTY_RANGE[1])
     penalties = repetition, params.presence_penalty, params.frequency_penalty
-    penalised = penalties != (1, 0, 0)
     held_back = params.min_tokens and params.stop_ids
     min_length = min(admit.prompt_length + params.min_tokens, admit.limit) if held_back else 0
-    always_adjusted = penalised or params.logit_bias or admit.grammar is not None
+    adjusted = params.adjusted_tokens(admit.grammar is not None)
 
     state[: Row.TEMPERATURE] = admit.cached, len(admit.tokens), admit.limit, 0
     floats = params.temperature, params.top_p, params.min_p, *penalties
@@ -307,7 +313,7 @@ def _first_state(admit: Admit) -> np.ndarray:
     state[Row.TOP_K : Row.MODE] = params.top_k, params.choice, params.top_logprobs
     state[Row.MODE] = LogprobsKind[params.logprobs_mode.removesuffix("_logprobs").upper()]
     state[Row.PROMPT_LENGTH : Row.ADJUST_UNTIL] = admit.prompt_length, min_length
-    state[Row.ADJUST_UNTIL] = admit.limit if always_adjusted else min_length
-    state[Row.PENALISED : Row.STOP_IDS] = penalised, len(params.logit_bias)
+    state[Row.ADJUST_UNTIL] = min(admit.prompt_length + adjusted, admit.limit)
+    state[Row.PENALISED : Row.STOP_IDS] = params.has_penalties, len(params.logit_bias)
     state[Row.STOP_IDS :][: len(params.stop_ids)] = params.stop_ids
     return state

@@ -14,13 +14,15 @@ ALIGNMENT = 32  # in elements
 
 @dataclass(frozen=True)
 class Table:
+    """One int32 table's shape, and its place in the allocation."""
+
     offset: int
     shape: tuple[int, int]
     pointer: Pointer
 
 
 class Tables:
-    """Writes are queued on the host. The op set takes them, and applies them before its step."""
+    """The named tables, and the host's queue of writes, which the op set applies each step."""
 
     def __init__(self, device: Device, shapes: dict[str, tuple[int, int]]) -> None:
         sizes = [-(-math.prod(shape) // ALIGNMENT) * ALIGNMENT for shape in shapes.values()]
@@ -46,7 +48,7 @@ class Tables:
         return flat[: math.prod(table.shape)].reshape(table.shape)
 
     def write(self, name: str, values: ArrayLike, row: int = 0, column: int = 0) -> None:
-        """Queue a run of values. The writes of one step have no order, so they must not overlap."""
+        """Queue consecutive values. A step's writes have no order, so they must not overlap."""
         table = self._tables[name]
         flat = np.asarray(values, np.int32).ravel()
         start = row * table.shape[1] + column
@@ -59,7 +61,7 @@ class Tables:
         return bool(self._starts)
 
     def take_writes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The queued writes, as indices into the whole allocation and their values."""
+        """Empty the queue, and return the writes' indices in the allocation, and values."""
         lengths = np.array([len(values) for values in self._values], np.int32)
         values = np.concatenate(self._values)
         shifts = np.array(self._starts, np.int32) - (np.cumsum(lengths, dtype=np.int32) - lengths)

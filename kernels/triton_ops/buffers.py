@@ -6,6 +6,8 @@ from sluice.kernels.triton_ops.tuning import MatmulTile
 
 
 class Buffers:
+    """The buffers for the ops' results, by name and width."""
+
     def __init__(self, runtime: Runtime, most_tokens: int, dtype: DType) -> None:
         self.runtime = runtime
         self.most_tokens = most_tokens
@@ -14,11 +16,11 @@ class Buffers:
         self._by_address: dict[int, Tensor] = {}
 
     def __call__(
-        self, name: str, lines: int, width: int, most_lines: int = 0, dtype: DType | None = None
+        self, name: str, height: int, width: int, max_height: int = 0, dtype: DType | None = None
     ) -> Tensor:
-        """The first lines of a buffer, which is made at its full size on first use."""
+        """View the start of a buffer as [height, width]. Its first use makes it at full size."""
         if (name, width) not in self.made:
-            size, dtype = (most_lines or self.most_tokens) * width, dtype or self.dtype
+            size, dtype = (max_height or self.most_tokens) * width, dtype or self.dtype
             self.runtime.device.require(
                 size * NUMPY_TYPES[dtype].itemsize,
                 "a step's buffers",
@@ -26,17 +28,17 @@ class Buffers:
             )
             buffer = self.made[name, width] = self.runtime.zeros([size], dtype)
             self._by_address[buffer.data_ptr()] = buffer
-        return self.runtime.view(self.made[name, width], [lines, width])
+        return self.runtime.view(self.made[name, width], [height, width])
 
-    def in_fp8(self, like: Tensor, name: str = "fp8", most_lines: int = 0) -> Quantized:
-        lines, width = like.shape
-        scales = self(f"{name} scales", lines, 1, most_lines, "float32")
-        return Quantized(self(name, lines, width, most_lines, FP8), scales)
+    def in_fp8(self, like: Tensor, name: str = "fp8", max_height: int = 0) -> Quantized:
+        height, width = like.shape
+        scales = self(f"{name} scales", height, 1, max_height, "float32")
+        return Quantized(self(name, height, width, max_height, FP8), scales)
 
     def to_whole_tiles(self, x: Tensor, tile: MatmulTile) -> Tensor:
-        """With more lines of its buffer, as the copy engine is slow at padding a tile itself."""
+        """Extend x within its buffer to whole tiles of tokens, as TMA is slow at padding."""
         if tile.programs and (buffer := self._by_address.get(x.data_ptr())) is not None:
             tokens, width = x.shape
-            lines = min(-(-tokens // tile.tokens) * tile.tokens, buffer.shape[0] // width)
-            return self.runtime.view(buffer, [lines, width])
+            height = min(-(-tokens // tile.tokens) * tile.tokens, buffer.shape[0] // width)
+            return self.runtime.view(buffer, [height, width])
         return x

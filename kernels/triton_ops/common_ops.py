@@ -12,7 +12,7 @@ from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
-from sluice.kernels.triton_ops.attention.metadata_reuse import Standing
+from sluice.kernels.triton_ops.attention.metadata_reuse import ReusableMetadata
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.matmul import Matmul
@@ -23,17 +23,19 @@ from sluice.kernels.triton_ops.step.elementwise import add_bias, gate, gather
 from sluice.kernels.triton_ops.step.norm import add_norm
 from sluice.kernels.triton_ops.step.prepare import PER_TOKEN_TABLES, prepare
 from sluice.kernels.triton_ops.step.upload import Uploader
-from sluice.kernels.triton_ops.tuning import MOST_SPLIT_LINES, MatmulTile
+from sluice.kernels.triton_ops.tuning import MOST_SPLIT_ROWS, MatmulTile
 
 
 @dataclass(frozen=True)
 class TritonBatch:
+    """A step's padded shape and its KV pool."""
+
     shape: Shape
     pool: KvPool
 
 
 def buckets(largest: int) -> list[int]:
-    """The sizes to pad to: 1, 2, 4, 8, every 16 to 256, every 64 to 1024, then 8 to a doubling."""
+    """List the padded sizes: 1, 2, 4, 8, every 16 to 256, every 64 to 1024, then 8 a doubling."""
     sizes, size = [], 1
     while size < largest:
         sizes.append(size)
@@ -42,7 +44,7 @@ def buckets(largest: int) -> list[int]:
 
 
 class CommonOps:
-    """`tables` are the shapes of those that attention adds."""
+    """The base of Triton's op sets. `tables` gives the shapes of the tables that attention adds."""
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class CommonOps:
         )
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.buffer = Buffers(runtime, bounds.tokens, dtype)
-        self._standing: Standing | None = None
+        self._reusable: ReusableMetadata | None = None
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         sizes = sorted({*self._token_buckets, *self._run_buckets}, reverse=True)
@@ -79,10 +81,10 @@ class CommonOps:
         return self.launch.compiling()
 
     def stage(self, step: Step) -> tuple[Shape, int]:
-        if not (self._standing and self._standing.covers(self.rows, step)):
-            self._standing = Standing(self.rows, step, *self._write_step(step))
+        if not (self._reusable and self._reusable.covers(self.rows, step)):
+            self._reusable = ReusableMetadata(self.rows, step, *self._write_step(step))
         self.uploader.flush()
-        return self._standing.staged
+        return self._reusable.staged
 
     def prepare(self, shape: Shape, pool: KvPool) -> TritonBatch:
         prepare(self.tables, self.bounds, shape.tokens)
@@ -105,18 +107,20 @@ class CommonOps:
         return self._linear(self.buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear)
 
     def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
-        tile = self.matmul.tile(x, linear, "sums")
+        tile = self.matmul.tile(x, linear, "split_k")
         if tile is None or tile.splits == 1 or linear.bias is not None:
             return self.linear(x, linear)
         shape = [tile.splits, x.shape[0], linear.weight.shape[0]]
-        lines, width = shape[0] * shape[1], shape[2]
-        if self.deterministic:  # large steps are split too, so the sums are kept narrow
-            sums = self.buffer("halves", lines, width, tile.splits * self.bounds.tokens)
+        height, width = shape[0] * shape[1], shape[2]
+        if self.deterministic:  # large steps are split too, so partials are in 16 bits
+            partials = self.buffer(
+                "narrow split-K", height, width, tile.splits * self.bounds.tokens
+            )
         else:
-            sums = self.buffer("sums", lines, width, MOST_SPLIT_LINES, "float32")
-        sums = sums.view(shape)
-        self._multiply(sums, x, linear, tile)
-        return sums
+            partials = self.buffer("split-K", height, width, MOST_SPLIT_ROWS, "float32")
+        partials = partials.view(shape)
+        self._multiply(partials, x, linear, tile)
+        return partials
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         out = self.buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
@@ -175,8 +179,8 @@ class CommonOps:
     def _plan_attention(self, step: Step, tokens: int) -> Shape:
         return Shape(tokens, "mixed")
 
-    def _logits_buffer(self, lines: int) -> Tensor:
-        return self.buffer("logits", lines, self.vocab, max(self.bounds.runs, SCORE_TOKENS))
+    def _logits_buffer(self, height: int) -> Tensor:
+        return self.buffer("logits", height, self.vocab, max(self.bounds.runs, SCORE_TOKENS))
 
     def _linear(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
         if tile := self.matmul.tile(x, linear, "plain"):
@@ -195,7 +199,10 @@ class CommonOps:
         self.matmul(out, self.buffer.to_whole_tiles(values, tile), linear, tile, scales)
 
     def _takes_fp8(self, x: Input, linear: Linear) -> bool:
-        """One token is multiplied as it is, which saves a launch, unless deterministic."""
+        """Tell whether a layer's input is quantised to FP8.
+
+        A single token is not, which saves a launch, unless deterministic.
+        """
         return linear.scales is not None and (x.shape[0] > 1 or self.deterministic)
 
 

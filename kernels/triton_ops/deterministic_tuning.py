@@ -18,7 +18,7 @@ from sluice.kernels.triton_ops.tuning import (
     Epilogue,
     MatmulTile,
     Tile,
-    Weight,
+    WeightShape,
     streaming_tile,
     tune_attention,
 )
@@ -28,8 +28,8 @@ MOST_SPLITS = 2  # large steps must write them too
 HALF_TILE_TIME = 0.55  # of a tile of 128 tokens, against one of 256
 
 
-def tune_exact_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
-    """All kernels need one size for their tiles of keys, as those set the weights' rounding."""
+def tune_deterministic_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
+    """Choose attention's tiles, with one size of key tile, as that sets the weights' rounding."""
     usual, is_hopper = tune_attention(device, heads, dtype), device.capability[0] == 9
     keys = min(2 * usual.decode.keys, 64)
     decode = Tile(max(triton.next_power_of_2(heads.group), 4), keys, 2, 3)
@@ -40,42 +40,43 @@ def tune_exact_attention(device: Device, heads: Heads, dtype: DType) -> Attentio
         decode=decode,
         lone_decode=replace(decode, stages=5),  # with room to spare, it can fetch further ahead
         crowded_decode=None,
-        shared=replace(usual.shared, keys=keys, stages=5 if is_hopper else 3),
+        cascade=replace(usual.cascade, keys=keys, stages=5 if is_hopper else 3),
         decode_programs=3 * device.processors,
-        shared_programs=device.processors,
+        cascade_programs=device.processors,
     )
 
 
-def tune_exact_matmul(
+def tune_deterministic_matmul(
     device: Device,
     tokens: int,
-    lines: int,
+    rows: int,
     inputs: int,
     itemsize: int,
-    form: Epilogue = "plain",
+    epilogue: Epilogue = "plain",
     scale_block: int = 0,
     in_fp32: bool = False,
 ) -> MatmulTile:
+    """Choose a matmul's tile, with split-K that depends on the weight alone."""
     # Each half must be whole tiles of columns, however wide those are.
-    is_split = form == "sums" and lines <= 64 * FEW_TILES and inputs % 512 == 0
+    is_split = epilogue == "split_k" and rows <= 64 * FEW_TILES and inputs % 512 == 0
     splits = MOST_SPLITS if is_split else 1
     narrow = itemsize <= 2 and not in_fp32
-    if device.capability[0] == 9 and narrow and lines % 16 == inputs % 16 == 0:
-        weight = Weight(lines, inputs, itemsize, scale_block)
+    if device.capability[0] == 9 and narrow and rows % 16 == inputs % 16 == 0:
+        weight = WeightShape(rows, inputs, itemsize, scale_block)
         return _tune_on_hopper(device.processors, tokens, weight, splits)
     if tokens > 32:
         return MatmulTile(64, 128, scale_block or 128 // itemsize, 4, 3, splits)
     return MatmulTile(16 if tokens <= 16 else 32, 64, scale_block or 256 // itemsize, 4, 4, splits)
 
 
-def _tune_on_hopper(processors: int, tokens: int, weight: Weight, splits: int) -> MatmulTile:
+def _tune_on_hopper(processors: int, tokens: int, weight: WeightShape, splits: int) -> MatmulTile:
     sizes = [16, 32, 64, 128] if weight.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
     size = next((size for size in sizes if size >= tokens), None)
-    if size and (size <= 64 or triton.cdiv(weight.lines, 64) <= 3 * processors):
+    if size and (size <= 64 or triton.cdiv(weight.rows, 64) <= 3 * processors):
         return streaming_tile(processors, size, weight, splits)
 
     def rounds(size: int) -> int:
-        tiles = triton.cdiv(tokens, size) * triton.cdiv(weight.lines, 128) * splits
+        tiles = triton.cdiv(tokens, size) * triton.cdiv(weight.rows, 128) * splits
         return int(triton.cdiv(tiles, processors))
 
     if weight.scale_block or HALF_TILE_TIME * rounds(128) < rounds(256):

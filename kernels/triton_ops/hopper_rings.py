@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
+COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
 
 
 @gluon.jit
@@ -16,34 +16,36 @@ def make_ring(
     TYPE: gl.constexpr, DEPTH: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
     READERS: gl.constexpr = 1, WRITERS: gl.constexpr = 128,
 ):  # fmt: skip
-    """In `fill`, each copying thread counts as a writer."""
+    """Allocate a ring and its barriers. In `fill`, each copying thread counts as a writer."""
     buffers = gl.allocate_shared_memory(TYPE, [DEPTH, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, 16))
     filled = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(DEPTH):
-        mbarrier.init(filled.index(slot), WRITERS)
-        mbarrier.init(emptied.index(slot), READERS)
+    for stage in gl.static_range(DEPTH):
+        mbarrier.init(filled.index(stage), WRITERS)
+        mbarrier.init(emptied.index(stage), READERS)
     return buffers, filled, emptied
 
 
 @gluon.jit
 def reserve(ring, turn):
+    """Wait until a turn's buffer is free, and return it."""
     DEPTH: gl.constexpr = ring[0].shape[0]
     mbarrier.wait(ring[2].index(turn % DEPTH), turn // DEPTH % 2 ^ 1)
     return ring[0].index(turn % DEPTH)
 
 
 @gluon.jit
-def fill(ring, turn, lines, present):
-    """Lines that are not present become zeros."""
-    column = gl.arange(0, ring[0].shape[2], gl.SliceLayout(0, LINES))[None, :]
+def fill(ring, turn, vectors, present):
+    """Start copying vectors into a turn's buffer. Those that are not present become zeros."""
+    column = gl.arange(0, ring[0].shape[2], gl.SliceLayout(0, COPY_LAYOUT))[None, :]
     buffer = reserve(ring, turn)
-    async_copy.async_copy_global_to_shared(buffer, lines[:, None] + column, present[:, None])
+    async_copy.async_copy_global_to_shared(buffer, vectors[:, None] + column, present[:, None])
     async_copy.mbarrier_arrive(ring[1].index(turn % ring[0].shape[0]), increment_count=False)
 
 
 @gluon.jit
 def take(ring, turn):
+    """Wait until a turn's buffer is filled, and return it."""
     DEPTH: gl.constexpr = ring[0].shape[0]
     mbarrier.wait(ring[1].index(turn % DEPTH), turn // DEPTH % 2)
     return ring[0].index(turn % DEPTH)
@@ -51,4 +53,5 @@ def take(ring, turn):
 
 @gluon.jit
 def give_back(ring, turn):
+    """Signal that a reader is done with a turn's buffer."""
     mbarrier.arrive(ring[2].index(turn % ring[0].shape[0]))

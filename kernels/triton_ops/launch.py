@@ -17,7 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 class _Compilers(ThreadPoolExecutor):
-    """They also build each kernel's launcher, which Triton leaves to its first launch."""
+    """Threads that compile kernels, and also build their launchers, which Triton would defer."""
 
     def submit(
         self, compile_kernel: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -33,6 +33,8 @@ class _Compilers(ThreadPoolExecutor):
 
 @dataclass
 class Launcher:
+    """Launches Triton kernels, with programmatic dependent launch if `overlap`."""
+
     overlap: bool
     _compile_only: bool = False
 
@@ -42,7 +44,10 @@ class Launcher:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """Within this, kernels are compiled side by side and not run. Errors wait for a launch."""
+        """Open a context in which kernels compile in parallel and do not run.
+
+        An error is raised only by the kernel's first real launch.
+        """
         threads = _Compilers(os.cpu_count())
         with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
             self._compile_only = True
@@ -54,9 +59,10 @@ class Launcher:
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """Every program must call this, so that a kernel never ends before an earlier one.
+    """Wait for the kernels before this one to end.
 
-    Before it, a program may write nothing, and read only weights and what the host has staged.
+    Every program must call this, so that a kernel never ends before an earlier one. Before it, a
+    program may write nothing, and read only weights and what the host has staged.
     """
     if OVERLAP:
         gdc_launch_dependents()

@@ -1,19 +1,21 @@
-"""The ops as Triton launches, for a model with dense attention."""
+"""The ops as Triton launches, for a model with grouped-query attention."""
 
 from sluice.kernels.layers import AttentionLayer, Heads
 from sluice.kernels.ops import Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.rows import Bounds, Step
-from sluice.kernels.triton_ops.attention.deterministic_metadata import SegmentWork
+from sluice.kernels.triton_ops.attention.deterministic_metadata import DeterministicMetadata
 from sluice.kernels.triton_ops.attention.launcher import Attention
-from sluice.kernels.triton_ops.attention.metadata import SMALLEST_GROUP, AttentionWork
+from sluice.kernels.triton_ops.attention.metadata import SMALLEST_GROUP, AttentionMetadata
 from sluice.kernels.triton_ops.attention.rope_kv import rope_kv
 from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch
-from sluice.kernels.triton_ops.deterministic_tuning import tune_exact_attention
+from sluice.kernels.triton_ops.deterministic_tuning import tune_deterministic_attention
 from sluice.kernels.triton_ops.tuning import tune_attention
 
 
 class TritonOps(CommonOps):
+    """Triton's op set for grouped-query attention."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -25,17 +27,19 @@ class TritonOps(CommonOps):
         deterministic: bool = False,
     ) -> None:
         self.heads = heads
-        tune = tune_exact_attention if deterministic else tune_attention
+        tune = tune_deterministic_attention if deterministic else tune_attention
         tuning = tune(runtime.device, heads, cache_dtype or dtype)
-        self.work = (SegmentWork if deterministic else AttentionWork)(bounds, heads, tuning)
-        super().__init__(runtime, bounds, vocab, dtype, self.work.table_shapes(), deterministic)
-        self._attention = Attention(runtime, self.launch, self.tables, self.work, heads)
+        self.metadata = (DeterministicMetadata if deterministic else AttentionMetadata)(
+            bounds, heads, tuning
+        )
+        super().__init__(runtime, bounds, vocab, dtype, self.metadata.table_shapes(), deterministic)
+        self._attention = Attention(runtime, self.launch, self.tables, self.metadata, heads)
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         runs = self._run_buckets[::-1]
         return [
             *(Shape(tokens, "mixed") for tokens in self._token_buckets[:0:-1]),
-            *(Shape(tokens, "shared") for tokens in runs if tokens >= SMALLEST_GROUP),
+            *(Shape(tokens, "cascade") for tokens in runs if tokens >= SMALLEST_GROUP),
             *(Shape(tokens, "decode") for tokens in runs),
         ], runs
 
@@ -50,4 +54,4 @@ class TritonOps(CommonOps):
         return out
 
     def _plan_attention(self, step: Step, tokens: int) -> Shape:
-        return self.work.write(self.rows, step, tokens)
+        return self.metadata.write(self.rows, step, tokens)

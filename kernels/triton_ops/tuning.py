@@ -12,6 +12,8 @@ from sluice.kernels.runtime.device import Device
 
 @dataclass(frozen=True)
 class Tile:
+    """The tile sizes and launch options of an attention kernel."""
+
     queries: int  # (token, head) pairs
     keys: int
     warps: int
@@ -21,11 +23,13 @@ class Tile:
 
 @dataclass(frozen=True)
 class AttentionTuning:
+    """The tiles of the three attention kernels, and the limits on dividing their work."""
+
     prefill: Tile
     decode: Tile
-    shared: Tile
+    cascade: Tile
     decode_programs: int  # contexts are split until there are about this many programs...
-    shared_programs: int
+    cascade_programs: int
     shortest_part: int = 32  # ...but not into parts of fewer tokens than this...
     most_parts: int = 48  # ...nor into more than this for a row, as one program merges them
     least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
@@ -36,7 +40,7 @@ class AttentionTuning:
 
 
 def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
-    prefill, decode, shared = Tile(128, 128, 8, 5), Tile(16, 32, 1, 5), Tile(64, 32, 4, 5)
+    prefill, decode, cascade = Tile(128, 128, 8, 5), Tile(16, 32, 1, 5), Tile(64, 32, 4, 5)
     if device.capability[0] != 9:  # other cards may have as little as 99 KiB of shared memory
         prefill = Tile(128, 64, 8, 2)
     elif NUMPY_TYPES[dtype].itemsize == 2 and heads.width in (64, 128) and heads.group <= 128:
@@ -53,14 +57,16 @@ def tune_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTunin
     programs = 6 * device.processors, 2 * device.processors
     crowded = fit(replace(decode, stages=3))  # so that more of them fit on a processor
     return AttentionTuning(
-        fit(prefill), fit(decode), fit(shared), *programs, crowded_decode=crowded
+        fit(prefill), fit(decode), fit(cascade), *programs, crowded_decode=crowded
     )
 
 
 @dataclass(frozen=True)
 class MatmulTile:
+    """The tile sizes, split-K and launch options of a matmul."""
+
     tokens: int
-    lines: int  # of the weight
+    rows: int  # of the weight
     columns: int
     warps: int
     stages: int = 1
@@ -68,14 +74,16 @@ class MatmulTile:
     programs: int = 0  # above 0, at most this many run the kernel in Gluon
 
 
-Epilogue = Literal["plain", "gated", "sums"]
+Epilogue = Literal["plain", "gated", "split_k"]
 FEW_TILES = 64  # a weight of fewer tiles than this cannot fill the card, so its columns are split
-MOST_SPLIT_LINES = 1024  # splits times tokens
+MOST_SPLIT_ROWS = 1024  # splits times tokens
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
 
 
-class Weight(NamedTuple):
-    lines: int
+class WeightShape(NamedTuple):
+    """The sizes of a weight matrix that decide its matmul's tile."""
+
+    rows: int
     inputs: int
     itemsize: int  # 1 in FP8
     scale_block: int
@@ -84,62 +92,67 @@ class Weight(NamedTuple):
 def tune_matmul(
     device: Device,
     tokens: int,
-    lines: int,
+    rows: int,
     inputs: int,
     itemsize: int,
-    form: Epilogue = "plain",
+    epilogue: Epilogue = "plain",
     scale_block: int = 0,
     in_fp32: bool = False,
 ) -> MatmulTile | None:
-    """None leaves the product to the runtime, which has none in FP8. `in_fp32` is of the result."""
+    """Choose a matmul's tile, or None to use the runtime's matmul, which has no FP8.
+
+    `in_fp32` says that the result is in fp32.
+    """
     columns = triton.next_power_of_2(inputs)
     if tokens == 1 and (columns <= 32768 or itemsize == 1):
         warps = 4 if columns * itemsize <= 16384 else 8
         return MatmulTile(1, max(4096 * itemsize // columns, 1), columns, warps)
     narrow = itemsize <= 2 and not in_fp32
-    if device.capability[0] == 9 and narrow and lines % 16 == inputs % 16 == 0:
-        weight = Weight(lines, inputs, itemsize, scale_block)
-        return _tune_on_hopper(device.processors, tokens, weight, form)
+    if device.capability[0] == 9 and narrow and rows % 16 == inputs % 16 == 0:
+        weight = WeightShape(rows, inputs, itemsize, scale_block)
+        return _tune_on_hopper(device.processors, tokens, weight, epilogue)
     if tokens > 32:
         return MatmulTile(64, 128, 128, 4, 3) if itemsize == 1 else None
-    splits = 4 if form == "sums" and lines < 64 * FEW_TILES and inputs >= 1024 else 1
+    splits = 4 if epilogue == "split_k" and rows < 64 * FEW_TILES and inputs >= 1024 else 1
     return MatmulTile(16 if tokens <= 16 else 32, 64, scale_block or 256 // itemsize, 4, 4, splits)
 
 
 def _tune_on_hopper(
-    processors: int, tokens: int, weight: Weight, form: Epilogue
+    processors: int, tokens: int, weight: WeightShape, epilogue: Epilogue
 ) -> MatmulTile | None:
     sizes = [16, 32, 64, 128] if weight.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
     size = next((size for size in sizes if size >= tokens), None)
-    tile = _split_tile(processors, size, weight, form) if size else None
+    tile = _split_tile(processors, size, weight, epilogue) if size else None
     if weight.itemsize == 1:
-        large_tiles = triton.cdiv(tokens, 256) * triton.cdiv(weight.lines, 128)
+        large_tiles = triton.cdiv(tokens, 256) * triton.cdiv(weight.rows, 128)
         if weight.scale_block or large_tiles < 0.7 * processors:
             return tile or MatmulTile(128, 128, 128, 8, 6, 1, processors)
         return tile or MatmulTile(256, 128, 128, 8, 4, 1, processors)
     # Past 64 tokens, cuBLAS is beaten only by saving a launch or by filling the card better.
-    if tile and tokens <= (256 if tile.splits > 1 else 128 if form == "gated" else 64):
+    if tile and tokens <= (256 if tile.splits > 1 else 128 if epilogue == "gated" else 64):
         return tile
-    if form == "gated" and tokens > 2048:
+    if epilogue == "gated" and tokens > 2048:
         return MatmulTile(256, 128, 64, 8, 4, 1, processors)
     return None
 
 
-def _split_tile(processors: int, tokens: int, weight: Weight, form: Epilogue) -> MatmulTile:
-    """With enough splits to fill the card."""
-    lines, inputs, _, _ = weight
-    tiles, splits = triton.cdiv(lines, 64), 1
-    most_splits = min(inputs // 256, 8, MOST_SPLIT_LINES // tokens) if form == "sums" else 1
+def _split_tile(
+    processors: int, tokens: int, weight: WeightShape, epilogue: Epilogue
+) -> MatmulTile:
+    """Choose a streaming tile, with enough split-K to fill the card."""
+    rows, inputs, _, _ = weight
+    tiles, splits = triton.cdiv(rows, 64), 1
+    most_splits = min(inputs // 256, 8, MOST_SPLIT_ROWS // tokens) if epilogue == "split_k" else 1
     while 2 * splits <= min(most_splits, processors * (1.5 if tokens <= 32 else 1) / tiles):
         splits *= 2
     return streaming_tile(processors, tokens, weight, splits)
 
 
-def streaming_tile(processors: int, tokens: int, weight: Weight, splits: int) -> MatmulTile:
-    """All its programs run at once, with rings as deep as that allows."""
-    tiles, inputs, itemsize = triton.cdiv(weight.lines, 64), weight.inputs, weight.itemsize
+def streaming_tile(processors: int, tokens: int, weight: WeightShape, splits: int) -> MatmulTile:
+    """Choose a tile for few tokens: all programs run at once, with rings as deep as fit."""
+    tiles, inputs, itemsize = triton.cdiv(weight.rows, 64), weight.inputs, weight.itemsize
     sharing = min(triton.cdiv(tiles * splits, processors), 3 if tokens <= 128 else 1)
-    room = RING_BYTES // sharing // (64 + tokens)  # for a line of every stage
+    room = RING_BYTES // sharing // (64 + tokens)  # bytes for each row, over all stages
     width = weight.scale_block or (256 if room >= 256 * (3 if tokens <= 32 else 4) else 128)
     stages = min(room // width, 8, triton.cdiv(inputs * itemsize, splits * width) + 2)
     return MatmulTile(tokens, 64, width // itemsize, 4, stages, splits, sharing * processors)

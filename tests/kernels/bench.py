@@ -20,9 +20,9 @@ class Bench:
     def tensor(self, values):
         return self.runtime.tensor(values, self.dtype)
 
-    def assert_close(self, tensor, expected, lines=slice(None), tolerance=2e-5):
-        """Line by line, so that one wrong token cannot hide among many right ones."""
-        actual = self.runtime.download(tensor).astype(np.float64)[lines].reshape(len(expected), -1)
+    def assert_close(self, tensor, expected, tokens=slice(None), tolerance=2e-5):
+        """Line by row, so that one wrong token cannot hide among many right ones."""
+        actual = self.runtime.download(tensor).astype(np.float64)[tokens].reshape(len(expected), -1)
         expected = expected.reshape(actual.shape)
         error = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
         assert error.max() < (tolerance if self.dtype == "float32" else 2e-2)
@@ -37,7 +37,7 @@ class Bench:
     def admit(self, row, tokens, blocks, cached=0, limit=None, grammar=None, **params):
         prompt_length = params.pop("prompt_length", len(tokens))
         limit = limit or self.ops.rows.bounds.context
-        params = SamplingParams(limit - len(tokens), **params)
+        params = SamplingParams(limit - prompt_length, **params)
         self.ops.rows.admit(
             Admit(row, 0, tokens, cached, limit, blocks, params, prompt_length, grammar)
         )

@@ -72,8 +72,8 @@ def warm_up_deterministic():
     graphs.warm_up()
     ready = len(compiled)
     graphs.forward(Shape(bounds.tokens, "mixed"))
-    for lines in range(1, bounds.tokens + 1):
-        graphs.score(0, lines)
+    for tokens in range(1, bounds.tokens + 1):
+        graphs.score(0, tokens)
     assert len(compiled) == ready, "a scored prompt would wait for the compiler"
 
 
@@ -91,8 +91,8 @@ def run_experts(tokens, scales=None):
         gate_up = gate_up._replace(scales=empty(2 * scales[0], scales[1], dtype="float32"))
     routing, bias = Routing(16, 8, "sigmoid", 4, 2), empty(16, dtype="float32")
     x, router = empty(tokens, 256), empty(16, 256, dtype="float32" if scales else "bfloat16")
-    sums = ops.experts(x, Experts(routing, router, gate_up, down, bias), x)
-    SplitKReducer(runtime, ops.launch, tokens, 256, "bfloat16")(sums)
+    partials = ops.experts(x, Experts(routing, router, gate_up, down, bias), x)
+    SplitKReducer(runtime, ops.launch, tokens, 256, "bfloat16")(partials)
 
 
 def run_drafts():
@@ -124,7 +124,7 @@ if sys.argv[1] == "80":  # the others speculate below
     run_drafts()
 if sys.argv[1] == "90":
     run_latent(16)
-if sys.argv[1] != "80":  # FP8: the attention's layers by line, and the others by block
+if sys.argv[1] != "80":  # FP8: the attention's layers by row, and the others by block
     warm_up(Quantization(spared=("mlp",)), FP8, Speculation(4))
     warm_up(Quantization(blocks=True, spared=("self_attn",)), FP8)
     run_experts(4, scales=(32, 2))

@@ -43,9 +43,9 @@ def sample(bench, logits, params, tokens=(1, 2, 3), **options):
         bench.admit(row, list(tokens), blocks, len(tokens) - 3, grammar=grammar, **own)
     step = rows.advance(order, [3] * len(order))
     rows.write_mask_indices(step, list(masks))
-    for line, allowed in enumerate(masks.values()):
+    for entry, allowed in enumerate(masks.values()):
         bits = np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little")
-        rows.tables.write("masks", bits.view(np.int32), line)
+        rows.tables.write("masks", bits.view(np.int32), entry)
     _, runs = bench.ops.stage(step)
     logits = bench.tensor(np.resize(logits, (runs, logits.shape[-1])))
     bench.ops.sample(logits, step.adjusted, step.filtered)

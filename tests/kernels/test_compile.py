@@ -27,8 +27,8 @@ SHARED_MEMORY = {
     89: 99 * 1024,
     90: 227 * 1024,
 }  # sm_86 takes sm_80's tiles, and has less
-FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_segments"}
-BY_SEGMENTS = {"prefill_segments", "shared_segments", "decode_segments"}
+FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_deterministic"}
+DETERMINISTIC = {"deterministic_prefill", "deterministic_cascade", "deterministic_decode"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
 
@@ -52,8 +52,8 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     unused = {
         80: {"_quantize", *FOR_HOPPER},
-        89: FOR_HOPPER | LATENT | BY_SEGMENTS,  # which have no FP8, so they are as on Ampere
-        90: {"_matmul", "prefill_segments"},
+        89: FOR_HOPPER | LATENT | DETERMINISTIC,  # which have no FP8, so they are as on Ampere
+        90: {"_matmul", "deterministic_prefill"},
     }[arch]
     assert {kernel["name"] for kernel in kernels} == kernel_names() - unused
     for kernel in kernels:

@@ -94,13 +94,13 @@ def test_a_tokens_bits_are_the_same_in_any_batch_on_any_threads(cpu_runtime, tar
 
 
 def convert(k, _, out: Floats, x: Floats, *, source, result, count):
-    for span in k.spans(count):
-        out.of(result)[span] = x.of(source)[span]
+    for vec in k.slices(count):
+        out.of(result)[vec] = x.of(source)[vec]
 
 
 def exponentials(k, _, out: Floats, x: Floats, *, count):
-    for span in k.spans(count):
-        out[span] = exp(x[span])
+    for vec in k.slices(count):
+        out[vec] = exp(x[vec])
 
 
 def run(target, kernel, x, result_type, **constants):

@@ -31,6 +31,8 @@ COMMAND_WORDS = 3 + MOST_ARGUMENTS  # before them: the code, the tasks, and whet
 
 @dataclass(frozen=True)
 class CompiledKernel:
+    """A kernel's machine code, and the format of a command that runs it."""
+
     address: int
     command: struct.Struct
     library: Any  # the code lives as long as this
@@ -106,7 +108,7 @@ def _jit() -> llvm.LLJIT:
 
 @cache
 def _version() -> bytes:
-    """Of all that kernels are made from: this package, and the constants that it imports."""
+    """Hash all that kernels are made from: this package, and the constants that it imports."""
     kernels = Path(__file__).parents[2]
     folders = kernels, kernels.parent / "shared"
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())

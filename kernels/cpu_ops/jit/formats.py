@@ -1,4 +1,4 @@
-"""Between fp32 and the narrower floats, inside a kernel. Widening is exact."""
+"""Conversions between fp32 and the narrower floats, inside a kernel. Widening is exact."""
 
 from sluice.kernels import fp8
 from sluice.kernels.cpu_ops.jit.values import BYTE, FLOAT, HALF, INT, LONG, SHORT, Value
@@ -26,7 +26,7 @@ def widen(stored: Value, dtype: str, has_half: bool) -> Value:
 
 
 def to_fp8(x: Value) -> Value:
-    """As `fp8.narrow`: to the nearest, ties to even, and saturating. NaN stays NaN."""
+    """Convert to FP8 as `fp8.narrow` does: ties to even, and saturating. NaN stays NaN."""
     size = x.apply("fabs").min(fp8.LARGEST)
     bits = size.bits_as(INT)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)

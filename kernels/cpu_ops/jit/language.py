@@ -3,9 +3,9 @@
 A kernel is a Python function that runs once, to emit its code. So Python's own `for` and `if`
 unroll and specialise, while `k.range` and `k.when` are the loops and branches of the result:
 
-    def double(k: Kernel, token: Value, x: Floats, width: Size) -> None:
-        for span in k.spans(width):
-            (x + token * width)[span] *= 2
+    def double(k: Kernel, token: Value, x: Floats, width: SizeArgument) -> None:
+        for vec in k.slices(width):
+            (x + token * width)[vec] *= 2
 """
 
 import math
@@ -50,7 +50,7 @@ class VectorSlice:
 
 
 class Array:
-    """An address. Whatever floats it holds, they are read and written as fp32."""
+    """A typed pointer in a kernel. Whatever floats it holds, they are read and written as fp32."""
 
     def __init__(self, k: "Kernel", code: ir.Value, dtype: str) -> None:
         self.k = k
@@ -99,11 +99,11 @@ class Array:
 
     @property
     def given(self) -> Value:
-        """A launch passes 0 for an array that it does not have."""
+        """Whether the launch passed this array. It passes 0 for one that it does not have."""
         return self.address != 0
 
     def prefetch(self, count: int, level: int = 2) -> None:
-        """Into that level of the cache. The address need not be valid."""
+        """Prefetch `count` elements into a level of the cache. The address need not be valid."""
         for start in range(0, count, CACHE_LINE // NUMPY_TYPES[self.dtype].itemsize):
             address = (self + start).code
             call(self.k.builder, "llvm.prefetch.p0", VOID, address, INT(0), INT(4 - level), INT(1))
@@ -117,6 +117,8 @@ Real = Annotated[Value, "real"]
 
 
 class Kernel:
+    """The builder of one kernel's code: its constants, variables, loops and branches."""
+
     def __init__(self, function: ir.Function, target: Target) -> None:
         entry, body = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
@@ -166,28 +168,28 @@ class Kernel:
             index += step
 
     def indices(self, start: Number) -> Value:
-        """start, start + 1 and so on, as a vector."""
+        """Make the vector start, start + 1 and so on."""
         steps = ir.Constant(ir.VectorType(INT, self.lanes), list(range(self.lanes)))
         return Value(self.builder, steps) + start
 
-    def span(self, start: Number, end: Number | None = None) -> VectorSlice:
+    def slice(self, start: Number, end: Number | None = None) -> VectorSlice:
         whole = end is None or (
             isinstance(start, int) and isinstance(end, int) and start + self.lanes <= end
         )
         mask = None if whole else self.indices(start) < end
         return VectorSlice(self.number(start), self.lanes, mask)
 
-    def spans(self, end: Number, start: Number = 0) -> Iterator[VectorSlice]:
-        """A loop over whole vectors, and then what is left. Its body is emitted for each."""
+    def slices(self, end: Number, start: Number = 0) -> Iterator[VectorSlice]:
+        """Loop over a range in whole vectors, then a masked one. The body is emitted for both."""
         whole = end - (end - start) % self.lanes
         for first in self.range(start, whole, self.lanes):
-            yield self.span(first)
+            yield self.slice(first)
         with self.when(self.number(whole) < end):
-            yield self.span(whole, end)
+            yield self.slice(whole, end)
 
 
 def exp(x: Value) -> Value:
-    """Within two units of the last place. It is 0 below -87, and stops growing at 88."""
+    """Compute exp within two units of the last place. It is 0 below -87, and flat from 88."""
     limited = x.like(88.0).min(x)
     shifter = 1.5 * 2**23  # adding it rounds to an integer, which the sum's last bits then hold
     shifted = limited.apply("fmuladd", math.log2(math.e), shifter)
@@ -205,7 +207,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def sums(vectors: list[Value]) -> Value:
-    """From as many vectors as one has lanes: the vector of their sums, each in the same order."""
+    """Sum each of `lanes` vectors, all in the same order, and return the vector of those sums."""
     lanes, stride = len(vectors), 1
     while len(vectors) > 1:  # x86 shuffles fastest within four lanes, so those come first
         if stride < 4:

@@ -11,7 +11,7 @@ TOKENS, WIDTH = 8, 37  # whole vectors and a masked one
 
 
 def probe(cores: int) -> str:
-    """Returns the vectors and the threads that a worker would use."""
+    """Run a small kernel, and describe the vectors and the threads that a worker would use."""
     pool = KernelThreadPool(host_target(), threads_for(cores))
     both = np.linspace(-4, 4, TOKENS * 2 * WIDTH, dtype=np.float32).reshape(TOKENS, -1)
     out = np.zeros((TOKENS, WIDTH), np.float32)

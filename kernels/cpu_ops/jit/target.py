@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 
 @dataclass(frozen=True)
 class Target:
-    """The default is the oldest processor of this machine's architecture."""
+    """A processor to compile for. The default is the oldest of this machine's architecture."""
 
     cpu: str = ""
     features: str = ""
@@ -17,12 +17,12 @@ class Target:
 
     @property
     def panel(self) -> int:
-        """So many lines of a weight are packed side by side."""
+        """How many rows of a weight are packed side by side."""
         return 2 * self.lanes
 
     @property
     def has_half(self) -> bool:
-        """Whether it can widen fp16."""
+        """Whether the processor can convert fp16 to fp32."""
         return not {"+f16c", "+neon"}.isdisjoint(self.features.split(","))
 
     @property

@@ -26,26 +26,26 @@ SPINS = 3000
 NAP_MICROSECONDS = 20
 SHARED_WORK = 1 << 17  # multiply-adds, or their like. Less is done before a helper could start.
 CAN_MOVE, MASK_WORDS = hasattr(os, "sched_setaffinity"), 16
-LINE = 16  # words that keep two counters out of each other's cache lines
-# The team's state. A range is one word: its end in the high half, its next task in the low half.
+PADDING = 16  # words that keep two counters out of each other's cache lines
+# The pool's state. A range is one word: its end in the high half, its next task in the low half.
 THREADS, WAKE, COMMAND, LEADERS_CORE = range(4)
-DONE, SLEEPERS, RANGES = LINE, 2 * LINE, 3 * LINE
+DONE, SLEEPERS, RANGES = PADDING, 2 * PADDING, 3 * PADDING
 
 KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def threads_for(cores: int) -> int:
-    """From five cores on, one is left to the other services. Fewer are shared with them."""
+    """Choose the number of kernel threads. From five cores on, one is left to other services."""
     return cores - 1 if cores > 4 else cores
 
 
 class KernelThreadPool:
-    """One thread at a time may launch."""
+    """Runs a kernel's tasks on the caller and its helper threads. One caller at a time."""
 
     def __init__(self, target: Target, threads: int) -> None:
         self.target = target
         self.threads = threads
-        self._state = np.zeros(RANGES + threads * LINE, np.int64)
+        self._state = np.zeros(RANGES + threads * PADDING, np.int64)
         pipe = os.pipe()
         self._state[:COMMAND] = threads, pipe[1]
         self._state_address = self._state.ctypes.data
@@ -75,7 +75,7 @@ class KernelThreadPool:
 
     @contextmanager
     def recording(self) -> Iterator[list[bytes]]:
-        """Collects the commands that run meanwhile."""
+        """Collect the commands that run within this context, for `replay`."""
         self._recording = []
         try:
             yield self._recording
@@ -93,7 +93,10 @@ def _help(entry: Callable[..., None], state: np.ndarray, pipe: int, thread: int)
 
 
 def lead(k: Kernel, count: Value) -> None:
-    """It takes commands in the place of arguments, and the team's state in that of a thread."""
+    """The launching thread's loop: run each command's tasks, with the helpers if it is large.
+
+    It takes commands in the place of arguments, and the pool's state in that of a thread.
+    """
     commands, state = Array(k, k.builder.function.args[0], "int64"), k.array(k.thread, "int64")
     threads, leader = state[THREADS], k.number(0)
     for index in k.range(0, count):
@@ -108,7 +111,7 @@ def lead(k: Kernel, count: Value) -> None:
                 state[LEADERS_CORE] = k.call("sched_getcpu", INT)
             for thread in k.range(0, threads):
                 start, end = tasks * thread // threads, tasks * (thread + 1) // threads
-                _atomic(k, "xchg", state + RANGES + thread * LINE, end << 32 | start)
+                _atomic(k, "xchg", state + RANGES + thread * PADDING, end << 32 | start)
             with k.when(_peek(k, state + SLEEPERS) > 0):
                 for _ in k.range(0, _atomic(k, "xchg", state + SLEEPERS, 0)):
                     k.call("write", LONG, state[WAKE].to(INT), state, k.number(1))
@@ -122,7 +125,7 @@ def assist(k: Kernel, _: Value, address: SizeArgument, pipe: SizeArgument) -> No
     for __ in k.repeat_while(lambda: is_open != 0):
         spins += 1
         _pause(k)
-        with k.when(_has_task(_peek(k, state + RANGES + k.thread * LINE))):
+        with k.when(_has_task(_peek(k, state + RANGES + k.thread * PADDING))):
             if CAN_MOVE:
                 _leave_core(k, state[LEADERS_CORE])
             _work(k, state, k.thread)
@@ -135,10 +138,13 @@ def assist(k: Kernel, _: Value, address: SizeArgument, pipe: SizeArgument) -> No
 
 
 def _work(k: Kernel, state: Array, thread: Value) -> None:
-    """The command is read only with a task in hand, as until that is done it cannot change."""
+    """Run tasks from this thread's range, and then from the others'.
+
+    The command is read only with a task in hand, as until that is done it cannot change.
+    """
     threads, done = state[THREADS], k.variable(0)
     for turn in k.range(0, threads):
-        tasks = state + RANGES + (thread + turn) % threads * LINE
+        tasks = state + RANGES + (thread + turn) % threads * PADDING
         for _ in k.repeat_while(lambda: _has_task(_peek(k, tasks))):  # noqa: B023
             with k.when(_has_task(taken := _atomic(k, "add", tasks, 1))):
                 _run(k, k.array(state[COMMAND], "int64"), taken & 0xFFFFFFFF, thread)
@@ -148,7 +154,10 @@ def _work(k: Kernel, state: Array, thread: Value) -> None:
 
 
 def _leave_core(k: Kernel, core: Value) -> None:
-    """With no core idle, Linux wakes a helper on its leader's, and leaves the two to share it."""
+    """Move this helper off its leader's core.
+
+    With no core idle, Linux wakes a helper there, and leaves the two to share it.
+    """
     with k.when((k.call("sched_getcpu", INT) == core) & (core >= 0) & (core < 64 * MASK_WORDS)):
         mask, own, size = (
             k.local(MASK_WORDS, "int64"),
@@ -162,7 +171,7 @@ def _leave_core(k: Kernel, core: Value) -> None:
 
 
 def _wait(k: Kernel, done: Array, tasks: Value) -> None:
-    """A helper that has lost its core can have this one, once the leader naps."""
+    """Wait for all tasks. The leader spins and then naps, so that a stalled helper gets a core."""
     spins = k.variable(0)
     for _ in k.repeat_while(lambda: _peek(k, done) < tasks):
         spins += 1
@@ -185,7 +194,7 @@ def _peek(k: Kernel, word: Array) -> Value:
 
 
 def _atomic(k: Kernel, operation: str, word: Array, operand: Number) -> Value:
-    """Returns what the word held before."""
+    """Update a word atomically, and return what it held before."""
     code = k.builder.atomic_rmw(operation, word.code, k.number(operand).code, "acq_rel")
     return Value(k.builder, code)
 

@@ -33,6 +33,8 @@ def _comparison(sign: str) -> Callable[..., Any]:
 
 
 class Value:
+    """A scalar or a vector in a kernel's code."""
+
     def __init__(self, builder: ir.IRBuilder, code: ir.Value) -> None:
         self.builder = builder
         self._code = code
@@ -44,7 +46,7 @@ class Value:
 
     @property
     def lanes(self) -> int:
-        """0 for a scalar."""
+        """The number of lanes, or 0 for a scalar."""
         return getattr(self.type, "count", 0)
 
     @property
@@ -72,7 +74,7 @@ class Value:
         return Value(self.builder, code)
 
     def like(self, number: "Number") -> "Value":
-        """The number in this value's type."""
+        """Convert a number to this value's type."""
         if not isinstance(number, Value):
             number = float(number) if self.is_float else int(number)
             number = self.new(ir.Constant(self.element, number))
@@ -117,14 +119,14 @@ class Value:
         return self.new(self.builder.select(condition.code, a.code, b.code))
 
     def max(self, other: "Number") -> "Value":
-        """If either is NaN, this and `min` give the other operand, as x86 does."""
+        """Take the larger. If either is NaN, this and `min` give the other operand, as x86 does."""
         return self.where(self > other, other)
 
     def min(self, other: "Number") -> "Value":
         return self.where(self < other, other)
 
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """From a vector to a scalar, by halves."""
+        """Reduce a vector to a scalar, by halves."""
         value: Value = self
         while (half := value.lanes // 2) >= 1:
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
@@ -134,7 +136,7 @@ class Value:
         return self.fold(Value.__add__)
 
     def apply(self, intrinsic: str, *others: "Number") -> "Value":
-        """One of LLVM's functions on floats, such as sqrt, fabs, log or fmuladd."""
+        """Call one of LLVM's functions on floats, such as sqrt, fabs, log or fmuladd."""
         name = f"llvm.{intrinsic}.{mangled(self.type)}"
         operands = [self.code, *(self.like(other).code for other in others)]
         return self.new(call(self.builder, name, self.type, *operands))
@@ -159,7 +161,7 @@ class Variable(Value):
         return self.builder.load(self._code, typ=self.type)
 
     def get(self) -> Value:
-        """What it holds now."""
+        """Read the variable's current value."""
         return self.new(self.code)
 
     def set(self, value: Number) -> None:
@@ -170,12 +172,12 @@ class Variable(Value):
         return self
 
     def add_product(self, a: Value, b: Number) -> None:
-        """With one rounding, on any processor that can."""
+        """Add a * b, as a fused multiply-add on any processor that has one."""
         self.set(self.like(a).apply("fmuladd", b, self))
 
 
 def reserve(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> ir.Value:
-    """Room on the stack, taken once, in a function's first block, which is there for that alone."""
+    """Reserve stack memory once, in the function's first block, which is there for that alone."""
     entry = ir.IRBuilder(builder.function.entry_basic_block)
     entry.position_at_start(entry.block)
     room = entry.alloca(kind, count)

@@ -1,19 +1,39 @@
-"""The three attention kernels again, over the segments of `segments.py`, for --deterministic.
+"""Prefill, cascade and decode attention for --deterministic, on `deterministic_loop.py`.
 
     queries, out  [tokens, query heads * width]
-    partials      [slots, query heads, width] in fp32: a result's weighted sum of values...
-    masses        [slots, query heads, 2]: ...its best score, and its sum of weights
+    partials      [max_partials, query heads, width] in fp32: a result's weighted sum of values...
+    masses        [max_partials, query heads, 2]: ...its best score, and its sum of weights
 
-`segment_work.py` says what their parts and slots are.
+`deterministic_metadata.py` says what their parts and partials are.
 """
 
 import triton
 import triton.language as tl
 
+from sluice.kernels.triton_ops.attention.columns import (
+    COUNT_GROUPS,
+    COUNT_TILES,
+    GROUP_END,
+    GROUP_PARTIAL,
+    GROUP_ROW,
+    GROUP_START,
+    GROUP_WIDTH,
+    MEMBER_FIRST_PARTIAL,
+    PART_END,
+    PART_GROUP_PARTIALS,
+    PART_LEAD_END,
+    PART_LEAD_PARTIAL,
+    PART_OWN_PARTS,
+    PART_ROW,
+    PART_START,
+    PART_TOKEN,
+    PART_WIDTH,
+    TILE_WIDTH,
+)
 from sluice.kernels.triton_ops.attention.decode import open_group
 from sluice.kernels.triton_ops.attention.deterministic_loop import (
     attend_segments,
-    fold_slots,
+    fold_partials,
     normalized,
     store_result,
 )
@@ -24,15 +44,16 @@ from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_W
 
 
 @triton.jit
-def prefill_segments(
+def deterministic_prefill(
     out, queries, keys, values, rows, blocks, counts, tiles, geometry,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     lane = tl.arange(0, QUERIES)
     token = lane // geometry.GROUP
-    for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
-        row, first, count, offsets, inside = open_tile(tiles + 4 * index, rows, lane, geometry)
+    for index in range(tl.program_id(1), tl.load(counts + COUNT_TILES), tl.num_programs(1)):
+        tile = tiles + index * TILE_WIDTH
+        row, first, count, offsets, inside = open_tile(tile, rows, lane, geometry)
         folded = attend_segments(
             empty_state(QUERIES, geometry), tl.load(queries + offsets, inside, 0), keys, values,
             blocks + row * geometry.ROW_BLOCKS, 0, first + count, first + token[:, None],
@@ -42,38 +63,41 @@ def prefill_segments(
 
 
 @triton.jit
-def shared_segments(
+def deterministic_cascade(
     queries, keys, values, blocks, counts, groups, members, partials, masses, geometry,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     lane = tl.arange(0, QUERIES)
     head = lane % geometry.GROUP
-    for index in range(tl.program_id(1), tl.load(counts + 1), tl.num_programs(1)):
-        group = groups + 6 * index
+    for index in range(tl.program_id(1), tl.load(counts + COUNT_GROUPS), tl.num_programs(1)):
+        group = groups + index * GROUP_WIDTH
         member, present, offsets, inside = open_group(group, members, lane, geometry)
-        start, end = tl.load(group + 3), tl.load(group + 4)
-        slot = tl.load(member + 1, present, 0) + tl.load(group + 5)
-        slots = partials, masses, slot, head, present
+        start, end = tl.load(group + GROUP_START), tl.load(group + GROUP_END)
+        partial = tl.load(member + MEMBER_FIRST_PARTIAL, present, 0) + tl.load(
+            group + GROUP_PARTIAL
+        )
+        scratch = partials, masses, partial, head, present
         folded = attend_segments(
             empty_state(QUERIES, geometry), tl.load(queries + offsets, inside, 0), keys, values,
-            blocks + tl.load(group) * geometry.ROW_BLOCKS, start, end, None,
-            slots, start > 0, geometry, KEYS, SEGMENT,
+            blocks + tl.load(group + GROUP_ROW) * geometry.ROW_BLOCKS, start, end, None,
+            scratch, start > 0, geometry, KEYS, SEGMENT,
         )  # fmt: skip
         if start == 0:
-            store_result(slots, 0, folded, geometry)
+            store_result(scratch, 0, folded, geometry)
 
 
 @triton.jit
-def decode_segments(
+def deterministic_decode(
     out, queries, keys, values, rows, blocks, parts, partials, masses, arrivals, geometry,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
     PADDED_GROUP: tl.constexpr, OVERLAP: tl.constexpr, token_offsets,
 ):  # fmt: skip
-    part = parts + 8 * tl.program_id(1)
-    row, token, start, end = tl.load(part), tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
-    lead_end, lead_slot = tl.load(part + 4), tl.load(part + 5)
-    group_slots, own_parts = tl.load(part + 6), tl.load(part + 7)
+    part = parts + tl.program_id(1) * PART_WIDTH
+    row, token = tl.load(part + PART_ROW), tl.load(part + PART_TOKEN)
+    start, end = tl.load(part + PART_START), tl.load(part + PART_END)
+    lead_end, lead_partial = tl.load(part + PART_LEAD_END), tl.load(part + PART_LEAD_PARTIAL)
+    group_partials, own_parts = tl.load(part + PART_GROUP_PARTIALS), tl.load(part + PART_OWN_PARTS)
     done = tl.load(rows + row * ROW_WIDTH + ROW_DONE)
     position = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + tl.load(token_offsets + token)
     blocks += row * geometry.ROW_BLOCKS
@@ -83,31 +107,31 @@ def decode_segments(
         present, trails = lane < geometry.GROUP, start >= lead_end
         offsets, inside = head_offsets(token, lane, present, geometry)
         q = tl.load(queries + offsets, inside, 0)
-        slot = lead_slot + tl.where(trails, 1 + (start - lead_end) // SEGMENT, 0)
-        slots = partials, masses, slot, lane, present
-        folded = fold_slots(slots, tl.where(trails, 0, -group_slots), 0, geometry, 1)
+        partial = lead_partial + tl.where(trails, 1 + (start - lead_end) // SEGMENT, 0)
+        scratch = partials, masses, partial, lane, present
+        folded = fold_partials(scratch, tl.where(trails, 0, -group_partials), 0, geometry, 1)
         folded = attend_segments(
             folded, q, keys, values, blocks, start, tl.minimum(end, position + 1), position,
-            slots, trails, geometry, KEYS, SEGMENT,
+            scratch, trails, geometry, KEYS, SEGMENT,
         )  # fmt: skip
         if own_parts == 1:
             tl.store(out + offsets, normalized(folded), inside)
         else:
             if start < lead_end:
-                store_result(slots, 0, folded, geometry)
-            arrived = arrivals + lead_slot * geometry.KV_HEADS + tl.program_id(0)
+                store_result(scratch, 0, folded, geometry)
+            arrived = arrivals + lead_partial * geometry.KV_HEADS + tl.program_id(0)
             tl.debug_barrier()  # the whole program's stores must precede its arrival
             if tl.atomic_add(arrived, 1) == own_parts - 1:
                 tl.store(arrived, 0)
                 count = 1 + tl.cdiv(tl.maximum(position + 1 - lead_end, 0), SEGMENT)
-                _merge(out, partials, masses, token, lead_slot, count, geometry, PADDED_GROUP)
+                _merge(out, partials, masses, token, lead_partial, count, geometry, PADDED_GROUP)
 
 
 @triton.jit
-def _merge(out, partials, masses, token, slot, count, geometry, PADDED_GROUP: tl.constexpr):
+def _merge(out, partials, masses, token, partial, count, geometry, PADDED_GROUP: tl.constexpr):
     AT_ONCE: tl.constexpr = (16 + PADDED_GROUP - 1) // PADDED_GROUP
     head = tl.arange(0, PADDED_GROUP)
     present = head < geometry.GROUP
-    folded = fold_slots((partials, masses, slot, head, present), 0, count, geometry, AT_ONCE)
+    folded = fold_partials((partials, masses, partial, head, present), 0, count, geometry, AT_ONCE)
     offsets, inside = head_offsets(token, head, present, geometry)
     tl.store(out + offsets, normalized(folded), inside)

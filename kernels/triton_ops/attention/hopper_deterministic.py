@@ -1,4 +1,4 @@
-"""`prefill_segments` for Hopper, in Gluon, on the schedule of `hopper_attention.py`.
+"""`deterministic_prefill` for Hopper, in Gluon, on the schedule of `hopper_prefill.py`.
 
 The folded result takes as many registers as a segment's own, so tiles of keys are half as long.
 """
@@ -14,19 +14,19 @@ from sluice.kernels.triton_ops.attention.hopper_tiles import (
     copy_tiles,
     count_rounds,
     find_tile,
-    query_lines,
+    query_offsets,
     score_keys,
 )
 from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
-from sluice.kernels.triton_ops.hopper_rings import LINES, give_back, make_ring, take
+from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
 
 DEPTH = gl.constexpr(4)  # buffers in the rings of keys and values
-TOTALS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
+DENOMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
 
 
 @gluon.jit
-def hopper_segments(
+def hopper_deterministic(
     out, queries, keys, values, rows, blocks, counts, tiles, geometry,
     QUERIES: gl.constexpr, KEYS: gl.constexpr, SEGMENT: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
@@ -37,7 +37,7 @@ def hopper_segments(
     key_ring = make_ring(TYPE, DEPTH, KEYS, geometry.WIDTH, READERS=2)
     value_ring = make_ring(TYPE, DEPTH, KEYS, geometry.WIDTH, READERS=2)
     ones = gl.allocate_shared_memory(TYPE, [8, KEYS], gl.NVMMASharedLayout(128, 16))
-    ones.store(gl.full([8, KEYS], 1, TYPE, LINES))
+    ones.store(gl.full([8, KEYS], 1, TYPE, COPY_LAYOUT))
     hopper.fence_async_shared()
     work, sources = (rows, counts, tiles), (queries, keys, values, blocks)
     rings = key_ring, value_ring, ones
@@ -57,7 +57,7 @@ def hopper_segments(
 def _compute(out, work, query_ring, rings, geometry, first_lane, SEGMENT: gl.constexpr):
     KEYS: gl.constexpr = rings[0][0].shape[1]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
-    MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, geometry.WIDTH, 16])
+    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, geometry.WIDTH, 16])
     tile_turn, turn = 0, 0
     for round in range(count_rounds(work, geometry)):
         head, _row, first_token, first, count = find_tile(work, round, geometry)
@@ -68,14 +68,14 @@ def _compute(out, work, query_ring, rings, geometry, first_lane, SEGMENT: gl.con
             scores = hopper.warpgroup_mma_wait(0, [score_keys(q, rings[0], turn, SCORES)])
             give_back(rings[0], turn)
             best = gl.full([HALF], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
-            mixed = gl.zeros([HALF, geometry.WIDTH], gl.float32, MIXED)
-            totals = gl.zeros([HALF, 8], gl.float32, TOTALS)
-            folded = _result(mixed, best, totals)
+            acc = gl.zeros([HALF, geometry.WIDTH], gl.float32, ACC)
+            denoms = gl.zeros([HALF, 8], gl.float32, DENOMS)
+            folded = _result(acc, best, denoms)
             weights, best, _ = weigh(_mask(scores, last_seen), best, geometry)
-            weights = as_operand(weights, q.dtype, MIXED)
-            totals = hopper.warpgroup_mma_wait(0, [_add_up(weights, rings[2], totals)])
+            weights = as_operand(weights, q.dtype, ACC)
+            denoms = hopper.warpgroup_mma_wait(0, [_add_up(weights, rings[2], denoms)])
             take(rings[1], turn)
-            state = mixed, totals, weights, best, folded
+            state = acc, denoms, weights, best, folded
             seen_by_all = gl.maximum(first // KEYS, 1) * KEYS
             for start in range(KEYS, seen_by_all, KEYS):
                 turn += 1
@@ -87,22 +87,22 @@ def _compute(out, work, query_ring, rings, geometry, first_lane, SEGMENT: gl.con
                 state = _attend(state, q, rings, turn, last_seen - start, begins, geometry)
             give_back(query_ring, tile_turn)
             mixing = _mix(state, rings[1], turn)
-            mixed, _weights = hopper.warpgroup_mma_wait(0, [mixing, state[2]])
+            acc, _weights = hopper.warpgroup_mma_wait(0, [mixing, state[2]])
             give_back(rings[1], turn)
             tile_turn, turn = tile_turn + 1, turn + 1
 
-            mixed = normalized(fold(state[4], _result(mixed, state[3], state[1])))
-            line, present = query_lines(head, first_token, count, first_lane, geometry)
-            column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, LINES))[None, :]
-            result = gl.convert_layout(mixed.to(q.dtype), LINES)
-            gl.store(out + line[:, None] + column, result, present[:, None])
+            acc = normalized(fold(state[4], _result(acc, state[3], state[1])))
+            offset, present = query_offsets(head, first_token, count, first_lane, geometry)
+            column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, COPY_LAYOUT))[None, :]
+            result = gl.convert_layout(acc.to(q.dtype), COPY_LAYOUT)
+            gl.store(out + offset[:, None] + column, result, present[:, None])
 
 
 @gluon.jit
 def _attend(state, q, rings, turn, last_seen, begins, geometry):
-    """Score this turn's keys, which may begin a segment, and mix in the last turn's values."""
-    _, totals, earlier, best, folded = state
-    MIXED: gl.constexpr = state[0].type.layout
+    """Score this turn's keys, which may begin a segment, and accumulate the last turn's values."""
+    _, denoms, earlier, best, folded = state
+    ACC: gl.constexpr = state[0].type.layout
     SCORES: gl.constexpr = best.type.layout.parent
     scores = score_keys(q, rings[0], turn, SCORES)
     mixing = _mix(state, rings[1], turn - 1)
@@ -111,16 +111,16 @@ def _attend(state, q, rings, turn, last_seen, begins, geometry):
     if last_seen is not None:
         scores = _mask(scores, last_seen)
     weights, new_best, fade = weigh(scores, gl.where(begins, NO_SCORE, best), geometry)
-    weights, fade = as_operand(weights, q.dtype, MIXED), gl.where(begins, 0.0, fade)
-    faded = totals * gl.convert_layout(fade, gl.SliceLayout(1, TOTALS))[:, None]
+    weights, fade = as_operand(weights, q.dtype, ACC), gl.where(begins, 0.0, fade)
+    faded = denoms * gl.convert_layout(fade, gl.SliceLayout(1, DENOMS))[:, None]
     adding = _add_up(weights, rings[2], faded)
     take(rings[1], turn)
-    mixed, new_totals, _ = hopper.warpgroup_mma_wait(0, [mixing, adding, earlier])
+    acc, new_denoms, _ = hopper.warpgroup_mma_wait(0, [mixing, adding, earlier])
     give_back(rings[1], turn - 1)
     if begins:
-        folded = fold(folded, _result(mixed, best, totals))
-    mixed *= gl.convert_layout(fade, gl.SliceLayout(1, MIXED))[:, None]
-    return mixed, new_totals, weights, new_best, folded
+        folded = fold(folded, _result(acc, best, denoms))
+    acc *= gl.convert_layout(fade, gl.SliceLayout(1, ACC))[:, None]
+    return acc, new_denoms, weights, new_best, folded
 
 
 @gluon.jit
@@ -130,9 +130,9 @@ def _mix(state, value_ring, turn):
 
 
 @gluon.jit
-def _add_up(weights, ones, totals):
-    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTALS, 2))
-    return hopper.warpgroup_mma(weights, ones.permute([1, 0]), totals, is_async=True)
+def _add_up(weights, ones, denoms):
+    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, DENOMS, 2))
+    return hopper.warpgroup_mma(weights, ones.permute([1, 0]), denoms, is_async=True)
 
 
 @gluon.jit
@@ -142,6 +142,6 @@ def _mask(scores, last_seen):
 
 
 @gluon.jit
-def _result(mixed, best, totals):
-    BY_QUERY: gl.constexpr = gl.SliceLayout(1, mixed.type.layout)
-    return mixed, gl.convert_layout(best, BY_QUERY), gl.convert_layout(gl.max(totals, 1), BY_QUERY)
+def _result(acc, best, denoms):
+    BY_QUERY: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    return acc, gl.convert_layout(best, BY_QUERY), gl.convert_layout(gl.max(denoms, 1), BY_QUERY)

@@ -15,11 +15,11 @@ from sluice.kernels.triton_ops.attention.hopper_tiles import (
     copy_tiles,
     count_rounds,
     find_tile,
-    query_lines,
+    query_offsets,
     score_keys,
 )
 from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
-from sluice.kernels.triton_ops.hopper_rings import LINES, give_back, make_ring, take
+from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
 
 DEPTH = gl.constexpr(2)  # buffers in a ring
@@ -53,7 +53,7 @@ def hopper_attention(
 def _compute(out, work, query_ring, key_ring, value_ring, geometry, first_lane):
     KEYS: gl.constexpr = key_ring[0].shape[1]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
-    MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, geometry.WIDTH, 16])
+    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, geometry.WIDTH, 16])
     rings = key_ring, value_ring
     tile_turn, turn = 0, 0
     for round in range(count_rounds(work, geometry)):
@@ -65,12 +65,12 @@ def _compute(out, work, query_ring, key_ring, value_ring, geometry, first_lane):
             scores = hopper.warpgroup_mma_wait(0, [score_keys(q, key_ring, turn, SCORES)])
             give_back(key_ring, turn)
             best = gl.full([HALF], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
-            weights, best, total, _ = _weigh(
+            weights, best, denom, _ = _weigh(
                 scores, best, gl.zeros_like(best), last_seen, geometry, True
             )
             take(value_ring, turn)
-            mixed = gl.zeros([HALF, geometry.WIDTH], gl.float32, MIXED)
-            state = mixed, as_operand(weights, q.dtype, MIXED), best, total
+            acc = gl.zeros([HALF, geometry.WIDTH], gl.float32, ACC)
+            state = acc, as_operand(weights, q.dtype, ACC), best, denom
             seen_by_all = gl.maximum(first // KEYS, 1) * KEYS
             for _start in range(KEYS, seen_by_all, KEYS):
                 turn += 1
@@ -79,44 +79,44 @@ def _compute(out, work, query_ring, key_ring, value_ring, geometry, first_lane):
                 turn += 1
                 state = _attend(state, q, rings, turn, last_seen - start, geometry, True)
             give_back(query_ring, tile_turn)
-            mixed = hopper.warpgroup_mma(state[1], take(value_ring, turn), state[0])
+            acc = hopper.warpgroup_mma(state[1], take(value_ring, turn), state[0])
             give_back(value_ring, turn)
             tile_turn, turn = tile_turn + 1, turn + 1
 
-            mixed *= gl.convert_layout(1 / state[3], gl.SliceLayout(1, MIXED))[:, None]
-            line, present = query_lines(head, first_token, count, first_lane, geometry)
-            column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, LINES))[None, :]
-            result = gl.convert_layout(mixed.to(q.dtype), LINES)
-            gl.store(out + line[:, None] + column, result, present[:, None])
+            acc *= gl.convert_layout(1 / state[3], gl.SliceLayout(1, ACC))[:, None]
+            offset, present = query_offsets(head, first_token, count, first_lane, geometry)
+            column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, COPY_LAYOUT))[None, :]
+            result = gl.convert_layout(acc.to(q.dtype), COPY_LAYOUT)
+            gl.store(out + offset[:, None] + column, result, present[:, None])
 
 
 @gluon.jit
 def _attend(state, q, rings, turn, last_seen, geometry, MASKED: gl.constexpr):
-    """Score this turn's keys, and mix in the values of the turn before."""
-    mixed, earlier, best, total = state
-    MIXED: gl.constexpr = mixed.type.layout
+    """Score this turn's keys, and accumulate the values of the turn before."""
+    acc, earlier, best, denom = state
+    ACC: gl.constexpr = acc.type.layout
     SCORES: gl.constexpr = best.type.layout.parent
     scores = score_keys(q, rings[0], turn, SCORES)
     v = rings[1][0].index((turn - 1) % DEPTH)
-    mixing = hopper.warpgroup_mma(earlier, v, mixed, is_async=True)
+    mixing = hopper.warpgroup_mma(earlier, v, acc, is_async=True)
     scores = hopper.warpgroup_mma_wait(1, [scores])
     give_back(rings[0], turn)
-    weights, best, total, fade = _weigh(scores, best, total, last_seen, geometry, MASKED)
+    weights, best, denom, fade = _weigh(scores, best, denom, last_seen, geometry, MASKED)
     # These two waits keep the assembler from moving the third above the softmax.
-    weights, total = hopper.warpgroup_mma_wait(1, [weights, total])
+    weights, denom = hopper.warpgroup_mma_wait(1, [weights, denom])
     take(rings[1], turn)
-    mixed, _ = hopper.warpgroup_mma_wait(0, [mixing, earlier])
+    acc, _ = hopper.warpgroup_mma_wait(0, [mixing, earlier])
     give_back(rings[1], turn - 1)
-    mixed *= gl.convert_layout(fade, gl.SliceLayout(1, MIXED))[:, None]
-    return mixed, as_operand(weights, q.dtype, MIXED), best, total
+    acc *= gl.convert_layout(fade, gl.SliceLayout(1, ACC))[:, None]
+    return acc, as_operand(weights, q.dtype, ACC), best, denom
 
 
 @gluon.jit
-def _weigh(scores, best, total, last_seen, geometry, MASKED: gl.constexpr):
+def _weigh(scores, best, denom, last_seen, geometry, MASKED: gl.constexpr):
     if MASKED:
         key = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
         scores = gl.where(key[None, :] <= last_seen[:, None], scores, -float("inf"))
     new_best = gl.maximum(best, gl.max(scores, 1) * geometry.SCALE)
     weights = gl.exp2(scores * geometry.SCALE - new_best[:, None])
     fade = gl.exp2(best - new_best)
-    return weights, new_best, total * fade + gl.sum(weights, 1), fade
+    return weights, new_best, denom * fade + gl.sum(weights, 1), fade

@@ -4,7 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from sluice.kernels.triton_ops.hopper_rings import LINES, fill, take
+from sluice.kernels.triton_ops.attention.columns import (
+    COUNT_TILES,
+    TILE_FIRST_TOKEN,
+    TILE_OFFSET,
+    TILE_ROW,
+    TILE_TOKENS,
+    TILE_WIDTH,
+)
+from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, fill, take
 from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
 
 HALF = gl.constexpr(64)  # queries
@@ -12,31 +20,36 @@ HALF = gl.constexpr(64)  # queries
 
 @gluon.jit
 def count_rounds(work, geometry):
-    return gl.cdiv(gl.load(work[1]) * geometry.KV_HEADS, gl.num_programs(0))
+    return gl.cdiv(gl.load(work[1] + COUNT_TILES) * geometry.KV_HEADS, gl.num_programs(0))
 
 
 @gluon.jit
 def find_tile(work, round, geometry):
-    """Tiles come longest first, so the programs take them back and forth, to end together."""
+    """Find this program's tile in a round: KV head, row, first token, first position and count.
+
+    Tiles come longest first, so the programs take them back and forth, to end together.
+    """
     rows, counts, tiles = work
     programs = gl.num_programs(0)
     item = round * programs + gl.where(
         round % 2 == 1, programs - 1 - gl.program_id(0), gl.program_id(0)
     )
-    exists = item // geometry.KV_HEADS < gl.load(counts)
-    tile = tiles + 4 * gl.where(exists, item // geometry.KV_HEADS, 0)
-    row = gl.load(tile)
-    first = gl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + gl.load(tile + 2)
-    count = gl.load(tile + 3) * (exists & (gl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0))
-    return item % geometry.KV_HEADS, row, gl.load(tile + 1), first, count
+    exists = item // geometry.KV_HEADS < gl.load(counts + COUNT_TILES)
+    tile = tiles + gl.where(exists, item // geometry.KV_HEADS, 0) * TILE_WIDTH
+    row = gl.load(tile + TILE_ROW)
+    first = gl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + gl.load(tile + TILE_OFFSET)
+    count = gl.load(tile + TILE_TOKENS) * (
+        exists & (gl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0)
+    )
+    return item % geometry.KV_HEADS, row, gl.load(tile + TILE_FIRST_TOKEN), first, count
 
 
 @gluon.jit
-def query_lines(head, first_token, count, first_lane, geometry):
-    lane = first_lane + gl.arange(0, HALF, gl.SliceLayout(1, LINES))
-    line = (first_token + lane // geometry.GROUP).to(gl.int64) * geometry.KV_HEADS + head
-    line = line * geometry.GROUP + lane % geometry.GROUP
-    return line * geometry.WIDTH, lane // geometry.GROUP < count
+def query_offsets(head, first_token, count, first_lane, geometry):
+    lane = first_lane + gl.arange(0, HALF, gl.SliceLayout(1, COPY_LAYOUT))
+    offset = (first_token + lane // geometry.GROUP).to(gl.int64) * geometry.KV_HEADS + head
+    offset = offset * geometry.GROUP + lane % geometry.GROUP
+    return offset * geometry.WIDTH, lane // geometry.GROUP < count
 
 
 @gluon.jit
@@ -47,14 +60,14 @@ def copy_tiles(sources, work, low, high, key_ring, value_ring, geometry):
     for round in range(count_rounds(work, geometry)):
         head, row, first_token, first, count = find_tile(work, round, geometry)
         if count > 0:
-            line, present = query_lines(head, first_token, count, 0, geometry)
-            fill(low, tile_turn, queries + line, present)
-            line, present = query_lines(head, first_token, count, HALF, geometry)
-            fill(high, tile_turn, queries + line, present)
+            offset, present = query_offsets(head, first_token, count, 0, geometry)
+            fill(low, tile_turn, queries + offset, present)
+            offset, present = query_offsets(head, first_token, count, HALF, geometry)
+            fill(high, tile_turn, queries + offset, present)
             tile_turn += 1
             table = blocks + row * geometry.ROW_BLOCKS
             for start in range(0, first + count, KEYS):
-                position = start + gl.arange(0, KEYS, gl.SliceLayout(1, LINES))
+                position = start + gl.arange(0, KEYS, gl.SliceLayout(1, COPY_LAYOUT))
                 known = position < first + count
                 block = gl.load(table + position // geometry.BLOCK_SIZE, known, 0)
                 within = head * geometry.BLOCK_SIZE + position % geometry.BLOCK_SIZE
@@ -72,5 +85,5 @@ def score_keys(q, key_ring, turn, SCORES: gl.constexpr):
 
 
 @gluon.jit
-def as_operand(weights, TYPE: gl.constexpr, MIXED: gl.constexpr):
-    return gl.convert_layout(weights.to(TYPE), gl.DotOperandLayout(0, MIXED, 2))
+def as_operand(weights, TYPE: gl.constexpr, ACC: gl.constexpr):
+    return gl.convert_layout(weights.to(TYPE), gl.DotOperandLayout(0, ACC, 2))

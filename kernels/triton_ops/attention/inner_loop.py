@@ -1,8 +1,8 @@
 """The loop that all attention kernels share: a tile of queries over a range of one row's blocks.
 
-It is FlashAttention's online softmax. The state is the weighted sum of values, the largest score
-so far (in base 2) and the sum of weights. Query heads that share a KV head lie in one tile, so
-each key is read once for all of them.
+It is FlashAttention's online softmax. The state is `acc`, the weighted sum of values, `best`, the
+largest score so far (in base 2), and `denom`, the sum of weights. Query heads that share a KV head
+lie in one tile, so each key is read once for all of them.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that an empty range gives weight 0 
 
 
 class Geometry(NamedTuple):
-    """Each field is a constexpr."""
+    """The compile-time sizes of the heads and the KV pool."""
 
     KV_HEADS: tl.constexpr
     GROUP: tl.constexpr  # query heads for each KV head
@@ -27,18 +27,18 @@ class Geometry(NamedTuple):
 
 
 @triton.jit
-def head_offsets(line, head_in_group, present, geometry):
-    """Offsets and mask of a tile in [lines, query heads, width], for this program's KV head."""
+def head_offsets(index, head_in_group, present, geometry):
+    """Find a tile's offsets and mask in [tokens or partials, query heads, width], at this head."""
     head = (
-        line.to(tl.int64) * geometry.KV_HEADS + tl.program_id(0)
+        index.to(tl.int64) * geometry.KV_HEADS + tl.program_id(0)
     ) * geometry.GROUP + head_in_group
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
     return head[:, None] * geometry.WIDTH + column, present[:, None] & (column < geometry.WIDTH)
 
 
 @triton.jit
-def pool_lines(blocks, position, present, geometry):
-    """Where these positions of a row begin in a region, for this program's KV head."""
+def pool_offsets(blocks, position, present, geometry):
+    """Find where a row's positions lie in a region of the pool, for this program's KV head."""
     block = tl.load(blocks + position // geometry.BLOCK_SIZE, present, 0)
     in_block = tl.program_id(0) * geometry.BLOCK_SIZE + position % geometry.BLOCK_SIZE
     return block.to(tl.int64) * geometry.BLOCK_STRIDE + in_block * geometry.WIDTH
@@ -54,13 +54,14 @@ def empty_state(QUERIES: tl.constexpr, geometry):
 
 
 @triton.jit
-def attend(
-    mixed, best, total, q, keys, values, blocks, start, end, last_seen, kv_scales, geometry,
+def attend_range(
+    acc, best, denom, q, keys, values, blocks, start, end, last_seen, kv_scales, geometry,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Unless MASKED, the range is whole tiles of keys, and every query sees all of it.
+    """Add the keys from `start` to `end` to the softmax state.
 
-    The sum is of values as they are stored: `scale_values` finishes it.
+    Unless MASKED, the range is whole tiles of keys, and every query sees all of it. `acc` sums
+    values as they are stored: `scale_values` finishes it.
     """
     scale = geometry.SCALE if kv_scales is None else geometry.SCALE * tl.load(kv_scales)
     column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
@@ -69,10 +70,10 @@ def attend(
     for first in range(start, end, KEYS):
         position = first + tl.arange(0, KEYS)
         present = position < end if MASKED else tl.full([KEYS], True, tl.int1)
-        line = pool_lines(blocks, position, present, geometry)
+        offset = pool_offsets(blocks, position, present, geometry)
         inside = present[:, None] & (column < geometry.WIDTH)
-        k = tl.load(keys + line[:, None] + column, inside, 0.0).to(q.dtype)
-        v = tl.load(values + line[:, None] + column, inside, 0.0).to(q.dtype)
+        k = tl.load(keys + offset[:, None] + column, inside, 0.0).to(q.dtype)
+        v = tl.load(values + offset[:, None] + column, inside, 0.0).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
@@ -80,12 +81,12 @@ def attend(
         new_best = tl.maximum(best, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_best[:, None])
         fade = tl.exp2(best - new_best)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        denom = denom * fade + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
         best = new_best
-    return mixed, best, total
+    return acc, best, denom
 
 
 @triton.jit
-def scale_values(mixed, kv_scales):
-    return mixed if kv_scales is None else mixed * tl.load(kv_scales + 1)
+def scale_values(acc, kv_scales):
+    return acc if kv_scales is None else acc * tl.load(kv_scales + 1)

@@ -1,11 +1,12 @@
-"""Dividing a step's attention into even pieces, on the host. The kernels run on fixed grids.
+"""The attention metadata: a step's work, divided evenly on the host for kernels on fixed grids.
 
     tiles    a run of several tokens is cut into tiles of queries
     parts    a run of one token has its context cut into parts, so that few rows fill the card
-    groups   rows with a prefix in common attend to it together, so it is read once
+    groups   cascade attention: rows with a common prefix attend to it together, reading it once
 
-A decoding row owns consecutive slots for partial results: its group's parts, then its own. Lengths
-here are upper bounds, which the kernels clamp to the row state.
+Each part's softmax result is a partial. A decoding run's partials are consecutive: its group's,
+then its own. Lengths here are upper bounds, which the kernels clamp to the row state. `columns.py`
+names the tables' columns.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,36 @@ import numpy as np
 from sluice.kernels.layers import Heads
 from sluice.kernels.ops import Shape
 from sluice.kernels.state.rows import Bounds, Rows, Step, expand
+from sluice.kernels.triton_ops.attention.columns import (
+    COUNT_GROUPS,
+    COUNT_TILES,
+    COUNT_WIDTH,
+    GROUP_END,
+    GROUP_FIRST_MEMBER,
+    GROUP_MEMBERS,
+    GROUP_PARTIAL,
+    GROUP_ROW,
+    GROUP_START,
+    GROUP_WIDTH,
+    MEMBER_FIRST_PARTIAL,
+    MEMBER_TOKEN,
+    MEMBER_WIDTH,
+    PART_END,
+    PART_FIRST_PARTIAL,
+    PART_NUM_PARTIALS,
+    PART_OWN_PARTS,
+    PART_PARTIAL,
+    PART_ROW,
+    PART_START,
+    PART_TOKEN,
+    PART_WIDTH,
+    TILE_FIRST_TOKEN,
+    TILE_OFFSET,
+    TILE_ROW,
+    TILE_TOKENS,
+    TILE_WIDTH,
+    stack_columns,
+)
 from sluice.kernels.triton_ops.attention.metadata_reuse import room_for
 from sluice.kernels.triton_ops.tuning import AttentionTuning
 from sluice.shared.protocol.messages import MAX_STEPS_AHEAD
@@ -23,36 +54,34 @@ from sluice.shared.protocol.messages import MAX_STEPS_AHEAD
 MAX_GROUP_PARTS = 8
 SMALLEST_GROUP = 3
 
-# The lines of each table. The kernels read them in this order.
-TILE = ["row", "first token", "offset in the run", "tokens"]
-PART = ["row", "token", "start", "end", "slot", "first slot", "slots", "own parts"]
-GROUP = ["row", "first member", "members", "start", "end", "part"]
-MEMBER = ["token", "first slot"]
-
 
 @dataclass
 class CascadeGroup:
+    """Decoding runs that share a prefix, and attend to it together."""
+
     members: list[int]  # indices among the decoding runs
     prefix: int  # in tokens
 
 
 class Decodes(NamedTuple):
-    """The runs of one token."""
+    """A step's runs of one token: each one's row, token index and context length."""
 
     row: np.ndarray
     token: np.ndarray
     context: np.ndarray
 
 
-class AttentionWork:
+class AttentionMetadata:
+    """Divides a step's attention into tiles, parts and cascade groups, and writes their tables."""
+
     def __init__(self, bounds: Bounds, heads: Heads, tuning: AttentionTuning) -> None:
         self.bounds = bounds
         self.tuning = tuning
         self.tile_tokens = tuning.prefill.queries // heads.group
-        self.group_size = tuning.shared.queries // heads.group
+        self.group_size = tuning.cascade.queries // heads.group
         self._parts_at_once = max(tuning.decode_programs // heads.kv, 1)
         self._spare_parts = int(self._parts_at_once * tuning.surplus)
-        self._spare_groups = max(tuning.shared_programs // heads.kv, 1)
+        self._spare_groups = max(tuning.cascade_programs // heads.kv, 1)
         self._kv_heads = heads.kv
         self._groups: list[CascadeGroup] = []
         self._grouped: tuple[int, bytes] | None = None  # the rows that `_groups` was found for
@@ -60,7 +89,7 @@ class AttentionWork:
     # Grid sizes. A piece is made only by starting a run or by splitting one, which bounds them.
 
     def num_tiles(self, tokens: int) -> int:
-        """Programs, not tiles: if there are many short runs, a program takes several tiles."""
+        """Size the prefill grid. If there are many short runs, a program takes several tiles."""
         return tokens // self.tile_tokens + 8
 
     def num_parts(self, tokens: int) -> int:
@@ -68,22 +97,22 @@ class AttentionWork:
 
     @property
     def num_groups(self) -> int:
-        """Programs again."""
+        """The size of the cascade grid. A program may take several groups' parts."""
         return self._spare_groups
 
     @property
-    def num_slots(self) -> int:
+    def max_partials(self) -> int:
         return self.num_parts(self.bounds.runs) + self.bounds.runs * MAX_GROUP_PARTS
 
     def table_shapes(self) -> dict[str, tuple[int, int]]:
         runs = self.bounds.runs
         return {
-            "counts": (2, 1),  # of tiles, and of groups' parts
-            "tiles": (self.bounds.tokens // self.tile_tokens + runs, len(TILE)),
-            "parts": (self.num_parts(runs), len(PART)),
-            "groups": (runs * MAX_GROUP_PARTS, len(GROUP)),
-            "members": (runs, len(MEMBER)),
-            "arrivals": (self.num_slots, self._kv_heads),
+            "counts": (1, COUNT_WIDTH.value),
+            "tiles": (self.bounds.tokens // self.tile_tokens + runs, TILE_WIDTH.value),
+            "parts": (self.num_parts(runs), PART_WIDTH.value),
+            "groups": (runs * MAX_GROUP_PARTS, GROUP_WIDTH.value),
+            "members": (runs, MEMBER_WIDTH.value),
+            "arrivals": (self.max_partials, self._kv_heads),
         }
 
     def write(self, rows: Rows, step: Step, tokens: int) -> Shape:
@@ -92,30 +121,32 @@ class AttentionWork:
         row, token, context = step.rows[decoding], step.starts[decoding], step.contexts[decoding]
         groups = self._find_groups(rows, row, context)
         decodes = Decodes(row, token, context + room_for(step))
-        parts, first_slot, group_lines = self._divide(decodes, groups)
-        padded = np.zeros((self.num_parts(tokens), len(PART)), np.int32)
-        padded[:, 0] = self.bounds.dummy_row
+        parts, first_partial, group_entries = self._divide(decodes, groups)
+        padded = np.zeros((self.num_parts(tokens), PART_WIDTH.value), np.int32)
+        padded[:, PART_ROW.value] = self.bounds.dummy_row
         padded[: len(parts)] = parts
         rows.tables.write("parts", padded)
         if groups:
             members = np.concatenate([group.members for group in groups])
-            rows.tables.write("members", np.stack([token[members], first_slot[members]], axis=1))
-            rows.tables.write("groups", group_lines)
+            columns = {MEMBER_TOKEN: token[members], MEMBER_FIRST_PARTIAL: first_partial[members]}
+            rows.tables.write("members", stack_columns(columns))
+            rows.tables.write("groups", group_entries)
         tiles = np.empty(0) if decoding.all() else self._tiles(step)
         rows.tables.write("tiles", tiles)
-        rows.tables.write("counts", [len(tiles), len(group_lines)])
-        return Shape(tokens, "mixed" if len(tiles) else "shared" if groups else "decode")
+        rows.tables.write("counts", [len(tiles)], column=COUNT_TILES.value)
+        rows.tables.write("counts", [len(group_entries)], column=COUNT_GROUPS.value)
+        return Shape(tokens, "mixed" if len(tiles) else "cascade" if groups else "decode")
 
     def _divide(
         self, decodes: Decodes, groups: list[CascadeGroup]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The lines of the table `parts`, each run's first slot, and the lines of `groups`."""
+        """Cut decodes into parts: the table `parts`, each run's first partial, and `groups`."""
         (row, token, context), group_parts = decodes, self._parts_of_group(len(groups))
-        shared = np.zeros_like(context)
+        start = np.zeros_like(context)
         for group in groups:
-            shared[group.members] = group.prefix
-        parts, first_slot = self._parts(row, token, shared, context, group_parts)
-        return parts, first_slot, np.array(self._group_parts(groups, row, group_parts))
+            start[group.members] = group.prefix
+        parts, first_partial = self._parts(row, token, start, context, group_parts)
+        return parts, first_partial, self._group_parts(groups, row, group_parts)
 
     def _parts_of_group(self, groups: int) -> int:
         return min(max(self._spare_groups // max(groups, 1), 1), MAX_GROUP_PARTS)
@@ -124,13 +155,13 @@ class AttentionWork:
         run, index = expand(np.where(step.counts > 1, divide_up(step.counts, self.tile_tokens), 0))
         offset = index * self.tile_tokens
         left = step.counts[run] - offset
-        tiles = [
-            step.rows[run],
-            step.starts[run] + offset,
-            offset,
-            np.minimum(left, self.tile_tokens),
-        ]
-        return np.stack(tiles, axis=1)[np.argsort(left - step.contexts[run])]  # the longest first
+        tiles = {
+            TILE_ROW: step.rows[run],
+            TILE_FIRST_TOKEN: step.starts[run] + offset,
+            TILE_OFFSET: offset,
+            TILE_TOKENS: np.minimum(left, self.tile_tokens),
+        }
+        return stack_columns(tiles)[np.argsort(left - step.contexts[run])]  # the longest first
 
     def _parts(
         self,
@@ -146,29 +177,42 @@ class AttentionWork:
         wanted = np.minimum(divide_up(length, longest), self.tuning.most_parts)
         size = _part_size(length, wanted, self.tuning.decode.keys)
         own = divide_up(length, size)
-        slots = own + group_parts * (start > 0)
-        first_slot = np.cumsum(slots) - slots
+        num_partials = own + group_parts * (start > 0)
+        first_partial = np.cumsum(num_partials) - num_partials
         run, index = expand(own)
         begin = start[run] + index * size[run]
         finish = np.minimum(begin + size[run], end[run])
-        slot = (first_slot + slots - own)[run] + index
-        parts = [row[run], token[run], begin, finish, slot, first_slot[run], slots[run], own[run]]
-        return np.stack(parts, axis=1)[np.argsort(begin - finish, kind="stable")], first_slot
+        partial = (first_partial + num_partials - own)[run] + index
+        parts = {
+            PART_ROW: row[run],
+            PART_TOKEN: token[run],
+            PART_START: begin,
+            PART_END: finish,
+            PART_PARTIAL: partial,
+            PART_FIRST_PARTIAL: first_partial[run],
+            PART_NUM_PARTIALS: num_partials[run],
+            PART_OWN_PARTS: own[run],
+        }
+        return stack_columns(parts)[np.argsort(begin - finish, kind="stable")], first_partial
 
-    def _group_parts(
-        self, groups: list[CascadeGroup], row: np.ndarray, parts: int
-    ) -> list[list[int]]:
-        lines, first = [], 0
-        for group in groups:
-            size = _part_size(group.prefix, parts, self.tuning.shared.keys)
-            for part in range(parts):
-                start, end = min(part * size, group.prefix), min((part + 1) * size, group.prefix)
-                lines.append([row[group.members[0]], first, len(group.members), start, end, part])
-            first += len(group.members)
-        return lines
+    def _group_parts(self, groups: list[CascadeGroup], row: np.ndarray, parts: int) -> np.ndarray:
+        if not groups:
+            return np.empty(0)
+        first, members, prefix = summarize(groups)
+        group, part = np.divmod(np.arange(len(groups) * parts), parts)
+        size = _part_size(prefix, parts, self.tuning.cascade.keys)[group]
+        columns = {
+            GROUP_ROW: row[first][group],
+            GROUP_FIRST_MEMBER: (np.cumsum(members) - members)[group],
+            GROUP_MEMBERS: members[group],
+            GROUP_START: np.minimum(part * size, prefix[group]),
+            GROUP_END: np.minimum((part + 1) * size, prefix[group]),
+            GROUP_PARTIAL: part,
+        }
+        return stack_columns(columns)
 
     def _find_groups(self, rows: Rows, row: np.ndarray, context: np.ndarray) -> list[CascadeGroup]:
-        """Shared blocks are full and never change, so the groups stand until the rows change."""
+        """Find the cascade groups. Shared blocks never change, so only new rows need a search."""
         if self._grouped != (key := (rows.admissions, row.tobytes())):
             self._grouped, self._groups = key, []
             if len(np.unique(rows.blocks[row, 0])) <= len(row) - SMALLEST_GROUP + 1:
@@ -200,6 +244,11 @@ class AttentionWork:
             if len(group.members) >= SMALLEST_GROUP
             and (len(group.members) - 1) * group.prefix >= self.tuning.least_saving
         ]
+
+
+def summarize(groups: list[CascadeGroup]) -> np.ndarray:
+    """[3, groups]: each group's first member, its number of members, and its prefix's length."""
+    return np.array([(g.members[0], len(g.members), g.prefix) for g in groups]).T
 
 
 def divide_up(dividend: Any, divisor: Any) -> Any:

@@ -1,6 +1,6 @@
 """The norm of queries and keys, the rope, and the write to the pool, in one pass over qkv.
 
-    qkv      [tokens, (query heads + 2 * kv heads) * width], or partial sums of that
+    qkv      [tokens, (query heads + 2 * kv heads) * width], or split-K partials of that
     queries  [tokens, query heads * width]
 
 A program takes some heads of one token, each as the two halves that the rope pairs.
@@ -14,7 +14,7 @@ from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
+from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
 from sluice.kernels.triton_ops.step.norm import inverse_rms
 
 HEADS = 16  # in a program
@@ -41,8 +41,8 @@ def _rope_kv(
 
     qkv += (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * WIDTH
     split_size = tl.num_programs(0) * ((QUERY_HEADS + 2 * KV_HEADS) * WIDTH)
-    raw_a = load_sums(qkv + first, inside, split_size, SPLITS)
-    raw_b = load_sums(qkv + second, inside, split_size, SPLITS)
+    raw_a = load_partials(qkv + first, inside, split_size, SPLITS)
+    raw_b = load_partials(qkv + second, inside, split_size, SPLITS)
     slot = tl.load(slots + token)
     rope += tl.load(positions + token) * WIDTH + pair
     cos, sin = tl.load(rope, is_pair, 0), tl.load(rope + WIDTH // 2, is_pair, 0)
@@ -71,7 +71,7 @@ def _rope_kv(
 
 @triton.jit
 def _before_fp8(x, kv_scales, WHICH: tl.constexpr):
-    """With the store's own rounding, this is `fp8.narrow_kv`."""
+    """Scale keys or values for an FP8 pool. With the store's rounding, this is `fp8.narrow_kv`."""
     scaled = x if kv_scales is None else x * tl.div_rn(1.0, tl.load(kv_scales + WHICH))
     return tl.where(tl.abs(x) < float("inf"), scaled, float("nan"))
 

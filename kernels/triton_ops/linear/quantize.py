@@ -13,6 +13,8 @@ LARGEST, SMALLEST_SCALE = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.SMALLEST_S
 
 
 class Quantized(NamedTuple):
+    """Activations in FP8, with a scale for each token."""
+
     values: Tensor  # [tokens, width]
     scales: Tensor  # [tokens, 1]
 
@@ -23,7 +25,7 @@ class Quantized(NamedTuple):
 
 @triton.jit
 def store_token(out, scales, x, inside):
-    """With no scales, as it is."""
+    """Store a token's values: in FP8 with its scale, or with no `scales` as they are."""
     if scales is not None:
         scale = tl.maximum(tl.div_rn(tl.max(tl.abs(x)), LARGEST), SMALLEST_SCALE)
         tl.store(scales + tl.program_id(0), scale)

@@ -1,6 +1,6 @@
-"""Partial sums [splits, tokens, width], added in order into [tokens, width] in the model's type.
+"""Adding split-K partials [splits, tokens, width] in order, into [tokens, width].
 
-Ranks exchange that, which is a fraction of the bytes.
+Tensor-parallel ranks all-reduce that, in the model's type, which is a fraction of the bytes.
 """
 
 import triton
@@ -9,22 +9,24 @@ import triton.language as tl
 from sluice.kernels.ops import SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
+from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
 
 BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
-def _total(out, sums, WIDTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr):
+def _reduce(out, partials, WIDTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     offset = tl.program_id(0).to(tl.int64) * WIDTH + column
-    total = load_sums(sums + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
-    tl.store(out + offset, total, inside)
+    acc = load_partials(partials + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
+    tl.store(out + offset, acc, inside)
 
 
 class SplitKReducer:
+    """Adds split-K partials into a buffer of its own. A plain tensor passes through."""
+
     def __init__(
         self, runtime: Runtime, launch: Launcher, most_tokens: int, width: int, dtype: DType
     ) -> None:
@@ -32,11 +34,11 @@ class SplitKReducer:
         self._launch = launch
         self._buffer = runtime.zeros([most_tokens * width], dtype)
 
-    def __call__(self, sums: SplitKPartials) -> Tensor:
-        if len(sums.shape) == 2:
-            return sums
-        _, tokens, width = sums.shape
+    def __call__(self, partials: SplitKPartials) -> Tensor:
+        if len(partials.shape) == 2:
+            return partials
+        _, tokens, width = partials.shape
         out = self._runtime.view(self._buffer, [tokens, width])
         grid = tokens, triton.cdiv(width, BLOCK.value)
-        self._launch(_total, grid, out, sums, width, splits_of(sums))
+        self._launch(_reduce, grid, out, partials, width, splits_of(partials))
         return out

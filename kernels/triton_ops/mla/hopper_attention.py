@@ -4,7 +4,7 @@ The results of 64 heads are too many for the registers of one group of warps, so
 half of the columns each. The first also scores the keys, and hands its softmax weights to the
 second through shared memory. A third group only gathers keys, a tile ahead.
 
-A line of keys or queries is kept in three pieces: its rope part, and the left and right halves.
+A key or a query is kept in three pieces: its rope part, and the left and right halves.
 """
 
 from triton.experimental import gluon
@@ -13,14 +13,21 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
-from sluice.kernels.triton_ops.hopper_rings import LINES, fill, give_back, make_ring, reserve, take
+from sluice.kernels.triton_ops.hopper_rings import (
+    COPY_LAYOUT,
+    fill,
+    give_back,
+    make_ring,
+    reserve,
+    take,
+)
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.mla.attention import key_places, part_lines, work_of
+from sluice.kernels.triton_ops.mla.attention import key_places, partial_index, work_of
 
 SIDE = gl.constexpr(64)  # heads, and keys, in a tile
 HALF = gl.constexpr(256)
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-MIXED = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 
 
 @gluon.jit
@@ -55,31 +62,31 @@ def _pieces(TYPE: gl.constexpr, DEPTH: gl.constexpr, latent):
 
 
 @gluon.jit
-def _fill_pieces(rings, turn, lines, present):
-    fill(rings[0], turn, lines + 2 * HALF, present)
-    fill(rings[1], turn, lines, present)
-    fill(rings[2], turn, lines + HALF, present)
+def _fill_pieces(rings, turn, vectors, present):
+    fill(rings[0], turn, vectors + 2 * HALF, present)
+    fill(rings[1], turn, vectors, present)
+    fill(rings[2], turn, vectors + HALF, present)
 
 
 @gluon.jit
 def _fetch(queries, work, keys, query_rings, key_rings, paging, latent):
     token, first_head, listed, start, end = work
-    lane = gl.arange(0, SIDE, gl.SliceLayout(1, LINES))
+    lane = gl.arange(0, SIDE, gl.SliceLayout(1, COPY_LAYOUT))
     if start < end:
         head = first_head + lane
-        lines = queries + (token * latent.HEADS + head) * (latent.RANK + latent.ROPE)
-        _fill_pieces(query_rings, gl.to_tensor(0), lines, head < latent.HEADS)
+        vectors = queries + (token * latent.HEADS + head) * (latent.RANK + latent.ROPE)
+        _fill_pieces(query_rings, gl.to_tensor(0), vectors, head < latent.HEADS)
     for turn in range(gl.cdiv(end - start, SIDE)):
         key = start + turn * SIDE + lane
-        lines = keys + key_places(listed, key, key < end, paging, latent)
-        _fill_pieces(key_rings, turn, lines, key < end)
+        vectors = keys + key_places(listed, key, key < end, paging, latent)
+        _fill_pieces(key_rings, turn, vectors, key < end)
 
 
 @gluon.jit
 def _score(result, work, masses, query_rings, key_rings, handover, latent):
     token, first_head, _listed, start, end = work
     best = gl.full([SIDE], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
-    total, mixed = gl.zeros_like(best), gl.zeros([SIDE, HALF], gl.float32, MIXED)
+    denom, acc = gl.zeros_like(best), gl.zeros([SIDE, HALF], gl.float32, ACC)
     lane = gl.arange(0, SIDE, gl.SliceLayout(0, SCORES))[None, :]
     turns = gl.maximum(gl.cdiv(end - start, SIDE), 0)
     for turn in range(turns):
@@ -97,22 +104,22 @@ def _score(result, work, masses, query_rings, key_rings, handover, latent):
         fade, narrow = gl.exp2(best - new_best), weights.to(key_rings[1][0].dtype)
         reserve(handover[0], turn).store(narrow)
         _hand_over(handover, fade)
-        mixed *= gl.convert_layout(fade, gl.SliceLayout(1, MIXED))[:, None]
-        operand = gl.convert_layout(narrow, gl.DotOperandLayout(0, MIXED, 2))
-        mixed = hopper.warpgroup_mma(operand, key_rings[1][0].index(turn % 2), mixed, is_async=True)
-        total, best = total * fade + gl.sum(weights, 1), new_best
-        mixed, _ = hopper.warpgroup_mma_wait(0, [mixed, operand])
+        acc *= gl.convert_layout(fade, gl.SliceLayout(1, ACC))[:, None]
+        operand = gl.convert_layout(narrow, gl.DotOperandLayout(0, ACC, 2))
+        acc = hopper.warpgroup_mma(operand, key_rings[1][0].index(turn % 2), acc, is_async=True)
+        denom, best = denom * fade + gl.sum(weights, 1), new_best
+        acc, _ = hopper.warpgroup_mma_wait(0, [acc, operand])
         give_back(key_rings[1], turn)
 
-    total = gl.maximum(total, 1e-30)
+    denom = gl.maximum(denom, 1e-30)
     reserve(handover[0], turns)
-    _hand_over(handover, 1 / total)
-    mixed *= gl.convert_layout(1 / total, gl.SliceLayout(1, MIXED))[:, None]
-    _store(result, work, mixed, 0, latent)
+    _hand_over(handover, 1 / denom)
+    acc *= gl.convert_layout(1 / denom, gl.SliceLayout(1, ACC))[:, None]
+    _store(result, work, acc, 0, latent)
     if masses is not None:
         head = first_head + gl.arange(0, SIDE, gl.SliceLayout(1, SCORES))
-        line = part_lines(token, head, latent)
-        gl.store(masses + line, best + gl.log2(total), head < latent.HEADS)
+        index = partial_index(token, head, latent)
+        gl.store(masses + index, best + gl.log2(denom), head < latent.HEADS)
 
 
 @gluon.jit
@@ -125,23 +132,23 @@ def _hand_over(handover, factors):
 
 @gluon.jit
 def _mix(result, work, right, handover, latent):
-    mixed = gl.zeros([SIDE, HALF], gl.float32, MIXED)
+    acc = gl.zeros([SIDE, HALF], gl.float32, ACC)
     turns = gl.maximum(gl.cdiv(work[4] - work[3], SIDE), 0)
     for turn in range(turns):
         weights = take(handover[0], turn)
-        mixed *= handover[1].load(gl.SliceLayout(1, MIXED))[:, None]
-        mixed = hopper.warpgroup_mma(weights, take(right, turn), mixed)
+        acc *= handover[1].load(gl.SliceLayout(1, ACC))[:, None]
+        acc = hopper.warpgroup_mma(weights, take(right, turn), acc)
         gl.thread_barrier()
         give_back(right, turn)
         give_back(handover[0], turn)
     take(handover[0], turns)
-    _store(result, work, mixed * handover[1].load(gl.SliceLayout(1, MIXED))[:, None], HALF, latent)
+    _store(result, work, acc * handover[1].load(gl.SliceLayout(1, ACC))[:, None], HALF, latent)
 
 
 @gluon.jit
-def _store(result, work, mixed, FIRST: gl.constexpr, latent):
-    head = work[1] + gl.arange(0, SIDE, gl.SliceLayout(1, MIXED))[:, None]
-    column = FIRST + gl.arange(0, HALF, gl.SliceLayout(0, MIXED))[None, :]
-    line = part_lines(work[0], head, latent) * result[1]
-    target = result[0] + gl.multiple_of(line, [16, 16]) + column
-    gl.store(target, mixed.to(result[0].dtype.element_ty), head < latent.HEADS)
+def _store(result, work, acc, FIRST: gl.constexpr, latent):
+    head = work[1] + gl.arange(0, SIDE, gl.SliceLayout(1, ACC))[:, None]
+    column = FIRST + gl.arange(0, HALF, gl.SliceLayout(0, ACC))[None, :]
+    index = partial_index(work[0], head, latent) * result[1]
+    target = result[0] + gl.multiple_of(index, [16, 16]) + column
+    gl.store(target, acc.to(result[0].dtype.element_ty), head < latent.HEADS)

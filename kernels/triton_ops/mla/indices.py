@@ -1,7 +1,9 @@
-"""The two sources of indices: a sliding window, and the indexer's choice. `paging.py` has the form.
+"""Listing the keys that each token attends to: a sliding window, or the indexer's top k.
 
     scores      [tokens of a slice, context]: fp32, as integers of the same order
     candidates  the same shape: positions
+
+`paging.py` has the form of the list.
 
 Choosing k needs no sort. Fold a token's scores into 2k lanes, keeping each lane's best. A floor
 that k lanes reach is reached by k scores or more, and by about 1.4k if they are in no order. Those
@@ -14,7 +16,7 @@ import triton.language as tl
 from sluice.kernels.layers import Columns
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.mla.inputs import line_of, source
+from sluice.kernels.triton_ops.mla.inputs import input_slice, token_start
 from sluice.kernels.triton_ops.mla.paging import Paging, context_of, place_of, share_of, slots_at
 from sluice.kernels.triton_ops.tuning import Tile
 
@@ -48,7 +50,10 @@ def _index_scores(
     CONTEXT: tl.constexpr, CHOSEN: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """The grid is tiles of tokens x parts of their contexts. Tokens of one row share a pass."""
+    """Score each token's context with the indexer. Tokens of one row share a pass over its keys.
+
+    The grid is tiles of tokens x parts of their contexts.
+    """
     HEADS: tl.constexpr = triton.next_power_of_2(weights.WIDTH if weights.WIDTH > 16 else 16)
     tile = first_token + tl.program_id(0).to(tl.int64) * TOKENS
     token, lane = tile + tl.arange(0, TOKENS), tl.arange(0, TOKENS * HEADS)
@@ -57,7 +62,7 @@ def _index_scores(
     await_inputs(OVERLAP)
     queries += (owner * weights.WIDTH + head)[:, None] * WIDTH + column
     q = tl.trans(tl.load(queries, (head[:, None] < weights.WIDTH) & (column < WIDTH), 0))
-    weight = tl.load(line_of(weights, owner) + head, head < weights.WIDTH, 0).to(tl.float32)
+    weight = tl.load(token_start(weights, owner) + head, head < weights.WIDTH, 0).to(tl.float32)
     rows = tl.load(paging.token_rows + token, token <= last_token, -1)
     scores += (token - first_token)[None, :] * CONTEXT
 
@@ -69,8 +74,8 @@ def _index_scores(
         for first in range(start, end, KEYS):
             position = first + tl.arange(0, KEYS)
             present = position < end
-            line = place_of(paging, slots_at(paging, table, position, present), WIDTH)
-            k = tl.load(keys + line[:, None] + column, present[:, None] & (column < WIDTH), 0)
+            offset = place_of(paging, slots_at(paging, table, position, present), WIDTH)
+            k = tl.load(keys + offset[:, None] + column, present[:, None] & (column < WIDTH), 0)
             products = tl.maximum(tl.dot(k, q, input_precision="ieee"), 0) * weight[None, :]
             bits = tl.sum(products.reshape([KEYS, TOKENS, HEADS]), 2).to(tl.int32, bitcast=True)
             ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
@@ -117,7 +122,7 @@ def _choose(
 
 @triton.jit
 def _load_scores(scores, position, count):
-    """Whole vectors are read, as a line's length is a multiple of theirs."""
+    """Load scores in whole vectors, which is safe as CONTEXT is a multiple of 16."""
     score = tl.load(scores + position, position < tl.cdiv(count, 16) * 16, LOWEST)
     return tl.where(position < count, score, LOWEST)
 
@@ -144,7 +149,10 @@ def _candidates(scores, candidates, index, count):
 
 @triton.jit
 def _exceeding(pool, value):
-    """A pool is (its first scores, in registers; all scores; its candidates; how many they are)."""
+    """Count the candidates whose scores exceed a value.
+
+    A pool is (its first scores, in registers; all scores; its candidates; how many they are).
+    """
     LANES: tl.constexpr = pool[0].shape[0]
     found = (pool[0] > value).to(tl.int32)
     for first in range(LANES, pool[3], LANES):
@@ -155,7 +163,7 @@ def _exceeding(pool, value):
 
 @triton.jit
 def _pivot(pool, floor, top, CHOSEN: tl.constexpr, SLACK: tl.constexpr):
-    """By bisection, a value that CHOSEN scores reach, and at most SLACK more than that exceed."""
+    """Bisect for a value that CHOSEN scores reach, and at most SLACK more than that exceed."""
     low, high = floor.to(tl.int64), top.to(tl.int64)
     while low < high:
         middle = (low + high + 1) >> 1
@@ -176,7 +184,10 @@ def choose(
     tile: Tile,
     programs: int,
 ) -> None:
-    """`scratch` is the scores and the candidates. Their width must be a multiple of 16."""
+    """Fill `indices` with the slots of each token's best-scored keys.
+
+    `scratch` is the scores and the candidates. Their width must be a multiple of 16.
+    """
     (tokens, chosen), (most, context) = indices.shape, scratch[0].shape
     width, lanes = queries.shape[1] // weights.width, max(triton.next_power_of_2(2 * chosen), 128)
     for first in range(0, tokens, most):
@@ -184,7 +195,7 @@ def choose(
         tiles = triton.cdiv(count, tile.queries)
         parts = min(max(programs // tiles, 1), triton.cdiv(context, 4 * tile.keys))
         launch(
-            _index_scores, (tiles, parts), scratch[0], queries, source(weights), keys, paging,
+            _index_scores, (tiles, parts), scratch[0], queries, input_slice(weights), keys, paging,
             first, first + count - 1, width, context, chosen, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

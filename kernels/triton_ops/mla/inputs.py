@@ -1,4 +1,4 @@
-"""What comes before latent attention and the indexer: norms, ropes and the writes to the pool.
+"""The inputs of latent attention and the indexer: norms, ropes and the writes to the KV pool.
 
 One program takes one token. Inputs are `Columns`, so each comes with its stride and its start.
 """
@@ -16,17 +16,21 @@ from sluice.kernels.triton_ops.step.norm import inverse_rms
 
 
 class InputSlice(NamedTuple):
+    """`Columns` as a kernel's argument, with compile-time sizes."""
+
     of: Tensor
     STRIDE: tl.constexpr
     START: tl.constexpr
     WIDTH: tl.constexpr
 
 
-def source(x: Columns) -> InputSlice:
+def input_slice(x: Columns) -> InputSlice:
     return InputSlice(x.of, *map(tl.constexpr, (x.of.shape[1], x.start, x.width)))
 
 
 class RopeTable(NamedTuple):
+    """The rope's table as a kernel's argument, with compile-time sizes."""
+
     table: Tensor
     WIDTH: tl.constexpr
     INTERLEAVED: tl.constexpr
@@ -37,13 +41,13 @@ def _rope(layer: LatentLayer | Indexer) -> RopeTable:
 
 
 @triton.jit
-def line_of(x, token):
+def token_start(x, token):
     return x.of + token.to(tl.int64) * x.STRIDE + x.START
 
 
 @triton.jit
 def _turn(rope, position, column):
-    """A rotated column is its value times the first result, plus its partner's times the second."""
+    """Find each column's cosine, signed sine and partner column in the rope."""
     HALF: tl.constexpr = rope.WIDTH // 2
     if rope.INTERLEAVED:
         pair, partner, sign = column // 2, column ^ 1, column % 2 * 2 - 1
@@ -63,7 +67,7 @@ def _rotated(first, column, inside, turn):
 def _store_normed(out, x, token, weight, EPS: tl.constexpr):
     column = tl.arange(0, triton.next_power_of_2(x.WIDTH))
     inside = column < x.WIDTH
-    values = tl.load(line_of(x, token) + column, inside, 0).to(tl.float32)
+    values = tl.load(token_start(x, token) + column, inside, 0).to(tl.float32)
     values *= inverse_rms(tl.sum(values * values) / x.WIDTH, EPS)
     tl.store(out + column, values * tl.load(weight + column, inside, 0), inside)
 
@@ -76,7 +80,7 @@ def _norm(out, x, weight, EPS: tl.constexpr, OVERLAP: tl.constexpr):
 
 
 def norm(launch: Launcher, out: Tensor, x: Columns, norm: Norm) -> None:
-    launch(_norm, (out.shape[0],), out, source(x), norm.weight, norm.eps)
+    launch(_norm, (out.shape[0],), out, input_slice(x), norm.weight, norm.eps)
 
 
 @triton.jit
@@ -85,19 +89,19 @@ def _latent_inputs(
     EPS: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     RANK: tl.constexpr = compressed.WIDTH
-    LINE: tl.constexpr = RANK + rope.WIDTH
+    HEAD_DIM: tl.constexpr = RANK + rope.WIDTH
     await_inputs(OVERLAP)
     token = tl.program_id(0)
-    latent += place_of(paging, tl.load(paging.slots + token), LINE)
+    latent += place_of(paging, tl.load(paging.slots + token), HEAD_DIM)
     _store_normed(latent, compressed, token, weight, EPS)
     column = tl.arange(0, triton.next_power_of_2(rope.WIDTH))[None, :]
     inside = column < rope.WIDTH
     turn = _turn(rope, tl.load(paging.positions + token), column)
-    key = _rotated(line_of(rope_key, token), column, inside, turn)
+    key = _rotated(token_start(rope_key, token), column, inside, turn)
     tl.store(latent + RANK + column, key, inside)
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-    first = line_of(queries, token) + (head + 1) * (queries.WIDTH // HEADS) - rope.WIDTH
-    absorbed += (token.to(tl.int64) * HEADS + head) * LINE + RANK + column
+    first = token_start(queries, token) + (head + 1) * (queries.WIDTH // HEADS) - rope.WIDTH
+    absorbed += (token.to(tl.int64) * HEADS + head) * HEAD_DIM + RANK + column
     tl.store(
         absorbed, _rotated(first, column, inside & (head < HEADS), turn), inside & (head < HEADS)
     )
@@ -112,11 +116,12 @@ def latent_inputs(
     heads: LatentHeads,
     paging: Paging,
 ) -> None:
-    """From the queries, the compressed KV and the rope key, write the pool and the rotated part of
-    `absorbed` [tokens, heads * (rank + rope)].
+    """Write the KV pool, and the rotated part of `absorbed` [tokens, heads * (rank + rope)].
+
+    `inputs` are the queries, the compressed KV and the rope key.
     """
     launch(
-        _latent_inputs, (absorbed.shape[0],), absorbed, latent, *map(source, inputs),
+        _latent_inputs, (absorbed.shape[0],), absorbed, latent, *map(input_slice, inputs),
         layer.norm.weight, _rope(layer), paging, layer.norm.eps, heads.queries, num_warps=8,
     )  # fmt: skip
 
@@ -133,8 +138,8 @@ def _index_inputs(
     inside = column < WIDTH
     cos, sin, partner = _turn(rope, tl.load(paging.positions + token), column)
 
-    own = tl.load(line_of(key, token) + column, inside, 0).to(tl.float32)
-    other = tl.load(line_of(key, token) + partner, inside, 0).to(tl.float32)
+    own = tl.load(token_start(key, token) + column, inside, 0).to(tl.float32)
+    other = tl.load(token_start(key, token) + partner, inside, 0).to(tl.float32)
     mean = tl.sum(own) / WIDTH
     own, other = tl.where(inside, own - mean, 0), other - mean
     scale = inverse_rms(tl.sum(own * own) / WIDTH, EPS)
@@ -146,7 +151,7 @@ def _index_inputs(
 
     first = tl.arange(0, triton.next_power_of_2(queries.WIDTH // WIDTH))[:, None] * WIDTH
     present = inside & (first < queries.WIDTH)
-    result = _rotated(line_of(queries, token) + first, column, present, (cos, sin, partner))
+    result = _rotated(token_start(queries, token) + first, column, present, (cos, sin, partner))
     tl.store(rotated + token.to(tl.int64) * queries.WIDTH + first + column, result, present)
 
 
@@ -161,7 +166,7 @@ def index_inputs(
 ) -> None:
     """Write the key to the pool, and the queries to `rotated` [tokens, heads * width]."""
     launch(
-        _index_inputs, (rotated.shape[0],), rotated, keys, source(queries), source(key),
+        _index_inputs, (rotated.shape[0],), rotated, keys, input_slice(queries), input_slice(key),
         indexer.key_norm.weight, indexer.key_bias, _rope(indexer), paging, indexer.key_norm.eps,
         num_warps=8,
     )  # fmt: skip

@@ -13,7 +13,7 @@ from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch
 from sluice.kernels.triton_ops.mla import inputs
 from sluice.kernels.triton_ops.mla.absorb import absorb, expand
-from sluice.kernels.triton_ops.mla.attention import Latent, latent_attention, merge_latent
+from sluice.kernels.triton_ops.mla.attention import LatentSizes, latent_attention, merge_latent
 from sluice.kernels.triton_ops.mla.hopper_attention import hopper_latent
 from sluice.kernels.triton_ops.mla.indices import choose, window
 from sluice.kernels.triton_ops.mla.paging import paging_of
@@ -29,6 +29,8 @@ SLICE_SCORES = 1 << 26  # the indexer makes at most this many scores at a time
 
 
 class TritonLatentOps(CommonOps):
+    """Triton's op set for latent attention."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -63,10 +65,10 @@ class TritonLatentOps(CommonOps):
         rotated = self.buffer("index queries", tokens, queries.width)
         inputs.index_inputs(self.launch, rotated, keys, queries, key, indexer, paging)
         context = triton.cdiv(self.bounds.context, 16) * 16
-        lines = min(max(SLICE_SCORES // context, 1), self.bounds.tokens)
+        height = min(max(SLICE_SCORES // context, 1), self.bounds.tokens)
         scratch = (
-            self.buffer("index scores", lines, context, lines, "int32"),
-            self.buffer("index candidates", lines, context, lines, "int32"),
+            self.buffer("index scores", height, context, height, "int32"),
+            self.buffer("index candidates", height, context, height, "int32"),
         )
         indices = self.buffer("chosen", tokens, min(indexer.chosen, context), dtype="int32")
         tile = tune_index(self.runtime.device, self.dtype, tokens > self.bounds.runs)
@@ -96,12 +98,12 @@ class TritonLatentOps(CommonOps):
             (queries, compressed, rope_key), layer, heads, paging_of(self.tables, batch.pool),
         )  # fmt: skip
         absorb(self.launch, absorbed, queries, layer.up, heads)
-        self.attend(batch, absorbed, absorbed, indices, layer)
+        self.absorbed_attention(batch, absorbed, absorbed, indices, layer)
         out = self.buffer("attention", tokens, heads.queries * heads.value)
         expand(self.launch, out, absorbed, layer.up, heads)
         return out
 
-    def attend(
+    def absorbed_attention(
         self,
         batch: TritonBatch,
         out: Tensor,
@@ -109,19 +111,24 @@ class TritonLatentOps(CommonOps):
         indices: Tensor | None,
         layer: LatentLayer,
     ) -> None:
-        """The part of `latent_attention` that lies in the compressed space."""
+        """Attend from absorbed queries to the compressed KV: the core of `latent_attention`."""
         tokens, heads, tile = batch.shape.tokens, self.heads, self._tile
         programs = tokens * triton.cdiv(heads.queries, tile.queries)
         parts = 1 if self.deterministic else choose_parts(self._programs, programs)
         results = out, None
         if parts > 1:
-            lines, most = tokens * parts * heads.queries, MOST_WAVES * self._programs * tile.queries
+            height, most = (
+                tokens * parts * heads.queries,
+                MOST_WAVES * self._programs * tile.queries,
+            )
             results = (
-                self.buffer("partials", lines, heads.rank, most, "float32"),
-                self.buffer("masses", lines, 1, most, "float32"),
+                self.buffer("partials", height, heads.rank, most, "float32"),
+                self.buffer("masses", height, 1, most, "float32"),
             )
         scale, listed = layer.scale * math.log2(math.e), 0 if indices is None else indices.shape[1]
-        latent = Latent(*map(tl.constexpr, (heads.queries, heads.rank, heads.rope, scale, listed)))
+        latent = LatentSizes(
+            *map(tl.constexpr, (heads.queries, heads.rank, heads.rope, scale, listed))
+        )
         self.launch(
             hopper_latent if tile.hopper else latent_attention, (programs, parts), *results,
             absorbed, batch.pool.pointer(layer.latent), indices, paging_of(self.tables, batch.pool),

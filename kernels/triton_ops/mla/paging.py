@@ -1,6 +1,6 @@
 """Where a token's keys lie, for kernels that take one token at a time over a region of one head.
 
-Indices are [tokens, size] of slots (block * block size + offset). A token's line has one for each
+Indices are [tokens, size] of slots (block * block size + offset). A token has one for each
 position up to its own, or `size` if those are more. Padding is at position 0.
 """
 
@@ -15,6 +15,8 @@ from sluice.kernels.state.tables import Tables
 
 
 class Paging(NamedTuple):
+    """The tables and sizes that map a step's tokens to their slots in the KV pool."""
+
     positions: Pointer
     slots: Pointer
     token_rows: Pointer
@@ -32,7 +34,7 @@ def paging_of(tables: Tables, pool: KvPool) -> Paging:
 
 @triton.jit
 def context_of(paging, token):
-    """The token's block table, and how many positions it may see."""
+    """Find a token's block table, and how many positions it may see."""
     table = paging.blocks + tl.load(paging.token_rows + token) * paging.ROW_BLOCKS
     return table, tl.load(paging.positions + token) + 1
 
@@ -45,13 +47,13 @@ def slots_at(paging, table, position, present):
 
 @triton.jit
 def place_of(paging, slot, WIDTH: tl.constexpr):
-    """In elements, from the region's start in block 0."""
+    """Find a slot's offset in elements, from the region's start in block 0."""
     block = (slot // paging.BLOCK_SIZE).to(tl.int64)
     return block * paging.BLOCK_STRIDE + slot % paging.BLOCK_SIZE * WIDTH
 
 
 @triton.jit
 def share_of(count, part, parts, MULTIPLE: tl.constexpr):
-    """The start and the end of one of several even parts, which may be empty."""
+    """Find the start and the end of one of several even parts of a range, which may be empty."""
     size = (count + parts * MULTIPLE - 1) // (parts * MULTIPLE) * MULTIPLE
     return part * size, tl.minimum(part * size + size, count)

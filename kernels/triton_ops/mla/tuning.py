@@ -14,7 +14,7 @@ SCORE_PROGRAMS = 16  # of the indexer, for each processor
 
 
 def tune_latent(device: Device, heads: LatentHeads, dtype: DType) -> Tile:
-    """A tile's queries are heads of one token."""
+    """Choose latent attention's tile, whose queries are heads of one token."""
     narrow = NUMPY_TYPES[dtype].itemsize == 2
     published = (heads.rank, heads.rope) == (512, 64)
     if device.capability[0] == 9 and narrow and published and heads.queries > 16:
@@ -23,14 +23,14 @@ def tune_latent(device: Device, heads: LatentHeads, dtype: DType) -> Tile:
 
 
 def tune_index(device: Device, dtype: DType, prompts: bool) -> Tile:
-    """A tile's queries are tokens, with all their heads. A step of prompts has several."""
+    """Choose the indexer's tile, whose queries are tokens with all heads: several in prefill."""
     roomy = device.capability[0] == 9 or device.kind == "cpu"
     tokens = 8 // NUMPY_TYPES[dtype].itemsize if prompts and roomy else 1
     return Tile(tokens, 128 // NUMPY_TYPES[dtype].itemsize, 4, 3)
 
 
 def choose_parts(processors: int, programs: int) -> int:
-    """Into how many parts to split each program's keys, so that the last wave is nearly full."""
+    """Choose into how many parts to split each program's keys, to nearly fill the last wave."""
     most = min(max(MOST_WAVES * processors // programs, 1), MOST_PARTS)
     return min(
         range(1, most + 1),

@@ -1,11 +1,11 @@
-"""The experts' linear layers, over the groups of `routing.py`.
+"""The experts' grouped matmuls, over the pairs that `routing.py` lists for each expert.
 
     gated   [pairs, inner]  from  x [tokens, hidden]
     down    [pairs, hidden] from  that, times each pair's weight
 
-A program takes a tile of one expert's pairs past some of its lines. The grid allows for the worst
+A program takes a tile of one expert's pairs past some weight rows. The grid allows for the worst
 spread of tokens, and spare programs end at once. As [chosen, tokens, hidden], the second result is
-partial sums, so the next norm combines the experts. No sum's order depends on the step.
+split-K partials, so the next norm combines the experts. No sum's order depends on the step.
 """
 
 import triton
@@ -28,7 +28,7 @@ def _expert_matmul(
     out, x, token_scales, weight, scales, shared, counts, members, weights, tokens,
     EXPERTS: tl.constexpr, MOST_TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     GATED: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     expert, first, count = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
@@ -37,20 +37,20 @@ def _expert_matmul(
         present = (member < count)[:, None]
         pair = tl.load(members + expert * MOST_TOKENS + member[:, None], present, 0).to(tl.int64)
         source = pair % tokens if GATED else pair
-        lane = tl.program_id(0) * LINES + tl.arange(0, LINES)
-        if GATED:  # a thread holds lines 8 apart, so those are an output's gate and up
-            line = (2 * expert + lane // 8 % 2) * OUTPUTS + (lane // 16 * 8 + lane % 8) % OUTPUTS
+        lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        if GATED:  # a thread holds rows 8 apart, so those are an output's gate and up
+            row = (2 * expert + lane // 8 % 2) * OUTPUTS + (lane // 16 * 8 + lane % 8) % OUTPUTS
         else:
-            line = expert * OUTPUTS + lane % OUTPUTS
+            row = expert * OUTPUTS + lane % OUTPUTS
         result = _product(
-            x + source * INPUTS, present, weight, scales, line, INPUTS, SCALE_BLOCK, COLUMNS,
+            x + source * INPUTS, present, weight, scales, row, INPUTS, SCALE_BLOCK, COLUMNS,
             out.dtype.element_ty.is_fp32(),
         )  # fmt: skip
         if scales is not None:
             result *= tl.load(token_scales + source, present, 0)
         if GATED:
-            gate, up = tl.split(result.reshape([TOKENS, LINES // 16, 2, 8]).permute([0, 1, 3, 2]))
-            result = silu_times(gate, up).reshape([TOKENS, LINES // 2])
+            gate, up = tl.split(result.reshape([TOKENS, ROWS // 16, 2, 8]).permute([0, 1, 3, 2]))
+            result = silu_times(gate, up).reshape([TOKENS, ROWS // 2])
         else:
             result *= tl.load(weights + pair, present, 0)
         output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
@@ -62,7 +62,7 @@ def _expert_matmul(
 
 @triton.jit
 def _find_tile(counts, tile, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
-    """Its expert, its first member, and how many members the expert has."""
+    """Find a tile's expert, its first member, and how many members the expert has."""
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     count = tl.load(counts + expert * COUNT_STRIDE, expert < EXPERTS, 0)
     tiles = tl.cdiv(count, TOKENS)
@@ -74,28 +74,31 @@ def _find_tile(counts, tile, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
 
 @triton.jit
 def _product(
-    x, present, weight, scales, line,
+    x, present, weight, scales, row,
     INPUTS: tl.constexpr, SCALE_BLOCK: tl.constexpr, COLUMNS: tl.constexpr, IN_FP32: tl.constexpr,
 ):  # fmt: skip
-    """[tokens, lines]. Tensor cores want 64 rows on the left, so few tokens go on the right."""
+    """Multiply tokens by weight rows, into [tokens, rows].
+
+    Tensor cores want 64 rows on the left, so few tokens go on the right.
+    """
     FEW: tl.constexpr = x.shape[0] < 64
-    weight += line[:, None].to(tl.int64) * INPUTS
-    total = _either_way(tl.zeros([x.shape[0], line.shape[0]], tl.float32), FEW)
+    weight += row[:, None].to(tl.int64) * INPUTS
+    acc = _either_way(tl.zeros([x.shape[0], row.shape[0]], tl.float32), FEW)
     for first in range(0, INPUTS, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         inside = (column < INPUTS) | (INPUTS % COLUMNS == 0)
-        lines = tl.load(weight + column, inside, 0.0)
+        rows = tl.load(weight + column, inside, 0.0)
         vectors = tl.load(x + column, inside & present, 0.0)
-        left, right = (lines, tl.trans(vectors)) if FEW else (vectors, tl.trans(lines))
+        left, right = (rows, tl.trans(vectors)) if FEW else (vectors, tl.trans(rows))
         if SCALE_BLOCK:  # which is COLUMNS
-            factors = tl.load(scales + line // COLUMNS * (INPUTS // COLUMNS) + first // COLUMNS)
-            total += dot(left, right, None, IN_FP32) * _either_way(factors[None, :], FEW)
+            factors = tl.load(scales + row // COLUMNS * (INPUTS // COLUMNS) + first // COLUMNS)
+            acc += dot(left, right, None, IN_FP32) * _either_way(factors[None, :], FEW)
         else:
-            total = dot(left, right, total, IN_FP32)
-    total = _either_way(total, FEW)
+            acc = dot(left, right, acc, IN_FP32)
+    acc = _either_way(acc, FEW)
     if scales is not None and not SCALE_BLOCK:
-        total *= tl.load(scales + line)[None, :]
-    return total
+        acc *= tl.load(scales + row)[None, :]
+    return acc
 
 
 @triton.jit
@@ -118,22 +121,22 @@ def mix_experts(
 
     def multiply(out: Tensor, x: Input, linear: Linear, plus: Tensor | None) -> None:
         tile = tune_experts(buffer.runtime.device, pairs / count, linear)
-        outputs, lines, inputs = out.shape[1], linear.weight.shape[0] // count, x.shape[1]
-        grid = triton.cdiv(lines, tile.lines), begun + (pairs - begun) // tile.tokens
+        outputs, rows, inputs = out.shape[1], linear.weight.shape[0] // count, x.shape[1]
+        grid = triton.cdiv(rows, tile.rows), begun + (pairs - begun) // tile.tokens
         launch(
             _expert_matmul, grid, out, *with_scales(x), linear.weight, linear.scales, plus, *groups,
-            tokens, count, most, outputs, inputs, lines != outputs, linear.scale_block,
-            tile.tokens, tile.lines, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+            tokens, count, most, outputs, inputs, rows != outputs, linear.scale_block,
+            tile.tokens, tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    def as_input(x: Tensor, linear: Linear, name: str, most_lines: int) -> Input:
+    def as_input(x: Tensor, linear: Linear, name: str, max_height: int) -> Input:
         if linear.scales is None:
             return x
-        quantize(launch, narrow := buffer.in_fp8(x, name, most_lines), x)
+        quantize(launch, narrow := buffer.in_fp8(x, name, max_height), x)
         return narrow
 
     gated = buffer("experts gated", pairs, experts.down.weight.shape[1], most_pairs)
     multiply(gated, as_input(x, experts.gate_up, "fp8", 0), experts.gate_up, None)
-    sums = buffer("experts down", pairs, hidden, most_pairs)
-    multiply(sums, as_input(gated, experts.down, "fp8 pairs", most_pairs), experts.down, shared)
-    return sums.view([chosen, tokens, hidden])
+    partials = buffer("experts down", pairs, hidden, most_pairs)
+    multiply(partials, as_input(gated, experts.down, "fp8 pairs", most_pairs), experts.down, shared)
+    return partials.view([chosen, tokens, hidden])

@@ -1,6 +1,6 @@
 """Choosing each token's experts, and grouping the tokens by expert.
 
-    logits   [SPLITS, tokens, experts] in fp32: partial sums
+    logits   [SPLITS, tokens, experts] in fp32: split-K partials
     weights  [chosen * tokens] in fp32. A token's n-th choice is pair n * tokens + token.
     members  [experts, most tokens]: each expert's pairs, in no order
     counts   [experts, COUNT_STRIDE]: how many they are
@@ -17,14 +17,16 @@ from sluice.kernels.layers import Experts
 from sluice.kernels.runtime.base import Pointer, Tensor, numpy_type
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.linear.split_k import load_sums
+from sluice.kernels.triton_ops.linear.split_k import load_partials
 
 SPLITS = tl.constexpr(4)  # at every size, so that a token's logits do not depend on its step
 COUNT_STRIDE = tl.constexpr(32)  # a cache line each, as every token adds to them at once
 LOWEST = tl.constexpr(-1e30)
 
 
-class Groups(NamedTuple):
+class ExpertPairs(NamedTuple):
+    """The step's (token, choice) pairs, listed by expert, and their routing weights."""
+
     counts: Tensor
     members: Tensor
     weights: Tensor
@@ -33,23 +35,23 @@ class Groups(NamedTuple):
 @triton.jit(do_not_specialize=["tokens"])
 def _router_logits(
     logits, counts, x, router, tokens, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
-    TOKENS: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """It also clears the counts."""
+    """Compute the router's logits as split-K partials, and clear the experts' counts."""
     SHARE: tl.constexpr = (WIDTH + SPLITS * 128 - 1) // (SPLITS * 128) * 128
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    expert, split = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.program_id(2)
+    expert, split = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
     await_inputs(OVERLAP)
     if tl.program_id(0) + split == 0:
         tl.store(counts + expert * COUNT_STRIDE, 0, expert < EXPERTS)
-    total = tl.zeros([TOKENS, LINES], tl.float32)
+    acc = tl.zeros([TOKENS, ROWS], tl.float32)
     for first in range(0, SHARE, COLUMNS):
         column = split * SHARE + first + tl.arange(0, COLUMNS)[None, :]
-        lines = tl.load(router + expert[:, None] % EXPERTS * WIDTH + column, column < WIDTH, 0)
+        rows = tl.load(router + expert[:, None] % EXPERTS * WIDTH + column, column < WIDTH, 0)
         vectors = tl.load(x + token * WIDTH + column, (token < tokens) & (column < WIDTH), 0)
-        total = tl.dot(vectors.to(lines.dtype), tl.trans(lines), total, input_precision="ieee")
+        acc = tl.dot(vectors.to(rows.dtype), tl.trans(rows), acc, input_precision="ieee")
     logits += (split * tokens + token) * EXPERTS + expert[None, :]
-    tl.store(logits, total, (token < tokens) & (expert[None, :] < EXPERTS))
+    tl.store(logits, acc, (token < tokens) & (expert[None, :] < EXPERTS))
 
 
 @triton.jit
@@ -64,7 +66,7 @@ def _route(
     exists = expert < EXPERTS
     await_inputs(OVERLAP)
     if token < tl.load(used):
-        x = load_sums(logits + token * EXPERTS + expert, exists, tokens * EXPERTS, SPLITS)
+        x = load_partials(logits + token * EXPERTS + expert, exists, tokens * EXPERTS, SPLITS)
         if SIGMOID:
             scores = tl.sigmoid(x)
         else:
@@ -87,7 +89,7 @@ def _route(
 
 @triton.jit
 def _places(merit, COUNT: tl.constexpr):
-    """0 for the best, 1 for the next, and COUNT for all that are not among so many."""
+    """Rank the best COUNT merits from 0 on. All others get COUNT."""
     index = tl.arange(0, merit.shape[0])
     place = tl.full(merit.shape, COUNT, tl.int32)
     for turn in tl.static_range(COUNT):
@@ -108,10 +110,12 @@ def _in_best_groups(merit, group, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.conste
     return tl.max(tl.where(kept, table, -float("inf")), 0)
 
 
-def route(launch: Launcher, buffer: Buffers, x: Tensor, experts: Experts, used: Pointer) -> Groups:
+def route(
+    launch: Launcher, buffer: Buffers, x: Tensor, experts: Experts, used: Pointer
+) -> ExpertPairs:
     (tokens, width), routing, most = x.shape, experts.routing, buffer.most_tokens
     count, chosen = routing.experts, routing.chosen
-    groups = Groups(
+    groups = ExpertPairs(
         buffer("counts", count, COUNT_STRIDE.value, count, "int32"),
         buffer("members", count, most, count, "int32"),
         buffer("pair weights", chosen * tokens, 1, chosen * most, "float32"),

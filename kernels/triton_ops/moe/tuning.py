@@ -19,6 +19,6 @@ EXPERT_TILES = {
 def tune_experts(device: Device, load: float, linear: Linear) -> MatmulTile:
     tile = next(tile for most, tile in EXPERT_TILES.items() if load <= most)
     itemsize = numpy_type(linear.weight).itemsize
-    if tile.lines > 128 and (device.capability[0] != 9 or linear.scale_block or itemsize == 4):
-        tile = replace(tile, lines=128, stages=3)  # for less shared memory, or a second sum
+    if tile.rows > 128 and (device.capability[0] != 9 or linear.scale_block or itemsize == 4):
+        tile = replace(tile, rows=128, stages=3)  # for less shared memory, or a second sum
     return replace(tile, columns=linear.scale_block or tile.columns // itemsize)

@@ -2,7 +2,7 @@
 
     logits, adjusted  [runs, vocabulary]
     biases            [rows, MAX_LOGIT_BIAS, 2]: an id and its bias
-    masks             [lines, vocabulary / 32]: a bit a token; mask_indices [runs] picks one, or -1
+    masks             [runs, vocabulary / 32]: a bit a token; mask_indices [runs] picks one, or -1
 
 A program has one chunk of the vocabulary. It scans the row's biases and tokens for those that fall
 in its chunk, and scatters them there, with its own output as the scratch. So penalties keep no
@@ -70,9 +70,9 @@ def adjust(
         if tl.load(row + ROW_LENGTH) < tl.load(row + ROW_MIN_LENGTH):
             for column in range(ROW_STOP_IDS, ROW_WIDTH):
                 x = tl.where(ids == tl.load(row + column), TOO_EARLY, x)
-        line = tl.load(mask_indices + run)
-        if line >= 0:
-            words = tl.load(masks + line * ((VOCAB + 31) // 32) + ids // 32, inside, 0)
+        mask = tl.load(mask_indices + run)
+        if mask >= 0:
+            words = tl.load(masks + mask * ((VOCAB + 31) // 32) + ids // 32, inside, 0)
             x = tl.where((words >> (ids % 32)) & 1 != 0, x, FLOOR)
         tl.store(adjusted + ids, x, inside)
 

@@ -1,4 +1,4 @@
-"""What a filter's pivot keeps of each chunk. Of the logits equal to it, the lowest ids are kept.
+"""The mass that top-k, top-p and min-p keep in each chunk. Ties at the pivot go to the lowest ids.
 
 kept  [runs, 2, chunks]: a chunk's mass above the pivot, relative to its best logit, and its ties
 """
@@ -20,7 +20,7 @@ from sluice.kernels.triton_ops.sampling.logits import (
 
 @triton.jit
 def kept_of(kept, run, VOCAB: tl.constexpr):
-    """Where the chunks' masses begin, and where their numbers of ties do."""
+    """Point to a run's kept masses, and to its numbers of ties, each by chunk."""
     CHUNKS: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
     masses = kept + 2 * run * CHUNKS
     return masses, masses + CHUNKS
@@ -30,7 +30,7 @@ def kept_of(kept, run, VOCAB: tl.constexpr):
 def take_ties(
     source, kept, cuts, run, chunk_best, scale, VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr
 ):
-    """The log of each chunk's kept mass, and the finished cut."""
+    """Share the kept ties out among the chunks. Return each one's log mass, and the final cut."""
     chunk = tl.arange(0, PADDED_CHUNKS)
     masses, ties = kept_of(kept, run, VOCAB)
     mass = tl.load(masses + chunk, chunk * CHUNK < VOCAB, 0.0)

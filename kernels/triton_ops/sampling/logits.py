@@ -67,7 +67,7 @@ def clamp(x, present):
 
 @triton.jit
 def is_finite(chunk_best):
-    """As `draw.is_finite`, from each chunk's best of the model's clamped logits."""
+    """Tell what `draw.is_finite` does, from each chunk's best of the model's clamped logits."""
     return tl.abs(tl.max(chunk_best)) < -FLOOR
 
 
@@ -77,9 +77,12 @@ def weight_of(x, best, scale):
 
 
 @triton.jit
-def add_up(weights, EXACT: tl.constexpr):
-    """EXACT adds whole numbers, whose sum is the same in any order. It must be under 2 ** 23."""
-    if EXACT:
+def add_up(weights, DETERMINISTIC: tl.constexpr):
+    """Sum the weights. If DETERMINISTIC, in fixed point, so that the order does not matter.
+
+    The sum must then be under 2 ** 23.
+    """
+    if DETERMINISTIC:
         return tl.sum((weights * 2.0**40).to(tl.int64)).to(tl.float32) * 2.0**-40
     else:
         return tl.sum(weights)
@@ -87,7 +90,7 @@ def add_up(weights, EXACT: tl.constexpr):
 
 @triton.jit
 def row_of(rows, runs, run):
-    """The host stages `runs`, so a kernel may call this before it awaits its inputs."""
+    """Point to a run's row. The host stages `runs`, so this may come before `await_inputs`."""
     return rows + tl.load(runs + run * RUN_WIDTH + RUN_ROW) * ROW_WIDTH
 
 
@@ -103,7 +106,7 @@ def store_float(address, value):
 
 @triton.jit
 def sampling_of(row):
-    """Whether the row is greedy, whether it is filtered, and one over its temperature."""
+    """Read whether a row is greedy, whether it is filtered, and one over its temperature."""
     temperature = load_float(row + ROW_TEMPERATURE)
     narrowed = (tl.load(row + ROW_TOP_K) > 0) | (load_float(row + ROW_TOP_P) < 1)
     narrowed |= load_float(row + ROW_MIN_P) > 0
@@ -114,7 +117,7 @@ def sampling_of(row):
 
 @triton.jit
 def summary_of(summary, run, WHICH: tl.constexpr, VOCAB: tl.constexpr):
-    """Where the chunks' best logits begin, and where their masses do."""
+    """Point to a run's best logits, and to its masses, each by chunk."""
     CHUNKS: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
     bests = summary + (4 * run + 2 * WHICH) * CHUNKS
     return bests, bests + CHUNKS
@@ -138,5 +141,5 @@ def load_cut(cuts, run):
 
 @triton.jit
 def is_kept(x, ids, cut):
-    """A cut is a pivot, and the last id that is kept among the logits equal to it."""
+    """Tell which logits pass a cut: a pivot, and the last id kept among those equal to it."""
     return (x > cut[0]) | ((x == cut[0]) & (ids <= cut[1]))

@@ -1,7 +1,7 @@
-"""Logprobs: a token's, the best alternatives', and the kernel that scores a prompt's tokens.
+"""A token's logprob and the top logprobs, and the kernel that computes a prompt's logprobs.
 
-    logits   [lines, vocabulary]: a slice of the step's tokens, from `first` on
-    targets  [tokens, 2]: the prompt's next token, or -1; and how many alternatives to list
+    logits   [slice, vocabulary]: a slice of the step's tokens, from `first` on
+    targets  [tokens, 2]: the prompt's next token, or -1; and how many top logprobs to list
     scores   [tokens, Drawn.WIDTH]
 
 A softmax is (best logit, one over the temperature, log of the total mass, cut).
@@ -38,7 +38,7 @@ LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)
 def score(
     logits, unused, targets, scores, first,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
-    EXACT: tl.constexpr = False,
+    DETERMINISTIC: tl.constexpr = False,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     index = first + tl.program_id(0)
@@ -54,40 +54,40 @@ def score(
             x = load_logits(source, ids, ids < VOCAB)
             here, peak = tl.arange(0, PADDED_CHUNKS) == chunk, tl.max(x)
             chunk_best = tl.where(here, peak, chunk_best)
-            mass = tl.log(add_up(weight_of(x, peak, 1.0), EXACT))
+            mass = tl.log(add_up(weight_of(x, peak, 1.0), DETERMINISTIC))
             chunk_mass = tl.where(here, mass, chunk_mass)
             ahead += ((x > own) | ((x == own) & (ids < target))).to(tl.int32)
-        line = scores + index * DRAWN_WIDTH
-        tl.store(line + DRAWN_TOKEN, tl.where(is_finite(chunk_best), target, NON_FINITE))
-        tl.store(line + DRAWN_RANK, 1 + tl.sum(ahead))
+        entry = scores + index * DRAWN_WIDTH
+        tl.store(entry + DRAWN_TOKEN, tl.where(is_finite(chunk_best), target, NON_FINITE))
+        tl.store(entry + DRAWN_RANK, 1 + tl.sum(ahead))
         report(
-            line, source, target, tl.load(targets + 2 * index + 1), chunk_best, chunk_mass,
-            1.0, (ABSENT, 0), VOCAB, PADDED_CHUNKS, EXACT,
+            entry, source, target, tl.load(targets + 2 * index + 1), chunk_best, chunk_mass,
+            1.0, (ABSENT, 0), VOCAB, PADDED_CHUNKS, DETERMINISTIC,
         )  # fmt: skip
 
 
 @triton.jit
 def report(
-    line, source, token, alternatives, chunk_best, chunk_mass, scale, cut,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, EXACT: tl.constexpr = False,
+    entry, source, token, top_logprobs, chunk_best, chunk_mass, scale, cut,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, DETERMINISTIC: tl.constexpr = False,
 ):  # fmt: skip
-    """Write a token's logprob and the top logprobs into a line of `drawn` or `scores`."""
+    """Write a token's logprob and the top logprobs into an entry of `drawn` or `scores`."""
     best = tl.max(chunk_best)
-    mass = add_up(tl.exp((chunk_best - best) * scale + chunk_mass), EXACT)
+    mass = add_up(tl.exp((chunk_best - best) * scale + chunk_mass), DETERMINISTIC)
     softmax = best, scale, tl.log(mass), cut
     own = load_logits(source, token, token >= 0)
-    tl.store(line + DRAWN_LOGPROB, _logprob_bits(own, token, softmax))
+    tl.store(entry + DRAWN_LOGPROB, _logprob_bits(own, token, softmax))
 
     # Take the best token that is left, and lower its chunk's best to the next one there.
     last_logit, last_token = best, -1
-    for rank in range(alternatives):
+    for rank in range(top_logprobs):
         chunk = tl.argmax(chunk_best, 0)
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
         x = load_logits(source, ids, ids < VOCAB)
         x = tl.where((x < last_logit) | ((x == last_logit) & (ids > last_token)), x, ABSENT)
         last_logit, last_token = tl.max(x), chunk * CHUNK + tl.argmax(x, 0)
-        tl.store(line + DRAWN_TOP_TOKENS + rank, last_token)
-        tl.store(line + DRAWN_TOP_LOGPROBS + rank, _logprob_bits(last_logit, last_token, softmax))
+        tl.store(entry + DRAWN_TOP_TOKENS + rank, last_token)
+        tl.store(entry + DRAWN_TOP_LOGPROBS + rank, _logprob_bits(last_logit, last_token, softmax))
         runner_up = tl.max(tl.where(ids == last_token, ABSENT, x))
         chunk_best = tl.where(tl.arange(0, PADDED_CHUNKS) == chunk, runner_up, chunk_best)
 

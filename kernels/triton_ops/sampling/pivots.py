@@ -19,11 +19,11 @@ import triton.language as tl
 
 from sluice.kernels.triton_ops.sampling.logits import ABSENT, GROUP, load_logits, weight_of
 
-ROUND_BITS = 3  # of a key, that a round settles. With more, a round is bound by arithmetic
+ROUND_BITS = 3  # of a key, that a round decides. With more, a round is bound by arithmetic
 WAYS = tl.constexpr(1 << ROUND_BITS)
 TILE = tl.constexpr(64)  # groups in one pass of a loop
 NEAR = tl.constexpr(2**24 - 1)  # keys from a value to a quarter of it
-LINE = tl.constexpr(4)  # values that a thread loads at once, and adds up before any others
+VECTOR = tl.constexpr(4)  # values that a thread loads at once, and adds up before any others
 SIGN = tl.constexpr(-(2**31))
 
 
@@ -40,7 +40,10 @@ def value_of(key):
 
 @triton.jit
 def close(pile, bracket, goal, SIZE: tl.constexpr):
-    """All the rounds, in one program. Most pivots are near the best, so the first looks there."""
+    """Narrow a bracket until it is closed, in one program.
+
+    Most pivots are near the best logit, so the first round looks there.
+    """
     low, high, above = bracket
     start = tl.maximum(low, high - (NEAR >> goal[3] << goal[3]))
     while low < high:
@@ -52,13 +55,13 @@ def close(pile, bracket, goal, SIZE: tl.constexpr):
 
 @triton.jit
 def marks(start, high, goal):
-    """The values that a round tries."""
+    """List the values that a round tries."""
     return value_of(start + tl.arange(0, WAYS) * _step(start, high, goal[3]))
 
 
 @triton.jit
 def narrow(bracket, start, weights, goal):
-    """The bracket that is left, given the weight above each mark."""
+    """Narrow a bracket, given the weight above each mark."""
     low, high, above = bracket
     _, _, target, spare = goal
     step, passed = _step(start, high, spare), tl.sum((weights >= target).to(tl.int32))
@@ -75,17 +78,21 @@ def _step(start, high, spare):
 
 @triton.jit
 def weigh(pile, values, goal, part, PARTS: tl.constexpr, SIZE: tl.constexpr):
-    """The weight above each of the values, in one of the pile's parts."""
+    """Sum the weight above each of the values, in one of the pile's parts."""
     source, listed, count = pile
-    LINES: tl.constexpr = TILE * GROUP // LINE
-    line = tl.arange(0, LINES)[None, :, None]
-    sums = tl.zeros([values.shape[0], LINES], tl.float32)
+    VECTORS: tl.constexpr = TILE * GROUP // VECTOR
+    vector = tl.arange(0, VECTORS)[None, :, None]
+    sums = tl.zeros([values.shape[0], VECTORS], tl.float32)
     for first in range(part * TILE, count, PARTS * TILE):
-        group = first + line // (GROUP // LINE)
+        group = first + vector // (GROUP // VECTOR)
         present = group < count
         if listed is not None:
             group = tl.load(listed + group, present, 0)
-        ids = group * GROUP + line % (GROUP // LINE) * LINE + tl.arange(0, LINE)[None, None, :]
+        ids = (
+            group * GROUP
+            + vector % (GROUP // VECTOR) * VECTOR
+            + tl.arange(0, VECTOR)[None, None, :]
+        )
         if listed is not None:
             x = load_logits(source, ids, present & (ids < SIZE))
         else:

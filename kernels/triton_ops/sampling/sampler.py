@@ -1,12 +1,12 @@
 """The seeded sampler, which `draw.py` defines. Greedy, filtered and plain rows share its launches.
 
-adjust        adjusted rows only: their logits, changed, in fp32
-_summarize    every chunk of every row, in one read of the logits
-find_cuts     filtered rows only: the pivot of min-p, top-k and top-p
-share_round   flat filtered rows only: the search for the pivot on many SMs, a launch a round
-_weigh_kept   filtered rows only: each chunk's mass above the pivot, and its ties
-_draw         a chunk, a token within it, and its logprob; with no speculation, the row's new state
-settle        with speculation: the rows' new state, and their drafts
+adjust         adjusted rows only: their logits, changed, in fp32
+_summarize     every chunk of every row, in one read of the logits
+find_cuts      filtered rows only: the pivot of min-p, top-k and top-p
+share_round    flat filtered rows only: the search for the pivot on many SMs, a launch a round
+_weigh_kept    filtered rows only: each chunk's mass above the pivot, and its ties
+_draw          a chunk, a token within it, and its logprob; with no speculation, the row's new state
+append_tokens  with speculation: the rows' new state, and their drafts
 
 The kernels for adjusted and for filtered rows are launched only in a step that has such a row.
 """
@@ -45,8 +45,8 @@ from sluice.kernels.triton_ops.sampling.pivots import ROUND_BITS, WAYS
 from sluice.kernels.triton_ops.sampling.top_filter import SHARE, find_cuts, share_round
 from sluice.kernels.triton_ops.step.append_tokens import (
     append,
+    append_tokens,
     load_endings,
-    settle,
     store_progress,
 )
 from sluice.kernels.triton_ops.step.columns import (
@@ -75,7 +75,7 @@ SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widene
 @triton.jit
 def _summarize(
     logits, adjusted, summary, peaks, maxima, rows, runs,
-    VOCAB: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
+    VOCAB: tl.constexpr, DETERMINISTIC: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     chunk, run = tl.program_id(0), tl.program_id(1)
     GROUPS: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
@@ -88,7 +88,7 @@ def _summarize(
     x = load_logits(source, ids, ids < VOCAB)
     group_best = tl.max(x, 1)
     best = tl.max(group_best)
-    mass = tl.log(add_up(weight_of(x, best, scale), EXACT))
+    mass = tl.log(add_up(weight_of(x, best, scale), DETERMINISTIC))
     bests, masses = summary_of(summary, run, DRAWN, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -101,7 +101,7 @@ def _summarize(
             peak = tl.max(x)
             tl.store(peaks + run * tl.num_programs(0) + chunk, peak)
         if mode == MODE_RAW:
-            best, mass = peak, tl.log(add_up(weight_of(x, peak, 1.0), EXACT))
+            best, mass = peak, tl.log(add_up(weight_of(x, peak, 1.0), DETERMINISTIC))
     bests, masses = summary_of(summary, run, REPORTED, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -133,7 +133,7 @@ def _weigh_kept(
 def _draw(
     logits, adjusted, summary, peaks, cuts, kept, rows, runs, tokens, drawn,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, CONTEXT: tl.constexpr,
-    SETTLES: tl.constexpr, EXACT: tl.constexpr, OVERLAP: tl.constexpr,
+    APPENDS: tl.constexpr, DETERMINISTIC: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0)
     row, own = row_of(rows, runs, run), runs + run * RUN_WIDTH
@@ -148,10 +148,10 @@ def _draw(
     chunk_peak = tl.load(peaks + run * chunks + chunk, chunk < chunks, ABSENT)
     live, length = tl.load(row + ROW_DONE) == 0, tl.load(row + ROW_LENGTH)
     computed, endings = tl.load(row + ROW_COMPUTED) + count, load_endings(row)
-    mode, alternatives = tl.load(row + ROW_MODE), tl.load(row + ROW_TOP_LOGPROBS)
+    mode, top_logprobs = tl.load(row + ROW_MODE), tl.load(row + ROW_TOP_LOGPROBS)
     source = source_of(logits, adjusted, row, run, VOCAB)
     greedy, filtered, scale = sampling_of(row)
-    tl.debug_barrier()  # every thread must have read the row before one of them settles it
+    tl.debug_barrier()  # every thread must have read the row before one of them changes it
     finite = is_finite(tl.where(source[2], chunk_peak, chunk_best))
     if live & finite & (computed == length):
         cut = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.int32)
@@ -172,17 +172,17 @@ def _draw(
         tl.store(drawn + DRAWN_TOKEN, token)
 
         report(
-            drawn, (source[0], source[1], source[2] & (mode != MODE_RAW)), token, alternatives,
+            drawn, (source[0], source[1], source[2] & (mode != MODE_RAW)), token, top_logprobs,
             report_best, tl.where(mode == MODE_PROCESSED, chunk_mass, report_mass),
             tl.where(mode == MODE_RAW, 1.0, scale),
             (tl.where(mode == MODE_PROCESSED, cut[0], ABSENT), cut[1]),
-            VOCAB, PADDED_CHUNKS, EXACT,
+            VOCAB, PADDED_CHUNKS, DETERMINISTIC,
         )  # fmt: skip
-        if SETTLES:
+        if APPENDS:
             store_progress(row, length, length + 1, append(tokens, length, token, endings, drawn))
     else:
         tl.store(drawn + DRAWN_TOKEN, tl.where(live & ~finite, NON_FINITE, -1))
-        if SETTLES:
+        if APPENDS:
             tl.store(row + ROW_COMPUTED, computed, live)
             tl.store(row + ROW_DONE, 1, live & ~finite)
 
@@ -202,6 +202,8 @@ def _gumbel(row, index, position, LEVEL: tl.constexpr):
 
 
 class Sampler:
+    """Launches the kernels for sampling and prompt logprobs, and owns their scratch buffers."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -212,7 +214,9 @@ class Sampler:
         dtype: DType,
         deterministic: bool = False,
     ) -> None:
-        self.exact = deterministic  # so that scoring, laid out otherwise, finds the same masses
+        self.deterministic = (
+            deterministic  # so that scoring, laid out otherwise, finds the same masses
+        )
         self.launch = launch
         self.tables = tables
         self.context = bounds.context
@@ -232,21 +236,29 @@ class Sampler:
         self.kept = runtime.zeros([bounds.runs, 2, self.chunks], "float32")
 
     def __call__(self, logits: Tensor, filtered: bool, adjusted: bool = True) -> None:
-        """The flags say whether any row may be so. An adjusted one may need more rounds."""
+        """Draw each due run's token, and append it to its row.
+
+        The flags say whether any row may be filtered or adjusted. The latter may need more rounds.
+        """
         (count, vocab), launch = logits.shape, self.launch
         rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
-        inputs, exact = (logits, self.adjusted, self.summary, self.peaks), self.exact
-        launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab, exact)
+        inputs, deterministic = (
+            (logits, self.adjusted, self.summary, self.peaks),
+            self.deterministic,
+        )
+        launch(
+            _summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab, deterministic
+        )
         if filtered:
             self._filter(logits, adjusted)
         launch(
             _draw, (count,), *inputs, self.cuts, self.kept, rows, runs, tokens, drawn,
-            vocab, self.padded_chunks, self.context, SETTLES=not self.speculation.tokens,
-            EXACT=exact, num_warps=8,
+            vocab, self.padded_chunks, self.context, APPENDS=not self.speculation.tokens,
+            DETERMINISTIC=deterministic, num_warps=8,
         )  # fmt: skip
         if self.speculation.tokens:
             launch(
-                settle, (count,), rows, runs, tokens, drawn, self.context, *self.speculation,
+                append_tokens, (count,), rows, runs, tokens, drawn, self.context, *self.speculation,
                 num_warps=8,
             )  # fmt: skip
 
@@ -261,7 +273,7 @@ class Sampler:
         count, vocab = logits.shape
         self.launch(
             score, (count,), logits, self.adjusted, *self._pointers("targets", "scores"), first,
-            vocab, self.padded_chunks, EXACT=self.exact, num_warps=8,
+            vocab, self.padded_chunks, DETERMINISTIC=self.deterministic, num_warps=8,
         )  # fmt: skip
 
     def _filter(self, logits: Tensor, adjusted: bool) -> None:

@@ -4,7 +4,7 @@
     maxima  [runs, groups]: the best logit in each group of 32 tokens
     listed  [runs, groups]: scratch for the groups that can matter
     cuts    [runs, CUT_WIDTH]: the pivot, how many of its ties are kept, and the search for both.
-            `kept.py` adds the id of the last of those ties
+            `kept_counts.py` adds the id of the last of those ties
     shares  [runs, programs, WAYS]: scratch for what each program of a shared round has weighed
 
 Top-k searches by count, and top-p by mass (`pivots.py`). The same search over the maxima alone
@@ -136,12 +136,14 @@ def share_round(
         bracket = low, high, load_float(cuts + ABOVE)
         cut = load_float(cuts + CUT_PIVOT), load_float(cuts + CUT_TIES)
         weights = weigh(pile, marks(low, high, goal), goal, share, SHARES, VOCAB)
-        line = shares + run * SHARES * WAYS + tl.arange(0, WAYS)
-        tl.store(line + share * WAYS, weights)
+        scratch = shares + run * SHARES * WAYS + tl.arange(0, WAYS)
+        tl.store(scratch + share * WAYS, weights)
         tl.debug_barrier()  # all threads have stored before one of them says so
         if tl.atomic_add(cuts + ARRIVED, 1, sem="acq_rel") == SHARES - 1:  # the last one finishes
             every = tl.arange(0, PADDED_SHARES)[:, None]
-            parts = tl.load(line[None, :] + every * WAYS, every < SHARES, 0.0, cache_modifier=".cg")
+            parts = tl.load(
+                scratch[None, :] + every * WAYS, every < SHARES, 0.0, cache_modifier=".cg"
+            )
             _save(cuts, cut, narrow(bracket, low, tl.sum(parts, 0), goal), goal)
             tl.store(cuts + ARRIVED, 0)
 
@@ -154,7 +156,7 @@ def _goal(by_count, count, mass, best, scale, spare):
 
 @triton.jit
 def _tighten(cut, bracket, goal):
-    """The stricter of a cut, as (pivot, how many of its ties are kept), and a closed search's."""
+    """Take the stricter of a cut, as (pivot, how many ties are kept), and a closed search's."""
     pivot = value_of(bracket[1])
     each = tl.maximum(weight_of(pivot, goal[0], goal[1]), 1e-30)
     ties = tl.ceil(tl.div_rn(goal[2] - bracket[2], each))
@@ -174,7 +176,10 @@ def _save(cuts, cut, bracket, goal):
 
 @triton.jit
 def _list_groups(listed, maxima, bound, GROUPS: tl.constexpr):
-    """Each lane lists the groups that it has looked at, so only the lanes' totals need a scan."""
+    """List the groups whose maximum is above a bound, and return how many they are.
+
+    Each lane lists the groups that it has looked at, so only the lanes' totals need a scan.
+    """
     lane = tl.arange(0, LANES)
     found = tl.zeros([LANES], tl.int32)
     for first in tl.static_range(0, GROUPS, LANES):

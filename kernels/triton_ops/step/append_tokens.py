@@ -1,7 +1,7 @@
-"""The end of a step: each row takes its draws, and drafts its next tokens as `drafts.py` defines.
+"""The end of a step: append each row's draws, check its drafts, and make new ones (`drafts.py`).
 
 One program has a row's first run, and with it the runs of its drafts. With no speculation a row
-has one run, so the kernel that draws its token also settles it, from the same parts.
+has one run, so the kernel that draws its token also appends it, from the same parts.
 """
 
 import triton
@@ -33,7 +33,7 @@ SCAN = tl.constexpr(2048)  # tokens in one pass of the search
 
 
 @triton.jit
-def settle(
+def append_tokens(
     rows, runs, tokens, drawn, CONTEXT: tl.constexpr,
     DRAFTS: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -48,19 +48,19 @@ def settle(
         draws = computed == length
         goes_on = draws
         for offset in range(tl.load(run + RUN_DRAFTS) + 1):
-            line = drawn + offset * DRAWN_WIDTH
-            token, guess = tl.load(line + DRAWN_TOKEN), tl.load(tokens + length, goes_on, -1)
+            entry = drawn + offset * DRAWN_WIDTH
+            token, guess = tl.load(entry + DRAWN_TOKEN), tl.load(tokens + length, goes_on, -1)
             tl.debug_barrier()  # every thread must have read what one of them now changes
             if (token == NON_FINITE) & (goes_on | (offset == 0)):  # a wrong draft's does no harm
                 finish, goes_on = FINISH_STOP, token != NON_FINITE
             elif goes_on:
-                finish = append(tokens, length, token, endings, line)
+                finish = append(tokens, length, token, endings, entry)
                 computed = length
                 length += 1
                 goes_on = (token == guess) & (finish == 0)
-                tl.store(line + DRAWN_GUESSED, tl.where(goes_on & (offset == 0), 1, 0))
+                tl.store(entry + DRAWN_GUESSED, tl.where(goes_on & (offset == 0), 1, 0))
             else:
-                tl.store(line + DRAWN_TOKEN, -1)
+                tl.store(entry + DRAWN_TOKEN, -1)
         store_progress(row, computed, length, finish)
         if DRAFTS > 0:  # noqa: SIM102 (a constant, and then a value on the device)
             if draws:
@@ -75,13 +75,13 @@ def load_endings(row):
 
 
 @triton.jit
-def append(tokens, length, token, endings, line):
-    """Returns how the token finishes its row, and writes that to its line of `drawn` too."""
+def append(tokens, length, token, endings, entry):
+    """Append a token to its row. Return its `Finish`, and write that to its entry of `drawn`."""
     limit, stop_ids = endings
     tl.store(tokens + length, token)
     finish = tl.where(length + 1 == limit, FINISH_LENGTH, 0)
     finish = tl.where(tl.max((stop_ids == token).to(tl.int32)) > 0, FINISH_STOP, finish)
-    tl.store(line + DRAWN_FINISH, finish)
+    tl.store(entry + DRAWN_FINISH, finish)
     return finish
 
 

@@ -24,7 +24,7 @@ def _gather(
 
 
 def gather(launch: Launcher, out: Tensor, source: Tensor, table: Table, column: int = 0) -> None:
-    """out[i] = source[table[i, column]]"""
+    """Gather out[i] = source[table[i, column]]."""
     launch(_gather, _grid(out), out, source, table.pointer, table.shape[1], column, out.shape[1])
 
 
@@ -58,7 +58,7 @@ def _gate(out, x, WIDTH: tl.constexpr, OVERLAP: tl.constexpr):
 
 
 def gate(launch: Launcher, out: Tensor, x: Tensor) -> None:
-    """out [tokens, width] = silu(gate) * up, from x [tokens, gate | up]."""
+    """Compute out [tokens, width] = silu(gate) * up, from x [tokens, gate | up]."""
     launch(_gate, _grid(out), out, x, out.shape[1])
 
 

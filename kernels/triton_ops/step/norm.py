@@ -8,12 +8,12 @@ from sluice.kernels.ops import Input, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.quantize import store_token, warps_for, with_scales
-from sluice.kernels.triton_ops.linear.split_k import load_sums, splits_of
+from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
 
 
 @triton.jit
 def inverse_rms(mean_square, EPS: tl.constexpr):
-    """NaN if the squares overflowed, as `Norm` asks."""
+    """Compute one over the RMS, or NaN if the squares overflowed, as `Norm` asks."""
     return tl.where(mean_square < float("inf"), tl.rsqrt(mean_square + EPS), float("nan"))
 
 
@@ -29,7 +29,7 @@ def _add_norm(
     offset = tl.program_id(0).to(tl.int64) * WIDTH + column
     total = tl.load(residual + offset, inside, 0).to(tl.float32)
     if x is not None:
-        total += load_sums(x + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
+        total += load_partials(x + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
         tl.store(residual + offset, total, inside)
     normed = total * inverse_rms(tl.sum(total * total) / WIDTH, EPS) * scale
     store_token(out + offset, scales, normed, inside)

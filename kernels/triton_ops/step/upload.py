@@ -26,6 +26,8 @@ def _scatter(tables, writes, count, BLOCK: tl.constexpr):
 
 
 class Uploader:
+    """Sends the tables' queued writes to the device, through a ring of pinned buffers."""
+
     def __init__(self, device: Device, tables: Tables) -> None:
         self.tables = tables
         # The host runs ahead, so a pinned buffer is reused only once its event says it was read.

@@ -1,4 +1,4 @@
-"""The decoder with dense attention: Llama, Qwen2, Qwen3 and ERNIE 4.5, with or without experts.
+"""Grouped-query attention: Llama, Qwen2, Qwen3 and ERNIE 4.5, with or without experts.
 
 The families differ only in their biases, a norm on queries and keys, and how the rope pairs its
 inputs. `ModelConfig` has a switch for each.
@@ -15,6 +15,8 @@ from sluice.shared.model.config import ModelConfig
 
 
 class GqaLayer(DecoderLayer):
+    """A decoder layer with grouped-query attention."""
+
     def __init__(
         self, name: str, config: ModelConfig, params: Parameters, layout: CacheLayout, rope: Tensor
     ) -> None:
@@ -42,11 +44,13 @@ class GqaLayer(DecoderLayer):
     def self_attention(
         self, ops: Ops, batch: Batch, residual: Tensor, x: SplitKPartials | None
     ) -> Tensor:
-        """x is the last layer's output, which has yet to be added to the residual."""
+        """Add x, the previous layer's output, to the residual, and return attention on its norm."""
         x = ops.add_norm(residual, x, self.input_norm, self.qkv)
         queries = ops.rope_kv(batch, ops.linear_partials(x, self.qkv), self.attention)
         return ops.attention(batch, queries, self.attention)
 
 
 class GqaModel(DecoderModel):
+    """A decoder with grouped-query attention."""
+
     layer_class = GqaLayer

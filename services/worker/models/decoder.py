@@ -20,7 +20,10 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class DecoderLayer:
-    """All of a layer but its attention, whose result is `attended` wide."""
+    """A layer's norms, output projection and MLP. A subclass adds `self_attention`.
+
+    `attended` is the width of that attention's result.
+    """
 
     def __init__(self, scope: Scope, attended: int) -> None:
         config, hidden = scope.config, scope.config.hidden_size
@@ -31,15 +34,18 @@ class DecoderLayer:
 
     @property
     def kind(self) -> tuple[bool, ...]:
-        """Layers of one kind launch the same kernels."""
+        """A key that is equal for layers that launch the same kernels."""
         return self.output.scales is None, *self.mlp.kind
 
     def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> SplitKPartials:
+        """Apply the output projection, the norm and the MLP to attention's result."""
         x = ops.linear_partials(attended, self.output)
         return self.mlp.forward(ops, ops.add_norm(residual, x, self.mlp_norm, self.mlp.reader))
 
 
 class DecoderModel:
+    """A decoder's weights and its forward pass. A subclass names the class of its layers."""
+
     layer_class: type[Any]  # a `DecoderLayer` with `self_attention`
 
     def __init__(
@@ -63,23 +69,27 @@ class DecoderModel:
 
     @property
     def head(self) -> Linear:
-        """It follows the weights, as a tied model's checkpoint may have a head of its own."""
+        """The LM head, looked up anew, as a tied model's checkpoint may have a head of its own."""
         return Linear(self._params.named[HEAD].tensor, self._head_bias)
 
     def abridged(self) -> Self:
-        """A model of few layers that launches the same kernels, for warming up."""
+        """Make a model of few layers that launches the same kernels, for warming up."""
         model, kinds = copy(self), {layer.kind: layer for layer in self.layers}
         model.layers = [self.layers[0], *kinds.values(), self.layers[-1]]
         return model
 
     def forward(self, ops: Ops, batch: Batch) -> list[Tensor]:
-        """Run until all KV is written. Only tokens whose logits are wanted need go further."""
+        """Run up to the last layer's attention, and return the residual and that attention's
+        result.
+
+        All KV is then written, so only tokens whose logits are wanted need `finish`.
+        """
         residual, x = ops.embed(batch, self.embedding), None
         for layer in self.layers[:-1]:
             x = layer.feed_forward(ops, residual, layer.self_attention(ops, batch, residual, x))
         return [residual, self.layers[-1].self_attention(ops, batch, residual, x)]
 
     def finish(self, ops: Ops, residual: Tensor, attended: Tensor) -> Tensor:
-        """From some lines of what `forward` returned, which it overwrites, to the head's input."""
+        """Compute the head's input for some tokens of `forward`'s results, which it overwrites."""
         x = self.layers[-1].feed_forward(ops, residual, attended)
         return ops.add_norm(residual, x, self.norm)

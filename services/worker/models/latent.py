@@ -1,4 +1,4 @@
-"""The decoder with latent attention: DeepSeek V3, and with an indexer V3.2 and GLM's variant.
+"""Multi-head latent attention (MLA): DeepSeek V3, and with an indexer V3.2 and GLM's variant.
 
     hidden ─▶ [ compressed KV | rope key | low-rank query | index key | index weights ]
                                                 └─ norm ─▶ [ queries | index queries ]
@@ -22,11 +22,15 @@ INNER_EPS = 1e-6  # of the norms within attention, whatever rms_norm_eps is
 
 
 class Projection(NamedTuple):
+    """Several projections of one input as one linear layer, and the width of each."""
+
     linear: Linear
     widths: tuple[int, ...]
 
 
 class LatentDecoderLayer(DecoderLayer):
+    """A decoder layer with latent attention, and perhaps an indexer."""
+
     def __init__(
         self, name: str, config: ModelConfig, params: Parameters, layout: CacheLayout, rope: Tensor
     ) -> None:
@@ -77,7 +81,10 @@ class LatentDecoderLayer(DecoderLayer):
         x: SplitKPartials | None,
         indices: Indices,
     ) -> tuple[Tensor, Indices]:
-        """A layer with no indexer attends to the indices that it is given, and passes them on."""
+        """Add x to the residual, and return attention on its norm, with the indices attended to.
+
+        A layer with no indexer attends to the indices that it is given, and passes them on.
+        """
         x = ops.add_norm(residual, x, self.input_norm)
         compressed, rope_key, *rest = (c for part in self.compress for c in ops.project(x, *part))
         if self.query_norm:
@@ -92,6 +99,8 @@ class LatentDecoderLayer(DecoderLayer):
 
 
 class LatentModel(DecoderModel):
+    """A decoder with latent attention, whose layers hand their indices on."""
+
     layer_class = LatentDecoderLayer
 
     def __init__(
@@ -113,7 +122,10 @@ class LatentModel(DecoderModel):
 def _compressions(
     scope: Scope, latent: LatentConfig, index: IndexerConfig | None
 ) -> list[Projection]:
-    """One product, or two where attention has biases, as the indexer never has."""
+    """Declare the projections of the hidden state: one, or two if attention has biases.
+
+    The indexer's never have any.
+    """
     hidden, bias = scope.config.hidden_size, scope.config.qkv_bias
     widths: tuple[int, ...] = latent.kv_lora_rank, latent.qk_rope_head_dim
     outputs = {"kv_a_proj_with_mqa": sum(widths)}

@@ -10,6 +10,8 @@ from sluice.shared.model.config import ExpertConfig
 
 
 class Mlp:
+    """A gated MLP: down(silu(gate(x)) * up(x))."""
+
     def __init__(self, scope: Scope, module: str, inner: int) -> None:
         hidden, bias = scope.config.hidden_size, scope.config.mlp_bias
         self.gate_up = scope.linear(module, hidden, bias, gate_proj=inner, up_proj=inner)
@@ -22,6 +24,8 @@ class Mlp:
 
 
 class Moe:
+    """A mixture of experts, with its router and any shared experts."""
+
     reader = None  # the router reads its input in 16 bits
 
     def __init__(self, scope: Scope, config: ExpertConfig) -> None:

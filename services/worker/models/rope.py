@@ -8,7 +8,7 @@ from sluice.shared.model.config import ModelConfig, Rope
 
 
 def rope_table(config: ModelConfig, context: int) -> np.ndarray:
-    """[context, head_dim]: for each position, the cosines and then the sines."""
+    """Build the table [context, head_dim]: for each position, the cosines and then the sines."""
     rope, width = config.rope, config.head_dim
     original = rope.original_max_position_embeddings or config.max_position_embeddings
     frequencies = rope.rope_theta ** -(np.arange(0, width, 2) / width)
@@ -30,7 +30,7 @@ def rope_table(config: ModelConfig, context: int) -> np.ndarray:
 
 
 def score_gain(rope: Rope) -> float:
-    """What DeepSeek's models multiply whole scores by under a scaled rope, unrotated part too."""
+    """Compute the factor that DeepSeek's models apply to whole scores under a scaled rope."""
     return 1 if rope.rope_type == "default" else _magnitude(rope, rope.mscale_all_dim or 0) ** 2
 
 

@@ -10,6 +10,8 @@ from sluice.shared.model.config import ModelConfig
 
 @dataclass(frozen=True)
 class Scope:
+    """One decoder layer's name, under which it declares its parameters."""
+
     name: str  # such as model.layers.7
     config: ModelConfig
     params: Parameters
@@ -27,7 +29,7 @@ class Scope:
         return self.params.linear(self._names(module, outputs), inputs, bias)
 
     def wide_linear(self, module: str, inputs: int, bias: bool, **outputs: int) -> Linear:
-        """One that is never served in FP8."""
+        """Declare a linear layer that is never served in FP8."""
         return self.params.linear(self._names(module, outputs), inputs, bias, wide=True)
 
     def _names(self, module: str, outputs: dict[str, int]) -> dict[str, int]:

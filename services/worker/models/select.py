@@ -1,4 +1,4 @@
-"""Which model a config describes."""
+"""Choosing the model class for a config."""
 
 from sluice.kernels.layers import LatentHeads
 from sluice.kernels.state.kv_pool import CacheLayout
@@ -18,7 +18,7 @@ def build_model(
 
 
 def latent_heads(config: ModelConfig) -> LatentHeads | None:
-    """None unless the model needs `LatentOps`."""
+    """Return the sizes of a model's latent attention, or None if it has none."""
     if not (latent := config.latent):
         return None
     return LatentHeads(

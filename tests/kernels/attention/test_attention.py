@@ -91,9 +91,9 @@ class Scene:
 
         start = 0
         for row, (cached, count, blocks) in self.runs.items():
-            lines, start = slice(start, start + count), start + count
+            tokens, start = slice(start, start + count), start + count
             if row not in done:
-                bench.assert_close(out, self.reference(qkv[lines], cached, blocks), lines)
+                bench.assert_close(out, self.reference(qkv[tokens], cached, blocks), tokens)
         after = bench.read(self.pool.memory.address, stored.shape, stored.dtype).astype(np.float64)
         tolerance = 1e-5 if bench.dtype == "float32" else 2e-2
         np.testing.assert_allclose(after.swapaxes(2, 3)[1:], self.cache[1:], tolerance, tolerance)
@@ -174,8 +174,8 @@ def test_kv_in_fp8_takes_its_layers_scales(make_bench):
     scene.add(4, cached=0, count=1)
     scene.add(5, cached=131, count=18)
     scene.check()
-    if work := getattr(scene.bench.ops, "work", None):
-        assert work._groups, "the rows were not grouped, so the shared kernel went untested"
+    if metadata := getattr(scene.bench.ops, "metadata", None):
+        assert metadata._groups, "the rows were not grouped, so the cascade kernel went untested"
 
     scene.bench.ops.rows.reset()
     scene.runs.clear()
@@ -195,7 +195,7 @@ def test_decode_splits_a_long_context(make_bench):
     scene = Scene(make_bench, Heads(3, 1, 16))
     for row, cached in enumerate([1000, 15, 16, 63, 64]):
         scene.add(row, cached, count=1)
-    assert scene.check().kind != "shared"
+    assert scene.check().kind != "cascade"
 
 
 @pytest.mark.parametrize("prefills", [0, 1])
@@ -210,8 +210,8 @@ def test_rows_that_share_a_prefix(make_bench, prefills):
     if prefills:
         scene.add(11, cached=720, count=3, shared_blocks=prefix)
     scene.check(done=[2])
-    if work := getattr(scene.bench.ops, "work", None):
-        assert work._groups, "the rows were not grouped, so the shared kernel went untested"
+    if metadata := getattr(scene.bench.ops, "metadata", None):
+        assert metadata._groups, "the rows were not grouped, so the cascade kernel went untested"
 
 
 def test_more_rows_than_the_card_takes_at_once(make_bench, runtime):
@@ -222,21 +222,21 @@ def test_more_rows_than_the_card_takes_at_once(make_bench, runtime):
     for row in range(1, rows - 1):
         scene.add(row, cached=320 + row % 15, count=1, shared_blocks=prefix)
     scene.add(rows - 1, cached=40, count=1)
-    assert scene.check().kind == ("shared" if hasattr(scene.bench.ops, "work") else "mixed")
+    assert scene.check().kind == ("cascade" if hasattr(scene.bench.ops, "metadata") else "mixed")
 
 
 def test_decoding_goes_on_past_the_room_of_its_tables(make_bench):
     scene = Scene(make_bench, Heads(2, 1, 16))
-    if not hasattr(ops := scene.bench.ops, "work"):
+    if not hasattr(ops := scene.bench.ops, "metadata"):
         pytest.skip("only the Triton ops plan their attention")
-    ops.work.write = Mock(wraps=ops.work.write)
+    ops.metadata.write = Mock(wraps=ops.metadata.write)
     scene.add(0, cached=63, count=1)
     scene.add(1, cached=20, count=1)
     scene.check()
     for _ in range(ROOM + 1):
         scene.advance()
         scene.check()
-    assert ops.work.write.call_count == 2
+    assert ops.metadata.write.call_count == 2
 
     del scene.runs[1]
     ops.rows.release(1)
@@ -254,7 +254,7 @@ def test_drafts_attend_to_each_other_and_read_their_rows_context_once(make_bench
     scene.add(1, cached=14, count=3, drafts=2)
     scene.add(2, cached=30, count=1)
     shape = scene.check()
-    assert shape.kind == ("shared" if hasattr(scene.bench.ops, "work") else "mixed")
+    assert shape.kind == ("cascade" if hasattr(scene.bench.ops, "metadata") else "mixed")
 
 
 def test_a_prompt_after_a_long_cached_prefix(make_bench):

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from sluice.cascade.speculation import Speculation
 from sluice.kernels import fp8
 from sluice.kernels.layers import AttentionLayer, Heads, Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Drawn
-from sluice.shared.speculation import Speculation
 from tests.kernels.attention.test_attention import Scene
 from tests.kernels.bench import Bench
 
@@ -58,25 +58,25 @@ def assert_same_bits(actual, expected, what):
 
 
 @pytest.mark.parametrize(
-    ("lines", "inputs", "scales"),
+    ("width", "inputs", "scales"),
     [(256, 512, None), (140, 200, None), (256, 512, (256, 1)), (256, 512, (2, 4))],
-    ids=["split", "ragged", "FP8 by line", "FP8 by block"],
+    ids=["split", "ragged", "FP8 by row", "FP8 by block"],
 )
-def test_linear_layers_do_not_depend_on_the_tokens_beside(make_bench, lines, inputs, scales):
+def test_linear_layers_do_not_depend_on_the_tokens_beside(make_bench, width, inputs, scales):
     bench = make_bench(Bounds(1, 16, 16, 9000))
     ops, tensor, download = bench.ops, bench.runtime.tensor, bench.runtime.download
     counts = [9000, 1, 20, 150, 300] if on_card(bench) else [33, 1]
-    x, weight = bench.random(counts[0], inputs), bench.random(lines, inputs) / 16
+    x, weight = bench.random(counts[0], inputs), bench.random(width, inputs) / 16
     linear = Linear(bench.tensor(weight))
     if scales:
         values, factor = fp8.narrow(1000 * weight), np.float32(1e-3)
         linear = Linear(tensor(values, FP8), scales=tensor(np.full(scales, factor), "float32"))
         weight = values.astype(np.float64) * factor
     product = (fp8.round_tokens(x.astype(np.float32)) if scales else x) @ weight.T
-    norm = Norm(bench.tensor(np.ones(lines)), 0.1)
+    norm = Norm(bench.tensor(np.ones(width)), 0.1)
 
     def results(count):
-        last, residual = bench.tensor(x[-count:]), bench.tensor(np.zeros((count, lines)))
+        last, residual = bench.tensor(x[-count:]), bench.tensor(np.zeros((count, width)))
         normed = ops.add_norm(residual, ops.linear_partials(last, linear), norm)
         bench.assert_close(residual, product[-count:], tolerance=5e-3)
         outputs = normed, ops.linear(last, linear), ops.gated_linear(last, linear)
@@ -122,15 +122,15 @@ STEPS = {
     "a segment's last token": ("decode", [(0, 767, 1)], 0),
     "a segment's first token": ("decode", [(0, 768, 1)], 0),
     "several rows": ("decode", [(row, 760 + 6 * row, 1) for row in range(4)], 0),
-    "a shared prefix": ("shared", [(0, 770 + row, 1) for row in range(4)], 0),
-    "drafts, which share less of it": ("shared", [(0, 765, 5)], 4),
+    "a shared prefix": ("cascade", [(0, 770 + row, 1) for row in range(4)], 0),
+    "drafts, which share less of it": ("cascade", [(0, 765, 5)], 4),
 }
 # In 16 bits, a slip in the last bit of a sum shows in few outputs.
 EVERY_TOKEN = {
     f"from {first}": ("decode", [(row, first + row, 1) for row in range(16)], 0)
     for first in range(0, LENGTH, 16)
 } | {
-    f"shared from {first}": ("shared", [(0, first + row, 1) for row in range(16)], 0)
+    f"shared from {first}": ("cascade", [(0, first + row, 1) for row in range(16)], 0)
     for first in range(320, LENGTH, 16)
 }
 
@@ -145,7 +145,7 @@ def test_attention_does_not_depend_on_the_step(make_bench, heads):
     if heads.width > 16 and not on_card(bench):
         pytest.skip("to the interpreter, all heads are alike")
     # Where a tile holds few rows, a short prefix would not be worth sharing, and go untested.
-    bench.ops.work.tuning = replace(bench.ops.work.tuning, least_saving=0)
+    bench.ops.metadata.tuning = replace(bench.ops.metadata.tuning, least_saving=0)
     sequence, first = Sequence(bench, 16), 0 if on_card(bench) else 760
     _, _, expected = sequence.attend([(0, first, LENGTH - first)])
     for name, (wanted_kind, runs, drafts) in (STEPS | (EVERY_TOKEN if first == 0 else {})).items():
@@ -154,7 +154,7 @@ def test_attention_does_not_depend_on_the_step(make_bench, heads):
         assert_same_bits(actual, expected[positions - first], name)
 
 
-def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkeypatch):
+def test_attention_with_too_few_partials_lets_more_segments_lead(make_bench, monkeypatch):
     monkeypatch.setattr(
         "sluice.kernels.triton_ops.attention.deterministic_metadata.MOST_TRAILING", 2
     )
@@ -167,39 +167,42 @@ def test_attention_with_too_few_slots_lets_more_segments_lead(make_bench, monkey
 
 @pytest.mark.parametrize("seed", range(12))
 def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
-    from sluice.kernels.triton_ops.attention.deterministic_metadata import SegmentWork
+    from sluice.kernels.triton_ops.attention.deterministic_metadata import DeterministicMetadata
     from sluice.kernels.triton_ops.attention.metadata import CascadeGroup, Decodes
-    from sluice.kernels.triton_ops.deterministic_tuning import SEGMENT, tune_exact_attention
+    from sluice.kernels.triton_ops.deterministic_tuning import SEGMENT, tune_deterministic_attention
 
     rng, heads = np.random.default_rng(seed), Heads(32, 1 << seed % 4, 128)
-    tuning = tune_exact_attention(
+    tuning = tune_deterministic_attention(
         SimpleNamespace(capability=(9, 0), processors=132), heads, "float16"
     )
-    work, rows = SegmentWork(Bounds(256, 1 << 17, 16, 256), heads, tuning), [3, 40, 256][seed % 3]
+    metadata, rows = (
+        DeterministicMetadata(Bounds(256, 1 << 17, 16, 256), heads, tuning),
+        [3, 40, 256][seed % 3],
+    )
     context, runs = rng.integers(SEGMENT + 1, 1 << 17, rows), np.arange(rows)
     members = [[run, run + 1] for run in range(0, min(rows - 1, 2 * seed), 2)]
     groups = [
         CascadeGroup(pair, (context[pair].min() - 1) // SEGMENT * SEGMENT) for pair in members
     ]
-    parts, first_slot, shared = work._divide(Decodes(runs, runs, context), groups)
-    assert len(parts) <= work.num_parts(rows)
+    parts, first_partial, cascade = metadata._divide(Decodes(runs, runs, context), groups)
+    assert len(parts) <= metadata.num_parts(rows)
 
-    slots = []
+    partials = []
     for run in runs:
         pieces = [
-            (a, b, first_slot[run] + slot, a == 0)
-            for row, _, _, a, b, slot in shared
+            (a, b, first_partial[run] + partial, a == 0)
+            for row, _, _, a, b, partial in cascade
             if row == run // 2 * 2
         ]
-        for _, _, a, b, lead_end, slot, _, _ in parts[parts[:, 0] == run]:
+        for _, _, a, b, lead_end, partial, _, _ in parts[parts[:, 0] == run]:
             pieces.append(
-                (a, b, slot + (1 + (a - lead_end) // SEGMENT) * (a >= lead_end), a < lead_end)
+                (a, b, partial + (1 + (a - lead_end) // SEGMENT) * (a >= lead_end), a < lead_end)
             )
         starts, ends, _, _ = zip(*sorted(pieces), strict=True)
         assert (*starts, context[run]) == (0, *ends)
-        for a, b, slot, leads in sorted(pieces):
-            slots += range(slot, slot + (1 if leads else -(-(b - a) // SEGMENT)))
-    assert slots == list(range(len(slots))) and len(slots) <= work.num_slots
+        for a, b, partial, leads in sorted(pieces):
+            partials += range(partial, partial + (1 if leads else -(-(b - a) // SEGMENT)))
+    assert partials == list(range(len(partials))) and len(partials) <= metadata.num_slots
 
 
 def test_attention_is_right(make_bench):
@@ -211,7 +214,7 @@ def test_attention_is_right(make_bench):
     scene.add(6, cached=500, count=20)
     scene.add(8, cached=0, count=1)
     scene.check(done=[2])
-    assert scene.bench.ops.work._groups
+    assert scene.bench.ops.metadata._groups
 
 
 def test_scoring_gives_the_logprobs_of_the_draws(make_bench):

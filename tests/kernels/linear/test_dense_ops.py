@@ -38,14 +38,14 @@ def test_add_norm_updates_the_residual_and_returns_its_norm(make_bench, width, a
 
 @pytest.mark.parametrize("tokens", [1, 3, 20, 130])
 @pytest.mark.parametrize(
-    ("lines", "inputs", "biased"),
+    ("outputs", "inputs", "biased"),
     [(2060, 200, True), (2060, 200, False), (140, 1100, False), (208, 336, False)],
 )
-def test_linear_and_its_gated_form(make_bench, tokens, lines, inputs, biased):
+def test_linear_and_its_gated_form(make_bench, tokens, outputs, inputs, biased):
     """Only the last weight suits the kernel for Hopper."""
     bench = make_bench()
-    x, bias = bench.random(tokens, inputs), bench.random(lines)
-    weight = bench.random(lines, inputs) / 16
+    x, bias = bench.random(tokens, inputs), bench.random(outputs)
+    weight = bench.random(outputs, inputs) / 16
     linear = Linear(bench.tensor(weight), bench.tensor(bias) if biased else None)
     product = x @ weight.T + bias * biased
     gate, up = np.split(product, 2, axis=1)
@@ -60,12 +60,12 @@ def test_the_norm_finishes_a_linear_layers_sums(make_bench, tokens):
     x, residual = bench.random(tokens, 1104), bench.random(tokens, 144)
     weight, on_device = bench.random(144, 1104) / 16, bench.tensor(residual)
     linear, norm = Linear(bench.tensor(weight)), Norm(bench.tensor(np.ones(144)), 0.1)
-    sums = twice(bench, lambda: bench.ops.linear_partials(bench.tensor(x), linear))
-    bench.ops.add_norm(on_device, sums, norm)
+    partials = twice(bench, lambda: bench.ops.linear_partials(bench.tensor(x), linear))
+    bench.ops.add_norm(on_device, partials, norm)
     bench.assert_close(on_device, residual + x @ weight.T)
 
 
-@pytest.mark.parametrize("scales", [(256, 1), (2, 9)], ids=["by line", "by block"])
+@pytest.mark.parametrize("scales", [(256, 1), (2, 9)], ids=["by row", "by block"])
 @pytest.mark.parametrize("tokens", [1, 3, 50, 150])
 def test_linear_layers_in_fp8(make_bench, tokens, scales):
     bench = make_bench()
@@ -87,7 +87,7 @@ def test_linear_layers_in_fp8(make_bench, tokens, scales):
     close(residual, product)
 
 
-@pytest.mark.parametrize("shape", [(256, 1), (2, 3)], ids=["by line", "by block"])
+@pytest.mark.parametrize("shape", [(256, 1), (2, 3)], ids=["by row", "by block"])
 def test_quantising_a_weight_rounds_it_once_and_uses_the_range(shape):
     rng = np.random.default_rng(0)
     weight = rng.standard_normal((256, 384)) * 10.0 ** rng.uniform(-6, 2, (256, 1))

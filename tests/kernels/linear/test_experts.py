@@ -24,8 +24,8 @@ class Mixture:
         router = bench.runtime.tensor(self.router, "float32" if biased else bench.dtype)
         self.experts = Experts(routing, router, gate_up, down, bias)
 
-    def _linear(self, lines, inputs, scale_block):
-        bench, total = self.bench, self.routing.experts * lines
+    def _linear(self, outputs, inputs, scale_block):
+        bench, total = self.bench, self.routing.experts * outputs
         values = bench.rounded(bench.random(total, inputs) / inputs**0.5)
         linear = Linear(bench.tensor(values))
         if self.in_fp8:
@@ -35,7 +35,7 @@ class Mixture:
             values = fp8.dequantize(stored, scales).astype(np.float64)
             tensors = bench.runtime.tensor(stored, FP8), bench.runtime.tensor(scales, "float32")
             linear = Linear(tensors[0], None, tensors[1])
-        return values.reshape(-1, lines, inputs), linear
+        return values.reshape(-1, outputs, inputs), linear
 
     def run(self, x, shared=None):
         """As a step of so many tokens, padded with NaN."""
@@ -50,9 +50,11 @@ class Mixture:
 
         for _ in range(2):  # the second pass has poisoned outputs and used counters
             bench.poison_outputs()
-            sums = ops.experts(padded(x), self.experts, None if shared is None else padded(shared))
-        sums = bench.runtime.download(sums).astype(np.float64)
-        return sums.reshape(-1, shape.tokens, self.hidden).sum(0)[: len(x)]
+            partials = ops.experts(
+                padded(x), self.experts, None if shared is None else padded(shared)
+            )
+        partials = bench.runtime.download(partials).astype(np.float64)
+        return partials.reshape(-1, shape.tokens, self.hidden).sum(0)[: len(x)]
 
     def check(self, tokens, with_shared=False):
         x = self.bench.random(tokens, self.hidden)
@@ -103,13 +105,13 @@ def test_groups_a_correction_bias_and_shared_experts(make_bench, groups):
     Mixture(make_bench(), routing, biased=True).check(9, with_shared=True)
 
 
-@pytest.mark.parametrize("scale_block", [0, 128], ids=["by line", "by block"])
+@pytest.mark.parametrize("scale_block", [0, 128], ids=["by row", "by block"])
 @pytest.mark.parametrize("tokens", [1, 34])
 def test_experts_in_fp8(make_bench, scale_block, tokens):
     Mixture(make_bench(), Routing(3, 2), 256, 128, scale_block=scale_block).check(tokens)
 
 
-@pytest.mark.parametrize("scale_block", [None, 0, 128], ids=["plain", "by line", "by block"])
+@pytest.mark.parametrize("scale_block", [None, 0, 128], ids=["plain", "by row", "by block"])
 def test_a_tokens_bits_do_not_depend_on_its_step(make_bench, scale_block):
     bench = make_bench(Bounds(8, 1024, 16, 1024))
     if bench.runtime.device.kind != "cuda":

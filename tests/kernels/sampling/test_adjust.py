@@ -35,24 +35,24 @@ def adjust_slowly(logits, tokens, params, allowed=True):
     return logits
 
 
-def assert_follows_the_definitions(line, raw, tokens, own):
+def assert_follows_the_definitions(entry, raw, tokens, own):
     params = SamplingParams(1, **{name: own[name] for name in own.keys() - {"allowed"}})
     logits = adjust_slowly(raw, tokens, params, own.get("allowed", True))
     token, kept, temperature = logits.argmax(), True, params.temperature or 1.0
     if params.temperature:
         kept = kept_by_sorting(logits, temperature, params.top_k, params.top_p, params.min_p)
         token = draw.draw(logits, kept, temperature, params.seed, 0, len(tokens))
-    assert line[Drawn.TOKEN] == token
+    assert entry[Drawn.TOKEN] == token
 
     ranked, scaled = {
         "raw_logprobs": (raw, raw),
         "temperature_logprobs": (logits, logits / temperature),
         "processed_logprobs": (logits, np.where(kept, logits / temperature, -np.inf)),
     }[params.logprobs_mode]
-    logprobs, floats = np.maximum(log_softmax(scaled), -9999), line.view(np.float32)
+    logprobs, floats = np.maximum(log_softmax(scaled), -9999), entry.view(np.float32)
     assert floats[Drawn.LOGPROB] == pytest.approx(logprobs[token], abs=1e-4)
     top = np.argsort(-ranked, kind="stable")[: params.top_logprobs]
-    assert line[Drawn.TOP_TOKENS :][: len(top)].tolist() == top.tolist()
+    assert entry[Drawn.TOP_TOKENS :][: len(top)].tolist() == top.tolist()
     np.testing.assert_allclose(floats[Drawn.TOP_LOGPROBS :][: len(top)], logprobs[top], atol=1e-4)
 
 
@@ -80,9 +80,9 @@ def test_each_adjustment_changes_its_own_row_alone(make_bench):
     common = {"logprobs_mode": "temperature_logprobs", "top_logprobs": 8}
     params = [own | common for own in [{}, *adjustments, served_its_minimum]]
     drawn = sample(bench, logits, params, tokens, prompt_length=PROMPT)
-    for line, own in zip(drawn, params, strict=True):
-        assert_follows_the_definitions(line, logits, tokens, own)
-    assert len({line[Drawn.TOP_TOKENS :].tobytes() for line in drawn}) == 1 + len(adjustments)
+    for entry, own in zip(drawn, params, strict=True):
+        assert_follows_the_definitions(entry, logits, tokens, own)
+    assert len({entry[Drawn.TOP_TOKENS :].tobytes() for entry in drawn}) == 1 + len(adjustments)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -100,8 +100,8 @@ def test_each_logprobs_mode_matches_its_definition(make_bench, mode):
     ]
     params = [own | {"logprobs_mode": mode, "top_logprobs": 5, "seed": 11} for own in params]
     drawn = sample(bench, logits, params, tokens, prompt_length=PROMPT)
-    for line, own in zip(drawn, params, strict=True):
-        assert_follows_the_definitions(line, logits, tokens, own)
+    for entry, own in zip(drawn, params, strict=True):
+        assert_follows_the_definitions(entry, logits, tokens, own)
 
 
 def test_a_penalty_finer_than_the_models_type_still_decides_top_k(make_bench):
@@ -138,12 +138,12 @@ def test_scores_give_each_targets_logprob_rank_and_alternatives(make_bench, kind
     bench.ops.score(bench.tensor(np.eye(4, 16)), 7, head)
     scores = bench.table("scores")
     assert np.flatnonzero(scores.any(axis=1)).tolist() == [7, 9, 10]
-    for line, own, (target, count) in zip(scores[7:11], logits, targets, strict=True):
+    for entry, own, (target, count) in zip(scores[7:11], logits, targets, strict=True):
         if target >= 0:
             order, logprobs = np.argsort(-own, kind="stable").tolist(), log_softmax(own)
-            floats = line.view(np.float32)
+            floats = entry.view(np.float32)
             assert floats[Drawn.LOGPROB] == pytest.approx(logprobs[target], abs=1e-4)
-            assert line[Drawn.RANK] == order.index(target) + 1
-            assert line[Drawn.TOP_TOKENS :][:count].tolist() == order[:count]
+            assert entry[Drawn.RANK] == order.index(target) + 1
+            assert entry[Drawn.TOP_TOKENS :][:count].tolist() == order[:count]
             top = floats[Drawn.TOP_LOGPROBS :][:count]
             np.testing.assert_allclose(top, logprobs[order[:count]], atol=1e-4)

@@ -37,11 +37,11 @@ def assert_as_by_sorting(bench, logits, filters, seen=None, **options):
     seen = logits if seen is None else seen
     drawn = sample(bench, logits, filters, seed=5, **options)
     cuts = bench.runtime.download(bench.ops.sampler.cuts)
-    for own, line, cut in zip(filters, drawn, cuts, strict=False):
+    for own, entry, cut in zip(filters, drawn, cuts, strict=False):
         kept, pivot = kept_by_sorting(seen, **own), cut.view(np.float32)[0]
         actual = (seen > pivot) | ((seen == pivot) & (np.arange(VOCAB) <= cut[1]))
         np.testing.assert_array_equal(actual, kept, str(own))
-        assert line[Drawn.TOKEN] == draw.draw(seen, kept, own["temperature"], 5, 0, position=3)
+        assert entry[Drawn.TOKEN] == draw.draw(seen, kept, own["temperature"], 5, 0, position=3)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
