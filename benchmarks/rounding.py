@@ -12,12 +12,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
 from tokenizers import Tokenizer
 from torch import Tensor, bfloat16, float16, float32
-from transformers import AutoConfig, PretrainedConfig
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 BOUND = 0.1
 
@@ -50,7 +53,7 @@ def through(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).float()
 
 
-def weights_of(folder: Path, config: PretrainedConfig) -> Weights:
+def weights_of(folder: Path, config: "PretrainedConfig") -> Weights:
     files = [safe_open(path, "pt") for path in folder.glob("*.safetensors")]
     holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
@@ -65,7 +68,7 @@ def weights_of(folder: Path, config: PretrainedConfig) -> Weights:
 
 
 class Layer:
-    def __init__(self, config: PretrainedConfig, weight: Weights, index: int) -> None:
+    def __init__(self, config: "PretrainedConfig", weight: Weights, index: int) -> None:
         hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
         queries, kv = config.num_attention_heads * head, config.num_key_value_heads * head
         shapes = {
@@ -144,6 +147,8 @@ def logprobs(folder: Path, ids: Tensor, roundings: list[Rounding]) -> list[Tenso
 
 
 def main(model: str, tokens: str = "256", text: str = "README.md") -> None:
+    from transformers import AutoConfig
+
     torch.manual_seed(0)
     folder, ids = Path(model), torch.randint(2000, (int(tokens),))
     if (tokenizer := folder / "tokenizer.json").exists():
