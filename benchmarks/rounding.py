@@ -128,6 +128,8 @@ class Layer:
 
 
 def logprobs(folder: Path, ids: Tensor, roundings: list[Rounding]) -> list[Tensor]:
+    from transformers import AutoConfig
+
     config = AutoConfig.from_pretrained(folder)
     weight, table = weights_of(folder, config), (config.vocab_size, config.hidden_size)
     head = weight("model.embed_tokens.weight", *table)
@@ -147,8 +149,6 @@ def logprobs(folder: Path, ids: Tensor, roundings: list[Rounding]) -> list[Tenso
 
 
 def main(model: str, tokens: str = "256", text: str = "README.md") -> None:
-    from transformers import AutoConfig
-
     torch.manual_seed(0)
     folder, ids = Path(model), torch.randint(2000, (int(tokens),))
     if (tokenizer := folder / "tokenizer.json").exists():

@@ -21,7 +21,7 @@ class Bench:
         return self.runtime.tensor(values, self.dtype)
 
     def assert_close(self, tensor, expected, tokens=slice(None), tolerance=2e-5):
-        """Line by row, so that one wrong token cannot hide among many right ones."""
+        """Compare token by token, so that a wrong one cannot hide among many right ones."""
         actual = self.runtime.download(tensor).astype(np.float64)[tokens].reshape(len(expected), -1)
         expected = expected.reshape(actual.shape)
         error = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)

@@ -3,8 +3,6 @@
 `metadata.py` says what tiles, parts, groups and partials are.
 """
 
-import operator
-
 import numpy as np
 import triton.language as tl
 
@@ -49,4 +47,5 @@ MEMBER_TOKEN, MEMBER_FIRST_PARTIAL, MEMBER_WIDTH = map(tl.constexpr, range(3))
 
 def stack_columns(columns: dict[tl.constexpr, np.ndarray]) -> np.ndarray:
     """Build a table [entries, width] from the values of each of its columns."""
-    return np.stack([columns[column] for column in sorted(columns, key=operator.index)], axis=1)
+    in_order = sorted(columns.items(), key=lambda item: item[0].value)
+    return np.array([values for _, values in in_order]).T

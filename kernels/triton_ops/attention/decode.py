@@ -86,15 +86,9 @@ def decode_attention(
             if earlier == own_parts - 1:
                 tl.store(arrived, 0)
                 _merge(
-                    out,
-                    partials,
-                    masses,
-                    token,
-                    first_partial,
-                    num_partials,
-                    geometry,
-                    PADDED_GROUP,
-                )
+                    out, partials, masses, token, first_partial, num_partials,
+                    geometry, PADDED_GROUP,
+                )  # fmt: skip
 
 
 @triton.jit
@@ -117,9 +111,8 @@ def cascade_attention(
             table, start, end, end - 1, kv_scales, geometry, KEYS, True,
         )  # fmt: skip
         acc = scale_values(acc, kv_scales)
-        partial = tl.load(member + MEMBER_FIRST_PARTIAL, present, 0) + tl.load(
-            group + GROUP_PARTIAL
-        )
+        partial = tl.load(member + MEMBER_FIRST_PARTIAL, present, 0)
+        partial += tl.load(group + GROUP_PARTIAL)
         _store_partial(partials, masses, acc, best, denom, partial, head, present, geometry)
 
 

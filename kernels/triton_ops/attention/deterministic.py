@@ -74,9 +74,8 @@ def deterministic_cascade(
         group = groups + index * GROUP_WIDTH
         member, present, offsets, inside = open_group(group, members, lane, geometry)
         start, end = tl.load(group + GROUP_START), tl.load(group + GROUP_END)
-        partial = tl.load(member + MEMBER_FIRST_PARTIAL, present, 0) + tl.load(
-            group + GROUP_PARTIAL
-        )
+        partial = tl.load(member + MEMBER_FIRST_PARTIAL, present, 0)
+        partial += tl.load(group + GROUP_PARTIAL)
         scratch = partials, masses, partial, head, present
         folded = attend_segments(
             empty_state(QUERIES, geometry), tl.load(queries + offsets, inside, 0), keys, values,

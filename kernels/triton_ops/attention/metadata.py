@@ -247,7 +247,7 @@ class AttentionMetadata:
 
 
 def summarize(groups: list[CascadeGroup]) -> np.ndarray:
-    """[3, groups]: each group's first member, its number of members, and its prefix's length."""
+    """List the groups' first members, numbers of members and prefix lengths, as [3, groups]."""
     return np.array([(g.members[0], len(g.members), g.prefix) for g in groups]).T
 
 
