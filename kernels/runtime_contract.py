@@ -1,4 +1,4 @@
-"""The contract that every adapter must keep. The tests run it, and so does `sluice doctor`."""
+"""Checks that a runtime adapter works as the ops expect. The tests and `sluice doctor` run them."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""What the ops need from a tensor framework. `contract.py` checks an adapter against it."""
+"""What the ops need from a tensor framework. `runtime_contract.py` checks an adapter."""
 
 import math
 from abc import ABC, abstractmethod

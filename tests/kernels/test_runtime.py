@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from sluice.kernels.runtime import select
-from sluice.kernels.runtime.contract import CHECKS
+from sluice.kernels.runtime_contract import CHECKS
 from sluice.shared.errors import SluiceError
 from tests.support import free_port
 

@@ -15,8 +15,8 @@ from sluice.kernels.ops import Input
 from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
 from sluice.kernels.triton_ops.deterministic_tuning import tune_deterministic_matmul
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.linear.activation import silu_times
 from sluice.kernels.triton_ops.linear.hopper_matmul import hopper_matmul
-from sluice.kernels.triton_ops.step.elementwise import silu_times
 from sluice.kernels.triton_ops.tuning import Epilogue, MatmulTile, tune_matmul
 
 

@@ -16,11 +16,11 @@ from sluice.kernels.ops import Input, SplitKPartials
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.linear.activation import silu_times
 from sluice.kernels.triton_ops.linear.matmul import dot
 from sluice.kernels.triton_ops.linear.quantize import quantize, with_scales
 from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE, route
 from sluice.kernels.triton_ops.moe.tuning import tune_experts
-from sluice.kernels.triton_ops.step.elementwise import silu_times
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -6,6 +6,7 @@ import triton.language as tl
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.tables import Table
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.linear.activation import silu_times
 
 BLOCK = tl.constexpr(1024)
 
@@ -39,11 +40,6 @@ def _add_bias(x, bias, WIDTH: tl.constexpr, OVERLAP: tl.constexpr):
 
 def add_bias(launch: Launcher, x: Tensor, bias: Tensor) -> None:
     launch(_add_bias, _grid(x), x, bias, x.shape[1])
-
-
-@triton.jit
-def silu_times(gate, up):
-    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit

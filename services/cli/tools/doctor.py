@@ -99,8 +99,8 @@ def _redis_version(url: str) -> str:
 
 def _runtime(settings: Settings) -> Iterator[Finding]:
     try:
-        from sluice.kernels.runtime.contract import CHECKS
         from sluice.kernels.runtime.select import select_runtime
+        from sluice.kernels.runtime_contract import CHECKS
 
         runtime = select_runtime(settings.runtime, settings.device)
         free, total = runtime.device.memory()
@@ -134,7 +134,7 @@ def _runtime(settings: Settings) -> Iterator[Finding]:
 
 def _cpu_kernels(cores: int) -> Finding:
     try:
-        from sluice.kernels.cpu_ops.jit.probe import probe
+        from sluice.kernels.cpu_ops.probe import probe
 
         return Finding("ok", "CPU kernels", probe(cores))
     except Exception as error:

@@ -1,7 +1,7 @@
 import pytest
 import redis
 
-from sluice.kernels.runtime import contract
+from sluice.kernels import runtime_contract
 from sluice.services.cli.tools.doctor import run_doctor
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
@@ -19,7 +19,7 @@ def test_a_working_machine_passes_every_contract_check():
     result = sluice("doctor", "--device", "cpu")
     assert result.returncode == 0, result.stdout + result.stderr
     passed = "\n".join(line for line in result.stdout.splitlines() if line.startswith("ok"))
-    checks = [check.name for check in contract.CHECKS if not check.cuda_only]
+    checks = [check.name for check in runtime_contract.CHECKS if not check.cuda_only]
     for subject in ["Python", "sluice-llm", "Redis", "paddle on cpu", "CPU kernels", *checks]:
         assert subject in passed
 
@@ -40,7 +40,7 @@ def test_a_cpu_that_cannot_compile_kernels_fails(monkeypatch, capsys, redis_url)
     def refuse(*_, **__):
         raise OSError("Could not load libllvmlite.so")
 
-    monkeypatch.setattr(contract, "CHECKS", [])
+    monkeypatch.setattr(runtime_contract, "CHECKS", [])
     monkeypatch.setattr("sluice.kernels.cpu_ops.jit.thread_pool.load", refuse)
     with pytest.raises(SluiceError, match="1 of the checks"):
         run_doctor(Settings(model="unused", device="cpu", redis_url=redis_url))
@@ -53,10 +53,10 @@ def test_a_broken_contract_check_is_reported_and_the_next_still_runs(
     monkeypatch, capsys, redis_url
 ):
     checks = [
-        contract.ContractCheck("division", lambda runtime: 1 / 0, "Divide by less.", False),
-        contract.ContractCheck("afterwards", lambda runtime: None, "", False),
+        runtime_contract.ContractCheck("division", lambda runtime: 1 / 0, "Divide by less.", False),
+        runtime_contract.ContractCheck("afterwards", lambda runtime: None, "", False),
     ]
-    monkeypatch.setattr(contract, "CHECKS", checks)
+    monkeypatch.setattr(runtime_contract, "CHECKS", checks)
     with pytest.raises(SluiceError, match="1 of the checks"):
         run_doctor(Settings(model="unused", device="cpu", redis_url=redis_url))
     report = capsys.readouterr().out
@@ -65,7 +65,7 @@ def test_a_broken_contract_check_is_reported_and_the_next_still_runs(
 
 
 def test_a_redis_that_is_too_old_or_does_not_start_fails(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(contract, "CHECKS", [])
+    monkeypatch.setattr(runtime_contract, "CHECKS", [])
     settings = Settings(model="unused", device="cpu", redis_url=None)
     with monkeypatch.context() as patch, pytest.raises(SluiceError):
         patch.setattr("redis.Redis.info", lambda *_: {"redis_version": "6.0.16"})
@@ -80,7 +80,7 @@ def test_a_redis_that_is_too_old_or_does_not_start_fails(monkeypatch, capsys, tm
 
 
 def test_a_redis_on_a_port_fails_until_it_has_a_password(monkeypatch, capsys, redis_port):
-    monkeypatch.setattr(contract, "CHECKS", [])
+    monkeypatch.setattr(runtime_contract, "CHECKS", [])
     address = f"127.0.0.1:{redis_port}"
     with pytest.raises(SluiceError, match="1 of the checks"):
         run_doctor(Settings(model="unused", device="cpu", redis_url=f"redis://{address}"))
