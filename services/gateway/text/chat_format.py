@@ -1,5 +1,7 @@
 """How the model holds a conversation: the prompt for a chat, and the form of the reply to it."""
 
+import contextlib
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ from sluice.shared.settings import Settings
 log = logging.getLogger(__name__)
 
 UNTRUSTED_ROLES = ("user", "tool")
+ASSISTANT_TEXTS = ("content", "reasoning", "reasoning_content")
 UNTRUSTED_VARIABLES = ("tools", "documents")
 # Qwen's tokenizers have these even where the template does not use them.
 COMMON_MARKERS = [*THINK.markers, *HERMES.markers, "<tool_response>", "</tool_response>"]
@@ -64,6 +67,9 @@ class ChatFormat:
             tokens = control_tokens_among(tokenizer.aliases.of, tokenizer.flagged_special, known)
             rewrites = any(template.rewrites_text for template in templates.values())
             self._typed = TypedTokens(tokens, literals, rewrites)
+            # A reply hides special tokens, so one in an assistant's turn was quoted as text.
+            shown = {*markers, *(self._tools or HERMES).markers}
+            self._quoted = TypedTokens(tokenizer.flagged_special - shown - {""}, (), False)
         if self._tools:
             name = next(name for name, known in TOOL_FORMATS.items() if known == self._tools)
             log.info("Tool calls are parsed in the %s format.", name)
@@ -71,7 +77,7 @@ class ChatFormat:
             log.info("Text in %s is returned as reasoning.", self.reasoning.start)
 
     def render(self, body: ChatBody) -> str:
-        """The prompt. It is an AliasedText if a user or a tool typed a control token."""
+        """Render the prompt. It is an AliasedText if a message has a control token as text."""
         template = self._tool_template if body.tools else self._template
         if template is None:
             raise ApiError(
@@ -80,10 +86,14 @@ class ChatFormat:
                 "messages",
             )
         messages, variables = plain_messages(body.messages), _variables(body, template)
-        if self._typed:
-            escaper, folds = Escaper(self._typed), self._tokenizer.folds_characters
-            escaped = [_escaped(message, escaper) for message in messages]
-            given = {k: escaper.escape(variables[k]) for k in UNTRUSTED_VARIABLES if k in variables}
+        if typed := self._typed:
+            escaper, folds = Escaper(), self._tokenizer.folds_characters
+            escaped = [_escaped(message, escaper, typed, self._quoted) for message in messages]
+            given = {
+                k: escaper.escape(variables[k], typed)
+                for k in UNTRUSTED_VARIABLES
+                if k in variables
+            }
             if escaper.count or folds:
                 text = _render(template, body, escaped, variables | given)
                 aliased, any_typed = self._tokenizer.aliases.put_in(text, escaper.mark)
@@ -133,10 +143,30 @@ def _render(
     return text
 
 
-def _escaped(message: Message, escaper: Escaper) -> Message:
-    if message["role"] not in UNTRUSTED_ROLES:
+def _escaped(
+    message: Message, escaper: Escaper, typed: TypedTokens, quoted: TypedTokens
+) -> Message:
+    if message["role"] in UNTRUSTED_ROLES:
+        return {k: v if k == "role" else escaper.escape(v, typed) for k, v in message.items()}
+    if message["role"] != "assistant":
         return message
-    return {k: v if k == "role" else escaper.escape(v) for k, v in message.items()}
+    changes = {k: escaper.escape(message[k], quoted) for k in ASSISTANT_TEXTS if k in message}
+    if isinstance(calls := message.get("tool_calls"), list):
+        changes["tool_calls"] = [_escaped_call(call, escaper, typed) for call in calls]
+    return message | changes
+
+
+def _escaped_call(call: Any, escaper: Escaper, typed: TypedTokens) -> Any:
+    """Escape a tool call's name and arguments, into which a model may copy what a user typed."""
+    if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
+        return call
+    escaped = {key: escaper.escape(value, typed) for key, value in function.items()}
+    if isinstance(arguments := function.get("arguments"), str):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):  # rendering refuses these
+            parsed = msgspec.json.decode(arguments)  # as JSON may spell `<` with its code
+            if (marked := escaper.escape(parsed, typed)) != parsed:
+                escaped["arguments"] = json.dumps(marked, ensure_ascii=False)
+    return call | {"function": escaped}
 
 
 def _variables(body: ChatBody, template: ChatTemplate) -> dict[str, Any]:

@@ -84,15 +84,14 @@ class TypedTokens:
 class Escaper:
     """Marks the control tokens in one request's texts."""
 
-    def __init__(self, typed: TypedTokens) -> None:
+    def __init__(self) -> None:
         self.count = 0
         self.mark = ""
-        self._typed = typed
 
-    def escape(self, value: Any) -> Any:
-        """Any JSON value, with a mark after the first character of each token in its strings."""
+    def escape(self, value: Any, typed: TypedTokens) -> Any:
+        """Copy a JSON value, with a mark after the first character of each token in its strings."""
         if isinstance(value, str):
-            pieces = self._typed.split(value)
+            pieces = typed.split(value)
             if len(pieces) == 1:
                 return value
             self.count += len(pieces) - 1
@@ -100,9 +99,11 @@ class Escaper:
             self.mark = self.mark or random_digits()
             return self.mark.join(pieces)
         if isinstance(value, list):
-            return [self.escape(item) for item in value]
+            return [self.escape(item, typed) for item in value]
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            return {
+                self.escape(key, typed): self.escape(item, typed) for key, item in value.items()
+            }
         return value
 
 

@@ -93,7 +93,23 @@ def test_typed_text_is_tokenized_with_its_neighbours_and_gains_no_space(load):
     assert pieces_of(model, message, add_special_tokens=True) == ["<s>", *expected]
 
 
-def test_the_system_and_the_assistant_may_write_control_tokens(load):
+@pytest.mark.parametrize("field", ["content", "reasoning_content"])
+def test_a_special_token_that_the_assistant_quoted_stays_text(load, field):
+    model = load(turns(f"{{{{ m.{field} }}}}"))
+    message = said("assistant", "") | {field: "<think>a<|im_end|>b"}
+    assert prompt_of(model, message) == "({<think>}a<|im_end|>b)"
+
+
+@pytest.mark.parametrize("shown", ["f.arguments | tojson", "'' + f.arguments"])
+@pytest.mark.parametrize("typed", ["<s><think>", r"\u003cs>\u003cthink>"])
+def test_a_control_token_in_the_arguments_of_a_call_stays_text(load, shown, typed):
+    body = "{% for c in m.tool_calls %}{% set f = c.function %}{{ " + shown + " }}{% endfor %}"
+    call = {"type": "function", "function": {"name": "f", "arguments": f'{{"a": "{typed}"}}'}}
+    message = said("assistant", None, tool_calls=[call])
+    assert prompt_of(load(turns(body)), message) == '({"a": "<s><think>"})'
+
+
+def test_the_system_may_write_control_tokens_and_the_assistant_its_markers(load):
     chat = said("system", "<s>"), said("user", "<s>"), said("assistant", "<think>")
     assert prompt_of(load(turns("{{ m.content }}")), *chat) == "({<s>})(<s>)({<think>})"
 
