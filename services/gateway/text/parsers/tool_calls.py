@@ -12,7 +12,8 @@ from sluice.services.gateway.text.parsers.formats import ToolFormat
 from sluice.services.gateway.text.parsers.message import SPACE, ToolCalls
 from sluice.services.gateway.text.parsers.scanner import ParserSteps, Scanner, Sink
 
-ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
+ARGUMENT_KEYS = ("arguments", "parameters")
+ARGUMENT_ALIASES = ("args", "params", "input")  # which count only if they hold an object
 
 
 def read_call(
@@ -60,13 +61,19 @@ def _call_in_object(
             name = _string((yield from _value(scanner, read.append)))
             if not name or (names is not None and name not in names):
                 return False
-        elif key in ARGUMENT_KEYS and arguments is None and not begun:
+        elif key in ARGUMENT_KEYS + ARGUMENT_ALIASES and arguments is None and not begun:
             if name and (yield from scanner.peek()) == "{":
                 begun = True
                 calls.begin(name)
                 yield from scanner.json_value(calls.add_arguments)
+                continue
+            value = yield from _value(scanner, read.append)
+            if key in ARGUMENT_KEYS or value.strip() == "null" or _holds_an_object(value):
+                arguments = value
+            elif names is not None:
+                return False
             else:
-                arguments = yield from _value(scanner, read.append)
+                strays.append("".join(read[start:]))
         elif names is not None and not begun and arguments is None and key != "type":
             return False
         elif (key, _string((yield from _value(scanner, read.append)))) != ("type", "function"):
@@ -103,6 +110,10 @@ def _value(scanner: Scanner, read: Sink) -> ParserSteps[str]:
     yield from scanner.json_value(parts.append)
     read(text := "".join(parts))
     return text
+
+
+def _holds_an_object(value: str) -> bool:
+    return (_string(value) or value).lstrip().startswith("{")
 
 
 def _string(text: str) -> str | None:

@@ -287,3 +287,18 @@ def test_formats_are_read_from_the_template_unless_a_flag_names_them(template, t
     assert choose_reasoning_format("auto", template) == reasoning
     assert choose_tool_format("llama3_json", template) == LLAMA3_JSON
     assert choose_reasoning_format("none", template) is None
+
+
+@pytest.mark.parametrize(
+    ("members", "calls"),
+    [
+        ('"input": "Paris"', []),
+        ('"args": ["Paris"], "lang": "fr"', []),
+        ('"input": "Paris", "arguments": {"a": 1}', [("f", '{"a": 1}')]),
+    ],
+)
+def test_another_name_for_the_arguments_counts_only_if_it_holds_an_object(members, calls):
+    _, content, found = parse_at_every_split(hermes(f'{{"name": "f", {members}}}'), HERMES)
+    assert found == calls and "Paris" in content
+    quoted = hermes(r'{"name": "f", "input": "{\"a\": 1}"}')
+    assert parse_at_every_split(quoted, HERMES)[2] == [("f", '{"a": 1}')]
