@@ -17,7 +17,7 @@ from sluice.services.gateway.inputs.sampling import (
 from sluice.services.gateway.text.chat_format import ChatFormat
 from sluice.services.gateway.text.grammar.cache import GrammarCache
 from sluice.services.gateway.text.threads import TextThreads
-from sluice.services.gateway.text.tokenizer import Tokenizer
+from sluice.services.gateway.text.tokenizer import MAX_WORD_BYTES, Tokenizer
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.folder import find_folder, read_eos_ids
 from sluice.shared.settings import Settings
@@ -102,7 +102,8 @@ class ServedModel:
         return slice(-count, None) if body.truncation_side == "left" else slice(count)
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
-        """A text that could be past the limit is first counted in slices, in little memory."""
+        """Tokenize a text. One that may pass the limit is first counted in small slices."""
+        self._check_words(text, field)
         if len(text) > SLICE_CHARACTERS and len(text.encode()) > MAX_TEXT_TOKENS:
             count = 0
             for start in range(0, len(text), SLICE_CHARACTERS):
@@ -112,8 +113,14 @@ class ServedModel:
         return self._encode(text, field, add_special_tokens=add_special_tokens)
 
     def _count(self, text: str, part: slice, field: str) -> int:
-        kind = type(text)  # a part of an AliasedText is one too
-        return len(self._encode(kind(text[part]), field, add_special_tokens=False))
+        piece = type(text)(text[part])  # a part of an AliasedText is one too
+        self._check_words(piece, field)
+        return len(self._encode(piece, field, add_special_tokens=False))
+
+    def _check_words(self, text: str, field: str) -> None:
+        if self.tokenizer.has_overlong_word(text):
+            problem = f"{field} holds over {MAX_WORD_BYTES} bytes that the tokenizer cannot split."
+            raise ApiError(problem, field)
 
     def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         try:

@@ -22,6 +22,10 @@ from sluice.shared.model.folder import read_special_tokens, read_tokenizer
 
 # Normalizers that can make a control token's spelling out of other characters.
 FOLDING = re.compile(rb'"type":"(NFK[CD]|Lowercase|Precompiled|BertNormalizer|Nmt|StripAccents)"')
+SPACE = r"[^\S\x1c-\x1f]"  # Python counts those four as spaces, and the library does not
+WORD = re.compile(rf"{SPACE}++|[\S\x1c-\x1f]*+")
+# Merging one word's pieces takes about 70 bytes of memory for each of its bytes.
+MAX_WORD_BYTES = 2**21
 
 EncodeBatch = Callable[..., list[Any]]
 
@@ -36,6 +40,7 @@ class Tokenizer:
         aliased = [t for t in added if t["content"] and may_be_control(t)]
         self.aliases = Aliases([token["content"] for token in aliased])
         self.folds_characters = bool(FOLDING.search(msgspec.json.encode(spec.get("normalizer"))))
+        self._splits_words = b'"ByteLevel"' in msgspec.json.encode(spec.get("pre_tokenizer"))
         try:
             self._backend, self._encode_aliased = _load(spec, aliased, self.aliases)
         except Exception as error:  # before 1.0 the library raises plain Exceptions
@@ -59,6 +64,23 @@ class Tokenizer:
         if add_special_tokens and self._adds_bos and tokens[:2] == [self._bos_id] * 2:
             del tokens[0]  # the text brought its own BOS
         return tokens
+
+    def has_overlong_word(self, text: str) -> bool:
+        """True if the library could take over MAX_WORD_BYTES of the text as a single word.
+
+        A word is a run of spaces or of other characters. SentencePiece may not split text at all.
+        """
+        step = MAX_WORD_BYTES // 4  # a word that is too long has more characters than this
+        if len(text) <= step:
+            return False
+        if not self._splits_words:
+            return len(text.encode()) > MAX_WORD_BYTES
+        for at in range(step, len(text), step):
+            halves = text[at : at + MAX_WORD_BYTES + 1], text[at::-1][: MAX_WORD_BYTES + 1]
+            ahead, behind = (found[0] if (found := WORD.match(half)) else "" for half in halves)
+            if len(ahead.encode()) + len(behind[1:].encode()) > MAX_WORD_BYTES:
+                return True
+        return False
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # A batch of one, because before 1.0 `encode` holds the GIL.

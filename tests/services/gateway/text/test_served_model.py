@@ -258,3 +258,18 @@ def test_a_template_that_raises_or_reaches_past_the_sandbox_gives_400(source, me
     with pytest.raises(ApiError, match=message) as caught:
         render(source)
     assert caught.value.status == 400
+
+
+@pytest.mark.parametrize("unit", ["a", "a-", " \u3000", "-\x1c", "漢"])
+def test_a_word_that_would_fill_the_memory_is_refused_untokenized(smollm2_folder, unit):
+    model = ServedModel(Settings(model=str(smollm2_folder)))
+    model.tokenizer.encode = lambda text, add_special_tokens: [5]
+    word = unit * (2**21 // len(unit.encode()) + 1)
+    with pytest.raises(ApiError, match="2097152 bytes"):
+        model.encode(f"So, {word}.", "prompt", add_special_tokens=False)
+    assert model.encode(f"{word[9:]}x y{word[9:]}", "prompt", add_special_tokens=False) == [5]
+
+
+def test_to_a_sentencepiece_tokenizer_a_whole_text_counts_as_one_word(load):
+    with pytest.raises(ApiError, match="2097152 bytes"):
+        load().encode("w3 " * 2**20, "prompt", add_special_tokens=False)
