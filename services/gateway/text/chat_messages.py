@@ -81,6 +81,12 @@ def _texts_of(message: Message, index: int) -> list[str]:
                 return [text]
             case {"role": "assistant", "refusal": str(text)}:
                 return [text]
+            case {"role": "assistant", "audio": audio} if audio is not None:
+                raise ApiError(
+                    f"The server keeps no audio, so messages[{index}] needs its transcript, as "
+                    "content or as audio.transcript.",
+                    "messages",
+                )
             case {"role": "assistant" | "tool"}:
                 return [""]
     problem = f"messages[{index}].content must be a string or a list of text parts."

@@ -63,12 +63,9 @@ def test_a_spoken_reply_can_be_sent_back_as_a_turn(mesh):
 
 
 @pytest.mark.parametrize("audio", [{"id": "audio_1"}, {"transcript": None}, "audio_1"])
-def test_a_text_request_reads_a_turn_with_no_transcript_as_empty(mesh, audio):
-    mesh.will_say("Paris.")
-    for turn in ({"audio": audio}, {"content": ""}):
-        reply = mesh.gateway.chat(messages=[*HI, {"role": "assistant", **turn}, *HI])
-        assert reply.status_code == 200
-    assert mesh.scheduler.submits[0].prompt == mesh.scheduler.submits[1].prompt
+def test_a_text_request_needs_the_transcript_of_a_spoken_turn_too(mesh, audio):
+    reply = mesh.gateway.chat(messages=[*HI, {"role": "assistant", "audio": audio}, *HI])
+    assert reply.status_code == 400 and "messages[1] needs its transcript" in reply.text
 
 
 def test_reasoning_is_returned_but_not_spoken(mesh):
