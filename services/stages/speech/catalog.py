@@ -11,12 +11,14 @@ from sluice.shared.model.folder import download_error, read_json
 log = logging.getLogger(__name__)
 
 INDEX = "voices.json"
+MAX_DOWNLOADED_VOICES = 32  # any caller can ask for a voice, so their disk needs a bound
 
 
 class Catalog:
     """`source` is a folder, or a hub repository laid out like rhasspy/piper-voices."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, max_downloads: int = MAX_DOWNLOADED_VOICES) -> None:
+        self._max_downloads = max_downloads
         self._source = source
         folder = Path(source).expanduser()
         self._is_folder = folder.is_dir()
@@ -52,6 +54,14 @@ class Catalog:
             raise SluiceError(f"There is no voice {voice!r}.")
         if self._is_folder:
             return Path(model), Path(f"{model}.json")
+        if (
+            not self.has_files(voice)
+            and sum(map(self.has_files, self._models)) >= self._max_downloads
+        ):
+            raise SluiceError(
+                f"The voice {voice!r} is not on this server, which has downloaded its most, "
+                f"{self._max_downloads}. Its operator can raise the speech stage's max_downloads."
+            )
         return self._cached(model), self._cached(f"{model}.json")
 
     def _read_index(self) -> dict[str, str]:

@@ -6,16 +6,14 @@ from typing import Any
 
 from sluice.services.stages.speech.catalog import Catalog
 
-MAX_DOWNLOADS = 4  # at once, and one for each tenant. None is queued, so none outlives its caller
+MAX_AT_ONCE = 4  # and one for each tenant. None is queued, so none outlives its caller
 
 
 class Downloads:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._threads = ThreadPoolExecutor(MAX_DOWNLOADS, "download")
-        self._running: dict[
-            str, tuple[str, Future[Any]]
-        ] = {}  # by tenant: the voice and its future
+        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, "download")
+        self._running: dict[str, tuple[str, Future[Any]]] = {}  # by tenant: a voice and its future
 
     def wait_for(self, voice: str, tenant: str) -> Iterator[Future[Any]]:
         """Yield futures to wait for, until the voice is on disk. Raise if its download fails."""
@@ -31,7 +29,7 @@ class Downloads:
         running = self._running = {t: one for t, one in self._running.items() if not one[1].done()}
         if download := dict(running.values()).get(voice):
             return download
-        if tenant in running or len(running) >= MAX_DOWNLOADS:
+        if tenant in running or len(running) >= MAX_AT_ONCE:
             return None
         running[tenant] = voice, self._threads.submit(self._catalog.fetch, voice)
         return running[tenant][1]

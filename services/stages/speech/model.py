@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 
 from sluice.services.stages.model import StageModel, StageRequest, Steps
-from sluice.services.stages.speech.catalog import Catalog
+from sluice.services.stages.speech.catalog import MAX_DOWNLOADED_VOICES, Catalog
 from sluice.services.stages.speech.downloads import Downloads
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import INSTALL_SPEECH
@@ -24,13 +24,21 @@ WARM_UP_TEXT = "Hi."
 
 
 class Speech(StageModel):
-    def __init__(self, source: str, max_voices: int = 4, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        source: str,
+        max_voices: int = 4,
+        threads: int | None = None,
+        max_downloads: int = MAX_DOWNLOADED_VOICES,
+    ) -> None:
         if threads is None:  # on a CPU, the language model needs the rest
             threads = min(4, max(1, _cores() // 2))
         if not all(type(count) is int and count > 0 for count in (max_voices, threads)):
             raise SluiceError("The speech stage's max_voices and threads must be integers above 0.")
+        if type(max_downloads) is not int or max_downloads < 0:
+            raise SluiceError("The speech stage's max_downloads must be an integer, 0 or more.")
         self.loaded: OrderedDict[str, Voice] = OrderedDict()  # the least recently used is first
-        self._catalog = Catalog(source)
+        self._catalog = Catalog(source, max_downloads)
         self._downloads = Downloads(self._catalog)
         self.voices = self._catalog.names
         self._max_voices, self._threads = max_voices, threads

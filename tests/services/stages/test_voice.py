@@ -143,3 +143,16 @@ def test_without_the_extra_the_stage_gives_the_remedy(monkeypatch):
     (stage,) = read_pipeline(Settings(model="m", speech_model=PIPER_VOICES))
     with pytest.raises(SluiceError, match=r"needs onnxruntime.*\[speech\]"):
         build_model(stage)
+
+
+def test_no_more_voices_are_downloaded_than_the_limit(monkeypatch):
+    catalog, on_disk = Catalog(PIPER_VOICES), {}
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, file: on_disk.get(file))
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda _, file: on_disk.setdefault(file, file)
+    )
+    with pytest.raises(SluiceError, match="max_downloads"):
+        for name in catalog.names:
+            catalog.fetch(name)
+    assert len(on_disk) == 2 * 32
+    assert catalog.fetch(catalog.names[0])[0].stem == catalog.names[0]
