@@ -29,6 +29,11 @@ RESTRICTING = {
     "SLUICE_DATA_DIR": "api_key",
 }
 KEY_WORDS = {"KEY", "KEYS", "TOKEN", "SECRET", "PASSWORD", "AUTH"}
+OTHER_NAMES = {
+    "SLUICE_DATABASE_URL": re.compile(r"SLUICE_(DB|DATABASE|POSTGRES)(_(UR[LI]|DSN|PATH))?"),
+    "SLUICE_DATA_DIR": re.compile(r"SLUICE_DATA(_?(FOLDER|DIRECTORY|PATH|HOME|ROOT))?"),
+    ENV_FILE: re.compile(r"SLUICE_(DOT_?)?ENV(_PATH)?"),
+}
 # How alike a name must be to one of those. Without our prefix it may well be another program's.
 OWN_LIKENESS, OTHER_LIKENESS = 0.85, 0.92
 
@@ -101,8 +106,7 @@ def _problem_of(name: str, value: str, known: Collection[str]) -> str | None:
     elif upper not in known:
         if upper.startswith(PREFIX):
             return _unknown(name, known)
-        meant = PREFIX + upper if PREFIX + upper in RESTRICTING else None
-        if meant := meant or _restricting_variable_like(upper):
+        if meant := _closest(PREFIX + upper, OTHER_LIKENESS) or _restricting_variable_like(upper):
             return f"Sluice does not read {name}. Did you mean {meant}?"
     return None
 
@@ -113,15 +117,16 @@ def _is_covered(variable: str, settings: Settings) -> bool:
 
 
 def _restricting_variable_like(name: str) -> str | None:
-    ours = [variable for variable in RESTRICTING if variable.startswith(PREFIX)]
-    is_own = name.startswith(PREFIX)
-    if close := difflib.get_close_matches(
-        name, ours, 1, OWN_LIKENESS if is_own else OTHER_LIKENESS
-    ):
-        return close[0]
-    if is_own and KEY_WORDS & set(name.split("_")):
+    seems_own = difflib.get_close_matches(name[: len(PREFIX)], [PREFIX], 1, OWN_LIKENESS)
+    if close := _closest(name, OWN_LIKENESS if seems_own else OTHER_LIKENESS):
+        return close
+    if name.startswith(PREFIX) and KEY_WORDS & set(name.split("_")):
         return "SLUICE_ADMIN_KEY" if "ADMIN" in name else "SLUICE_API_KEY"
-    return None
+    return next((meant for meant, other in OTHER_NAMES.items() if other.fullmatch(name)), None)
+
+
+def _closest(name: str, likeness: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name, RESTRICTING, 1, likeness)), None)
 
 
 def _unknown(name: str, known: Collection[str]) -> str:

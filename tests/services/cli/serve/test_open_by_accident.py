@@ -56,6 +56,9 @@ def with_file(start, tmp_path):
         "SLUICE_APIKEY=abc123",
         "SLUCE_ADMIN_KEY=abc123",
         "API_KEY=abc123",
+        "APIKEY=abc123",
+        "VLLM_APIKEY=abc123",
+        "SLIUCE_APIKEY=abc123",
         "SLUICE_MAX_MODEL_LENGTH=5",
         "SLUICE_API_KEY=",
         "SLUICE_ADMIN_KEY= # abc123",
@@ -100,6 +103,11 @@ def test_an_ordinary_env_file_gives_its_keys(with_file, encoding):
         ("SLIUCE_API_KEY", "abc123"),
         ("SLUICE_ENVFILE", "/secrets/env"),
         ("SLUICE_DATADIR", "/data"),
+        ("VLLM_APIKEY", "abc123"),
+        ("VLLM_API_KEYS", "abc123"),
+        ("SLUICE_DB_URL", "sqlite:///keys.db"),
+        ("SLUICE_DATA_FOLDER", "/data"),
+        ("SLUICE_ENV", "/secrets/env"),
     ],
 )
 def test_an_empty_or_misspelt_restriction_stops_the_start(start, command, name, value):
