@@ -12,7 +12,8 @@ from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Capacity
 
 MOST_ROWS_TAKEN = 16  # by preemption in one step, lest they go to requests that lack blocks
-LEAST_PREFILL = 16  # tokens a step, for a greedy lane
+GREEDY_STEPS = 2  # a lane floods the replica if its prompts would fill more steps than this
+LEAST_PREFILL = 16  # tokens a step, for such a lane
 
 
 def set_quotas(lanes: list[Lane], rows: int, is_ready: Callable[[Request], bool]) -> None:
@@ -89,8 +90,16 @@ def prefill_share(budget: int, later: list[int]) -> int:
     return max(_level([budget, *later], budget), min(budget, 1))
 
 
-def prefill_cap(lane: Lane, lanes: list[Lane], capacity: Capacity) -> int:
-    """A lane that floods the replica may not make the steps long for those that do not."""
-    if lane.is_greedy and any(o.running and not o.is_greedy and not o.is_batch for o in lanes):
-        return max(2 * capacity.free_step_tokens, capacity.max_rows // 2, LEAST_PREFILL)
-    return capacity.max_step_tokens
+def prefill_caps(
+    lanes: list[Lane], backlogs: dict[Lane, int], capacity: Capacity
+) -> dict[Lane, int]:
+    """The most prompt tokens a step for lanes that flood the replica with requests or prompts.
+
+    They may not make the steps long while a lane that does not flood has a request running.
+    """
+    most = GREEDY_STEPS * capacity.max_step_tokens
+    floods = {lane for lane in lanes if lane.is_greedy or backlogs.get(lane, 0) > most}
+    if not any(lane.running and not lane.is_batch and lane not in floods for lane in lanes):
+        return {}
+    cap = max(2 * capacity.free_step_tokens, capacity.max_rows // 2, LEAST_PREFILL)
+    return dict.fromkeys(floods, cap)

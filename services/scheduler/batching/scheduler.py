@@ -232,14 +232,15 @@ class Scheduler:
         own: dict[Lane, list[Request]] = {lane: [] for lane in self.queue if lane.num_waiting}
         for request in sorted(prefills, key=PRIORITY):
             own.setdefault(self.queue[request], []).append(request)
-        lanes, everyone = fairness.in_turn(own), list(self.queue)
-        wants = {lane: sum(self._backlog(own[lane], [lane])) for lane in lanes[1:]}
+        lanes, backlogs, caps = fairness.in_turn(own), {}, {}
+        if len(self.queue) > 1:
+            backlogs = {lane: sum(self._backlog(own[lane], [lane])) for lane in lanes}
+            caps = fairness.prefill_caps(list(self.queue), backlogs, self.capacity)
         is_blocked = False
         for lane in lanes:
-            wants.pop(lane, None)
-            later = [want for peer, want in wants.items() if peer.is_batch == lane.is_batch]
-            cap = fairness.prefill_cap(lane, everyone, self.capacity)
-            share = left = min(fairness.prefill_share(budget, later), cap)
+            backlogs.pop(lane, None)
+            later = [tokens for peer, tokens in backlogs.items() if peer.is_batch == lane.is_batch]
+            share = left = min(fairness.prefill_share(budget, later), caps.get(lane, budget))
             for request in own[lane]:
                 left -= self._run(request, left, plan, step) if left else 0
             # Blocks gather for a request that does not fit. Only a key with no row passes it.

@@ -66,9 +66,10 @@ def test_more_keys_than_rows_are_served_in_turn():
     assert order == "aabcabcbc" and world.replica.status().stats.preemptions == 0
 
 
-def test_a_floods_prompts_do_not_lengthen_another_keys_steps():
+@pytest.mark.parametrize(("count", "length"), [(40, 900), (2, 4000)], ids=["many", "long"])
+def test_a_floods_prompts_do_not_lengthen_another_keys_steps(count, length):
     world = World(capacity(blocks=1024, budget=512))
-    flood(world, 40, length=900, max_tokens=1)
+    flood(world, count, length, max_tokens=1)
     stream = world.submit([999] * 4, 30, tenant="other")
     world.step(8)
     before = world.worker.computed_tokens
