@@ -13,10 +13,8 @@ from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.rope import rope_table
 from sluice.services.worker.models.scope import Scope
-from sluice.services.worker.weights.parameters import Parameters
+from sluice.services.worker.weights.parameters import EMBEDDING, HEAD, Parameters
 from sluice.shared.model.config import ModelConfig
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class DecoderLayer:
