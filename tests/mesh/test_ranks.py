@@ -150,6 +150,8 @@ def test_a_request_whose_logits_are_not_finite_fails_alone(server):
     for more in ({}, SAMPLED, {"prompt_logprobs": 0}):
         reply = server.post("/v1/completions", prompt=[*P[:30], poison], **more)
         assert (reply.status_code, reply.json()["error"]["code"]) == (500, "non_finite_logits")
+    counted = "sluice:non_finite_logits_total"
+    wait_for(lambda: server.server.metric(counted) == 3, "the three to be counted")
     assert len(server.checked(beside).tokens) == 20
     cached(server, P[:30])
 
