@@ -62,10 +62,10 @@ class StageScheduler:
         step = StageStep(self._ended, self._prewarms, paused=self.paused)
         self._ended, self._prewarms = [], {}
         if runnable := self._runnable():
-            entry = min(runnable, key=self._turn)
-            step.tenant, self._clock = entry.placeholder.tenant, self._turn(entry)[0]
+            queued = min(runnable, key=self._turn)
+            step.tenant, self._clock = queued.placeholder.tenant, self._turn(queued)[0]
             self._served = {t: time for t, time in self._served.items() if time > self._clock}
-            step.chunk, entry.is_begun, entry.awaited = entry.chunks.popleft(), False, None
+            step.chunk, queued.is_begun, queued.awaited = queued.chunks.popleft(), False, None
             self.requests[step.chunk.request] = self.requests.pop(step.chunk.request)
         return step
 
@@ -74,9 +74,9 @@ class StageScheduler:
 
     def put_back(self, chunk: Chunk, awaited: Future[Any] | None) -> None:
         """The chunk needs another step."""
-        entry = self.requests[chunk.request]
-        entry.chunks.appendleft(chunk)
-        entry.is_begun, entry.awaited = True, awaited
+        queued = self.requests[chunk.request]
+        queued.chunks.appendleft(chunk)
+        queued.is_begun, queued.awaited = True, awaited
 
     def commit(self, chunk: Chunk, data: bytes) -> None:
         self._answer(Made(chunk.request, chunk.attempt, self._stage, chunk.index, data))
@@ -104,25 +104,25 @@ class StageScheduler:
         self.requests[placeholder.request] = QueuedRequest(placeholder, placeholder.start)
 
     def _queue(self, chunk: Chunk) -> None:
-        entry = self.requests.get(chunk.request)
-        if entry is None or entry.placeholder.attempt != chunk.attempt:
+        queued = self.requests.get(chunk.request)
+        if queued is None or queued.placeholder.attempt != chunk.attempt:
             return
-        if chunk.index != entry.expected:
+        if chunk.index != queued.expected:
             return self.lose(chunk.request)
-        entry.expected += 1
-        entry.chunks.append(chunk)
+        queued.expected += 1
+        queued.chunks.append(chunk)
 
-    def _turn(self, entry: QueuedRequest) -> tuple[float, bool]:
-        served = self._served.get(entry.placeholder.tenant, self._clock)
-        return max(served, self._clock), entry.is_begun or entry.chunks[0].index > 0
+    def _turn(self, queued: QueuedRequest) -> tuple[float, bool]:
+        served = self._served.get(queued.placeholder.tenant, self._clock)
+        return max(served, self._clock), queued.is_begun or queued.chunks[0].index > 0
 
     def _runnable(self) -> list[QueuedRequest]:
         return [
-            entry
-            for entry in self.requests.values()
-            if entry.chunks
-            and (entry.awaited is None or entry.awaited.done())
-            and (not self.paused or entry.placeholder.revision < self.drained)
+            queued
+            for queued in self.requests.values()
+            if queued.chunks
+            and (queued.awaited is None or queued.awaited.done())
+            and (not self.paused or queued.placeholder.revision < self.drained)
         ]
 
     def _answer(self, answer: FromStage) -> None:

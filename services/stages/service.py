@@ -58,7 +58,7 @@ class StageService:
         while True:
             self._progress = time.monotonic()
             try:
-                self._exchange()
+                self._send_and_receive()
                 self._sweep()
             except REDIS_DOWN:
                 self._start_over()
@@ -93,7 +93,7 @@ class StageService:
             scheduler.fail(chunk, str(error) if expected else "Its log has the cause.")
         scheduler.charge(step, time.monotonic() - began)
 
-    def _exchange(self) -> None:
+    def _send_and_receive(self) -> None:
         """Send the answers, and take what has come. Block only if there is nothing to do."""
         scheduler, inbox = self._scheduler, stages.inbox_key(self._status.incarnation)
         pipeline = self._client.pipeline(transaction=False)
@@ -122,10 +122,10 @@ class StageService:
         if not requests or time.monotonic() < self._next_sweep:
             return
         self._next_sweep = time.monotonic() + SWEEP_SECONDS
-        gateways = {entry.placeholder.gateway for entry in requests.values()}
+        gateways = {queued.placeholder.gateway for queued in requests.values()}
         dead = {name for name in gateways if not self._client.exists(stages.lease_key(name))}
-        for request, entry in list(requests.items()):
-            if entry.placeholder.gateway in dead:
+        for request, queued in list(requests.items()):
+            if queued.placeholder.gateway in dead:
                 self._scheduler.lose(request)
 
     def _start_over(self) -> None:

@@ -25,7 +25,7 @@ def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[RankG
     size, ending = settings.tensor_parallel_size, Lock()
     (cards,), cores = cards_of_replicas(settings, 1), _cores_of_ranks(size)
 
-    def watch(rank: int, child: Child) -> None:
+    def exit_with_rank(rank: int, child: Child) -> None:
         child.process.wait()
         if ending.acquire(blocking=False):
             for other in children.started:
@@ -43,10 +43,12 @@ def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[RankG
             flags = f"--rank={rank}", f"--link-fds={','.join(map(str, theirs))}"
             # Its own card is the first. NCCL copies directly only between cards that it sees.
             seen = {CARDS: starting_with([cards[rank]], cards)} if cards else {}
-            part = service(children, "worker", settings, None, *flags, variables=seen, keep=theirs)
-            part.cores = None if cards else cores[rank]
-            part.start()
-            Thread(target=watch, args=[rank, part.child], daemon=True).start()
+            supervised = service(
+                children, "worker", settings, None, *flags, variables=seen, keep=theirs
+            )
+            supervised.cores = None if cards else cores[rank]
+            supervised.start()
+            Thread(target=exit_with_rank, args=[rank, supervised.child], daemon=True).start()
             links.append(RankSockets.over([end.detach() for end, _ in pairs]))
             for _, end in pairs:
                 end.close()

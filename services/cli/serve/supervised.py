@@ -51,13 +51,13 @@ class SupervisedProcesses:
 
     def __init__(
         self,
-        parts: list[SupervisedProcess],
+        processes: list[SupervisedProcess],
         redis_url: str,
         silence_seconds: float,
         decoders: set[str],
     ) -> None:
         """The server goes on while one of the replicas in `decoders` is left."""
-        self.parts = parts
+        self.processes = processes
         self._decoders = decoders
         self._silence_seconds = silence_seconds
         self._redis_url = redis_url
@@ -65,81 +65,95 @@ class SupervisedProcesses:
         self._next_look = 0.0
 
     def start(self) -> None:
-        for part in self.parts:
-            if part.child is None and part.after is None:
-                part.start()
+        for supervised in self.processes:
+            if supervised.child is None and supervised.after is None:
+                supervised.start()
 
-    def tend(self, has_served: Callable[[], bool]) -> None:
-        for part in list(self.parts):  # Redis is first, and its end explains any other
-            if part in self.parts and (child := part.child) and not child.running:
+    def poll(self, has_served: Callable[[], bool]) -> None:
+        for supervised in list(self.processes):  # Redis is first, and its end explains any other
+            if supervised in self.processes and (child := supervised.child) and not child.running:
                 code, why = child.process.returncode, child.why_it_ended()
                 # At the start, an error is in the command, and a kill is for lack of memory.
-                if (code > 0 or part.name == "worker") and not has_served():
+                if (code > 0 or supervised.name == "worker") and not has_served():
                     raise SluiceError(why)
-                self._bury(part, why, failed=code != 0 or not part.heartbeat)
+                self._schedule_restart(
+                    supervised, why, failed=code != 0 or not supervised.heartbeat
+                )
         now = time.monotonic()
-        for part in list(self.parts):
-            is_due = part.child is None and part.due <= now and part in self.parts
-            if is_due and self._may_start(part):
+        for supervised in list(self.processes):
+            is_due = (
+                supervised.child is None and supervised.due <= now and supervised in self.processes
+            )
+            if is_due and self._may_start(supervised):
                 try:
-                    part.start()
+                    supervised.start()
                 except (SluiceError, OSError) as error:
-                    self._bury(part, str(error), failed=True)
+                    self._schedule_restart(supervised, str(error), failed=True)
         if now >= self._next_look:
             self._next_look = now + TICK_SECONDS
-            self._listen()
+            self._check_heartbeats()
 
-    def _bury(self, part: SupervisedProcess, why: str, failed: bool) -> None:
+    def _schedule_restart(self, supervised: SupervisedProcess, why: str, failed: bool) -> None:
         now = time.monotonic()
-        if now - part.up_since >= part.steady_seconds:
-            part.failures = 0
-        part.child, part.up_since = None, math.inf
-        part.failures += failed
-        if part.failures > len(BACKOFF_SECONDS):
-            self._give_up(part, why)
+        if now - supervised.up_since >= supervised.steady_seconds:
+            supervised.failures = 0
+        supervised.child, supervised.up_since = None, math.inf
+        supervised.failures += failed
+        if supervised.failures > len(BACKOFF_SECONDS):
+            self._give_up(supervised, why)
             return
-        delay = BACKOFF_SECONDS[part.failures - 1] if failed else 0
-        part.due = now + delay
+        delay = BACKOFF_SECONDS[supervised.failures - 1] if failed else 0
+        supervised.due = now + delay
         log.warning("%s Starting it again%s.", why, f" in {delay:g} s" if delay else "")
 
-    def _give_up(self, part: SupervisedProcess, why: str) -> None:
-        whose = f" of replica {part.replica}" if part.replica else ""
+    def _give_up(self, supervised: SupervisedProcess, why: str) -> None:
+        whose = f" of replica {supervised.replica}" if supervised.replica else ""
         problem = (
-            f"The {part.name}{whose} is in a crash loop: it ended {part.failures} times in a row, "
-            f"within {part.steady_seconds:g} s of being up or before. The last time: {why}"
+            f"The {supervised.name}{whose} is in a crash loop: it ended {supervised.failures} "
+            f"times in a row, within {supervised.steady_seconds:g} s of being up or before. "
+            f"The last time: {why}"
         )
-        if part.optional:
+        if supervised.optional:
             log.error("%s Going on without it.", problem)
-            return self.parts.remove(part)
-        self._decoders.discard(part.replica or "")
-        if part.replica is None or not self._decoders:
+            return self.processes.remove(supervised)
+        self._decoders.discard(supervised.replica or "")
+        if supervised.replica is None or not self._decoders:
             raise SluiceError(problem)
         log.error("%s Going on without that replica.", problem)
-        for other in self.parts:
-            if other.replica == part.replica and other.child:
+        for other in self.processes:
+            if other.replica == supervised.replica and other.child:
                 other.child.process.kill()
                 other.child.process.wait()
-        self.parts = [other for other in self.parts if other.replica != part.replica]
+        self.processes = [other for other in self.processes if other.replica != supervised.replica]
 
-    def _may_start(self, part: SupervisedProcess) -> bool:
+    def _may_start(self, supervised: SupervisedProcess) -> bool:
         """Starting without Redis would be a failure that is not the part's own."""
-        if part.after in self.parts and part.after and part.after.up_since == math.inf:
+        if (
+            supervised.after in self.processes
+            and supervised.after
+            and supervised.after.up_since == math.inf
+        ):
             return False
-        return not part.needs_redis or bool(self._ask(redis.Redis.ping))
+        return not supervised.needs_redis or bool(self._ask(redis.Redis.ping))
 
-    def _listen(self) -> None:
+    def _check_heartbeats(self) -> None:
         """Kill what has been up and has fallen silent. Only ticks on which Redis answers count."""
-        for part in self.parts:
-            if part.child is None or part.heartbeat is None:
+        for supervised in self.processes:
+            if supervised.child is None or supervised.heartbeat is None:
                 continue
-            if (beats := self._ask(part.heartbeat)) is None:
+            if (beats := self._ask(supervised.heartbeat)) is None:
                 return
             if beats:
-                part.up_since, part.silent_ticks = min(part.up_since, time.monotonic()), 0
-            elif part.up_since < math.inf:
-                part.silent_ticks += 1
-            if part.silent_ticks * TICK_SECONDS > self._silence_seconds:
-                part.child.end(f"had no heartbeat for {self._silence_seconds:g} s, and was killed")
+                supervised.up_since, supervised.silent_ticks = (
+                    min(supervised.up_since, time.monotonic()),
+                    0,
+                )
+            elif supervised.up_since < math.inf:
+                supervised.silent_ticks += 1
+            if supervised.silent_ticks * TICK_SECONDS > self._silence_seconds:
+                supervised.child.end(
+                    f"had no heartbeat for {self._silence_seconds:g} s, and was killed"
+                )
 
     def _ask(self, question: Callable[[redis.Redis], object]) -> bool | None:
         """None if Redis does not answer."""

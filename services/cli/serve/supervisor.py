@@ -26,7 +26,7 @@ from sluice.services.cli.serve.supervised import (
     SupervisedProcess,
     SupervisedProcesses,
 )
-from sluice.services.cli.serve.topology import service, service_parts
+from sluice.services.cli.serve.topology import service, service_processes
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import connect
 from sluice.shared.pipeline import check_installed, read_pipeline
@@ -57,17 +57,17 @@ def serve_mesh(settings: Settings) -> int:
         path = stack.enter_context(socket_path(folder))
         _forget_last_run(settings)
         stack.callback(_remove_weights, settings)
-        children, parts = stack.enter_context(Children()), []
+        children, processes = stack.enter_context(Children()), []
         if redis_program:
             launch = partial(launch_redis, children, redis_program, folder, path)
-            parts.append(
+            processes.append(
                 SupervisedProcess("Redis server", launch, needs_redis=False, steady_seconds=1)
             )
         url = settings.redis_url or url_of(path)
         settings = settings.model_copy(update={"redis_url": url, "data_dir": folder})
-        parts += service_parts(children, settings)
+        processes += service_processes(children, settings)
         run = f"--run-id={uuid.uuid4().hex}"
-        return _supervise(children, parts, signals, settings, listeners, run)
+        return _supervise(children, processes, signals, settings, listeners, run)
 
 
 def serve_gateways(settings: Settings) -> int:
@@ -107,27 +107,29 @@ def _supervise(
     gateways = [service(children, "gateway", settings, one, *flags) for one in listeners]
     decoders = {name for name, role in settings.roles.items() if role != "prefill"}
     silence = settings.step_timeout or SILENCE_SECONDS
-    parts = SupervisedProcesses(others + gateways, settings.redis_url or "", silence, decoders)
-    parts.start()
+    group = SupervisedProcesses(others + gateways, settings.redis_url or "", silence, decoders)
+    group.start()
     address, healthy = reachable_address(listeners[0]), threading.Event()
     threading.Thread(target=_announce, args=(settings, address, healthy), daemon=True).start()
     try:
         while (stop := signals.wait(TICK_SECONDS)) is None:
-            parts.tend(lambda: healthy.wait(3 * HEALTH_INTERVAL))
+            group.poll(lambda: healthy.wait(3 * HEALTH_INTERVAL))
         for listener in listeners:
             listener.close()
         if stop == signal.SIGTERM:
             log.info("Stopping. Running requests have %g s to finish.", settings.drain_timeout)
-            parts.parts = [part for part in parts.parts if part not in gateways]
-            stop = _drain(parts, _children_of(gateways), signals, settings.drain_timeout)
+            group.processes = [
+                supervised for supervised in group.processes if supervised not in gateways
+            ]
+            stop = _drain(group, _children_of(gateways), signals, settings.drain_timeout)
         return exit_status(stop)
     finally:
         if healthy.is_set():  # before that, there is no stream to end
             _interrupt(_children_of(gateways))
 
 
-def _children_of(parts: list[SupervisedProcess]) -> list[Child]:
-    return [part.child for part in parts if part.child]
+def _children_of(processes: list[SupervisedProcess]) -> list[Child]:
+    return [supervised.child for supervised in processes if supervised.child]
 
 
 def _drain(
@@ -138,7 +140,7 @@ def _drain(
         gateway.process.terminate()
     deadline = time.monotonic() + timeout + GRACE
     while any(gateway.running for gateway in gateways) and time.monotonic() < deadline:
-        others.tend(lambda: True)
+        others.poll(lambda: True)
         stop = signals.wait(TICK_SECONDS)
         if stop is not None and stop != signal.SIGTERM:
             return stop

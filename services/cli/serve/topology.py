@@ -24,12 +24,16 @@ from sluice.shared.settings import Settings
 CARDS = "CUDA_VISIBLE_DEVICES"
 
 
-def service_parts(children: Children, settings: Settings) -> list[SupervisedProcess]:
+def service_processes(children: Children, settings: Settings) -> list[SupervisedProcess]:
     """Every service but the gateways."""
     roles = settings.roles
     homes = cards_of_replicas(settings, len(roles))
     cards = list(dict.fromkeys(card for home in homes for card in home))
-    sharers, last_on_card, parts = Counter(homes), dict[tuple[str, ...], SupervisedProcess](), []
+    sharers, last_on_card, processes = (
+        Counter(homes),
+        dict[tuple[str, ...], SupervisedProcess](),
+        [],
+    )
     for index, ((replica, role), home) in enumerate(zip(roles.items(), homes, strict=True)):
         own = settings.model_copy(update={"replica_id": replica, "replica_role": role})
         if home:
@@ -49,14 +53,14 @@ def service_parts(children: Children, settings: Settings) -> list[SupervisedProc
             seen = {CARDS: starting_with(home, cards)} if home else {}
             group.append(service(children, "cache-transfer", own, variables=seen))
             group[-1].heartbeat = partial(_exists, key=redis_keys.transfer_status(replica))
-        for part in group:
-            part.replica = replica
-        parts += group
+        for supervised in group:
+            supervised.replica = replica
+        processes += group
     for stage in read_pipeline(settings):
-        parts.append(service(children, "stage", settings, None, f"--stage={stage.name}"))
-        parts[-1].heartbeat = partial(_exists, key=status_key(stage.name, settings.replica_id))
-        parts[-1].optional = True
-    return parts
+        processes.append(service(children, "stage", settings, None, f"--stage={stage.name}"))
+        processes[-1].heartbeat = partial(_exists, key=status_key(stage.name, settings.replica_id))
+        processes[-1].optional = True
+    return processes
 
 
 def service(

@@ -91,15 +91,15 @@ class LineResult(Struct):
     number: int
     data: bytes  # a line of the output file, or with a problem, of the error file
     problem: Problem | None = None
-    tally: UsageCounts | None = None
+    usage: UsageCounts | None = None
 
 
-def answer(
+def line_result(
     number: int,
     custom_id: str | None,
     reply: tuple[int, bytes] | None,
     problem: Problem | None = None,
-    tally: UsageCounts | None = None,
+    usage: UsageCounts | None = None,
 ) -> LineResult:
     """`reply` is the route's status and body, if the line got that far."""
     id, response, quoted = f"batch_req_{uuid.uuid4().hex}", None, None
@@ -112,4 +112,4 @@ def answer(
     data = encode({"id": id, "custom_id": custom_id, "response": response, "error": problem})
     for character, escaped in LINE_BREAKS:
         data = data.replace(character, escaped)
-    return LineResult(number, data + b"\n", quoted, tally)
+    return LineResult(number, data + b"\n", quoted, usage)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sluice.services.gateway.batches.batch_objects import LineResult, Problem, answer
+from sluice.services.gateway.batches.batch_objects import LineResult, Problem, line_result
 from sluice.services.gateway.batches.batch_store import BatchStore, Lease, OutOfRoom
 from sluice.services.gateway.batches.crashes import MAX_FATAL_LINES
 from sluice.services.gateway.batches.file_store import FileStore
@@ -35,23 +35,23 @@ FATAL_BATCH = Problem("gateway_lost", f"{MAX_FATAL_LINES} lines have each seen t
 
 
 @dataclass
-class Workshop:
+class BatchContext:
     """What a gateway's runs share."""
 
     batches: BatchStore
     files: FileStore
     keyring: Keyring
-    answerer: LineExecutor
+    executor: LineExecutor
     sql: SqlThreads  # for leases and answers
-    reading: SqlThreads  # for input files
+    file_sql: SqlThreads  # for input files
 
 
 class BatchRun:
-    def __init__(self, shop: Workshop, lease: Lease) -> None:
+    def __init__(self, context: BatchContext, lease: Lease) -> None:
         self.owner = lease.owner
         self.began = time.monotonic()
         self.is_yielding = False  # it finishes the lines that are running, and starts no more
-        self._shop = shop
+        self._context = context
         self._lease = lease
         self._total = lease.total
         self._suspects_through = lease.crashes.suspects_through
@@ -69,8 +69,8 @@ class BatchRun:
 
     async def run(self) -> None:
         """After any error the lease lapses, and the next run starts from what was saved."""
-        shop, lease = self._shop, self._lease
-        self._answered = await shop.sql(shop.batches.answered, lease)
+        context, lease = self._context, self._lease
+        self._answered = await context.sql(context.batches.answered, lease)
         try:
             if len(lease.crashes.fatal) >= MAX_FATAL_LINES:
                 return await self._fail(FATAL_BATCH)
@@ -79,17 +79,17 @@ class BatchRun:
                 await self._work_while_saving(ending)
             await self._save()
         except BadFile as error:
-            return await shop.sql(shop.batches.finish, lease, "failed", error.problem)
+            return await context.sql(context.batches.finish, lease, "failed", error.problem)
         except OutOfRoom as error:
             return await self._fail(error.problem)
         if self._total and len(self._answered) == self._total:
-            await shop.sql(shop.batches.finish, lease, ending or "completed")
+            await context.sql(context.batches.finish, lease, ending or "completed")
         else:
-            await shop.sql(shop.batches.release, lease)
+            await context.sql(context.batches.release, lease)
 
     async def _fail(self, problem: Problem) -> None:
         log.error("%s has failed: %s", self._lease.id, problem.message)
-        await self._shop.sql(self._shop.batches.finish, self._lease, "failed", problem)
+        await self._context.sql(self._context.batches.finish, self._lease, "failed", problem)
 
     async def _work_while_saving(self, ending: str | None) -> str | None:
         """Return how the batch must end, if that came to light before the work was done."""
@@ -109,32 +109,32 @@ class BatchRun:
 
     async def _save(self) -> str | None:
         """Return how the batch must end, if it may not run on."""
-        shop, lease = self._shop, self._lease
+        context, lease = self._context, self._lease
         answers = self._unsaved.copy()
-        ending = await shop.sql(shop.batches.save, lease, answers)
+        ending = await context.sql(context.batches.save, lease, answers)
         del self._unsaved[: len(answers)]
         self._unsaved_bytes -= sum(len(answer.data) for answer in answers)
         self._room_made.set()
         if ending:
             return ending
-        if self._caller is None and await shop.keyring.refresh() and self._caller is None:
-            await shop.sql(shop.batches.cancel, lease.owner, lease.id)  # its key is revoked
+        if self._caller is None and await context.keyring.refresh() and self._caller is None:
+            await context.sql(context.batches.cancel, lease.owner, lease.id)  # its key is revoked
             return "cancelled"
         return None
 
     @property
     def _caller(self) -> Caller | None:
-        return self._shop.keyring.owner(self.owner)
+        return self._context.keyring.owner(self.owner)
 
     async def _work(self, ending: str | None) -> None:
-        shop, lease = self._shop, self._lease
+        context, lease = self._context, self._lease
         if not self._total:
-            total = await shop.reading(count_lines, shop.files.pages(lease.input_file))
-            await shop.sql(shop.batches.begin, lease, total)
+            total = await context.file_sql(count_lines, context.files.pages(lease.input_file))
+            await context.sql(context.batches.begin, lease, total)
             self._total = total
-        lines = read_lines(shop.files.pages(lease.input_file), lease.endpoint)
+        lines = read_lines(context.files.pages(lease.input_file), lease.endpoint)
         async with asyncio.TaskGroup() as group:
-            while some := await shop.reading(self._next_unanswered, lines):
+            while some := await context.file_sql(self._next_unanswered, lines):
                 for line in some:
                     if self.is_yielding and not ending:
                         return
@@ -160,8 +160,8 @@ class BatchRun:
             )
             line.problem = FATAL_LINE
         if problem := line.problem or CUT_SHORT.get(ending or ""):
-            return self._add(answer(line.number, line.custom_id, None, problem))
-        window = await self._shop.answerer.wait_for_window()
+            return self._add(line_result(line.number, line.custom_id, None, problem))
+        window = await self._context.executor.wait_for_window()
         while (
             self._running >= window
             or self._running_bytes >= RUNNING_BYTES
@@ -177,10 +177,10 @@ class BatchRun:
         await self._room_made.wait()
 
     async def _answer(self, caller: Caller, line: BatchLine) -> None:
-        answerer, tries = self._shop.answerer, Tries()
+        executor, tries = self._context.executor, Tries()
         while not self.is_yielding:
-            await answerer.wait_for_window()
-            if await answerer.charge(caller, tries):
+            await executor.wait_for_window()
+            if await executor.charge(caller, tries):
                 if await self._attempt(caller, line, tries):
                     break
                 await pause()
@@ -190,28 +190,30 @@ class BatchRun:
 
     async def _attempt(self, caller: Caller, line: BatchLine, tries: Tries) -> bool:
         """Run a line once, having noted in SQL that it runs. Tell if it got its answer."""
-        shop, lease = self._shop, self._lease
+        context, lease = self._context, self._lease
         is_suspect = line.number <= self._suspects_through
-        async with shop.answerer.window.hold(
+        async with context.executor.window.hold(
             self.owner, WHOLE_WINDOW if is_suspect else line.places
         ):
             if self.is_yielding:
                 return False
             if is_suspect:
-                self._suspects_through = await shop.sql(shop.batches.note_alone, lease, line.number)
+                self._suspects_through = await context.sql(
+                    context.batches.note_alone, lease, line.number
+                )
             await self._note_start(line.number)
-            if result := await shop.answerer.attempt(lease, caller, line, tries):
+            if result := await context.executor.attempt(lease, caller, line, tries):
                 self._add(result)
             if is_suspect:  # it stays alone until it is saved, which takes memory too
                 await self._wait_until_saved()
-                await shop.sql(shop.batches.note_alone, lease, 0)
+                await context.sql(context.batches.note_alone, lease, 0)
         return result is not None
 
     async def _note_start(self, number: int) -> None:
         async with self._noting:
             if number > max(self._noted_through, self._suspects_through):
                 through = number + NOTED_AHEAD
-                await self._shop.sql(self._shop.batches.note_started, self._lease, through)
+                await self._context.sql(self._context.batches.note_started, self._lease, through)
                 self._noted_through = through
 
     async def _wait_until_saved(self) -> None:

@@ -31,7 +31,7 @@ from sluice.services.gateway.batches.batch_objects import (
 )
 from sluice.services.gateway.batches.crashes import Crashes
 from sluice.services.gateway.batches.file_store import UNFINISHED, FileStore, find_file, part
-from sluice.services.gateway.db.engine import durably, reading
+from sluice.services.gateway.db.engine import durable_transaction, read_transaction
 from sluice.services.gateway.db.schema import BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.usage import UsageCounts, add_usage
@@ -90,7 +90,7 @@ class BatchStore:
         row |= {"output_seconds": expiry and expiry.seconds, "metadata": body.metadata}
         row |= {"errors": [], "times": {"created_at": now}, "expires_at": now + WINDOW_SECONDS}
         unfinished = BATCHES.c.owner == owner, BATCHES.c.status.in_(UNFINISHED)
-        with durably(self._engine) as connection:
+        with durable_transaction(self._engine) as connection:
             file = find_file(connection, owner, body.input_file_id, "input_file_id", lock=True)
             if file.purpose != "batch":
                 raise ApiError(f"{file.id} is the output of a batch.", "input_file_id")
@@ -104,18 +104,18 @@ class BatchStore:
             return _batch(_find(connection, owner, id))
 
     def find(self, owner: str, id: str) -> BatchObject:
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return _batch(_find(connection, owner, id))
 
     def listed(self, owner: str, after: str | None, count: int) -> list[BatchObject]:
         query = sql.select(BATCHES).where(BATCHES.c.owner == owner).order_by(BATCHES.c.id.desc())
         if after:
             query = query.where(BATCHES.c.id < after)
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return [_batch(row) for row in connection.execute(query.limit(count))]
 
     def cancel(self, owner: str, id: str) -> BatchObject:
-        with durably(self._engine) as connection:
+        with durable_transaction(self._engine) as connection:
             row = _find(connection, owner, id, lock=True)
             if row.status in ("validating", "in_progress"):
                 _update(connection, row, **_reach(row, "cancelling"))
@@ -128,7 +128,7 @@ class BatchStore:
 
     def unheld(self) -> list[Unheld]:
         columns = BATCHES.c[Unheld.__struct_fields__]
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             query = sql.select(*columns).where(_is_free(connection)).order_by(BATCHES.c.id)
             return [Unheld(*row) for row in connection.execute(query)]
 
@@ -148,7 +148,7 @@ class BatchStore:
     def answered(self, lease: Lease) -> set[int]:
         """The numbers of the lines that need not run again."""
         either = FILE_PARTS.c.file.in_([lease.output_file, lease.error_file])
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return set(connection.scalars(sql.select(FILE_PARTS.c.number).where(either)))
 
     def begin(self, lease: Lease, total: int) -> None:
@@ -173,7 +173,7 @@ class BatchStore:
     def save(self, lease: Lease, answers: list[LineResult]) -> str | None:
         """Renews the lease too. Returns how the batch must end, if it may not run on."""
         problems = [answer.problem for answer in answers if answer.problem]
-        tally = sum((answer.tally for answer in answers if answer.tally), UsageCounts())
+        usage = sum((answer.usage for answer in answers if answer.usage), UsageCounts())
         parts = [
             part(lease.error_file if a.problem else lease.output_file, a.number, a.data)
             for a in answers
@@ -191,10 +191,10 @@ class BatchStore:
                 connection.execute(sql.insert(FILE_PARTS), parts)
                 changes["completed"] = row.completed + len(answers) - len(problems)
                 changes["failed"] = row.failed + len(problems)
-            if tally.requests:
-                add_usage(connection, lease.owner, lease.id, tally)
+            if usage.requests:
+                add_usage(connection, lease.owner, lease.id, usage)
                 for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-                    changes[name] = getattr(row, name) + getattr(tally, name)
+                    changes[name] = getattr(row, name) + getattr(usage, name)
             if listed := [p for p in problems if not p.code.startswith("batch_")]:
                 errors = sorted(row.errors + msgspec.to_builtins(listed), key=lambda e: e["line"])
                 changes["errors"] = errors[:MAX_LISTED_ERRORS]
@@ -205,7 +205,7 @@ class BatchStore:
 
     def finish(self, lease: Lease, status: str, problem: Problem | None = None) -> None:
         """The answers are the parts of the two files already, so this copies nothing."""
-        with durably(self._engine) as connection:
+        with durable_transaction(self._engine) as connection:
             row = _held(connection, lease)
             assert problem or row.completed + row.failed == row.total, "every line has one answer"
             changes = _reach(row, "cancelled" if row.status == "cancelling" else status)

@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.disk_space import check_database_disk
-from sluice.services.gateway.batches.erasing import Eraser
-from sluice.services.gateway.db.engine import durably, reading
+from sluice.services.gateway.db.engine import durable_transaction, read_transaction
+from sluice.services.gateway.db.erasing import Eraser
 from sluice.services.gateway.db.schema import API_KEYS, BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants.callers import BUILT_IN
@@ -59,7 +59,7 @@ class FileStore:
                 with self._engine.begin() as connection:
                     check_database_disk(connection, len(data))  # other uploads take room too
                     connection.execute(sql.insert(FILE_PARTS), part(id, number, data))
-            with durably(self._engine) as connection:
+            with durable_transaction(self._engine) as connection:
                 connection.execute(this.values(whole=True, expires_at=seconds and now + seconds))
                 return _file(connection.execute(sql.select(FILES).where(FILES.c.id == id)).one())
         except Exception:
@@ -90,7 +90,7 @@ class FileStore:
         )
 
     def find(self, owner: str, id: str) -> FileObject:
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return find_file(connection, owner, id, "file_id")
 
     def listed(
@@ -101,14 +101,14 @@ class FileStore:
             query = query.where(FILES.c.purpose == purpose)
         if after:
             query = query.where(FILES.c.id > after if ascending else FILES.c.id < after)
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return [_file(row) for row in connection.execute(query.limit(count))]
 
     def pages(self, id: str) -> Iterator[bytes]:
         """Holds no connection between pages, so a slow reader costs the database nothing."""
         last, parts = 0, FILE_PARTS.c
         while True:
-            with reading(self._engine) as connection:
+            with read_transaction(self._engine) as connection:
                 if (end := _end_of_page(connection, id, last)) is None:
                     return
                 page = sql.select(_slice(0), parts.size).where(parts.file == id)
@@ -118,14 +118,14 @@ class FileStore:
             del rows
             yield data
             for start in range(SLICE_BYTES, size, SLICE_BYTES):  # only a page's last part is long
-                with reading(self._engine) as connection:
+                with read_transaction(self._engine) as connection:
                     this = parts.file == id, parts.number == last
                     data = connection.scalar(sql.select(_slice(start)).where(*this)) or b""
                 yield data
 
     def delete(self, owner: str, id: str) -> None:
         """It is gone for its owner at once. `sweep` removes its bytes."""
-        with durably(self._engine) as connection:
+        with durable_transaction(self._engine) as connection:
             find_file(connection, owner, id, "file_id", lock=True)
             change = sql.update(FILES).where(FILES.c.id == id)
             connection.execute(change.values(whole=False, expires_at=0))
@@ -137,7 +137,7 @@ class FileStore:
         """
         unwanted = sql.select(FILES.c.id).where(~_unexpired() | ~_has_owner(FILES), ~_in_use())
         unwanted = unwanted.where(FILES.c.id == only) if only else unwanted
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             id = connection.scalar(unwanted.limit(1))
         if id is None:
             self._eraser.erase()
@@ -160,7 +160,7 @@ class FileStore:
         """Erase the ended batches of forgotten keys, with their metadata and errors."""
         unwanted = ~_has_owner(BATCHES), BATCHES.c.status.not_in(UNFINISHED)
         some = sql.select(BATCHES.c.id).where(*unwanted).limit(PAGE_PARTS)
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             found = connection.scalars(some).all()
         if found:
             with self._eraser.deleting() as connection:

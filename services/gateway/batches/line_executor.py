@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Struct
 
-from sluice.services.gateway.batches.batch_objects import LineResult, Problem, answer
+from sluice.services.gateway.batches.batch_objects import LineResult, Problem, line_result
 from sluice.services.gateway.batches.batch_store import Lease
 from sluice.services.gateway.batches.line_request import LineSubmitter
 from sluice.services.gateway.batches.lines import BatchLine
@@ -94,7 +94,7 @@ class LineExecutor:
         if status == 200:
             if _was_aborted(body):
                 return None
-            return answer(line.number, line.custom_id, (status, body), tally=tally)
+            return line_result(line.number, line.custom_id, (status, body), usage=tally)
         cause = msgspec.json.decode(body, type=ErrorReply).error
         if cause.code in DOUBTFUL_CODES:
             tries.doubtful_failures += 1
@@ -103,7 +103,7 @@ class LineExecutor:
         elif self._may_pass(status, cause, account.choices):
             return None
         problem = Problem(cause.code or "invalid_request", cause.message, cause.param)
-        return answer(line.number, line.custom_id, (status, body), problem)
+        return line_result(line.number, line.custom_id, (status, body), problem)
 
     def _rows(self) -> list[int]:
         awake = (s for s in self._fleet.statuses.values() if s.ready and not s.control.sleeping)

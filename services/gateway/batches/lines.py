@@ -125,24 +125,26 @@ def _parse(number: int, text: str | None, endpoint: str) -> BatchLine:
     if not body.startswith(b"{"):
         return bad("invalid_body", "body must be a JSON object.", "body")
     try:
-        shape = msgspec.json.decode(body, type=BodyOutline)
+        outline = msgspec.json.decode(body, type=BodyOutline)
     except (msgspec.DecodeError, RecursionError) as error:
         return bad("invalid_body", f"body is not valid JSON: {error}.", "body")
-    if shape.stream:
+    if outline.stream:
         return bad("unsupported_parameter", "A batch cannot stream.", "stream")
-    return BatchLine(number, custom_id, body, places=_places(shape, len(body)))
+    return BatchLine(number, custom_id, body, places=_places(outline, len(body)))
 
 
-def _places(shape: BodyOutline, size: int) -> int:
+def _places(outline: BodyOutline, size: int) -> int:
     """One for each choice, and more for a scored prompt, since the gateway holds their replies."""
     each = 1
-    if SEVERAL_PROMPTS.match(prompts := memoryview(shape.prompt)):
+    if SEVERAL_PROMPTS.match(prompts := memoryview(outline.prompt)):
         if len(prompts) > MAX_COUNTED_BYTES:
             return WHOLE_WINDOW
         each = len(msgspec.json.decode(prompts, type=list[Raw]))
-    if shape.echo or shape.prompt_logprobs is not None:
+    if outline.echo or outline.prompt_logprobs is not None:
         each += size // SCORED_BYTES_A_PLACE
-    return min(each * (shape.n if isinstance(shape.n, int) and shape.n > 1 else 1), WHOLE_WINDOW)
+    return min(
+        each * (outline.n if isinstance(outline.n, int) and outline.n > 1 else 1), WHOLE_WINDOW
+    )
 
 
 class _Pages(io.RawIOBase):

@@ -3,7 +3,7 @@
 import sqlalchemy as sql
 from fastapi import FastAPI
 
-from sluice.services.gateway.batches.batch_run import Workshop
+from sluice.services.gateway.batches.batch_run import BatchContext
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileStore
 from sluice.services.gateway.batches.line_executor import LineExecutor
@@ -32,7 +32,7 @@ def add_batches(
     batches = BatchStore(engine, files)
     executor = LineExecutor(submitter, fleet, drain, tenants.limits, settings.max_waiting)
     threads = SqlThreads("batches", 2), SqlThreads("batch files", 2)
-    runner = BatchRunner(Workshop(batches, files, tenants.keyring, executor, *threads), drain)
+    runner = BatchRunner(BatchContext(batches, files, tenants.keyring, executor, *threads), drain)
     for route in BatchRoutes(files, batches, runner).routes():
         add_route(app, route.method, route.path, route.handler, body=route.body, reply=route.reply)
     return runner

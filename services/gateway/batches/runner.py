@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 
-from sluice.services.gateway.batches.batch_run import BatchRun, Workshop
+from sluice.services.gateway.batches.batch_run import BatchContext, BatchRun
 from sluice.services.gateway.batches.batch_store import Lease, LeaseLost, Unheld
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.drain import GatewayDrain
@@ -27,9 +27,9 @@ TURN_SECONDS = 60  # after which a key's only run makes way for a key that has n
 class BatchRunner:
     """Claims batches for this gateway, in turns between keys, and runs each in a task."""
 
-    def __init__(self, shop: Workshop, drain: GatewayDrain) -> None:
+    def __init__(self, context: BatchContext, drain: GatewayDrain) -> None:
         self.claim_now, self.sweep_now = asyncio.Event(), asyncio.Event()
-        self._shop = shop
+        self._context = context
         self._drain = drain
         self._runs: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
         self._broken_off: list[Lease] = []  # by errors, which SQL has yet to hear of
@@ -49,19 +49,19 @@ class BatchRunner:
                     late.cancel()
 
     async def _claim(self, group: asyncio.TaskGroup) -> None:
-        shop = self._shop
+        context = self._context
         while not self._drain.has_begun:
             self.claim_now.clear()
             with contextlib.suppress(ApiError):
                 while self._broken_off:
-                    await shop.sql(shop.batches.report_alive, self._broken_off[0])
+                    await context.sql(context.batches.report_alive, self._broken_off[0])
                     del self._broken_off[0]
-                unheld = await shop.sql(shop.batches.unheld)
+                unheld = await context.sql(context.batches.unheld)
                 for batch in self._in_turns(unheld):
                     if self._has_room(batch) and (
-                        lease := await shop.sql(shop.batches.claim, batch.id)
+                        lease := await context.sql(context.batches.claim, batch.id)
                     ):
-                        run = BatchRun(shop, lease)
+                        run = BatchRun(context, lease)
                         self._runs[batch.id] = run, group.create_task(self._run(lease, run))
                         self._last_turns[batch.owner] = run.began
                 self._make_way({batch.owner for batch in unheld})
@@ -121,11 +121,11 @@ class BatchRunner:
             self.sweep_now.set()  # its input may have been deleted meanwhile
 
     async def _sweep(self) -> None:
-        shop = self._shop
+        context = self._context
         while True:
             self.sweep_now.clear()
             with contextlib.suppress(ApiError):
-                await shop.reading(shop.files.sweep_batches)
-                while await shop.reading(shop.files.sweep):
+                await context.file_sql(context.files.sweep_batches)
+                while await context.file_sql(context.files.sweep):
                     await asyncio.sleep(SWEEP_GAP_SECONDS)
             await wait_for(self.sweep_now, SWEEP_SECONDS)

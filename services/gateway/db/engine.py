@@ -38,12 +38,12 @@ def sqlite_file(settings: Settings) -> Path | None:
     return Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
 
 
-def reading(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
+def read_transaction(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
     """A transaction that writes nothing, and so waits for no writer."""
     return engine.execution_options(sluice_reading=True).begin()
 
 
-def durably(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
+def durable_transaction(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
     """A transaction that outlasts a power cut, with all before it. In PostgreSQL each does."""
     return engine.execution_options(sluice_durable=True).begin()
 

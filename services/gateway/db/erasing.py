@@ -15,7 +15,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from sluice.services.gateway.db.engine import TIMEOUT_SECONDS, reading
+from sluice.services.gateway.db.engine import TIMEOUT_SECONDS, read_transaction
 from sluice.services.gateway.db.rewrite import has_scraps, is_rewriting, note_scraps, rewrite_step
 
 MAX_VACUUM_BYTES = 128 * 2**20
@@ -66,7 +66,7 @@ class Eraser:
         if not self._is_sqlite:
             return False
         began = time.monotonic()
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             if not is_rewriting(connection):
                 is_due = has_scraps(connection) and began >= self._next_pass
                 if not is_due or self._can_vacuum(connection.connection.driver_connection):

@@ -10,7 +10,7 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sluice.services.gateway.db.engine import durably, reading
+from sluice.services.gateway.db.engine import durable_transaction, read_transaction
 from sluice.services.gateway.db.schema import ACCESS, API_KEYS
 from sluice.services.gateway.tenants.callers import BUILT_IN, digest_of
 from sluice.shared.errors import SluiceError
@@ -54,7 +54,7 @@ class KeyStore:
         digest = digest_of(secret.encode())
         key = Key(id, name, digest, requests_per_minute, tokens_per_minute, int(time.time()))
         try:
-            with durably(self._engine) as connection:
+            with durable_transaction(self._engine) as connection:
                 connection.execute(sql.insert(API_KEYS), asdict(key))
         except sql.exc.IntegrityError as error:
             raise SluiceError(f"There is a key named {name!r} already.") from error
@@ -62,24 +62,24 @@ class KeyStore:
 
     def all(self) -> list[Key]:
         query = sql.select(API_KEYS).order_by(API_KEYS.c.created_at, API_KEYS.c.name)
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return [_key(row) for row in connection.execute(query)]
 
     def version(self) -> tuple[object, ...]:
         """Changes when the keys do, and is cheaper to read."""
         count, total = sql.func.count, sql.func.sum
         query = sql.select(count(), count(API_KEYS.c.revoked_at), total(API_KEYS.c.created_at))
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return *connection.execute(query).one(), connection.scalar(NEEDS_KEY)
 
     def needs_key(self) -> bool:
         """Whether callers need a key: from the first that is made, until `open` is called."""
         query = sql.select(sql.exists().select_from(API_KEYS), NEEDS_KEY.scalar_subquery())
-        with reading(self._engine) as connection:
+        with read_transaction(self._engine) as connection:
             return any(connection.execute(query).one())
 
     def revoke(self, which: str) -> Key:
-        with durably(self._engine) as connection:
+        with durable_transaction(self._engine) as connection:
             key = _find(connection, which)
             key = replace(key, revoked_at=key.revoked_at or int(time.time()))
             change = sql.update(API_KEYS).where(API_KEYS.c.id == key.id)
@@ -87,7 +87,7 @@ class KeyStore:
             return key
 
     def forget(self, which: str) -> Key:
-        with durably(self._engine) as connection:
+        with durable_transaction(self._engine) as connection:
             key = _find(connection, which)
             if key.revoked_at is None:
                 raise SluiceError(f"The key {key.name!r} is in use. Revoke it first.")
@@ -97,7 +97,7 @@ class KeyStore:
 
     def open(self) -> None:
         """Let callers in with no key again."""
-        with durably(self._engine) as connection:
+        with durable_transaction(self._engine) as connection:
             if name := connection.scalar(sql.select(API_KEYS.c.name).limit(1)):
                 raise SluiceError(f"There is a key named {name!r}. Revoke and forget each first.")
             connection.execute(sql.update(ACCESS).values(needs_key=False))

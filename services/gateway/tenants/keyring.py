@@ -18,7 +18,7 @@ TRUSTED_SECONDS = 60  # an older copy may lack a revocation, and its stored keys
 
 
 class Keyring:
-    def __init__(self, settings: Settings, store: KeyStore | None = None) -> None:
+    def __init__(self, settings: Settings, store: KeyStore) -> None:
         self._store = store
         self._has_api_key = bool(settings.api_key)
         self._nobody = Caller(callers.NO_KEY)
@@ -33,7 +33,7 @@ class Keyring:
             self._flags[digest] = self._built_in[callers.ADMIN_KEY] = admin
         self._sql = SqlThreads("keys")
         self._wanted, self._next_read_done = asyncio.Event(), asyncio.Event()
-        self._version = store.version() if store else ()
+        self._version = store.version()
         self._take(*self._read())
         self._read_at = time.monotonic()
 
@@ -65,13 +65,11 @@ class Keyring:
     async def refresh(self) -> bool:
         """Wait for a read that starts after this call. Tell if there was one."""
         asked_at = time.monotonic()
-        if self._store:
-            self._wanted.set()
-            await wait_for(self._next_read_done, READ_WAIT_SECONDS)
+        self._wanted.set()
+        await wait_for(self._next_read_done, READ_WAIT_SECONDS)
         return self._read_at >= asked_at
 
     async def keep_fresh(self) -> None:
-        assert self._store is not None
         while True:
             self._wanted.clear()
             done, self._next_read_done = self._next_read_done, asyncio.Event()
@@ -89,10 +87,10 @@ class Keyring:
 
     @property
     def _is_stale(self) -> bool:
-        return bool(self._store) and time.monotonic() - self._read_at > TRUSTED_SECONDS
+        return time.monotonic() - self._read_at > TRUSTED_SECONDS
 
     def _read(self) -> tuple[list[Key], bool]:
-        return (self._store.all(), self._store.needs_key()) if self._store else ([], False)
+        return self._store.all(), self._store.needs_key()
 
     def _take(self, keys: list[Key], needs_key: bool) -> None:
         self._needs_stored_key = needs_key

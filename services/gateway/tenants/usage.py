@@ -16,7 +16,7 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from sluice.services.gateway.db.engine import reading
+from sluice.services.gateway.db.engine import read_transaction
 from sluice.services.gateway.db.schema import API_KEYS, USAGE
 from sluice.services.gateway.db.threads import SqlThreads
 from sluice.services.gateway.http.errors import ApiError
@@ -57,9 +57,9 @@ class UsageBook:
         self._unwritten: set[UsageKey] = set()
         self.changed = asyncio.Event()
 
-    def add(self, owner: str, tally: UsageCounts) -> None:
+    def add(self, owner: str, counts: UsageCounts) -> None:
         row = today(), owner, self._writer
-        self._totals[row] += tally
+        self._totals[row] += counts
         self._unwritten.add(row)
         self.changed.set()
 
@@ -77,7 +77,9 @@ class UsageBook:
             return
         with contextlib.suppress(ApiError):
             await self.store(totals)
-            self._unwritten -= {row for row, tally in totals.items() if self._totals[row] is tally}
+            self._unwritten -= {
+                row for row, counts in totals.items() if self._totals[row] is counts
+            }
             yesterday = today() - datetime.timedelta(1)  # kept, for a clock that steps back
             for row in [row for row in self._totals if row[0] < yesterday]:
                 if row not in self._unwritten:
@@ -96,9 +98,9 @@ class UsageBook:
             connection.execute(_upsert(connection, adding=False), rows)
 
 
-def add_usage(connection: sql.Connection, owner: str, writer: str, tally: UsageCounts) -> None:
+def add_usage(connection: sql.Connection, owner: str, writer: str, counts: UsageCounts) -> None:
     """For a writer whose own transaction already happens once."""
-    row = {"day": today(), "owner": owner, "writer": writer} | asdict(tally)
+    row = {"day": today(), "owner": owner, "writer": writer} | asdict(counts)
     connection.execute(_upsert(connection, adding=True), row)
 
 
@@ -120,11 +122,11 @@ def report(
     if key is not None:
         query = query.where((name == key) | (USAGE.c.owner == key))
     rows = []
-    with reading(engine) as connection:
+    with read_transaction(engine) as connection:
         for day, label, owner, *sums in connection.execute(query):
-            tally = UsageCounts(*map(int, sums))
-            total = tally.prompt_tokens + tally.completion_tokens
-            values = day.isoformat(), label, owner, *asdict(tally).values(), total
+            counts = UsageCounts(*map(int, sums))
+            total = counts.prompt_tokens + counts.completion_tokens
+            values = day.isoformat(), label, owner, *asdict(counts).values(), total
             rows.append(dict(zip(REPORT_COLUMNS, values, strict=True)))
     return rows
 

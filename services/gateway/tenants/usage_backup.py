@@ -20,8 +20,8 @@ from sluice.shared.bus import redis_keys
 LEAST_GAP_SECONDS = 0.02  # between two copies
 DELETE_UNCHANGED = """
 for i = 1, #ARGV, 2 do
-  local row, tally = ARGV[i], ARGV[i + 1]
-  if redis.call('HGET', KEYS[1], row) == tally then redis.call('HDEL', KEYS[1], row) end
+  local row, counts = ARGV[i], ARGV[i + 1]
+  if redis.call('HGET', KEYS[1], row) == counts then redis.call('HDEL', KEYS[1], row) end
 end
 """
 FAILURES = (redis.RedisError, OSError, ApiError)
@@ -48,7 +48,9 @@ class UsageBackup:
     async def copy(self) -> None:
         self._book.changed.clear()
         encode = msgspec.msgpack.encode
-        if fields := {encode(row): encode(tally) for row, tally in self._book.unwritten().items()}:
+        if fields := {
+            encode(row): encode(counts) for row, counts in self._book.unwritten().items()
+        }:
             with contextlib.suppress(*FAILURES):
                 await self._redis.hset(self._key, mapping=fields)
 
@@ -66,8 +68,8 @@ class UsageBackup:
         decode = msgspec.msgpack.decode
         await self._book.store(
             {
-                decode(row, type=UsageKey): decode(tally, type=UsageCounts)
-                for row, tally in fields.items()
+                decode(row, type=UsageKey): decode(counts, type=UsageCounts)
+                for row, counts in fields.items()
             }
         )
         pairs = [part for pair in fields.items() for part in pair]

@@ -4,7 +4,6 @@ With this table, detokenizing is a look-up and UTF-8 decoding. It needs no conte
 starts with a space keeps it wherever it stands.
 """
 
-import functools
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -14,7 +13,6 @@ from msgspec.json import encode
 from sluice.shared.errors import SluiceError
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-CACHED_SPELLINGS = 16384  # the common tokens, in about 5 MiB
 
 
 class Vocabulary:
@@ -41,9 +39,8 @@ class Vocabulary:
                 self.token_bytes[token] = content.encode() if literal else spell(content)
                 self.bytes_without_special[token] = b"" if special else self.token_bytes[token]
         self._adds_a_space = _adds_a_space(spec.get("decoder"))
-        self.spelling = functools.lru_cache(CACHED_SPELLINGS)(self._spelling)
-        self.entries = Entries(self.token_bytes, self.label)
-        self.entries_by_id = Entries(self.token_bytes, label_by_id)
+        self.entries = LogprobEntries(self.token_bytes, self.label)
+        self.entries_by_id = LogprobEntries(self.token_bytes, label_by_id)
 
     def bytes_showing(self, markers: Collection[str]) -> list[bytes]:
         """Hide special tokens, except those among the markers that a parser must see."""
@@ -66,12 +63,8 @@ class Vocabulary:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _spelling(self, token: int) -> tuple[str, tuple[int, ...]]:
-        """Its label and its bytes, as chat's logprobs give them."""
-        return self.label(token), tuple(self.token_bytes[token])
 
-
-class Entries:
+class LogprobEntries:
     """Each token's entry in chat's logprobs, as JSON with a %b in place of the logprob.
 
     An entry is made when it is first needed. All of them take about 100 bytes a token.

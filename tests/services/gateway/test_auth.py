@@ -1,6 +1,7 @@
 """Keys, trusted networks, origins and weight sources."""
 
 import socket
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -21,6 +22,7 @@ from tests.server import serving
 ROUTES = [(r.method, r.path) for family in FAMILIES for r in family(None, None).routes()]
 KEYS = {"api_key": "user", "admin_key": "root"}
 TRUSTING = KEYS | {"admin_trusted_networks": "10.1.0.0/16, fd00::/8"}
+NO_STORED_KEYS = SimpleNamespace(version=tuple, all=list, needs_key=bool)
 
 
 def verdict(settings=None, bound="127.0.0.1", peer="127.0.0.1", key=None, **headers):
@@ -28,7 +30,7 @@ def verdict(settings=None, bound="127.0.0.1", peer="127.0.0.1", key=None, **head
     headers = {"host": "localhost:8000"} | {k.replace("_", "-"): v for k, v in headers.items()}
     headers |= {"authorization": f"bearer {key}"} if key else {}
     settings = Settings(model="unused", **settings or {})
-    guard = AdminGuard(settings, bound, Keyring(settings))
+    guard = AdminGuard(settings, bound, Keyring(settings, NO_STORED_KEYS))
     refusal = guard.refusal(Headers(headers), peer)
     return refusal.status if refusal else 200
 

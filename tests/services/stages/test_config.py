@@ -5,7 +5,7 @@ import pytest
 
 from sluice.services.cli.serve import supervised
 from sluice.services.cli.serve.children import Children
-from sluice.services.cli.serve.topology import service_parts
+from sluice.services.cli.serve.topology import service_processes
 from sluice.services.stages.service import build_model
 from sluice.shared.errors import SluiceError
 from sluice.shared.pipeline import choose_stage
@@ -57,8 +57,8 @@ def test_a_stage_in_a_crash_loop_does_not_stop_the_server(caplog, monkeypatch):
     monkeypatch.setattr(supervised, "BACKOFF_SECONDS", (0,))
     settings = Settings(model="m", stages=json.dumps([SHOUT]))  # with no Redis, it fails
     with Children() as children:
-        stage = service_parts(children, settings)[-1]
+        stage = service_processes(children, settings)[-1]
         stage.needs_redis = False
         tended = supervised.SupervisedProcesses([stage], "", 60, {"0"})
-        wait_for(lambda: tended.tend(lambda: True) or not tended.parts, "it to be given up")
+        wait_for(lambda: tended.poll(lambda: True) or not tended.processes, "it to be given up")
     assert "The stage is in a crash loop" in caplog.text

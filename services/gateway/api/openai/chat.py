@@ -19,7 +19,7 @@ from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.openai_bodies import ChatBody, ChosenTool, Function
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
 from sluice.services.gateway.speech.spoken_chat import SpokenChat
-from sluice.services.gateway.text.grammar.builder import CallsShape, ReplyStructure
+from sluice.services.gateway.text.grammar.builder import ReplyStructure, ToolCallConstraint
 from sluice.services.gateway.text.grammar.cache import answer_constraint
 from sluice.services.gateway.text.parsers.chat import ChatParser, Thinking
 from sluice.services.gateway.text.parsers.formats import ToolFormat
@@ -85,14 +85,14 @@ async def _grammar(
         schemas = {f.name: _arguments_schema(f, body.forces_a_call) for f in functions}
         parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ChosenTool)
         not_strict = tuple(f.name for f in functions if not f.strict)
-        shape.calls = CallsShape(tools, schemas, body.forces_a_call, parallel, not_strict)
+        shape.calls = ToolCallConstraint(tools, schemas, body.forces_a_call, parallel, not_strict)
         if body.forces_a_call or not answer:
             shape.answer, field = None, "tools"
     elif not answer:
         return None
     if thinking != "over":
         shape.reasoning, shape.reasoning_is_open = model.chat.reasoning, thinking == "open"
-    return await model.grammars.for_shape(shape, field, context.disconnected, context.tenant)
+    return await model.grammars.for_structure(shape, field, context.disconnected, context.tenant)
 
 
 def _arguments_schema(function: Function, forced: bool) -> dict[str, Any]:

@@ -29,7 +29,7 @@ GBNF_PART = re.compile(
 Grammar = dict[str, Any]  # one item of llguidance's list
 
 
-class CallsShape(Struct):
+class ToolCallConstraint(Struct):
     form: ToolFormat
     schemas: dict[str, dict[str, Any]]  # of each function's arguments
     required: bool
@@ -41,7 +41,7 @@ class ReplyStructure(Struct):
     """Reasoning, which is free, and then an answer or tool calls."""
 
     answer: StructuredOutputs | None = None
-    calls: CallsShape | None = None
+    calls: ToolCallConstraint | None = None
     reasoning: ReasoningFormat | None = None
     reasoning_is_open: bool = False
 
@@ -58,17 +58,17 @@ class GrammarWriter:
         self._rules: list[str] = []
         self._named: list[Grammar] = []
 
-    def write(self, shape: ReplyStructure) -> str:
+    def write(self, structure: ReplyStructure) -> str:
         options = []
-        if shape.answer:
-            options.append(self._refer_to(_answer_grammar(shape.answer)))
-        if shape.calls:
-            options += self._call_options(shape.calls, free_text=not shape.answer)
+        if structure.answer:
+            options.append(self._refer_to(_answer_grammar(structure.answer)))
+        if structure.calls:
+            options += self._call_options(structure.calls, free_text=not structure.answer)
         if self._spells_a_special_token():
             self._rules.append(NO_FORCING)
-        elif not shape.calls and not shape.reasoning:
+        elif not structure.calls and not structure.reasoning:
             return json.dumps({"grammars": self._named}, ensure_ascii=False)
-        start = f"start: {self._thought(shape)} ({' | '.join(options)})"
+        start = f"start: {self._thought(structure)} ({' | '.join(options)})"
         top = {"lark_grammar": "\n".join([start, *self._rules])}
         return json.dumps({"grammars": [top, *self._named]}, ensure_ascii=False)
 
@@ -82,14 +82,14 @@ class GrammarWriter:
         tokens = self._tokenizer.tokenize_str(" ".join(set(BRACKETED.findall(text))))
         return any(map(self._tokenizer.is_special_token, tokens))
 
-    def _thought(self, shape: ReplyStructure) -> str:
-        if (form := shape.reasoning) is None:
+    def _thought(self, structure: ReplyStructure) -> str:
+        if (form := structure.reasoning) is None:
             return ""
         rest = self._text_through(form.end) + r" /\n{1,3}/?"
-        return rest if shape.reasoning_is_open else f"({self._literal(form.start)} {rest})?"
+        return rest if structure.reasoning_is_open else f"({self._literal(form.start)} {rest})?"
 
-    def _call_options(self, shape: CallsShape, *, free_text: bool) -> list[str]:
-        form, not_strict = shape.form, set(shape.not_strict)
+    def _call_options(self, calls: ToolCallConstraint, *, free_text: bool) -> list[str]:
+        form, not_strict = calls.form, set(calls.not_strict)
 
         def literal(text: str) -> str:
             return self._literal(text, form.markers)
@@ -97,16 +97,16 @@ class GrammarWriter:
         functions = [
             f"{literal(form.before_name + name + form.before_arguments)} "
             + self._refer_to(self._arguments_grammar(name, schema, name in not_strict))
-            for name, schema in shape.schemas.items()
+            for name, schema in calls.schemas.items()
         ]
         tail = literal(form.after_arguments + form.end)
         self._rules.append(f"call: ({' | '.join(functions)}) {tail}")
         rest = "call"
-        if shape.parallel and form.between is not None:
+        if calls.parallel and form.between is not None:
             rest += f" ({literal(form.between + form.start)} call)*"
         self._rules.append(f"calls: {rest} {literal(form.closing)}")
 
-        if shape.required or not free_text:
+        if calls.required or not free_text:
             return [f"{literal(form.opening + form.start)} calls"]
         if not form.start:
             return [f"{literal(form.optional_start)}? calls", r"/\s*[^{\s](?s:.*)/"]

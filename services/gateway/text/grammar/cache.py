@@ -15,7 +15,7 @@ from sluice.services.gateway.http.limits import MAX_GRAMMAR_BYTES
 from sluice.services.gateway.inputs.options import Options, StructuredOutputs
 from sluice.services.gateway.text.grammar.builder import ReplyStructure
 from sluice.services.gateway.text.grammar.check import Verdict
-from sluice.services.gateway.text.grammar.checker_pool import Checkers
+from sluice.services.gateway.text.grammar.checker_pool import CheckerPool
 
 REMEMBERED = 256
 REMEMBERED_BYTES = 2**24
@@ -32,7 +32,7 @@ class PendingCheck:
 
 class GrammarCache:
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
-        self._checkers = Checkers(model_folder, tokenizer_folder, vocab_size)
+        self._checkers = CheckerPool(model_folder, tokenizer_folder, vocab_size)
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # by digest, oldest first
         self._remembered_bytes = 0
         # By tenant too, so that no key waits for another's turn.
@@ -43,16 +43,16 @@ class GrammarCache:
     ) -> str | None:
         field, answer = answer_constraint(options)
         return (
-            await self.for_shape(ReplyStructure(answer), field, disconnected, tenant)
+            await self.for_structure(ReplyStructure(answer), field, disconnected, tenant)
             if answer
             else None
         )
 
-    async def for_shape(
-        self, shape: ReplyStructure, field: str, disconnected: Disconnected, tenant: str
+    async def for_structure(
+        self, structure: ReplyStructure, field: str, disconnected: Disconnected, tenant: str
     ) -> str:
         """The shape's grammar."""
-        line = msgspec.json.encode(shape)
+        line = msgspec.json.encode(structure)
         if len(line) > MAX_GRAMMAR_BYTES:
             problem = f"The grammar has {len(line)} bytes; the most is {MAX_GRAMMAR_BYTES}."
             raise ApiError(problem, field, code="invalid_grammar")

@@ -33,14 +33,14 @@ class Verdict(Struct):
 
 def check(tokenizer: LLTokenizer, line: bytes) -> Verdict:
     try:
-        shape = msgspec.json.decode(line, type=ReplyStructure)
+        structure = msgspec.json.decode(line, type=ReplyStructure)
         try:
-            grammar = _compiled(tokenizer, GrammarWriter(tokenizer).write(shape))
+            grammar = _compiled(tokenizer, GrammarWriter(tokenizer).write(structure))
         except (GrammarError, ValueError):
-            if not shape.calls:
+            if not structure.calls:
                 raise
             writer = GrammarWriter(tokenizer, tries_each_function=True)
-            grammar = _compiled(tokenizer, writer.write(shape))
+            grammar = _compiled(tokenizer, writer.write(structure))
     except Exception as error:  # the converter from GBNF raises plain Exceptions
         problem = str(error).encode(errors="replace").decode()[:MAX_PROBLEM_LENGTH]
         return Verdict(problem=f"The grammar cannot be used: {problem}")

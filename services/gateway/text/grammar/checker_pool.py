@@ -61,7 +61,7 @@ class GrammarCheck:
                 self._process = None
 
 
-class Checkers:
+class CheckerPool:
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
         arguments = [model_folder, tokenizer_folder, vocab_size]
         self._command = [sys.executable, "-Pm", grammar_check.__name__, *map(str, arguments)]

@@ -25,7 +25,7 @@ def sleeper(children, name, replica, **fields):
 
 def tend_until(tended, condition, what):
     def step():
-        tended.tend(lambda: True)
+        tended.poll(lambda: True)
         return condition()
 
     wait_for(step, what)
@@ -35,7 +35,7 @@ def crash_until_given_up(tended, part):
     def is_given_up():
         if part.child:
             part.child.process.kill()
-        return part not in tended.parts
+        return part not in tended.processes
 
     tend_until(tended, is_given_up, "the supervisor to give up")
 
@@ -49,7 +49,7 @@ def test_a_crash_loop_ends_its_own_replica_and_the_server_only_with_the_last(
     tended.start()
     crash_until_given_up(tended, workers[1])
     assert "worker of replica 1 is in a crash loop" in caplog.text
-    assert tended.parts == [workers[0], schedulers[0]]
+    assert tended.processes == [workers[0], schedulers[0]]
     assert [part.child.running for part in schedulers] == [True, False]
     with pytest.raises(SluiceError, match="worker of replica 0 is in a crash loop"):
         crash_until_given_up(tended, workers[0])
@@ -63,7 +63,7 @@ def test_only_a_part_that_was_up_and_fell_silent_is_killed(children, redis_url, 
     ]
     tended = SupervisedProcesses(group, redis_url, supervised.TICK_SECONDS, {"0"})
     tended.start()
-    tended.tend(lambda: True)
+    tended.poll(lambda: True)
     first = {part: part.child for part in group}
     beating.remove("hung")
     tend_until(tended, lambda: hung.child not in (None, first[hung]), "its successor")
@@ -78,7 +78,7 @@ class Recorder:
 
 def test_replicas_of_several_ranks_take_sets_of_cards(monkeypatch):
     monkeypatch.setattr(topology, "visible_cards", lambda: list("01234"))
-    parts = topology.service_parts(
+    parts = topology.service_processes(
         Recorder(), Settings(model="m", replicas=3, tensor_parallel_size=2)
     )
     for name, seen in [
@@ -87,13 +87,13 @@ def test_replicas_of_several_ranks_take_sets_of_cards(monkeypatch):
     ]:
         assert [p.launch()["CUDA_VISIBLE_DEVICES"] for p in parts if p.name == name] == seen
     with pytest.raises(SluiceError, match="size 8 needs a card for each rank, and sees 5"):
-        topology.service_parts(Recorder(), Settings(model="m", tensor_parallel_size=8))
+        topology.service_processes(Recorder(), Settings(model="m", tensor_parallel_size=8))
 
 
 def test_replicas_take_the_cards_in_turn_and_those_that_share_one_split_it(monkeypatch):
     monkeypatch.setattr(topology, "visible_cards", lambda: ["4", "6"])
     settings = Settings(model="m", replicas=2, prefill_replicas=1, gpu_memory_utilization=0.8)
-    workers = [p for p in topology.service_parts(Recorder(), settings) if p.name == "worker"]
+    workers = [p for p in topology.service_processes(Recorder(), settings) if p.name == "worker"]
     names = ("SLUICE_REPLICA_ID", "CUDA_VISIBLE_DEVICES", "SLUICE_GPU_MEMORY_UTILIZATION")
     assert [[worker.launch()[name] for name in names] for worker in workers] == [
         ["0", "4", "0.4"],

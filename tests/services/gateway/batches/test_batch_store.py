@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sql
 
-from sluice.services.gateway.batches.batch_objects import BatchBody, answer
+from sluice.services.gateway.batches.batch_objects import BatchBody, line_result
 from sluice.services.gateway.batches.batch_store import BatchStore, LeaseLost
 from sluice.services.gateway.batches.file_store import PAGE_BYTES, FileStore
 from sluice.services.gateway.db.schema import BATCHES, FILE_PARTS, FILES
@@ -37,7 +37,7 @@ def create(files, batches):
 
 
 def done(number, by):
-    return answer(number, by, (200, b"{}"), tally=UsageCounts(1, 5, 0, 2))
+    return line_result(number, by, (200, b"{}"), usage=UsageCounts(1, 5, 0, 2))
 
 
 def change(engine, table, **values):

@@ -12,11 +12,11 @@ import pytest
 import sqlalchemy as sql
 
 from sluice.services.cli.serve.data_folder import claim_data_folder
-from sluice.services.gateway.batches import batch_store, erasing, file_store
-from sluice.services.gateway.batches.batch_objects import BatchBody, answer
+from sluice.services.gateway.batches import batch_store, file_store
+from sluice.services.gateway.batches.batch_objects import BatchBody, line_result
 from sluice.services.gateway.batches.batch_store import BatchStore
 from sluice.services.gateway.batches.file_store import FileStore
-from sluice.services.gateway.db import rewrite
+from sluice.services.gateway.db import erasing, rewrite
 from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.db.schema import BATCHES
 from sluice.services.gateway.http.errors import ApiError
@@ -34,7 +34,7 @@ def folder_bytes(folder):
 
 
 def long_answer(number, size, text=b"x"):
-    return answer(number, str(number), (200, b'"%s"' % (text * size)))
+    return line_result(number, str(number), (200, b'"%s"' % (text * size)))
 
 
 def claimed(files, batches, total):

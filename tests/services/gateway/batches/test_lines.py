@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sluice.services.gateway.batches.batch_objects import answer
+from sluice.services.gateway.batches.batch_objects import line_result
 from sluice.services.gateway.batches.lines import BadFile, count_lines, read_lines
 from sluice.services.gateway.http import limits
 
@@ -121,5 +121,7 @@ def test_any_damage_to_a_line_gives_answers_of_one_line_each_and_spares_its_neig
     )
     assert lines[0].problem is lines[-1].problem is None
     for one in lines:
-        (text,) = answer(one.number, one.custom_id, None, one.problem).data.decode().splitlines()
+        (text,) = (
+            line_result(one.number, one.custom_id, None, one.problem).data.decode().splitlines()
+        )
         assert json.loads(text)["custom_id"] == one.custom_id

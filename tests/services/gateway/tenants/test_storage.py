@@ -12,7 +12,7 @@ from alembic.migration import MigrationContext
 
 from sluice.services.gateway.control.ledger import Ledger
 from sluice.services.gateway.db import engine as database
-from sluice.services.gateway.db.engine import durably, open_database, reading
+from sluice.services.gateway.db.engine import durable_transaction, open_database, read_transaction
 from sluice.services.gateway.db.schema import METADATA
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.tenants import keyring, usage
@@ -90,7 +90,12 @@ def test_a_mistyped_database_file_is_reported_and_not_made(tmp_path):
 def test_sqlite_syncs_only_when_asked_and_a_reader_waits_for_no_writer(tmp_path):
     engine = open_database(Settings(model="unused", data_dir=tmp_path))
     levels = []
-    for transaction in (durably(engine), engine.begin(), durably(engine), reading(engine)):
+    for transaction in (
+        durable_transaction(engine),
+        engine.begin(),
+        durable_transaction(engine),
+        read_transaction(engine),
+    ):
         with transaction as connection:
             levels.append(connection.exec_driver_sql("PRAGMA synchronous").scalar())
     assert levels == [2, 1, 2, 1]

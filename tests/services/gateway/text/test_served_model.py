@@ -90,7 +90,7 @@ def text_prompt(model, text, **fields):
 
 
 def params(model, **fields):
-    asked = {"prompt_field": "prompt", "alternatives": None, "prompt_top_logprobs": None}
+    asked = {"prompt_field": "prompt", "top_logprobs": None, "prompt_top_logprobs": None}
     job = Job(options=Options(**fields), prompts=[[3]], stream=False, **asked)
     return model.sampling.resolve(job, 100)[0]
 

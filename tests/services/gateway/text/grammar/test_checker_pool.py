@@ -68,7 +68,7 @@ def test_a_keys_slow_grammars_hold_up_no_other_key_and_go_when_their_callers_do(
 
 def test_the_queue_is_bounded_for_each_key(tmp_path, monkeypatch):
     monkeypatch.setattr(checker_pool, "MAX_QUEUED_BYTES_A_KEY", 3 * 2**13)
-    checkers = checker_pool.Checkers(tmp_path, write_byte_tokenizer(tmp_path), 300)
+    checkers = checker_pool.CheckerPool(tmp_path, write_byte_tokenizer(tmp_path), 300)
     line = msgspec.json.encode(ReplyStructure(StructuredOutputs(regex="a")))
 
     async def outcomes(tenants):

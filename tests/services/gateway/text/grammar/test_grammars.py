@@ -8,7 +8,11 @@ import psutil
 import pytest
 
 from sluice.services.gateway.inputs.options import StructuredOutputs
-from sluice.services.gateway.text.grammar.builder import CallsShape, GrammarWriter, ReplyStructure
+from sluice.services.gateway.text.grammar.builder import (
+    GrammarWriter,
+    ReplyStructure,
+    ToolCallConstraint,
+)
 from sluice.services.gateway.text.parsers.formats import HERMES, THINK
 from sluice.shared.grammar.matcher import compile_grammar, grammar_tokenizer
 from tests.services.gateway.api.test_requests import error_of
@@ -58,19 +62,22 @@ def written(form, *calls):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_required_call_must_fit_its_function_and_the_parser_reads_it(allows, form):
-    shape, call = ReplyStructure(calls=CallsShape(form, SCHEMAS, True, True)), ("f", '{"a": 1}')
+    shape, call = (
+        ReplyStructure(calls=ToolCallConstraint(form, SCHEMAS, True, True)),
+        ("f", '{"a": 1}'),
+    )
     assert allows(shape, written(form, call))
     assert parse([written(form, call)], form) == ("", "", [call])
     for wrong in ("Hello", "", written(form, ("f", '{"a": "1"}')), written(form, ("h", "{}"))):
         assert not allows(shape, wrong)
     two = written(form, call, ("g", "{}"))
     assert allows(shape, two) == (form.between is not None)
-    assert not allows(ReplyStructure(calls=CallsShape(form, SCHEMAS, True, False)), two)
+    assert not allows(ReplyStructure(calls=ToolCallConstraint(form, SCHEMAS, True, False)), two)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_strict_tools_leave_text_free_and_hold_a_call_to_its_schema(allows, form):
-    shape = ReplyStructure(calls=CallsShape(form, SCHEMAS, False, True))
+    shape = ReplyStructure(calls=ToolCallConstraint(form, SCHEMAS, False, True))
     lead = "Let me see. " if form.start else ""
     assert allows(shape, "No need for a tool: 1 < 2.")
     assert allows(shape, lead + written(form, ("f", '{"a": 1}')))
@@ -79,7 +86,7 @@ def test_strict_tools_leave_text_free_and_hold_a_call_to_its_schema(allows, form
 
 def test_with_tools_and_a_format_the_reply_is_either(allows):
     shape = ReplyStructure(
-        StructuredOutputs(regex="[0-9]+"), CallsShape(HERMES, SCHEMAS, False, True)
+        StructuredOutputs(regex="[0-9]+"), ToolCallConstraint(HERMES, SCHEMAS, False, True)
     )
     assert allows(shape, "42") and allows(shape, written(HERMES, ("g", "{}")))
     assert not allows(shape, "forty")
