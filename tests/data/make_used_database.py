@@ -21,7 +21,7 @@ from tests.server import environment, serving
 from tests.support import DATA, running_postgres, wait_for
 
 PROMPT = list(range(1000, 1020))  # one full block
-LONG_LINE = {"prompt": [7], "max_tokens": 1000, "ignore_eos": True}
+LONG_LINE = {"prompt": [7], "max_tokens": 250, "ignore_eos": True}
 
 
 def use(command, folder, url):
