@@ -22,6 +22,8 @@ Reference = Annotated[str, Meta(pattern=r"^[\w.]+:[\w.]+$")]  # module:name
 
 
 class StageConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """One entry of --stages."""
+
     name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}\Z")]
     model: Reference  # a StageModel, which only the stage's own process imports
     takes: str  # what its chunks hold: "text" in UTF-8, "audio", or a kind of the user's own
@@ -47,7 +49,7 @@ def read_pipeline(settings: Settings) -> list[StageConfig]:
 
 
 def check_installed(stages: list[StageConfig]) -> None:
-    """Before anything slow, and with no import of Piper."""
+    """Raise if a stage needs Piper and it is missing, without importing it."""
     if any(stage.model == PIPER for stage in stages) and not find_spec("piper"):
         raise SluiceError(f"--speech-model needs Piper. {INSTALL_SPEECH}.")
 

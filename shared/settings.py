@@ -21,6 +21,8 @@ HOST_PATTERN = re.compile(r"([\w*.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
 
 
 class Settings(BaseSettings):
+    """The configuration that every service shares, from flags and SLUICE_ variables."""
+
     model_config = SettingsConfigDict(
         env_prefix="SLUICE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
     )
@@ -227,7 +229,7 @@ class Settings(BaseSettings):
     @field_validator("allowed_weight_sources", "database_url", "data_dir", mode="before")
     @classmethod
     def _check_not_blank(cls, value: object) -> object:
-        """Taken for unset, each of these would lift a restriction or lose the stored keys."""
+        """Refuse a blank value, which as unset would lift a restriction or lose the keys."""
         if isinstance(value, str) and not split_list(value):
             raise ValueError("give it a value, or leave it out")
         return value
@@ -252,7 +254,7 @@ class Settings(BaseSettings):
 
     @property
     def roles(self) -> dict[str, Role]:
-        """Of the replicas that `serve` starts, by their ids."""
+        """The role of each replica that `serve` starts, by its id."""
         stem = "" if self.replica_id == "0" else f"{self.replica_id}."
         names = [self.replica_id, *(f"{stem}{n}" for n in range(1, self.replicas))]
         role: Role = "decode" if self.prefill_replicas else self.replica_role

@@ -32,7 +32,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_settings(flags: dict[str, Any]) -> Settings:
-    """A flag beats its variable, which beats the default. None stands for a flag not given."""
+    """Build Settings. A flag beats its variable, which beats the default; None is no flag."""
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         return Settings(**given)
@@ -49,7 +49,7 @@ def read_settings(flags: dict[str, Any]) -> Settings:
 
 
 def as_variables(settings: Settings) -> dict[str, str]:
-    """Settings for a child process. Any user can read a command line, but not an environment."""
+    """Settings as a child's environment, which other users cannot read, unlike its flags."""
     # An empty variable counts as unset, and hides one that the child would inherit.
     return {variable_of(name): "" if value is None else str(value) for name, value in settings}
 

@@ -1,4 +1,4 @@
-"""What `sluice serve` makes of the flags of `vllm serve` that it does not have itself."""
+"""Translates, ignores or refuses the flags of `vllm serve` that Sluice does not have itself."""
 
 import difflib
 import os
@@ -105,7 +105,7 @@ def translate(arguments: list[str], own: dict[str, bool]) -> list[str]:
 
 
 def adopt_api_key() -> None:
-    """Or a server that vLLM guarded by this variable would come up open."""
+    """Take VLLM_API_KEY as the API key, or a server that it guarded would come up open."""
     if (key := os.environ.get("VLLM_API_KEY")) and not os.environ.get("SLUICE_API_KEY"):
         os.environ["SLUICE_API_KEY"] = key
 

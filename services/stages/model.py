@@ -1,4 +1,4 @@
-"""What the author of a stage writes."""
+"""The interface that a pipeline stage's model implements."""
 
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -24,8 +24,9 @@ class StageRequest:
 
 
 class StageModel:
-    """Built once, with the stage's `options` as keyword arguments. One thread makes every call.
+    """The base class of a stage's model, which turns chunks of input into chunks of output.
 
+    It is built once, with the stage's `options` as keyword arguments. One thread makes every call.
     A subclass may also define either of the two prewarm hooks, as methods:
 
     - `on_added(payloads)` is told of new requests that have a payload, by their ids.
@@ -53,4 +54,4 @@ class StageModel:
         return self.forward(request, data)
 
     def release(self, request_id: str) -> None:
-        """The request has ended, in whichever way, and perhaps before its first chunk."""
+        """Free a request's state. It has ended, in any way, perhaps before its first chunk."""

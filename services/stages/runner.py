@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class StageRunner:
+    """Applies each StageStep to the stage's model, and keeps the state of its requests."""
+
     def __init__(self, model: StageModel) -> None:
         self.requests: dict[str, StageRequest] = {}
         self._model = model

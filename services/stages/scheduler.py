@@ -10,6 +10,8 @@ from sluice.shared.protocol.stages import Add, Chunk, Drop, Failed, FromStage, L
 
 @dataclass(slots=True)
 class QueuedRequest:
+    """A request's chunks that wait for this stage."""
+
     placeholder: Add
     expected: int  # the index of the next chunk to arrive
     chunks: deque[Chunk] = field(default_factory=deque)  # the gateway's window bounds it
@@ -19,7 +21,7 @@ class QueuedRequest:
 
 @dataclass(slots=True)
 class StageStep:
-    """For the runner, which applies the fields in this order."""
+    """One step's work for the StageRunner, which applies the fields in this order."""
 
     ended: list[str] = field(default_factory=list)
     prewarms: dict[str, bytes] = field(default_factory=dict)
@@ -29,6 +31,8 @@ class StageStep:
 
 
 class StageScheduler:
+    """Queues each request's chunks, and shares the stage's time fairly among tenants."""
+
     def __init__(self, stage: str, *, takes_prewarm: bool) -> None:
         self.requests: dict[str, QueuedRequest] = {}  # in the order of their turns
         self.paused = False
@@ -73,7 +77,7 @@ class StageScheduler:
         self._served[step.tenant] = self._clock + seconds
 
     def put_back(self, chunk: Chunk, awaited: Future[Any] | None) -> None:
-        """The chunk needs another step."""
+        """Requeue a chunk that needs another step, once `awaited` is done."""
         queued = self.requests[chunk.request]
         queued.chunks.appendleft(chunk)
         queued.is_begun, queued.awaited = True, awaited
@@ -92,7 +96,7 @@ class StageScheduler:
         self._end(request)
 
     def take_answers(self) -> list[tuple[str, FromStage]]:
-        """Each with its gateway."""
+        """Return and clear the messages to send, each with the id of its gateway."""
         answers, self._answers = self._answers, []
         return answers
 

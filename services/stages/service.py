@@ -38,6 +38,8 @@ NOTICE_SECONDS = 3 * redis_keys.HEARTBEAT_INTERVAL  # for the gateways to hear t
 
 
 class StageService:
+    """The main loop of one stage: receives chunks from Redis, runs a step, sends results."""
+
     def __init__(
         self, client: redis.Redis, name: str, replica: str, model: StageModel, tracer: Tracer
     ) -> None:
@@ -140,7 +142,7 @@ class StageService:
         time.sleep(RETRY_SECONDS)
 
     def _beat(self) -> None:
-        """A thread, as one step may take longer than a heartbeat lasts."""
+        """Send heartbeats from a thread, as one step may take longer than a heartbeat lasts."""
         key = stages.status_key(self._name, self._replica)
         has_joined = False
         while time.monotonic() - self._progress < HUNG_SECONDS:

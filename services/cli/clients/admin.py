@@ -149,7 +149,7 @@ def _split(text: str | None) -> list[str] | None:
 
 
 def _call(url: str, key: str | None, path: str, body: dict[str, Any] | None = None) -> None:
-    """A null in the body stands for the server's default."""
+    """Call an admin route and print its reply. A null in the body is the server's default."""
     import asyncio
 
     from sluice.services.cli.clients.client import Server

@@ -37,6 +37,8 @@ COLUMNS = {
 
 @dataclass(frozen=True)
 class Latency:
+    """One request's time to first token and time per output token, in seconds."""
+
     first_token: float
     per_token: float
 
@@ -77,6 +79,8 @@ def run_bench(
 
 @dataclass(frozen=True)
 class BenchServer:
+    """The server under test, with the HTTP session that sends it a workload."""
+
     http: aiohttp.ClientSession
     url: str
     model: str

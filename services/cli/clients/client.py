@@ -17,6 +17,8 @@ SILENCE_TIMEOUT = 3600  # a queued request on a CPU can wait long for its first 
 
 @dataclass(frozen=True)
 class Server:
+    """The URL and the API key of a running server."""
+
     url: str  # without /v1
     api_key: str | None
 

@@ -17,6 +17,8 @@ GROUP_SIZE = 16  # consecutive requests that share a prefix
 
 @dataclass(frozen=True)
 class Workload:
+    """One benchmark's request count, concurrency, lengths and sampling options."""
+
     name: str
     requests: int
     concurrency: int

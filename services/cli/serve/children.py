@@ -22,6 +22,8 @@ GUARD = ["/bin/sh", "-c", "read -r line; kill -s KILL 0"]
 
 @dataclass(frozen=True)
 class Child:
+    """A child process, with the means to say why it ended."""
+
     name: str
     process: subprocess.Popen[bytes]
     last_words: Callable[[], str]  # its own account of why it ended, or ""
@@ -52,7 +54,7 @@ class Child:
 
 
 class Children:
-    """A context that kills whatever still runs when it ends."""
+    """A context that starts child processes, and kills those that still run when it ends."""
 
     def __enter__(self) -> Self:
         self.started: list[Child] = []

@@ -21,7 +21,7 @@ GRACE_SECONDS = 2  # for the end of a rank to be seen, after a collective with i
 
 @contextlib.contextmanager
 def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[RankGroup]:
-    """If another rank ends meanwhile, `report` is told why, and this process exits."""
+    """Start the other ranks, and yield rank 0's group. If one ends, report why and exit."""
     size, ending = settings.tensor_parallel_size, Lock()
     (cards,), cores = cards_of_replicas(settings, 1), _cores_of_ranks(size)
 
@@ -65,12 +65,13 @@ def leading(settings: Settings, report: Callable[[str], None]) -> Iterator[RankG
 
 
 def following(settings: Settings, rank: int, link_fds: str) -> RankGroup:
+    """Join the group as a rank above 0, over the sockets that rank 0 passed down."""
     link = RankSockets.over([int(number) for number in link_fds.split(",")])
     return RankGroup(rank, settings.tensor_parallel_size, [link])
 
 
 def _cores_of_ranks(size: int) -> list[set[int] | None]:
-    """Equally many each, since a matmul's rounding may depend on its number of threads."""
+    """Split the cores equally among ranks, as a matmul's rounding may follow its threads."""
     if not hasattr(os, "sched_getaffinity"):
         return [None] * size
     cores = sorted(os.sched_getaffinity(0))

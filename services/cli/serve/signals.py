@@ -6,13 +6,13 @@ import signal
 
 
 def exit_at_once_on_signals() -> None:
-    """For the time before any child exists. An orderly exit would wait for download threads."""
+    """Exit on a signal without waiting for download threads. For use before any child."""
     for number in _stop_signals():
         signal.signal(number, lambda number, _: os._exit(exit_status(number)))
 
 
 def exit_status(number: int) -> int:
-    """SIGTERM is the ordinary way to stop a server. The others get the shell's convention."""
+    """The exit status after a stop signal: 0 for SIGTERM, and else the shell's convention."""
     return 0 if number == signal.SIGTERM else 128 + number
 
 

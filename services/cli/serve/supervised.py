@@ -1,4 +1,4 @@
-"""The parts of a server: each a child process that is started again when it ends or hangs."""
+"""Restarts a server's child processes when they end or hang, with backoff."""
 
 import logging
 import math
@@ -19,11 +19,13 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
 BACKOFF_SECONDS = (0, 0.25, 1, 4)  # after each failure in a row. One more is a crash loop
-STEADY_SECONDS = 10  # a part that was up for this long has put its failures behind it
+STEADY_SECONDS = 10  # a process that was up for this long has put its failures behind it
 
 
 @dataclass(eq=False)
 class SupervisedProcess:
+    """One service's child process, with how to start it and its restart state."""
+
     name: str
     launch: Callable[[], Child]
     replica: str | None = None  # None: the server cannot do without it
@@ -47,7 +49,7 @@ class SupervisedProcess:
 
 
 class SupervisedProcesses:
-    """Call `tend` on the main thread, at each tick and when a child ends."""
+    """Keeps a server's processes up. Call `poll` on the main thread, at each tick or exit."""
 
     def __init__(
         self,
@@ -127,7 +129,7 @@ class SupervisedProcesses:
         self.processes = [other for other in self.processes if other.replica != supervised.replica]
 
     def _may_start(self, supervised: SupervisedProcess) -> bool:
-        """Starting without Redis would be a failure that is not the part's own."""
+        """True if Redis and the process that goes before this one are up."""
         if (
             supervised.after in self.processes
             and supervised.after
@@ -137,7 +139,7 @@ class SupervisedProcesses:
         return not supervised.needs_redis or bool(self._ask(redis.Redis.ping))
 
     def _check_heartbeats(self) -> None:
-        """Kill what has been up and has fallen silent. Only ticks on which Redis answers count."""
+        """Kill processes whose heartbeat has stopped. Only ticks on which Redis answers count."""
         for supervised in self.processes:
             if supervised.child is None or supervised.heartbeat is None:
                 continue
@@ -156,7 +158,7 @@ class SupervisedProcesses:
                 )
 
     def _ask(self, question: Callable[[redis.Redis], object]) -> bool | None:
-        """None if Redis does not answer."""
+        """Run a yes-or-no query on Redis. Return None if Redis does not answer."""
         try:
             self._redis = self._redis or redis.Redis.from_url(
                 self._redis_url, socket_timeout=1, retry=Retry(NoBackoff(), 0)

@@ -82,7 +82,7 @@ def serve_gateways(settings: Settings) -> int:
 
 
 def _forget_last_run(settings: Settings) -> None:
-    """A new server starts from MODEL. Its gateways see to the control state in SQL."""
+    """Delete the last run's updated weights and Redis control keys, to start from MODEL."""
     _remove_weights(settings)
     if settings.redis_url:
         with connect(settings.redis_url) as client:
@@ -103,7 +103,10 @@ def _supervise(
     listeners: list[socket.socket],
     *flags: str,
 ) -> int:
-    """It keeps the listeners open, so connections wait for a gateway that is started again."""
+    """Start the gateways and the other processes, and keep them up until a signal.
+
+    The listeners stay open, so connections wait for a gateway that is started again.
+    """
     gateways = [service(children, "gateway", settings, one, *flags) for one in listeners]
     decoders = {name for name, role in settings.roles.items() if role != "prefill"}
     silence = settings.step_timeout or SILENCE_SECONDS
@@ -158,7 +161,7 @@ def _interrupt(gateways: list[Child]) -> None:
 
 
 def _restore_terminal() -> None:
-    """A worker killed under its progress bar leaves half a line, and the cursor hidden."""
+    """Clear the line and show the cursor, in case a worker died under its progress bar."""
     if sys.stderr.isatty():
         with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone
             os.write(sys.stderr.fileno(), CLEAR_LINE_AND_SHOW_CURSOR)

@@ -25,7 +25,7 @@ CARDS = "CUDA_VISIBLE_DEVICES"
 
 
 def service_processes(children: Children, settings: Settings) -> list[SupervisedProcess]:
-    """Every service but the gateways."""
+    """Describe the process of every service but the gateways, each on its cards or cores."""
     roles = settings.roles
     homes = cards_of_replicas(settings, len(roles))
     cards = list(dict.fromkeys(card for home in homes for card in home))
@@ -72,9 +72,9 @@ def service(
     variables: dict[str, str] | None = None,
     keep: Sequence[int] = (),
 ) -> SupervisedProcess:
-    """A part that runs `sluice NAME`, and inherits the descriptors in `keep`."""
+    """Describe a process that runs `sluice NAME`, and inherits the descriptors in `keep`."""
     # The child writes its SluiceError here. The file has no name, so nothing is left of it.
-    errors = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the part is watched)
+    errors = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the process is watched)
     descriptors = {"--error-fd": errors.fileno()}
     if listener:
         descriptors["--listen-fd"] = listener.fileno()
@@ -113,7 +113,7 @@ def starting_with(own: Sequence[str], cards: Sequence[str]) -> str:
 
 
 def visible_cards() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES would name them."""
+    """List the GPUs, as CUDA_VISIBLE_DEVICES would name them."""
     count = ctypes.c_int(0)
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -126,7 +126,7 @@ def visible_cards() -> list[str]:
 
 
 def share_of_cores(index: int, count: int) -> set[int] | None:
-    """A worker on the CPU takes a thread for each core that it may use."""
+    """The cores of one of `count` CPU workers, each of which takes a thread a core."""
     if not hasattr(os, "sched_getaffinity"):
         return None
     cores = sorted(os.sched_getaffinity(0))

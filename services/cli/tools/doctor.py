@@ -31,6 +31,8 @@ STYLES = {"ok": "green", "note": "dim", "FAIL": "bold red"}
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report."""
+
     verdict: str  # a key of STYLES
     subject: str
     detail: str = ""

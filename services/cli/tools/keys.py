@@ -23,6 +23,8 @@ KEY_COLUMNS = ("name", "id", "requests_per_minute", "tokens_per_minute", "create
 
 
 class Format(StrEnum):
+    """How a table of keys or usage is printed."""
+
     table = "table"
     csv = "csv"
     json = "json"
@@ -205,5 +207,5 @@ def _moment(seconds: int | None) -> str | None:
 
 
 def _say(text: str) -> None:
-    """Standard output is for what a script would keep."""
+    """Print a message to stderr, as stdout is for what a script would keep."""
     print(text, file=sys.stderr)

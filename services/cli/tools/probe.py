@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 5
 
 
 def run_probe(service: str, settings: Settings, liveness: bool) -> None:
-    """With `liveness`, fail only for what a restart of this very service could mend."""
+    """Raise unless a service is up. With `liveness`, only if restarting it could help."""
     if service == "gateway":
         return _ask_gateway(settings, "/live" if liveness else "/health")
     if service == "stage":

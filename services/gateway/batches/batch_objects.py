@@ -88,6 +88,8 @@ class BatchObject(Struct, kw_only=True):
 
 
 class LineResult(Struct):
+    """The outcome of one line of a batch, as it is saved."""
+
     number: int
     data: bytes  # a line of the output file, or with a problem, of the error file
     problem: Problem | None = None
@@ -101,7 +103,7 @@ def line_result(
     problem: Problem | None = None,
     usage: UsageCounts | None = None,
 ) -> LineResult:
-    """`reply` is the route's status and body, if the line got that far."""
+    """Build a line of the output or error file. `reply` is the status and body, if it ran."""
     id, response, quoted = f"batch_req_{uuid.uuid4().hex}", None, None
     if reply:
         response = {"status_code": reply[0], "request_id": id, "body": Raw(reply[1])}

@@ -36,7 +36,7 @@ FATAL_BATCH = Problem("gateway_lost", f"{MAX_FATAL_LINES} lines have each seen t
 
 @dataclass
 class BatchContext:
-    """What a gateway's runs share."""
+    """The stores, the executor and the SQL threads that a gateway's batch runs share."""
 
     batches: BatchStore
     files: FileStore
@@ -47,6 +47,8 @@ class BatchContext:
 
 
 class BatchRun:
+    """Runs one batch under a lease: starts its unanswered lines, and saves their results."""
+
     def __init__(self, context: BatchContext, lease: Lease) -> None:
         self.owner = lease.owner
         self.began = time.monotonic()
@@ -68,7 +70,7 @@ class BatchRun:
         self._save_now.set()
 
     async def run(self) -> None:
-        """After any error the lease lapses, and the next run starts from what was saved."""
+        """Run the batch until it ends or is handed back. After an error the lease lapses."""
         context, lease = self._context, self._lease
         self._answered = await context.sql(context.batches.answered, lease)
         try:
@@ -92,7 +94,7 @@ class BatchRun:
         await self._context.sql(self._context.batches.finish, self._lease, "failed", problem)
 
     async def _work_while_saving(self, ending: str | None) -> str | None:
-        """Return how the batch must end, if that came to light before the work was done."""
+        """Run lines, saving meanwhile. Return "cancelled" or "expired" if a save finds that."""
         work = asyncio.create_task(self._work(ending))
         work.add_done_callback(lambda _: self._save_now.set())
         try:
@@ -108,7 +110,7 @@ class BatchRun:
             await asyncio.wait([work])
 
     async def _save(self) -> str | None:
-        """Return how the batch must end, if it may not run on."""
+        """Save the new results. Return "cancelled" or "expired" if the batch must end."""
         context, lease = self._context, self._lease
         answers = self._unsaved.copy()
         ending = await context.sql(context.batches.save, lease, answers)

@@ -57,6 +57,8 @@ class OutOfRoom(Exception):
 
 
 class Unheld(Struct):
+    """An unfinished batch whose lease no gateway holds."""
+
     id: str
     owner: str
     status: str
@@ -64,6 +66,8 @@ class Unheld(Struct):
 
 
 class Lease(Struct, frozen=True):
+    """One run's exclusive right to write to a batch, with what it needs to know of the batch."""
+
     id: str
     holder: str
     owner: str
@@ -76,6 +80,8 @@ class Lease(Struct, frozen=True):
 
 
 class BatchStore:
+    """Reads and changes batches in SQL, for the routes and for the gateway that runs one."""
+
     def __init__(self, engine: sql.Engine, files: FileStore) -> None:
         self._engine = engine
         self._files = files
@@ -171,7 +177,7 @@ class BatchStore:
             return crashes.suspects_through
 
     def save(self, lease: Lease, answers: list[LineResult]) -> str | None:
-        """Renews the lease too. Returns how the batch must end, if it may not run on."""
+        """Store results and usage, and renew the lease. Return how the batch must end, if so."""
         problems = [answer.problem for answer in answers if answer.problem]
         usage = sum((answer.usage for answer in answers if answer.usage), UsageCounts())
         parts = [
@@ -204,7 +210,7 @@ class BatchStore:
         return "expired" if row.expires_at <= time.time() else None
 
     def finish(self, lease: Lease, status: str, problem: Problem | None = None) -> None:
-        """The answers are the parts of the two files already, so this copies nothing."""
+        """End a batch, and list its output and error files, whose parts are stored already."""
         with durable_transaction(self._engine) as connection:
             row = _held(connection, lease)
             assert problem or row.completed + row.failed == row.total, "every line has one answer"
@@ -236,7 +242,7 @@ class BatchStore:
 
 
 def _find(connection: sql.Connection, owner: str, id: str, lock: bool = False) -> sql.Row:
-    """Another key's batch gets the same answer as one that never was."""
+    """Find a key's batch. Another key's gets the same 404 as one that never was."""
     query = sql.select(BATCHES).where(BATCHES.c.id == id, BATCHES.c.owner == owner)
     query = query.with_for_update() if lock else query
     if ids.is_id(id, ids.BATCH) and (row := connection.execute(query).first()):
@@ -276,7 +282,7 @@ def _reach(row: sql.Row, status: str) -> dict[str, Any]:
 
 
 def _now(connection: sql.Connection) -> Any:
-    """Gateways on several machines go by PostgreSQL's clock."""
+    """The time for leases. Gateways on several machines go by PostgreSQL's clock."""
     if connection.dialect.name == "sqlite":
         return time.time()
     return sql.cast(sql.extract("epoch", sql.func.clock_timestamp()), sql.Double)

@@ -11,6 +11,8 @@ MAX_FATAL_LINES = 5  # then the batch fails, as each further one would cost anot
 
 
 class Crashes(Struct, frozen=True):
+    """Which lines of a batch were running when its gateways died."""
+
     started_through: int = 0  # the present holder has started no line past this number
     suspects_through: int = 0
     alone: int = 0  # the suspect that is running now

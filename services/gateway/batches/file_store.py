@@ -38,6 +38,8 @@ class FileObject(Struct):
 
 
 class FileStore:
+    """Stores, reads and erases the files of /v1/files, within each key's quota."""
+
     def __init__(self, engine: sql.Engine, quota_bytes: int) -> None:
         self._engine = engine
         self._quota = quota_bytes
@@ -46,7 +48,7 @@ class FileStore:
     def add(
         self, owner: str, filename: str, source: IO[bytes], size: int, seconds: int | None
     ) -> FileObject:
-        """A transaction a part, or SQLite's other writers would wait for the whole file."""
+        """Store an upload, in a transaction a part so that SQLite's other writers get turns."""
         id, now = ids.new_id(ids.FILE), int(time.time())
         row = {"id": id, "owner": owner, "filename": filename, "purpose": "batch", "bytes": size}
         row |= {"whole": False, "created_at": now, "expires_at": now + UPLOAD_SECONDS}
@@ -105,7 +107,7 @@ class FileStore:
             return [_file(row) for row in connection.execute(query.limit(count))]
 
     def pages(self, id: str) -> Iterator[bytes]:
-        """Holds no connection between pages, so a slow reader costs the database nothing."""
+        """Yield a file's bytes. No connection is held between pages, so a reader may be slow."""
         last, parts = 0, FILE_PARTS.c
         while True:
             with read_transaction(self._engine) as connection:
@@ -124,7 +126,7 @@ class FileStore:
                 yield data
 
     def delete(self, owner: str, id: str) -> None:
-        """It is gone for its owner at once. `sweep` removes its bytes."""
+        """Hide a file from its owner at once. `sweep` removes its bytes."""
         with durable_transaction(self._engine) as connection:
             find_file(connection, owner, id, "file_id", lock=True)
             change = sql.update(FILES).where(FILES.c.id == id)
@@ -170,7 +172,7 @@ class FileStore:
 def find_file(
     connection: sql.Connection, owner: str, id: str, param: str, lock: bool = False
 ) -> FileObject:
-    """Another key's file gets the same answer as one that never was."""
+    """Find a key's file. Another key's gets the same 404 as one that never was."""
     query = _visible(owner).where(FILES.c.id == id)
     query = query.with_for_update() if lock else query
     if ids.is_id(id, ids.FILE) and (row := connection.execute(query).first()):

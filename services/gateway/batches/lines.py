@@ -25,11 +25,15 @@ PADDING = " \t\n\v\f\xa0\u200b\u3000\ufeff\x1a\0"
 
 
 class BadFile(Exception):
+    """An input file cannot be used at all, so its batch fails."""
+
     def __init__(self, code: str, message: str) -> None:
         self.problem = Problem(code, message)
 
 
 class BatchLine(Struct):
+    """One request of a batch's input file, or the problem that its line has."""
+
     number: int  # blank lines count
     custom_id: str | None = None
     body: bytes = b""
@@ -38,6 +42,8 @@ class BatchLine(Struct):
 
 
 class Envelope(Struct):
+    """The JSON object on a line of an input file, before it is checked."""
+
     custom_id: Any = None
     method: Any = None
     url: Any = None
@@ -55,7 +61,7 @@ class BodyOutline(Struct):
 
 
 def count_lines(pages: Iterator[bytes]) -> int:
-    """Raises BadFile, so that reading the same file afterwards does not."""
+    """Count a file's requests. Raise BadFile here, so that `read_lines` later does not."""
     count = sum(1 for _ in itertools.islice(_texts(pages), MAX_REQUESTS + 1))
     if count > MAX_REQUESTS:
         problem = f"The file has more than {MAX_REQUESTS} requests. Split it."
@@ -134,7 +140,7 @@ def _parse(number: int, text: str | None, endpoint: str) -> BatchLine:
 
 
 def _places(outline: BodyOutline, size: int) -> int:
-    """One for each choice, and more for a scored prompt, since the gateway holds their replies."""
+    """The window places that a line takes: one a choice, and more for a scored prompt."""
     each = 1
     if SEVERAL_PROMPTS.match(prompts := memoryview(outline.prompt)):
         if len(prompts) > MAX_COUNTED_BYTES:
@@ -148,6 +154,8 @@ def _places(outline: BodyOutline, size: int) -> int:
 
 
 class _Pages(io.RawIOBase):
+    """A readable binary stream over a file's pages."""
+
     def __init__(self, pages: Iterator[bytes]) -> None:
         self._pages = pages
         self._left = memoryview(b"")

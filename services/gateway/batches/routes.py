@@ -44,6 +44,8 @@ class Deleted(Struct):
 
 
 class BatchRoutes:
+    """The handlers of OpenAI's Files and Batch APIs."""
+
     def __init__(self, files: FileStore, batches: BatchStore, runner: BatchRunner) -> None:
         self._files = files
         self._batches = batches

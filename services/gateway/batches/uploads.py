@@ -31,6 +31,8 @@ class UploadForm(Struct):
 
 @dataclass
 class Upload:
+    """A checked upload, whose bytes are in a temporary file."""
+
     name: str
     source: IO[bytes]
     size: int

@@ -10,7 +10,10 @@ WHOLE_WINDOW = MAX_WINDOW
 
 
 class Window:
-    """Free places go to the key that holds the fewest. A line too large to share it runs alone."""
+    """A weighted semaphore over running batch lines, which serves the key that holds least.
+
+    A line that is too large to share it runs alone.
+    """
 
     def __init__(self) -> None:
         self.size = 0

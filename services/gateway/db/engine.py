@@ -18,6 +18,7 @@ MIGRATION_LOCK = 0x51_01CE  # PostgreSQL's advisory locks have numbers for names
 
 
 def open_database(settings: Settings) -> sql.Engine:
+    """Connect to the database, making a SQLite one if need be, and apply the migrations."""
     url = _url(settings)
     try:
         engine = _sqlite(url) if url.get_backend_name() == "sqlite" else _postgresql(url)
@@ -39,12 +40,12 @@ def sqlite_file(settings: Settings) -> Path | None:
 
 
 def read_transaction(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
-    """A transaction that writes nothing, and so waits for no writer."""
+    """Begin a transaction that writes nothing, and so waits for no writer."""
     return engine.execution_options(sluice_reading=True).begin()
 
 
 def durable_transaction(engine: sql.Engine) -> AbstractContextManager[sql.Connection]:
-    """A transaction that outlasts a power cut, with all before it. In PostgreSQL each does."""
+    """Begin a transaction that is fsynced, with all before it. PostgreSQL's all are."""
     return engine.execution_options(sluice_durable=True).begin()
 
 
@@ -53,7 +54,7 @@ def name_of(url: sql.URL) -> str:
 
 
 def cause_of(error: Exception) -> str:
-    """The driver's own words, without the statement."""
+    """The driver's error message, without the SQL statement."""
     return str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
 
 

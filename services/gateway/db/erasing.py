@@ -2,7 +2,7 @@
 
 `secure_delete` overwrites a row where it lies, but not where it lay before its page was rebalanced.
 A VACUUM removes those scraps at once, but holds up every writer. So a database that is too large
-for a short one is rewritten in steps instead (db/rewrite.py).
+for a short one is rewritten in steps instead (rewrite.py).
 """
 
 import contextlib

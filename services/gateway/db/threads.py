@@ -1,4 +1,4 @@
-"""SQL beside the event loop."""
+"""Runs blocking SQL calls in threads, off the event loop."""
 
 import asyncio
 import logging
@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class SqlThreads:
-    """Each job has its own, so that a slow upload delays neither a revocation nor a lease."""
+    """A thread pool for one use of SQL, which turns a database error into a 503.
+
+    Each use has its own, so that a slow upload delays neither a revocation nor a lease.
+    """
 
     def __init__(self, job: str, count: int = 1) -> None:
         self._job = job
@@ -37,6 +40,6 @@ class SqlThreads:
 
 
 def database_failed() -> ApiError:
-    """Its cause names hosts and users, which are not for every caller to see."""
+    """The 503 for a database error. It omits the cause, which names hosts and users."""
     problem = "The database failed. The server's log has the cause."
     return ApiError(problem, status=503, code="database_failed")

@@ -1,4 +1,4 @@
-"""Who a request is from."""
+"""The identity of a request's sender, and the hashes of its API key."""
 
 from hashlib import sha256
 
@@ -9,6 +9,8 @@ NO_KEY, API_KEY, ADMIN_KEY = BUILT_IN = "no-key", "api-key", "admin-key"
 
 
 class Caller(Struct, frozen=True):
+    """The owner of an API key: its id, its prefix-cache salt and its rate limits."""
+
     id: str  # owns files, batches and usage
     # Goes before each cache salt. It is secret, so those who have none cannot spell another's.
     salt: str = ""
@@ -17,7 +19,7 @@ class Caller(Struct, frozen=True):
 
 
 def digest_of(secret: bytes) -> str:
-    """A stored key is 256 random bits, so a slow hash would add nothing."""
+    """Hash a key for storing. It is 256 random bits, so a slow hash would add nothing."""
     return sha256(secret).hexdigest()
 
 

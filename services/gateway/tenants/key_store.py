@@ -1,4 +1,4 @@
-"""The keys in SQL. A key's secret is shown once, and only its digest is kept."""
+"""The API keys in SQL. A key's secret is shown once, and only its digest is kept."""
 
 import re
 import secrets
@@ -23,6 +23,8 @@ NEEDS_KEY = sql.select(ACCESS.c.needs_key)
 
 
 class Key(Struct, frozen=True):
+    """A row of `api_keys`."""
+
     id: str
     name: str
     digest: str
@@ -33,6 +35,8 @@ class Key(Struct, frozen=True):
 
 
 class KeyStore:
+    """Creates, lists, revokes and forgets API keys, in one transaction each."""
+
     def __init__(self, engine: sql.Engine) -> None:
         self._engine = engine
 
@@ -42,7 +46,7 @@ class KeyStore:
         requests_per_minute: int | None = None,
         tokens_per_minute: int | None = None,
     ) -> tuple[Key, str]:
-        """Return the key and its secret."""
+        """Store a new key, and return it with its secret."""
         if not _is_name(name):
             raise SluiceError(
                 f"A key cannot be named {name!r}. Use up to 64 letters and digits, with spaces or "
@@ -66,7 +70,7 @@ class KeyStore:
             return [_key(row) for row in connection.execute(query)]
 
     def version(self) -> tuple[object, ...]:
-        """Changes when the keys do, and is cheaper to read."""
+        """A value that changes when the keys do, and is cheaper to read than they are."""
         count, total = sql.func.count, sql.func.sum
         query = sql.select(count(), count(API_KEYS.c.revoked_at), total(API_KEYS.c.created_at))
         with read_transaction(self._engine) as connection:
@@ -104,13 +108,13 @@ class KeyStore:
 
 
 def _is_name(name: str) -> bool:
-    """A combining mark, such as a vowel of Hindi or Thai, is no letter to `re`, but is one here."""
+    """True if a key may be named so. Combining marks, as in Hindi or Thai, count as letters."""
     rest = ("a" if unicodedata.category(c) in ("Mn", "Mc") else c for c in name[1:])
     return bool(NAME.fullmatch(name[:1] + "".join(rest)))
 
 
 def _find(connection: sql.Connection, which: str) -> Key:
-    """By its name, its id or its secret."""
+    """Find a key by its name, its id or its secret."""
     if is_secret := which.startswith(SECRET_PREFIX):
         match = API_KEYS.c.digest == digest_of(which.encode(errors="replace"))
     else:

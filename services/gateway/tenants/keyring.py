@@ -18,6 +18,8 @@ TRUSTED_SECONDS = 60  # an older copy may lack a revocation, and its stored keys
 
 
 class Keyring:
+    """Maps bearer tokens to callers, from the flags' keys and a polled copy of the stored ones."""
+
     def __init__(self, settings: Settings, store: KeyStore) -> None:
         self._store = store
         self._has_api_key = bool(settings.api_key)
@@ -43,7 +45,7 @@ class Keyring:
         return self._has_api_key or self._needs_stored_key
 
     def find(self, token: bytes) -> Caller | None:
-        """Digests are compared, so the time that it takes tells nothing about a key."""
+        """Look a token up by its digest, so that the time taken tells nothing about a key."""
         digest = digest_of(token)
         return self._flags.get(digest) or self._by_digest.get(digest)
 
@@ -54,16 +56,16 @@ class Keyring:
         return self.find(token) or (None if self.is_needed else self._nobody)
 
     async def learn_of(self, token: bytes) -> None:
-        """A key works as soon as it is made."""
+        """Reread the keys if this token is unknown, so that a key works as soon as it is made."""
         if self._may_be_stored(token) and digest_of(token) not in self._known:
             await self.refresh()
 
     def owner(self, id: str) -> Caller | None:
-        """None if its key is revoked, or is newer than this copy."""
+        """The caller of this id, or None if its key is revoked or is newer than this copy."""
         return self._built_in.get(id) or self._by_id.get(id)
 
     async def refresh(self) -> bool:
-        """Wait for a read that starts after this call. Tell if there was one."""
+        """Wait for a read of the keys that starts after this call. False if none came."""
         asked_at = time.monotonic()
         self._wanted.set()
         await wait_for(self._next_read_done, READ_WAIT_SECONDS)
@@ -104,6 +106,7 @@ class Keyring:
 
 
 async def wait_for(event: asyncio.Event, timeout: float) -> None:
+    """Wait until the event is set, or for `timeout` seconds."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()

@@ -53,6 +53,8 @@ return {short, tostring(wait), tostring(left), requests, tokens}
 
 
 class RateLimited(ApiError):
+    """The 429 for a key that is over its limit, with Retry-After."""
+
     def __init__(self, limit: int | None, what: str, seconds: float, reserved: int = 0) -> None:
         self.seconds = seconds
         held = f", and its running requests have reserved {reserved}" if reserved else ""
@@ -68,7 +70,10 @@ class RateLimited(ApiError):
 
 
 class TooLargeForKey(ApiError):
-    """No wait would help. A batch tries a 429 again, so its line gets 400."""
+    """The error for a request that exceeds its key's whole token limit.
+
+    No wait would help. A batch tries a 429 again, so its line gets 400.
+    """
 
     def __init__(self, limit: int, tokens: int, choices: int, in_batch: bool) -> None:
         problem = (
@@ -95,6 +100,8 @@ class Buckets:
 
 
 class RateLimits:
+    """Each key's token buckets for requests and tokens a minute, kept in Redis."""
+
     def __init__(self, client: redis.asyncio.Redis) -> None:
         self._script: Any = client.register_script(TAKE)
         self._connections = asyncio.Semaphore(MAX_CONNECTIONS)
@@ -136,7 +143,7 @@ class RateLimits:
             self._owing.set()
 
     async def keep_redis_told(self) -> None:
-        """Until `close`, which it outlasts by one round."""
+        """Send Redis the tokens owed and the buckets' state, until one round after `close`."""
         reminded_at, last = 0.0, False
         while not last:
             await wait_for(self._owing, REMIND_SECONDS)

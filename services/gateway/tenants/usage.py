@@ -25,6 +25,8 @@ WRITE_SECONDS = 1
 
 
 class UsageCounts(Struct, frozen=True):
+    """The requests and tokens that a key has used."""
+
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of those
@@ -49,6 +51,8 @@ def today() -> datetime.date:
 
 
 class UsageBook:
+    """This gateway's running totals of usage, by day and key, which it writes to SQL."""
+
     def __init__(self, engine: sql.Engine) -> None:
         self._engine = engine
         self._sql = SqlThreads("usage")
@@ -72,7 +76,7 @@ class UsageBook:
             await self.write()
 
     async def write(self) -> None:
-        """What cannot be written now is kept for the next call."""
+        """Write the changed totals to SQL. If that fails, they are kept for the next call."""
         if not (totals := self.unwritten()):
             return
         with contextlib.suppress(ApiError):
@@ -99,7 +103,7 @@ class UsageBook:
 
 
 def add_usage(connection: sql.Connection, owner: str, writer: str, counts: UsageCounts) -> None:
-    """For a writer whose own transaction already happens once."""
+    """Add to a batch's usage, within the transaction that saves its answers once."""
     row = {"day": today(), "owner": owner, "writer": writer} | asdict(counts)
     connection.execute(_upsert(connection, adding=True), row)
 

@@ -28,6 +28,8 @@ FAILURES = (redis.RedisError, OSError, ApiError)
 
 
 class UsageBackup:
+    """Copies unwritten usage to Redis, and writes to SQL what dead gateways left there."""
+
     def __init__(self, book: UsageBook, client: redis.asyncio.Redis, database: str) -> None:
         self._book = book
         self._redis: Any = client
@@ -35,11 +37,11 @@ class UsageBackup:
         self._closing = False
 
     def close(self) -> None:
-        """redis-py can swallow a cancellation."""
+        """End the loops with a flag, as redis-py can swallow a cancellation."""
         self._closing = True
 
     async def keep_copied(self) -> None:
-        """Also once a second with no change, as Redis may have restarted while SQL is away."""
+        """Copy usage at each change, and once a second in case Redis has restarted."""
         while not self._closing:
             await wait_for(self._book.changed, WRITE_SECONDS)
             await self.copy()

@@ -1,4 +1,4 @@
-"""How the model holds a conversation: the prompt for a chat, and the form of the reply to it."""
+"""A model's chat format: renders the prompt, and picks the reasoning and tool-call parsers."""
 
 import contextlib
 import json
@@ -40,6 +40,8 @@ COMMON_MARKERS = [*THINK.markers, *HERMES.markers, "<tool_response>", "</tool_re
 
 
 class ChatFormat:
+    """The model's chat templates, with the reasoning and tool-call formats that they imply."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer, settings: Settings) -> None:
         source = find_template_source(folder, settings.chat_template) or ""
         tool_source = find_template_source(folder, settings.chat_template, "tool_use") or source
@@ -113,7 +115,7 @@ class ChatFormat:
         return self._tools or HERMES  # a grammar can make any model write that
 
     def thinking_after(self, prompt: str, body: ChatBody) -> Thinking:
-        """Templates open the reasoning for the model, or close it to turn it off."""
+        """Tell whether a reply starts inside its reasoning, which a template may open or close."""
         if self.reasoning is None:
             return "over"
         start, end = self.reasoning.start, self.reasoning.end

@@ -1,4 +1,4 @@
-"""A chat's messages, from OpenAI's variants to the forms that chat templates take."""
+"""Converts OpenAI's variants of chat messages into the forms that chat templates take."""
 
 from collections.abc import Container
 from typing import Any, Literal
@@ -30,7 +30,7 @@ def in_form(message: Message, form: ContentForm) -> Message:
 
 
 def moved_into_other_turns(messages: list[Message], moved: Container[int]) -> list[Message]:
-    """Join each of some plain messages to a system message beside it, or else to a user's turn."""
+    """Merge the messages at `moved` into a neighbouring system message, or a user's turn."""
     turns: list[list[Message]] = []
     for index, message in enumerate(messages):
         last_role = turns[-1][0]["role"] if turns else None

@@ -45,6 +45,8 @@ SAMPLE_CHATS: list[list[Message]] = [
 
 
 class ChatTemplate:
+    """One Jinja chat template, which renders messages and checks that none is left out."""
+
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self._template = SandboxedTemplate(source)
         find = self._template.tree.find_all
@@ -99,7 +101,7 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()
 
     def _left_out(self, messages: list[Message], variables: dict[str, Any]) -> set[int]:
-        """The messages whose start or end does not reach the prompt. An assistant's may be cut."""
+        """Index the messages, bar an assistant's, whose start or end misses the prompt."""
         mark = random_digits()
         marked, ends = messages.copy(), {}
         for index, message in enumerate(messages):
@@ -110,7 +112,7 @@ class ChatTemplate:
         return {index for index, both in ends.items() if not shown.issuperset(both)}
 
     def _find_forms(self) -> Forms:
-        """Content is a string, unless the template shows a role's text only if it is in parts."""
+        """Find the form of content that the template reads for each role: a string, or parts."""
         forms: Forms = {}
         for role in TEMPLATE_ROLES:
             for form in get_args(ContentForm):

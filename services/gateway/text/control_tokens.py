@@ -38,9 +38,10 @@ def may_be_control(added: dict[str, Any]) -> bool:
 
 
 def control_tokens_among(tokens: Iterable[str], special: Collection[str], known: str) -> list[str]:
-    """Qwen's <think> is not flagged special. But nor is Gemma's <table>, which is only a word.
+    """Pick the added tokens that act as control tokens.
 
-    `known` is a text with the markers that the model's templates and parsers use.
+    Qwen's <think> is not flagged special. But nor is Gemma's <table>, which is only a word. `known`
+    is a text with the markers that the model's templates and parsers use.
     """
     return [t for t in tokens if t in special or t in known or BARRED.fullmatch(t)]
 
@@ -71,7 +72,7 @@ class TypedTokens:
         self._end = re.compile(rf"\s*+(?=\S)(?={any_of(ends, unfinished=True)}).") if ends else None
 
     def split(self, text: str) -> list[str]:
-        """Cut the text after each such character."""
+        """Cut the text after each character at which a control token could begin."""
         cuts = []
         if self._end and (found := self._end.match(text)):
             cuts.append(found.end())

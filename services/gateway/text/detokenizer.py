@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 
 class Detokenizer:
+    """Decodes one choice's tokens incrementally, holding back an unfinished UTF-8 character."""
+
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._token_bytes = token_bytes
         self._partial = b""  # the start of a character whose end is in a later token

@@ -31,6 +31,8 @@ MESSAGE_CHARACTERS = 256  # rendering a message costs about as much as tokenizin
 
 
 class ServedModel:
+    """Turns a request's prompts or messages into checked token ids, for the one served model."""
+
     def __init__(self, settings: Settings) -> None:
         folder = find_folder(settings.model, settings.revision)
         config = read_model_config(folder)
@@ -69,7 +71,7 @@ class ServedModel:
         kept: slice | None = None,
         caller: str = "",
     ) -> list[list[int]]:
-        """Checked token ids. Text goes to a thread, so that a long one stalls no stream."""
+        """Return each prompt as checked token ids. Long work goes to a thread."""
 
         def prepare() -> list[list[int]]:
             return self._prompts_of(given, field, add_special_tokens, kept)
@@ -80,7 +82,7 @@ class ServedModel:
         return prepare()
 
     async def chat_prompt(self, body: ChatBody, caller: str) -> tuple[str, list[int]]:
-        """A chat's prompt, as text and as checked token ids."""
+        """Render and tokenize a chat in a thread. Return its text and its token ids."""
 
         def prepare() -> tuple[str, list[int]]:
             text, kept = self.chat.render(body), self.kept_tokens(body)

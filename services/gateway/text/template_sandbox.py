@@ -19,6 +19,8 @@ BUDGET = "_sluice_budget"  # the variable that holds it
 
 
 class SandboxedTemplate:
+    """A compiled Jinja template whose loops check a time limit."""
+
     def __init__(self, source: str) -> None:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
@@ -77,7 +79,7 @@ class GenerationTag(Extension):
 
 @jinja2.pass_context
 def _to_json(context: Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    """Dump JSON as transformers does. Jinja's own filter sorts keys and escapes HTML."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
     if encoder.indent is None:
         return encoder.encode(value)

@@ -12,19 +12,19 @@ LONG_TEXT = 2**17  # characters
 
 
 class TextThreads:
-    """Long texts have threads of their own, so that a short one never waits for them."""
+    """Two thread pools, for short and long texts, so that a short one never waits for a long."""
 
     def __init__(self) -> None:
         self._short = TextThreadPool(threads=8, share=4)
         self._long = TextThreadPool(threads=3, share=2)
 
     async def run(self, caller: str, size: int, work: Callable[[], T]) -> T:
-        """`size` is about the number of characters that `work` goes through."""
+        """Run `work` in a thread. `size` is about the number of characters that it reads."""
         return await (self._long if size > LONG_TEXT else self._short).run(caller, work)
 
 
 class TextThreadPool:
-    """A caller has at most `share` jobs running or queued, so callers take turns."""
+    """A thread pool in which each caller has at most `share` tasks running or queued."""
 
     def __init__(self, threads: int, share: int) -> None:
         self._threads = ThreadPoolExecutor(threads, "text")

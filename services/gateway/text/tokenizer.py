@@ -31,6 +31,8 @@ EncodeBatch = Callable[..., list[Any]]
 
 
 class Tokenizer:
+    """The model's tokenizer.json, which can also read typed control tokens as plain text."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
         path = folder / "tokenizer.json"
         spec = read_tokenizer(folder)
@@ -56,7 +58,7 @@ class Tokenizer:
         self._meant |= {id_of(alias): [id_of(token)] for token, alias in self.aliases.of.items()}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Releases the GIL, so a thread can take a long text while the event loop runs."""
+        """Tokenize a text. This releases the GIL, so the event loop runs meanwhile."""
         if isinstance(text, AliasedText) and self.aliases.of:
             tokens = self._encode_with_aliases(text, add_special_tokens=add_special_tokens)
         else:
@@ -95,7 +97,7 @@ class Tokenizer:
         return around[:at] + tokens + around[at + 1 :]
 
     def _spelled(self, token: str, unknown: str | None) -> list[int]:
-        """A token's text, one character or byte at a time. With no such pieces, it is unknown."""
+        """The ids that spell a token a character or byte at a time, or else the unknown token."""
         id_of = self._backend.token_to_id
         ids: list[Any] = []
         for character in token:

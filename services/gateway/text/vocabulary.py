@@ -16,7 +16,7 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
-    """Covers the model's `size` ids. Those that the tokenizer lacks have no bytes."""
+    """The bytes and the piece of each of the model's token ids. Unknown ids have no bytes."""
 
     def __init__(self, spec: dict[str, Any], size: int) -> None:
         """`spec` is the content of tokenizer.json."""
@@ -48,7 +48,7 @@ class Vocabulary:
         return [data if piece in markers else hidden for piece, data, hidden in shown]
 
     def decode(self, tokens: list[int]) -> str:
-        """A whole text, without the space that the tokenizer puts before one."""
+        """Decode a whole text, without the space that the tokenizer puts before one."""
         data = bytearray()  # `join` would hold 80 bytes for each token
         for token in tokens:
             data += self.token_bytes[token]

@@ -15,7 +15,7 @@ MAX_DOWNLOADED_VOICES = 32  # any caller can ask for a voice, so their disk need
 
 
 class Catalog:
-    """`source` is a folder, or a hub repository laid out like rhasspy/piper-voices."""
+    """The Piper voices in a folder, or in a hub repository laid out like rhasspy/piper-voices."""
 
     def __init__(self, source: str, max_downloads: int = MAX_DOWNLOADED_VOICES) -> None:
         self._max_downloads = max_downloads

@@ -10,6 +10,8 @@ MAX_AT_ONCE = 4  # and one for each tenant. None is queued, so none outlives its
 
 
 class Downloads:
+    """The voice downloads that are under way, at most one for each tenant."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._threads = ThreadPoolExecutor(MAX_AT_ONCE, "download")

@@ -24,6 +24,8 @@ WARM_UP_TEXT = "Hi."
 
 
 class Speech(StageModel):
+    """The text-to-speech StageModel, with an LRU cache of loaded Piper voices."""
+
     def __init__(
         self,
         source: str,
@@ -55,7 +57,7 @@ class Speech(StageModel):
             return end.value
 
     def forward_in_steps(self, request: StageRequest, data: bytes) -> Steps:
-        """One pass a step. No voice is held between two, so `max_voices` bounds their memory."""
+        """Speak a chunk, one model pass a step. No voice is held between steps."""
         if not (text := data.decode().strip()):
             return b""
         name = self._speaking[request.id] = str(request.params["voice"])

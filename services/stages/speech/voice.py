@@ -32,6 +32,8 @@ UNSPOKEN = re.compile(
 
 
 class Voice:
+    """A Piper voice in an ONNX Runtime session."""
+
     def __init__(self, model: Path, config: Path, threads: int) -> None:
         self.is_warm = False
         fields = read_json(config)

@@ -1,4 +1,4 @@
-"""Alembic runs this file, within the transaction that `database.py` has opened."""
+"""Alembic runs this file, within the transaction that engine.py has opened."""
 
 from alembic import context
 

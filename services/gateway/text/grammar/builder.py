@@ -1,4 +1,4 @@
-"""From the shape that a reply must have to one grammar in llguidance's form."""
+"""Builds one llguidance grammar from a request's structured outputs, tools and reasoning."""
 
 import json
 import re
@@ -30,6 +30,8 @@ Grammar = dict[str, Any]  # one item of llguidance's list
 
 
 class ToolCallConstraint(Struct):
+    """The tool calls that a reply may make: their format, and each function's schema."""
+
     form: ToolFormat
     schemas: dict[str, dict[str, Any]]  # of each function's arguments
     required: bool
@@ -38,7 +40,7 @@ class ToolCallConstraint(Struct):
 
 
 class ReplyStructure(Struct):
-    """Reasoning, which is free, and then an answer or tool calls."""
+    """What a grammar allows: free reasoning, and then a constrained answer or tool calls."""
 
     answer: StructuredOutputs | None = None
     calls: ToolCallConstraint | None = None
@@ -52,7 +54,7 @@ class GrammarWriter:
     def __init__(
         self, tokenizer: llguidance.LLTokenizer, *, tries_each_function: bool = False
     ) -> None:
-        """Trying each function's schema alone is slower, and finds the one that is at fault."""
+        """`tries_each_function` compiles each schema alone, which finds the one at fault."""
         self._tokenizer = tokenizer
         self._tries_each_function = tries_each_function
         self._rules: list[str] = []
@@ -73,10 +75,11 @@ class GrammarWriter:
         return json.dumps({"grammars": [top, *self._named]}, ensure_ascii=False)
 
     def _spells_a_special_token(self) -> bool:
-        """Where a grammar leaves no choice of text, llguidance forces the tokenizer's ids for it.
+        """True if a grammar holds the text of a special token, and so must turn forcing off.
 
-        For the text of an added token, such as <think>, that is an id which no text matches, or
-        EOS. Without forcing, the model spells the text in ordinary tokens.
+        Where a grammar leaves no choice of text, llguidance forces the tokenizer's ids for it. For
+        the text of an added token, such as <think>, that is an id which no text matches, or EOS.
+        Without forcing, the model spells the text in ordinary tokens.
         """
         text = json.dumps(self._named, ensure_ascii=False).replace("\\", "")
         tokens = self._tokenizer.tokenize_str(" ".join(set(BRACKETED.findall(text))))
@@ -114,7 +117,7 @@ class GrammarWriter:
         return [f"{lead} {literal(form.start) if form.opening else ''} calls", ANY_TEXT]
 
     def _arguments_grammar(self, name: str, schema: dict[str, Any], not_strict: bool) -> Grammar:
-        """A function that is not strict gets as much of its schema as can be enforced."""
+        """The grammar of a function's arguments. If not strict, it enforces what it can."""
         if not self._tries_each_function:
             return _json_grammar(schema, ONE_LINE)
         lenient = ONE_LINE | {"lenient": True, "coerce_one_of": True}
@@ -137,7 +140,7 @@ class GrammarWriter:
         return name
 
     def _literal(self, text: str, markers: list[str] | None = None) -> str:
-        """llguidance matches an added token such as <tool_call> by its id, never by its text."""
+        """Lark for an exact text. An added token such as <tool_call> matches only by its id."""
         parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         tokens = [(part, self._special_token(part)) for part in parts if part]
         return " ".join(_quoted(part) if at is None else f"<[{at}]>" for part, at in tokens)

@@ -26,11 +26,15 @@ Disconnected = Callable[[], Awaitable[None]]  # returns once the request's clien
 
 @dataclass
 class PendingCheck:
+    """A grammar that is being compiled, and the number of requests that wait for it."""
+
     verdict: asyncio.Task[Verdict]
     callers: int = 0
 
 
 class GrammarCache:
+    """An LRU cache of the grammars that passed or failed their trial compilation."""
+
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
         self._checkers = CheckerPool(model_folder, tokenizer_folder, vocab_size)
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # by digest, oldest first
@@ -51,7 +55,7 @@ class GrammarCache:
     async def for_structure(
         self, structure: ReplyStructure, field: str, disconnected: Disconnected, tenant: str
     ) -> str:
-        """The shape's grammar."""
+        """Return the checked grammar for a reply's structure, or raise a 400."""
         line = msgspec.json.encode(structure)
         if len(line) > MAX_GRAMMAR_BYTES:
             problem = f"The grammar has {len(line)} bytes; the most is {MAX_GRAMMAR_BYTES}."

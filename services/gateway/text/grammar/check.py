@@ -27,6 +27,8 @@ MAX_WRITTEN_BYTES = 2**22
 
 
 class Verdict(Struct):
+    """The result of a trial compilation: the grammar, or why it cannot be used."""
+
     grammar: str = ""
     problem: str = ""
 

@@ -43,7 +43,7 @@ class GrammarCheck:
         self._process: CheckerProcess | None = None
 
     def run_on(self, process: CheckerProcess) -> bytes:
-        """The process's answer, which is empty if it died or is dying."""
+        """Send the grammar to a process. Return its answer, which is empty if it died."""
         assert process.stdin and process.stdout
         self._process, answer = process, b""
         with contextlib.suppress(BrokenPipeError):
@@ -62,6 +62,8 @@ class GrammarCheck:
 
 
 class CheckerPool:
+    """The processes that compile new grammars, shared fairly among API keys."""
+
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
         arguments = [model_folder, tokenizer_folder, vocab_size]
         self._command = [sys.executable, "-Pm", grammar_check.__name__, *map(str, arguments)]
@@ -70,7 +72,7 @@ class CheckerPool:
         self._queued: Counter[str] = Counter()  # bytes, by tenant
 
     async def check(self, line: bytes, tenant: str) -> Verdict:
-        """Compile a `Shape`, given as JSON. Cancelling drops the work, even once begun."""
+        """Compile a ReplyStructure, given as JSON. Cancelling drops the work, even once begun."""
         size, check = max(len(line), MIN_QUEUED_BYTES), GrammarCheck(line)
         self._refuse_if_full(tenant, size)
         large = len(line) >= LARGE_GRAMMAR
@@ -112,5 +114,5 @@ class CheckerPool:
 
 
 def _block_ctrl_c() -> None:
-    """A checker inherits this from the thread that starts it, and ends with its input instead."""
+    """Block SIGINT in this thread. A checker inherits that, and ends with its input instead."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

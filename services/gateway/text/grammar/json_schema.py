@@ -35,6 +35,8 @@ def closed_schema(schema: Schema) -> Schema:
 
 
 class SchemaCloser:
+    """Copies one JSON schema with its objects closed, resolving $refs on the way."""
+
     def __init__(self, root: Schema) -> None:
         self._by_uri: dict[str, Schema] = {ROOT: root}
         self._bases: dict[int, str] = {}  # of each schema with a $ref, by id()
@@ -234,7 +236,7 @@ def _names(value: Any) -> list[str]:
 
 
 def _distinct(parts: list[Schema]) -> list[Schema]:
-    """Each once, and only those that say something of an object or an array."""
+    """Deduplicate schemas, and keep those that constrain an object or an array."""
     return list({id(p): p for p in parts if any(key in p for key in STRUCTURE)}.values())
 
 

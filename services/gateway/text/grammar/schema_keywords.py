@@ -54,7 +54,7 @@ def _restate_string(schema: Schema) -> None:
 
 
 def _restate_other_keys(schema: Schema) -> None:
-    """`unevaluatedProperties` adds nothing to `additionalProperties`, and alone it is the same."""
+    """Restate `unevaluatedProperties` as `additionalProperties`, where they mean the same."""
     if "unevaluatedProperties" not in schema:
         return
     composed = any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf"))

@@ -16,13 +16,15 @@ BARE_CALL = '{"name"'  # how a call begins in a format that has no marker
 
 
 class Parsed(Struct):
+    """The reasoning, content and tool-call deltas that one piece of output text completed."""
+
     reasoning: str
     content: str
     calls: list[ToolCall]
 
 
 class ChatParser:
-    """Text in, deltas out. Joined, they are the same however the text was split."""
+    """Splits streamed text into reasoning, content and tool calls, alike however it is chunked."""
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class ChatParser:
         return self._calls.count > 0
 
     def add(self, text: str, *, last: bool, cut: bool = False) -> Parsed:
-        """With `cut`, the last text ends where the model was stopped, and not where it chose to."""
+        """Parse more text. With `cut`, the model was stopped there, and did not end its turn."""
         if last or not self._scanner.pass_on(text):
             self._cut = cut
             self._scanner.feed(text, last=last)
@@ -83,9 +85,10 @@ class ChatParser:
         yield from scanner.skip("\n")
 
     def _think_with_calls(self, end: str, form: ToolFormat) -> ParserSteps[None]:
-        """A call in the reasoning is a draft, unless the model ends its turn without closing it.
+        """Read reasoning that may hold tool calls.
 
-        Only the end tells which, so the text from the first call on is held back until then.
+        A call there is a draft, unless the model ends its turn without closing the reasoning. Only
+        the end tells which, so the text from the first call on is held back until then.
         """
         scanner, reasoning = self._scanner, self._reasoning
         markers = list(filter(None, [form.opening, form.optional_start, form.start or BARE_CALL]))
@@ -110,7 +113,7 @@ class ChatParser:
         return found
 
     def _bare_calls(self, form: ToolFormat) -> ParserSteps[None]:
-        """With no marker, calls can only open the answer. Semicolons separate them."""
+        """Read calls that have no marker. They can only open the answer, split by semicolons."""
         yield from self._opens_with(form.optional_start)
         while (yield from self._call(self._content, form)):
             yield from self._scanner.skip(SPACE + ";")
@@ -157,14 +160,14 @@ class ChatParser:
         return [form.end]
 
     def _call(self, text: Text, form: ToolFormat, before: str = "") -> ParserSteps[bool]:
-        """What is no call goes to `text`, so nothing that the model wrote is lost."""
+        """Read one tool call. What is no call goes to `text`, so that no output is lost."""
         scanner, calls = self._scanner, self._calls
         if found := (yield from read_call(scanner, form, self._offered, calls, text.add, before)):
             yield from self._trim_start(text)
         return found
 
     def _trim_start(self, text: Text) -> ParserSteps[None]:
-        """Blanks around a call or a marker do not begin a text."""
+        """Drop the blanks around a call or a marker, if `text` has not begun."""
         if not text.has_text:
             text.drop_blanks()
             yield from self._scanner.skip(SPACE)

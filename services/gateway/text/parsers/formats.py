@@ -6,6 +6,8 @@ from sluice.shared.errors import SluiceError
 
 
 class ReasoningFormat(Struct, frozen=True):
+    """The markers around a model family's reasoning."""
+
     start: str = "<think>"
     end: str = "</think>"
     answer_start: str = ""  # ERNIE wraps its answer too
@@ -17,7 +19,7 @@ class ReasoningFormat(Struct, frozen=True):
 
 
 class ToolFormat(Struct, frozen=True, kw_only=True):
-    """Calls are written as
+    """The markers and the layout of a model family's tool calls, which are written as
 
         opening (start before_name NAME before_arguments ARGUMENTS after_arguments end)+ closing
 
@@ -61,7 +63,7 @@ LLAMA3_JSON = ToolFormat(
 
 
 def _deepseek(name: str) -> str:
-    """Its markers use a full-width bar, and SentencePiece's mark for a space."""
+    """Spell a DeepSeek marker, with full-width bars and SentencePiece's mark for a space."""
     return "<\uff5c" + name.replace(" ", "\u2581") + "\uff5c>"
 
 

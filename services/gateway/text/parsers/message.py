@@ -23,7 +23,7 @@ class ToolCall(Struct, kw_only=True):
 
 
 class Text:
-    """Holds back the `blank` characters at its end, which a marker may yet make mere layout."""
+    """A buffer of parsed text that holds back trailing blanks, which may precede a marker."""
 
     def __init__(self, blank: str) -> None:
         self.has_text = False
@@ -56,6 +56,8 @@ class Text:
 
 
 class ToolCalls:
+    """A buffer of the tool-call deltas that have been parsed and not yet sent."""
+
     def __init__(self, most: int | None) -> None:
         self.count = 0
         self._most = most

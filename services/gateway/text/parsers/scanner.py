@@ -1,4 +1,4 @@
-"""Reading a text that is still arriving.
+"""Scans model output that is still arriving, for the reasoning and tool-call parsers.
 
 Each method is a generator that yields when it needs more text. So a parser built from them reads
 like one for a whole text, and gives the same result wherever the text is split.
@@ -19,6 +19,8 @@ STRING_STRUCTURE = re.compile(r'["\\]')
 
 
 class Scanner:
+    """A cursor over streamed text, whose methods pass what they read to a sink."""
+
     def __init__(self) -> None:
         self._text = ""
         self._at = 0

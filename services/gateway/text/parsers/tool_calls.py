@@ -1,5 +1,7 @@
-"""Reading one tool call. Until its name and the start of its arguments are known, it may still
-turn out to be plain text; from then on the arguments are passed on as the model wrote them.
+"""Parses one tool call from streamed text.
+
+Until its name and the start of its arguments are known, it may still turn out to be plain text.
+From then on the arguments are passed on as the model wrote them.
 """
 
 import contextlib
@@ -45,7 +47,7 @@ def read_call(
 def _call_in_object(
     scanner: Scanner, names: Container[str] | None, calls: ToolCalls, read: list[str], other: Sink
 ) -> ParserSteps[bool]:
-    """{"name": NAME, "arguments": ARGUMENTS}, with the keys in any order."""
+    """Read {"name": NAME, "arguments": ARGUMENTS}, with the keys in any order."""
     name, arguments, begun = None, None, False
     strays = []  # the other members, as written
     yield from scanner.skip(SPACE, read.append)
@@ -125,7 +127,7 @@ def _string(text: str) -> str | None:
 def _call_with_header(
     scanner: Scanner, form: ToolFormat, calls: ToolCalls, read: Sink
 ) -> ParserSteps[bool]:
-    """DeepSeek's: the name stands beside a separator, and the arguments follow it."""
+    """Read DeepSeek's form: the name stands beside a separator, and the arguments follow."""
     parts: list[str] = []
     ahead = yield from scanner.until(["{", form.end], parts.append)
     read(header := "".join(parts))
