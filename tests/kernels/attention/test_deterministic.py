@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sluice.cascade.speculation import Speculation
 from sluice.kernels import fp8
 from sluice.kernels.layers import AttentionLayer, Heads, Linear, Norm
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Drawn
+from sluice.shared.speculation import Speculation
 from tests.kernels.attention.test_attention import Scene
 from tests.kernels.bench import Bench
 
