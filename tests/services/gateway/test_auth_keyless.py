@@ -15,6 +15,7 @@ from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
+from tests.support import running_redis
 
 PATHS = ["/v1/models", "/v1/files", "/v1/files/a/content", "/v1/batches", "/metrics", "/console"]
 PROXY = {"allowed_hosts": "LLM.example, *.lab.example"}
@@ -23,25 +24,25 @@ PROXY = {"allowed_hosts": "LLM.example, *.lab.example"}
 @pytest.fixture(scope="module")
 def get(tmp_path_factory):
     """Calls a guarded app within this process. Past the guard, every path answers 200."""
-    folder = tmp_path_factory.mktemp("keyless")
-    base = {"model": "unused", "data_dir": folder, "redis_url": f"unix://{folder}/unused"}
+    base = {"model": "unused", "data_dir": tmp_path_factory.mktemp("keyless")}
     engine = open_database(Settings(**base))
 
     def get(paths, bound="127.0.0.1", peer="127.0.0.1", headers=None, **given):
-        app, settings = Api(), Settings(**base, **given)
+        app, settings = Api(), Settings(**base, **given, redis_url=url)
         tenants = Tenants(settings, engine)
         admin_paths = add_admin(app, None, settings, AdminGuard(settings, bound, tenants.keyring))
         app.get("/{rest:path}")(lambda rest: {})
         guarded = KeyGuard(app, settings, bound, admin_paths, tenants)
 
         async def call():
-            transport, url = httpx.ASGITransport(guarded, client=(peer, 1)), "http://localhost:8000"
-            async with httpx.AsyncClient(transport=transport, base_url=url) as http:
+            transport, own = httpx.ASGITransport(guarded, client=(peer, 1)), "http://localhost:8000"
+            async with httpx.AsyncClient(transport=transport, base_url=own) as http:
                 return [await http.get(path, headers=headers) for path in paths]
 
         return asyncio.run(call())
 
-    yield get
+    with running_redis() as url:
+        yield get
     engine.dispose()
 
 

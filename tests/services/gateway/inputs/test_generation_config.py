@@ -16,7 +16,7 @@ def resolve(tmp_path):
     def resolve(config, file="generation_config.json", **fields):
         (tmp_path / file).write_text(json.dumps(config))
         rules = SamplingRules(10, {1}, read_defaults(tmp_path), "raw_logprobs")
-        asked = {"prompt_field": "prompt", "alternatives": None, "prompt_top_logprobs": None}
+        asked = {"prompt_field": "prompt", "top_logprobs": None, "prompt_top_logprobs": None}
         job = Job(options=Options(**fields), prompts=[[3]], stream=False, **asked)
         return rules.resolve(job, 100)[0], job.options.stop_strings
 
