@@ -1,7 +1,7 @@
 """Audio in OpenAI's shapes: what a request asks for, and what a reply holds."""
 
 import struct
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -40,20 +40,6 @@ class Audio(Struct, kw_only=True):
     transcript: str | UnsetType = UNSET
     data: bytes | UnsetType = UNSET  # base64 in JSON
     expires_at: int | UnsetType = UNSET
-
-
-def check_spoken_turns(messages: list[dict[str, Any]]) -> None:
-    """Refuse an assistant's turn that has only an audio id, as the server keeps no audio."""
-    for index, message in enumerate(messages):
-        match message.get("role"), message.get("content"), message.get("audio"):
-            case _, _, None | {"transcript": str()}:
-                pass
-            case "assistant", None, _:
-                raise ApiError(
-                    f"The server keeps no audio, so messages[{index}] needs its transcript, as "
-                    "content or as audio.transcript.",
-                    "messages",
-                )
 
 
 def name_of(voice: str | VoiceId) -> str:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.inputs.audio import AudioOptions, check_spoken_turns
+from sluice.services.gateway.inputs.audio import AudioOptions
 from sluice.services.gateway.inputs.options import (
     Name,
     Options,
@@ -164,7 +164,6 @@ class ChatBody(Body, kw_only=True):
             raise ApiError(problem, "audio" if self.audio else "modalities")
         if self.audio:
             self.audio.check(stream=self.stream, choices=self.n)
-            check_spoken_turns(self.messages)
 
     @property
     def forces_a_call(self) -> bool:

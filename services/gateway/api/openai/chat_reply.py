@@ -110,8 +110,11 @@ class ChatReply(ChoicesReply):
 
     def _parsed(self, parser: ChatParser, delta: OutputDelta, choice: Choice) -> AssistantMessage:
         body = self._body
-        stopped = delta.ending is not None and delta.ending.reason == "stop"
-        parsed = parser.add("".join(delta.texts), last=delta.ending is not None, cut=not stopped)
+        ending = delta.ending
+        stopped = ending is not None and ending.reason == "stop"
+        # A caller's stop string or stop token cuts the reply, as max_tokens does.
+        ends_turn = stopped and ending and ending.matched in {None, *self._model.sampling.eos_ids}
+        parsed = parser.add("".join(delta.texts), last=ending is not None, cut=not ends_turn)
         message = AssistantMessage(content=parsed.content)
         if not parsed.content and (parsed.reasoning or parsed.calls):
             message.content = None

@@ -129,3 +129,13 @@ def test_a_forced_or_strict_function_has_a_grammar_and_a_bad_schema_is_refused(g
     ):
         reply = gateway.chat(tools=[{"function": strict | {"parameters": parameters}}])
         assert error_of(reply, 400)["param"] == "tools"
+
+
+@pytest.mark.parametrize(
+    "stop", [{"stop": "</think>"}, {"stop": "No"}, {"stop_token_ids": [49153]}]
+)
+def test_a_callers_stop_does_not_make_a_draft_a_call(gateway, scheduler, encode, stop):
+    scheduler.will_say(encode(f"<think>\nMaybe {CALLS} No.</think>"), "stop")
+    choice = gateway.chat(tools=TOOLS, **stop).raise_for_status().json()["choices"][0]
+    assert choice["finish_reason"] == "stop" and "tool_calls" not in choice["message"]
+    assert CALLS in choice["message"]["reasoning"]
