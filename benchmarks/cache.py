@@ -99,7 +99,7 @@ def _swapping(redis_url: str, kind: TransferKind, epoch: int) -> Iterator[list[i
     """Send the transfer service tasks of our own, on the last blocks, which no request reaches."""
     client, app = connect(redis_url), celery_app(redis_url, "0")
     replica, service = client.mget(redis_keys.replica_status("0"), redis_keys.transfer_status("0"))
-    pool = msgspec.msgpack.decode(replica, type=ReplicaStatus).assignment.pool
+    pool = msgspec.msgpack.decode(replica, type=ReplicaStatus).transfers.assignment.pool
     holder = msgspec.msgpack.decode(service, type=TransferStatus)
     slots = list(range(1, min(SWAP_BLOCKS, holder.slots, pool.num_blocks // 4) + 1))
     blocks = [pool.num_blocks + 1 - slot for slot in slots]
