@@ -202,7 +202,8 @@ def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
         assert (*starts, context[run]) == (0, *ends)
         for a, b, partial, leads in sorted(pieces):
             partials += range(partial, partial + (1 if leads else -(-(b - a) // SEGMENT)))
-    assert partials == list(range(len(partials))) and len(partials) <= metadata.num_slots
+    assert partials == list(range(len(partials)))
+    assert len(partials) <= metadata.max_partials
 
 
 def test_attention_is_right(make_bench):
