@@ -69,7 +69,7 @@ def _move_first_parts(connection: sql.Connection, fence_rowid: int) -> None:
     rowids, sizes = zip(*connection.execute(query.order_by(ROWID).limit(STEP_ROWS)), strict=True)
     count = max(1, sum(total <= STEP_BYTES for total in itertools.accumulate(sizes)))
     if rowids[0] == fence_rowid:
-        connection.execute(sql.delete(FILE_PARTS).where(fence_rowid == ROWID))
+        connection.execute(sql.delete(FILE_PARTS).where(FILE_PARTS.c.file == NO_FILE))
         return
     last = min(rowids[count - 1], fence_rowid - 1)
     connection.execute(sql.delete(FILE_PARTS).where(last >= ROWID, FILE_PARTS.c.file == NO_FILE))
