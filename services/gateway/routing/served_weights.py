@@ -1,6 +1,6 @@
 """Decides which weights a gateway serves under its model's name, and which replicas have them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
@@ -60,28 +60,18 @@ class ServedWeights:
         Single services have no new run to mark a new start. There, a gateway that finds none of
         those on the recorded weights takes it that they were changed on purpose.
         """
-        candidates = [
-            status
-            for status in members
-            if (not self._founders or status.replica in self._founders)
-            and self._matches(status) is not False
-        ]
-        origins = Counter(status.origin for status in candidates if status.origin)
-        # Two checkpoints may differ only outside the sample, so a replica of the same name wins.
-        named = Counter(s.origin for s in candidates if s.origin and self._has_same_name(s))
-        if not self._is_verified and (named or (origins and self._origin is None)):
-            origins = named or origins
+        if self._is_verified:
+            return self._restore_origin({status.origin for status in members}, control)
+        found: dict[bool | None, Counter[str]] = defaultdict(Counter)
+        for status in members:
+            if status.origin and (not self._founders or status.replica in self._founders):
+                found[self._matches(status)][status.origin] += 1
+        if origins := found[True] or (self._origin is None and found[None]):
             old, commonest = control.origin, origins.most_common(1)[0][0]
             keeps_old = old and (old in origins or self._founders)
             self._origin = old if keeps_old else commonest
             self.proposal = None if keeps_old else (old, commonest)
-            self._is_verified = bool(named)
-        elif self.checkpoint:
-            self._restore_origin({status.origin for status in members}, control)
-
-    def _has_same_name(self, status: ReplicaStatus) -> bool:
-        mine, its = self.checkpoint, status.checkpoint
-        return bool(mine and its and mine.model == its.model)
+            self._is_verified = bool(found[True])
 
     def _restore_origin(self, origins: set[str | None], control: Control) -> None:
         """Propose this gateway's origin again, once another MODEL's replicas have gone."""

@@ -73,15 +73,6 @@ def test_a_replica_whose_weights_cannot_be_checked_is_kept_out_with_the_remedy(r
     assert "--served-model-name" in fleet.problem(unchecked)
 
 
-def test_of_two_checkpoints_with_one_sample_that_of_the_gateways_own_name_wins():
-    twin = CheckpointId("/twin", sample="a")
-    fleet, old = Fleet(checkpoint=twin), status("a", origin="a", checkpoint=A)
-    fleet.follow(Control(origin="a"), applied=True)
-    fleet.see([old])
-    fleet.see([old, status("b", origin="b", checkpoint=twin)])
-    assert (serving(fleet), fleet.weights.proposal) == (["b"], ("a", "b"))
-
-
 def test_a_gateway_serves_again_once_another_models_replicas_have_gone():
     fleet, own = Fleet(checkpoint=A), status("a", origin="a", checkpoint=A)
     fleet.follow(Control(origin="a"), applied=True)
