@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Event, Thread
 
@@ -175,12 +175,16 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
     with contextlib.suppress(*REDIS_DOWN):  # the import was slow, so there may be newer weights
         control = decode_control(client.get(redis_keys.CONTROL)) or control  # type: ignore[arg-type]
     committed = control.weights if control else None
+    # Beside the start, which reads the same files and then spends its time on the card.
+    hashing = ThreadPoolExecutor(1).submit(identify_checkpoint, settings)
     link_sibling_copy(settings.weights_folder, committed)
     lifecycle, copies = _start(settings, runtime, group, committed), settings.weights_folder
     worker = Worker(lifecycle, copies) if group.size == 1 else Leader(lifecycle, copies, group)
     step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
+    if (checkpoint := hashing.result()).digest is None:  # its weights were still downloading
+        checkpoint = identify_checkpoint(settings)
     service = WorkerService(
-        client, replica, worker, step_timeout, settings.drain_timeout, identify_checkpoint(settings)
+        client, replica, worker, step_timeout, settings.drain_timeout, checkpoint
     )
     service.drain.on_sigterm()
     service.run()

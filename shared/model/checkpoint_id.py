@@ -1,13 +1,13 @@
 """Identifies the checkpoint that a service was started on, wherever its folder lies.
 
 Fine-tunes of one model share their config.json, and a gateway loads no weights. So a gateway and a
-worker each hash a sample of the tensors, and compare names where one of them has no weights.
+worker each hash all the tensors, and compare names where one of them has no weights.
 """
 
 import hashlib
 import json
 import os
-import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sluice.shared.errors import SluiceError
@@ -15,33 +15,27 @@ from sluice.shared.model.folder import find_folder, read_weight_map, weights_ent
 from sluice.shared.protocol.control import CheckpointId
 from sluice.shared.settings import Settings
 
-SAMPLE_BYTES = 32 * 2**20  # in all, shared evenly. A tensor within its share is hashed whole
-MAX_TENSORS = 4096  # these two bound the reads, which may go over a network
-SLICES = 4  # of a larger tensor
+READ_BYTES, THREADS = 4 * 2**20, 4
 
 
 def identify_checkpoint(settings: Settings) -> CheckpointId:
-    """Return the names of the served checkpoint, and a digest of a sample of its tensors."""
+    """Return the names of the served checkpoint, and a digest of its tensors."""
     is_folder = Path(settings.model).expanduser().is_dir()
     hub = None if is_folder else f"{settings.model}@{settings.revision or 'main'}"
     folder = find_folder(settings.model, settings.revision)
-    sample = None if settings.load_format == "dummy" else sample_digest(folder)
-    return CheckpointId(settings.model, hub, sample, settings.served_model_name)
+    digest = None if settings.load_format == "dummy" else checkpoint_digest(folder)
+    return CheckpointId(settings.model, hub, digest, settings.served_model_name)
 
 
-def sample_digest(folder: Path) -> str | None:
-    """Hash a sample of a folder's tensors, however they are sharded. None if it cannot be read."""
+def checkpoint_digest(folder: Path) -> str | None:
+    """Hash a folder's tensors, however they are sharded. None if they cannot be read."""
     try:
-        tensors = _locate_tensors(folder)
-        chosen = sorted(tensors, key=lambda name: (zlib.crc32(name.encode()), name))[:MAX_TENSORS]
-        digest = hashlib.sha256()
-        for name in sorted(chosen):
-            path, start, end = tensors[name]
-            digest.update(f"{name} {end - start}".encode())
-            digest.update(_read_sample(path, start, end, SAMPLE_BYTES // len(chosen)))
+        tensors = dict(sorted(_locate_tensors(folder).items()))
+        with ThreadPoolExecutor(THREADS) as pool:
+            hashes = list(pool.map(lambda place: _hash(*place), tensors.values()))
     except (SluiceError, OSError, ValueError, KeyError, TypeError, AttributeError):
         return None  # absent, or such as a Git LFS pointer. A worker's own load names the cause
-    return digest.hexdigest()
+    return hashlib.sha256(json.dumps([*tensors, *hashes]).encode()).hexdigest()
 
 
 def _locate_tensors(folder: Path) -> dict[str, tuple[Path, int, int]]:
@@ -65,10 +59,9 @@ def _read_header(path: Path) -> dict[str, tuple[Path, int, int]]:
     return {name: (path, body + start, body + end) for name, (start, end) in offsets.items()}
 
 
-def _read_sample(path: Path, start: int, end: int, most: int) -> bytes:
+def _hash(path: Path, start: int, end: int) -> str:
+    digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        if end - start <= most:
-            return os.pread(file.fileno(), end - start, start)
-        size = most // SLICES
-        places = (start + (end - start - size) * n // (SLICES - 1) for n in range(SLICES))
-        return b"".join(os.pread(file.fileno(), size, place) for place in places)
+        for place in range(start, end, READ_BYTES):
+            digest.update(os.pread(file.fileno(), min(READ_BYTES, end - place), place))
+    return digest.hexdigest()

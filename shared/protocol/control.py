@@ -28,13 +28,13 @@ class CheckpointId(Struct, frozen=True):
 
     model: str  # MODEL as it was given, for messages
     hub: str | None = None  # repository@revision
-    sample: str | None = None  # a digest. None where the weights cannot be read
+    digest: str | None = None  # of its tensors. None where the weights cannot be read
     served_name: str | None = None  # --served-model-name
 
     def matches(self, other: "CheckpointId") -> bool | None:
         """Whether two checkpoints are one, by the best evidence that both have. None if none."""
-        if self.sample and other.sample:
-            return self.sample == other.sample
+        if self.digest and other.digest:
+            return self.digest == other.digest
         if self.hub and other.hub:
             return self.hub == other.hub
         if self.served_name and other.served_name:

@@ -8,11 +8,11 @@ from safetensors.numpy import save_file
 
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.shared.model import checkpoint_id
-from sluice.shared.model.checkpoint_id import sample_digest
+from sluice.shared.model.checkpoint_id import checkpoint_digest
 from sluice.shared.protocol.control import CheckpointId, Control, Weights
 from tests.services.gateway.routing.test_fleet import serving, status
 
-A, B = CheckpointId("/a", sample="a"), CheckpointId("/b", sample="b")
+A, B = CheckpointId("/a", digest="a"), CheckpointId("/b", digest="b")
 
 
 def saved(folder, tensors, sharded=False):
@@ -27,23 +27,24 @@ def saved(folder, tensors, sharded=False):
     return folder
 
 
-def test_the_sample_follows_the_tensors_and_not_their_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint_id, "SAMPLE_BYTES", 1024)
+def test_the_digest_follows_every_value_and_not_their_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_id, "READ_BYTES", 1024)
     tensors = {"large": np.arange(10_000, dtype=np.float32), "small": np.zeros(9, np.float32)}
-    digest = sample_digest(saved(tmp_path / "whole", tensors))
+    digest = checkpoint_digest(saved(tmp_path / "whole", tensors))
     sharded = saved(tmp_path / "shards", tensors, sharded=True)
-    assert digest and digest == sample_digest(sharded)
+    assert digest and digest == checkpoint_digest(sharded)
     for name, values in tensors.items():
-        assert sample_digest(saved(tmp_path / name, tensors | {name: values + 1})) != digest
+        one_changed = values + (np.arange(len(values)) == len(values) // 7).astype(np.float32)
+        assert checkpoint_digest(saved(tmp_path / name, tensors | {name: one_changed})) != digest
     (sharded / "small.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert sample_digest(sharded) is None and sample_digest(tmp_path) is None
+    assert checkpoint_digest(sharded) is None and checkpoint_digest(tmp_path) is None
 
 
 @pytest.mark.parametrize(
     ("mine", "its", "verdict"),
     [
-        (A, CheckpointId("/elsewhere", sample="a"), True),
-        (A, CheckpointId("/a", sample="b"), False),
+        (A, CheckpointId("/elsewhere", digest="a"), True),
+        (A, CheckpointId("/a", digest="b"), False),
         (CheckpointId("o/a", "o/a@main"), CheckpointId("o/a", "o/a@main", "a"), True),
         (CheckpointId("o/b", "o/b@main"), CheckpointId("o/a", "o/a@main", "a"), False),
         (CheckpointId("o/a", "o/a@v2"), CheckpointId("o/a", "o/a@main", "a"), False),
@@ -87,8 +88,8 @@ def test_a_gateway_serves_again_once_another_models_replicas_have_gone():
     ("mine", "served"),
     [
         (A, ["a"]),
-        (CheckpointId("/a", sample="overwritten"), ["a"]),
-        (CheckpointId("/step", sample="step"), ["a"]),
+        (CheckpointId("/a", digest="overwritten"), ["a"]),
+        (CheckpointId("/step", digest="step"), ["a"]),
         (B, []),
         (CheckpointId("/tokenizer"), []),
     ],
