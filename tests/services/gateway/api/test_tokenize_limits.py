@@ -26,5 +26,6 @@ def test_past_a_limit_it_is_refused_with_the_limit(gateway, path, field, body):
 
 
 def test_a_text_of_the_most_tokens_is_truncated(gateway, scheduler, encode):
-    gateway.complete(prompt=" the" + DIGITS[2:], truncate_prompt_tokens=2).raise_for_status()
+    prompt = DIGITS[2:100] + " the" + DIGITS[100:]  # in two words, as one may not be so long
+    gateway.complete(prompt=prompt, truncate_prompt_tokens=2).raise_for_status()
     assert scheduler.submitted().prompt == encode("11")
