@@ -1,7 +1,7 @@
 """What route handlers share: a route's description, JSON replies and query parameters."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_origin
 
 import msgspec
 from starlette.requests import Request
@@ -33,6 +33,7 @@ def query(request: Request, name: str, kind: Any, default: T) -> T:
     if (text := request.query_params.get(name)) is None:
         return default
     try:
-        return msgspec.convert(text.lower(), kind, strict=False)
+        is_choice = get_origin(kind) is Literal  # which is taken in any case, unlike a name
+        return msgspec.convert(text.lower() if is_choice else text, kind, strict=False)
     except msgspec.ValidationError as error:
         raise ApiError(f"Invalid {name}: {error}.", name) from error

@@ -3,6 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sluice.services.gateway.admin.aliases.parameters import MemoryParameters, read_parameters
 from sluice.services.gateway.admin.routes import AdminRoutes, memory_tags
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.http.routes import HttpRoute, json_reply
@@ -39,13 +40,12 @@ class FastDeployRoutes(AdminRoutes):
 
     async def sleep(self, request: Request) -> Response:
         """FastDeploy's sleep: ?tags=weight,kv_cache."""
-        await self.finish(
-            changes.sleep(1, "abort", memory_tags(request.query_params.getlist("tags")))
-        )
+        given = await read_parameters(request, MemoryParameters)
+        await self.finish(changes.sleep(1, "abort", memory_tags(given.tag_list)))
         return json_reply(SUCCESS)
 
     async def wakeup(self, request: Request) -> Response:
         """FastDeploy's wake, which resumes too: ?tags=weight,kv_cache."""
-        parts = memory_tags(request.query_params.getlist("tags"))
+        parts = memory_tags((await read_parameters(request, MemoryParameters)).tag_list)
         await self.finish(changes.wake(parts, then_resume=True))
         return json_reply(SUCCESS)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from sluice.services.gateway.admin.aliases.parameters import read_parameters
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
     AdminRoutes,
@@ -15,7 +16,6 @@ from sluice.services.gateway.admin.routes import (
     memory_tags,
 )
 from sluice.services.gateway.control import changes
-from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.routes import HttpRoute, json_reply
 
@@ -69,7 +69,7 @@ class SglangRoutes(AdminRoutes):
 
     async def pause(self, request: Request) -> Response:
         """SGLang's pause. `retract` and `in_place` keep requests, without and with their KV."""
-        mode = (await read_body(request, SglangPause)).mode
+        mode = (await read_parameters(request, SglangPause)).mode
         ours: changes.PauseMode = "abort" if mode == "abort" else "keep"
         await self.finish(changes.pause(ours, recompute=mode == "retract"))
         return json_reply({"message": "Generation paused successfully.", "status": "ok"})
@@ -82,7 +82,7 @@ class SglangRoutes(AdminRoutes):
     async def update_weights(self, request: Request) -> Response:
         """SGLang's weight update."""
         try:
-            body = await read_body(request, SglangUpdate)
+            body = await read_parameters(request, SglangUpdate)
             source, abort = self.source(body.model_path, "model_path"), body.abort_all_requests
             change = changes.update_weights(source, body.weight_version, abort, body.keep_pause)
             await self.finish(change)
@@ -108,18 +108,20 @@ class SglangRoutes(AdminRoutes):
 
     async def release_memory(self, request: Request) -> Response:
         """SGLang's sleep. The weights are kept in host memory."""
-        parts = memory_tags((await read_body(request, SglangMemory)).tags)
+        parts = memory_tags((await read_parameters(request, SglangMemory)).tags)
         await self.finish(changes.sleep(1, "abort", parts))
         return json_reply(None)
 
     async def resume_memory(self, request: Request) -> Response:
         """SGLang's wake."""
-        await self.finish(changes.wake(memory_tags((await read_body(request, SglangMemory)).tags)))
+        await self.finish(
+            changes.wake(memory_tags((await read_parameters(request, SglangMemory)).tags))
+        )
         return json_reply(None)
 
     async def abort(self, request: Request) -> Response:
         """SGLang's abort."""
-        body = await read_body(request, SglangAbort)
+        body = await read_parameters(request, SglangAbort)
         await self.operator.abort(None if body.abort_all else [body.rid], ALIAS_TIMEOUT)
         return Response()
 

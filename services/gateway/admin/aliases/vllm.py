@@ -4,6 +4,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sluice.services.gateway.admin.aliases.parameters import MemoryParameters, read_parameters
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
     AdminRoutes,
@@ -14,10 +15,32 @@ from sluice.services.gateway.admin.routes import (
 )
 from sluice.services.gateway.control import changes
 from sluice.services.gateway.http.body import read_body
-from sluice.services.gateway.http.routes import HttpRoute, json_reply, query
+from sluice.services.gateway.http.routes import HttpRoute, json_reply
 from sluice.shared.protocol.control import TIERS, Tier
 
 LOCAL_TIERS: tuple[Tier, ...] = ("device", "host")
+
+
+class VllmPause(Struct):
+    """What a pause does to running requests and to the cache."""
+
+    mode: changes.PauseMode = "abort"
+    wait_for_inflight_requests: bool = False
+    clear_cache: bool = True
+
+
+class VllmReset(Struct):
+    """What a clear takes, beyond the device and host tiers."""
+
+    reset_running_requests: bool = False
+    reset_external: bool = False
+
+
+class VllmSleep(MemoryParameters):
+    """How deep a sleep is, and what it does to running requests."""
+
+    level: Level = 1
+    mode: changes.PauseMode = "abort"
 
 
 class VllmAbort(Struct):
@@ -50,10 +73,9 @@ class VllmRoutes(AdminRoutes):
 
     async def pause(self, request: Request) -> Response:
         """vLLM's pause: ?mode=abort&clear_cache=true. `keep` clears nothing."""
-        mode: changes.PauseMode = query(request, "mode", changes.PauseMode, "abort")
-        if query(request, "wait_for_inflight_requests", bool, False):
-            mode = "wait"
-        clears = query(request, "clear_cache", bool, True) and mode != "keep"
+        given = await read_parameters(request, VllmPause)
+        mode: changes.PauseMode = "wait" if given.wait_for_inflight_requests else given.mode
+        clears = given.clear_cache and mode != "keep"
         await self.finish(changes.pause(mode, LOCAL_TIERS if clears else (), recompute=clears))
         return json_reply({"status": "paused"})
 
@@ -68,22 +90,21 @@ class VllmRoutes(AdminRoutes):
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         """vLLM's clear: ?reset_running_requests=false&reset_external=false."""
-        tiers = TIERS if query(request, "reset_external", bool, False) else LOCAL_TIERS
-        recompute = query(request, "reset_running_requests", bool, False)
-        await self.finish(changes.clear(tiers, recompute))
+        given = await read_parameters(request, VllmReset)
+        tiers = TIERS if given.reset_external else LOCAL_TIERS
+        await self.finish(changes.clear(tiers, given.reset_running_requests))
         return Response()
 
     async def sleep(self, request: Request) -> Response:
         """vLLM's sleep: ?level=1&mode=abort."""
-        level = query(request, "level", Level, 1)
-        mode: changes.PauseMode = query(request, "mode", changes.PauseMode, "abort")
-        parts = memory_tags(request.query_params.getlist("tags"))
-        await self.finish(changes.sleep(level, mode, parts))
+        given = await read_parameters(request, VllmSleep)
+        await self.finish(changes.sleep(given.level, given.mode, memory_tags(given.tag_list)))
         return Response()
 
     async def wake_up(self, request: Request) -> Response:
         """vLLM's wake: ?tags=weights&tags=kv_cache."""
-        await self.finish(changes.wake(memory_tags(request.query_params.getlist("tags"))))
+        given = await read_parameters(request, MemoryParameters)
+        await self.finish(changes.wake(memory_tags(given.tag_list)))
         return Response()
 
     async def is_sleeping(self, request: Request) -> Response:
@@ -92,7 +113,7 @@ class VllmRoutes(AdminRoutes):
 
     async def abort_requests(self, request: Request) -> Response:
         """vLLM's abort. No ids means all."""
-        body = await read_body(request, VllmAbort)
+        body = await read_parameters(request, VllmAbort)
         count = await self.operator.abort(body.request_ids or None, ALIAS_TIMEOUT)
         return json_reply({"status": "aborted", "aborted": count})
 

@@ -33,6 +33,20 @@ def test_vllms_pause_can_keep_requests_and_the_cache(rig, query):
     assert stream.result().finishes == ["length"]
 
 
+def test_a_parameter_counts_in_the_body_and_in_the_query_alike(rig):
+    stream = rig.start_slowly([5, 6], 800)
+    rig.do("/pause", mode="keep")
+    rig.do("/pause_generation?mode=in_place")
+    assert rig.do("/abort_requests?request_ids=Another")["aborted"] == 0
+    assert rig.replica()["running"] == 1
+    rig.do("/v1/sleep", tags="kv_cache")
+    rig.do("/wake_up", tags=["weights"])
+    assert get(rig, "/is_sleeping") == {"is_sleeping": True}
+    rig.do("/resume_memory_occupation?tags=kv_cache")
+    assert get(rig, "/is_sleeping") == {"is_sleeping": False}
+    assert stream.result().finishes == ["abort"]
+
+
 def test_vllms_reset_spares_running_requests_and_the_store_unless_told(rig):
     rig.put_in_every_tier()
     stream = rig.start_slowly([5, 6], 800)
