@@ -169,7 +169,10 @@ async def update(session: Session, options: Options) -> None:
 
 
 async def sleep(session: Session, options: Options) -> None:
-    """Level 1 twice: after an update the host has the weights already, and after level 2 not."""
+    """Time sleep and wake at levels 1, 2 and 1.
+
+    After an update the host has the weights already, and after level 2 it does not.
+    """
     prompt = session.prompt(12)  # less than a block, so that no tier is involved
     for level in (1, 2, 1):
         before, awake = (await session.complete(prompt, 32))[0], _card_mib()

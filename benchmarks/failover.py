@@ -87,7 +87,10 @@ def failovers(server: Cluster, faults: list[tuple[str, signal.Signals]], tokens:
 
 
 def handoff(server: Cluster) -> None:
-    """With the prefill replica's worker stopped, the same decode replica runs requests whole."""
+    """Compare handed-off requests with whole ones.
+
+    With the prefill replica's worker stopped, the same decode replica runs requests whole.
+    """
     prompts = [prompt_of(length) for length in (7, 16, 100, 515, 1500)]
     split = [server.generate(prompt, 32, cache_salt="split") for prompt in prompts]
     wait_for(lambda: sum(server.replicas()["0"]["handoffs"].values()) == len(prompts), "the count")

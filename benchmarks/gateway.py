@@ -94,7 +94,7 @@ def rollout(n: int, tokens: int, **fields: Any) -> Json:
 
 
 def carried(choices: int) -> Json:
-    """All that is copied for each choice, at its largest."""
+    """Make a body in which all that is copied for each choice is at its largest."""
     stops = [chr(0x4E00 + at) * 256 for at in range(256)]
     bias = dict.fromkeys(range(40_000, 41_024), 0.1)
     fields = completion(stop=stops, logit_bias=bias, cache_salt=WIDE, request_id=WIDE, n=4)
@@ -158,7 +158,10 @@ def cpu_seconds(gateway: Gateway) -> float:
 
 
 async def measure_streams(gateway: Gateway, scheduler: Scheduler, path: str, body: Json) -> Json:
-    """A step waits until the one before has been read, so that each token is its own event."""
+    """Measure the gateway's cost for a streamed token.
+
+    A step waits until the one before has been read, so that each token is its own event.
+    """
     scheduler.reset()
     scheduler.script = scheduler.accept
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -228,7 +231,10 @@ def measure_growth(gateway: Gateway, scheduler: Scheduler, growing: Growing) -> 
 
 
 def measure_memory(largest: Largest) -> None:
-    """At half of the largest size that is served, and at that size. Cost should only double."""
+    """Measure a request at the largest size that is served, and at half.
+
+    Cost should only double.
+    """
     what, path, most, fields = largest
     with fresh_gateway() as (gateway, scheduler):
         fill_every_choice(scheduler, LONGEST_TOKEN if "longest" in what else WORD)

@@ -27,7 +27,10 @@ CLIENTS, LIMIT = 64, 0.05
 
 
 def body_of(number: int) -> dict[str, Any]:
-    """Groups of four share a prefix that is never seen again, so every tier keeps evicting."""
+    """Make the body of the numbered request.
+
+    Groups of four share a prefix that is never seen again, so every tier keeps evicting.
+    """
     stem, dice = random.Random(number // 4).choices(range(3, 2500), k=16), random.Random(number)
     body = {"prompt": [*stem, dice.randrange(3, 2500)], "max_tokens": dice.randint(1, 2)}
     body |= {"stream": number % 2 == 0, "logprobs": dice.choice([None, None, 0, 3])}

@@ -20,7 +20,10 @@ TOKENS = 64
 
 
 def requests() -> dict[str, list[dict[str, Any]]]:
-    """Each group is sent at once, to reach chunked prefill, mixed steps and shared prefixes."""
+    """Make the bodies to send, in named groups.
+
+    Each group is sent at once, to reach chunked prefill, mixed steps and shared prefixes.
+    """
     ids = partial(random.Random(0).choices, range(10, 2000))
     prefix = ids(k=1024)
     prompts = [ids(k=length) for length in (1, 15, 16, 17, 128, 300, 700, 1500, 4000)]

@@ -74,7 +74,7 @@ def paced_mesh(replicas: int, rows: int, step_seconds: float, gateways: int = 1)
 
 
 async def under_load(mesh: Mesh, streams: int) -> Json:
-    """Rates over a window in which every row is busy. Tokens are counted at the client."""
+    """Measure rates while every row is busy. Tokens are counted at the client."""
     tokens = started = 0
 
     async def stream(number: int) -> None:
@@ -109,7 +109,10 @@ def throughput() -> None:
 
 
 def redis_cost() -> None:
-    """A step's cost is fitted as a constant, and so much a token, above that of the heartbeats."""
+    """Measure Redis's CPU time for a step.
+
+    It is fitted as a constant, and so much a token, above that of the heartbeats.
+    """
     costs = {}
     for rows in (1, 256):
         with paced_mesh(1, rows, step_seconds=0.005) as mesh:

@@ -28,7 +28,7 @@ SETTLE_SECONDS = 1  # in which a run's last spans leave, so that they do not slo
 
 
 def collect(pipe: Connection, dead: bool) -> None:
-    """In a process of its own, so as not to slow the client."""
+    """Run the span collector, in a process of its own so as not to slow the client."""
     with running_collector() as collector:
         if dead:
             collector.answering.clear()

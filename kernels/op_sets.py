@@ -13,6 +13,6 @@ OP_SETS = {  # for grouped-query attention, and for latent
 }
 
 
-def find_op_set(family: str, latent: bool) -> Callable[..., Ops]:
-    """Import the class of a family's op set, for grouped-query or for latent attention."""
-    return cast(Callable[..., Ops], resolve_name(f"sluice.kernels.{OP_SETS[family][latent]}"))
+def find_op_set(name: str, latent: bool) -> Callable[..., Ops]:
+    """Import the class of the op set of this name, for grouped-query or for latent attention."""
+    return cast(Callable[..., Ops], resolve_name(f"sluice.kernels.{OP_SETS[name][latent]}"))

@@ -20,7 +20,10 @@ def running_browser():
 
 @contextlib.contextmanager
 def console_page(browser, url, **options):
-    """Fails if the page throws, breaks its content policy, or asks another origin for anything."""
+    """Open the console's page.
+
+    Fails if the page throws, breaks its content policy, or asks another origin for anything.
+    """
     with browser.new_context(viewport={"width": 1360, "height": 850}, **options) as context:
         page, problems, asked = context.new_page(), [], []
         page.on("pageerror", problems.append)

@@ -56,7 +56,7 @@ class Chaos:
     # Faults. Each tells whether it found something to strike.
 
     def victim(self, names):
-        """Not one that the supervisor would then rightly take to be in a crash loop."""
+        """Choose a process to kill, but none that the supervisor would take for a crash loop."""
         now, found = time.monotonic(), []
         for id, replica in self.server.replicas().items():
             for name in names:
@@ -114,7 +114,7 @@ class Chaos:
         return done
 
     def faults(self):
-        """Shuffled rounds, so that even a short run has every kind."""
+        """Yield faults in shuffled rounds, so that even a short run has every kind."""
         kinds = {f"{name}_kills": lambda name=name: self.kill(name) for name in PARTS}
         kinds |= {"drains": self.drain, "stalls": self.stall, "redis_restarts": self.restart_redis}
         deck = [*kinds.items(), *[("clears", self.clear), ("updates", self.update)] * 2]

@@ -11,7 +11,7 @@ from tests.support import missing
 
 
 def prepare_triton(runtime):
-    """Call this before any kernel is imported."""
+    """Choose Triton's interpreter if there is no card. Call this before any kernel is imported."""
     if not find_spec("triton"):
         missing("Triton is not installed")
     if runtime.device.kind == "cuda":

@@ -73,7 +73,7 @@ class Collector(ThreadingHTTPServer):
         return sorted((span for span in self.spans if span.trace == id), key=lambda s: s.start)
 
     def handle_error(self, *_):
-        """A service was killed with its connection open."""
+        """Ignore the error: a service was killed with its connection open."""
 
 
 @contextlib.contextmanager

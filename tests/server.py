@@ -71,7 +71,10 @@ def environment(extra=None):
 
 
 def _default_signals():
-    """A suite run under nohup, or in the background, would pass these on as ignored."""
+    """Restore SIGINT and SIGHUP.
+
+    A suite run under nohup, or in the background, would pass these on as ignored.
+    """
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
 

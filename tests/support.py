@@ -29,7 +29,10 @@ def need_program(name):
 
 
 def free_port():
-    """It is left in TIME_WAIT: a server can take it by number, but it is dealt to nobody else."""
+    """Find a free port.
+
+    It is left in TIME_WAIT: a server can take it by number, but it is dealt to nobody else.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         with socket.create_connection(probe.getsockname()):
             probe.accept()[0].close()
@@ -45,7 +48,10 @@ def wait_for(condition, what, timeout=30):
 
 
 def still_running(processes):
-    """An orphan stays a zombie where pid 1 reaps nothing, but it holds no resources."""
+    """The processes that are alive and no zombies.
+
+    An orphan stays a zombie where pid 1 reaps nothing, but it holds no resources.
+    """
     running = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

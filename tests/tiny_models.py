@@ -222,7 +222,7 @@ def _latent_shapes(config, number):
 
 
 def tiny_tensors(name, seed=0):
-    """Large enough that attention is peaked and every bias and norm matters."""
+    """Draw weights large enough that attention is peaked and every bias and norm matters."""
     rng = np.random.RandomState(seed)  # the legacy generator's stream is frozen
     shapes = sparse_shapes(name) if name in SPARSE else tensor_shapes(COMMON | CONFIGS[name])
     return {
@@ -249,7 +249,10 @@ def write_tiny_model(name, folder, seed=0):
 
 
 def write_repetitive_model(folder, model="qwen3"):
-    """It has six words, and mostly goes by the last, so that drafts both hit and miss."""
+    """Write a model that repeats itself.
+
+    It has six words, and mostly goes by the last, so that drafts both hit and miss.
+    """
     tensors = tiny_tensors(model)
     words = tensors["lm_head.weight"][3:6] * 8
     tensors["lm_head.weight"] *= 0.01

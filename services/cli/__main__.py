@@ -1,3 +1,5 @@
+"""`python -m sluice.services.cli`: the `sluice` command."""
+
 from sluice.services.cli.main import main
 
 main()

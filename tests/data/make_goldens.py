@@ -31,7 +31,7 @@ def generate(model, prompt):
 
 
 def slide_window(model, size):
-    """transformers has no window for these models, so it stands in for each layer's indexer."""
+    """Put a sliding window in place of each layer's indexer, as transformers has none here."""
 
     def indices(hidden_states, **_):
         positions = torch.arange(hidden_states.shape[1])[:, None] - torch.arange(size)
@@ -58,7 +58,10 @@ def goldens_of(name, seed=0):
 
 
 def check_steady(model, results):
-    """A choice of experts or tokens that hangs on rounding would make a test that fails by luck."""
+    """Assert that tiny changes to the weights leave the results alone.
+
+    A choice of experts or tokens that hangs on rounding would make a test that fails by luck.
+    """
     assert min(result["min_margin"] for result in results) > 1e-3, results
     torch.manual_seed(0)
     weights = {name: values.clone() for name, values in model.state_dict().items()}

@@ -23,7 +23,7 @@ CPU, GPU = ["docker-compose.yml"], ["docker-compose.yml", "docker-compose.gpu.ym
 
 
 def read_services(files, dotenv="", profiles=()):
-    """In a copy, so that a developer's own .env has no say."""
+    """Read the compose files' services, from a copy, so that a developer's .env has no say."""
     with tempfile.TemporaryDirectory() as folder:
         for name in files:
             shutil.copy(ROOT / name, folder)
@@ -79,7 +79,7 @@ class Stack(contextlib.ExitStack):
         self.callback(process.kill)
 
     def exec(self, name, *command):
-        """As `docker compose exec` does."""
+        """Run a command in a service's environment, as `docker compose exec` does."""
         command = [self._local(word) for word in command]
         return subprocess.run(command, capture_output=True, text=True, **self._context(name))
 

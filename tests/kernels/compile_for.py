@@ -82,7 +82,10 @@ def empty(*shape, dtype="bfloat16"):
 
 
 def run_experts(tokens, scales=None):
-    """`scales` is the shape of those of a weight [4096, 256] in FP8."""
+    """Launch the experts' kernels.
+
+    `scales` is the shape of those of a weight [4096, 256] in FP8.
+    """
     ops = TritonOps(runtime, Bounds(8, 512, 16, 512), heads, 64, "bfloat16")
     weight = empty(4096, 256, dtype=FP8 if scales else "bfloat16")
     down = Linear(weight, None, scales and empty(*scales, dtype="float32"))
@@ -101,7 +104,7 @@ def run_drafts():
 
 
 def run_latent(queries):
-    """At DeepSeek V3.2's head sizes."""
+    """Launch latent attention's kernels, at DeepSeek V3.2's head sizes."""
     heads, layout = LatentHeads(queries, 128, 64, 128, 512), CacheLayout(16, "bfloat16")
     ops = TritonLatentOps(runtime, Bounds(8, 4096, 16, 16), heads, 64, "bfloat16")
     norm, rope = Norm(empty(512), 1e-6), empty(4096, 64, dtype="float32")

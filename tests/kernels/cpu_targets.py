@@ -7,7 +7,10 @@ TARGETS = ["cpu", "generic", "wide"]
 
 @functools.cache
 def target_named(name):
-    """`wide` has AVX-512's vectors and tiles, in whatever instructions this processor has."""
+    """Return the CPU target of this name.
+
+    `wide` has AVX-512's vectors and tiles, in whatever instructions this processor has.
+    """
     from sluice.kernels.cpu_ops.jit.target import Target, host_target
 
     host = host_target()

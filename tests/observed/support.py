@@ -105,7 +105,7 @@ class Observed(Client):
         return total
 
     def settled_scrape(self):
-        """With all that either gateway has counted: each adds its own when it answers."""
+        """Scrape until both gateways' counts are in: each adds its own when it answers."""
         return [self.scrape() for _ in range(24)][-1]
 
     def log_lines(self):

@@ -98,7 +98,7 @@ class Client:
                     output.add(json.loads(line[6:]))
 
     def post(self, path, **body):
-        """`path` is under /admin, unless it starts with a slash."""
+        """Post a JSON body. `path` is under /admin, unless it starts with a slash."""
         path = path if path.startswith("/") else f"/admin/{path}"
         return self.http.post(path, content=json.dumps(body, default=str))
 
@@ -111,7 +111,7 @@ class Client:
         return self.http.get("/admin/status").raise_for_status().json()
 
     def replica(self):
-        """None while it has no heartbeat."""
+        """The first replica's status. None while it has no heartbeat."""
         return next(iter(self.status()["replicas"]), None)
 
     def blocks(self, tier):

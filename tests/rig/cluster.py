@@ -28,7 +28,7 @@ class Replicas(Client):
         self.count = count
 
     def replicas(self):
-        """By id. None are seen while Redis or the gateway is away."""
+        """The replicas' statuses, by id. None are seen while Redis or the gateway is away."""
         try:
             return {replica["id"]: replica for replica in self.status()["replicas"]}
         except httpx.HTTPError:
@@ -57,7 +57,7 @@ class Replicas(Client):
 
     @contextlib.contextmanager
     def lent(self):
-        """To one test, which finds it whole, and must leave it so with every block free."""
+        """Lend the cluster to one test, which must leave it whole and with every block free."""
         self.wait_until_whole()
         if self.status()["paused"]:  # by a test that failed, which must not fail the next too
             self.do("abort")
@@ -90,7 +90,7 @@ class Replicas(Client):
 
     @contextlib.contextmanager
     def in_mid_stream(self, *streams):
-        """For streams that were started in a pause. Yield the id of the replica that has them."""
+        """Run streams that began in a pause for a few tokens, and yield their replica's id."""
 
         def decoding():
             return [r for r in self.replicas().values() if r["running"] and r["role"] != "prefill"]
@@ -116,7 +116,7 @@ class Cluster(Replicas, Versions):
         self.seeds = {self.status()["weight_version"]: 0}
 
     def children(self, name):
-        """The supervisor's, by service. Redis is "redis-server"."""
+        """The supervisor's child processes for a service. Redis is "redis-server"."""
         found = []
         for child in psutil.Process(self.server.process.pid).children():
             with contextlib.suppress(psutil.Error):
@@ -127,7 +127,10 @@ class Cluster(Replicas, Versions):
 
 @contextlib.contextmanager
 def cluster(folder, model=None, **settings):
-    """The tiny model has a tokenizer that grammars can use."""
+    """Yield a running Cluster.
+
+    Its default model is tiny, with a tokenizer that grammars can use.
+    """
     model = model or write_byte_tokenizer(write_checkpoint(folder / "model", 0))
     settings = SETTINGS | {"data_dir": folder} | settings
     count = settings.get("replicas", 1) + settings.get("prefill_replicas", 0)

@@ -135,7 +135,7 @@ class Mesh(Client, Versions):
         (self.folder / "faults.new").replace(self.folder / "faults.json")
 
     def transfers(self, event, kind=None):
-        """Those that have been "delivered", have "entered" or have "ended" since `start_afresh`."""
+        """The transfers that were "delivered", "entered" or "ended" since `start_afresh`."""
         path = self.folder / "transfers.jsonl"
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         entries = (msgspec.json.decode(line, type=tuple[str, Transfer]) for line in lines)
@@ -151,7 +151,7 @@ class Mesh(Client, Versions):
     # Requests and weights
 
     def start_afresh(self):
-        """Awake, unpaused, on the first weights, with no fault and nothing cached."""
+        """Leave the mesh awake, unpaused, on the first weights, with no fault or cached block."""
         self.set_faults()
         for path in ("/abort_requests", "/wake_up", "/resume", "cache/resume"):
             self.do(path)

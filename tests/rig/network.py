@@ -43,7 +43,7 @@ class Network:
 
     @contextlib.contextmanager
     def on(self, machine):
-        """This thread moves there, with the threads and processes that it starts meanwhile."""
+        """Move this thread to a machine, with the threads and processes that it starts there."""
         with Path("/proc/thread-self/ns/net").open() as here:
             with Path("/run/netns", self._name(machine)).open() as there:
                 _enter(there)
@@ -54,7 +54,7 @@ class Network:
 
     @contextlib.contextmanager
     def cut_off(self, machine):
-        """Its packets vanish, and no connection is told."""
+        """Unplug a machine: its packets vanish, and no connection is told."""
         self._ip("hub", f"link set dev {machine} nomaster")
         try:
             yield

@@ -82,7 +82,7 @@ class Versions:
     """For a Client that has a `folder`, and the `seeds` of the weights by their versions."""
 
     def checkpoint(self, seed):
-        """It has no tokenizer, so it suits a server with any."""
+        """Write a seed's checkpoint. It has no tokenizer, so it suits a server with any."""
         self.seeds[f"v{seed}"] = seed
         folder = write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
         (folder / "tokenizer.json").unlink()

@@ -117,7 +117,7 @@ class BatchRoutes:
         return json_reply(Deleted(id, "file", True))
 
     async def create(self, request: Request) -> Response:
-        """Run a file's requests, behind all live ones."""
+        """Run a file's requests, behind all online ones."""
         body = await read_body(request, BatchBody)
         batch = await self._sql(self._batches.create, owner_of(request), body)
         self._runner.claim_now.set()

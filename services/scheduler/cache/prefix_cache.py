@@ -7,6 +7,8 @@ from sluice.services.scheduler.request import Request
 
 
 class PrefixCache:
+    """Finds a request's cached prefix, and publishes the blocks that it fills."""
+
     def __init__(
         self, pool: BlockPool, block_size: int, root_key: bytes | None, tiers: Tiers
     ) -> None:

@@ -92,7 +92,7 @@ class Fleet:
         return Tenant(self.servers[f"gateway {gateway}"].url, secret)
 
     def new_key(self, **limits):
-        """Its holder, at each gateway."""
+        """Create a key, and return a client that holds it for each gateway."""
         key, secret = self.keys.create(f"tenant {next(self._names)}", **limits)
         holders = [self.using(secret, gateway) for gateway in (0, 1)]
         for holder in holders:

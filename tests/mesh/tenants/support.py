@@ -66,7 +66,7 @@ class Tenant:
 
 
 def usage_of(replies):
-    """As a row of `sluice keys usage` has it."""
+    """Sum the replies' usage, as a row of `sluice keys usage` has it."""
     usages = [reply["usage"] for reply in replies]
     sums = {name: sum(u[name] for u in usages) for name in ("prompt_tokens", "completion_tokens")}
     cached = sum(u["prompt_tokens_details"]["cached_tokens"] for u in usages)
@@ -74,5 +74,5 @@ def usage_of(replies):
 
 
 def total_of(rows):
-    """Over days, as a test may run at midnight."""
+    """Sum rows of usage over days, as a test may run at midnight."""
     return {name: sum(row[name] for row in rows) for name in usage_of([])}

@@ -33,7 +33,7 @@ def write_tiny_model(folder, tokenizer_folder):
 
 
 def sluice(*arguments, env=None, command=SLUICE, stdin=""):
-    """`stdin` may be text or bytes."""
+    """Run the `sluice` command to its end. `stdin` may be text or bytes."""
     return subprocess.run(
         [*command, *map(str, arguments)],
         env=environment(env),

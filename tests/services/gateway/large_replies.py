@@ -22,7 +22,7 @@ MAX_BACKLOG = 8  # of Outputs. A real scheduler is slower than the gateway
 
 @contextlib.contextmanager
 def long_context_mesh(source, **settings):
-    """With the tokenizer in `source`, and a template that has tools."""
+    """Run a long-context gateway, with the tokenizer in `source` and a template that has tools."""
     with tempfile.TemporaryDirectory() as folder, running_redis() as url:
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(source / name, folder)

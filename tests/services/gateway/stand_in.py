@@ -46,7 +46,7 @@ def logprob_at(position):
 
 
 def scores_of(prompt, alternatives):
-    """A prompt token's logprob is minus its id, and its rank is its id."""
+    """Make a prompt's Scores. A prompt token's logprob is minus its id, and its rank is its id."""
     best = [(200 + rank, -1.0 - rank) for rank in range(alternatives)]
     scored = prompt[1:]
     return Scores([-float(token) for token in scored], scored, [best] * len(scored) if best else [])
@@ -93,7 +93,7 @@ class Scheduler:
         self.send(submit, Output(accepted=[submit.request]))
 
     def emit(self, submit, position, tokens, finish=None, error=None, version="v0"):
-        """The alternatives at every position are the ids 200, 201 and so on."""
+        """Send a Delta. The top logprobs at every position are of the ids 200, 201 and so on."""
         logprobs = [logprob_at(position + index) for index in range(len(tokens))]
         best = [(200 + rank, -1.0 - rank) for rank in range(submit.params.top_logprobs)]
         top = [best] * len(tokens) if best else None

@@ -46,7 +46,7 @@ class FakeTransfers:
             self._answer(transfer, "done", self._move(transfer))
 
     def fail(self, index=0):
-        """It leaves rubbish wherever it was to write."""
+        """Fail a running transfer. It leaves rubbish wherever it was to write."""
         if index < len(self.running):
             transfer = self.running.pop(index)
             if transfer.kind in ("load", "pull", "import"):
@@ -63,7 +63,7 @@ class FakeTransfers:
         self.follow()
 
     def do_everything(self):
-        """Tell if there was anything."""
+        """Run every queued transfer to its end. Return whether there was anything to do."""
         busy = bool(self.queue or self.running)
         while self.queue:
             self.enter()

@@ -28,7 +28,10 @@ def kv_of(weights, tokens):
 
 
 def next_token(weights, tokens):
-    """Tagged with its position in the thousands. About one in forty is the stop token."""
+    """Draw the next token, with its position in the thousands.
+
+    About one in forty is the stop token.
+    """
     draw = kv_of(weights, tokens)[-1] % 40
     return STOP if draw == 0 else 1000 * len(tokens) + draw
 

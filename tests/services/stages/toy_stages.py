@@ -52,7 +52,7 @@ class Numbered(StageModel):
 
 
 def fussy_payload(request):
-    """What it does depends on the voice."""
+    """Return a good or a bad prewarm payload, or raise, as the voice says."""
     voice = request.params.pop("voice")
     if voice == "raises":
         raise RuntimeError("no payload today")

@@ -34,5 +34,5 @@ def write_byte_tokenizer(folder):
 
 
 def text_of(tokens):
-    """Fails on an id that only the model has."""
+    """Decode tokens. Fails on an id that only the model has."""
     return b"".join(TOKEN_BYTES[token] for token in tokens).decode()
