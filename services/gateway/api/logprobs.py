@@ -25,7 +25,7 @@ class TextLogprobs(Struct):
     text_offset: list[int]
 
 
-class Alternative(Struct, gc=False):
+class TopLogprob(Struct, gc=False):
     """A token and its logprob."""
 
     token: str
@@ -33,10 +33,10 @@ class Alternative(Struct, gc=False):
     bytes: tuple[int, ...]
 
 
-class TokenLogprob(Alternative, gc=False):
+class TokenLogprob(TopLogprob, gc=False):
     """A generated token's logprob, with the most likely tokens at its position."""
 
-    top_logprobs: list[Alternative]
+    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(Struct):

@@ -20,11 +20,15 @@ Metadata = Annotated[
 
 
 class Expiry(Struct):
+    """When a file expires, in seconds from its creation."""
+
     anchor: Literal["created_at"]
     seconds: Seconds
 
 
 class BatchBody(Struct):
+    """The body of a request to create a batch."""
+
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions"]
     completion_window: Literal["24h"] = "24h"
@@ -33,6 +37,8 @@ class BatchBody(Struct):
 
 
 class Problem(Struct, frozen=True):
+    """One reason for which a batch failed."""
+
     code: str
     message: str
     param: str | None = None
@@ -40,21 +46,29 @@ class Problem(Struct, frozen=True):
 
 
 class Problems(Struct):
+    """The reasons for which a batch failed."""
+
     object: Literal["list"]
     data: list[Problem]
 
 
 class RequestCounts(Struct):
+    """How many of a batch's lines there are, and how many have completed or failed."""
+
     total: int
     completed: int
     failed: int
 
 
 class InputDetails(Struct):
+    """How many of a batch's prompt tokens came from the prefix cache."""
+
     cached_tokens: int
 
 
 class BatchUsage(Struct):
+    """The tokens that a batch has used."""
+
     input_tokens: int
     input_tokens_details: InputDetails
     output_tokens: int
@@ -62,6 +76,8 @@ class BatchUsage(Struct):
 
 
 class BatchObject(Struct, kw_only=True):
+    """A batch, as OpenAI's API shows it."""
+
     id: str
     object: Literal["batch"] = "batch"
     endpoint: str

@@ -27,6 +27,8 @@ UNFINISHED = ("validating", "in_progress", "cancelling")  # a batch, whose input
 
 
 class FileObject(Struct):
+    """A file, as OpenAI's API shows it."""
+
     id: str
     object: Literal["file"]
     bytes: int

@@ -30,6 +30,8 @@ MAX_DOWNLOADS = 16  # likewise; further ones wait
 
 
 class Page(Struct, Generic[T]):
+    """One page of a list of files or batches."""
+
     object: Literal["list"]
     data: list[T]
     first_id: str | None
@@ -38,6 +40,8 @@ class Page(Struct, Generic[T]):
 
 
 class Deleted(Struct):
+    """The reply to a file's deletion."""
+
     id: str
     object: Literal["file"]
     deleted: bool

@@ -23,6 +23,8 @@ MAX_FIELDS = 16
 
 
 class UploadForm(Struct):
+    """The fields of a file's upload."""
+
     file: Annotated[str, Meta(extra_json_schema={"format": "binary"})]
     purpose: Literal["batch"]
     anchor: Literal["created_at"] = field(default="created_at", name="expires_after[anchor]")

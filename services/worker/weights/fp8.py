@@ -34,7 +34,7 @@ def with_uniform_scales(
             if scales.size == 1 or scales.shape == shape[:1]:
                 scales = np.broadcast_to(scales.reshape(-1, 1), shape)
             if scales.shape != shape:
-                kind = "line" if shape[0] == param.shape[0] else f"block of {BLOCK}"
+                kind = "row" if shape[0] == param.shape[0] else f"block of {BLOCK}"
                 raise SluiceError(
                     f"{name}{SCALE} in {folder} has the shape {scales.shape}. The model is served "
                     f"with a scale for each {kind}, so it needs {shape} or a single scale."
@@ -82,7 +82,7 @@ def take_widening_scales(
         if scales.shape not in ((1, 1), (shape[0], 1), blocks):
             raise SluiceError(
                 f"{name}{SCALE} in {folder} has the shape {scales.shape}; "
-                f"config.json implies one scale, one a line, or {blocks}."
+                f"config.json implies one scale, one a row, or {blocks}."
             )
         taken[name] = scales
     return taken

@@ -9,6 +9,8 @@ SPACE = " \t\r\n"
 
 
 class FunctionCall(Struct, kw_only=True):
+    """The name and the JSON arguments of a tool call."""
+
     name: str | UnsetType = UNSET
     arguments: str = ""
 

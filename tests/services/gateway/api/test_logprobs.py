@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sluice.services.gateway.api.logprobs import (
-    Alternative,
     ChatLogprobs,
     LogprobWriter,
     TokenLogprob,
+    TopLogprob,
     scored,
 )
 from sluice.services.gateway.generation.deltas import OutputDelta
@@ -24,7 +24,7 @@ def as_objects(vocabulary, as_ids, delta):
         return label, logprob, tuple(vocabulary.token_bytes[token])
 
     content = [
-        TokenLogprob(*entry(token, logprob), [Alternative(*entry(*other)) for other in best])
+        TokenLogprob(*entry(token, logprob), [TopLogprob(*entry(*other)) for other in best])
         for token, logprob, best in scored(delta.tokens, delta)
     ]
     return ChatLogprobs(content)

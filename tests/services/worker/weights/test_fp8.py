@@ -28,12 +28,12 @@ def compressed(strategy, **more):
     return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head"]}
 
 
-# Each format's config, the lines and columns that share a scale, and the scale's name and type.
+# Each format's config, the rows and columns that share a scale, and the scale's name and type.
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 FORMATS = {
     "by tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, (0, 0), "", "float32"),
     "by block": (BLOCKS, (128, 128), "_inv", "float32"),
-    "by line": (compressed("channel"), (1, 0), "", "bfloat16"),
+    "by row": (compressed("channel"), (1, 0), "", "bfloat16"),
     "compressed blocks": (
         compressed("block", block_structure=[128, 128]),
         (128, 128),
@@ -76,16 +76,16 @@ def write(folder, tensors, quantization=None):
 
 def publish(tensors, form, spared="nothing"):
     """The checkpoint, and the weights that it stands for."""
-    _, (lines, columns), suffix, scale_type = FORMATS[form]
+    _, (rows, columns), suffix, scale_type = FORMATS[form]
     stored, meant = dict(tensors), dict(tensors)
     for name in (name for name in tensors if "_proj" in name and spared not in name):
         weight = tensors[name].astype(np.float32)
-        square = lines or weight.shape[0], columns or weight.shape[1]
+        square = rows or weight.shape[0], columns or weight.shape[1]
         tiles = weight.reshape(-1, square[0], weight.shape[1] // square[1], square[1])
         scales = (np.abs(tiles).max(axis=(1, 3)) / 440).astype(NUMPY_TYPES[scale_type])
         spread = np.kron(scales.astype(np.float32), np.ones(square, np.float32))
         stored[name] = (weight / spread).astype(NUMPY_TYPES[FP8])
-        stored[f"{name}_scale{suffix}"] = scales if lines else scales.reshape(())
+        stored[f"{name}_scale{suffix}"] = scales if rows else scales.reshape(())
         meant[name] = stored[name].astype(np.float32) * spread
         if form == "by tensor":
             stored[name.replace("weight", "input_scale")] = np.ones((), np.float32)
@@ -116,8 +116,8 @@ def test_a_published_checkpoint_is_served_as_it_is(start, tmp_path, form):
     "entry", [r"re:.*\.1\.mlp\..*", "layers.1.mlp", "model.layers.1.mlp*", "*.1.mlp.*_proj"]
 )
 def test_a_layer_that_the_checkpoint_spares_stays_as_it_is(start, tmp_path, entry):
-    stored, _ = publish(random_tensors(), "by line", spared="layers.1.mlp")
-    config = FORMATS["by line"][0] | {"ignore": [entry, "model.layers.*.mlp.gate"]}
+    stored, _ = publish(random_tensors(), "by row", spared="layers.1.mlp")
+    config = FORMATS["by row"][0] | {"ignore": [entry, "model.layers.*.mlp.gate"]}
     slots = start(write(tmp_path / "fp8", stored, config)).lifecycle._model.params.named
     assert [slots[f"model.layers.{n}.mlp.up_proj.weight"].dtype for n in (0, 1)] == [FP8, "float32"]
 
@@ -157,7 +157,7 @@ def check_update_and_sleeps(worker, new, start):
 
 
 @pytest.mark.parametrize("update_is_fp8", [False, True])
-@pytest.mark.parametrize("form", ["by line", "by block"])
+@pytest.mark.parametrize("form", ["by row", "by block"])
 def test_an_update_and_sleeps_give_what_a_fresh_start_does(start, tmp_path, form, update_is_fp8):
     config, tensors = FORMATS[form][0], random_tensors(1)
     worker = start(write(tmp_path / "old", publish(random_tensors(), form)[0], config))
@@ -178,12 +178,12 @@ def test_an_update_that_does_not_fit_is_refused_by_its_cause(start, tmp_path):
         write(tmp_path / "plain", random_tensors()),
         write(tmp_path / "b", stored, BLOCKS),
     )
-    lines = write(tmp_path / "l", publish(random_tensors(), "by line")[0], FORMATS["by line"][0])
+    rows = write(tmp_path / "l", publish(random_tensors(), "by row")[0], FORMATS["by row"][0])
     stored["model.layers.0.mlp.up_proj.weight"][3, 3] = np.nan
     for worker, update, cause in [
         (start(plain), blocks, "in FP8, which is served as float32"),
-        (start(plain, quantization="fp8"), blocks, "served with a scale for each line"),
-        (start(blocks), lines, "served with a scale for each block of 128"),
+        (start(plain, quantization="fp8"), blocks, "served with a scale for each row"),
+        (start(blocks), rows, "served with a scale for each block of 128"),
         (start(blocks), write(tmp_path / "nan", stored, BLOCKS), "up_proj.weight holds NaN"),
     ]:
         assert cause in worker.handle(StageWeights("update", str(update))).result(60).prepared.error
