@@ -89,8 +89,10 @@ def test_a_flood_of_clients_that_never_read_is_refused_and_leaves_little_in_redi
         mesh.set_faults(step=0.02)
         mesh.do("resume")
         with stopped(mesh.process("gateway")):
-            wait_for(lambda: live_scheduler(client, "0").running, "the requests to run")
-            wait_for(lambda: not live_scheduler(client, "0").used_blocks, "them to be dropped")
+            wait_for(lambda: live_scheduler(client, "0").load.running, "the requests to run")
+            wait_for(
+                lambda: not live_scheduler(client, "0").stats.used_blocks, "them to be dropped"
+            )
             (inbox,) = client.keys(redis_keys.gateway_inbox("*"))
             assert client.llen(inbox) < 1000 and 0 < client.ttl(inbox) <= redis_keys.INBOX_TTL
     mesh.wait_until_idle()

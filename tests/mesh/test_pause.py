@@ -34,7 +34,7 @@ def test_a_pause_freezes_requests_and_queues_new_ones(rig):
 def test_a_waiting_pause_lets_accepted_requests_finish_and_holds_later_ones(rig):
     def is_waiting():
         control = decode_control(client.get(redis_keys.CONTROL))
-        return control.preparing and live_scheduler(client, "0").follows == control.revision
+        return control.preparing and live_scheduler(client, "0").control.follows == control.revision
 
     stream = rig.start_slowly(P, 600)
     with connect(rig.redis_url) as client, ThreadPoolExecutor(1) as thread:

@@ -77,7 +77,7 @@ def test_a_gateway_that_was_taken_for_dead_resumes_its_requests_and_says_why(mes
     with stopped(mesh.process("gateway")):
         time.sleep(redis_keys.HEARTBEAT_TTL)
         client.delete(redis_keys.GATEWAYS)  # as a longer stall would
-        wait_for(lambda: not live_scheduler(client, "0").running, "the request to be dropped")
+        wait_for(lambda: not live_scheduler(client, "0").load.running, "the request to be dropped")
     mesh.set_faults()
     assert len(mesh.checked(stream).tokens) == TOKENS
     assert "This gateway was silent" in (log := mesh.take_logs()) and "Lost Redis" not in log

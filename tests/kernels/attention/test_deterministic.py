@@ -26,7 +26,7 @@ NARROW = Heads(4, 1, 16)
 
 def product_in_order(builder, a, b, total, *_):
     left, right = (fp8.widen(x.data) if x.dtype.is_fp8() else x.data for x in (a, b))
-    terms = left.T[:, :, None] * right[:, None, :]
+    terms = np.multiply(left.T[:, :, None], right[:, None, :], dtype=total.data.dtype)
     return type(total)(sum(terms, total.data), total.dtype.scalar)
 
 

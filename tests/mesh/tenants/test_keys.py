@@ -108,7 +108,7 @@ def test_a_stream_that_is_cut_off_counts_what_was_sent(fleet):
         chunks, seen = events(reply.iter_lines()), 0
         while seen < 20:
             seen += len(next(chunks)["choices"][0]["token_ids"])
-    assert wait_for(lambda: fleet.usage(holder)["completion_tokens"], "the usage") >= seen
+    wait_for(lambda: fleet.usage(holder)["completion_tokens"] >= seen, "all of it to be counted")
     assert "3 tokens a minute" in holder.complete().text
 
 

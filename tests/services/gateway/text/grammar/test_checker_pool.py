@@ -52,7 +52,7 @@ def test_a_keys_slow_grammars_hold_up_no_other_key_and_go_when_their_callers_do(
 
         def stop_two():
             for checker in children():
-                if checker not in stopped and "grammar_check" in " ".join(checker.cmdline()):
+                if checker not in stopped and "grammar.check" in " ".join(checker.cmdline()):
                     checker.suspend()
                     stopped.append(checker)
                     stack.callback(lambda own=checker: own.is_running() and own.kill())
