@@ -136,7 +136,8 @@ class Scheduler:
             request.planned += 1
         plan.rows, plan.counts = [request.row for request in decodes], [1] * len(decodes)
         step.runs = [(request, request.serial, 1) for request in decodes]
-        self._plan_prompts(prefills, budget - len(decodes), all_have_room, plan, step)
+        if prefills or self.queue.num_waiting:
+            self._plan_prompts(prefills, budget - len(decodes), all_have_room, plan, step)
 
         if not plan.rows:
             return None
@@ -172,7 +173,8 @@ class Scheduler:
     def _grow_running(self) -> bool:
         """Give a block to each row that has filled its last, oldest first. True if all got one."""
         size = self.capacity.block_size
-        full = [r for r in self.running.values() if len(r.blocks) * size == r.planned < r.limit - 1]
+        at_border = [request for request in self.running.values() if not request.planned % size]
+        full = [r for r in at_border if len(r.blocks) * size == r.planned < r.limit - 1]
         all_have_room = True
         for request in sorted(full, key=PRIORITY):
             while not self.pool.num_free and request.serial >= 0:
@@ -182,7 +184,7 @@ class Scheduler:
                 self._preempt(lanes[-1].last)
             if request.serial < 0:
                 all_have_room = False
-            elif self._tiers.offloader.make_room(1):
+            elif self.pool.num_empty or self._tiers.offloader.make_room(1):
                 request.blocks.append(self.pool.allocate())
                 self._grown[request.row] = request.blocks[-1]
             else:
@@ -380,10 +382,12 @@ class Scheduler:
         for row, serial, scores in result.scores:
             if owner := self._owner(row, serial):
                 owner.add_scores(scores)
-        for index, row in enumerate(result.rows):
-            if (owner := self._owner(row, result.serials[index])) is None:
+        owners = map(self.running.get, result.rows)
+        for index, (owner, serial, finish) in enumerate(
+            zip(owners, result.serials, result.finishes, strict=True)
+        ):
+            if owner is None or owner.serial != serial:  # as `_owner`, with no call for each token
                 continue
-            finish = result.finishes[index]
             if index in result.errors:
                 if self.grammars.retry(owner):
                     self._preempt(owner)
@@ -412,7 +416,7 @@ def _failure(request: Request, error: str, code: ErrorCode | None) -> Delta:
 
 
 def _take_token(request: Request, result: Result, index: int, finish: FinishReason | None) -> Delta:
-    position, cached = request.num_output, request.cached_tokens
+    position, cached = len(request.tokens) - request.prompt_length, request.cached_tokens
     token, top = result.tokens[index], result.top_logprobs.get(index)
     request.tokens.append(token)
     scores, request.scores = request.scores, None
