@@ -33,7 +33,7 @@ def post(
 
 async def load(http: aiohttp.ClientSession, choices: int) -> None:
     prompts = [prompt(32) for _ in range(-(-choices // 1024))]
-    body = {"prompt": prompts, "n": choices // len(prompts), "max_tokens": 512, "priority": -1}
+    body = {"prompt": prompts, "n": choices // len(prompts), "max_tokens": 448, "priority": -1}
     async with post(http, FLOODER, body | {"ignore_eos": True, "stream": True}) as reply:
         reply.raise_for_status()
         async for _ in reply.content.iter_any():
@@ -46,15 +46,18 @@ async def until_running(server: Server, count: int) -> None:
 
 
 async def seconds_beside(server: Server, http: aiohttp.ClientSession, choices: int) -> list[float]:
-    task, times = asyncio.create_task(load(http, choices)), []
-    await until_running(server, min(choices, ROWS))
-    for _ in range(TRIES):
-        began = time.perf_counter()
-        async with post(http, OTHER, SHORT | {"prompt": prompt(32)}) as reply:
-            reply.raise_for_status()
-            await reply.read()
-        times.append(time.perf_counter() - began)
-    task.cancel()
+    times = []
+    async with asyncio.TaskGroup() as group:  # so that a refusal of the load ends the run
+        task = group.create_task(load(http, choices))
+        await until_running(server, min(choices, ROWS))
+        for _ in range(TRIES):
+            began = time.perf_counter()
+            async with post(http, OTHER, SHORT | {"prompt": prompt(32)}) as reply:
+                reply.raise_for_status()
+                await reply.read()
+            times.append(time.perf_counter() - began)
+        assert not task.done(), "the load ended before the last try: take a slower model"
+        task.cancel()
     await until_running(server, 0)
     return times
 
