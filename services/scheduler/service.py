@@ -148,7 +148,7 @@ class SchedulerService:
             NOW + GATEWAYS,
             1,
             redis_keys.GATEWAYS,
-            redis_keys.STALL_SECONDS - redis_keys.HEARTBEAT_TTL,
+            redis_keys.GATEWAY_STALL_SECONDS - redis_keys.HEARTBEAT_TTL,
         )
         pipeline.mget(redis_keys.CONTROL, *(key(self.name) for key in beats))
         gateways, (control, own, worker, service) = pipeline.execute()

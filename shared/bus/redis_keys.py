@@ -2,7 +2,8 @@
 
 HEARTBEAT_INTERVAL = 0.25
 HEARTBEAT_TTL = 5  # seconds of silence after which requests leave a scheduler or a worker
-STALL_SECONDS = 30  # for which a silent gateway keeps its requests, unless it is known to be dead
+STALL_SECONDS = 30  # for which a silent process is taken for stalled, where nothing else tells
+GATEWAY_STALL_SECONDS = 18  # for which a silent gateway keeps its requests, and its outputs pile up
 INBOX_TTL = 60  # a list that nobody has written to for this long is dropped: its reader is gone
 
 REPLICAS = "sluice:replicas"  # a set of replica ids; those with a status are alive

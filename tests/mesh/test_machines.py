@@ -88,7 +88,7 @@ def test_a_gateway_that_is_cut_off_resumes_its_streams(site):
     first.wait_until_whole()
     stream, _ = paused_in_mid_stream(first)
     with network.cut_off(GATEWAYS[0]):
-        # Without its subscription it is not taken for stalled, which spares a wait of 30 s.
+        # Without its subscription it is not taken for stalled, which spares a wait.
         with redis.Redis(network.addresses["hub"], password="hunter2") as hub:
             for one in hub.client_list("pubsub"):
                 if one["addr"].startswith(f"{network.addresses[GATEWAYS[0]]}:"):

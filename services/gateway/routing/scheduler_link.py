@@ -182,7 +182,7 @@ class SchedulerLink:
             await _wait_for(self._poll_wanted, interval)
 
     async def _statuses(self, listener: LinkListener) -> list[ReplicaStatus]:
-        grace = redis_keys.STALL_SECONDS - redis_keys.HEARTBEAT_TTL
+        grace = redis_keys.GATEWAY_STALL_SECONDS - redis_keys.HEARTBEAT_TTL
         arguments: list[Any] = [
             self.gateway,
             redis_keys.HEARTBEAT_TTL,
