@@ -85,7 +85,7 @@ def test_shards_are_smaller_and_make_the_whole(
     assert_shards_make_the_whole(ranks, whole, tmp_path)
 
 
-@pytest.mark.parametrize("form", [None, "by tensor", "by line", "by block"])
+@pytest.mark.parametrize("form", [None, "by tensor", "by row", "by block"])
 def test_so_do_shards_in_fp8(start_ranks, runtime, tmp_path, monkeypatch, form):
     monkeypatch.setitem(test_fp8.CONFIG, "head_dim", 128)
     tensors, config = test_fp8.random_tensors(), None

@@ -106,17 +106,17 @@ def test_modelopts_fp8_needs_no_flag(start, tmp_path, in_config):
 
 
 def test_layers_that_no_group_targets_stay_as_they_are(start, tmp_path):
-    config = json.loads(json.dumps(FORMATS["by line"][0]))
+    config = json.loads(json.dumps(FORMATS["by row"][0]))
     config["config_groups"]["group_0"]["targets"] = ["re:.*self_attn.*"]
-    folder = write(tmp_path / "model", publish(random_tensors(), "by line", "mlp")[0], config)
+    folder = write(tmp_path / "model", publish(random_tensors(), "by row", "mlp")[0], config)
     slots = start(folder).lifecycle._model.params.named
     assert (slots[UP].dtype, slots[LAYERS[0] + "o_proj.weight"].dtype) == ("float32", FP8)
 
 
 def test_weights_that_were_rotated_are_refused(start, tmp_path):
-    config = FORMATS["by line"][0] | {"transform_config": {"config_groups": {"u": {}}}}
+    config = FORMATS["by row"][0] | {"transform_config": {"config_groups": {"u": {}}}}
     with pytest.raises(SluiceError, match="transform_config"):
-        start(write(tmp_path / "model", publish(random_tensors(), "by line")[0], config))
+        start(write(tmp_path / "model", publish(random_tensors(), "by row")[0], config))
 
 
 def nan_scale(stored):
@@ -144,7 +144,7 @@ def too_large_to_quantise(stored):
     "damage", [nan_scale, nan_weight, scale_of_a_wide_weight, two_scales, too_large_to_quantise]
 )
 def test_a_faulty_weight_in_fp8_is_named_at_a_start_and_in_an_update(start, tmp_path, damage):
-    config, stored = FORMATS["by line"][0], publish(random_tensors(), "by line")[0]
+    config, stored = FORMATS["by row"][0], publish(random_tensors(), "by row")[0]
     worker = start(write(tmp_path / "old", stored, config))
     damage(stored)
     with pytest.raises(SluiceError, match=UP):

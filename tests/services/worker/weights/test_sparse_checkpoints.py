@@ -164,7 +164,7 @@ def publish(tensors, form):
     return stored, meant
 
 
-@pytest.mark.parametrize("form", ["by tensor", "by line", "by block"])
+@pytest.mark.parametrize("form", ["by tensor", "by row", "by block"])
 def test_published_fp8_is_served_as_it_is_or_widened(start, write, form):
     stored, meant = publish(blocky_tensors(), form)
     config = BLOCKY | {"quantization_config": FORMATS[form][0]}
