@@ -13,11 +13,13 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import LogprobsMode, Role
 from sluice.shared.protocol.transfers import PATIENCE_SECONDS
+from sluice.shared.setting_types import JsonObject, OneOrSeveral, Words, one_or_several
 from sluice.shared.speculation import EXAMPLE, read_speculation
 
 FAILOVER_SECONDS = 300
 MAX_WAITING = 4096
 HOST_PATTERN = re.compile(r"([\w*.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
+ORIGIN_PATTERN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?")
 
 
 class Settings(BaseSettings):
@@ -37,6 +39,9 @@ class Settings(BaseSettings):
     )
     chat_template: str | None = Field(
         None, description="A Jinja chat template, or a file that holds one. Default: the model's."
+    )
+    default_chat_template_kwargs: JsonObject = Field(
+        {}, description="Variables for the chat template, as JSON. A request's own beat them."
     )
     generation_config: Literal["auto", "none"] = Field(
         "auto", description="Whether generation_config.json gives the sampling defaults."
@@ -64,6 +69,24 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    root_path: str = Field("", description="The path under which a proxy offers the server.")
+    ssl_certfile: str | None = Field(None, description="A PEM certificate chain. It turns TLS on.")
+    ssl_keyfile: str | None = Field(
+        None, description="The certificate's private key. Default: it is in --ssl-certfile."
+    )
+    ssl_ca_certs: str | None = Field(
+        None, description="A PEM file of the authorities that sign clients' certificates."
+    )
+    ssl_cert_reqs: int = Field(
+        0, ge=0, le=2, description="A client's certificate is 0: unused, 1: optional, 2: required."
+    )
+    ssl_ciphers: str | None = Field(None, description="OpenSSL's list of ciphers, for TLS 1.2.")
+    allowed_origins: Words = Field(
+        (), description="The origins whose pages may call the server, as a JSON list."
+    )
+    allowed_methods: Words = Field(("*",), description="The methods that those pages may use.")
+    allowed_headers: Words = Field(("*",), description="The headers that those pages may send.")
+    allow_credentials: bool = Field(False, description="Let those pages send cookies.")
     api_server_count: int = Field(1, ge=1, le=64, description="Gateway processes on the port.")
     request_timeout: float = Field(
         3600, gt=0, description="Seconds after which an unfinished request ends with an error."
@@ -72,7 +95,9 @@ class Settings(BaseSettings):
         30, ge=0, description="Seconds that running requests get to finish after SIGTERM."
     )
 
-    api_key: str | None = Field(None, description="The bearer token that inference needs.")
+    api_key: OneOrSeveral = Field(
+        None, description="The bearer token that inference needs, or several that all work."
+    )
     admin_key: str | None = Field(
         None, description="The bearer token that admin routes need. It works for inference too."
     )
@@ -226,6 +251,23 @@ class Settings(BaseSettings):
             raise ValueError("give names such as llm.example.com or *.example.com, with no scheme")
         return hosts
 
+    @field_validator("allowed_origins")
+    @classmethod
+    def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        """Spell each origin as a browser sends it."""
+        origins = tuple(origin.lower().removesuffix("/") for origin in origins)
+        if not all(ORIGIN_PATTERN.fullmatch(origin) for origin in origins):
+            raise ValueError('give origins such as ["https://app.example.com"], or ["*"]')
+        return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins)
+
+    @field_validator("root_path")
+    @classmethod
+    def _check_root_path(cls, path: str) -> str:
+        """Give the path one slash at its start and none at its end."""
+        if not re.fullmatch(r"[\w.~@:+/-]*", path, re.ASCII) or "//" in path:
+            raise ValueError("give a path such as /llm")
+        return f"/{path.strip('/')}".removesuffix("/")
+
     @field_validator("allowed_weight_sources", "database_url", "data_dir", mode="before")
     @classmethod
     def _check_not_blank(cls, value: object) -> object:
@@ -236,17 +278,29 @@ class Settings(BaseSettings):
 
     def model_post_init(self, context: object) -> None:
         read_speculation(self.speculative_config)
-        if self.api_key and self.api_key == self.admin_key:
+        if self.admin_key in self.api_keys:
             raise SluiceError("--api-key and --admin-key must differ: an API key is never admin.")
-        for flag, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
+        if self.api_key and not self.api_keys:
+            raise SluiceError("--api-key is an empty list. Give it a key, or leave it out.")
+        keys = [("--api-key", key) for key in self.api_keys]
+        for flag, key in (*keys, ("--admin-key", self.admin_key)):
             if key is not None and not (key and key == key.strip() and key.isprintable()):
                 raise SluiceError(f"{flag} must be printable, with no space at either end.")
+        tls = (self.ssl_keyfile, self.ssl_ca_certs, self.ssl_cert_reqs, self.ssl_ciphers)
+        if not self.ssl_certfile and (any(tls) or self.ssl_certfile == ""):
+            raise SluiceError("TLS needs a certificate. Give its file as --ssl-certfile.")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise SluiceError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients against.")
         if self.kv_store and (self.swap_space == 0 or not self.enable_prefix_caching):
             raise SluiceError("--kv-store needs prefix caching, and a --swap-space above 0.")
         if (self.prefill_replicas or self.replica_role == "prefill") and not self.has_transfers:
             raise SluiceError("A prefill replica needs prefix caching, and a --swap-space above 0.")
         if self.prefill_replicas and self.kv_handoff == "store" and not self.kv_store:
             raise SluiceError("--kv-handoff store needs a --kv-store.")
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return one_or_several(self.api_key)
 
     @property
     def has_transfers(self) -> bool:

@@ -1,6 +1,7 @@
 """Flags made from the fields of Settings. Typer only collects them; Settings checks them."""
 
 import inspect
+import json
 import typing
 from collections.abc import Callable
 from pathlib import Path
@@ -50,8 +51,13 @@ def read_settings(flags: dict[str, Any]) -> Settings:
 
 def as_variables(settings: Settings) -> dict[str, str]:
     """Settings as a child's environment, which other users cannot read, unlike its flags."""
-    # An empty variable counts as unset, and hides one that the child would inherit.
-    return {variable_of(name): "" if value is None else str(value) for name, value in settings}
+    return {variable_of(name): _as_text(value) for name, value in settings}
+
+
+def _as_text(value: object) -> str:
+    if value is None:
+        return ""  # which counts as unset, and hides a variable that a child would inherit
+    return json.dumps(value) if isinstance(value, dict | tuple) else str(value)
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -65,8 +71,8 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         default = typer.Option(None, f"{on}/{off}", help=text, show_default=False)
     else:
         text = field.description or ""
-        if field.default is not None:
-            text += f" Default: {field.default}."
+        if field.default not in (None, "", (), {}):
+            text += f" Default: {_as_text(field.default)}."
         default = typer.Option(
             None, _flag(name), metavar=_metavar(field), help=text, show_default=False
         )
@@ -78,6 +84,8 @@ def _metavar(field: FieldInfo) -> str:
     options = typing.get_args(field.annotation)
     if typing.get_origin(field.annotation) is Literal:
         return "|".join(options)
+    if typing.get_origin(field.annotation) in (dict, tuple):
+        return "JSON"
     plain: Any = options[0] if options else field.annotation
     return METAVARS.get(plain, "TEXT")
 

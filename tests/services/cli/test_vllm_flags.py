@@ -47,7 +47,6 @@ def test_a_switch_for_what_is_always_on_is_dropped_with_a_note(capsys):
     [
         ("m -pp 2", "--pipeline-parallel-size 2. A replica runs on one device"),
         ("m --lora-modules a=b", "--lora-modules. Merge the adapter"),
-        ("m --ssl-keyfile=key.pem", "--ssl-keyfile. Put a proxy"),
         ("m --mamba-backend x", "--mamba-backend. .*from-vllm.md"),
         ("m --max-model-le 5", "Did you mean --max-model-len"),
         ("m --served-model-name a b", "--served-model-name takes one value"),
