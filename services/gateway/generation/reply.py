@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.lazy_json import Splicer, encode
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.text.served_model import ServedModel
@@ -31,15 +32,20 @@ class Usage(Struct):
 
 
 class Reply:
-    """Turns output deltas into JSON. It may run in a thread, so it reads nothing else."""
+    """Turns output deltas into JSON. It may run in a thread, so it reads nothing else.
+
+    It frames events and errors as OpenAI's completions do. Another API overrides `events`
+    and `closing_events`.
+    """
 
     repeats_scores = False  # whether each choice states its prompt's logprobs
     repeats_output = False  # whether each chunk of a stream holds all the output so far
     kept_bytes = 0  # of output that has been written, for that
     _echo = ""  # what stands before each choice's text
+    _id_separator = "-"  # after the prefix of its id
 
     def __init__(self, job: Job, model: ServedModel, id_prefix: str) -> None:
-        self.id = f"{id_prefix}-{uuid.uuid4().hex}"
+        self.id = f"{id_prefix}{self._id_separator}{uuid.uuid4().hex}"
         self.weight_version = ""
         self._job = job
         self._model = model
@@ -73,6 +79,10 @@ class Reply:
     def last_event(self) -> bytes:
         """The event that follows the last choice's end, such as the usage."""
         return b""
+
+    async def closing_events(self, error: ApiError | None) -> bytes:
+        """All that ends a stream: its error or its last event, and the end marker."""
+        return (event(error.json()) if error else self.last_event()) + event(b"[DONE]")
 
     def usage(self) -> Usage | None:
         """The token counts of all that has been written. None if nothing has."""
@@ -114,3 +124,7 @@ class Reply:
 
 def event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
+
+
+def named_event(name: str, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data)

@@ -14,7 +14,7 @@ from starlette.types import Send
 
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import RequestOutput
-from sluice.services.gateway.generation.reply import Reply, event
+from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.http.lazy_json import next_write
 
 
@@ -62,8 +62,7 @@ class EventStream:
             events = await self._long(deltas) if reply.is_long(deltas) else reply.events(deltas)
             del deltas
             if not more:
-                events += event(output.error.json()) if output.error else reply.last_event()
-                events += event(b"[DONE]")
+                events += await reply.closing_events(output.error)
             # `send` waits while the socket is full. Tokens then gather, and leave as one event.
             if events:
                 await self._send({"type": "http.response.body", "body": events, "more_body": more})

@@ -126,28 +126,23 @@ class CompletionBody(Body, kw_only=True):
     add_special_tokens: bool = True
 
 
-class ChatBody(Body, kw_only=True):
-    """A conversation, its tools, and how to reply to it."""
+class Conversation(Body, kw_only=True):
+    """Messages, their tools, and how to reply: the one form into which each chat API translates."""
 
     messages: Messages
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: Tools = []
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
-    include_reasoning: bool = True
     documents: list[dict[str, Any]] = []
     add_generation_prompt: bool | None = None  # true unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False  # the template writes them
-    modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
-    audio: AudioOptions | None = None
 
     def __post_init__(self) -> None:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.continue_final_message and self.add_generation_prompt:
@@ -157,13 +152,6 @@ class ChatBody(Body, kw_only=True):
             )
         if self.forces_a_call and not self.callable_functions:
             raise ApiError("tool_choice asks for a function that is not in tools.", "tool_choice")
-        if ("audio" in (self.modalities or ())) != bool(self.audio):
-            problem = (
-                'For audio, give both modalities: ["text", "audio"] and audio: {voice, format}.'
-            )
-            raise ApiError(problem, "audio" if self.audio else "modalities")
-        if self.audio:
-            self.audio.check(stream=self.stream, choices=self.n)
 
     @property
     def forces_a_call(self) -> bool:
@@ -175,6 +163,26 @@ class ChatBody(Body, kw_only=True):
         if isinstance(self.tool_choice, ChosenTool):
             return [f for f in functions if f.name == self.tool_choice.function.name]
         return [] if self.tool_choice == "none" else functions
+
+
+class ChatBody(Conversation, kw_only=True):
+    """A conversation, its tools, and how to reply to it."""
+
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    include_reasoning: bool = True
+    modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
+    audio: AudioOptions | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        if ("audio" in (self.modalities or ())) != bool(self.audio):
+            problem = (
+                'For audio, give both modalities: ["text", "audio"] and audio: {voice, format}.'
+            )
+            raise ApiError(problem, "audio" if self.audio else "modalities")
+        if self.audio:
+            self.audio.check(stream=self.stream, choices=self.n)
 
 
 def split_prompts(given: Prompts, field: str) -> list[str] | list[list[int]]:

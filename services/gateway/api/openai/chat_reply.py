@@ -1,17 +1,16 @@
 """The reply to a chat, whole or streamed."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from sluice.services.gateway.api.chat_plan import ChatPlan
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.reply import Usage, event
 from sluice.services.gateway.inputs.audio import Audio
-from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.openai_bodies import ChatBody, ChosenTool
 from sluice.services.gateway.text.chat_messages import content_of
 from sluice.services.gateway.text.parsers.chat import ChatParser
@@ -55,15 +54,9 @@ class ChatCompletion(Struct):
 class ChatReply(ChoicesReply):
     """Writes a chat's output as chat completions, parsing out its reasoning and tool calls."""
 
-    def __init__(
-        self,
-        job: Job,
-        model: ServedModel,
-        body: ChatBody,
-        new_parser: Callable[[], ChatParser] | None,
-    ) -> None:
-        super().__init__(job, model, "chatcmpl", body.stream_options)
-        self._body = body
+    def __init__(self, plan: ChatPlan, model: ServedModel, body: ChatBody) -> None:
+        super().__init__(plan.job, model, "chatcmpl", body.stream_options)
+        self._plan, self._body, new_parser = plan, body, plan.new_parser
         self._parsers: dict[int, ChatParser] | None = new_parser and defaultdict(new_parser)
         vocabulary = model.tokenizer.vocabulary
         self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
@@ -109,12 +102,7 @@ class ChatReply(ChoicesReply):
         return choice
 
     def _parsed(self, parser: ChatParser, delta: OutputDelta, choice: Choice) -> AssistantMessage:
-        body = self._body
-        ending = delta.ending
-        stopped = ending is not None and ending.reason == "stop"
-        # A caller's stop string or stop token cuts the reply, as max_tokens does.
-        ends_turn = stopped and ending and ending.matched in {None, *self._model.sampling.eos_ids}
-        parsed = parser.add("".join(delta.texts), last=ending is not None, cut=not ends_turn)
+        body, parsed = self._body, self._plan.parse(parser, delta)
         message = AssistantMessage(content=parsed.content)
         if not parsed.content and (parsed.reasoning or parsed.calls):
             message.content = None
@@ -124,6 +112,7 @@ class ChatReply(ChoicesReply):
             message.tool_calls = parsed.calls
             for call in [] if body.stream else parsed.calls:
                 call.index = UNSET
+        stopped = delta.ending and delta.ending.reason == "stop"
         # As in OpenAI's API, a call to a function that tool_choice names ends with "stop".
         if stopped and parser.found_calls and not isinstance(body.tool_choice, ChosenTool):
             choice.finish_reason = "tool_calls"
