@@ -136,6 +136,7 @@ class Conversation(Body, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None  # a hint, which few templates read
     documents: list[dict[str, Any]] = []
     add_generation_prompt: bool | None = None  # true unless the final message is continued
     continue_final_message: bool = False
