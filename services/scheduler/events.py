@@ -15,6 +15,9 @@ class SchedulerObserver:
     def queued(self, request: Request, reason: QueueReason) -> None:
         """A request was accepted, or has lost its row."""
 
+    def passed_over(self, request: Request) -> None:
+        """A request could have a row, but waits for a prefix that is on its way."""
+
     def admitted(self, request: Request, admit: Admit, step: int) -> None:
         """A request has a row, from this step on."""
 

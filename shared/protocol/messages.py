@@ -31,6 +31,10 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 ErrorCode = Literal["invalid_grammar", "non_finite_logits"]
 LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
 Role = Literal["mixed", "prefill", "decode"]
+RequestState = Literal[
+    "queued", "preempted", "no_worker", "grammar", "prefix", "paused", "asleep", "fetching",
+    "handoff", "prefill", "decode",
+]  # fmt: skip
 TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first
 
 
@@ -159,6 +163,8 @@ class Output(Struct, array_like=True):
     deltas: list[Delta] = []
     offers: list[Offer] = []
     revision: int = 0  # of the control state under which those were accepted
+    # What requests do from now on. An accepted one is "queued", and a token means "decode".
+    states: list[tuple[str, RequestState]] = []
 
 
 # Scheduler to worker

@@ -45,6 +45,8 @@ class ReplicaStats(Struct):
     lost_blocks: int = 0  # evicted before the next tier had a copy
     preemptions: int = 0
     non_finite: int = 0  # requests that failed because their logits were not finite
+    steps: int = 0
+    step_tokens: int = 0  # of all those steps, drafts aside
     gpu_time: float = 0.0
     starved_time: float = 0.0
     drafts_run: int = 0

@@ -30,6 +30,7 @@ from sluice.shared.protocol.messages import (
     ErrorCode,
     FinishReason,
     Plan,
+    RequestState,
     Result,
 )
 from sluice.shared.protocol.status import ReplicaStats
@@ -113,6 +114,12 @@ class Scheduler:
         has_room = self._tiers.offloader.make_room(count)
         self.pool.release(hits)
         return has_room
+
+    def why_waiting(self, request: Request) -> RequestState:
+        """What a request with no row is waiting for."""
+        if self._cache.is_coming(request.awaits):
+            return "fetching" if request.awaits in self._tiers.transfers.awaited else "prefix"
+        return "queued" if self.grammars.is_ready(request) else "grammar"
 
     # Planning
 
@@ -265,6 +272,7 @@ class Scheduler:
                 continue
             hits = self._cache.match(request)
             if self._cache.is_coming(request.awaits):
+                self._observer.passed_over(request)
                 continue
             lane.lacks_blocks = self._shortfall(request, hits) + self._tiers.promised > 0
             if lane.lacks_blocks:
@@ -273,7 +281,9 @@ class Scheduler:
                 self._tiers.keep_on_host(request.keys[len(hits) :])
                 lane.lacks_blocks = True
                 break
-            if not self._tiers.fetch(request, hits):
+            if self._tiers.fetch(request, hits):
+                self._observer.passed_over(request)
+            else:
                 plan.admit.append(self._admit(request, hits))
                 self._observer.admitted(request, plan.admit[-1], plan.step)
                 budget -= self._run(request, budget, plan, step)
@@ -356,6 +366,8 @@ class Scheduler:
                 self._stats.non_finite += 1
                 committed.deltas.append((owner, _failure(owner, NON_FINITE, "non_finite_logits")))
                 self.remove(owner)
+        self._stats.steps += 1
+        self._stats.step_tokens += self.in_flight[0].tokens
         self._commit_kv(self.in_flight.popleft(), result)
         self._commit_tokens(result, committed)
         self._stats.gpu_time += result.gpu_time
