@@ -97,4 +97,14 @@ BATCHES = sql.Table(
     sql.Column("held_until", sql.Double, nullable=False),
     sql.Column("bytes", sql.BigInteger, nullable=False, server_default="0"),  # of its answers
     sql.Column("crashes", sql.JSON),  # a Crashes
+    sql.Column("reasoning_tokens", sql.BigInteger, nullable=False, server_default="0"),
+)
+RESPONSES = sql.Table(
+    "responses",  # the JSON of each is in `file_parts`, under its id
+    METADATA,
+    sql.Column("id", sql.String(64), primary_key=True),
+    sql.Column("owner", sql.String(32), nullable=False),
+    sql.Column("position", sql.BigInteger, nullable=False),  # its owner's bytes before it
+    sql.Column("expires_at", sql.BigInteger, nullable=False, index=True),
+    sql.Index("ix_responses_owner_position", "owner", "position"),
 )
