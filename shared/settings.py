@@ -13,7 +13,15 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import LogprobsMode, Role
 from sluice.shared.protocol.transfers import PATIENCE_SECONDS
-from sluice.shared.setting_types import JsonObject, OneOrSeveral, Words, one_or_several
+from sluice.shared.setting_types import (
+    FIT_POOL,
+    JsonObject,
+    OneOrSeveral,
+    Tokens,
+    TokensOrAuto,
+    Words,
+    one_or_several,
+)
 from sluice.shared.speculation import EXAMPLE, read_speculation
 
 FAILOVER_SECONDS = 300
@@ -31,9 +39,10 @@ class Settings(BaseSettings):
 
     model: str = Field(min_length=1, description="A Hugging Face model name, or a folder.")
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
-    served_model_name: str | None = Field(
-        None, description="The model's name in the API. Default: MODEL."
+    served_model_name: OneOrSeveral = Field(
+        None, description="The model's names in the API. Replies have the first. Default: MODEL."
     )
+    hf_overrides: JsonObject = Field({}, description="Keys that replace config.json's, as JSON.")
     tokenizer: str | None = Field(
         None, description="A hub name or folder to take the tokenizer from. Default: MODEL."
     )
@@ -43,8 +52,22 @@ class Settings(BaseSettings):
     default_chat_template_kwargs: JsonObject = Field(
         {}, description="Variables for the chat template, as JSON. A request's own beat them."
     )
-    generation_config: Literal["auto", "none"] = Field(
-        "auto", description="Whether generation_config.json gives the sampling defaults."
+    generation_config: str = Field(
+        "auto",
+        min_length=1,
+        description="The sampling defaults: auto (the model's), none, or a folder that has them.",
+    )
+    override_generation_config: JsonObject = Field(
+        {}, description="Sampling defaults that beat generation_config.json's, as JSON."
+    )
+    seed: int | None = Field(
+        None, description="Makes the seeds that unseeded requests get the same in every run."
+    )
+    return_tokens_as_token_ids: bool = Field(
+        False, description="Spell tokens in logprobs as token_id:N, unless a request says not to."
+    )
+    enable_force_include_usage: bool = Field(
+        False, description="Put usage into every stream, whatever its stream_options."
     )
     logprobs_mode: LogprobsMode = Field(
         "raw_logprobs",
@@ -145,11 +168,13 @@ class Settings(BaseSettings):
         "auto", description="dummy makes seeded random weights and reads no checkpoint."
     )
 
-    max_model_len: int | None = Field(
-        None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."
+    max_model_len: TokensOrAuto = Field(
+        None,
+        description="The most tokens in a prompt and its output; auto is what the pool holds. "
+        "Default: the model's.",
     )
     max_num_seqs: int = Field(256, ge=1, le=4096, description="The most requests that run at once.")
-    max_num_batched_tokens: int | None = Field(
+    max_num_batched_tokens: Tokens = Field(
         None, ge=1, le=131072, description="Tokens a step. Default: 8192 on CUDA, 512 on the CPU."
     )
     max_waiting: int = Field(
@@ -251,6 +276,13 @@ class Settings(BaseSettings):
             raise ValueError("give names such as llm.example.com or *.example.com, with no scheme")
         return hosts
 
+    @field_validator("max_model_len")
+    @classmethod
+    def _check_length(cls, tokens: int | None) -> int | None:
+        if tokens is not None and tokens < 2 and tokens != FIT_POOL:
+            raise ValueError("give 2 or more, such as 4096 or 32k, or auto")
+        return tokens
+
     @field_validator("allowed_origins")
     @classmethod
     def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
@@ -317,7 +349,12 @@ class Settings(BaseSettings):
 
     @property
     def model_name(self) -> str:
-        return self.served_model_name or self.model
+        return self.model_names[0]
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        names = dict.fromkeys(filter(None, one_or_several(self.served_model_name)))
+        return tuple(names) or (self.model,)
 
     @property
     def data_folder(self) -> Path:

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its own code when it runs, and no other's."""
 
+import logging
 from typing import Annotated
 
 import typer
@@ -7,14 +8,17 @@ import typer
 from sluice.services.cli.clients.admin import admin_commands
 from sluice.services.cli.clients.options import DEFAULT_URL, ApiKey, ModelOption, Url
 from sluice.services.cli.flags import read_settings, variable_of, with_settings
+from sluice.services.cli.process_setup import configure_logging
 from sluice.services.cli.tools.keys import key_commands
 from sluice.shared.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # Something that the supervisor hands to its child.
 INHERITED = typer.Option(None, hidden=True)
 # The variables that are no field of Settings, less their prefix.
 OTHER_VARIABLES = ["env_file", "stage", "url", "timeout", "system_prompt", "quick", "max_tokens"]
-OTHER_VARIABLES += ["seed", "scale", "warm_up", "wait", "json"]
+OTHER_VARIABLES += ["scale", "warm_up", "wait", "json"]
 
 
 def build_app() -> typer.Typer:
@@ -50,6 +54,14 @@ def _refuse_opening_by_accident(settings: Settings) -> None:
     check_keys_not_left_behind(settings)
 
 
+def _without_seed(settings: Settings) -> Settings:
+    """Drop --seed, from which several gateways would draw the same samples."""
+    if settings.seed is not None:
+        configure_logging("supervisor", settings.log_format)
+        log.warning("--seed has no effect where gateways may be several: send `seed` in requests.")
+    return settings.model_copy(update={"seed": None})
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
@@ -71,6 +83,8 @@ def serve(settings: Settings) -> None:
     from sluice.services.cli.serve.supervisor import serve_mesh
 
     _refuse_opening_by_accident(settings)
+    if settings.api_server_count > 1:
+        settings = _without_seed(settings)
     raise typer.Exit(serve_mesh(settings))
 
 
@@ -83,6 +97,7 @@ def gateway(
     """Run the HTTP gateway alone. Needs --redis-url."""
     if listen_fd is None:  # else its supervisor has looked
         _refuse_opening_by_accident(settings)
+        settings = _without_seed(settings)
     if listen_fd is None and settings.api_server_count > 1:
         from sluice.services.cli.serve.supervisor import serve_gateways
 

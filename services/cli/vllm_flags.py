@@ -52,7 +52,6 @@ NEUTRAL = {
     "--max-logprobs": ([str(count) for count in range(21)], "A request may ask for up to 20."),
     "--runner": (["auto", "generate"], "Sluice only generates."),
     "--task": (["auto", "generate"], "Sluice only generates."),
-    "--seed": (["0"], "Give each request its own `seed`."),
 }
 
 # The first entry with a word that is in the flag gives the advice.

@@ -24,7 +24,8 @@ def identify_checkpoint(settings: Settings) -> CheckpointId:
     hub = None if is_folder else f"{settings.model}@{settings.revision or 'main'}"
     folder = find_folder(settings.model, settings.revision)
     digest = None if settings.load_format == "dummy" else checkpoint_digest(folder)
-    return CheckpointId(settings.model, hub, digest, settings.served_model_name)
+    name = settings.served_model_name and settings.model_name
+    return CheckpointId(settings.model, hub, digest, name)
 
 
 def checkpoint_digest(folder: Path) -> str | None:

@@ -12,12 +12,17 @@ from sluice.shared.model.families.family import SWITCHES, Family
 from sluice.shared.model.families.fields import RawConfig
 from sluice.shared.model.families.registry import FAMILIES
 from sluice.shared.model.folder import read_json, refuse_adapter
+from sluice.shared.model.overrides import NO_OVERRIDES, ROPE_KEYS, Overrides, read_config_json
 from sluice.shared.model.quantization import UnsupportedError, read_quantization
+from sluice.shared.setting_types import FIT_POOL
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 RopeType = Literal["default", "linear", "llama3", "yarn"]
+# Keys that mean something for every family, though a config may lack them.
+COMMON_KEYS = {"architectures", "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
+COMMON_KEYS |= {"head_dim", "num_key_value_heads", *ROPE_KEYS}
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -131,15 +136,16 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         if requested is not None and requested > longest:
             raise SluiceError(
                 f"--max-model-len {requested} is more than the model's context of {longest} tokens."
+                " Lower it, or stretch the model's rope with --hf-overrides."
             )
-        return requested or longest
+        return requested if requested and requested != FIT_POOL else longest
 
 
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> ModelConfig:
     """Read and check a folder's config.json. Refuse a model that would not be served right."""
     refuse_adapter(folder)
-    path = folder / "config.json"
-    written = read_json(path)
+    path = f"{folder / 'config.json'}{' with --hf-overrides' if overrides else ''}"
+    written = read_config_json(folder, overrides)
     family = FAMILIES.get(str(written.get("model_type")))
     if family is None:
         raise SluiceError(
@@ -155,7 +161,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     try:
         family_fields = family.read_fields(raw)
         _check_features(raw, family, "latent" in family_fields)
-        read_quantization(folder)
+        read_quantization(folder, overrides)
         raw["rope"] = _rope_fields(raw, written)
         _check_purpose_and_rope(path, raw)
         fields = raw | _derived_fields(raw, family) | family_fields
@@ -173,7 +179,28 @@ def read_model_config(folder: Path) -> ModelConfig:
     return config
 
 
-def _check_purpose_and_rope(path: Path, raw: RawConfig) -> None:
+def check_overrides(folder: Path, overrides: Overrides) -> None:
+    """Refuse an override that asks for something, under a key that is not read: often a typo."""
+    config = read_model_config(folder, overrides)
+    known = {
+        *read_json(folder / "config.json"),
+        *FAMILIES[config.model_type].defaults,
+        *COMMON_KEYS,
+    }
+    for key in overrides.keys() - known:
+        others = {name: value for name, value in overrides.items() if name != key}
+        try:
+            is_read = read_model_config(folder, others) != config
+        except SluiceError:
+            is_read = True
+        if overrides[key] and not is_read:
+            raise SluiceError(
+                f"--hf-overrides sets {key}, which Sluice does not read for {config.model_type}. "
+                "Check its spelling, or leave it out."
+            )
+
+
+def _check_purpose_and_rope(path: str, raw: RawConfig) -> None:
     for name in map(str, raw.get("architectures", [])):
         if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
             raise SluiceError(f"{path} is for {name}. Sluice serves models that generate text.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sluice.shared.model.folder import read_json
+from sluice.shared.model.overrides import NO_OVERRIDES, Overrides, read_config_json
 
 BLOCK = 128  # the side of the squares of a weight that share a scale, in checkpoints that have them
 SPARED_KEYS = ["ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules"]
@@ -31,12 +32,12 @@ class Quantization:
         return _matches(module, self.spared) or not _matches(module, self.targets)
 
 
-def read_quantization(folder: Path) -> Quantization | None:
+def read_quantization(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Quantization | None:
     """Read which layers a checkpoint has in FP8, once `read_model_config` has accepted it.
 
     ModelOpt may keep that in a file of its own.
     """
-    config = read_json(folder / "config.json")
+    config = read_config_json(folder, overrides)
     described = config.get("quantization_config") or config.get("compression_config")
     return parse_quantization(
         described or read_json(folder / "hf_quant_config.json", optional=True).get("quantization")

@@ -23,7 +23,8 @@ def with_local_model(settings: Settings, *, weights: bool) -> Settings:
     tokenizer = None
     if settings.tokenizer and settings.tokenizer != model:
         tokenizer = str(_fetch(settings.tokenizer, None, weights=False))
-    local = {"model": str(folder), "tokenizer": tokenizer, "served_model_name": settings.model_name}
+    names = settings.served_model_name or settings.model
+    local = {"model": str(folder), "tokenizer": tokenizer, "served_model_name": names}
     return settings.model_copy(update=local)
 
 

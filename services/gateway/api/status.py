@@ -29,7 +29,7 @@ class ModelCard(Struct):
 
 
 class ModelList(Struct):
-    """The served models, of which there is one."""
+    """The served model, under each of its names."""
 
     object: Literal["list"]
     data: list[ModelCard]
@@ -76,14 +76,14 @@ class StatusRoutes:
 
     async def models(self, request: Request) -> Response:
         """List the served model."""
-        return json_reply(ModelList("list", [self._model_card()]))
+        return json_reply(ModelList("list", list(map(self._model_card, self._model.names))))
 
     async def model(self, request: Request) -> Response:
         """Describe the served model."""
         if not (name := request.path_params["name"]):  # /v1/models/
             return await self.models(request)
         self._model.check_name(name)
-        return json_reply(self._model_card())
+        return json_reply(self._model_card(name))
 
     async def live(self, request: Request) -> Response:
         """200 while this process answers."""
@@ -116,6 +116,6 @@ class StatusRoutes:
         """Prometheus metrics."""
         return Response(await self._metrics.text(), media_type=PROMETHEUS_TEXT)
 
-    def _model_card(self) -> ModelCard:
+    def _model_card(self, name: str) -> ModelCard:
         length = self._submitter.max_model_len
-        return ModelCard(self._model.name, "model", self._started, "sluice", length)
+        return ModelCard(name, "model", self._started, "sluice", length)

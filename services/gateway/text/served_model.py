@@ -6,7 +6,7 @@ import msgspec
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
-from sluice.services.gateway.inputs.openai_bodies import Body, ChatBody
+from sluice.services.gateway.inputs.openai_bodies import Body, Conversation
 from sluice.services.gateway.inputs.sampling import (
     Defaults,
     SamplingRules,
@@ -18,7 +18,7 @@ from sluice.services.gateway.text.chat_format import ChatFormat
 from sluice.services.gateway.text.grammar.cache import GrammarCache
 from sluice.services.gateway.text.threads import TextThreads
 from sluice.services.gateway.text.tokenizer import MAX_WORD_BYTES, Tokenizer
-from sluice.shared.model.config import read_model_config
+from sluice.shared.model.config import check_overrides, read_model_config
 from sluice.shared.model.folder import find_folder, read_eos_ids
 from sluice.shared.settings import Settings
 
@@ -35,8 +35,9 @@ class ServedModel:
 
     def __init__(self, settings: Settings) -> None:
         folder = find_folder(settings.model, settings.revision)
-        config = read_model_config(folder)
-        self.name = settings.model_name
+        config = read_model_config(folder, settings.hf_overrides)
+        check_overrides(folder, settings.hf_overrides)
+        self.name, self.names = settings.model_name, settings.model_names
         self.context_length = config.context_length(settings.max_model_len)
         self.vocab_size = config.vocab_size
         self.fingerprint = config.fingerprint
@@ -54,9 +55,10 @@ class ServedModel:
         self.sampling = SamplingRules(config.vocab_size, eos_ids, defaults, settings.logprobs_mode)
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self.names:
+            known = ", ".join(map(repr, self.names))
             raise ApiError(
-                f"The model {name!r} does not exist. This server has {self.name!r}.",
+                f"The model {name!r} does not exist. This server has {known}.",
                 "model",
                 status=404,
                 code="model_not_found",
@@ -81,7 +83,7 @@ class ServedModel:
             return await self.threads.run(caller, size, prepare)
         return prepare()
 
-    async def chat_prompt(self, body: ChatBody, caller: str) -> tuple[str, list[int]]:
+    async def chat_prompt(self, body: Conversation, caller: str) -> tuple[str, list[int]]:
         """Render and tokenize a chat in a thread. Return its text and its token ids."""
 
         def prepare() -> tuple[str, list[int]]:
@@ -166,7 +168,7 @@ class ServedModel:
         return prompt
 
 
-def size_of_chat(body: ChatBody) -> int:
+def size_of_chat(body: Conversation) -> int:
     """What a chat costs to render and tokenize, in characters."""
     given = [body.messages, body.tools, body.documents, body.chat_template_kwargs]
     return len(msgspec.msgpack.encode(given)) + MESSAGE_CHARACTERS * len(body.messages)

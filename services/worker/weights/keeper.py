@@ -29,6 +29,7 @@ from sluice.services.worker.weights.update_checks import ServedTokenizer, requir
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.folder import find_folder
+from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
 from sluice.shared.protocol.control import Prepared, Weights
 from sluice.shared.protocol.messages import StageWeights, WeightsStaged
 
@@ -48,9 +49,16 @@ class StagingTask:
 class WeightKeeper:
     """Loads the committed weights, stages updates, and keeps copies for sleeps."""
 
-    def __init__(self, folder: Path, config: ModelConfig, meta_params: Parameters) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: ModelConfig,
+        meta_params: Parameters,
+        overrides: Overrides = NO_OVERRIDES,
+    ) -> None:
         self.digest = ""  # of the committed weights, wherever they are
         self._config = config
+        self._overrides = overrides  # they hold for every update's config.json too
         self._meta_params = meta_params
         self._host, self._disk = HostCopy(meta_params), DiskCopies(folder, meta_params)
         self._sleep_level = 0  # 0 while the device has the weights
@@ -172,18 +180,20 @@ class WeightKeeper:
         folder = self._find(name)
         if self._tokenizer:
             self._tokenizer.check(folder)
-        return open_checkpoint(folder, self._meta_params)
+        return open_checkpoint(folder, self._meta_params, self._overrides)
 
     def _find(self, name: str) -> Path:
         folder = find_folder(name, weights=True)
-        require_same_config(folder, self._config)
+        require_same_config(folder, self._config, self._overrides)
         return folder
 
     def _readers(self, weights: Weights | None) -> Iterator[Callable[[], TensorReader]]:
         """Yield ways to open the committed weights: the private copy, then their checkpoint."""
         yield lambda: self._disk.reader(weights.digest if weights else self.digest)
         if weights:  # for a replica that joins after the update
-            yield lambda: checkpoint_reader(self._find(weights.source), self._meta_params)
+            yield lambda: checkpoint_reader(
+                self._find(weights.source), self._meta_params, self._overrides
+            )
 
     def _host_has(self, digest: str) -> bool:
         return self._host.digest == digest

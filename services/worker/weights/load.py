@@ -35,6 +35,7 @@ from sluice.services.worker.weights.parameters import (
 from sluice.services.worker.weights.renames import is_served, rename_tensors
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
+from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,11 @@ TensorReader = Callable[[str], np.ndarray]  # by a parameter's name. A tied tens
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
 
-def checkpoint_reader(folder: Path, params: Parameters) -> TensorReader:
+def checkpoint_reader(
+    folder: Path, params: Parameters, overrides: Overrides = NO_OVERRIDES
+) -> TensorReader:
     """Return a reader of a checkpoint, in which a head that equals the embedding is tied to it."""
-    stored = open_checkpoint(folder, params)
+    stored = open_checkpoint(folder, params, overrides)
     repeats = repeated_tensors(params, stored)
     return lambda name: NO_VALUES if name in repeats else stored(name)
 
@@ -55,10 +58,12 @@ def repeated_tensors(params: Parameters, reader: TensorReader) -> list[str]:
     return [name for name, other in params.ties.items() if same_bytes(reader(name), reader(other))]
 
 
-def open_checkpoint(folder: Path, params: Parameters) -> TensorReader:
+def open_checkpoint(
+    folder: Path, params: Parameters, overrides: Overrides = NO_OVERRIDES
+) -> TensorReader:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
     tensors = rename_tensors(read_checkpoint(folder, is_served), folder)
-    if read_model_config(folder).tie_word_embeddings:
+    if read_model_config(folder, overrides).tie_word_embeddings:
         _complete_tie(tensors, params)
     tensors = with_kv_scales(with_uniform_scales(tensors, params, folder), params, folder)
     scales = take_widening_scales(tensors, params, folder)

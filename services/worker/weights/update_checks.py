@@ -15,6 +15,7 @@ from sluice.shared.model.folder import (
     read_eos_ids,
     read_tokenizer,
 )
+from sluice.shared.model.overrides import Overrides
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ FREE_KEYS = ("dtype", "tie_word_embeddings")  # they say only how the weights ar
 ONLY_WEIGHTS = "An update can change the weights alone."
 
 
-def require_same_config(folder: Path, served: ModelConfig) -> None:
-    theirs, ours = map(msgspec.structs.asdict, (read_model_config(folder), served))
+def require_same_config(folder: Path, served: ModelConfig, overrides: Overrides) -> None:
+    theirs, ours = map(msgspec.structs.asdict, (read_model_config(folder, overrides), served))
     for key, value in ours.items():
         if key not in FREE_KEYS and theirs[key] != value:
             raise SluiceError(
