@@ -133,6 +133,12 @@ class Settings(BaseSettings):
     file_quota: float = Field(
         16, ge=0, le=2**30, description="GiB that each key may keep in /v1/files."
     )
+    response_quota: float = Field(
+        1, ge=0, le=2**30, description="GiB of each key's newest responses to store. 0 stores none."
+    )
+    response_retention_days: float = Field(
+        30, gt=0, le=36500, description="Days for which a stored response is kept."
+    )
     allowed_weight_sources: str | None = Field(
         None, description="Folders and hub names (ORG/*) that updates may load. Default: any."
     )
