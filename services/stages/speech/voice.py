@@ -1,6 +1,5 @@
 """One loaded Piper voice: text in, 24 kHz samples out."""
 
-import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ import soxr
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from sluice.services.stages.speech.noise import with_fixed_noise
+from sluice.services.stages.speech.spoken_text import spoken_text
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import read_json
 from sluice.shared.pipeline import SAMPLE_RATE
@@ -21,14 +21,6 @@ PHONEME_TYPES = ("espeak", "text")
 MAX_PHONEMES = 400
 SAFE_PHONEMES = 600  # not far past this, espeak drops the rest of a clause without a sign
 PEAK = 0.9 * 32767
-UNSPOKEN = re.compile(
-    r"""[\x00-\x1f\x7f]                 # espeak reads some of these as commands
-    | \[(?=\[) | \](?=\])               # Piper reads [[...]] as phonemes
-    | ^\s*(?:\#+|[-*>])(?=\s)           # Markdown: headings, bullets and quotes,
-    | `+ | (?<!\S)\*+(?=[^\s*]) | (?<=[^\s*])\*+(?!\w)   # code and emphasis
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
 
 
 class Voice:
@@ -57,7 +49,7 @@ class Voice:
     def passes(self, text: str, speed: float) -> list[list[int]]:
         """The phoneme ids of each pass of the model that the text takes."""
         piper, passes = self._piper, []
-        for sentence in self._sentences(UNSPOKEN.sub(" ", text).split()):
+        for sentence in self._sentences(spoken_text(text, piper.config.espeak_voice).split()):
             for phonemes in _runs(sentence, int(MAX_PHONEMES * min(speed, 1))):
                 known = [phoneme for phoneme in phonemes if phoneme in piper.config.phoneme_id_map]
                 if any(phoneme.isalpha() for phoneme in known):
