@@ -17,7 +17,7 @@ from sluice.services.gateway.console.page import FILES as CONSOLE_FILES
 from sluice.services.gateway.http.budgets import PROTECTED
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.hosts import AllowedHosts, is_loopback, parse_address
-from sluice.services.gateway.http.openapi import Handler
+from sluice.services.gateway.http.openapi import DOCS_FILES, Handler
 from sluice.services.gateway.tenants.callers import ADMIN_KEY, NO_KEY
 from sluice.services.gateway.tenants.keyring import Keyring
 from sluice.services.gateway.tenants.tenants import Tenants
@@ -32,6 +32,7 @@ OPEN_PATHS = {
     *CONSOLE_FILES,
     "/console/",  # which redirects
     "/docs",
+    *DOCS_FILES,
     "/openapi.json",
 }
 STORAGE_PATHS = ("/v1/files", "/v1/batches")
@@ -54,7 +55,7 @@ class AdminGuard:
         @functools.wraps(handler)
         async def guarded(request: Request) -> Response:
             peer = request.client.host if request.client else None
-            await self._keyring.learn_of(_token(request.headers))
+            await self._keyring.learn_of(_token(request.headers, self._keyring))
             # In a thread, as finding this machine's name may ask a name server.
             if refusal := await asyncio.to_thread(self.refusal, request.headers, peer):
                 return _response(refusal)
@@ -70,7 +71,7 @@ class AdminGuard:
             return _forbidden(
                 "Admin routes take no calls from the pages of an origin not in --allowed-hosts."
             )
-        caller = self._keyring.find(_token(headers))
+        caller = self._keyring.find(_token(headers, self._keyring))
         if caller and caller.id == ADMIN_KEY:
             return None
         address = parse_address(peer or "")
@@ -105,18 +106,20 @@ class KeyGuard:
         self._keyring = tenants.keyring
         self._exempt = {*OPEN_PATHS, *admin_paths}
         self._hosts = AllowedHosts(settings)
+        self._origins = settings.allowed_origins
         self._is_public = not is_loopback(bound_to)
         self._has_admin_key = bool(settings.admin_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], Headers(scope=scope)
+        token = _token(headers, self._keyring)
         if path in self._exempt or path.startswith("/admin/"):
-            is_keyless = not self._keyring.is_needed and not self._keyring.find(_token(headers))
+            is_keyless = not self._keyring.is_needed and not self._keyring.find(token)
             if is_keyless and (refusal := await self._keyless_refusal(scope, headers)):
                 return await _response(refusal)(scope, receive, send)
             return await self._app(scope, receive, send)
         try:
-            if (caller := await self._keyring.identify(_token(headers))) is None:
+            if (caller := await self._keyring.identify(token)) is None:
                 raise _unauthorized("API key")
             if caller.id == NO_KEY and (refusal := await self._keyless_refusal(scope, headers)):
                 raise refusal
@@ -130,8 +133,9 @@ class KeyGuard:
 
     async def _keyless_refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
         """Keep web pages from a loopback server, and strangers from a public server's files."""
+        is_storage = scope["path"].startswith(STORAGE_PATHS)
         if self._is_public:
-            if not scope["path"].startswith(STORAGE_PATHS):
+            if not is_storage:
                 return None
             if self._has_admin_key:
                 return _unauthorized("key that files and batches need on a public address")
@@ -141,22 +145,29 @@ class KeyGuard:
                     "--api-key, or run `sluice keys create`."
                 )
         host = headers.get("host", "localhost")  # a browser always sends one
-        if self._hosts.is_foreign_origin(headers.get("origin"), host):
-            return _foreign("Origin")
+        origin = headers.get("origin")
+        is_allowed = origin in self._origins or ("*" in self._origins and not is_storage)
+        if not is_allowed and self._hosts.is_foreign_origin(origin, host):
+            return _foreign("Origin", " To let that site's pages in, name it in --allowed-origins.")
         if self._hosts.is_listed(host) or await asyncio.to_thread(self._hosts.allows, host):
             return None
         return _foreign("Host")
 
 
-def _token(headers: Headers) -> bytes:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""  # its own bytes
+def _token(headers: Headers, keyring: Keyring) -> bytes:
+    """The bytes of a request's key. Anthropic's clients may send two, of which one is stale."""
+    scheme, _, text = headers.get("authorization", "").partition(" ")
+    bearer = text.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    other = headers.get("x-api-key", "").strip().encode("latin-1")
+    if bearer and other and not keyring.find(bearer) and keyring.find(other):
+        return other
+    return bearer or other
 
 
-def _foreign(header: str) -> ApiError:
+def _foreign(header: str, advice: str = "") -> ApiError:
     return _forbidden(
         f"A call with no key is refused if its {header} header names another site, as a web page "
-        "may have sent it. To call the server by that name, add it to --allowed-hosts."
+        f"may have sent it. To call the server by that name, add it to --allowed-hosts.{advice}"
     )
 
 

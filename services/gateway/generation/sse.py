@@ -16,6 +16,7 @@ from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.http.lazy_json import next_write
+from sluice.services.gateway.http.streams import Silence, on_one_line
 
 
 class Sweeper:
@@ -49,11 +50,16 @@ class EventStream:
         self._reply = reply
         self._send = send
         self._sweeper = sweeper
+        self._silence = Silence(output.changed.set)
         # What a sweep has left to the task.
         self._unfinished_send: Awaitable[None] | None = None
         self._error: Exception | None = None
 
     async def run(self) -> None:
+        with self._silence.timed():
+            await self._write_all()
+
+    async def _write_all(self) -> None:
         output, reply = self._output, self._reply
         while True:
             output.changed.clear()
@@ -64,7 +70,7 @@ class EventStream:
             if not more:
                 events += await reply.closing_events(output.error)
             # `send` waits while the socket is full. Tokens then gather, and leave as one event.
-            if events:
+            if events := self._silence.or_comment(on_one_line(events)):
                 await self._send({"type": "http.response.body", "body": events, "more_body": more})
             if not more:
                 return
@@ -78,6 +84,8 @@ class EventStream:
             if not more:
                 output.written(self._reply.kept_bytes)
                 return events
+            events = on_one_line(events)
+            self._silence.ticks = 0
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
         return b""
 
@@ -108,6 +116,9 @@ class EventStream:
 
     def send_now(self, events: bytes) -> None:
         """Run `send` up to its first wait. It has none unless the socket is full."""
+        self._silence.ticks = 0
+        if not events.isascii():
+            events = on_one_line(events)
         try:
             message = {"type": "http.response.body", "body": events, "more_body": True}
             steps = self._send(message).__await__()

@@ -3,6 +3,8 @@
 import asyncio
 import codecs
 import re
+import zlib
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,10 +16,12 @@ from sluice.services.gateway.http.budgets import CLAIM, PROTECTED, Claim
 from sluice.services.gateway.http.errors import ApiError, client_left
 from sluice.services.gateway.http.limits import (
     MAX_BODY_BYTES,
+    MAX_GZIP_MEMBERS,
     MAX_NAME_LENGTH,
     MAX_NESTING,
     MAX_REQUEST_BYTES,
 )
+from sluice.services.gateway.http.streams import EARLY_START
 
 INLINE_BODY_BYTES = 2**17  # a larger body is checked in a thread, to keep streams moving
 INT64 = range(-(2**63), 2**63)
@@ -44,11 +48,34 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
     """Receive a request's body, and decode it as `kind`."""
     if len(request.headers.get("x-request-id", "")) > MAX_NAME_LENGTH:
         raise ApiError(f"X-Request-Id has more than {MAX_NAME_LENGTH} characters.", "X-Request-Id")
+    is_compressed = check_encoding(request, ("gzip", "x-gzip"))
     data, scope = await _receive(request), request.scope
+    if is_compressed:
+        is_long = len(data) > INLINE_BODY_BYTES
+        data = await asyncio.to_thread(_inflated, data) if is_long else _inflated(data)
     if claim := scope.get(CLAIM):
         scope[PROTECTED] = True
     header_bytes = sum(len(name + value) for name, value in scope["headers"])
-    return await decode_body(data, kind, claim, header_bytes)
+    body = await decode_body(data, kind, claim, header_bytes)
+    if getattr(body, "stream", False):
+        scope[EARLY_START].expect_stream()
+    return body
+
+
+def check_encoding(request: Request, readable: Collection[str] = ()) -> bool:
+    """Tell whether a body has one of the `readable` encodings. Raise a 415 for any other."""
+    names = [
+        name
+        for header, value in request.scope["headers"]
+        if header in (b"content-encoding", b"transfer-encoding")
+        for name in value.decode("latin-1").lower().replace(",", " ").split()
+        if name not in ("identity", "chunked")
+    ]
+    if names and (encoding := ", ".join(names)) not in readable:
+        advice = "Send it uncompressed, or as gzip." if readable else "Send it uncompressed."
+        problem = f"This route cannot read a body encoded as {encoding[:64]}. {advice}"
+        raise ApiError(problem, "Content-Encoding", status=415, code="unsupported_encoding")
+    return bool(names)
 
 
 async def decode_body(
@@ -56,7 +83,7 @@ async def decode_body(
 ) -> BodyT:
     """Claim the memory that a body takes, and parse it. An admin's call has no claim."""
     _check_size(len(data))
-    if (size := _parsed_size(data)) > MAX_REQUEST_BYTES:
+    if (size := parsed_size(data)) > MAX_REQUEST_BYTES:
         message = (
             f"The body holds too many values: parsed, it could take {size} bytes, "
             f"and the most is {MAX_REQUEST_BYTES}."
@@ -88,7 +115,24 @@ async def _receive(request: Request) -> bytes:
     return bytes(data)
 
 
-def _parsed_size(data: bytes) -> int:
+def _inflated(data: bytes) -> bytes:
+    """Decompress gzip, and stop as soon as it passes the limit on a body."""
+    body = b""
+    for _ in range(MAX_GZIP_MEMBERS):
+        member = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
+        try:
+            body += member.decompress(data, MAX_BODY_BYTES + 1 - len(body))
+        except zlib.error as error:
+            raise ApiError(f"The body is not valid gzip: {error}") from error
+        _check_size(len(body))
+        if data and not member.eof:
+            raise ApiError("The body is not valid gzip: it is cut short.")
+        if not (data := member.unused_data):
+            return body
+    raise ApiError(f"The body's gzip has more than {MAX_GZIP_MEMBERS} members.")
+
+
+def parsed_size(data: bytes) -> int:
     """An upper bound on a body's memory once parsed. A mark inside a string counts too."""
     marks = data.translate(None, NOT_MARKS)
     return len(data) * PARSED_BYTE + sum(marks.count(m) * size for m, size in PARSED_MARKS.items())

@@ -22,7 +22,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.budgets import PROTECTED, caller_of
-from sluice.services.gateway.http.errors import RETRY_AFTER_SECONDS, ApiError
+from sluice.services.gateway.http.errors import ANTHROPIC_PATH, RETRY_AFTER_SECONDS, ApiError
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +123,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         self.active_at = time.monotonic()
         self.buffered = 0
+        self.url = b""
         self._pool = pool
         self._phase: Phase = "idle"
         self._seconds_left: float = limits.IDLE_SECONDS  # for the client to end this phase
@@ -343,10 +344,11 @@ class Connection(HttpToolsProtocol):
         if self.transport.is_closing():
             return self._abort()
         if not (self._phase == "body" and self.cycle.response_started):
-            self.transport.write(_response(error))
+            self.transport.write(_response(error, self.url.decode("latin-1")))
         self._stop()
-        with contextlib.suppress(OSError):  # the client may have gone
-            self.transport.write_eof()
+        if self.transport.can_write_eof():  # not with TLS
+            with contextlib.suppress(OSError):  # the client may have gone
+                self.transport.write_eof()
         self.flow.is_held = False
         self.flow.resume_reading()
 
@@ -373,8 +375,8 @@ def _too_large(problem: str) -> ApiError:
     return ApiError(problem, status=431, code="headers_too_large")
 
 
-def _response(error: ApiError) -> bytes:
-    body = error.json()
+def _response(error: ApiError, url: str) -> bytes:
+    body = error.anthropic_json() if ANTHROPIC_PATH.search(url) else error.json()
     lines = [
         f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}",
         "content-type: application/json",

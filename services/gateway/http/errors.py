@@ -1,9 +1,23 @@
-"""The error that a client sees, in OpenAI's shape."""
+"""The error that a client sees: in OpenAI's shape, or on the Messages routes in Anthropic's."""
+
+import re
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 RETRY_AFTER_SECONDS = 1
+STREAM_IS_OPEN = "sluice.stream_is_open"  # in the scope of a stream that began before acceptance
+ANTHROPIC_PATH = re.compile(r"/v1/messages\b")  # a refused connection's still has the root path
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class ErrorDetails(msgspec.Struct):
@@ -16,9 +30,13 @@ class ErrorDetails(msgspec.Struct):
 
 
 class ErrorReply(msgspec.Struct):
-    """The body of every error."""
+    """The body of an error."""
 
     error: ErrorDetails
+
+
+class AnthropicErrorReply(ErrorReply, tag="error"):
+    """The body of an error on the Messages routes."""
 
 
 class ApiError(Exception):
@@ -43,9 +61,32 @@ class ApiError(Exception):
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return msgspec.json.encode(ErrorReply(ErrorDetails(str(self), kind, self.param, self.code)))
 
+    def anthropic_json(self) -> bytes:
+        other = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = ANTHROPIC_TYPES.get(self.status, other)
+        details = ErrorDetails(str(self), kind, self.param, self.code)
+        return msgspec.json.encode(AnthropicErrorReply(details))
+
     def response(self) -> Response:
-        headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if self.status in (429, 503) else None
-        return Response(self.json(), self.status, headers, media_type="application/json")
+        return ErrorResponse(self.copy())
+
+
+class ErrorResponse(Response):
+    """Sends an error in the shape of the request's API, as an event if its stream is open."""
+
+    def __init__(self, error: ApiError) -> None:
+        headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if error.status in (429, 503) else None
+        super().__init__(error.json(), error.status, headers, media_type="application/json")
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        framing = b"data: %b\n\ndata: [DONE]\n\n"
+        if ANTHROPIC_PATH.match(scope["path"]):
+            self.body, framing = self._error.anthropic_json(), b"event: error\ndata: %b\n\n"
+            self.headers["content-length"] = str(len(self.body))
+        if STREAM_IS_OPEN in scope:
+            self.body = framing % self.body
+        await super().__call__(scope, receive, send)
 
 
 def reply_too_large(problem: str, field: str | None) -> ApiError:

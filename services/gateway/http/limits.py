@@ -1,6 +1,7 @@
 """What a request, a connection and all of them together may hold. docs/api.md states each."""
 
 MAX_BODY_BYTES = 8 * 2**20
+MAX_GZIP_MEMBERS = 16
 MAX_NESTING = 64
 MAX_PROMPTS = 2048
 MAX_N = 1024
@@ -42,6 +43,7 @@ IDLE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so
 HEADER_SECONDS = 20
 BODY_SECONDS = 30  # how far a body may fall behind MIN_BODY_RATE
 MIN_BODY_RATE = 1024  # bytes a second
+SILENCE_SECONDS = 15  # of a stream, until it gets a comment line
 SEND_SECONDS = 60  # for which a client may take nothing of a whole reply
 
 # All the connections of a gateway.

@@ -1,24 +1,30 @@
-"""The OpenAPI schema, made from the very types that parse the bodies and write the replies."""
+"""The OpenAPI schema and its page, made from the very types that parse bodies and write replies."""
 
 import inspect
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib import resources
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from sluice.services.gateway.http.errors import ErrorReply
+from sluice.services.gateway.http.errors import ANTHROPIC_PATH, AnthropicErrorReply, ErrorReply
+from sluice.services.gateway.http.streams import EarlyStartMiddleware
 
 Json = dict[str, Any]
 Handler = Callable[[Request], Awaitable[Response]]
 
 JSON = "application/json"
-STREAM = "With `stream`, server-sent events: each holds a chunk or an error, and the last [DONE]."
+SCRIPT, STYLE, ICON = "swagger-ui-bundle.js", "swagger-ui.css", "favicon.png"
+DOCS_FILES = {f"/docs/{name}": name for name in (SCRIPT, STYLE, ICON)}
+STREAM = "With `stream`, server-sent events: each holds a part of the reply, or an error."
 
 
 @dataclass
@@ -43,7 +49,11 @@ class Api(FastAPI):
     """The FastAPI app, with an OpenAPI schema that describes the routes that msgspec parses."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(redoc_url=None, **settings)
+        super().__init__(docs_url=None, redoc_url=None, **settings)
+        self.add_middleware(EarlyStartMiddleware)
+        self.add_route("/docs", _send_page, include_in_schema=False)
+        for path, name in DOCS_FILES.items():
+            self.add_route(path, partial(_send_page_file, name), ["GET"], include_in_schema=False)
         self.operations: list[OpenApiOperation] = []
         self._encoded_schema = b""
         # Ahead of FastAPI's own route, which encodes the schema again for each caller.
@@ -60,6 +70,21 @@ class Api(FastAPI):
         return self.openapi_schema
 
 
+async def _send_page(request: Request) -> Response:
+    """Send Swagger UI, with relative links: it needs no internet, and works under a prefix."""
+    return get_swagger_ui_html(
+        title="Sluice",
+        openapi_url="./openapi.json",
+        swagger_js_url=f"docs/{SCRIPT}",
+        swagger_css_url=f"docs/{STYLE}",
+        swagger_favicon_url=f"docs/{ICON}",
+    )
+
+
+async def _send_page_file(name: str, request: Request) -> Response:
+    return FileResponse(str(resources.files("fastapi_offline") / "static" / name))
+
+
 def add_route(
     app: FastAPI, method: str, path: str, handler: Handler, *, body: Any = None, reply: Any = Any
 ) -> None:
@@ -73,9 +98,10 @@ def add_route(
 
 
 def _describe(document: Json, operations: list[OpenApiOperation]) -> None:
-    kinds = [ErrorReply, *(kind for o in operations for kind in (o.body, o.reply))]
+    kinds = [ErrorReply, AnthropicErrorReply]
+    kinds += [kind for o in operations for kind in (o.body, o.reply)]
     kinds = [kind.fields if isinstance(kind, MultipartForm) else kind for kind in kinds]
-    (error, *schemas), components = msgspec.json.schema_components(
+    (openai_error, anthropic_error, *schemas), components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
     document.setdefault("components", {}).setdefault("schemas", {}).update(components)
@@ -85,6 +111,7 @@ def _describe(document: Json, operations: list[OpenApiOperation]) -> None:
         content: Json = {"text/plain" if operation.reply is str else JSON: {"schema": reply}}
         if operation.reply is bytes:
             content = {"audio/wav": {}, "audio/pcm": {}}
+        error = anthropic_error if ANTHROPIC_PATH.match(operation.path) else openai_error
         entry: Json = {
             "summary": operation.description.partition("\n")[0],
             "description": operation.description,

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import RequestOutput
 from sluice.services.gateway.generation.reply import event
-from sluice.services.gateway.generation.response import STREAM_HEADERS
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.http.streams import STREAM_HEADERS, Silence, on_one_line
 from sluice.services.gateway.inputs.audio import AudioOptions, name_of, wav_header
 from sluice.services.gateway.speech.client_socket import watched
 from sluice.services.gateway.speech.flow import Flow
@@ -59,7 +59,8 @@ class SpokenChat:
         ):
             await _wait_until_accepted(output, flow)
             if self.stream and not (output.unaccepted or flow.error):
-                return await self._stream(output, flow, send)
+                with Silence(output.changed.set).timed() as silence:
+                    return await self._stream(output, flow, send, silence)
             try:
                 response = Response(await self._whole(output, flow), media_type="application/json")
             except ApiError as error:
@@ -80,18 +81,20 @@ class SpokenChat:
             flow.changed = output.changed
             yield flow
 
-    async def _stream(self, output: RequestOutput, flow: Flow, send: Send) -> None:
+    async def _stream(
+        self, output: RequestOutput, flow: Flow, send: Send, silence: Silence
+    ) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
             output.changed.clear()
-            events = self._pass_text(output, flow)
+            events = on_one_line(self._pass_text(output, flow))
             events += b"".join(map(self.reply.audio_events, flow.take()))
             if over := _is_over(output, flow):
                 error = output.error or flow.error
                 events += event(error.json()) if error else self.reply.closing_events(flow.aborted)
                 events += event(b"[DONE]")
             # While `send` waits for a slow client, no audio is taken, and so the stages stop.
-            if events:
+            if events := silence.or_comment(events):
                 await send({"type": "http.response.body", "body": events, "more_body": not over})
             if over:
                 return

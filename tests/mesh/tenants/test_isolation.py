@@ -10,12 +10,12 @@ from tests.mesh.tenants.support import COMPLETIONS, request_line
 
 # Written out, so that opening a route to strangers, or to keys, takes a change here too.
 PUBLIC = {"/live", "/health", "/health_generate", "/ready", "/metrics", "/docs", "/openapi.json"}
-PUBLIC_PREFIXES = ("/console",)
+PUBLIC_PREFIXES = ("/console", "/docs/")
 FOR_KEYS = {
     *("/v1/completions", "/v1/chat/completions", "/generate", "/inference/v1/generate"),
     *("/tokenize", "/detokenize", "/v1/models", "/v1/loads", "/version"),
 }
-FOR_KEYS_PREFIXES = ("/v1/models/", "/v1/files", "/v1/batches", "/v1/audio/", "/docs/")
+FOR_KEYS_PREFIXES = ("/v1/models/", "/v1/files", "/v1/batches", "/v1/audio/")
 PROMPT = list(range(300, 364))
 CACHED = 48
 

@@ -102,6 +102,18 @@ def test_on_a_public_address_strangers_get_inference_and_no_files(get, call, sta
     assert statuses == [200, status, status, status, 200, 200]
 
 
+@pytest.mark.parametrize(
+    ("origins", "storage"), [(["https://page.example"], 200), (["*"], 403)], ids=str
+)
+def test_an_allowed_origin_gets_inference_files_only_by_name_and_no_admin(get, origins, storage):
+    paths = ["/v1/models", "/v1/files", "/admin/status"]
+    page = {"Origin": "https://page.example"}
+    replies = get(paths, headers=page, allowed_origins=origins)
+    assert [reply.status_code for reply in replies] == [200, storage, 403]
+    rebound = get(paths, headers=page | {"Host": "page.example"}, allowed_origins=origins)
+    assert [reply.status_code for reply in rebound] == [403] * 3
+
+
 @pytest.mark.parametrize("hosts", ["https://llm.example", "a.example b.example"])
 def test_an_allowed_host_that_could_never_match_is_refused(hosts):
     with pytest.raises(ValueError, match="with no scheme"):
