@@ -30,7 +30,6 @@ OPEN_PATHS = {
     "/ready",
     "/metrics",
     *CONSOLE_FILES,
-    "/console/",  # which redirects
     "/docs",
     *DOCS_FILES,
     "/openapi.json",

@@ -7,7 +7,6 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 from types import FrameType
 from typing import cast
 
@@ -27,7 +26,8 @@ from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.budgets import Budgets, connection_limit
 from sluice.services.gateway.http.connections import Connection, Connections
-from sluice.services.gateway.http.raw_send import RawSendMiddleware
+from sluice.services.gateway.http.edge import add_edge
+from sluice.services.gateway.http.tls import protocol_for
 from sluice.services.gateway.routing.drain import GatewayDrain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
@@ -54,12 +54,13 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
 
     `run_id` names the `sluice serve` that this is part of. A new one resets the control state.
     """
-    gateway = Gateway(settings, listener.getsockname()[0], run_id)
     connections = Connections(connection_limit())
+    protocol = protocol_for(settings, connections)
+    gateway = Gateway(settings, listener.getsockname()[0], run_id)
     config = uvicorn.Config(
         gateway.app,
         loop="auto",  # uvloop wherever it is installed
-        http=cast(type[Connection], partial(Connection, connections)),
+        http=cast(type[Connection], protocol),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -111,7 +112,8 @@ class Gateway:
         admin_guard = AdminGuard(settings, bound_to, tenants.keyring)
         admin_paths = add_admin(app, self._operator, settings, admin_guard)
         guarded = KeyGuard(app, settings, bound_to, admin_paths, tenants)
-        self.app = RawSendMiddleware(TelemetryMiddleware(guarded, recorder))
+        app.servers = [{"url": settings.root_path}] if settings.root_path else []  # for /docs
+        self.app = add_edge(TelemetryMiddleware(guarded, recorder), settings)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -29,6 +29,7 @@ from sluice.services.cli.serve.supervised import (
 from sluice.services.cli.serve.topology import service, service_processes
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import connect
+from sluice.shared.local_gateway import status_of
 from sluice.shared.pipeline import check_installed, read_pipeline
 from sluice.shared.settings import Settings
 
@@ -168,18 +169,16 @@ def _restore_terminal() -> None:
 
 
 def _announce(settings: Settings, address: tuple[str, int], healthy: threading.Event) -> None:
-    while not _is_healthy(*address):
+    while not _is_healthy(settings, *address):
         time.sleep(HEALTH_INTERVAL)
     healthy.set()
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    log.info("Serving %s at http://%s:%d", settings.model_name, host, settings.port)
+    scheme = "https" if settings.ssl_certfile else "http"
+    log.info("Serving %s at %s://%s:%d", settings.model_name, scheme, host, settings.port)
 
 
-def _is_healthy(host: str, port: int) -> bool:
-    # http.client, unlike urllib, ignores proxy variables.
-    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=10)) as connection:
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
+def _is_healthy(settings: Settings, host: str, port: int) -> bool:
+    try:
+        return status_of(settings, host, port, "/health", seconds=10) == 200
+    except (OSError, http.client.HTTPException):
+        return False

@@ -49,7 +49,7 @@ class Api(FastAPI):
     """The FastAPI app, with an OpenAPI schema that describes the routes that msgspec parses."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(docs_url=None, redoc_url=None, **settings)
+        super().__init__(docs_url=None, redoc_url=None, redirect_slashes=False, **settings)
         self.add_middleware(EarlyStartMiddleware)
         self.add_route("/docs", _send_page, include_in_schema=False)
         for path, name in DOCS_FILES.items():

@@ -27,8 +27,8 @@ class Keyring:
         # --api-key adds no salt, nor does having no key: a server never takes both.
         self._built_in = {name: Caller(name) for name in callers.BUILT_IN}
         self._flags: dict[str, Caller] = {}
-        if settings.api_key:
-            self._flags[digest_of(settings.api_key.encode())] = self._built_in[callers.API_KEY]
+        for key in settings.api_keys:
+            self._flags[digest_of(key.encode())] = self._built_in[callers.API_KEY]
         if settings.admin_key:
             digest = digest_of(settings.admin_key.encode())
             admin = Caller(callers.ADMIN_KEY, salt_of(digest))
