@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.inputs.openai_bodies import ChatBody
+from sluice.services.gateway.inputs.openai_bodies import Conversation
 from sluice.services.gateway.text.chat_messages import Message, content_of, plain_messages
 from sluice.services.gateway.text.chat_template import ChatTemplate, find_template_source
 from sluice.services.gateway.text.control_tokens import (
@@ -78,7 +78,7 @@ class ChatFormat:
         if self.reasoning:
             log.info("Text in %s is returned as reasoning.", self.reasoning.start)
 
-    def render(self, body: ChatBody) -> str:
+    def render(self, body: Conversation) -> str:
         """Render the prompt. It is an AliasedText if a message has a control token as text."""
         template = self._tool_template if body.tools else self._template
         if template is None:
@@ -103,7 +103,7 @@ class ChatFormat:
                     return aliased
         return _render(template, body, messages, variables)
 
-    def tool_format(self, body: ChatBody) -> ToolFormat | None:
+    def tool_format(self, body: Conversation) -> ToolFormat | None:
         if not body.callable_functions:
             return None
         if self._tools is None and not body.forces_a_call:
@@ -114,7 +114,7 @@ class ChatFormat:
             )
         return self._tools or HERMES  # a grammar can make any model write that
 
-    def thinking_after(self, prompt: str, body: ChatBody) -> Thinking:
+    def thinking_after(self, prompt: str, body: Conversation) -> Thinking:
         """Tell whether a reply starts inside its reasoning, which a template may open or close."""
         if self.reasoning is None:
             return "over"
@@ -131,7 +131,7 @@ class ChatFormat:
 
 
 def _render(
-    template: ChatTemplate, body: ChatBody, messages: list[Message], variables: dict[str, Any]
+    template: ChatTemplate, body: Conversation, messages: list[Message], variables: dict[str, Any]
 ) -> str:
     continued = body.continue_final_message
     text = template.render(messages, variables, continued=continued)
@@ -171,7 +171,7 @@ def _escaped_call(call: Any, escaper: Escaper, typed: TypedTokens) -> Any:
     return call | {"function": escaped}
 
 
-def _variables(body: ChatBody, template: ChatTemplate) -> dict[str, Any]:
+def _variables(body: Conversation, template: ChatTemplate) -> dict[str, Any]:
     prompts = body.add_generation_prompt is not False and not body.continue_final_message
     variables: dict[str, Any] = {"add_generation_prompt": prompts}
     if body.tools:

@@ -46,9 +46,9 @@ def moved_into_other_turns(messages: list[Message], moved: Container[int]) -> li
     return [_joined(turn) if len(turn) > 1 else turn[0] for turn in turns]
 
 
-def with_parsed_calls(message: Message, index: int) -> Message:
+def with_parsed_calls(message: Message) -> Message:
     if isinstance(calls := message.get("tool_calls"), list):
-        return message | {"tool_calls": [_with_parsed_arguments(call, index) for call in calls]}
+        return message | {"tool_calls": [_with_parsed_arguments(call) for call in calls]}
     return message
 
 
@@ -104,16 +104,18 @@ def _text_of(part: Any, index: int) -> str:
     raise ApiError(f"messages[{index}].content may hold only parts of type text.", "messages")
 
 
-def _with_parsed_arguments(call: Any, index: int) -> Any:
-    """OpenAI sends a call's arguments as JSON text, and templates expect an object."""
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI sends a call's arguments as JSON text, and templates expect an object.
+
+    Any other text, such as that of a call which max_tokens cut off, becomes an object's one value.
+    """
     match call:
         case {"function": dict(function)} if not function.get("arguments"):
             return call | {"function": function | {"arguments": {}}}
         case {"function": {"arguments": str(text)} as function}:
             try:
-                return call | {"function": function | {"arguments": msgspec.json.decode(text)}}
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise ApiError(
-                    f"messages[{index}].tool_calls has arguments that are not JSON.", "messages"
-                ) from error
+                arguments = msgspec.json.decode(text, type=dict)
+            except (msgspec.DecodeError, RecursionError):
+                arguments = {"invalid_arguments": text}
+            return call | {"function": function | {"arguments": arguments}}
     return call

@@ -136,7 +136,7 @@ class ChatTemplate:
     def _render(self, messages: list[Message], variables: dict[str, Any], forms: Forms) -> str:
         variables = self._defaults | variables
         messages = [in_form(message, forms[message["role"]]) for message in messages]
-        parsed = [with_parsed_calls(message, index) for index, message in enumerate(messages)]
+        parsed = [with_parsed_calls(message) for message in messages]
         try:
             try:
                 return self._template.render(variables | {"messages": parsed})
