@@ -26,6 +26,7 @@ export async function* events(reply) {
     const whole = (pending + value).split("\n\n");
     pending = whole.pop();
     for (const event of whole) {
+      if (event.startsWith(":")) continue; // a comment, which keeps a silent stream open
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
