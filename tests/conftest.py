@@ -1,6 +1,7 @@
 """Fixtures that every part of the suite uses."""
 
 import functools
+import signal
 import uuid
 
 import pytest
@@ -20,6 +21,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--torch-cpu", action="store_true", help="run on PyTorch's adapter, on the CPU"
     )
+
+
+def pytest_configure():
+    """Under nohup, or in the background, servers would inherit these signals as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_itemcollected(item):

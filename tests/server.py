@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,8 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import free_port, wait_for
+from sluice.services.cli.library.local_server import LocalServer, is_healthy, without_settings
+from tests.support import wait_for
 
 SLUICE = (sys.executable, "-m", "sluice.services.cli")
 START_TIMEOUT = 180
@@ -57,26 +57,16 @@ class Server:
         assert self.process.poll() is None, f"exit status {self.process.returncode}:\n{self.log()}"
 
     def is_healthy(self):
-        try:
-            with urllib.request.urlopen(f"{self.url}/health", timeout=1):
-                return True
-        except OSError:
-            return False
+        return is_healthy(self.port)
 
 
 def environment(extra=None):
     """This process's variables, less the developer's own Sluice settings."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("SLUICE_")}
-    return kept | {name: str(value) for name, value in (extra or {}).items()}
+    return without_settings(os.environ) | as_text(extra)
 
 
-def _default_signals():
-    """Restore SIGINT and SIGHUP.
-
-    A suite run under nohup, or in the background, would pass these on as ignored.
-    """
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
+def as_text(variables):
+    return {name: str(value) for name, value in (variables or {}).items()}
 
 
 @contextlib.contextmanager
@@ -85,30 +75,16 @@ def launched(*arguments, env=None, command=None, port=None):
 
     `env` adds variables. `command` is a list that replaces the `sluice` of this environment.
     """
-    port = port or free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        log_path = Path(folder) / "log"
-        with log_path.open("ab") as log:
-            process = subprocess.Popen(
-                [*map(str, command or SLUICE), *map(str, arguments), "--port", str(port)],
-                env=environment({"XDG_DATA_HOME": folder} | (env or {})),
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=_default_signals,
-            )
-        server = Server(process, port, log_path)
+    arguments, command = [*map(str, arguments)], command and [*map(str, command)]
+    with (
+        tempfile.TemporaryDirectory() as cwd,
+        LocalServer(arguments, as_text(env), port=port, command=command, cwd=cwd) as local,
+    ):
         try:
-            yield server
+            yield Server(local.process, local.port, local.log_path)
         finally:
-            process.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(15)
-            process.kill()
-            process.wait()
-            print(server.log())  # pytest shows it if the test failed
+            local.stop()
+            print(local.log())  # pytest shows it if the test failed
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sluice.services.cli.library.local_server import free_port as free_port
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIPER_VOICES, VOICE = "rhasspy/piper-voices", "en_US-ljspeech-medium"
 DATA = Path(__file__).parent / "data"
@@ -26,17 +28,6 @@ def missing(reason):
 
 def need_program(name):
     return shutil.which(name) or missing(f"{name} is not installed")
-
-
-def free_port():
-    """Find a free port.
-
-    It is left in TIME_WAIT: a server can take it by number, but it is dealt to nobody else.
-    """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        with socket.create_connection(probe.getsockname()):
-            probe.accept()[0].close()
-        return probe.getsockname()[1]
 
 
 def wait_for(condition, what, timeout=30):

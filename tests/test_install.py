@@ -60,9 +60,9 @@ def install(source, folder):
     # A folder named in a .pth file is not searched for more, so our editable Sluice stays out.
     (site,) = folder.glob("lib/*/site-packages")
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    modules = [f"sluice.{name}" for name in PACKAGED]
+    modules = ["sluice", *(f"sluice.{name}" for name in PACKAGED)]
     code = f"import {', '.join(modules)}; print({', '.join(m + '.__file__' for m in modules)})"
-    assert run(python, "-c", code, cwd=folder).count(str(site)) == len(PACKAGED)
+    assert run(python, "-c", code, cwd=folder).count(str(site)) == len(modules)
     return folder / "bin" / "sluice"
 
 
@@ -70,7 +70,7 @@ def test_the_wheel_holds_every_source_file_and_no_bare_package(repository, wheel
     sources = run("git", "ls-files", *PACKAGED, cwd=repository).splitlines()
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == {f"sluice/{name}" for name in sources}
+    assert packed == {f"sluice/{name.removeprefix('services/entry/')}" for name in sources}
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

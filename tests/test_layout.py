@@ -21,7 +21,7 @@ def test_no_source_folder_has_more_than_15_files():
 
 def test_no_two_classes_share_a_name():
     places = defaultdict(list)
-    for path in SOURCES:
+    for path in (path for path in SOURCES if path.parent.name != "library"):  # vLLM's names
         for node in ast.walk(ast.parse((ROOT / path).read_bytes())):
             if isinstance(node, ast.ClassDef):
                 places[node.name].append(str(path))
@@ -30,7 +30,8 @@ def test_no_two_classes_share_a_name():
 
 def test_pyproject_names_every_source_folder_as_a_package():
     named = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert {".".join(["sluice", *path.parent.parts]) for path in SOURCES} - set(named) == set()
+    folders = {".".join(["sluice", *path.parent.parts]) for path in SOURCES}
+    assert folders - set(named) == {"sluice.services.entry"}  # which is installed as `sluice`
 
 
 def test_all_that_the_quick_suite_names_exists():
