@@ -23,6 +23,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_model_config
 from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.protocol.messages import Capacity
+from sluice.shared.setting_types import FIT_POOL
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import read_speculation
 
@@ -50,9 +51,9 @@ class WorkerBuilder:
         self.backend = backend
         self.runtime = backend.runtime
         self.group = group
-        self.config = read_model_config(folder)
+        self.config = read_model_config(folder, settings.hf_overrides)
         self.dtype = backend.choose_dtype(self.config)
-        self.quantization = read_quantization(folder) or (
+        self.quantization = read_quantization(folder, settings.hf_overrides) or (
             Quantization() if settings.quantization else None
         )
         self.cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else FP8
@@ -64,6 +65,7 @@ class WorkerBuilder:
         if self.quantization or self.cache_dtype == FP8:
             backend.require_fp8()
         self._budget = settings.max_num_batched_tokens or backend.step_tokens
+        self._fits_pool = settings.max_model_len == FIT_POOL
         self.bounds = Bounds(
             rows=settings.max_num_seqs,
             context=self.config.context_length(settings.max_model_len),
@@ -79,8 +81,9 @@ class WorkerBuilder:
     def capacity(self, num_blocks: int) -> Capacity:
         """Return the limits that the scheduler must plan within, for a pool of this size."""
         bounds = self.bounds
+        pool_tokens = num_blocks * bounds.block_size
         return Capacity(
-            bounds.context,
+            min(bounds.context, pool_tokens) if self._fits_pool else bounds.context,
             bounds.rows,
             self._budget,
             bounds.block_size,

@@ -42,18 +42,22 @@ def start(
     backend = select_backend(settings, runtime, triton)
     builder = WorkerBuilder(settings, backend, folder, group)
     group.join(runtime)
+    overrides, meta_params = settings.hf_overrides, builder.meta_params
     if group.size == 1:
-        keeper = WeightKeeper(settings.weights_folder, builder.config, builder.meta_params)
+        keeper = WeightKeeper(settings.weights_folder, builder.config, meta_params, overrides)
     else:
-        keeper = ShardKeeper(settings.weights_folder, builder.config, builder.shard)
+        keeper = ShardKeeper(settings.weights_folder, builder.config, builder.shard, overrides)
     model = builder.allocate_model("Choose a smaller model.")
     graphs = builder.build_graphs(model)
     load: Callable[[], str]
     if committed:
         load = partial(keeper.load, model.params, committed)
     else:
-        meta_params = builder.meta_params
-        reader = dummy_reader(meta_params) if dummy else checkpoint_reader(folder, meta_params)
+        reader = (
+            dummy_reader(meta_params)
+            if dummy
+            else checkpoint_reader(folder, meta_params, overrides)
+        )
         load = partial(keeper.load_first, model.params, reader)
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:

@@ -1,5 +1,6 @@
 """Backend: what a worker does differently for each set of kernels and each device."""
 
+import logging
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -16,6 +17,8 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.quantization import Quantization
 from sluice.shared.settings import Settings
+
+log = logging.getLogger(__name__)
 
 CPU_POOL_SHARE, CPU_POOL_LIMIT = 0.25, 4 << 30  # of the free memory, and in bytes
 
@@ -50,7 +53,7 @@ class Backend:
     def choose_dtype(self, config: ModelConfig) -> DType:
         """Return the type to compute in, given --dtype and the checkpoint's own."""
         if (dtype := self.settings.dtype) not in ("auto", "float32", "float"):
-            raise SluiceError(f"The CPU computes in float32. Leave out --dtype {dtype}.")
+            log.info("The CPU computes in float32, not in --dtype %s", dtype)
         return "float32"
 
     def describe_device(self) -> str:

@@ -19,6 +19,7 @@ from sluice.services.worker.weights.load import TensorReader, for_each_tensor, r
 from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
+from sluice.shared.model.overrides import Overrides
 
 
 class ShardKeeper(WeightKeeper):
@@ -27,8 +28,10 @@ class ShardKeeper(WeightKeeper):
     Every rank calls `load` and `offload` at once, and rank 0 alone calls `stage`.
     """
 
-    def __init__(self, folder: Path, config: ModelConfig, shard: Shard) -> None:
-        super().__init__(folder, config, shard.whole)
+    def __init__(
+        self, folder: Path, config: ModelConfig, shard: Shard, overrides: Overrides
+    ) -> None:
+        super().__init__(folder, config, shard.whole, overrides)
         self._shard, self._group = shard, shard.group
         self._host = HostCopy(shard.own)
         self._asking = Lock()
