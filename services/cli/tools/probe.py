@@ -1,12 +1,12 @@
 """`sluice probe`: whether one service is up, for a container's health check."""
 
-import contextlib
 import http.client
 import os
 
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import REDIS_DOWN, connect
 from sluice.shared.errors import SluiceError
+from sluice.shared.local_gateway import status_of
 from sluice.shared.pipeline import choose_stage
 from sluice.shared.protocol import stages
 from sluice.shared.settings import Settings
@@ -45,11 +45,8 @@ def run_probe(service: str, settings: Settings, liveness: bool) -> None:
 
 def _ask_gateway(settings: Settings, path: str) -> None:
     host = LOOPBACK.get(settings.host, settings.host)
-    connection = http.client.HTTPConnection(host, settings.port, timeout=PATIENCE_SECONDS)
     try:
-        with contextlib.closing(connection):
-            connection.request("GET", path)
-            status = connection.getresponse().status
+        status = status_of(settings, host, settings.port, path, PATIENCE_SECONDS)
     except (OSError, http.client.HTTPException) as error:
         raise SluiceError(f"No gateway answers on port {settings.port}: {error}") from error
     if status != 200:
