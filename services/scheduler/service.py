@@ -14,7 +14,7 @@ from sluice.services.scheduler.replica import Replica
 from sluice.services.scheduler.telemetry.spans import RequestTracer
 from sluice.services.scheduler.worker_liveness import WorkerLiveness
 from sluice.shared.bus import redis_keys
-from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
+from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect, open_client
 from sluice.shared.bus.gate import NOW, Gate
 from sluice.shared.bus.heartbeats import (
     decode_status,
@@ -59,7 +59,7 @@ class SchedulerService:
         )
         self.drain = Drain(settings.drain_timeout)
         self.replica.transfers.patience = settings.kv_transfer_timeout
-        self.gate = Gate(client, self.name)
+        self.gate = Gate(open_client(settings.redis_url, strict=True), self.name)
         self.publisher = TaskPublisher(self.gate, settings.redis_url, self.name)
         self._store_deadline = math.inf if settings.kv_store else 0.0
         self._assignment = ""
@@ -86,8 +86,8 @@ class SchedulerService:
                     Mailbox(self.client, redis_keys.scheduler_inbox(self.name), ToScheduler)
                 )
                 return
-            except REDIS_DOWN:
-                self._start_over("Redis does not answer")
+            except REDIS_DOWN as error:
+                self._start_over(f"Lost Redis: {str(error).rstrip('.')}")
                 self._worker.forget()
                 time.sleep(RECONNECT_SECONDS)
 
@@ -224,7 +224,7 @@ class SchedulerService:
 
 
 def run(settings: Settings) -> None:
-    service = SchedulerService(connect(settings.redis_url), settings)
+    service = SchedulerService(connect(settings.redis_url, strict=True), settings)
     service.drain.on_sigterm()
     service.run()
     service.tracer.flush()

@@ -4,7 +4,7 @@ import time
 
 import redis
 
-from sluice.shared.bus.presence import is_present
+from sluice.shared.bus.presence import confirm_absence, is_present
 from sluice.shared.bus.redis_keys import STALL_SECONDS
 from sluice.shared.protocol.messages import WorkerBeat
 
@@ -23,6 +23,7 @@ class WorkerLiveness:
         live = beat if beat and is_present(self._client, beat.presence) else None
         last = beat if beat and self._last and beat.process == self._last.process else self._last
         if last and last is not live and (live or not self._is_stalled(last)):
+            confirm_absence(self._client)
             self.deaths += not last.leaving
             self._last = None
         if live:

@@ -24,7 +24,7 @@ from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.watchdog import RESET_FACTOR, STEP_SECONDS, Watchdog
 from sluice.services.worker.weights.siblings import link_sibling_copy
 from sluice.shared.bus import redis_keys
-from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect
+from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN, connect, open_client
 from sluice.shared.bus.heartbeats import live_scheduler, live_worker
 from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, taken, wait_for_vacancy
@@ -48,8 +48,11 @@ class WorkerService:
         step_timeout: float = STEP_SECONDS["cpu"],
         drain_timeout: float = 0,
         checkpoint: CheckpointId | None = None,
+        reader: redis.Redis | None = None,
     ) -> None:
+        """`reader` is a strict client for the inbox alone. Without one, `client` reads it."""
         self.client = client
+        self._reader = reader or client
         self.replica = replica
         self.worker = worker
         self._replies: SimpleQueue[WorkerReply | Event] = SimpleQueue()
@@ -65,7 +68,7 @@ class WorkerService:
 
     def run(self) -> None:
         """Handle the scheduler's messages until the replica has drained."""
-        mailbox = Mailbox(self.client, redis_keys.worker_inbox(self.replica), ToWorker)
+        mailbox = Mailbox(self._reader, redis_keys.worker_inbox(self.replica), ToWorker)
         with contextlib.suppress(*REDIS_DOWN):
             self._announce()  # before it could take another worker's messages
         for loop in (self._report, self._beat):
@@ -73,8 +76,8 @@ class WorkerService:
         while self._failure is None and not self._has_left:
             try:
                 messages = mailbox.exchange(redis_keys.HEARTBEAT_INTERVAL)
-            except REDIS_DOWN:
-                self._lost_messages()
+            except REDIS_DOWN as error:
+                self._empty_inbox(error)
                 continue
             for message in messages:
                 if isinstance(message, Reset):
@@ -111,8 +114,8 @@ class WorkerService:
             self._collecting.end()
             try:
                 self.client.rpush(inbox, msgspec.msgpack.encode(message))
-            except REDIS_DOWN:
-                self._lost_messages()
+            except REDIS_DOWN as error:
+                self._lost_messages(error)
 
     def _beat(self) -> None:
         """Send heartbeats forever, and exit the process if a step hangs."""
@@ -147,13 +150,22 @@ class WorkerService:
                 status.draining and not status.load.running + status.load.waiting
             )
 
-    def _lost_messages(self) -> None:
+    def _empty_inbox(self, error: Exception) -> None:
+        """Wait for Redis, and drop what waits there, as a failover may have put old orders back."""
+        while self._failure is None and not self._has_left:
+            self._lost_messages(error)
+            with contextlib.suppress(*REDIS_DOWN):
+                self._reader.delete(redis_keys.worker_inbox(self.replica))
+                self._losses += 1  # a Reset may have been among them
+                return
+
+    def _lost_messages(self, error: Exception) -> None:
         """Count a Redis failure, which may have lost a plan or a result.
 
         The count goes into the heartbeat, and the scheduler resets when it changes.
         """
         if self._is_connected:
-            log.warning("Redis does not answer")
+            log.warning("Lost Redis: %s", error)
         self._is_connected = False
         self._losses += 1
         time.sleep(RECONNECT_SECONDS)
@@ -183,8 +195,10 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
     step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
     if (checkpoint := hashing.result()).digest is None:  # its weights were still downloading
         checkpoint = identify_checkpoint(settings)
+    assert settings.redis_url is not None
+    reader = open_client(settings.redis_url, strict=True)
     service = WorkerService(
-        client, replica, worker, step_timeout, settings.drain_timeout, checkpoint
+        client, replica, worker, step_timeout, settings.drain_timeout, checkpoint, reader
     )
     service.drain.on_sigterm()
     service.run()

@@ -5,6 +5,7 @@ sent. The kernel closes that connection with the process, so a channel with no s
 death, and a busy machine cannot be mistaken for one. A stall shows in the heartbeat alone.
 """
 
+import asyncio
 import time
 import uuid
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any
 import redis
 
 from sluice.shared.bus import redis_keys
+from sluice.shared.bus.connection import primary_of
 from sluice.shared.errors import SluiceError
 
 
@@ -52,6 +54,19 @@ async def absent(client: Any, channels: list[str]) -> set[str]:
     except redis.ResponseError:
         return set()
     return {channel.decode() for channel, count in counts if not count}
+
+
+def confirm_absence(client: Any) -> None:
+    """Raise if this strict client is on an old primary, which others leave without dying."""
+    if primary := primary_of(client):
+        primary.refresh()
+        client.ping()
+
+
+async def confirm_absence_async(client: Any) -> None:
+    if primary := primary_of(client):
+        await asyncio.to_thread(primary.refresh)
+        await client.ping()
 
 
 def wait_for_vacancy(is_taken: Callable[[], bool], service: str, replica: str) -> None:

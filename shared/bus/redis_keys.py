@@ -16,6 +16,8 @@ CONTROL_KEYS = [CONTROL, GATE, CONTROL_DATABASE]
 LEASES = "sluice:gate:leases"  # the tickets of running transfers, scored by when their leases end
 
 TALLY = "sluice:tally"  # a hash of the counters that the gateways share
+WRITE_CHECK = "sluice:writable"  # written only to see that Redis takes writes
+CELERY = "sluice:celery:"  # the start of the keys that Celery keeps for itself
 
 
 def presence(process: str) -> str:
@@ -91,3 +93,8 @@ def transfer_queue(replica: str) -> str:
 def tickets(replica: str) -> str:
     """A hash from each live ticket to the Process that runs it, or to "" until one does."""
     return f"sluice:replica:{replica}:tickets"
+
+
+def tickets_in_doubt(replica: str) -> str:
+    """Set when the scheduler has lost Redis, until the transfer service writes its tickets anew."""
+    return f"sluice:replica:{replica}:tickets:doubt"

@@ -46,7 +46,9 @@ class Mirror:
         with _as_api_error():
             return await self._gate.in_flight()
 
-    async def is_quiet(self) -> bool:
+    async def is_quiet(self, control: Control) -> bool:
+        """Shut the gate again, as a failover may have lost that, and see if no transfer runs."""
+        await self.publish(control)
         return not await self.in_flight()
 
     async def beat(self) -> None:
@@ -82,4 +84,8 @@ def _as_api_error() -> Iterator[None]:
     try:
         yield
     except LINK_ERRORS as error:
-        raise ApiError("The server lost its Redis.", status=503, code="redis_lost") from error
+        raise redis_lost() from error
+
+
+def redis_lost() -> ApiError:
+    return ApiError("The server lost its Redis.", status=503, code="redis_lost")

@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy.exc
@@ -19,7 +20,7 @@ from msgspec.structs import replace
 
 from sluice.services.gateway.control.changes import Change
 from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
-from sluice.services.gateway.control.mirror import Mirror
+from sluice.services.gateway.control.mirror import Mirror, redis_lost
 from sluice.services.gateway.control.tracing import OperationTraces
 from sluice.services.gateway.db.engine import cause_of
 from sluice.services.gateway.http.errors import ApiError
@@ -117,6 +118,8 @@ class Operator:
 
     async def _begin(self, operation: Operation, deadline: float) -> Control:
         if not any(status.ready for status in await self._replicas()):
+            if self.fleet.redis_problem:
+                raise redis_lost()
             raise ApiError("No replica is up.", status=503, code="not_ready")
         while True:
             try:
@@ -165,7 +168,8 @@ class Operator:
                 control = await self.sql(self.ledger.prepare, operation, shut)
                 await self.mirror.publish(control)
             with self._traces.step(operation, "drain"):
-                await _wait(self.mirror.is_quiet, deadline, "running transfers to end")
+                is_quiet = partial(self.mirror.is_quiet, control)
+                await _wait(is_quiet, deadline, "running transfers to end")
         return control, digest
 
     async def _wait_until_prepared(

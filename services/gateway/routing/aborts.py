@@ -1,6 +1,7 @@
 """An admin's abort among the gateways: one asks, and each answers how many requests it ended."""
 
 import uuid
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,20 @@ from sluice.shared.protocol import stages as stage_messages
 from sluice.shared.protocol.messages import AbortNamed
 
 ABORT_SECONDS = 2  # for a gateway to answer. It may have died, with its lease not yet over
+REMEMBERED_CALLS = 4096
+
+
+class AbortOrders:
+    """The last aborts that a gateway took. A failover of Redis may deliver them again."""
+
+    def __init__(self) -> None:
+        self._calls: deque[str] = deque(maxlen=REMEMBERED_CALLS)
+
+    def is_new(self, order: AbortNamed) -> bool:
+        if order.call in self._calls:
+            return False
+        self._calls.append(order.call)
+        return True
 
 
 async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] | None) -> int:

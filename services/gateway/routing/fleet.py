@@ -34,6 +34,7 @@ class Fleet:
         self.serving: list[ReplicaStatus] = []  # of those, the ones that are not draining
         self.mine: Counter[str] = Counter()  # this gateway's requests, by replica
         self.gateways = 1
+        self.redis_problem: str | None = None  # why Redis does not serve this gateway now
         self.weights = ServedWeights(founders, checkpoint)
         self._model = model
         self._deterministic = deterministic

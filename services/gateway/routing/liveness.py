@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from sluice.shared.bus.presence import absent
+from sluice.shared.bus.presence import absent, confirm_absence_async
 from sluice.shared.bus.redis_keys import STALL_SECONDS
 
 
@@ -36,6 +36,8 @@ class Liveness:
         channels = {channel for _, channel, _ in known.values()}
         channels |= {beat.presence for beat in beats.values()}
         gone = await absent(client, list(channels - {""}))
+        if gone:
+            await confirm_absence_async(client)
         self.stalled = {
             process
             for process, (name, channel, heard) in known.items()

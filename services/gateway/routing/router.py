@@ -60,7 +60,6 @@ class Router:
         self._parked: dict[RoutedRequest, float] = {}  # with no replica, and since when
         self._last_serving: list[ReplicaStatus] = []
         self._outage_began: float | None = None
-        self._link_lost = False
         self._clock = PausableClock()
 
     @property
@@ -178,9 +177,9 @@ class Router:
 
     def on_statuses(self, statuses: list[ReplicaStatus]) -> None:
         """Take new statuses: move requests off lost replicas, and place those that are parked."""
-        if self._link_lost:
+        if self._fleet.redis_problem:
             log.info("Redis is back.")
-            self._link_lost = False
+            self._fleet.redis_problem = None
         self._fleet.gateways = self._link.gateways
         self._see(statuses)
         fit, moved = {status.replica for status in self._fleet.fit}, Counter[str]()
@@ -202,16 +201,17 @@ class Router:
 
     def on_link_lost(self, error: Exception) -> None:
         """Give up every attempt, as any message may have been lost. That counts as no death."""
-        if not self._link_lost:
-            log.warning("Lost Redis, with %d requests to resume: %s", len(self._requests), error)
-            self._link_lost = True
+        problem = str(error) or "It does not answer."
+        if not self._fleet.redis_problem:
+            log.warning("Lost Redis, with %d requests to resume: %s", len(self._requests), problem)
+        self._fleet.redis_problem = problem
         self._see([])
         self._lose_all("redis_lost")
         self._tend_parked()
 
     def on_lapse(self, seconds: float) -> None:
         """Submit every request again, as the schedulers took this gateway for dead."""
-        if self._link_lost:
+        if self._fleet.redis_problem:
             return  # every attempt has been given up already
         message = "This gateway was silent for %.0f s. It sends its %d requests again."
         log.warning(message, seconds, len(self._requests))
@@ -344,7 +344,7 @@ class Router:
                 self.fail(routed.submit.request, self._no_replica())
 
     def _no_replica(self) -> ApiError:
-        if self._link_lost and self._last_serving:
+        if self._fleet.redis_problem and self._last_serving:
             return ApiError("The server lost its Redis.", status=503, code="redis_lost")
         return ApiError("No replica is ready to serve.", status=503, code="not_ready")
 

@@ -10,15 +10,13 @@ from typing import Any, Protocol
 
 import msgspec
 import redis.asyncio
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from sluice.services.gateway.http.loop_timeout import loop_timeout
-from sluice.services.gateway.routing.aborts import answer_abort, ask_to_abort
+from sluice.services.gateway.routing.aborts import AbortOrders, answer_abort, ask_to_abort
 from sluice.services.gateway.routing.liveness import Liveness
 from sluice.services.gateway.routing.packed_output import PackedOutput
 from sluice.shared.bus import redis_keys
-from sluice.shared.bus.connection import SOCKET_TIMEOUT
+from sluice.shared.bus.connection import SOCKET_TIMEOUT, open_async_client, primary_of
 from sluice.shared.bus.gate import NOW
 from sluice.shared.bus.heartbeats import decode_status
 from sluice.shared.bus.presence import absent
@@ -35,13 +33,14 @@ REFRESH_TIMEOUT = 1
 # Each of these may have cost a message, so all count as losing Redis.
 LINK_ERRORS = (redis.RedisError, OSError, msgspec.DecodeError)
 # The gateway's heartbeat. It answers whether the last one was forgotten, whether it had lapsed, how
-# many gateways there are, and each replica's status.
+# many gateways there are, and each replica's status. It adds first, so a full Redis refuses it.
 POLL = """
 local gateways, replicas = unpack(KEYS)
 local gateway, seconds, grace, status_key = unpack(ARGV)
+local last, statuses = tonumber(redis.call('ZSCORE', gateways, gateway) or 0), {}
+local forgotten, lapsed = last <= now - grace and 1 or 0, last < now and 1 or 0
+redis.call('ZADD', gateways, now + seconds, gateway)
 redis.call('ZREMRANGEBYSCORE', gateways, '-inf', now - grace)
-local lapsed = tonumber(redis.call('ZSCORE', gateways, gateway) or 0) < now and 1 or 0
-local forgotten, statuses = redis.call('ZADD', gateways, now + seconds, gateway), {}
 for _, replica in ipairs(redis.call('SMEMBERS', replicas)) do
     local status = redis.call('GET', string.format(status_key, replica))
     if status then table.insert(statuses, status) else redis.call('SREM', replicas, replica) end
@@ -71,8 +70,12 @@ class SchedulerLink:
         self.gateways = 0  # on this Redis, with this one. 0 until it has first been heard
         self.liveness = Liveness()  # of the schedulers
         self._client: Any = client
-        # The loops' own client has no timeouts, which a stall would set off. They use loop_timeout.
-        self._redis: Any = _connect_without_timeouts(redis_url)
+        # The loops' clients have no timeouts, which a stall would set off. They use loop_timeout.
+        assert redis_url is not None
+        self._writer: Any = open_async_client(redis_url, timeout=None)
+        self._reader: Any = open_async_client(redis_url, timeout=None, strict=True)
+        self._redis: Any = open_async_client(redis_url, timeout=None, strict=True)  # of the poll
+        self._orders = AbortOrders()
         self._poll_script = self._redis.register_script(NOW + POLL)
         self._subscription: Any = None  # to its presence channel
         self._may_subscribe = True
@@ -83,6 +86,12 @@ class SchedulerLink:
         self._outbox_filled = asyncio.Event()
         self._poll_wanted, self._next_poll_done = asyncio.Event(), asyncio.Event()
         self._closing = False
+
+    @property
+    def primary(self) -> str:
+        """The address of the Redis that Sentinel last named. Empty without Sentinel."""
+        primary = primary_of(self._redis)
+        return "{}:{}".format(*primary.address) if primary and primary.address else ""
 
     def send(self, replica: str, message: OutboundMessage) -> None:
         self._outbox.append((replica, message))
@@ -114,8 +123,8 @@ class SchedulerLink:
             for task in (writer, *readers):
                 task.cancel()
         with contextlib.suppress(*LINK_ERRORS):
-            await self._redis.aclose()
-            await self._client.aclose()
+            for client in (self._writer, self._reader, self._redis, self._client):
+                await client.aclose()
 
     async def _write(self, on_lost: Callable[[Exception], None]) -> None:
         while self._outbox or not self._closing:
@@ -138,7 +147,7 @@ class SchedulerLink:
         by_inbox = defaultdict(list)
         for replica, message in batch:
             by_inbox[redis_keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))
-        pipeline = self._redis.pipeline(transaction=False)
+        pipeline = self._writer.pipeline(transaction=False)
         for inbox, messages in by_inbox.items():
             pipeline.rpush(inbox, *messages).expire(inbox, redis_keys.INBOX_TTL)
         async with loop_timeout(SOCKET_TIMEOUT):
@@ -154,13 +163,14 @@ class SchedulerLink:
             try:
                 # Take the backlog too: a gateway that is behind then sends several tokens in one
                 # event, and catches up.
-                pipeline = self._redis.pipeline(transaction=False)
+                pipeline = self._reader.pipeline(transaction=False)
                 pipeline.blpop([aborts, inbox], BLOCK_SECONDS).lpop(inbox, MAX_OUTPUTS_A_READ)
                 async with loop_timeout(SOCKET_TIMEOUT):
                     first, backlog = await pipeline.execute()
                 if first and first[0] == aborts:
                     order, first = msgspec.msgpack.decode(first[1], type=AbortNamed), None
-                    await answer_abort(self._client, order, listener.abort_parked(order.names))
+                    if self._orders.is_new(order):
+                        await answer_abort(self._client, order, listener.abort_parked(order.names))
                 for data in ([first[1]] if first else []) + (backlog or []):
                     listener.on_output(decode(data))
             except LINK_ERRORS as error:
@@ -218,11 +228,6 @@ class SchedulerLink:
             except redis.ResponseError:
                 self._may_subscribe = False
         return False
-
-
-def _connect_without_timeouts(url: str | None) -> redis.asyncio.Redis:
-    assert url is not None
-    return redis.asyncio.Redis.from_url(url, socket_timeout=None, retry=Retry(NoBackoff(), 0))
 
 
 async def _wait_for(event: asyncio.Event, timeout: float) -> None:

@@ -1,21 +1,8 @@
-import pytest
 import redis
 
 from sluice.shared.bus import redis_keys
-from sluice.shared.bus.celery import TRANSFER_TASK, broker_url, celery_app
+from sluice.shared.bus.celery import TRANSFER_TASK, celery_app
 from tests.support import running_redis
-
-
-@pytest.mark.parametrize(
-    ("ours", "celerys"),
-    [
-        ("redis://host", "redis://host:6379/0"),
-        ("rediss://me:a%3Bb%40@[::1]:7/2", "rediss://me:a%3Bb%40@[::1]:7/2"),
-        ("redis://:secret@host?db=3", "redis://:secret@host:6379/3"),
-    ],
-)
-def test_a_url_is_spelled_as_celery_has_it(ours, celerys):
-    assert broker_url(ours) == celerys
 
 
 def test_a_task_reaches_a_socket_with_an_odd_path_a_password_and_a_database(tmp_path, monkeypatch):

@@ -1,12 +1,14 @@
 """The gate's scripts, on a real Redis."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
+import redis
 from msgspec.structs import replace
 
 from sluice.shared.bus import redis_keys
@@ -24,7 +26,7 @@ ME = Process.current()
 class Bench:
     def __init__(self, url):
         self.url, self.redis = url, connect(url)
-        self.gate = Gate(self.redis, "0")
+        self.gate = Gate(connect(url, strict=True), "0")
 
     def _keeper(self, call):
         async def run():
@@ -45,6 +47,16 @@ class Bench:
 
     def lapse(self, ticket="t"):
         self.redis.zadd(redis_keys.LEASES, {ticket: 1})
+
+    @contextlib.contextmanager
+    def lost_in_a_failover(self):
+        """Put Redis back as it was before the block, and break the other clients' connections."""
+        before = {key: self.redis.dump(key) for key in self.redis.scan_iter()}
+        yield
+        self.redis.flushall()
+        for key, value in before.items():
+            self.redis.restore(key, 0, value)
+        self.redis.client_kill_filter(_type="normal", skipme=True)
 
     def outcomes(self):
         results = self.redis.lrange(redis_keys.scheduler_inbox("0"), 0, -1)
@@ -138,6 +150,55 @@ def test_after_redis_is_emptied_a_ticket_is_given_up_only_on_its_holders_word(be
     assert bench.outcomes() == []
     bench.gate.revoke("never seen", ME)
     assert bench.outcomes() == ["failed"]
+
+
+@pytest.mark.parametrize("ending", ["run", "revoked"])
+def test_a_ticket_that_a_failover_brings_back_lets_nobody_in(bench, ending):
+    """Its scheduler has had the result, and has given its blocks to another request."""
+    transfer = bench.issue()
+    with bench.lost_in_a_failover():
+        if ending == "run":
+            assert bench.gate.enter(transfer)
+            bench.gate.leave(Transferred("t", "done"))
+        else:
+            bench.gate.revoke("t", ME)
+    with pytest.raises(redis.ConnectionError):
+        bench.gate.enter(transfer)
+    assert not bench.gate.enter(transfer)
+    bench.gate.renew(TransferStatus(ME, False), [])
+    assert not bench.gate.enter(transfer)
+    assert bench.gate.enter(bench.issue("next"))
+
+
+def test_a_transfer_whose_end_a_failover_lost_ends_again(bench):
+    bench.gate.enter(bench.issue())
+    bench.gate.enter(bench.issue("running"))
+    with bench.lost_in_a_failover():
+        bench.gate.leave(Transferred("t", "done"))
+    with pytest.raises(redis.ConnectionError):
+        bench.gate.renew(TransferStatus(ME, False), ["running"])
+    bench.gate.renew(TransferStatus(ME, False), ["running"])
+    assert (bench.in_flight(), bench.outcomes()) == (1, ["skipped"])
+
+
+@pytest.mark.parametrize("lost", ["its start", "its ticket too"])
+def test_a_running_transfer_is_not_revoked_when_a_failover_lost(bench, lost):
+    scheduler = Gate(connect(bench.url, strict=True), "0")
+    bench.gate.renew(status := TransferStatus(ME, False), [])
+    transfer = bench.issue() if lost == "its start" else None
+    with bench.lost_in_a_failover():
+        assert bench.gate.enter(transfer or bench.issue())
+    scheduler.issue("unused")
+    scheduler.revoke("t", ME)
+    assert bench.outcomes() == []
+    with pytest.raises(redis.ConnectionError):
+        bench.gate.renew(status, ["t"])
+    bench.gate.renew(status, ["t"])
+    scheduler.revoke("t", ME)
+    assert (bench.in_flight(), bench.outcomes()) == (1, ["skipped"])  # of the unused one
+    scheduler.issue("later")
+    scheduler.revoke("later", ME)
+    assert bench.outcomes() == ["skipped", "skipped"]
 
 
 def test_the_mirror_never_goes_back_and_follows_one_database_at_a_time(bench):
