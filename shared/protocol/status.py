@@ -60,7 +60,9 @@ class ReplicaStatus(Struct):
     """Who a replica is, and whether it may serve. One whose status expires is dead or stalled."""
 
     replica: str
-    instance: str  # new whenever the scheduler starts over: its requests are then lost
+    # New whenever the scheduler starts over: its requests are then lost. It is named apart on the
+    # wire, so that gateways from before protocol versions cannot read this status.
+    instance: str = field(name="run")
     ready: bool  # a worker is up and has answered the last Reset
     capacity: Capacity | None  # None until the first worker is up
     protocol: int = PROTOCOL_VERSION

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from sluice.services.cli.serve.children import Child
+from sluice.shared.bus.connection import check_writable, open_client
 from sluice.shared.errors import SluiceError
 
 log = logging.getLogger(__name__)
@@ -158,11 +157,10 @@ class SupervisedProcesses:
                 )
 
     def _ask(self, question: Callable[[redis.Redis], object]) -> bool | None:
-        """Run a yes-or-no query on Redis. Return None if Redis does not answer."""
+        """Run a yes-or-no query on Redis. Return None if Redis could take no heartbeat."""
         try:
-            self._redis = self._redis or redis.Redis.from_url(
-                self._redis_url, socket_timeout=1, retry=Retry(NoBackoff(), 0)
-            )
+            self._redis = self._redis or open_client(self._redis_url, timeout=1)
+            check_writable(self._redis)
             return bool(question(self._redis))
         except (redis.RedisError, ValueError):
             return None

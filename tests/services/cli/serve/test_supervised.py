@@ -7,6 +7,7 @@ import pytest
 from sluice.services.cli.serve import supervised, topology
 from sluice.services.cli.serve.children import Children
 from sluice.services.cli.serve.supervised import SupervisedProcess, SupervisedProcesses
+from sluice.shared.bus.connection import connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.support import wait_for
@@ -69,6 +70,24 @@ def test_only_a_part_that_was_up_and_fell_silent_is_killed(children, redis_url, 
     tend_until(tended, lambda: hung.child not in (None, first[hung]), "its successor")
     assert "had no heartbeat" in caplog.text and not first[hung].running
     assert first[well].running and first[loading].running
+
+
+def test_no_part_is_killed_for_the_silence_of_a_full_redis(children, redis_url, monkeypatch):
+    monkeypatch.setattr(supervised, "TICK_SECONDS", 1e-9)
+    client = connect(redis_url)
+    part = sleeper(children, "worker", "0", heartbeat=lambda client: client.exists("beat"))
+    tended = SupervisedProcesses([part], redis_url, 0, {"0"})
+    client.set("beat", 1)
+    tended.start()
+    tended.poll(lambda: True)
+    first = part.child
+    client.config_set("maxmemory", 1)
+    client.delete("beat")
+    for _ in range(3):
+        tended.poll(lambda: True)
+    assert part.child is first and part.silent_ticks == 0
+    client.config_set("maxmemory", 0)
+    tend_until(tended, lambda: not first.running, "its end")
 
 
 class Recorder:
