@@ -218,7 +218,8 @@ class Settings(BaseSettings):
 
     redis_url: str | None = Field(
         None,
-        description="The Redis that joins the services. Default: `serve` starts a private one.",
+        description="The Redis that joins the services, or its Sentinels as redis+sentinel://. "
+        "Default: `serve` starts a private one.",
     )
     database_url: str | None = Field(
         None, description="postgresql://... for control state. Default: SQLite in the data folder."

@@ -1,12 +1,13 @@
 """The commands and their options. Each imports its own code when it runs, and no other's."""
 
 import logging
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from sluice.services.cli.clients.admin import admin_commands
-from sluice.services.cli.clients.options import DEFAULT_URL, ApiKey, ModelOption, Url
+from sluice.services.cli.clients.options import DEFAULT_URL, ApiKey, ModelOption, Url, first
 from sluice.services.cli.flags import read_settings, variable_of, with_settings
 from sluice.services.cli.process_setup import configure_logging
 from sluice.services.cli.tools.keys import key_commands
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 INHERITED = typer.Option(None, hidden=True)
 # The variables that are no field of Settings, less their prefix.
 OTHER_VARIABLES = ["env_file", "stage", "url", "timeout", "system_prompt", "quick", "max_tokens"]
-OTHER_VARIABLES += ["scale", "warm_up", "wait", "json"]
+OTHER_VARIABLES += ["config", "scale", "warm_up", "wait", "json"]
 
 
 def build_app() -> typer.Typer:
@@ -32,8 +33,9 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_top_level)
     epilog = "Each flag is also a variable: --max-model-len is SLUICE_MAX_MODEL_LEN."
-    for service in (serve, gateway, scheduler, worker, cache_transfer, stage):
-        app.command(service.__name__.replace("_", "-"), epilog=epilog)(with_settings(service))
+    epilog += " --config FILE reads flags from YAML. The flags of `vllm serve` work too."
+    for name, service in SERVICES.items():
+        app.command(name, epilog=epilog)(with_settings(service))
     for tool in (chat, bench, doctor, probe):
         app.command()(tool)
     app.add_typer(admin_commands(), name="admin")
@@ -147,6 +149,12 @@ def stage(
     run_stage(settings, error_fd, stage)
 
 
+SERVICES: dict[str, Callable[..., None]] = {
+    service.__name__.replace("_", "-"): service
+    for service in (serve, gateway, scheduler, worker, cache_transfer, stage)
+}
+
+
 def chat(
     url: Url = DEFAULT_URL,
     model: ModelOption = None,
@@ -166,7 +174,7 @@ def chat(
     from sluice.services.cli.clients.chat import run_chat
     from sluice.services.cli.clients.client import Server
 
-    run_chat(Server.at(url, api_key), model, system_prompt, quick, max_tokens)
+    run_chat(Server.at(url, first(api_key)), first(model), system_prompt, quick, max_tokens)
 
 
 def bench(
@@ -200,8 +208,8 @@ def bench(
     from sluice.services.cli.clients.workloads import choose_workloads
 
     chosen = choose_workloads(workloads or [], scale)
-    server = Server.at(url, api_key)
-    run_bench(server, model, chosen, seed=seed, warm_up=warm_up, wait=wait, as_json=as_json)
+    server = Server.at(url, first(api_key))
+    run_bench(server, first(model), chosen, seed=seed, warm_up=warm_up, wait=wait, as_json=as_json)
 
 
 def doctor(

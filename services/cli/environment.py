@@ -25,6 +25,7 @@ RESTRICTING = {
     "SLUICE_ADMIN_KEY": "admin_key",
     "SLUICE_ALLOWED_WEIGHT_SOURCES": "allowed_weight_sources",
     ENV_FILE: "api_key",
+    "SLUICE_CONFIG": "api_key",
     "SLUICE_DATABASE_URL": "api_key",  # these two say where the stored keys are
     "SLUICE_DATA_DIR": "api_key",
 }
@@ -33,9 +34,18 @@ OTHER_NAMES = {
     "SLUICE_DATABASE_URL": re.compile(r"SLUICE_(DB|DATABASE|POSTGRES)(_(UR[LI]|DSN|PATH))?"),
     "SLUICE_DATA_DIR": re.compile(r"SLUICE_DATA(_?(FOLDER|DIRECTORY|PATH|HOME|ROOT))?"),
     ENV_FILE: re.compile(r"SLUICE_(DOT_?)?ENV(_PATH)?"),
+    "SLUICE_CONFIG": re.compile(r"SLUICE_CONF(IG)?(_(FILE|PATH|YAML))?"),
 }
 # How alike a name must be to one of those. Without our prefix it may well be another program's.
 OWN_LIKENESS, OTHER_LIKENESS = 0.85, 0.92
+
+
+def drop_service_link() -> None:
+    """Unset the SLUICE_PORT=tcp://ADDRESS that Kubernetes sets for a Service named sluice."""
+    if re.match(r"(tcp|udp|sctp)://", link := os.environ.get("SLUICE_PORT", "")):
+        del os.environ["SLUICE_PORT"]
+        problem = f"SLUICE_PORT={link} comes from a Kubernetes Service, and is ignored"
+        print(f"Warning: {problem}, as are its other variables.", file=sys.stderr)
 
 
 def read_env_file(known: Collection[str]) -> None:

@@ -1,128 +1,219 @@
-"""Translates, ignores or refuses the flags of `vllm serve` that Sluice does not have itself."""
+"""Turns a command line written for `vllm serve` into Sluice's own flags.
 
-import difflib
+A flag that only tunes vLLM's engine is dropped with a note. One that would change results, and
+that Sluice lacks, is refused.
+"""
+
+import json
 import os
-import re
-import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
+from sluice.services.cli import vllm_table as table
+from sluice.services.cli.command_line import Argument, Takes, Value, json_object, merge, split
+from sluice.services.cli.config_file import read_config_file
 from sluice.shared.errors import SluiceError
 
-RENAMED = {
-    "--num-gpu-blocks-override": "--num-device-blocks",
-    "--shutdown-timeout": "--drain-timeout",
-    "--kv-offloading-size": "--swap-space",
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--replicas",
-    "--data-parallel-size": "--replicas",
-    "-q": "--quantization",
-    "-asc": "--api-server-count",
+# Values that Sluice spells otherwise. None is the same as leaving the flag out.
+RENAMED_VALUES: dict[str, dict[str, str | None]] = {
+    "--generation-config": {"vllm": "none"},
+    "--load-format": {"safetensors": "auto", "hf": "auto"},
+    "--quantization": {"None": None, "fp8_per_channel": "fp8"},
 }
-
-RENAMED_VALUES = {
-    ("--generation-config", "vllm"): "none",
-    ("--load-format", "safetensors"): "auto",
-}
-SIZES = ("--max-model-len", "--max-num-batched-tokens")
-LISTS = ("--served-model-name", "--api-key")  # vLLM takes several values for each
-UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-
-# Switches that ask for what Sluice does anyway.
-NEEDLESS = {
-    "--enable-auto-tool-choice": "tool calls are parsed whenever a request has tools",
-    "--enable-reasoning": "reasoning is parsed whenever the template has it",
-    "--enable-chunked-prefill": "prefill is always chunked",
-    "--async-scheduling": "the scheduler always runs ahead",
-    "--enable-prompt-tokens-details": "usage always has cached_tokens",
-    "--enable-sleep-mode": "the server can always sleep",
-    "--trust-remote-code": "Sluice runs no model's code, and serves the architectures that it has",
-    "--disable-log-requests": "requests are not logged by default",
-    "--disable-log-stats": "statistics are not logged",
-    "--disable-uvicorn-access-log": "requests are not logged by default",
-}
-
-# Flags with a value: the values that ask for what Sluice does anyway, and what to do otherwise.
-ONE_DEVICE = "A replica runs on one device, or on --tensor-parallel-size cards of one machine."
-NEUTRAL = {
-    "--pipeline-parallel-size": (["1"], ONE_DEVICE),
-    "--tokenizer-mode": (["auto", "hf"], "The tokenizer is always read from tokenizer.json."),
-    "--scheduling-policy": (["fcfs", "priority"], "Requests run by priority, then by arrival."),
-    "--guided-decoding-backend": (["auto", "guidance"], "Grammars always go through llguidance."),
-    "--chat-template-content-format": (["auto", "string"], "A template always gets strings."),
-    "--max-logprobs": ([str(count) for count in range(21)], "A request may ask for up to 20."),
-    "--runner": (["auto", "generate"], "Sluice only generates."),
-    "--task": (["auto", "generate"], "Sluice only generates."),
-}
-
-# The first entry with a word that is in the flag gives the advice.
-LACKING = [
-    (["lora"], "Merge the adapter into the model's weights."),
-    (["quantiz"], "There is --quantization fp8, and checkpoints in FP8 need no flag."),
-    (["spec-", "speculative"], "Give --speculative-config as one JSON object, for n-grams."),
-    (["-mm-", "media", "video"], "Sluice serves text models."),
-    (["parallel", "distributed", "nnodes", "node-rank", "master-"], ONE_DEVICE),
-    (["hf-overrides", "rope-"], "Edit config.json in a copy of the model's folder."),
-    (["override-generation"], "Edit generation_config.json in a copy of the model's folder."),
-    (["return-tokens-as-token-ids"], "Send `return_tokens_as_token_ids` with each request."),
-    (["download-dir"], "Set HF_HUB_CACHE."),
-    (["hf-token"], "Set HF_TOKEN."),
-    (["device-ids"], "Set CUDA_VISIBLE_DEVICES."),
-    (["kv-cache-memory"], "Use --num-device-blocks or --gpu-memory-utilization."),
-    (["kv-transfer", "kv-offloading"], "See --kv-store and --prefill-replicas."),
-    (["cpu-offload"], "The weights must fit on the device."),
-    (["compilation", "cudagraph"], "CUDA graphs need no setting; --enforce-eager turns them off."),
-    (["chunked-prefill"], "Prefill is always chunked, by --max-num-batched-tokens."),
+# Values that ask for nearly what another gives: that other, and the note.
+NEAR_VALUES = [
+    (
+        "--load-format",
+        "fastsafetensors instanttensor runai_streamer ipc_cache modelexpress mistral",
+        "auto",
+        "the weights are read from the model's safetensors, in transformers' layout",
+    ),
+    ("--quantization", "fp8_per_tensor fp8_per_block", "fp8", "each row of a weight gets a scale"),
+    (
+        "--quantization",
+        "compressed-tensors modelopt fbgemm_fp8",
+        None,
+        "a checkpoint's own config says how it is quantised",
+    ),
+    ("--kv-cache-dtype", "bfloat16 float16", "auto", "the KV cache has the type of --dtype"),
 ]
+# The values that the flags above may have besides, and the advice for any other.
+OWN_VALUES = {
+    "--quantization": (["fp8"], table.ONLY_FP8),
+    "--load-format": (["auto", "dummy"], "Save the model as safetensors, in transformers' layout."),
+}
+DRAFT_METHODS = {"mtp", "eagle", "eagle3", "draft_model", "medusa", "mlp_speculator", "suffix"}
+DRAFT_METHODS |= {"dflash", "dspark"}
+# vLLM's connectors that, in the role kv_both, only keep KV outside the card.
+CACHE_CONNECTORS = ("LMCache", "Offloading", "SimpleCPUOffload", "MooncakeStore", "FlexKV")
 
 
-def translate(arguments: list[str], own: dict[str, bool]) -> list[str]:
-    """Rewrite the arguments after `serve`. `own` says which of Sluice's flags take a value."""
-    kept: list[str] = []
-    words, models, listed = iter(arguments), 0, None
-    for word in words:
-        given, equals, value = word.partition("=")
-        flag = RENAMED.get(given, given)
-        models += flag == "--model" or not word.startswith("-")
-        if not word.startswith("-") and len(kept) > 1 and kept[-2] in LISTS:
-            listed = kept[-2]
-        if listed and models > 1:
-            raise SluiceError(f"{listed} takes one value in Sluice.")
-        if not word.startswith("-") or word == "--" or own.get(flag) is False:
-            kept.append(word)
-        elif flag in own or flag in NEUTRAL or flag == "--model":
-            if (found := value if equals else next(words, None)) is None:
-                raise SluiceError(f"{given} needs a value.")
-            kept += _with_value(flag, found, flag in own)
-        elif flag in NEEDLESS:
-            print(f"{flag} is not needed: {NEEDLESS[flag]}.", file=sys.stderr)
+def _listed(names: str) -> Iterator[tuple[str, Takes, list[str]]]:
+    """Yield each flag of one of the table's lists, what it takes, and its accepted values."""
+    for entry in names.split():
+        name, equals, values = entry.partition("=")
+        takes: Takes = "several" if values == "*" else "one" if equals else "nothing"
+        yield f"--{name}", takes, values.split("|") if values.strip("*") else []
+
+
+IGNORED = {flag: why for why, names in table.IGNORED.items() for flag, _, _ in _listed(names)}
+LACKING = {
+    flag: (accepted, advice)
+    for advice, names in table.LACKING.items()
+    for flag, _, accepted in _listed(names)
+}
+VLLM_FLAGS = {
+    flag: takes
+    for names in (*table.IGNORED.values(), *table.LACKING.values(), table.CONDITIONAL)
+    for flag, takes, _ in _listed(names)
+}
+
+
+@dataclass
+class Translation:
+    """A command line in Sluice's own terms."""
+
+    values: dict[str, Value] = field(default_factory=dict)  # by flag; MODEL is --model
+    variables: dict[str, str] = field(default_factory=dict)  # for the hub's client
+    notes: list[str] = field(default_factory=list)  # to log, a line each
+
+    @property
+    def arguments(self) -> list[str]:
+        words = [_word(flag, value) for flag, value in self.values.items() if flag != "--model"]
+        return [*words, "--", str(self.values["--model"])] if "--model" in self.values else words
+
+
+def translate(arguments: list[str], own: Mapping[str, Takes]) -> Translation:
+    """Translate the arguments after a service's name, and their --config. `own` are its flags."""
+    known: dict[str, Takes] = {**VLLM_FLAGS, **own, "--model": "one", "--config": "one"}
+    line, given = Translation(), split(arguments, known)
+    paths = [str(one.value) for one in given if one.flag == "--config"]
+    if len(paths) > 1:
+        raise SluiceError("--config is given twice. Put all the flags into one file.")
+    if paths := paths or [path for path in [os.environ.get("SLUICE_CONFIG")] if path]:
+        if not paths[0]:
+            raise SluiceError("--config is empty. Give it a file, or leave it out.")
+        merge(line.values, read_config_file(paths[0], known))
+    _find_model(given, in_config="--model" in line.values)
+    merge(line.values, [one for one in given if one.flag != "--config"])
+    for step in (_hub, _values, _drafts, _structured_outputs, _kv_transfer, _experts, _rest):
+        step(line)
+    return line
+
+
+def _find_model(given: list[Argument], *, in_config: bool) -> None:
+    """Take MODEL from the end of a flag's values, as in `--api-key KEY MODEL`, if it is there."""
+    models = [one for one in given if one.flag == "--model"]
+    if len(models) > 1:
+        raise SluiceError("MODEL is given twice, or a flag has more values than it takes.")
+    lists = [one.value for one in given if isinstance(one.value, list)]
+    if models or in_config or not lists:
+        return
+    if len(lists) > 1 or os.environ.get("SLUICE_MODEL"):
+        raise SluiceError("Give MODEL first, or it cannot be told from a flag's several values.")
+    given.append(Argument("--model", [], lists[0].pop()))
+
+
+def _hub(line: Translation) -> None:
+    values = line.values
+    if folder := values.pop("--download-dir", None):
+        line.variables["HF_HUB_CACHE"] = str(folder)
+    if (token := values.pop("--hf-token", True)) not in (True, "true", "True"):
+        line.variables["HF_TOKEN"] = str(token)
+    revision = "main" if "--tokenizer" in values else values.get("--revision", "main")
+    if values.pop("--tokenizer-revision", revision) != revision:
+        raise _lacking("--tokenizer-revision", "Download it, and give its folder as --tokenizer.")
+
+
+def _values(line: Translation) -> None:
+    """Respell the values of the flags that Sluice has too."""
+    for flag, value in list(line.values.items()):
+        own = RENAMED_VALUES.get(flag, {}).get(str(value), value)
+        for near_flag, near_values, nearest, note in NEAR_VALUES:
+            if flag == near_flag and value in near_values.split():
+                own = nearest
+                line.notes.append(f"{flag} {value} is taken as {nearest or 'unset'}: {note}.")
+        if own is None:
+            del line.values[flag]
+        elif flag in OWN_VALUES and own not in OWN_VALUES[flag][0]:
+            raise _lacking(f"{flag} {value}", OWN_VALUES[flag][1])
         else:
-            raise SluiceError(f"Sluice does not have {given}. {_advice(flag, list(own))}")
-    return kept
+            line.values[flag] = own
 
 
-def adopt_api_key() -> None:
-    """Take VLLM_API_KEY as the API key, or a server that it guarded would come up open."""
-    if (key := os.environ.get("VLLM_API_KEY")) and not os.environ.get("SLUICE_API_KEY"):
-        os.environ["SLUICE_API_KEY"] = key
+def _drafts(line: Translation) -> None:
+    """Drop drafts that come from a model: they change the speed, and never the output."""
+    flag = "--speculative-config"
+    if flag not in line.values:
+        return
+    config = json_object(flag, line.values[flag])
+    has_model = config.get("model", "ngram") not in ("ngram", "[ngram]")
+    method = str(config.get("method") or ("draft_model" if has_model else "ngram"))
+    if method in DRAFT_METHODS or method.endswith("_mtp"):
+        del line.values[flag]
+        line.notes.append(f"{flag} has no effect: Sluice drafts by ngram, and not by {method}.")
+    elif method == "ngram_gpu":
+        line.values[flag] = json.dumps(config | {"method": "ngram"})
 
 
-def _with_value(flag: str, value: str, is_own: bool) -> list[str]:
-    if flag == "--model":
-        return [value]
-    if not is_own:
-        neutral, advice = NEUTRAL[flag]
-        if value not in neutral:
-            raise SluiceError(f"Sluice does not have {flag} {value}. {advice}")
-        return []
-    if flag in SIZES and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
-        value = str(round(float(size[1]) * UNITS[size[2]]))
-    return [flag, RENAMED_VALUES.get((flag, value), value)]
+def _structured_outputs(line: Translation) -> None:
+    flag = "--structured-outputs-config"
+    for key, value in json_object(flag, line.values.pop(flag, "{}")).items():
+        if key == "reasoning_parser" and value:
+            line.values.setdefault("--reasoning-parser", str(value))
+        elif key in ("backend", "disable_fallback", "disable_any_whitespace") or not value:
+            line.notes.append(f"{flag}.{key} has no effect: grammars go through llguidance.")
+        else:
+            raise _lacking(
+                f"{flag}.{key}", "A grammar holds as it is written, after the reasoning."
+            )
 
 
-def _advice(flag: str, own: list[str]) -> str:
-    for parts, advice in LACKING:
-        if any(part in flag for part in parts):
-            return advice
-    if close := difflib.get_close_matches(flag, own, 1, cutoff=0.85):
-        return f"Did you mean {close[0]}?"
-    return "`sluice serve --help` lists its flags, and docs/from-vllm.md compares them with vLLM's."
+def _kv_transfer(line: Translation) -> None:
+    flag = "--kv-transfer-config"
+    if not (config := json_object(flag, line.values.pop(flag, "{}"))):
+        return
+    is_cache = str(config.get("kv_connector")).startswith(CACHE_CONNECTORS)
+    if not is_cache or config.get("kv_role") != "kv_both":
+        raise _lacking(flag, "For prefill and decode on separate cards, use --prefill-replicas.")
+    line.notes.append(f"{flag} has no effect: --swap-space and --kv-store keep KV off the card.")
+
+
+def _experts(line: Translation) -> None:
+    """Spread a model over all the cards that expert parallelism would: it may not fit on fewer."""
+    values, flag = line.values, "--enable-expert-parallel"
+    replicas, ranks = values.get("--replicas", "1"), values.get("--tensor-parallel-size", "1")
+    if values.pop("--data-parallel-size-local", replicas) != replicas:
+        raise _lacking("--data-parallel-size-local", table.ONE_MACHINE)
+    if not values.pop(flag, False):
+        return
+    if replicas != "1" and str(replicas).isdecimal() and str(ranks).isdecimal():
+        size = int(str(replicas)) * int(str(ranks))
+        values |= {"--replicas": "1", "--tensor-parallel-size": str(size)}
+        line.notes.append(f"{flag} is taken as one replica of --tensor-parallel-size {size}.")
+    else:
+        line.notes.append(f"{flag} has no effect: each rank has a slice of every expert.")
+
+
+def _rest(line: Translation) -> None:
+    for flag in [flag for flag in line.values if flag in VLLM_FLAGS]:
+        value = line.values.pop(flag)
+        if flag in IGNORED:
+            name = _word(flag, value is not False)
+            line.notes.append(f"{name} has no effect: {IGNORED[flag]}.")
+            continue
+        accepted, advice = LACKING[flag]
+        if value not in (False, *accepted):
+            raise _lacking(f"{flag} {value}" if accepted else flag, advice)
+
+
+def _word(flag: str, value: Value) -> str:
+    if isinstance(value, bool):
+        return flag if value else f"--no-{flag[2:]}"
+    if isinstance(value, list):
+        value = value[0] if len(value) == 1 else json.dumps(value)
+    return f"{flag}={value}"
+
+
+def _lacking(what: str, advice: str) -> SluiceError:
+    return SluiceError(f"Sluice does not have {what}. {advice}")

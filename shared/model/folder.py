@@ -4,6 +4,8 @@ A hub name becomes a folder through the download cache.
 """
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,8 @@ def find_folder(name: str, revision: str | None = None, *, weights: bool = False
         raise SluiceError(f"{name} is a file. Give the model's folder, or its name on the hub.")
     if path.is_absolute() or name.startswith("."):
         raise SluiceError(f"The model folder {name} does not exist.")
+    if re.fullmatch(r".*ERNIE-4\.5-.*-Paddle", name, re.IGNORECASE):
+        raise _paddle_layout(name)
     if not weights:
         return _download(name, revision, SMALL_FILES)
     # An index may be left from an older save, so shards come only once they are known to count.
@@ -123,6 +127,7 @@ def read_weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
         raise SluiceError(f"{index} has no weight_map from tensors to files.")
+    refuse_paddle_layout(index.parent, weight_map)
     for file in set(weight_map.values()):
         _inside(index, file)
     return weight_map
@@ -149,6 +154,21 @@ def refuse_adapter(folder: Path) -> None:
             "Merge it with PEFT's merge_and_unload() and save that to a new folder. If the weights "
             f"beside it are the ones to serve, remove {ADAPTER_CONFIG}."
         )
+
+
+def refuse_paddle_layout(folder: Path, tensors: Iterable[str]) -> None:
+    """Refuse ERNIE as PaddlePaddle saves it, with fused and transposed weights."""
+    if any(name.startswith("ernie.") for name in tensors):
+        raise _paddle_layout(str(folder))
+
+
+def _paddle_layout(name: str) -> SluiceError:
+    models = re.findall(r"ERNIE-4\.5-[\d.]+B(?:-A\d+B)?(?:-Base)?", name, re.IGNORECASE)
+    variant = f", baidu/{models[-1]}-PT" if models else ""
+    return SluiceError(
+        f"{name} has ERNIE's weights in PaddlePaddle's layout. Sluice reads transformers' layout "
+        f"on every runtime, so serve the -PT variant{variant}."
+    )
 
 
 def generation_config_path(folder: Path) -> Path:

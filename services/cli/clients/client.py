@@ -47,6 +47,11 @@ class Server:
                 timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT),
             ) as http:
                 yield http
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise SluiceError(
+                f"The certificate of {self.url} is not trusted. To trust it, set SSL_CERT_FILE to "
+                f"its authority's PEM file. ({error.certificate_error})"
+            ) from error
         except aiohttp.ClientConnectorError as error:
             raise SluiceError(
                 f"Cannot reach {self.url}. Start a server with `sluice serve`, or check --url. "

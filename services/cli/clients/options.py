@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from sluice.shared.setting_types import one_or_several
+
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 Url = Annotated[str, typer.Option(envvar="SLUICE_URL", help="The server, with or without /v1.")]
@@ -14,3 +16,8 @@ ModelOption = Annotated[
 ApiKey = Annotated[
     str | None, typer.Option(envvar="SLUICE_API_KEY", help="Sent as a bearer token.")
 ]
+
+
+def first(text: str | None) -> str | None:
+    """Pick a key or a name from a variable that a server shares, which may list several."""
+    return next(iter(one_or_several(text)), None)

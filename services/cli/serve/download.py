@@ -1,12 +1,15 @@
 """Fetching and checking the model once, before any service starts."""
 
 import logging
+import math
 from pathlib import Path
 
 import huggingface_hub
 
-from sluice.shared.model.config import read_model_config
+from sluice.shared.errors import SluiceError
+from sluice.shared.model.config import ModelConfig, check_overrides, read_model_config
 from sluice.shared.model.folder import find_folder, missing_weight_files
+from sluice.shared.model.quantization import BLOCK, Quantization, read_quantization
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,7 +32,32 @@ def with_local_model(settings: Settings, *, weights: bool) -> Settings:
 
 
 def _check(folder: Path, settings: Settings) -> None:
-    read_model_config(folder).context_length(settings.max_model_len)
+    overrides = settings.hf_overrides
+    check_overrides(folder, overrides)
+    config = read_model_config(folder, overrides)
+    config.context_length(settings.max_model_len)
+    if settings.tensor_parallel_size > 1:
+        _check_ranks(config, read_quantization(folder, overrides), settings.tensor_parallel_size)
+
+
+def _check_ranks(config: ModelConfig, quantization: Quantization | None, size: int) -> None:
+    """Refuse ranks that do not divide the model, or that would cut through its blocks of FP8."""
+    from sluice.services.worker.tensor_parallel.shards import config_of_rank
+
+    own, experts = config_of_rank(config, size), config.experts
+    if not (quantization and quantization.blocks):
+        return
+    for layer in range(config.num_hidden_layers):
+        module, whole, share = "mlp", config.intermediate_size, own.intermediate_size
+        if experts and own.experts and layer in experts.layers:
+            module, whole, share = "mlp.experts.0", experts.inner, own.experts.inner
+        if share % BLOCK and not quantization.spares(f"model.layers.{layer}.{module}.down_proj"):
+            most = math.gcd(whole // BLOCK, size)
+            raise SluiceError(
+                f"--tensor-parallel-size {size} cuts the model too fine: an MLP of {whole} leaves "
+                f"each rank {share}, and FP8 scales by block need multiples of {BLOCK}. "
+                f"Use {most}, or the 16-bit checkpoint with --quantization fp8."
+            )
 
 
 def _fetch(name: str, revision: str | None, *, weights: bool) -> Path:

@@ -55,7 +55,7 @@ class ServedModel:
         self.sampling = SamplingRules(config.vocab_size, eos_ids, defaults, settings.logprobs_mode)
 
     def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
+        if name and name.rstrip("/") not in (own.rstrip("/") for own in self.names):
             known = ", ".join(map(repr, self.names))
             raise ApiError(
                 f"The model {name!r} does not exist. This server has {known}.",

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.folder import refuse_paddle_layout
 
 Tensors = dict[str, np.ndarray]
 
@@ -40,6 +41,7 @@ def rename_tensors(stored: Tensors, folder: Path) -> Tensors:
     Stacked experts become a view each, and the layers for multi-token prediction are dropped.
     """
     tensors = {_unwrapped(name): values for name, values in stored.items()}
+    refuse_paddle_layout(folder, tensors)
     mtp_layers = tuple(name.removesuffix(MTP_LAYER) + "." for name in tensors if MTP_LAYER in name)
     result: Tensors = {}
     for stored_name, values in stored.items():
