@@ -41,14 +41,14 @@ class StageService:
     """The main loop of one stage: receives chunks from Redis, runs a step, sends results."""
 
     def __init__(
-        self, client: redis.Redis, name: str, replica: str, model: StageModel, tracer: Tracer
+        self, url: str | None, name: str, replica: str, model: StageModel, tracer: Tracer
     ) -> None:
-        self._client = client
+        self._client, self._beat_client = connect(url, strict=True), connect(url)
         self._name, self._replica = name, replica
         self._runner = StageRunner(model)
         self._scheduler = StageScheduler(name, takes_prewarm=self._runner.takes_prewarm)
         self._status = StageStatus(uuid.uuid4().hex, uuid.uuid4().hex, os.getpid(), 0, model.voices)
-        self._presence = Presence(client)
+        self._presence = Presence(self._beat_client)
         self._decode = msgspec.msgpack.Decoder(ToStage).decode
         self._tracer = tracer
         self._redis_was_emptied = False
@@ -150,7 +150,7 @@ class StageService:
                 self._presence.keep()
             self._status.presence = self._presence.channel
             self._status.requests = len(self._scheduler.requests)
-            pipeline = self._client.pipeline(transaction=False)
+            pipeline = self._beat_client.pipeline(transaction=False)
             pipeline.set(key, msgspec.msgpack.encode(self._status), redis_keys.HEARTBEAT_TTL)
             pipeline.expire(stages.inbox_key(self._status.incarnation), redis_keys.INBOX_TTL)
             pipeline.sadd(stages.members_key(self._name), self._replica)
@@ -178,7 +178,7 @@ def run(settings: Settings, name: str | None = None) -> None:
     stage = choose_stage(settings, name)
     model = build_model(stage)
     log.info("The %s stage is ready", stage.name)
-    client, tracer = connect(settings.redis_url), start_tracing("stage", settings)
-    service = StageService(client, stage.name, settings.replica_id, model, tracer)
+    tracer = start_tracing("stage", settings)
+    service = StageService(settings.redis_url, stage.name, settings.replica_id, model, tracer)
     signal.signal(signal.SIGTERM, lambda *_: service.leave())
     service.run()

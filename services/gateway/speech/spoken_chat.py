@@ -33,7 +33,7 @@ class Speakable(Protocol):
         """Return the text to be spoken, and in a stream, the delta's event."""
 
     def audio_events(self, data: bytes) -> bytes: ...
-    def closing_events(self, aborted: bool) -> bytes: ...
+    def last_audio_events(self, aborted: bool) -> bytes: ...
     def whole_with(self, data: bytes, aborted: bool) -> bytes: ...
 
 
@@ -91,7 +91,9 @@ class SpokenChat:
             events += b"".join(map(self.reply.audio_events, flow.take()))
             if over := _is_over(output, flow):
                 error = output.error or flow.error
-                events += event(error.json()) if error else self.reply.closing_events(flow.aborted)
+                events += (
+                    event(error.json()) if error else self.reply.last_audio_events(flow.aborted)
+                )
                 events += event(b"[DONE]")
             # While `send` waits for a slow client, no audio is taken, and so the stages stop.
             if events := silence.or_comment(events):

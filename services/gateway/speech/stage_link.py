@@ -13,7 +13,7 @@ import msgspec
 import redis.asyncio
 
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.routing.aborts import answer_abort
+from sluice.services.gateway.routing.aborts import AbortOrders, answer_abort
 from sluice.services.gateway.routing.liveness import Liveness
 from sluice.services.gateway.speech.flow import Flow
 from sluice.shared.bus import redis_keys
@@ -49,6 +49,7 @@ class StageLink:
         self._liveness = Liveness()
         self._mortal: set[str] = set()  # the processes whose end would be a death
         self._excluded: dict[str, int] = {}  # protocol versions, by process name
+        self._orders = AbortOrders()
         self._closing = False
 
     def send(self, incarnation: str, message: ToStage) -> None:
@@ -184,7 +185,8 @@ class StageLink:
                 )
                 for message in map(decode, ([first[1]] if first else []) + (rest or [])):
                     if isinstance(message, AbortNamed):
-                        await self._abort(message)
+                        if self._orders.is_new(message):
+                            await self._abort(message)
                     elif flow := self.flows.get(message.request):
                         flow.on_answer(message)
             except LINK_ERRORS:

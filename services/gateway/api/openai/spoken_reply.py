@@ -56,7 +56,7 @@ class SpokenReply(ChatReply):
         parts = (data[start : start + EVENT_BYTES] for start in range(0, end, EVENT_BYTES))
         return b"".join(self._event(ChatChoice(index=0), Audio(data=part)) for part in parts)
 
-    def closing_events(self, aborted: bool) -> bytes:
+    def last_audio_events(self, aborted: bool) -> bytes:
         if aborted:
             self._closing.finish_reason = "abort"
         rest = self.audio_events(b"", last=True)
