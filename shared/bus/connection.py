@@ -12,10 +12,11 @@ import redis
 import redis.asyncio
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
+from redis.exceptions import ClusterCrossSlotError, ClusterDownError, MovedError, NoPermissionError
 from redis.retry import Retry
 
 from sluice.shared.bus import redis_keys, sentinel
-from sluice.shared.bus.sockets import AsyncStrictPool, StrictPool, connection_class
+from sluice.shared.bus.sockets import AsyncStrictPool, connection_class
 from sluice.shared.errors import SluiceError
 
 # Longer than any blocking read. Nothing is retried: a message pushed twice would be run twice.
@@ -60,8 +61,7 @@ def connect_async(url: str | None) -> redis.asyncio.Redis:
 
 def open_client(url: str, timeout: float = SOCKET_TIMEOUT, strict: bool = False) -> redis.Redis:
     """Return a client that has not connected yet."""
-    pool = StrictPool if strict else redis.ConnectionPool
-    return redis.Redis.from_pool(pool(**pool_options(url, timeout)))
+    return redis.Redis.from_pool(redis.ConnectionPool(strict=strict, **pool_options(url, timeout)))
 
 
 def open_async_client(
@@ -101,12 +101,12 @@ def without_password(url: str) -> str:
 
 
 def _explain(error: redis.RedisError) -> str:
-    if error.status_code in ("CROSSSLOT", "CLUSTERDOWN", "MOVED"):
+    if isinstance(error, (ClusterCrossSlotError, ClusterDownError, MovedError)):
         return (
             "It is in cluster mode, and Redis Cluster is not supported. Use a Redis with one "
             "primary, alone or behind Sentinel."
         )
-    if isinstance(error, redis.exceptions.NoPermissionError):
+    if isinstance(error, NoPermissionError):
         return f"Its user needs `~sluice:* &sluice:* +@all -@dangerous`. ({error})"
     if "unknown command" in str(error):
         return f"If it is a Sentinel, give a URL like {sentinel.FORM}. ({error})"

@@ -26,13 +26,18 @@ OUTAGES = {
     "LOADING": "It is loading its data.",
     "BUSY": "It is busy with a script.",
 }
+STRIPPED_CODES: dict[type, str] = {  # redis-py takes these out of the message
+    redis.ReadOnlyError: "READONLY",
+    redis.OutOfMemoryError: "OOM",
+    redis.exceptions.MasterDownError: "MASTERDOWN",
+}
 # A transaction's error has the code after a colon, and in Redis 6 a script's has it after a dash.
 CODE = re.compile(rf"(?:^|: -?)({'|'.join(OUTAGES)}) ")
 
 
 def outage_in(error: redis.ResponseError) -> str | None:
     """Why Redis cannot serve for now. None if the fault is in the command."""
-    found = CODE.search(f"{error.status_code} {error}")
+    found = CODE.search(f"{STRIPPED_CODES.get(type(error), '')} {error}".lstrip())
     return OUTAGES[found[1]] if found else None
 
 
@@ -42,9 +47,15 @@ class BlockingSocket(redis.connection.AbstractConnection):
     host: str
     port: int
 
-    def __init__(self, primary: Primary | None = None, **options: Any) -> None:
+    def __init__(
+        self, primary: Primary | None = None, strict: bool = False, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._primary = primary
+        self._primary, self._strict = primary, strict
+
+    def can_read(self, timeout: float = 0) -> bool:
+        """Hide a break from the pool, which asks with no timeout, if this is strict."""
+        return bool(timeout or not self._strict) and super().can_read(timeout)
 
     def _connect(self) -> Any:
         if self._primary:
@@ -104,15 +115,8 @@ def connection_class(kind: str, on_loop: bool) -> type:
     return type(kind, (ours, getattr(theirs, kind)), {})
 
 
-class StrictPool(redis.ConnectionPool):
-    """A pool that lends a closed connection as it is, so that its user learns of the break."""
-
-    def ensure_connection(self, connection: Any) -> None:
-        connection.connect()
-
-
 class AsyncStrictPool(redis.asyncio.ConnectionPool):
-    """As StrictPool, on an event loop."""
+    """A pool that lends a closed connection as it is, so that its user learns of the break."""
 
     async def ensure_connection(self, connection: Any) -> None:
         await connection.connect()
