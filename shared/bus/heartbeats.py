@@ -4,11 +4,12 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.presence import is_present
 from sluice.shared.protocol.messages import WorkerBeat
-from sluice.shared.protocol.status import ReplicaStatus
+from sluice.shared.protocol.status import ControlProgress, ReplicaStatus
 from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 
@@ -18,6 +19,14 @@ class Header(Struct):
     protocol: int = 0
     replica: str = ""
     presence: str = ""
+
+
+class Follower(Struct):
+    """The fields of a status by which gateways of any version see an admin operation through."""
+
+    model: str = ""
+    problem: str | None = None
+    control: ControlProgress = msgspec.field(default_factory=ControlProgress)
 
 
 def read_header(data: bytes) -> Header:
@@ -31,8 +40,12 @@ def decode_status(data: bytes) -> ReplicaStatus:
     """Decode a replica's status. One of another protocol version reads as not ready."""
     if (header := read_header(data)).protocol == PROTOCOL_VERSION:
         return msgspec.msgpack.decode(data, type=ReplicaStatus)
+    try:
+        follower = msgspec.msgpack.decode(data, type=Follower)
+    except msgspec.DecodeError:
+        follower = Follower()
     return ReplicaStatus(
-        header.replica, "", False, None, presence=header.presence, protocol=header.protocol
+        instance="", ready=False, capacity=None, **asdict(header), **asdict(follower)
     )
 
 

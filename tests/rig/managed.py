@@ -87,6 +87,7 @@ class ReplicatedRedis:
 
     def stop_replicating(self):
         """Let the replica fall behind: a failover then loses all that is written from now on."""
+        self._wait_until_replicated()
         self.primary.admin.execute_command("WAIT", 1, 10_000)
         self.replica.admin.config_set("masterauth", "wrong")
         self.primary.admin.client_kill_filter(_type="replica")

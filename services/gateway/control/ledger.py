@@ -7,6 +7,7 @@ Each step names the state and the owner that it expects, so of two gateways only
 """
 
 import contextlib
+import functools
 import time
 import uuid
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ class Transaction:
     def __init__(self, connection: sql.Connection) -> None:
         self.execute = connection.execute
         row = self.execute(sql.select(CONTROL).with_for_update()).one()
-        self.run, self.control = row.run, msgspec.convert(row.state, Control)
+        self.run, self.control = row.run, msgspec.convert(row.state, _control_type(*row.state))
         self.running = self.find(row.operation) if row.operation else None
 
     def find(self, id: str) -> Operation | None:
@@ -164,6 +165,14 @@ class Ledger:
     def _transaction(self) -> Iterator[Transaction]:
         with self._engine.begin() as connection:
             yield Transaction(connection)
+
+
+@functools.cache
+def _control_type(*names: str) -> type[Control]:
+    """Control, with any fields that a later release has added, so that a revision keeps them."""
+    added = [(name, Any, None) for name in names if name not in Control.__struct_fields__]
+    later: Any = msgspec.defstruct("Control", added, bases=(Control,), kw_only=True)
+    return later if added else Control
 
 
 def _log(now: Transaction, operation: Operation) -> None:

@@ -121,6 +121,12 @@ class Operator:
             if self.fleet.redis_problem:
                 raise redis_lost()
             raise ApiError("No replica is up.", status=503, code="not_ready")
+        if opaque := self.fleet.opaque:
+            problem = (
+                f"Replica {opaque[0]} is of a release that cannot be seen to follow this gateway's "
+                "operations. Finish the upgrade first."
+            )
+            raise ApiError(problem, status=409, code="upgrading")
         while True:
             try:
                 return await self.sql(self.ledger.begin, operation)

@@ -4,17 +4,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import alembic.command
-import alembic.config
 import alembic.util
 import sqlalchemy as sql
 
+from sluice.services.gateway.db.migrate import migrate
 from sluice.shared.errors import SluiceError
 from sluice.shared.private_files import make_private, private_file
 from sluice.shared.settings import Settings
 
 TIMEOUT_SECONDS = 10  # to connect, and to wait for a lock
-MIGRATION_LOCK = 0x51_01CE  # PostgreSQL's advisory locks have numbers for names
 
 
 def open_database(settings: Settings) -> sql.Engine:
@@ -23,7 +21,7 @@ def open_database(settings: Settings) -> sql.Engine:
     try:
         engine = _sqlite(url) if url.get_backend_name() == "sqlite" else _postgresql(url)
         with engine.begin() as connection:
-            _migrate(connection)
+            migrate(connection)
     except ImportError as error:
         raise SluiceError(
             f"PostgreSQL needs a driver: pip install 'sluice-llm[postgres]'. ({error})"
@@ -75,11 +73,22 @@ def _url(settings: Settings) -> sql.URL:
 
 
 def _postgresql(url: sql.URL) -> sql.Engine:
-    # A gateway that stalls within a transaction must not keep the control row from the others.
-    limit = f"-c idle_in_transaction_session_timeout={TIMEOUT_SECONDS}s"
-    options = {"connect_timeout": TIMEOUT_SECONDS, "options": limit}
-    options = {name: value for name, value in options.items() if name not in url.query}
-    return sql.create_engine(url, pool_pre_ping=True, connect_args=options)
+    """Make an engine that keeps nothing in a session, as PgBouncer may lend one by the transaction.
+
+    So it has no start-up options and no prepared statements.
+    """
+    options = {} if "connect_timeout" in url.query else {"connect_timeout": TIMEOUT_SECONDS}
+    engine = sql.create_engine(
+        url, pool_pre_ping=True, connect_args=options | {"prepare_threshold": None}
+    )
+
+    @sql.event.listens_for(engine, "begin")
+    def limit(connection: sql.Connection) -> None:
+        # A gateway that stalls within a transaction must not keep the control row from the others.
+        setting = f"idle_in_transaction_session_timeout = '{TIMEOUT_SECONDS}s'"
+        connection.exec_driver_sql(f"SET LOCAL {setting}")
+
+    return engine
 
 
 def _sqlite(url: sql.URL) -> sql.Engine:
@@ -117,12 +126,3 @@ def _use_write_ahead_log(connection: Any) -> None:
         # This does not wait for a lock. Another gateway is making the same lasting change.
         if "locked" not in str(error):
             raise
-
-
-def _migrate(connection: sql.Connection) -> None:
-    if connection.dialect.name == "postgresql":  # gateways start side by side
-        connection.execute(sql.select(sql.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
-    config = alembic.config.Config(attributes={"connection": connection})
-    location = str(Path(__file__).with_name("migrations"))
-    config.set_main_option("script_location", location.replace("%", "%%"))
-    alembic.command.upgrade(config, "head")

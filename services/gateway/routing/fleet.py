@@ -49,8 +49,13 @@ class Fleet:
 
     @property
     def members(self) -> list[ReplicaStatus]:
-        """The replicas that take part in admin operations, even on wrong weights."""
-        return [status for status in self.statuses.values() if not self._is_foreign(status)]
+        """The replicas that take part in admin operations: on any weights, and of any version."""
+        return [s for s in self.statuses.values() if not (self._is_foreign(s) or _is_opaque(s))]
+
+    @property
+    def opaque(self) -> list[str]:
+        """The replicas that should take part, but whose progress this version cannot read."""
+        return [n for n, s in self.statuses.items() if _is_opaque(s) and not self._is_foreign(s)]
 
     def follow(self, control: Control, applied: bool) -> None:
         """Take a new control state. Once it is applied, a replica that missed it is left out."""
@@ -83,9 +88,7 @@ class Fleet:
         return self.weights.problem(status, self._control)
 
     def _is_foreign(self, status: ReplicaStatus) -> bool:
-        if status.protocol != PROTOCOL_VERSION or status.problem:
-            return True
-        return bool(self._model) and status.model not in ("", self._model)
+        return bool(status.problem or (self._model and status.model not in ("", self._model)))
 
     def _sort(self) -> None:
         if self._control:
@@ -137,3 +140,7 @@ class Fleet:
         if not self._last or self._last[0] is not prompt or self._last[1] != salt:
             self._last = prompt, salt, Prefixes(prompt, salt)
         return self._last[2]
+
+
+def _is_opaque(status: ReplicaStatus) -> bool:
+    return status.protocol != PROTOCOL_VERSION and status.control.follows is None

@@ -6,6 +6,7 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct, inspect
 
+from sluice.shared.bus.heartbeats import decode_status
 from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Output, ToScheduler, ToWorker, WorkerBeat
 from sluice.shared.protocol.stages import FromStage, StageStatus, ToStage
@@ -49,9 +50,32 @@ def test_the_version_changes_with_the_schema():
     assert SCHEMAS.get(PROTOCOL_VERSION) == digest, (
         "What crosses Redis has changed, so older services would misread it. Raise "
         f"PROTOCOL_VERSION by one, add that version to SCHEMAS with the digest {digest!r}, and say "
-        "in CHANGELOG.md that all services must be upgraded together. If no release has version "
+        "in CHANGELOG.md that new replicas start before new gateways. If no release has version "
         f"{PROTOCOL_VERSION} yet, only replace its digest."
     )
+
+
+def test_what_every_version_shares_is_still_read_as_version_1_wrote_it():
+    weights = {"digest": "d", "version": "v", "source": "s"}
+    preparing = {"operation": "o", "shut_gate": True, "drain": True, "stage": "s", "asleep": ()}
+    control = {"database": "d", "revision": 9, "epoch": 8, "generation": 7, "recomputed": 6}
+    control |= {"cleared": {"host": 5}, "aborted": 4, "drained": 3, "sleep_level": 2, "origin": "o"}
+    control |= {"transfers_paused": True, "paused": True, "asleep": ("weights", "kv_cache")}
+    control |= {"weights": weights, "preparing": preparing}
+    prepared = {"operation": "o", "digest": "d", "error": "e"}
+    status = {"protocol": 1, "replica": "r", "presence": "p", "model": "m", "problem": "p"}
+    status["control"] = {"follows": 2, "revision": 1, "prepared": prepared, "paused": True}
+
+    def holds(now, then):
+        if isinstance(then, dict):
+            return all(name in now and holds(now[name], value) for name, value in then.items())
+        return now == then
+
+    assert holds(msgspec.to_builtins(msgspec.convert(control, Control)), control)
+    read = decode_status(msgspec.msgpack.encode(status | {"protocol": -1}))
+    assert holds(msgspec.to_builtins(read), status | {"protocol": -1})
+    for order in (["AbortNamed", "call", ["name"]], ["Nudge"]):
+        assert list(msgspec.to_builtins(msgspec.convert(order, ToScheduler)))[: len(order)] == order
 
 
 def test_every_heartbeat_states_the_version():

@@ -2,5 +2,5 @@
 
 from alembic import context
 
-context.configure(context.config.attributes["connection"], version_table="sluice_schema")
+context.configure(context.config.attributes["connection"], version_table="sluice_revision")
 context.run_migrations()

@@ -4,15 +4,14 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 import sqlalchemy as sql
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from sluice.services.gateway.control import changes, ledger
 from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
 from sluice.services.gateway.db.engine import open_database
-from sluice.services.gateway.db.schema import METADATA
+from sluice.services.gateway.db.schema import CONTROL
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Preparation
 from sluice.shared.settings import Settings
@@ -47,14 +46,6 @@ def carry_out(book, change, digest=None):
     control = book.commit(one := operation(), change.apply_to(book.begin(one), digest))
     book.finish(one)
     return control
-
-
-def test_the_migrations_make_the_tables_that_the_code_uses(settings):
-    engine = open_database(settings)
-    with engine.connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": "sluice_schema"})
-        assert compare_metadata(context, METADATA) == []
-    engine.dispose()
 
 
 def test_of_gateways_that_begin_at_once_one_owns_the_operation(open_ledger):
@@ -118,13 +109,15 @@ def test_the_log_keeps_the_newest_operations(open_ledger, monkeypatch):
     assert len(times) == 3 and times == sorted(times, reverse=True)
 
 
-def test_a_schema_from_a_later_version_is_refused(settings):
-    engine = open_database(settings)
-    with engine.begin() as connection:
-        connection.execute(sql.text("UPDATE sluice_schema SET version_num = 'later'"))
+def test_an_operation_keeps_and_mirrors_the_fields_of_a_later_release(open_ledger, settings):
+    book, later = open_ledger(), {"adapters": {"a": [1]}}
+    with (engine := open_database(settings)).begin() as connection:
+        state = connection.scalar(sql.select(CONTROL.c.state))
+        connection.execute(sql.update(CONTROL).values(state=state | later))
     engine.dispose()
-    with pytest.raises(SluiceError, match="later"):
-        open_database(settings)
+    for control in (carry_out(book, changes.pause("keep")), book.read()[0]):
+        mirrored = msgspec.msgpack.decode(msgspec.msgpack.encode(control))
+        assert (mirrored["paused"], mirrored["adapters"]) == (True, later["adapters"])
 
 
 @pytest.mark.parametrize(

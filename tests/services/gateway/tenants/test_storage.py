@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sql
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from sluice.services.gateway.control.ledger import Ledger
 from sluice.services.gateway.db import engine as database
@@ -22,6 +20,7 @@ from sluice.services.gateway.tenants.usage import UsageBook, UsageCounts, report
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
 from tests.mesh.tenants.support import sluice_keys
+from tests.services.gateway.db.support import differences
 from tests.support import DATA
 
 
@@ -41,8 +40,7 @@ def test_a_database_of_the_first_release_opens_whole_under_gateways_that_start_a
         engines = list(threads.map(open_database, [settings] * 3))
     assert everything_in(old, ["control", "operations"]) == before
     with old.connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": "sluice_schema"})
-        assert compare_metadata(context, METADATA) == []
+        assert differences(connection, METADATA) == []
     book = Ledger(engines[0], None)
     control, running = book.read()
     assert (control.paused, control.weights.version, running) == (True, "step 7 🦊", None)
