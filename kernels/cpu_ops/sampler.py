@@ -18,6 +18,7 @@ from sluice.kernels.cpu_ops.jit.language import (
 from sluice.kernels.cpu_ops.jit.values import DOUBLE, FLOAT, INT, LONG, Number, Value
 from sluice.kernels.reference.draw import CHUNK, FLOOR, LOWEST_LOGPROB
 from sluice.kernels.state.rows import NON_FINITE, Drawn, LogprobsKind, Row, Run
+from sluice.shared.protocol.messages import MAX_LOGPROB_IDS
 
 HIGHEST_NOISE = 17.0  # no Gumbel variate from 23 bits is above it
 
@@ -28,6 +29,8 @@ def draw(
     drawn: Ints,
     runs: Ints,
     states: Ints,
+    logprob_ids: Ints,
+    id_logprobs: Floats,
     logits: Floats,
     adjusted: Floats,  # in a step that has any: the logits of the rows that are
     scratch: Floats,  # [threads, 2, vocabulary]
@@ -43,7 +46,11 @@ def draw(
     with k.when(is_due & (entry[Drawn.TOKEN] != NON_FINITE)):
         is_adjusted = adjusted.given & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])
         address = (adjusted + run * vocab).address.where(is_adjusted, raw.values.address)
-        _draw(k, entry, state, position, raw, raw.at(address), scratch + 2 * k.thread * vocab)
+        own_scratch = scratch + 2 * k.thread * vocab
+        logprob = _draw(k, entry, state, position, raw, raw.at(address), own_scratch)
+        asked = logprob_ids + own[Run.ROW] * MAX_LOGPROB_IDS
+        for place in k.range(0, state[Row.NUM_LOGPROB_IDS]):
+            id_logprobs[run * MAX_LOGPROB_IDS + place] = logprob(asked[place])
 
 
 def _is_finite(top: Value) -> Value:
@@ -59,7 +66,8 @@ def _draw(
     raw: "LogitsRow",
     adjusted: "LogitsRow",
     scratch: Array,
-) -> None:
+) -> Callable[[Value], Value]:
+    """Draw a token into `entry`. Return a function that emits any token's logprob."""
     temperature, top_p, min_p = (state.of("float32")[Row.TEMPERATURE + n] for n in range(3))
     top = adjusted.top()
     token, kept_at = k.variable(0), k.variable(adjusted.values.address)
@@ -79,7 +87,7 @@ def _draw(
         kept_at.where(state[Row.MODE] == LogprobsKind.PROCESSED, ranked.values.address)
     )
     temperature = temperature.like(1).where(is_raw | (temperature == 0), temperature)
-    _report(k, entry, ranked, weighed, temperature, token, state[Row.TOP_LOGPROBS])
+    return _report(k, entry, ranked, weighed, temperature, token, state[Row.TOP_LOGPROBS])
 
 
 def score(
@@ -238,7 +246,7 @@ def _report(
     temperature: Value,
     token: Value,
     top_logprobs: Value,
-) -> None:
+) -> Callable[[Value], Value]:
     top = weighed.top()
     offset = weighed.sum(lambda vec: exp((weighed.read(vec) - top) / temperature)).apply("log")
 
@@ -254,6 +262,7 @@ def _report(
             last.set(ranked.find(value, k.number(-1)))
         entry[Drawn.TOP_TOKENS + place] = last
         entry.of("float32")[Drawn.TOP_LOGPROBS + place] = logprob(last)
+    return logprob
 
 
 def _order(x: Value) -> Value:

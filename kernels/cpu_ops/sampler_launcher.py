@@ -27,6 +27,7 @@ class KernelSampler:
             tables.host_view, ["rows", "runs", "drawn", "scores", "targets"]
         )
         self._tables = [tables[name].pointer.address for name in ("drawn", "runs", "rows")]
+        self._ids = [tables[name].pointer.address for name in ("logprob_ids", "id_logprobs")]
         self._tokens = tables["tokens"].pointer.address
         self._scratch = np.empty((thread_pool.threads, 2, vocab), np.float32)
         self._scratch_address = self._scratch.ctypes.data
@@ -41,7 +42,7 @@ class KernelSampler:
             self._scratch_address,
         )
         self._thread_pool.launch(
-            sampler.draw, runs, WORK * runs * vocab, *self._tables, *arrays, vocab
+            sampler.draw, runs, WORK * runs * vocab, *self._tables, *self._ids, *arrays, vocab
         )
         self._thread_pool.launch(
             steps.append_tokens, 1, 0, *self._tables, self._tokens, self._bounds.context, runs

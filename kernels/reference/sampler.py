@@ -20,6 +20,8 @@ class ReferenceSampler:
         self._biases, self._masks, self._mask_indices, self._targets, self._scores = map(
             tables.host_view, ["biases", "masks", "mask_indices", "targets", "scores"]
         )
+        self._logprob_ids = tables.host_view("logprob_ids")
+        self._id_logprobs = tables.host_view("id_logprobs").view(np.float32)
 
     def sample(self, logits: np.ndarray) -> None:
         self._drawn[:, Drawn.TOKEN] = -1
@@ -50,7 +52,9 @@ class ReferenceSampler:
         state, adjusted = self._state[row], raw
         if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
             adjusted = self.adjust(raw, row, run)
-        token = _draw_token(state, raw, adjusted, self._drawn[run])
+        token, logprobs = _draw_token(state, raw, adjusted, self._drawn[run])
+        asked = self._logprob_ids[row, : state[Row.NUM_LOGPROB_IDS]]
+        self._id_logprobs[run, : len(asked)] = logprobs[asked]
         guessed = token == self._tokens[row, state[Row.LENGTH]]
         self._drawn[run, Drawn.FINISH] = self._append(row, token)
         return bool(guessed and not state[Row.DONE])
@@ -99,7 +103,10 @@ class ReferenceSampler:
         return finish
 
 
-def _draw_token(state: np.ndarray, raw: np.ndarray, logits: np.ndarray, drawn: np.ndarray) -> int:
+def _draw_token(
+    state: np.ndarray, raw: np.ndarray, logits: np.ndarray, drawn: np.ndarray
+) -> tuple[int, np.ndarray]:
+    """Draw a token into an entry of `drawn`. Return it, and every token's logprob."""
     temperature, top_p, min_p = state.view(np.float32)[Row.TEMPERATURE :][:3].tolist()
     kept = None
     if temperature == 0:
@@ -115,7 +122,7 @@ def _draw_token(state: np.ndarray, raw: np.ndarray, logits: np.ndarray, drawn: n
     else:
         logprobs = _log_softmax(np.where(kept, logits, -np.inf), temperature)
     _report(drawn, logits, logprobs, token, state[Row.TOP_LOGPROBS])
-    return token
+    return token, logprobs
 
 
 def _log_softmax(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:

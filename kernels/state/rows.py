@@ -14,7 +14,7 @@ that step must not be shared: through 0 * NaN, a token can spoil those before it
 
 With speculation, a row's drafts lie past LENGTH (`reference/drafts.py`).
 
-A row is adjusted if a grammar, a bias, min_tokens or a penalty changes its logits. A step with no
+A row is adjusted if a mask, a bias, min_tokens or a penalty changes its logits. A step with no
 such row launches nothing for them.
 """
 
@@ -24,7 +24,13 @@ from enum import IntEnum
 import numpy as np
 
 from sluice.kernels.state.tables import Tables
-from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_STOP_IDS, MAX_TOP_LOGPROBS, Admit
+from sluice.shared.protocol.messages import (
+    MAX_LOGIT_BIAS,
+    MAX_LOGPROB_IDS,
+    MAX_STOP_IDS,
+    MAX_TOP_LOGPROBS,
+    Admit,
+)
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it and its inverse
@@ -56,7 +62,8 @@ class Row(IntEnum):
     ADJUST_UNTIL = 18  # the row's logits are adjusted while LENGTH is below this
     PENALISED = 19
     NUM_BIASES = 20
-    STOP_IDS = 21  # padded with -1
+    NUM_LOGPROB_IDS = 21
+    STOP_IDS = 22  # padded with -1
     WIDTH = STOP_IDS + MAX_STOP_IDS
 
 
@@ -131,6 +138,8 @@ class Bounds:
             "runs": (self.runs, Run.WIDTH),
             "drawn": (self.runs, Drawn.WIDTH),
             "biases": (self.rows + 1, 2 * MAX_LOGIT_BIAS),
+            "logprob_ids": (self.rows + 1, MAX_LOGPROB_IDS),
+            "id_logprobs": (self.runs, MAX_LOGPROB_IDS),
             "masks": (self.runs, -(-vocab // 32)),
             "mask_indices": (self.runs, 1),
             "targets": (self.tokens, 2),
@@ -201,6 +210,8 @@ class Rows:
         self.tables.write("tokens", admit.tokens[first:], row, first)
         if biases := params.logit_bias:
             self.tables.write("biases", np.array(list(biases), "i4, f4").view(np.int32), row)
+        if params.logprob_ids:
+            self.tables.write("logprob_ids", params.logprob_ids, row)
         self._planned[row], self._admitted_length[row] = admit.cached, length
         self._adjust_until[row] = state[Row.ADJUST_UNTIL]
         self._filtered[row] = params.top_k or params.top_p < 1 or params.min_p
@@ -269,7 +280,7 @@ class Rows:
         return step.contexts >= self._admitted_length[step.rows]
 
     def write_mask_indices(self, step: Step, masked_runs: list[int]) -> None:
-        """Give these runs the first grammar masks in `masks`. Every adjusted step needs this."""
+        """Give these runs the first masks in `masks`. Every adjusted step needs this."""
         indices = np.full(len(step.rows), -1, np.int32)
         indices[masked_runs] = range(len(masked_runs))
         self.tables.write("mask_indices", indices)
@@ -314,6 +325,7 @@ def _first_state(admit: Admit) -> np.ndarray:
     state[Row.MODE] = LogprobsKind[params.logprobs_mode.removesuffix("_logprobs").upper()]
     state[Row.PROMPT_LENGTH : Row.ADJUST_UNTIL] = admit.prompt_length, min_length
     state[Row.ADJUST_UNTIL] = min(admit.prompt_length + adjusted, admit.limit)
-    state[Row.PENALISED : Row.STOP_IDS] = params.has_penalties, len(params.logit_bias)
+    state[Row.PENALISED : Row.NUM_LOGPROB_IDS] = params.has_penalties, len(params.logit_bias)
+    state[Row.NUM_LOGPROB_IDS] = len(params.logprob_ids)
     state[Row.STOP_IDS :][: len(params.stop_ids)] = params.stop_ids
     return state

@@ -25,17 +25,44 @@ from sluice.shared.protocol.version import PROTOCOL_VERSION
 MAX_STOP_IDS = 16
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024
+MAX_LOGPROB_IDS = 256
+MAX_TOKENS_BEFORE_THINKING = 8  # a start marker later in a reply opens no reasoning
 MAX_STEPS_AHEAD = 4  # plans that have been sent and have no result yet
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-ErrorCode = Literal["invalid_grammar", "non_finite_logits"]
+ErrorCode = Literal["invalid_grammar", "no_token_allowed", "non_finite_logits"]
 LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
 Role = Literal["mixed", "prefill", "decode"]
 RequestState = Literal[
     "queued", "preempted", "no_worker", "grammar", "prefix", "paused", "asleep", "fetching",
     "handoff", "prefill", "decode",
 ]  # fmt: skip
-TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first
+TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first or as asked for
+
+
+class ThinkingBudget(Struct, frozen=True, array_like=True):
+    """How many tokens a reply's reasoning may take, before its end marker is forced."""
+
+    tokens: int
+    start: tuple[int, ...]  # empty if the prompt has opened the reasoning
+    end: tuple[int, ...]
+
+    @property
+    def opens_within(self) -> int:
+        return MAX_TOKENS_BEFORE_THINKING + len(self.start) if self.start else 0
+
+
+class TokenRules(Struct, frozen=True, array_like=True):
+    """Which tokens a choice may draw, besides what its grammar says."""
+
+    allowed: tuple[int, ...] = ()  # empty: all
+    banned: tuple[tuple[int, ...], ...] = ()  # sequences that the output may not complete
+    thinking: ThinkingBudget | None = None
+
+    @property
+    def size(self) -> int:
+        """How many token ids it lists."""
+        return len(self.allowed) + sum(map(len, self.banned))
 
 
 class SamplingParams(Struct, frozen=True, array_like=True):
@@ -58,6 +85,9 @@ class SamplingParams(Struct, frozen=True, array_like=True):
     min_tokens: int = 0  # no stop id is drawn before the output has this many tokens
     prompt_logprobs: int | None = None  # score the prompt, with this many top logprobs a token
     grammar: str | None = None  # in llguidance's own form; the gateway has compiled it once
+    rules: TokenRules | None = None
+    # Reported after the drawn token, in place of the top logprobs. At most MAX_LOGPROB_IDS.
+    logprob_ids: tuple[int, ...] = ()
 
     @property
     def has_penalties(self) -> bool:
@@ -67,12 +97,17 @@ class SamplingParams(Struct, frozen=True, array_like=True):
     def adjusted_tokens(self, has_grammar: bool) -> int:
         """How many of the output's first tokens are drawn from adjusted logits.
 
-        A grammar, a bias, a penalty or min_tokens adjusts them. That takes the token before to be
-        known, so the scheduler plans no drafts there, and the worker refuses a plan that has any.
+        A grammar, rules, a bias, a penalty or min_tokens adjust them. That takes the token before
+        to be known, so the scheduler plans no drafts there, and the worker refuses a plan with any.
         """
         if has_grammar or self.logit_bias or self.has_penalties:
             return self.max_tokens
-        return self.min_tokens if self.stop_ids else 0
+        held_back = self.min_tokens if self.stop_ids else 0
+        if (rules := self.rules) is None:
+            return held_back
+        if rules.allowed or rules.banned or (budget := rules.thinking) is None:
+            return self.max_tokens
+        return max(held_back, budget.opens_within + budget.tokens + len(budget.end))
 
 
 # Gateway to scheduler

@@ -28,6 +28,7 @@ from sluice.kernels.triton_ops.step.columns import (
     DRAWN_TOP_LOGPROBS,
     DRAWN_TOP_TOKENS,
     DRAWN_WIDTH,
+    LOGPROB_IDS_WIDTH,
     NON_FINITE,
 )
 
@@ -71,7 +72,10 @@ def report(
     entry, source, token, top_logprobs, chunk_best, chunk_mass, scale, cut,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, DETERMINISTIC: tl.constexpr = False,
 ):  # fmt: skip
-    """Write a token's logprob and the top logprobs into an entry of `drawn` or `scores`."""
+    """Write a token's logprob and the top logprobs into an entry of `drawn` or `scores`.
+
+    Return the softmax.
+    """
     best = tl.max(chunk_best)
     mass = add_up(tl.exp((chunk_best - best) * scale + chunk_mass), DETERMINISTIC)
     softmax = best, scale, tl.log(mass), cut
@@ -90,6 +94,16 @@ def report(
         tl.store(entry + DRAWN_TOP_LOGPROBS + rank, _logprob_bits(last_logit, last_token, softmax))
         runner_up = tl.max(tl.where(ids == last_token, ABSENT, x))
         chunk_best = tl.where(tl.arange(0, PADDED_CHUNKS) == chunk, runner_up, chunk_best)
+    return softmax
+
+
+@triton.jit
+def report_ids(id_logprobs, logprob_ids, count, source, softmax):
+    """Write the logprobs of the `count` tokens that a row asked for by id."""
+    place = tl.arange(0, LOGPROB_IDS_WIDTH)
+    ids = tl.load(logprob_ids + place, place < count, 0)
+    bits = _logprob_bits(load_logits(source, ids, place < count), ids, softmax)
+    tl.store(id_logprobs + place, bits, place < count)
 
 
 @triton.jit

@@ -40,7 +40,7 @@ from sluice.kernels.triton_ops.sampling.logits import (
     summary_of,
     weight_of,
 )
-from sluice.kernels.triton_ops.sampling.logprobs import report, score
+from sluice.kernels.triton_ops.sampling.logprobs import report, report_ids, score
 from sluice.kernels.triton_ops.sampling.pivots import ROUND_BITS, WAYS
 from sluice.kernels.triton_ops.sampling.top_filter import SHARE, find_cuts, share_round
 from sluice.kernels.triton_ops.step.append_tokens import (
@@ -52,6 +52,7 @@ from sluice.kernels.triton_ops.step.append_tokens import (
 from sluice.kernels.triton_ops.step.columns import (
     DRAWN_TOKEN,
     DRAWN_WIDTH,
+    LOGPROB_IDS_WIDTH,
     MODE_PROCESSED,
     MODE_RAW,
     NON_FINITE,
@@ -60,6 +61,7 @@ from sluice.kernels.triton_ops.step.columns import (
     ROW_DONE,
     ROW_LENGTH,
     ROW_MODE,
+    ROW_NUM_LOGPROB_IDS,
     ROW_SEED_HIGH,
     ROW_SEED_LOW,
     ROW_TOP_LOGPROBS,
@@ -132,6 +134,7 @@ def _weigh_kept(
 @triton.jit
 def _draw(
     logits, adjusted, summary, peaks, cuts, kept, rows, runs, tokens, drawn,
+    logprob_ids, id_logprobs,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, CONTEXT: tl.constexpr,
     APPENDS: tl.constexpr, DETERMINISTIC: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -140,6 +143,7 @@ def _draw(
     count, offset = tl.load(own + RUN_COUNT), tl.load(own + RUN_OFFSET)
     tokens += tl.load(own + RUN_ROW) * CONTEXT
     drawn += run * DRAWN_WIDTH
+    logprob_ids += tl.load(own + RUN_ROW) * LOGPROB_IDS_WIDTH
     await_inputs(OVERLAP)
     # These loads come before any branch, so that they all travel at once.
     chunk_best, chunk_mass = load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)
@@ -149,6 +153,7 @@ def _draw(
     live, length = tl.load(row + ROW_DONE) == 0, tl.load(row + ROW_LENGTH)
     computed, endings = tl.load(row + ROW_COMPUTED) + count, load_endings(row)
     mode, top_logprobs = tl.load(row + ROW_MODE), tl.load(row + ROW_TOP_LOGPROBS)
+    num_ids = tl.load(row + ROW_NUM_LOGPROB_IDS)
     source = source_of(logits, adjusted, row, run, VOCAB)
     greedy, filtered, scale = sampling_of(row)
     tl.debug_barrier()  # every thread must have read the row before one of them changes it
@@ -171,13 +176,18 @@ def _draw(
         token = first + tl.argmax(tl.where(greedy, x, merits), 0)
         tl.store(drawn + DRAWN_TOKEN, token)
 
-        report(
-            drawn, (source[0], source[1], source[2] & (mode != MODE_RAW)), token, top_logprobs,
+        reported = source[0], source[1], source[2] & (mode != MODE_RAW)
+        softmax = report(
+            drawn, reported, token, top_logprobs,
             report_best, tl.where(mode == MODE_PROCESSED, chunk_mass, report_mass),
             tl.where(mode == MODE_RAW, 1.0, scale),
             (tl.where(mode == MODE_PROCESSED, cut[0], ABSENT), cut[1]),
             VOCAB, PADDED_CHUNKS, DETERMINISTIC,
         )  # fmt: skip
+        if num_ids > 0:
+            report_ids(
+                id_logprobs + run * LOGPROB_IDS_WIDTH, logprob_ids, num_ids, reported, softmax
+            )
         if APPENDS:
             store_progress(row, length, length + 1, append(tokens, length, token, endings, drawn))
     else:
@@ -253,6 +263,7 @@ class Sampler:
             self._filter(logits, adjusted)
         launch(
             _draw, (count,), *inputs, self.cuts, self.kept, rows, runs, tokens, drawn,
+            *self._pointers("logprob_ids", "id_logprobs"),
             vocab, self.padded_chunks, self.context, APPENDS=not self.speculation.tokens,
             DETERMINISTIC=deterministic, num_warps=8,
         )  # fmt: skip

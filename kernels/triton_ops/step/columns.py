@@ -7,7 +7,7 @@ import triton.language as tl
 
 from sluice.kernels.state import rows
 from sluice.kernels.state.rows import Drawn, Finish, LogprobsKind, Row, Run
-from sluice.shared.protocol.messages import MAX_LOGIT_BIAS
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_LOGPROB_IDS
 
 ROW_COMPUTED = tl.constexpr(Row.COMPUTED.value)
 ROW_LENGTH = tl.constexpr(Row.LENGTH.value)
@@ -30,6 +30,7 @@ ROW_MIN_LENGTH = tl.constexpr(Row.MIN_LENGTH.value)
 ROW_ADJUST_UNTIL = tl.constexpr(Row.ADJUST_UNTIL.value)
 ROW_PENALISED = tl.constexpr(Row.PENALISED.value)
 ROW_NUM_BIASES = tl.constexpr(Row.NUM_BIASES.value)
+ROW_NUM_LOGPROB_IDS = tl.constexpr(Row.NUM_LOGPROB_IDS.value)
 ROW_STOP_IDS = tl.constexpr(Row.STOP_IDS.value)
 ROW_WIDTH = tl.constexpr(Row.WIDTH.value)
 
@@ -52,6 +53,7 @@ DRAWN_WIDTH = tl.constexpr(Drawn.WIDTH.value)
 NON_FINITE = tl.constexpr(rows.NON_FINITE)
 
 BIASES_WIDTH = tl.constexpr(2 * MAX_LOGIT_BIAS)
+LOGPROB_IDS_WIDTH = tl.constexpr(MAX_LOGPROB_IDS)
 
 MODE_RAW = tl.constexpr(LogprobsKind.RAW.value)
 MODE_PROCESSED = tl.constexpr(LogprobsKind.PROCESSED.value)

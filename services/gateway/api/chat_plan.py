@@ -56,4 +56,6 @@ async def plan_chat(
         priority=conversation.priority,
         names=[conversation.request_id],
     )
+    if conversation.thinking_token_budget is not None:
+        job.thinking = model.chat.thinking_after(text, conversation)
     return ChatPlan(job, form.new_parser, model.sampling.eos_ids)

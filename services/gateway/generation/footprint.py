@@ -89,6 +89,7 @@ class Footprint:
         job = self._job
         strings = [*names, job.cache_salt, job.grammar or "", max(job.names or [""], key=_size)]
         each = sum(map(_size, strings)) + len(params.logit_bias) * PACKED_BIAS
+        each += (len(params.logprob_ids) + (params.rules.size if params.rules else 0)) * PACKED_ID
         return job.choices * each + job.options.n * sum(map(len, job.prompts)) * PACKED_ID
 
     def _loose(self, wanted: list[int]) -> int:

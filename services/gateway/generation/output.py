@@ -218,8 +218,8 @@ class ChoiceOutput:
 
 
 def _failure(delta: Delta) -> ApiError:
-    """The error for a choice that its replica failed. A grammar's dead end is the client's."""
+    """The error for a choice that its replica failed. A dead end of its rules is the client's."""
     problem = delta.error or "The replica could not finish the request."
-    if delta.code == "invalid_grammar":
+    if delta.code in ("invalid_grammar", "no_token_allowed"):
         return ApiError(problem, code=delta.code)
     return ApiError(problem, status=500, code=delta.code or "generation_failed")

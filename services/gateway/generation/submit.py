@@ -20,6 +20,7 @@ from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.choice_observer import TokenMeter
 from sluice.services.gateway.text.served_model import ServedModel
+from sluice.services.gateway.text.token_rules import token_rules
 from sluice.shared.protocol.messages import BACKGROUND, SamplingParams, Submit
 
 
@@ -57,8 +58,9 @@ class Submitter:
         job, reply, account = prepared.job, prepared.reply, context.account
         _check_size(job)
         footprint = Footprint(job, reply, context.claim, in_batch=account.in_batch)
+        rules = await token_rules(self.model, job, context.tenant)
         await self._router.wait_for_replica()
-        resolved = self.model.sampling.resolve(job, self._router.admit())
+        resolved = self.model.sampling.resolve(job, self._router.admit(), rules)
         resolved = footprint.admit(resolved, [reply.id, context.name])
         # After the refusals above, which cost a key no tokens.
         bill = Bill(account, job, reply, resolved)

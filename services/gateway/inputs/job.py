@@ -1,7 +1,9 @@
 """What a request asks for, in one form, whichever route it came by."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.options import Options
 from sluice.shared.protocol.messages import LogprobsMode
 
@@ -23,6 +25,15 @@ class Job:
     cache_salt: str = ""
     priority: int = 0
     names: list[str] | None = None  # the client's own name for each prompt, to abort it by
+    # Where a chat's prompt leaves the reasoning. Of any other prompt, its tokens tell.
+    thinking: Literal["open", "possible", "over"] | None = None
+
+    def __post_init__(self) -> None:
+        if ids := self.options.logprob_token_ids:
+            if self.top_logprobs is None:
+                problem = "logprob_token_ids needs the request to ask for logprobs."
+                raise ApiError(problem, "logprob_token_ids")
+            self.top_logprobs = 1 + len(ids)  # they follow the drawn token, in place of the best
 
     @property
     def choices(self) -> int:

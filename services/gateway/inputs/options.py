@@ -7,7 +7,10 @@ from msgspec import Meta, Struct
 
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.inputs.unsupported import Generating
-from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_LOGPROB_IDS, MAX_TOP_LOGPROBS
+
+MAX_ALLOWED_IDS = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 128, 1024
 
 NonNegativeInt = Annotated[int, Meta(ge=0)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -15,6 +18,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
 StopString = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 Stops = StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
+BadWord = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 TokenKey = Annotated[str, Meta(pattern=r"^-?[0-9]{1,18}$")]
 SchemaField = dict[str, Any] | str  # a JSON schema, or its text
 
@@ -56,12 +60,18 @@ class Options(Sampling, kw_only=True):
     min_tokens: NonNegativeInt = 0
     seed: int | None = None
     logit_bias: Annotated[dict[TokenKey, float], Meta(max_length=MAX_LOGIT_BIAS)] = {}
+    allowed_token_ids: (
+        Annotated[list[int], Meta(min_length=1, max_length=MAX_ALLOWED_IDS)] | None
+    ) = None
+    bad_words: Annotated[list[BadWord], Meta(max_length=MAX_BAD_WORDS)] = []
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] | None = None  # -1 is no limit
     stop: Stops = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: TopCount | None = None
+    logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGPROB_IDS)] = []
     structured_outputs: StructuredOutputs | None = None
 
     @property

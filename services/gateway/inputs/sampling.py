@@ -2,6 +2,8 @@
 
 import logging
 import random
+from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +14,7 @@ from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.options import Options, Sampling, Stops
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import generation_config_path, read_json
-from sluice.shared.protocol.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams
+from sluice.shared.protocol.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams, TokenRules
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +73,17 @@ class SamplingRules:
     """Makes SamplingParams from a job's options, the model's defaults and its EOS ids."""
 
     def __init__(
-        self, vocab_size: int, eos_ids: set[int], defaults: Defaults, mode: LogprobsMode
+        self,
+        vocab_size: int,
+        eos_ids: set[int],
+        defaults: Defaults,
+        mode: LogprobsMode,
+        seed: int | None = None,
+        most_tokens: int | None = None,
     ) -> None:
+        """`seed` fixes the seeds that unseeded requests get. `most_tokens` caps every output."""
+        self._seeds = random.Random(None if seed is None else str(seed))
+        self._most_tokens = most_tokens
         self.eos_ids = {token for token in eos_ids if 0 <= token < vocab_size}
         self._vocab_size = vocab_size
         self._defaults = defaults
@@ -82,20 +93,30 @@ class SamplingRules:
                 f"The model has {len(self.eos_ids)} EOS ids; Sluice takes at most {MAX_STOP_IDS}."
             )
 
-    def resolve(self, job: Job, limit: int) -> list[SamplingParams]:
+    def resolve(
+        self, job: Job, limit: int, rules: Sequence[TokenRules] = ()
+    ) -> list[SamplingParams]:
         """The parameters of each choice, where a prompt and its output may hold `limit` tokens.
 
         A job with no stop strings is given the model's, as the gateway matches those itself.
+        `rules` has those of each prompt, or is empty.
         """
         defaults = self._defaults if job.model_defaults else Defaults()
         if defaults.stop_strings and not (job.options.stop or job.options.ignore_eos):
             job.options.stop = defaults.stop_strings
         shared = self._shared(job, defaults)
         resolved = []
-        for prompt in job.prompts:
+        for prompt, own_rules in zip_longest(job.prompts, rules):
             max_tokens = _output_budget(job, len(prompt), limit, defaults.max_new_tokens)
-            # Equal prompts of one unseeded request must not draw the same tokens.
-            seed = random.getrandbits(63) if job.options.seed is None else job.options.seed
+            if self._most_tokens:
+                if job.options.min_tokens > self._most_tokens:
+                    field = job.options.json_name("min_tokens")
+                    raise ApiError(f"Outputs end at {self._most_tokens} tokens here.", field)
+                max_tokens = min(max_tokens, self._most_tokens)
+            # Equal prompts of one unseeded request must not draw the same tokens. A greedy
+            # request, such as a health check, leaves the sequence of seeds where it is.
+            if (seed := job.options.seed) is None:
+                seed = (self._seeds if "temperature" in shared else random).getrandbits(63)
             for choice in range(job.options.n):
                 # A scored prompt is computed afresh, so one choice does it for all. In a stream
                 # each does its own, since another's scores might come after its first chunk.
@@ -105,6 +126,7 @@ class SamplingRules:
                     seed=seed,
                     choice=choice,
                     prompt_logprobs=self._at_most(scored),
+                    rules=own_rules,
                     **shared,
                 )
                 resolved.append(params)
@@ -128,6 +150,9 @@ class SamplingRules:
             "min_tokens": options.min_tokens,
             "grammar": job.grammar,
         }
+        if ids := options.logprob_token_ids:
+            check_ids(ids, self._vocab_size, "logprob_token_ids")
+            shared |= {"top_logprobs": 0, "logprob_ids": tuple(dict.fromkeys(ids))}
         temperature, top_k = setting("temperature", 1.0), setting("top_k", 0)
         if temperature < GREEDY_BELOW:
             return shared

@@ -404,7 +404,7 @@ class Scheduler:
                 if self.grammars.retry(owner):
                     self._preempt(owner)
                     continue
-                code: ErrorCode | None = None if owner.grammar is None else "invalid_grammar"
+                code: ErrorCode = "no_token_allowed" if owner.grammar is None else "invalid_grammar"
                 deltas.append((owner, _failure(owner, result.errors[index], code)))
             elif owner.handoff and finish != "stop":  # its row ends here, and the request goes on
                 deltas.append((owner, _take_token(owner, result, index, None)))
@@ -422,7 +422,7 @@ class Scheduler:
         return owner if owner and owner.serial == serial else None
 
 
-def _failure(request: Request, error: str, code: ErrorCode | None) -> Delta:
+def _failure(request: Request, error: str, code: ErrorCode) -> Delta:
     position, cached = request.num_output, request.cached_tokens
     return Delta(request.id, position, [], [], None, cached, "error", error, code=code)
 

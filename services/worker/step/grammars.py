@@ -44,6 +44,7 @@ class GrammarCompiler:
     """Holds the grammars that the scheduler has asked for, by their ids."""
 
     def __init__(self, model_folder: Path, tokenizer_folder: Path, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
         self._unusable = ""
         try:

@@ -1,7 +1,7 @@
 """Turns plans into launches, and finished steps into results.
 
 `launch` returns as soon as the step is queued on the device. `collect` waits for it, on another
-thread, so step N+1 is launched before step N is read. Only a step under a grammar waits for the one
+thread, so step N+1 is launched before step N is read. Only a step under a mask waits for the one
 before it, and then with its forward pass already queued.
 """
 
@@ -13,11 +13,18 @@ import numpy as np
 
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError
-from sluice.services.worker.step.grammar_masks import GrammarMasks
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.step.masks import RowMasks
 from sluice.services.worker.step.scoring import PromptScorer, ScoredRange, read_top_logprobs, slices
-from sluice.shared.protocol.messages import MAX_STEPS_AHEAD, FinishReason, Plan, Result
+from sluice.shared.protocol.messages import (
+    MAX_LOGPROB_IDS,
+    MAX_STEPS_AHEAD,
+    FinishReason,
+    Plan,
+    Result,
+    TopLogprobs,
+)
 
 FINISH_REASONS: dict[int, FinishReason | None] = {
     Finish.NONE: None,
@@ -34,6 +41,8 @@ class StepOutputBuffers:
         self._memory = device.pinned((bounds.runs + bounds.tokens) * Drawn.WIDTH * 4)
         records = self._memory.host_view(np.int32).reshape(-1, Drawn.WIDTH)
         self.drawn, self.scores = records[: bounds.runs], records[bounds.runs :]
+        self._id_memory = device.pinned(bounds.runs * MAX_LOGPROB_IDS * 4)
+        self.id_logprobs = self._id_memory.host_view(np.float32).reshape(-1, MAX_LOGPROB_IDS)
 
 
 @dataclass
@@ -47,6 +56,12 @@ class LaunchedStep:
     top_logprobs: np.ndarray  # how many each run asked for
     scored: list[ScoredRange]
     errors: dict[int, str]  # by run
+    logprob_ids: dict[int, tuple[int, ...]]  # likewise
+
+    def id_logprobs(self, run: int, token: int, logprob: float) -> TopLogprobs:
+        """List a run's drawn token, and then the others whose logprobs it asked for."""
+        asked = zip(self.logprob_ids[run], self.buffers.id_logprobs[run].tolist(), strict=False)
+        return [(token, logprob), *(pair for pair in asked if pair[0] != token)]
 
     def non_finite_rows(self) -> dict[int, int]:
         """Map each row whose logits were not finite to its serial. The step must have ended."""
@@ -63,10 +78,11 @@ class ModelRunner:
         self.device = device
         self.graphs = graphs
         self.rows = graphs.ops.rows
-        self._masks = GrammarMasks(device, self.rows, grammars)
+        self._masks = RowMasks(device, self.rows, grammars)
         self._scorer = PromptScorer(self.rows)
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
+        self._logprob_ids: dict[int, tuple[int, ...]] = {}  # by row
         self._previous: StepOutputBuffers | None = None  # kept for its end time
         self._free_buffers: SimpleQueue[StepOutputBuffers] = SimpleQueue()
         for _ in range(MAX_STEPS_AHEAD + 1):
@@ -76,6 +92,7 @@ class ModelRunner:
         self.rows.reset()
         self._masks.reset()
         self._scorer.reset()
+        self._logprob_ids.clear()
 
     def launch(self, plan: Plan) -> LaunchedStep:
         """Queue a plan's step on the device, and return without waiting for it."""
@@ -95,6 +112,7 @@ class ModelRunner:
         elif plan.rows:
             self.graphs.sample(runs, step.filtered)
         self._download("drawn", buffers.drawn[: len(step.rows)])
+        ids = self._download_id_logprobs(step.rows, buffers) if self._logprob_ids else {}
         if scored:
             for start, end in slices(scored):
                 self.graphs.score(start, end)
@@ -103,7 +121,7 @@ class ModelRunner:
         if not step.adjusted:
             self._masks.catch_up()  # before the last step's buffers can be used again
         serials, top_logprobs = self._serials[step.rows], self._top_logprobs[step.rows]
-        return LaunchedStep(plan, buffers, step.rows, serials, top_logprobs, scored, errors)
+        return LaunchedStep(plan, buffers, step.rows, serials, top_logprobs, scored, errors, ids)
 
     def collect(self, launched: LaunchedStep) -> Result:
         """Wait for a step and return its result. Call this once for each launch, in order."""
@@ -132,6 +150,10 @@ class ModelRunner:
         wanted = launched.top_logprobs[runs]
         for index in np.flatnonzero(wanted).tolist():
             [result.top_logprobs[index]] = read_top_logprobs(drawn[index, None], wanted[index])
+        for index, run in enumerate(runs.tolist() if launched.logprob_ids else ()):
+            if run in launched.logprob_ids:
+                own = result.tokens[index], result.logprobs[index]
+                result.top_logprobs[index] = launched.id_logprobs(run, *own)
         if errors := launched.errors:
             result.errors = {n: errors[run] for n, run in enumerate(runs.tolist()) if run in errors}
         if self._previous:
@@ -140,6 +162,15 @@ class ModelRunner:
             self._free_buffers.put(self._previous)
         self._previous = buffers
         return result
+
+    def _download_id_logprobs(
+        self, rows: np.ndarray, buffers: StepOutputBuffers
+    ) -> dict[int, tuple[int, ...]]:
+        """Queue the copy of the logprobs that runs asked for by id. Return those ids, by run."""
+        by_row = self._logprob_ids
+        ids = {run: by_row[row] for run, row in enumerate(rows.tolist()) if row in by_row}
+        self._download("id_logprobs", buffers.id_logprobs[: max(ids, default=-1) + 1])
+        return ids
 
     def _download(self, table: str, records: np.ndarray) -> None:
         if len(records):
@@ -152,6 +183,7 @@ class ModelRunner:
             self.rows.release(row)
             self._masks.release(row)
             self._scorer.release(row)
+            self._logprob_ids.pop(row, None)
         for admit in plan.admit:
             self._check_blocks(admit.blocks)
             self.rows.admit(admit)
@@ -159,6 +191,8 @@ class ModelRunner:
             self._scorer.admit(admit)
             self._serials[admit.row] = admit.serial
             self._top_logprobs[admit.row] = admit.params.top_logprobs
+            if admit.params.logprob_ids:
+                self._logprob_ids[admit.row] = admit.params.logprob_ids
         for row, block in plan.grow:
             self._check_blocks([block])
             self.rows.grow(row, [block])

@@ -8,7 +8,7 @@ import pytest
 from sluice.kernels.layers import Linear
 from sluice.kernels.reference import draw
 from sluice.kernels.state.rows import Bounds, Drawn
-from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, SamplingParams
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_LOGPROB_IDS, SamplingParams
 from tests.kernels.sampling_reference import (
     VOCAB,
     kept_by_sorting,
@@ -54,6 +54,7 @@ def assert_follows_the_definitions(entry, raw, tokens, own):
     top = np.argsort(-ranked, kind="stable")[: params.top_logprobs]
     assert entry[Drawn.TOP_TOKENS :][: len(top)].tolist() == top.tolist()
     np.testing.assert_allclose(floats[Drawn.TOP_LOGPROBS :][: len(top)], logprobs[top], atol=1e-4)
+    return logprobs
 
 
 def make_case(bench):
@@ -99,9 +100,15 @@ def test_each_logprobs_mode_matches_its_definition(make_bench, mode):
         {"temperature": 1.0, "top_k": 50, "allowed": np.arange(VOCAB) % 1000 == 299},
     ]
     params = [own | {"logprobs_mode": mode, "top_logprobs": 5, "seed": 11} for own in params]
+    pool = [VOCAB - 1, *np.argsort(-logits)[:60], *bench.rng.integers(VOCAB, size=MAX_LOGPROB_IDS)]
+    for own, count in zip(params, [MAX_LOGPROB_IDS, 0, 1, 40, 99, 70], strict=True):
+        own["logprob_ids"] = tuple(map(int, bench.rng.permutation(pool[:count])))
     drawn = sample(bench, logits, params, tokens, prompt_length=PROMPT)
-    for entry, own in zip(drawn, params, strict=True):
-        assert_follows_the_definitions(entry, logits, tokens, own)
+    by_id = bench.table("id_logprobs").view(np.float32)
+    for run, (entry, own) in enumerate(zip(drawn, params, strict=True)):
+        logprobs = assert_follows_the_definitions(entry, logits, tokens, own)
+        ids = list(own["logprob_ids"])
+        np.testing.assert_allclose(by_id[run, : len(ids)], logprobs[ids], atol=1e-4)
 
 
 def test_a_penalty_finer_than_the_models_type_still_decides_top_k(make_bench):

@@ -16,6 +16,7 @@ from sluice.services.gateway.generation.footprint import check_echo
 from sluice.services.gateway.generation.reply import Usage
 from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.openai_bodies import CompletionBody, split_prompts
 from sluice.services.gateway.text.served_model import ServedModel
@@ -55,6 +56,9 @@ async def prepare_completion(
 ) -> PreparedRequest:
     """Tokenize a completion's prompts and check its grammar, for a request or a batch's line."""
     model.check_name(body.model)
+    if body.logprob_token_ids and body.max_tokens == 0:
+        problem = "logprob_token_ids applies to output tokens, and max_tokens is 0."
+        raise ApiError(problem, "logprob_token_ids")
     given, kept = split_prompts(body.prompt, "prompt"), model.kept_tokens(body)
     prompts = await model.prompts_of(
         given,

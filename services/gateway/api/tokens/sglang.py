@@ -176,7 +176,7 @@ class SglangReply(Reply):
         if self._body.return_logprob:
             entries = map(self._entry, delta.tokens, delta.logprobs)
             meta.output_token_logprobs = self._array(entries, meta.output_token_logprobs)
-            if self._body.top_logprobs_num:
+            if self._job.top_logprobs:
                 tops = map(self._top_entries, scored(delta.tokens, delta))
                 meta.output_top_logprobs = self._array(tops, meta.output_top_logprobs)
         if delta.ending is None:

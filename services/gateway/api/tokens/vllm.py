@@ -69,7 +69,7 @@ async def vllm_generate(submitter: Submitter, request: Request) -> Response:
         prompts=await model.prompts_of([body.token_ids], "token_ids", caller=context.tenant),
         prompt_field="token_ids",
         stream=body.stream,
-        top_logprobs=options.logprobs,
+        top_logprobs=0 if options.logprob_token_ids else options.logprobs,
         prompt_top_logprobs=options.prompt_logprobs,
         grammar=await model.grammars.for_options(options, context.disconnected, context.tenant),
         model_defaults=False,

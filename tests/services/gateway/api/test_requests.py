@@ -191,7 +191,7 @@ def test_neutral_values_and_bookkeeping_fields_are_accepted(gateway):
         ("metadata", functools.reduce(lambda inner, _: [inner], range(65), 1)),
         ("best_of", 2),
         ("suffix", "end"),
-        ("bad_words", ["a"]),
+        ("logits_processors", ["a"]),
         ("guided_whitespace_pattern", " "),
         ("repetition_penalty", 0),
         ("logit_bias", {"49152": 1}),

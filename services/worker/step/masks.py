@@ -1,4 +1,4 @@
-"""The matchers of the rows that have a grammar, and their masks for each step.
+"""The masks, for each step, of the rows that have a grammar or token rules.
 
 A mask depends on the token before it, so it is made while the forward pass runs:
 
@@ -10,17 +10,20 @@ import numpy as np
 
 from sluice.kernels.runtime.device import Device, Event
 from sluice.kernels.state.rows import Drawn, Rows, Step
-from sluice.services.worker.step.grammars import CompiledGrammar, GrammarCompiler
+from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.mask_threads import MaskThreads, RowMatcher
+from sluice.services.worker.step.token_rules import RowRules
 from sluice.shared.protocol.messages import Admit
 
 LATE = "its mask was late"  # no caller sees this: the scheduler tries again
+DEAD_END = "allowed_token_ids and bad_words forbid every token that could come next."
 
-Constrained = list[tuple[int, RowMatcher]]  # (run, its matcher), in the order of the masks
+# Each masked run with its matcher and its rules, in the order of the masks.
+Constrained = list[tuple[int, RowMatcher | None, RowRules | None]]
 
 
-class GrammarMasks:
-    """Keeps a matcher for each row that has a grammar, and sends their masks to the device."""
+class RowMasks:
+    """Keeps each row's grammar matcher and token rules, and sends their masks to the device."""
 
     def __init__(self, device: Device, rows: Rows, grammars: GrammarCompiler) -> None:
         self.device = device
@@ -33,12 +36,17 @@ class GrammarMasks:
         self._threads = MaskThreads()
         self._step_rows = 0
         self._matchers: dict[int, RowMatcher] = {}
+        self._rules: dict[int, RowRules] = {}
         self._unread: tuple[Constrained, Event, np.ndarray] | None = None
 
     def reset(self) -> None:
         self._matchers.clear()
+        self._rules.clear()
 
     def admit(self, admit: Admit) -> None:
+        if rules := admit.params.rules:
+            output = admit.tokens[admit.prompt_length :]
+            self._rules[admit.row] = RowRules(rules, self.grammars.vocab_size, output)
         if admit.grammar is None:
             return
         grammar = self.grammars.compiled(admit.grammar)
@@ -51,30 +59,38 @@ class GrammarMasks:
 
     def release(self, row: int) -> None:
         self._matchers.pop(row, None)
+        self._rules.pop(row, None)
 
     def assign(self, step: Step) -> Constrained:
-        """Give a mask index to each run that samples under a grammar. Call before `ops.stage`."""
+        """Give a mask index to each run that samples under a mask. Call before `ops.stage`."""
         if not step.adjusted:
             return []
-        rows, constrained = step.rows.tolist(), []
+        rows, constrained = step.rows.tolist(), Constrained()
         self._step_rows = len(rows)
-        if self._matchers:
-            drawing = np.flatnonzero(self.rows.draws(step)).tolist()
+        if self._rules:
+            self._rules = {row: own for row, own in self._rules.items() if not own.is_over}
+        matchers, rules = self._matchers, self._rules
+        if matchers or rules:
             constrained = [
-                (n, self._matchers[rows[n]]) for n in drawing if rows[n] in self._matchers
+                (run, matchers.get(row), rules.get(row))
+                for run in np.flatnonzero(self.rows.draws(step)).tolist()
+                if (row := rows[run]) in matchers or row in rules
             ]
-        self.rows.write_mask_indices(step, [run for run, _ in constrained])
+        self.rows.write_mask_indices(step, [run for run, _, _ in constrained])
         return constrained
 
     def catch_up(self) -> None:
-        """Wait for the last step if it drew under a grammar, and show the matchers its tokens."""
+        """Wait for the last step if it drew under a mask, and show its rows their tokens."""
         if self._unread:
             (constrained, end, drawn), self._unread = self._unread, None
             end.wait()
             tokens = drawn[:, Drawn.TOKEN].tolist()
-            for run, row in constrained:
-                if tokens[run] >= 0 and row.matcher is not None:
-                    row.unread.append(tokens[run])
+            for run, row, rules in constrained:
+                if tokens[run] >= 0:
+                    if row and row.matcher is not None:
+                        row.unread.append(tokens[run])
+                    if rules:
+                        rules.add(tokens[run])
 
     def send(self, constrained: Constrained, end: Event, drawn: np.ndarray) -> dict[int, str]:
         """Copy a step's masks to the device. Return the errors of failed and late ones, by run.
@@ -83,14 +99,17 @@ class GrammarMasks:
         """
         if not constrained:
             return {}
-        in_step = [row for _, row in constrained if row.matcher is not None]
+        in_step = [row for _, row, _ in constrained if row and row.matcher is not None]
         made, errors = self._threads.make(in_step, self._step_rows), {}
         width = 4 * self._table.shape[1]
-        for index, (run, row) in enumerate(constrained):
-            mask = _advanced_mask(row.grammar) if row.matcher is None else made.get(row, LATE)
+        for index, (run, row, rules) in enumerate(constrained):
+            mask = _grammar_mask(row, made) if row else b""
             if isinstance(mask, str):
-                errors[run] = f"The grammar failed during generation: {mask}"
-                mask = b"\xff" * width  # its token is void
+                mask = f"The grammar failed during generation: {mask}"
+            elif rules:
+                mask = narrowed.tobytes() if (narrowed := rules.mask(mask)).any() else DEAD_END
+            if isinstance(mask, str):
+                errors[run], mask = mask, b"\xff" * width  # its token is void
             self._host_masks[index * width : (index + 1) * width] = memoryview(mask)[:width]
         self.device.copy(
             self._table.pointer.address, self._memory.address, len(constrained) * width
@@ -99,7 +118,10 @@ class GrammarMasks:
         return errors
 
 
-def _advanced_mask(grammar: CompiledGrammar) -> bytes | str:
-    """Return a slow grammar's mask or error. Rank 0 has it by now, but another rank may wait."""
-    assert grammar.next_mask is not None
-    return str(error) if (error := grammar.next_mask.exception()) else grammar.next_mask.result()
+def _grammar_mask(row: RowMatcher, made: dict[RowMatcher, bytes | str]) -> bytes | str:
+    """Return a row's mask or error. Rank 0 has a slow grammar's by now, but another may wait."""
+    if row.matcher is not None:
+        return made.get(row, LATE)
+    advanced = row.grammar.next_mask
+    assert advanced is not None
+    return str(error) if (error := advanced.exception()) else advanced.result()
