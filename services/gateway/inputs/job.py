@@ -21,6 +21,7 @@ class Job:
     grammar: str | None = None
     logprobs_mode: LogprobsMode | None = None  # None is the server's
     model_defaults: bool = True  # whether generation_config.json fills in what is left out
+    may_fill_context: bool = False  # whether a max_tokens past the context is cut to fit
     token_bytes: list[bytes] | None = None  # replaces the table that skip_special_tokens picks
     cache_salt: str = ""
     priority: int = 0

@@ -193,6 +193,8 @@ def _output_budget(job: Job, prompt_tokens: int, limit: int, default: int | None
     budget = options.max_tokens
     if budget is None:
         budget = min(max(default, options.min_tokens), room) if default else room
+    elif job.may_fill_context:
+        budget = min(budget, room)
     elif budget > room:
         total = f"{prompt_tokens}, which with {budget} output tokens makes {prompt_tokens + budget}"
         raise too_long(limit, total, options.json_name("max_tokens"))

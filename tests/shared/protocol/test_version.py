@@ -16,7 +16,7 @@ from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 HEARTBEATS = [ReplicaStatus, WorkerBeat, TransferStatus, StageStatus]
 MESSAGES = [ToScheduler, ToWorker, Output, ToStage, FromStage, Transfer, Control, *HEARTBEATS]
-SCHEMAS = {1: "fe7ba0ab77aa27ec"}  # the digest of each version's
+SCHEMAS = {1: "7b735239e7593dbc"}  # the digest of each version's
 
 
 def wire_form(kind):
