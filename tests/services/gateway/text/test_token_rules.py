@@ -64,9 +64,9 @@ def test_reasoning_in_a_prompt_counts_against_the_budget(gateway, scheduler, mar
     gateway.complete(prompt=prompts, thinking_token_budget=4)
     gateway.chat(thinking_token_budget=4, chat_template_kwargs={"opens": True})
     gateway.chat(thinking_token_budget=4, messages=[{"role": "user", "content": "<think>\nHi"}])
-    assert [(s.params.rules.thinking.tokens, s.params.rules.thinking.start) for s in scheduler.submits] == [
-        (2, ()), (0, ()), (4, start), (3, ()), (4, start),
-    ]  # fmt: skip
+    left = [(2, ()), (0, ()), (4, start), (3, ()), (4, start)]
+    budgets = [submit.params.rules.thinking for submit in scheduler.submits]
+    assert budgets == [ThinkingBudget(tokens, opening, end) for tokens, opening in left]
 
 
 @pytest.mark.parametrize(
