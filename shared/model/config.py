@@ -182,6 +182,9 @@ def read_model_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Mode
 def check_overrides(folder: Path, overrides: Overrides) -> None:
     """Refuse an override that asks for something, under a key that is not read: often a typo."""
     config = read_model_config(folder, overrides)
+    ropes = [overrides.get(key) or {} for key in ROPE_KEYS]
+    if config.rope.rope_type == "default" and any("factor" in rope for rope in ropes):
+        raise SluiceError("--hf-overrides replaces the whole rope: its factor needs a rope_type.")
     known = {
         *read_json(folder / "config.json"),
         *FAMILIES[config.model_type].defaults,

@@ -7,19 +7,14 @@ import msgspec
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
 from sluice.services.gateway.inputs.openai_bodies import Body, Conversation
-from sluice.services.gateway.inputs.sampling import (
-    Defaults,
-    SamplingRules,
-    check_ids,
-    read_defaults,
-    too_long,
-)
+from sluice.services.gateway.inputs.sampling import check_ids, too_long
 from sluice.services.gateway.text.chat_format import ChatFormat
+from sluice.services.gateway.text.generation_config import sampling_rules
 from sluice.services.gateway.text.grammar.cache import GrammarCache
 from sluice.services.gateway.text.threads import TextThreads
 from sluice.services.gateway.text.tokenizer import MAX_WORD_BYTES, Tokenizer
 from sluice.shared.model.config import check_overrides, read_model_config
-from sluice.shared.model.folder import find_folder, read_eos_ids
+from sluice.shared.model.folder import find_folder
 from sluice.shared.settings import Settings
 
 INLINE_TOKENS = 2**14  # more ids than this are checked in a thread
@@ -47,12 +42,7 @@ class ServedModel:
         self.chat = ChatFormat(tokenizer_folder, self.tokenizer, settings)
         self.threads = TextThreads()
         self.grammars = GrammarCache(folder, tokenizer_folder, config.vocab_size)
-
-        eos_ids = read_eos_ids(folder)
-        if self.tokenizer.eos_id is not None:
-            eos_ids.add(self.tokenizer.eos_id)
-        defaults = read_defaults(folder) if settings.generation_config == "auto" else Defaults()
-        self.sampling = SamplingRules(config.vocab_size, eos_ids, defaults, settings.logprobs_mode)
+        self.sampling = sampling_rules(settings, folder, config.vocab_size, self.tokenizer.eos_id)
 
     def check_name(self, name: str | None) -> None:
         if name and name.rstrip("/") not in (own.rstrip("/") for own in self.names):

@@ -20,6 +20,13 @@ from tests.services.cli.support import (
 from tests.support import wait_for
 
 COMMIT = "c0" * 20
+QWEN3_235B_FP8 = {
+    "model_type": "qwen3_moe",
+    "num_attention_heads": 64,
+    "head_dim": 128,
+    "moe_intermediate_size": 1536,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 
 
 @dataclass
@@ -70,6 +77,17 @@ def hub(tiny_model, tmp_path):
     words = {path.name: path.read_bytes() for path in tiny_model.glob("tokenizer*")}
     words["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
     hub = Hub({"a/tiny": model(), "a/mamba": model(model_type="mamba"), "a/words": words})
+    index = json.dumps({"weight_map": {"ernie.norm.weight": "part.safetensors"}}).encode()
+    hub.repos |= {
+        "a/qwen-fp8": model(**QWEN3_235B_FP8),
+        "a/nvfp4": model() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
+        "baidu/ERNIE-4.5-21B-A3B-Base-Paddle": model(model_type="ernie4_5_moe"),
+        "a/tuned-ernie": {
+            "config.json": model(model_type="ernie4_5")["config.json"],
+            "model.safetensors.index.json": index,
+            "part.safetensors": b"not weights",
+        },
+    }
     with http_server(handler_for(hub)) as url:
         hub.env = {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path / "hub"}
         hub.env |= {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
@@ -85,6 +103,21 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched
     hub.release_weights.set()
     assert "'mamba'" in start_error("serve", "a/mamba", env=hub.env)
     assert hub.downloads == ["a/mamba/config.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("a/qwen-fp8 -tp 8", "each rank 192, and FP8 scales by block need multiples of 128. Use 4"),
+        ("a/nvfp4", "quantised weights other than FP8"),
+        ("baidu/ERNIE-4.5-21B-A3B-Base-Paddle", "variant, baidu/ERNIE-4.5-21B-A3B-Base-PT."),
+        ("a/tuned-ernie", "serve the -PT variant."),
+    ],
+)
+def test_weights_that_could_not_be_loaded_are_not_fetched(hub, arguments, message):
+    hub.release_weights.set()
+    assert message in start_error("serve", *arguments.split(), env=hub.env)
+    assert [file for file in hub.downloads if not file.endswith(".json")] == []
 
 
 def test_a_hub_model_keeps_its_name_and_dummy_weights_fetch_none(hub):

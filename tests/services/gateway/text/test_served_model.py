@@ -273,3 +273,58 @@ def test_a_word_that_would_fill_the_memory_is_refused_untokenized(smollm2_folder
 def test_to_a_sentencepiece_tokenizer_a_whole_text_counts_as_one_word(load):
     with pytest.raises(ApiError, match="2097152 bytes"):
         load().encode("w3 " * 2**20, "prompt", add_special_tokens=False)
+
+
+def test_the_operators_defaults_beat_the_models_and_a_request_beats_both(load):
+    files = {"generation_config.json": {"do_sample": False, "top_k": 3, "top_p": 0.5}}
+    overrides = {"temperature": 0.25, "top_k": 4, "eos_token_id": 5}
+    model = load(files, override_generation_config=overrides)
+    given = params(model)
+    assert (given.temperature, given.top_k, given.top_p) == (0.25, 4, 0.5)
+    assert given.stop_ids == (1, 5, 7) and params(model, top_k=2).top_k == 2
+    assert params(load(files, override_generation_config={"do_sample": True})).temperature == 1
+    alone = load(files, generation_config="none", override_generation_config=overrides)
+    assert (params(alone).top_k, params(alone).top_p) == (4, 1)
+
+
+def test_max_new_tokens_is_a_cap_only_if_the_operator_gave_it(load, tmp_path):
+    files = {"generation_config.json": {"max_new_tokens": 5}}
+    assert params(load(files), max_tokens=9).max_tokens == 9
+    assert params(load(files, generation_config=str(tmp_path)), max_tokens=9).max_tokens == 5
+    capped = load(files, override_generation_config={"max_new_tokens": 6})
+    assert [params(capped, max_tokens=n).max_tokens for n in (None, 2, 9)] == [6, 2, 6]
+    with pytest.raises(ApiError, match="6 tokens"):
+        params(capped, min_tokens=7)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"override_generation_config": {"temperture": 1}}, "sets temperture, which"),
+        ({"override_generation_config": {"top_p": 2}}, "not valid.*top_p"),
+        ({"generation_config": "atuo"}, "--generation-config cannot be 'atuo'"),
+        ({"hf_overrides": {"eos_token_id": "a"}}, "eos_token_id .* not valid"),
+    ],
+)
+def test_a_default_that_cannot_be_applied_stops_the_start(load, settings, message):
+    with pytest.raises(SluiceError, match=message):
+        load(**settings)
+
+
+def test_the_servers_seed_fixes_the_sequence_of_seeds_that_unseeded_requests_get(load):
+    def seeds(model):
+        return [params(model).seed for _ in range(3)]
+
+    first, probed = seeds(load(seed=0)), load(seed=0)
+    assert params(probed, seed=5).seed == 5 and params(probed, temperature=0).temperature == 0
+    assert seeds(probed) == first
+    assert len({*first, *seeds(load(seed=1)), *seeds(load()), *seeds(load())}) == 12
+
+
+def test_each_served_name_is_accepted_and_the_first_is_the_models(load):
+    model = load(served_model_name=["a", "b/"])
+    for name in ("a", "b", "b/"):
+        model.check_name(name)
+    with pytest.raises(ApiError, match="This server has 'a', 'b/'"):
+        model.check_name("c")
+    assert model.name == "a"
