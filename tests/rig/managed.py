@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -87,10 +88,10 @@ class ReplicatedRedis:
 
     def stop_replicating(self):
         """Let the replica fall behind: a failover then loses all that is written from now on."""
-        self._wait_until_replicated()
-        self.primary.admin.execute_command("WAIT", 1, 10_000)
+        self.primary.admin.set("mark", mark := uuid.uuid4().bytes)
+        wait_for(lambda: self.replica.admin.get("mark") == mark, "the replica to catch up")
         self.replica.admin.config_set("masterauth", "wrong")
-        self.primary.admin.client_kill_filter(_type="replica")
+        self.primary.admin.client_kill_filter(_type="slave")
 
     def fail_over(self):
         """Have Sentinel promote the replica. For some seconds, the old primary takes writes too."""
