@@ -96,7 +96,7 @@ def translate(arguments: list[str], own: Mapping[str, Takes]) -> Translation:
         merge(line.values, read_config_file(paths[0], known))
     _find_model(given, in_config="--model" in line.values)
     merge(line.values, [one for one in given if one.flag != "--config"])
-    for step in (_hub, _values, _drafts, _structured_outputs, _kv_transfer, _experts, _rest):
+    for step in (_hub, _values, _drafts, _structured_outputs, _kv_transfer, _ranks, _rest):
         step(line)
     return line
 
@@ -179,20 +179,30 @@ def _kv_transfer(line: Translation) -> None:
     line.notes.append(f"{flag} has no effect: --swap-space and --kv-store keep KV off the card.")
 
 
-def _experts(line: Translation) -> None:
-    """Spread a model over all the cards that expert parallelism would: it may not fit on fewer."""
-    values, flag = line.values, "--enable-expert-parallel"
-    replicas, ranks = values.get("--replicas", "1"), values.get("--tensor-parallel-size", "1")
+def _ranks(line: Translation) -> None:
+    """Make ranks of all the cards that vLLM would spread the model over: it may need them all."""
+    values, experts = line.values, "--enable-expert-parallel"
+    replicas = values.get("--replicas", "1")
     if values.pop("--data-parallel-size-local", replicas) != replicas:
         raise _lacking("--data-parallel-size-local", table.ONE_MACHINE)
-    if not values.pop(flag, False):
-        return
-    if replicas != "1" and str(replicas).isdecimal() and str(ranks).isdecimal():
-        size = int(str(replicas)) * int(str(ranks))
-        values |= {"--replicas": "1", "--tensor-parallel-size": str(size)}
-        line.notes.append(f"{flag} is taken as one replica of --tensor-parallel-size {size}.")
-    else:
-        line.notes.append(f"{flag} has no effect: each rank has a slice of every expert.")
+    if (stages := values.pop("--pipeline-parallel-size", "1")) != "1":
+        _multiply_ranks(line, "--pipeline-parallel-size", stages)
+    if values.pop(experts, False):
+        if replicas == "1":
+            line.notes.append(f"{experts} has no effect: each rank has a slice of every expert.")
+        else:
+            values["--replicas"] = "1"
+            _multiply_ranks(line, f"--data-parallel-size with {experts}", replicas)
+
+
+def _multiply_ranks(line: Translation, cause: str, factor: Value) -> None:
+    flag = "--tensor-parallel-size"
+    try:
+        size = int(str(line.values.get(flag, 1))) * int(str(factor))
+    except ValueError as error:
+        raise SluiceError(f"{flag} and {cause} must be whole numbers.") from error
+    line.values[flag] = str(size)
+    line.notes.append(f"{cause} is taken as further ranks, for a {flag} of {size}.")
 
 
 def _rest(line: Translation) -> None:

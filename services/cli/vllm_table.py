@@ -50,7 +50,7 @@ SHORT = {
 
 # What these do depends on their values, or on other flags: see vllm_flags.py.
 CONDITIONAL = """download-dir= hf-token= tokenizer-revision= structured-outputs-config=
-    kv-transfer-config= enable-expert-parallel data-parallel-size-local="""
+    kv-transfer-config= enable-expert-parallel data-parallel-size-local= pipeline-parallel-size="""
 
 # The flags that change no result, by the reason that their log line gives.
 IGNORED = {
@@ -93,6 +93,11 @@ IGNORED = {
         mm-device-do-normalize interleave-mm-strings video-pruning-rate= video-pruning-method=
         disable-chunked-mm-input disable-mm-preprocessor-cache encoder-cache-size=
         ec-manager-config=""",
+    "it only tunes --enable-lora": """max-loras= max-lora-rank= max-expert-lora-rank= lora-dtype=
+        lora-split-k-reduction= max-cpu-loras= enable-tower-connector-lora fully-sharded-loras
+        lora-target-modules=* enable-lora-embedding-modules specialize-active-lora enable-lora-bias
+        enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels=
+        lora-extra-vocab-size=""",
     "it tunes how vLLM loads weights": """safetensors-load-strategy= ignore-patterns=*
         safetensors-prefetch-num-threads= safetensors-prefetch-block-size= model-share-config=
         model-loader-extra-config= release-weight-page-cache pt-load-map-location=
@@ -143,13 +148,9 @@ UP_TO_20 = "|".join(map(str, range(21)))
 
 # The flags that would change results, or what the server offers, by what to do instead.
 LACKING = {
-    "Merge the adapter into the model's weights.": """enable-lora lora-modules=* max-loras=
-        max-lora-rank= max-expert-lora-rank= lora-split-k-reduction= lora-dtype= max-cpu-loras=
-        enable-tower-connector-lora fully-sharded-loras lora-target-modules=* default-mm-loras=
-        enable-lora-embedding-modules specialize-active-lora enable-mixed-moe-lora-format
-        enable-moe-shared-loras max-lora-cls-labels= lora-extra-vocab-size= enable-lora-bias
+    "Merge the adapter into the model's weights.": """enable-lora lora-modules=* default-mm-loras=
         enable-prompt-adapter prompt-adapters=*""",
-    ONE_MACHINE: """pipeline-parallel-size=1 prefill-context-parallel-size=1 nnodes=1 node-rank=0
+    ONE_MACHINE: """prefill-context-parallel-size=1 nnodes=1 node-rank=0
         headless data-parallel-rank= data-parallel-start-rank=0 data-parallel-hybrid-lb
         data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep
         elastic-ep-max-dp-size=""",

@@ -106,7 +106,8 @@ def test_keys_and_names_may_be_several_and_one_stays_one(start, line, variables,
         ("--load-format runai_streamer", {}, "is taken as auto"),
         ("-q fp8_per_block", {"quantization": "fp8"}, "fp8_per_block is taken as fp8"),
         ("-ep -tp 2", {"tensor_parallel_size": 2}, "a slice of every expert"),
-        ("-ep -tp 2 -dp 4", {"tensor_parallel_size": 8}, "one replica of --tensor-parallel-size 8"),
+        ("-ep -tp 2 -dp 4", {"tensor_parallel_size": 8}, "--tensor-parallel-size of 8"),
+        ("-pp 3 -tp 2", {"tensor_parallel_size": 6}, "-parallel-size is taken as further ranks"),
         (
             "--kv-transfer-config.kv_connector LMCache --kv-transfer-config.kv_role kv_both",
             {},
@@ -129,7 +130,7 @@ def test_only_the_one_gateway_of_a_serve_has_the_seed(start):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m -pp 2", "--pipeline-parallel-size 2. A replica runs on"),
+        ("m -pp 2 --nnodes 2", "--nnodes 2. A replica runs on"),
         ("m --lora-modules a=b c=d", "--lora-modules. Merge the adapter"),
         ("m -q awq", "--quantization awq. There is --quantization fp8"),
         ("m --load-format gguf", "--load-format gguf. Save the model as safetensors"),
