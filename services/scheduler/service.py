@@ -112,7 +112,9 @@ class SchedulerService:
                 mailbox.flush()
                 log.info("Left, with %d requests to move on.", len(replica.intake.requests))
                 return
-            for received in mailbox.exchange(redis_keys.HEARTBEAT_INTERVAL):
+            messages = mailbox.exchange(redis_keys.HEARTBEAT_INTERVAL)
+            self._is_announced = True
+            for received in messages:
                 if type(received) is Nudge:
                     next_beat = 0.0
                 elif type(received) is AbortNamed:
@@ -210,7 +212,6 @@ class SchedulerService:
             status = msgspec.structs.replace(status, ready=False)
         mailbox.publish(redis_keys.replica_status(self.name), status, redis_keys.HEARTBEAT_TTL)
         mailbox.enrol(redis_keys.REPLICAS, self.name)
-        self._is_announced = True
         if status.transfers.assignment.id != self._assignment:
             self._assignment = status.transfers.assignment.id
             mailbox.send(redis_keys.transfer_inbox(self.name), Nudge())

@@ -16,7 +16,7 @@ def celery_app(redis_url: str, replica: str) -> Celery:
     app = Celery("sluice", set_as_current=False, fixups=[])
     app.conf.update(
         broker_url="redis://",
-        broker_transport="sluice.shared.bus.celery_transport:Transport",
+        broker_transport="sluice.shared.bus.celery_transport:BrokerTransport",
         task_default_queue=redis_keys.transfer_queue(replica),
         task_serializer="json",
         accept_content=["json"],

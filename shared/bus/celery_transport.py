@@ -8,7 +8,7 @@ from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import check_writable, pool_options
 
 
-class Channel(kombu_redis.Channel):
+class BrokerChannel(kombu_redis.Channel):
     """A kombu channel to the Redis that the transport option `redis_url` names."""
 
     keyprefix_queue = redis_keys.CELERY + "binding:%s"
@@ -30,7 +30,7 @@ class Channel(kombu_redis.Channel):
         return options | {"connection_class": super()._connparams(asynchronous)["connection_class"]}
 
 
-class Transport(kombu_redis.Transport):
+class BrokerTransport(kombu_redis.Transport):
     """The transport that makes those channels."""
 
-    Channel = Channel
+    Channel = BrokerChannel

@@ -21,7 +21,7 @@ class Header(Struct):
     presence: str = ""
 
 
-class Follower(Struct):
+class CommonStatus(Struct):
     """The fields of a status by which gateways of any version see an admin operation through."""
 
     model: str = ""
@@ -41,11 +41,11 @@ def decode_status(data: bytes) -> ReplicaStatus:
     if (header := read_header(data)).protocol == PROTOCOL_VERSION:
         return msgspec.msgpack.decode(data, type=ReplicaStatus)
     try:
-        follower = msgspec.msgpack.decode(data, type=Follower)
+        common = msgspec.msgpack.decode(data, type=CommonStatus)
     except msgspec.DecodeError:
-        follower = Follower()
+        common = CommonStatus()
     return ReplicaStatus(
-        instance="", ready=False, capacity=None, **asdict(header), **asdict(follower)
+        instance="", ready=False, capacity=None, **asdict(header), **asdict(common)
     )
 
 

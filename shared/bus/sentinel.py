@@ -28,7 +28,7 @@ ASK_TIMEOUT = 1
 WATCH_INTERVAL = 0.25
 
 
-class Follower(Protocol):
+class PrimaryConnection(Protocol):
     """A connection to the primary."""
 
     host: str
@@ -45,18 +45,18 @@ class Primary:
         self.address: tuple[str, int] | None = None
         self._name = name
         self._sentinels = [redis.ConnectionPool(**options) for options in sentinels]
-        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._connections: weakref.WeakSet[PrimaryConnection] = weakref.WeakSet()
         self._lock = threading.Lock()
         threading.Thread(target=self._watch, name="sentinel", daemon=True).start()
 
-    def follow(self, follower: Follower) -> None:
+    def follow(self, connection: PrimaryConnection) -> None:
         """Point a connection at the primary: the last known one, while no Sentinel answers."""
         problems = self.refresh()
         if self.address is None:
             raise redis.ConnectionError(f"No Sentinel names {self._name}. {' '.join(problems)}")
         with self._lock:
-            follower.host, follower.port = self.address
-            self._followers.add(follower)
+            connection.host, connection.port = self.address
+            self._connections.add(connection)
 
     def refresh(self) -> list[str]:
         """Ask for the address, and cut the connections to any other. Return what went wrong."""
@@ -81,14 +81,14 @@ class Primary:
         with self._lock:
             self.address = address
             self._sentinels = sorted(self._sentinels, key=lambda pool: pool is not source)
-            for follower in self._followers:
-                if (follower.host, follower.port) != address:
-                    follower.cut()
+            for connection in self._connections:
+                if (connection.host, connection.port) != address:
+                    connection.cut()
 
     def _watch(self) -> None:
         while True:
             time.sleep(WATCH_INTERVAL)
-            if self._followers:
+            if self._connections:
                 self.refresh()
 
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+import redis
 from rich.console import Console
 from rich.text import Text
 
@@ -75,7 +77,7 @@ def _packages() -> Iterator[Finding]:
 def _redis(url: str | None) -> Iterator[Finding]:
     try:
         if url:
-            version, where = _redis_version(url), without_password(url)
+            info, where = _redis_info(url), without_password(url)
         else:
             where = find_redis()
             with (
@@ -83,20 +85,34 @@ def _redis(url: str | None) -> Iterator[Finding]:
                 socket_path(Path(folder)) as path,
                 Children() as children,
             ):
-                version = _redis_version(start_redis(children, where, Path(folder), path))
+                info = _redis_info(start_redis(children, where, Path(folder), path))
     except SluiceError as error:
         fix = "Start that Redis, or correct --redis-url." if url else HOW_TO_INSTALL
         yield Finding("FAIL", "Redis", str(error).removesuffix(fix).strip(), fix)
         return
+    version = info["version"]
     if tuple(map(int, version.split(".")[:2])) < OLDEST_REDIS:
         yield Finding("FAIL", "Redis", f"{version} ({where}) is too old.", HOW_TO_INSTALL)
     else:
         yield Finding("ok", "Redis", f"{version} ({where})")
+    if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
+        detail = "When it is full it evicts keys, and a message that is lost so fails its request."
+        yield Finding("note", "Redis", detail, "Set its maxmemory-policy to noeviction.")
 
 
-def _redis_version(url: str) -> str:
+def _redis_info(url: str) -> dict[str, Any]:
+    """A Redis's version, and its memory settings if its user may read them."""
     with connect(url) as client:
-        return str(client.info("server")["redis_version"])
+        try:
+            info: Any = client.info()
+        except redis.ResponseError:
+            return {"version": _greeting(client)[b"version"].decode()}
+        return info | {"version": str(info["redis_version"])}
+
+
+def _greeting(client: Any) -> dict[bytes, Any]:
+    reply = client.execute_command("HELLO")  # which no user can be denied
+    return reply if isinstance(reply, dict) else dict(zip(reply[::2], reply[1::2], strict=True))
 
 
 def _runtime(settings: Settings) -> Iterator[Finding]:

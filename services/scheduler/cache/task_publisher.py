@@ -35,11 +35,15 @@ class TaskPublisher:
         # Without argsrepr, Celery would spend longer describing a task than sending it.
         self._send = partial(app.send_task, TRANSFER_TASK, argsrepr="...", ignore_result=True)
         self._jobs.put(lambda: app.producer_pool.acquire().release())  # before the first is due
+        is_failing = False
         while True:
             try:
                 self._jobs.get()()
+                is_failing = False
             except Exception as error:  # the transfer falls overdue, and is then revoked
-                log.warning("Could not publish or revoke a transfer: %s", error)
+                if not is_failing:
+                    log.warning("Could not publish or revoke a transfer: %s", error)
+                is_failing = True
 
     def _publish(self, transfer: Transfer) -> None:
         self._gate.issue(transfer.ticket)

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import redis
 
@@ -5,6 +7,7 @@ from sluice.kernels import runtime_contract
 from sluice.services.cli.tools.doctor import run_doctor
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
+from tests.rig.managed import RedisServer, ReplicatedRedis
 from tests.services.cli.support import sluice, the_error
 from tests.support import free_port
 
@@ -77,6 +80,26 @@ def test_a_redis_that_is_too_old_or_does_not_start_fails(monkeypatch, capsys, tm
         run_doctor(settings)
     (old, _), (broken, fix) = failures(capsys.readouterr().out)
     assert "6.0.16" in old and "missing library" in broken and "apt install" in fix
+
+
+def test_a_limited_user_behind_sentinel_passes_and_cluster_mode_fails(monkeypatch, capsys):
+    monkeypatch.setattr(runtime_contract, "CHECKS", [])
+
+    def examine(url):
+        run_doctor(Settings(model="unused", device="cpu", cpu_ops="paddle", redis_url=url))
+        return capsys.readouterr().out
+
+    with contextlib.ExitStack() as stack:
+        servers = ReplicatedRedis(stack)
+        assert servers.primary.admin.info()["redis_version"] in examine(servers.url)
+        assert "noeviction" not in examine(servers.primary.url)
+        servers.primary.admin.config_set("maxmemory", "1gb")
+        servers.primary.admin.config_set("maxmemory-policy", "volatile-lru")
+        assert "noeviction" in examine(servers.primary.url)
+        with pytest.raises(SluiceError, match="1 of the checks"):
+            examine(RedisServer(stack, "cluster-enabled yes", f"cluster-port {free_port()}").url)
+    ((line, _),) = failures(capsys.readouterr().out)
+    assert "Redis Cluster is not supported" in line
 
 
 def test_a_redis_on_a_port_fails_until_it_has_a_password(monkeypatch, capsys, redis_port):
