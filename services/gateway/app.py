@@ -12,6 +12,8 @@ from starlette.responses import Response
 from sluice.services.gateway.api.openai.chat import chat
 from sluice.services.gateway.api.openai.chat_reply import ChatCompletion
 from sluice.services.gateway.api.openai.completions import Completion, completions
+from sluice.services.gateway.api.responses.routes import ResponseRoutes
+from sluice.services.gateway.api.responses.store import ResponseStore
 from sluice.services.gateway.api.status import (
     Loads,
     ModelCard,
@@ -59,6 +61,7 @@ def create_app(
     submitter: Submitter,
     status: StatusRoutes,
     pipeline: Pipeline | None,
+    responses: ResponseStore,
     drain: GatewayDrain,
     budgets: Budgets,
 ) -> FastAPI:
@@ -67,6 +70,8 @@ def create_app(
     for path, handler, body, reply in POST_ROUTES:
         parts = (submitter, pipeline) if handler is chat else (submitter,)
         add_route(app, "POST", path, partial(handler, *parts), body=body, reply=reply)
+    for route in ResponseRoutes(submitter, responses).routes():
+        add_route(app, route.method, route.path, route.handler, body=route.body, reply=route.reply)
     add_speech(app, pipeline, drain)
     add_route(app, "GET", "/v1/models", status.models, reply=ModelList)
     add_route(app, "GET", "/v1/models/{name:path}", status.model, reply=ModelCard)

@@ -13,6 +13,7 @@ from typing import cast
 import uvicorn
 
 from sluice.services.gateway.admin.mount import add_admin
+from sluice.services.gateway.api.responses.store import ResponseStore
 from sluice.services.gateway.api.status import StatusRoutes
 from sluice.services.gateway.app import create_app
 from sluice.services.gateway.auth import AdminGuard, KeyGuard
@@ -106,8 +107,9 @@ class Gateway:
 
         metrics = Metrics(model.name, fleet, meter.counters, client)
         status = StatusRoutes(submitter, router, fleet, metrics)
-        app = create_app(submitter, status, pipeline, drain, budgets)
-        lines = LineSubmitter(submitter, pipeline, budgets, recorder)
+        self._responses = responses = ResponseStore(engine, settings)
+        app = create_app(submitter, status, pipeline, responses, drain, budgets)
+        lines = LineSubmitter(submitter, pipeline, responses, budgets, recorder)
         self._batches = add_batches(app, lines, fleet, drain, tenants, engine, settings)
         admin_guard = AdminGuard(settings, bound_to, tenants.keyring)
         admin_paths = add_admin(app, self._operator, settings, admin_guard)
@@ -124,6 +126,7 @@ class Gateway:
             self._meter.counters.shared(self._redis),
             self._tenants.running(),
             self._batches.running(),
+            self._responses.running(),
             self._pipeline.link.running() if self._pipeline else contextlib.nullcontext(),
         ):
             yield

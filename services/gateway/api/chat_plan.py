@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sluice.services.gateway.generation.context import RequestContext
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta
+from sluice.services.gateway.generation.submit import token_bytes_of
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.openai_bodies import Conversation
 from sluice.services.gateway.text.parsers.chat import ChatParser, Parsed
@@ -19,6 +20,7 @@ class ChatPlan:
     job: Job
     new_parser: Callable[[], ChatParser] | None  # one a choice. None if all the text is content
     eos_ids: Container[int | str]
+    token_bytes: list[bytes]  # the text of each token, as the parser gets it
 
     def parse(self, parser: ChatParser, delta: OutputDelta) -> Parsed:
         """Split an unpacked delta into reasoning, content and tool calls."""
@@ -58,4 +60,4 @@ async def plan_chat(
     )
     if conversation.thinking_token_budget is not None:
         job.thinking = model.chat.thinking_after(text, conversation)
-    return ChatPlan(job, form.new_parser, model.sampling.eos_ids)
+    return ChatPlan(job, form.new_parser, model.sampling.eos_ids, token_bytes_of(job, model))

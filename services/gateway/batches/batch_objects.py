@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 from msgspec.json import encode
 
+from sluice.services.gateway.api.responses.body import ResponseUsage
+from sluice.services.gateway.inputs.openai_bodies import Metadata
 from sluice.services.gateway.tenants.usage import UsageCounts
 
 MAX_QUOTED = 500  # characters of a line's error in the batch itself; the error file has it whole
@@ -13,10 +15,6 @@ MAX_QUOTED = 500  # characters of a line's error in the batch itself; the error 
 LINE_BREAKS = [(c.encode(), rb"\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
 
 Seconds = Annotated[int, Meta(ge=3600, le=30 * 86400)]
-Metadata = Annotated[
-    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
-    Meta(max_length=16),
-]
 
 
 class Expiry(Struct):
@@ -30,7 +28,7 @@ class BatchBody(Struct):
     """The body of a request to create a batch."""
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
     completion_window: Literal["24h"] = "24h"
     metadata: Metadata | None = None
     output_expires_after: Expiry | None = None
@@ -60,21 +58,6 @@ class RequestCounts(Struct):
     failed: int
 
 
-class InputDetails(Struct):
-    """How many of a batch's prompt tokens came from the prefix cache."""
-
-    cached_tokens: int
-
-
-class BatchUsage(Struct):
-    """The tokens that a batch has used."""
-
-    input_tokens: int
-    input_tokens_details: InputDetails
-    output_tokens: int
-    total_tokens: int
-
-
 class BatchObject(Struct, kw_only=True):
     """A batch, as OpenAI's API shows it."""
 
@@ -89,7 +72,7 @@ class BatchObject(Struct, kw_only=True):
     error_file_id: str | None
     completion_window: Literal["24h"] = "24h"
     request_counts: RequestCounts
-    usage: BatchUsage
+    usage: ResponseUsage
     errors: Problems | None
     metadata: dict[str, str] | None
     created_at: int
@@ -110,6 +93,7 @@ class LineResult(Struct):
     data: bytes  # a line of the output file, or with a problem, of the error file
     problem: Problem | None = None
     usage: UsageCounts | None = None
+    reasoning_tokens: int = 0
 
 
 def line_result(

@@ -18,12 +18,11 @@ import sqlalchemy as sql
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sluice.services.gateway.api.responses.body import ResponseUsage
 from sluice.services.gateway.batches import ids
 from sluice.services.gateway.batches.batch_objects import (
     BatchBody,
     BatchObject,
-    BatchUsage,
-    InputDetails,
     LineResult,
     Problem,
     Problems,
@@ -201,6 +200,8 @@ class BatchStore:
                 add_usage(connection, lease.owner, lease.id, usage)
                 for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
                     changes[name] = getattr(row, name) + getattr(usage, name)
+                reasoning = sum(answer.reasoning_tokens for answer in answers)
+                changes["reasoning_tokens"] = row.reasoning_tokens + reasoning
             if listed := [p for p in problems if not p.code.startswith("batch_")]:
                 errors = sorted(row.errors + msgspec.to_builtins(listed), key=lambda e: e["line"])
                 changes["errors"] = errors[:MAX_LISTED_ERRORS]
@@ -315,7 +316,7 @@ def _batch(row: sql.Row) -> BatchObject:
         output_file_id=row.output_file if ended and row.completed else None,
         error_file_id=row.error_file if ended and row.failed else None,
         request_counts=RequestCounts(row.total, row.completed, row.failed),
-        usage=BatchUsage(prompt, InputDetails(row.cached_tokens), output, prompt + output),
+        usage=ResponseUsage.of(prompt, row.cached_tokens, output, row.reasoning_tokens),
         errors=Problems("list", msgspec.convert(row.errors, list[Problem])) if row.errors else None,
         metadata=row.metadata,
         expires_at=row.expires_at,

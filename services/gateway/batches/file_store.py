@@ -10,12 +10,12 @@ import sqlalchemy as sql
 from msgspec import Struct
 
 from sluice.services.gateway.batches import ids
-from sluice.services.gateway.batches.disk_space import check_database_disk
+from sluice.services.gateway.db.disk_space import check_database_disk
 from sluice.services.gateway.db.engine import durable_transaction, read_transaction
 from sluice.services.gateway.db.erasing import Eraser
-from sluice.services.gateway.db.schema import API_KEYS, BATCHES, FILE_PARTS, FILES
+from sluice.services.gateway.db.schema import BATCHES, FILE_PARTS, FILES
 from sluice.services.gateway.http.errors import ApiError
-from sluice.services.gateway.tenants.callers import BUILT_IN
+from sluice.services.gateway.tenants.owners import has_owner
 
 PAGE_BYTES = 2**20
 PAGE_PARTS = 1000
@@ -139,7 +139,7 @@ class FileStore:
 
         With `only`, look at that file alone.
         """
-        unwanted = sql.select(FILES.c.id).where(~_unexpired() | ~_has_owner(FILES), ~_in_use())
+        unwanted = sql.select(FILES.c.id).where(~_unexpired() | ~has_owner(FILES), ~_in_use())
         unwanted = unwanted.where(FILES.c.id == only) if only else unwanted
         with read_transaction(self._engine) as connection:
             id = connection.scalar(unwanted.limit(1))
@@ -162,7 +162,7 @@ class FileStore:
 
     def sweep_batches(self) -> None:
         """Erase the ended batches of forgotten keys, with their metadata and errors."""
-        unwanted = ~_has_owner(BATCHES), BATCHES.c.status.not_in(UNFINISHED)
+        unwanted = ~has_owner(BATCHES), BATCHES.c.status.not_in(UNFINISHED)
         some = sql.select(BATCHES.c.id).where(*unwanted).limit(PAGE_PARTS)
         with read_transaction(self._engine) as connection:
             found = connection.scalars(some).all()
@@ -213,10 +213,6 @@ def _slice(start: int) -> sql.ColumnElement[bytes]:
 
 def _in_use() -> sql.ColumnElement[bool]:
     return FILES.c.id.in_(sql.select(BATCHES.c.input_file).where(BATCHES.c.status.in_(UNFINISHED)))
-
-
-def _has_owner(table: sql.Table) -> sql.ColumnElement[bool]:
-    return table.c.owner.in_(BUILT_IN) | table.c.owner.in_(sql.select(API_KEYS.c.id))
 
 
 def _unexpired() -> sql.ColumnElement[bool]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sluice.services.gateway.batches.batch_objects import LineResult, Problem, line_result
 from sluice.services.gateway.batches.batch_store import Lease
@@ -32,9 +33,10 @@ class ChoiceEnding(Struct):
 
 
 class ReplyEndings(Struct):
-    """A reply, decoded only as far as its finish reasons."""
+    """A reply, decoded only as far as its finish reasons, or a response's status."""
 
-    choices: list[ChoiceEnding]
+    choices: tuple[ChoiceEnding, ...] = ()
+    status: str | None = None
 
 
 @dataclass
@@ -88,13 +90,14 @@ class LineExecutor:
         _stop_if_cancelled()
         account = Account(caller, self._limits, in_batch=True)
         try:
-            status, body = await self._submitter.run(lease, account, line.body)
+            status, body, reasoning_tokens = await self._submitter.run(lease, account, line.body)
         finally:
             tally = account.close()
         if status == 200:
             if _was_aborted(body):
                 return None
-            return line_result(line.number, line.custom_id, (status, body), usage=tally)
+            result = line_result(line.number, line.custom_id, (status, body), usage=tally)
+            return replace(result, reasoning_tokens=reasoning_tokens)
         cause = msgspec.json.decode(body, type=ErrorReply).error
         if cause.code in DOUBTFUL_CODES:
             tries.doubtful_failures += 1
@@ -118,11 +121,10 @@ class LineExecutor:
 
 def _was_aborted(body: bytes) -> bool:
     """Whether a pause or a sleep aborted a choice. A batch then asks again, as a client would."""
-    if b'"abort"' not in body:
+    if b'"abort"' not in body and b'"cancelled"' not in body:
         return False
-    return any(
-        c.finish_reason == "abort" for c in msgspec.json.decode(body, type=ReplyEndings).choices
-    )
+    reply = msgspec.json.decode(body, type=ReplyEndings)
+    return reply.status == "cancelled" or any(c.finish_reason == "abort" for c in reply.choices)
 
 
 def _stop_if_cancelled() -> None:

@@ -5,6 +5,9 @@ import logging
 
 from sluice.services.gateway.api.openai.chat import prepare_chat
 from sluice.services.gateway.api.openai.completions import prepare_completion
+from sluice.services.gateway.api.responses.body import ResponseBody
+from sluice.services.gateway.api.responses.create import prepare_response
+from sluice.services.gateway.api.responses.store import ResponseStore
 from sluice.services.gateway.batches.batch_store import Lease
 from sluice.services.gateway.generation.context import RequestContext
 from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
@@ -26,23 +29,27 @@ class LineSubmitter:
         self,
         submitter: Submitter,
         pipeline: Pipeline | None,
+        responses: ResponseStore,
         budgets: Budgets,
         recorder: RequestRecorder,
     ) -> None:
         self._submitter = submitter
         self._pipeline = pipeline
+        self._responses = responses
         self._budgets = budgets
         self._recorder = recorder
 
-    async def run(self, lease: Lease, account: Account, body: bytes) -> tuple[int, bytes]:
-        """Return the HTTP status and the JSON of the line's reply."""
+    async def run(self, lease: Lease, account: Account, body: bytes) -> tuple[int, bytes, int]:
+        """Return the HTTP status and the JSON of the line's reply, and its reasoning tokens."""
         trace = self._recorder.begin("POST", lease.id)
         claim = self._budgets.claim(f"the batches of {account.caller.id}")  # apart from its key's
         context = RequestContext(account, claim, lease.id, _never)
+        reasoning_tokens = 0
         try:
             prepared = await self._prepare(lease.endpoint, body, context)
             submission = await self._submitter.admit(context, prepared)
             trace.status, reply = 200, await submission.whole_reply()
+            reasoning_tokens = prepared.reply.reasoning_tokens
         except ApiError as error:
             trace.status, reply = error.status, error.json()
         except Exception:
@@ -52,7 +59,7 @@ class LineSubmitter:
         finally:
             claim.release()
             self._recorder.end(trace, "POST", lease.endpoint, lease.endpoint)
-        return trace.status, reply
+        return trace.status, reply, reasoning_tokens
 
     async def _prepare(
         self, endpoint: str, data: bytes, context: RequestContext
@@ -61,6 +68,9 @@ class LineSubmitter:
         if endpoint == "/v1/completions":
             body = await decode_body(data, CompletionBody, context.claim)
             return await prepare_completion(model, body, context)
+        if endpoint == "/v1/responses":
+            given = await decode_body(data, ResponseBody, context.claim)
+            return await prepare_response(self._submitter, self._responses, given, context)
         chat = await decode_body(data, ChatBody, context.claim)
         return await prepare_chat(model, self._pipeline, chat, context)
 

@@ -13,7 +13,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from sluice.services.gateway.batches.batch_objects import Seconds
-from sluice.services.gateway.batches.disk_space import check_temporary_disk, disk_full
+from sluice.services.gateway.db.disk_space import check_temporary_disk, disk_full
+from sluice.services.gateway.http.body import check_encoding
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_NAME_LENGTH
 
@@ -45,6 +46,7 @@ class Upload:
 async def read_upload(request: Request) -> AsyncIterator[Upload]:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError("Send the fields `file` and `purpose` as multipart/form-data.", "file")
+    check_encoding(request)
     _check_size(int(request.headers.get("content-length", 0)) - FORM_BYTES)
     parser = MultiPartParser(
         request.headers,

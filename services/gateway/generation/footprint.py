@@ -33,6 +33,7 @@ class Footprint:
     def __init__(self, job: Job, reply: Reply, claim: Claim, *, in_batch: bool) -> None:
         self._job = job
         self._claim = claim
+        self._most_json = reply.most_bytes or (limits.MAX_BATCH_REPLY_BYTES if in_batch else None)
         self._in_batch = in_batch
         self._repeats_output = job.stream and reply.repeats_output
         self._logprobs = 0 if job.top_logprobs is None else 1 + job.top_logprobs  # of a token
@@ -107,9 +108,9 @@ class Footprint:
             each = PACKED_TOKEN + self._logprobs * PACKED_LOGPROB + BLOCK / tokens_a_block(job)
             size += int(tokens * each) + max(wanted) * WRITTEN_TOKEN
         excess = size - limits.MAX_REQUEST_BYTES
-        if self._in_batch:  # its reply is kept whole
+        if self._most_json:  # its reply is kept whole
             json = self._prompt_json + tokens * (JSON_TOKEN + self._logprobs * JSON_LOGPROB)
-            return max(excess, json - limits.MAX_BATCH_REPLY_BYTES)
+            return max(excess, json - self._most_json)
         return excess
 
     def _most_tokens(self, wanted: list[int]) -> int:
@@ -142,8 +143,8 @@ class Footprint:
         job = self._job
         field = job.options.json_name("max_tokens")
         limit = f"{limits.MAX_REQUEST_BYTES} bytes of the gateway's memory"
-        if self._in_batch:
-            limit = f"{limits.MAX_BATCH_REPLY_BYTES} bytes, in a batch"
+        if self._most_json:
+            limit = f"{self._most_json} bytes{', in a batch' if self._in_batch else ''}"
         problem = (
             f"The reply could take over {limit}. With {job.choices} choices and {self._logprobs} "
             f"logprobs a token, {field} may be at most {most}."

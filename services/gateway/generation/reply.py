@@ -41,6 +41,8 @@ class Reply:
     repeats_scores = False  # whether each choice states its prompt's logprobs
     repeats_output = False  # whether each chunk of a stream holds all the output so far
     kept_bytes = 0  # of output that has been written, for that
+    most_bytes: int | None = None  # the limit on its JSON, if all of that is kept until the end
+    reasoning_tokens = 0  # of a whole reply that has been written
     _echo = ""  # what stands before each choice's text
     _id_separator = "-"  # after the prefix of its id
 

@@ -11,14 +11,11 @@ from sluice.services.gateway.generation.sse import EventStream, Sweeper
 from sluice.services.gateway.generation.submission import Submission
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.body import wait_for_disconnect
+from sluice.services.gateway.http.errors import STREAM_IS_OPEN
 from sluice.services.gateway.http.lazy_json import next_write
 from sluice.services.gateway.http.raw_send import raw_send
+from sluice.services.gateway.http.streams import STREAM_HEADERS
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold events back
-]
 JSON_HEADERS = [(b"content-type", b"application/json")]
 # After its deadline, a client has this long to read the rest before its connection is dropped.
 READ_GRACE_SECONDS = 30
@@ -56,7 +53,7 @@ class GenerationResponse(Response):
         while not output.ended and (output.unaccepted or not output.streamed):
             await output.changed.wait()
             output.changed.clear()
-        if output.streamed and not output.unaccepted:
+        if output.streamed and (not output.unaccepted or STREAM_IS_OPEN in scope):
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             await EventStream(output, submission.reply, raw_send(scope), self._sweeper).run()
         elif output.error:

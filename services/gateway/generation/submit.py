@@ -68,7 +68,7 @@ class Submitter:
         account.choices = job.choices
 
         submits = self._submits(context, job, reply.id, resolved)
-        output = RequestOutput(job, job.token_bytes or self._token_bytes(job), footprint.hold)
+        output = RequestOutput(job, token_bytes_of(job, self.model), footprint.hold)
         observers = GenerationSpan(self._meter, self.model, job, reply.id).observers(submits)
         bill.follow(output, observers)
         return Submission(
@@ -98,10 +98,13 @@ class Submitter:
             submits.append(submit)
         return submits
 
-    def _token_bytes(self, job: Job) -> list[bytes]:
-        vocabulary = self.model.tokenizer.vocabulary
-        hidden = job.options.skip_special_tokens
-        return vocabulary.bytes_without_special if hidden else vocabulary.token_bytes
+
+def token_bytes_of(job: Job, model: ServedModel) -> list[bytes]:
+    """The text that each token has in a job's output."""
+    vocabulary = model.tokenizer.vocabulary
+    hidden = job.options.skip_special_tokens
+    usual = vocabulary.bytes_without_special if hidden else vocabulary.token_bytes
+    return job.token_bytes or usual
 
 
 def _check_size(job: Job) -> None:

@@ -27,6 +27,13 @@ MESSAGE_SCHEMA = {
 MessageField = Annotated[dict[str, Any], Meta(extra_json_schema=MESSAGE_SCHEMA)]
 Messages = Annotated[list[MessageField], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+# Any name that can stand between a format's markers as it is.
+FunctionName = Annotated[str, Meta(max_length=256, pattern=r'^[^"\\<{\s\x00-\x1f]+$')]
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
+    Meta(max_length=16),
+]
 Prompts = str | list[int | str | list[int]]
 
 
@@ -57,8 +64,7 @@ class ResponseFormat(Struct):
 class Function(Struct, omit_defaults=True):
     """A function that the model may call."""
 
-    # Any name that can stand between a format's markers as it is.
-    name: Annotated[str, Meta(max_length=256, pattern=r'^[^"\\<{\s\x00-\x1f]+$')]
+    name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -136,7 +142,7 @@ class Conversation(Body, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
-    verbosity: Literal["low", "medium", "high"] | None = None  # a hint, which few templates read
+    verbosity: Verbosity | None = None  # a hint, which few templates read
     documents: list[dict[str, Any]] = []
     add_generation_prompt: bool | None = None  # true unless the final message is continued
     continue_final_message: bool = False

@@ -176,7 +176,7 @@ class Gateway:
 
 def events(lines):
     for line in lines:
-        if line:
+        if line and not line.startswith(":"):
             data = line.removeprefix("data: ")
             yield data if data == "[DONE]" else json.loads(data)
 

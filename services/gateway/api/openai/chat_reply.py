@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from sluice.services.gateway.api.chat_plan import ChatPlan
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
+from sluice.services.gateway.api.token_spans import TokenSpans
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.reply import Usage, event
 from sluice.services.gateway.inputs.audio import Audio
@@ -106,6 +107,9 @@ class ChatReply(ChoicesReply):
         message = AssistantMessage(content=parsed.content)
         if not parsed.content and (parsed.reasoning or parsed.calls):
             message.content = None
+        if parsed.reasoning and not self._job.stream:
+            spans = TokenSpans(self._plan.token_bytes, delta.tokens)
+            self.reasoning_tokens += len(spans.take(parsed.reasoning))
         if parsed.reasoning and body.include_reasoning:
             message.reasoning = message.reasoning_content = parsed.reasoning
         if parsed.calls:
