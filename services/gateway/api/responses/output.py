@@ -42,7 +42,7 @@ class OutputItems:
         self._logprobs: list[bytes] = []
         self._delta = b""  # its delta event, to be filled in. Empty if its text cannot stream
 
-    def event(self, name: str, **fields: Any) -> bytes:
+    def event(self, name: str, /, **fields: Any) -> bytes:
         self._number += 1
         return named_event(name, encode({"type": name, **fields, "sequence_number": self._number}))
 
