@@ -26,7 +26,7 @@ UNSUPPORTED = {
 Objects = list[dict[str, Any]]  # items and tools, which items.py and tools.py check one by one
 
 
-class TextFormat(Struct, omit_defaults=True, frozen=True):
+class AnswerFormat(Struct, omit_defaults=True, frozen=True):
     """Whether the answer is text, any JSON object, or JSON of a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -39,7 +39,7 @@ class TextFormat(Struct, omit_defaults=True, frozen=True):
 class TextOptions(Struct, frozen=True):
     """The form of the answer."""
 
-    format: TextFormat | None = TextFormat("text")
+    format: AnswerFormat | None = AnswerFormat("text")
     verbosity: Verbosity | None = None
 
 

@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 from typing import Any
 
-from sluice.services.gateway.api.responses.body import ResponseBody, TextFormat
+from sluice.services.gateway.api.responses.body import AnswerFormat, ResponseBody
 from sluice.services.gateway.api.responses.items import (
     AddedToolsItem,
     AgentMessageItem,
@@ -76,7 +76,7 @@ def without_oldest_turns(items: list[InputItem]) -> list[InputItem] | None:
     return kept + items[cut:]
 
 
-def _response_format(form: TextFormat | None) -> ResponseFormat | None:
+def _response_format(form: AnswerFormat | None) -> ResponseFormat | None:
     if form is None:
         return None
     return ResponseFormat(form.type, None if form.schema is None else NamedSchema(form.schema))
