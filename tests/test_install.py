@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from sluice.kernels.runtime.builds import BUILDS
 from tests.server import serving
 from tests.support import need_program
 
@@ -95,7 +96,7 @@ def test_the_base_requirements_are_the_projects_dependencies_less_paddle():
     assert requirements("base.txt") == [d for d in declared if not d.startswith("paddlepaddle")]
 
 
-@pytest.mark.parametrize("name", ["gpu-paddle.txt", "gpu-torch.txt"])
+@pytest.mark.parametrize("name", [build.requirements for build in BUILDS])
 def test_a_gpu_route_builds_on_the_base_and_never_brings_the_cpu_paddle(name):
     lines = requirements(name)
     assert "-r base.txt" in lines

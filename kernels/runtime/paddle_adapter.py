@@ -19,6 +19,10 @@ def has_cuda() -> bool:
     return paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
 
+def cuda_version() -> str:
+    return paddle.version.cuda_version
+
+
 class PaddleRuntime(Runtime):
     """Paddle's tensors, matmul, CUDA graphs and collectives."""
 
@@ -85,5 +89,5 @@ def _open_card() -> Device:
     # In eager mode Paddle computes and captures on one stream, that of the card's default context.
     stream = paddle._C._cuda_getCurrentRawStream(0)
     device = CudaDevice(stream)
-    launch_triton_on(stream, device.capability)
+    launch_triton_on(stream, device.capability).load_utils()
     return device

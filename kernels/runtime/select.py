@@ -1,13 +1,19 @@
 """Turning --runtime and --device into a runtime. Only the framework that is tried is imported."""
 
-from importlib import metadata
+import logging
+import re
+from importlib import import_module, metadata
 from importlib.util import find_spec
 
 from sluice.kernels.runtime.base import Runtime
+from sluice.kernels.runtime.builds import BLACKWELL, OLDEST_CAPABILITY, survey_cards
 from sluice.shared.errors import SluiceError
+
+log = logging.getLogger(__name__)
 
 PREFERENCE = [("paddle", "cuda"), ("torch", "cuda"), ("paddle", "cpu")]
 INSTALL = "docs/install.md gives the commands."
+FIRST_CUDA_FOR_BLACKWELL = (12, 8)
 
 
 def select_runtime(runtime: str = "auto", device: str = "auto") -> Runtime:
@@ -22,9 +28,14 @@ def select_runtime(runtime: str = "auto", device: str = "auto") -> Runtime:
     for name, kind in wanted:
         if obstacle := _obstacle(name, kind):
             obstacles.append(obstacle)
-        else:
-            return _open(name, cuda=kind == "cuda")
-    raise SluiceError(f"No runtime can be used: {'; '.join(obstacles)}. {INSTALL}")
+            continue
+        if kind == "cpu" and obstacles and (advice := survey_cards().advice()):
+            log.warning(
+                "Running on the CPU, and NOT ON THE GPU: %s. %s", "; ".join(obstacles), advice
+            )
+        return _open(name, cuda=kind == "cuda")
+    advice = survey_cards().advice() if device != "cpu" else ""
+    raise SluiceError(f"No runtime can be used: {'; '.join(obstacles)}. {advice or INSTALL}")
 
 
 def _obstacle(name: str, kind: str) -> str | None:
@@ -35,18 +46,27 @@ def _obstacle(name: str, kind: str) -> str | None:
             return "paddlepaddle-gpu is not installed"
         if _installed("paddlepaddle"):
             raise SluiceError(f"paddlepaddle and paddlepaddle-gpu overwrite each other. {INSTALL}")
-        from sluice.kernels.runtime.paddle_adapter import has_cuda
-    else:
-        if not find_spec("torch"):
-            return "PyTorch is not installed"
-        from sluice.kernels.runtime.torch_adapter import has_cuda
-    if not has_cuda():
+    elif not find_spec("torch"):
+        return "PyTorch is not installed"
+    adapter = import_module(f"sluice.kernels.runtime.{name}_adapter")
+    if not adapter.has_cuda():
         return f"{name} sees no CUDA card"
+    _refuse_build_without_code_for_the_card(name, adapter.cuda_version())
     # With a card in sight, falling back to the CPU would hide a broken install.
     for package in ("triton", "cuda-bindings"):
         if not _installed(package):
             raise SluiceError(f"CUDA needs {package}. Install it, or pass --device cpu. {INSTALL}")
     return None
+
+
+def _refuse_build_without_code_for_the_card(name: str, cuda: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", cuda))) < FIRST_CUDA_FOR_BLACKWELL:
+        survey = survey_cards()
+        if survey.cards and all(card.capability >= BLACKWELL for card in survey.cards):
+            raise SluiceError(
+                f"This {name} was built for CUDA {cuda}, which cannot run on Blackwell. "
+                + survey.advice()
+            )
 
 
 def _open(name: str, cuda: bool) -> Runtime:
@@ -59,7 +79,7 @@ def _open(name: str, cuda: bool) -> Runtime:
         from sluice.kernels.runtime.torch_adapter import TorchRuntime
 
         runtime = TorchRuntime(cuda)
-    if cuda and runtime.device.capability < (8, 0):
+    if cuda and runtime.device.capability < OLDEST_CAPABILITY:
         raise SluiceError(
             f"{runtime.device.description} is too old: the kernels need compute capability 8.0. "
             "Pass --device cpu."

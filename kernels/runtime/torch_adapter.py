@@ -13,6 +13,10 @@ def has_cuda() -> bool:
     return torch.cuda.is_available() and torch.version.hip is None
 
 
+def cuda_version() -> str:
+    return torch.version.cuda
+
+
 class TorchRuntime(Runtime):
     """PyTorch's tensors, matmul, CUDA graphs and collectives."""
 

@@ -4,10 +4,10 @@ Triton asks PyTorch for the current card and stream. The fallback of newer versi
 default stream, which a graph capture would miss.
 """
 
-from functools import cached_property
-
 import triton
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
+
+from sluice.shared.errors import SluiceError
 
 
 class StreamDriver(CudaDriver):
@@ -21,11 +21,22 @@ class StreamDriver(CudaDriver):
         self.get_current_stream = lambda device=None: stream
         self.get_device_capability = lambda device=None: capability
 
-    @cached_property
-    def utils(self) -> CudaUtils:
-        """Build Triton's driver module on first use, as it needs a card and compiling does not."""
-        return CudaUtils()
+    def load_utils(self) -> None:
+        """Build Triton's driver module, which launching needs and compiling does not.
+
+        It must come before any kernel's launcher, which takes the type of a tensor map from it as
+        it loads, and would otherwise refuse every tensor descriptor.
+        """
+        try:
+            self.utils = CudaUtils()
+        except Exception as error:
+            raise SluiceError(
+                f"Triton cannot build its driver module: {error}. It needs libcuda.so.1, a C "
+                "compiler and Python's headers: apt install gcc python3-dev."
+            ) from error
 
 
-def launch_triton_on(stream: int, capability: tuple[int, int]) -> None:
-    triton.runtime.driver.set_active(StreamDriver(stream, capability))
+def launch_triton_on(stream: int, capability: tuple[int, int]) -> StreamDriver:
+    driver = StreamDriver(stream, capability)
+    triton.runtime.driver.set_active(driver)
+    return driver
