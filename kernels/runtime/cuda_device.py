@@ -29,6 +29,10 @@ def checked(reply: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+def count_cards() -> int:
+    return checked(driver.cuDeviceGetCount())
+
+
 class CudaDevice(Device):
     """A CUDA card, by its index in CUDA_VISIBLE_DEVICES."""
 
@@ -56,6 +60,7 @@ class CudaDevice(Device):
             attribute("COMPUTE_CAPABILITY_MINOR"),
         )
         self.processors = attribute("MULTIPROCESSOR_COUNT")
+        self.driver_version = checked(driver.cuDriverGetVersion())
         self.description = checked(driver.cuDeviceGetName(128, card)).partition(b"\0")[0].decode()
 
     def enter(self) -> None:
@@ -74,7 +79,7 @@ class CudaDevice(Device):
 
     def export(self, memory: Memory) -> bytes | None:
         status, handle = driver.cuIpcGetMemHandle(memory.address)
-        if status != driver.CUresult.CUDA_SUCCESS:
+        if status != driver.CUresult.CUDA_SUCCESS or not self.shares_memory:
             return None
         return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
 

@@ -57,6 +57,13 @@ class Device(ABC):
     description: str
     capability = (0, 0)
     processors = 1
+    driver_version = 0  # the newest CUDA that a card's driver runs, as 12030 for 12.3
+    shares_memory = True  # until the self-check finds otherwise
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """True if a kernel may start before the last has ended. Graphs allow it from CUDA 12.3."""
+        return self.capability >= (9, 0) and not 0 < self.driver_version < 12030
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
@@ -146,7 +153,9 @@ class CpuDevice(Device):
 
     def export(self, memory: Memory) -> bytes | None:
         path = Path(f"/proc/{os.getpid()}/fd/{memory.descriptor}")
-        return f"{path} {path.stat().st_ino}".encode() if path.exists() else None
+        if not self.shares_memory or not path.exists():
+            return None
+        return f"{path} {path.stat().st_ino}".encode()
 
     def attach(self, handle: bytes, nbytes: int) -> Memory:
         path, inode = handle.decode().split()

@@ -1,11 +1,12 @@
 """Copies KV blocks between tiers. On a card that is DMA through the driver, with no kernel."""
 
 import functools
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, takewhile
 
 from sluice.kernels.runtime.device import CpuDevice, Device, Memory
-from sluice.services.cache_transfer.handoff import PeerPools, StoreBridge
+from sluice.services.cache_transfer.handoff import PeerPools, PinnedBuffers, StoreBridge
 from sluice.services.cache_transfer.host_pool import HostPool, HostSize
 from sluice.services.cache_transfer.shards import (
     block_shards,
@@ -31,6 +32,7 @@ class BlockMover:
         self.host: HostPool | None = None  # it outlives the device pool, and so a sleep
         self.pool: PoolHandle | None = None
         self.peers = PeerPools()
+        self._buffers = PinnedBuffers()
         self._bridge = StoreBridge(store) if store else None
         self._host_size = host_size
         self._rank_pools: list[Memory] = []  # of the pool, by rank
@@ -96,12 +98,19 @@ class BlockMover:
         (theirs, blocks), devices = transfer.source, _streams(pool, "pull")
         if len({(p.device, p.block_bytes, p.parts, len(p.handles)) for p in (pool, theirs)}) > 1:
             raise ValueError("the other replica's blocks are of another kind")
-        mapped = [self.peers.map(device, theirs, rank) for rank, device in enumerate(devices)]
+        mapped = [
+            self.peers.map(chain([device], _other_cards(pool.device, rank)), theirs, rank)
+            for rank, device in enumerate(devices)
+        ]
+        readers, memories = zip(*mapped, strict=True)
         targets = chain(*block_shards(pool, devices, self._rank_pools, transfer.blocks))
-        sources = chain(*block_shards(theirs, devices, mapped, blocks))
+        sources = chain(*block_shards(theirs, readers, memories, blocks))
         try:
             for target, source in zip(targets, sources, strict=True):
-                target.device.copy(target.address, source.address, pool.part_bytes)
+                if source.device is target.device:
+                    target.device.copy(target.address, source.address, pool.part_bytes)
+                else:  # the cards have no peer access
+                    self._buffers.relay(target, source, pool.part_bytes)
         finally:
             synchronize(devices)
         return len(blocks)
@@ -133,6 +142,15 @@ def _count_done(futures: list[Future]) -> int:
 def _streams(pool: PoolHandle, direction: str) -> list[Device]:
     """Return a stream on each rank's card. Those are the first that this process sees, in order."""
     return [_stream(pool.device, direction, rank) for rank in range(len(pool.handles))]
+
+
+def _other_cards(device: str, own: int) -> Iterator[Device]:
+    """Open the other cards one by one, from the last, as prefill replicas have the last."""
+    if device == "cuda":
+        from sluice.kernels.runtime.cuda_device import count_cards
+
+        cards = reversed(range(count_cards()))
+        yield from (_stream(device, "pull", card) for card in cards if card != own)
 
 
 @functools.cache
