@@ -18,7 +18,7 @@ services:
     <<: *image
     build:
       target: gpu
-      args: {RUNTIME: "${GPU_RUNTIME:-paddle}"}  # paddlepaddle-gpu; or torch
+      args: {RUNTIME: "${GPU_RUNTIME:-paddle}"}  # names a file requirements/gpu-*.txt
   gateway: *image
   replica: *image
   scheduler: *image

@@ -9,7 +9,7 @@ RUN apt-get update \
 RUN useradd --uid 10001 --user-group --create-home sluice \
     && install -d -o sluice -g sluice /models /data \
         /secrets/sluice /secrets/redis /secrets/postgres /secrets/grafana
-ENV HF_HOME=/models/huggingface TRITON_CACHE_DIR=/models/triton \
+ENV HF_HOME=/models/huggingface TRITON_CACHE_DIR=/models/triton XDG_CACHE_HOME=/models/cache \
     PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 COPY --chown=sluice deploy/make_secrets.py /opt/sluice/
 WORKDIR /data
@@ -17,7 +17,8 @@ EXPOSE 8000
 CMD ["sluice", "--help"]
 
 FROM base AS gpu
-# paddle or torch. Either one's wheels bring CUDA's libraries, and the host lends the driver.
+# paddle, paddle-cu126, torch or torch-cu128, as in docs/install.md.
+# Their wheels bring CUDA's libraries, and the host lends the driver.
 ARG RUNTIME=paddle
 RUN --mount=source=requirements,target=/requirements \
     pip install -r /requirements/gpu-${RUNTIME}.txt "psycopg[binary]>=3.2"

@@ -12,6 +12,8 @@ patches:
       kind: Deployment
       metadata: {name: replica}
       spec:
+        # A new pod takes the card that an old one gives up, so a rollout needs no spare one.
+        strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
         template:
           spec:
             resourceClaims: [{name: card, resourceClaimTemplateName: card}]

@@ -17,6 +17,7 @@ kind: Deployment
 metadata: {name: gateway}
 spec:
   replicas: 2
+  strategy: {rollingUpdate: {maxUnavailable: 0}}
   selector: {matchLabels: {app: gateway}}
   template:
     metadata: {labels: {app: gateway}}

@@ -8,6 +8,7 @@ import sys
 import httpx
 import pytest
 
+from sluice.kernels.runtime.builds import BUILDS, Card
 from tests.deploy.compose import CPU, GPU, ROOT, Stack, is_ours, read_services
 from tests.otlp import running_collector
 from tests.rig.client import Client
@@ -46,8 +47,22 @@ def test_the_override_gives_the_worker_and_its_transfers_one_card_and_paddles_gp
     assert cards == {"worker": ["3"], "cache_transfer": ["3"]}
     build = services["secrets"]["build"]
     assert build["target"] == "gpu"
-    wanted = ROOT / f"requirements/gpu-{build['args']['RUNTIME']}.txt"
-    assert "\npaddlepaddle-gpu" in wanted.read_text()
+    (default,) = [
+        one for one in BUILDS if one.requirements == f"gpu-{build['args']['RUNTIME']}.txt"
+    ]
+    assert default.framework == "paddle" and default.suits(Card("Blackwell", (12, 0), 570))
+    wanted = (ROOT / "requirements" / default.requirements).read_text()
+    assert f"/{default.name.removeprefix('paddle-')}/\n" in wanted
+
+
+def test_no_jaeger_query_takes_its_trace_from_a_variable():
+    """Grafana 12.1 leaves it unfilled. The data source's own link on each id opens the trace."""
+    board = json.loads((ROOT / "deploy/monitoring/dashboards/traces.json").read_text())
+    tables = [panel for panel in board["panels"] if panel["datasource"]["type"] == "jaeger"]
+    assert len(tables) == 4
+    for panel in tables:
+        assert [target["queryType"] for target in panel["targets"]] == ["search"]
+        assert "links" not in json.dumps(panel)
 
 
 @pytest.mark.parametrize("name", ["sluice", "collector"])

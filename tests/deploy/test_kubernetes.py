@@ -65,6 +65,17 @@ def test_the_settings_exist_and_leave_time_for_the_drain(built):
     assert claimants == ({"worker", "cache-transfer"} if "device" in fields else set())
 
 
+def test_a_rollout_of_pods_that_claim_a_card_needs_no_spare_one(built):
+    (replica,) = [
+        one["spec"]
+        for one in built
+        if one["kind"] == "Deployment" and one["metadata"]["name"] == "replica"
+    ]
+    rolling = replica.get("strategy", {}).get("rollingUpdate")
+    claims_a_card = "resourceClaims" in replica["template"]["spec"]
+    assert rolling == ({"maxSurge": 0, "maxUnavailable": 1} if claims_a_card else None)
+
+
 def test_the_generated_secret_has_every_key_that_a_container_reads(built):
     lines = subprocess.check_output([sys.executable, ROOT / "deploy/make_secrets.py"], text=True)
     made = dict(line.split("=", 1) for line in lines.splitlines())
