@@ -35,7 +35,7 @@ TASK_THREADS = 32  # more than a scheduler has in flight, so that a slow store h
 
 def run(settings: Settings) -> None:
     client, replica = connect(settings.redis_url), settings.replica_id
-    gate = Gate(client, replica)
+    gate = Gate(connect(settings.redis_url, strict=True), replica)
     gate.reap()  # a scheduler in another container cannot see that the last service has exited
     tracer = start_tracing("cache-transfer", settings)
     tasks = TransferTasks(
