@@ -170,6 +170,9 @@ class Settings(BaseSettings):
     enforce_eager: bool = Field(
         False, description="Launch kernels one by one, with no CUDA graphs."
     )
+    self_check: bool = Field(
+        True, description="Test a runtime on a tiny model at its first start on this machine."
+    )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="dummy makes seeded random weights and reads no checkpoint."
     )

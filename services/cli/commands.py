@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 INHERITED = typer.Option(None, hidden=True)
 # The variables that are no field of Settings, less their prefix.
 OTHER_VARIABLES = ["env_file", "stage", "url", "timeout", "system_prompt", "quick", "max_tokens"]
-OTHER_VARIABLES += ["config", "scale", "warm_up", "wait", "json"]
+OTHER_VARIABLES += ["config", "scale", "warm_up", "wait", "json", "build", "paddle_index"]
 
 
 def build_app() -> typer.Typer:
