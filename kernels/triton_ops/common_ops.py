@@ -60,7 +60,7 @@ class CommonOps:
         self.bounds = bounds
         self.vocab = vocab
         self.dtype = dtype
-        self.launch = Launcher(overlap=runtime.device.capability >= (9, 0))
+        self.launch = Launcher(overlap=runtime.device.has_dependent_launch)
         tables = tables | dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1)) | {"used": (1, 1)}
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab) | tables)
         self.rows = Rows(self.tables, bounds)
