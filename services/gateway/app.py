@@ -34,6 +34,7 @@ from sluice.services.gateway.api.tokens.tokenize import (
     Tokens,
     detokenize,
     tokenize,
+    tokenizer_info,
 )
 from sluice.services.gateway.api.tokens.vllm import VllmBody, VllmGeneration, vllm_generate
 from sluice.services.gateway.console.page import add_console
@@ -73,6 +74,7 @@ def create_app(
     for route in ResponseRoutes(submitter, responses).routes():
         add_route(app, route.method, route.path, route.handler, body=route.body, reply=route.reply)
     add_speech(app, pipeline, drain)
+    add_route(app, "GET", "/tokenizer_info", tokenizer_info(submitter.model), reply=dict[str, Any])
     add_route(app, "GET", "/v1/models", status.models, reply=ModelList)
     add_route(app, "GET", "/v1/models/{name:path}", status.model, reply=ModelCard)
     add_route(app, "GET", "/live", status.live, reply=Probe)

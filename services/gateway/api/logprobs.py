@@ -59,10 +59,13 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id; the promp
 class LogprobWriter:
     """Shapes logprobs for a reply. For a prompt or long output they are lazy, and encode once."""
 
-    def __init__(self, vocabulary: Vocabulary, *, as_ids: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, *, as_ids: bool, with_ids: bool = False) -> None:
+        """`as_ids` spells tokens as token_id:N. `with_ids` does, and gives chat's a token_id."""
         self._vocabulary = vocabulary
         self._label = label_by_id if as_ids else vocabulary.label
         self._entries = vocabulary.entries_by_id if as_ids else vocabulary.entries
+        if with_ids:
+            self._entries = vocabulary.entries_with_id
 
     def for_text(self, delta: OutputDelta, text_start: int) -> TextLogprobs:
         """A completion's logprobs, for output whose text starts at `text_start`."""

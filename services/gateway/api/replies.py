@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
+from sluice.services.gateway.api.logprobs import LogprobWriter
 from sluice.services.gateway.generation.deltas import OutputDelta, VersionSpan
 from sluice.services.gateway.generation.reply import PromptDetails, Reply, Usage, event
 from sluice.services.gateway.http.lazy_json import LazyJson, array_parts, encode, parts_of
@@ -21,7 +22,7 @@ class Choice(Struct, kw_only=True):
     finish_reason: str | None = None
     stop_reason: int | str | UnsetType | None = UNSET
     weight_versions: list[VersionSpan] | UnsetType = UNSET
-    token_ids: list[int] | UnsetType = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
 
 
 class ChoicesReply(Reply):
@@ -32,7 +33,8 @@ class ChoicesReply(Reply):
     ) -> None:
         super().__init__(job, model, id_prefix)
         self._created = int(time.time())
-        self._stream_options = stream_options
+        forced = model.settings.enable_force_include_usage
+        self._stream_options = StreamOptions(True, True) if forced else stream_options
         self._started: set[int] = set()
         self._opened = False
         self._prompt_tokens = sum(map(len, job.prompts))
@@ -79,6 +81,12 @@ class ChoicesReply(Reply):
             choice.stop_reason = None if at_eos else ending.matched
             choice.weight_versions = ending.weight_versions
         return choice
+
+    def _logprob_writer(self, as_ids: bool | None) -> LogprobWriter:
+        """Make the writer of logprobs. A request that says nothing gets the server's spelling."""
+        if as_ids is None:
+            as_ids = self._model.settings.return_tokens_as_token_ids
+        return LogprobWriter(self._model.tokenizer.vocabulary, as_ids=as_ids)
 
     def _usage(self) -> Usage:
         prompt, output = self._prompt_tokens, self._output_tokens

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterable, Iterator
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import RequestOutput
@@ -22,6 +22,12 @@ class PromptDetails(Struct):
     cached_tokens: int
 
 
+class CompletionDetails(Struct):
+    """How many of the output's tokens were reasoning."""
+
+    reasoning_tokens: int
+
+
 class Usage(Struct):
     """A request's token counts. A prompt counts once, however many choices it has."""
 
@@ -29,6 +35,7 @@ class Usage(Struct):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails | UnsetType = UNSET
 
 
 class Reply:

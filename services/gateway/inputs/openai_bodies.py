@@ -106,7 +106,7 @@ class Body(Options, kw_only=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # None is the server's
     cache_salt: Name = ""
     priority: int = 0
     request_id: Name = ""

@@ -19,7 +19,6 @@ Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
 StopString = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 Stops = StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
 BadWord = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
-TokenKey = Annotated[str, Meta(pattern=r"^-?[0-9]{1,18}$")]
 SchemaField = dict[str, Any] | str  # a JSON schema, or its text
 
 
@@ -59,7 +58,7 @@ class Options(Sampling, kw_only=True):
     max_tokens: NonNegativeInt | None = None
     min_tokens: NonNegativeInt = 0
     seed: int | None = None
-    logit_bias: Annotated[dict[TokenKey, float], Meta(max_length=MAX_LOGIT_BIAS)] = {}
+    logit_bias: Annotated[dict[str, float], Meta(max_length=MAX_LOGIT_BIAS)] = {}
     allowed_token_ids: (
         Annotated[list[int], Meta(min_length=1, max_length=MAX_ALLOWED_IDS)] | None
     ) = None

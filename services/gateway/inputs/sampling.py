@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 GREEDY_BELOW = 1e-5
 MIN_TOP_P = 1e-9  # keeps only the best token of any vocabulary, and is not 0 in float32
 MAX_BIAS = 100.0
+TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
 # The other settings that change what transformers generates, with the value that changes nothing.
 UNAPPLIED_DEFAULTS: dict[str, Any] = {
@@ -167,6 +169,9 @@ class SamplingRules:
         return top_logprobs and min(top_logprobs, self._vocab_size)
 
     def _logit_bias(self, options: Options) -> tuple[tuple[int, float], ...]:
+        if wrong := [key[:40] for key in options.logit_bias if not TOKEN_ID.fullmatch(key)]:
+            problem = f"The keys of logit_bias must be token ids, not {str(wrong[:8])[1:-1]}."
+            raise ApiError(problem, "logit_bias")
         bias = {int(token): value for token, value in options.logit_bias.items()}
         check_ids(list(bias), self._vocab_size, "logit_bias")
         return tuple((token, max(-MAX_BIAS, min(value, MAX_BIAS))) for token, value in bias.items())
@@ -216,7 +221,9 @@ def check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
     for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < vocab_size:
             raise ApiError(
-                f"{field} holds the token id {token}; ids run from 0 to {vocab_size - 1}.", field
+                f"{field} holds the token id {token}, which is out of vocabulary: the model has "
+                f"{vocab_size} tokens, from 0.",
+                field,
             )
 
 

@@ -93,7 +93,6 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "return_flat_raw_sampling_mask": (False,),
     "separate_reasoning": (True,),
     "stream_reasoning": (True,),
-    "output_mode": ("tokens",),
     # Where it runs
     "lora_path": (),
     "kv_transfer_params": ({},),
@@ -141,6 +140,7 @@ ANOTHER_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "extra_key": ("",),
     "sampling_params": ({},),
     "input_ids": (),
+    "output_mode": ("tokens",),
 }
 NEUTRAL_VALUES = NO_ROUTE_HAS | ANOTHER_ROUTE_HAS
 

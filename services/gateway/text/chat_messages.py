@@ -71,6 +71,9 @@ def _plain_message(message: Message, index: int) -> Message:
 
 def _texts_of(message: Message, index: int) -> list[str]:
     content = message.get("content")
+    match message:
+        case {"role": "assistant", "refusal": str(refusal)} if refusal:
+            return [*(_texts_of({"content": content}, index) if content else ()), refusal]
     if isinstance(content, str):
         return [content]
     if isinstance(content, list):
@@ -78,8 +81,6 @@ def _texts_of(message: Message, index: int) -> list[str]:
     if content is None:
         match message:
             case {"role": "assistant", "audio": {"transcript": str(text)}}:
-                return [text]
-            case {"role": "assistant", "refusal": str(text)}:
                 return [text]
             case {"role": "assistant", "audio": audio} if audio is not None:
                 raise ApiError(

@@ -41,6 +41,7 @@ class Vocabulary:
         self._adds_a_space = _adds_a_space(spec.get("decoder"))
         self.entries = LogprobEntries(self.token_bytes, self.label)
         self.entries_by_id = LogprobEntries(self.token_bytes, label_by_id)
+        self.entries_with_id = LogprobEntries(self.token_bytes, label_by_id, with_id=True)
 
     def bytes_showing(self, markers: Collection[str]) -> list[bytes]:
         """Hide special tokens, except those among the markers that a parser must see."""
@@ -70,13 +71,18 @@ class LogprobEntries:
     An entry is made when it is first needed. All of them take about 100 bytes a token.
     """
 
-    def __init__(self, token_bytes: list[bytes], label: Callable[[int], str]) -> None:
+    def __init__(
+        self, token_bytes: list[bytes], label: Callable[[int], str], *, with_id: bool = False
+    ) -> None:
+        self._with_id = with_id
         self.made = [b""] * len(token_bytes)
         self._token_bytes = token_bytes
         self._label = label
 
     def make(self, token: int) -> bytes:
         label = encode(self._label(token)).replace(b"%", b"%%")
+        if self._with_id:
+            label += b',"token_id":%d' % token
         data = encode(list(self._token_bytes[token]))
         entry = self.made[token] = b'{"token":%b,"logprob":%%b,"bytes":%b}' % (label, data)
         return entry

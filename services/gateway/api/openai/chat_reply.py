@@ -6,11 +6,11 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.api.chat_plan import ChatPlan
-from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
+from sluice.services.gateway.api.logprobs import ChatLogprobs, PromptLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.api.token_spans import TokenSpans
 from sluice.services.gateway.generation.deltas import OutputDelta
-from sluice.services.gateway.generation.reply import Usage, event
+from sluice.services.gateway.generation.reply import CompletionDetails, Usage, event
 from sluice.services.gateway.inputs.audio import Audio
 from sluice.services.gateway.inputs.openai_bodies import ChatBody, ChosenTool
 from sluice.services.gateway.text.chat_messages import content_of
@@ -24,7 +24,7 @@ class AssistantMessage(Struct, kw_only=True):
 
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | None
-    reasoning: str | UnsetType = UNSET
+    reasoning: str | UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
     audio: Audio | UnsetType = UNSET
@@ -49,7 +49,7 @@ class ChatCompletion(Struct):
     weight_version: str
     usage: Usage | UnsetType | None = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
 
 
 class ChatReply(ChoicesReply):
@@ -59,8 +59,7 @@ class ChatReply(ChoicesReply):
         super().__init__(plan.job, model, "chatcmpl", body.stream_options)
         self._plan, self._body, new_parser = plan, body, plan.new_parser
         self._parsers: dict[int, ChatParser] | None = new_parser and defaultdict(new_parser)
-        vocabulary = model.tokenizer.vocabulary
-        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+        self._logprobs = self._logprob_writer(body.return_tokens_as_token_ids)
         final = body.messages[-1]
         echoed = body.echo and final["role"] == "assistant"
         self._echo = content_of(final, len(body.messages) - 1) if echoed else ""
@@ -94,8 +93,10 @@ class ChatReply(ChoicesReply):
                 message.content = self._echo + (message.content or "")
         if body.stream:
             choice.delta = message
-        else:
-            choice.message = message
+        else:  # clients of vLLM read its own fields as attributes, so a whole reply has nulls
+            choice.message, choice.token_ids = message, None
+            if self._model.chat.reasoning:
+                message.reasoning = message.reasoning or None
         if body.logprobs:
             choice.logprobs = self._logprobs.for_chat(delta)
         if body.return_token_ids:
@@ -122,12 +123,20 @@ class ChatReply(ChoicesReply):
             choice.finish_reason = "tool_calls"
         return message
 
+    def _usage(self) -> Usage:
+        usage = super()._usage()
+        if self._model.chat.reasoning and not self._job.stream:
+            usage.completion_tokens_details = CompletionDetails(self.reasoning_tokens)
+        return usage
+
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
         body, model, version = self._body, self._model.name, self.weight_version
         kind: Any = "chat.completion.chunk" if body.stream else "chat.completion"
         reply = ChatCompletion(self.id, kind, self._created, model, choices, version, usage)
+        if not body.stream:
+            reply.prompt_token_ids = reply.prompt_logprobs = None
         if opening and body.return_token_ids:
             reply.prompt_token_ids = self._prompt_of(opening)
         if opening and body.prompt_logprobs is not None:

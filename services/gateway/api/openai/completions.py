@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.api.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
+from sluice.services.gateway.api.logprobs import PromptLogprobs, TextLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.context import RequestContext, context_of
 from sluice.services.gateway.generation.deltas import OutputDelta
@@ -28,7 +28,7 @@ class CompletionChoice(Choice, kw_only=True):
     text: str
     logprobs: TextLogprobs | None = None
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
 
 
 class Completion(Struct):
@@ -80,8 +80,12 @@ async def prepare_completion(
         priority=body.priority,
         names=[body.request_id] * len(prompts),
     )
-    echoed = prompts if kept else given
-    echoes = await asyncio.to_thread(_texts, model, echoed, body.n) if body.echo else []
+    echoes = []
+    if body.echo:
+        echoed: Sequence[str | list[int]] = prompts if kept else given
+        if kept and body.add_special_tokens and isinstance(given[0], str):
+            echoed = [model.tokenizer.without_added(prompt) for prompt in prompts]
+        echoes = await asyncio.to_thread(_texts, model, echoed, body.n)
     return PreparedRequest(job, CompletionReply(job, model, body, echoes))
 
 
@@ -103,8 +107,7 @@ class CompletionReply(ChoicesReply):
         super().__init__(job, model, "cmpl", body.stream_options)
         self._body = body
         self._echoes = echoes
-        vocabulary = model.tokenizer.vocabulary
-        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+        self._logprobs = self._logprob_writer(body.return_tokens_as_token_ids)
 
     @property
     def echoed_characters(self) -> int:
@@ -114,6 +117,8 @@ class CompletionReply(ChoicesReply):
         body = self._body
         echo = self._echoes[delta.index // body.n] if body.echo else ""
         choice = CompletionChoice(index=delta.index, text="".join(delta.texts))
+        if not body.stream:  # clients of vLLM read these as attributes, asked for or not
+            choice.token_ids = choice.prompt_token_ids = choice.prompt_logprobs = None
         if body.return_token_ids:
             choice.token_ids = delta.tokens
         if first:

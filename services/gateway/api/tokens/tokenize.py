@@ -1,5 +1,6 @@
-"""POST /tokenize and POST /detokenize, as vLLM has them."""
+"""POST /tokenize, POST /detokenize and GET /tokenizer_info, as vLLM has them."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -15,7 +16,9 @@ from sluice.services.gateway.inputs.openai_bodies import ChatBody, Messages, Rea
 from sluice.services.gateway.inputs.sampling import check_ids
 from sluice.services.gateway.inputs.unsupported import refuse_unsupported
 from sluice.services.gateway.tenants.account import owner_of
-from sluice.services.gateway.text.served_model import size_of_chat
+from sluice.services.gateway.text.chat_template import find_template_source
+from sluice.services.gateway.text.served_model import ServedModel, size_of_chat
+from sluice.shared.model.folder import read_json
 
 
 class TokenizeBody(Struct):
@@ -99,6 +102,23 @@ async def detokenize(submitter: Submitter, request: Request) -> Response:
 
     reply = await model.threads.run(owner_of(request), len(body.tokens), write)
     return Response(reply, media_type="application/json")
+
+
+def tokenizer_info(model: ServedModel) -> Callable[[Request], Awaitable[Response]]:
+    """Make the handler of /tokenizer_info, with the files as they are at the start."""
+    folder = model.tokenizer.folder
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    info = {key: value for key, value in config.items() if not key.endswith(("_file", "_path"))}
+    info |= model.tokenizer.special_tokens
+    info["tokenizer_class"] = config.get("tokenizer_class") or "PreTrainedTokenizerFast"
+    info["chat_template"] = find_template_source(folder, model.settings.chat_template)
+    reply = msgspec.json.encode(info)
+
+    async def handle(request: Request) -> Response:
+        """The tokenizer's config, with its special tokens and the chat template in use."""
+        return Response(reply, media_type="application/json")
+
+    return handle
 
 
 def _as_chat(body: TokenizeBody) -> ChatBody:

@@ -1,6 +1,6 @@
-"""POST /inference/v1/generate: vLLM's route that takes tokens and gives tokens."""
+"""POST /inference/v1/generate: vLLM's route that takes tokens, and gives tokens or text too."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 from starlette.requests import Request
@@ -13,16 +13,20 @@ from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.reply import Usage
 from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
+from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.options import Name, Options, StreamOptions, TopCount
 from sluice.services.gateway.inputs.unsupported import Generating
 from sluice.services.gateway.text.served_model import ServedModel
+
+OutputMode = Literal["tokens", "text"]
 
 
 class VllmSampling(Options, kw_only=True):
     """The sampling parameters, under vLLM's names."""
 
     logprobs: TopCount | None = None
+    detokenize: bool = True
 
 
 class VllmBody(Generating, kw_only=True):
@@ -34,14 +38,20 @@ class VllmBody(Generating, kw_only=True):
     request_id: Name = ""
     cache_salt: Name = ""
     priority: int = 0
+    output_mode: OutputMode = "tokens"
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    def __post_init__(self) -> None:
+        if self.output_mode == "text" and not self.sampling_params.detokenize:
+            raise ApiError('output_mode "text" needs detokenize to be true.', "detokenize")
 
 
 class VllmChoice(Choice, kw_only=True):
     """One choice's token ids and logprobs."""
 
+    text: str | UnsetType = UNSET
     logprobs: ChatLogprobs | None = None
 
 
@@ -53,6 +63,7 @@ class VllmGeneration(Struct):
     model: str
     choices: list[VllmChoice]
     weight_version: str
+    output_mode: OutputMode
     usage: Usage | UnsetType | None = UNSET
     prompt_logprobs: PromptLogprobs | None = None
     prompt_token_ids: list[int] | UnsetType = UNSET
@@ -86,18 +97,22 @@ class VllmReply(ChoicesReply):
     def __init__(self, job: Job, model: ServedModel, body: VllmBody) -> None:
         super().__init__(job, model, "generate", body.stream_options)
         self._body = body
-        self._logprobs = LogprobWriter(model.tokenizer.vocabulary, as_ids=True)
+        self._has_text = body.output_mode == "text"
+        as_ids = not self._has_text
+        self._logprobs = LogprobWriter(model.tokenizer.vocabulary, as_ids=as_ids, with_ids=as_ids)
 
     def _choice(self, delta: OutputDelta, first: bool) -> Choice:
         wanted = self._job.top_logprobs is not None
         logprobs = self._logprobs.for_chat(delta) if wanted else None
-        return VllmChoice(index=delta.index, token_ids=delta.tokens, logprobs=logprobs)
+        text = "".join(delta.texts) if self._has_text else UNSET
+        return VllmChoice(index=delta.index, token_ids=delta.tokens, text=text, logprobs=logprobs)
 
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
         name, model = self._body.request_id or self.id, self._model.name
-        reply = VllmGeneration(name, self._created, model, choices, self.weight_version, usage)
+        version, mode = self.weight_version, self._body.output_mode
+        reply = VllmGeneration(name, self._created, model, choices, version, mode, usage)
         if opening:
             prompt = self._prompt_of(opening)
             reply.prompt_logprobs = self._logprobs.for_prompt(prompt, self._scores_of(opening))

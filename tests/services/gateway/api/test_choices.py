@@ -210,3 +210,28 @@ def test_vllms_generate_gives_tokens_spelled_by_id(gateway, scheduler):
     assert entries == [("token_id:100", logprob_at(0)), ("token_id:2", logprob_at(1))]
     submit = scheduler.submitted()
     assert (submit.cache_salt, submit.params.max_tokens) == ("a", 8190)
+
+
+def test_vllms_route_gives_text_if_asked_and_else_each_logprobs_id(gateway, scheduler, encode):
+    scheduler.will_say(tokens := encode("Hi fox"))
+    body = {"token_ids": [5], "sampling_params": {"logprobs": 1}}
+    plain = gateway.http.post("/inference/v1/generate", json=body).json()
+    entries = plain["choices"][0]["logprobs"]["content"]
+    assert [entry["token_id"] for entry in entries] == tokens
+    assert entries[0]["top_logprobs"][0]["token_id"] == 200
+    assert plain["output_mode"] == "tokens" and "text" not in plain["choices"][0]
+
+    body["output_mode"] = "text"
+    [choice] = gateway.http.post("/inference/v1/generate", json=body).json()["choices"]
+    labels = [entry["token"] for entry in choice["logprobs"]["content"]]
+    assert (choice["text"], labels, choice["token_ids"]) == ("Hi fox", ["Hi", " fox"], tokens)
+
+
+def test_a_whole_completion_has_vllms_fields_as_nulls(gateway):
+    [choice] = gateway.complete().json()["choices"]
+    assert choice["token_ids"] is choice["prompt_token_ids"] is choice["prompt_logprobs"] is None
+
+
+def test_the_keys_of_a_bias_that_are_no_ids_are_named(gateway):
+    error = error_of(gateway.complete(logit_bias={"5": 1, "cat": 1, "1.5": 1}), 400)
+    assert error["param"] == "logit_bias" and "'cat', '1.5'" in error["message"]

@@ -220,3 +220,16 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
         "sluice:gpu_busy_seconds_total": 6.5,
         "sluice:gpu_starved_seconds_total": 0.5,
     }
+
+
+def test_a_whole_chat_reply_has_vllms_fields_as_nulls(gateway):
+    reply = gateway.chat().json()
+    assert reply["prompt_logprobs"] is reply["prompt_token_ids"] is None
+    assert reply["choices"][0]["token_ids"] is None
+
+
+@pytest.mark.parametrize("content", [None, "", [], "Well."])
+def test_an_assistants_refusal_reaches_the_prompt(gateway, scheduler, tokenizer, content):
+    gateway.chat(messages=[{"role": "assistant", "content": content, "refusal": "I cannot."}])
+    prompt = tokenizer.vocabulary.decode(scheduler.submitted().prompt)
+    assert ("assistant\nWell.\nI cannot." if content else "assistant\nI cannot.") in prompt

@@ -99,7 +99,7 @@ def test_a_call_in_reasoning_that_never_closes_counts_unless_the_reply_was_cut(a
 
 def test_with_tool_choice_none_nothing_is_read_as_a_call(answer):
     choice = answer(CALLS, tools=TOOLS, tool_choice="none", skip_special_tokens=False)
-    assert choice["message"] == {"role": "assistant", "content": CALLS}
+    assert choice["message"] == {"role": "assistant", "content": CALLS, "reasoning": None}
     assert choice["finish_reason"] == "stop"
 
 
@@ -113,7 +113,7 @@ def test_the_end_of_the_prompt_says_whether_the_reply_starts_as_reasoning(answer
     opened = answer("Hm.", "length", chat_template_kwargs={"enable_thinking": True})["message"]
     assert (opened["reasoning"], opened["content"]) == ("Hm.", None)
     closed = answer("Hm.", "length", reasoning_effort="none")["message"]
-    assert closed == {"role": "assistant", "content": "Hm."}
+    assert closed == {"role": "assistant", "content": "Hm.", "reasoning": None}
     hidden = answer("Hm.</think>Hi", reasoning_effort="low", include_reasoning=False)["message"]
     assert hidden == {"role": "assistant", "content": "Hi"}
 

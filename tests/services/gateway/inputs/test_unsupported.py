@@ -17,7 +17,7 @@ VLLM = "/inference/v1/generate", {"token_ids": [5]}
         (SGLANG, "return_entropy", True, False),
         (SGLANG, "max_thinking_tokens", 0, None),
         (SGLANG, "sampling_params.beam_width", 2, 1),
-        (VLLM, "output_mode", "text", "tokens"),
+        (SGLANG, "output_mode", "text", "tokens"),
         (VLLM, "sampling_params.trace_decode_token_ids", [5], []),
         (CHAT, "return_sampling_mask", True, False),
         (CHAT, "input_ids", [5], None),

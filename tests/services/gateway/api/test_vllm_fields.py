@@ -1,10 +1,10 @@
-"""What a scheduler is sent for allowed_token_ids, bad_words, a budget and logprob_token_ids."""
+"""vLLM's token rules and logprobs by id, and its server-wide switches for replies."""
 
 import pytest
 
 from sluice.shared.protocol.messages import Delta, Output, ThinkingBudget
 from tests.services.gateway.api.test_requests import error_of
-from tests.services.gateway.stand_in import Scheduler, running_gateway
+from tests.services.gateway.stand_in import Scheduler, events, running_gateway
 from tests.support import running_redis
 
 TEMPLATE = (
@@ -12,6 +12,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if opens %}<think>\n{% elif closes %}<think></think>{% endif %}{% endif %}"
 )
+SETTINGS = {
+    "chat_template": TEMPLATE,
+    "return_tokens_as_token_ids": True,
+    "enable_force_include_usage": True,
+}
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +24,7 @@ def mesh(smollm2_folder):
     with (
         running_redis() as url,
         Scheduler(url) as scheduler,
-        running_gateway(smollm2_folder, url, chat_template=TEMPLATE) as gateway,
+        running_gateway(smollm2_folder, url, **SETTINGS) as gateway,
     ):
         gateway.wait_until("/ready", 200)
         yield gateway, scheduler
@@ -124,3 +129,26 @@ def test_a_dead_end_is_the_clients_error(gateway, scheduler):
 
     scheduler.script = script
     assert error_of(gateway.complete(), 400)["code"] == "no_token_allowed"
+
+
+def test_the_server_may_spell_tokens_as_ids_and_put_usage_in_every_chunk(gateway, tokenizer):
+    *chunks, _ = events(gateway.complete(logprobs=0, stream=True).iter_lines())
+    assert chunks[0]["choices"][0]["logprobs"]["tokens"] == ["token_id:100"]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 1]
+    [choice] = gateway.complete(logprobs=0, return_tokens_as_token_ids=False).json()["choices"]
+    assert choice["logprobs"]["tokens"] == [tokenizer.vocabulary.label(100)]
+
+
+def test_tokenizer_info_has_the_special_tokens_and_the_template_in_use(gateway):
+    info = gateway.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", TEMPLATE)
+    assert info["tokenizer_class"] == "GPT2Tokenizer"
+
+
+def test_a_reasoning_models_whole_reply_counts_its_reasoning(gateway, scheduler, encode):
+    plain = gateway.chat().json()
+    assert plain["choices"][0]["message"]["reasoning"] is None
+    assert plain["usage"]["completion_tokens_details"] == {"reasoning_tokens": 0}
+    scheduler.will_say([*encode("<think>"), *encode("Let me see"), *encode("</think>Four")])
+    usage = gateway.chat(include_reasoning=False).json()["usage"]
+    assert usage["completion_tokens_details"] == {"reasoning_tokens": 3}
