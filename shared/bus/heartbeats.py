@@ -22,9 +22,11 @@ class Header(Struct):
 
 
 class CommonStatus(Struct):
-    """The fields of a status by which gateways of any version see an admin operation through."""
+    """The fields of a status by which gateways of any version see an admin operation through.
 
-    model: str = ""
+    The model's fingerprint is not one, as two releases may make different ones of one config.
+    """
+
     problem: str | None = None
     control: ControlProgress = msgspec.field(default_factory=ControlProgress)
 

@@ -6,7 +6,8 @@ A heartbeat without one is of version 0.
 
 While a deployment rolls, an admin operation covers the replicas of both versions. So Control,
 AbortNamed, Nudge and the parts of a status that shared/bus/heartbeats.py names are common to all
-versions. They may gain fields with defaults, and must never lose or change one.
+versions. They may gain fields with defaults, and must never lose or change one. The digest of
+a checkpoint must stay the same too, as Control names weights by it.
 """
 
 PROTOCOL_VERSION = 1  # tests/shared/protocol/test_version.py holds it to the messages' schema

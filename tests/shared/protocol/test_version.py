@@ -63,7 +63,7 @@ def test_what_every_version_shares_is_still_read_as_version_1_wrote_it():
     control |= {"transfers_paused": True, "paused": True, "asleep": ("weights", "kv_cache")}
     control |= {"weights": weights, "preparing": preparing}
     prepared = {"operation": "o", "digest": "d", "error": "e"}
-    status = {"protocol": 1, "replica": "r", "presence": "p", "model": "m", "problem": "p"}
+    status = {"protocol": 1, "replica": "r", "presence": "p", "problem": "p"}
     status["control"] = {"follows": 2, "revision": 1, "prepared": prepared, "paused": True}
 
     def holds(now, then):

@@ -6,6 +6,8 @@ import uuid
 import msgspec
 import pytest
 
+from sluice.shared.bus import redis_keys
+from sluice.shared.protocol.messages import AbortNamed
 from tests.services.gateway.stand_in import Scheduler
 from tests.support import wait_for
 
@@ -43,8 +45,33 @@ def test_a_scheduler_of_another_version_gets_no_request(gateway, scheduler, chan
         assert f"scheduler speaks protocol version {version}" in str(report["excluded"])
         assert gateway.complete().status_code == 200
         assert (len(scheduler.submits), other.submits) == (1, [])
+        refused = gateway.http.post("/admin/pause")  # as it could not be seen to follow
+        assert (refused.status_code, refused.json()["error"]["code"]) == (409, "upgrading")
     scheduler.status.load.waiting = 0
     wait_for(lambda: "other" not in replicas(gateway), "it to be gone")
+
+
+def test_an_operation_is_not_done_until_a_replica_of_another_version_follows(gateway, scheduler):
+    other = Scheduler(url_of(scheduler), "other")
+    other.status.protocol, other.status.model = 99, "by another release's fingerprint"
+    other.status.control.follows, scheduler.status.control.revision = 0, 10**6
+    with other:
+        wait_for(lambda: replicas(gateway).get("other"), "it to be seen")
+        operation = gateway.http.post("/admin/resume", json={"timeout": 0.3}).json()
+        assert operation["state"] == "committed"
+        other.status.control.revision = 10**6
+        path = f"/admin/operations/{operation['id']}"
+        wait_for(lambda: gateway.http.get(path).json()["state"] == "done", "its end")
+    wait_for(lambda: "other" not in replicas(gateway), "it to be gone")
+
+
+def test_an_abort_that_redis_delivers_again_is_ignored(gateway, scheduler):
+    gateway.complete()
+    inbox = redis_keys.gateway_aborts(scheduler.submitted().gateway)
+    for call in ("first", "first", "second"):
+        scheduler.redis.rpush(inbox, msgspec.msgpack.encode(AbortNamed(call, None)))
+    wait_for(lambda: scheduler.redis.exists(redis_keys.abort_counts("second")), "the answers")
+    assert scheduler.redis.llen(redis_keys.abort_counts("first")) == 1
 
 
 @pytest.mark.parametrize("may_subscribe", [True, False])
