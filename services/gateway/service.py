@@ -29,6 +29,7 @@ from sluice.services.gateway.http.budgets import Budgets, connection_limit
 from sluice.services.gateway.http.connections import Connection, Connections
 from sluice.services.gateway.http.edge import add_edge
 from sluice.services.gateway.http.tls import protocol_for
+from sluice.services.gateway.record.record import Record
 from sluice.services.gateway.routing.drain import GatewayDrain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
@@ -36,7 +37,11 @@ from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.services.gateway.speech.pipeline import open_pipeline
 from sluice.services.gateway.telemetry.choice_observer import TokenMeter
 from sluice.services.gateway.telemetry.metrics import Metrics
-from sluice.services.gateway.telemetry.middleware import RequestRecorder, TelemetryMiddleware
+from sluice.services.gateway.telemetry.middleware import (
+    RequestRecorder,
+    TelemetryMiddleware,
+    note_key,
+)
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.bus.connection import connect_async
@@ -101,18 +106,21 @@ class Gateway:
         traces, mirror = OperationTraces(self.tracer, meter.counters), Mirror(client, link)
         self._operator = Operator(ledger, mirror, link, fleet, router.abort_parked, traces)
         self._pipeline = pipeline = open_pipeline(settings)
-        self._tenants = tenants = Tenants(settings, engine)
+        self._tenants = tenants = Tenants(settings, engine, note_key)
         submitter, budgets = Submitter(model, router, fleet, meter), Budgets()
         recorder = RequestRecorder(self.tracer, meter.counters, settings.enable_log_requests)
+        own = connect_async(settings.redis_url)  # searches take no connection from the counters
+        self._record = record = Record(engine, own, link, fleet, drain, meter, recorder)
+        router.on_redis, self._run_id = record.sightings.see_redis, run_id
 
-        metrics = Metrics(model.name, fleet, meter.counters, client)
+        metrics = Metrics(model.name, fleet, drain, meter.counters, client)
         status = StatusRoutes(submitter, router, fleet, metrics)
         self._responses = responses = ResponseStore(engine, settings)
         app = create_app(submitter, status, pipeline, responses, drain, budgets)
         lines = LineSubmitter(submitter, pipeline, responses, budgets, recorder)
         self._batches = add_batches(app, lines, fleet, drain, tenants, engine, settings)
         admin_guard = AdminGuard(settings, bound_to, tenants.keyring)
-        admin_paths = add_admin(app, self._operator, settings, admin_guard)
+        admin_paths = add_admin(app, self._operator, record, settings, admin_guard)
         guarded = KeyGuard(app, settings, bound_to, admin_paths, tenants)
         app.servers = [{"url": settings.root_path}] if settings.root_path else []  # for /docs
         self.app = add_edge(TelemetryMiddleware(guarded, recorder), settings)
@@ -121,6 +129,7 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         """Run the background loops for as long as the block lasts."""
         async with (
+            self._record.running(self._run_id),  # the last to end, after any batch's lines
             self._link.running(self._router),
             self._operator.running(),
             self._meter.counters.shared(self._redis),

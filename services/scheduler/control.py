@@ -52,7 +52,7 @@ class ControlFollower:
         self._tiers.transfers.epoch = new.epoch if new.gate_is_open else None
         self._intake.revision = self._progress.follows = new.revision
         self._progress.paused, self._progress.sleeping = new.paused, bool(new.asleep)
-        self._intake.observer.paused(new.paused)
+        self._intake.observer.followed(new)
         if old.database == new.database:  # what was asked before this process began is done
             if new.aborted != old.aborted:
                 self._prefill_side.abort(None)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from sluice.services.scheduler.request import Request
+from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Admit, Result
 from sluice.shared.protocol.transfers import Transfer, Transferred
 
@@ -27,7 +28,7 @@ class SchedulerObserver:
     def ended(self, request: Request) -> None:
         """A request has left the replica, for whatever reason."""
 
-    def paused(self, is_paused: bool) -> None:
+    def followed(self, control: Control) -> None:
         """A control state has taken effect."""
 
     def transferred(self, transfer: Transfer, result: Transferred, awaited: bytes | None) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from sluice.services.scheduler.batching.scheduler import Committed, Scheduler
 from sluice.services.scheduler.events import SchedulerObserver
 from sluice.services.scheduler.request import LaneId, Request
+from sluice.services.scheduler.states import StateChanges
 from sluice.shared.protocol.messages import (
     Capacity,
     Delta,
@@ -20,7 +21,7 @@ class Intake:
     """Accepts or refuses each request, and collects what its gateway is to be told."""
 
     def __init__(self, max_waiting: int, observer: SchedulerObserver) -> None:
-        self.observer = observer
+        self.observer = StateChanges(then=observer)
         self.max_waiting = max_waiting
         self.requests: dict[str, Request] = {}  # accepted and not ended, oldest first
         self.scheduler: Scheduler | None = None  # None between incarnations, and while asleep
@@ -95,11 +96,15 @@ class Intake:
                 self._forget(request)
         for request, _ in committed.prefilled:
             self._forget(request)
+            self.observer.add(request, "handoff")
 
     def output_for(self, gateway: str) -> Output:
         return self._outputs[gateway]
 
     def take_outputs(self) -> dict[str, Output]:
+        changes = self.observer.take(self.requests, self.scheduler, self.arriving, self._parked)
+        for request, state in changes:
+            self._outputs[request.gateway].states.append((request.id, state))
         outputs, self._outputs = self._outputs, defaultdict(Output)
         return outputs
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sluice.shared.protocol.messages import BACKGROUND, Scores, Submit
+from sluice.shared.protocol.messages import BACKGROUND, RequestState, Scores, Submit
 
 
 class LaneId(NamedTuple):
@@ -26,7 +26,7 @@ class Request:
         "awaits", "blocks", "cached_tokens", "computed", "drafts", "gateway", "grammar", "handoff",
         "id", "keys", "lane", "limit", "load_from", "may_publish", "names", "params", "planned",
         "priority", "probe_from", "prompt_length", "published", "resets", "row", "salt", "scores",
-        "serial", "tail", "tenant", "tokens", "trace", "unused",
+        "serial", "state", "tail", "tenant", "tokens", "trace", "unused",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -46,6 +46,7 @@ class Request:
         self.tail: bytes | None = None  # the key of its prompt's partial block, after a handoff
         self.cached_tokens = 0  # of the prompt, when its first token was made
         self.resets = 0
+        self.state: RequestState = "queued"  # as its gateway was last told
         self.keys: list[bytes] = []  # of its full blocks
         self.awaits: bytes | None = None  # the first block that it missed, which may be on its way
         # A fetch is tried again only once the device has this many of its blocks.

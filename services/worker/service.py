@@ -33,6 +33,7 @@ from sluice.shared.model.checkpoint_id import identify_checkpoint
 from sluice.shared.protocol.control import CheckpointId, Weights, decode_control
 from sluice.shared.protocol.messages import Reset, ToWorker, WorkerBeat
 from sluice.shared.settings import Settings
+from sluice.shared.telemetry.roster import sign_off
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +126,7 @@ class WorkerService:
                     "The worker hangs: a step has taken over --step-timeout, %g s. It exits.",
                     self._step_timeout,
                 )
+                sign_off(self.client, f"A step took over --step-timeout, {self._step_timeout:g} s.")
                 os._exit(1)  # an orderly exit would wait for the thread that hangs
             with contextlib.suppress(*REDIS_DOWN):
                 if self.worker.all_ranks_alive():  # so a stalled rank is taken for a stalled worker
@@ -203,6 +205,7 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
     service.drain.on_sigterm()
     service.run()
     log.info("Left.")
+    sign_off(client)
     os._exit(0)  # steps may still be running, on memory that an orderly exit would free
 
 

@@ -7,6 +7,7 @@ GATEWAY_STALL_SECONDS = 18  # for which a silent gateway keeps its requests, and
 INBOX_TTL = 60  # a list that nobody has written to for this long is dropped: its reader is gone
 
 REPLICAS = "sluice:replicas"  # a set of replica ids; those with a status are alive
+ROSTER = "sluice:roster"  # a hash with a Member for each service that has no supervisor
 GATEWAYS = "sluice:gateways"  # their ids, scored by when their heartbeats lapse
 
 CONTROL = "sluice:control"  # the Control that SQL holds, as the gateways mirror it
@@ -58,6 +59,16 @@ def gateway_aborts(gateway: str) -> str:
 def gateway_heartbeat(gateway: str) -> str:
     """Present while the gateway lives, and so can finish the operation that it owns."""
     return f"sluice:gateway:{gateway}:alive"
+
+
+def record_inbox(reader: str) -> str:
+    """A list of the searches of the record that a gateway is asked, or of one's answers."""
+    return f"sluice:record:{reader}"
+
+
+def last_words(process: str) -> str:
+    """Set by a process as it ends: to the fault, or to "" if there was none."""
+    return f"sluice:roster:{process}:words"
 
 
 def rate_limits(key: str) -> str:

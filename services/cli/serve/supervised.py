@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import redis
 from sluice.services.cli.serve.children import Child
 from sluice.shared.bus.connection import check_writable, open_client
 from sluice.shared.errors import SluiceError
+from sluice.shared.telemetry.events import ServerEvent
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +41,23 @@ class SupervisedProcess:
     up_since: float = math.inf
     silent_ticks: int = 0
     failures: int = 0
+    has_ended: bool = False  # ever, so that its next start is a restart
 
     def start(self) -> None:
         self.child, self.after, self.silent_ticks = self.launch(), None, 0
         self.up_since = math.inf if self.heartbeat else time.monotonic()
         if self.cores:  # before it has threads, which inherit this
             os.sched_setaffinity(self.child.process.pid, self.cores)
+
+    def event(self, kind: str, message: str, **details: object) -> ServerEvent:
+        return ServerEvent(
+            kind=kind,
+            service=self.name.lower().removesuffix(" server"),
+            replica=self.replica,
+            pid=self.child.process.pid if self.child else None,
+            message=message,
+            details=details,
+        )
 
 
 class SupervisedProcesses:
@@ -56,8 +69,13 @@ class SupervisedProcesses:
         redis_url: str,
         silence_seconds: float,
         decoders: set[str],
+        tell: Callable[[ServerEvent], None] = lambda _: None,
     ) -> None:
-        """The server goes on while one of the replicas in `decoders` is left."""
+        """The server goes on while one of the replicas in `decoders` is left.
+
+        `tell` gets each end and each restart.
+        """
+        self._tell = tell
         self.processes = processes
         self._decoders = decoders
         self._silence_seconds = silence_seconds
@@ -77,6 +95,8 @@ class SupervisedProcesses:
                 # At the start, an error is in the command, and a kill is for lack of memory.
                 if (code > 0 or supervised.name == "worker") and not has_served():
                     raise SluiceError(why)
+                if code or supervised.name != "gateway":  # which tells of its own stop
+                    self._tell(supervised.event("death" if code else "stop", why, **_ending(code)))
                 self._schedule_restart(
                     supervised, why, failed=code != 0 or not supervised.heartbeat
                 )
@@ -88,7 +108,11 @@ class SupervisedProcesses:
             if is_due and self._may_start(supervised):
                 try:
                     supervised.start()
+                    if supervised.has_ended:
+                        message = f"The {supervised.name} was started again."
+                        self._tell(supervised.event("restart", message))
                 except (SluiceError, OSError) as error:
+                    self._tell(supervised.event("death", str(error)))
                     self._schedule_restart(supervised, str(error), failed=True)
         if now >= self._next_look:
             self._next_look = now + TICK_SECONDS
@@ -98,7 +122,7 @@ class SupervisedProcesses:
         now = time.monotonic()
         if now - supervised.up_since >= supervised.steady_seconds:
             supervised.failures = 0
-        supervised.child, supervised.up_since = None, math.inf
+        supervised.child, supervised.up_since, supervised.has_ended = None, math.inf, True
         supervised.failures += failed
         if supervised.failures > len(BACKOFF_SECONDS):
             self._give_up(supervised, why)
@@ -114,6 +138,7 @@ class SupervisedProcesses:
             f"times in a row, within {supervised.steady_seconds:g} s of being up or before. "
             f"The last time: {why}"
         )
+        self._tell(supervised.event("crash_loop", problem))
         if supervised.optional:
             log.error("%s Going on without it.", problem)
             return self.processes.remove(supervised)
@@ -164,3 +189,10 @@ class SupervisedProcesses:
             return bool(question(self._redis))
         except (redis.RedisError, ValueError):
             return None
+
+
+def _ending(code: int) -> dict[str, object]:
+    """How a process ended, from its return code."""
+    if code >= 0:
+        return {"exit_status": code}
+    return {"signal": next((one.name for one in signal.Signals if one == -code), str(-code))}

@@ -18,6 +18,7 @@ from sluice.services.cli.process_setup import configure_logging
 from sluice.services.cli.serve.children import Child, Children
 from sluice.services.cli.serve.data_folder import claim_data_folder
 from sluice.services.cli.serve.download import with_local_model
+from sluice.services.cli.serve.event_writer import EventWriter
 from sluice.services.cli.serve.listeners import open_listeners, reachable_address
 from sluice.services.cli.serve.private_redis import find_redis, launch_redis, socket_path, url_of
 from sluice.services.cli.serve.signals import SignalQueue, exit_at_once_on_signals, exit_status
@@ -58,6 +59,7 @@ def serve_mesh(settings: Settings) -> int:
         path = stack.enter_context(socket_path(folder))
         _forget_last_run(settings)
         stack.callback(_remove_weights, settings)
+        events = stack.enter_context(EventWriter(settings))
         children, processes = stack.enter_context(Children()), []
         if redis_program:
             launch = partial(launch_redis, children, redis_program, folder, path)
@@ -68,7 +70,7 @@ def serve_mesh(settings: Settings) -> int:
         settings = settings.model_copy(update={"redis_url": url, "data_dir": folder})
         processes += service_processes(children, settings)
         run = f"--run-id={uuid.uuid4().hex}"
-        return _supervise(children, processes, signals, settings, listeners, run)
+        return _supervise(children, events, processes, signals, settings, listeners, run)
 
 
 def serve_gateways(settings: Settings) -> int:
@@ -78,8 +80,8 @@ def serve_gateways(settings: Settings) -> int:
     listeners = open_listeners(settings.host, settings.port, settings.api_server_count)
     settings = with_local_model(settings, weights=False)
     signals = SignalQueue()
-    with Children() as children:
-        return _supervise(children, [], signals, settings, listeners)
+    with EventWriter(settings) as events, Children() as children:
+        return _supervise(children, events, [], signals, settings, listeners)
 
 
 def _forget_last_run(settings: Settings) -> None:
@@ -98,6 +100,7 @@ def _remove_weights(settings: Settings) -> None:
 
 def _supervise(
     children: Children,
+    events: EventWriter,
     others: list[SupervisedProcess],
     signals: SignalQueue,
     settings: Settings,
@@ -111,7 +114,8 @@ def _supervise(
     gateways = [service(children, "gateway", settings, one, *flags) for one in listeners]
     decoders = {name for name, role in settings.roles.items() if role != "prefill"}
     silence = settings.step_timeout or SILENCE_SECONDS
-    group = SupervisedProcesses(others + gateways, settings.redis_url or "", silence, decoders)
+    url = settings.redis_url or ""
+    group = SupervisedProcesses(others + gateways, url, silence, decoders, events.tell)
     group.start()
     address, healthy = reachable_address(listeners[0]), threading.Event()
     threading.Thread(target=_announce, args=(settings, address, healthy), daemon=True).start()

@@ -108,3 +108,29 @@ RESPONSES = sql.Table(
     sql.Column("expires_at", sql.BigInteger, nullable=False, index=True),
     sql.Index("ix_responses_owner_position", "owner", "position"),
 )
+REQUEST_PAGES = sql.Table(
+    "request_pages",  # the record of requests; see record/pages.py
+    METADATA,
+    sql.Column("shelf", sql.String(16), primary_key=True),
+    sql.Column("position", sql.BigInteger, primary_key=True),  # the shelf's entries so far
+    sql.Column("oldest", sql.Double, nullable=False),  # when its requests began
+    sql.Column("newest", sql.Double, nullable=False, index=True),
+    sql.Column("longest", sql.Double, nullable=False),  # seconds
+    sql.Column("entries", sql.Text, nullable=False),  # a JSON list of RequestEntry
+)
+EVENTS = sql.Table(
+    "events",
+    METADATA,
+    sql.Column("number", sql.BigInteger, primary_key=True, autoincrement=False),
+    sql.Column("name", sql.Text, nullable=False, index=True),  # the same for all who see it
+    sql.Column("at", sql.Double, nullable=False, index=True),
+    sql.Column("kind", sql.String(32), nullable=False),
+    sql.Column("event", sql.JSON, nullable=False),  # a ServerEvent
+    sql.Column("witnesses", sql.JSON, nullable=False),  # when each process saw it
+)
+HISTORY = sql.Table(
+    "history",
+    METADATA,
+    sql.Column("at", sql.BigInteger, primary_key=True, autoincrement=False),
+    sql.Column("point", sql.Text, nullable=False),  # a Point, as JSON
+)

@@ -25,7 +25,8 @@ class GenerationSpan:
         self._model = model
         self._job = job
         self._ended: list[ChoiceObserver] = []
-        trace.request_id = trace.request_id or id
+        trace.id, trace.request_id = id, trace.request_id or id
+        trace.names, trace.prompt_tokens = job.names or (), sum(map(len, job.prompts))
         operation = "chat" if job.prompt_field == "messages" else "text_completion"
         prepare = trace.span.child("prepare")
         prepare.started = trace.span.started
@@ -37,7 +38,8 @@ class GenerationSpan:
     def observers(self, submits: list[Submit]) -> list[ChoiceObserver]:
         """Make an observer for each choice. The span ends when all of them have closed."""
         span = self._span.set(_asked(self._job, submits[0]))
-        return [
+        self._trace.n = self._job.options.n
+        self._trace.choices = observers = [
             ChoiceObserver(
                 self._meter,
                 self._trace,
@@ -49,13 +51,16 @@ class GenerationSpan:
             )
             for index, submit in enumerate(submits)
         ]
+        return observers
 
     def _end(self, observer: ChoiceObserver) -> None:
         self._ended.append(observer)
         if len(self._ended) < self._job.choices:
             return
         job, span, observers = self._job, self._span, sorted(self._ended, key=lambda w: w.index)
-        prompt, output = sum(map(len, job.prompts)), sum(observer.tokens for observer in observers)
+        lengths = [observer.tokens for observer in observers]
+        prompt, output = self._trace.prompt_tokens, sum(lengths)
+        self._meter.longest.append(max(lengths))
         self._trace.fields |= {"prompt_tokens": prompt, "output_tokens": output}
         if not span.recording:
             return

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.deaths import Deaths
-from sluice.shared.protocol.messages import Delta, Submit
+from sluice.shared.protocol.messages import Delta, RequestState, Submit
 from sluice.shared.protocol.status import ReplicaStatus
 
 Cause = Literal[
@@ -45,6 +45,9 @@ class AttemptObserver(Protocol):
 
     def see(self, delta: Delta) -> None:
         """Tokens have come."""
+
+    def enter(self, state: RequestState) -> None:
+        """The replica says what the attempt does from now on."""
 
     def lose(self, cause: Cause) -> None:
         """The attempt is given up."""

@@ -46,6 +46,8 @@ class Router:
         """`before_output` is called once for each Output, before any observer sees its deltas."""
         self.gateway = link.gateway  # the id that a Submit gives for its outputs
         self.request_timeout = settings.request_timeout
+        # Told of each error of Redis, and of None whenever Redis has served.
+        self.on_redis: Callable[[Exception | None], None] = lambda _: None
         self._link = link
         self._fleet = fleet
         self._drain = drain
@@ -171,6 +173,9 @@ class Router:
                     self._end(routed)
                 elif routed.sink.ended:
                     self._end(routed)
+        for request, state in output.states:
+            if routed := live.get(request):
+                routed.observer.enter(state)
         for offer in output.offers:
             if routed := live.get(offer.request):
                 self._hand_off(routed, offer)
@@ -180,6 +185,7 @@ class Router:
         if self._fleet.redis_problem:
             log.info("Redis is back.")
             self._fleet.redis_problem = None
+        self.on_redis(None)
         self._fleet.gateways = self._link.gateways
         self._see(statuses)
         fit, moved = {status.replica for status in self._fleet.fit}, Counter[str]()
@@ -205,6 +211,7 @@ class Router:
         if not self._fleet.redis_problem:
             log.warning("Lost Redis, with %d requests to resume: %s", len(self._requests), problem)
         self._fleet.redis_problem = problem
+        self.on_redis(error)
         self._see([])
         self._lose_all("redis_lost")
         self._tend_parked()

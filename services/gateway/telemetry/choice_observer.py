@@ -11,7 +11,13 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.telemetry import series
 from sluice.services.gateway.telemetry.counters import Counters
 from sluice.services.gateway.telemetry.middleware import RequestTrace
-from sluice.shared.protocol.messages import Delta
+from sluice.services.gateway.telemetry.timeline import (
+    MAX_FAILOVERS,
+    MAX_MARKS,
+    ChoiceTimeline,
+    seconds_by_state,
+)
+from sluice.shared.protocol.messages import Delta, RequestState
 from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.telemetry.spans import Span
 
@@ -43,10 +49,17 @@ class TokenMeter:
         self.live: dict[ChoiceObserver, ObservedChoice] = {}
         self.now = 0.0  # when the Output in hand came
         self.previous: list[float] = []  # for each of its tokens, when the choice's last one came
+        # Told of each attempt that is given up for a failure: the request, the replica and why.
+        self.on_failover: Callable[[RequestTrace, str, str], None] = lambda *_: None
+        # Since the last flush: of each choice that finished, a value for each of series.OF_CHOICES,
+        # and of each request, the tokens of its longest choice.
+        self.finished: list[tuple[float, ...]] = []
+        self.longest: list[int] = []
 
     def open(self, observer: "ChoiceObserver", choice: ObservedChoice) -> None:
         """Count a choice's tokens from now until its observer closes."""
         self.live[observer] = choice
+        observer.marks.append((time.monotonic(), "no_replica", ""))
 
     def next_output(self) -> None:
         """Record the last Output's gaps between tokens, and note the time of the next."""
@@ -59,10 +72,16 @@ class TokenMeter:
         self.next_output()
         for observer, choice in self.live.items():
             observer.count_tokens(choice)
+        for one, values in zip(series.OF_CHOICES, zip(*self.finished, strict=True), strict=False):
+            self.counters.observe_all(one, values)
+        paces = [decode / (tokens - 1) for *_, decode, tokens in self.finished if tokens > 1]
+        self.counters.observe_all(series.TIME_PER_TOKEN, paces)
+        self.counters.observe_all(series.LONGEST_OUTPUT, self.longest)
+        self.finished, self.longest = [], []
 
 
-class ChoiceObserver:
-    """The router's AttemptObserver: it records one choice's metrics and its attempts' spans."""
+class ChoiceObserver(ChoiceTimeline):
+    """The router's AttemptObserver: it records one choice's timeline, metrics and spans."""
 
     def __init__(
         self,
@@ -75,11 +94,9 @@ class ChoiceObserver:
         timed: bool,
     ) -> None:
         """A batch's line is not `timed`: nobody waits for it, and it gives way to all who do."""
+        super().__init__()
         self._timed = timed
         self.index = index
-        self.tokens = self.cached = 0
-        self.first_token = 0.0  # seconds after the request came
-        self.finish = self.failure = ""
         self.output: Sequence[int] = []
         # Told of the new tokens twice a second, and last of the choice's end.
         self.on_count: Callable[[ChoiceObserver, int, bool], None] | None = None
@@ -88,15 +105,24 @@ class ChoiceObserver:
         self._parent = parent
         self._prompt_length = prompt_length
         self._on_end: Callable[[ChoiceObserver], None] | None = on_end
-        self._last_token = 0.0
+        # When the last token came. A change of state moves that to `_token_before`, so that `see`
+        # has one test for the first token, and for the first after a wait.
+        self._last_token = self._token_before = 0.0
+        self._replica = ""
         self._attempt: Span | None = None
-        self._attempts = 0
         self._cause = ""  # of the next attempt
         self._parked_at = time.time()
 
+    @property
+    def finish(self) -> str:
+        """How it ended, as metrics and traces have it."""
+        return self.ending or "abort"
+
     def begin(self, replica: ReplicaStatus, delivered: int) -> str:
         """Start an attempt, and return its traceparent."""
-        self._attempts += 1
+        self.attempts += 1
+        self._replica = replica.replica
+        self._mark(time.monotonic(), "queued")
         if failover := self._cause in FAILOVERS:
             self._meter.counters.count(series.FAILOVERS, self._cause)
             fields = {"replica": replica.replica, "cause": self._cause, "after_tokens": delivered}
@@ -104,9 +130,9 @@ class ChoiceObserver:
         if not self._parent.recording:
             return ""
         self._end_parking()
-        self._attempt = self._parent.child(f"attempt {self._attempts}", "producer")
+        self._attempt = self._parent.child(f"attempt {self.attempts}", "producer")
         attributes = {
-            "sluice.attempt": self._attempts,
+            "sluice.attempt": self.attempts,
             "sluice.attempt.cause": self._cause or None,
             "sluice.attempt.delivered_tokens": delivered or None,
             "sluice.choice": self.index,
@@ -119,12 +145,20 @@ class ChoiceObserver:
     def see(self, delta: Delta) -> None:
         meter = self._meter
         if not self._last_token:
-            self._see_first(delta)
+            self._begin_decode(delta)
         elif self._timed:
             meter.previous.append(self._last_token)
         self._last_token = meter.now
 
+    def enter(self, state: RequestState) -> None:
+        self.preemptions += state == "preempted"
+        self._mark(self._meter.now, state)
+
     def lose(self, cause: str) -> None:
+        if cause in FAILOVERS:
+            self._meter.on_failover(self._trace, self._replica, cause)
+        self.failovers, self._replica = (*self.failovers, cause)[-MAX_FAILOVERS:], ""
+        self._mark(time.monotonic(), "no_replica")
         self._cause, self._parked_at = cause, time.time()
         self._end_attempt("" if cause == "handoff" else cause)
 
@@ -132,17 +166,19 @@ class ChoiceObserver:
         """Record how the choice ended. If its client left or a sibling failed, it was aborted."""
         choice, counters = self._meter.live.pop(self), self._meter.counters
         self.count_tokens(choice, last=True)
-        self.output = choice.tokens
+        self.output, now = choice.tokens, time.monotonic()
+        self.marks.append((now, "reply", ""))
         if (error := choice.error) and (error.code or error.status >= 500):
-            self.finish, self.failure = "error", error.code or str(error.status)
+            self.ending, self.failure = "error", error.code or str(error.status)
             counters.count(series.FAILURES, self.failure)
             if error.status >= 500:
                 self._trace.failure = self.failure
         else:
-            self.finish = choice.finish or "abort"
+            self.ending = choice.finish or ""
             counters.count(series.SUCCESSES, self.finish)
             if self._timed:
-                counters.observe(series.END_TO_END, time.monotonic() - self._trace.arrived)
+                counters.observe(series.END_TO_END, now - self._trace.arrived)
+                self._count_finished()
         if self._attempt is None:
             self._end_parking()
         self._end_attempt(self.failure)
@@ -158,6 +194,26 @@ class ChoiceObserver:
             self.on_count(self, new, last)
         if last:
             self.on_count = None  # which breaks a cycle
+
+    def _mark(self, at: float, state: str) -> None:
+        if self._last_token:
+            self._token_before, self._last_token = self._last_token, 0.0
+        self.marks.append((at, state, self._replica))
+        if len(self.marks) > MAX_MARKS:
+            self.fold()
+
+    def _count_finished(self) -> None:
+        seconds = seconds_by_state(self.marks)
+        prefill, decode = seconds["prefill"], seconds["decode"]
+        waited = max(self.marks[-1][0] - self.marks[0][0] - prefill - decode, 0)
+        self._meter.finished.append((self._prompt_length, waited, prefill, decode, self.tokens))
+
+    def _begin_decode(self, delta: Delta) -> None:
+        self._mark(self._meter.now, "decode")
+        if not self._token_before:
+            self._see_first(delta)
+        elif self._timed:
+            self._meter.previous.append(self._token_before)
 
     def _see_first(self, delta: Delta) -> None:
         counters = self._meter.counters

@@ -7,9 +7,10 @@ The totals outlive a gateway. They start again with Redis, which Prometheus take
 import asyncio
 import contextlib
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import redis.asyncio
@@ -58,6 +59,13 @@ class Counters:
         bound = series.buckets[bisect_left(series.buckets, value)]
         self._unsent[series.name, *labels, str(bound)] += times
         self._unsent[series.name, *labels, SUM] += value * times
+
+    def observe_all(self, series: Series, values: Sequence[float]) -> None:
+        """Observe many values, each for a fraction of what `observe` costs."""
+        for index, count in Counter(map(partial(bisect_left, series.buckets), values)).items():
+            self._unsent[series.name, str(series.buckets[index])] += count
+        if values:
+            self._unsent[series.name, SUM] += sum(values)
 
     async def totals(self) -> Totals:
         """Read all gateways' totals. While Redis is away, return those that were last read."""

@@ -18,6 +18,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from sluice.services.gateway.routing.drain import GatewayDrain
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS
 from sluice.services.gateway.telemetry import series
@@ -149,6 +150,15 @@ class ReplicaMetrics(Collector):
                     family.add_metric([self._model_name, status.replica, value], amount)
             yield family
         yield self._blocks()
+        yield self._steps()
+
+    def _steps(self) -> Metric:
+        name, description = "vllm:iteration_tokens_total", "Steps, and the tokens that they ran."
+        family = HistogramMetricFamily(name, description, labels=["model_name", "replica"])
+        for status in self._fleet.statuses.values():
+            labels, stats = [self._model_name, status.replica], status.stats
+            family.add_metric(labels, [("+Inf", stats.steps)], stats.step_tokens)
+        return family
 
     def _blocks(self) -> Metric:
         labels = ["model_name", "replica", "tier", "state"]
@@ -182,8 +192,14 @@ class Metrics:
     """Writes the reply to /metrics: the gateways' counters, the control state and the replicas'."""
 
     def __init__(
-        self, model_name: str, fleet: Fleet, counters: Counters, client: redis.asyncio.Redis
+        self,
+        model_name: str,
+        fleet: Fleet,
+        drain: GatewayDrain,
+        counters: Counters,
+        client: redis.asyncio.Redis,
     ) -> None:
+        self._drain = drain
         self._model_name = model_name
         self._fleet = fleet
         self._counters = counters
@@ -214,10 +230,12 @@ class Metrics:
     async def _render(self) -> bytes:
         totals, control = await asyncio.gather(self._counters.totals(), self._control())
         families = [self._counted(one, totals) for one in series.ALL]
-        ready = len(self._fleet.fit)
+        ready, redis_up = len(self._fleet.fit), self._fleet.redis_problem is None
         families += [
             *control,
             self._gauge("sluice:replicas_ready", "Replicas fit to serve.", ready),
+            self._gauge("sluice:redis_up", "1 if Redis serves this gateway.", redis_up),
+            self._gauge("sluice:shutting_down", "1 if this gateway drains.", self._drain.has_begun),
         ]
         families += ReplicaMetrics(self._model_name, self._fleet).collect()
         return generate_latest(Scrape(families))

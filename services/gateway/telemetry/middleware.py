@@ -1,14 +1,18 @@
 """One HTTP request and its response: its ids, its root span, and its line in the log."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+from msgspec import Struct
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sluice.services.gateway.telemetry.counters import Counters
 from sluice.services.gateway.telemetry.series import RESPONSES
+from sluice.services.gateway.telemetry.timeline import ChoiceTimeline
 from sluice.shared.telemetry.logs import MAX_ID_LENGTH, SUBJECT, Subject
 from sluice.shared.telemetry.spans import Span, Tracer
 
@@ -16,6 +20,15 @@ log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # as nginx has it
 READS = ("GET", "HEAD", "OPTIONS")  # probes, scrapes and the console would drown the rest
+GENERATION_ROUTES = {
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/audio/speech",
+    "/generate",
+    "/inference/v1/generate",
+}
 
 
 @dataclass(slots=True)
@@ -27,6 +40,30 @@ class RequestTrace(Subject):
     status: int = CLIENT_LEFT
     failure: str = ""  # the code of a server's error, which may follow a stream's 200
     fields: dict[str, object] = field(default_factory=dict)  # for its line in the log
+    # For the record of a generation request.
+    route: str = ""  # empty for any other request
+    started_at: float = field(default_factory=time.time)
+    key_id: str = ""
+    is_batch: bool = False
+    code: str = ""  # of the error that it was answered with
+    id: str = ""  # of its reply
+    names: Sequence[str] = ()  # what its body calls its prompts
+    prompt_tokens: int = 0
+    n: int = 1  # choices of each prompt
+    choices: Sequence[ChoiceTimeline] = ()
+
+
+class ErrorKind(Struct):
+    """The fields of an error that never quote a request. Anthropic's errors have no code."""
+
+    type: str = ""
+    code: str | None = None
+
+
+class ErrorBody(Struct):
+    """An error's body, decoded only as far as its kind."""
+
+    error: ErrorKind
 
 
 def current_trace() -> RequestTrace:
@@ -39,6 +76,11 @@ def current_span() -> Span:
     return current_trace().span
 
 
+def note_key(key_id: str) -> None:
+    """Say whose this task's request is."""
+    current_trace().key_id = key_id
+
+
 class RequestRecorder:
     """Opens and closes the trace of each request, whether it came by HTTP or from a batch."""
 
@@ -46,6 +88,8 @@ class RequestRecorder:
         self._tracer = tracer
         self._counters = counters
         self._log_requests = log_requests
+        self.open: dict[int, RequestTrace] = {}  # the generation requests that have not ended
+        self.on_end: Callable[[RequestTrace], None] = lambda _: None  # told of each of those
 
     def begin(self, method: str, request_id: str, traceparent: str = "") -> RequestTrace:
         """Start a request's trace, and make it the subject of this task's log lines."""
@@ -55,11 +99,20 @@ class RequestRecorder:
         SUBJECT.set(trace)
         return trace
 
+    def follow(self, trace: RequestTrace, path: str) -> None:
+        """Keep a request for the record, if its path is a generation route."""
+        if path in GENERATION_ROUTES:
+            trace.route = path
+            self.open[id(trace)] = trace
+
     def end(
         self, trace: RequestTrace, method: str, path: str, route: str | None, scheme: str = "http"
     ) -> None:
         """Count the response, end its span, and log it if it failed or all requests are logged."""
         span, status, path = trace.span, trace.status, path[:MAX_ID_LENGTH]
+        if self.open.pop(id(trace), None):
+            self.on_end(trace)
+        trace.choices = ()  # which breaks a cycle
         self._counters.count(RESPONSES, str(status))
         failure = trace.failure or (str(status) if status >= 500 else "")
         if span.recording:
@@ -99,6 +152,7 @@ class TelemetryMiddleware:
         if method in READS:
             return await self._app(scope, receive, send)
         span = trace.span
+        self._recorder.follow(trace, scope["path"])
 
         def send_on(message: Message) -> Awaitable[None]:
             if "status" in message:
@@ -106,10 +160,17 @@ class TelemetryMiddleware:
                 if span.recording:
                     own = (b"x-trace-id", span.trace_id.encode())
                     message = {**message, "headers": [*message.get("headers", ()), own]}
+            elif trace.status >= 400:
+                with contextlib.suppress(msgspec.DecodeError):
+                    error = msgspec.json.decode(message.get("body", b""), type=ErrorBody).error
+                    trace.code = error.code or error.type
             return send(message)
 
         try:
             await self._app(scope, receive, send_on)
+        except Exception:
+            trace.code = "internal_error"
+            raise
         finally:
             route = _route(scope) if span.recording and trace.status != 405 else None
             self._recorder.end(trace, method, scope["path"], route, scope["scheme"])

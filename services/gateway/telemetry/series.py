@@ -15,6 +15,7 @@ LONG = (
     60.0, 120.0, 240.0, 480.0, 960.0, 1920.0, math.inf,
 )
 # fmt: on
+TOKENS = (*(step * 10.0**power for power in range(6) for step in (1, 2, 5)), math.inf)
 
 PROMPT_TOKENS = Series("vllm:prompt_tokens_total", "Prompt tokens of choices that began.")
 GENERATION_TOKENS = Series("vllm:generation_tokens_total", "Tokens generated and delivered.")
@@ -34,6 +35,21 @@ BETWEEN_TOKENS = Series(
 )
 END_TO_END = Series(
     "vllm:e2e_request_latency_seconds", "From a request's arrival to a last token.", buckets=LONG
+)
+OF_CHOICES = (
+    Series("vllm:request_prompt_tokens", "The length of a choice's prompt.", buckets=TOKENS),
+    Series("vllm:request_queue_time_seconds", "All that a choice waited.", buckets=LONG),
+    Series("vllm:request_prefill_time_seconds", "A choice's time in prefill.", buckets=LONG),
+    Series("vllm:request_decode_time_seconds", "A choice's time in decode.", buckets=LONG),
+    Series("vllm:request_generation_tokens", "The length of a choice's output.", buckets=TOKENS),
+)
+TIME_PER_TOKEN = Series(
+    "vllm:request_time_per_output_token_seconds",
+    "A choice's time in decode, for each token after its first.",
+    buckets=SHORT,
+)
+LONGEST_OUTPUT = Series(
+    "vllm:request_max_num_generation_tokens", "A request's longest output.", buckets=TOKENS
 )
 FAILURES = Series(
     "sluice:request_failures_total",
@@ -57,4 +73,4 @@ OPERATIONS = Series(
     "sluice:admin_operation_seconds", "Admin operations.", ("kind", "outcome"), LONG
 )
 
-ALL = [value for value in list(globals().values()) if isinstance(value, Series)]
+ALL = [value for value in [*globals().values(), *OF_CHOICES] if isinstance(value, Series)]

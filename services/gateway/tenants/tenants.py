@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import sqlalchemy as sql
 from starlette.types import Scope
@@ -25,7 +25,14 @@ LAST_ROUND_SECONDS = 1
 class Tenants:
     """Holds the keyring, the rate limits and the usage book, and opens each request's account."""
 
-    def __init__(self, settings: Settings, engine: sql.Engine) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: sql.Engine,
+        note_key: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`note_key` is told the id of each request's key, in the request's own task."""
+        self._note_key = note_key
         self.keyring = Keyring(settings, KeyStore(engine))
         self._redis = connect_async(settings.redis_url)  # a burst takes no connection from tokens
         self.limits = RateLimits(self._redis)
@@ -37,6 +44,7 @@ class Tenants:
 
         One over its key's limits is refused before its body is read.
         """
+        self._note_key(caller.id)
         account = scope[ACCOUNT] = Account(caller, self.limits, book=self._usage)
         scope[KEY_ID] = "" if caller.id == NO_KEY else caller.id
         if scope["method"] == "POST" and not scope["path"].startswith(UNLIMITED_PATHS):

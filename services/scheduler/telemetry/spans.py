@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from sluice.services.scheduler.events import QueueReason, SchedulerObserver
 from sluice.services.scheduler.request import Request
+from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Admit, Result
 from sluice.shared.protocol.transfers import Transfer, Transferred
 from sluice.shared.telemetry.spans import Span, Tracer
@@ -104,8 +105,8 @@ class RequestTracer(SchedulerObserver):
             self._prefilling.pop(request.id, None)
             self._end(run)
 
-    def paused(self, is_paused: bool) -> None:
-        self._is_paused = is_paused
+    def followed(self, control: Control) -> None:
+        self._is_paused = control.paused
 
     def with_wait_span(self, transfer: Transfer) -> Transfer:
         """The transfer as it is to be sent, with the wait for it as the parent of its task."""

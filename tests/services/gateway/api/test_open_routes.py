@@ -6,6 +6,7 @@ import httpx
 import redis.asyncio
 
 from sluice.services.gateway.http.openapi import Api
+from sluice.services.gateway.routing.drain import GatewayDrain
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.telemetry import metrics
 from sluice.services.gateway.telemetry.counters import Counters
@@ -32,7 +33,7 @@ def test_scrapes_share_a_rendering_that_began_after_they_came(redis_url, monkeyp
     async def scrape():
         async with redis.asyncio.Redis.from_url(redis_url) as client:
             counters = Counters()
-            source = metrics.Metrics("m", Fleet(), counters, client)
+            source = metrics.Metrics("m", Fleet(), GatewayDrain(), counters, client)
             first = asyncio.create_task(source.text())
             await asyncio.sleep(0)
             counters.count(PROMPT_TOKENS, amount=7)

@@ -1,0 +1,154 @@
+"""A request's entry in the record, and the filter that finds it.
+
+An entry holds ids, counts, times and our own codes. It has no error's message and no field's name,
+as those may quote the request.
+"""
+
+import heapq
+import math
+import time
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
+from msgspec import Struct
+
+from sluice.services.gateway.telemetry.middleware import CLIENT_LEFT, RequestTrace
+from sluice.services.gateway.telemetry.timeline import ChoiceTimeline, Mark
+from sluice.shared.telemetry.logs import MAX_ID_LENGTH
+
+MAX_NAMES = 8  # of a request whose prompts each have one
+FAILED = ("error", "refused")
+REFUSALS = ("queue_full", "too_long", "asleep")  # by a replica
+ENDINGS = ("error", "", "abort", "length", "stop")  # of choices. The first there is its request's
+
+
+class RequestEntry(Struct, array_like=True, gc=False):
+    """One request, as it is stored. A new field goes last, with a default."""
+
+    started_at: float
+    arrived: float  # the same moment, on the clock of its marks
+    seconds: float
+    route: str
+    is_batch: bool
+    key_id: str
+    id: str
+    names: list[str]  # its X-Request-Id or its batch's id, and those in its body
+    trace_id: str
+    status: int
+    ending: str = ""  # empty while it runs
+    error: str = ""
+    choices: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    first_token: float = 0.0
+    preemptions: int = 0
+    attempts: int = 0
+    failovers: Sequence[str] = ()
+    marks: Sequence[Mark] = ()  # of the choice that kept it waiting longest
+
+
+def entry_of(trace: RequestTrace, has_ended: bool) -> RequestEntry:
+    names = [trace.request_id] if trace.request_id != trace.id else []
+    if any(trace.names):
+        names += [name[:MAX_ID_LENGTH] for name in dict.fromkeys(trace.names) if name][:MAX_NAMES]
+    entry = RequestEntry(
+        trace.started_at,
+        trace.arrived,
+        time.monotonic() - trace.arrived,
+        trace.route,
+        trace.is_batch,
+        trace.key_id,
+        trace.id,
+        names,
+        trace.trace_id,
+        trace.status,
+    )
+    ending, failure = "stop", ""
+    if choices := trace.choices:
+        choice = choices[0] if len(choices) == 1 else _combined(choices, trace.n)
+        entry.choices, entry.prompt_tokens = len(choices), trace.prompt_tokens
+        entry.cached_tokens, entry.completion_tokens = choice.cached, choice.tokens
+        entry.first_token, entry.marks = choice.first_token, choice.marks
+        entry.preemptions, entry.attempts = choice.preemptions, choice.attempts
+        entry.failovers, ending, failure = choice.failovers, choice.ending, choice.failure
+    elif trace.status == 200:  # speech alone
+        entry.marks = [(trace.arrived, "reply", "")]
+    if has_ended:
+        entry.ending = _ending(trace, ending, failure)
+        entry.error = (failure or trace.code) if entry.ending in FAILED else ""
+    return entry
+
+
+def _ending(trace: RequestTrace, of_choices: str, failure: str) -> str:
+    if failure:
+        return "refused" if failure in REFUSALS else "error"
+    if trace.status == 500 or trace.code == "internal_error":
+        return "error"
+    if trace.status == CLIENT_LEFT or not of_choices:
+        return "client_left"
+    if trace.status >= 400:
+        return "error" if trace.choices else "refused"
+    return of_choices
+
+
+def _combined(choices: Sequence[ChoiceTimeline], n: int) -> ChoiceTimeline:
+    """Several choices as one, with the marks of the one that is furthest behind or ended last."""
+    whole = ChoiceTimeline()
+    whole.tokens = sum(choice.tokens for choice in choices)
+    whole.cached = sum(choice.cached for choice in choices[::n])  # a prompt counts once
+    whole.preemptions = sum(choice.preemptions for choice in choices)
+    whole.first_token = min((c.first_token for c in choices if c.first_token), default=0.0)
+    most_moved = max(choices, key=attrgetter("attempts"))
+    whole.attempts, whole.failovers = most_moved.attempts, most_moved.failovers
+    worst = min(choices, key=lambda choice: ENDINGS.index(choice.ending))
+    whole.ending, whole.failure = worst.ending, worst.failure
+    whole.marks = max((choice.marks for choice in choices if choice.marks), key=_lag, default=[])
+    return whole
+
+
+def _lag(marks: list[Mark]) -> tuple[bool, bool, float]:
+    at, state, _ = marks[-1]
+    return state != "reply", state != "decode", at
+
+
+class RequestFilter(Struct, kw_only=True):
+    """Which requests a search finds. Gateways send it to each other."""
+
+    id: str | None = None  # of the reply, or a name
+    name: str | None = None
+    key_id: str | None = None
+    seconds: float = 0.0  # at least
+    failed: bool | None = None
+    running: bool | None = None
+    before: float | None = None
+    limit: int = 100
+
+    def newest(self, entries: Iterable[RequestEntry]) -> list[RequestEntry]:
+        """The newest entries that match, each once. Of one that has since ended, the later."""
+        found: dict[tuple[float, float], RequestEntry] = {}
+        for entry in filter(self._matches, entries):
+            identity = entry.started_at, entry.arrived
+            if entry.ending or identity not in found:
+                found[identity] = entry
+        return heapq.nlargest(self.limit, found.values(), key=attrgetter("started_at"))
+
+    def _matches(self, entry: RequestEntry) -> bool:
+        return (
+            (self.id is None or self.id == entry.id or _is_named(entry, self.id))
+            and (self.name is None or _is_named(entry, self.name))
+            and self.key_id in (None, entry.key_id)
+            and self.failed in (None, entry.ending in FAILED)
+            and self.running in (None, not entry.ending)
+            and entry.seconds >= self.seconds
+            and entry.started_at < (math.inf if self.before is None else self.before)
+        )
+
+
+def spellings(name: str) -> set[str]:
+    """How an entry holds a name: cut short, and read as Latin-1 if it came in a header."""
+    return {name[:MAX_ID_LENGTH], name.encode()[:MAX_ID_LENGTH].decode("latin-1")}
+
+
+def _is_named(entry: RequestEntry, name: str) -> bool:
+    return bool(entry.names) and not spellings(name).isdisjoint(entry.names)

@@ -1,0 +1,131 @@
+"""The requests that have ended: in memory for a moment, and then in SQL, many to a row.
+
+A row and its indexes for each request would cost a gateway more than all the rest of the record.
+So a row is a page of entries, and a search reads pages from the newest until it has enough.
+
+Each request goes on one shelf, by how it ended and how long it took. A shelf keeps its newest
+entries, so a flood pushes out only requests of its own kind.
+"""
+
+from bisect import bisect
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import sqlalchemy as sql
+
+from sluice.services.gateway.db.engine import read_transaction
+from sluice.services.gateway.db.schema import REQUEST_PAGES
+from sluice.services.gateway.record.entries import RequestEntry, RequestFilter, spellings
+
+T = TypeVar("T")
+KEPT = 10_000  # entries of each shelf, in SQL
+MAX_UNWRITTEN = 5000  # entries of each shelf, in a gateway whose database is down
+PAGE_ENTRIES = 200
+PAGES_A_READ = 100
+BY_SECONDS = ("under 0.1 s", "under 1 s", "under 10 s", "longer")
+BORDERS = (0.1, 1, 10)
+FAILED_SHELVES = ("error", "refused", "unavailable")
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(RequestEntry).decode
+_decode_page = msgspec.json.Decoder(list[RequestEntry]).decode
+PAGE = REQUEST_PAGES.c
+
+
+class EncodedEntry(NamedTuple):
+    """An entry as JSON, with what its page must know of it."""
+
+    started_at: float
+    seconds: float
+    json: bytes
+
+
+Shelves = dict[str, list[EncodedEntry]]
+
+
+class UnwrittenEntries:
+    """The entries that this gateway has yet to write."""
+
+    def __init__(self) -> None:
+        self._shelves = defaultdict[str, deque[EncodedEntry]](lambda: deque(maxlen=MAX_UNWRITTEN))
+
+    def __iter__(self) -> Iterator[RequestEntry]:
+        return (_decode(packed.json) for shelf in self._shelves.values() for packed in shelf)
+
+    def add(self, entry: RequestEntry) -> None:
+        packed = EncodedEntry(entry.started_at, entry.seconds, _encode(entry))
+        self._shelves[_shelf_of(entry)].append(packed)
+
+    def copy(self) -> Shelves:
+        return {name: list(shelf) for name, shelf in self._shelves.items() if shelf}
+
+    def forget(self, written: Shelves) -> None:
+        """Drop the entries of a `copy`, but not those that came since."""
+        for name, entries in written.items():
+            forget_written(self._shelves[name], entries)
+
+
+def forget_written(unwritten: deque[T], written: list[T]) -> None:
+    """Drop a queue's head, of which some may have been pushed out while it was written."""
+    gone = set(map(id, written))
+    while unwritten and id(unwritten[0]) in gone:
+        unwritten.popleft()
+
+
+def _shelf_of(entry: RequestEntry) -> str:
+    if entry.ending == "error":
+        return "error"
+    if entry.ending == "refused":
+        return "unavailable" if entry.status == 503 else "refused"
+    return "batch" if entry.is_batch else BY_SECONDS[bisect(BORDERS, entry.seconds)]
+
+
+def write_pages(connection: sql.Connection, shelves: Shelves) -> None:
+    """Add pages to their shelves, and delete the oldest. The caller holds the record's lock."""
+    for shelf, entries in shelves.items():
+        on_shelf, rows = PAGE.shelf == shelf, []
+        position = connection.scalar(sql.select(sql.func.max(PAGE.position)).where(on_shelf)) or 0
+        for start in range(0, len(entries), PAGE_ENTRIES):
+            times, seconds, texts = zip(*entries[start : start + PAGE_ENTRIES], strict=True)
+            position += len(texts)
+            row = {"shelf": shelf, "position": position, "longest": max(seconds)}
+            row |= {"oldest": min(times), "newest": max(times)}
+            rows.append(row | {"entries": f"[{b','.join(texts).decode()}]"})
+        connection.execute(sql.insert(REQUEST_PAGES), rows)
+        if position > KEPT:
+            old = PAGE.position <= position - KEPT
+            connection.execute(sql.delete(REQUEST_PAGES).where(on_shelf, old))
+
+
+def search_pages(engine: sql.Engine, wanted: RequestFilter) -> list[RequestEntry]:
+    """The newest stored entries that match."""
+    order = PAGE.newest, PAGE.shelf, PAGE.position
+    query = sql.select(*order, PAGE.entries).where(*_may_match(wanted))
+    rest = query = query.order_by(*map(sql.desc, order)).limit(PAGES_A_READ)
+    found: list[RequestEntry] = []
+    while True:
+        with read_transaction(engine) as connection:
+            pages = connection.execute(rest).all()
+        for page in pages:
+            if len(found) >= wanted.limit and page.newest < found[wanted.limit - 1].started_at:
+                return wanted.newest(found)
+            found += wanted.newest(_decode_page(page.entries))
+            found = sorted(found, key=lambda entry: -entry.started_at)[: wanted.limit]
+        if len(pages) < PAGES_A_READ:
+            return wanted.newest(found)
+        rest = query.where(sql.tuple_(*order) < tuple(pages[-1][:3]))
+
+
+def _may_match(wanted: RequestFilter) -> Iterator[sql.ColumnElement[bool]]:
+    """Conditions that spare the reading of most pages with no match."""
+    yield PAGE.longest >= wanted.seconds
+    if wanted.before is not None:
+        yield PAGE.oldest < wanted.before
+    if wanted.failed is not None:
+        is_failed = PAGE.shelf.in_(FAILED_SHELVES)
+        yield is_failed if wanted.failed else ~is_failed
+    for text in filter(None, (wanted.id, wanted.name, wanted.key_id)):
+        forms = (_encode(spelling).decode() for spelling in {text, *spellings(text)})
+        yield sql.or_(*(PAGE.entries.contains(form, autoescape=True) for form in forms))
