@@ -1,7 +1,7 @@
 """Chat messages to prompt text, with the model's Jinja template, as transformers renders it.
 
-Where the template would leave out what a user, a system or a tool said, the text is moved into a
-turn that it keeps, or the request is refused.
+Where the template would leave out what a user, a system or a tool said, or refuses the place where
+it stands, the text is moved into a turn that it keeps. If that fails, the request is refused.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from sluice.services.gateway.text.chat_messages import (
     with_parsed_calls,
 )
 from sluice.services.gateway.text.control_tokens import random_digits
-from sluice.services.gateway.text.template_sandbox import SandboxedTemplate
+from sluice.services.gateway.text.template_sandbox import OverBudgetError, SandboxedTemplate
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import read_chat_templates, read_text
 
@@ -63,6 +63,27 @@ class ChatTemplate:
         self, messages: list[Message], variables: dict[str, Any], *, continued: bool = False
     ) -> str:
         """Render plain messages. With `continued`, stop where the final one's content does."""
+        try:
+            return self._whole_prompt(messages, variables, continued)
+        except ApiError as refusal:
+            if isinstance(refusal.__cause__, OverBudgetError | None):
+                raise
+            for misplaced in _often_refused(messages):
+                with contextlib.suppress(ApiError):
+                    moved = moved_into_other_turns(messages, misplaced)
+                    return self._whole_prompt(moved, variables, continued)
+            raise
+
+    def sample(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """Render a chat that shows what the template does. It is empty if the template fails."""
+        try:
+            return self._render(messages, variables, self._forms)
+        except ApiError:
+            return ""
+
+    def _whole_prompt(
+        self, messages: list[Message], variables: dict[str, Any], continued: bool
+    ) -> str:
         text = self._prompt(messages, variables, continued=continued)
         # A short text may be in the prompt by chance. So each order of roles is tested once.
         roles = ["tools" if variables.get("tools") else "", *(m["role"] for m in messages)]
@@ -146,6 +167,18 @@ class ChatTemplate:
             raise ApiError(
                 f"The chat template refused these messages: {error}", "messages"
             ) from error
+
+
+def _often_refused(messages: list[Message]) -> list[set[int]]:
+    """Index the messages that templates refuse, in growing sets.
+
+    These are later system messages, then a user's after a user's, and then the first system's too.
+    """
+    roles = [message["role"] for message in messages]
+    systems = {index for index, role in enumerate(roles) if role == "system"}
+    repeated = {i for i in range(1, len(roles)) if roles[i] == roles[i - 1] == "user"}
+    sets = [set(), systems - {0}, (systems - {0}) | repeated, systems | repeated]
+    return [larger for smaller, larger in itertools.pairwise(sets) if larger != smaller]
 
 
 def _wrapped(message: Message, before: str, after: str) -> Message:

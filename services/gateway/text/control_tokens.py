@@ -20,7 +20,7 @@ from typing import Any
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_CONTROL_TOKENS
 
-BRACKETED = re.compile(r"<.+>|\[.+]")
+BRACKETED = re.compile(r"<.+>|\[.+]|\uff5c.+\uff5c")  # the last for DeepSeek's DSML
 BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")  # <|file_sep|>, and DeepSeek's wide bars
 
 

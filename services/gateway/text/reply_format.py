@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.openai_bodies import ChosenTool, Conversation, Function
 from sluice.services.gateway.text.chat_format import ChatFormat
 from sluice.services.gateway.text.grammar.builder import ReplyStructure, ToolCallConstraint
 from sluice.services.gateway.text.grammar.cache import answer_constraint
 from sluice.services.gateway.text.parsers.chat import ChatParser
-from sluice.services.gateway.text.parsers.formats import ToolFormat
+from sluice.services.gateway.text.parsers.formats import KIMI, ToolFormat
+from sluice.services.gateway.text.template_needs import next_call_number
 
 
 @dataclass(slots=True)
@@ -32,9 +35,12 @@ def reply_format(chat: ChatFormat, conversation: Conversation, prompt: str) -> R
     if form.structure and thinking != "over":
         form.structure.reasoning, form.structure.reasoning_is_open = reasoning, thinking == "open"
     if reasoning or tools:
-        offered = {function.name for function in conversation.callable_functions}
+        offered = {f.name: f.parameters or {} for f in conversation.callable_functions}
         most = None if conversation.parallel_tool_calls else 1
-        form.new_parser = partial(ChatParser, reasoning, thinking, tools, offered, most)
+        earlier = next_call_number(conversation.messages) if tools == KIMI else 0
+        if reasoning and form.structure:  # a grammar makes the model open its reasoning
+            reasoning = replace(reasoning, may_omit_start=False)
+        form.new_parser = partial(ChatParser, reasoning, thinking, tools, offered, most, earlier)
         if conversation.skip_special_tokens:
             form.token_bytes = chat.tool_bytes if tools else chat.reasoning_bytes
     return form

@@ -18,6 +18,10 @@ from sluice.shared.errors import SluiceError
 BUDGET = "_sluice_budget"  # the variable that holds it
 
 
+class OverBudgetError(jinja2.TemplateError):
+    """A rendering took too much time or space."""
+
+
 class SandboxedTemplate:
     """A compiled Jinja template whose loops check a time limit."""
 
@@ -56,14 +60,14 @@ class RenderBudget:
         if time.monotonic() > self._next_check:  # the thread's own clock is a system call
             if (left := self._cpu_deadline - time.thread_time()) <= 0:
                 problem = f"they take over {limits.TEMPLATE_CPU_SECONDS} s to render."
-                raise jinja2.TemplateError(problem)
+                raise OverBudgetError(problem)
             self._next_check = time.monotonic() + left
 
     def spend(self, text: str) -> str:
         self._characters -= len(text)
         if self._characters < 0:
             problem = f"as indented JSON they have over {limits.MAX_INDENTED_JSON} characters."
-            raise jinja2.TemplateError(problem)
+            raise OverBudgetError(problem)
         return text
 
 

@@ -1,32 +1,37 @@
 """Builds one llguidance grammar from a request's structured outputs, tools and reasoning."""
 
 import json
-import re
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec import Struct
 
 from sluice.services.gateway.inputs.options import StructuredOutputs
-from sluice.services.gateway.text.grammar.json_schema import closed_schema
-from sluice.services.gateway.text.parsers.formats import ReasoningFormat, ToolFormat
+from sluice.services.gateway.text.grammar.arguments import arguments_grammar
+from sluice.services.gateway.text.grammar.lark import (
+    ANY_TEXT,
+    ONE_LINE,
+    Lark,
+    json_grammar,
+    one_of,
+    regex,
+    user_grammar,
+)
+from sluice.services.gateway.text.grammar.structural_tag import structural_tag_grammar
+from sluice.services.gateway.text.parsers.formats import (
+    CHANNELS,
+    HARMONY,
+    HARMONY_IN_TEMPLATE,
+    NEXT_MESSAGE,
+    LiteralArguments,
+    ReasoningFormat,
+    ToolFormat,
+)
 from sluice.shared.grammar.matcher import GrammarError, compile_grammar
 
-ANY_TEXT = "/(?s:.*)/"
-# JSON on one line, so that a model cannot spend its tokens on whitespace.
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-NO_FORCING = '%llguidance {"no_forcing": true}'
-BRACKETED = re.compile(r'<[^<>"]++>|\[[^][",]++]')  # how special tokens look: <think>, [INST]
-GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
-GBNF_PART = re.compile(
-    r""" "(?:\\.|[^"\\])*+"  |  \[(?:\\.|[^]\\])*+]  |  [\w-]++  # a string, a class or a name
-    | (?:\s|\#.*+)++ (?P<bar>\|)?  # blanks and comments, with the bar after them
-    """,
-    re.VERBOSE,
-)
-
-Grammar = dict[str, Any]  # one item of llguidance's list
+NINE_CHARACTERS = "/[A-Za-z0-9]{9}/"
+# Whatever a malformed schema can raise on its way into a grammar.
+SCHEMA_ERRORS = (GrammarError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 class ToolCallConstraint(Struct):
@@ -49,150 +54,155 @@ class ReplyStructure(Struct):
 
 
 class GrammarWriter:
-    """Writes a Lark grammar that refers by name to the user's own, each a grammar apart."""
+    """Writes the grammar of one reply."""
 
     def __init__(
         self, tokenizer: llguidance.LLTokenizer, *, tries_each_function: bool = False
     ) -> None:
         """`tries_each_function` compiles each schema alone, which finds the one at fault."""
-        self._tokenizer = tokenizer
+        self._lark = Lark(tokenizer)
         self._tries_each_function = tries_each_function
-        self._rules: list[str] = []
-        self._named: list[Grammar] = []
 
     def write(self, structure: ReplyStructure) -> str:
+        calls, has_channels = structure.calls, structure.reasoning == CHANNELS
         options = []
         if structure.answer:
-            options.append(self._refer_to(_answer_grammar(structure.answer)))
-        if structure.calls:
-            options += self._call_options(structure.calls, free_text=not structure.answer)
-        if self._spells_a_special_token():
-            self._rules.append(NO_FORCING)
-        elif not structure.calls and not structure.reasoning:
-            return json.dumps({"grammars": self._named}, ensure_ascii=False)
-        start = f"start: {self._thought(structure)} ({' | '.join(options)})"
-        top = {"lark_grammar": "\n".join([start, *self._rules])}
-        return json.dumps({"grammars": [top, *self._named]}, ensure_ascii=False)
-
-    def _spells_a_special_token(self) -> bool:
-        """True if a grammar holds the text of a special token, and so must turn forcing off.
-
-        Where a grammar leaves no choice of text, llguidance forces the tokenizer's ids for it. For
-        the text of an added token, such as <think>, that is an id which no text matches, or EOS.
-        Without forcing, the model spells the text in ordinary tokens.
-        """
-        text = json.dumps(self._named, ensure_ascii=False).replace("\\", "")
-        tokens = self._tokenizer.tokenize_str(" ".join(set(BRACKETED.findall(text))))
-        return any(map(self._tokenizer.is_special_token, tokens))
+            header = self._final_header() if has_channels else ""
+            options.append(f"{header} {self._answer(structure.answer)}")
+        if calls:
+            free_text = not (structure.answer or calls.required)
+            write = self._call_messages if calls.form == HARMONY else self._call_options
+            options += write(calls, free_text=free_text)
+        return self._lark.finish(f"{self._thought(structure)} {one_of(options)}")
 
     def _thought(self, structure: ReplyStructure) -> str:
         if (form := structure.reasoning) is None:
             return ""
-        rest = self._text_through(form.end) + r" /\n{1,3}/?"
-        return rest if structure.reasoning_is_open else f"({self._literal(form.start)} {rest})?"
+        lark = self._lark
+        before, after = ("", lark.marked(NEXT_MESSAGE)) if form == CHANNELS else (r'"\n"?', "")
+        rest = f"{lark.through(ANY_TEXT, form.end)} " + (after or r"/\n{1,3}/?")
+        if structure.reasoning_is_open:
+            return rest
+        return f"({before} {lark.marked(form.start)} {rest})?"
+
+    def _answer(self, answer: StructuredOutputs) -> str:
+        lark = self._lark
+        if answer.structural_tag is not None:
+            return structural_tag_grammar(lark, answer.structural_tag)
+        if answer.regex is not None:
+            return lark.refer_to({"lark_grammar": f"start: {regex(answer.regex)}"})
+        if answer.choice is not None:
+            # One terminal: as separate ones, a choice that begins another could cut it short.
+            choices = " | ".join(map(lark.text, answer.choice))
+            return lark.refer_to({"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"})
+        if answer.grammar is not None:
+            return lark.refer_to(user_grammar(answer.grammar))
+        layout: dict[str, Any] = ONE_LINE
+        if answer.disable_any_whitespace:
+            layout = {"whitespace_flexible": False}
+        elif answer.whitespace_pattern:
+            layout = {"whitespace_pattern": answer.whitespace_pattern}
+        schema = {"type": "object"} if answer.json is None else answer.json
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        return lark.refer_to(json_grammar(schema, layout))
 
     def _call_options(self, calls: ToolCallConstraint, *, free_text: bool) -> list[str]:
-        form, not_strict = calls.form, set(calls.not_strict)
-
-        def literal(text: str) -> str:
-            return self._literal(text, form.markers)
-
-        functions = [
-            f"{literal(form.before_name + name + form.before_arguments)} "
-            + self._refer_to(self._arguments_grammar(name, schema, name in not_strict))
-            for name, schema in calls.schemas.items()
-        ]
-        tail = literal(form.after_arguments + form.end)
-        self._rules.append(f"call: ({' | '.join(functions)}) {tail}")
-        rest = "call"
+        """The ways to write the calls, and with `free_text`, text before them or instead."""
+        lark, form = self._lark, calls.form
+        arguments = self._arguments_by_name(calls)
+        call = self._call(form, arguments)
+        more = ""
         if calls.parallel and form.between is not None:
-            rest += f" ({literal(form.between + form.start)} call)*"
-        self._rules.append(f"calls: {rest} {literal(form.closing)}")
+            more = f"({lark.marked(form.between + ('' if form.listed else form.start))} {call})*"
+        more += " " + lark.marked("]" if form.listed else form.closing)
+        if form.optional_end:
+            more += f" ({lark.marked(form.optional_end)})?"
+        listing = "/ ?\\[/" if form.listed else ""
+        optional = f"({lark.marked(form.optional_start)})?" if form.optional_start else ""
+        first = form.opening + form.start
+        if not free_text:
+            gap = r"/\n{1,2}/?" if first else optional
+            return [f"{gap} {lark.marked(first)} {listing} {call} {more}"]
+        if not first:
+            text, heads = self._before_bare_calls(form, arguments)
+            return [f"{optional} {listing} {call} {more}", f"{heads} {more}", text]
+        trigger = (form.opening or form.start).strip()
+        text = lark.free_text([trigger, form.start, form.inner_start])
+        rest = lark.marked(first.removeprefix(trigger))
+        return [f"{lark.through(text, trigger)} {rest} {listing} {call} {more}", text]
 
-        if calls.required or not free_text:
-            return [f"{literal(form.opening + form.start)} calls"]
-        if not form.start:
-            return [f"{literal(form.optional_start)}? calls", r"/\s*[^{\s](?s:.*)/"]
-        lead = self._text_through(form.opening or form.start)
-        return [f"{lead} {literal(form.start) if form.opening else ''} calls", ANY_TEXT]
+    def _before_bare_calls(self, form: ToolFormat, arguments: dict[str, str]) -> tuple[str, str]:
+        """Free text, and text with a first call, for a format that has no marker.
 
-    def _arguments_grammar(self, name: str, schema: dict[str, Any], not_strict: bool) -> Grammar:
+        There the parser knows a call by its function's name, so the text ends at any such name.
+        """
+        lark, options = self._lark, []
+        text = lark.terminal(rf"{ANY_TEXT} & ~/\s*(\[\s*)?\{{(?s:.*)/")  # in any order of keys
+        for name, rule in arguments.items():
+            if isinstance(form.arguments, LiteralArguments):
+                head = lark.lazy(rf"{text} /\[\s*/ {lark.text(name + form.before_arguments)}")
+                options.append(f"{head} {rule}")
+            else:
+                key = r'/\{\s*("type"\s*:\s*"function"[\s,]*)?"name"\s*:\s*"/'
+                head = lark.lazy(f"{text} {key} {lark.text(name + form.before_arguments[0])}")
+                tail = lark.marked(form.after_arguments)
+                options.append(f"{head} {lark.marked(form.before_arguments[1:])} {rule} {tail}")
+        return text, one_of(options)
+
+    def _call_messages(self, calls: ToolCallConstraint, *, free_text: bool) -> list[str]:
+        """Harmony's options: a call, in either order of its header, or else a final message."""
+        lark, arguments = self._lark, self._arguments_by_name(calls)
+        forms = HARMONY, HARMONY_IN_TEMPLATE
+        call = one_of([f"{lark.marked(f.start)} {self._call(f, arguments)}" for f in forms])
+        if not free_text:
+            return [call]
+        text = lark.free_text(["<|channel|>", "<|start|>", CHANNELS.end])
+        preamble = lark.marked("<|channel|>commentary<|message|>")
+        preamble += f" {lark.through(text, CHANNELS.end)} {lark.marked(NEXT_MESSAGE)}"
+        final = f"{self._final_header()} {text}"
+        return [f"({preamble})? ({call} | {final})"]
+
+    def _final_header(self) -> str:
+        headers = CHANNELS.answer_start, "<|channel|>final <|constrain|>json<|message|>"
+        return one_of([self._lark.marked(header) for header in headers])
+
+    def _call(self, form: ToolFormat, arguments: dict[str, str]) -> str:
+        """A rule for one call to any function, from after its start marker."""
+        lark = self._lark
+        after_name, after_arguments = "", ""
+        if form.ids == "numbered":
+            after_name = "/:[0-9]{1,6}/"
+        elif form.id_marker and form.name_is_in_json:
+            after_arguments = f'({lark.text(form.id_marker)} "\\"" {NINE_CHARACTERS} "\\"")?'
+        elif form.id_marker:
+            after_name = f"({lark.marked(form.id_marker)} {NINE_CHARACTERS})?"
+        header = f"{after_name} {lark.marked(form.before_arguments)}"
+        functions = [
+            f"{lark.text(form.name_prefix + n)} {header} {a}" for n, a in arguments.items()
+        ]
+        tail = f"{after_arguments} {lark.marked(form.after_arguments + form.end)}"
+        return lark.rule(f"{lark.marked(form.before_name)} {one_of(functions)} {tail}")
+
+    def _arguments_by_name(self, calls: ToolCallConstraint) -> dict[str, str]:
+        not_strict = set(calls.not_strict)
+        return {
+            name: self._arguments(calls.form, name, schema, name in not_strict)
+            for name, schema in calls.schemas.items()
+        }
+
+    def _arguments(
+        self, form: ToolFormat, name: str, schema: dict[str, Any], not_strict: bool
+    ) -> str:
         """The grammar of a function's arguments. If not strict, it enforces what it can."""
         if not self._tries_each_function:
-            return _json_grammar(schema, ONE_LINE)
-        lenient = ONE_LINE | {"lenient": True, "coerce_one_of": True}
-        for layout in (ONE_LINE, lenient) if not_strict else (ONE_LINE,):
+            return arguments_grammar(self._lark, form, schema)
+        for lenient in (False, True) if not_strict else (False,):
             try:
-                grammar = _json_grammar(schema, layout)
-                compile_grammar(self._tokenizer, json.dumps({"grammars": [grammar]}))
-                return grammar
-            except (GrammarError, ValueError) as error:
+                alone = Lark(self._lark.tokenizer)
+                start = arguments_grammar(alone, form, schema, lenient=lenient)
+                compile_grammar(alone.tokenizer, alone.finish(start))
+                return arguments_grammar(self._lark, form, schema, lenient=lenient)
+            except SCHEMA_ERRORS as error:
                 if not not_strict:
                     raise GrammarError(f"the parameters of {name}: {error}") from error
-        return _json_grammar({"type": "object"}, ONE_LINE)
-
-    def _text_through(self, marker: str) -> str:
-        """Any text, up to and including the marker."""
-        if (token := self._special_token(marker)) is not None:
-            return f"{ANY_TEXT} <[{token}]>"
-        name = f"text_{len(self._rules)}"
-        self._rules.append(f"{name}[lazy]: {ANY_TEXT} {json.dumps(marker)}")
-        return name
-
-    def _literal(self, text: str, markers: list[str] | None = None) -> str:
-        """Lark for an exact text. An added token such as <tool_call> matches only by its id."""
-        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
-        tokens = [(part, self._special_token(part)) for part in parts if part]
-        return " ".join(_quoted(part) if at is None else f"<[{at}]>" for part, at in tokens)
-
-    def _special_token(self, text: str) -> int | None:
-        tokens = self._tokenizer.tokenize_str(text, parse_special=True)
-        # A SentencePiece tokenizer may put a space first.
-        if tokens and self._tokenizer.is_special_token(tokens[-1]):
-            return tokens[-1] if self._tokenizer.decode_str(tokens[-1:]) == text else None
-        return None
-
-    def _refer_to(self, grammar: Grammar) -> str:
-        self._named.append(grammar | {"name": f"part_{len(self._named)}"})
-        return "@" + self._named[-1]["name"]
-
-
-def _answer_grammar(answer: StructuredOutputs) -> Grammar:
-    if answer.regex is not None:
-        # \d and \w are ASCII, as in a JSON schema's pattern.
-        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(answer.regex, 'dw')}/"}
-    if answer.choice is not None:
-        # One terminal: as separate ones, a choice that begins another could cut it short.
-        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_quoted, answer.choice))}
-    if answer.grammar is not None:
-        return {"lark_grammar": _as_lark(answer.grammar)}
-    layout: dict[str, Any] = ONE_LINE
-    if answer.disable_any_whitespace:
-        layout = {"whitespace_flexible": False}
-    elif answer.whitespace_pattern:
-        layout = {"whitespace_pattern": answer.whitespace_pattern}
-    schema = {"type": "object"} if answer.json is None else answer.json
-    return _json_grammar(json.loads(schema) if isinstance(schema, str) else schema, layout)
-
-
-def _as_lark(grammar: str) -> str:
-    if not GBNF_RULE.search(grammar):
-        return grammar
-
-    def rewrite(part: re.Match[str]) -> str:
-        """The converter takes no bar at the start of a line, and keeps `start` for the root."""
-        if part["bar"]:
-            return " |"
-        return part[0] + "-rule" if part[0].replace("-rule", "") == "start" else part[0]
-
-    return gbnf_to_lark(GBNF_PART.sub(rewrite, grammar))
-
-
-def _json_grammar(schema: Any, layout: dict[str, Any]) -> Grammar:
-    if not isinstance(schema, dict):
-        raise ValueError("a JSON schema must be an object")
-    return {"json_schema": {"x-guidance": layout} | closed_schema(schema)}
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+        return arguments_grammar(self._lark, form, {"type": "object"})

@@ -19,7 +19,7 @@ from sluice.services.gateway.text.grammar.checker_pool import CheckerPool
 
 REMEMBERED = 256
 REMEMBERED_BYTES = 2**24
-KINDS = ("json", "regex", "choice", "grammar")
+KINDS = ("json", "regex", "choice", "grammar", "structural_tag")
 
 Disconnected = Callable[[], Awaitable[None]]  # returns once the request's client has gone
 
@@ -105,9 +105,6 @@ def answer_constraint(options: Options) -> tuple[str, StructuredOutputs | None]:
     for field, given in options.constraints().items():
         if given is None:
             continue
-        if given.structural_tag:
-            problem = f"{field}.structural_tag is not supported."
-            raise ApiError(problem, field, code="unsupported_parameter")
         kinds = sum(getattr(given, kind) is not None for kind in KINDS) + bool(given.json_object)
         found += [(field, given)] * kinds
         if not kinds and given != StructuredOutputs():

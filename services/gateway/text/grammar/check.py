@@ -18,7 +18,11 @@ from llguidance import LLTokenizer
 from msgspec import Struct
 
 from sluice.services.gateway.http.limits import GRAMMAR_CPU_SECONDS, GRAMMAR_MEMORY_BYTES
-from sluice.services.gateway.text.grammar.builder import GrammarWriter, ReplyStructure
+from sluice.services.gateway.text.grammar.builder import (
+    SCHEMA_ERRORS,
+    GrammarWriter,
+    ReplyStructure,
+)
 from sluice.shared.grammar.matcher import GrammarError, compile_grammar, grammar_tokenizer
 
 STACK_BYTES = 2**21  # a quarter of what a worker's threads have
@@ -38,7 +42,7 @@ def check(tokenizer: LLTokenizer, line: bytes) -> Verdict:
         structure = msgspec.json.decode(line, type=ReplyStructure)
         try:
             grammar = _compiled(tokenizer, GrammarWriter(tokenizer).write(structure))
-        except (GrammarError, ValueError):
+        except SCHEMA_ERRORS:
             if not structure.calls:
                 raise
             writer = GrammarWriter(tokenizer, tries_each_function=True)

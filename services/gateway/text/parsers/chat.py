@@ -1,18 +1,25 @@
 """The parser of a whole reply: reasoning first, then content with tool calls in it."""
 
-from collections.abc import Container
-from typing import Literal
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from sluice.services.gateway.text.parsers.formats import ReasoningFormat, ToolFormat
+from sluice.services.gateway.text.parsers.channels import read_channels
+from sluice.services.gateway.text.parsers.formats import (
+    CHANNELS,
+    HARMONY,
+    ReasoningFormat,
+    ToolFormat,
+)
 from sluice.services.gateway.text.parsers.message import SPACE, Text, ToolCall, ToolCalls
 from sluice.services.gateway.text.parsers.scanner import ParserSteps, Scanner
-from sluice.services.gateway.text.parsers.tool_calls import read_call
+from sluice.services.gateway.text.parsers.tool_calls import CallReader
 
 # Whether the reply starts inside its reasoning, may open it, or comes after it.
 Thinking = Literal["open", "possible", "over"]
-BARE_CALL = '{"name"'  # how a call begins in a format that has no marker
+LISTS = ("[{", "[ ", "[\n")  # how a list of calls in JSON begins
 
 
 class Parsed(Struct):
@@ -31,15 +38,15 @@ class ChatParser:
         reasoning: ReasoningFormat | None,
         thinking: Thinking,
         tools: ToolFormat | None,
-        offered: Container[str] = (),
+        offered: Mapping[str, dict[str, Any]] = MappingProxyType({}),
         most_calls: int | None = None,
+        earlier_calls: int = 0,
     ) -> None:
-        self._offered = offered
-        self._cut = False
+        """`offered` has the schema of each function's parameters."""
         self._scanner = Scanner()
         self._reasoning = Text("\n")
         self._content = Text(SPACE)
-        self._calls = ToolCalls(most_calls)
+        self._calls = ToolCalls(tools, offered, most_calls, earlier_calls)
         self._steps = self._reply(reasoning, thinking, tools)
 
     @property
@@ -49,7 +56,7 @@ class ChatParser:
     def add(self, text: str, *, last: bool, cut: bool = False) -> Parsed:
         """Parse more text. With `cut`, the model was stopped there, and did not end its turn."""
         if last or not self._scanner.pass_on(text):
-            self._cut = cut
+            self._scanner.is_cut = cut
             self._scanner.feed(text, last=last)
             next(self._steps, None)
         return Parsed(self._reasoning.take(), self._content.take(), self._calls.take())
@@ -57,6 +64,10 @@ class ChatParser:
     def _reply(
         self, reasoning: ReasoningFormat | None, thinking: Thinking, tools: ToolFormat | None
     ) -> ParserSteps[None]:
+        if reasoning == CHANNELS or tools == HARMONY:
+            texts = self._reasoning, self._content
+            yield from read_channels(self._scanner, texts[thinking != "open"], *texts, self._calls)
+            return
         answer_end = ""
         if reasoning:
             if thinking != "over":
@@ -64,9 +75,7 @@ class ChatParser:
             if reasoning.answer_start and (yield from self._opens_with(reasoning.answer_start)):
                 answer_end = reasoning.answer_end
                 yield from self._scanner.skip("\n")
-        if tools and not tools.start:
-            yield from self._bare_calls(tools)
-        yield from self._prose(self._content, tools if tools and tools.start else None, answer_end)
+        yield from self._prose(self._content, tools, answer_end)
 
     def _think(
         self, form: ReasoningFormat, thinking: Thinking, tools: ToolFormat | None
@@ -76,11 +85,27 @@ class ChatParser:
             yield from scanner.skip("\n")
             yield from scanner.take(form.start)  # a model may repeat the prompt's marker
         elif not (yield from self._opens_with(form.start)):
+            if form.may_omit_start:
+                yield from self._think_if_it_ends(form)
+            return
+        if form.stays_in_content:
+            self._content.add(form.start)
+            yield from scanner.until([form.end], self._content.add)
             return
         yield from scanner.skip("\n")
         if tools:
             yield from self._think_with_calls(form.end, tools)
         yield from scanner.until([form.end], self._reasoning.add)
+        yield from scanner.take(form.end)
+        yield from scanner.skip("\n")
+
+    def _think_if_it_ends(self, form: ReasoningFormat) -> ParserSteps[None]:
+        """Hold the text back until an end marker shows that it was reasoning, or none can."""
+        scanner, held = self._scanner, list[str]()
+        if (yield from scanner.until([form.start, form.end], held.append)) != form.end:
+            return scanner.put_back("".join(held))
+        self._content.drop_blanks()
+        self._reasoning.add("".join(held))
         yield from scanner.take(form.end)
         yield from scanner.skip("\n")
 
@@ -91,18 +116,19 @@ class ChatParser:
         the end tells which, so the text from the first call on is held back until then.
         """
         scanner, reasoning = self._scanner, self._reasoning
-        markers = list(filter(None, [form.opening, form.optional_start, form.start or BARE_CALL]))
+        bare = "" if form.start else ("[" if form.listed else "") + form.before_name[:7]
+        starts = [form.opening.strip(), form.optional_start, form.start, bare.removesuffix("[")]
+        markers = list(filter(None, starts))
         while (marker := (yield from scanner.until([end, *markers], reasoning.add))) in markers:
             held: list[str] = []
             yield from scanner.take(marker, held.append)
             yield from scanner.skip(SPACE, held.append)
-            merely_named = (
-                marker == form.start and not form.separator and (yield from scanner.peek()) != "{"
-            )
-            if merely_named or (yield from scanner.until([end], held.append)) or self._cut:
+            expected = form.before_name.strip()[:1] if marker == form.start else ""
+            merely_named = expected and (yield from scanner.peek()) != expected
+            if merely_named or (yield from scanner.until([end], held.append)) or scanner.is_cut:
                 reasoning.add("".join(held))
             else:
-                scanner.feed("".join(held), last=True)
+                scanner.put_back("".join(held))
                 yield from self._prose(reasoning, form)
 
     def _opens_with(self, marker: str) -> ParserSteps[bool]:
@@ -112,23 +138,19 @@ class ChatParser:
             self._content.drop_blanks()
         return found
 
-    def _bare_calls(self, form: ToolFormat) -> ParserSteps[None]:
-        """Read calls that have no marker. They can only open the answer, split by semicolons."""
-        yield from self._opens_with(form.optional_start)
-        while (yield from self._call(self._content, form)):
-            yield from self._scanner.skip(SPACE + ";")
-
     def _prose(
         self, text: Text, form: ToolFormat | None, answer_end: str = ""
     ) -> ParserSteps[None]:
         """Read all the rest: calls, and `text` around them. Only markers are left out."""
-        scanner, start = self._scanner, (form.start or BARE_CALL) if form else ""
-        layout = [form.opening, form.closing, form.optional_start] if form else []
-        markers = list(filter(None, [start, answer_end, *layout]))
+        scanner, starts = self._scanner, _call_starts(form) if form else []
+        layout = (
+            [form.opening, form.closing, form.optional_start, form.optional_end] if form else []
+        )
+        markers = list(filter(None, [*starts, answer_end, *map(str.strip, layout)]))
         call_end: list[str] = []  # a model may write more before a call's end, or leave it out
         marked = False
         while marker := (yield from scanner.until(markers + call_end, text.add)):
-            if not form or marker != start:
+            if not form or marker not in starts:
                 yield from scanner.take(marker)
                 yield from self._trim_start(text)
                 call_end, marked = [], True
@@ -136,38 +158,45 @@ class ChatParser:
                 yield from scanner.take(marker, text.add)
                 call_end = []
             else:
-                call_end = yield from self._calls_in_markers(text, form)
+                call_end = yield from self._calls_at(marker, text, form)
         if text is self._content and not (self.found_calls or marked):
             text.keep_blanks()
 
-    def _calls_in_markers(self, text: Text, form: ToolFormat) -> ParserSteps[list[str]]:
-        """Read the calls after one start marker. Return the end marker, if it is still to come."""
-        scanner = self._scanner
-        yield from scanner.take(form.start)
-        found = yield from self._call(text, form, form.start)
-        if not (found and form.end):
-            return []
-        while found:
-            gap: list[str] = []
-            yield from scanner.skip(SPACE + ",;", gap.append)
-            if (yield from scanner.take(form.end)):
+    def _calls_at(self, marker: str, text: Text, form: ToolFormat) -> ParserSteps[list[str]]:
+        """Read the calls that one marker starts. Return the end marker, if it is still to come."""
+        scanner, reader = self._scanner, CallReader(self._scanner, form, self._calls, text)
+        before: list[str] = []
+        if marked := marker == form.start:
+            yield from scanner.take(marker, before.append)
+            yield from scanner.skip(SPACE, before.append)
+        in_list = marker == "[" or (not form.arguments and (yield from scanner.sees(LISTS)))
+        in_list = in_list and (yield from scanner.take("[", before.append))
+        found = False
+        while (yield from reader.read("".join(before), marked=marked)):
+            found, before = True, []
+            yield from self._trim_start(text)
+            yield from scanner.skip(SPACE + ",;", before.append)
+            if in_list and (yield from scanner.take("]")):
+                in_list, before = False, []
+                yield from self._trim_start(text)
+            if form.end and (yield from scanner.take(form.end)):
                 yield from self._trim_start(text)
                 return []
-            if form.separator or (yield from scanner.peek()) != "{":
-                text.add("".join(gap))
+            if not (in_list or (form.name_is_in_json and (yield from scanner.peek()) == "{")):
+                is_last = not (yield from scanner.peek())
+                text.add("" if is_last else "".join(before))
                 break
-            found = yield from self._call(text, form, "".join(gap))
-        return [form.end]
-
-    def _call(self, text: Text, form: ToolFormat, before: str = "") -> ParserSteps[bool]:
-        """Read one tool call. What is no call goes to `text`, so that no output is lost."""
-        scanner, calls = self._scanner, self._calls
-        if found := (yield from read_call(scanner, form, self._offered, calls, text.add, before)):
-            yield from self._trim_start(text)
-        return found
+        return [form.end] if found and form.end else []
 
     def _trim_start(self, text: Text) -> ParserSteps[None]:
         """Drop the blanks around a call or a marker, if `text` has not begun."""
         if not text.has_text:
             text.drop_blanks()
             yield from self._scanner.skip(SPACE)
+
+
+def _call_starts(form: ToolFormat) -> list[str]:
+    """The markers or brackets with which a call may begin."""
+    if form.start:
+        return [form.start, form.inner_start]
+    return ["[", "{"] if form.name_is_in_json else ["["]

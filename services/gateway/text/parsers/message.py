@@ -1,9 +1,12 @@
 """What a parser has found in the text so far, as the parts of an assistant's message."""
 
 import uuid
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
+
+from sluice.services.gateway.text.parsers.formats import ToolFormat
 
 SPACE = " \t\r\n"
 
@@ -33,6 +36,11 @@ class Text:
         self._ready: list[str] = []
         self._held: list[str] = []
 
+    def new_line(self) -> None:
+        """Set any further text apart from that so far."""
+        if self.has_text and not self._held:
+            self._held.append("\n")
+
     def add(self, text: str) -> None:
         if kept := text.rstrip(self._blank):
             self.has_text = True
@@ -60,9 +68,19 @@ class Text:
 class ToolCalls:
     """A buffer of the tool-call deltas that have been parsed and not yet sent."""
 
-    def __init__(self, most: int | None) -> None:
+    def __init__(
+        self,
+        form: ToolFormat | None,
+        offered: Mapping[str, dict[str, Any]],
+        most: int | None,
+        earlier: int,
+    ) -> None:
+        """`offered` has each function's parameters, and `earlier` counts the history's calls."""
         self.count = 0
-        self._most = most
+        self.offered = offered
+        self._form = form
+        self._most = most if form else 0
+        self._earlier = earlier
         self._untaken: dict[int, tuple[str | None, list[str]]] = {}
 
     @property
@@ -74,7 +92,8 @@ class ToolCalls:
         self.count += 1
 
     def add_arguments(self, text: str) -> None:
-        self._untaken.setdefault(self.count - 1, (None, []))[1].append(text)
+        if text:
+            self._untaken.setdefault(self.count - 1, (None, []))[1].append(text)
 
     def take(self) -> list[ToolCall]:
         if not self._untaken:
@@ -84,7 +103,13 @@ class ToolCalls:
         for index, (name, arguments) in untaken.items():
             call = ToolCall(index=index, function=FunctionCall(arguments="".join(arguments)))
             if name is not None:
-                call.id, call.type = f"call_{uuid.uuid4().hex[:24]}", "function"
+                call.id, call.type = self._new_id(name, index), "function"
                 call.function.name = name
             calls.append(call)
         return calls
+
+    def _new_id(self, name: str, index: int) -> str:
+        if self._form and self._form.ids == "numbered":
+            return f"{self._form.name_prefix}{name}:{self._earlier + index}"
+        digits = uuid.uuid4().hex
+        return digits[:9] if self._form and self._form.ids == "nine" else f"call_{digits[:24]}"

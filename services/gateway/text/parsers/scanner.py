@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+from sluice.services.gateway.text.parsers.message import SPACE
+
 T = TypeVar("T")
 ParserSteps = Generator[None, None, T]
 Sink = Callable[[str], object]
@@ -16,12 +18,14 @@ Sink = Callable[[str], object]
 # Outside a string, `<` and a backtick are never JSON: they start what follows broken arguments.
 JSON_STRUCTURE = re.compile(r'["{}\[\],<`]')
 STRING_STRUCTURE = re.compile(r'["\\]')
+LOOK_AHEAD = 128  # characters
 
 
 class Scanner:
     """A cursor over streamed text, whose methods pass what they read to a sink."""
 
     def __init__(self) -> None:
+        self.is_cut = False  # whether the model was stopped at the text's end
         self._text = ""
         self._at = 0
         self._ended = False
@@ -31,6 +35,10 @@ class Scanner:
     def feed(self, text: str, *, last: bool) -> None:
         self._text = self._text[self._at :] + text
         self._at, self._ended, self._passing = 0, last, None
+
+    def put_back(self, text: str) -> None:
+        """Have a text that was passed be read again."""
+        self._text, self._at = text + self._text[self._at :], 0
 
     def pass_on(self, text: str) -> bool:
         """In place of `feed`, hand `until`'s sink a text that can hold no marker, or refuse it."""
@@ -57,6 +65,26 @@ class Scanner:
         self._pass(self._at + len(expected), sink)
         return True
 
+    def take_words(self, expected: str, sink: Sink | None = None) -> ParserSteps[bool]:
+        """Pass `expected`, with any blanks around its words, and any quotes or none."""
+        for word in re.findall(r'"|[^"\s]+', expected):
+            yield from self.skip(SPACE + "\"'" if word == '"' else SPACE, sink)
+            if word != '"' and not (yield from self.take(word, sink)):
+                return False
+        return True
+
+    def sees(self, markers: tuple[str, ...], past: str = "") -> ParserSteps[bool]:
+        """Whether a marker comes next, after `past` and blanks, or the text ends on the way."""
+        while True:
+            window = self._text[self._at + len(past) : self._at + len(past) + LOOK_AHEAD]
+            if (ahead := window.lstrip(SPACE)).startswith(markers):
+                return True
+            if len(window) == LOOK_AHEAD or not any(m.startswith(ahead) for m in markers):
+                return False
+            if self._ended:
+                return True
+            yield
+
     def skip(self, characters: str, sink: Sink | None = None) -> ParserSteps[None]:
         while (ahead := (yield from self.peek())) and ahead in characters:
             self._pass(self._at + 1, sink)
@@ -76,9 +104,8 @@ class Scanner:
             self._passing = None if found else passing
             yield
 
-    def json_value(self, sink: Sink) -> ParserSteps[None]:
-        """Pass one JSON value, as written. Only its strings and brackets are followed."""
-        depth = 0
+    def json_value(self, sink: Sink, depth: int = 0) -> ParserSteps[None]:
+        """Pass one JSON value as written, or its rest. Only strings and brackets are followed."""
         while symbol := (yield from self._find(JSON_STRUCTURE, sink)):
             if symbol in "<`" or (symbol in ",]}" and not depth):
                 return

@@ -228,7 +228,6 @@ def test_a_bad_field_gets_400_by_name_before_any_stream(gateway, scheduler, fiel
         ("tool_choice", "required"),
         ("tool_choice", {"type": "function", "function": {"name": "absent"}}),
         ("documents", [{"text": "ignored by the template"}]),
-        ("reasoning_effort", "high"),
         ("chat_template", "{{ 1 }}"),
     ],
 )

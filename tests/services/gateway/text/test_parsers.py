@@ -17,31 +17,19 @@ from sluice.services.gateway.text.parsers.formats import (
     HERMES,
     LLAMA3_JSON,
     THINK,
-    choose_reasoning_format,
-    choose_tool_format,
 )
+from tests.services.gateway.text.families import parsed
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 FORMS = [HERMES, LLAMA3_JSON, DEEPSEEK_V3, DEEPSEEK_V31]
+OFFERED = {"f": {}, "g": {}}
 NESTED = '{"a": {"b": [1, {"c": "}]\\"</tool_call>"}]}, "name": "🦊"}'
 BEGIN, END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 CALL, SEP, CALLED = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 
 
 def parse(pieces, tools=None, reasoning=None, thinking="possible", most=None):
-    """Join the deltas as a client does."""
-    parser = ChatParser(reasoning, thinking, tools, {"f", "g"}, most)
-    deltas = [parser.add(piece, last=False) for piece in pieces] + [parser.add("", last=True)]
-    calls = []
-    for call in (call for delta in deltas for call in delta.calls):
-        if call.index == len(calls):
-            assert call.id
-            calls.append([call.function.name, ""])
-        else:
-            assert not call.id and not call.function.name
-        calls[call.index][1] += call.function.arguments
-    thought, content = "".join(d.reasoning for d in deltas), "".join(d.content for d in deltas)
-    return thought, content, [tuple(call) for call in calls]
+    return parsed(ChatParser(reasoning, thinking, tools, OFFERED, most), pieces)
 
 
 def parse_at_every_split(text, *arguments, **options):
@@ -122,7 +110,8 @@ def test_an_untidy_call_is_still_a_call(text, arguments):
         (HERMES, '<tool_call>{"name": "f'),
         (LLAMA3_JSON, ' {"name": "Alice", "parameters": {}}'),
         (LLAMA3_JSON, '{"name": "f", "age": 3}'),
-        (LLAMA3_JSON, 'Send {"name": "f", "parameters": {}}'),
+        (LLAMA3_JSON, 'Send {"name": "f"}'),
+        (LLAMA3_JSON, '{"example": {"name": "f", "parameters": {}}}'),
         (DEEPSEEK_V31, f"{CALL}no separator{CALLED}"),
     ],
 )
@@ -267,26 +256,6 @@ def test_no_text_is_dropped_or_repeated_however_the_stream_is_cut(form):
         assert found == parse([text], *options), text
         said = re.findall("[\u4e00-\u9fff]", text)
         assert sorted(re.findall("[\u4e00-\u9fff]", str(found))) == said, (text, found)
-
-
-@pytest.mark.parametrize(
-    ("template", "tools", "reasoning"),
-    [
-        ("<|im_start|>", None, None),
-        ('<tool_call>\n{"name": ', HERMES, None),
-        ("<tool_call> </think>", HERMES, THINK),
-        ("<tool_call> <think> <response>", HERMES, ERNIE),
-        ("<tool_call>\n<function=", None, None),
-        ('<|start_header_id|> "parameters": ', LLAMA3_JSON, None),
-        (f"{CALL}{SEP}```json <think>", DEEPSEEK_V3, THINK),
-        (f"{CALL}{SEP}", DEEPSEEK_V31, None),
-    ],
-)
-def test_formats_are_read_from_the_template_unless_a_flag_names_them(template, tools, reasoning):
-    assert choose_tool_format("auto", template) == tools
-    assert choose_reasoning_format("auto", template) == reasoning
-    assert choose_tool_format("llama3_json", template) == LLAMA3_JSON
-    assert choose_reasoning_format("none", template) is None
 
 
 @pytest.mark.parametrize(

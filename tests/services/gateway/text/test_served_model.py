@@ -184,7 +184,7 @@ def test_the_tokenizer_can_come_from_another_folder(load, smollm2_folder):
         ({"tokenizer.json": {"model": 5}}, {}, "not a valid tokenizer"),
         ({}, {"chat_template": "missing.jinja"}, "neither a file nor"),
         ({}, {"chat_template": "{% if %}"}, "not valid Jinja"),
-        ({}, {"tool_call_parser": "pythonic"}, "--tool-call-parser cannot be 'pythonic'.* hermes"),
+        ({}, {"tool_call_parser": "jamba"}, "--tool-call-parser cannot be 'jamba'.* hermes"),
         ({}, {"reasoning_parser": "granite"}, "--reasoning-parser cannot be 'granite'.* qwen3"),
         ({"generation_config.json": {"top_p": 7}}, {}, "--generation-config none"),
         ({"generation_config.json": {"eos_token_id": "end"}}, {}, "eos_token_id"),

@@ -16,6 +16,7 @@ from sluice.services.gateway.text.grammar.builder import (
 from sluice.services.gateway.text.parsers.formats import HERMES, THINK
 from sluice.shared.grammar.matcher import compile_grammar, grammar_tokenizer
 from tests.services.gateway.api.test_requests import error_of
+from tests.services.gateway.text.families import TOKEN
 from tests.services.gateway.text.test_parsers import FORMS, parse
 
 SCHEMAS = {
@@ -27,7 +28,7 @@ SCHEMAS = {
     },
     "g": {"type": "object"},
 }
-MARKERS = sorted({marker for form in [*FORMS, THINK] for marker in form.markers})
+MARKERS = sorted({*TOKEN.findall(" ".join(m for form in [*FORMS, THINK] for m in form.markers))})
 CHAIN = "start: r0\n" + "".join(f'r{n}: "x" r{n + 1}\n' for n in range(20_000)) + 'r20000: "y"'
 
 
@@ -150,7 +151,7 @@ def test_every_spelling_of_a_constraint_gives_the_same_grammar(gateway, schedule
         ("guided_grammar", CHAIN, "nest too deeply"),
         ("structured_outputs", {"regex": "a", "choice": ["a"]}, "Only one"),
         ("structured_outputs", {"whitespace_pattern": " "}, "needs one of"),
-        ("structured_outputs", {"structural_tag": "{}"}, "not supported"),
+        ("structured_outputs", {"structural_tag": "{}"}, "needs either"),
     ],
     ids=lambda value: repr(value)[:24],
 )
