@@ -32,6 +32,7 @@ class ServedModel:
         folder = find_folder(settings.model, settings.revision)
         config = read_model_config(folder, settings.hf_overrides)
         check_overrides(folder, settings.hf_overrides)
+        self.settings = settings
         self.name, self.names = settings.model_name, settings.model_names
         self.context_length = config.context_length(settings.max_model_len)
         self.vocab_size = config.vocab_size
@@ -135,6 +136,8 @@ class ServedModel:
                 if kept is None:
                     self._refuse_early(prompt, field)
                 prompt = self.encode(prompt, field, add_special_tokens=add_special_tokens)
+                if kept and add_special_tokens:
+                    prompt = self.tokenizer.truncated(prompt, kept)
             prompts.append(self._checked(prompt[kept] if kept else prompt, field))
             if (total := total + len(prompts[-1])) > MAX_SUBMITTED_TOKENS:
                 raise ApiError(f"{field} holds over {MAX_SUBMITTED_TOKENS} tokens.", field)

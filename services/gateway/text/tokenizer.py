@@ -36,6 +36,7 @@ class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         path = folder / "tokenizer.json"
         spec = read_tokenizer(folder)
+        self.folder = folder
         self.special_tokens = read_special_tokens(folder)
         added = spec["added_tokens"]
         self.flagged_special = {t["content"] for t in added if t.get("special")}
@@ -50,7 +51,10 @@ class Tokenizer:
         self.vocabulary = Vocabulary(spec, vocab_size)
         self.eos_id = self._special_id("eos_token")
         self._bos_id = self._special_id("bos_token")
-        self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [self._bos_id]
+        added_ids = self._encode("", add_special_tokens=True)
+        self._adds_bos = added_ids[:1] == [self._bos_id]
+        self._added_after = int(added_ids[self._adds_bos :][-1:] == [self.eos_id])
+        self._added_before = len(added_ids) - self._added_after
 
         # A vocabulary may hold a control token as a piece too, which its text would then become.
         id_of, unknown = self._backend.token_to_id, _unknown_token(spec["model"])
@@ -66,6 +70,18 @@ class Tokenizer:
         if add_special_tokens and self._adds_bos and tokens[:2] == [self._bos_id] * 2:
             del tokens[0]  # the text brought its own BOS
         return tokens
+
+    def without_added(self, tokens: list[int]) -> list[int]:
+        """A text's tokens, without those that add_special_tokens put around them."""
+        return tokens[self._added_before : len(tokens) - self._added_after]
+
+    def truncated(self, tokens: list[int], kept: slice) -> list[int]:
+        """Cut a text's tokens to the slice's length. Those that add_special_tokens added stay."""
+        cut, own = tokens[kept], self.without_added(tokens)
+        if (room := len(cut) - self._added_before - self._added_after) < 0:
+            return cut
+        own = own[len(own) - room :] if kept.start else own[:room]
+        return tokens[: self._added_before] + own + tokens[len(tokens) - self._added_after :]
 
     def has_overlong_word(self, text: str) -> bool:
         """True if the library could take over MAX_WORD_BYTES of the text as a single word.

@@ -328,3 +328,19 @@ def test_each_served_name_is_accepted_and_the_first_is_the_models(load):
     with pytest.raises(ApiError, match="This server has 'a', 'b/'"):
         model.check_name("c")
     assert model.name == "a"
+
+
+@pytest.mark.parametrize(
+    ("kept", "expected"),
+    [
+        (slice(-3, None), [0, 5, 6]),
+        (slice(3), [0, 3, 4]),
+        (slice(-1, None), [0]),
+        (slice(-9, None), [0, 3, 4, 5, 6]),
+    ],
+)
+def test_a_truncated_text_keeps_its_bos_and_token_ids_are_only_cut(load, kept, expected):
+    model, whole = load(), [0, 3, 4, 5, 6]
+    assert asyncio.run(model.prompts_of(["w3 w4 w5 w6"], "prompt", kept=kept)) == [expected]
+    assert asyncio.run(model.prompts_of([whole], "prompt", kept=kept)) == [whole[kept]]
+    assert model.tokenizer.without_added(expected) == expected[1:]
