@@ -9,6 +9,9 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from sluice.services.gateway.api.anthropic.body import CountBody, MessagesBody
+from sluice.services.gateway.api.anthropic.reply import OutputMessage
+from sluice.services.gateway.api.anthropic.routes import TokenCount, count_tokens, messages
 from sluice.services.gateway.api.openai.chat import chat
 from sluice.services.gateway.api.openai.chat_reply import ChatCompletion
 from sluice.services.gateway.api.openai.completions import Completion, completions
@@ -51,6 +54,8 @@ from sluice.services.gateway.speech.routes import add_speech
 POST_ROUTES: list[tuple[str, Callable[..., Awaitable[Response]], Any, Any]] = [
     ("/v1/completions", completions, CompletionBody, Completion),
     ("/v1/chat/completions", chat, ChatBody, ChatCompletion),
+    ("/v1/messages", messages, MessagesBody, OutputMessage),
+    ("/v1/messages/count_tokens", count_tokens, CountBody, TokenCount),
     ("/generate", sglang_generate, SglangBody, SglangGeneration | list[SglangGeneration]),
     ("/inference/v1/generate", vllm_generate, VllmBody, VllmGeneration),
     ("/tokenize", tokenize, TokenizeBody, Tokens),

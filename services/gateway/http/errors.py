@@ -35,8 +35,16 @@ class ErrorReply(msgspec.Struct):
     error: ErrorDetails
 
 
-class AnthropicErrorReply(ErrorReply, tag="error"):
+class AnthropicErrorDetails(ErrorDetails):
+    """What went wrong, with its code also where Anthropic's SDK looks for one."""
+
+    details: dict[str, str | None]
+
+
+class AnthropicErrorReply(msgspec.Struct, tag="error"):
     """The body of an error on the Messages routes."""
+
+    error: AnthropicErrorDetails
 
 
 class ApiError(Exception):
@@ -64,8 +72,13 @@ class ApiError(Exception):
     def anthropic_json(self) -> bytes:
         other = "api_error" if self.status >= 500 else "invalid_request_error"
         kind = ANTHROPIC_TYPES.get(self.status, other)
-        details = ErrorDetails(str(self), kind, self.param, self.code)
-        return msgspec.json.encode(AnthropicErrorReply(details))
+        # Claude Code shortens its history when it reads these words.
+        start = "prompt is too long. " if self.code == "context_length_exceeded" else ""
+        code = self.code
+        error = AnthropicErrorDetails(
+            f"{start}{self}", kind, self.param, code, {"error_code": code}
+        )
+        return msgspec.json.encode(AnthropicErrorReply(error))
 
     def response(self) -> Response:
         return ErrorResponse(self.copy())
