@@ -44,6 +44,8 @@ STREAMS, STEPS = 256, 400
 WORDS = [504, 2644, 2643, 335, 260, 1171, 30]  # a sentence in SmolLM2's ids
 USER = [{"role": "user", "content": "Hi"}]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+TOKEN_EVENT = re.compile(rb'"finish_reason":null|text.delta"')
 
 
 def tools(count: int) -> list[Json]:
@@ -64,6 +66,16 @@ STREAMED: dict[str, tuple[str, Json]] = {
         {"messages": USER, "stop": ["Question:", "User:", "###", "<|"]},
     ),
     "chat, with 5 logprobs": (CHAT, {"messages": USER, "logprobs": True, "top_logprobs": 5}),
+    "responses": (RESPONSES, {"input": "Hi"}),
+    "responses, parsed for tools": (
+        RESPONSES,
+        {"input": "Hi", "tools": [{"type": "function", "name": "f", "parameters": schema(5)}]},
+    ),
+    "messages": (MESSAGES, {"messages": USER, "max_tokens": 1000}),
+    "messages, parsed for tools": (
+        MESSAGES,
+        {"messages": USER, "max_tokens": 1000, "tools": [{"name": "f", "input_schema": schema(5)}]},
+    ),
 }
 GROWING: list[Growing] = [
     ("prompt words", 8000, 1_500_000, lambda n: {"prompt": "word " * n}),
@@ -178,7 +190,8 @@ async def measure_streams(gateway: Gateway, scheduler: Scheduler, path: str, bod
             ]
             scheduler.send(submits[0], Output(deltas=deltas))
             for reply in replies:
-                assert b'"finish_reason":null' in await reply.content.readuntil(b"\n\n")
+                while not TOKEN_EVENT.search(event := await reply.content.readuntil(b"\n\n")):
+                    assert event  # one that opens the stream, or a comment
         rate = STREAMS * STEPS / (cpu_seconds(gateway) - start)
     wait_for(lambda: len(scheduler.aborts) == STREAMS, "the streams to be aborted")
     return {"tokens_per_cpu_second": round(rate)}
