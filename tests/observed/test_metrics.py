@@ -1,12 +1,15 @@
 """/metrics over two gateways, and a real Prometheus on the shipped rules and dashboards."""
 
 import contextlib
+import json
 import math
+import os
 import re
 import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -14,6 +17,12 @@ import pytest
 from tests.observed.support import DASHBOARDS, MONITORING, PANELS
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P
 from tests.support import free_port, need_program, wait_for
+
+VLLM_SERIES = """
+    request_prompt_tokens_bucket request_generation_tokens_bucket request_queue_time_seconds_sum
+    request_prefill_time_seconds_sum request_decode_time_seconds_sum iteration_tokens_total_count
+    request_max_num_generation_tokens_sum request_time_per_output_token_seconds_bucket
+"""
 
 
 def test_every_gateway_reports_the_sums_of_all_replies(observed):
@@ -38,6 +47,11 @@ def test_every_gateway_reports_the_sums_of_all_replies(observed):
             ("vllm:time_to_first_token_seconds_count", {}, 24),
             ("vllm:inter_token_latency_seconds_count", {}, output - 24),
             ("vllm:e2e_request_latency_seconds_bucket", {"le": "+Inf"}, 24),
+            ("vllm:request_prompt_tokens_sum", {}, prompt),
+            ("vllm:request_prompt_tokens_bucket", {"le": "50.0"}, 4),
+            ("vllm:request_generation_tokens_sum", {}, output),
+            ("vllm:request_max_num_generation_tokens_sum", {}, output),
+            ("vllm:request_queue_time_seconds_count", {}, 24),
             ("sluice:http_responses_total", {"status": "400"}, 1),
         ]:
             assert after(name, **labels) - before(name, **labels) == expected, name
@@ -94,6 +108,15 @@ def running_prometheus(folder, target):
             process.kill()
 
 
+def vllm_queries():
+    """Queries for what vLLM's dashboards read; with VLLM_SOURCE, those of its own panels too."""
+    queries = {f"sum(rate(vllm:{name}[1m])) > 0" for name in VLLM_SERIES.split()}
+    if source := os.environ.get("VLLM_SOURCE"):
+        for board in Path(source, "examples/observability").rglob("*.json"):
+            queries |= set(map(json.loads, re.findall(r'"expr": (".+")', board.read_text())))
+    return {re.sub(r"\$__\w+", "1m", re.sub(r'=~?"\$\w+"', '=~".*"', query)) for query in queries}
+
+
 def test_under_load_every_query_of_the_dashboards_and_the_alerts_has_data(observed, tmp_path):
     stopped = threading.Event()
 
@@ -117,7 +140,7 @@ def test_under_load_every_query_of_the_dashboards_and_the_alerts_has_data(observ
         try:
             queries = {t["expr"] for panel in PANELS for t in panel["targets"] if "expr" in t}
             assert len(queries) > 30
-            for query in queries:
+            for query in queries | vllm_queries():
                 wait_for(lambda query=query: loading.done() or has_data(query), query, 120)
         finally:
             stopped.set()

@@ -8,6 +8,7 @@ import pytest
 
 from tests.observed.support import MARKUP, MODEL_NAME, is_listed, new_caller, whole_trace
 from tests.otlp import running_collector
+from tests.record import ended_request, events_of, read, states
 from tests.rig.cluster import Replicas
 from tests.rig.mesh import P_BLOCKS, P_CACHED, P, host_gib, store_files, variables
 from tests.server import serving
@@ -216,7 +217,7 @@ def test_a_handoff_and_a_failover_are_further_attempts(fleet):
     output = client.start(P, 800)
     del client.http.headers["traceparent"]
     with client.in_mid_stream(output) as victim:
-        kill(client.part(victim, "worker"))
+        kill(worker := client.part(victim, "worker"))
     wait_for(lambda: server.metric("sluice:failovers_total"), "the failover")
     assert len(output.result().tokens) == 800
 
@@ -242,3 +243,14 @@ def test_a_handoff_and_a_failover_are_further_attempts(fleet):
     assert server.metric("sluice:handoffs_total") >= 1
     assert "onerror" in spans[OPERATION].attributes["gen_ai.input.messages"]
     assert "onerror" in spans[OPERATION].attributes["gen_ai.output.messages"]
+
+    request = ended_request(client, name)
+    assert (request["attempts"], request["failovers"]) == (3, ["handoff", "replica_died"])
+    assert request["trace_id"] == trace and request["parts"]["fetching"] > 0
+    assert states(request)[-4:] == ["queued", "prefill", "decode", "reply"]
+    (death,) = wait_for(lambda: events_of(client, worker.pid), "the death")
+    assert (death["service"], death["replica"]) == ("worker", victim)
+    assert (death["kind"], death["details"]) == ("death", {"signal": "SIGKILL"})
+    for kind in ("restart", "failover"):
+        (event,) = wait_for(lambda kind=kind: read(client, "events", kind=kind), kind)
+        assert event["replica"] == victim
