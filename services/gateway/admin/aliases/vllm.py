@@ -49,6 +49,12 @@ class VllmAbort(Struct):
     request_ids: RequestIds = []
 
 
+class VllmNamedAbort(Struct):
+    """The requests to abort."""
+
+    request_ids: RequestIds
+
+
 class PrimeUpdate(Struct):
     """The folder of prime-rl's new weights."""
 
@@ -68,6 +74,7 @@ class VllmRoutes(AdminRoutes):
             HttpRoute("POST", "/wake_up", self.wake_up, reply=str),
             HttpRoute("GET", "/is_sleeping", self.is_sleeping),
             HttpRoute("POST", "/abort_requests", self.abort_requests, VllmAbort),
+            HttpRoute("POST", "/inference/v1/abort_requests", self.abort_named, VllmNamedAbort),
             HttpRoute("POST", "/update_weights", self.update_weights, PrimeUpdate),
         ]
 
@@ -115,6 +122,12 @@ class VllmRoutes(AdminRoutes):
         """vLLM's abort. No ids means all."""
         body = await read_parameters(request, VllmAbort)
         count = await self.operator.abort(body.request_ids or None, ALIAS_TIMEOUT)
+        return json_reply({"status": "aborted", "aborted": count})
+
+    async def abort_named(self, request: Request) -> Response:
+        """The abort beside vLLM's token route. It takes only the requests that it names."""
+        body = await read_body(request, VllmNamedAbort)
+        count = await self.operator.abort(body.request_ids, ALIAS_TIMEOUT)
         return json_reply({"status": "aborted", "aborted": count})
 
     async def update_weights(self, request: Request) -> Response:

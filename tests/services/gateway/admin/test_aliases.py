@@ -57,6 +57,7 @@ def test_vllms_reset_spares_running_requests_and_the_store_unless_told(rig):
     assert (store_files(rig.store), rig.replica()["running"]) == ([], 1)
     rig.do("/reset_prefix_cache?reset_running_requests=1")
     assert rig.replica()["running"] == 0
+    assert rig.do("/inference/v1/abort_requests", request_ids=[])["aborted"] == 0
     assert rig.do("/abort_requests", request_ids=[]) == {"status": "aborted", "aborted": 1}
     assert rig.checked(stream).finishes == ["abort"]
 
