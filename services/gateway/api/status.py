@@ -80,9 +80,7 @@ class StatusRoutes:
 
     async def model(self, request: Request) -> Response:
         """Describe the served model."""
-        if not (name := request.path_params["name"]):  # /v1/models/
-            return await self.models(request)
-        self._model.check_name(name)
+        self._model.check_name(name := request.path_params["name"])
         return json_reply(self._model_card(name))
 
     async def live(self, request: Request) -> Response:

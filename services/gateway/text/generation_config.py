@@ -19,15 +19,13 @@ EOS = "eos_token_id"
 
 
 def sampling_rules(
-    settings: Settings, folder: Path, vocab_size: int, tokenizer_eos: int | None
+    settings: Settings, folder: Path, vocab_size: int, token_eos_ids: set[int]
 ) -> SamplingRules:
     """As in vLLM, a `max_new_tokens` that the operator gave is a cap, and the model's a default."""
     overrides = {k: v for k, v in settings.override_generation_config.items() if k != EOS}
     defaults = _overridden(_read_source(settings.generation_config, folder), overrides)
     is_cap = "max_new_tokens" in overrides or settings.generation_config != "auto"
-    eos_ids = read_eos_ids(folder) | _given_eos_ids(settings)
-    if tokenizer_eos is not None:
-        eos_ids.add(tokenizer_eos)
+    eos_ids = read_eos_ids(folder) | _given_eos_ids(settings) | token_eos_ids
     return SamplingRules(
         vocab_size,
         eos_ids,

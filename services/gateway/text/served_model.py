@@ -43,7 +43,7 @@ class ServedModel:
         self.chat = ChatFormat(tokenizer_folder, self.tokenizer, settings)
         self.threads = TextThreads()
         self.grammars = GrammarCache(folder, tokenizer_folder, config.vocab_size)
-        self.sampling = sampling_rules(settings, folder, config.vocab_size, self.tokenizer.eos_id)
+        self.sampling = sampling_rules(settings, folder, config.vocab_size, self.chat.stop_ids)
 
     def check_name(self, name: str | None) -> None:
         if name and name.rstrip("/") not in (own.rstrip("/") for own in self.names):
