@@ -42,6 +42,8 @@ class LineSubmitter:
     async def run(self, lease: Lease, account: Account, body: bytes) -> tuple[int, bytes, int]:
         """Return the HTTP status and the JSON of the line's reply, and its reasoning tokens."""
         trace = self._recorder.begin("POST", lease.id)
+        trace.is_batch, trace.key_id = True, account.caller.id
+        self._recorder.follow(trace, lease.endpoint)
         claim = self._budgets.claim(f"the batches of {account.caller.id}")  # apart from its key's
         context = RequestContext(account, claim, lease.id, _never)
         reasoning_tokens = 0
@@ -52,8 +54,10 @@ class LineSubmitter:
             reasoning_tokens = prepared.reply.reasoning_tokens
         except ApiError as error:
             trace.status, reply = error.status, error.json()
+            trace.code = error.code or "invalid_request_error"
         except Exception:
             log.exception("A line of %s failed.", lease.id)
+            trace.code = "internal_error"
             problem = "Internal error. The server's log has the cause."
             trace.status, reply = 500, ApiError(problem, status=500, code="internal_error").json()
         finally:

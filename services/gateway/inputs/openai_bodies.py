@@ -44,16 +44,22 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    """Whether the answer is text, any JSON object, or JSON of a schema."""
+    """Whether the answer is text, any JSON object, JSON of a schema, or text with tags."""
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
     schema: SchemaField | None = None  # where other servers take it
+    # A structural tag has `format`, or else the other two.
+    format: dict[str, Any] | None = None
+    structures: list[dict[str, Any]] = []
+    triggers: list[str] = []
 
     def constraint(self) -> StructuredOutputs | None:
         if self.schema is not None or (self.json_schema and self.type != "json_schema"):
             problem = 'A schema goes in json_schema.schema, with the type "json_schema".'
             raise ApiError(problem, "response_format")
+        if self.type == "structural_tag":
+            return StructuredOutputs(structural_tag=msgspec.json.encode(self).decode())
         if self.type != "json_schema":
             return StructuredOutputs(json_object=True) if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema is None:

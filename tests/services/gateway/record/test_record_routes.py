@@ -14,7 +14,8 @@ from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.shared.protocol.messages import Output, Refusal
 from sluice.shared.settings import Settings
-from tests.services.gateway.stand_in import Scheduler, running_gateway
+from tests.record import assert_adds_up, states
+from tests.services.gateway.stand_in import MODEL, Scheduler, running_gateway
 from tests.support import running_redis, wait_for
 
 ADMIN = {"Authorization": "Bearer admin"}
@@ -76,18 +77,10 @@ def own(gateway, read):
             return next((one for one in newest if values.items() <= one.items()), None)
 
         request = wait_for(found, f"a request with {values}")
-        assert sum(request["parts"].values()) == pytest.approx(request["seconds"], abs=1e-4)
-        ends = [stretch["start"] + stretch["seconds"] for stretch in request["timeline"]]
-        starts = [stretch["start"] for stretch in request["timeline"]]
-        assert [0, *ends] == pytest.approx([*starts, request["seconds"]], abs=1e-4)
-        assert min(stretch["seconds"] for stretch in request["timeline"]) >= 0
+        assert_adds_up(request)
         return request
 
     return own
-
-
-def states(request):
-    return [one["state"] for one in request["timeline"] if one["state"] != "no_replica"]
 
 
 def stored(pair):
@@ -176,6 +169,19 @@ def test_each_route_and_each_ending_is_recorded_with_no_text(pair, gateway, sche
     wait_for(lambda: last["id"] in stored(pair), "the write")
     assert SECRET not in stored(pair)
     assert len(read(request_id=last["request_id"])) == 9
+
+
+def test_the_lines_of_a_batch_are_found_by_its_id(gateway, read):
+    bodies = [{"model": MODEL, "prompt": [5]}, {"model": MODEL, "prompt": [5], "top_p": 7}]
+    line = {"method": "POST", "url": "/v1/completions"}
+    lines = [json.dumps(line | {"custom_id": str(n), "body": b}) for n, b in enumerate(bodies)]
+    upload = {"files": {"file": "\n".join(lines).encode()}, "data": {"purpose": "batch"}}
+    order = {"endpoint": line["url"], "completion_window": "24h"}
+    order["input_file_id"] = gateway.http.post("/v1/files", **upload).json()["id"]
+    batch = gateway.http.post("/v1/batches", json=order).json()["id"]
+    wait_for(lambda: len(read(request_id=batch, running=False)) == 2, "both lines")
+    found = {(one["ending"], one["key"], one["batch"]) for one in read(request_id=batch)}
+    assert found == {("length", "alice", True), ("refused", "alice", True)}
 
 
 def test_usage_and_the_plots_count_both_gateways(pair, gateway, scheduler, read):
