@@ -93,6 +93,12 @@ class AsyncSocket(redis.asyncio.connection.AbstractConnection):
             await asyncio.to_thread(self._primary.follow, self)
         await super()._connect()  # type: ignore[safe-super]
 
+    async def send_packed_command(self, *arguments: Any, **options: Any) -> None:
+        try:
+            await super().send_packed_command(*arguments, **options)
+        except RuntimeError as error:  # uvloop's, for a socket that was cut or reset
+            raise redis.ConnectionError("The connection has closed.") from error
+
     async def read_response(self, *arguments: Any, **options: Any) -> Any:
         try:
             return await super().read_response(*arguments, **options)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
+import uvloop
 
 from sluice.services.cli.serve.private_redis import _redislite_binary
 from sluice.shared.bus.connection import connect, connect_async, open_async_client, open_client
@@ -119,15 +120,21 @@ def test_clients_leave_a_silent_primary_for_the_one_that_sentinel_names(stack):
     client.set("sluice:key", "lost")
 
     async def read_on_a_loop():
-        async with open_async_client(servers.url, timeout=None) as client:
+        async with (
+            open_async_client(servers.url, timeout=None) as client,
+            open_async_client(servers.url, strict=True) as idle,
+        ):
+            await idle.ping()
             with pytest.raises(redis.ConnectionError):
                 await client.blpop(["sluice:inbox"])
+            with pytest.raises(redis.ConnectionError):
+                await idle.ping()
             return await client.get("sluice:key")
 
     with ThreadPoolExecutor(2) as threads, contextlib.ExitStack() as last:
         last.callback(servers.primary.process.kill)
         blocked = threads.submit(client.blpop, ["sluice:inbox"])
-        on_a_loop = threads.submit(asyncio.run, read_on_a_loop())
+        on_a_loop = threads.submit(uvloop.run, read_on_a_loop())
         wait_for(lambda: servers.primary.admin.info()["blocked_clients"] == 2, "both to block")
         suspend(servers.primary.process)
         servers.fail_over()
