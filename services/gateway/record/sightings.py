@@ -6,15 +6,10 @@ from collections.abc import Callable
 import redis
 
 from sluice.services.gateway.telemetry.middleware import RequestTrace
+from sluice.shared.bus.sockets import OUTAGES
 from sluice.shared.telemetry.events import ServerEvent
 
 STEADY_SECONDS = 1  # that Redis serves, before an outage is over. A full one comes and goes
-# By the error's class alone, as its message may quote a command, and so a request.
-REDIS_PROBLEMS = {
-    "READONLY": "is read-only",
-    "OOM": "is full",
-    "LOADING": "is loading its data",
-}
 CAUSES = {
     "replica_died": "Replica {} died",
     "replica_stalled": "Replica {} fell silent",
@@ -85,5 +80,8 @@ class Sightings:
 def _problem(error: Exception) -> str:
     if isinstance(error, TimeoutError | redis.TimeoutError):
         return "does not answer"
-    code = getattr(error, "status_code", None) or ""
-    return REDIS_PROBLEMS.get(code, "was lost: its connection broke, or cannot be made")
+    if str(error) in OUTAGES.values():  # any other message may quote a command, and so a request
+        return str(error).removeprefix("It ").removesuffix(".")
+    if isinstance(error, redis.BusyLoadingError):
+        return "is loading its data"
+    return "was lost: its connection broke, or cannot be made"
