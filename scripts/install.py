@@ -71,6 +71,9 @@ def choose(wish: str, source: str) -> Iterator[Choice]:
             yield build, f"{source} asks for it. {'' if fits else survey.advice()}".rstrip()
             return
     builds = [build for build in survey.builds if wish in ("", build.framework)]
+    if not builds and source == "SLUICE_BUILD":  # as on a machine that installs for another
+        yield from choose(next(build.name for build in BUILDS if build.framework == wish), source)
+        return
     if not builds:
         yield installed, _why_on_the_cpu(survey)
         return

@@ -183,6 +183,8 @@ def test_the_variable_and_the_flags_override_the_choice(choose, monkeypatch):
         monkeypatch.setenv("SLUICE_BUILD", wish)
         assert choose(BLACKWELL)[0] == build
     assert "takes the build paddle-cu129" in choose(BLACKWELL)[1]
+    monkeypatch.setenv("SLUICE_BUILD", "torch")
+    assert choose()[0] == "torch-cu130"
     monkeypatch.setenv("SLUICE_BUILD", "cuda")
     with pytest.raises(SystemExit, match="must be one of: cpu, paddle, torch"):
         choose(HOPPER)
