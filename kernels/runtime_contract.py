@@ -1,4 +1,4 @@
-"""Checks that a runtime adapter works as the ops expect. The tests and `sluice doctor` run them."""
+"""Checks that a runtime adapter works as the ops expect. The self-check and doctor run them."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +22,7 @@ class ContractCheck:
     run: Callable[[Runtime], None]  # raises if the contract is broken
     fix: str
     cuda_only: bool = False
+    at_start: bool = True  # a worker stops if it fails
 
 
 def _round_trip(runtime: Runtime) -> None:
@@ -112,6 +113,10 @@ CHECKS = [
     ContractCheck("copies and events keep their order", _copies_and_events, DRIVER),
     ContractCheck("Triton kernels compile and run", _triton, COMPILER, cuda_only=True),
     ContractCheck(
-        "graphs replay on new inputs", _graphs, "Serve with --enforce-eager.", cuda_only=True
+        "graphs replay on new inputs",
+        _graphs,
+        "Serve with --enforce-eager.",
+        cuda_only=True,
+        at_start=False,  # the tiny model tries graphs, and has a fallback
     ),
 ]

@@ -46,6 +46,7 @@ def start(
     if group.size == 1:
         keeper = WeightKeeper(settings.weights_folder, builder.config, meta_params, overrides)
     else:
+        backend.check_collectives(group)
         keeper = ShardKeeper(settings.weights_folder, builder.config, builder.shard, overrides)
     model = builder.allocate_model("Choose a smaller model.")
     graphs = builder.build_graphs(model)

@@ -6,8 +6,10 @@ import sys
 import pytest
 
 from sluice.kernels.runtime import select
+from sluice.kernels.runtime.device import CpuDevice
 from sluice.kernels.runtime_contract import CHECKS
 from sluice.shared.errors import SluiceError
+from tests.stand_in_cards import BLACKWELL, HOPPER, show_cards
 from tests.support import free_port
 
 RANK = """
@@ -64,3 +66,40 @@ def test_auto_takes_paddle_on_cuda_then_torch_then_the_cpu(monkeypatch, usable, 
 def test_cuda_without_a_card_says_what_is_missing(cpu_runtime):
     with pytest.raises(SluiceError, match="paddlepaddle-gpu is not installed"):
         select.select_runtime(device="cuda")
+
+
+def test_a_card_that_the_install_cannot_use_is_not_left_idle_in_silence(
+    cpu_runtime, monkeypatch, tmp_path, caplog
+):
+    show_cards(monkeypatch, tmp_path, HOPPER)
+    monkeypatch.setattr(select, "_open", lambda name, cuda: (name, cuda))
+    select.select_runtime(device="cpu")
+    assert not caplog.text
+    assert select.select_runtime() == ("paddle", False)
+    assert "NOT ON THE GPU: paddlepaddle-gpu is not installed" in caplog.text
+    assert "build paddle-cu129 (requirements/gpu-paddle.txt) or torch-cu130" in caplog.text
+
+
+def test_a_build_with_no_code_for_blackwell_names_the_right_one(cpu_runtime, monkeypatch, tmp_path):
+    if cpu_runtime.name != "paddle":
+        pytest.skip("it dresses the CPU's Paddle up as a CUDA build")
+    monkeypatch.setattr(select, "_installed", lambda name: name != "paddlepaddle")
+    monkeypatch.setattr(select, "_open", lambda name, cuda: (name, cuda))
+    monkeypatch.setattr("sluice.kernels.runtime.paddle_adapter.has_cuda", lambda: True)
+    for card, cuda in [(HOPPER, "12.6"), (BLACKWELL, "12.9"), (BLACKWELL, "13.0")]:
+        show_cards(monkeypatch, tmp_path, card)
+        monkeypatch.setattr("paddle.version.cuda_version", cuda)
+        assert select.select_runtime() == ("paddle", True)
+    monkeypatch.setattr("paddle.version.cuda_version", "12.6")
+    with pytest.raises(SluiceError, match=r"CUDA 12\.6, which cannot run .* build paddle-cu129"):
+        select.select_runtime()
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "allowed"),
+    [((9, 0), 12020, False), ((9, 0), 12030, True), ((12, 0), 13000, True), ((8, 9), 13000, False)],
+)
+def test_dependent_launch_needs_hopper_and_a_driver_for_cuda_12_3(capability, driver, allowed):
+    device = CpuDevice()
+    device.capability, device.driver_version = capability, driver
+    assert device.has_dependent_launch == allowed

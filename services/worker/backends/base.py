@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from sluice.kernels.layers import Heads, LatentHeads
 from sluice.kernels.op_sets import find_op_set
@@ -12,6 +12,8 @@ from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.tensor_parallel.collective_check import check_all_reduce
+from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
@@ -21,6 +23,13 @@ from sluice.shared.settings import Settings
 log = logging.getLogger(__name__)
 
 CPU_POOL_SHARE, CPU_POOL_LIMIT = 0.25, 4 << 30  # of the free memory, and in bytes
+
+
+class BackendFallback(NamedTuple):
+    """A slower way to run, for when the self-check fails."""
+
+    flag: str
+    settings: dict[str, object]
 
 
 class Backend:
@@ -38,6 +47,14 @@ class Backend:
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         self.settings = settings
         self.runtime = runtime
+
+    def fallback(self) -> BackendFallback | None:
+        """Return what the self-check tries next, if its tiny model fails with these settings."""
+        return None
+
+    def check_collectives(self, group: RankGroup) -> None:
+        """Try the all-reduce of several ranks that have joined, as the steps will use it."""
+        check_all_reduce(self.runtime, group)
 
     def require_determinism(self) -> None:
         """Refuse the settings under which --deterministic could not keep its promise."""

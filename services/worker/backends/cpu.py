@@ -6,7 +6,7 @@ from sluice.kernels.cpu_ops.jit import target
 from sluice.kernels.ops import Ops
 from sluice.kernels.runtime.base import DType
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.services.worker.backends.base import Backend
+from sluice.services.worker.backends.base import Backend, BackendFallback
 from sluice.services.worker.backends.cpu_replay import PackedParameters, ReplayedGraphs
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.graphs import Graphs
@@ -19,6 +19,10 @@ class CpuBackend(Backend):
     """Runs kernels/cpu_ops/, and replays small forward passes as one call."""
 
     op_set = "kernels"
+
+    def fallback(self) -> BackendFallback | None:
+        reference = BackendFallback("--cpu-ops paddle", {"cpu_ops": "paddle"})
+        return None if self.settings.deterministic else reference
 
     def describe_device(self) -> str:
         if self.settings.deterministic:

@@ -6,8 +6,10 @@ from typing import Any
 
 from sluice.kernels.ops import SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
-from sluice.services.worker.backends.base import Backend
+from sluice.services.worker.backends.base import Backend, BackendFallback
 from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.tensor_parallel.collective_check import can_capture_all_reduce
+from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.settings import Settings
@@ -53,7 +55,16 @@ class CudaBackend(TritonBackend):
 
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         super().__init__(settings, runtime)
-        self.graph_reserve = 0 if settings.enforce_eager else GRAPH_RESERVE
+        self._use_graphs(not settings.enforce_eager)
+
+    def fallback(self) -> BackendFallback | None:
+        eager = BackendFallback("--enforce-eager", {"enforce_eager": True})
+        return eager if self._uses_graphs else None
+
+    def check_collectives(self, group: RankGroup) -> None:
+        super().check_collectives(group)
+        all_use_graphs = all(group.gather(self._uses_graphs, bool))  # each had its own self-check
+        self._use_graphs(all_use_graphs and can_capture_all_reduce(self.runtime, group))
 
     def require_fp8(self) -> None:
         if (device := self.runtime.device).capability < (8, 9):
@@ -75,9 +86,12 @@ class CudaBackend(TritonBackend):
         graphs.allocate()  # the start compiled every kernel
 
     def capture(self, graphs: Graphs) -> None:
-        if not self.settings.enforce_eager:
+        if self._uses_graphs:
             graphs.capture(self.runtime)
 
     def room_for_pool(self, free: int, total: int, free_at_start: int, ranks: int) -> float:
         allowed = total * self.settings.gpu_memory_utilization - (free_at_start - free)
         return min(allowed, free) - self.graph_reserve
+
+    def _use_graphs(self, wanted: bool) -> None:
+        self._uses_graphs, self.graph_reserve = wanted, GRAPH_RESERVE if wanted else 0

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.backends.reference import ReferenceBackend
 from sluice.services.worker.builder import WorkerBuilder
 from sluice.services.worker.startup import start
@@ -43,6 +44,7 @@ def on_each(work, *arguments):
 def start_ranks(cpu_runtime, monkeypatch, tmp_path):
     """They run no step, and so need no collectives."""
     monkeypatch.setattr(RankGroup, "join", lambda *_: None)
+    monkeypatch.setattr(Backend, "check_collectives", lambda *_: None)
 
     def start_ranks(folder, size, **settings):
         peers = [list(map(RankSockets.over, socket_ends())) for _ in range(1, size)]
