@@ -1,11 +1,12 @@
 // Calls to the gateway. Paths are relative, so the console works under a proxy's prefix.
 
 const KEY = "sluice-key"; // in sessionStorage, which ends with the tab
+const PATIENCE_MS = 5000;
 
 export const setKey = (key) => sessionStorage.setItem(KEY, key);
+export const hasKey = () => Boolean(sessionStorage.getItem(KEY));
 
-export async function call(path, body, signal) {
-  const headers = {};
+export async function call(path, body, signal, headers = {}) {
   const key = sessionStorage.getItem(KEY);
   // A header is bytes, and the server compares them with the key's UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
@@ -17,6 +18,20 @@ export async function call(path, body, signal) {
   const error = new Error(found.error?.message ?? `The server answered ${reply.status}.`);
   throw Object.assign(error, { status: reply.status });
 }
+
+export const read = (path, patience = PATIENCE_MS) => call(path, undefined, AbortSignal.timeout(patience));
+
+// The rows of one of the record's routes. Empty parameters are left out.
+export async function list(path, parameters = {}, patience = undefined) {
+  const query = new URLSearchParams(Object.entries(parameters).filter(([, value]) => value));
+  return (await (await read(`admin/${path}?${query}`, patience)).json()).data;
+}
+
+// What to put in a table whose call failed.
+export const whyUnknown = (error) =>
+  [401, 403].includes(error.status) ? "Needs the admin key." : error.status ? error.message : "No answer.";
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export async function* events(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();

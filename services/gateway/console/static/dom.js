@@ -15,21 +15,42 @@ export function show(id, text, className) {
   if (className !== undefined) target.className = className;
 }
 
-// A cell is a value, or [value, class]. Unchanged rows are left alone, to keep a selection.
+export function button(label, className, onclick) {
+  return Object.assign(element("button", className, label), { type: "button", onclick });
+}
+
+// A cell is a value, [value, class], or [value, class, onclick] for a button. Unchanged rows are
+// left alone, to keep a selection. Each cell names its column, for a phone's stacked rows.
 export function fillTable(id, rows, whenEmpty) {
   const body = byId(id);
   const shown = JSON.stringify([rows, whenEmpty]);
   if (body.dataset.shown === shown) return;
   body.dataset.shown = shown;
-  const cell = (value) =>
-    Array.isArray(value) ? element("td", value[1], value[0]) : element("td", "", value);
+  const columns = body.parentElement.rows[0].cells;
+  function cell(given, index) {
+    const [value, className, onclick] = Array.isArray(given) ? given : [given];
+    const made = element("td", className, onclick ? button(value, "link", onclick) : (value ?? ""));
+    made.dataset.label = columns[index].textContent;
+    return made;
+  }
   body.replaceChildren(...rows.map((row) => element("tr", "", ...row.map(cell))));
   if (!rows.length) {
     const note = element("td", "empty", whenEmpty);
-    note.colSpan = body.parentElement.rows[0].cells.length;
+    note.colSpan = columns.length;
     body.append(element("tr", "", note));
   }
 }
+
+// With the date, unless it is today.
+export function time(seconds) {
+  const date = new Date(seconds * 1000);
+  const today = date.toDateString() === new Date().toDateString();
+  return today ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
+export const duration = (seconds) => (seconds < 1 ? `${number(1000 * seconds)} ms` : `${number(seconds)} s`);
+
+export const count = (value) => value.toLocaleString("en");
 
 export function number(value) {
   if (!Number.isFinite(value)) return "–";

@@ -5,7 +5,7 @@ const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
 
 export class Scrape {
   constructor(text) {
-    this.at = performance.now() / 1000;
+    this.at = Date.now() / 1000;
     this.samples = [];
     for (const line of text.split("\n")) {
       const [, name, labels, value] = SAMPLE.exec(line) ?? [];
@@ -45,9 +45,35 @@ export class Scrape {
     return low.bound + ((high.bound - low.bound) * (rank - low.count)) / (high.count - low.count);
   }
 
-  percentFilled(tier) {
+  filled(tier) {
     const empty = this.sum("sluice:cache_blocks", { tier, state: "empty" });
-    return 100 * (1 - empty / this.sum("sluice:cache_blocks", { tier }));
+    return 1 - empty / this.sum("sluice:cache_blocks", { tier });
+  }
+
+  // As /admin/state has it.
+  get state() {
+    if (this.sum("sluice:shutting_down")) return "shutting_down";
+    if (!this.sum("sluice:redis_up")) return "redis_down";
+    if (!this.sum("sluice:replicas_ready")) return "no_replica";
+    if (this.sum("sluice:sleeping")) return "asleep";
+    return this.sum("sluice:paused") ? "paused" : "serving";
+  }
+
+  // As /admin/history has it.
+  pointSince(earlier) {
+    const [first, between] = ["vllm:time_to_first_token_seconds", "vllm:inter_token_latency_seconds"];
+    return {
+      at: this.at,
+      state: this.state,
+      output_tokens_per_second: this.rate("vllm:generation_tokens_total", earlier),
+      prompt_tokens_per_second: this.rate("vllm:prompt_tokens_total", earlier),
+      first_token_p50: this.quantile(first, 0.5, earlier),
+      first_token_p99: this.quantile(first, 0.99, earlier),
+      between_tokens_p50: this.quantile(between, 0.5, earlier),
+      between_tokens_p99: this.quantile(between, 0.99, earlier),
+      device_filled: this.filled("device"),
+      host_filled: this.filled("host"),
+    };
   }
 }
 
