@@ -1,6 +1,7 @@
 """The console in headless Chromium."""
 
 import contextlib
+import os
 import shutil
 
 from playwright.sync_api import expect, sync_playwright
@@ -19,12 +20,12 @@ def running_browser():
 
 
 @contextlib.contextmanager
-def console_page(browser, url, **options):
+def console_page(browser, url, width=1360, **options):
     """Open the console's page.
 
     Fails if the page throws, breaks its content policy, or asks another origin for anything.
     """
-    with browser.new_context(viewport={"width": 1360, "height": 850}, **options) as context:
+    with browser.new_context(viewport={"width": width, "height": 850}, **options) as context:
         page, problems, asked = context.new_page(), [], []
         page.on("pageerror", problems.append)
         page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
@@ -41,3 +42,14 @@ def say(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
     return page.locator(".assistant").nth(count)
+
+
+def sign_in(page, key):
+    page.get_by_label("Admin key").fill(key)
+    page.get_by_role("button", name="Use key").click()
+
+
+def screenshot(page, name):
+    """Save a picture of the page, if SCREENSHOTS names a folder."""
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png", full_page=True)

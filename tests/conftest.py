@@ -102,7 +102,8 @@ def tiny_model(tmp_path_factory):
 def shared_rig(tmp_path_factory):
     from tests.rig.mesh import Mesh  # here, so that the kernels' tests need no HTTP client
 
-    with Mesh(tmp_path_factory.mktemp("rig")) as mesh:
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    with Mesh(tmp_path_factory.mktemp("rig"), chat_template=template) as mesh:
         yield mesh
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.browser import running_browser
 from tests.observed.support import ADMIN_KEY, MODEL_NAME, Observed, write_markup_model
 from tests.otlp import running_collector
 from tests.rig.mesh import host_gib, variables
@@ -37,3 +38,9 @@ def observed(shared_server):
     for path in ("abort", "resume", "cache/clear"):
         shared_server.do(path)
     return shared_server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with running_browser() as browser:
+        yield browser
