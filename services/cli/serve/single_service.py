@@ -13,6 +13,7 @@ from sluice.services.cli.serve.listeners import open_listeners
 from sluice.shared.bus.connection import REDIS_DOWN, connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
+from sluice.shared.telemetry.roster import on_roster
 
 
 def run_gateway(
@@ -72,9 +73,12 @@ def run_stage(settings: Settings, error_fd: int | None, name: str | None) -> Non
 def _service(name: str, settings: Settings, error_fd: int | None) -> Iterator[None]:
     configure_logging(name, settings.log_format)
     try:
-        connect(settings.redis_url).close()  # fail before the slow imports and the weights
+        client = connect(settings.redis_url)  # fail before the slow imports and the weights
+        service = "cache-transfer" if name == "transfer" else name
+        listed = on_roster(client, service, None if name == "gateway" else settings.replica_id)
         try:
-            yield
+            with listed if error_fd is None else contextlib.nullcontext():  # else it is supervised
+                yield
         except REDIS_DOWN as error:
             raise SluiceError(f"The {name} lost its connection to Redis: {error}") from error
     except SluiceError as error:
