@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.card.llama_reference import LlamaReference
+from sluice.services.worker.models.llama_reference import LlamaReference
 from tests.rig.client import Client
 from tests.server import serving
 from tests.support import DATA, SMOLLM2
