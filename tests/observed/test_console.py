@@ -119,7 +119,7 @@ def test_a_phone_shows_all_of_it_without_scrolling_sideways(browser, observed):
         expect(say(page, "Hello").locator("footer")).to_contain_text("6 tokens")
         expect(page.locator("#usage")).to_contain_text("admin-key")
         screenshot(page, "phone")
-        page.get_by_role("button", name="x" * 200).tap()
+        page.get_by_role("button", name="x" * 60).tap()
         expect(page.locator("#timeline")).to_contain_text("computing the prompt")
         screenshot(page, "phone-timeline")
         assert page.evaluate(TOO_WIDE) == []

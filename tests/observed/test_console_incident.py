@@ -38,7 +38,7 @@ def test_why_a_request_was_slow_what_died_and_what_each_key_used(browser, markup
         for _ in range(3):
             alice.generate(P, 5)
         admin.do("pause")
-        held = bob.start(P[:50], 7, request_id="held")
+        held = bob.start(P[-50:], 7, request_id="held")
         time.sleep(4)
         admin.do("resume")
         held.result()
@@ -70,7 +70,7 @@ def test_why_a_request_was_slow_what_died_and_what_each_key_used(browser, markup
         assert killed - 1 <= when <= noticed + 5
         expect(page.locator("#events")).to_contain_text("restart1")
 
-        for key, used in (("alice", ["3", "600", "384", "15"]), ("bob", ["1", "50", "48", "7"])):
+        for key, used in (("alice", ["3", "600", "384", "15"]), ("bob", ["1", "50", "0", "7"])):
             cells = page.locator("#usage tr", has_text=key).locator("td")
             expect(cells).to_have_text([re.compile(r"\d{4}-"), key, *used])
         page.get_by_label("Duration").select_option("Any duration")

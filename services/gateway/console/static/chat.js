@@ -8,6 +8,7 @@ import { DOING, openRequest } from "./timeline.js";
 
 const STORED = "sluice-chat";
 const SILENCE_MS = 500; // after which a reply says what it waits for
+const CUT = "It was cut off: the page was reloaded, or the connection was lost.";
 const ENDINGS = { length: "It ended at its length limit.", abort: "An admin aborted it." };
 const WAITS = { paused: DOING.paused, asleep: DOING.asleep, no_replica: DOING.no_replica };
 
@@ -104,7 +105,7 @@ function setRunning(now) {
 async function ask(question) {
   const messages = [...turns.flatMap(messagesOf), { role: "user", content: question }];
   const id = `console-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(16)}`;
-  const turn = { id, question, reasoning: "", text: "", heard: 0, problem: "The page was reloaded." };
+  const turn = { id, question, reasoning: "", text: "", heard: 0, problem: CUT };
   const view = addTurn(turn);
   view.footer.textContent = "Sent.";
   show("unsent", "");
@@ -113,7 +114,7 @@ async function ask(question) {
   try {
     await stream(turn, view, messages, running.controller.signal);
   } catch (error) {
-    turn.problem = error.name === "AbortError" ? "Stopped." : error.message;
+    turn.problem = { AbortError: "Stopped.", TypeError: CUT }[error.name] ?? error.message;
   }
   setRunning(null);
   if (turns.includes(turn)) endTurn(turn, view);

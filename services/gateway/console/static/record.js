@@ -24,8 +24,8 @@ class Table {
   }
 
   // New rows would take the focus, or the row, from under someone who is going through them.
-  refresh() {
-    return byId(this.name).matches(":focus-within") ? null : this.load(this.limit);
+  get held() {
+    return byId(this.name).matches(":focus-within") || byId("request").open;
   }
 
   async load(limit) {
@@ -38,7 +38,7 @@ class Table {
       if (!error.status && this.shown === JSON.stringify(this.filters)) return; // keep what is known
       whenEmpty = whyUnknown(error);
     }
-    if (turn !== this.asked) return;
+    if (turn !== this.asked || this.held) return;
     this.shown = found.length ? JSON.stringify(this.filters) : null;
     fillTable(this.name, found.slice(0, limit).map(this.row), whenEmpty);
     this.more.hidden = found.length <= limit;
@@ -81,4 +81,4 @@ const tables = [
   new UsageTable("usage", usageRow, "No usage."),
 ];
 
-export const showRecord = () => Promise.all(tables.map((table) => table.refresh()));
+export const showRecord = () => Promise.all(tables.map((table) => table.held || table.load(table.limit)));
