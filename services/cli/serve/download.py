@@ -36,6 +36,10 @@ def _check(folder: Path, settings: Settings) -> None:
     check_overrides(folder, overrides)
     config = read_model_config(folder, overrides)
     config.context_length(settings.max_model_len)
+    if config.latent and settings.kv_cache_dtype != "auto":
+        raise SluiceError(
+            f"The latent cache of {config.model_type} has no FP8 form. Leave out --kv-cache-dtype."
+        )
     if settings.tensor_parallel_size > 1:
         _check_ranks(config, read_quantization(folder, overrides), settings.tensor_parallel_size)
 

@@ -18,6 +18,7 @@ from tests.services.cli.support import (
     start_error,
 )
 from tests.support import wait_for
+from tests.tiny_models import SPARSE
 
 COMMIT = "c0" * 20
 QWEN3_235B_FP8 = {
@@ -80,6 +81,7 @@ def hub(tiny_model, tmp_path):
     index = json.dumps({"weight_map": {"ernie.norm.weight": "part.safetensors"}}).encode()
     hub.repos |= {
         "a/qwen-fp8": model(**QWEN3_235B_FP8),
+        "a/latent": model(**SPARSE["deepseek_v3"]),
         "a/nvfp4": model() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
         "baidu/ERNIE-4.5-21B-A3B-Base-Paddle": model(model_type="ernie4_5_moe"),
         "a/tuned-ernie": {
@@ -109,6 +111,7 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched
     ("arguments", "message"),
     [
         ("a/qwen-fp8 -tp 8", "each rank 192, and FP8 scales by block need multiples of 128. Use 4"),
+        ("a/latent --kv-cache-dtype fp8", "has no FP8 form. Leave out --kv-cache-dtype."),
         ("a/nvfp4", "quantised weights other than FP8"),
         ("baidu/ERNIE-4.5-21B-A3B-Base-Paddle", "variant, baidu/ERNIE-4.5-21B-A3B-Base-PT."),
         ("a/tuned-ernie", "serve the -PT variant."),
