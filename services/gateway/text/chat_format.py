@@ -11,7 +11,11 @@ import msgspec
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.openai_bodies import Conversation
 from sluice.services.gateway.text.chat_messages import Message, content_of, plain_messages
-from sluice.services.gateway.text.chat_template import ChatTemplate, find_template_source
+from sluice.services.gateway.text.chat_template import (
+    ChatTemplate,
+    find_template_source,
+    is_the_templates_fault,
+)
 from sluice.services.gateway.text.control_tokens import (
     AliasedText,
     Escaper,
@@ -22,7 +26,6 @@ from sluice.services.gateway.text.parsers.chat import Thinking
 from sluice.services.gateway.text.parsers.detect import choose_reasoning_format, choose_tool_format
 from sluice.services.gateway.text.parsers.formats import (
     CHANNELS,
-    DSML,
     HARMONY,
     HERMES,
     THINK,
@@ -30,8 +33,13 @@ from sluice.services.gateway.text.parsers.formats import (
     ReasoningFormat,
     ToolFormat,
 )
-from sluice.services.gateway.text.template_needs import TemplateNeeds, rendered_call
+from sluice.services.gateway.text.template_needs import (
+    FUNCTION_DEFAULTS,
+    TemplateNeeds,
+    rendered_call,
+)
 from sluice.services.gateway.text.tokenizer import Tokenizer
+from sluice.shared.model.folder import read_json
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -48,7 +56,7 @@ class ChatFormat:
     """The model's chat templates, with the reasoning and tool-call formats that they imply."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, settings: Settings) -> None:
-        source = find_template_source(folder, settings.chat_template) or _own_template(tokenizer)
+        source = find_template_source(folder, settings.chat_template) or _own_template(folder)
         tool_source = find_template_source(folder, settings.chat_template, "tool_use") or source
         templates = {
             text: ChatTemplate(text, tokenizer.special_tokens)
@@ -151,9 +159,9 @@ class ChatFormat:
         return {token for token in self._tokenizer.aliases.of if token in text}
 
 
-def _own_template(tokenizer: Tokenizer) -> str:
+def _own_template(folder: Path) -> str:
     """Our template for a model that is published without one, or else ""."""
-    if DSML not in tokenizer.aliases.of:
+    if read_json(folder / "config.json", optional=True).get("model_type") != "deepseek_v32":
         return ""
     log.info("The model has no chat template, so Sluice's own for DeepSeek V3.2 is used.")
     return DEEPSEEK_V32_TEMPLATE.read_text(encoding="utf-8")
@@ -174,7 +182,14 @@ def _render(
     template: ChatTemplate, body: Conversation, messages: list[Message], variables: dict[str, Any]
 ) -> str:
     continued = body.continue_final_message
-    text = template.render(messages, variables, continued=continued)
+    try:
+        text = template.render(messages, variables, continued=continued)
+    except ApiError as refusal:
+        has_tools = body.tools and "tools" not in body.chat_template_kwargs
+        if not (has_tools and is_the_templates_fault(refusal)):
+            raise
+        variables = variables | {"tools": list(map(_with_schema_as_text, variables["tools"]))}
+        text = template.render(messages, variables, continued=continued)
     if not body.callable_functions:
         return text
     try:
@@ -183,9 +198,17 @@ def _render(
         return text
     if bare != text:
         return text
-    if not body.forces_a_call:
+    if not body.forces_a_call or "tools" in body.chat_template_kwargs:
         raise _ignored("tools")
     return template.render(_listing(variables["tools"], messages), variables, continued=continued)
+
+
+def _with_schema_as_text(tool: dict[str, Any]) -> dict[str, Any]:
+    """Move a tool's schema into its description, for a template that fails on the schema."""
+    function = tool["function"]
+    schema = json.dumps(function.get("parameters", {}), ensure_ascii=False)
+    description = f"{function.get('description', '')}\nParameters: {schema}".lstrip()
+    return tool | {"function": function | FUNCTION_DEFAULTS | {"description": description}}
 
 
 def _listing(tools: list[dict[str, Any]], messages: list[Message]) -> list[Message]:

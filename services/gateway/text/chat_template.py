@@ -66,7 +66,7 @@ class ChatTemplate:
         try:
             return self._whole_prompt(messages, variables, continued)
         except ApiError as refusal:
-            if isinstance(refusal.__cause__, OverBudgetError | None):
+            if not is_the_templates_fault(refusal):
                 raise
             for misplaced in _often_refused(messages):
                 with contextlib.suppress(ApiError):
@@ -167,6 +167,11 @@ class ChatTemplate:
             raise ApiError(
                 f"The chat template refused these messages: {error}", "messages"
             ) from error
+
+
+def is_the_templates_fault(refusal: ApiError) -> bool:
+    """Whether the template itself failed, so that another form of the same chat may pass."""
+    return not isinstance(refusal.__cause__, OverBudgetError | None)
 
 
 def _often_refused(messages: list[Message]) -> list[set[int]]:

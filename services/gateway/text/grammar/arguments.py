@@ -15,7 +15,7 @@ from sluice.services.gateway.text.grammar.bare_strings import (
 from sluice.services.gateway.text.grammar.json_schema import closed_schema
 from sluice.services.gateway.text.grammar.lark import ONE_LINE, Lark, one_of, regex
 from sluice.services.gateway.text.grammar.schema_keywords import Schema
-from sluice.services.gateway.text.grammar.schema_shapes import SchemaShapes
+from sluice.services.gateway.text.grammar.schema_shapes import COUNTS, SchemaShapes
 from sluice.services.gateway.text.parsers.formats import (
     LiteralArguments,
     TaggedArguments,
@@ -71,6 +71,8 @@ class ObjectWriter:
     ) -> list[tuple[str, Any, str]]:
         """List an object's keys, as terminals, each with its schema and how often it may stand."""
         lark, required = self._lark, shape.get("required", [])
+        for keyword in shape.keys() & COUNTS:
+            self._shapes.cannot_enforce(keyword)
         others = shape.get("additionalProperties", True)
         properties = dict.fromkeys(required, others) | shape.get("properties", {})
         names = list(dict.fromkeys([*shape.get("properties", {}), *required]))

@@ -1,6 +1,7 @@
 """Builds one llguidance grammar from a request's structured outputs, tools and reasoning."""
 
 import json
+import re
 from typing import Any
 
 import llguidance
@@ -29,6 +30,7 @@ from sluice.services.gateway.text.parsers.formats import (
 )
 from sluice.shared.grammar.matcher import GrammarError, compile_grammar
 
+JSON_PIECE = re.compile(r'"[^"]*"|[:,] |.')
 NINE_CHARACTERS = "/[A-Za-z0-9]{9}/"
 # Whatever a malformed schema can raise on its way into a grammar.
 SCHEMA_ERRORS = (GrammarError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -115,8 +117,9 @@ class GrammarWriter:
         if calls.parallel and form.between is not None:
             more = f"({lark.marked(form.between + ('' if form.listed else form.start))} {call})*"
         more += " " + lark.marked("]" if form.listed else form.closing)
-        if form.optional_end:
-            more += f" ({lark.marked(form.optional_end)})?"
+        # A model that ends its last call with a newline must not be held to make another.
+        if ending := form.optional_end or "\n" * (form.between == "\n" and not form.closing):
+            more += f" ({lark.marked(ending)})?"
         listing = "/ ?\\[/" if form.listed else ""
         optional = f"({lark.marked(form.optional_start)})?" if form.optional_start else ""
         first = form.opening + form.start
@@ -159,7 +162,7 @@ class GrammarWriter:
         text = lark.free_text(["<|channel|>", "<|start|>", CHANNELS.end])
         preamble = lark.marked("<|channel|>commentary<|message|>")
         preamble += f" {lark.through(text, CHANNELS.end)} {lark.marked(NEXT_MESSAGE)}"
-        final = f"{self._final_header()} {text}"
+        final = f"{self._final_header()} {text} ({lark.marked('<|return|>')})?"
         return [f"({preamble})? ({call} | {final})"]
 
     def _final_header(self) -> str:
@@ -169,19 +172,26 @@ class GrammarWriter:
     def _call(self, form: ToolFormat, arguments: dict[str, str]) -> str:
         """A rule for one call to any function, from after its start marker."""
         lark = self._lark
-        after_name, after_arguments = "", ""
+        functions = [f"{self._header(form, name)} {rule}" for name, rule in arguments.items()]
+        tail = lark.marked(form.after_arguments + form.end)
+        if form.id_marker and form.name_is_in_json:
+            tail = f'({lark.text(form.id_marker)} "\\"" {NINE_CHARACTERS} "\\"")? {tail}'
+        return lark.rule(f"{one_of(functions)} {tail}")
+
+    def _header(self, form: ToolFormat, name: str) -> str:
+        """What stands between a call's start marker and its arguments."""
+        lark = self._lark
+        if form.name_is_in_json and not form.start:
+            # In JSON's own pieces, or the lexer could not turn to an answer that begins alike.
+            pieces = JSON_PIECE.findall(form.before_name + name + form.before_arguments)
+            return " ".join(map(lark.text, pieces))
+        call_id = ""
         if form.ids == "numbered":
-            after_name = "/:[0-9]{1,6}/"
-        elif form.id_marker and form.name_is_in_json:
-            after_arguments = f'({lark.text(form.id_marker)} "\\"" {NINE_CHARACTERS} "\\"")?'
-        elif form.id_marker:
-            after_name = f"({lark.marked(form.id_marker)} {NINE_CHARACTERS})?"
-        header = f"{after_name} {lark.marked(form.before_arguments)}"
-        functions = [
-            f"{lark.text(form.name_prefix + n)} {header} {a}" for n, a in arguments.items()
-        ]
-        tail = f"{after_arguments} {lark.marked(form.after_arguments + form.end)}"
-        return lark.rule(f"{lark.marked(form.before_name)} {one_of(functions)} {tail}")
+            call_id = "/:[0-9]{1,6}/"
+        elif form.id_marker and not form.name_is_in_json:
+            call_id = f"({lark.marked(form.id_marker)} {NINE_CHARACTERS})?"
+        before, after = lark.marked(form.before_name), lark.marked(form.before_arguments)
+        return f"{before} {lark.text(form.name_prefix + name)} {call_id} {after}"
 
     def _arguments_by_name(self, calls: ToolCallConstraint) -> dict[str, str]:
         not_strict = set(calls.not_strict)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_GRAMMAR_BYTES
@@ -55,7 +56,24 @@ class GrammarCache:
     async def for_structure(
         self, structure: ReplyStructure, field: str, disconnected: Disconnected, tenant: str
     ) -> str:
-        """Return the checked grammar for a reply's structure, or raise a 400."""
+        """Return the checked grammar for a reply's structure, or raise a 400.
+
+        A function that is not strict is no cause for that, even if its schema is past a limit.
+        """
+        try:
+            return await self._checked(structure, field, disconnected, tenant)
+        except ApiError as error:
+            if error.code != "invalid_grammar" or (calls := structure.calls) is None:
+                raise
+            schemas = calls.schemas | {name: {"type": "object"} for name in calls.not_strict}
+            if schemas == calls.schemas:
+                raise
+        loosened = replace(structure, calls=replace(calls, schemas=schemas))
+        return await self._checked(loosened, field, disconnected, tenant)
+
+    async def _checked(
+        self, structure: ReplyStructure, field: str, disconnected: Disconnected, tenant: str
+    ) -> str:
         line = msgspec.json.encode(structure)
         if len(line) > MAX_GRAMMAR_BYTES:
             problem = f"The grammar has {len(line)} bytes; the most is {MAX_GRAMMAR_BYTES}."

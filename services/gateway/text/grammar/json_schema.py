@@ -104,20 +104,26 @@ class SchemaCloser:
         return keyword, [self.rewrite(member, peers, tag) for member in members]
 
     def _discriminator(self, union: Schema) -> str | None:
-        """The property that tells a oneOf's branches apart: as stated, or a const in each."""
+        """The property that tells a oneOf's branches apart: as stated, or by its values."""
         stated = union.get("discriminator")
         if isinstance(stated, dict) and isinstance(stated.get("propertyName"), str):
             return str(stated["propertyName"])
-        values: dict[str, set[str]] = {}
+        values: dict[str, list[set[str]]] = {}
         for branch in union["oneOf"]:
             if isinstance(branch, dict) and "$ref" in branch:
                 branch = self._target(branch)
             if not isinstance(branch, dict) or branch.get("type", union.get("type")) != "object":
                 return None
             for name, field in _properties(branch).items():
-                if isinstance(field, dict) and isinstance(field.get("const"), str):
-                    values.setdefault(name, set()).add(field["const"])
-        return next((n for n, own in values.items() if len(own) == len(union["oneOf"]) > 1), None)
+                if isinstance(field, dict) and ("const" in field or "enum" in field):
+                    own = [field["const"]] if "const" in field else field["enum"]
+                    values.setdefault(name, []).append(set(map(repr, own)))
+        for name, sets in values.items():
+            if len(sets) == len(union["oneOf"]) > 1 and len(set().union(*sets)) == sum(
+                map(len, sets)
+            ):
+                return name
+        return None
 
     def _define(self, node: Schema, peers: list[Schema], tag: str | None) -> str:
         target, peers = self._target(node), _distinct(peers)

@@ -3,17 +3,15 @@
 import re
 from typing import Any
 
+from sluice.services.gateway.text.grammar.string_formats import FORMATS, HEX
+
 Schema = dict[str, Any]
 
-# Any other format is an annotation, as JSON Schema has it.
-ENFORCED_FORMATS = (
-    "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
-)  # fmt: skip
-HEX = "[0-9a-fA-F]"
 FORMAT_PATTERNS = {
     f"uuid{n}": f"^{HEX}{{8}}-{HEX}{{4}}-{n}{HEX}{{3}}-[89abAB]{HEX}{{3}}-{HEX}{{12}}$"
     for n in range(1, 9)
 }
+WIDEST_BOUND = 10**18  # llguidance takes no bound far past this, such as a float32's
 ANNOTATIONS = ("deprecated", "contentSchema", "discriminator")
 NAME_KEYWORDS = {"type", "title", "description", "format", "pattern", "enum", "const"}
 NAME_KEYWORDS |= {"minLength", "maxLength"}
@@ -32,6 +30,9 @@ def with_supported_keywords(schema: Schema) -> Schema | bool:
         schema.pop(keyword, None)
     if schema.get("uniqueItems") is False or schema.get("maxItems") in (0, 1):
         schema.pop("uniqueItems", None)
+    for keyword, sign in (("minimum", -1), ("maximum", 1)):
+        if isinstance(bound := schema.get(keyword), int | float) and bound * sign > WIDEST_BOUND:
+            schema[keyword] = sign * WIDEST_BOUND
     _restate_string(schema)
     _restate_other_keys(schema)
     _restate_property_names(schema)
@@ -43,7 +44,7 @@ def with_supported_keywords(schema: Schema) -> Schema | bool:
 
 def _restate_string(schema: Schema) -> None:
     name, pattern = str(schema.get("format")), str(schema.get("pattern"))
-    if "format" in schema and name not in ENFORCED_FORMATS:
+    if "format" in schema and name not in FORMATS:  # an annotation, as JSON Schema has it
         del schema["format"]
         if name in FORMAT_PATTERNS:
             schema.setdefault("pattern", FORMAT_PATTERNS[name])
@@ -92,8 +93,8 @@ def _restate_property_names(schema: Schema) -> None:
 def _pattern_of(rule: Schema) -> str | None:
     if rule.keys() - {"format"} == {"pattern"}:  # zod spells a format out in a pattern
         return str(rule["pattern"])
-    if rule == {"format": "uuid"}:
-        return f"^{HEX}{{8}}(-{HEX}{{4}}){{3}}-{HEX}{{12}}$"
+    if rule.keys() == {"format"}:
+        return f"^({FORMATS[rule['format']]})$"
     if rule and rule.keys() <= {"minLength", "maxLength"}:
         return f"^.{{{rule.get('minLength', 0)},{rule.get('maxLength', '')}}}$"
     return None

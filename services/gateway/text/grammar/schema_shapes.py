@@ -4,11 +4,11 @@ import itertools
 from typing import Any
 
 from sluice.services.gateway.text.grammar.schema_keywords import Schema
+from sluice.services.gateway.text.parsers.values import JSON_TYPES
 
-TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-TYPES |= {int: "integer", float: "number"}
+COUNTS = ("minProperties", "maxProperties")
 KEYWORDS = {
-    "object": ("properties", "required", "additionalProperties", "patternProperties"),
+    "object": ("properties", "required", "additionalProperties", "patternProperties", *COUNTS),
     "array": ("items", "prefixItems", "minItems", "maxItems"),
     "string": ("minLength", "maxLength", "pattern", "format"),
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -17,7 +17,7 @@ KEYWORDS = {
 }
 KEYWORDS["integer"] = KEYWORDS["number"]
 UNENFORCED = (
-    "not", "if", "uniqueItems", "contains", "propertyNames", "minProperties", "maxProperties",
+    "not", "if", "uniqueItems", "contains", "propertyNames",
     "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems",
     "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 )  # fmt: skip
@@ -37,7 +37,7 @@ class SchemaShapes:
             return self.of({}) if schema else []
         for keyword in UNENFORCED:
             if keyword in schema:
-                self._cannot_enforce(keyword)
+                self.cannot_enforce(keyword)
         factors = [self.of(member) for member in schema.get("allOf", [])]
         if "$ref" in schema:
             factors.append(self.of(self._definitions[schema["$ref"].rpartition("/")[2]]))
@@ -45,7 +45,7 @@ class SchemaShapes:
             if union in schema:
                 branches = [self.of(member) for member in schema[union]]
                 if union == "oneOf" and _may_overlap(branches):
-                    self._cannot_enforce("a oneOf whose branches may overlap")
+                    self.cannot_enforce("a oneOf whose branches may overlap")
                 factors.append([shape for branch in branches for shape in branch])
         if "const" in schema or "enum" in schema:
             factors.append(_listed([schema["const"]] if "const" in schema else schema["enum"]))
@@ -74,13 +74,17 @@ class SchemaShapes:
                 both[key] = a and b and {"allOf": [a, b]}
             elif key.startswith(("min", "exclusiveMin", "max", "exclusiveMax")):
                 both[key] = max(a, b) if "min" in key.lower() else min(a, b)
+            elif key == "pattern":
+                both["allOf"] = [*first.get("allOf", []), {key: a}, *second.get("allOf", [])]
+            elif key == "allOf":  # which in a shape holds only a string's further patterns
+                both[key] = [*a, *b, *both[key]]
             elif key != "properties":
-                self._cannot_enforce(f"two values of {key} at once")
+                self.cannot_enforce(f"two values of {key} at once")
         if names := [*first.get("properties", {}), *second.get("properties", {})]:
             both["properties"] = {name: _property(name, first, second) for name in names}
         return None if both.get("enum") == [] else both
 
-    def _cannot_enforce(self, what: str) -> None:
+    def cannot_enforce(self, what: str) -> None:
         if not self._lenient:
             raise ValueError(f"{what} cannot be enforced in this model's format of tool calls")
 
@@ -109,7 +113,7 @@ def _listed(values: list[Any]) -> list[Schema]:
             items = {"prefixItems": [{"const": item} for item in value], "items": False}
             shapes.append({"type": "array", "minItems": len(value)} | items)
         else:
-            scalars.setdefault(TYPES[type(value)], []).append(value)
+            scalars.setdefault(JSON_TYPES[type(value)], []).append(value)
     return shapes + [{"type": kind, "enum": each} for kind, each in scalars.items()]
 
 

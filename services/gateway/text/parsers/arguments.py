@@ -1,7 +1,5 @@
 """Reads a call's arguments in a format's own syntax, and passes them on as a JSON object."""
 
-import itertools
-
 from sluice.services.gateway.text.parsers.formats import (
     LiteralArguments,
     TaggedArguments,
@@ -12,11 +10,10 @@ from sluice.services.gateway.text.parsers.message import SPACE
 from sluice.services.gateway.text.parsers.scanner import ParserSteps, Scanner, Sink
 from sluice.services.gateway.text.parsers.values import (
     ANY_TYPE,
-    MAX_SCHEMAS,
     STRING,
     Schema,
     TypedValue,
-    declared,
+    first_keys,
     types_of_argument,
 )
 
@@ -63,7 +60,7 @@ class TagReader:
         # A model may leave out a value's end tag. The next key or the call's end then shows it.
         self._unwritten = {
             key: tags.key_start.removeprefix(self._key_start) + key + tags.key_end.rstrip()
-            for key in itertools.islice(declared(parameters), MAX_SCHEMAS)
+            for key in first_keys(parameters)
         }
         self._followers = {tags.value_end: (self._key_start, *self._ends), self._tail: after_call}
 
@@ -74,13 +71,15 @@ class TagReader:
             yield from scanner.skip(SPACE)
             marker = yield from scanner.until([self._key_start, *self._ends], other)
             if marker != self._key_start:
-                return out("}" if marker or not scanner.is_cut else "")
+                out("}" if marker or not scanner.is_cut else "")
+                return
             parts: list[str] = []
             yield from scanner.take(marker)
             marker = yield from scanner.until([self._key_end, "\n", *self._ends], parts.append)
             key = "".join(parts)
             if marker is None:
-                return out(separator + quoted(key.lstrip('"'))[:-1])
+                out(separator + quoted(key.lstrip('"'))[:-1])
+                return
             if marker != self._key_end:
                 other(self._key_start + key)
                 continue

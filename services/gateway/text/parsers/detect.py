@@ -37,7 +37,9 @@ def choose_tool_format(name: str, source: str, rendered: str) -> ToolFormat | No
         if NAME in rendered:
             forms = [form for form in forms if _reads(form, rendered)]
         else:  # it shows no earlier call, but may tell the model how to write one
-            forms = [form for form in forms if _is_described(form, source)]
+            forms = [
+                form for form in forms if form.start and all(s in source for s in _signs(form))
+            ]
     exact = (form for form in forms if _beginning(form) in rendered)
     return next(exact, forms[0] if forms else None)
 
@@ -62,7 +64,7 @@ def _reads(form: ToolFormat, rendered: str) -> bool:
     """Whether the parser finds the sample call. With no marker, the call must open the turn."""
     if form == formats.HARMONY:  # whose header for a call begins before the turn's opening ends
         rendered = rendered.rpartition(formats.NEXT_MESSAGE)[2]
-    elif form.opening.strip() not in rendered or form.start not in rendered:
+    elif not all(sign in rendered for sign in [form.opening.strip(), *_signs(form)]):
         return False
     if not form.start:
         first = "[" if form.listed else "{"
@@ -76,11 +78,12 @@ def _reads(form: ToolFormat, rendered: str) -> bool:
     return found == [(NAME, ARGUMENTS)]
 
 
-def _is_described(form: ToolFormat, source: str) -> bool:
+def _signs(form: ToolFormat) -> list[str]:
+    """The markers that tell a format from others, though its parser can do without some."""
     signs = [form.start, form.inner_start, "```json" * ("```" in form.before_arguments)]
-    if isinstance(form.arguments, TaggedArguments):
-        signs.append(form.arguments.key_start)
-    return bool(form.start) and all(sign in source for sign in signs)
+    return signs + (
+        [form.arguments.key_start] if isinstance(form.arguments, TaggedArguments) else []
+    )
 
 
 def _beginning(form: ToolFormat) -> str:

@@ -5,7 +5,6 @@ From then on the arguments are passed on as the model writes them.
 """
 
 import contextlib
-import itertools
 import re
 import string
 
@@ -15,7 +14,7 @@ from sluice.services.gateway.text.parsers.arguments import read_arguments
 from sluice.services.gateway.text.parsers.formats import LiteralArguments, ToolFormat
 from sluice.services.gateway.text.parsers.message import SPACE, Text, ToolCalls
 from sluice.services.gateway.text.parsers.scanner import ParserSteps, Scanner, Sink
-from sluice.services.gateway.text.parsers.values import MAX_SCHEMAS, declared
+from sluice.services.gateway.text.parsers.values import first_keys
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 ARGUMENT_ALIASES = ("args", "params", "input")  # which count only if they hold an object
@@ -121,7 +120,7 @@ class CallReader:
             return False
         parameters = calls.offered.get(name, {})
         if not form.start and self._text.has_text:  # in prose, [f(x) for x in xs] is no call
-            keys = (f"{key}=" for key in itertools.islice(declared(parameters), MAX_SCHEMAS))
+            keys = (f"{key}=" for key in first_keys(parameters))
             if not (yield from scanner.sees((")", *keys), past="(")):
                 return False
         calls.begin(name)

@@ -1,6 +1,7 @@
 """Gives an argument that was written as bare text the JSON type that its schema asks for."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import msgspec
@@ -18,35 +19,43 @@ Types = frozenset[str]
 
 ANY_TYPE = frozenset(["string", "number", "boolean", "null", "object", "array"])
 STRING = frozenset(["string"])
+JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
+JSON_TYPES |= {int: "integer", float: "number"}
 # A JSON value's first character tells its type.
 TYPE_OF = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 LONGEST_SCALAR = 32  # characters. A longer text that may be a string is one
-MAX_SCHEMAS = 64  # that are looked at for one value, as this runs in the event loop
+# This runs in the event loop, so only so much of a schema is looked at for one value.
+MAX_SCHEMAS, MAX_NAME_LENGTH = 64, 256
 
 
-def declared(parameters: Schema) -> Schema:
+def _declared(parameters: Schema) -> Schema:
     """The schema of each of a function's parameters."""
     properties = _followed(parameters, parameters).get("properties")
     return properties if isinstance(properties, dict) else {}
+
+
+def first_keys(parameters: Schema) -> list[str]:
+    """The names of a function's parameters, or of the first ones if it has very many."""
+    return [key[:MAX_NAME_LENGTH] for key in itertools.islice(_declared(parameters), MAX_SCHEMAS)]
 
 
 def types_of_argument(parameters: Schema, key: str) -> Types:
     """The JSON types that a function's schema allows for an argument. All, if it does not say."""
     found: set[str] = set()
     owners = _alternatives(parameters, parameters)
-    schemas = [declared(owner)[key] for owner in owners if key in declared(owner)]
+    schemas = [each[key] for each in map(_declared, owners) if key in each]
     schemas = schemas or [owner.get("additionalProperties") for owner in owners]
     for schema in _alternatives({"anyOf": schemas}, parameters):
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if stated := schema.get("type"):
             names = stated[: len(ANY_TYPE) + 1] if isinstance(stated, list) else [stated]
-            found.update("number" if name == "integer" else str(name) for name in names)
+            found.update(name for name in names if isinstance(name, str))
         elif isinstance(values, list):
-            found.update(type_of(msgspec.json.encode(v).decode()) for v in values[:MAX_SCHEMAS])
+            found.update(JSON_TYPES[type(value)] for value in values[:MAX_SCHEMAS])
         if found and schema.get("nullable") is True:  # OpenAPI's way
             found.add("null")
-    return ANY_TYPE & found or ANY_TYPE
+    return ANY_TYPE & (found | {"number"} if "integer" in found else found) or ANY_TYPE
 
 
 def type_of(json_text: str) -> str:
@@ -124,6 +133,6 @@ def _followed(schema: Schema, root: Schema) -> Schema:
     if not isinstance(reference := schema.get("$ref"), str):
         return schema
     target: Any = root
-    for step in reference.split("/", MAX_SCHEMAS)[1:]:
+    for step in reference[:MAX_NAME_LENGTH].split("/")[1:]:
         target = target.get(step) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else {}

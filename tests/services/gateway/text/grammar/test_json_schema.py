@@ -125,6 +125,12 @@ CASES = {
     "keys of an enum": (field_of(dict[Side, int]), [{"v": {"left": 1}}], [{"v": A}]),
     "keys of a pattern": ({"type": "object", "propertyNames": {"pattern": "^[ab]$"}}, [AB], [AZ]),
     "short keys": ({"type": "object", "propertyNames": {"maxLength": 1}}, [AB], [{"ab": 1}]),
+    "keys of a format": (
+        {"type": "object", "propertyNames": {"format": "date"}},
+        [{"2024-02-29": 1}],
+        [{"2023-02-29": 1}, A],
+    ),
+    "a float32": ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, [-1.5], [4e38]),
     "a path": (field_of(pathlib.Path), [{"v": "/a b"}], [{"v": 1}]),
     "a known format": ({"type": "string", "format": "date"}, ["2020-01-02"], ["soon"]),
     "a UUID4": (
@@ -251,6 +257,9 @@ def test_only_a_strict_tool_is_refused_for_its_schema_and_by_name(tool_mesh, sma
     matcher = compile_grammar(small, scheduler.submits[0].params.grammar)
     calls = [(A, "f"), ({"v": [1]}, "g"), (AZ, "h"), (AZ, "f"), ({"v": [""]}, "g")]
     assert [call for call in calls if accepts(matcher, small, called(*call))] == calls[:3]
+    huge = obj("a", description="a lengthy description " * 2**16)
+    huge_tools = {"tools": [tool("g", huge, False)], "truncate_prompt_tokens": 9}
+    gateway.chat(**huge_tools, tool_choice="required").raise_for_status()
     refused = gateway.chat(tools=[*tools, tool("tags", unique, True)], tool_choice="required")
     message = error_of(refused, 400)["message"]
     assert "tags" in message and "uniqueItems" in message
