@@ -11,6 +11,7 @@ from sluice.shared.bus.connection import check_writable, pool_options
 class BrokerChannel(kombu_redis.Channel):
     """A kombu channel to the Redis that the transport option `redis_url` names."""
 
+    do_restore = False  # tickets make up for a lost task, which kombu might dump to a file
     keyprefix_queue = redis_keys.CELERY + "binding:%s"
     keyprefix_binding_permanent = redis_keys.CELERY + "permanent:%s"
     keyprefix_binding_deadlines = redis_keys.CELERY + "deadlines"
