@@ -18,6 +18,7 @@ from sluice.kernels.runtime.select import select_runtime
 from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.protocol import Worker, WorkerReply
 from sluice.services.worker.rank_roles import Follower, Leader
+from sluice.services.worker.self_check import prove_runtime
 from sluice.services.worker.startup import start
 from sluice.services.worker.step.runner import LaunchedStep
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
@@ -219,6 +220,7 @@ def _start(
     settings: Settings, runtime: Runtime, group: RankGroup, committed: Weights | None
 ) -> WorkerLifecycle:
     committed = group.gather(committed, Weights | None)[0]
-    lifecycle = start(settings, runtime, runtime.device.kind == "cuda", committed, group)
+    triton = runtime.device.kind == "cuda"
+    lifecycle = start(prove_runtime(settings, runtime, triton), runtime, triton, committed, group)
     gc.freeze()  # a full collection over the framework's objects would stall a step
     return lifecycle
