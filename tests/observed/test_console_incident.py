@@ -60,7 +60,8 @@ def test_why_a_request_was_slow_what_died_and_what_each_key_used(browser, markup
         expect(page.locator("#timeline")).to_contain_text("an admin has paused generation")
         screenshot(page, "timeline")
         page.get_by_role("button", name="Close").click()
-        expect(page.locator("#throughput rect title", has_text="Paused")).not_to_have_count(0)
+        expect(page.locator("#throughput rect.warn")).to_be_visible()  # from before the page opened
+        expect(page.locator("#shading")).to_contain_text("Paused, last at")
 
         death = page.locator("#events tr", has=page.get_by_role("cell", name="death", exact=True))
         expect(death).to_contain_text(re.compile(f"death1.*worker.*{worker}.*SIGKILL"))

@@ -1,8 +1,9 @@
 // The four plots. Their last hour comes from the server, or with no admin key from this tab's scrapes.
 
 import { list } from "./api.js";
-import { byId } from "./dom.js";
+import { byId, element, time } from "./dom.js";
 import { Plot } from "./plot.js";
+import { STATES } from "./state.js";
 
 const HOUR = 3600;
 const WINDOW = 5; // scrapes that a rate or a quantile spans
@@ -48,4 +49,7 @@ function draw() {
   const points = shown.filter(({ at }) => at > now - 60 * byId("span").value);
   const minutes = Math.max(2, Math.ceil((now - (points[0]?.at ?? now)) / 60));
   for (const plot of plots) plot.draw(points, now, minutes);
+  const lastSeen = new Map(points.filter(({ state }) => state !== "serving").map(({ state, at }) => [state, at]));
+  const entry = ([state, at]) => element("span", STATES[state][1], `${STATES[state][0]}, last at ${time(at)}`);
+  byId("shading").replaceChildren(...(lastSeen.size ? ["Shaded:", ...[...lastSeen].map(entry)] : []));
 }

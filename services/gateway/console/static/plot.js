@@ -54,9 +54,8 @@ export class Plot {
       shape("text", { x: LEFT - 6, y: y(level), dy: 4, "text-anchor": "end" }, number(level)),
     ]);
     const bands = outages(points).map(({ state, from, to }) => {
-      const [text, tone] = STATES[state];
       const box = { x: x(from), width: Math.max(1, x(to) - x(from)), y: TOP, height: BOTTOM - TOP };
-      return shape("rect", { class: tone, ...box }, shape("title", {}, text));
+      return shape("rect", { class: STATES[state][1], ...box });
     });
     this.svg.replaceChildren(
       ...bands,

@@ -28,7 +28,8 @@ class Table {
     return byId(this.name).matches(":focus-within") || byId("request").open;
   }
 
-  async load(limit) {
+  async load(limit, unasked = false) {
+    if (unasked && this.held) return;
     const turn = ++this.asked;
     this.limit = limit;
     let [found, whenEmpty] = [[], this.whenEmpty];
@@ -38,7 +39,7 @@ class Table {
       if (!error.status && this.shown === JSON.stringify(this.filters)) return; // keep what is known
       whenEmpty = whyUnknown(error);
     }
-    if (turn !== this.asked || this.held) return;
+    if (turn !== this.asked || (unasked && this.held)) return;
     this.shown = found.length ? JSON.stringify(this.filters) : null;
     fillTable(this.name, found.slice(0, limit).map(this.row), whenEmpty);
     this.more.hidden = found.length <= limit;
@@ -81,4 +82,4 @@ const tables = [
   new UsageTable("usage", usageRow, "No usage."),
 ];
 
-export const showRecord = () => Promise.all(tables.map((table) => table.held || table.load(table.limit)));
+export const showRecord = () => Promise.all(tables.map((table) => table.load(table.limit, true)));
