@@ -115,7 +115,7 @@ def test_the_end_of_the_prompt_says_whether_the_reply_starts_as_reasoning(answer
     closed = answer("Hm.", "length", reasoning_effort="none")["message"]
     assert closed == {"role": "assistant", "content": "Hm.", "reasoning": None}
     hidden = answer("Hm.</think>Hi", reasoning_effort="low", include_reasoning=False)["message"]
-    assert hidden == {"role": "assistant", "content": "Hi"}
+    assert hidden == {"role": "assistant", "content": "Hi", "reasoning": None}
 
 
 def test_a_forced_or_strict_function_has_a_grammar_and_a_bad_schema_is_refused(gateway, scheduler):
