@@ -6,6 +6,7 @@ before an end that it sees coming. One that goes without that has died.
 
 import contextlib
 import os
+import signal
 import socket
 import threading
 import time
@@ -55,6 +56,12 @@ def on_roster(client: redis.Redis, service: str, replica: str | None) -> Iterato
             time.sleep(BEAT_SECONDS)
             beat()
 
+    def terminate(*_: object) -> None:
+        sign_off(client)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, terminate)  # until the service sets its own, if it drains
     beat()
     threading.Thread(target=keep_beating, name="roster", daemon=True).start()
     problem = ""

@@ -27,6 +27,12 @@ class GenerationSpan:
         self._ended: list[ChoiceObserver] = []
         trace.id, trace.request_id = id, trace.request_id or id
         trace.names, trace.prompt_tokens = job.names or (), sum(map(len, job.prompts))
+        self._span = trace.span
+        if trace.span.recording:
+            self._begin_span(id)
+
+    def _begin_span(self, id: str) -> None:
+        trace, model, job = self._trace, self._model, self._job
         operation = "chat" if job.prompt_field == "messages" else "text_completion"
         prepare = trace.span.child("prepare")
         prepare.started = trace.span.started
@@ -37,7 +43,8 @@ class GenerationSpan:
 
     def observers(self, submits: list[Submit]) -> list[ChoiceObserver]:
         """Make an observer for each choice. The span ends when all of them have closed."""
-        span = self._span.set(_asked(self._job, submits[0]))
+        if (span := self._span).recording:
+            span.set(_asked(self._job, submits[0]))
         self._trace.n = self._job.options.n
         self._trace.choices = observers = [
             ChoiceObserver(

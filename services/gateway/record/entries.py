@@ -19,7 +19,7 @@ from sluice.shared.telemetry.logs import MAX_ID_LENGTH
 MAX_NAMES = 8  # of a request whose prompts each have one
 FAILED = ("error", "refused")
 REFUSALS = ("queue_full", "too_long", "asleep")  # by a replica
-ENDINGS = ("error", "", "abort", "length", "stop")  # of choices. The first there is its request's
+RANKS = {"error": 0, "": 1, "abort": 2, "stop": 4}  # a request ends as its lowest choice does
 
 
 class RequestEntry(Struct, array_like=True, gc=False):
@@ -49,10 +49,15 @@ class RequestEntry(Struct, array_like=True, gc=False):
 
 
 def entry_of(trace: RequestTrace, has_ended: bool) -> RequestEntry:
+    choices = trace.choices
+    choice = choices[0] if len(choices) == 1 else _combined(trace)
+    ending, error = choice.ending if has_ended else "", ""
+    if has_ended and (choice.failure or trace.code or trace.status != 200 or not ending):
+        ending, error = _bad_ending(trace, choice)
     names = [trace.request_id] if trace.request_id != trace.id else []
     if any(trace.names):
         names += [name[:MAX_ID_LENGTH] for name in dict.fromkeys(trace.names) if name][:MAX_NAMES]
-    entry = RequestEntry(
+    return RequestEntry(
         trace.started_at,
         trace.arrived,
         time.monotonic() - trace.arrived,
@@ -63,45 +68,45 @@ def entry_of(trace: RequestTrace, has_ended: bool) -> RequestEntry:
         names,
         trace.trace_id,
         trace.status,
+        ending,
+        error,
+        len(choices),
+        trace.prompt_tokens,
+        choice.cached,
+        choice.tokens,
+        choice.first_token,
+        choice.preemptions,
+        choice.attempts,
+        choice.failovers,
+        choice.marks,
     )
-    ending, failure = "stop", ""
-    if choices := trace.choices:
-        choice = choices[0] if len(choices) == 1 else _combined(choices, trace.n)
-        entry.choices, entry.prompt_tokens = len(choices), trace.prompt_tokens
-        entry.cached_tokens, entry.completion_tokens = choice.cached, choice.tokens
-        entry.first_token, entry.marks = choice.first_token, choice.marks
-        entry.preemptions, entry.attempts = choice.preemptions, choice.attempts
-        entry.failovers, ending, failure = choice.failovers, choice.ending, choice.failure
-    elif trace.status == 200:  # speech alone
-        entry.marks = [(trace.arrived, "reply", "")]
-    if has_ended:
-        entry.ending = _ending(trace, ending, failure)
-        entry.error = (failure or trace.code) if entry.ending in FAILED else ""
-    return entry
 
 
-def _ending(trace: RequestTrace, of_choices: str, failure: str) -> str:
-    if failure:
-        return "refused" if failure in REFUSALS else "error"
+def _bad_ending(trace: RequestTrace, choice: ChoiceTimeline) -> tuple[str, str]:
+    """The ending and the error's code of a request that did not get its whole reply."""
+    if choice.failure:
+        return "refused" if choice.failure in REFUSALS else "error", choice.failure
     if trace.status == 500 or trace.code == "internal_error":
-        return "error"
-    if trace.status == CLIENT_LEFT or not of_choices:
-        return "client_left"
-    if trace.status >= 400:
-        return "error" if trace.choices else "refused"
-    return of_choices
+        return "error", trace.code
+    if trace.status in (200, CLIENT_LEFT) or not choice.ending:
+        return "client_left", ""
+    return "error" if trace.choices else "refused", trace.code
 
 
-def _combined(choices: Sequence[ChoiceTimeline], n: int) -> ChoiceTimeline:
-    """Several choices as one, with the marks of the one that is furthest behind or ended last."""
-    whole = ChoiceTimeline()
+def _combined(trace: RequestTrace) -> ChoiceTimeline:
+    """All choices as one, with the marks of the one that is furthest behind or ended last."""
+    whole, choices = ChoiceTimeline(), trace.choices
+    if not choices:  # it was refused, or is speech alone
+        whole.marks = [(trace.arrived, "reply", "")] if trace.status == 200 else []
+        whole.ending = "stop"
+        return whole
     whole.tokens = sum(choice.tokens for choice in choices)
-    whole.cached = sum(choice.cached for choice in choices[::n])  # a prompt counts once
+    whole.cached = sum(choice.cached for choice in choices[:: trace.n])  # a prompt counts once
     whole.preemptions = sum(choice.preemptions for choice in choices)
     whole.first_token = min((c.first_token for c in choices if c.first_token), default=0.0)
     most_moved = max(choices, key=attrgetter("attempts"))
     whole.attempts, whole.failovers = most_moved.attempts, most_moved.failovers
-    worst = min(choices, key=lambda choice: ENDINGS.index(choice.ending))
+    worst = min(choices, key=lambda choice: RANKS.get(choice.ending, 3))
     whole.ending, whole.failure = worst.ending, worst.failure
     whole.marks = max((choice.marks for choice in choices if choice.marks), key=_lag, default=[])
     return whole

@@ -10,14 +10,17 @@ entries, so a flood pushes out only requests of its own kind.
 from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from functools import partial
+from itertools import takewhile
+from operator import is_not
+from typing import TypeVar
 
 import msgspec
 import sqlalchemy as sql
 
 from sluice.services.gateway.db.engine import read_transaction
 from sluice.services.gateway.db.schema import REQUEST_PAGES
-from sluice.services.gateway.record.entries import RequestEntry, RequestFilter, spellings
+from sluice.services.gateway.record.entries import FAILED, RequestEntry, RequestFilter, spellings
 
 T = TypeVar("T")
 KEPT = 10_000  # entries of each shelf, in SQL
@@ -26,22 +29,14 @@ PAGE_ENTRIES = 200
 PAGES_A_READ = 100
 BY_SECONDS = ("under 0.1 s", "under 1 s", "under 10 s", "longer")
 BORDERS = (0.1, 1, 10)
-FAILED_SHELVES = ("error", "refused", "unavailable")
+FAILED_SHELVES = (*FAILED, "unavailable")
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(RequestEntry).decode
 _decode_page = msgspec.json.Decoder(list[RequestEntry]).decode
 PAGE = REQUEST_PAGES.c
 
-
-class EncodedEntry(NamedTuple):
-    """An entry as JSON, with what its page must know of it."""
-
-    started_at: float
-    seconds: float
-    json: bytes
-
-
+EncodedEntry = tuple[float, float, bytes]  # when it started, its seconds, and its JSON
 Shelves = dict[str, list[EncodedEntry]]
 
 
@@ -52,11 +47,16 @@ class UnwrittenEntries:
         self._shelves = defaultdict[str, deque[EncodedEntry]](lambda: deque(maxlen=MAX_UNWRITTEN))
 
     def __iter__(self) -> Iterator[RequestEntry]:
-        return (_decode(packed.json) for shelf in self._shelves.values() for packed in shelf)
+        return (_decode(json) for shelf in self._shelves.values() for _, _, json in shelf)
 
     def add(self, entry: RequestEntry) -> None:
-        packed = EncodedEntry(entry.started_at, entry.seconds, _encode(entry))
-        self._shelves[_shelf_of(entry)].append(packed)
+        if entry.ending in FAILED:
+            shelf = (
+                "unavailable" if (entry.ending, entry.status) == ("refused", 503) else entry.ending
+            )
+        else:
+            shelf = "batch" if entry.is_batch else BY_SECONDS[bisect(BORDERS, entry.seconds)]
+        self._shelves[shelf].append((entry.started_at, entry.seconds, _encode(entry)))
 
     def copy(self) -> Shelves:
         return {name: list(shelf) for name, shelf in self._shelves.items() if shelf}
@@ -69,17 +69,9 @@ class UnwrittenEntries:
 
 def forget_written(unwritten: deque[T], written: list[T]) -> None:
     """Drop a queue's head, of which some may have been pushed out while it was written."""
-    gone = set(map(id, written))
-    while unwritten and id(unwritten[0]) in gone:
-        unwritten.popleft()
-
-
-def _shelf_of(entry: RequestEntry) -> str:
-    if entry.ending == "error":
-        return "error"
-    if entry.ending == "refused":
-        return "unavailable" if entry.status == 503 else "refused"
-    return "batch" if entry.is_batch else BY_SECONDS[bisect(BORDERS, entry.seconds)]
+    came_since = list(takewhile(partial(is_not, written[-1]), reversed(unwritten)))
+    unwritten.clear()
+    unwritten.extendleft(came_since)
 
 
 def write_pages(connection: sql.Connection, shelves: Shelves) -> None:

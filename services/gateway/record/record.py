@@ -167,9 +167,13 @@ class Record:
         self._tell(ServerEvent(id=id, kind=kind, service="gateway", pid=pid, message=message))
 
     async def _add_point(self) -> None:
+        # Until the next multiple, but never the same one twice for a timer that is early.
         await asyncio.sleep(POINT_SECONDS - (time.time() + 0.1) % POINT_SECONDS + 0.1)
         at = round(time.time() / POINT_SECONDS) * POINT_SECONDS
-        self._points.append(await self._point_maker.make(at, self.state))
+        point = await self._point_maker.make(at, self.state)
+        if point.output_tokens_per_second is None or self._drain.has_begun:
+            await asyncio.sleep(POINT_SECONDS / 4)  # another gateway may have a better one
+        self._points.append(point)
         self._write_wanted.set()
 
     async def _watch(self) -> None:
@@ -194,7 +198,8 @@ class Record:
                 forget_written(self._events, events)
             if points or shelves:
                 await self._write(self._store, points, shelves)
-                forget_written(self._points, points)
+                if points:
+                    forget_written(self._points, points)
                 self._entries.forget(shelves)
 
     def _store(self, points: list[Point], shelves: Shelves) -> None:

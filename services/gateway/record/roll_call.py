@@ -89,9 +89,9 @@ class RollCall:
         known.has_ended = True
         if words != b"":
             what = f"failed. {words.decode()}" if words else NO_CAUSE
-            self._tell(_event(f"end {id}", member.seen_at, "death", member, what))
+            self._tell(_event(f"death {id}", member.seen_at, "death", member, what))
         elif member.service != "gateway":
-            self._tell(_event(f"end {id}", member.seen_at, "stop", member, "stopped in order."))
+            self._tell(_event(f"stop {id}", member.seen_at, "stop", member, "stopped in order."))
 
 
 def _event(id: str, at: float, kind: str, member: Member, what: str) -> ServerEvent:

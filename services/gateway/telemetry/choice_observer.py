@@ -15,7 +15,6 @@ from sluice.services.gateway.telemetry.timeline import (
     MAX_FAILOVERS,
     MAX_MARKS,
     ChoiceTimeline,
-    seconds_by_state,
 )
 from sluice.shared.protocol.messages import Delta, RequestState
 from sluice.shared.protocol.status import ReplicaStatus
@@ -74,7 +73,7 @@ class TokenMeter:
             observer.count_tokens(choice)
         for one, values in zip(series.OF_CHOICES, zip(*self.finished, strict=True), strict=False):
             self.counters.observe_all(one, values)
-        paces = [decode / (tokens - 1) for *_, decode, tokens in self.finished if tokens > 1]
+        paces = [decode / (tokens - 1) for _, _, _, decode, tokens in self.finished if tokens > 1]
         self.counters.observe_all(series.TIME_PER_TOKEN, paces)
         self.counters.observe_all(series.LONGEST_OUTPUT, self.longest)
         self.finished, self.longest = [], []
@@ -94,7 +93,7 @@ class ChoiceObserver(ChoiceTimeline):
         timed: bool,
     ) -> None:
         """A batch's line is not `timed`: nobody waits for it, and it gives way to all who do."""
-        super().__init__()
+        self.marks = []
         self._timed = timed
         self.index = index
         self.output: Sequence[int] = []
@@ -108,6 +107,7 @@ class ChoiceObserver(ChoiceTimeline):
         # When the last token came. A change of state moves that to `_token_before`, so that `see`
         # has one test for the first token, and for the first after a wait.
         self._last_token = self._token_before = 0.0
+        self._admitted_at = 0.0  # to its first row
         self._replica = ""
         self._attempt: Span | None = None
         self._cause = ""  # of the next attempt
@@ -122,7 +122,7 @@ class ChoiceObserver(ChoiceTimeline):
         """Start an attempt, and return its traceparent."""
         self.attempts += 1
         self._replica = replica.replica
-        self._mark(time.monotonic(), "queued")
+        self.marks.append((time.monotonic(), "queued", replica.replica))
         if failover := self._cause in FAILOVERS:
             self._meter.counters.count(series.FAILOVERS, self._cause)
             fields = {"replica": replica.replica, "cause": self._cause, "after_tokens": delivered}
@@ -151,7 +151,10 @@ class ChoiceObserver(ChoiceTimeline):
         self._last_token = meter.now
 
     def enter(self, state: RequestState) -> None:
-        self.preemptions += state == "preempted"
+        if state == "prefill":
+            self._admitted_at = self._admitted_at or self._meter.now
+        elif state == "preempted":
+            self.preemptions += 1
         self._mark(self._meter.now, state)
 
     def lose(self, cause: str) -> None:
@@ -178,7 +181,7 @@ class ChoiceObserver(ChoiceTimeline):
             counters.count(series.SUCCESSES, self.finish)
             if self._timed:
                 counters.observe(series.END_TO_END, now - self._trace.arrived)
-                self._count_finished()
+                self._count_finished(now)
         if self._attempt is None:
             self._end_parking()
         self._end_attempt(self.failure)
@@ -202,14 +205,15 @@ class ChoiceObserver(ChoiceTimeline):
         if len(self.marks) > MAX_MARKS:
             self.fold()
 
-    def _count_finished(self) -> None:
-        seconds = seconds_by_state(self.marks)
-        prefill, decode = seconds["prefill"], seconds["decode"]
-        waited = max(self.marks[-1][0] - self.marks[0][0] - prefill - decode, 0)
-        self._meter.finished.append((self._prompt_length, waited, prefill, decode, self.tokens))
+    def _count_finished(self, now: float) -> None:
+        """Time the phases as vLLM does: a later wait counts towards the one that it falls in."""
+        first = self._trace.arrived + self.first_token if self.first_token else now
+        admitted = self._admitted_at or first
+        phases = admitted - self.marks[0][0], first - admitted, now - first
+        self._meter.finished.append((self._prompt_length, *phases, self.tokens))
 
     def _begin_decode(self, delta: Delta) -> None:
-        self._mark(self._meter.now, "decode")
+        self.marks.append((self._meter.now, "decode", self._replica))
         if not self._token_before:
             self._see_first(delta)
         elif self._timed:

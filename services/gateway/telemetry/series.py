@@ -38,9 +38,9 @@ END_TO_END = Series(
 )
 OF_CHOICES = (
     Series("vllm:request_prompt_tokens", "The length of a choice's prompt.", buckets=TOKENS),
-    Series("vllm:request_queue_time_seconds", "All that a choice waited.", buckets=LONG),
-    Series("vllm:request_prefill_time_seconds", "A choice's time in prefill.", buckets=LONG),
-    Series("vllm:request_decode_time_seconds", "A choice's time in decode.", buckets=LONG),
+    Series("vllm:request_queue_time_seconds", "A choice's wait for its first row.", buckets=LONG),
+    Series("vllm:request_prefill_time_seconds", "From there to its first token.", buckets=LONG),
+    Series("vllm:request_decode_time_seconds", "From there to its last token.", buckets=LONG),
     Series("vllm:request_generation_tokens", "The length of a choice's output.", buckets=TOKENS),
 )
 TIME_PER_TOKEN = Series(

@@ -1,7 +1,6 @@
 """How one choice spent its time: the states that it went through, and when it entered each."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import pairwise
 
 # When a state began, on the gateway's monotonic clock; the state; and the replica, or "".
@@ -32,27 +31,20 @@ MAX_FAILOVERS = 16
 class ChoiceTimeline:
     """What the record keeps of one choice."""
 
-    def __init__(self) -> None:
-        self.marks: list[Mark] = []  # once the choice has ended, the last is "reply"
-        self.tokens = self.cached = self.attempts = self.preemptions = 0
-        self.failovers: tuple[str, ...] = ()  # why each attempt was given up
-        self.first_token = 0.0  # seconds after the request came
-        self.ending = ""  # a finish reason, or "error". Empty too if nobody waited for its end
-        self.failure = ""  # the error's code
+    marks: list[Mark]  # once the choice has ended, the last is "reply"
+    tokens = cached = attempts = preemptions = 0
+    failovers: tuple[str, ...] = ()  # why each attempt was given up
+    first_token = 0.0  # seconds after the request came
+    ending = ""  # a finish reason, or "error". Empty too if nobody waited for its end
+    failure = ""  # the error's code
 
     def fold(self) -> None:
         """Shorten a long timeline, by adding up the time of each state in its middle."""
-        middle = self.marks[EXACT_MARKS:-EXACT_MARKS]
-        at, folded = middle[0][0], []
-        for state, seconds in seconds_by_state([*middle, self.marks[-EXACT_MARKS]]).items():
+        middle = self.marks[EXACT_MARKS : 1 - EXACT_MARKS]  # with the mark at which it ends
+        totals, at, folded = defaultdict[str, float](float), middle[0][0], []
+        for (start, state, _), (end, _, _) in pairwise(middle):
+            totals[state] += end - start
+        for state, seconds in totals.items():
             folded.append((at, state, ""))
             at += seconds
         self.marks[EXACT_MARKS:-EXACT_MARKS] = folded
-
-
-def seconds_by_state(marks: Sequence[Mark]) -> defaultdict[str, float]:
-    """The time in each state, from the first mark to the last."""
-    seconds = defaultdict[str, float](float)
-    for mark, following in pairwise(marks):
-        seconds[mark[1]] += following[0] - mark[0]
-    return seconds

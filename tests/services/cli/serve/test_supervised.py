@@ -6,7 +6,10 @@ import pytest
 
 from sluice.services.cli.serve import supervised, topology
 from sluice.services.cli.serve.children import Children
+from sluice.services.cli.serve.event_writer import EventWriter
 from sluice.services.cli.serve.supervised import SupervisedProcess, SupervisedProcesses
+from sluice.services.gateway.db.engine import open_database
+from sluice.services.gateway.record.events import read_events
 from sluice.shared.bus.connection import connect
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import Settings
@@ -88,6 +91,28 @@ def test_no_part_is_killed_for_the_silence_of_a_full_redis(children, redis_url, 
     assert part.child is first and part.silent_ticks == 0
     client.config_set("maxmemory", 0)
     tend_until(tended, lambda: not first.running, "its end")
+
+
+def test_ends_and_restarts_reach_the_database_with_no_redis_or_gateway(
+    children, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(supervised, "BACKOFF_SECONDS", (0,))
+    settings, scripts = Settings(model="unused", data_dir=tmp_path), ["kill -TERM $$", "exit 3"]
+    part = sleeper(children, "Redis server", None)
+    part.launch = lambda: children.start(part.name, ["sh", "-c", scripts.pop()], {}, str)
+    with pytest.raises(SluiceError, match="crash loop"), EventWriter(settings) as writer:
+        tended = SupervisedProcesses([part], "", 60, set(), writer.tell)
+        tended.start()
+        tend_until(tended, lambda: False, "the supervisor to give up")
+    engine = open_database(settings)
+    wait_for(lambda: len(read_events(engine, (), None, 9)) == 4, "the events")
+    assert [(e.service, e.kind, e.details) for e in read_events(engine, (), None, 9)[::-1]] == [
+        ("redis", "death", {"exit_status": 3}),
+        ("redis", "restart", {}),
+        ("redis", "death", {"signal": "SIGTERM"}),
+        ("redis", "crash_loop", {}),
+    ]
+    engine.dispose()
 
 
 class Recorder:

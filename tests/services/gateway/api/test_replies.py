@@ -199,6 +199,7 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
     status.load.running, status.load.waiting, status.stats.used_blocks = 3, 4, 256
     status.stats.preemptions, status.stats.gpu_time, status.stats.starved_time = 5, 6.5, 0.5
     status.stats.drafts_run, status.stats.drafts_kept = 8, 7
+    status.stats.steps, status.stats.step_tokens = 9, 90
 
     def samples():
         families = text_string_to_metric_families(gateway.http.get("/metrics").text)
@@ -219,6 +220,8 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
         "vllm:spec_decode_num_accepted_tokens_total": 7,
         "sluice:gpu_busy_seconds_total": 6.5,
         "sluice:gpu_starved_seconds_total": 0.5,
+        "vllm:iteration_tokens_total_count": 9,
+        "vllm:iteration_tokens_total_sum": 90,
     }
 
 

@@ -134,6 +134,8 @@ def test_each_route_and_each_ending_is_recorded_with_no_text(pair, gateway, sche
     post, ids = gateway.http.post, {"sampling_params": {}}
     for route, body in {
         "/v1/chat/completions": {"messages": messages},
+        "/v1/messages": {"messages": messages, "max_tokens": 1, "model": MODEL},
+        "/v1/responses": {"input": SECRET, "store": False},
         "/generate": {"text": SECRET, "rid": "from-the-body"},
         "/inference/v1/generate": {"token_ids": [5]} | ids,
     }.items():
@@ -168,7 +170,7 @@ def test_each_route_and_each_ending_is_recorded_with_no_text(pair, gateway, sche
     assert [request["status"] for request in failed] == [200, 400, 401, 404]
     wait_for(lambda: last["id"] in stored(pair), "the write")
     assert SECRET not in stored(pair)
-    assert len(read(request_id=last["request_id"])) == 9
+    assert len(read(request_id=last["request_id"])) == 11
 
 
 def test_the_lines_of_a_batch_are_found_by_its_id(gateway, read):

@@ -1,4 +1,4 @@
-"""The record's tables, on both databases."""
+"""The record's tables, in SQLite and in PostgreSQL behind PgBouncer."""
 
 import random
 import time
