@@ -55,14 +55,14 @@ function endTurn(turn, view) {
   if (turn.text) offerPlay(view.footer, turn.text).catch(() => {}); // no voices, so no button
 }
 
-const recordOf = async ({ id }) => (await list("requests", { request_id: id }).catch(() => []))[0];
+const recordOf = async ({ id }, running) => (await list("requests", { request_id: id, running }).catch(() => []))[0];
 
 // With no admin key there is no record to ask, and the badge has to do.
 async function explainSilence(turn, view) {
   for (await sleep(SILENCE_MS); turn === running?.turn; await sleep(SILENCE_MS)) {
     if (performance.now() - turn.heard < SILENCE_MS) continue;
     const heard = turn.heard;
-    const doing = DOING[(await recordOf(turn))?.state] ?? WAITS[state];
+    const doing = DOING[(await recordOf(turn, true))?.state] ?? WAITS[state];
     if (turn !== running?.turn || heard !== turn.heard) continue;
     view.footer.textContent = `It is ${doing ?? "waiting in the queue, or being computed"}.`;
   }
