@@ -26,6 +26,7 @@ from sluice.shared.protocol.control import decode_control
 from sluice.shared.protocol.stages import StageStatus, ToStage
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.logs import about
+from sluice.shared.telemetry.roster import sign_off
 from sluice.shared.telemetry.setup import start_tracing
 from sluice.shared.telemetry.spans import Tracer
 
@@ -72,6 +73,7 @@ class StageService:
         """End on SIGTERM, once the gateways know that this is no death."""
         self._status.leaving = True
         time.sleep(NOTICE_SECONDS)
+        sign_off(self._beat_client)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 
