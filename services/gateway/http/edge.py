@@ -20,7 +20,6 @@ def add_edge(app: ASGIApp, settings: Settings) -> ASGIApp:
             allow_methods=[method.upper() for method in settings.allowed_methods],
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            allow_private_network=True,
             expose_headers=EXPOSED_HEADERS,
         )
     return RawSendMiddleware(PathMiddleware(app, settings.root_path))

@@ -73,9 +73,10 @@ MARKUP: list[Rule] = [
 ]
 ENGLISH: list[Rule] = [
     (r"(?<!\S)~(?=\W?\d)", "about "),
+    (r"(?<=\d)/(?=(?:hour|day|night|week|month|year|person|user)\b)", " per "),
     (r"(?<!\S)#(?=\d+\b)", "number "),
     (
-        rf"(?:\bUS)?({SIGN}) ?(?:({NUMBER})(?:[-\u2013]\1?| [-\u2013] \1))?({NUMBER})({SCALE})?",
+        rf"(?:\bUS)?({SIGN}) ?(?:({NUMBER})(?:[-\u2013]\1?| [-\u2013] \1))?({NUMBER})({SCALE})?\b",
         lambda m: _money(m[1], m[3], m[4], m[2]),
     ),
     (rf"{ALONE_BEFORE}({NUMBER}) ?({SIGN})", lambda m: _money(m[2], m[1], None)),

@@ -13,7 +13,7 @@ READINGS = {
         "1.25 million dollars, 5 million dollars or about 3 billion dollars"
     ),
     "$10-$20, $2-3 billion or $0.002": "10 to 20 dollars, 2 to 3 billion dollars or 0.002 dollars",
-    "**\\$5** for 5 more": "5 dollars for 5 more",
+    "**\\$5** for 5 more, or $9/month": "5 dollars for 5 more, or 9 dollars per month",
     "See [the guide](https://example.com/a).": "See the guide.",
     '![A cat](cat.png "Tom") and [Go](https://w.org/Go_(game))!': "A cat and Go!",
     "See [the guide][1].[^2]\n\n[1]: https://example.com/a": "See the guide.",
@@ -33,7 +33,7 @@ def test_text_is_read_as_a_person_would_read_it(text):
     assert spoken_text(text, "en-us") == READINGS[text]
 
 
-@pytest.mark.parametrize("text", ["Call 555-123-4567 on 1/2/2024.", "2 * 3 is $x, in v1.2-3"])
+@pytest.mark.parametrize("text", ["Call 555-123-4567 on 1/2/2024.", "2 * 3 is $2x$, in v1.2-3"])
 def test_what_only_looks_like_a_rule_is_left_alone(text):
     assert spoken_text(text, "en-gb") == text
 
