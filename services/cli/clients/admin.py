@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import typer
 
@@ -22,6 +22,8 @@ ModeOption = Annotated[
     str | None, typer.Option(metavar="keep|wait|abort", help="What becomes of running requests.")
 ]
 Tags = Annotated[str | None, typer.Option(help="weights or kv_cache. Default: both.")]
+Key = Annotated[str | None, typer.Option(help="A key's name or id. Default: all.")]
+Limit = Annotated[int, typer.Option(help="How many to list.")]
 
 
 def admin_commands() -> typer.Typer:
@@ -122,12 +124,46 @@ def abort(
 
 def operations(
     id: Annotated[str | None, typer.Argument(help="Default: list the newest.")] = None,
-    limit: Annotated[int, typer.Option(help="How many to list.")] = 20,
+    limit: Limit = 20,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
     """Show the log of operations, or one of them."""
     _call(url, admin_key, f"operations/{quote(id, safe='')}" if id else f"operations?{limit=}")
+
+
+def requests(
+    id: Annotated[str | None, typer.Argument(help="A reply's id, or a request_id.")] = None,
+    key: Key = None,
+    slow: Annotated[float | None, typer.Option(help="Only those of this many seconds.")] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only errors and refusals.")] = False,
+    limit: Limit = 20,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Show recent requests, and where their time went."""
+    query = _query(id=id, key=key, slow=slow, failed=failed or None, limit=limit)
+    _call(url, admin_key, f"requests?{query}")
+
+
+def events(
+    kind: Annotated[str | None, typer.Option(help="Such as death,restart. Default: all.")] = None,
+    limit: Limit = 20,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Show deaths, restarts, failovers, outages of Redis and operations."""
+    _call(url, admin_key, f"events?{_query(kind=kind, limit=limit)}")
+
+
+def usage(
+    key: Key = None,
+    since: Annotated[str | None, typer.Option(help="The first day, as 2026-01-05.")] = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Show what each key has used, by day."""
+    _call(url, admin_key, f"usage?{_query(key=key, since=since)}")
 
 
 COMMANDS: list[Callable[..., None]] = [
@@ -141,7 +177,14 @@ COMMANDS: list[Callable[..., None]] = [
     wake,
     abort,
     operations,
+    requests,
+    events,
+    usage,
 ]
+
+
+def _query(**parameters: object) -> str:
+    return urlencode({name: value for name, value in parameters.items() if value is not None})
 
 
 def _split(text: str | None) -> list[str] | None:

@@ -29,6 +29,11 @@ def test_each_command_does_what_its_route_does(rig):
     assert " ".join(reversed(kinds)) == (
         "clear resume_transfers pause abort sleep update_weights wake resume"
     )
+    (request,) = admin(rig, "requests", "mine", "--slow", 0, "--limit", 1)["data"]
+    assert request["ending"] == "abort" and request["parts"]["paused"] > 0
+    (event,) = admin(rig, "events", "--kind", "operation", "--limit", 1)["data"]
+    assert event["details"]["operation"] == "resume"
+    assert admin(rig, "usage", "--key", "no-key")["data"][0]["completion_tokens"] >= 4
 
 
 def test_an_operation_that_is_still_being_applied_has_its_own_exit_status(rig):
