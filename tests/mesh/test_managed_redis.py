@@ -5,11 +5,12 @@ import time
 
 import psutil
 
+from sluice.shared.bus.connection import connect
 from tests.rig.cluster import cluster
 from tests.rig.load import OUTPUT_TOKENS, PROMPTS, Load
 from tests.rig.managed import ReplicatedRedis, running_pgbouncer
 from tests.rig.mesh import host_gib
-from tests.support import still_running
+from tests.support import still_running, wait_for
 
 OUTAGE_SECONDS = 12  # longer than any heartbeat, lease or socket's timeout
 
@@ -53,8 +54,9 @@ def test_a_read_only_redis_a_full_one_and_a_failover_end_no_process_or_request(
 
         # Celery and the store follow the new primary.
         redis.replica.process.kill()
+        server.do("cache/clear")
         server.generate(prompt := list(range(100)))
-        server.wait_for_saved(6)
-        server.do("cache/clear", tiers=["device"])
+        store = stack.enter_context(connect(f"{redis.primary.url}/2"))
+        wait_for(lambda: store.zcard("sluice:kv:v1:used") == 6, "its blocks to be stored")
+        server.do("cache/clear", tiers=["device", "host"])
         assert server.generate(prompt).cached == 96
-        assert redis.primary.admin.info("keyspace")["db2"]["keys"]
