@@ -26,6 +26,7 @@ from sluice.services.gateway.text.parsers.formats import (
     NEXT_MESSAGE,
     LiteralArguments,
     ReasoningFormat,
+    TaggedArguments,
     ToolFormat,
 )
 from sluice.shared.grammar.matcher import GrammarError, compile_grammar
@@ -117,14 +118,15 @@ class GrammarWriter:
         if calls.parallel and form.between is not None:
             more = f"({lark.marked(form.between + ('' if form.listed else form.start))} {call})*"
         more += " " + lark.marked("]" if form.listed else form.closing)
-        # A model that ends its last call with a newline must not be held to make another.
-        if ending := form.optional_end or "\n" * (form.between == "\n" and not form.closing):
+        # The models that write tags put newlines around their calls, and mean no further one.
+        has_tags = isinstance(form.arguments, TaggedArguments)
+        if ending := form.optional_end or "\n" * (has_tags and not form.closing):
             more += f" ({lark.marked(ending)})?"
         listing = "/ ?\\[/" if form.listed else ""
         optional = f"({lark.marked(form.optional_start)})?" if form.optional_start else ""
         first = form.opening + form.start
         if not free_text:
-            gap = r"/\n{1,2}/?" if first else optional
+            gap = r"/\n{1,2}/?" if has_tags else optional
             return [f"{gap} {lark.marked(first)} {listing} {call} {more}"]
         if not first:
             text, heads = self._before_bare_calls(form, arguments)

@@ -77,3 +77,22 @@ def test_with_no_tools_the_channels_are_parsed_and_a_format_holds_the_final_one(
     matcher = compile_grammar(grammar_tokenizer(folder, folder, SIZE), grammar)
     assert matcher.validate_tokens(encode("Noon.")) == 0
     assert matcher.consume_tokens(reply[:-1]) and matcher.is_accepting()
+
+
+def test_responses_and_messages_carry_the_reasoning_back_too(gateway, scheduler, encode, folder):
+    user, schema = {"role": "user", "content": "Time?"}, NOW["function"]["parameters"]
+    scheduler.will_say(encode(THOUGHT + CALL), "stop")
+    asked = {"model": MODEL, "tools": [{"type": "function", "name": "now", "parameters": schema}]}
+    output = gateway.http.post("/v1/responses", json=asked | {"input": [user]}).json()["output"]
+    result = {"type": "function_call_output", "call_id": output[-1]["call_id"], "output": "12"}
+    gateway.http.post("/v1/responses", json=asked | {"input": [user, *output, result]})
+
+    asked = {"model": MODEL, "max_tokens": 300, "tools": [{"name": "now", "input_schema": schema}]}
+    blocks = gateway.http.post("/v1/messages", json=asked | {"messages": [user]}).json()["content"]
+    result = {"type": "tool_result", "tool_use_id": blocks[-1]["id"], "content": "12"}
+    turns = [user, {"role": "assistant", "content": blocks}, {"role": "user", "content": [result]}]
+    gateway.http.post("/v1/messages", json=asked | {"messages": turns})
+
+    decode = Tokenizer(folder, SIZE).vocabulary.decode
+    kept = [THOUGHT + " to=functions.now" in decode(submit.prompt) for submit in scheduler.submits]
+    assert kept == [False, True, False, True]

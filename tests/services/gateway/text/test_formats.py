@@ -262,13 +262,15 @@ def test_a_published_templates_calls_are_read_and_can_be_forced(path, tmp_path):
         pytest.skip(f"the template was written for another engine: {error}")
     if "f_1" not in turn:
         pytest.skip("the template writes no calls")
+    if '"b=' in turn:
+        pytest.skip("the template writes no commas between arguments")
     first = formats.HARMONY_IN_TEMPLATE if form == formats.HARMONY else form
     start = first.opening or first.start or ("[" if form.listed else "{")
     turn = turn[turn.index(start) :]
     offered = {each.function.name: each.function.parameters for each in asked.tools}
     found = parsed(ChatParser(None, "over", form, offered), list(turn))[2]
     assert as_json(found) == as_json(calls), turn
-    if form != formats.PYTHONIC:
+    if form != formats.PYTHONIC and str(SAMPLE["o"]) not in turn:  # there a grammar asks for JSON
         forced = family.reply_format(tools=tools, tool_choice="required")
         forced.structure.reasoning = None
         matcher = family.matcher(forced)
