@@ -57,6 +57,8 @@ def test_a_used_database_and_kv_store_of_the_release_open_whole(dialect, request
             assert content == base64.b64decode(shown["contents"][file["id"]])
 
         untouched, half, done = shown["batches"]
+        done["usage"]["input_tokens_details"]["cache_write_tokens"] = 0  # the release had neither
+        done["usage"]["output_tokens_details"] = {"reasoning_tokens": 0}
         assert zoe.http.get(f"/v1/batches/{done['id']}").json() == done
         new_replies = []
         for before, names in ((untouched, ["0", "1"]), (half, ["0", "1", "long"])):
