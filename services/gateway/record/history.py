@@ -21,6 +21,8 @@ from sluice.services.gateway.telemetry.counters import Counters, Series, Totals
 POINT_SECONDS = 2
 KEPT_SECONDS = 3600
 KEPT_POINTS = KEPT_SECONDS // POINT_SECONDS
+ADD_POINT = sql.text("INSERT INTO history (at, point) VALUES (:at, :point) ON CONFLICT DO NOTHING")
+DROP_POINTS = sql.text("DELETE FROM history WHERE at <= :at")
 
 
 class Point(Struct):
@@ -104,11 +106,9 @@ def _quantiles(histogram: Series, growth: Totals) -> list[float | None]:
 
 def write_points(connection: sql.Connection, points: list[Point]) -> None:
     """Add the points that no gateway has written. The caller holds the record's lock."""
-    stored = set(connection.scalars(sql.select(HISTORY.c.at).where(HISTORY.c.at >= points[0].at)))
-    new = {point.at: point for point in points if point.at not in stored}
-    if rows := [{"at": at, "point": msgspec.json.encode(p).decode()} for at, p in new.items()]:
-        connection.execute(sql.insert(HISTORY), rows)
-    connection.execute(sql.delete(HISTORY).where(HISTORY.c.at <= points[-1].at - KEPT_SECONDS))
+    rows = [{"at": point.at, "point": msgspec.json.encode(point).decode()} for point in points]
+    connection.execute(ADD_POINT, rows)
+    connection.execute(DROP_POINTS, {"at": points[-1].at - KEPT_SECONDS})
 
 
 def read_points(engine: sql.Engine, since: float) -> list[Point]:

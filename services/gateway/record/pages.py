@@ -35,6 +35,15 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(RequestEntry).decode
 _decode_page = msgspec.json.Decoder(list[RequestEntry]).decode
 PAGE = REQUEST_PAGES.c
+# Made once, as building a statement costs several times what running it does.
+END = "SELECT coalesce(max(position), 0) FROM request_pages WHERE shelf = :of"
+ADD_PAGE = sql.text(
+    "INSERT INTO request_pages (shelf, position, oldest, newest, longest, entries)"
+    f" VALUES (:shelf, ({END}) + :count, :oldest, :newest, :longest, :entries)"
+)
+DROP_PAGES = sql.text(
+    f"DELETE FROM request_pages WHERE shelf = :of AND position <= ({END}) - :kept"
+)
 
 EncodedEntry = tuple[float, float, bytes]  # when it started, its seconds, and its JSON
 Shelves = dict[str, list[EncodedEntry]]
@@ -76,19 +85,15 @@ def forget_written(unwritten: deque[T], written: list[T]) -> None:
 
 def write_pages(connection: sql.Connection, shelves: Shelves) -> None:
     """Add pages to their shelves, and delete the oldest. The caller holds the record's lock."""
+    rows = []
     for shelf, entries in shelves.items():
-        on_shelf, rows = PAGE.shelf == shelf, []
-        position = connection.scalar(sql.select(sql.func.max(PAGE.position)).where(on_shelf)) or 0
         for start in range(0, len(entries), PAGE_ENTRIES):
             times, seconds, texts = zip(*entries[start : start + PAGE_ENTRIES], strict=True)
-            position += len(texts)
-            row = {"shelf": shelf, "position": position, "longest": max(seconds)}
+            row = {"shelf": shelf, "of": shelf, "count": len(texts), "longest": max(seconds)}
             row |= {"oldest": min(times), "newest": max(times)}
             rows.append(row | {"entries": f"[{b','.join(texts).decode()}]"})
-        connection.execute(sql.insert(REQUEST_PAGES), rows)
-        if position > KEPT:
-            old = PAGE.position <= position - KEPT
-            connection.execute(sql.delete(REQUEST_PAGES).where(on_shelf, old))
+    connection.execute(ADD_PAGE, rows)
+    connection.execute(DROP_PAGES, [{"of": shelf, "kept": KEPT} for shelf in shelves])
 
 
 def search_pages(engine: sql.Engine, wanted: RequestFilter) -> list[RequestEntry]:

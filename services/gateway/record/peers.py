@@ -20,7 +20,7 @@ from sluice.shared.bus import redis_keys
 from sluice.shared.bus.presence import absent
 
 PATIENCE_SECONDS = 2  # for a gateway that is stalled, or a Redis that is
-LISTEN_SECONDS = 2
+LISTEN_SECONDS = 5
 RETRY_SECONDS = 0.5
 
 

@@ -204,6 +204,7 @@ class Record:
 
     def _store(self, points: list[Point], shelves: Shelves) -> None:
         with record_transaction(self.engine) as connection:
-            write_pages(connection, shelves)
+            if shelves:
+                write_pages(connection, shelves)
             if points:
                 write_points(connection, points)
