@@ -55,7 +55,8 @@ def switch_value(switch: Argument, text: str) -> bool:
 
 def split(arguments: Iterable[str], known: Mapping[str, Takes]) -> list[Argument]:
     """Read a command line. MODEL comes back as --model."""
-    words, found = deque(arguments), []
+    words = deque(arguments)
+    found: list[Argument] = []
     while words:
         word = re.sub(r"^-O(?=\d)", "-O=", words.popleft())
         if word == "--":

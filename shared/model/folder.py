@@ -61,6 +61,12 @@ def find_folder(name: str, revision: str | None = None, *, weights: bool = False
     return folder
 
 
+def hub_name_or_folder(model: str) -> str:
+    """Return the hub name of a folder in the download cache, and any other name as it is."""
+    cached = re.search(r"/models--([^/]+)/snapshots/\w+$", model)
+    return cached[1].replace("--", "/") if cached else model
+
+
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)

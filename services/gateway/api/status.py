@@ -14,6 +14,7 @@ from sluice.services.gateway.http.routes import json_reply
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.metrics import Metrics
+from sluice.shared.model.folder import hub_name_or_folder
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -26,6 +27,7 @@ class ModelCard(Struct):
     created: int
     owned_by: str
     max_model_len: int
+    root: str  # the repository or folder, from which vLLM's clients load its tokenizer
 
 
 class ModelList(Struct):
@@ -115,5 +117,5 @@ class StatusRoutes:
         return Response(await self._metrics.text(), media_type=PROMETHEUS_TEXT)
 
     def _model_card(self, name: str) -> ModelCard:
-        length = self._submitter.max_model_len
-        return ModelCard(name, "model", self._started, "sluice", length)
+        length, root = self._submitter.max_model_len, hub_name_or_folder(self._model.settings.model)
+        return ModelCard(name, "model", self._started, "sluice", length, root)

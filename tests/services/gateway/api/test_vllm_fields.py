@@ -152,3 +152,8 @@ def test_a_reasoning_models_whole_reply_counts_its_reasoning(gateway, scheduler,
     scheduler.will_say([*encode("<think>"), *encode("Let me see"), *encode("</think>Four")])
     usage = gateway.chat(include_reasoning=False).json()["usage"]
     assert usage["completion_tokens_details"] == {"reasoning_tokens": 3}
+
+
+def test_a_model_card_says_where_its_tokenizer_is(gateway):
+    [card] = gateway.http.get("/v1/models").json()["data"]
+    assert card["root"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
