@@ -31,8 +31,8 @@ class StreamDriver(CudaDriver):
             self.utils = CudaUtils()
         except Exception as error:
             raise SluiceError(
-                f"Triton cannot build its driver module: {error}. It needs libcuda.so.1, a C "
-                "compiler and Python's headers: apt install gcc python3-dev."
+                "Triton cannot build its driver module, which needs libcuda.so.1, a C compiler "
+                f"and Python's headers (apt install gcc python3-dev): {error}"
             ) from error
 
 
