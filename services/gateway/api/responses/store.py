@@ -10,8 +10,11 @@ import itertools
 import logging
 import re
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import sqlalchemy as sql
 
@@ -31,6 +34,26 @@ ROW_BYTES = 512  # what a response takes besides its JSON: three rows and their 
 SWEEP_SECONDS = 10
 SWEEP_GAP_SECONDS = 0.01  # between pages, for SQLite's other writers
 PAGE_ROWS, PAGE_BYTES = 200, 4 * 2**20
+SAVE_SECONDS = 10  # for which a reply waits to be stored
+
+# Built once, since that costs more than running them.
+ADD_ROWS, ADD_PARTS = sql.insert(RESPONSES), sql.insert(FILE_PARTS)
+SIZE = sql.select(sql.func.sum(FILE_PARTS.c.size)).where(FILE_PARTS.c.file == RESPONSES.c.id)
+SIZED = sql.select(RESPONSES, SIZE.scalar_subquery().label("size")).limit(PAGE_ROWS)
+OWN = SIZED.where(RESPONSES.c.owner == sql.bindparam("owner"))
+NEWEST = OWN.order_by(RESPONSES.c.position.desc()).limit(1)
+PAST_QUOTA = OWN.where(RESPONSES.c.position < sql.bindparam("start"))
+
+
+@dataclass(slots=True, eq=False)
+class NewResponse:
+    """A response that waits to be stored."""
+
+    owner: str
+    id: str
+    parts: tuple[bytes, bytes]
+    size: int
+    is_saved: bool = False
 
 
 class StoredPart(IntEnum):
@@ -49,21 +72,29 @@ class ResponseStore:
         self._engine = engine
         self._eraser = Eraser(engine)
         self._has_deleted = self._is_failing = False
+        self._unsaved = deque[NewResponse]()
         self._writing = SqlThreads("storing responses")
         self._reading = SqlThreads("reading responses", 2)
         self._erasing = SqlThreads("erasing responses")
 
     async def save(self, owner: str, id: str, response: bytes, items: bytes) -> bool:
         """Store a response, and tell whether that worked. Its caller gets it either way."""
+        new = NewResponse(owner, id, (response, items), ROW_BYTES + len(response) + len(items))
+        if new.size > self.quota:
+            return False
+        self._unsaved.append(new)
         try:
-            await self._writing(self._save, owner, id, response, items)
-        except ApiError as error:
+            async with asyncio.timeout(SAVE_SECONDS):
+                await self._writing(self._save_waiting)
+        except (ApiError, TimeoutError) as error:
             if not self._is_failing:
-                log.warning("Responses are not being stored. %s", error)
-            self._is_failing = True
-        else:
-            self._is_failing = False
-        return not self._is_failing
+                log.warning("Responses are not stored. %s", str(error) or "The database is slow.")
+        finally:
+            if not new.is_saved:
+                with contextlib.suppress(ValueError):
+                    self._unsaved.remove(new)
+        self._is_failing = not new.is_saved
+        return new.is_saved
 
     async def load(self, owner: str, id: str, part: StoredPart, field: str) -> bytes:
         """Read one part of a response, or raise a 404 that blames `field`."""
@@ -87,8 +118,9 @@ class ResponseStore:
     def sweep(self) -> bool:
         """Remove some expired or ownerless responses. Return True if there may be more."""
         with read_transaction(self._engine) as connection:
-            ownerless = _page(connection, RESPONSES.c.owner.in_(_forgotten_owners(connection)))
-            expired = _page(connection, RESPONSES.c.expires_at <= int(time.time()))
+            owners = _forgotten_owners(connection)
+            ownerless = _page(connection, SIZED.where(RESPONSES.c.owner.in_(owners)))
+            expired = _page(connection, SIZED.where(RESPONSES.c.expires_at <= int(time.time())))
         if ownerless:
             with self._eraser.deleting() as connection:
                 _remove(connection, ownerless)
@@ -107,23 +139,34 @@ class ResponseStore:
                     await asyncio.sleep(SWEEP_GAP_SECONDS)
             await asyncio.sleep(SWEEP_SECONDS)
 
-    def _save(self, owner: str, id: str, response: bytes, items: bytes) -> None:
-        if (size := ROW_BYTES + len(response) + len(items)) > self.quota:
-            raise ApiError(f"One has {size} bytes, which is more than --response-quota.")
-        own = RESPONSES.c.owner == owner
+    def _save_waiting(self) -> None:
+        """Store the responses that wait, in one transaction. An earlier call may have taken all."""
+        taken, size = list[NewResponse](), 0
+        with contextlib.suppress(IndexError):
+            while size < PAGE_BYTES:
+                taken.append(self._unsaved.popleft())
+                size += taken[-1].size
+        if not taken:
+            return
+        expires_at, rows, parts = int(time.time() + self._seconds), [], []
         with self._engine.begin() as connection:
-            start = _end_of_newest(connection, owner)
-            while old := _page(connection, own, RESPONSES.c.position < start + size - self.quota):
-                _remove(connection, old)
             check_database_disk(connection, size)
-            expires_at = int(time.time() + self._seconds)
-            row = {"id": id, "owner": owner, "position": start, "expires_at": expires_at}
-            connection.execute(sql.insert(RESPONSES), row)
-            parts = [
-                {"file": id, "number": number.value, "size": len(data), "data": data}
-                for number, data in zip(StoredPart, (response, items), strict=True)
-            ]
-            connection.execute(sql.insert(FILE_PARTS), parts)
+            ends = {owner: _end_of(connection, owner) for owner in {new.owner for new in taken}}
+            for new in taken:
+                rows.append({"id": new.id, "owner": new.owner, "position": ends[new.owner]})
+                ends[new.owner] += new.size
+                parts += [
+                    {"file": new.id, "number": number.value, "size": len(data), "data": data}
+                    for number, data in zip(StoredPart, new.parts, strict=True)
+                ]
+            connection.execute(ADD_ROWS, [row | {"expires_at": expires_at} for row in rows])
+            connection.execute(ADD_PARTS, parts)
+            for owner, end in ends.items():
+                values = {"owner": owner, "start": end - self.quota}
+                while end > self.quota and (old := _page(connection, PAST_QUOTA, values)):
+                    _remove(connection, old)
+        for new in taken:
+            new.is_saved = True
 
     def _load(self, owner: str, id: str, part: StoredPart) -> bytes | None:
         parts = FILE_PARTS.c
@@ -148,15 +191,9 @@ def _visible(owner: str, id: str) -> sql.Select:
     return sql.select(RESPONSES.c.id).filter_by(id=id, owner=owner).where(unexpired)
 
 
-def _sized() -> sql.Select:
-    """Select each response's id and position, and the bytes of its JSON."""
-    size = sql.select(sql.func.sum(FILE_PARTS.c.size)).where(FILE_PARTS.c.file == RESPONSES.c.id)
-    return sql.select(RESPONSES.c.id, RESPONSES.c.position, size.scalar_subquery().label("size"))
-
-
-def _end_of_newest(connection: sql.Connection, owner: str) -> int:
-    own = _sized().where(RESPONSES.c.owner == owner)
-    newest = connection.execute(own.order_by(RESPONSES.c.position.desc()).limit(1)).first()
+def _end_of(connection: sql.Connection, owner: str) -> int:
+    """The position at which a key's next response starts."""
+    newest = connection.execute(NEWEST, {"owner": owner}).first()
     return int(newest.position + ROW_BYTES + newest.size) if newest else 0
 
 
@@ -171,9 +208,9 @@ def _forgotten_owners(connection: sql.Connection) -> list[str]:
     return owners
 
 
-def _page(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> list[str]:
+def _page(connection: sql.Connection, sized: sql.Select, values: Any = None) -> list[str]:
     """The ids of as many of these responses as one short transaction can remove."""
-    rows = connection.execute(_sized().where(*conditions).limit(PAGE_ROWS)).all()
+    rows = connection.execute(sized, values).all()
     before = itertools.accumulate((row.size for row in rows), initial=0)
     return [row.id for row, total in zip(rows, before, strict=False) if total < PAGE_BYTES]
 

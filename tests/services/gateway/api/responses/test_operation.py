@@ -98,7 +98,7 @@ def test_a_failure_ends_a_stream_with_its_events_and_the_sdk_raises(site, client
     assert post(client).status_code == 500
 
 
-def test_a_response_is_counted_and_traced(site, client):
+def test_a_response_is_traced_recorded_and_counted(site, client):
     def generated():
         text = site.gateway.http.get("/metrics").text
         return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)", text, re.M)))
@@ -107,6 +107,13 @@ def test_a_response_is_counted_and_traced(site, client):
     trace, id = reply.headers["x-trace-id"], reply.json()["id"]
     wait_for(lambda: f"POST {PATH}" in {s.name for s in site.collector.trace(trace)}, "spans", 30)
     assert any(id in span.attributes.values() for span in site.collector.trace(trace))
+
+    def recorded():
+        query = {"params": {"request_id": id}, "headers": {"Authorization": "Bearer root"}}
+        found = site.gateway.http.get("/admin/requests", **query).json()["data"]
+        return [(request["route"], request["ending"]) for request in found]
+
+    wait_for(lambda: recorded() == [(PATH, "stop")], "the record")
     before = generated()
     tokens = stream(client)[-1]["response"]["usage"]["output_tokens"]
     wait_for(lambda: generated() == before + tokens, "the metric")

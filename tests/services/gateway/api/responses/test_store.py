@@ -75,3 +75,22 @@ def test_a_keys_responses_are_erased_once_it_is_forgotten(store, tmp_path):
     sweep(store)
     assert kept(store) == []
     assert not any(b"secret" in file.read_bytes() for file in tmp_path.rglob("*.db*"))
+
+
+def test_responses_that_end_together_are_all_stored_in_their_order(store):
+    async def save_all():
+        items = bytes(SIZE - ROW_BYTES - 2)
+        return await asyncio.gather(
+            *(store.save("no-key", id_of(n), b"{}", items) for n in range(9))
+        )
+
+    assert all(asyncio.run(save_all())) and kept(store) == [6, 7, 8]
+
+
+def test_a_reply_does_not_wait_long_for_a_locked_database(store, monkeypatch):
+    with monkeypatch.context() as patch, store.engine.begin() as connection:
+        patch.setattr("sluice.services.gateway.api.responses.store.SAVE_SECONDS", 0.05)
+        if connection.dialect.name == "postgresql":  # on SQLite, to begin is to lock
+            connection.exec_driver_sql("LOCK TABLE responses")
+        assert not save(store, "no-key", 1) and not save(store, "no-key", 2)
+    assert save(store, "no-key", 3) and 2 not in kept(store)
