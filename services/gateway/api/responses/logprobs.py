@@ -15,7 +15,8 @@ class KeptLogprobs:
     """The logprobs of all the output so far."""
 
     def __init__(self, job: Job, model: ServedModel) -> None:
-        self._writer = LogprobWriter(model.tokenizer.vocabulary, as_ids=False)
+        as_ids = model.settings.return_tokens_as_token_ids
+        self._writer = LogprobWriter(model.tokenizer.vocabulary, as_ids=as_ids)
         self._all = OutputDelta(0)
         as_json = JSON_LOGPROB * (1 + (job.top_logprobs or 0))
         self._token_bytes = loose_token_bytes(job) + JSON_COPIES * as_json

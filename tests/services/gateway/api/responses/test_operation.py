@@ -109,7 +109,7 @@ def test_a_response_is_traced_recorded_and_counted(site, client):
     assert any(id in span.attributes.values() for span in site.collector.trace(trace))
 
     def recorded():
-        query = {"params": {"request_id": id}, "headers": {"Authorization": "Bearer root"}}
+        query = {"params": {"id": id}, "headers": {"Authorization": "Bearer root"}}
         found = site.gateway.http.get("/admin/requests", **query).json()["data"]
         return [(request["route"], request["ending"]) for request in found]
 
