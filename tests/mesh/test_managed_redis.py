@@ -6,6 +6,7 @@ import time
 import psutil
 
 from sluice.shared.bus.connection import connect
+from tests.record import read
 from tests.rig.cluster import cluster
 from tests.rig.load import OUTPUT_TOKENS, PROMPTS, Load
 from tests.rig.managed import ReplicatedRedis, running_pgbouncer
@@ -13,6 +14,11 @@ from tests.rig.mesh import host_gib
 from tests.support import still_running, wait_for
 
 OUTAGE_SECONDS = 12  # longer than any heartbeat, lease or socket's timeout
+
+
+def _outages(server):
+    messages = [event["message"] for event in read(server, "events", kind="redis_down,redis_up")]
+    return "failed over to" in messages[0] and messages
 
 
 def test_a_read_only_redis_a_full_one_and_a_failover_end_no_process_or_request(
@@ -51,6 +57,8 @@ def test_a_read_only_redis_a_full_one_and_a_failover_end_no_process_or_request(
         log = server.server.log()
         assert "Traceback" not in log and log.count("Lost Redis") < 30  # not one for each try
         server.wait_until_idle()
+        events = wait_for(lambda: _outages(server), "the record of the failover")
+        assert "Redis is read-only." in events and "Redis is full (maxmemory)." in events
 
         # Celery and the store follow the new primary.
         redis.replica.process.kill()
