@@ -21,6 +21,7 @@ from sluice.services.gateway.text.parsers.formats import (
     TaggedArguments,
     ToolFormat,
 )
+from sluice.shared.grammar.matcher import compile_grammar
 
 LENIENT = ONE_LINE | {"lenient": True, "coerce_one_of": True}
 PYTHON_STRING = r"""/'([^'\\\n]|\\[\\'"nrt]|\\x[0-9a-f]{2}|\\u[0-9a-f]{4})*'/"""
@@ -63,6 +64,11 @@ class ObjectWriter:
         if "enum" in shape:
             return one_of(
                 [self._lark.text(value) if value else "/(.{0})/" for value in shape["enum"]]
+            )
+        if len(shape.keys() & {*STRING_KEYWORDS, "allOf"}) > 1:
+            # If no text fits them all, only a JSON grammar says so before a reply runs into it.
+            compile_grammar(
+                self._lark.tokenizer, json.dumps({"grammars": [{"json_schema": shape}]})
             )
         return bare_string(shape)
 

@@ -168,6 +168,17 @@ def test_with_tools_and_a_format_the_reply_is_a_call_or_an_answer(family, answer
     assert parsed(form.new_parser(), [answered]) == ("Hm.", text, [])
 
 
+def test_a_string_that_nothing_fits_is_refused_by_name_and_only_if_strict(family):
+    never = {"type": "string", "pattern": "^a$", "minLength": 2}
+    schema = {"properties": {"a": never}, "required": ["a"]}
+    strict, lax = (
+        family.reply_format(tools=[tool("my_f", schema, strict=each)], tool_choice="required")
+        for each in (True, False)
+    )
+    assert "my_f" in family.verdict(strict).problem
+    assert not family.verdict(lax).problem
+
+
 def sampled(family, matcher, dice):
     """The text of tokens drawn under a grammar. Those that close things are the likeliest."""
     token_bytes, matcher, tokens = family.tokenizer.vocabulary.token_bytes, matcher.deep_copy(), []
