@@ -69,6 +69,9 @@ class Settings(BaseSettings):
     enable_force_include_usage: bool = Field(
         False, description="Put usage into every stream, whatever its stream_options."
     )
+    enable_request_id_headers: bool = Field(
+        False, description="Give every response its request's X-Request-Id, or a new one."
+    )
     logprobs_mode: LogprobsMode = Field(
         "raw_logprobs",
         description="The model's own; after temperature; or of the distribution drawn from.",

@@ -70,8 +70,8 @@ IGNORED = {
     "the server can always sleep": """enable-sleep-mode sleep-mode-backend= enable-cumem-allocator
         sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend""",
     "Sluice's routes and replies need no switch": """enable-prompt-tokens-details enable-scale-out
-        enable-tokenizer-info-endpoint enable-request-id-headers enable-offline-docs
-        enable-server-load-tracking""",
+        enable-tokenizer-info-endpoint enable-offline-docs""",
+    "the load is always at /v1/loads, and there is no /load": "enable-server-load-tracking",
     "Sluice has HTTP limits and keep-alives of its own": """h11-max-incomplete-event-size=
         h11-max-header-count= max-tokenize-tokens= sse-keep-alive-interval=""",
     "Sluice has logs, metrics and traces of its own": """disable-log-requests disable-log-stats

@@ -1,9 +1,14 @@
 """The first steps of every request: its path is made plain, and a browser's CORS is answered."""
 
+import uuid
+from collections.abc import Awaitable
+
+from starlette.datastructures import MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sluice.services.gateway.http.limits import MAX_NAME_LENGTH
 from sluice.services.gateway.http.raw_send import RawSendMiddleware
 from sluice.shared.settings import Settings
 
@@ -22,7 +27,27 @@ def add_edge(app: ASGIApp, settings: Settings) -> ASGIApp:
             allow_credentials=settings.allow_credentials,
             expose_headers=EXPOSED_HEADERS,
         )
+    if settings.enable_request_id_headers:
+        app = RequestIdMiddleware(app)
     return RawSendMiddleware(PathMiddleware(app, settings.root_path))
+
+
+class RequestIdMiddleware:
+    """Gives a request an X-Request-Id if it has none, and puts it on the response."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name = MutableHeaders(scope=scope).setdefault("x-request-id", uuid.uuid4().hex)
+        header = b"x-request-id", name[:MAX_NAME_LENGTH].encode("latin-1")
+
+        def send_on(message: Message) -> Awaitable[None]:
+            if "status" in message:
+                message = {**message, "headers": [*message.get("headers", ()), header]}
+            return send(message)
+
+        await self._app(scope, receive, send_on)
 
 
 class PathMiddleware:

@@ -16,6 +16,7 @@ SETTINGS = {
     "chat_template": TEMPLATE,
     "return_tokens_as_token_ids": True,
     "enable_force_include_usage": True,
+    "enable_request_id_headers": True,
 }
 
 
@@ -157,3 +158,10 @@ def test_a_reasoning_models_whole_reply_counts_its_reasoning(gateway, scheduler,
 def test_a_model_card_says_where_its_tokenizer_is(gateway):
     [card] = gateway.http.get("/v1/models").json()["data"]
     assert card["root"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_a_response_may_carry_the_name_that_its_request_is_known_by(gateway, scheduler):
+    made = gateway.complete(stream=True).headers["x-request-id"]
+    assert len(made) == 32 and made in scheduler.submitted().names
+    refused = gateway.http.get("/nothing", headers={"X-Request-Id": "mine"})
+    assert (refused.status_code, refused.headers["x-request-id"]) == (404, "mine")
