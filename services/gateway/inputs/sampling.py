@@ -113,7 +113,10 @@ class SamplingRules:
             if self._most_tokens:
                 if job.options.min_tokens > self._most_tokens:
                     field = job.options.json_name("min_tokens")
-                    raise ApiError(f"Outputs end at {self._most_tokens} tokens here.", field)
+                    problem = (
+                        f"{field} is too high: outputs end at {self._most_tokens} tokens here."
+                    )
+                    raise ApiError(problem, field)
                 max_tokens = min(max_tokens, self._most_tokens)
             # Equal prompts of one unseeded request must not draw the same tokens. A greedy
             # request, such as a health check, leaves the sequence of seeds where it is.
