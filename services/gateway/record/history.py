@@ -54,7 +54,7 @@ class PointMaker:
         point, last, self._last = Point(at, state), self._last, None
         if self._fleet.redis_problem is None:
             self._add_replicas(point)
-            totals, now = await self._counters.totals(), time.monotonic()
+            totals, now = await self._counters.flushed_totals(), time.monotonic()
             self._last = now, totals
             if last:
                 _add_growth(point, totals, last[1], now - last[0])

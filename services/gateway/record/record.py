@@ -45,6 +45,7 @@ from sluice.services.gateway.routing.drain import GatewayDrain
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.services.gateway.telemetry.choice_observer import TokenMeter
+from sluice.services.gateway.telemetry.counters import FLUSH_INTERVAL, sleep_until_next
 from sluice.services.gateway.telemetry.middleware import RequestRecorder
 from sluice.shared.telemetry.events import ServerEvent
 
@@ -167,9 +168,8 @@ class Record:
         self._tell(ServerEvent(id=id, kind=kind, service="gateway", pid=pid, message=message))
 
     async def _add_point(self) -> None:
-        # Until the next multiple, but never the same one twice for a timer that is early.
-        await asyncio.sleep(POINT_SECONDS - (time.time() + 0.1) % POINT_SECONDS + 0.1)
-        at = round(time.time() / POINT_SECONDS) * POINT_SECONDS
+        await sleep_until_next(POINT_SECONDS, offset=FLUSH_INTERVAL / 2)  # between two flushes
+        at = int(time.time() // POINT_SECONDS) * POINT_SECONDS
         point = await self._point_maker.make(at, self.state)
         if point.output_tokens_per_second is None or self._drain.has_begun:
             await asyncio.sleep(POINT_SECONDS / 4)  # another gateway may have a better one
@@ -181,7 +181,7 @@ class Record:
         if self.sightings.is_redis_down:
             self._roll_call.doubt()
         self.sightings.tell_of_ended()
-        if not self._fleet.redis_problem:
+        if self._roll_call.is_due and not self._fleet.redis_problem:
             await self._roll_call.call()
 
     async def _write_when_wanted(self) -> None:

@@ -19,6 +19,7 @@ from sluice.shared.telemetry.roster import BEAT_SECONDS, Member
 # its connection, and it needs longer after Redis has lost them all.
 SILENT_SECONDS = 2.5 * BEAT_SECONDS
 RETURN_SECONDS = 15
+EMPTY_SECONDS = 10  # between two calls of an empty roster, as under `sluice serve`
 FORGET_SECONDS = 600  # after its end, by when its successor has usually come
 NO_CAUSE = "ended without a word, as after a kill or a crash. Whatever started it has its status."
 
@@ -39,7 +40,11 @@ class RollCall:
         self._redis: Any = client
         self._tell = tell
         self._known: dict[str, Known] = {}
-        self._doubt_until = 0.0
+        self._doubt_until = self._empty_until = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._known) or time.monotonic() >= self._empty_until
 
     def doubt(self) -> None:
         """Take nobody for dead for a while, as Redis is away or has just come back."""
@@ -49,6 +54,7 @@ class RollCall:
         with contextlib.suppress(*LINK_ERRORS):
             lines = await self._redis.hgetall(redis_keys.ROSTER)
             now, new = time.monotonic(), []
+            self._empty_until = now + EMPTY_SECONDS
             for id, line in ((id.decode(), line) for id, line in lines.items()):
                 member = msgspec.json.decode(line, type=Member)
                 if id not in self._known:

@@ -6,6 +6,7 @@ The totals outlive a gateway. They start again with Redis, which Prometheus take
 
 import asyncio
 import contextlib
+import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -73,8 +74,13 @@ class Counters:
             self._gather()
             return dict(self._unsent)
         await self._flush()
+        return await self.flushed_totals()
+
+    async def flushed_totals(self) -> Totals:
+        """As `totals`, without what this gateway has counted since its last flush."""
         with contextlib.suppress(*LINK_ERRORS):
-            found = await asyncio.wait_for(self._redis.hgetall(redis_keys.TALLY), PATIENCE_SECONDS)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                found = await self._redis.hgetall(redis_keys.TALLY)
             self._totals = {tuple(k.decode().split("\t")): float(v) for k, v in found.items()}
         return self._totals
 
@@ -91,7 +97,7 @@ class Counters:
 
     async def _flush_forever(self) -> None:
         while not self._closing:
-            await asyncio.sleep(FLUSH_INTERVAL)
+            await sleep_until_next(FLUSH_INTERVAL)
             await self._flush()
 
     async def _flush(self) -> None:
@@ -108,3 +114,9 @@ class Counters:
         except LINK_ERRORS:
             for key, amount in sending.items():
                 self._unsent[key] += amount
+
+
+async def sleep_until_next(period: float, offset: float = 0.0) -> None:
+    """Sleep until `offset` past a multiple of `period`, so that all gateways keep in step."""
+    early = period / 10  # a timer that fires a little early must not fire twice
+    await asyncio.sleep(period - (time.time() - offset + early) % period + early)
