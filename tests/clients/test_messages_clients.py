@@ -74,7 +74,7 @@ def test_claude_code(start, tmp_path):
     env = {name: os.environ[name] for name in ("PATH", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")}
     env |= {f"ANTHROPIC_DEFAULT_{tier}_MODEL": MODEL for tier in ("OPUS", "SONNET", "HAIKU")}
     env |= {"ANTHROPIC_MODEL": MODEL, "HOME": str(tmp_path)}
-    env |= {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": "32768"}
+    env |= {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": "32768", "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "4096"}
     env |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}  # telemetry and update checks
     command = ["claude", "--print", "--output-format", "json", "Read note.txt"]
     done = subprocess.run(
