@@ -234,7 +234,7 @@ def _escaped(
 
 
 def _escaped_call(call: Any, escaper: Escaper, typed: TypedTokens) -> Any:
-    """Escape a tool call's name and arguments, into which a model may copy what a user typed."""
+    """Escape a tool call, into which a model may copy what a user typed."""
     if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
         return call
     escaped = {key: escaper.escape(value, typed) for key, value in function.items()}
@@ -243,7 +243,8 @@ def _escaped_call(call: Any, escaper: Escaper, typed: TypedTokens) -> Any:
             parsed = msgspec.json.decode(arguments)  # as JSON may spell `<` with its code
             if (marked := escaper.escape(parsed, typed)) != parsed:
                 escaped["arguments"] = json.dumps(marked, ensure_ascii=False)
-    return call | {"function": escaped}
+    rest = {key: value for key, value in call.items() if key != "function"}
+    return escaper.escape(rest, typed) | {"function": escaped}
 
 
 def _variables(body: Conversation, template: ChatTemplate, needs: TemplateNeeds) -> dict[str, Any]:

@@ -34,7 +34,9 @@ def read_arguments(
     elif (yield from scanner.peek()) == "{":
         yield from scanner.json_value(out)
     elif syntax:
-        yield from TagReader(scanner, form, syntax, parameters).read(out, other)
+        between: list[str] = []  # a stream has one item open at a time, so this waits for the call
+        yield from TagReader(scanner, form, syntax, parameters).read(out, between.append)
+        other("".join(between))
     else:
         out("{}")
 

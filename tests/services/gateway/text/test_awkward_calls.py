@@ -109,6 +109,21 @@ def test_text_that_only_looks_like_a_call_stays_as_it_is(form, text):
     assert parse(form, text) == ("", text, [])
 
 
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("QWEN3_CODER", qwen("With x.<parameter=s>\nx\n</parameter>\n")),
+        ("MINIMAX_M2", '<invoke name="f">With x.<parameter name="s">x</parameter></invoke>'),
+    ],
+)
+def test_text_inside_a_call_follows_its_arguments(form, text):
+    """A stream of Responses or Messages has one item open, so nothing may interrupt a call."""
+    parser = ChatParser(None, "over", FORMS[form], {"f": PARAMETERS})
+    deltas = [parser.add(character, last=False) for character in text]
+    streamed = ("".join(c.function.arguments for c in d.calls) + d.content for d in deltas)
+    assert "".join(streamed) == '{"s": "x"}With x.'
+
+
 def test_a_python_string_has_its_escapes_undone():
     written = r"""[f(s='\x41\u00e9\U0001f98a\ud83e\udd8a\n\'\\ \d \u12')]"""
     [(_, arguments)] = parse("PYTHONIC", written)[2]

@@ -103,6 +103,15 @@ def test_kimis_ids_name_the_function_and_count_through_the_conversation(tmp_path
     ]
 
 
+@pytest.mark.parametrize("source", [TEMPLATES["KIMI"], template("{{ c.id }}{{ f.name }}")])
+def test_a_control_token_in_a_calls_name_or_id_stays_text(tmp_path, source):
+    family, turn = Family(tmp_path, source), assistant([("f<|eos|>", {})])
+    turn["tool_calls"][0]["id"] = "call<|eos|>"
+    tokens = family.encode(family.chat.render(conversation(USER, turn)))
+    assert tokens.count(*family.encode("<|eos|>")) == 2  # of the two turns
+    assert family.prompt(USER, turn).count("<|eos|>") > 2
+
+
 def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result(tmp_path):
     family, turn = Family(tmp_path, TEMPLATES["HARMONY"]), assistant(CALLS, "So.", reasoning="Hm.")
     prompt = family.prompt(USER, turn, *RESULTS, tools=TOOLS)
