@@ -16,13 +16,14 @@ from tests.mesh.api.support import close_to
 from tests.support import DATA, SMOLLM2
 
 GOLDEN = json.loads((DATA / "smollm2.json").read_text())[SMOLLM2][0]
-CONTEXT = 96
+CONTEXT = 96  # which is what the KV pool holds, and less than max_model_len
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(SMOLLM2, max_model_len=CONTEXT, device="cpu", enforce_eager=True) as llm:
+    sizes = {"max_model_len": 2 * CONTEXT, "block_size": 16, "num_device_blocks": CONTEXT // 16}
+    with LLM(SMOLLM2, device="cpu", enforce_eager=True, **sizes) as llm:
         yield llm
 
 

@@ -1,9 +1,11 @@
 """From a Responses request to its prompt, or to a refusal that names the cause."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.services.gateway.agent_site import tool_call
 from tests.services.gateway.api.responses.support import function, post, refusal, respond
+from tests.support import wait_for
 
 SEARCH = {"type": "tool_search", "execution": "client"}
 WEB = {"type": "web_search"}
@@ -103,6 +105,25 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(site, clie
     respond(client, truncation="auto", **fields)
     kept = [at for at in range(8) if f"turn{at}" in site.prompt()]
     assert kept == [4, 5, 6, 7] and "Be kind." in site.prompt()
+
+
+def test_truncation_fits_a_kv_pool_that_is_smaller_than_the_context(site, client):
+    status, usual = site.scheduler.status, site.scheduler.status.capacity
+
+    def announce(capacity):
+        def longest():
+            return client.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+        status.capacity = capacity
+        wait_for(lambda: longest() == capacity.max_request_tokens, "the pool's size")
+
+    try:
+        announce(replace(usual, num_blocks=32))
+        turns = [user(f"turn{at} " + "word " * 150) for at in range(8)]
+        respond(client, truncation="auto", input=turns)
+    finally:
+        announce(usual)
+    assert [at for at in range(8) if f"turn{at}" in site.prompt()] == [6, 7]
 
 
 IMAGE = {"type": "input_image", "image_url": "data:,"}
