@@ -15,7 +15,7 @@ import redis
 from sluice.services.stages.model import StageModel
 from sluice.services.stages.runner import StageRunner
 from sluice.services.stages.scheduler import StageScheduler
-from sluice.shared.bus import redis_keys
+from sluice.shared.bus import inboxes, redis_keys
 from sluice.shared.bus.connection import REDIS_DOWN, connect
 from sluice.shared.bus.mailbox import BATCH
 from sluice.shared.bus.presence import Presence
@@ -102,9 +102,7 @@ class StageService:
         scheduler, inbox = self._scheduler, stages.inbox_key(self._status.incarnation)
         pipeline = self._client.pipeline(transaction=False)
         for gateway, answer in scheduler.take_answers():
-            answers = stages.answers_key(gateway)
-            pipeline.rpush(answers, msgspec.msgpack.encode(answer))
-            pipeline.expire(answers, redis_keys.INBOX_TTL)
+            inboxes.push(pipeline, stages.answers_key(gateway), msgspec.msgpack.encode(answer))
         if scheduler.has_step or (self._runner.wants_idle_steps and not scheduler.paused):
             pipeline.echo("")
         else:
@@ -154,7 +152,7 @@ class StageService:
             self._status.requests = len(self._scheduler.requests)
             pipeline = self._beat_client.pipeline(transaction=False)
             pipeline.set(key, msgspec.msgpack.encode(self._status), redis_keys.HEARTBEAT_TTL)
-            pipeline.expire(stages.inbox_key(self._status.incarnation), redis_keys.INBOX_TTL)
+            inboxes.keep(pipeline, stages.inbox_key(self._status.incarnation))
             pipeline.sadd(stages.members_key(self._name), self._replica)
             with contextlib.suppress(redis.RedisError):
                 if pipeline.execute()[-1] and has_joined:

@@ -20,7 +20,7 @@ import msgspec
 import redis
 import redis.asyncio
 
-from sluice.shared.bus import redis_keys
+from sluice.shared.bus import inboxes, redis_keys
 from sluice.shared.bus.connection import REDIS_DOWN
 from sluice.shared.process import Process
 from sluice.shared.protocol.control import Control
@@ -130,7 +130,7 @@ class Gate:
     def leave(self, result: Transferred) -> None:
         pipeline = self._redis.pipeline()
         pipeline.hdel(self._tickets, result.ticket).zrem(redis_keys.LEASES, result.ticket)
-        pipeline.rpush(self._inbox, encode(result)).expire(self._inbox, redis_keys.INBOX_TTL)
+        inboxes.push(pipeline, self._inbox, encode(result))
         with self._connection():
             pipeline.execute()
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import redis
 
-from sluice.shared.bus import redis_keys
+from sluice.shared.bus import inboxes
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,7 @@ class Mailbox:
 
     def send(self, inbox: str, message: msgspec.Struct | int) -> None:
         """Queue a message for the next exchange."""
-        self._pipeline.rpush(inbox, self._encoder.encode(message))
-        self._pipeline.expire(inbox, redis_keys.INBOX_TTL)
+        inboxes.push(self._pipeline, inbox, self._encoder.encode(message))
 
     def publish(self, key: str, status: msgspec.Struct, seconds: int) -> None:
         """Queue the writing of a key, which then follows the messages queued before it."""

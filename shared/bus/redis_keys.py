@@ -8,6 +8,7 @@ INBOX_TTL = 60  # a list that nobody has written to for this long is dropped: it
 
 REPLICAS = "sluice:replicas"  # a set of replica ids; those with a status are alive
 ROSTER = "sluice:roster"  # a hash with a Member for each service that has no supervisor
+INBOXES = "sluice:lists"  # the lists of messages, scored by when they are dropped; 0 if just used
 GATEWAYS = "sluice:gateways"  # their ids, scored by when their heartbeats lapse
 
 CONTROL = "sluice:control"  # the Control that SQL holds, as the gateways mirror it

@@ -94,5 +94,6 @@ def test_a_flood_of_clients_that_never_read_is_refused_and_leaves_little_in_redi
                 lambda: not live_scheduler(client, "0").stats.used_blocks, "them to be dropped"
             )
             (inbox,) = client.keys(redis_keys.gateway_inbox("*"))
-            assert client.llen(inbox) < 1000 and 0 < client.ttl(inbox) <= redis_keys.INBOX_TTL
+            assert client.llen(inbox) < 1000
+            assert client.zscore(redis_keys.INBOXES, inbox) is not None  # so a sweep drops it
     mesh.wait_until_idle()

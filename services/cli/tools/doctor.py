@@ -95,7 +95,7 @@ def _redis(url: str | None) -> Iterator[Finding]:
         yield Finding("FAIL", "Redis", f"{version} ({where}) is too old.", HOW_TO_INSTALL)
     else:
         yield Finding("ok", "Redis", f"{version} ({where})")
-    if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
+    if info.get("maxmemory") and info.get("maxmemory_policy", "").startswith("allkeys"):
         detail = "When it is full it evicts keys, and a message that is lost so fails its request."
         yield Finding("note", "Redis", detail, "Set its maxmemory-policy to noeviction.")
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from sluice.shared.bus import redis_keys
+from sluice.shared.bus.inboxes import push
 from sluice.shared.protocol import stages as stage_messages
 from sluice.shared.protocol.messages import AbortNamed
 
@@ -32,7 +33,7 @@ async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] |
     """Send an abort to these gateways' inboxes, and return how many requests they ended."""
     order, pipeline = AbortNamed(uuid.uuid4().hex, names), client.pipeline()
     for inbox in inboxes:
-        pipeline.rpush(inbox, msgspec.msgpack.encode(order)).expire(inbox, redis_keys.INBOX_TTL)
+        push(pipeline, inbox, msgspec.msgpack.encode(order))
     await pipeline.execute()
     count = 0
     for _ in inboxes:
@@ -44,8 +45,9 @@ async def ask_to_abort(client: Any, inboxes: Collection[str], names: list[str] |
 
 async def answer_abort(client: Any, order: AbortNamed, count: int) -> None:
     """Tell the gateway that asked for an abort how many requests ended here."""
-    key, pipeline = redis_keys.abort_counts(order.call), client.pipeline(transaction=False)
-    await pipeline.rpush(key, count).expire(key, redis_keys.INBOX_TTL).execute()
+    pipeline = client.pipeline(transaction=False)
+    push(pipeline, redis_keys.abort_counts(order.call), count)
+    await pipeline.execute()
 
 
 async def abort_flows(client: Any, names: list[str] | None) -> int:

@@ -19,6 +19,7 @@ from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import SOCKET_TIMEOUT, open_async_client, primary_of
 from sluice.shared.bus.gate import NOW
 from sluice.shared.bus.heartbeats import decode_status
+from sluice.shared.bus.inboxes import SWEEP_INTERVAL, push, sweep
 from sluice.shared.bus.presence import absent
 from sluice.shared.protocol.messages import Abort, AbortNamed, Nudge, Output, Submit
 from sluice.shared.protocol.status import ReplicaStatus
@@ -80,7 +81,7 @@ class SchedulerLink:
         self._subscription: Any = None  # to its presence channel
         self._may_subscribe = True
         self._was_present = False  # at the last poll
-        self._polled_at = 0.0
+        self._polled_at = self._next_sweep = 0.0
         # One queue and one writer, so that an Abort never overtakes its Submit.
         self._outbox: list[tuple[str, OutboundMessage]] = []
         self._outbox_filled = asyncio.Event()
@@ -149,7 +150,7 @@ class SchedulerLink:
             by_inbox[redis_keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))
         pipeline = self._writer.pipeline(transaction=False)
         for inbox, messages in by_inbox.items():
-            pipeline.rpush(inbox, *messages).expire(inbox, redis_keys.INBOX_TTL)
+            push(pipeline, inbox, *messages)
         async with loop_timeout(SOCKET_TIMEOUT):
             await pipeline.execute()
 
@@ -183,6 +184,7 @@ class SchedulerLink:
             done, self._next_poll_done = self._next_poll_done, asyncio.Event()
             try:
                 async with loop_timeout(SOCKET_TIMEOUT):
+                    await self._sweep()
                     statuses = await self._statuses(listener)
                 listener.on_statuses(statuses)
             except LINK_ERRORS as error:
@@ -190,6 +192,11 @@ class SchedulerLink:
             done.set()
             interval = redis_keys.HEARTBEAT_INTERVAL if listener.ready else FAST_POLL_INTERVAL
             await _wait_for(self._poll_wanted, interval)
+
+    async def _sweep(self) -> None:
+        if (now := time.monotonic()) >= self._next_sweep:
+            self._next_sweep = now + SWEEP_INTERVAL
+            await sweep(self._redis)
 
     async def _statuses(self, listener: LinkListener) -> list[ReplicaStatus]:
         grace = redis_keys.GATEWAY_STALL_SECONDS - redis_keys.HEARTBEAT_TTL

@@ -16,7 +16,7 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.aborts import AbortOrders, answer_abort
 from sluice.services.gateway.routing.liveness import Liveness
 from sluice.services.gateway.speech.flow import Flow
-from sluice.shared.bus import redis_keys
+from sluice.shared.bus import inboxes, redis_keys
 from sluice.shared.bus.heartbeats import read_header
 from sluice.shared.bus.mailbox import BATCH
 from sluice.shared.protocol import stages as stage_messages
@@ -162,9 +162,7 @@ class StageLink:
             pipeline = self._redis.pipeline(transaction=False)
             for incarnation, message in batch:
                 inbox = stage_messages.inbox_key(incarnation)
-                pipeline.rpush(inbox, msgspec.msgpack.encode(message)).expire(
-                    inbox, redis_keys.INBOX_TTL
-                )
+                inboxes.push(pipeline, inbox, msgspec.msgpack.encode(message))
             try:
                 await pipeline.execute()
             except LINK_ERRORS:

@@ -95,6 +95,8 @@ def test_a_limited_user_behind_sentinel_passes_and_cluster_mode_fails(monkeypatc
         assert "noeviction" not in examine(servers.primary.url)
         servers.primary.admin.config_set("maxmemory", "1gb")
         servers.primary.admin.config_set("maxmemory-policy", "volatile-lru")
+        assert "noeviction" not in examine(servers.primary.url)
+        servers.primary.admin.config_set("maxmemory-policy", "allkeys-lru")
         assert "noeviction" in examine(servers.primary.url)
         with pytest.raises(SluiceError, match="1 of the checks"):
             examine(RedisServer(stack, "cluster-enabled yes", f"cluster-port {free_port()}").url)

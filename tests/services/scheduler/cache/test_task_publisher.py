@@ -45,5 +45,5 @@ def test_an_answer_that_comes_before_its_listener_is_kept(rig):
     client.rpush(redis_keys.scheduler_inbox("0"), msgspec.msgpack.encode(AbortNamed("early", None)))
     assert output.result().finishes == ["abort"]
     rig.do("resume")
-    assert client.ttl(redis_keys.abort_counts("early")) > 0
+    assert client.zscore(redis_keys.INBOXES, redis_keys.abort_counts("early")) == 0
     assert msgspec.msgpack.decode(client.blpop([redis_keys.abort_counts("early")], 5)[1]) == 1
