@@ -1,6 +1,7 @@
 """Fixtures that every part of the suite uses."""
 
 import functools
+import importlib.util
 import signal
 import uuid
 
@@ -23,8 +24,9 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure():
-    """Under nohup, or in the background, servers would inherit these signals as ignored."""
+def pytest_configure(config):
+    config.addinivalue_line("markers", "torch: needs PyTorch, which .ci/run provides")
+    # Under nohup, or in the background, servers would inherit these signals as ignored.
     for number in (signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
@@ -37,6 +39,11 @@ def pytest_itemcollected(item):
     uses_runtime = "runtime" in item.fixturenames or "triton" in cases
     if uses_runtime and "cpu_runtime" not in item.fixturenames and not CPU_OP_SETS & {*cases}:
         item.add_marker("card")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
+        pytest.skip("it needs PyTorch")
 
 
 @pytest.fixture(scope="session")
