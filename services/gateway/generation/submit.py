@@ -45,8 +45,9 @@ class Submitter:
 
     @property
     def max_model_len(self) -> int:
-        """The shortest context of any replica, or the model's own while none is up."""
-        lengths = [s.capacity.max_model_len for s in self._fleet.members if s.capacity]
+        """The most tokens that every replica's context and pool hold, or else the model's own."""
+        decoding = (s.capacity for s in self._fleet.members if s.role != "prefill")
+        lengths = [capacity.max_request_tokens for capacity in decoding if capacity]
         return min(lengths, default=self.model.context_length)
 
     async def respond(self, context: RequestContext, prepared: PreparedRequest) -> Response:
