@@ -92,6 +92,8 @@ class WorkerBuilder:
             bounds.runs,
             self.backend.free_tokens,
             self.group.size,
+            dtype=self.dtype,
+            quantization="fp8" if self.quantization else None,
         )
 
     def allocate_model(self, fix: str) -> AllocatedModel:

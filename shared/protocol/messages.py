@@ -292,6 +292,8 @@ class Capacity(Struct, frozen=True):
     max_draws: int = 0  # of a step with drafts: one for each row and each draft
     free_step_tokens: int = 0  # a step of this many takes little longer than a step of one
     ranks: int = 1
+    dtype: str = "float32"  # that it computes in
+    quantization: str | None = None
 
     @property
     def max_request_tokens(self) -> int:
