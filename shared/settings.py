@@ -76,6 +76,15 @@ class Settings(BaseSettings):
         "raw_logprobs",
         description="The model's own; after temperature; or of the distribution drawn from.",
     )
+    return_sampling_mask: bool = Field(
+        False, description="Have /inference/v1/generate list the ids of each token's draw."
+    )
+    enable_return_routed_experts: bool = Field(
+        False, description="Keep each token's experts with its KV, and return them in replies."
+    )
+    enable_memory_saver: bool = Field(
+        False, description="Say so in /server_info, as a colocated slime expects. It does no more."
+    )
     tool_call_parser: str = Field(
         "auto", description="The model's format for tool calls. auto reads the chat template."
     )
@@ -143,7 +152,9 @@ class Settings(BaseSettings):
         30, gt=0, le=36500, description="Days for which a stored response is kept."
     )
     allowed_weight_sources: str | None = Field(
-        None, description="Folders and hub names (ORG/*) that updates may load. Default: any."
+        None,
+        description="Folders and hub names (ORG/*) that updates may load, and the word push for "
+        "weights that a trainer sends. Default: any.",
     )
 
     runtime: Literal["auto", "paddle", "torch"] = Field(

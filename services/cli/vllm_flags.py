@@ -13,6 +13,7 @@ from sluice.services.cli import vllm_table as table
 from sluice.services.cli.command_line import Argument, Takes, Value, json_object, merge, split
 from sluice.services.cli.config_file import read_config_file
 from sluice.shared.errors import SluiceError
+from sluice.shared.protocol.messages import MAX_TOP_LOGPROBS
 
 # Values that Sluice spells otherwise. None is the same as leaving the flag out.
 RENAMED_VALUES: dict[str, dict[str, str | None]] = {
@@ -96,7 +97,10 @@ def translate(arguments: list[str], own: Mapping[str, Takes]) -> Translation:
         merge(line.values, read_config_file(paths[0], known))
     _find_model(given, in_config="--model" in line.values)
     merge(line.values, [one for one in given if one.flag != "--config"])
-    for step in (_hub, _values, _drafts, _structured_outputs, _kv_transfer, _ranks, _rest):
+    for step in (
+        _hub, _values, _drafts, _structured_outputs, _kv_transfer, _weight_transfer, _max_logprobs,
+        _ranks, _rest,
+    ):  # fmt: skip
         step(line)
     return line
 
@@ -177,6 +181,21 @@ def _kv_transfer(line: Translation) -> None:
     if not is_cache or config.get("kv_role") != "kv_both":
         raise _lacking(flag, "For prefill and decode on separate cards, use --prefill-replicas.")
     line.notes.append(f"{flag} has no effect: --swap-space and --kv-store keep KV off the card.")
+
+
+def _weight_transfer(line: Translation) -> None:
+    flag = "--weight-transfer-config"
+    if flag not in line.values:
+        return
+    if (backend := json_object(flag, line.values.pop(flag)).get("backend", "nccl")) != "nccl":
+        raise _lacking(f"{flag} with the backend {backend}", "Use nccl, or update from a folder.")
+    line.notes.append(f"{flag} has no effect: the routes for pushed weights need no switch.")
+
+
+def _max_logprobs(line: Translation) -> None:
+    flag = "--max-logprobs"
+    if (most := line.values.pop(flag, "0")) not in map(str, range(MAX_TOP_LOGPROBS + 1)):
+        raise _lacking(f"{flag} {most}", f"A request may ask for up to {MAX_TOP_LOGPROBS}.")
 
 
 def _ranks(line: Translation) -> None:

@@ -50,7 +50,8 @@ SHORT = {
 
 # What these do depends on their values, or on other flags: see vllm_flags.py.
 CONDITIONAL = """download-dir= hf-token= tokenizer-revision= structured-outputs-config=
-    kv-transfer-config= enable-expert-parallel data-parallel-size-local= pipeline-parallel-size="""
+    kv-transfer-config= enable-expert-parallel data-parallel-size-local= pipeline-parallel-size=
+    weight-transfer-config= max-logprobs="""
 
 # The flags that change no result, by the reason that their log line gives.
 IGNORED = {
@@ -144,7 +145,6 @@ IGNORED = {
 
 ONE_MACHINE = "A replica runs on --tensor-parallel-size cards of one machine; see docs/scaling.md."
 ONLY_FP8 = "There is --quantization fp8, and checkpoints in FP8 need no flag."
-UP_TO_20 = "|".join(map(str, range(21)))
 
 # The flags that would change results, or what the server offers, by what to do instead.
 LACKING = {
@@ -175,13 +175,11 @@ LACKING = {
     "Send `logit_bias` with each request.": "masked-token-ids=*",
     "Send `structured_outputs` with `additionalProperties` as you want it.": """
         guided-decoding-disable-additional-properties""",
-    "A request may ask for up to 20.": f"max-logprobs={UP_TO_20}",
     "Send text or token ids as the prompt.": "enable-prompt-embeds enable-prompt-token-ids",
-    "Replies have token ids and logprobs, and no other output of the model.": """
-        enable-return-routed-experts return-sampling-mask aux-output-config= enable-trace-replay""",
+    "Replies can have logprobs, sampling masks and routed experts, and no other output.": """
+        aux-output-config= enable-trace-replay""",
     "Mark the text after it is generated.": "watermark-config=",
     "Change the config with --hf-overrides.": "hf-config-path= disable-sliding-window",
-    "Update the weights from a folder; see docs/rl.md.": "weight-transfer-config=",
     "Start the server afresh; --kv-store keeps its cache.": "checkpoint-prepare-on-startup",
     "Set CUDA_VISIBLE_DEVICES.": "device-ids=",
     "Sluice loads no plugin. Do that work in a client or a proxy.": """middleware=

@@ -79,7 +79,7 @@ class ChoicesReply(Reply):
             choice.finish_reason = choice.finish_reason or ending.reason
             at_eos = ending.matched in self._model.sampling.eos_ids
             choice.stop_reason = None if at_eos else ending.matched
-            choice.weight_versions = ending.weight_versions
+            choice.weight_versions = choice.weight_versions or ending.weight_versions
         return choice
 
     def _logprob_writer(self, as_ids: bool | None) -> LogprobWriter:

@@ -21,12 +21,24 @@ class VersionSpan(Struct):
     version: str
 
 
+class ClosedSpan(VersionSpan):
+    """A span that also says where the next begins, as on vLLM's and SGLang's token routes."""
+
+    end: int
+
+
 class Ending(Struct):
     """Why a choice ended, and which weights made its tokens."""
 
     reason: str  # stop, length or abort
     matched: int | str | None  # the stop token or the stop string
     weight_versions: list[VersionSpan]
+    tokens: int = 0  # of the whole output
+
+    def closed_spans(self) -> list[VersionSpan]:
+        ends = [*(span.start for span in self.weight_versions[1:]), self.tokens]
+        pairs = zip(self.weight_versions, ends, strict=False)
+        return [ClosedSpan(span.start, span.version, end) for span, end in pairs]
 
 
 class OutputDelta(Struct):

@@ -213,7 +213,7 @@ class ChoiceOutput:
     def _end(self, pending: OutputDelta, reason: str, matched: int | str | None) -> None:
         self.accept()  # a queued request can be aborted before it is accepted
         self.ended, self.finish = True, reason
-        pending.ending = Ending(reason, matched, self._versions)
+        pending.ending = Ending(reason, matched, self._versions, len(self.tokens))
         self._output.end_one(None)
 
 

@@ -183,7 +183,7 @@ class SglangReply(Reply):
             self._so_far[delta.index] = reply
         else:
             meta.finish_reason = _finish_reason(delta.ending, meta.completion_tokens)
-            meta.weight_versions = spans = delta.ending.weight_versions
+            meta.weight_versions = spans = delta.ending.closed_spans()
             meta.weight_version = spans[-1].version if spans else self.weight_version
         return reply
 

@@ -105,7 +105,10 @@ class VllmReply(ChoicesReply):
         wanted = self._job.top_logprobs is not None
         logprobs = self._logprobs.for_chat(delta) if wanted else None
         text = "".join(delta.texts) if self._has_text else UNSET
-        return VllmChoice(index=delta.index, token_ids=delta.tokens, text=text, logprobs=logprobs)
+        choice = VllmChoice(index=delta.index, token_ids=delta.tokens, text=text, logprobs=logprobs)
+        if delta.ending:
+            choice.weight_versions = delta.ending.closed_spans()
+        return choice
 
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None

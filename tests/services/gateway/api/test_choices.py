@@ -177,7 +177,7 @@ def test_generate_takes_sglangs_names_and_keeps_the_stop_token(gateway, schedule
         "completion_tokens": 2,
         "cached_tokens": 0,
         "weight_version": "v0",
-        "weight_versions": [{"start": 0, "version": "v0"}],
+        "weight_versions": [{"start": 0, "end": 2, "version": "v0"}],
         "input_token_logprobs": [[-6, 6, None], [-7, 7, None]],
         "output_token_logprobs": [[logprob_at(0), HI_FOX[0], None], [logprob_at(1), EOS, None]],
     }
