@@ -215,6 +215,7 @@ class Reset(Struct, tag=True, array_like=True):
     weights: Weights | None = None  # None: keep those that it has
     asleep: tuple[MemoryTag, ...] = ()
     sleep_level: int = 1
+    keep_rows: bool = False  # only the weights change: the incarnation goes on, with its KV
 
 
 class StageWeights(Struct, tag=True, array_like=True):
