@@ -153,10 +153,6 @@ class Settings(BaseSettings):
     )
     allowed_weight_sources: str | None = Field(
         None,
-<<<<<<< ours
-        description="Folders and hub names (ORG/*) that updates may load, and the word push for "
-        "weights that a trainer sends. Default: any.",
-=======
         description="Folders and hub names (ORG/*) that updates may load, and `push` for weights "
         "that a trainer sends. Default: any.",
     )
@@ -165,7 +161,6 @@ class Settings(BaseSettings):
         gt=0,
         le=86400,
         description="Seconds for each call of a weight push, and between two of its calls.",
->>>>>>> theirs
     )
 
     runtime: Literal["auto", "paddle", "torch"] = Field(
