@@ -1,0 +1,1 @@
+"""The peers' routes by which a trainer pushes weights."""
