@@ -156,6 +156,11 @@ class Settings(BaseSettings):
         description="Folders and hub names (ORG/*) that updates may load, and `push` for weights "
         "that a trainer sends. Default: any.",
     )
+    trainer_vllm_version: str | None = Field(
+        None,
+        pattern=r"^[0-9]{1,4}\.[0-9]{1,4}(\..*)?$",
+        description="The vLLM that a trainer pushes with, which decides how it packs tensors.",
+    )
     weight_push_timeout: float = Field(
         300,
         gt=0,
