@@ -17,6 +17,7 @@ from sluice.services.gateway.telemetry.metrics import Metrics
 from sluice.shared.model.folder import hub_name_or_folder
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+VLLM_VERSION = "0.35.0"  # the newest that TRL 1.21 supports
 
 
 class ModelCard(Struct):
@@ -57,9 +58,10 @@ class Loads(Struct):
 
 
 class Version(Struct):
-    """Sluice's version."""
+    """The release of vLLM whose protocol this server speaks, and Sluice's own."""
 
     version: str
+    sluice_version: str
 
 
 class StatusRoutes:
@@ -74,7 +76,7 @@ class StatusRoutes:
         self._fleet = fleet
         self._metrics = metrics
         self._started = int(time.time())
-        self._version = Version(importlib.metadata.version("sluice-llm"))
+        self._version = Version(VLLM_VERSION, importlib.metadata.version("sluice-llm"))
 
     async def models(self, request: Request) -> Response:
         """List the served model."""
@@ -109,7 +111,7 @@ class StatusRoutes:
         )
 
     async def version(self, request: Request) -> Response:
-        """Sluice's version."""
+        """vLLM's version, from which trainers tell what a server can do, and Sluice's."""
         return json_reply(self._version)
 
     async def metrics(self, request: Request) -> Response:

@@ -151,6 +151,17 @@ class ReplicaMetrics(Collector):
             yield family
         yield self._blocks()
         yield self._steps()
+        yield self._pools()
+
+    def _pools(self) -> Metric:
+        """Each pool's size, in labels, where TRL reads how many rollouts to keep in flight."""
+        labels = ["model_name", "replica", "block_size", "num_gpu_blocks", "kv_cache_size_tokens"]
+        family = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's size.", labels=labels)
+        for status in self._fleet.statuses.values():
+            if pool := status.capacity:
+                sizes = pool.block_size, pool.num_blocks, pool.block_size * pool.num_blocks
+                family.add_metric([self._model_name, status.replica, *map(str, sizes)], 1)
+        return family
 
     def _steps(self) -> Metric:
         name, description = "vllm:iteration_tokens_total", "Steps, and the tokens that they ran."

@@ -159,7 +159,7 @@ def test_slime(server, checkpoint):
         return not any(load["num_running_reqs"] + load["num_waiting_reqs"] for load in loads)
 
     info = get(server, "/server_info").json()
-    assert (info["tp_size"], info["pp_size"], type(info["enable_memory_saver"])) == (1, 1, bool)
+    assert (info["tp_size"], info["pp_size"], info["enable_memory_saver"]) == (1, 1, False)
     get(server, "/health_generate")
     abort = partial(call, server, "POST", "/abort_request", json={"abort_all": True})
     with interrupted(server, "/generate", request([]), abort) as reply:
@@ -221,7 +221,8 @@ def test_prime_rl(server, checkpoint):
         rollout = reply()
     [choice] = rollout["choices"]
     old, new = choice["weight_versions"]
-    assert (old, new["version"]) == ({"start": 0, "version": "0"}, rollout["weight_version"])
+    assert old == {"start": 0, "end": new["start"], "version": "0"}
+    assert new["version"] == rollout["weight_version"]
     assert rollout["request_id"] and choice["finish_reason"] == "length"
     check_rollout(steps_of(choice), new["start"], RAW)
 

@@ -140,7 +140,6 @@ def test_each_update_route_keeps_to_the_allowed_sources(server, tmp_path):
 
 
 def test_no_key_is_in_the_log_or_in_the_servers_description(server):
-    assert not {"user", "root"} & {
-        *Client(server.url, "root").http.get("/server_info").json().values()
-    }
+    description = Client(server.url, "root").http.get("/server_info").raise_for_status().text
+    assert '"user"' not in description and '"root"' not in description
     assert "Bearer" not in server.log()

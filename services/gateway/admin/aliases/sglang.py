@@ -1,13 +1,13 @@
 """SGLang's control routes, which AReaL and slime call."""
 
-import importlib.metadata
 from typing import Literal
 
 from msgspec import Struct
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 
 from sluice.services.gateway.admin.aliases.parameters import read_parameters
+from sluice.services.gateway.admin.aliases.server_info import describe_server
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
     AdminRoutes,
@@ -57,11 +57,11 @@ class SglangRoutes(AdminRoutes):
             HttpRoute("POST", "/pause_generation", self.pause, SglangPause),
             HttpRoute("POST", "/continue_generation", self.resume),
             HttpRoute("POST", "/update_weights_from_disk", self.update_weights, SglangUpdate),
-            HttpRoute("POST", "/flush_cache", self.flush_cache, reply=str),
-            HttpRoute("GET", "/flush_cache", self.flush_cache_by_get, reply=str),
+            HttpRoute("POST", "/flush_cache", self.flush_cache),
+            HttpRoute("GET", "/flush_cache", self.flush_cache_by_get),
             HttpRoute("POST", "/release_memory_occupation", self.release_memory, SglangMemory),
             HttpRoute("POST", "/resume_memory_occupation", self.resume_memory, SglangMemory),
-            HttpRoute("POST", "/abort_request", self.abort, SglangAbort, str),
+            HttpRoute("POST", "/abort_request", self.abort, SglangAbort),
             HttpRoute("GET", "/get_weight_version", self.get_weight_version),
             HttpRoute("GET", "/server_info", self.server_info),
             HttpRoute("GET", "/get_server_info", self.server_info),
@@ -96,12 +96,13 @@ class SglangRoutes(AdminRoutes):
     async def flush_cache(self, request: Request) -> Response:
         """SGLang's clear. It spares running requests and the store."""
         await self.finish(changes.clear(("device", "host"), recompute=False))
-        return PlainTextResponse("Cache flushed.\n")
+        return json_reply({"success": True, "message": "Cache flushed."})
 
     async def flush_cache_by_get(self, request: Request) -> Response:
         """slime sends this while paused, before an update. It changes nothing, as no GET does."""
         if (await self.control()).paused:
-            return PlainTextResponse("Nothing was flushed: new weights have new cache keys.\n")
+            message = "Nothing was flushed: new weights have new cache keys."
+            return json_reply({"success": True, "message": message})
         response = ApiError("A GET changes nothing. Use POST /flush_cache.", status=405).response()
         response.headers["Allow"] = "POST"
         return response
@@ -122,30 +123,15 @@ class SglangRoutes(AdminRoutes):
     async def abort(self, request: Request) -> Response:
         """SGLang's abort."""
         body = await read_parameters(request, SglangAbort)
-        await self.operator.abort(None if body.abort_all else [body.rid], ALIAS_TIMEOUT)
-        return Response()
+        count = await self.operator.abort(None if body.abort_all else [body.rid], ALIAS_TIMEOUT)
+        return json_reply({"status": "aborted", "aborted": count})
 
     async def get_weight_version(self, request: Request) -> Response:
         """The version of the committed weights."""
         return json_reply({"weight_version": self.weight_version(await self.control())})
 
     async def server_info(self, request: Request) -> Response:
-        """The few of SGLang's server arguments that trainers read."""
+        """The few of SGLang's and vLLM's settings that trainers read."""
         control, replicas = await self.control(), self.operator.fleet.statuses.values()
-        lengths = [status.capacity.max_model_len for status in replicas if status.capacity]
-        ranks = [status.capacity.ranks for status in replicas if status.capacity]
-        return json_reply(
-            {
-                "model_path": control.weights.source if control.weights else self.settings.model,
-                "served_model_name": self.settings.model_name,
-                "context_length": min(lengths, default=None),
-                "tp_size": max(ranks, default=self.settings.tensor_parallel_size),
-                "pp_size": 1,
-                "ep_size": 1,
-                "dp_size": max(len(replicas), 1),
-                "enable_memory_saver": True,
-                "disaggregation_mode": "null",
-                "weight_version": self.weight_version(control),
-                "version": importlib.metadata.version("sluice-llm"),
-            }
-        )
+        version = self.weight_version(control)
+        return json_reply(describe_server(self.settings, control, replicas, version))

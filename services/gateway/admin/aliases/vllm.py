@@ -1,4 +1,4 @@
-"""vLLM's control routes, and the one that prime-rl adds to them."""
+"""vLLM's control routes, and those that prime-rl and SkyRL add to them."""
 
 from msgspec import Struct
 from starlette.requests import Request
@@ -69,9 +69,12 @@ class VllmRoutes(AdminRoutes):
             HttpRoute("POST", "/pause", self.pause),
             HttpRoute("POST", "/resume", self.resume),
             HttpRoute("GET", "/is_paused", self.is_paused),
-            HttpRoute("POST", "/reset_prefix_cache", self.reset_prefix_cache, reply=str),
-            HttpRoute("POST", "/sleep", self.sleep, reply=str),
-            HttpRoute("POST", "/wake_up", self.wake_up, reply=str),
+            HttpRoute("POST", "/reset_prefix_cache", self.reset_prefix_cache),
+            HttpRoute("POST", "/reset_encoder_cache", self.drop_nothing),
+            HttpRoute("POST", "/reset_mm_cache", self.drop_nothing),
+            HttpRoute("POST", "/finish_session", self.drop_nothing),
+            HttpRoute("POST", "/sleep", self.sleep),
+            HttpRoute("POST", "/wake_up", self.wake_up),
             HttpRoute("GET", "/is_sleeping", self.is_sleeping),
             HttpRoute("POST", "/abort_requests", self.abort_requests, VllmAbort),
             HttpRoute("POST", "/inference/v1/abort_requests", self.abort_named, VllmNamedAbort),
@@ -100,19 +103,24 @@ class VllmRoutes(AdminRoutes):
         given = await read_parameters(request, VllmReset)
         tiers = TIERS if given.reset_external else LOCAL_TIERS
         await self.finish(changes.clear(tiers, given.reset_running_requests))
-        return Response()
+        return json_reply({"success": True})
+
+    async def drop_nothing(self, request: Request) -> Response:
+        """Succeed in dropping what Sluice never holds: encoded images, or a router's session."""
+        return json_reply({"success": True})
 
     async def sleep(self, request: Request) -> Response:
         """vLLM's sleep: ?level=1&mode=abort."""
         given = await read_parameters(request, VllmSleep)
         await self.finish(changes.sleep(given.level, given.mode, memory_tags(given.tag_list)))
-        return Response()
+        return json_reply({"status": "sleeping", "level": given.level})
 
     async def wake_up(self, request: Request) -> Response:
         """vLLM's wake: ?tags=weights&tags=kv_cache."""
         given = await read_parameters(request, MemoryParameters)
         await self.finish(changes.wake(memory_tags(given.tag_list)))
-        return Response()
+        status = "sleeping" if (await self.control()).asleep else "awake"
+        return json_reply({"status": status, "tags": given.tag_list or None})
 
     async def is_sleeping(self, request: Request) -> Response:
         """Whether any of the device's memory has been given back."""

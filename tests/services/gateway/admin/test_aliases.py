@@ -51,7 +51,7 @@ def test_vllms_reset_spares_running_requests_and_the_store_unless_told(rig):
     rig.put_in_every_tier()
     stream = rig.start_slowly([5, 6], 800)
     rig.do("pause")
-    assert rig.post("/reset_prefix_cache").content == b""
+    assert rig.do("/reset_prefix_cache") == {"success": True}
     assert (cached_blocks(rig), rig.replica()["running"]) == ((0, 0), 1) and store_files(rig.store)
     rig.do("/reset_prefix_cache?reset_external=true")
     assert (store_files(rig.store), rig.replica()["running"]) == ([], 1)
@@ -63,10 +63,10 @@ def test_vllms_reset_spares_running_requests_and_the_store_unless_told(rig):
 
 
 def test_vllms_sleep_ends_when_every_tag_has_woken(rig):
-    rig.do("/sleep?level=2")
-    rig.do("/wake_up?tags=weights")
+    assert rig.do("/sleep?level=2") == {"status": "sleeping", "level": 2}
+    assert rig.do("/wake_up?tags=weights") == {"status": "sleeping", "tags": ["weights"]}
     assert get(rig, "/is_sleeping") == {"is_sleeping": True}
-    rig.do("/wake_up?tags=kv_cache")
+    assert rig.do("/wake_up?tags=kv_cache") == {"status": "awake", "tags": ["kv_cache"]}
     assert get(rig, "/is_sleeping") == {"is_sleeping": False}
     assert rig.cached() == 0
 
@@ -112,10 +112,10 @@ def test_sglangs_flush_changes_nothing_by_get(rig):
     assert rig.http.get("/flush_cache").status_code == 405
     rig.do("pause")
     reply = rig.http.get("/flush_cache")
-    assert reply.status_code == 200 and "Nothing was flushed" in reply.text
+    assert reply.status_code == 200 and "Nothing was flushed" in reply.json()["message"]
     rig.do("resume")
     assert rig.cached() == P_CACHED
-    assert rig.post("/flush_cache").text.startswith("Cache flushed.")
+    assert rig.do("/flush_cache") == {"success": True, "message": "Cache flushed."}
     assert cached_blocks(rig) == (0, 0)
 
 
@@ -130,8 +130,8 @@ def test_sglangs_memory_routes_reply_null(rig):
 def test_sglangs_abort_ends_the_named_request_alone(rig):
     rig.do("pause")
     named, other = rig.start([5, 6], request_id="a"), rig.start([5, 6], request_id="ab")
-    rig.do("/abort_request", rid="")
-    rig.do("/abort_request", rid="a")
+    assert rig.do("/abort_request", rid="")["aborted"] == 0
+    assert rig.do("/abort_request", rid="a")["aborted"] == 1
     rig.do("resume")
     assert (named.result().finishes, other.result().finishes) == (["abort"], ["length"])
 
@@ -139,7 +139,24 @@ def test_sglangs_abort_ends_the_named_request_alone(rig):
 def test_sglangs_server_info_has_what_slime_reads(rig):
     info = get(rig, "/server_info")
     assert info == get(rig, "/get_server_info")
-    assert (info["tp_size"], info["pp_size"], info["enable_memory_saver"]) == (1, 1, True)
+    assert (info["tp_size"], info["pp_size"], info["enable_memory_saver"]) == (1, 1, False)
+    assert (info["dtype"], info["enable_return_routed_experts"]) == ("float32", False)
+
+
+def test_vllms_server_info_has_what_trl_reads(rig):
+    config = get(rig, "/server_info?config_format=json")["vllm_config"]
+    assert config["weight_transfer_config"] and config["lora_config"] is None
+    assert config["parallel_config"]["data_parallel_size"] == 1
+    read = ("dtype", "quantization", "logprobs_mode", "return_sampling_mask")
+    values = [config["model_config"][name] for name in read]
+    assert values == ["torch.float32", None, "raw_logprobs", False]
+
+
+def test_dropping_what_sluice_never_holds_leaves_the_cache(rig):
+    rig.cached()
+    for path in ("/reset_encoder_cache", "/reset_mm_cache", "/finish_session?session_id=1"):
+        assert rig.do(path) == {"success": True}
+    assert rig.cached() == P_CACHED
 
 
 def test_fastdeploys_pause_aborts_and_its_wake_resumes(rig):

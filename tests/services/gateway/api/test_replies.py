@@ -1,6 +1,7 @@
 """What a client gets back, given exact tokens."""
 
 import importlib.metadata
+import re
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -189,9 +190,9 @@ def test_the_model_is_listed_with_its_context(gateway):
     assert gateway.http.get("/v1/models/").json() == gateway.http.get("/v1/models").json()
 
 
-def test_the_version_is_the_installed_one(gateway):
+def test_the_version_is_vllms_with_the_installed_one_beside_it(gateway):
     version = importlib.metadata.version("sluice-llm")
-    assert gateway.http.get("/version").json() == {"version": version}
+    assert gateway.http.get("/version").json() == {"version": "0.35.0", "sluice_version": version}
 
 
 def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
@@ -223,6 +224,8 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
         "vllm:iteration_tokens_total_count": 9,
         "vllm:iteration_tokens_total_sum": 90,
     }
+    [pool] = re.findall(r"(?m)^vllm:cache_config_info\{.*", gateway.http.get("/metrics").text)
+    assert 'kv_cache_size_tokens="16384"' in pool
 
 
 def test_a_whole_chat_reply_has_vllms_fields_as_nulls(gateway):

@@ -1,0 +1,61 @@
+"""The reply of /server_info, a route that vLLM and SGLang both have, with different keys."""
+
+import importlib.metadata
+from collections.abc import Collection
+from typing import Any
+
+from sluice.shared.protocol.control import Control
+from sluice.shared.protocol.status import ReplicaStatus
+from sluice.shared.settings import Settings
+
+
+def describe_server(
+    settings: Settings, control: Control, replicas: Collection[ReplicaStatus], version: str | None
+) -> dict[str, Any]:
+    """Return what trainers read: SGLang's keys at the top, and vLLM's under `vllm_config`.
+
+    What only a worker can decide, such as the type, is null until one is up.
+    """
+    capacities = [status.capacity for status in replicas if status.capacity]
+    length = min((capacity.max_model_len for capacity in capacities), default=None)
+    ranks = max((capacity.ranks for capacity in capacities), default=settings.tensor_parallel_size)
+    dtype = next((capacity.dtype for capacity in capacities), None)
+    quantization = next((capacity.quantization for capacity in capacities), None)
+    source, count = control.weights.source if control.weights else settings.model, len(replicas)
+    return {
+        "model_path": source,
+        "served_model_name": settings.model_name,
+        "context_length": length,
+        "dtype": dtype,
+        "quantization": quantization,
+        "tp_size": ranks,
+        "pp_size": 1,
+        "ep_size": 1,
+        "dp_size": max(count, 1),
+        "enable_memory_saver": settings.enable_memory_saver,
+        "enable_return_routed_experts": settings.enable_return_routed_experts,
+        "disaggregation_mode": "null",
+        "weight_version": version,
+        "version": importlib.metadata.version("sluice-llm"),
+        "vllm_config": {
+            "model_config": {
+                "model": source,
+                "served_model_name": settings.model_name,
+                "max_model_len": length,
+                "dtype": dtype and f"torch.{dtype}",
+                "quantization": quantization,
+                "logprobs_mode": settings.logprobs_mode,
+                "return_sampling_mask": settings.return_sampling_mask,
+                "enable_return_routed_experts": settings.enable_return_routed_experts,
+            },
+            "parallel_config": {
+                "tensor_parallel_size": ranks,
+                "pipeline_parallel_size": 1,
+                "data_parallel_size": max(count, 1),
+            },
+            "lora_config": None,
+            # Never null, which TRL would put down to a flag of vLLM's. If this server takes no
+            # pushes, the first one is told why.
+            "weight_transfer_config": {"backend": "nccl"},
+        },
+    }
