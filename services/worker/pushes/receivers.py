@@ -138,9 +138,10 @@ class Receivers:
             if is_guess:
                 raise SluiceError(f"{UNKNOWN_LAYOUT} {error}") from error
             raise
-        self._last_buckets[key] = tensors
         if is_guess:
+            self._forget(order.group)  # the rest of another layout may still be on its wire
             raise SluiceError(UNKNOWN_LAYOUT)
+        self._last_buckets[key] = tensors
 
     def _copy_shared(
         self, pickles: list[bytes], rank: int, sink: TensorSink, deadline: float
