@@ -87,6 +87,21 @@ def abort_counts(call: str) -> str:
     return f"sluice:abort:{call}"
 
 
+def push_calls(worker: str) -> str:
+    """A list of the PushCalls for one worker process."""
+    return f"sluice:push:calls:{worker}"
+
+
+def push_reports(call: str) -> str:
+    """A list, to which a PushReport is added for each rank that a PushCall reached."""
+    return f"sluice:push:reports:{call}"
+
+
+def push_note(name: str) -> str:
+    """What one call of a weight push leaves for the next, which another gateway may take."""
+    return f"sluice:push:note:{name}"
+
+
 def transfer_status(replica: str) -> str:
     """A TransferStatus, rewritten by the transfer service with its leases."""
     return f"sluice:replica:{replica}:transfer"
