@@ -104,7 +104,9 @@ class Gateway:
         fleet = Fleet(model.fingerprint, founders, settings.deterministic, checkpoint)
         self._router = router = Router(link, fleet, drain, settings, meter.next_output)
         traces, mirror = OperationTraces(self.tracer, meter.counters), Mirror(client, link)
-        self._operator = Operator(ledger, mirror, link, fleet, router.abort_parked, traces)
+        self._operator = Operator(
+            ledger, mirror, link, fleet, router.abort_parked, traces, settings
+        )
         self._pipeline = pipeline = open_pipeline(settings)
         self._tenants = tenants = Tenants(settings, engine, note_key)
         submitter, budgets = Submitter(model, router, fleet, meter), Budgets()

@@ -6,11 +6,14 @@
         │                        └─ new weights, a clear, sleep, wake
         └──── heartbeat gone ─────────────────────────┘
 
-A reset forgets the pool but not the requests: they resume from their committed tokens.
+A reset forgets the pool but not the requests: they resume from their committed tokens. Only in a
+pause that keeps their KV do new weights come within an incarnation.
 """
 
 import logging
 import uuid
+
+from msgspec.structs import replace
 
 from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.cache.block_keys import root_key
@@ -24,6 +27,7 @@ from sluice.shared.protocol.status import ReplicaStatus
 log = logging.getLogger(__name__)
 
 MAX_RESETS = 3  # a request that was running in this many faults may be their cause, so it fails
+RETRY_SECONDS = 1  # until a worker that lacks the pushed weights looks for a copy again
 
 
 class Incarnations:
@@ -44,6 +48,7 @@ class Incarnations:
         self.root_key = b""  # of this incarnation's block keys
         self.outbox: list[ToWorker] = []
         self._id: str | None = None  # None while a Reset is due
+        self._retry_at = 0.0
         self._status = status
         self._intake = intake
         self._tiers = tiers
@@ -53,7 +58,7 @@ class Incarnations:
     @property
     def is_between_steps(self) -> bool:
         if scheduler := self._intake.scheduler:
-            return not scheduler.in_flight
+            return not scheduler.in_flight and self.ready is not None
         return self.ready is not None or self._id is None
 
     def see_worker(self, worker: bytes | None) -> None:
@@ -79,7 +84,10 @@ class Incarnations:
         old, self.control = self.control, new
         is_held_back = self.ready and not self._intake.scheduler and new.origin != old.origin
         if _fixed_in_incarnation(new) != _fixed_in_incarnation(old) or is_held_back:
-            self.end()
+            if self._can_keep_rows(old, new):
+                self._swap_weights()
+            else:
+                self.end()
         elif self._id and _staging(new) != _staging(old):
             self.outbox.append(_staging(new))
 
@@ -105,6 +113,8 @@ class Incarnations:
             self._tiers.transfers.assign(None)
 
     def send_reset_if_due(self) -> None:
+        if self.ready and self._status.lacks_weights and self._is_retry_due:
+            self.end()
         if self._id is not None or not self.worker:
             return
         control, asleep = self.control, _asleep(self.control)
@@ -115,6 +125,23 @@ class Incarnations:
         if control.revision:
             self.outbox.append(_staging(control))
 
+    @property
+    def _is_retry_due(self) -> bool:
+        return not self.control.preparing and self._tiers.transfers.now >= self._retry_at
+
+    def _can_keep_rows(self, old: Control, new: Control) -> bool:
+        """True if only the weights have changed, and no request was asked to recompute."""
+        unchanged = replace(new, weights=old.weights, generation=old.generation)
+        is_update = new.database == old.database and new.updated > old.updated
+        is_all = _fixed_in_incarnation(unchanged) == _fixed_in_incarnation(old)
+        return is_update and is_all and self._intake.scheduler is not None
+
+    def _swap_weights(self) -> None:
+        assert self._id is not None
+        self.ready = None
+        self.outbox.append(Reset(self._id, self.control.weights, keep_rows=True))
+        self.outbox.append(_staging(self.control))
+
     def _begin(self, ready: Ready) -> None:
         control, status, weights = self.control, self._status, self.control.weights
         self.ready, status.capacity, status.stats.pids["worker"] = ready, ready.capacity, ready.pid
@@ -122,11 +149,17 @@ class Incarnations:
         status.model, status.origin = ready.model, None if weights else ready.weights_digest
         status.deterministic = ready.deterministic
         self._intake.weight_version = weights.version if weights else ready.weights_digest
+        status.lacks_weights = not ready.weights_digest
+        if status.lacks_weights:
+            self._retry_at = self._tiers.transfers.now + RETRY_SECONDS
+            return self._intake.detach()
         has_wrong_weights = status.origin and control.origin not in (None, status.origin)
         if _asleep(control) or ready.wake_error or has_wrong_weights:
             return
         self.root_key = root_key(ready.weights_digest, ready.cache_layout, control.generation)
         root, pool = (self.root_key, ready.pool) if self._prefix_caching else (None, None)
+        if kept := self._intake.scheduler:
+            return kept.change_weights(root, self._intake.requests.values())
         scheduler = Scheduler(
             ready.incarnation,
             ready.capacity,

@@ -147,7 +147,7 @@ class Replica:
         first, control = scheduler.next_step, self.control.current
         if control.paused or control.asleep:
             scheduler.rest()
-        elif not self.control.is_changing:
+        elif self.incarnations.ready and not self.control.is_changing:
             ahead = min(1 + math.ceil(QUEUED_SECONDS / self._step_seconds), MAX_STEPS_AHEAD)
             while len(scheduler.in_flight) < ahead and (plan := scheduler.plan()):
                 messages.append(plan)

@@ -15,6 +15,7 @@ from sluice.services.worker.kv_fingerprint import kv_fingerprint
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.runner import ModelRunner
 from sluice.services.worker.weights.keeper import WeightKeeper
+from sluice.services.worker.weights.push_session import PushSession
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import Capacity, Ready, Reset
 from sluice.shared.protocol.transfers import PoolHandle
@@ -34,9 +35,11 @@ class WorkerLifecycle:
         runner: ModelRunner,
         keeper: WeightKeeper,
         grammars: GrammarCompiler,
+        pushes: PushSession,
     ) -> None:
         self.keeper = keeper
         self.grammars = grammars
+        self.pushes = pushes
         self.capacity: Capacity = builder.capacity(runner.graphs.pool.num_blocks)
         self._builder = builder
         self._device, self._group = builder.runtime.device, builder.group
@@ -55,11 +58,12 @@ class WorkerLifecycle:
         return self._runner
 
     def reset(self, order: Reset) -> Ready:
-        """Sleep, load weights or wake as a Reset says, and clear all rows.
+        """Sleep, load weights or wake as a Reset says, and clear the rows unless it keeps them.
 
         Call this once every launched step has been collected.
         """
-        self.grammars.clear()
+        if not order.keep_rows:
+            self.grammars.clear()
         began, before = time.monotonic(), self._describe()
         self._fall_asleep(order)
         if self._model and order.weights and order.weights.digest != self.keeper.digest:
@@ -68,7 +72,7 @@ class WorkerLifecycle:
             if self._runner and self._model.network.head.weight is not head.weight:
                 self._builder.backend.capture(self._runner.graphs)  # the head was tied or untied
         error = self._try_to_wake(order)
-        if self._runner:
+        if self._runner and not order.keep_rows:
             self._runner.reset()
         if (after := self._describe()) != before:
             log.info("Now %s, after %.2f s", after, time.monotonic() - began)
@@ -142,4 +146,5 @@ class WorkerLifecycle:
 
     def _describe(self) -> str:
         state = "awake" if self._runner else "without a KV pool" if self._model else "asleep"
-        return f"{state}, on the weights {self.keeper.digest[:12]}"
+        digest = self.keeper.digest
+        return f"{state}, on the weights {digest[:12]}" if digest else f"{state}, with no weights"

@@ -40,7 +40,8 @@ class Worker:
         """Act on one message. Return the reply, a launched step to collect, a future or None."""
         lifecycle = self.lifecycle
         if isinstance(message, Reset):
-            self._incarnation, self._next_step = message.incarnation, 0
+            if not message.keep_rows:
+                self._incarnation, self._next_step = message.incarnation, 0
             if self._copies:
                 link_sibling_copy(self._copies, message.weights)
             return lifecycle.reset(message)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.protocol import Worker, WorkerReply
+from sluice.services.worker.push_link import PushLink
 from sluice.services.worker.step.runner import LaunchedStep
 from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
@@ -63,8 +64,9 @@ class Leader(Worker):
 class Follower:
     """The loop of a rank other than 0. It has no watchdog: if it hangs, rank 0 does."""
 
-    def __init__(self, lifecycle: WorkerLifecycle, group: RankGroup) -> None:
+    def __init__(self, lifecycle: WorkerLifecycle, group: RankGroup, pushes: PushLink) -> None:
         self._worker = Worker(lifecycle)
+        self._pushes = pushes
         self._leader = group.peers[0]
         self._launched: Queue[LaunchedStep] = Queue()
         self._compiling: dict[int, Future[Any]] = {}
@@ -73,7 +75,7 @@ class Follower:
         keeper, leader = self._worker.lifecycle.keeper, os.getppid()
         assert isinstance(keeper, ShardKeeper)
         signal.signal(signal.SIGTERM, lambda *_: os.kill(leader, signal.SIGTERM))  # it drains
-        for loop in (self._report, self._beat, keeper.follow_staging):
+        for loop in (self._report, self._beat, keeper.follow_staging, self._pushes.follow):
             Thread(target=_exit_after, args=[loop], daemon=True).start()
         _exit_after(self._follow)
 
@@ -86,7 +88,8 @@ class Follower:
             elif isinstance(message, Forget):
                 self._compiling.pop(message.grammar, None)
             elif isinstance(message, Reset):
-                self._compiling.clear()
+                if not message.keep_rows:
+                    self._compiling.clear()
                 self._launched.join()
             reply = self._worker.handle(message)
             if isinstance(reply, LaunchedStep):

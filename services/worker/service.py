@@ -17,6 +17,8 @@ from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.protocol import Worker, WorkerReply
+from sluice.services.worker.push_link import PushLink
+from sluice.services.worker.pushes.receivers import Receivers
 from sluice.services.worker.rank_roles import Follower, Leader
 from sluice.services.worker.self_check import prove_runtime
 from sluice.services.worker.startup import start
@@ -51,12 +53,14 @@ class WorkerService:
         drain_timeout: float = 0,
         checkpoint: CheckpointId | None = None,
         reader: redis.Redis | None = None,
+        pushes: PushLink | None = None,
     ) -> None:
         """`reader` is a strict client for the inbox alone. Without one, `client` reads it."""
         self.client = client
         self._reader = reader or client
         self.replica = replica
         self.worker = worker
+        self._pushes = pushes
         self._replies: SimpleQueue[WorkerReply | Event] = SimpleQueue()
         self._failure: Exception | None = None
         self.drain = Drain(drain_timeout)
@@ -73,7 +77,7 @@ class WorkerService:
         mailbox = Mailbox(self._reader, redis_keys.worker_inbox(self.replica), ToWorker)
         with contextlib.suppress(*REDIS_DOWN):
             self._announce()  # before it could take another worker's messages
-        for loop in (self._report, self._beat):
+        for loop in (self._report, self._beat, self._take_pushes):
             Thread(target=self._guard, args=[loop], daemon=True).start()
         while self._failure is None and not self._has_left:
             try:
@@ -118,6 +122,10 @@ class WorkerService:
                 self.client.rpush(inbox, msgspec.msgpack.encode(message))
             except REDIS_DOWN as error:
                 self._lost_messages(error)
+
+    def _take_pushes(self) -> None:
+        if self._pushes:
+            self._pushes.lead(self.client, self._presence.process)
 
     def _beat(self) -> None:
         """Send heartbeats forever, and exit the process if a step hangs."""
@@ -200,11 +208,15 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
         checkpoint = identify_checkpoint(settings)
     assert settings.redis_url is not None
     reader = open_client(settings.redis_url, strict=True)
+    receivers = Receivers(runtime, group.rank)
+    pushes = PushLink(receivers, group, lifecycle.pushes)
     service = WorkerService(
-        client, replica, worker, step_timeout, settings.drain_timeout, checkpoint, reader
+        client, replica, worker, step_timeout, settings.drain_timeout, checkpoint, reader, pushes
     )
     service.drain.on_sigterm()
     service.run()
+    receivers.close()
+    lifecycle.keeper.wait_for_disk()
     log.info("Left.")
     sign_off(client)
     os._exit(0)  # steps may still be running, on memory that an orderly exit would free
@@ -213,7 +225,8 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
 def follow(settings: Settings, group: RankGroup) -> None:
     """Run the process of a rank other than 0."""
     runtime = select_runtime(settings.runtime, settings.device)
-    Follower(_start(settings, runtime, group, None), group).run()
+    lifecycle = _start(settings, runtime, group, None)
+    Follower(lifecycle, group, PushLink(Receivers(runtime, group.rank), group, None)).run()
 
 
 def _start(

@@ -16,7 +16,9 @@ from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.services.worker.weights.load import checkpoint_reader, dummy_reader
+from sluice.services.worker.weights.push_session import PushSession
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.config import read_mtp_layers
 from sluice.shared.model.folder import find_folder
 from sluice.shared.protocol.control import Weights
 from sluice.shared.protocol.messages import Capacity
@@ -74,7 +76,8 @@ def start(
     blocks = settings.num_device_blocks or _count_blocks(builder, model, free_at_start)
     blocks, fix = min(group.gather(blocks, int)), "Lower --num-device-blocks."
     runner = builder.build_runner(graphs, blocks, grammars, fix, backend.graph_reserve)
-    lifecycle = WorkerLifecycle(builder, model, runner, keeper, grammars)
+    pushes = PushSession(keeper, meta_params, read_mtp_layers(folder, overrides))
+    lifecycle = WorkerLifecycle(builder, model, runner, keeper, grammars, pushes)
     _report(lifecycle.capacity, graphs, time.monotonic() - began)
     return lifecycle
 

@@ -7,6 +7,7 @@ worker each hash all the tensors, and compare names where one of them has no wei
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,6 +38,16 @@ def checkpoint_digest(folder: Path) -> str | None:
     except (SluiceError, OSError, ValueError, KeyError, TypeError, AttributeError):
         return None  # absent, or such as a Git LFS pointer. A worker's own load names the cause
     return hashlib.sha256(json.dumps([*tensors, *hashes]).encode()).hexdigest()
+
+
+def hash_tensor(
+    name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes | memoryview]
+) -> bytes:
+    """Hash one tensor. Stored control states and KV keys depend on this never changing."""
+    digest = hashlib.sha256(f"{name} {dtype} {shape}".encode())
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
 
 
 def _locate_tensors(folder: Path) -> dict[str, tuple[Path, int, int]]:

@@ -179,6 +179,13 @@ def read_model_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Mode
     return config
 
 
+def read_mtp_layers(folder: Path, overrides: Overrides = NO_OVERRIDES) -> range:
+    """Return the numbers of the layers for multi-token prediction, which follow the served ones."""
+    first = read_model_config(folder, overrides).num_hidden_layers
+    count = read_config_json(folder, overrides).get("num_nextn_predict_layers")
+    return range(first, first + (count if isinstance(count, int) else 0))
+
+
 def check_overrides(folder: Path, overrides: Overrides) -> None:
     """Refuse an override that asks for something, under a key that is not read: often a typo."""
     config = read_model_config(folder, overrides)

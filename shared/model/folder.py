@@ -162,7 +162,7 @@ def refuse_adapter(folder: Path) -> None:
         )
 
 
-def refuse_paddle_layout(folder: Path, tensors: Iterable[str]) -> None:
+def refuse_paddle_layout(folder: Path | str, tensors: Iterable[str]) -> None:
     """Refuse ERNIE as PaddlePaddle saves it, with fused and transposed weights."""
     if any(name.startswith("ernie.") for name in tensors):
         raise _paddle_layout(str(folder))

@@ -13,6 +13,7 @@ Tier = Literal["device", "host", "store"]
 MemoryTag = Literal["weights", "kv_cache"]  # of a worker's device memory
 TIERS: tuple[Tier, ...] = ("device", "host", "store")
 MEMORY_TAGS: tuple[MemoryTag, ...] = ("weights", "kv_cache")
+PUSH = "push:"  # and then its id: the source of weights that a trainer has sent
 
 
 class Weights(Struct, frozen=True):
@@ -21,6 +22,10 @@ class Weights(Struct, frozen=True):
     digest: str
     version: str
     source: str  # the folder or hub name that they came from, which may since have changed
+
+    @property
+    def is_pushed(self) -> bool:
+        return self.source.startswith(PUSH)
 
 
 class CheckpointId(Struct, frozen=True):
@@ -48,7 +53,7 @@ class Preparation(Struct, frozen=True):
     operation: str
     shut_gate: bool = False
     drain: bool = False  # finish the requests that were accepted, and queue new ones
-    stage: str | None = None  # a checkpoint to check and load beside the serving weights
+    stage: str | None = None  # a checkpoint to load beside the serving weights, or a push to seal
     asleep: tuple[MemoryTag, ...] | None = None  # what stays asleep, as the rest is taken back
 
 
@@ -72,6 +77,8 @@ class Control(Struct, frozen=True, kw_only=True):
     origin: str | None = None  # the digest that a worker must start with, until an update
     updated_model: CheckpointId | None = None  # the MODEL that `weights` took the place of
     drained: int = 0  # the revision of a pause that waited for requests; later stages finish them
+    keeps_kv: bool = False  # in this pause, running requests keep their KV across an update
+    updated: int = 0  # the revision of the last weight update
 
     @property
     def gate_is_open(self) -> bool:

@@ -74,6 +74,7 @@ class ReplicaStatus(Struct):
     deaths: int = 0  # of workers, under this scheduler process
     model: str = ""  # its config's fingerprint
     origin: str | None = None  # the digest of its weights, unless they came by an update
+    lacks_weights: bool = False  # the committed ones were pushed, and its worker has no copy
     checkpoint: CheckpointId | None = None  # the MODEL that its worker was started on
     deterministic: bool = False  # whether its worker is
 

@@ -44,6 +44,7 @@ class PauseBody(AdminBody):
     """What a pause does with running requests."""
 
     mode: changes.PauseMode = "keep"
+    keep_kv: bool = False  # across weight updates in this pause
 
 
 class WeightsBody(AdminBody, kw_only=True):
@@ -179,7 +180,7 @@ class NativeRoutes(AdminRoutes):
     async def pause(self, request: Request) -> Response:
         """Stop generating. Requests are kept, waited for or aborted, and new ones queue."""
         body = await _body(request, PauseBody)
-        return await self._run(changes.pause(body.mode), body)
+        return await self._run(changes.pause(body.mode, keep_kv=body.keep_kv), body)
 
     async def resume(self, request: Request) -> Response:
         """Go on generating."""

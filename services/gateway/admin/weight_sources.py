@@ -4,12 +4,15 @@ import fnmatch
 from pathlib import Path
 
 from sluice.services.gateway.http.errors import ApiError
+from sluice.shared.protocol.control import PUSH
 from sluice.shared.settings import split_list
 
 
 def allowed_source(name: str, allowed: str | None, param: str) -> str:
     """Return what the workers should load: a hub name, or a folder with its links followed."""
-    rules = split_list(allowed)
+    if name.startswith(PUSH):
+        raise ApiError(f"{name!r} cannot name a checkpoint. For a folder, write ./{name}.", param)
+    rules = [rule for rule in split_list(allowed) if rule != "push"]  # which is no hub name
     try:
         if _is_folder(name):
             folder = Path(name).expanduser().resolve()

@@ -6,7 +6,15 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from sluice.shared.protocol.control import MEMORY_TAGS, TIERS, Control, MemoryTag, Tier, Weights
+from sluice.shared.protocol.control import (
+    MEMORY_TAGS,
+    PUSH,
+    TIERS,
+    Control,
+    MemoryTag,
+    Tier,
+    Weights,
+)
 
 PauseMode = Literal["keep", "wait", "abort"]
 
@@ -32,6 +40,10 @@ class Change:
     def shuts_gate(self) -> bool:
         return bool(self.drop or self.recompute or self.sleep)
 
+    @property
+    def is_push(self) -> bool:
+        return bool(self.stage and self.stage.startswith(PUSH))
+
     def asleep_after(self, old: Control) -> tuple[MemoryTag, ...]:
         asleep = {*old.asleep, *self.sleep} - {*self.wake}
         return tuple(part for part in MEMORY_TAGS if part in asleep)
@@ -41,12 +53,14 @@ class Change:
         if self.stage and digest:
             weights = Weights(digest, self.version or digest, self.stage)
         is_full_clear = self.recompute and set(self.drop) == set(TIERS)
+        keeps_kv = self.stage and old.paused and old.keeps_kv
         return replace(
             old,
             epoch=old.epoch + self.shuts_gate,
             generation=old.generation + is_full_clear,
             cleared=old.cleared | dict.fromkeys(self.drop, revision),
-            recomputed=revision if self.recompute else old.recomputed,
+            recomputed=revision if self.recompute and not keeps_kv else old.recomputed,
+            updated=revision if self.stage else old.updated,
             aborted=revision if self.abort else old.aborted,
             drained=revision * self.drain if "paused" in self.values else old.drained,
             asleep=self.asleep_after(old),
@@ -66,20 +80,23 @@ def resume_transfers() -> Change:
     return Change("resume_transfers", {}, values={"transfers_paused": False})
 
 
-def pause(mode: PauseMode, drop: Collection[Tier] = (), recompute: bool = False) -> Change:
+def pause(
+    mode: PauseMode, drop: Collection[Tier] = (), recompute: bool = False, keep_kv: bool = False
+) -> Change:
+    """Stop generating. With `keep_kv`, running requests keep their KV across updates meanwhile."""
     return Change(
         "pause",
-        {"mode": mode, "tiers": list(drop), "recompute": recompute},
+        {"mode": mode, "tiers": list(drop), "recompute": recompute, "keep_kv": keep_kv},
         drain=mode == "wait",
         abort=mode == "abort",
         drop=drop,
         recompute=recompute,
-        values={"paused": True},
+        values={"paused": True, "keeps_kv": keep_kv},
     )
 
 
 def resume() -> Change:
-    return Change("resume", {}, values={"paused": False})
+    return Change("resume", {}, values={"paused": False, "keeps_kv": False})
 
 
 def update_weights(
@@ -110,5 +127,5 @@ def sleep(level: int, mode: PauseMode, parts: Collection[MemoryTag]) -> Change:
 
 
 def wake(parts: Collection[MemoryTag], then_resume: bool = False) -> Change:
-    values = {"paused": False} if then_resume else {}
+    values = {"paused": False, "keeps_kv": False} if then_resume else {}
     return Change("wake", {"tags": list(parts), "resume": then_resume}, wake=parts, values=values)

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from sluice.services.gateway.control.changes import Change
 from sluice.services.gateway.control.ledger import Busy, Ledger, Operation, Overtaken
 from sluice.services.gateway.control.mirror import Mirror, redis_lost
+from sluice.services.gateway.control.pushes import Pushes
 from sluice.services.gateway.control.tracing import OperationTraces
 from sluice.services.gateway.db.engine import cause_of
 from sluice.services.gateway.http.errors import ApiError
@@ -28,6 +29,7 @@ from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS, SchedulerLink
 from sluice.shared.protocol.control import Control, Preparation
 from sluice.shared.protocol.status import ReplicaStatus
+from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +49,13 @@ class Operator:
         fleet: Fleet,
         abort_parked: Callable[[list[str] | None], int],
         traces: OperationTraces,
+        settings: Settings,
     ) -> None:
         """`abort_parked` ends the named requests that no scheduler has, and counts them."""
         self.ledger = ledger
         self.mirror = mirror
         self.fleet = fleet
+        self.pushes = Pushes(self, mirror.client, settings)
         self._link = link
         self._abort_parked = abort_parked
         self._traces = traces
@@ -70,7 +74,7 @@ class Operator:
             raise ApiError(problem, status=503, code="database_failed") from error
 
     async def run(
-        self, change: Change, timeout: float, patient: bool = False
+        self, change: Change, timeout: float, patient: bool = False, waits_its_turn: bool = False
     ) -> tuple[str, Control, bool]:
         """Return the operation's id, the state that it committed, and whether that is applied.
 
@@ -82,7 +86,7 @@ class Operator:
         self._traces.begin(operation)
         try:
             with self._traces.step(operation, "begin"):
-                control = await self._begin(operation, deadline if patient else 0)
+                control = await self._begin(operation, deadline if patient or waits_its_turn else 0)
             control = await self._commit(operation, change, control, deadline)
         except BaseException as error:
             self._active.discard(operation.id)
@@ -111,13 +115,26 @@ class Operator:
         """Return once the fleet has statuses that were read after this call, if Redis is up."""
         await self._link.refresh()
 
+    async def replicas(self) -> list[ReplicaStatus]:
+        """Return fresh statuses of the replicas that take part in operations."""
+        await self.refresh()
+        return self.fleet.members
+
+    async def log_failure(
+        self, kind: str, arguments: dict[str, Any], began: float, error: str
+    ) -> None:
+        """Put into the log of operations something that failed before it became one."""
+        times = {"started_at": began, "finished_at": time.time()}
+        failed = replace(self._new(kind, arguments), state="failed", **times)
+        await self.sql(self.ledger.record, replace(failed, error=error.replace("\0", "")))
+
     def _new(self, kind: str, arguments: dict[str, Any]) -> Operation:
         return Operation(uuid.uuid4().hex, kind, arguments, self._gateway, "preparing", time.time())
 
     # Up to the commit
 
     async def _begin(self, operation: Operation, deadline: float) -> Control:
-        if not any(status.ready for status in await self._replicas()):
+        if not any(status.ready for status in await self.replicas()):
             if self.fleet.redis_problem:
                 raise redis_lost()
             raise ApiError("No replica is up.", status=503, code="not_ready")
@@ -184,10 +201,12 @@ class Operator:
         digests: set[str] = set()
 
         async def all_prepared() -> bool:
-            replicas = await self._replicas()
+            replicas = await self.replicas()
             answers = [s.control.prepared for s in replicas if s.control.prepared]
             answers = [answer for answer in answers if answer.operation == operation.id]
             for answer in answers:
+                if answer.error and change.is_push:
+                    raise ApiError(answer.error, code="bad_push")
                 if answer.error and change.stage:
                     raise ApiError(answer.error, "model", code="bad_checkpoint")
                 if answer.error:
@@ -213,7 +232,7 @@ class Operator:
         self, operation: Operation, control: Control, step: str = "apply"
     ) -> asyncio.Task[None]:
         async def acknowledged() -> bool:
-            replicas = await self._replicas()
+            replicas = await self.replicas()
             return bool(replicas) and all(s.control.revision >= control.revision for s in replicas)
 
         async def apply() -> None:
@@ -233,10 +252,6 @@ class Operator:
         self._applying.add(task := asyncio.create_task(apply()))
         task.add_done_callback(self._applying.discard)
         return task
-
-    async def _replicas(self) -> list[ReplicaStatus]:
-        await self.refresh()
-        return self.fleet.members
 
     # Keeping Redis level with SQL
 

@@ -62,7 +62,7 @@ class Fleet:
         if self._control is None or control.revision >= self._control.revision:
             self._control = control
         if applied:
-            self._least_revision = max(self._least_revision, control.recomputed)
+            self._least_revision = max(self._least_revision, control.recomputed, control.updated)
         self._sort()
 
     def see(self, statuses: list[ReplicaStatus]) -> None:

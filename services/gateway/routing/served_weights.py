@@ -28,6 +28,11 @@ class ServedWeights:
 
     def problem(self, status: ReplicaStatus, control: Control | None) -> str | None:
         """Why the replica's weights must not be served."""
+        if status.lacks_weights:
+            return (
+                "Its worker lacks the committed weights. They were pushed, and neither its "
+                "--data-dir nor a sibling there has a copy. Update the weights again."
+            )
         mine, is_updated = self.checkpoint, control and control.weights and not status.origin
         if mine and (its := status.checkpoint) and not is_updated and not mine.matches(its):
             if mine.matches(its) is None:

@@ -106,6 +106,17 @@ class Scheduler:
     def clear_prefixes(self) -> None:
         self._cache.clear(list(self.running.values()))
 
+    def change_weights(self, root_key: bytes | None, requests: Iterable[Request]) -> None:
+        """Go on under new weights. Running requests keep their KV, and publish none of it."""
+        assert not self.in_flight
+        self._cache.change_root(root_key, list(self.running.values()))
+        for request in requests:
+            if request.serial >= 0 and request.scores is not None:  # all must be of one version
+                self._preempt(request)
+            if request.serial < 0:
+                request.restart()
+            request.keys, request.tail = [], None
+
     def make_room(self, count: int, hits: list[int]) -> bool:
         """Empty `count` free blocks other than `hits`. False if that has to wait for a save."""
         if self.pool.num_empty >= count:

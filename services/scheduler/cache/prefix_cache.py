@@ -68,3 +68,8 @@ class PrefixCache:
         self._computing.clear()
         for request in running:
             request.may_publish = False
+
+    def change_root(self, root_key: bytes | None, running: list[Request]) -> None:
+        """Clear the cache, and key all later blocks by other weights."""
+        self.clear(running)
+        self._root_key = root_key

@@ -1,6 +1,6 @@
 """The ranks of one worker, and their messages over sockets, beside the runtime's collectives.
 
-Rank 0 alone talks to Redis. It has four private sockets to each other rank, one for each thread
+Rank 0 alone talks to Redis. It has five private sockets to each other rank, one for each thread
 that needs one, so that no message has to be told from another.
 """
 
@@ -54,12 +54,13 @@ class Channel:
 
 
 class RankSockets(NamedTuple):
-    """The four channels between rank 0 and one other rank."""
+    """The five channels between rank 0 and one other rank."""
 
     orders: Channel  # the scheduler's messages, and what the ranks agree on while handling one
     sampled: Channel  # each step's tokens
     staging: Channel  # the digest of an update's weights, and whether they fit
     heartbeats: Channel
+    pushes: Channel  # the calls of a weight push, and their reports
 
     @classmethod
     def over(cls, descriptors: Sequence[int]) -> Self:

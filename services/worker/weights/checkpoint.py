@@ -1,7 +1,6 @@
 """Reading a folder of safetensors files as arrays over their mapped bytes, with no copy."""
 
 import json
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 import safetensors
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.services.worker.weights.raw import MappedFile, RawTensor
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import INDEX, SINGLE_FILE, read_weight_map, weights_entry
 
@@ -35,12 +35,7 @@ def read_checkpoint(
 
 def safe_copy(values: np.ndarray) -> np.ndarray:
     """Copy a mapped array through the OS, so that a truncated file is an error and no SIGBUS."""
-    with tempfile.TemporaryFile(buffering=0) as file:
-        rest = values.reshape(-1).view(np.uint8).data
-        while rest:
-            rest = rest[file.write(rest) :]
-        file.seek(0)
-        return np.frombuffer(file.read(), values.dtype).reshape(values.shape)
+    return RawTensor.of(values).to_array()
 
 
 def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
@@ -76,7 +71,7 @@ def _read_file(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarra
     # The library checks the header against the file. Its own reader would copy every tensor.
     try:
         with safetensors.safe_open(path, "numpy"):
-            data = np.memmap(path, np.uint8, "r").view(np.ndarray)
+            data = MappedFile.as_array(path)
     except FileNotFoundError as error:
         raise SluiceError(f"The checkpoint's file {path} is missing.") from error
     except (safetensors.SafetensorError, OSError) as error:

@@ -1,9 +1,10 @@
 """Copies of the weights off the device: one in pinned host memory, and private ones on disk."""
 
+import contextlib
 import ctypes
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +31,29 @@ class HostCopy:
         self._chunks: dict[str, list[Memory]] = {}
         self._tied: set[str] = set()  # the tensors that this set has no values for
 
+    def begin(self) -> None:
+        """Give up the present set, and pin the memory for another."""
+        self._prepare_to_overwrite()
+        list(for_each_tensor(self._meta_params, lambda n: n in self._tied or self._chunks_of(n)))
+
+    def pieces(self, name: str) -> list[np.ndarray]:
+        """Return the memory of a tensor as arrays of bytes, to read or to fill."""
+        self._tied.discard(name)
+        return [chunk.host_view(np.uint8) for chunk, _ in self._chunks_of(name)]
+
+    def all_pieces(self) -> dict[str, list[np.ndarray]]:
+        return {name: self.pieces(name) for name in self._meta_params.named.keys() - self._tied}
+
+    def drop(self, name: str) -> None:
+        """Leave a tensor out of this set. Only a tied one's memory is given back."""
+        if name in self._meta_params.ties:
+            self._tied.add(name)
+            self._chunks.pop(name, None)
+
     def fill(self, reader: TensorReader) -> str:
         """Read a set of weights into host memory, and return their digest."""
         self._prepare_to_overwrite()
-        self.digest = read_weights(self._meta_params, reader, self._put)
+        self.digest = read_weights(self._meta_params, reader, self.put)
         return self.digest
 
     def download(self, params: Parameters, digest: str) -> None:
@@ -43,7 +63,7 @@ class HostCopy:
             if params.is_tied(name):
                 return None
             if params.named[name].is_packed:
-                return self._put(name, params.download(name))
+                return self.put(name, params.download(name))
             self._tied.discard(name)
             for chunk, offset in self._chunks_of(name):
                 self._device.copy(chunk.address, params.address(name) + offset, chunk.nbytes)
@@ -76,7 +96,7 @@ class HostCopy:
     def free(self) -> None:
         self.digest, self._chunks = None, {}
 
-    def _put(self, name: str, values: np.ndarray) -> None:
+    def put(self, name: str, values: np.ndarray) -> None:
         self._tied.discard(name)
         for chunk, offset in self._chunks_of(name):
             ctypes.memmove(chunk.address, values.ctypes.data + offset, chunk.nbytes)
@@ -103,40 +123,50 @@ class DiskCopies:
     def __init__(self, root: Path, meta_params: Parameters) -> None:
         self._root = root
         self._meta_params = meta_params
+        self._unfinished: set[str] = set()
 
     def has(self, digest: str) -> bool:
         return (self._root / digest).is_dir()
 
-    def write(self, reader: TensorReader) -> str:
-        """Write a copy of the weights, and return its temporary name.
+    def begin(self) -> str:
+        """Start an empty copy, and return its temporary name. `rename` or `discard` ends it."""
+        self._unfinished.add(copy := f"unfinished-{uuid.uuid4().hex}")
+        with self._discarding_on_error(copy):
+            (self._root / copy).mkdir(mode=0o700, parents=True)
+        return copy
 
-        Only the OS reads the reader's bytes. So if a trainer truncates a mapped checkpoint
-        meanwhile, that is an error here, where reading it ourselves would be a SIGBUS.
-        """
-        folder = self._root / f"unfinished-{uuid.uuid4().hex}"
+    def put(self, copy: str, name: str, pieces: Iterable[np.ndarray]) -> None:
+        """Write one tensor, in the served type."""
+        path = self._root / copy / f"{name}.{self._meta_params.named[name].dtype}"
+        try:
+            with path.open("wb", buffering=0) as file:
+                for piece in pieces:
+                    rest = piece.reshape(-1).view(np.uint8).data
+                    while rest:
+                        rest = rest[file.write(rest) :]
+        except OSError as error:
+            raise self._cannot_copy(error) from error
+
+    def write(self, pieces_of: Callable[[str], list[np.ndarray]]) -> str:
+        """Write a copy of the weights, and return its temporary name. A tied tensor is empty."""
 
         def write(name: str) -> None:
-            if not (values := reader(name)).size:
-                return
-            with (folder / f"{name}.{values.dtype}").open("wb", buffering=0) as file:
-                rest = values.reshape(-1).view(np.uint8).data
-                while rest:
-                    rest = rest[file.write(rest) :]
+            if pieces := [piece for piece in pieces_of(name) if piece.size]:
+                self.put(copy, name, pieces)
 
-        try:
-            folder.mkdir(mode=0o700, parents=True)
+        with self._discarding_on_error(copy := self.begin()):
             list(for_each_tensor(self._meta_params, write))
-        except BaseException as error:
-            shutil.rmtree(folder, ignore_errors=True)
-            if isinstance(error, OSError):
-                problem = f"Cannot copy the weights to {self._root}: {error.strerror}."
-                raise SluiceError(problem) from error
-            raise
-        return folder.name
+        return copy
 
     def rename(self, copy: str, digest: str) -> None:
         shutil.rmtree(self._root / digest, ignore_errors=True)
-        (self._root / copy).rename(self._root / digest)
+        with self._discarding_on_error(copy):
+            (self._root / copy).rename(self._root / digest)
+        self._unfinished.discard(copy)
+
+    def discard(self, copy: str) -> None:
+        shutil.rmtree(self._root / copy, ignore_errors=True)
+        self._unfinished.discard(copy)
 
     def drop(self, copy: str, name: str) -> None:
         for path in (self._root / copy).glob(f"{name}.*"):
@@ -160,5 +190,18 @@ class DiskCopies:
 
     def prune(self, keep: Collection[str | None]) -> None:
         for folder in self._root.glob("*"):
-            if folder.name not in keep:
+            if folder.name not in keep and folder.name not in self._unfinished:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _discarding_on_error(self, copy: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.discard(copy)
+            if isinstance(error, OSError):
+                raise self._cannot_copy(error) from error
+            raise
+
+    def _cannot_copy(self, error: OSError) -> SluiceError:
+        return SluiceError(f"Cannot copy the weights to {self._root}: {error.strerror}.")

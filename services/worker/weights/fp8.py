@@ -30,16 +30,7 @@ def with_uniform_scales(
                 )
             tensors[name + SCALE] = np.ones(params.named[name + SCALE].shape, np.float32)
         elif param.dtype == FP8 and (scales := tensors.get(name + SCALE)) is not None:
-            shape = params.named[name + SCALE].shape
-            if scales.size == 1 or scales.shape == shape[:1]:
-                scales = np.broadcast_to(scales.reshape(-1, 1), shape)
-            if scales.shape != shape:
-                kind = "row" if shape[0] == param.shape[0] else f"block of {BLOCK}"
-                raise SluiceError(
-                    f"{name}{SCALE} in {folder} has the shape {scales.shape}. The model is served "
-                    f"with a scale for each {kind}, so it needs {shape} or a single scale."
-                )
-            tensors[name + SCALE] = np.array(scales, np.float32, order="C")
+            tensors[name + SCALE] = served_scales(name, scales, params, folder)
         elif stored_in_fp8 and param.dtype != FP8 and name not in params.widened:
             raise SluiceError(
                 f"The checkpoint in {folder} has {name} in FP8, which is served as {param.dtype}. "
@@ -49,21 +40,41 @@ def with_uniform_scales(
     return tensors
 
 
+def served_scales(
+    name: str, scales: np.ndarray, params: Parameters, where: Path | str
+) -> np.ndarray:
+    """Return the scales of the FP8 weight `name` in their served shape."""
+    shape = params.named[name + SCALE].shape
+    if scales.size == 1 or scales.shape == shape[:1]:
+        scales = np.broadcast_to(scales.reshape(-1, 1), shape)
+    if scales.shape != shape:
+        kind = "row" if shape[0] == params.named[name].shape[0] else f"block of {BLOCK}"
+        raise SluiceError(
+            f"{name}{SCALE} in {where} has the shape {scales.shape}. The model is served "
+            f"with a scale for each {kind}, so it needs {shape} or a single scale."
+        )
+    return np.array(scales, np.float32, order="C")
+
+
 def with_kv_scales(
     tensors: dict[str, np.ndarray], params: Parameters, folder: Path
 ) -> dict[str, np.ndarray]:
     """Give each layer whose KV is in FP8 its two scales, 1 by default. Wider KV needs none."""
     result = {name: values for name, values in tensors.items() if not name.endswith(KV_SCALES)}
     for name in (name for name in params.named if name.endswith(KV_SCALES)):
-        scale = np.array(tensors.get(name, 1), np.float32).reshape(-1)
-        if scale.size != 1 or not 0 < scale[0] < np.inf:
-            found = scale[0] if scale.size == 1 else f"{scale.size} numbers"
-            raise SluiceError(
-                f"{name} in {folder} is {found}. KV in FP8 takes one positive, finite scale for a "
-                "layer's keys and one for its values. Without --kv-cache-dtype it needs none."
-            )
-        result[name] = scale
+        result[name] = kv_scale(name, tensors.get(name, np.ones(1)), folder)
     return result
+
+
+def kv_scale(name: str, values: np.ndarray, where: Path | str) -> np.ndarray:
+    scale = np.array(values, np.float32).reshape(-1)
+    if scale.size != 1 or not 0 < scale[0] < np.inf:
+        found = scale[0] if scale.size == 1 else f"{scale.size} numbers"
+        raise SluiceError(
+            f"{name} in {where} is {found}. KV in FP8 takes one positive, finite scale for a "
+            "layer's keys and one for its values. Without --kv-cache-dtype it needs none."
+        )
+    return scale
 
 
 def take_widening_scales(
@@ -76,16 +87,23 @@ def take_widening_scales(
             continue
         if name + SCALE not in tensors:
             raise SluiceError(f"The checkpoint in {folder} lacks {name}{SCALE}.")
-        scales, shape = np.array(tensors.pop(name + SCALE), np.float32), params.named[name].shape
-        scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
-        blocks = tuple(-(-side // BLOCK) for side in shape)
-        if scales.shape not in ((1, 1), (shape[0], 1), blocks):
-            raise SluiceError(
-                f"{name}{SCALE} in {folder} has the shape {scales.shape}; "
-                f"config.json implies one scale, one a row, or {blocks}."
-            )
-        taken[name] = scales
+        taken[name] = widening_scales(name, tensors.pop(name + SCALE), params, folder)
     return taken
+
+
+def widening_scales(
+    name: str, values: np.ndarray, params: Parameters, where: Path | str
+) -> np.ndarray:
+    """Return the scales of the weight `name` in a shape that `widened` takes."""
+    scales, shape = np.array(values, np.float32), params.named[name].shape
+    scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
+    blocks = tuple(-(-side // BLOCK) for side in shape)
+    if scales.shape not in ((1, 1), (shape[0], 1), blocks):
+        raise SluiceError(
+            f"{name}{SCALE} in {where} has the shape {scales.shape}; "
+            f"config.json implies one scale, one a row, or {blocks}."
+        )
+    return scales
 
 
 def widened(values: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -1,36 +1,43 @@
 """Which weights a worker serves, and where it gets them from after an update, a sleep or a restart.
 
-    checkpoint ──stage, beside the step loop──▶ private copy on disk ──▶ host copy
+    checkpoint ──sink, beside the step loop──▶ host copy and private copy on disk
+    push ────────sink─────────────────────────▶ host copy ──once sealed──▶ private copy on disk
     host copy, or else the copy on disk ──load──▶ device
 
-The weights that it starts with have no copy until a sleep needs one.
+With no host copy, as in a deep sleep, a push goes straight to disk. The weights that a worker
+starts with have no copy until a sleep needs one.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from threading import Lock, Thread
 
 import numpy as np
 
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.services.worker.weights.copies import DiskCopies, HostCopy
+from sluice.services.worker.weights.fp8 import as_served
 from sluice.services.worker.weights.load import (
     TensorReader,
     checkpoint_reader,
     load_weights,
     open_checkpoint,
-    read_weights,
-    repeated_tensors,
 )
-from sluice.services.worker.weights.parameters import Parameters
+from sluice.services.worker.weights.parameters import Parameters, is_weight_scale, weight_of
+from sluice.services.worker.weights.pushed import PushedTensors
+from sluice.services.worker.weights.raw import RawTensor
+from sluice.services.worker.weights.sink import WeightSink
 from sluice.services.worker.weights.update_checks import ServedTokenizer, require_same_config
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.folder import find_folder
 from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
-from sluice.shared.protocol.control import Prepared, Weights
+from sluice.shared.protocol.control import PUSH, Prepared, Weights
 from sluice.shared.protocol.messages import StageWeights, WeightsStaged
 
 log = logging.getLogger(__name__)
@@ -46,6 +53,16 @@ class StagingTask:
     digest: str | None = None
 
 
+@dataclass
+class EndedPush:
+    """A push whose tensors have all come, and which an operation may now seal and commit."""
+
+    source: str
+    tensors: PushedTensors
+    partial: bool
+    digest: str | None = None  # once sealed
+
+
 class WeightKeeper:
     """Loads the committed weights, stages updates, and keeps copies for sleeps."""
 
@@ -56,7 +73,8 @@ class WeightKeeper:
         meta_params: Parameters,
         overrides: Overrides = NO_OVERRIDES,
     ) -> None:
-        self.digest = ""  # of the committed weights, wherever they are
+        self.digest = ""  # of the committed weights, wherever they are. Empty if it lacks them
+        self.ended_push: EndedPush | None = None
         self._config = config
         self._overrides = overrides  # they hold for every update's config.json too
         self._meta_params = meta_params
@@ -64,13 +82,14 @@ class WeightKeeper:
         self._sleep_level = 0  # 0 while the device has the weights
         self._lock = Lock()  # over both copies
         self._task: StagingTask | None = None
+        self._sink: WeightSink | None = None  # the last, which alone may write to the host copy
+        self._saving: list[Future[None]] = []  # of a push, from the host copy to disk
+        self._params: Parameters | None = None  # while the device has the committed weights
         self._tokenizer: ServedTokenizer | None = None
-        self._untied: set[str] = set()  # the tied tensors that have device memory of their own
 
     def load_first(self, params: Parameters, reader: TensorReader) -> str:
         """Fill the device with the weights that the server starts with. Return their digest."""
-        self.digest = self._read_into(params, lambda: reader)
-        self._untied = {name for name in params.ties if not params.is_tied(name)}
+        self.digest, self._params = self._read_into(params, lambda: reader), params
         return self.digest
 
     def require_tokenizer_of(self, folder: Path) -> None:
@@ -78,18 +97,23 @@ class WeightKeeper:
         self._tokenizer = ServedTokenizer(folder)
 
     def load(self, params: Parameters, weights: Weights | None) -> str:
-        """Fill the device with the committed weights, and return their digest, which is checked."""
+        """Fill the device with the committed weights, and return their digest, which is checked.
+
+        It is empty if they were pushed and there is no copy. A worker must outlive that, as only
+        another update can mend it.
+        """
         digest = weights.digest if weights else self.digest
         with self._lock:
             if self._host_has(digest):
                 self._host.upload(params)
             elif not any(self._loads(params, one, digest) for one in self._readers(weights)):
-                raise SluiceError(
-                    f"The private copy of the weights {digest[:12]} is missing or damaged. "
-                    "Update the weights again."
-                )
-            self.digest, self._sleep_level = digest, 0
-            self._untied = {name for name in params.ties if not params.is_tied(name)}
+                if not (weights and weights.is_pushed):
+                    raise SluiceError(
+                        f"The private copy of the weights {digest[:12]} is missing or damaged. "
+                        "Update the weights again."
+                    )
+                digest = ""
+            self.digest, self._sleep_level, self._params = digest, 0, params if digest else None
         return digest
 
     def offload(self, params: Parameters | None, weights: Weights | None, level: int) -> None:
@@ -98,8 +122,11 @@ class WeightKeeper:
         Level 1 prefers the host, and level 2 the disk. `params` is None if they are already freed.
         """
         with self._lock:
+            if self._sink and level != self._sleep_level:
+                self._sink.close("The server went to sleep during the push.")
             if weights and weights.digest != self.digest:
                 self.digest, params = weights.digest, None  # staging has made the copies
+                self._sleep_level = level
             try:
                 if level == 2:
                     self._secure_on_disk(params.download if params else self._host.tensor)
@@ -112,10 +139,19 @@ class WeightKeeper:
                     self._secure_on_host(params)
                 elif params:
                     self._secure_on_disk(params.download)
-            self._sleep_level = level
+            self._sleep_level, self._params = level, None
+
+    def open_for_push(self) -> WeightSink:
+        """Open a sink for a push, in place of any other."""
+        with self._lock:
+            return self._open_sink(on_disk=False)
+
+    def wait_for_disk(self) -> None:
+        """Return once the last push has its copy on disk, or has failed to get one."""
+        wait(self._saving)
 
     def stage(self, order: StageWeights) -> Future[WeightsStaged] | None:
-        """Start copying an update's checkpoint on a thread, and cancel any earlier one.
+        """Start copying a checkpoint or sealing a push on a thread, and cancel any earlier one.
 
         An order with no source only cancels.
         """
@@ -131,7 +167,7 @@ class WeightKeeper:
 
     def _run(self, task: StagingTask | None, name: str | None) -> None:
         with self._lock:
-            self._disk.prune({self.digest, self._task.digest if self._task else None})
+            self._prune()
         if task is None or name is None:
             return
         try:
@@ -144,35 +180,94 @@ class WeightKeeper:
         task.answer.set_result(WeightsStaged(prepared))
 
     def _stage(self, task: StagingTask, name: str) -> str:
+        if name.startswith(PUSH):
+            return self._seal_push(task, name)
         checkpoint = self._open_update(name)
-        with self._lock:
-            if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
-                self._secure_on_disk(self._host.tensor)
-            copy, reader = self._copy(task, checkpoint)
-            if self._sleep_level == 2:
-                task.digest = read_weights(self._meta_params, reader, lambda name, values: None)
-            else:
-                task.digest = self._host.fill(reader)
-            self._disk.rename(copy, task.digest)
-            return task.digest
 
-    def _copy(self, task: StagingTask, checkpoint: TensorReader) -> tuple[str, TensorReader]:
-        """Copy a checkpoint to disk. Return the copy's temporary name, and a reader of it."""
-        copy = self._disk.write(_cancellable(task, checkpoint))
-        for name in repeated_tensors(self._meta_params, self._disk.reader(copy)):
-            self._disk.drop(copy, name)
-        reader = self._disk.reader(copy)
-        if not self._sleep_level:
-            self._require_room(reader)
-        return copy, _cancellable(task, reader)
+        def source(name: str) -> RawTensor:
+            if task.cancelled:
+                raise SluiceError("The update was called off.")
+            return RawTensor.of(checkpoint(name))
 
-    def _require_room(self, reader: TensorReader) -> None:
+        with self._lock, _closing(sink := self._open_sink(on_disk=True)):
+            sink.put_all(_stored_names(self._meta_params, checkpoint), source)
+            digest = task.digest = sink.seal()
+        self._get_ready(digest, sink)
+        return digest
+
+    def _seal_push(self, task: StagingTask, source: str) -> str:
+        """Seal the ended push. What it has not sent keeps its value, and a tied head its tie."""
+        if (push := self.ended_push) is None or push.source != source:
+            raise SluiceError("A worker has started since the push began. Push the weights again.")
+        sink, kept = push.tensors.sink, push.tensors.unsent
+        if not push.partial:
+            kept -= self._meta_params.ties.keys()
+        with _closing(sink):
+            if kept:
+                self._put_committed(sink, kept)
+            with self._lock:
+                digest = push.digest = task.digest = sink.seal()
+                if not self._disk.has(digest):
+                    thread = ThreadPoolExecutor(1)
+                    self._saving = [thread.submit(self._save, digest, self._host.all_pieces())]
+                    thread.shutdown(wait=False)
+        self._get_ready(digest, sink)
+        return digest
+
+    def _save(self, digest: str, pieces: dict[str, list[np.ndarray]]) -> None:
+        try:
+            self._disk.rename(self._disk.write(lambda name: pieces.get(name, [])), digest)
+        except SluiceError as error:
+            log.warning("%s If this worker restarts, it will lack the pushed weights.", error)
+
+    def _put_committed(self, sink: WeightSink, names: Collection[str]) -> None:
+        if not self.digest:
+            raise SluiceError(
+                f"The push lacks {min(names)}, and this worker has no weights to keep that from."
+            )
+        with self._reading_committed(names) as reader:
+            for name in names:
+                if (values := reader(name)).size:
+                    sink.put(name, RawTensor.of(values))
+
+    @contextlib.contextmanager
+    def _reading_committed(self, names: Collection[str]) -> Iterator[TensorReader]:
+        """Give a reader of these tensors of the committed weights, whole and as served."""
+        yield self._params.download if self._params else self._served_on_disk()
+
+    def _served_on_disk(self) -> TensorReader:
+        return partial(as_served, self._meta_params, self._disk.reader(self.digest))
+
+    def _open_sink(self, on_disk: bool) -> WeightSink:
+        if self._sink:
+            self._sink.close("Another weight update has begun.")
+        self.wait_for_disk()
+        self._prune()
+        host = self._host_for_sink()
+        self._sink = WeightSink(
+            self._meta_params, host, self._disk if on_disk or not host else None
+        )
+        return self._sink
+
+    def _host_for_sink(self) -> HostCopy | None:
+        if self._sleep_level == 1:  # the host copy, which is about to go, may be the only one
+            self._secure_on_disk(self._host.tensor)
+        return None if self._sleep_level == 2 else self._host
+
+    def _get_ready(self, digest: str, sink: WeightSink) -> None:
+        """Make sure that the sealed weights can be swapped in at once."""
+        self._require_room(sink.has)
+
+    def _prune(self) -> None:
+        self._disk.prune({self.digest, self._task.digest if self._task else None})
+
+    def _require_room(self, has_own: Callable[[str], bool]) -> None:
         """Refuse an update that unties the head, if the device has no room for that."""
-        for name in self._meta_params.ties.keys() - self._untied:
-            if reader(name).size:
+        for name, other in self._meta_params.ties.items():
+            if self._params and self._params.is_tied(name) and has_own(name):
                 self._meta_params.runtime.device.require(
                     self._meta_params.named[name].nbytes,
-                    f"the update's {name}, which differs from its {self._meta_params.ties[name]}",
+                    f"the update's {name}, which differs from its {other}",
                     "Start the server on this checkpoint, or with a smaller KV pool.",
                 )
 
@@ -190,7 +285,7 @@ class WeightKeeper:
     def _readers(self, weights: Weights | None) -> Iterator[Callable[[], TensorReader]]:
         """Yield ways to open the committed weights: the private copy, then their checkpoint."""
         yield lambda: self._disk.reader(weights.digest if weights else self.digest)
-        if weights:  # for a replica that joins after the update
+        if weights and not weights.is_pushed:  # for a replica that joins after the update
             yield lambda: checkpoint_reader(
                 self._find(weights.source), self._meta_params, self._overrides
             )
@@ -211,20 +306,31 @@ class WeightKeeper:
         return load_weights(params, open_reader())
 
     def _secure_on_disk(self, reader: TensorReader) -> None:
-        if not self._disk.has(self.digest) and (
-            not self._sleep_level or self._host.digest == self.digest
-        ):
-            self._disk.rename(self._disk.write(reader), self.digest)
+        self.wait_for_disk()
+        is_held = self._host.digest == self.digest if self._sleep_level else self.digest
+        if is_held and not self._disk.has(self.digest):
+            self._disk.rename(self._disk.write(lambda name: [reader(name)]), self.digest)
 
     def _secure_on_host(self, params: Parameters) -> None:
         if self._host.digest != self.digest:
+            self.wait_for_disk()
             self._host.download(params, self.digest)
 
 
-def _cancellable(task: StagingTask, reader: TensorReader) -> TensorReader:
-    def read(name: str) -> np.ndarray:
-        if task.cancelled:
-            raise SluiceError("The update was called off.")
-        return reader(name)
+def _stored_names(params: Parameters, checkpoint: TensorReader) -> list[str]:
+    """List what a checkpoint has values for: no tied head, nor scales that are yet to be made."""
 
-    return read
+    def is_stored(name: str) -> bool:
+        if is_weight_scale(name):
+            return checkpoint(weight_of(name)).dtype == NUMPY_TYPES[FP8]
+        return name not in params.ties or bool(checkpoint(name).size)
+
+    return list(filter(is_stored, params.named))
+
+
+@contextlib.contextmanager
+def _closing(sink: WeightSink) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        sink.close("The update has failed.")

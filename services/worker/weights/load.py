@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +32,9 @@ from sluice.services.worker.weights.parameters import (
     is_weight_scale,
 )
 from sluice.services.worker.weights.renames import is_served, rename_tensors
+from sluice.shared.cgroups import usable_cores
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import hash_tensor
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
 
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TensorReader = Callable[[str], np.ndarray]  # by a parameter's name. A tied tensor has NO_VALUES
+MAX_THREADS = 16
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
 
@@ -63,16 +65,19 @@ def open_checkpoint(
 ) -> TensorReader:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
     tensors = rename_tensors(read_checkpoint(folder, is_served), folder)
-    if read_model_config(folder, overrides).tie_word_embeddings:
+    has_config = (folder / "config.json").exists()  # an update may come without
+    if read_model_config(folder, overrides).tie_word_embeddings if has_config else params.ties:
         _complete_tie(tensors, params)
     tensors = with_kv_scales(with_uniform_scales(tensors, params, folder), params, folder)
     scales = take_widening_scales(tensors, params, folder)
     if missing := params.named.keys() - tensors.keys():
-        raise SluiceError(f"The checkpoint in {folder} lacks {_some(missing)}.")
+        raise SluiceError(f"The checkpoint in {folder} lacks {name_some(missing)}.")
     unknown, ignored = tensors.keys() - params.named.keys(), tuple(params.ignored_modules)
     # For a model with no shared experts, transformers saves empty ones.
     if stray := {name for name in unknown if tensors[name].size and not name.startswith(ignored)}:
-        raise SluiceError(f"The checkpoint in {folder} has {_some(stray)}, unknown to its config.")
+        raise SluiceError(
+            f"The checkpoint in {folder} has {name_some(stray)}, unknown to its config."
+        )
     for name, param in params.named.items():
         if tensors[name].shape != param.shape and tensors[name] is not NO_VALUES:
             raise SluiceError(
@@ -170,23 +175,32 @@ def joint_digest(digests: Iterable[list[tuple[str, bytes]]]) -> str:
 
 
 def tensor_digests(tensors: dict[str, np.ndarray]) -> list[tuple[str, bytes]]:
-    """Hash each tensor, except a tied head or a KV scale of 1, which a checkpoint may leave out."""
-    return [
-        (name, _tensor_digest(name, values))
-        for name, values in tensors.items()
-        if values.size and not (name.endswith(KV_SCALES) and values.item() == 1)
-    ]
+    """Hash each tensor that counts in the weights' digest. A tied head does not."""
+    digests = {
+        name: tensor_digest(name, str(v.dtype), v.shape, [v.reshape(-1).view(np.uint8)])
+        for name, v in tensors.items()
+        if v.size
+    }
+    return [(name, digest) for name, digest in digests.items() if digest]
 
 
-def _tensor_digest(name: str, values: np.ndarray) -> bytes:
-    digest = hashlib.sha256(f"{name} {values.dtype} {values.shape}".encode())
-    digest.update(values.reshape(-1).view(np.uint8).data)
-    return digest.digest()
+def tensor_digest(
+    name: str, dtype: str, shape: tuple[int, ...], pieces: list[np.ndarray]
+) -> bytes | None:
+    """Hash a tensor's bytes. None for a KV scale of 1, which a checkpoint may leave out."""
+    if name.endswith(KV_SCALES) and pieces[0].view(NUMPY_TYPES[dtype]).item() == 1:
+        return None
+    return hash_tensor(name, dtype, shape, (piece.data for piece in pieces))
+
+
+def count_threads() -> int:
+    """Return how many threads should read, convert or hash tensors at once."""
+    return min(usable_cores(), MAX_THREADS)
 
 
 def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:
     """Call `work` with each parameter's name, on several threads. Yield the results by name."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+    with ThreadPoolExecutor(count_threads()) as threads:
         yield from threads.map(work, sorted(params.named))
 
 
@@ -200,6 +214,6 @@ def _with_progress(items: Iterator[T], total: int) -> Iterator[T]:
         yield item
 
 
-def _some(names: set[str]) -> str:
+def name_some(names: set[str]) -> str:
     first, *rest = sorted(names)
     return f"{first} and {len(rest)} more tensors" if rest else first

@@ -32,20 +32,20 @@ UNSERVED = re.compile(
 
 def is_served(name: str) -> bool:
     """False for a tensor that is never read, such as a vision tower's."""
-    return not UNSERVED.match(_unwrapped(name))
+    return not UNSERVED.match(unwrapped(name))
 
 
-def rename_tensors(stored: Tensors, folder: Path) -> Tensors:
+def rename_tensors(stored: Tensors, folder: Path | str) -> Tensors:
     """Return the tensors under the models' names.
 
     Stacked experts become a view each, and the layers for multi-token prediction are dropped.
     """
-    tensors = {_unwrapped(name): values for name, values in stored.items()}
+    tensors = {unwrapped(name): values for name, values in stored.items()}
     refuse_paddle_layout(folder, tensors)
     mtp_layers = tuple(name.removesuffix(MTP_LAYER) + "." for name in tensors if MTP_LAYER in name)
     result: Tensors = {}
     for stored_name, values in stored.items():
-        if (name := _unwrapped(stored_name)).startswith(mtp_layers):
+        if (name := unwrapped(stored_name)).startswith(mtp_layers):
             continue
         if stack := STACKED.fullmatch(name):
             own = _unstacked(tensors, stack, folder)
@@ -61,12 +61,13 @@ def rename_tensors(stored: Tensors, folder: Path) -> Tensors:
     return result
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
+    """Return a name without what a trainer's wrappers add, and with the model's prefix."""
     name = ".".join(part for part in name.split(".") if part not in WRAPPERS)
     return f"model.{name}" if name.startswith(BASE_MODEL) else name
 
 
-def _unstacked(tensors: Tensors, match: re.Match[str], folder: Path) -> Tensors:
+def _unstacked(tensors: Tensors, match: re.Match[str], folder: Path | str) -> Tensors:
     """Split a stack of [experts, rows, inputs] by expert. In gate_up, the gate comes first."""
     (module, kind, suffix), stack = match.groups(), tensors[match[0]]
     parts, weights = kind.split("_"), tensors.get(f"{module}.{kind}_proj", stack)

@@ -14,6 +14,7 @@ from sluice.shared.model.folder import (
     read_chat_templates,
     read_eos_ids,
     read_tokenizer,
+    refuse_adapter,
 )
 from sluice.shared.model.overrides import Overrides
 
@@ -24,6 +25,8 @@ ONLY_WEIGHTS = "An update can change the weights alone."
 
 
 def require_same_config(folder: Path, served: ModelConfig, overrides: Overrides) -> None:
+    if not (folder / "config.json").exists():  # the tensors' names and shapes are all there is
+        return refuse_adapter(folder)
     theirs, ours = map(msgspec.structs.asdict, (read_model_config(folder, overrides), served))
     for key, value in ours.items():
         if key not in FREE_KEYS and theirs[key] != value:

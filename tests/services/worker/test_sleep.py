@@ -84,5 +84,5 @@ def test_a_checkpoint_that_is_truncated_while_it_is_read_is_an_error_and_no_cras
     mapped = np.memmap(path, np.float32, "r")
     path.write_bytes(b"")
     with pytest.raises(SluiceError, match="Cannot copy the weights"):
-        DiskCopies(tmp_path / "copies", meta_params).write(lambda name: mapped)
+        DiskCopies(tmp_path / "copies", meta_params).write(lambda name: [mapped])
     assert list((tmp_path / "copies").iterdir()) == []

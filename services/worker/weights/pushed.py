@@ -1,0 +1,182 @@
+"""Takes a trainer's tensors, under its own names and types, into a sink."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+import numpy as np
+
+from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.kernels.runtime.device import Device
+from sluice.services.worker.weights.fp8 import kv_scale, served_scales, widened, widening_scales
+from sluice.services.worker.weights.load import name_some
+from sluice.services.worker.weights.parameters import (
+    KV_SCALES,
+    SCALE,
+    Parameters,
+    is_weight_scale,
+    weight_of,
+)
+from sluice.services.worker.weights.raw import RawTensor
+from sluice.services.worker.weights.renames import STACKED, is_served, rename_tensors, unwrapped
+from sluice.services.worker.weights.sink import WeightSink
+from sluice.shared.errors import SluiceError
+
+WHERE = "the push"
+FLOATS = {np.dtype(np.float64), *NUMPY_TYPES.values()} - {NUMPY_TYPES["int32"]}
+BUFFERS = (".e_score_correction_bias", *KV_SCALES)  # not among a model's named_parameters()
+LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+
+
+class TensorSink(Protocol):
+    """Where a receiver leaves whole tensors. Each call has copied the bytes when it returns.
+
+    Neither raises for a bad tensor, so that the receiver goes on and the trainer is not left
+    waiting in a broadcast. The error is reported once the order is done.
+    """
+
+    def put(self, name: str, values: np.ndarray) -> None: ...
+
+    def put_from(
+        self, name: str, dtype: np.dtype, shape: tuple[int, ...], address: int, device: Device
+    ) -> None:
+        """Take contiguous memory, by copies on the stream of `device`."""
+
+
+class PushedTensors:
+    """Renames and checks the tensors of one push, and knows which are still to come."""
+
+    def __init__(
+        self, meta_params: Parameters, mtp_layers: range, open_sink: Callable[[], WeightSink]
+    ) -> None:
+        """The sink is opened for the first tensor that is served."""
+        self.came: set[str] = set()  # by their served names
+        self._params = meta_params
+        self._mtp_layers = mtp_layers
+        self._open_sink = open_sink
+        self._sink: WeightSink | None = None
+        self._quantised: set[str] = set()  # the scales that the sink has made itself
+        self._halves: dict[str, np.ndarray] = {}  # of FP8 weights and scales that are to be widened
+
+    @property
+    def sink(self) -> WeightSink:
+        self._sink = self._sink or self._open_sink()
+        return self._sink
+
+    @property
+    def unsent(self) -> set[str]:
+        return self._params.named.keys() - self.came - self._quantised
+
+    def is_optional(self, name: str) -> bool:
+        """True for a buffer or a tied head, which a whole push may leave out."""
+        return name.endswith(BUFFERS) or name in self._params.ties
+
+    def served_parts(self, name: str, tensor: RawTensor) -> dict[str, RawTensor]:
+        """Return what a trainer's tensor holds, by served name, with names and shapes checked."""
+        name, params = unwrapped(name), self._params
+        layer = LAYER.match(name)
+        if (layer and int(layer[1]) in self._mtp_layers) or not is_served(name):
+            return {}
+        if name.startswith(tuple(params.ignored_modules)):
+            return {}
+        if not tensor.nbytes and name not in params.named:
+            return {}  # for a model with no shared experts, transformers has empty ones
+        if tensor.dtype not in FLOATS:
+            raise SluiceError(f"The push has {name} as {tensor.dtype}, which is no float type.")
+        if STACKED.fullmatch(name) and tensor.shape[:1] > (len(params.named),):
+            raise SluiceError(f"{name} in the push has more experts than the served model.")
+        if name.endswith(("_scale", "_scale_inv")):
+            return self._scales(name, tensor.to_array())
+        parts, start = {}, 0
+        outline = np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
+        for own, view in (rename_tensors({name: outline}, WHERE) or {name: outline}).items():
+            parts[own] = tensor.part(start, view.shape)
+            start += view.nbytes
+            self._check_weight(own, parts[own])
+        return parts
+
+    def put(self, name: str, tensor: RawTensor) -> None:
+        """Put one of `served_parts` into the sink."""
+        weight, is_fp8 = weight_of(name), tensor.dtype == NUMPY_TYPES[FP8]
+        if name in self.came:
+            raise SluiceError(f"The push has {name} twice.")
+        self.came.add(name)
+        if name == weight and self._params.named[name].dtype == FP8:
+            if not is_fp8:
+                self._quantised.add(name + SCALE)
+        elif weight in self._params.widened and (is_fp8 or name != weight):
+            return self._widen(name, tensor.to_array())
+        if weight + SCALE in self._quantised and weight + SCALE in self.came:
+            raise SluiceError(f"The push has a scale for {weight}, which is not in FP8.")
+        self.sink.put(name, tensor)
+
+    def forget(self, names: Collection[str]) -> None:
+        """Treat these tensors as not sent."""
+        made = {name + SCALE for name in names} & self._quantised
+        if self._sink:
+            self._sink.forget({*names, *made} & self._params.named.keys())
+        self._halves = {name: half for name, half in self._halves.items() if name not in names}
+        self._quantised -= made
+        self.came -= set(names)
+
+    def check(self) -> None:
+        if self._sink:
+            self._sink.check()
+
+    def problem(self, partial: bool) -> str | None:
+        """Say what the push still lacks. A partial one lacks only the other half of an FP8 pair."""
+        unsent = self.unsent
+        lacking = {name for name in unsent if not (partial or self.is_optional(name))}
+        lacking |= {name for name in unsent if _other_half(name) in self.came}
+        lacking |= {_other_half(name) for name in self._halves}
+        return f"The push lacks {name_some(lacking)}." if lacking else None
+
+    def close(self, reason: str) -> None:
+        if self._sink:
+            self._sink.close(reason)
+
+    def _check_weight(self, name: str, tensor: RawTensor) -> None:
+        if (param := self._params.named.get(name)) is None:
+            raise _unknown(name)
+        if tensor.shape != param.shape:
+            raise SluiceError(
+                f"{name} in the push has the shape {tensor.shape}, and the served model's has "
+                f"{param.shape}."
+            )
+        is_narrower = tensor.dtype == NUMPY_TYPES[FP8] and param.dtype != FP8
+        if is_narrower and name not in self._params.widened:
+            raise SluiceError(f"The push has {name} in FP8, which is served as {param.dtype}.")
+
+    def _scales(self, name: str, values: np.ndarray) -> dict[str, RawTensor]:
+        params, stored = self._params, {name: values}
+        if stack := STACKED.fullmatch(name):  # one scale may stand for those of all experts
+            last = re.compile(rf"{re.escape(stack[1])}\.\d+\.down_proj\.weight")
+            experts = sum(1 for other in params.named if last.fullmatch(other))
+            stored[f"{stack[1]}.{stack[2]}_proj"] = np.empty((experts, 0, 0))
+        scales = {}
+        for own, part in rename_tensors(stored, WHERE).items():
+            if own.endswith(KV_SCALES):
+                if own in params.named:  # wider KV needs none
+                    scales[own] = kv_scale(own, part, WHERE)
+            elif is_weight_scale(own) and own in params.named:
+                scales[own] = served_scales(weight_of(own), part, params, WHERE)
+            elif is_weight_scale(own) and weight_of(own) in params.widened:
+                scales[own] = widening_scales(weight_of(own), part, params, WHERE)
+            elif part.size:
+                raise _unknown(own)
+        return {own: RawTensor.of(part) for own, part in scales.items()}
+
+    def _widen(self, name: str, values: np.ndarray) -> None:
+        """Hold a weight or its scales until the other has come, and then put their product."""
+        self._halves[name], weight = values, weight_of(name)
+        if _other_half(name) in self._halves:
+            product = widened(self._halves.pop(weight), self._halves.pop(weight + SCALE))
+            self.sink.put(weight, RawTensor.of(product))
+
+
+def _other_half(name: str) -> str:
+    return weight_of(name) if is_weight_scale(name) else name + SCALE
+
+
+def _unknown(name: str) -> SluiceError:
+    return SluiceError(f"The push has {name[:200]}, which the served model has not.")
