@@ -77,6 +77,7 @@ class Experts:
     gate_up: Linear  # [experts * 2 * inner, hidden]: an expert's gate, its up, the next expert's
     down: Linear  # [experts * hidden, inner]
     bias: Tensor | None = None  # [experts] in fp32: added to scores to choose, but not to weigh
+    layer: int = 0  # its number in the model, under which its choices may be kept
 
 
 class Columns(NamedTuple):

@@ -10,6 +10,8 @@ An op's result is valid until the next call of the same op with the same width.
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from sluice.kernels.layers import (
     AttentionLayer,
     Columns,
@@ -38,10 +40,43 @@ class Shape(NamedTuple):
     kind: Literal["decode", "cascade", "mixed"]  # cascade: decode, with common prefixes
 
 
+class ExtraOps(Protocol):
+    """The ops for what few requests ask for. They are never captured.
+
+    Their arrays are int32 in pinned host memory, and must last until the step has ended. A run that
+    drew no token is skipped.
+    """
+
+    def compile(self, pool: KvPool) -> None:
+        """Compile the kernels. Call it only within `Ops.compiling`."""
+
+    def list_drawn_tops(self, counts: np.ndarray, out: np.ndarray) -> None:
+        """After `sample`, list counts[run] top logprobs in out [runs, 2 * MAX_TOP_LOGPROBS].
+
+        The first half of an entry has the tokens, and the second their logprobs' bits.
+        """
+
+    def list_scored_tops(self, counts: np.ndarray, out: np.ndarray, first: int, end: int) -> None:
+        """Do the same after `score`, for its slice. The arrays cover all of the step's tokens."""
+
+    def list_masks(self, places: np.ndarray, out: np.ndarray) -> None:
+        """After `sample`, list the ids that each run drew from, as a `Mask` in `out`.
+
+        `places` is [runs, 2]: where it starts, and the room for its ids, or 0 for none.
+        """
+
+    def store_routes(self, pool: KvPool, step: Step) -> None:
+        """After the forward pass and before `sample`, write its routed experts to the pool."""
+
+    def read_routes(self, pool: KvPool, slots: np.ndarray, out: np.ndarray) -> None:
+        """Then copy those of some slots to out [slots, words]. ~n is the step's n-th token's."""
+
+
 class Ops(Protocol):
     """The ops of a decoder with grouped-query attention, and the row state that they read."""
 
     rows: Rows
+    extras: ExtraOps
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         """List the shapes and run counts that `stage` pads to, largest first, for warming up."""

@@ -15,9 +15,11 @@ from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
 from sluice.kernels.layers import AttentionLayer, Experts, Heads, Linear, Norm
-from sluice.kernels.ops import SCORE_TOKENS, Shape
+from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Shape
+from sluice.kernels.reference.extras import HostExtras
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
+from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Step
 from sluice.kernels.state.tables import Tables
 
@@ -62,6 +64,7 @@ class CpuOps:
             bounds.blocks_per_row,
         )
         self._sampler = KernelSampler(self.tables, bounds, self.thread_pool, vocab)
+        self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int], Tensor] = {}  # the last that was taken of each
 
@@ -168,7 +171,8 @@ class CpuOps:
 
         logits = self._buffer("router", tokens, plan.experts)
         self._multiply(x, Linear(experts.router), logits)
-        choices, weights, places = (by_pair(name, 1) for name in ("choices", "weights", "places"))
+        choices = choices_of(self.rows, experts.layer) or by_pair("choices", 1)
+        weights, places = by_pair("weights", 1), by_pair("places", 1)
         arrays = addresses(choices, weights, logits, experts.bias)
         self._each_token(moe.route, tokens, plan.experts * plan.chosen, *arrays, routing=plan)
         count = min(plan.experts, pairs) + pairs // matmul.GROUP

@@ -31,6 +31,7 @@ def draw(
     states: Ints,
     logprob_ids: Ints,
     id_logprobs: Floats,
+    cuts: Ints,  # as in `LastLogits`
     logits: Floats,
     adjusted: Floats,  # in a step that has any: the logits of the rows that are
     scratch: Floats,  # [threads, 2, vocabulary]
@@ -47,7 +48,8 @@ def draw(
         is_adjusted = adjusted.given & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])
         address = (adjusted + run * vocab).address.where(is_adjusted, raw.values.address)
         own_scratch = scratch + 2 * k.thread * vocab
-        logprob = _draw(k, entry, state, position, raw, raw.at(address), own_scratch)
+        cut = cuts + 2 * run
+        logprob = _draw(k, entry, state, position, raw, raw.at(address), own_scratch, cut)
         asked = logprob_ids + own[Run.ROW] * MAX_LOGPROB_IDS
         for place in k.range(0, state[Row.NUM_LOGPROB_IDS]):
             id_logprobs[run * MAX_LOGPROB_IDS + place] = logprob(asked[place])
@@ -66,6 +68,7 @@ def _draw(
     raw: "LogitsRow",
     adjusted: "LogitsRow",
     scratch: Array,
+    cut: Array,
 ) -> Callable[[Value], Value]:
     """Draw a token into `entry`. Return a function that emits any token's logprob."""
     temperature, top_p, min_p = (state.of("float32")[Row.TEMPERATURE + n] for n in range(3))
@@ -76,7 +79,7 @@ def _draw(
     with k.when(temperature > 0):
         with k.when((state[Row.TOP_K] > 0) | (top_p < 1) | (min_p > 0)):
             kept = LogitsRow(k, scratch, raw.size)
-            _filter(k, kept, adjusted, top, temperature, state[Row.TOP_K], top_p, min_p)
+            _filter(k, kept, cut, adjusted, top, temperature, state[Row.TOP_K], top_p, min_p)
             kept_at.set(kept.values.address)
         noise = Noise(state[Row.SEED_LOW], state[Row.SEED_HIGH], position, state[Row.CHOICE])
         token.set(_choose(k, raw.at(kept_at), top, temperature, noise))
@@ -152,10 +155,11 @@ class LogitsRow:
             total += self.chunk_sum(start, term)
         return total.get()
 
-    def keep_best(self, need: Value, masses: Array | None = None) -> None:
+    def keep_best(self, need: Value, masses: Array | None = None) -> tuple[Value, Value]:
         """Drop all but the fewest best tokens whose number, or whose masses, come to `need`.
 
         The lowest logit that stays is found by bisecting over the floats, so nothing is sorted.
+        Return it, and the last id that stays among its ties.
         """
         k, values, need = self.k, self.values, need.to(FLOAT)
 
@@ -171,13 +175,15 @@ class LogitsRow:
             high.set(high.where(enough, middle - 1))
         lowest = _unorder(low)
         above = self.sum(lambda vec: measure(vec).where(self.read(vec) > lowest, 0))
-        missing = k.variable((need - above).to(DOUBLE))
+        missing, last = k.variable((need - above).to(DOUBLE)), k.variable(-1)
         for token in k.range(0, self.size):
             with k.when(values[token] == lowest):  # ties go to the lowest id
                 values[token] = lowest.where(missing > 0, -math.inf)
+                last.set(token.where(missing > 0, last))
                 missing += 0 - measure(VectorSlice(token, 1)).sum()
         for vec in k.slices(self.size):
             values[vec] = values[vec].where(values[vec] >= lowest, -math.inf)
+        return lowest, last.get()
 
 
 class Noise:
@@ -201,6 +207,7 @@ class Noise:
 def _filter(
     k: Kernel,
     kept: LogitsRow,
+    cut: Array,
     logits: LogitsRow,
     top: Value,
     temperature: Value,
@@ -211,14 +218,21 @@ def _filter(
     least = top + (temperature.to(DOUBLE) * min_p.to(DOUBLE).apply("log")).to(FLOAT)
     for vec in k.slices(kept.size):
         kept.values[vec] = logits.values[vec].where(logits.values[vec] >= least, -math.inf)
+    pivot = cut.of("float32")
+    pivot[0], cut[1] = least, kept.size
+
+    def tighten(lowest: Value, last: Value) -> None:
+        with k.when(lowest >= pivot[0]):  # it is lower if too few were left to drop any
+            pivot[0], cut[1] = lowest, last
+
     with k.when(top_k > 0):
-        kept.keep_best(top_k)
+        tighten(*kept.keep_best(top_k))
     with k.when(top_p < 1):
         masses = kept.values + kept.size
         for vec in k.slices(kept.size):
             masses[vec] = exp((kept.values[vec] - top) / temperature)
         need = top_p * kept.sum(masses.__getitem__)
-        kept.keep_best(need.max(0.5), masses)  # the best token's mass is 1
+        tighten(*kept.keep_best(need.max(0.5), masses))  # the best token's mass is 1
 
 
 def _choose(k: Kernel, kept: LogitsRow, top: Value, temperature: Value, noise: Noise) -> Value:

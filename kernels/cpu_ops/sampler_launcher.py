@@ -23,11 +23,13 @@ class KernelSampler:
         self._thread_pool = thread_pool
         self._bounds = bounds
         self._host = ReferenceSampler(tables, bounds.speculation)
+        self.last = self._host.last
         self._state, self._runs, self._drawn, self._scores, self._targets = map(
             tables.host_view, ["rows", "runs", "drawn", "scores", "targets"]
         )
         self._tables = [tables[name].pointer.address for name in ("drawn", "runs", "rows")]
         self._ids = [tables[name].pointer.address for name in ("logprob_ids", "id_logprobs")]
+        self._cuts = self.last.cuts.ctypes.data
         self._tokens = tables["tokens"].pointer.address
         self._scratch = np.empty((thread_pool.threads, 2, vocab), np.float32)
         self._scratch_address = self._scratch.ctypes.data
@@ -35,8 +37,10 @@ class KernelSampler:
     def sample(self, logits: Tensor, adjusted: bool) -> None:
         """Draw for all due runs at once, and append the draws as far as the drafts were right."""
         runs, vocab = logits.shape
-        copies = self._adjust(host_view(logits, "float32")) if adjusted else None
+        self.last.raw, self.last.adjusted = host_view(logits, "float32"), {}
+        copies = self._adjust(self.last.raw) if adjusted else None
         arrays = (
+            self._cuts,
             logits.data_ptr(),
             0 if copies is None else copies.ctypes.data,
             self._scratch_address,
@@ -53,6 +57,7 @@ class KernelSampler:
 
     def score(self, logits: Tensor, first: int) -> None:
         tokens, vocab = logits.shape
+        self.last.raw = host_view(logits, "float32")
         tables = self._scores[first:].ctypes.data, self._targets[first:].ctypes.data
         work = WORK * tokens * vocab
         self._thread_pool.launch(sampler.score, tokens, work, *tables, logits.data_ptr(), vocab)
@@ -64,4 +69,5 @@ class KernelSampler:
         is_due = (state[Row.COMPUTED] + counts >= state[Row.LENGTH]) & (state[Row.DONE] == 0)
         for run in np.flatnonzero(is_due & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])).tolist():
             copies[run] = self._host.adjust(draw.clamp(logits[run]), rows[run], run)
+            self.last.adjusted[run] = copies[run]
         return copies

@@ -17,6 +17,7 @@ FLOOR = -(2.0**100)  # logits are clamped to ±FLOOR and NaN becomes -FLOOR, so 
 # A grammar sets a logit to FLOOR. Where it allows only stop ids, it prevails over min_tokens.
 TOO_EARLY = FLOOR / 2  # a stop id before min_tokens
 LOWEST_ALLOWED = FLOOR / 4  # no bias or penalty takes a logit lower
+LOWEST_DRAWN = FLOOR / 8  # a token below it has no chance, unless it is the best
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 

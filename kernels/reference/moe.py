@@ -18,7 +18,8 @@ class LinearOps(Protocol):
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor: ...
 
 
-def mix(ops: LinearOps, x: Tensor, experts: Experts) -> Tensor:
+def mix(ops: LinearOps, x: Tensor, experts: Experts) -> tuple[Tensor, np.ndarray]:
+    """Return each token's weighted sum over its experts, and those experts."""
     logits = ops.linear(x, Linear(experts.router)).numpy()
     bias = None if experts.bias is None else experts.bias.numpy()
     chosen, weights = route(logits, experts.routing, bias)
@@ -29,7 +30,7 @@ def mix(ops: LinearOps, x: Tensor, experts: Experts) -> Tensor:
         inner = ops.gated_linear(own, _one(experts.gate_up, expert, count))
         result = ops.linear(inner, _one(experts.down, expert, count))
         out[tokens] += np.from_dlpack(result) * weights[tokens, places, None]
-    return to_paddle(out)
+    return to_paddle(out), chosen
 
 
 def route(

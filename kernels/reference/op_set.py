@@ -10,9 +10,10 @@ import paddle
 
 from sluice.kernels import fp8
 from sluice.kernels.layers import AttentionLayer, Experts, Heads, Linear, Norm
-from sluice.kernels.ops import Shape
+from sluice.kernels.ops import ExtraOps, Shape
 from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
+from sluice.kernels.reference.extras import HostExtras
 from sluice.kernels.reference.sampler import ReferenceSampler
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, Runtime, Tensor
 from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
@@ -85,6 +86,7 @@ class PaddleOps:
             self.tables.host_view, ["rows", "tokens", "blocks", "runs"]
         )
         self._sampler = ReferenceSampler(self.tables, bounds.speculation)
+        self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
         self._num_runs = 0
         self._pool_views: WeakKeyDictionary[KvPool, Tensor] = WeakKeyDictionary()
 
@@ -188,7 +190,9 @@ class PaddleOps:
         return paddle.nn.functional.silu(gate) * up
 
     def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Tensor:
-        out = moe.mix(self, x, experts)
+        out, chosen = moe.mix(self, x, experts)
+        if self.bounds.routes:
+            self.tables.host_view("choices")[experts.layer, : chosen.size] = chosen.ravel()
         return out if shared is None else out + shared
 
     def rope_kv(self, batch: PaddleBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 
 from sluice.kernels.reference import draw
 from sluice.kernels.reference.drafts import draft
+from sluice.kernels.reference.extras import LastLogits
 from sluice.kernels.state.rows import NON_FINITE, Drawn, Finish, LogprobsKind, Row, Run
 from sluice.kernels.state.tables import Tables
 from sluice.shared.speculation import NO_SPECULATION, Speculation
@@ -22,8 +23,10 @@ class ReferenceSampler:
         )
         self._logprob_ids = tables.host_view("logprob_ids")
         self._id_logprobs = tables.host_view("id_logprobs").view(np.float32)
+        self.last = LastLogits(np.zeros((len(self._runs), 2), np.int32))
 
     def sample(self, logits: np.ndarray) -> None:
+        self.last.raw, self.last.adjusted = logits, {}
         self._drawn[:, Drawn.TOKEN] = -1
         for first in np.flatnonzero(self._runs[: len(logits), Run.OFFSET] == 0):
             row, count, drafts = self._runs[first, [Run.ROW, Run.COUNT, Run.DRAFTS]]
@@ -51,8 +54,8 @@ class ReferenceSampler:
         """Draw a run's token and append it. True if it was the row's draft, and the row goes on."""
         state, adjusted = self._state[row], raw
         if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
-            adjusted = self.adjust(raw, row, run)
-        token, logprobs = _draw_token(state, raw, adjusted, self._drawn[run])
+            adjusted = self.last.adjusted[run] = self.adjust(raw, row, run)
+        token, logprobs = _draw_token(state, raw, adjusted, self._drawn[run], self.last.cuts[run])
         asked = self._logprob_ids[row, : state[Row.NUM_LOGPROB_IDS]]
         self._id_logprobs[run, : len(asked)] = logprobs[asked]
         guessed = token == self._tokens[row, state[Row.LENGTH]]
@@ -60,6 +63,7 @@ class ReferenceSampler:
         return bool(guessed and not state[Row.DONE])
 
     def score(self, logits: np.ndarray, first: int) -> None:
+        self.last.raw = logits
         for index, own in enumerate(logits, first):
             target, top_logprobs = self._targets[index]
             if target < 0:
@@ -104,9 +108,9 @@ class ReferenceSampler:
 
 
 def _draw_token(
-    state: np.ndarray, raw: np.ndarray, logits: np.ndarray, drawn: np.ndarray
+    state: np.ndarray, raw: np.ndarray, logits: np.ndarray, drawn: np.ndarray, cut: np.ndarray
 ) -> tuple[int, np.ndarray]:
-    """Draw a token into an entry of `drawn`. Return it, and every token's logprob."""
+    """Draw a token into an entry of `drawn`, and note its cut. Return it, and all logprobs."""
     temperature, top_p, min_p = state.view(np.float32)[Row.TEMPERATURE :][:3].tolist()
     kept = None
     if temperature == 0:
@@ -114,6 +118,8 @@ def _draw_token(
     else:
         seed = int(state[Row.SEED_LOW : Row.SEED_HIGH + 1].view(np.int64)[0])
         kept = draw.kept_tokens(logits, temperature, int(state[Row.TOP_K]), top_p, min_p)
+        cut.view(np.float32)[0] = pivot = logits[kept].min()
+        cut[1] = np.flatnonzero(kept & (logits == pivot))[-1]
         token = draw.draw(logits, kept, temperature, seed, state[Row.CHOICE], state[Row.LENGTH])
     if state[Row.MODE] == LogprobsKind.RAW:
         logits, logprobs = raw, _log_softmax(raw)

@@ -28,13 +28,14 @@ from sluice.shared.protocol.messages import (
     MAX_LOGIT_BIAS,
     MAX_LOGPROB_IDS,
     MAX_STOP_IDS,
-    MAX_TOP_LOGPROBS,
     Admit,
 )
+from sluice.shared.replay import RouteShape
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it and its inverse
 MOST_RUNS_WITH_DRAFTS = 256  # beyond this a step is bound by arithmetic, so drafts are not free
+SHORT_TOP_LOGPROBS = 20  # fit an entry of `drawn`. `ExtraOps` makes a longer list
 NON_FINITE = -2  # in place of a token, where the logits fail `draw.is_finite`
 
 
@@ -86,8 +87,16 @@ class Drawn(IntEnum):
     FINISH = RANK = 2
     GUESSED = 3  # whether the row's first draft was this token
     TOP_TOKENS = 4
-    TOP_LOGPROBS = TOP_TOKENS + MAX_TOP_LOGPROBS
-    WIDTH = TOP_LOGPROBS + MAX_TOP_LOGPROBS
+    TOP_LOGPROBS = TOP_TOKENS + SHORT_TOP_LOGPROBS
+    WIDTH = TOP_LOGPROBS + SHORT_TOP_LOGPROBS
+
+
+class Mask(IntEnum):
+    """The words of a run's sampling mask, as `ExtraOps` lists it."""
+
+    COUNT = 0
+    LOGPROB = 1  # of the drawn token, among those of the mask
+    IDS = 2  # or their bitmap
 
 
 class LogprobsKind(IntEnum):
@@ -115,6 +124,7 @@ class Bounds:
     block_size: int
     tokens: int  # the most that a step can hold, padding included. It sizes every per-token buffer.
     speculation: Speculation = NO_SPECULATION
+    routes: RouteShape | None = None  # if routed experts are kept
 
     @property
     def dummy_row(self) -> int:
@@ -131,7 +141,9 @@ class Bounds:
         return -(-self.context // self.block_size)
 
     def table_shapes(self, vocab: int) -> dict[str, tuple[int, int]]:
-        return {
+        routes = self.routes
+        choices = {"choices": (routes.layers, self.tokens * routes.chosen)} if routes else {}
+        return choices | {
             "rows": (self.rows + 1, Row.WIDTH),
             "tokens": (self.rows + 1, self.context),
             "blocks": (self.rows + 1, self.blocks_per_row),
@@ -279,6 +291,11 @@ class Rows:
         """Tell which runs will draw a token, unless their row is DONE."""
         return step.contexts >= self._admitted_length[step.rows]
 
+    def slots(self, row: int, start: int, end: int) -> np.ndarray:
+        """Find where a row's positions lie in the pool, each as block * block size + offset."""
+        block, offset = np.divmod(np.arange(start, end), self.bounds.block_size)
+        return self.blocks[row, block] * self.bounds.block_size + offset
+
     def write_mask_indices(self, step: Step, masked_runs: list[int]) -> None:
         """Give these runs the first masks in `masks`. Every adjusted step needs this."""
         indices = np.full(len(step.rows), -1, np.int32)
@@ -309,6 +326,11 @@ def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
+def in_entry(top_logprobs: int) -> int:
+    """Tell how many top logprobs the sampler lists itself. Of a long list, it is the first."""
+    return top_logprobs if top_logprobs <= SHORT_TOP_LOGPROBS else 1
+
+
 def _first_state(admit: Admit) -> np.ndarray:
     params, state = admit.params, np.full(Row.WIDTH, -1, np.int32)
     repetition = min(max(params.repetition_penalty, PENALTY_RANGE[0]), PENALTY_RANGE[1])
@@ -321,7 +343,7 @@ def _first_state(admit: Admit) -> np.ndarray:
     floats = params.temperature, params.top_p, params.min_p, *penalties
     state.view(np.float32)[Row.TEMPERATURE : Row.SEED_LOW] = floats
     state[Row.SEED_LOW : Row.TOP_K] = np.array([params.seed], np.int64).view(np.int32)
-    state[Row.TOP_K : Row.MODE] = params.top_k, params.choice, params.top_logprobs
+    state[Row.TOP_K : Row.MODE] = params.top_k, params.choice, in_entry(params.top_logprobs)
     state[Row.MODE] = LogprobsKind[params.logprobs_mode.removesuffix("_logprobs").upper()]
     state[Row.PROMPT_LENGTH : Row.ADJUST_UNTIL] = admit.prompt_length, min_length
     state[Row.ADJUST_UNTIL] = min(admit.prompt_length + adjusted, admit.limit)

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from sluice.kernels.layers import Experts, Linear, Norm
-from sluice.kernels.ops import SCORE_TOKENS, Input, Shape, SplitKPartials
+from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Input, Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
+from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.attention.metadata_reuse import ReusableMetadata
 from sluice.kernels.triton_ops.buffers import Buffers
+from sluice.kernels.triton_ops.extras import TritonExtras
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.matmul import Matmul
 from sluice.kernels.triton_ops.linear.quantize import Quantized, quantize, with_scales
@@ -71,6 +73,7 @@ class CommonOps:
         )
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.buffer = Buffers(runtime, bounds.tokens, dtype)
+        self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
         self._reusable: ReusableMetadata | None = None
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
@@ -131,9 +134,8 @@ class CommonOps:
         return out
 
     def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
-        return mix_experts(
-            self.launch, self.buffer, x, experts, shared, self.tables["used"].pointer
-        )
+        used, choices = self.tables["used"].pointer, choices_of(self.rows, experts.layer)
+        return mix_experts(self.launch, self.buffer, x, experts, shared, used, choices)
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
         copies = []

@@ -8,6 +8,7 @@ from sluice.kernels.layers import Heads
 from sluice.kernels.ops import Ops
 from sluice.kernels.runtime.base import FP8
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
+from sluice.kernels.state.routes import declare_routes
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.models.decoder import DecoderModel
@@ -23,6 +24,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_model_config
 from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.protocol.messages import Capacity
+from sluice.shared.replay import route_shape
 from sluice.shared.setting_types import FIT_POOL
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import read_speculation
@@ -72,11 +74,15 @@ class WorkerBuilder:
             block_size=settings.block_size,
             tokens=-(-self._budget // TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT,
             speculation=read_speculation(settings.speculative_config),
+            routes=route_shape(self.config, settings.enable_return_routed_experts),
         )
         self._rank_config = config_of_rank(self.config, group.size)
         # Of the whole model: over all ranks, with no repeats.
-        self.meta_params, self.block_bytes = self._measure(self.config)
-        self.shard = Shard(group, self.meta_params, self._measure_rank())
+        self.meta_params, layout = self._measure(self.config)
+        own_params, own_layout = self._measure_rank(self.meta_params, layout)
+        self.shard = Shard(group, self.meta_params, own_params)
+        parts = layout.block_bytes // own_layout.block_bytes  # each has all the routed experts
+        self.block_bytes = parts * self._with_routes(own_layout).block_bytes
 
     def capacity(self, num_blocks: int) -> Capacity:
         """Return the limits that the scheduler must plan within, for a pool of this size."""
@@ -101,9 +107,8 @@ class WorkerBuilder:
         nbytes, dtype = self.backend.weights_size(self.config, self.shard.own)
         self.runtime.device.require(nbytes, f"the weights in {dtype}", fix)
         params, layout = self.backend.make_parameters(self.dtype, self.quantization), self._layout()
-        return AllocatedModel(
-            params, layout, build_model(self._rank_config, params, layout, self.bounds.context)
-        )
+        network = build_model(self._rank_config, params, layout, self.bounds.context)
+        return AllocatedModel(params, self._with_routes(layout), network)
 
     def build_graphs(self, model: AllocatedModel) -> Graphs:
         """Build the ops and the step functions, over a pool of the null block, to warm up on."""
@@ -130,24 +135,32 @@ class WorkerBuilder:
             graphs.pool = KvPool(device, layout, num_blocks)
         self.backend.capture(graphs)
         with self.group.failing_together():
-            return ModelRunner(device, graphs, grammars)
+            return ModelRunner(device, graphs, grammars, self.config.vocab_size)
 
-    def _measure(self, config: ModelConfig) -> tuple[MetaParameters, int]:
-        """Return a model's parameters without their memory, and the bytes of one KV block."""
+    def _measure(self, config: ModelConfig) -> tuple[MetaParameters, CacheLayout]:
+        """Return a model's parameters without their memory, and the layout of its KV."""
         meta_params = MetaParameters(self.runtime, self.dtype, self.quantization)
         layout = self._layout()
         build_model(config, meta_params, layout, context=1)
-        return meta_params, layout.block_bytes
+        return meta_params, layout
 
-    def _measure_rank(self) -> MetaParameters:
+    def _measure_rank(
+        self, params: MetaParameters, layout: CacheLayout
+    ) -> tuple[MetaParameters, CacheLayout]:
+        """Measure this rank's share of a model with these measures."""
         try:
-            return self.meta_params if self.group.size == 1 else self._measure(self._rank_config)[0]
+            return (params, layout) if self.group.size == 1 else self._measure(self._rank_config)
         except SluiceError as error:
             problem = f"--tensor-parallel-size {self.group.size} cuts the model too fine"
             raise SluiceError(f"{problem}. On each rank, {error}") from error
 
     def _layout(self) -> CacheLayout:
         return CacheLayout(self.bounds.block_size, self.cache_dtype)
+
+    def _with_routes(self, layout: CacheLayout) -> CacheLayout:
+        if self.bounds.routes:
+            declare_routes(layout, self.bounds.routes)
+        return layout
 
     def _ops(self) -> Ops:
         config = self._rank_config

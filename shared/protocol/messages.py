@@ -23,7 +23,7 @@ from sluice.shared.protocol.transfers import (
 from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 MAX_STOP_IDS = 16
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 128
 MAX_LOGIT_BIAS = 1024
 MAX_LOGPROB_IDS = 256
 MAX_TOKENS_BEFORE_THINKING = 8  # a start marker later in a reply opens no reasoning
@@ -88,6 +88,8 @@ class SamplingParams(Struct, frozen=True, array_like=True):
     rules: TokenRules | None = None
     # Reported after the drawn token, in place of the top logprobs. At most MAX_LOGPROB_IDS.
     logprob_ids: tuple[int, ...] = ()
+    sampling_mask: bool = False  # report the ids that each token was drawn from
+    routed_from: int | None = None  # report routed experts, from this position of the prompt on
 
     @property
     def has_penalties(self) -> bool:
@@ -163,6 +165,18 @@ class Scores(Struct, array_like=True):
     top_logprobs: list[TopLogprobs] = []  # empty if the request asked for none
 
 
+class Extras(Struct, array_like=True, gc=False):
+    """What comes with a token and is no token. `shared/replay.py` has the forms of the bytes."""
+
+    mask: bytes = b""
+    mask_logprob: float = 0.0  # the token's, among those of its mask
+    # The routed experts of the position before the token; with an output's first, of its prompt.
+    experts: bytes = b""
+    # Those of the prompt's cached start, which come before `experts`. Requests often share them, so
+    # on the wire this is an index into the message's `prefixes`.
+    prefix: bytes | int = b""
+
+
 class Delta(Struct, array_like=True, gc=False):
     """What one step added to one request. A stop token is included."""
 
@@ -177,6 +191,7 @@ class Delta(Struct, array_like=True, gc=False):
     prompt_scores: Scores | None = None  # with the first token, if the request asked for them
     weight_version: str = ""  # of the weights that made these tokens
     code: ErrorCode | None = None  # of the error
+    extras: list[Extras] | None = None  # one a token
 
 
 class Refusal(Struct, array_like=True):
@@ -200,6 +215,7 @@ class Output(Struct, array_like=True):
     revision: int = 0  # of the control state under which those were accepted
     # What requests do from now on. An accepted one is "queued", and a token means "decode".
     states: list[tuple[str, RequestState]] = []
+    prefixes: list[bytes] = []  # see `Extras`
 
 
 # Scheduler to worker
@@ -349,6 +365,8 @@ class Result(Struct, tag=True, array_like=True):
     ended_at: float = 0.0  # on the worker's wall clock
     guessed: list[int] = []  # rows whose first draft was right, whether or not they ran it
     non_finite: list[tuple[int, int]] = []  # (row, serial): its logits held a NaN or an infinity
+    extras: list[Extras] = []  # one a token, if any of the step's rows asked for some
+    prefixes: list[bytes] = []
 
 
 class Fault(Struct, tag=True, array_like=True):

@@ -20,6 +20,12 @@ class Bench:
     def tensor(self, values):
         return self.runtime.tensor(values, self.dtype)
 
+    def pinned(self, values):
+        values = np.asarray(values, np.int32)
+        array = self.runtime.device.pinned(values.nbytes).host_view(np.int32).reshape(values.shape)
+        array[:] = values
+        return array
+
     def assert_close(self, tensor, expected, tokens=slice(None), tolerance=2e-5):
         """Compare token by token, so that a wrong one cannot hide among many right ones."""
         actual = self.runtime.download(tensor).astype(np.float64)[tokens].reshape(len(expected), -1)

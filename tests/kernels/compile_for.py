@@ -24,10 +24,12 @@ from sluice.kernels.runtime.base import FP8
 from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
 from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
+from sluice.kernels.state.routes import declare_routes
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.common_ops import TritonBatch
 from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
 from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
+from sluice.kernels.triton_ops.moe.routing import route
 from sluice.kernels.triton_ops.op_set import TritonOps
 from sluice.services.worker.models.attention import GqaModel
 from sluice.services.worker.step.graphs import Graphs
@@ -35,6 +37,7 @@ from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.folder import find_folder
 from sluice.shared.model.quantization import Quantization
+from sluice.shared.replay import RouteShape
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 compiled, run = {}, JITFunction.run
@@ -98,6 +101,19 @@ def run_experts(tokens, scales=None):
     SplitKReducer(runtime, ops.launch, tokens, 256, "bfloat16")(partials)
 
 
+def run_extras():
+    """Launch what replay data needs, at Qwen3-30B-A3B's sizes."""
+    routes, layout = RouteShape(48, 8, 128), CacheLayout(16, "bfloat16")
+    layout.declare("keys", 4, 128)
+    declare_routes(layout, routes)
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 16, routes=routes), heads, 151936, "bfloat16")
+    ops.sampler.last_logits = empty(8, 151936)
+    choices = ops.tables["choices"].pointer
+    experts = Experts(Routing(128, 8), empty(128, 256), Linear(None), Linear(None))
+    route(ops.launch, ops.buffer, empty(4, 256), experts, ops.tables["used"].pointer, choices)
+    ops.extras.compile(KvPool(runtime.device, layout, 0))
+
+
 def run_drafts():
     ops = TritonOps(runtime, Bounds(8, 512, 16, 64, Speculation(4)), heads, 64, "bfloat16")
     ops.sample(empty(8, 64), filtered=False)
@@ -127,6 +143,7 @@ if sys.argv[1] == "80":  # the others speculate below
     run_drafts()
 if sys.argv[1] == "90":
     run_latent(16)
+    run_extras()
 if sys.argv[1] != "80":  # FP8: the attention's layers by row, and the others by block
     warm_up(Quantization(spared=("mlp",)), FP8, Speculation(4))
     warm_up(Quantization(blocks=True, spared=("self_attn",)), FP8)

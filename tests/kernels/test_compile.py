@@ -31,6 +31,7 @@ FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_det
 DETERMINISTIC = {"deterministic_prefill", "deterministic_cascade", "deterministic_decode"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
+EXTRAS = {"drawn_tops", "scored_tops", "sampling_masks", "pack_routes", "gather_routes"}
 
 
 def kernel_names():
@@ -51,8 +52,8 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     unused = {
-        80: {"_quantize", *FOR_HOPPER},
-        89: FOR_HOPPER | LATENT | DETERMINISTIC,  # which have no FP8, so they are as on Ampere
+        80: {"_quantize", *FOR_HOPPER, *EXTRAS},
+        89: FOR_HOPPER | LATENT | DETERMINISTIC | EXTRAS,  # which have no FP8
         90: {"_matmul", "deterministic_prefill"},
     }[arch]
     assert {kernel["name"] for kernel in kernels} == kernel_names() - unused

@@ -113,11 +113,12 @@ def mix_experts(
     experts: Experts,
     shared: Tensor | None,
     used: Pointer,
+    choices: Pointer | None,
 ) -> SplitKPartials:
     (tokens, hidden), count, chosen = x.shape, experts.routing.experts, experts.routing.chosen
     pairs, most = chosen * tokens, buffer.most_tokens
     most_pairs, begun = chosen * most, min(pairs, count)
-    groups = route(launch, buffer, x, experts, used)
+    groups = route(launch, buffer, x, experts, used, choices)
 
     def multiply(out: Tensor, x: Input, linear: Linear, plus: Tensor | None) -> None:
         tile = tune_experts(buffer.runtime.device, pairs / count, linear)

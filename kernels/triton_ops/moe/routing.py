@@ -4,6 +4,7 @@
     weights  [chosen * tokens] in fp32. A token's n-th choice is pair n * tokens + token.
     members  [experts, most tokens]: each expert's pairs, in no order
     counts   [experts, COUNT_STRIDE]: how many they are
+    choices  [tokens, chosen], or None: each token's experts, best first
 
 Tokens from `used` on are padding, and choose nothing.
 """
@@ -56,7 +57,7 @@ def _router_logits(
 
 @triton.jit
 def _route(
-    counts, members, weights, logits, bias, used,
+    counts, members, weights, logits, bias, used, choices,
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr,
     CHOSEN_GROUPS: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr,
     MOST_TOKENS: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
@@ -85,6 +86,8 @@ def _route(
         tl.store(weights + pair, scores * SCALE, chosen)
         index = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, chosen, sem="relaxed")
         tl.store(members + expert * MOST_TOKENS + index, pair, chosen)
+        if choices is not None:
+            tl.store(choices + token * CHOSEN + place, expert, chosen)
 
 
 @triton.jit
@@ -111,7 +114,12 @@ def _in_best_groups(merit, group, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.conste
 
 
 def route(
-    launch: Launcher, buffer: Buffers, x: Tensor, experts: Experts, used: Pointer
+    launch: Launcher,
+    buffer: Buffers,
+    x: Tensor,
+    experts: Experts,
+    used: Pointer,
+    choices: Pointer | None,
 ) -> ExpertPairs:
     (tokens, width), routing, most = x.shape, experts.routing, buffer.most_tokens
     count, chosen = routing.experts, routing.chosen
@@ -130,7 +138,7 @@ def route(
         routing.experts, width, *tile, num_warps=4 if tile[0] > 16 else 2, num_stages=5,
     )  # fmt: skip
     launch(
-        _route, (tokens,), *groups, logits, experts.bias, used,
+        _route, (tokens,), *groups, logits, experts.bias, used, choices,
         routing.experts, routing.chosen, routing.scoring == "sigmoid", routing.groups,
         routing.chosen_groups, routing.normalize, routing.scale, most,
         triton.next_power_of_2(routing.experts), num_warps=1,

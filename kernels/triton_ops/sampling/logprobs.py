@@ -81,20 +81,31 @@ def report(
     softmax = best, scale, tl.log(mass), cut
     own = load_logits(source, token, token >= 0)
     tl.store(entry + DRAWN_LOGPROB, _logprob_bits(own, token, softmax))
+    list_top(
+        entry, DRAWN_TOP_TOKENS, DRAWN_TOP_LOGPROBS, source, top_logprobs, chunk_best, softmax,
+        VOCAB, PADDED_CHUNKS,
+    )  # fmt: skip
+    return softmax
 
+
+@triton.jit
+def list_top(
+    entry, TOKENS: tl.constexpr, LOGPROBS: tl.constexpr, source, count, chunk_best, softmax,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr,
+):  # fmt: skip
+    """Write the best tokens and their logprobs into an entry, from these two columns on."""
     # Take the best token that is left, and lower its chunk's best to the next one there.
-    last_logit, last_token = best, -1
-    for rank in range(top_logprobs):
+    last_logit, last_token = softmax[0], -1
+    for rank in range(count):
         chunk = tl.argmax(chunk_best, 0)
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
         x = load_logits(source, ids, ids < VOCAB)
         x = tl.where((x < last_logit) | ((x == last_logit) & (ids > last_token)), x, ABSENT)
         last_logit, last_token = tl.max(x), chunk * CHUNK + tl.argmax(x, 0)
-        tl.store(entry + DRAWN_TOP_TOKENS + rank, last_token)
-        tl.store(entry + DRAWN_TOP_LOGPROBS + rank, _logprob_bits(last_logit, last_token, softmax))
+        tl.store(entry + TOKENS + rank, last_token)
+        tl.store(entry + LOGPROBS + rank, _logprob_bits(last_logit, last_token, softmax))
         runner_up = tl.max(tl.where(ids == last_token, ABSENT, x))
         chunk_best = tl.where(tl.arange(0, PADDED_CHUNKS) == chunk, runner_up, chunk_best)
-    return softmax
 
 
 @triton.jit

@@ -244,13 +244,14 @@ class Sampler:
         self.cuts = runtime.zeros([bounds.runs, CUT_WIDTH.value], "int32")
         self.shares = runtime.zeros([bounds.runs, self.sharers, WAYS.value], "float32")
         self.kept = runtime.zeros([bounds.runs, 2, self.chunks], "float32")
+        self.last_logits: Tensor = None  # under graphs, all sizes are views of one buffer
 
     def __call__(self, logits: Tensor, filtered: bool, adjusted: bool = True) -> None:
         """Draw each due run's token, and append it to its row.
 
         The flags say whether any row may be filtered or adjusted. The latter may need more rounds.
         """
-        (count, vocab), launch = logits.shape, self.launch
+        (count, vocab), launch, self.last_logits = logits.shape, self.launch, logits
         rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
         inputs, deterministic = (
             (logits, self.adjusted, self.summary, self.peaks),
@@ -281,7 +282,7 @@ class Sampler:
         )
 
     def score(self, logits: Tensor, first: int) -> None:
-        count, vocab = logits.shape
+        (count, vocab), self.last_logits = logits.shape, logits
         self.launch(
             score, (count,), logits, self.adjusted, *self._pointers("targets", "scores"), first,
             vocab, self.padded_chunks, DETERMINISTIC=self.deterministic, num_warps=8,

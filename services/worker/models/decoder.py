@@ -85,9 +85,17 @@ class DecoderModel:
         residual, x = ops.embed(batch, self.embedding), None
         for layer in self.layers[:-1]:
             x = layer.feed_forward(ops, residual, layer.self_attention(ops, batch, residual, x))
-        return [residual, self.layers[-1].self_attention(ops, batch, residual, x)]
+        return self._results(ops, residual, self.layers[-1].self_attention(ops, batch, residual, x))
 
-    def finish(self, ops: Ops, residual: Tensor, attended: Tensor) -> Tensor:
+    def _results(self, ops: Ops, residual: Tensor, attended: Tensor) -> list[Tensor]:
+        """Where routed experts are kept, every token needs the last MLP, and is finished here."""
+        if ops.rows.bounds.routes:
+            return [self.finish(ops, residual, attended)]
+        return [residual, attended]
+
+    def finish(self, ops: Ops, residual: Tensor, attended: Tensor | None = None) -> Tensor:
         """Compute the head's input for some tokens of `forward`'s results, which it overwrites."""
+        if attended is None:
+            return residual
         x = self.layers[-1].feed_forward(ops, residual, attended)
         return ops.add_norm(residual, x, self.norm)

@@ -116,7 +116,8 @@ class LatentModel(DecoderModel):
         for layer in self.layers[:-1]:
             attended, indices = layer.self_attention(ops, batch, residual, x, indices)
             x = layer.feed_forward(ops, residual, attended)
-        return [residual, self.layers[-1].self_attention(ops, batch, residual, x, indices)[0]]
+        attended, _ = self.layers[-1].self_attention(ops, batch, residual, x, indices)
+        return self._results(ops, residual, attended)
 
 
 def _compressions(

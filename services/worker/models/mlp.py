@@ -48,7 +48,7 @@ class Moe:
             config.normalize,
             config.scale,
         )
-        self.experts = Experts(routing, router, self.gate_up, self.down, bias)
+        self.experts = Experts(routing, router, self.gate_up, self.down, bias, scope.number)
         self.kind: tuple[bool, ...] = True, self.gate_up.scales is None, self.down.scales is None
         self.shared = None
         if config.shared_inner:

@@ -16,8 +16,12 @@ class Scope:
     config: ModelConfig
     params: Parameters
 
+    @property
+    def number(self) -> int:
+        return int(self.name.rpartition(".")[2])
+
     def is_among(self, layers: tuple[int, ...]) -> bool:
-        return int(self.name.rpartition(".")[2]) in layers
+        return self.number in layers
 
     def tensor(self, part: str, *shape: int, dtype: DType | None = None) -> Tensor:
         return self.params.declare({f"{self.name}.{part}": shape}, dtype)

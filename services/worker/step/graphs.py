@@ -62,6 +62,7 @@ class Graphs:
         with self.ops.compiling():
             self.allocate()
             self._score_every_size()
+            self.ops.extras.compile(self.pool)
         self.allocate()
         self._score_every_size()
 

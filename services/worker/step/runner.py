@@ -12,11 +12,18 @@ from queue import SimpleQueue
 import numpy as np
 
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError
+from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError, Step
+from sluice.services.worker.step.extras import LongTops, PinnedArrays, RowExtras, StepExtras
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.step.masks import RowMasks
-from sluice.services.worker.step.scoring import PromptScorer, ScoredRange, read_top_logprobs, slices
+from sluice.services.worker.step.scoring import (
+    PromptScorer,
+    ScoredRange,
+    long_tops,
+    read_top_logprobs,
+    slices,
+)
 from sluice.shared.protocol.messages import (
     MAX_LOGPROB_IDS,
     MAX_STEPS_AHEAD,
@@ -43,6 +50,7 @@ class StepOutputBuffers:
         self.drawn, self.scores = records[: bounds.runs], records[bounds.runs :]
         self._id_memory = device.pinned(bounds.runs * MAX_LOGPROB_IDS * 4)
         self.id_logprobs = self._id_memory.host_view(np.float32).reshape(-1, MAX_LOGPROB_IDS)
+        self.arrays = PinnedArrays(device)
 
 
 @dataclass
@@ -57,6 +65,8 @@ class LaunchedStep:
     scored: list[ScoredRange]
     errors: dict[int, str]  # by run
     logprob_ids: dict[int, tuple[int, ...]]  # likewise
+    extras: StepExtras | None
+    scored_tops: LongTops | None
 
     def id_logprobs(self, run: int, token: int, logprob: float) -> TopLogprobs:
         """List a run's drawn token, and then the others whose logprobs it asked for."""
@@ -74,12 +84,15 @@ class LaunchedStep:
 class ModelRunner:
     """Runs plans on the device: updates the rows, launches the step and reads its tokens back."""
 
-    def __init__(self, device: Device, graphs: Graphs, grammars: GrammarCompiler) -> None:
+    def __init__(
+        self, device: Device, graphs: Graphs, grammars: GrammarCompiler, vocab_size: int
+    ) -> None:
         self.device = device
         self.graphs = graphs
         self.rows = graphs.ops.rows
         self._masks = RowMasks(device, self.rows, grammars)
         self._scorer = PromptScorer(self.rows)
+        self._extras = RowExtras(self.rows, vocab_size)
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
         self._logprob_ids: dict[int, tuple[int, ...]] = {}  # by row
@@ -92,6 +105,7 @@ class ModelRunner:
         self.rows.reset()
         self._masks.reset()
         self._scorer.reset()
+        self._extras.reset()
         self._logprob_ids.clear()
 
     def launch(self, plan: Plan) -> LaunchedStep:
@@ -100,10 +114,14 @@ class ModelRunner:
         step = self.rows.advance(plan.rows, plan.counts)
         constrained, scored = self._masks.assign(step), self._scorer.assign(step)
         buffers, errors = self._free_buffers.get(), {}
+        serials, top_logprobs = self._serials[step.rows], self._top_logprobs[step.rows]
+        extras = self._extras.assign(step, top_logprobs, buffers.arrays)
         buffers.start.record()
         shape, runs = self.graphs.ops.stage(step)
         if plan.rows:
             self.graphs.forward(shape)
+            if self.rows.bounds.routes:
+                self._keep_routes(step, extras)
         if step.adjusted:
             self.graphs.logits(runs)
             self._masks.catch_up()
@@ -111,17 +129,18 @@ class ModelRunner:
             self.graphs.sample_adjusted(runs, step.filtered)
         elif plan.rows:
             self.graphs.sample(runs, step.filtered)
+        if extras:
+            self._describe_draws(extras)
         self._download("drawn", buffers.drawn[: len(step.rows)])
         ids = self._download_id_logprobs(step.rows, buffers) if self._logprob_ids else {}
-        if scored:
-            for start, end in slices(scored):
-                self.graphs.score(start, end)
-            self._download("scores", buffers.scores[: scored[-1].end])
+        scored_tops = self._score(scored, buffers) if scored else None
         buffers.end.record()
         if not step.adjusted:
             self._masks.catch_up()  # before the last step's buffers can be used again
-        serials, top_logprobs = self._serials[step.rows], self._top_logprobs[step.rows]
-        return LaunchedStep(plan, buffers, step.rows, serials, top_logprobs, scored, errors, ids)
+        return LaunchedStep(
+            plan, buffers, step.rows, serials, top_logprobs, scored, errors, ids, extras,
+            scored_tops,
+        )  # fmt: skip
 
     def collect(self, launched: LaunchedStep) -> Result:
         """Wait for a step and return its result. Call this once for each launch, in order."""
@@ -132,6 +151,7 @@ class ModelRunner:
         if failed:
             runs = runs[~np.isin(launched.rows[runs], list(failed))]
         drawn = buffers.drawn[runs]
+        scored = [one for one in launched.scored if one.row not in failed]
         result = Result(
             plan.incarnation,
             plan.step,
@@ -140,16 +160,20 @@ class ModelRunner:
             tokens=drawn[:, Drawn.TOKEN].tolist(),
             logprobs=drawn.view(np.float32)[:, Drawn.LOGPROB].tolist(),
             finishes=[FINISH_REASONS[code] for code in drawn[:, Drawn.FINISH].tolist()],
-            scores=[one.read(buffers.scores) for one in launched.scored if one.row not in failed],
+            scores=[one.read(buffers.scores, launched.scored_tops) for one in scored],
             non_finite=list(failed.items()),
             gpu_time=buffers.end.seconds_since(buffers.start),
             ended_at=time.time(),
         )
         if self.rows.bounds.speculation.tokens:
             result.guessed = launched.rows[runs][drawn[:, Drawn.GUESSED] > 0].tolist()
-        wanted = launched.top_logprobs[runs]
+        wanted, long = launched.top_logprobs[runs], launched.extras and launched.extras.tops
         for index in np.flatnonzero(wanted).tolist():
-            [result.top_logprobs[index]] = read_top_logprobs(drawn[index, None], wanted[index])
+            run, count = int(runs[index]), int(wanted[index])
+            tops = read_top_logprobs(buffers.drawn, long, slice(run, run + 1), count)
+            result.top_logprobs[index] = tops[0]
+        if launched.extras:
+            launched.extras.add_to(result, runs)
         for index, run in enumerate(runs.tolist() if launched.logprob_ids else ()):
             if run in launched.logprob_ids:
                 own = result.tokens[index], result.logprobs[index]
@@ -162,6 +186,28 @@ class ModelRunner:
             self._free_buffers.put(self._previous)
         self._previous = buffers
         return result
+
+    def _keep_routes(self, step: Step, extras: StepExtras | None) -> None:
+        """Store every token's routed experts, as any later request may hit their blocks."""
+        ops, pool = self.graphs.ops.extras, self.graphs.pool
+        ops.store_routes(pool, step)
+        if extras and extras.routes:
+            ops.read_routes(pool, extras.routes.slots, extras.routes.out)
+
+    def _describe_draws(self, extras: StepExtras) -> None:
+        if extras.tops:
+            self.graphs.ops.extras.list_drawn_tops(extras.tops.counts, extras.tops.out)
+        if extras.masks:
+            self.graphs.ops.extras.list_masks(extras.masks.places, extras.masks.out)
+
+    def _score(self, scored: list[ScoredRange], buffers: StepOutputBuffers) -> LongTops | None:
+        long = long_tops(scored, buffers.arrays)
+        for start, end in slices(scored):
+            self.graphs.score(start, end)
+            if long:
+                self.graphs.ops.extras.list_scored_tops(long.counts, long.out, start, end)
+        self._download("scores", buffers.scores[: scored[-1].end])
+        return long
 
     def _download_id_logprobs(
         self, rows: np.ndarray, buffers: StepOutputBuffers
@@ -183,12 +229,14 @@ class ModelRunner:
             self.rows.release(row)
             self._masks.release(row)
             self._scorer.release(row)
+            self._extras.release(row)
             self._logprob_ids.pop(row, None)
         for admit in plan.admit:
             self._check_blocks(admit.blocks)
             self.rows.admit(admit)
             self._masks.admit(admit)
             self._scorer.admit(admit)
+            self._extras.admit(admit)
             self._serials[admit.row] = admit.serial
             self._top_logprobs[admit.row] = admit.params.top_logprobs
             if admit.params.logprob_ids:

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from sluice.kernels.ops import SCORE_TOKENS
-from sluice.kernels.state.rows import NON_FINITE, Drawn, PlanError, Rows, Step
+from sluice.kernels.state.rows import (
+    NON_FINITE,
+    SHORT_TOP_LOGPROBS,
+    Drawn,
+    PlanError,
+    Rows,
+    Step,
+    in_entry,
+)
+from sluice.services.worker.step.extras import LongTops, PinnedArrays
 from sluice.shared.protocol.messages import Admit, Scores, TopLogprobs
 
 
@@ -25,11 +34,11 @@ class ScoredRange:
     def is_finite(self, scores: np.ndarray) -> bool:
         return NON_FINITE not in scores[self.start : self.end, Drawn.TOKEN]
 
-    def read(self, scores: np.ndarray) -> tuple[int, int, Scores]:
+    def read(self, scores: np.ndarray, long: LongTops | None) -> tuple[int, int, Scores]:
         """Return the row, its serial and this range's scores, from the step's records."""
         records = scores[self.start : self.end]
         logprobs = records.view(np.float32)[:, Drawn.LOGPROB].tolist()
-        top = read_top_logprobs(records, self.top_logprobs) if self.top_logprobs else []
+        top = read_top_logprobs(scores, long, slice(self.start, self.end), self.top_logprobs)
         return self.row, self.serial, Scores(logprobs, records[:, Drawn.RANK].tolist(), top)
 
 
@@ -67,7 +76,7 @@ class PromptScorer:
                 wanted = admit.params.prompt_logprobs or 0
                 scored = ScoredRange(admit.row, admit.serial, start, start + last - first, wanted)
                 targets[scored.start : scored.end, 0] = admit.tokens[first + 1 : last + 1]
-                targets[scored.start : scored.end, 1] = scored.top_logprobs
+                targets[scored.start : scored.end, 1] = in_entry(scored.top_logprobs)
                 ranges.append(scored)
             if last == admit.prompt_length - 1:
                 self.release(admit.row)
@@ -88,8 +97,23 @@ def slices(ranges: list[ScoredRange]) -> list[tuple[int, int]]:
     return covered
 
 
-def read_top_logprobs(records: np.ndarray, count: int) -> list[TopLogprobs]:
-    """Return the first `count` (token, logprob) pairs of each record."""
-    tokens = records[:, Drawn.TOP_TOKENS :][:, :count].tolist()
-    logprobs = records.view(np.float32)[:, Drawn.TOP_LOGPROBS :][:, :count].tolist()
+def long_tops(ranges: list[ScoredRange], arrays: PinnedArrays) -> LongTops | None:
+    """Make room for the ranges' long lists of top logprobs, if they want any."""
+    wanted = np.zeros(ranges[-1].end, np.int32)
+    for scored in ranges:
+        wanted[scored.start : scored.end] = scored.top_logprobs
+    return LongTops.of(wanted, arrays, "scored tops")
+
+
+def read_top_logprobs(
+    records: np.ndarray, long: LongTops | None, which: slice, count: int
+) -> list[TopLogprobs]:
+    """Return `count` (token, logprob) pairs for each of some records, or nothing if that is 0."""
+    if not count:
+        return []
+    is_long = count > SHORT_TOP_LOGPROBS
+    lists = long.out[which] if long and is_long else records[which, Drawn.TOP_TOKENS :]
+    half = lists.shape[1] // 2
+    tokens = lists[:, :count].tolist()
+    logprobs = lists.view(np.float32)[:, half : half + count].tolist()
     return [list(zip(*pair, strict=True)) for pair in zip(tokens, logprobs, strict=True)]
