@@ -6,6 +6,8 @@ from sluice.services.gateway.admin.aliases.fastdeploy import FastDeployRoutes
 from sluice.services.gateway.admin.aliases.sglang import SglangRoutes
 from sluice.services.gateway.admin.aliases.vllm import VllmRoutes
 from sluice.services.gateway.admin.native import NativeRoutes
+from sluice.services.gateway.admin.pushes.sglang import SglangPushRoutes
+from sluice.services.gateway.admin.pushes.vllm import VllmPushRoutes
 from sluice.services.gateway.admin.record import RecordRoutes
 from sluice.services.gateway.auth import AdminGuard
 from sluice.services.gateway.control.operations import Operator
@@ -13,7 +15,14 @@ from sluice.services.gateway.http.openapi import add_route
 from sluice.services.gateway.record.record import Record
 from sluice.shared.settings import Settings
 
-FAMILIES = [NativeRoutes, VllmRoutes, SglangRoutes, FastDeployRoutes]
+FAMILIES = [
+    NativeRoutes,
+    VllmPushRoutes,
+    SglangPushRoutes,
+    VllmRoutes,
+    SglangRoutes,
+    FastDeployRoutes,
+]
 
 
 def add_admin(
