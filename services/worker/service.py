@@ -198,14 +198,14 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
     with contextlib.suppress(*REDIS_DOWN):  # the import was slow, so there may be newer weights
         control = decode_control(client.get(redis_keys.CONTROL)) or control  # type: ignore[arg-type]
     committed = control.weights if control else None
-    # Beside the start, which reads the same files and then spends its time on the card.
-    hashing = ThreadPoolExecutor(1).submit(identify_checkpoint, settings)
+    # A start on MODEL hashes that as it loads. One on an update has to read it beside the start.
+    hashing = ThreadPoolExecutor(1).submit(identify_checkpoint, settings) if committed else None
     link_sibling_copy(settings.weights_folder, committed)
     lifecycle, copies = _start(settings, runtime, group, committed), settings.weights_folder
     worker = Worker(lifecycle, copies) if group.size == 1 else Leader(lifecycle, copies, group)
     step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
-    if (checkpoint := hashing.result()).digest is None:  # its weights were still downloading
-        checkpoint = identify_checkpoint(settings)
+    known = lifecycle.keeper.first_hashes
+    checkpoint = hashing.result() if hashing else identify_checkpoint(settings, known)
     assert settings.redis_url is not None
     reader = open_client(settings.redis_url, strict=True)
     receivers = Receivers(runtime, group.rank)

@@ -21,6 +21,7 @@ from sluice.services.worker.weights.load import TensorReader, for_each_tensor
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.services.worker.weights.sink import WeightSink
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import TensorHashes
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.overrides import Overrides
 
@@ -89,10 +90,9 @@ class ShardKeeper(WeightKeeper):
             try:
                 reader = self._disk.reader(digest)
                 self._require_room(lambda name: bool(reader(name).size))
-                self._host.fill(self._shard.cut(reader))
+                self._host.fill(self._shard.cut(reader), digest)
             except Exception as error:
                 return f"Rank {self._group.rank} cannot hold the new weights: {error}"
-            self._host.digest = digest
             return ""
 
     def _paste(self, order: PasteShards) -> str:
@@ -124,7 +124,9 @@ class ShardKeeper(WeightKeeper):
     def _host_has(self, digest: str) -> bool:
         return all(self._group.gather(self._host.digest == digest, bool))
 
-    def _read_into(self, params: Parameters, open_reader: Callable[[], TensorReader]) -> str:
+    def _read_into(
+        self, params: Parameters, open_reader: Callable[[], TensorReader]
+    ) -> TensorHashes:
         with self._group.failing_together():
             reader = open_reader()
         return self._shard.load(params, reader)

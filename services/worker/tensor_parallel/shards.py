@@ -6,7 +6,7 @@ So nothing here knows a model's names. Layers that are cut by their inputs give 
 `all_reduce.py` adds up.
 """
 
-from itertools import chain
+from collections import ChainMap
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,13 +16,13 @@ from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.weights.fp8 import as_served, served_tensors
 from sluice.services.worker.weights.load import (
     TensorReader,
+    fill_parameters,
     for_each_tensor,
-    joint_digest,
-    load_weights,
     tensor_digests,
 )
 from sluice.services.worker.weights.parameters import Parameters, is_weight_scale, weight_of
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import TensorHashes
 from sluice.shared.model.config import ModelConfig
 
 
@@ -66,11 +66,11 @@ class Shard:
         self.whole = whole
         self.own = own
 
-    def load(self, params: Parameters, reader: TensorReader) -> str:
+    def load(self, params: Parameters, reader: TensorReader) -> TensorHashes:
         """Fill this rank's parameters from a reader of whole tensors, on every rank at once.
 
-        The digest is that of the whole tensors, so it does not depend on the number of ranks. They
-        share the work of it.
+        The hashes are of the whole tensors, so they do not depend on the number of ranks, which
+        share the work of them.
         """
         group, whole = self.group, self.whole
         weights = sorted(name for name in whole.named if not is_weight_scale(name))
@@ -78,13 +78,13 @@ class Shard:
         weights.sort(key=lambda name: whole.named[name].nbytes)
         mine = set(weights[group.rank :: group.size])
 
-        def digest(weight: str) -> list[tuple[str, bytes]]:
-            return tensor_digests(served_tensors(whole, reader, weight)) if weight in mine else []
+        def digest(weight: str) -> TensorHashes:
+            return tensor_digests(served_tensors(whole, reader, weight)) if weight in mine else {}
 
         with group.failing_together():
-            load_weights(params, self.cut(reader), progress=group.rank == 0)
-            digests = list(chain(*for_each_tensor(whole, digest)))
-        return joint_digest(group.gather(digests, list[tuple[str, bytes]]))
+            fill_parameters(params, self.cut(reader), progress=group.rank == 0)
+            own = dict(pair for one in for_each_tensor(whole, digest) for pair in one.items())
+        return dict(ChainMap(*group.gather(own, TensorHashes)))
 
     def cut(self, reader: TensorReader) -> TensorReader:
         """Return a reader of this rank's slice of each tensor."""

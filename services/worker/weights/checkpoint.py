@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.weights.raw import MappedFile, RawTensor
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import STORED_TYPES
 from sluice.shared.model.folder import INDEX, SINGLE_FILE, read_weight_map, weights_entry
 
-STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": FP8}
 COMPARED_BYTES = 1 << 20
 
 

@@ -50,11 +50,11 @@ class HostCopy:
             self._tied.add(name)
             self._chunks.pop(name, None)
 
-    def fill(self, reader: TensorReader) -> str:
-        """Read a set of weights into host memory, and return their digest."""
+    def fill(self, reader: TensorReader, digest: str) -> None:
+        """Read a set of weights, whose digest is given, into host memory."""
         self._prepare_to_overwrite()
-        self.digest = read_weights(self._meta_params, reader, self.put)
-        return self.digest
+        read_weights(self._meta_params, reader, self.put)
+        self.digest = digest
 
     def download(self, params: Parameters, digest: str) -> None:
         """Copy the device's weights, whose digest is given, to host memory."""

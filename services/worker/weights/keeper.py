@@ -34,6 +34,7 @@ from sluice.services.worker.weights.raw import RawTensor
 from sluice.services.worker.weights.sink import WeightSink
 from sluice.services.worker.weights.update_checks import ServedTokenizer, require_same_config
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import TensorHashes, TensorLabel, joint_digest
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.folder import find_folder
 from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
@@ -74,6 +75,7 @@ class WeightKeeper:
         overrides: Overrides = NO_OVERRIDES,
     ) -> None:
         self.digest = ""  # of the committed weights, wherever they are. Empty if it lacks them
+        self.first_hashes: dict[TensorLabel, bytes] = {}  # of the weights that it started with
         self.ended_push: EndedPush | None = None
         self._config = config
         self._overrides = overrides  # they hold for every update's config.json too
@@ -89,7 +91,11 @@ class WeightKeeper:
 
     def load_first(self, params: Parameters, reader: TensorReader) -> str:
         """Fill the device with the weights that the server starts with. Return their digest."""
-        self.digest, self._params = self._read_into(params, lambda: reader), params
+        hashes, named = self._read_into(params, lambda: reader), self._meta_params.named
+        self.digest, self._params = joint_digest(hashes), params
+        self.first_hashes = {
+            (name, named[name].dtype, named[name].shape): own for name, own in hashes.items()
+        }
         return self.digest
 
     def require_tokenizer_of(self, folder: Path) -> None:
@@ -298,11 +304,13 @@ class WeightKeeper:
     ) -> bool:
         """Load the device from a reader, and return True if the weights have this digest."""
         try:
-            return self._read_into(params, open_reader) == digest
+            return joint_digest(self._read_into(params, open_reader)) == digest
         except (SluiceError, OSError, KeyError, ValueError):
             return False
 
-    def _read_into(self, params: Parameters, open_reader: Callable[[], TensorReader]) -> str:
+    def _read_into(
+        self, params: Parameters, open_reader: Callable[[], TensorReader]
+    ) -> TensorHashes:
         return load_weights(params, open_reader())
 
     def _secure_on_disk(self, reader: TensorReader) -> None:

@@ -1,10 +1,9 @@
 """Filling a model's parameters from a checkpoint or from a seed, and the digest of what went in."""
 
-import hashlib
 import logging
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -32,9 +31,8 @@ from sluice.services.worker.weights.parameters import (
     is_weight_scale,
 )
 from sluice.services.worker.weights.renames import is_served, rename_tensors
-from sluice.shared.cgroups import usable_cores
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.checkpoint_id import hash_tensor
+from sluice.shared.model.checkpoint_id import TensorHashes, count_threads, hash_tensor
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
 
@@ -42,7 +40,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TensorReader = Callable[[str], np.ndarray]  # by a parameter's name. A tied tensor has NO_VALUES
-MAX_THREADS = 16
+TensorTaker = Callable[[str, np.ndarray], None]
 DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repeat each other
 
 
@@ -131,57 +129,58 @@ def dummy_reader(params: Parameters) -> TensorReader:
     return make
 
 
-def load_weights(params: Parameters, reader: TensorReader, progress: bool = True) -> str:
-    """Fill every parameter in place, showing progress. Return the digest."""
+def load_weights(params: Parameters, reader: TensorReader, progress: bool = True) -> TensorHashes:
+    """Fill every parameter in place, showing progress. Return the hashes of what went in."""
+    hashes: TensorHashes = {}
+
+    def hash_it(name: str, values: np.ndarray) -> None:
+        hashes.update(tensor_digests({name: values}))
+
+    fill_parameters(params, reader, progress, hash_it)
+    return hashes
+
+
+def fill_parameters(
+    params: Parameters, reader: TensorReader, progress: bool, also: TensorTaker | None = None
+) -> None:
+    """Fill every parameter in place, and show each tensor to `also`."""
 
     def upload(name: str, values: np.ndarray) -> None:
+        if also:
+            also(name, values)
         params.runtime.upload(params.named[name].tensor, values, params.named[name].offset)
 
     for name in params.ties:
         params.set_tied(name, not reader(name).size)
     kind = "FP8" if params.quantization else params.dtype
     log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, kind)
-    return read_weights(params, reader, upload, progress)
+    read_weights(params, reader, upload, progress)
 
 
 def read_weights(
-    params: Parameters,
-    reader: TensorReader,
-    put: Callable[[str, np.ndarray], None],
-    progress: bool = False,
-) -> str:
-    """Hand each tensor to `put` in the serving type. Return a digest of all that content."""
+    params: Parameters, reader: TensorReader, put: TensorTaker, progress: bool = False
+) -> None:
+    """Hand each tensor but a tied one to `put`, in the serving type and on several threads."""
 
-    def read(weight: str) -> list[tuple[str, bytes]]:
+    def read(weight: str) -> None:
         if is_weight_scale(weight):  # they come with their weight
-            return []
-        tensors = served_tensors(params, reader, weight)
-        digests = tensor_digests(tensors)
-        for name, values in tensors.items():
+            return
+        for name, values in served_tensors(params, reader, weight).items():
             if values.size:
                 put(name, values)
-        return digests
 
     results = for_each_tensor(params, read)
-    if progress:
-        results = _with_progress(results, len(params.named))
-    return joint_digest(results)
+    list(_with_progress(results, len(params.named)) if progress else results)
 
 
-def joint_digest(digests: Iterable[list[tuple[str, bytes]]]) -> str:
-    """Return the weights' digest: a hash of the tensors' own, in the order of their names."""
-    by_name = sorted(pair for pairs in digests for pair in pairs)
-    return hashlib.sha256(b"".join(digest for _, digest in by_name)).hexdigest()
-
-
-def tensor_digests(tensors: dict[str, np.ndarray]) -> list[tuple[str, bytes]]:
+def tensor_digests(tensors: dict[str, np.ndarray]) -> TensorHashes:
     """Hash each tensor that counts in the weights' digest. A tied head does not."""
     digests = {
         name: tensor_digest(name, str(v.dtype), v.shape, [v.reshape(-1).view(np.uint8)])
         for name, v in tensors.items()
         if v.size
     }
-    return [(name, digest) for name, digest in digests.items() if digest]
+    return {name: digest for name, digest in digests.items() if digest}
 
 
 def tensor_digest(
@@ -191,11 +190,6 @@ def tensor_digest(
     if name.endswith(KV_SCALES) and pieces[0].view(NUMPY_TYPES[dtype]).item() == 1:
         return None
     return hash_tensor(name, dtype, shape, (piece.data for piece in pieces))
-
-
-def count_threads() -> int:
-    """Return how many threads should read, convert or hash tensors at once."""
-    return min(usable_cores(), MAX_THREADS)
 
 
 def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:

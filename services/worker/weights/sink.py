@@ -20,10 +20,11 @@ from sluice.services.worker.weights.checkpoint import same_bytes
 from sluice.services.worker.weights.copies import DiskCopies, HostCopy
 from sluice.services.worker.weights.finite import require_finite
 from sluice.services.worker.weights.fp8 import served_tensors
-from sluice.services.worker.weights.load import count_threads, joint_digest, tensor_digest
+from sluice.services.worker.weights.load import tensor_digest
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.services.worker.weights.raw import RawTensor
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import count_threads, joint_digest
 
 
 class WeightSink:
@@ -77,7 +78,7 @@ class WeightSink:
                 self._drop(name)
         lacking = self._params.named.keys() - self._digests.keys() - self._params.ties.keys()
         assert not lacking, lacking
-        digest = joint_digest([[(name, own) for name, own in self._digests.items() if own]])
+        digest = joint_digest({name: own for name, own in self._digests.items() if own})
         if self._disk:
             self._disk.rename(self._copy, digest)
         if self._host:

@@ -14,10 +14,12 @@ from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.select import build_model
 from sluice.services.worker.weights import copies
 from sluice.services.worker.weights.keeper import WeightKeeper
-from sluice.services.worker.weights.load import checkpoint_reader, read_weights
+from sluice.services.worker.weights.load import checkpoint_reader, read_weights, tensor_digests
 from sluice.services.worker.weights.parameters import EMBEDDING, HEAD, MetaParameters, Parameters
 from sluice.services.worker.weights.push_session import NoPushError, PushSession
 from sluice.shared.errors import SluiceError
+from sluice.shared.model import checkpoint_id
+from sluice.shared.model.checkpoint_id import checkpoint_digest, joint_digest
 from sluice.shared.model.config import read_model_config, read_mtp_layers
 from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.protocol.control import Weights
@@ -34,6 +36,7 @@ from tests.tiny_models import COMMON, SPARSE, tiny_tensors, write_tiny_model
 
 NORM, UP = "model.norm.weight", "model.layers.1.mlp.up_proj.weight"
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
+RELEASED_DIGEST = "3169a637bd9dd37beb736d2cf69f4e9ea929ee766f53cbe2f00bce36fdfde166"
 
 
 def trained(tensors, step=1):
@@ -49,7 +52,7 @@ class Served(Pusher):
 
     def __init__(self, runtime, root, config, tensors, dtype="float32", quantize=False):
         self.root, self.config = root, config
-        folder = self.write(tensors)
+        folder = self.folder = self.write(tensors)
         model, quantization = read_model_config(folder), read_quantization(folder, {})
         kind = runtime, dtype, Quantization() if quantize else quantization
         self.meta, self.params = MetaParameters(*kind), Parameters(*kind)
@@ -71,7 +74,8 @@ class Served(Pusher):
         """Commit the weights, and compare them with those of a start on these tensors."""
         right = {}
         reader = checkpoint_reader(self.write(tensors), self.meta)
-        assert weights.digest == read_weights(self.meta, reader, right.__setitem__)
+        read_weights(self.meta, reader, right.__setitem__)
+        assert weights.digest == joint_digest(tensor_digests(right))
         assert self.keeper.load(self.params, weights) == weights.digest
         found = {name: self.params.download(name) for name in self.params.named}
         assert {name: v.tobytes() for name, v in found.items() if v.size} == {
@@ -274,3 +278,19 @@ def test_a_folder_needs_no_config_but_may_not_be_an_adapter(serve, name):
     served.assert_loads_as(Weights(served.stage(folder).digest, "", "gone"), new)
     (folder / "adapter_config.json").write_text("{}")
     assert "PEFT adapter" in served.stage(folder.rename(served.root / "adapter")).error
+
+
+def test_the_digest_is_the_last_releases(serve):
+    """A released database names the committed weights by it, and a KV store its blocks."""
+    ones = {name: np.ones_like(values) for name, values in tiny_tensors("qwen2").items()}
+    assert serve("qwen2", ones).keeper.digest == RELEASED_DIGEST
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_start_reads_again_only_what_it_does_not_serve_as_stored(serve, monkeypatch, dtype):
+    tensors = tiny_tensors("qwen3") | {"visual.proj": np.ones(3, "f4")}
+    served, again, read = serve("qwen3", tensors, dtype=dtype), [], checkpoint_id._read
+    by_a_gateway = checkpoint_digest(served.folder)
+    monkeypatch.setattr(checkpoint_id, "_read", lambda one: again.append(one.label[0]) or read(one))
+    assert checkpoint_digest(served.folder, served.keeper.first_hashes) == by_a_gateway
+    assert set(again) == ({"visual.proj"} if dtype == "float32" else set(tensors))

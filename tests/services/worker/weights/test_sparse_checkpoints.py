@@ -12,9 +12,10 @@ from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.select import build_model
 from sluice.services.worker.weights.checkpoint import read_checkpoint, safe_copy
 from sluice.services.worker.weights.keeper import WeightKeeper
-from sluice.services.worker.weights.load import checkpoint_reader, read_weights
+from sluice.services.worker.weights.load import checkpoint_reader, read_weights, tensor_digests
 from sluice.services.worker.weights.parameters import MetaParameters
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import joint_digest
 from sluice.shared.model.config import read_model_config
 from sluice.shared.protocol.messages import StageWeights
 from tests.services.worker.weights import test_fp8
@@ -206,9 +207,9 @@ def test_an_update_to_a_16_bit_model_keeps_its_routers_in_fp32(runtime, tiny_mod
     config = read_model_config(folder)
     build_model(config, meta_params, CacheLayout(16, "bfloat16"), 1)
     assert meta_params.named["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == "float32"
-    at_the_start = read_weights(
-        meta_params, checkpoint_reader(folder, meta_params), lambda *_: None
-    )
+    tensors = {}
+    read_weights(meta_params, checkpoint_reader(folder, meta_params), tensors.__setitem__)
+    at_the_start = joint_digest(tensor_digests(tensors))
     staged = WeightKeeper(tmp_path, config, meta_params).stage(StageWeights("update", str(folder)))
     assert staged.result(60).prepared.digest == at_the_start
 
