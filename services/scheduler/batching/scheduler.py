@@ -36,6 +36,8 @@ from sluice.shared.protocol.messages import (
 from sluice.shared.protocol.status import ReplicaStats
 
 NON_FINITE = "The model's logits are not finite. Its weights overflow their number type."
+# A step admits no more once its result would hold the routed experts of so many cached tokens.
+MAX_ROUTED_TOKENS = 2**16
 
 
 @dataclass
@@ -46,6 +48,8 @@ class StepInFlight:
     drafted: Drafted = field(default_factory=list)
     releases: list[list[int]] = field(default_factory=list)  # blocks that it may still write to
     tokens: int = 0
+    # The tokens of each cached prefix whose routed experts it reports, by their start and end.
+    routed: dict[tuple[int, int], int] = field(default_factory=dict)
 
 
 class Committed(NamedTuple):
@@ -54,6 +58,7 @@ class Committed(NamedTuple):
     deltas: list[tuple[Request, Delta]]
     # Those that go on at a decode replica, each with its prompt's blocks, which are still held.
     prefilled: list[tuple[Request, list[int]]]
+    prefixes: list[bytes]  # to which the deltas' extras refer
 
 
 class Scheduler:
@@ -279,6 +284,8 @@ class Scheduler:
         for request in lane.waiting:
             if not budget or len(admitted) >= rows or self._tiers.is_busy:
                 break
+            if step.routed and sum(step.routed.values()) >= MAX_ROUTED_TOKENS:
+                break
             if not self._is_ready(request):
                 continue
             hits = self._cache.match(request)
@@ -295,6 +302,10 @@ class Scheduler:
             if self._tiers.fetch(request, hits):
                 self._observer.passed_over(request)
             else:
+                if hits and (start := request.params.routed_from) is not None:
+                    step.routed[start, hits[-1]] = max(
+                        len(hits) * self.capacity.block_size - start, 0
+                    )
                 plan.admit.append(self._admit(request, hits))
                 self._observer.admitted(request, plan.admit[-1], plan.step)
                 budget -= self._run(request, budget, plan, step)
@@ -369,7 +380,7 @@ class Scheduler:
     def commit(self, result: Result) -> Committed:
         """Apply the result of the oldest step in flight."""
         assert self.expects(result)
-        committed = Committed([], [])
+        committed = Committed([], [], result.prefixes)
         # First, so that none of this step's blocks is published: they may hold NaN, even those
         # before the token that caused it.
         for row, serial in result.non_finite:
@@ -452,4 +463,5 @@ def _take_token(request: Request, result: Result, index: int, finish: FinishReas
         cached,
         finish,
         prompt_scores=scores,
+        extras=[result.extras[index]] if result.extras else None,
     )
