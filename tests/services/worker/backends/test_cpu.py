@@ -12,6 +12,7 @@ from sluice.kernels.reference import sampler
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.backends import cpu_replay
 from sluice.services.worker.weights.load import checkpoint_reader, load_weights
+from sluice.shared.model.checkpoint_id import joint_digest
 from sluice.shared.protocol.messages import Plan, SamplingParams
 from tests.kernels.cpu_targets import target_named
 from tests.services.worker.driver import (
@@ -87,7 +88,7 @@ def test_weights_in_another_precision_replace_those_of_a_running_worker(cpu_runt
         generate(worker, PROMPTS, SEEDED)  # so that passes are recorded on the old weights
         tensors = {key: x.astype(NUMPY_TYPES[dtype]) for key, x in tiny_tensors("qwen2").items()}
         save_file(tensors, tmp_path / "model.safetensors")
-        digest = load_weights(params, checkpoint_reader(tmp_path, params))
+        digest = joint_digest(load_weights(params, checkpoint_reader(tmp_path, params)))
         assert {slot.tensor.stored for slot in params.named.values() if slot.is_packed} == {dtype}
         for key, values in tensors.items():
             np.testing.assert_array_equal(params.download(key), values.astype(np.float32))
