@@ -97,6 +97,19 @@ class Intake:
         for request, _ in committed.prefilled:
             self._forget(request)
             self.observer.add(request, "handoff")
+        if committed.prefixes:
+            self._pass_prefixes(committed)
+
+    def _pass_prefixes(self, committed: Committed) -> None:
+        """Give each gateway, once, the prefixes that its deltas refer to."""
+        places: dict[tuple[str, int], int] = {}
+        for request, delta in committed.deltas:
+            for extras in delta.extras or ():
+                if isinstance(index := extras.prefix, int):
+                    prefixes = self._outputs[request.gateway].prefixes
+                    extras.prefix = places.setdefault((request.gateway, index), len(prefixes))
+                    if extras.prefix == len(prefixes):
+                        prefixes.append(committed.prefixes[index])
 
     def output_for(self, gateway: str) -> Output:
         return self._outputs[gateway]

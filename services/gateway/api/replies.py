@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.api.logprobs import LogprobWriter
+from sluice.services.gateway.api.replay import experts_as_npy
 from sluice.services.gateway.generation.deltas import OutputDelta, VersionSpan
 from sluice.services.gateway.generation.reply import PromptDetails, Reply, Usage, event
 from sluice.services.gateway.http.lazy_json import LazyJson, array_parts, encode, parts_of
@@ -23,6 +24,7 @@ class Choice(Struct, kw_only=True):
     stop_reason: int | str | UnsetType | None = UNSET
     weight_versions: list[VersionSpan] | UnsetType = UNSET
     token_ids: list[int] | UnsetType | None = UNSET
+    routed_experts: str | UnsetType | None = UNSET
 
 
 class ChoicesReply(Reply):
@@ -80,6 +82,8 @@ class ChoicesReply(Reply):
             at_eos = ending.matched in self._model.sampling.eos_ids
             choice.stop_reason = None if at_eos else ending.matched
             choice.weight_versions = choice.weight_versions or ending.weight_versions
+            if self._job.routes:
+                choice.routed_experts = ending.experts and experts_as_npy(ending.experts)
         return choice
 
     def _logprob_writer(self, as_ids: bool | None) -> LogprobWriter:

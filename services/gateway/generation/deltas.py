@@ -6,7 +6,8 @@ they take 15 to 30, and 15.
 
 from msgspec import Raw, Struct, msgpack
 
-from sluice.shared.protocol.messages import Scores, TopLogprobs
+from sluice.shared.protocol.messages import Extras, Scores, TopLogprobs
+from sluice.shared.replay import RouteShape
 
 Block = tuple[str, list[int], list[float], list[Raw], list[int]]
 
@@ -27,6 +28,16 @@ class ClosedSpan(VersionSpan):
     end: int
 
 
+class RoutedExperts(Struct):
+    """The routed experts of a choice's tokens from `start` on: `prefix`, and then `own`."""
+
+    shape: RouteShape
+    start: int
+    tokens: int
+    prefix: bytes
+    own: bytearray
+
+
 class Ending(Struct):
     """Why a choice ended, and which weights made its tokens."""
 
@@ -34,6 +45,7 @@ class Ending(Struct):
     matched: int | str | None  # the stop token or the stop string
     weight_versions: list[VersionSpan]
     tokens: int = 0  # of the whole output
+    experts: RoutedExperts | None = None
 
     def closed_spans(self) -> list[VersionSpan]:
         ends = [*(span.start for span in self.weight_versions[1:]), self.tokens]
@@ -55,6 +67,8 @@ class OutputDelta(Struct):
     ending: Ending | None = None
     blocks: list[bytes] | None = None  # packed output, which comes before what the lists hold
     packed_tokens: int = 0
+    masks: list[Extras] = []  # of all its tokens, if they were asked for. They are never packed
+    extra_bytes: int = 0  # of those, and of the ending's experts
 
     def pack(self, *, with_logprobs: bool) -> int:
         """Move what the lists hold into a new block. Return its size in bytes."""
@@ -72,7 +86,7 @@ class OutputDelta(Struct):
         if not self.blocks:
             return self
         whole = OutputDelta(self.index, [], [], [], [], [], self.cached_tokens, self.prompt_scores)
-        whole.ending = self.ending
+        whole.ending, whole.masks, whole.extra_bytes = self.ending, self.masks, self.extra_bytes
         rest = ("".join(self.texts), self.tokens, self.logprobs, self.top_logprobs, self.offsets)
         for block in [*self.blocks, None]:
             text, tokens, logprobs, top, offsets = _decode_block(block) if block else rest

@@ -5,6 +5,7 @@ The costs below are bytes of CPython's, measured by `python -m benchmarks.gatewa
 
 from msgspec.structs import replace
 
+from sluice.services.gateway.generation.extras import extra_token_bytes
 from sluice.services.gateway.generation.output import loose_token_bytes, tokens_a_block
 from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.http import limits
@@ -50,6 +51,10 @@ class Footprint:
             each = SCORED_TOKEN + scored * PACKED_LOGPROB * RECEIVED_COPIES
             self._base += prompt_tokens * (n if job.stream else 1) * each
             self._base += max(map(len, job.prompts)) * WRITTEN_TOKEN
+        if routes := job.routes:
+            experts = n * sum(map(routes.prompt_bytes, job.prompts))
+            self._base += experts
+            self._prompt_json += experts * 4 // 3
         self._room = 0  # for output that waits to be sent
         self._longest = 0  # of the choices' max_tokens
 
@@ -107,10 +112,15 @@ class Footprint:
         elif not job.stream:
             each = PACKED_TOKEN + self._logprobs * PACKED_LOGPROB + BLOCK / tokens_a_block(job)
             size += int(tokens * each) + max(wanted) * WRITTEN_TOKEN
+        extras = extra_token_bytes(job)
+        if not job.stream or self._repeats_output:
+            size += tokens * extras
+        elif job.routes:  # a stream keeps them to its end
+            size += tokens * job.routes.shape.nbytes
         excess = size - limits.MAX_REQUEST_BYTES
         if self._most_json:  # its reply is kept whole
             json = self._prompt_json + tokens * (JSON_TOKEN + self._logprobs * JSON_LOGPROB)
-            return max(excess, json - self._most_json)
+            return max(excess, json + tokens * extras * 4 // 3 - self._most_json)
         return excess
 
     def _most_tokens(self, wanted: list[int]) -> int:
@@ -145,9 +155,12 @@ class Footprint:
         limit = f"{limits.MAX_REQUEST_BYTES} bytes of the gateway's memory"
         if self._most_json:
             limit = f"{self._most_json} bytes{', in a batch' if self._in_batch else ''}"
+        each = f"{self._logprobs} logprobs"
+        each += f", {job.masks.usual_ids} ids of a sampling mask" if job.masks else ""
+        each += f", {job.routes.shape.nbytes} bytes of routed experts" if job.routes else ""
         problem = (
-            f"The reply could take over {limit}. With {job.choices} choices and {self._logprobs} "
-            f"logprobs a token, {field} may be at most {most}."
+            f"The reply could take over {limit}. With {job.choices} choices and {each} a token, "
+            f"{field} may be at most {most}."
         )
         return reply_too_large(problem, field)
 

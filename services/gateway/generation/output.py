@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta, VersionSpan
+from sluice.services.gateway.generation.extras import ChoiceExtras
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.wakeup import Wakeup
 from sluice.services.gateway.inputs.job import Job
@@ -15,6 +16,7 @@ from sluice.shared.protocol.messages import Delta
 MAX_UNSENT_TOKENS = 8192
 LOOSE_BYTES = 8 * 2**20  # of a request's output that is not packed
 MAX_BLOCK_TOKENS = 128
+UNCHECKED_BYTES = 2**16  # of extras, that may arrive between two checks of the limit
 
 
 def loose_token_bytes(job: Job) -> int:
@@ -52,6 +54,9 @@ class RequestOutput:
         self._hold = hold
         self._packed_bytes = 0  # in `unsent`
         self._kept_bytes = 0  # that have been taken, and that the reply still has
+        self._mask_bytes = 0  # in `unsent`
+        self._expert_bytes = 0  # of the output's tokens. The prompts' were claimed at the start
+        self._unchecked_bytes = 0
 
     def take(self) -> list[OutputDelta]:
         """Return all that has arrived since the last call, one delta for each choice."""
@@ -59,7 +64,7 @@ class RequestOutput:
 
     def take_packed(self) -> list[OutputDelta]:
         """Like `take`, but output that has been packed stays so."""
-        unsent, self.unsent = self.unsent, {}
+        unsent, self.unsent, self._mask_bytes = self.unsent, {}, 0
         if self._packed_bytes:
             self._kept_bytes += self._packed_bytes
             self._packed_bytes = 0
@@ -69,6 +74,14 @@ class RequestOutput:
         self._packed_bytes += pending.pack(with_logprobs=self.with_logprobs)
         self._check_held()
 
+    def hold_extras(self, mask_bytes: int, expert_bytes: int) -> None:
+        self._mask_bytes += mask_bytes
+        self._expert_bytes += expert_bytes
+        self._unchecked_bytes += mask_bytes + expert_bytes
+        if self._unchecked_bytes > UNCHECKED_BYTES:
+            self._unchecked_bytes = 0
+            self._check_held()
+
     def written(self, kept_bytes: int) -> None:
         """Note that all that was taken has been sent, and how many bytes the reply keeps of it."""
         self._kept_bytes = kept_bytes
@@ -77,7 +90,8 @@ class RequestOutput:
     def _check_held(self) -> None:
         if not self.ended:
             try:
-                self._hold(self._packed_bytes + self._kept_bytes)
+                extras = self._mask_bytes + self._expert_bytes
+                self._hold(self._packed_bytes + self._kept_bytes + extras)
             except ApiError as error:
                 for choice in self.choices:
                     choice.fail(error.with_traceback(None))
@@ -119,6 +133,8 @@ class ChoiceOutput:
         self._characters = 0
         self._versions: list[VersionSpan] = []
         self._version: str | None = None  # of the last span
+        self._extras = ChoiceExtras(job, index) if job.masks or job.routes else None
+        self._expert_bytes = job.routes.shape.nbytes if job.routes else 0  # of a token
 
     @property
     def delivered(self) -> int:
@@ -149,9 +165,16 @@ class ChoiceOutput:
             pending.cached_tokens = self._cached_tokens
             if delta.prompt_scores and not pending.prompt_scores:
                 pending.prompt_scores = delta.prompt_scores
+            if self._options.max_tokens != 0:
+                self._add_tokens(pending, delta)
+            if self._extras:
+                taken = len(self.tokens) - delta.position
+                mask_bytes = self._extras.add(pending, delta.extras, taken)
+                output.hold_extras(mask_bytes, taken * self._expert_bytes)
+                if self.ended:
+                    return
             if self._options.max_tokens == 0:
                 return self._end(pending, "length", None)
-            self._add_tokens(pending, delta)
             if len(pending.tokens) >= output.block_tokens:
                 output.pack(pending)
                 if self.ended:
@@ -212,8 +235,14 @@ class ChoiceOutput:
 
     def _end(self, pending: OutputDelta, reason: str, matched: int | str | None) -> None:
         self.accept()  # a queued request can be aborted before it is accepted
-        self.ended, self.finish = True, reason
-        pending.ending = Ending(reason, matched, self._versions, len(self.tokens))
+        ending = Ending(reason, matched, self._versions, len(self.tokens))
+        try:
+            ending.experts = self._extras.routed_experts(ending.tokens) if self._extras else None
+        except ApiError as error:
+            return self.fail(error.with_traceback(None))
+        if ending.experts:
+            pending.extra_bytes += ending.experts.tokens * self._expert_bytes
+        self.ended, self.finish, pending.ending = True, reason, ending
         self._output.end_one(None)
 
 

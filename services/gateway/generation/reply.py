@@ -14,6 +14,7 @@ from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.messages import Scores
 
 INLINE_ENTRIES = 4096  # tokens and their top logprobs
+INLINE_EXTRA_BYTES = 2**14  # of one choice's masks and routed experts
 
 
 class PromptDetails(Struct):
@@ -107,7 +108,7 @@ class Reply:
         job, entries = self._job, 0
         for delta in deltas:
             entries += len(delta.tokens) * (1 + (job.top_logprobs or 0))
-            if delta.blocks:
+            if delta.blocks or delta.extra_bytes > INLINE_EXTRA_BYTES:
                 return True
             if delta.prompt_scores:
                 width = 1 + (job.prompt_top_logprobs or 0)

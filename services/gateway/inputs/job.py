@@ -5,6 +5,7 @@ from typing import Literal
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.options import Options
+from sluice.services.gateway.inputs.replay import WantedMasks, WantedRoutes
 from sluice.shared.protocol.messages import LogprobsMode
 
 
@@ -28,6 +29,8 @@ class Job:
     names: list[str] | None = None  # the client's own name for each prompt, to abort it by
     # Where a chat's prompt leaves the reasoning. Of any other prompt, its tokens tell.
     thinking: Literal["open", "possible", "over"] | None = None
+    masks: WantedMasks | None = None
+    routes: WantedRoutes | None = None
 
     def __post_init__(self) -> None:
         if ids := self.options.logprob_token_ids:

@@ -11,6 +11,7 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.audio import AudioOptions
 from sluice.services.gateway.inputs.options import (
     Name,
+    NonNegativeInt,
     Options,
     SchemaField,
     StreamOptions,
@@ -136,6 +137,7 @@ class CompletionBody(Body, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     logprobs: TopCount | None = None
     add_special_tokens: bool = True
+    routed_experts_prompt_start: NonNegativeInt = 0
 
 
 class Conversation(Body, kw_only=True):
@@ -183,6 +185,7 @@ class ChatBody(Conversation, kw_only=True):
 
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     include_reasoning: bool = True
+    routed_experts_prompt_start: NonNegativeInt = 0
     modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
     audio: AudioOptions | None = None
 

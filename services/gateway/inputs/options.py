@@ -9,6 +9,7 @@ from sluice.services.gateway.http import limits
 from sluice.services.gateway.inputs.unsupported import Generating
 from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_LOGPROB_IDS, MAX_TOP_LOGPROBS
 
+GREEDY_BELOW = 1e-5
 MAX_ALLOWED_IDS = 1024
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 128, 1024
 

@@ -12,14 +12,13 @@ import msgspec
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
-from sluice.services.gateway.inputs.options import Options, Sampling, Stops
+from sluice.services.gateway.inputs.options import GREEDY_BELOW, Options, Sampling, Stops
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import generation_config_path, read_json
 from sluice.shared.protocol.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams, TokenRules
 
 log = logging.getLogger(__name__)
 
-GREEDY_BELOW = 1e-5
 MIN_TOP_P = 1e-9  # keeps only the best token of any vocabulary, and is not 0 in float32
 MAX_BIAS = 100.0
 TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
@@ -132,6 +131,7 @@ class SamplingRules:
                     choice=choice,
                     prompt_logprobs=self._at_most(scored),
                     rules=own_rules,
+                    routed_from=job.routes.start_in(prompt) if job.routes else None,
                     **shared,
                 )
                 resolved.append(params)
@@ -154,6 +154,7 @@ class SamplingRules:
             "logit_bias": self._logit_bias(options),
             "min_tokens": options.min_tokens,
             "grammar": job.grammar,
+            "sampling_mask": job.masks is not None,
         }
         if ids := options.logprob_token_ids:
             check_ids(ids, self._vocab_size, "logprob_token_ids")

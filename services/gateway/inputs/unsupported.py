@@ -33,7 +33,6 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "custom_logit_processor": (),
     "vllm_xargs": ({},),
     "extra_args": ({},),
-    "custom_params": ({},),
     "max_thinking_tokens": (),
     "watermark": ({}, {"enabled": False}),
     "watermarking": (False,),
@@ -69,7 +68,6 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     # The reply
     "token_ids_logprob": ([],),
     "return_hidden_states": (False,),
-    "return_routed_experts": (False,),
     "return_token_offsets": (False,),
     "return_prompt_text": (False,),
     "return_assistant_tokens_mask": (False,),
@@ -77,7 +75,7 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "token_ids_logprob_rows": ([],),
     "prompt_logprob_token_ids": ([],),
     "prompt_logprob_start": (0,),
-    "return_sampling_mask": (False,),
+    "sampling_logprobs_mode": ("selected",),
     "return_indexer_topk": (False,),
     "return_entropy": (False,),
     "return_bytes": (False,),
@@ -141,6 +139,11 @@ ANOTHER_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "sampling_params": ({},),
     "input_ids": (),
     "output_mode": ("tokens",),
+    "return_routed_experts": (False,),
+    "routed_experts_start_len": (0,),
+    "routed_experts_prompt_start": (0,),
+    "return_sampling_mask": (False,),
+    "custom_params": ({},),
 }
 NEUTRAL_VALUES = NO_ROUTE_HAS | ANOTHER_ROUTE_HAS
 

@@ -19,6 +19,7 @@ from sluice.services.gateway.routing.deaths import MAX_DEATHS, fate_of
 from sluice.services.gateway.routing.drain import GatewayDrain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.placement import Placement, place
+from sluice.services.gateway.routing.prefixes import attach_prefixes
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.protocol.messages import BACKGROUND, Abort, Delta, Output, Refusal, Submit
@@ -163,6 +164,8 @@ class Router:
         for refusal in output.refused:
             if routed := live.pop(refusal.request, None):
                 self._refused(routed, refusal)
+        if output.prefixes:
+            attach_prefixes(output)
         for delta in output.deltas:
             if routed := live.get(delta.request):
                 if delta.tokens:

@@ -15,6 +15,7 @@ from sluice.services.gateway.text.threads import TextThreads
 from sluice.services.gateway.text.tokenizer import MAX_WORD_BYTES, Tokenizer
 from sluice.shared.model.config import check_overrides, read_model_config
 from sluice.shared.model.folder import find_folder
+from sluice.shared.replay import route_shape
 from sluice.shared.settings import Settings
 
 INLINE_TOKENS = 2**14  # more ids than this are checked in a thread
@@ -37,6 +38,7 @@ class ServedModel:
         self.context_length = config.context_length(settings.max_model_len)
         self.vocab_size = config.vocab_size
         self.fingerprint = config.fingerprint
+        self.routes = route_shape(config, settings.enable_return_routed_experts)
 
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, config.vocab_size)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from concurrent.futures import Future, wait
 from itertools import count
 
+from sluice.services.gateway.routing.prefixes import attach_prefixes
 from sluice.services.scheduler.replica import Replica
 from sluice.services.worker.service import Worker
 from sluice.services.worker.startup import start
@@ -55,6 +56,7 @@ class Driver:
         self.sent += messages
         for output in outputs.values():
             assert not output.refused
+            attach_prefixes(output)
             for delta in output.deltas:
                 self._deltas[delta.request].append(delta)
         for reply in [self.worker.handle(message) for message in messages]:

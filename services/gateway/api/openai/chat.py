@@ -11,6 +11,7 @@ from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.inputs.audio import name_of
 from sluice.services.gateway.inputs.openai_bodies import ChatBody
+from sluice.services.gateway.inputs.replay import vllm_routes
 from sluice.services.gateway.speech.pipeline import Pipeline, need_pipeline
 from sluice.services.gateway.speech.spoken_chat import SpokenChat
 from sluice.services.gateway.text.served_model import ServedModel
@@ -32,6 +33,8 @@ async def prepare_chat(
     plan = await plan_chat(model, body, context)
     job = plan.job
     if not (body.audio and pipeline):
+        if not body.stream:
+            job.routes = vllm_routes(model.routes, body.routed_experts_prompt_start)
         return PreparedRequest(job, ChatReply(plan, model, body))
 
     job.stream = True  # to the stages, if not to the client

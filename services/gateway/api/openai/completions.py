@@ -19,6 +19,7 @@ from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.openai_bodies import CompletionBody, split_prompts
+from sluice.services.gateway.inputs.replay import vllm_routes
 from sluice.services.gateway.text.served_model import ServedModel
 
 
@@ -79,6 +80,7 @@ async def prepare_completion(
         cache_salt=body.cache_salt,
         priority=body.priority,
         names=[body.request_id] * len(prompts),
+        routes=None if body.stream else vllm_routes(model.routes, body.routed_experts_prompt_start),
     )
     echoes = []
     if body.echo:

@@ -9,6 +9,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import Scored, scored, scored_prompt
+from sluice.services.gateway.api.replay import (
+    experts_as_int32,
+    mask_lists,
+    masks_as_base64,
+    masks_as_lists,
+)
 from sluice.services.gateway.generation.context import context_of
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta, VersionSpan
 from sluice.services.gateway.generation.reply import PromptDetails, Reply, Usage
@@ -26,12 +32,14 @@ from sluice.services.gateway.inputs.options import (
     StructuredOutputs,
     TopCount,
 )
+from sluice.services.gateway.inputs.replay import LAST_POSITION, WantedMasks, WantedRoutes
 from sluice.services.gateway.inputs.unsupported import Generating
 from sluice.services.gateway.text.served_model import ServedModel
-from sluice.shared.protocol.messages import Scores
+from sluice.shared.protocol.messages import Extras, Scores
 
 SglangLogprob = tuple[float | None, int, str | None]  # a logprob, its token, and the token's text
 INLINE_BYTES = 2**19  # of the output so far. Past this, a stream's chunks are made in a thread
+TOP_P_IDS = "return_top_p_token_ids"
 
 
 class SglangSampling(Options, kw_only=True):
@@ -45,6 +53,17 @@ class SglangSampling(Options, kw_only=True):
     json_schema: SchemaField | None = None
     regex: str | None = None
     ebnf: str | None = None
+    custom_params: dict[str, Any] | None = None  # only slime's return_top_p_token_ids
+
+    def __post_init__(self) -> None:
+        for name in self.custom_params or ():
+            if name != TOP_P_IDS:
+                problem = f"custom_params may only have {TOP_P_IDS}, and not {name[:64]}."
+                raise ApiError(problem, "custom_params", code="unsupported_parameter")
+
+    @property
+    def returns_top_p_ids(self) -> bool:
+        return bool(self.custom_params and self.custom_params[TOP_P_IDS])
 
     def constraints(self) -> dict[str, StructuredOutputs | None]:
         return super().constraints() | {
@@ -65,6 +84,9 @@ class SglangBody(Generating, kw_only=True):
     logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
     top_logprobs_num: TopCount = 0
     return_text_in_logprobs: bool = False
+    return_sampling_mask: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: Annotated[int, Meta(ge=LAST_POSITION)] = 0
     cache_salt: Name = ""
     stream: bool = False
 
@@ -79,7 +101,7 @@ class SglangFinishReason(Struct, omit_defaults=True):
 
 
 class MetaInfo(Struct, kw_only=True):
-    """A generation's token counts, weight versions and logprobs."""
+    """A generation's token counts, weight versions, logprobs and data for replay."""
 
     id: str
     finish_reason: SglangFinishReason | None = None
@@ -92,6 +114,13 @@ class MetaInfo(Struct, kw_only=True):
     input_top_logprobs: list[list[SglangLogprob] | None] | UnsetType = UNSET
     output_token_logprobs: list[SglangLogprob] | UnsetType = UNSET
     output_top_logprobs: list[list[SglangLogprob]] | UnsetType = UNSET
+    output_token_sampling_mask: list[list[int]] | UnsetType = UNSET
+    output_token_sampling_logprobs: list[float] | UnsetType = UNSET
+    output_token_sampling_mask_length: int | UnsetType = UNSET
+    top_p_token_ids: str | UnsetType = UNSET
+    top_p_token_offsets: str | UnsetType = UNSET  # must follow the ids, which count them
+    routed_experts: str | UnsetType = UNSET
+    routed_experts_start_len: int | UnsetType = UNSET
 
 
 class SglangGeneration(Struct):
@@ -131,10 +160,25 @@ async def sglang_generate(submitter: Submitter, request: Request) -> Response:
         cache_salt=body.cache_salt,
         names=names,
     )
+    _ask_for_replay(job, body, model)
     listed = job.choices > 1 or (isinstance(given, list) and not isinstance(given[0], int))
     return await submitter.respond(
         context, PreparedRequest(job, SglangReply(job, model, body, listed))
     )
+
+
+def _ask_for_replay(job: Job, body: SglangBody, model: ServedModel) -> None:
+    options = body.sampling_params
+    if body.return_sampling_mask or options.returns_top_p_ids:
+        job.masks = WantedMasks.of(options, model.vocab_size, has_grammar=bool(job.grammar))
+    if options.returns_top_p_ids:  # slime's trainer normalises over those ids too
+        job.logprobs_mode = "processed_logprobs"
+    if body.return_routed_experts:
+        if not model.routes:
+            problem = "return_routed_experts needs a server with --enable-return-routed-experts."
+            raise ApiError(problem, "return_routed_experts", code="unsupported_parameter")
+        start = body.routed_experts_start_len
+        job.routes = WantedRoutes(model.routes, start, "routed_experts_start_len")
 
 
 class SglangReply(Reply):
@@ -147,6 +191,7 @@ class SglangReply(Reply):
         self._body = body
         self._listed = listed
         self._so_far: dict[int, SglangGeneration] = {}
+        self._masks: dict[int, list[Extras]] = {}  # for slime, which gets them at a choice's end
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
 
     def whole(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
@@ -179,13 +224,36 @@ class SglangReply(Reply):
             if self._job.top_logprobs:
                 tops = map(self._top_entries, scored(delta.tokens, delta))
                 meta.output_top_logprobs = self._array(tops, meta.output_top_logprobs)
+        if self._job.masks:
+            self._add_masks(meta, delta, self._job.masks)
         if delta.ending is None:
             self._so_far[delta.index] = reply
         else:
             meta.finish_reason = _finish_reason(delta.ending, meta.completion_tokens)
             meta.weight_versions = spans = delta.ending.closed_spans()
             meta.weight_version = spans[-1].version if spans else self.weight_version
+            if experts := delta.ending.experts:
+                meta.routed_experts = experts_as_int32(experts)
+                meta.routed_experts_start_len = experts.start
         return reply
+
+    def _add_masks(self, meta: MetaInfo, delta: OutputDelta, wanted: WantedMasks) -> None:
+        if self._body.return_sampling_mask:
+            if self._job.stream:
+                for run in mask_lists(delta.masks, wanted) if delta.masks else [[]]:
+                    so_far = meta.output_token_sampling_mask
+                    meta.output_token_sampling_mask = self._array(run, so_far)
+            else:
+                meta.output_token_sampling_mask = masks_as_lists(delta.masks, wanted)
+            logprobs = (one.mask_logprob for one in delta.masks)
+            so_far = meta.output_token_sampling_logprobs
+            meta.output_token_sampling_logprobs = self._array(logprobs, so_far)
+            meta.output_token_sampling_mask_length = meta.completion_tokens
+        if self._body.sampling_params.returns_top_p_ids:
+            self._masks.setdefault(delta.index, []).extend(delta.masks)
+            self.kept_bytes += delta.extra_bytes
+            if delta.ending and (masks := self._masks.pop(delta.index)):
+                meta.top_p_token_ids, meta.top_p_token_offsets = masks_as_base64(masks, wanted)
 
     def _array(self, items: Iterable[Any], so_far: Any = None) -> Any:
         """A field's value, with `items` after those that earlier chunks had."""

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
+from sluice.services.gateway.api.replay import masks_as_lists
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.context import context_of
 from sluice.services.gateway.generation.deltas import OutputDelta
@@ -15,7 +16,14 @@ from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
-from sluice.services.gateway.inputs.options import Name, Options, StreamOptions, TopCount
+from sluice.services.gateway.inputs.options import (
+    Name,
+    NonNegativeInt,
+    Options,
+    StreamOptions,
+    TopCount,
+)
+from sluice.services.gateway.inputs.replay import WantedMasks, vllm_routes
 from sluice.services.gateway.inputs.unsupported import Generating
 from sluice.services.gateway.text.served_model import ServedModel
 
@@ -27,6 +35,8 @@ class VllmSampling(Options, kw_only=True):
 
     logprobs: TopCount | None = None
     detokenize: bool = True
+    cache_salt: Name = ""  # prime-rl sends it here
+    routed_experts_prompt_start: NonNegativeInt = 0
 
 
 class VllmBody(Generating, kw_only=True):
@@ -53,6 +63,7 @@ class VllmChoice(Choice, kw_only=True):
 
     text: str | UnsetType = UNSET
     logprobs: ChatLogprobs | None = None
+    sampling_mask: list[list[int]] | UnsetType | None = UNSET
 
 
 class VllmGeneration(Struct):
@@ -84,10 +95,13 @@ async def vllm_generate(submitter: Submitter, request: Request) -> Response:
         prompt_top_logprobs=options.prompt_logprobs,
         grammar=await model.grammars.for_options(options, context.disconnected, context.tenant),
         model_defaults=False,
-        cache_salt=body.cache_salt,
+        cache_salt=body.cache_salt or options.cache_salt,
         priority=body.priority,
         names=[body.request_id],
+        routes=vllm_routes(model.routes, options.routed_experts_prompt_start),
     )
+    if model.settings.return_sampling_mask:
+        job.masks = WantedMasks.of(options, model.vocab_size, has_grammar=bool(job.grammar))
     return await submitter.respond(context, PreparedRequest(job, VllmReply(job, model, body)))
 
 
@@ -106,6 +120,10 @@ class VllmReply(ChoicesReply):
         logprobs = self._logprobs.for_chat(delta) if wanted else None
         text = "".join(delta.texts) if self._has_text else UNSET
         choice = VllmChoice(index=delta.index, token_ids=delta.tokens, text=text, logprobs=logprobs)
+        if not self._job.stream:  # clients of vLLM read these, asked for or not
+            choice.sampling_mask = choice.routed_experts = None
+        if self._job.masks:
+            choice.sampling_mask = masks_as_lists(delta.masks, self._job.masks)
         if delta.ending:
             choice.weight_versions = delta.ending.closed_spans()
         return choice

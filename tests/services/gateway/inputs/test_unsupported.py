@@ -12,7 +12,7 @@ VLLM = "/inference/v1/generate", {"token_ids": [5]}
 @pytest.mark.parametrize(
     ("route", "field", "asking", "neutral"),
     [
-        (SGLANG, "return_sampling_mask", True, False),
+        (SGLANG, "sampling_logprobs_mode", "support", "selected"),
         (SGLANG, "return_indexer_topk", True, False),
         (SGLANG, "return_entropy", True, False),
         (SGLANG, "max_thinking_tokens", 0, None),
