@@ -28,6 +28,7 @@ from sluice.shared.protocol.pushes import (
 )
 
 MAX_GROUPS = 64  # a trainer has one for each stage of its pipeline
+REPLACED = "A later call took this group's place."
 UNKNOWN_LAYOUT = (
     "vLLM packs these tensors one way up to 0.34 and another from 0.35 on, and its calls do not "
     "say which. Start the server with --trainer-vllm-version, set to the trainer's."
@@ -41,7 +42,7 @@ class Receivers:
         self._device_kind = runtime.device.kind
         self._tp_rank = tp_rank
         self._turn = Lock()
-        self._current: PushOrder | None = None
+        self._busy_group = ""  # that of the order whose turn it is
         self._relay: Relay | None = None  # it runs while there is a group
         self._groups: dict[str, JoinGroup] = {}
         self._last_buckets: dict[tuple[str, int], list[SentTensor]] = {}  # by group and sender
@@ -52,17 +53,19 @@ class Receivers:
         Orders wait for each other, except that joining or leaving a group cuts off any order that
         is still in that group: its trainer has stalled, and has been replaced.
         """
-        if isinstance(order, JoinGroup | LeaveGroup):
-            relay = self._relay
-            if relay and getattr(self._current, "group", None) == order.group:
-                relay.interrupt("A later call took this group's place.")
+        name, relay = getattr(order, "group", ""), self._relay
+        joined, replaces = self._groups.get(name), isinstance(order, JoinGroup | LeaveGroup)
+        if replaces and relay and self._busy_group == name:
+            relay.interrupt(REPLACED)
         if not self._turn.acquire(timeout=max(deadline - time.monotonic(), 0)):
             raise SluiceError("Timed out behind another call of a push (--weight-push-timeout).")
         try:
-            self._current = order
+            if not replaces and self._groups.get(name, joined) is not joined:
+                raise SluiceError(REPLACED)  # or it would take the next trainer's broadcasts
+            self._busy_group = name
             self._follow(order, rank, sink, deadline)
         finally:
-            self._current = None
+            self._busy_group = ""
             self._turn.release()
 
     def _follow(self, order: PushOrder, rank: int, sink: TensorSink, deadline: float) -> None:

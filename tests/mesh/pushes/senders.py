@@ -79,9 +79,10 @@ class NcclSender(Sender):
         del self.store
 
     def _run(self, collective, tensor):
-        """Both take a 0 after the type: the root, or the sum. The stream is the default one."""
+        """Both take a 0 after the type: the root, or the sum."""
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream if tensor.is_cuda else 0)
         data, count = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.numel())
-        assert not collective(data, data, count, NCCL_TYPES[tensor.dtype], 0, self.comm, None)
+        assert not collective(data, data, count, NCCL_TYPES[tensor.dtype], 0, self.comm, stream)
         if tensor.is_cuda:
             torch.cuda.synchronize()
 

@@ -33,7 +33,7 @@ class Trainer:
     """`at_stage` is called with each of STAGES that a push comes to."""
 
     def __init__(self, url, protocol="sglang", device="cpu", nccl="libnccl.so.2", **options):
-        self.http = httpx.Client(base_url=url, timeout=600, headers=options.get("headers"))
+        self.http = httpx.Client(base_url=url, timeout=600, trust_env=False)
         self.protocol, self.device, self.nccl = protocol, device, nccl
         self.bucket_bytes = options.get("bucket_bytes", 50_000)
         self.at_stage = options.get("at_stage", lambda stage: None)

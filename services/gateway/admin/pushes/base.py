@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from sluice.services.gateway.admin.routes import PRINTABLE, AdminRoutes
 from sluice.services.gateway.http.errors import ApiError
-from sluice.shared.protocol.pushes import ITEM_BYTES, JoinGroup, SentTensor
+from sluice.shared.protocol.pushes import ITEM_BYTES, JoinGroup, LeaveGroup, SentTensor
 
 Host = Annotated[str, Meta(min_length=1, max_length=255, pattern=PRINTABLE)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -31,18 +31,23 @@ class PushRoutes(AdminRoutes):
             )
         await self.operator.pushes.send(order)
 
+    async def sent_tensors(
+        self, group: str, names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Shape]
+    ) -> list[SentTensor]:
+        """Join a bucket's three lists.
 
-def sent_tensors(
-    names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[tuple[int, ...]]
-) -> list[SentTensor]:
-    """Join a bucket's three lists."""
-    if not len(names) == len(dtypes) == len(shapes):
-        counts = f"{len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes"
-        raise ApiError(f"The update has {counts}.", "names")
-    tensors = list(map(SentTensor, names, (one.removeprefix("torch.") for one in dtypes), shapes))
-    if odd := next((tensor for tensor in tensors if tensor.dtype not in ITEM_BYTES), None):
-        raise ApiError(f"{odd.name} has the unknown dtype {odd.dtype[:64]!r}.", "dtypes")
-    return tensors
+        If they give no sizes, its broadcasts cannot be taken off the wire, where the next bucket
+        would find them. So the ranks then leave the group.
+        """
+        types = [dtype.removeprefix("torch.") for dtype in dtypes]
+        if not len(names) == len(dtypes) == len(shapes):
+            problem = f"There are {len(names)} names, {len(types)} dtypes and {len(shapes)} shapes."
+        elif unknown := set(types) - ITEM_BYTES.keys():
+            problem = f"The update has the unknown dtype {min(unknown)[:64]!r}."
+        else:
+            return list(map(SentTensor, names, types, shapes))
+        await self.operator.pushes.send(LeaveGroup(group))
+        raise ApiError(f"{problem} Initialise the group again.")
 
 
 def bare_host(host: str) -> str:

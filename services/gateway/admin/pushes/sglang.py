@@ -16,7 +16,6 @@ from sluice.services.gateway.admin.pushes.base import (
     Shape,
     TensorName,
     bare_host,
-    sent_tensors,
 )
 from sluice.services.gateway.admin.routes import PRINTABLE, WeightVersion
 from sluice.services.gateway.http.body import read_body
@@ -112,7 +111,7 @@ class SglangPushRoutes(PushRoutes):
     async def receive_broadcast(self, request: Request) -> str:
         """Receive a bucket. With no /begin_weight_update, the one that completes them commits."""
         body = await read_body(request, SglangBroadcast)
-        tensors = sent_tensors(body.names, body.dtypes, body.shapes)
+        tensors = await self.sent_tensors(body.group_name, body.names, body.dtypes, body.shapes)
         order = ReceiveBucket(body.group_name, tensors, "flat" if body.load_format else "each")
         return await self._receive(order, body)
 

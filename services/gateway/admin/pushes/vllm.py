@@ -17,7 +17,6 @@ from sluice.services.gateway.admin.pushes.base import (
     Shape,
     TensorName,
     bare_host,
-    sent_tensors,
 )
 from sluice.services.gateway.admin.routes import WeightSource, WeightVersion
 from sluice.services.gateway.control import changes
@@ -211,7 +210,8 @@ class VllmPushRoutes(PushRoutes):
         return await self.operator.pushes.recall(GROUP, JoinedGroup) or JoinedGroup()
 
     async def _receive(self, bucket: VllmBucket) -> None:
-        tensors = sent_tensors(bucket.names or (), bucket.dtype_names or (), bucket.shapes or ())
+        lists = (bucket.names or (), bucket.dtype_names or (), bucket.shapes or ())
+        tensors = await self.sent_tensors(GROUP, *lists)
         group = await self._group()
         packing = packing_of(bucket, group, self.settings.trainer_vllm_version)
         buffer_bytes = bucket.packed_buffer_size_bytes or group.buffer_bytes
