@@ -1,5 +1,7 @@
 """Running the Triton kernels in tests: on a card if there is one, else in Triton's interpreter."""
 
+import dataclasses
+import functools
 import os
 import sys
 from importlib.util import find_spec
@@ -45,3 +47,26 @@ def prepare_triton(runtime):
 
     interpreter._convert_float = convert_float
     np.seterr(all="ignore")  # masked lanes may overflow, as they do unseen on a card
+    spare_repeated_work(interpreter)
+
+
+def spare_repeated_work(interpreter):
+    """Halve the interpreter's time, by leaving out work that changes no result."""
+    # It checks each integer sum for overflow, and drops the answer unless it is in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It patches triton.language at every launch and call. No kernel is compiled in this process.
+    patch_language, modules = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in modules:
+            modules.add(function.__module__)
+            patch_language(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: (
+        np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+    )
