@@ -1,6 +1,7 @@
 """Fixtures that every part of the suite uses."""
 
 import functools
+import gc
 import importlib.util
 import signal
 import uuid
@@ -39,6 +40,11 @@ def pytest_itemcollected(item):
     uses_runtime = "runtime" in item.fixturenames or "triton" in cases
     if uses_runtime and "cpu_runtime" not in item.fixturenames and not CPU_OP_SETS & {*cases}:
         item.add_marker("card")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk the modules and the thousands of tests
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -131,16 +131,17 @@ class Scene:
             normed = compressed / np.sqrt((compressed**2).mean() + EPS) * layer.norm
             line = np.append(normed, self.rotate(rope_key, position))
             lines = self.cached_with(line, layer.attention.latent, blocks, position)
-        keys, values = np.split(layer.up @ lines[:, : heads.rank].T, [heads.plain], axis=1)
+        expanded = np.tensordot(layer.up, lines[:, : heads.rank], (2, 1))
+        keys, values = np.split(expanded, [heads.plain], axis=1)
         for position, token in tokens:
             seen = np.arange(position + 1)[-self.size if source == "window" else 0 :]
             if source == "indexer":
                 seen = self.choose(layer, *token[:3], blocks, position)
             plain, rotated = np.split(token[3].reshape(heads.queries, -1), [heads.plain], axis=1)
-            scores = np.einsum("hd,hdp->hp", plain, keys)
+            scores = (plain[:, None] @ keys)[:, 0]
             scores += self.rotate(rotated, position) @ lines[:, heads.rank :].T
             weights = np.exp(SCALE * scores) * np.isin(np.arange(len(lines)), seen)
-            yield np.einsum("hp,hdp->hd", weights / weights.sum(1, keepdims=True), values)
+            yield (values @ (weights / weights.sum(1, keepdims=True))[..., None])[..., 0]
 
     def choose(self, layer, queries, key, weights, blocks, position):
         key = (key - key.mean()) / np.sqrt(key.var() + EPS) * layer.key_norm + layer.key_bias
