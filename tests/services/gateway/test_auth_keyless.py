@@ -30,7 +30,8 @@ def get(tmp_path_factory):
     def get(paths, bound="127.0.0.1", peer="127.0.0.1", headers=None, **given):
         app, settings = Api(), Settings(**base, **given, redis_url=url)
         tenants = Tenants(settings, engine)
-        admin_paths = add_admin(app, None, settings, AdminGuard(settings, bound, tenants.keyring))
+        guard = AdminGuard(settings, bound, tenants.keyring)
+        admin_paths = add_admin(app, None, None, settings, guard)
         app.get("/{rest:path}")(lambda rest: {})
         guarded = KeyGuard(app, settings, bound, admin_paths, tenants)
 
