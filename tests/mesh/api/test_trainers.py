@@ -1,4 +1,6 @@
-"""The calls that AReaL, slime and prime-rl make, in their order, as their sources have them.
+"""The calls that AReaL, slime and prime-rl make around an update from disk, in their order.
+
+tests/clients/test_rl_trainers.py runs the clients themselves, where they are installed.
 
 Each rollout starts under SmolLM2-135M-Instruct and ends under SmolLM2-135M. It is greedy by
 `top_k: 1`, so that transformers' logprobs are known wherever the pause falls.
@@ -114,6 +116,7 @@ def test_areal(server, checkpoint, pause):
             lambda: get(server, "/v1/loads").json()["loads"][0]["num_waiting_reqs"] > bool(pause),
             "it",
         )
+        post(server, "/pause_generation", mode="in_place")  # AReaL's second pause
         post(
             server, "/update_weights_from_disk", model_path=str(checkpoint), abort_all_requests=True
         )
@@ -183,16 +186,13 @@ def test_slime(server, checkpoint):
     ]
 
 
-def test_prime_rl(server, checkpoint):
+@pytest.mark.parametrize("resets", [False, True], ids=["keeping KV", "with SkyRL's reset"])
+def test_prime_rl(server, checkpoint, resets):
     def request(**sampling):
         sampling |= {"top_k": -1, "min_p": 0.0, "return_token_ids": True, "logprobs": 1}
         sampling |= {"stop_token_ids": [EOS], "skip_special_tokens": False}
-        return {
-            "model": SMOLLM2,
-            "token_ids": PROMPT,
-            "sampling_params": sampling,
-            "cache_salt": "0",
-        }
+        sampling |= {"cache_salt": "0", "routed_experts_prompt_start": 0}
+        return {"model": SMOLLM2, "token_ids": PROMPT, "sampling_params": sampling}
 
     def steps_of(choice):
         content = choice["logprobs"]["content"]
@@ -214,8 +214,13 @@ def test_prime_rl(server, checkpoint):
     pause = partial(call, server, "POST", "/pause", params={"mode": "keep", "clear_cache": "false"})
     body = request(temperature=0, max_tokens=BUDGET)
     with interrupted(server, "/inference/v1/generate", body, pause) as reply:
+        for path in checkpoint.glob("*.json"):  # it writes the weights alone
+            path.unlink()
+        (checkpoint / "STABLE").touch()
         (checkpoint / "NCCL_READY").touch()
         post(server, "/update_weights", weight_dir=checkpoint.as_posix())
+        if resets:
+            post(server, "/reset_prefix_cache", reset_running_requests=True)
         call(server, "POST", "/resume")
         shutil.rmtree(checkpoint)
         rollout = reply()
@@ -224,7 +229,14 @@ def test_prime_rl(server, checkpoint):
     assert old == {"start": 0, "end": new["start"], "version": "0"}
     assert new["version"] == rollout["weight_version"]
     assert rollout["request_id"] and choice["finish_reason"] == "length"
-    check_rollout(steps_of(choice), new["start"], RAW)
+    steps, made = steps_of(choice), new["start"]
+    if resets:
+        check_rollout(steps, made, RAW)
+    else:  # the new weights read the old KV, so neither set alone would have drawn this
+        logprobs = [logprob for _, logprob in steps]
+        assert logprobs[:made] == close_to([step[RAW] for step in SCORES["rollout"][:made]])
+        for golden in (SCORES["rollout"][made:], SCORES["resumed"][made]):
+            assert logprobs[made : made + 3] != close_to([step[RAW] for step in golden[:3]])
 
 
 @pytest.mark.parametrize("name", ["the reply's id", "X-Request-Id", "request_id"])

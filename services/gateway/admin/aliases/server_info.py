@@ -21,7 +21,8 @@ def describe_server(
     ranks = max((capacity.ranks for capacity in capacities), default=settings.tensor_parallel_size)
     dtype = next((capacity.dtype for capacity in capacities), None)
     quantization = next((capacity.quantization for capacity in capacities), None)
-    source, count = control.weights.source if control.weights else settings.model, len(replicas)
+    weights, count = control.weights, len(replicas)
+    source = weights.source if weights and not weights.is_pushed else settings.model
     return {
         "model_path": source,
         "served_model_name": settings.model_name,

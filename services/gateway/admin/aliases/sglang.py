@@ -71,12 +71,17 @@ class SglangRoutes(AdminRoutes):
         """SGLang's pause. `retract` and `in_place` keep requests, without and with their KV."""
         mode = (await read_parameters(request, SglangPause)).mode
         ours: changes.PauseMode = "abort" if mode == "abort" else "keep"
-        await self.finish(changes.pause(ours, recompute=mode == "retract"))
+        await self.finish(
+            changes.pause(ours, recompute=mode == "retract", keep_kv=mode == "in_place")
+        )
         return json_reply({"message": "Generation paused successfully.", "status": "ok"})
 
     async def resume(self, request: Request) -> Response:
-        """SGLang's resume."""
-        await self.finish(changes.resume())
+        """SGLang's resume, which also ends a push: no trainer marks its last bucket."""
+        try:
+            await self.operator.pushes.settle()
+        finally:  # if the push was incomplete, the old weights go on
+            await self.finish(changes.resume())
         return json_reply({"message": "Generation continued successfully.", "status": "ok"})
 
     async def update_weights(self, request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""vLLM's control routes, and those that prime-rl and SkyRL add to them."""
+"""vLLM's control routes, and the one that SkyRL adds to them."""
 
 from msgspec import Struct
 from starlette.requests import Request
@@ -10,7 +10,6 @@ from sluice.services.gateway.admin.routes import (
     AdminRoutes,
     Level,
     RequestIds,
-    WeightSource,
     memory_tags,
 )
 from sluice.services.gateway.control import changes
@@ -55,12 +54,6 @@ class VllmNamedAbort(Struct):
     request_ids: RequestIds
 
 
-class PrimeUpdate(Struct):
-    """The folder of prime-rl's new weights."""
-
-    weight_dir: WeightSource
-
-
 class VllmRoutes(AdminRoutes):
     """The handlers of vLLM's control routes."""
 
@@ -78,15 +71,19 @@ class VllmRoutes(AdminRoutes):
             HttpRoute("GET", "/is_sleeping", self.is_sleeping),
             HttpRoute("POST", "/abort_requests", self.abort_requests, VllmAbort),
             HttpRoute("POST", "/inference/v1/abort_requests", self.abort_named, VllmNamedAbort),
-            HttpRoute("POST", "/update_weights", self.update_weights, PrimeUpdate),
         ]
 
     async def pause(self, request: Request) -> Response:
-        """vLLM's pause: ?mode=abort&clear_cache=true. `keep` clears nothing."""
+        """vLLM's pause: ?mode=abort&clear_cache=true.
+
+        `keep` clears nothing. With clear_cache=false too, requests keep their KV across an update.
+        """
         given = await read_parameters(request, VllmPause)
         mode: changes.PauseMode = "wait" if given.wait_for_inflight_requests else given.mode
         clears = given.clear_cache and mode != "keep"
-        await self.finish(changes.pause(mode, LOCAL_TIERS if clears else (), recompute=clears))
+        keep_kv = mode == "keep" and not given.clear_cache
+        drop = LOCAL_TIERS if clears else ()
+        await self.finish(changes.pause(mode, drop, recompute=clears, keep_kv=keep_kv))
         return json_reply({"status": "paused"})
 
     async def resume(self, request: Request) -> Response:
@@ -137,9 +134,3 @@ class VllmRoutes(AdminRoutes):
         body = await read_body(request, VllmNamedAbort)
         count = await self.operator.abort(body.request_ids, ALIAS_TIMEOUT)
         return json_reply({"status": "aborted", "aborted": count})
-
-    async def update_weights(self, request: Request) -> Response:
-        """prime-rl's weight update, from a folder."""
-        body = await read_body(request, PrimeUpdate)
-        await self.finish(changes.update_weights(self.source(body.weight_dir, "weight_dir"), None))
-        return json_reply({"status": "ok"})
