@@ -33,6 +33,8 @@ def describe_server(
         "pp_size": 1,
         "ep_size": 1,
         "dp_size": max(count, 1),
+        # slime would take tp_size for the ranks that join its broadcast, but every replica's do.
+        "num_gpus": sum(capacity.ranks for capacity in capacities) or ranks,
         "enable_memory_saver": settings.enable_memory_saver,
         "enable_return_routed_experts": settings.enable_return_routed_experts,
         "disaggregation_mode": "null",

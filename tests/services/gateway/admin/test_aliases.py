@@ -141,6 +141,7 @@ def test_sglangs_server_info_has_what_slime_reads(rig):
     assert info == get(rig, "/get_server_info")
     assert (info["tp_size"], info["pp_size"], info["enable_memory_saver"]) == (1, 1, False)
     assert (info["dtype"], info["enable_return_routed_experts"]) == ("float32", False)
+    assert info["num_gpus"] == get(rig, "/get_world_size")["world_size"]
 
 
 def test_vllms_server_info_has_what_trl_reads(rig):
