@@ -61,6 +61,50 @@ def test_a_stream_names_the_weights_of_each_token(rig):
     assert 5 <= second["start"] < len(stream.tokens) == 600
 
 
+def test_a_pause_can_keep_its_requests_kv_across_updates_and_no_other_request_gets_it(rig):
+    stream = rig.start_slowly(P, 120).wait_for_tokens(5)
+    for seed in (1, 2):
+        rig.do("pause", keep_kv=True)
+        rig.update(seed)
+        assert (rig.replica()["running"], rig.blocks("device")["cached"]) == (1, 0)
+        rig.do("resume")
+        wait_for(lambda seed=seed: stream.version == f"v{seed}", "a token of the new weights")
+    rig.set_faults()
+    versions = [span["version"] for span in rig.checked(stream, keeps_kv=True).versions]
+    assert versions[1:] == ["v1", "v2"]
+    with pytest.raises(AssertionError, match="from v1"):  # as a recompute would give
+        rig.checked(stream)
+    assert rig.cached(P + stream.tokens) == 0
+    assert rig.cached() == P_CACHED
+
+
+def test_a_worker_with_no_copy_of_a_push_says_so_and_takes_a_siblings(rig):
+    rig.update(1)
+    rig.do("/begin_weight_update", partial=True)  # with no tensors, it needs no wire
+    rig.do("/end_weight_update")
+    rig.seeds[version := rig.status()["weight_version"]] = 1
+    wait_for(lambda: [copy.name for copy in private_copies(rig)] == [version], "one copy")
+    rig.kill("worker")
+    copy = private_copies(rig)[0].rename(rig.folder / "saved")
+    rig.launch("worker")
+    rig.wait_until_up(healthy=False)
+    assert "lacks the committed weights" in rig.replica()["excluded"]
+    assert rig.http.get("/ready").status_code == 503
+
+    rig.do("/begin_weight_update", partial=True)
+    reply = rig.post("/end_weight_update")
+    assert reply.status_code == 400 and "no weights to keep" in reply.text
+    rig.do("sleep", level=2)
+    rig.do("wake")
+    assert rig.replica()["excluded"]
+
+    (sibling := rig.folder / "weights" / "replica-1").mkdir()
+    copy.rename(sibling / version)
+    wait_for(lambda: not rig.replica()["excluded"], "the sibling's copy to be found")
+    shutil.rmtree(sibling)
+    assert serves(rig, version)
+
+
 def test_the_default_version_is_a_digest_of_the_content(rig, tmp_path):
     folders = [write_checkpoint(tmp_path / str(n), seed) for n, seed in enumerate([1, 2, 1])]
     versions = [rig.do("weights", model=folder)["weight_version"] for folder in folders]

@@ -117,8 +117,9 @@ class Mesh(Client, Versions):
     def process(self, name):
         return psutil.Process(self.servers[name].process.pid)
 
-    def wait_until_up(self):
-        self.servers["gateway"].wait_until_healthy()
+    def wait_until_up(self, healthy=True):
+        if healthy:
+            self.servers["gateway"].wait_until_healthy()
         pids = {name.replace("-", "_"): self.servers[name].process.pid for name in SERVICES[:-1]}
 
         def whole():
@@ -126,7 +127,8 @@ class Mesh(Client, Versions):
             return replica and replica["ready"] and replica["pids"] == pids
 
         wait_for(whole, "every service", 120)
-        self.wait_for_host_tier()
+        if healthy:
+            self.wait_for_host_tier()
 
     # Transfers
 

@@ -28,19 +28,29 @@ def write_checkpoint(folder, seed, tensors=None, **config):
     return folder
 
 
-def logprobs_after(seed, tokens, first):
-    """The distribution of the next token after each of `tokens[first:]`."""
-    weights, heads, count = tensors_of(seed), CONFIG["num_attention_heads"], len(tokens)
+def logprobs_after(seed, tokens, first, kept=()):
+    """The distribution of the next token after each of `tokens[first:]`.
+
+    `kept` has (seed, count) for the leading tokens that other weights ran, oldest first.
+    """
+    heads, count = CONFIG["num_attention_heads"], len(tokens)
     width = CONFIG["hidden_size"] // heads
     angles = np.arange(count)[:, None] / 1e4 ** (np.arange(0, width, 2) / width)
     cos, sin = np.cos(angles, dtype="f4"), np.sin(angles, dtype="f4")
     mask = np.triu(np.full((count, count), -np.inf, "f4"), 1)
 
+    def apply(function, x, name):
+        result, skipped = function(x, tensors_of(seed)[f"{name}.weight"]), count - len(x)
+        for older, end in reversed(kept):
+            some = slice(max(end - skipped, 0))
+            result[some] = function(x[some], tensors_of(older)[f"{name}.weight"])
+        return result
+
     def norm(x, name):
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weights[f"{name}.weight"]
+        return apply(np.multiply, x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6), name)
 
     def linear(x, name):
-        return x @ weights[f"{name}.weight"].T
+        return apply(lambda x, weight: x @ weight.T, x, name)
 
     def split(x):
         x = x.reshape(count, -1, width).transpose(1, 0, 2)
@@ -50,7 +60,7 @@ def logprobs_after(seed, tokens, first):
         low, high = np.split(x, 2, -1)
         return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
 
-    x = weights["model.embed_tokens.weight"][tokens]
+    x = apply(lambda ids, weight: weight[ids], np.array(tokens), "model.embed_tokens")
     for layer in (f"model.layers.{n}" for n in range(CONFIG["num_hidden_layers"])):
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (split(linear(h, f"{layer}.self_attn.{part}_proj")) for part in "qkv")
@@ -63,16 +73,18 @@ def logprobs_after(seed, tokens, first):
     return _log_softmax(linear(norm(x[first:], "model.norm"), "lm_head"))
 
 
-def check(output, seed_of):
+def check(output, seed_of, keeps_kv=False):
     """Hold each greedy token and its logprob to the weights that the reply names for it."""
-    starts = [span["start"] for span in output.versions]
+    starts, kept = [span["start"] for span in output.versions], []
     assert starts[:1] == [0] or not output.tokens, output.versions
     for span, end in zip(output.versions, [*starts[1:], len(output.tokens)], strict=False):
         start = span["start"]
         if start == end:
             continue
         context = output.prompt + output.tokens[: end - 1]
-        right = logprobs_after(seed_of(span["version"]), context, len(output.prompt) + start - 1)
+        seed = seed_of(span["version"])
+        right = logprobs_after(seed, context, len(output.prompt) + start - 1, kept)
+        kept += [(seed, len(context))] * keeps_kv
         chosen = right[np.arange(end - start), output.tokens[start:end]]
         error = max(abs(chosen - output.logprobs[start:end]).max(), (right.max(-1) - chosen).max())
         assert error < TOLERANCE, f"tokens {start} to {end} are {error:.3g} from {span['version']}"
@@ -91,9 +103,9 @@ class Versions:
     def update(self, seed):
         return self.do("weights", model=self.checkpoint(seed), version=f"v{seed}")
 
-    def checked(self, output):
+    def checked(self, output, keeps_kv=False):
         """Wait for a request's end, and hold it to an uncached run of the weights that it names."""
-        check(output.result(), self.seeds.__getitem__)
+        check(output.result(), self.seeds.__getitem__, keeps_kv)
         return output
 
 

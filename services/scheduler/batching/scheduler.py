@@ -112,11 +112,14 @@ class Scheduler:
         self._cache.clear(list(self.running.values()))
 
     def change_weights(self, root_key: bytes | None, requests: Iterable[Request]) -> None:
-        """Go on under new weights. Running requests keep their KV, and publish none of it."""
+        """Go on under new weights. Running requests keep their KV, and publish none of it.
+
+        One that has no token yet starts over, or its reply would name the new weights alone.
+        """
         assert not self.in_flight
         self._cache.change_root(root_key, list(self.running.values()))
         for request in requests:
-            if request.serial >= 0 and request.scores is not None:  # all must be of one version
+            if request.serial >= 0 and not request.num_output:
                 self._preempt(request)
             if request.serial < 0:
                 request.restart()

@@ -25,6 +25,7 @@ from sluice.services.worker.weights.fp8 import as_served
 from sluice.services.worker.weights.load import (
     TensorReader,
     checkpoint_reader,
+    dummy_reader,
     load_weights,
     open_checkpoint,
 )
@@ -87,6 +88,7 @@ class WeightKeeper:
         self._sink: WeightSink | None = None  # the last, which alone may write to the host copy
         self._saving: list[Future[None]] = []  # of a push, from the host copy to disk
         self._params: Parameters | None = None  # while the device has the committed weights
+        self._is_filled = False  # whether `load` has written to the device's model
         self._tokenizer: ServedTokenizer | None = None
 
     def load_first(self, params: Parameters, reader: TensorReader) -> str:
@@ -119,6 +121,9 @@ class WeightKeeper:
                         "Update the weights again."
                     )
                 digest = ""
+                if not self._is_filled:  # the ops are built on a model that has values
+                    self._read_into(params, lambda: dummy_reader(self._meta_params))
+            self._is_filled = True
             self.digest, self._sleep_level, self._params = digest, 0, params if digest else None
         return digest
 
@@ -145,7 +150,7 @@ class WeightKeeper:
                     self._secure_on_host(params)
                 elif params:
                     self._secure_on_disk(params.download)
-            self._sleep_level, self._params = level, None
+            self._sleep_level, self._params, self._is_filled = level, None, False
 
     def open_for_push(self) -> WeightSink:
         """Open a sink for a push, in place of any other."""

@@ -52,6 +52,7 @@ class Row:
     computed: int
     planned: int
     done: bool = False
+    kept: list | None = None  # its KV when the weights changed under it
 
 
 class FakeWorker:
@@ -80,7 +81,12 @@ class FakeWorker:
         return result
 
     def _reset(self, reset):
-        self.rows, self._expected = {}, (reset.incarnation, 0)
+        if reset.keep_rows:
+            assert reset.incarnation == self._expected[0]
+            for row in self.rows.values():
+                row.kept = self._kv_of(row, row.computed)
+        else:
+            self.rows, self._expected = {}, (reset.incarnation, 0)
         self.weights = int(reset.weights.digest) if reset.weights else self.weights
         if reset.asleep:
             self.pool = self.memory = None
@@ -88,6 +94,12 @@ class FakeWorker:
             self.pool = PoolHandle(uuid.uuid4().hex, "cpu", b"", self.capacity.num_blocks, 1)
             self.memory = {}
         return Ready(reset.incarnation, self.capacity, "layout", str(self.weights), self.pool)
+
+    def _kv_of(self, row, count):
+        """What follows KV of other weights is wrong for every other row."""
+        if row.kept is None:
+            return kv_of(self.weights, row.admit.tokens[:count])
+        return (row.kept + [("mixed", row.admit.serial)] * count)[:count]
 
     def _change_rows(self, plan):
         for row in plan.release:
@@ -123,7 +135,7 @@ class FakeWorker:
         assert all(1 <= block <= self.capacity.num_blocks for block in admit.blocks)
         end = row.computed + count
         assert count >= 1 and end <= len(admit.tokens)
-        for position, kv in enumerate(kv_of(self.weights, admit.tokens[:end])):
+        for position, kv in enumerate(self._kv_of(row, end)):
             slot = admit.blocks[position // size], position % size
             if position >= row.computed:
                 self.memory[slot] = kv

@@ -141,3 +141,19 @@ def test_late_failed_and_reordered_transfers_change_no_output(capacity, slots, s
 def test_clears_pauses_sleeps_and_updates_serve_nothing_stale(capacity, slots, run):
     play(world := World(capacity, slots=slots, store=True), run)
     assert_all_ended_rightly(world)
+
+
+def update_keeping_kv(world, dice):
+    world.change(changes.pause("keep", keep_kv=True))
+    for _ in range(dice.randint(1, 2)):
+        world.step(dice.randint(0, 3))
+        world.change(changes.update_weights(dice.choice("123"), None))
+    world.step(dice.randint(0, 3))
+    world.change(changes.resume())
+
+
+@settings(seeded, max_examples=40)
+@given(CAPACITIES, SLOTS, runs(TRAFFIC | TRANSFERS | RESETS | {control: 0.3, update_keeping_kv: 1}))
+def test_kv_that_is_kept_across_an_update_reaches_no_other_request(capacity, slots, run):
+    play(world := World(capacity, slots=slots, store=True), run)
+    assert_all_ended_rightly(world, may_fail=True)

@@ -4,12 +4,14 @@ import json
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Lock, ThreadPoolExecutor
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import pytest
 
+from sluice.kernels.cpu_ops.jit import thread_pool
 from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.backends.reference import ReferenceBackend
 from sluice.services.worker.builder import WorkerBuilder
@@ -22,6 +24,7 @@ from sluice.shared.protocol.messages import Fault, Reset, Result, StageWeights
 from tests.saved_checkpoints import CASES, HEAD, save
 from tests.services.worker.driver import settings_for, start_worker
 from tests.services.worker.weights import test_fp8
+from tests.services.worker.weights.pushing import Pusher
 from tests.services.worker.weights.test_folder_rules import NO_HEAD, OWN_HEAD
 from tests.support import DATA
 from tests.tiny_models import tiny_tensors, write_tiny_model
@@ -45,6 +48,13 @@ def start_ranks(cpu_runtime, monkeypatch, tmp_path):
     """They run no step, and so need no collectives."""
     monkeypatch.setattr(RankGroup, "join", lambda *_: None)
     monkeypatch.setattr(Backend, "check_collectives", lambda *_: None)
+    load, loading = thread_pool.load, Lock()
+
+    def load_alone(*arguments, **constants):
+        with loading:  # of two threads that both link a kernel, one would run freed code
+            return load(*arguments, **constants)
+
+    monkeypatch.setattr(thread_pool, "load", load_alone)
 
     def start_ranks(folder, size, **settings):
         peers = [list(map(RankSockets.over, socket_ends())) for _ in range(1, size)]
@@ -203,6 +213,25 @@ def test_an_update_unties_and_ties_the_head_on_every_rank(start_ranks, tmp_path)
         reset(ranks, Weights(staging.result(60).prepared.digest, "", "gone"))
         for lifecycle in ranks:
             np.testing.assert_array_equal(lifecycle._model.params.download(HEAD), head)
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_partial_push_keeps_the_rest_from_every_ranks_shard(start_ranks, tmp_path, level):
+    old, name = tiny_tensors("qwen3"), "model.layers.1.mlp.down_proj.weight"
+    ranks, sent = start_ranks(save(tmp_path / "old", old), 2), {name: -old[name]}
+    fresh = start_ranks(save(tmp_path / "new", old | sent), 2)
+    Thread(target=ranks[1].keeper.follow_staging, daemon=True).start()
+    if level:
+        reset(ranks, None, MEMORY_TAGS, level)
+    weights = Pusher.to(ranks[0]).push(sent, partial=True)
+    assert [ready.weights_digest for ready in reset(ranks, weights)] == [
+        fresh[0].weights_digest
+    ] * 2
+    for ours, theirs in zip(ranks, fresh, strict=True):
+        for name in (params := ours._model.params).named:
+            np.testing.assert_array_equal(
+                params.download(name), theirs._model.params.download(name)
+            )
 
 
 def test_no_rank_starts_on_a_nan_in_the_last_ranks_shard(start_ranks, tmp_path):
