@@ -4,9 +4,9 @@ import json
 import socket
 import subprocess
 import sys
-from concurrent.futures import Lock, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Thread
+from threading import Lock, Thread
 
 import numpy as np
 import pytest
