@@ -39,7 +39,7 @@ class Relay:
         with ours, theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", PROGRAM, device_kind, str(os.getpid())],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env=_environment(),
             )
             self._connection = Connection(ours.detach())
