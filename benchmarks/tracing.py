@@ -44,11 +44,11 @@ def cpu_seconds(server: Server) -> float:
 
 async def run(server: Server, workload: Workload, seed: int) -> tuple[float, float]:
     """Seconds, and the server's CPU seconds."""
-    address, bodies = Address.at(server.url, None), workload.bodies(seed)
+    address, sessions = Address.at(server.url, None), workload.sessions(seed)
     async with address.session() as http:
         target = BenchServer(http, address.url, await address.first_model(http))
         cpu, start = cpu_seconds(server), time.perf_counter()
-        await target.send_all(bodies, workload.concurrency)
+        await target.send_all(sessions, workload.concurrency)
         seconds = time.perf_counter() - start
     await asyncio.sleep(SETTLE_SECONDS)
     return seconds, cpu_seconds(server) - cpu
@@ -94,7 +94,7 @@ def main() -> None:
             server.wait_until_healthy()
         lines = compare(servers, workload, options.runs)
     pipe.send(None)
-    sent = options.runs * workload.requests + workload.scaled(0.5).requests
+    sent = options.runs * workload.session_count + workload.scaled(0.5).session_count
     print(*lines, f" spans: {dict(pipe.recv())}, for {sent} requests", sep="\n")
 
 

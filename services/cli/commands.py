@@ -180,7 +180,10 @@ def chat(
 def bench(
     workloads: Annotated[
         list[str] | None,
-        typer.Argument(help="Any of single, chat, batch, prefill and rollout. Default: all."),
+        typer.Argument(
+            help="By default single, chat, batch, prefill and rollout. There are also reasoning, "
+            "long, agents, arrivals, extras and overflow."
+        ),
     ] = None,
     url: Url = DEFAULT_URL,
     model: ModelOption = None,

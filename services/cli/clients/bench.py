@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import statistics
 import sys
@@ -17,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sluice.services.cli.clients.client import Server, raise_if_refused, read_event
-from sluice.services.cli.clients.workloads import Workload
+from sluice.services.cli.clients.workloads import BenchSession, Workload
 from sluice.services.cli.process_setup import allow_many_sockets
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.errors import SluiceError
@@ -30,17 +31,27 @@ COLUMNS = {
     "input_tok_s": "input\ntok/s",
     "ttft_p50_ms": "TTFT\np50 ms",
     "tpot_p50_ms": "TPOT\np50 ms",
+    "gap_p99_ms": "gap\np99 ms",
+    "request_mean_ms": "mean\nms",
+    "cached_share": "cached\nshare",
     "client_cpu": "client\nCPU",
     "starved_share": "starved\nshare",
 }
+TABLE_WIDTH = 100
 
 
 @dataclass(frozen=True)
-class Latency:
-    """One request's time to first token and time per output token, in seconds."""
+class RequestTimes:
+    """When one request's chunks came, in seconds from its start, and what its usage says."""
 
-    first_token: float
-    per_token: float
+    chunks: list[float]
+    end: float
+    tokens: int
+    cached_tokens: int | None
+
+    @property
+    def per_token(self) -> float:
+        return (self.end - self.chunks[0]) / max(self.tokens - 1, 1)
 
 
 def run_bench(
@@ -64,7 +75,7 @@ def run_bench(
                 if not as_json:
                     print(f"Running {workload.name}", file=sys.stderr)
                 if warm_up:  # so that no compilation is timed
-                    await target.send_all(workload.bodies(seed, warm_up=True), workload.concurrency)
+                    await target.send_all(workload.warm_up_sessions(seed), workload.concurrency)
                 rows.append(await measure_workload(target, workload, seed))
                 if as_json:
                     print(json.dumps(rows[-1]), flush=True)
@@ -85,19 +96,23 @@ class BenchServer:
     url: str
     model: str
 
-    async def send_all(self, bodies: list[dict[str, Any]], concurrency: int) -> list[Latency]:
-        async def stream(queue: Iterator[dict[str, Any]]) -> list[Latency]:
-            return [await self.send(body) for body in queue]
+    async def send_all(self, sessions: list[BenchSession], concurrency: int) -> list[RequestTimes]:
+        async def stream(queue: Iterator[BenchSession]) -> list[RequestTimes]:
+            done = []
+            for arrival, bodies in queue:
+                await asyncio.sleep(start + arrival - time.perf_counter())
+                done += [await self.send(body) for body in bodies]
+            return done
 
-        queue = iter(bodies)
+        queue, start = iter(sessions), time.perf_counter()
         try:
             async with asyncio.TaskGroup() as group:
                 streams = [group.create_task(stream(queue)) for _ in range(concurrency)]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return [latency for stream in streams for latency in stream.result()]
+        return [times for stream in streams for times in stream.result()]
 
-    async def send(self, body: dict[str, Any]) -> Latency:
+    async def send(self, body: dict[str, Any]) -> RequestTimes:
         start = time.perf_counter()
         async with self.http.post(
             f"{self.url}/v1/completions",
@@ -106,20 +121,20 @@ class BenchServer:
         ) as reply:
             await raise_if_refused(reply)
             # Parsing each event would fill this process's core before the server was busy.
-            stream, first = bytearray(), None
+            stream, chunks = bytearray(), []
             async for chunk in reply.content.iter_any():
                 stream += chunk
-                if first is None and b'"choices"' in chunk:
-                    first = time.perf_counter()
-            last = time.perf_counter()
-        tokens = _completion_tokens(bytes(stream))
-        if tokens != body["max_tokens"]:
+                if b'"choices"' in chunk:
+                    chunks.append(time.perf_counter() - start)
+            end = time.perf_counter() - start
+        usage = _usage(bytes(stream))
+        if (tokens := usage.get("completion_tokens", 0)) != body["max_tokens"]:
             raise SluiceError(
                 f"Asked for {body['max_tokens']} tokens and got {tokens}. The server must honour "
                 "ignore_eos, and have room for each request: see --scale."
             )
-        first = first or last
-        return Latency(first - start, (last - first) / max(tokens - 1, 1))
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return RequestTimes(chunks or [end], end, tokens, cached)
 
     async def gpu_seconds(self) -> list[float] | None:
         """Sluice's counters of busy and of starved time, or None from another server."""
@@ -140,20 +155,26 @@ class BenchServer:
 
 
 async def measure_workload(target: BenchServer, workload: Workload, seed: int) -> dict[str, Any]:
-    bodies = workload.bodies(seed)
+    sessions = workload.sessions(seed)
+    prompt_tokens = sum(len(body["prompt"]) for session in sessions for body in session.bodies)
     before = await target.gpu_seconds()
     start, cpu_start = time.perf_counter(), time.process_time()
-    latencies = await target.send_all(bodies, workload.concurrency)
+    requests = await target.send_all(sessions, workload.concurrency)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    gaps = sorted(b - a for each in requests for a, b in itertools.pairwise(each.chunks)) or [0]
     row = {
         "workload": workload.name,
         "seconds": round(seconds, 3),
-        "output_tok_s": round(sum(body["max_tokens"] for body in bodies) / seconds, 1),
-        "input_tok_s": round(sum(len(body["prompt"]) for body in bodies) / seconds, 1),
-        "ttft_p50_ms": round(1e3 * statistics.median(each.first_token for each in latencies), 1),
-        "tpot_p50_ms": round(1e3 * statistics.median(each.per_token for each in latencies), 2),
+        "output_tok_s": round(sum(each.tokens for each in requests) / seconds, 1),
+        "input_tok_s": round(prompt_tokens / seconds, 1),
+        "ttft_p50_ms": round(1e3 * statistics.median(each.chunks[0] for each in requests), 1),
+        "tpot_p50_ms": round(1e3 * statistics.median(each.per_token for each in requests), 2),
+        "gap_p99_ms": round(1e3 * gaps[int(0.99 * (len(gaps) - 1))], 1),
+        "request_mean_ms": round(1e3 * statistics.mean(each.end for each in requests)),
         "client_cpu": round(cpu_seconds / seconds, 2),
     }
+    if cached := [each.cached_tokens for each in requests if each.cached_tokens is not None]:
+        row["cached_share"] = round(sum(cached) / prompt_tokens, 3)
     if before and (after := await target.gpu_seconds()):
         busy, starved = after[0] - before[0], after[1] - before[1]
         if busy > 0:
@@ -161,11 +182,11 @@ async def measure_workload(target: BenchServer, workload: Workload, seed: int) -
     return row
 
 
-def _completion_tokens(stream: bytes) -> int:
+def _usage(stream: bytes) -> dict[str, Any]:
     """Read the usage, or the error, from the last few events of a whole stream."""
     for line in reversed(stream.rsplit(b"\n", 8)[-8:]):
         if (event := read_event(line)) and (usage := event.get("usage")):
-            return usage.get("completion_tokens", 0)
+            return usage
     raise SluiceError("A stream ended with no usage. The server must honour stream_options.")
 
 
@@ -189,4 +210,6 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
         table.add_column(COLUMNS[key], justify="left" if key == "workload" else "right")
     for row in rows:
         table.add_row(*(str(row.get(key, "")) for key in keys))
-    Console().print(table)
+    console = Console()
+    console.width = max(console.width, TABLE_WIDTH)  # a narrower table would cut its figures short
+    console.print(table)

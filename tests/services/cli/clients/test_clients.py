@@ -1,17 +1,21 @@
 """`chat` and `bench` against a stand-in server, which records requests and can misbehave."""
 
+import asyncio
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import aiohttp
 import pytest
 
-from sluice.services.cli.clients.workloads import choose_workloads
+from sluice.services.cli.clients.bench import BenchServer, measure_workload
+from sluice.services.cli.clients.workloads import FURTHER_WORKLOADS, choose_workloads
 from sluice.shared.errors import SluiceError
 from tests.services.cli.support import QuietHandler, error_of, http_server, sluice
 from tests.support import free_port
 
 REPLY = ["[bold]a[/bold] ", "data: [/x] :smile:", "\x1b[2Jb"]
+CACHED = 400
 SMALL = ("single", "--scale", 0.5)  # two requests, one after the other
 
 
@@ -52,9 +56,11 @@ def handler_for(peer):
                 self.reply(max(peer.status, 400), {"error": {"message": "no room"}})
                 return
             events = [{"choices": [{"delta": {"content": piece}}]} for piece in REPLY]
+            usage = {"completion_tokens": body.get("max_tokens")}
+            usage["prompt_tokens_details"] = {"cached_tokens": CACHED}
             proper = [
                 {"choices": [{"delta": {}, "finish_reason": "length"}]},
-                {"choices": [], "usage": {"completion_tokens": body.get("max_tokens")}},
+                {"choices": [], "usage": usage},
             ]
             events += proper if peer.ending is None else peer.ending
             lines = [*map(json.dumps, events), "[DONE]"]
@@ -146,6 +152,29 @@ def test_the_workloads_are_those_behind_the_published_figures():
     bodies = [workload.bodies(seed=0) for workload in choose_workloads([], scale=1)]
     digest = hashlib.sha256(json.dumps(bodies, sort_keys=True).encode()).hexdigest()
     assert digest[:16] == "88f596435779fbf1"
+    further = json.dumps([workload.sessions(0) for workload in FURTHER_WORKLOADS], sort_keys=True)
+    assert hashlib.sha256(further.encode()).hexdigest()[:16] == "a010acb0bf8e0042"
+
+
+def test_bench_sends_each_session_turn_by_turn_and_reports_the_cache(peer):
+    flags = ("agents", "--scale", 0.1, "--no-warm-up", "--json")
+    row = json.loads(sluice("bench", *flags, "--url", peer.url).stdout)
+    prompts = [body["prompt"] for body in peer.bodies]
+    assert row["cached_share"] == round(CACHED * 16 / sum(map(len, prompts)), 3)
+    for last in prompts[-1], next(p for p in prompts[::-1] if p[:450] != prompts[-1][:450]):
+        turns = [len(prompt) for prompt in prompts if prompt == last[: len(prompt)]]
+        assert len(turns) == 8 and turns == sorted(turns)
+
+
+def test_sessions_wait_for_their_arrival(peer):
+    [workload] = choose_workloads(["arrivals"], 0.02)
+    workload = replace(workload, span=0.5)
+
+    async def measure():
+        async with aiohttp.ClientSession() as http:
+            return await measure_workload(BenchServer(http, peer.url, "first"), workload, 0)
+
+    assert asyncio.run(measure())["seconds"] >= round(workload.sessions(0)[-1].arrival, 3) > 0.2
 
 
 def test_another_seed_gives_other_prompts():
