@@ -139,6 +139,26 @@ def test_each_update_route_keeps_to_the_allowed_sources(server, tmp_path):
         admin.do(path, **{field: server.folder})
 
 
+def test_pushes_are_refused_unless_the_allowed_sources_list_them(server):
+    admin = Client(server.url, "root")
+    place = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2}
+    prime = {"host": "127.0.0.1", "port": 1, "rank_offset": 0, "inference_world_size": 1}
+    bucket = {"names": ["a"], "shapes": [[1]], "dtypes": ["float32"], "dtype_names": ["float32"]}
+    for path, body in {
+        "/init_weights_update_group": place,
+        "/begin_weight_update": {},
+        "/update_weights_from_distributed": bucket,
+        "/update_weights_from_tensor": {"serialized_named_tensors": [""]},
+        "/init_weight_transfer_engine": {"init_info": place},
+        "/start_weight_update": {},
+        "/update_weights": {"update_info": bucket},
+        "/init_broadcaster": prime,
+        "/collective_rpc": {"method": "skyrl_start_weight_update"},
+    }.items():
+        reply = admin.post(path, **body)
+        assert reply.status_code == 403 and "allowed-weight-sources" in reply.text, path
+
+
 def test_no_key_is_in_the_log_or_in_the_servers_description(server):
     description = Client(server.url, "root").http.get("/server_info").raise_for_status().text
     assert '"user"' not in description and '"root"' not in description
