@@ -27,6 +27,9 @@ class PacedWorker:
             return Ready(message.incarnation, self._capacity, "none", "paced", pid=os.getpid())
         return self._step(message) if isinstance(message, Plan) else None
 
+    def all_ranks_alive(self) -> bool:
+        return True
+
     def _step(self, plan: Plan) -> Result:
         result = Result(plan.incarnation, plan.step, gpu_time=self._step_seconds)
         for admit in plan.admit:

@@ -82,6 +82,9 @@ class Settings(BaseSettings):
     enable_return_routed_experts: bool = Field(
         False, description="Keep each token's experts with its KV, and return them in replies."
     )
+    routed_experts_format: Literal["npy", "object"] = Field(
+        "npy", description="Their form on /inference/v1/generate: vLLM's npy, or prime-rl's object."
+    )
     enable_memory_saver: bool = Field(
         False, description="Say so in /server_info, as a colocated slime expects. It does no more."
     )

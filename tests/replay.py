@@ -13,6 +13,12 @@ GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
 PROMPT = PROMPTS[-1]
 
 
+def experts_of(worker, deltas):
+    routes = worker.lifecycle.runner.rows.bounds.routes
+    data = b"".join(one.prefix + one.experts for delta in deltas for one in delta.extras)
+    return np.frombuffer(data, routes.dtype).reshape(-1, routes.layers, routes.chosen)
+
+
 def assert_as_transformers(name, tokens, experts, start=0):
     """Check a greedy output of PROMPT, and its experts [tokens, layers, chosen] from `start` on."""
     assert tokens == GOLDENS[name][-1]["output_ids"][: len(tokens)]

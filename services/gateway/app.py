@@ -39,7 +39,12 @@ from sluice.services.gateway.api.tokens.tokenize import (
     tokenize,
     tokenizer_info,
 )
-from sluice.services.gateway.api.tokens.vllm import VllmBody, VllmGeneration, vllm_generate
+from sluice.services.gateway.api.tokens.vllm import (
+    VllmBody,
+    VllmGeneration,
+    skyrl_generate,
+    vllm_generate,
+)
 from sluice.services.gateway.console.page import add_console
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.budgets import BudgetMiddleware, Budgets
@@ -58,6 +63,7 @@ POST_ROUTES: list[tuple[str, Callable[..., Awaitable[Response]], Any, Any]] = [
     ("/v1/messages/count_tokens", count_tokens, CountBody, TokenCount),
     ("/generate", sglang_generate, SglangBody, SglangGeneration | list[SglangGeneration]),
     ("/inference/v1/generate", vllm_generate, VllmBody, VllmGeneration),
+    ("/skyrl/v1/generate", skyrl_generate, VllmBody, VllmGeneration),
     ("/tokenize", tokenize, TokenizeBody, Tokens),
     ("/detokenize", detokenize, DetokenizeBody, Detokenized),
 ]

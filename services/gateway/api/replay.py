@@ -63,6 +63,20 @@ def experts_as_npy(routed: RoutedExperts) -> Any:
     return _string(chain([b2a_base64(header, newline=False)], _experts(routed, dtype)))
 
 
+def experts_as_object(routed: RoutedExperts, wide: str) -> Any:
+    """prime-rl's and SkyRL's form. Its type is uint8 if every id fits, and else `wide`."""
+    shape = routed.shape
+    parts = (np.frombuffer(data, shape.dtype) for data in (routed.prefix, routed.own))
+    fits = shape.dtype == np.uint8 or all(part.max(initial=0) < 256 for part in parts)
+    dtype = np.dtype(np.uint8 if fits else wide)
+    return {
+        "data": _string(_experts(routed, dtype)),
+        "shape": (routed.tokens, shape.layers, shape.chosen),
+        "start": routed.start,
+        "dtype": dtype.name,
+    }
+
+
 def _experts(routed: RoutedExperts, dtype: np.dtype) -> Iterator[bytes]:
     prefix, own = (np.frombuffer(data, routed.shape.dtype) for data in (routed.prefix, routed.own))
     if isinstance(routed.prefix, SharedPrefix) and routed.prefix.users >= USERS_TO_KEEP:

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.api.logprobs import LogprobWriter
 from sluice.services.gateway.api.replay import experts_as_npy
-from sluice.services.gateway.generation.deltas import OutputDelta, VersionSpan
+from sluice.services.gateway.generation.deltas import OutputDelta, RoutedExperts, VersionSpan
 from sluice.services.gateway.generation.reply import PromptDetails, Reply, Usage, event
 from sluice.services.gateway.http.lazy_json import LazyJson, array_parts, encode, parts_of
 from sluice.services.gateway.inputs.job import Job
@@ -24,7 +24,7 @@ class Choice(Struct, kw_only=True):
     stop_reason: int | str | UnsetType | None = UNSET
     weight_versions: list[VersionSpan] | UnsetType = UNSET
     token_ids: list[int] | UnsetType | None = UNSET
-    routed_experts: str | UnsetType | None = UNSET
+    routed_experts: str | dict[str, Any] | UnsetType | None = UNSET
 
 
 class ChoicesReply(Reply):
@@ -83,8 +83,11 @@ class ChoicesReply(Reply):
             choice.stop_reason = None if at_eos else ending.matched
             choice.weight_versions = choice.weight_versions or ending.weight_versions
             if self._job.routes:
-                choice.routed_experts = ending.experts and experts_as_npy(ending.experts)
+                choice.routed_experts = ending.experts and self._routed_experts(ending.experts)
         return choice
+
+    def _routed_experts(self, experts: RoutedExperts) -> Any:
+        return experts_as_npy(experts)
 
     def _logprob_writer(self, as_ids: bool | None) -> LogprobWriter:
         """Make the writer of logprobs. A request that says nothing gets the server's spelling."""

@@ -28,6 +28,7 @@ GENERATION_ROUTES = {
     "/v1/audio/speech",
     "/generate",
     "/inference/v1/generate",
+    "/skyrl/v1/generate",
 }
 
 

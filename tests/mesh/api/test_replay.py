@@ -92,6 +92,10 @@ def test_vllms_routes_return_routed_experts_unasked(server):
         assert_as_transformers(NAME, choice["token_ids"], experts, 4)
     *_, last = streamed(server, VLLM, token_ids=PROMPT, sampling_params=body)
     assert last["choices"][0]["routed_experts"] == choices[0]["routed_experts"]
+    [skyrl] = server.do("/skyrl/v1/generate", token_ids=PROMPT, sampling_params=body)["choices"]
+    data = base64.b64encode(experts.tobytes()).decode()
+    fields = {"data": data, "shape": [90, 3, 3], "start": 4, "dtype": "uint8"}
+    assert skyrl["routed_experts"] == fields
 
     stop = f"w{choices[0]['token_ids'][4]}"
     [cut] = server.do("/v1/completions", prompt=PROMPT, stop=stop, **body)["choices"]

@@ -7,10 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
-from sluice.services.gateway.api.replay import masks_as_lists
+from sluice.services.gateway.api.replay import experts_as_object, masks_as_lists
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.context import context_of
-from sluice.services.gateway.generation.deltas import OutputDelta
+from sluice.services.gateway.generation.deltas import OutputDelta, RoutedExperts
 from sluice.services.gateway.generation.reply import Usage
 from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
@@ -82,6 +82,15 @@ class VllmGeneration(Struct):
 
 async def vllm_generate(submitter: Submitter, request: Request) -> Response:
     """Continue token ids, with vLLM's fields. The model's sampling defaults do not apply."""
+    return await _generate(submitter, request, VllmReply)
+
+
+async def skyrl_generate(submitter: Submitter, request: Request) -> Response:
+    """The same as /inference/v1/generate, with routed experts in SkyRL's form."""
+    return await _generate(submitter, request, SkyrlReply)
+
+
+async def _generate(submitter: Submitter, request: Request, reply: type["VllmReply"]) -> Response:
     body, model = await read_body(request, VllmBody), submitter.model
     context = context_of(request)
     model.check_name(body.model)
@@ -102,7 +111,7 @@ async def vllm_generate(submitter: Submitter, request: Request) -> Response:
     )
     if model.settings.return_sampling_mask:
         job.masks = WantedMasks.of(options, model.vocab_size, has_grammar=bool(job.grammar))
-    return await submitter.respond(context, PreparedRequest(job, VllmReply(job, model, body)))
+    return await submitter.respond(context, PreparedRequest(job, reply(job, model, body)))
 
 
 class VllmReply(ChoicesReply):
@@ -128,6 +137,11 @@ class VllmReply(ChoicesReply):
             choice.weight_versions = delta.ending.closed_spans()
         return choice
 
+    def _routed_experts(self, experts: RoutedExperts) -> Any:
+        if self._model.settings.routed_experts_format == "object":
+            return experts_as_object(experts, "uint16")
+        return super()._routed_experts(experts)
+
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
@@ -140,3 +154,10 @@ class VllmReply(ChoicesReply):
             if self._body.return_token_ids:
                 reply.prompt_token_ids = prompt
         return reply
+
+
+class SkyrlReply(VllmReply):
+    """Writes vLLM's reply as SkyRL's own route does."""
+
+    def _routed_experts(self, experts: RoutedExperts) -> Any:
+        return experts_as_object(experts, "int16")

@@ -56,7 +56,7 @@ def test_a_replica_that_keeps_no_experts_fails_the_request_by_name():
 
 @pytest.mark.parametrize("users", [1, replay.USERS_TO_KEEP])
 @pytest.mark.parametrize("shape", [RouteShape(5, 2, 256), RouteShape(7, 1, 300)])
-def test_experts_in_many_parts_are_one_array_in_either_form(shape, users):
+def test_experts_in_many_parts_are_one_array_in_every_form(shape, users):
     experts = np.random.default_rng(0).integers(shape.experts, size=(30000, *shape[:2]))
     prefix, own = (part.astype(shape.dtype).tobytes() for part in np.split(experts, [16000]))
     output = Output(deltas=[delta(0, prefix=0) for _ in range(users)], prefixes=[prefix])
@@ -70,6 +70,9 @@ def test_experts_in_many_parts_are_one_array_in_either_form(shape, users):
         assert decoded(replay.experts_as_int32(routed)) == experts.astype("<i4").tobytes()
         loaded = np.load(io.BytesIO(decoded(replay.experts_as_npy(routed))))
         assert loaded.dtype == shape.dtype and np.array_equal(loaded, experts)
+        fields = replay.experts_as_object(routed, "int16")
+        assert fields["dtype"] == ("uint8" if shape.experts == 256 else "int16")
+        assert decoded(fields["data"]) == experts.astype(fields["dtype"]).tobytes()
 
 
 def test_a_server_without_the_flags_says_so_to_sglangs_clients_and_not_to_vllms(gateway):

@@ -5,21 +5,18 @@ import pytest
 from msgspec.structs import replace
 
 from sluice.services.scheduler.batching import scheduler
+from sluice.services.worker.backends.reference import ReferenceBackend
+from sluice.services.worker.builder import WorkerBuilder
+from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import Plan, SamplingParams, TokenRules
 from sluice.shared.replay import mask_ids
-from tests.replay import PROMPT, ROUTES, assert_as_transformers
-from tests.services.worker.driver import Driver, start_worker, tokens_of
+from tests.replay import PROMPT, ROUTES, assert_as_transformers, experts_of
+from tests.services.worker.driver import Driver, settings_for, start_worker, tokens_of
 from tests.tiny_models import VOCAB, write_repetitive_model
 
 GREEDY = SamplingParams(12, routed_from=0)
 NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3}'
-
-
-def experts_of(worker, deltas):
-    routes = worker.lifecycle.runner.rows.bounds.routes
-    data = b"".join(one.prefix + one.experts for delta in deltas for one in delta.extras)
-    return np.frombuffer(data, routes.dtype).reshape(-1, routes.layers, routes.chosen)
 
 
 def masks_of(deltas):
@@ -100,6 +97,16 @@ def test_only_the_flag_changes_the_blocks_and_it_needs_experts(start, tiny_model
     assert own.describe() == f"{layout.describe()} routed_experts:1x32"
     with pytest.raises(SluiceError, match="has no experts"):
         start(tiny_model("qwen3"), enable_return_routed_experts=True)
+
+
+@pytest.mark.parametrize(("name", "ranks", "parts"), [("qwen3_moe", 4, 2), ("deepseek_v3", 2, 1)])
+def test_each_distinct_shard_of_a_block_has_all_its_experts(
+    cpu_runtime, tiny_model, name, ranks, parts
+):
+    settings = settings_for(folder := tiny_model(name), enable_return_routed_experts=True)
+    backend = ReferenceBackend(settings, cpu_runtime)
+    builder = WorkerBuilder(settings, backend, folder, RankGroup(0, ranks))
+    assert builder.block_bytes == parts * builder.allocate_model("").layout.block_bytes
 
 
 def test_routed_experts_lie_beside_kv_in_fp8(start, tiny_model):
