@@ -6,6 +6,7 @@ import re
 import pytest
 
 from sluice.services.gateway.admin.mount import FAMILIES
+from sluice.services.gateway.admin.record import RecordRoutes
 from tests.mesh.tenants.support import COMPLETIONS, request_line
 
 # Written out, so that opening a route to strangers, or to keys, takes a change here too.
@@ -14,9 +15,9 @@ PUBLIC_PREFIXES = ("/console", "/docs/")
 FOR_KEYS = {
     *("/v1/completions", "/v1/chat/completions", "/generate", "/inference/v1/generate"),
     *("/v1/messages", "/v1/messages/count_tokens"),
-    *("/tokenize", "/detokenize", "/v1/models", "/v1/loads", "/version"),
+    *("/tokenize", "/detokenize", "/tokenizer_info", "/v1/models", "/v1/loads", "/version"),
 }
-FOR_KEYS_PREFIXES = ("/v1/models/", "/v1/files", "/v1/batches", "/v1/audio/")
+FOR_KEYS_PREFIXES = ("/v1/models/", "/v1/files", "/v1/batches", "/v1/audio/", "/v1/responses")
 PROMPT = list(range(300, 364))
 CACHED = 48
 
@@ -63,7 +64,8 @@ def test_a_stranger_reaches_only_public_routes_and_no_key_reaches_an_admin_route
         else:
             assert {status(c) for c in (*keyed, admin)} <= {200, 400, 404}, (method, path)
     assert admin.http.get("/admin/operations").json() == before
-    guarded = {(r.method, r.path) for family in FAMILIES for r in family(None, None).routes()}
+    families = [RecordRoutes(None), *(family(None, None) for family in FAMILIES)]
+    guarded = {(route.method, route.path) for family in families for route in family.routes()}
     assert guarded == {(m, path) for m, path in routes if kind_of(path) == "admin" and m != "HEAD"}
 
 
@@ -85,6 +87,8 @@ def test_no_route_shows_or_changes_another_keys_files_or_batches(fleet, routes):
             for method, path in routes:
                 if "{" not in path and method == "GET":
                     text = other.http.get(path).text
+                    if (other.key, path) == ("root", "/admin/requests"):  # it names a line's batch
+                        text = text.replace(done.id, "").replace(running.id, "")
                     assert not any(word in text for word in (*ids, "private-")), path
                 for id in ids if "{" in path and kind_of(path) == "key" else ():
                     never = id[:-4] + "0000"
