@@ -1,5 +1,6 @@
 """Requests to a tiny model under random kills, stalls, drains, Redis restarts, clears and updates.
 
+Some updates are pushed, and their trainer or a worker is killed at one of the push's stages.
 Every request must end once, with a finish reason or the error for having seen two replicas die.
 Each token is held to an uncached run of the weights that it names, in its place in the output, so
 one that is repeated, skipped or made from stale KV fails. The seed fixes the prompts and the order
@@ -28,6 +29,7 @@ from sluice.shared.protocol.control import TIERS
 from tests.rig.client import StreamError
 from tests.rig.cluster import PARTS, cluster
 from tests.rig.mesh import host_gib
+from tests.rig.pushing import PUSH_TIMEOUT, STAGES, Trainers
 from tests.support import wait_for
 
 CLIENTS, STEMS, CHECKPOINTS = 24, 6, 3
@@ -37,8 +39,8 @@ ADMIN_ERRORS = {"not_ready", "redis_lost", "timeout", "busy", "overtaken"}
 
 
 class Chaos:
-    def __init__(self, server, seed, gap):
-        self.server, self.seed, self.gap = server, seed, gap
+    def __init__(self, server, seed, gap, trainers=None):
+        self.server, self.seed, self.gap, self.trainers = server, seed, gap, trainers
         self.dice = random.Random(seed)
         self.stems = [self.dice.choices(range(3, 2500), k=80) for _ in range(STEMS)]
         self.folders = [server.checkpoint(seed) for seed in range(CHECKPOINTS)]
@@ -106,18 +108,39 @@ class Chaos:
         return self.admin("cache/clear", tiers=self.dice.choice([TIERS, ["device"], ["store"]]))
 
     def update(self):
+        folder, version = self.next_weights()
+        if done := self.admin("weights", model=folder, version=version):
+            self.returned = self.begun
+        return done
+
+    def push(self, meanwhile=None):
+        if done := self.trainers.push(self.server.url, *self.next_weights(), meanwhile):
+            self.returned = self.begun
+        return done
+
+    def kill_a_trainer(self):
+        return self.trainers.fail(self.server.url, *self.next_weights())
+
+    def kill_a_worker_in_a_push(self):
+        killed = []
+        self.push(lambda: killed.append(self.kill("worker")))
+        return any(killed)
+
+    def next_weights(self):
         self.begun += 1
         seed, version = self.dice.randrange(CHECKPOINTS), f"step-{self.begun}"
         self.server.seeds[version], self.order[version] = seed, self.begun
-        if done := self.admin("weights", model=self.folders[seed], version=version):
-            self.returned = self.begun
-        return done
+        return self.folders[seed], version
 
     def faults(self):
         """Yield faults in shuffled rounds, so that even a short run has every kind."""
         kinds = {f"{name}_kills": lambda name=name: self.kill(name) for name in PARTS}
         kinds |= {"drains": self.drain, "stalls": self.stall, "redis_restarts": self.restart_redis}
         deck = [*kinds.items(), *[("clears", self.clear), ("updates", self.update)] * 2]
+        if self.trainers:
+            deck += [("trainer_faults", self.kill_a_trainer)] * len(STAGES)
+            deck += [("worker_kills_in_a_push", self.kill_a_worker_in_a_push)]
+            deck += [("pushes_until_taken", self.push)] * 2
         while True:
             yield from self.dice.sample(deck, len(deck))
             self.count(rounds=1)
@@ -177,6 +200,9 @@ class Chaos:
             for client in clients:
                 client.result()
         assert self.counts["sent"] == self.counts["finished"] + self.counts["saw_two_deaths"]
+        if self.trainers:
+            self.strike(self.push)
+            self.count(**self.trainers.counts)
         self.check_that_nothing_is_left()
         return dict(self.counts)
 
@@ -197,10 +223,11 @@ class Chaos:
         assert self.counts["redis_bytes"] < 1 << 24 and "Traceback" not in log
 
 
-def chaos(folder, requests, seed, gap=6.0, **topology):
+def chaos(folder, requests, seed, gap=6.0, pushes=False, **topology):
+    trainers = Trainers(folder, random.Random(seed)) if pushes else None
     settings = SIZES | {"kv_store": folder / "store", "drain_timeout": 0, "replicas": 2} | topology
-    with cluster(folder, **settings) as server:
-        return Chaos(server, seed, gap).run(requests)
+    with cluster(folder, runtime="paddle", weight_push_timeout=PUSH_TIMEOUT, **settings) as server:
+        return Chaos(server, seed, gap, trainers).run(requests)
 
 
 if __name__ == "__main__":
@@ -208,6 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gap", type=float, default=6.0, help="mean seconds between faults")
+    parser.add_argument("--pushes", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--prefill-replicas", type=int, default=0)
     parser.add_argument("--api-server-count", type=int, default=1)

@@ -1,7 +1,8 @@
 """Clears, pauses and weight updates on a tiny model under load, with slow and repeated transfers.
 
-Every output is held to an uncached run of the weights that it names. The seed fixes the operations
-and the prompts; how they interleave is up to the machine.
+Some updates are pushed, each after a push whose trainer was killed. Every output is held to an
+uncached run of the weights that it names. The seed fixes the operations and the prompts; how they
+interleave is up to the machine.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from sluice.shared.bus import redis_keys as keys
 from sluice.shared.protocol.control import TIERS
 from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from tests.rig.mesh import Mesh, host_gib
+from tests.rig.pushing import PUSH_TIMEOUT, Trainers
 from tests.support import wait_for
 
 CLIENTS, STEMS, CHECKPOINTS = 5, 5, 3
@@ -31,8 +33,9 @@ SIZES = {"num_device_blocks": 20, "swap_space": host_gib(24), "kv_store_size": h
 
 
 class Soak:
-    def __init__(self, mesh, seed):
+    def __init__(self, mesh, seed, trainers=None, pushes=0.0):
         self.mesh, self.seed = mesh, seed
+        self.trainers, self.pushes = trainers, pushes  # the share of updates
         self.dice = random.Random(seed)
         self.stems = [self.dice.choices(range(3, 2500), k=80) for _ in range(STEMS)]
         self.folders = [mesh.checkpoint(seed) for seed in range(CHECKPOINTS)]
@@ -68,12 +71,21 @@ class Soak:
         self.mesh.do("resume")
 
     def update(self):
+        if not (self.trainers and self.dice.random() < self.pushes):
+            folder, version = self.next_weights()
+            self.mesh.do("weights", model=folder, version=version)
+        else:
+            assert self.trainers.fail(self.mesh.url, *self.next_weights())
+            time.sleep(self.dice.uniform(0, 0.3))  # for the load to meet what that has left
+            assert self.trainers.push(self.mesh.url, *self.next_weights()), "a retry was refused"
+        self.returned = self.begun
+        self.count(updates=1)
+
+    def next_weights(self):
         self.begun += 1
         seed, version = self.dice.randrange(CHECKPOINTS), f"step-{self.begun}"
         self.mesh.seeds[version], self.order[version] = seed, self.begun
-        self.mesh.do("weights", model=self.folders[seed], version=version)
-        self.returned = self.begun
-        self.count(updates=1)
+        return self.folders[seed], version
 
     def sleep(self):
         level, mode = self.dice.choice([1, 2]), self.dice.choice(["keep", "abort"])
@@ -124,6 +136,7 @@ class Soak:
             for client in clients:
                 client.result()
         self.check_that_nothing_is_left()
+        self.count(**self.trainers.counts if self.trainers else {})
         return dict(self.counts, operations=self.operations)
 
     def check_that_nothing_is_left(self):
@@ -132,6 +145,9 @@ class Soak:
         with redis.Redis.from_url(mesh.redis_url) as client:
             leftovers = [keys.LEASES, keys.tickets("0"), keys.transfer_queue("0")]
             wait_for(lambda: not client.exists(*leftovers), "the last ticket to go")
+            for unread in client.keys(keys.push_reports("*")):  # they come after a call's failure
+                assert client.ttl(unread) != -1
+                client.delete(unread)
             self.count(redis_keys=client.dbsize(), redis_bytes=client.info()["used_memory"])
             assert self.counts["redis_keys"] < 20 and self.counts["redis_bytes"] < 1 << 24
         delivered, entered = mesh.transfers("delivered"), mesh.transfers("entered")
@@ -143,16 +159,19 @@ class Soak:
         assert "Traceback" not in logs and "Resetting" not in logs, logs
 
 
-def soak(folder, operations, seed):
-    with Mesh(folder, kv_transfer_timeout=PATIENCE_SECONDS, **SIZES) as mesh:
-        return Soak(mesh, seed).run(operations)
+def soak(folder, operations, seed, pushes=0.0):
+    trainers = Trainers(folder, random.Random(seed)) if pushes else None
+    timeouts = {"kv_transfer_timeout": PATIENCE_SECONDS, "weight_push_timeout": PUSH_TIMEOUT}
+    with Mesh(folder, runtime="paddle", **timeouts, **SIZES) as mesh:
+        return Soak(mesh, seed, trainers, pushes).run(operations)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--operations", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pushes", type=float, default=0.1, help="their share of the updates")
     arguments, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        counts = soak(Path(scratch), arguments.operations, arguments.seed)
+        counts = soak(Path(scratch), **vars(arguments))
     print(json.dumps(counts | {"seconds": round(time.monotonic() - began)}, sort_keys=True))

@@ -39,11 +39,12 @@ class Worker:
     def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
         """Act on one message. Return the reply, a launched step to collect, a future or None."""
         lifecycle = self.lifecycle
+        if isinstance(message, Reset) and self._copies:  # first, as every rank reads that copy
+            link_sibling_copy(self._copies, message.weights)
+        self._pass_on(message)
         if isinstance(message, Reset):
             if not message.keep_rows:
                 self._incarnation, self._next_step = message.incarnation, 0
-            if self._copies:
-                link_sibling_copy(self._copies, message.weights)
             return lifecycle.reset(message)
         if isinstance(message, StageWeights):
             return lifecycle.keeper.stage(message)
@@ -69,6 +70,9 @@ class Worker:
     def all_ranks_alive(self) -> bool:
         """True once every rank has sent a heartbeat since this last returned True."""
         return True
+
+    def _pass_on(self, message: ToWorker) -> None:
+        """Send a message to the other ranks, if this one leads any."""
 
     def _launch(self, plan: Plan) -> LaunchedStep:
         if plan.incarnation != self._incarnation:

@@ -13,7 +13,7 @@ from threading import Thread
 from typing import Any, NoReturn
 
 from sluice.services.worker.lifecycle import WorkerLifecycle
-from sluice.services.worker.protocol import Worker, WorkerReply
+from sluice.services.worker.protocol import Worker
 from sluice.services.worker.push_link import PushLink
 from sluice.services.worker.step.runner import LaunchedStep
 from sluice.services.worker.tensor_parallel.group import RankGroup
@@ -43,11 +43,10 @@ class Leader(Worker):
         self._token_check = TokenCheck()
         self._unheard = list(group.peers)
 
-    def handle(self, message: ToWorker) -> WorkerReply | Future[Any] | None:
+    def _pass_on(self, message: ToWorker) -> None:
         if not isinstance(message, StageWeights):  # the keeper calls the others when it must
             for peer in self._peers:
                 peer.orders.send(message)
-        return super().handle(message)
 
     def collect(self, launched: LaunchedStep) -> Result | Fault:
         result = self.lifecycle.runner.collect(launched)

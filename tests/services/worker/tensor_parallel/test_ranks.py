@@ -1,5 +1,6 @@
 """Shards, and what the ranks settle among themselves. Most ranks here are threads."""
 
+import contextlib
 import json
 import socket
 import subprocess
@@ -220,7 +221,13 @@ def test_a_partial_push_keeps_the_rest_from_every_ranks_shard(start_ranks, tmp_p
     old, name = tiny_tensors("qwen3"), "model.layers.1.mlp.down_proj.weight"
     ranks, sent = start_ranks(save(tmp_path / "old", old), 2), {name: -old[name]}
     fresh = start_ranks(save(tmp_path / "new", old | sent), 2)
-    Thread(target=ranks[1].keeper.follow_staging, daemon=True).start()
+
+    def follow():
+        with contextlib.suppress(EOFError):  # rank 0 has gone
+            keeper.follow_staging()
+
+    keeper = ranks[1].keeper
+    Thread(target=follow, daemon=True).start()
     if level:
         reset(ranks, None, MEMORY_TAGS, level)
     weights = Pusher.to(ranks[0]).push(sent, partial=True)

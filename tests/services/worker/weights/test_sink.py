@@ -24,6 +24,7 @@ from sluice.shared.model.config import read_model_config, read_mtp_layers
 from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.protocol.control import Weights
 from sluice.shared.protocol.messages import StageWeights
+from sluice.shared.protocol.push_calls import PushCall
 from tests.services.worker.weights import test_fp8
 from tests.services.worker.weights.pushing import Pusher, in_buckets
 from tests.services.worker.weights.test_sparse_checkpoints import (
@@ -294,3 +295,15 @@ def test_a_start_reads_again_only_what_it_does_not_serve_as_stored(serve, monkey
     monkeypatch.setattr(checkpoint_id, "_read", lambda one: again.append(one.label[0]) or read(one))
     assert checkpoint_digest(served.folder, served.keeper.first_hashes) == by_a_gateway
     assert set(again) == ({"visual.proj"} if dtype == "float32" else set(tensors))
+
+
+def test_tensors_are_taken_straight_from_the_devices_memory(serve, runtime):
+    served, new = serve("qwen3_moe", dtype="bfloat16"), trained(tiny_tensors("qwen3_moe"))
+
+    def receive(sink):
+        for count, (name, values) in enumerate(stacked(new).items()):
+            tensor = runtime.tensor(values, dtype := ["bfloat16", "float32"][count % 2])
+            sink.put_from(name, NUMPY_TYPES[dtype], values.shape, tensor.data_ptr(), runtime.device)
+
+    progress = served.session.handle(PushCall("push", "bucket", 60), receive)
+    served.assert_loads_as(served.seal(progress), new)
