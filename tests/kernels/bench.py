@@ -18,7 +18,8 @@ class Bench:
         return self.rounded(self.rng.standard_normal(shape))
 
     def tensor(self, values):
-        return self.runtime.tensor(values, self.dtype)
+        self._last_tensor = self.runtime.tensor(values, self.dtype)  # extras read logits later
+        return self._last_tensor
 
     def pinned(self, values):
         values = np.asarray(values, np.int32)

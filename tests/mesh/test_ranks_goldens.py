@@ -1,10 +1,13 @@
 """Each architecture over several ranks, through HTTP, against what transformers generates."""
 
+import base64
+import io
 import json
 
 import numpy as np
 import pytest
 
+from tests.replay import PROMPT, assert_as_transformers
 from tests.rig.cluster import cluster
 from tests.services.worker.driver import start_worker
 from tests.services.worker.weights import test_fp8
@@ -20,6 +23,7 @@ SPARSE = [
     "deepseek_v32-window",
     "glm_moe_dsa",
 ]
+KEEP_EXPERTS = ("ernie4_5_moe", "glm_moe_dsa")  # a block in two shards, and in one
 SETTINGS = {"swap_space": 0.02, "kv_transfer_timeout": 600, "max_num_batched_tokens": 48}
 
 
@@ -35,13 +39,19 @@ def check_together(server, name):
 # This Llama has biases, and fewer KV heads than four.
 @pytest.mark.parametrize(("name", "size"), [*((name, 2) for name in SPARSE), ("llama", 4)])
 def test_computed_and_then_from_the_host_tier(tiny_model, tmp_path, name, size):
-    with cluster(tmp_path, tiny_model(name), tensor_parallel_size=size, **SETTINGS) as server:
+    settings = SETTINGS | {"enable_return_routed_experts": name in KEEP_EXPERTS}
+    with cluster(tmp_path, tiny_model(name), tensor_parallel_size=size, **settings) as server:
         assert check_together(server, name) == [0, 0, 0]
         server.wait_for_saved(sum((len(prompt) + OUTPUT_TOKENS - 1) // 16 for prompt in PROMPTS))
         server.do("sleep")  # the new pools are blank
         server.do("wake")
         server.wait_for_host_tier()
         assert check_together(server, name) == [(len(p) - 1) // 16 * 16 for p in PROMPTS]
+        if name in KEEP_EXPERTS:
+            body = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
+            [choice] = server.do("/v1/completions", **body)["choices"]
+            experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+            assert_as_transformers(name, choice["token_ids"], experts)
 
 
 def test_fp8_weights_and_kv_are_as_close_as_on_one_rank(cpu_runtime, tmp_path, monkeypatch):
