@@ -221,7 +221,8 @@ def test_reading_a_checkpoint_that_a_trainer_has_truncated_is_an_error_and_no_cr
     (folder / "model.safetensors").write_bytes(b"")
     try:  # not pytest.raises, as a report of its failure would print the mapped array
         safe_copy(mapped)
-    except OSError:
+    except SluiceError as error:
+        assert "truncated" in str(error)
         return
     pytest.fail("it was read", pytrace=False)
 
