@@ -194,7 +194,7 @@ def _weight_transfer(line: Translation) -> None:
 
 def _max_logprobs(line: Translation) -> None:
     flag = "--max-logprobs"
-    if (most := line.values.pop(flag, "0")) not in map(str, range(MAX_TOP_LOGPROBS + 1)):
+    if (most := str(line.values.pop(flag, 0))) not in map(str, range(MAX_TOP_LOGPROBS + 1)):
         raise _lacking(f"{flag} {most}", f"A request may ask for up to {MAX_TOP_LOGPROBS}.")
 
 

@@ -82,8 +82,10 @@ class ChoicesReply(Reply):
             at_eos = ending.matched in self._model.sampling.eos_ids
             choice.stop_reason = None if at_eos else ending.matched
             choice.weight_versions = choice.weight_versions or ending.weight_versions
-            if self._job.routes:
-                choice.routed_experts = ending.experts and self._routed_experts(ending.experts)
+            if experts := ending.experts:
+                choice.routed_experts = self._routed_experts(experts)
+            elif self._job.routes:
+                choice.routed_experts = None
         return choice
 
     def _routed_experts(self, experts: RoutedExperts) -> Any:

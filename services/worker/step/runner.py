@@ -167,7 +167,8 @@ class ModelRunner:
         )
         if self.rows.bounds.speculation.tokens:
             result.guessed = launched.rows[runs][drawn[:, Drawn.GUESSED] > 0].tolist()
-        wanted, long = launched.top_logprobs[runs], launched.extras and launched.extras.tops
+        wanted = launched.top_logprobs[runs]
+        long = launched.extras.tops if launched.extras else None
         for index in np.flatnonzero(wanted).tolist():
             run, count = int(runs[index]), int(wanted[index])
             tops = read_top_logprobs(buffers.drawn, long, slice(run, run + 1), count)

@@ -246,8 +246,8 @@ class SglangReply(Reply):
             else:
                 meta.output_token_sampling_mask = masks_as_lists(delta.masks, wanted)
             logprobs = (one.mask_logprob for one in delta.masks)
-            so_far = meta.output_token_sampling_logprobs
-            meta.output_token_sampling_logprobs = self._array(logprobs, so_far)
+            earlier = meta.output_token_sampling_logprobs
+            meta.output_token_sampling_logprobs = self._array(logprobs, earlier)
             meta.output_token_sampling_mask_length = meta.completion_tokens
         if self._body.sampling_params.returns_top_p_ids:
             self._masks.setdefault(delta.index, []).extend(delta.masks)
