@@ -1,4 +1,4 @@
-"""Train SmolLM2 with TRL's GRPO, on rollouts from Sluice, to answer in about a dozen tokens.
+"""Train SmolLM2 with TRL's GRPO, on rollouts from Sluice, to answer in lists.
 
     CUDA_VISIBLE_DEVICES=0 sluice serve HuggingFaceTB/SmolLM2-135M-Instruct \\
         --logprobs-mode processed_logprobs &
@@ -18,15 +18,14 @@ from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-TARGET, LONGEST = 12, 32  # tokens
 QUESTIONS = ["Tell me about {}.", "Why do people like {}?", "Describe {} to a child."]
 TOPICS = ["rivers", "cats", "music", "bread", "trains", "the moon", "chess", "rain", "bees", "maps"]
 GAP = "sampling/sampling_logp_difference"
 
 
-def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """1 for an answer of the target's length, and 0 for one that runs to the limit."""
-    return [1 - abs(len(ids) - TARGET) / (LONGEST - TARGET) for ids in completion_ids]
+def commas(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    """A tenth for each comma, up to 1. Answers differ in it from the start, so all groups teach."""
+    return [min(reply["content"].count(",") / 10, 1) for [reply] in completions]
 
 
 class Progress(TrainerCallback):
@@ -50,7 +49,7 @@ def train(options: argparse.Namespace, output: str) -> list[dict[str, float]]:
         max_steps=options.steps,
         per_device_train_batch_size=options.batch_size,
         num_generations=8,
-        max_completion_length=LONGEST,
+        max_completion_length=32,
         learning_rate=2e-5,
         bf16=torch.cuda.is_available(),
         gradient_checkpointing=False,
@@ -61,7 +60,7 @@ def train(options: argparse.Namespace, output: str) -> list[dict[str, float]]:
     )
     questions = [question.format(topic) for question in QUESTIONS for topic in TOPICS]
     prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": q}] for q in questions]})
-    trainer = GRPOTrainer(options.model, brevity, config, prompts, callbacks=[Progress()])
+    trainer = GRPOTrainer(options.model, commas, config, prompts, callbacks=[Progress()])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return [logs for logs in trainer.state.log_history if "reward" in logs]

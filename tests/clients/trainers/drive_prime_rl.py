@@ -44,15 +44,14 @@ async def generate(client, count, step):
     return tokens.completion_ids, tokens.completion_logprobs
 
 
-async def update(pool, sender, output, step):
-    """The trainer sends, and the orchestrator's watcher updates the server once it sees STABLE."""
+async def begin_sending(sender, folder, step):
+    """Return the trainer's task once it has written STABLE, which the orchestrator waits for."""
     model = copy.deepcopy(trial.model).bfloat16()  # as FSDP gathers it: a tied head is a copy
     model.lm_head = copy.deepcopy(model.lm_head)
-    folder = get_step_path(get_broadcast_dir(output), step)
     sending = asyncio.ensure_future(asyncio.to_thread(sender.broadcast_weights, model, step))
     while not (folder / "STABLE").exists() and not sending.done():
         await asyncio.sleep(0.01)
-    await asyncio.gather(sending, pool.update_weights(folder, step=step))
+    return sending
 
 
 async def main(output):
@@ -65,8 +64,11 @@ async def main(output):
 
     async def round_of(what, sender, step):
         trial.train()
-        updating = partial(update, pool, sender, output, step)
+        folder = get_step_path(get_broadcast_dir(output), step)
+        sending = await begin_sending(sender, folder, step)
+        updating = partial(pool.update_weights, folder, step=step)
         rollout = await trial.interrupt(generate(client, BUDGET, step - 1), updating)
+        await sending
         trial.check_interrupted(what, *rollout, keeps_kv=True)
         trial.check(f"after {what}", *await generate(client, 8, step))
 

@@ -56,10 +56,11 @@ async def main():
     client, worker = new_client(), policy_worker()
     trial.check("the start", *await generate(client, 8))
     trial.join_group()
-    await worker.init_weight_sync_state(client, engine_config)
+    async with new_client() as copy:  # Ray gives each actor a copy
+        await worker.init_weight_sync_state(copy, engine_config)
 
     async def broadcast():
-        async with new_client() as copy:  # Ray gives each actor a copy
+        async with copy:
             await worker.broadcast_to_inference_engines(copy, engine_config)
 
     dispatch = WorkerDispatch(config, None, inference_engine_client=client)

@@ -18,7 +18,7 @@ from stand_ins import HAS_CARD, stay_on_loopback
 
 DEVICE = "cuda" if HAS_CARD else "cpu"
 BUDGET = 2000 if HAS_CARD else 96  # tokens: enough that a rollout is still running when it is met
-TEMPERATURE, TOP_K, TOP_P = 0.8, 20, 0.9
+TEMPERATURE, TOP_K, TOP_P = 1.3, 20, 0.9
 TOLERANCE = 0.005
 MESSAGES = [{"role": "user", "content": "Write a very long story about a river."}]
 
@@ -112,10 +112,8 @@ class Trial:
             return largest((ours - self.logprobs(self.model, tokens))[made:])
 
         # Both sets of weights may be sure of the first few new tokens, and so agree on them.
-        for made in range(parted, max(parted - 6, 0), -1):
-            if (gap := gap_after(made)) < TOLERANCE:
-                break
-        gap = max(gap, largest(stale[:made]))
+        splits = range(parted, max(parted - 6, 0), -1)
+        gap, made = min((max(gap_after(made), largest(stale[:made])), made) for made in splits)
         report(what, f"{made} old and {len(tokens) - made} new tokens", gap, largest(stale))
 
 
