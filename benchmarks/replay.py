@@ -1,8 +1,10 @@
 """What replay data costs on the workload `rollout`, with top_k 50, in each peer's form.
 
-    python -m benchmarks.replay [URL]
+    python -m benchmarks.replay [URL [FORM...]]
 
-With a URL it times a real server, by SGLang's fields and with whatever its flags give vLLM's route.
+With a URL it times a real server. The form `vLLM` has whatever the server's flags give it, so run
+that alone on a server without them too. The other forms are the keys of SGLANG_FORMS.
+
 Without one, the gateway, the scheduler, Redis and the worker's host code for extras are real, at
 Qwen3-30B-A3B's sizes, and the steps are paced as an H200's. It then reports each one's CPU time.
 """
@@ -147,7 +149,8 @@ if __name__ == "__main__":
         worker: Any = PacedExtras()
         WorkerService(connect(os.environ["SLUICE_REDIS_URL"]), "0", worker).run()
     elif sys.argv[1:]:
-        measure(sys.argv[1], {"vLLM": None} | SGLANG_FORMS, {})
+        forms: dict[str, Json | None] = {"vLLM": None, **SGLANG_FORMS}
+        measure(sys.argv[1], {name: forms[name] for name in sys.argv[2:] or forms}, {})
     else:
         with paced_server() as (url, services):
             measure(url, {"vLLM, neither": None}, services)
