@@ -9,6 +9,7 @@ from msgspec import Struct, inspect
 from sluice.shared.bus.heartbeats import decode_status
 from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Output, ToScheduler, ToWorker, WorkerBeat
+from sluice.shared.protocol.push_calls import PushCall, PushReport
 from sluice.shared.protocol.stages import FromStage, StageStatus, ToStage
 from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Transfer, TransferStatus
@@ -16,6 +17,7 @@ from sluice.shared.protocol.version import PROTOCOL_VERSION
 
 HEARTBEATS = [ReplicaStatus, WorkerBeat, TransferStatus, StageStatus]
 MESSAGES = [ToScheduler, ToWorker, Output, ToStage, FromStage, Transfer, Control, *HEARTBEATS]
+MESSAGES += [PushCall, PushReport]
 SCHEMAS = {1: "7b735239e7593dbc"}  # the digest of each version's
 
 
