@@ -24,7 +24,7 @@ def open_database(settings: Settings) -> sql.Engine:
             migrate(connection)
     except ImportError as error:
         raise SluiceError(
-            f"PostgreSQL needs a driver: pip install 'sluice-llm[postgres]'. ({error})"
+            f"PostgreSQL needs a driver: in the clone, pip install '.[postgres]'. ({error})"
         ) from error
     except (sql.exc.SQLAlchemyError, alembic.util.CommandError, OSError) as error:
         raise SluiceError(f"Cannot use the database {name_of(url)}: {cause_of(error)}") from error
