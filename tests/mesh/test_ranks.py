@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -138,6 +139,22 @@ def test_weights_are_updated_awake_or_asleep_and_a_bad_update_changes_nothing(se
         server.update(1 + level)
         server.do("wake")
         assert server.checked(server.generate(P[:30])).version == f"v{1 + level}"
+
+
+def test_both_ranks_keep_kv_drafts_and_grammars_across_an_update(server):
+    plain = start_long_stream(server)
+    guided = server.start(P[:40], LONG, guided_regex="([a-f]{3}[0-9])*", **SAMPLED)
+    with server.in_mid_stream(plain, guided):
+        pausing = ThreadPoolExecutor(1).submit(server.do, "pause", keep_kv=True)
+        wait_for(lambda: server.status()["paused"], "the pause to commit")
+    pausing.result()
+    server.update(5)
+    server.do("resume")
+    count = min(max(len(plain.tokens), len(guided.tokens)) + 30, LONG)
+    wait_for(lambda: min(len(plain.tokens), len(guided.tokens)) >= count, "more tokens", 180)
+    server.do("/abort_requests")
+    assert len(server.checked(plain, keeps_kv=True).versions) == len(guided.result().versions) == 2
+    assert re.fullmatch("([a-f]{3}[0-9])*[a-f]{0,3}", guided.text)
 
 
 def test_a_request_whose_logits_are_not_finite_fails_alone(server):
