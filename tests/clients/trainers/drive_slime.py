@@ -99,7 +99,8 @@ async def main(scratch):
     external.apply_external_engine_info_to_args(args)
     servers, starts = external.start_external_rollout_servers(args, start_router=_start_router)
     ray.get(starts)
-    [engine] = engines = servers["default"].engines
+    server = servers["default"]
+    [engine] = engines = server.engines
     assert engine.health_generate.remote().result()
     http_utils.init_http_client(args)
 
@@ -117,7 +118,7 @@ async def main(scratch):
     )
 
     def broadcast():
-        updater.connect_rollout_engines(engines, ThreadActor(Lock), [1])
+        updater.connect_rollout_engines(engines, ThreadActor(Lock), server.engine_gpu_counts)
         updater.update_weights()
 
     def in_buckets():
