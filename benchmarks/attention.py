@@ -20,7 +20,7 @@ from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.op_set import TritonOps
-from sluice.shared.protocol.messages import Admit, SamplingParams
+from sluice.shared.protocol.messages import Admit, ChoiceParams
 
 BLOCK, LAYERS = 16, 8
 VLLM_GRAPH_TOKENS, VLLM_GRAPH_SPLITS = 512, 32  # its defaults: steps up to this size are graphs
@@ -64,7 +64,7 @@ def time_ours(runtime: Runtime, heads: Heads, case: Case) -> float:
 
     ops = TritonOps(runtime, Bounds(256, 8208, BLOCK, 8192), heads, 64, "bfloat16")
     for row, (context, blocks) in enumerate(zip(case.contexts, tables.tolist(), strict=True)):
-        cached, params = context - case.queries, SamplingParams(1)
+        cached, params = context - case.queries, ChoiceParams(1)
         ops.rows.admit(Admit(row, 0, [0] * context, cached, context + 1, blocks, params, context))
     rows = list(range(len(tables)))
     shape, _ = ops.stage(ops.rows.advance(rows, [case.queries] * len(rows)))

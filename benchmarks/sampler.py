@@ -23,7 +23,7 @@ from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.rows import Bounds, Drawn
 from sluice.kernels.triton_ops.op_set import TritonOps
-from sluice.shared.protocol.messages import Admit, SamplingParams
+from sluice.shared.protocol.messages import Admit, ChoiceParams
 
 VOCAB, TEMPERATURE, HISTORY, REPEATS = 151936, 0.8, 1024, 10
 ROWS = [1, 32, 256]
@@ -42,7 +42,7 @@ def time_ours(runtime: Runtime, ops: TritonOps, logits: Tensor, fields: dict[str
     ops.rows.reset()
     for row in rows:
         tokens = rng.integers(VOCAB, size=HISTORY).tolist()
-        params = SamplingParams(3 * HISTORY // 2, TEMPERATURE, seed=row, **fields)
+        params = ChoiceParams(3 * HISTORY // 2, TEMPERATURE, seed=row, **fields)
         blocks = [1] * ops.bounds.blocks_per_row
         ops.rows.admit(
             Admit(row, 0, tokens, HISTORY - 1, 2 * HISTORY, blocks, params, HISTORY // 2)

@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from sluice.services.scheduler.replica import Replica
-from sluice.shared.protocol.messages import Capacity, Plan, Ready, Result, SamplingParams, Submit
+from sluice.shared.protocol.messages import Capacity, ChoiceParams, Plan, Ready, Result, Submit
 
 ROWS, STEPS = 256, 1000
 
@@ -22,7 +22,7 @@ def main() -> None:
     replica.handle(Ready(reset.incarnation, Capacity(8192, ROWS, 1 << 20, 16, 1 << 16), "", ""))
     for row in range(ROWS):
         prompt = dice.choices(range(10000), k=dice.randint(100, 1024))
-        replica.handle(Submit(str(row), "gateway", prompt, SamplingParams(2 * STEPS)))
+        replica.handle(Submit(str(row), "gateway", prompt, ChoiceParams(2 * STEPS)))
     serials: dict[int, int] = {}
     in_flight: list[Plan] = []
     planning, committing = [], []

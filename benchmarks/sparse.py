@@ -19,7 +19,7 @@ from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
-from sluice.shared.protocol.messages import Admit, SamplingParams
+from sluice.shared.protocol.messages import Admit, ChoiceParams
 
 HEADS = LatentHeads(queries=128, plain=128, rope=64, value=128, rank=512)
 INDEX_HEADS, INDEX_WIDTH, CHOSEN = 64, 128, 2048
@@ -55,7 +55,7 @@ class Scene:
         )
         for row, blocks in enumerate(tables.tolist()):
             lengths = context - count, context + 1
-            ops.rows.admit(Admit(row, 0, [0] * context, *lengths, blocks, SamplingParams(1), 1))
+            ops.rows.admit(Admit(row, 0, [0] * context, *lengths, blocks, ChoiceParams(1), 1))
         shape, _ = ops.stage(ops.rows.advance(list(range(rows)), [count] * rows))
         self.batch, self.tokens = ops.prepare(shape, pool), shape.tokens
         self._to_index = columns(self.tokens, INDEX_HEADS * INDEX_WIDTH, INDEX_WIDTH, INDEX_HEADS)

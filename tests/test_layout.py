@@ -21,7 +21,7 @@ def test_no_source_folder_has_more_than_15_files():
 
 def test_no_two_classes_share_a_name():
     places = defaultdict(list)
-    for path in (path for path in SOURCES if path.parent.name != "library"):  # vLLM's names
+    for path in SOURCES:
         for node in ast.walk(ast.parse((ROOT / path).read_bytes())):
             if isinstance(node, ast.ClassDef):
                 places[node.name].append(str(path))

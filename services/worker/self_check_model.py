@@ -13,7 +13,7 @@ from sluice.kernels.runtime.base import NUMPY_TYPES, Runtime
 from sluice.services.worker.models.llama_reference import LlamaReference
 from sluice.services.worker.startup import start
 from sluice.services.worker.step.runner import ModelRunner
-from sluice.shared.protocol.messages import Admit, Plan, Reset, SamplingParams
+from sluice.shared.protocol.messages import Admit, ChoiceParams, Plan, Reset
 from sluice.shared.settings import Settings
 
 # The heads are as wide as real models', so attention asks for as much shared memory.
@@ -63,7 +63,7 @@ def check_tiny_model(settings: Settings, runtime: Runtime, triton: bool) -> None
 
 def _generate(runner: ModelRunner, prompts: list[list[int]]) -> list[tuple[list[int], list[float]]]:
     outputs: list[tuple[list[int], list[float]]] = [([], []) for _ in prompts]
-    blocks, params = [[5, 2, 7], [1, 8, 4]], SamplingParams(len(STEPS) + 1)
+    blocks, params = [[5, 2, 7], [1, 8, 4]], ChoiceParams(len(STEPS) + 1)
     for number, counts in enumerate(STEPS):
         admitted = [
             Admit(row, row + 1, prompt, 0, len(prompt) + params.max_tokens, blocks[row], params,

@@ -65,7 +65,7 @@ class TokenRules(Struct, frozen=True, array_like=True):
         return len(self.allowed) + sum(map(len, self.banned))
 
 
-class SamplingParams(Struct, frozen=True, array_like=True):
+class ChoiceParams(Struct, frozen=True, array_like=True):
     """How to draw one choice's tokens. The gateway has applied defaults and checked every value."""
 
     max_tokens: int  # at least 1
@@ -123,7 +123,7 @@ class Submit(Struct, tag=True, array_like=True):
     request: str  # unique over all gateways, and new with each attempt
     gateway: str
     prompt: list[int]
-    params: SamplingParams
+    params: ChoiceParams
     cache_salt: str = ""
     priority: int = 0  # lower goes first
     names: tuple[str, ...] = ()  # what its client calls it, for AbortNamed; they need not be unique
@@ -274,7 +274,7 @@ class Admit(Struct, array_like=True):
     cached: int  # tokens whose KV is already in `blocks`
     limit: int  # the row finishes at this many tokens
     blocks: list[int]
-    params: SamplingParams  # without the grammar's text
+    params: ChoiceParams  # without the grammar's text
     prompt_length: int
     grammar: int | None = None  # one that has been Compiled
     score_from: int | None = None  # the first position whose next token, in the prompt, is unscored

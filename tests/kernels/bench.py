@@ -3,7 +3,7 @@
 import numpy as np
 
 from sluice.kernels.runtime.base import NUMPY_TYPES, numpy_type
-from sluice.shared.protocol.messages import Admit, SamplingParams
+from sluice.shared.protocol.messages import Admit, ChoiceParams
 
 
 class Bench:
@@ -44,7 +44,7 @@ class Bench:
     def admit(self, row, tokens, blocks, cached=0, limit=None, grammar=None, **params):
         prompt_length = params.pop("prompt_length", len(tokens))
         limit = limit or self.ops.rows.bounds.context
-        params = SamplingParams(limit - prompt_length, **params)
+        params = ChoiceParams(limit - prompt_length, **params)
         self.ops.rows.admit(
             Admit(row, 0, tokens, cached, limit, blocks, params, prompt_length, grammar)
         )

@@ -13,7 +13,7 @@ import pytest
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.kv_fingerprint import ARITHMETIC_REVISION
-from sluice.shared.protocol.messages import Admit, Plan, Reset, SamplingParams
+from sluice.shared.protocol.messages import Admit, ChoiceParams, Plan, Reset
 from tests.services.worker.driver import start_worker
 from tests.tiny_models import PROMPTS
 
@@ -45,7 +45,7 @@ def kv_of(runtime, tiny_model):
         settings |= {"max_num_batched_tokens": 32, "max_num_seqs": 1}
         worker = start_worker(runtime, tiny_model(name), triton, **settings)
         worker.handle(Reset("bits"))
-        admit = [Admit(0, 0, PROMPTS[2][:32], 0, 33, [1, 2], SamplingParams(1), 32)]
+        admit = [Admit(0, 0, PROMPTS[2][:32], 0, 33, [1, 2], ChoiceParams(1), 32)]
         for step, count in enumerate(CHUNKS):
             plan = Plan("bits", step, admit=[] if step else admit, rows=[0], counts=[count])
             worker.collect(worker.handle(plan))

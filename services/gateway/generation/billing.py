@@ -1,13 +1,13 @@
 """Charges a generation request to its key: its prompts first, and its tokens as they are made."""
 
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
 from sluice.services.gateway.tenants.account import Account
 from sluice.services.gateway.tenants.rates import TooLargeForKey
 from sluice.services.gateway.tenants.usage import UsageCounts
-from sluice.shared.protocol.messages import SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams
 
 OPEN_ENDED_TOKENS = 256  # reserved by a choice that sets no max_tokens, for as long as it runs
 
@@ -16,14 +16,14 @@ class Bill:
     """Charges one job's tokens as they are made, and keeps those that it may yet make reserved."""
 
     def __init__(
-        self, account: Account, job: Job, reply: Reply, params: list[SamplingParams]
+        self, account: Account, job: Job, reply: Reply, params: list[ChoiceParams]
     ) -> None:
         account.on_close.append(self.close)
         self._account = account
         self._reply = reply
         self._n = job.options.n
         self._prompts = [len(prompt) for prompt in job.prompts]
-        self._output: RequestOutput | None = None
+        self._output: JobOutput | None = None
         self._charged = UsageCounts()
         self._reserved: list[int] = []  # by choice. Empty for a key with no token limit
         self._is_open_ended = job.options.max_tokens is None and not job.options.ignore_eos
@@ -52,7 +52,7 @@ class Bill:
             reserved=account.reserved_by_key - sum(reserved),
         )
 
-    def follow(self, output: RequestOutput, observers: list[ChoiceObserver]) -> None:
+    def follow(self, output: JobOutput, observers: list[ChoiceObserver]) -> None:
         """Charge the tokens that each choice's observer counts."""
         self._output = output
         for observer in observers:
@@ -79,7 +79,7 @@ class Bill:
             if rest != UsageCounts():
                 self._charge(rest)
 
-    def _reservation(self, params: SamplingParams) -> int:
+    def _reservation(self, params: ChoiceParams) -> int:
         if self._is_open_ended:
             return min(params.max_tokens, max(params.min_tokens, OPEN_ENDED_TOKENS))
         return params.max_tokens

@@ -12,7 +12,7 @@ from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.budgets import GROWING_MEMORY, Claim
 from sluice.services.gateway.http.errors import ApiError, reply_too_large
 from sluice.services.gateway.inputs.job import Job
-from sluice.shared.protocol.messages import SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams
 
 CHOICE = 6000  # its RoutedRequest, its timer, its Submit and the like
 PROMPT_TOKEN = 48
@@ -58,7 +58,7 @@ class Footprint:
         self._room = 0  # for output that waits to be sent
         self._longest = 0  # of the choices' max_tokens
 
-    def admit(self, params: list[SamplingParams], names: list[str]) -> list[SamplingParams]:
+    def admit(self, params: list[ChoiceParams], names: list[str]) -> list[ChoiceParams]:
         """Return each choice's parameters, with a max_tokens that fits if the job gave none.
 
         `names` are the strings, other than the job's own, that each choice's Submit will carry.
@@ -90,7 +90,7 @@ class Footprint:
         unpacked = min(size // PACKED_TOKEN, self._longest) * WRITTEN_TOKEN
         self._claim.raise_to(self._base + size + unpacked, GROWING_MEMORY)
 
-    def _submitted(self, params: SamplingParams, names: list[str]) -> int:
+    def _submitted(self, params: ChoiceParams, names: list[str]) -> int:
         """The bytes of the job's Submits, as MessagePack."""
         job = self._job
         strings = [*names, job.cache_salt, job.grammar or "", max(job.names or [""], key=_size)]

@@ -29,7 +29,7 @@ def tokens_a_block(job: Job) -> int:
     return max(1, min(LOOSE_BYTES // (job.choices * loose_token_bytes(job)), MAX_BLOCK_TOKENS))
 
 
-class RequestOutput:
+class JobOutput:
     """The choices of one request. It ends when all have finished, or when one fails."""
 
     def __init__(self, job: Job, token_bytes: Sequence[bytes], hold: Callable[[int], None]) -> None:
@@ -116,7 +116,7 @@ class ChoiceOutput:
     """
 
     def __init__(
-        self, output: RequestOutput, index: int, job: Job, token_bytes: Sequence[bytes]
+        self, output: JobOutput, index: int, job: Job, token_bytes: Sequence[bytes]
     ) -> None:
         self.ended = False
         self.tokens = array("I")  # all so far, from which another attempt can go on

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.generation.deltas import OutputDelta
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.lazy_json import Splicer, encode
 from sluice.services.gateway.inputs.job import Job
@@ -98,7 +98,7 @@ class Reply:
         """The token counts of all that has been written. None if nothing has."""
         return None
 
-    def take_from(self, output: RequestOutput) -> list[OutputDelta]:
+    def take_from(self, output: JobOutput) -> list[OutputDelta]:
         """Take the unsent deltas and their weight version. Call it on the loop, before writing."""
         self.weight_version = output.weight_version
         return output.take_packed()

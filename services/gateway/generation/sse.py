@@ -13,7 +13,7 @@ from typing import Any
 from starlette.types import Send
 
 from sluice.services.gateway.generation.deltas import OutputDelta
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.http.lazy_json import next_write
 from sluice.services.gateway.http.streams import Silence, on_one_line
@@ -44,7 +44,7 @@ class Sweeper:
 class EventStream:
     """Sends one request's output as server-sent events."""
 
-    def __init__(self, output: RequestOutput, reply: Reply, send: Send, sweeper: Sweeper) -> None:
+    def __init__(self, output: JobOutput, reply: Reply, send: Send, sweeper: Sweeper) -> None:
         """Take the server's own `send`, as the sweeper calls it outside of any task."""
         self._output = output
         self._reply = reply

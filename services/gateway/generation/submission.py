@@ -8,7 +8,7 @@ from typing import Protocol
 
 from starlette.types import Receive, Scope, Send
 
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.errors import client_left, reply_too_large
@@ -20,12 +20,10 @@ from sluice.shared.protocol.messages import Submit
 class ReplyWriter(Protocol):
     """Writes a reply that later stages add to, such as a chat's with audio."""
 
-    async def respond(
-        self, output: RequestOutput, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def respond(self, output: JobOutput, scope: Scope, receive: Receive, send: Send) -> None:
         """Send the HTTP response."""
 
-    async def whole(self, output: RequestOutput) -> bytes:
+    async def whole(self, output: JobOutput) -> bytes:
         """Return the reply's JSON, or raise ApiError."""
 
 
@@ -37,7 +35,7 @@ class Submission:
     meter: TokenMeter
     submits: list[Submit]
     observers: list[ChoiceObserver]
-    output: RequestOutput
+    output: JobOutput
     reply: Reply
     writer: ReplyWriter | None  # if set, it writes in place of the caller
 

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from sluice.services.gateway.generation.billing import Bill
 from sluice.services.gateway.generation.context import RequestContext
 from sluice.services.gateway.generation.footprint import Footprint
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import Reply
 from sluice.services.gateway.generation.response import GenerationResponse
 from sluice.services.gateway.generation.sse import Sweeper
@@ -21,7 +21,7 @@ from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.choice_observer import TokenMeter
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.services.gateway.text.token_rules import token_rules
-from sluice.shared.protocol.messages import BACKGROUND, SamplingParams, Submit
+from sluice.shared.protocol.messages import BACKGROUND, ChoiceParams, Submit
 
 
 @dataclass(slots=True)
@@ -69,7 +69,7 @@ class Submitter:
         account.choices = job.choices
 
         submits = self._submits(context, job, reply.id, resolved)
-        output = RequestOutput(job, token_bytes_of(job, self.model), footprint.hold)
+        output = JobOutput(job, token_bytes_of(job, self.model), footprint.hold)
         observers = GenerationSpan(self._meter, self.model, job, reply.id).observers(submits)
         bill.follow(output, observers)
         return Submission(
@@ -77,7 +77,7 @@ class Submitter:
         )
 
     def _submits(
-        self, context: RequestContext, job: Job, id: str, resolved: list[SamplingParams]
+        self, context: RequestContext, job: Job, id: str, resolved: list[ChoiceParams]
     ) -> list[Submit]:
         """Make the message that asks a scheduler for each choice."""
         salt = context.account.caller.salt + job.cache_salt

@@ -1,4 +1,4 @@
-"""From a request's fields and the model's defaults to the SamplingParams that a worker trusts."""
+"""From a request's fields and the model's defaults to the ChoiceParams that a worker trusts."""
 
 import logging
 import random
@@ -15,7 +15,7 @@ from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.options import GREEDY_BELOW, Options, Sampling, Stops
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.folder import generation_config_path, read_json
-from sluice.shared.protocol.messages import MAX_STOP_IDS, LogprobsMode, SamplingParams, TokenRules
+from sluice.shared.protocol.messages import MAX_STOP_IDS, ChoiceParams, LogprobsMode, TokenRules
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Defaults(Sampling, kw_only=True):
 
 
 class SamplingRules:
-    """Makes SamplingParams from a job's options, the model's defaults and its EOS ids."""
+    """Makes ChoiceParams from a job's options, the model's defaults and its EOS ids."""
 
     def __init__(
         self,
@@ -94,9 +94,7 @@ class SamplingRules:
                 f"The model has {len(self.eos_ids)} EOS ids; Sluice takes at most {MAX_STOP_IDS}."
             )
 
-    def resolve(
-        self, job: Job, limit: int, rules: Sequence[TokenRules] = ()
-    ) -> list[SamplingParams]:
+    def resolve(self, job: Job, limit: int, rules: Sequence[TokenRules] = ()) -> list[ChoiceParams]:
         """The parameters of each choice, where a prompt and its output may hold `limit` tokens.
 
         A job with no stop strings is given the model's, as the gateway matches those itself.
@@ -125,7 +123,7 @@ class SamplingRules:
                 # A scored prompt is computed afresh, so one choice does it for all. In a stream
                 # each does its own, since another's scores might come after its first chunk.
                 scored = job.prompt_top_logprobs if choice == 0 or job.stream else None
-                params = SamplingParams(
+                params = ChoiceParams(
                     max_tokens,
                     seed=seed,
                     choice=choice,

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sluice.services.gateway.generation.deltas import OutputDelta
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import event
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.streams import STREAM_HEADERS, Silence, on_one_line
@@ -49,9 +49,7 @@ class SpokenChat:
     audio: AudioOptions
     stream: bool
 
-    async def respond(
-        self, output: RequestOutput, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def respond(self, output: JobOutput, scope: Scope, receive: Receive, send: Send) -> None:
         output.on_end = None  # the text's end starts no clock: the flow and `watched` have theirs
         with (
             self._flow(output) as flow,
@@ -67,13 +65,13 @@ class SpokenChat:
                 response = error.response()
             await response(scope, receive, send)
 
-    async def whole(self, output: RequestOutput) -> bytes:
+    async def whole(self, output: JobOutput) -> bytes:
         with self._flow(output) as flow:
             await _wait_until_accepted(output, flow)
             return await self._whole(output, flow)
 
     @contextlib.contextmanager
-    def _flow(self, output: RequestOutput) -> Iterator[Flow]:
+    def _flow(self, output: JobOutput) -> Iterator[Flow]:
         params: Params = {"voice": name_of(self.audio.voice), "speed": 1.0}
         with self.pipeline.flow(
             self.reply.id, self.names, params, self.prompt, self.tenant
@@ -81,9 +79,7 @@ class SpokenChat:
             flow.changed = output.changed
             yield flow
 
-    async def _stream(
-        self, output: RequestOutput, flow: Flow, send: Send, silence: Silence
-    ) -> None:
+    async def _stream(self, output: JobOutput, flow: Flow, send: Send, silence: Silence) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
             output.changed.clear()
@@ -102,7 +98,7 @@ class SpokenChat:
                 return
             await output.changed.wait()
 
-    async def _whole(self, output: RequestOutput, flow: Flow) -> bytes:
+    async def _whole(self, output: JobOutput, flow: Flow) -> bytes:
         audio = bytearray()
         while True:
             output.changed.clear()
@@ -123,7 +119,7 @@ class SpokenChat:
         data = (wav_header(len(audio)) if self.audio.format == "wav" else b"") + audio
         return await asyncio.to_thread(self.reply.whole_with, data, flow.aborted)
 
-    def _pass_text(self, output: RequestOutput, flow: Flow) -> bytes:
+    def _pass_text(self, output: JobOutput, flow: Flow) -> bytes:
         self.reply.weight_version = output.weight_version
         events = b""
         for delta in output.take():
@@ -135,11 +131,11 @@ class SpokenChat:
         return events
 
 
-async def _wait_until_accepted(output: RequestOutput, flow: Flow) -> None:
+async def _wait_until_accepted(output: JobOutput, flow: Flow) -> None:
     while output.unaccepted and not (output.ended or flow.error):
         await output.changed.wait()
         output.changed.clear()
 
 
-def _is_over(output: RequestOutput, flow: Flow) -> bool:
+def _is_over(output: JobOutput, flow: Flow) -> bool:
     return bool(output.error or flow.error or (output.ended and flow.ended))

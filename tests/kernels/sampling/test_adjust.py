@@ -8,7 +8,7 @@ import pytest
 from sluice.kernels.layers import Linear
 from sluice.kernels.reference import draw
 from sluice.kernels.state.rows import Bounds, Drawn
-from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_LOGPROB_IDS, SamplingParams
+from sluice.shared.protocol.messages import MAX_LOGIT_BIAS, MAX_LOGPROB_IDS, ChoiceParams
 from tests.kernels.sampling_reference import (
     VOCAB,
     kept_by_sorting,
@@ -36,7 +36,7 @@ def adjust_slowly(logits, tokens, params, allowed=True):
 
 
 def assert_follows_the_definitions(entry, raw, tokens, own):
-    params = SamplingParams(1, **{name: own[name] for name in own.keys() - {"allowed"}})
+    params = ChoiceParams(1, **{name: own[name] for name in own.keys() - {"allowed"}})
     logits = adjust_slowly(raw, tokens, params, own.get("allowed", True))
     token, kept, temperature = logits.argmax(), True, params.temperature or 1.0
     if params.temperature:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from sluice.services.scheduler.replica import Replica
 from sluice.shared.protocol.control import Control
-from sluice.shared.protocol.messages import Abort, Capacity, SamplingParams, Submit
+from sluice.shared.protocol.messages import Abort, Capacity, ChoiceParams, Submit
 from tests.services.scheduler.fake_transfers import FakeTransfers
 from tests.services.scheduler.fake_worker import FakeWorker, continuation
 
@@ -45,7 +45,7 @@ class World:
 
     def submit(self, prompt, max_tokens=4, salt="", priority=0, tenant="", **params):
         name = f"r{len(self.submits)}"
-        params = SamplingParams(max_tokens, **params)
+        params = ChoiceParams(max_tokens, **params)
         self.submits[name] = Submit(
             name, "gateway", list(prompt), params, salt, priority, tenant=tenant
         )

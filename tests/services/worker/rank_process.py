@@ -12,7 +12,7 @@ from pathlib import Path
 from sluice.services.worker.rank_roles import Follower, Leader
 from sluice.services.worker.startup import start
 from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
-from sluice.shared.protocol.messages import SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams
 from tests.interpreter import prepare_triton
 from tests.services.worker.driver import generate, logprobs_of, settings_for, tokens_of
 from tests.tiny_models import PROMPTS
@@ -25,8 +25,6 @@ group = RankGroup(int(rank), 2, [RankSockets.over(json.loads(descriptors))])
 lifecycle = start(settings_for(folder), runtime, True, None, group)
 if group.rank:
     Follower(lifecycle, group).run()
-outputs = generate(
-    Leader(lifecycle, Path(folder) / "copies", group), PROMPTS[:1], SamplingParams(3)
-)
+outputs = generate(Leader(lifecycle, Path(folder) / "copies", group), PROMPTS[:1], ChoiceParams(3))
 print(json.dumps([(tokens_of(deltas), logprobs_of(deltas)) for deltas in outputs]), flush=True)
 os._exit(0)

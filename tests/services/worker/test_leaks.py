@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.shared.protocol.messages import SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams
 from tests.services.worker.driver import generate, start_worker
 from tests.tiny_models import PROMPTS
 
@@ -36,7 +36,7 @@ def test_steps_leave_no_objects_in_paddle(cpu_runtime, tiny_model, name, flags):
     tracemalloc.start()
     try:
         for _ in range(3):  # the first two also make what is made once
-            generate(worker, PROMPTS[:1], SamplingParams(STEPS))
+            generate(worker, PROMPTS[:1], ChoiceParams(STEPS))
             counts.append(objects_from_paddle())
     finally:
         tracemalloc.stop()
@@ -45,7 +45,7 @@ def test_steps_leave_no_objects_in_paddle(cpu_runtime, tiny_model, name, flags):
 
 def test_the_ops_do_not_keep_a_pool_that_was_given_up(cpu_runtime, tiny_model):
     worker = start_worker(cpu_runtime, tiny_model("qwen3"), False, cpu_ops="paddle")
-    generate(worker, PROMPTS[:1], SamplingParams(2))
+    generate(worker, PROMPTS[:1], ChoiceParams(2))
     graphs = worker.lifecycle.runner.graphs
     memory = weakref.ref(graphs.pool.memory.array)
     graphs.pool = KvPool(cpu_runtime.device, graphs.pool.layout, 0)

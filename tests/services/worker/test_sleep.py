@@ -10,13 +10,13 @@ from sluice.services.worker.weights.copies import DiskCopies
 from sluice.services.worker.weights.parameters import MetaParameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS
-from sluice.shared.protocol.messages import Reset, SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams, Reset
 from tests.services.worker.driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import PROMPTS
 
 
 def outputs(worker):
-    results = generate(worker, PROMPTS, SamplingParams(8))
+    results = generate(worker, PROMPTS, ChoiceParams(8))
     return [(tokens_of(deltas), logprobs_of(deltas)) for deltas in results]
 
 

@@ -26,7 +26,7 @@ from sluice.services.gateway.api.responses.output import OutputItems
 from sluice.services.gateway.api.responses.tools import Toolbox
 from sluice.services.gateway.api.token_spans import TokenSpans
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import PromptDetails, Reply, Usage
 from sluice.services.gateway.http.budgets import GROWING_MEMORY, Claim
 from sluice.services.gateway.http.errors import ApiError
@@ -90,7 +90,7 @@ class ResponseReply(Reply):
                 events += self._ending_events(delta.ending)
         return events
 
-    def take_from(self, output: RequestOutput) -> list[OutputDelta]:
+    def take_from(self, output: JobOutput) -> list[OutputDelta]:
         if self.kept_bytes:
             output.written(self.kept_bytes)
         self.weight_version = output.weight_version
@@ -189,16 +189,14 @@ class WholeResponse:
     reply: ResponseReply
     claim: Claim
 
-    async def respond(
-        self, output: RequestOutput, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def respond(self, output: JobOutput, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             response = Response(await self.whole(output), media_type="application/json")
         except ApiError as error:
             response = error.response()
         await response(scope, receive, send)
 
-    async def whole(self, output: RequestOutput) -> bytes:
+    async def whole(self, output: JobOutput) -> bytes:
         while not output.ended:
             await output.changed.wait()
             output.changed.clear()

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from sluice.services.gateway.http.limits import MAX_BODY_BYTES
-from sluice.shared.protocol.messages import Output, Refusal, SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams, Output, Refusal
 from tests.services.gateway.stand_in import MODEL
 
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
@@ -30,7 +30,7 @@ def test_every_sampling_field_reaches_the_scheduler(gateway, scheduler):
     gateway.complete(**fields, **renamed, cache_salt="a", priority=-3).raise_for_status()
     submit = scheduler.submitted()
     renamed = {"stop_ids": (2, 9), "top_logprobs": 4, "logit_bias": ((7, 1), (8, -100))}
-    assert submit.params == SamplingParams(**fields, **renamed)
+    assert submit.params == ChoiceParams(**fields, **renamed)
     assert (submit.prompt, submit.cache_salt, submit.priority) == ([5, 6], "a", -3)
 
 

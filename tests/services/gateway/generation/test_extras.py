@@ -8,7 +8,7 @@ import pytest
 
 from sluice.services.gateway.api import replay
 from sluice.services.gateway.generation.deltas import RoutedExperts
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.http.errors import reply_too_large
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.options import Options
@@ -28,7 +28,7 @@ def output_of(stream=False, **wanted):
 
     fields = {"prompt_field": "", "top_logprobs": None, "prompt_top_logprobs": None}
     job = Job(options=Options(), prompts=[[1, 2]], stream=stream, **fields, **wanted)
-    return RequestOutput(job, [b"a"], hold)
+    return JobOutput(job, [b"a"], hold)
 
 
 def delta(position, finish=None, **extras):

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from sluice.services.gateway.generation.output import RequestOutput
+from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import INLINE_ENTRIES, Reply, event
 from sluice.services.gateway.generation.sse import EventStream, Sweeper
 from sluice.services.gateway.inputs.job import Job
@@ -32,7 +32,7 @@ class Client(Reply):
         self.log, self.read, self.threads = [] if log is None else log, [], []
         self.reading = asyncio.Event()
         self.reading.set()
-        self.output = RequestOutput(job, LETTERS, hold=lambda size: None)
+        self.output = JobOutput(job, LETTERS, hold=lambda size: None)
         self.task = asyncio.create_task(EventStream(self.output, self, self._send, sweeper).run())
 
     def gets(self, text, finish=None):

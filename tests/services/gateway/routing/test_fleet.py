@@ -8,7 +8,7 @@ import pytest
 from sluice.services.cli.clients.workloads import GROUP_SIZE, choose_workloads
 from sluice.services.gateway.routing.fleet import LEAD_REQUESTS, Fleet
 from sluice.shared.protocol.control import Control
-from sluice.shared.protocol.messages import Capacity, SamplingParams, Submit
+from sluice.shared.protocol.messages import Capacity, ChoiceParams, Submit
 from sluice.shared.protocol.status import ReplicaStatus
 
 ROLLOUT = [body["prompt"] for body in choose_workloads(["rollout"], 1)[0].bodies(0)]
@@ -26,7 +26,7 @@ def fleet_of(count=4, gateways=1, rows=256):
 
 
 def send(fleet, prompt, salt=""):
-    replica = fleet.pick(fleet.serving, Submit("r", "g", prompt, SamplingParams(1), salt)).replica
+    replica = fleet.pick(fleet.serving, Submit("r", "g", prompt, ChoiceParams(1), salt)).replica
     fleet.mine[replica] += 1
     return replica
 

@@ -4,7 +4,7 @@ import pytest
 
 from sluice.services.scheduler.batching.grammars import GrammarIndex
 from sluice.services.scheduler.request import Request
-from sluice.shared.protocol.messages import Compile, Compiled, Forget, SamplingParams, Submit
+from sluice.shared.protocol.messages import ChoiceParams, Compile, Compiled, Forget, Submit
 
 MIB = 2**20
 WIDE = 100_000  # characters of a schema of 2,000 fields, which compiles to about 5 MiB
@@ -17,7 +17,7 @@ class Stock:
         self.index, self.held, self.cpu_time = GrammarIndex("i"), {}, cpu_time
 
     def hold(self, name, size=10, tenant="a"):
-        params = SamplingParams(9, grammar=str(name).ljust(size))
+        params = ChoiceParams(9, grammar=str(name).ljust(size))
         request = Request(Submit(f"{tenant}{name}", "g", [5], params, tenant=tenant))
         self.index.hold(request)
         return request

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from sluice.services.gateway.control import changes
-from sluice.shared.protocol.messages import Abort, Fault, SamplingParams, Submit
+from sluice.shared.protocol.messages import Abort, ChoiceParams, Fault, Submit
 from sluice.shared.protocol.transfers import OFFER_SECONDS
 from tests.services.scheduler.fake_worker import STOP, continuation
 from tests.services.scheduler.world import World, capacity
@@ -27,7 +27,7 @@ class Split:
         self.submits = {}
 
     def submit(self, prompt, max_tokens):
-        name, params = f"r{len(self.submits)}", SamplingParams(max_tokens, stop_ids=(STOP,))
+        name, params = f"r{len(self.submits)}", ChoiceParams(max_tokens, stop_ids=(STOP,))
         self.submits[name] = Submit(name, "gateway", prompt, params, handoff=self.way)
         self.prefill.tell(self.submits[name])
         return name

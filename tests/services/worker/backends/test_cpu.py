@@ -13,7 +13,7 @@ from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.backends import cpu_replay
 from sluice.services.worker.weights.load import checkpoint_reader, load_weights
 from sluice.shared.model.checkpoint_id import joint_digest
-from sluice.shared.protocol.messages import Plan, SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams, Plan
 from tests.kernels.cpu_targets import target_named
 from tests.services.worker.driver import (
     Driver,
@@ -26,7 +26,7 @@ from tests.services.worker.models.test_models import assert_goldens
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS, SPARSE, tiny_tensors, write_tiny_model
 
 PROMPT = [*PROMPTS[2], *PROMPTS[1] * 4]  # over two chunks of attention
-SEEDED = SamplingParams(24, temperature=0.9, top_p=0.95, seed=5, top_logprobs=3)
+SEEDED = ChoiceParams(24, temperature=0.9, top_p=0.95, seed=5, top_logprobs=3)
 DRAFTS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
 
 
@@ -47,7 +47,7 @@ def test_generating_and_scoring_give_the_same_bits_however_they_are_run(
         return start_worker(cpu_runtime, tiny_model(name), False, **flags, **settings)
 
     monkeypatch.setattr(thread_pool, "SHARED_WORK", 0)
-    requests = [SEEDED, SamplingParams(24)]
+    requests = [SEEDED, ChoiceParams(24)]
     worker = start(1, max_num_batched_tokens=256)
     alone = [output(generate(worker, [PROMPT], params)[0]) for params in requests]
 
@@ -60,7 +60,7 @@ def test_generating_and_scoring_give_the_same_bits_however_they_are_run(
     driver = Driver(crowded)
     for _ in range(2):  # the second time, the prompt is cached
         for prompt in PROMPTS:
-            driver.submit(prompt, SamplingParams(30))
+            driver.submit(prompt, ChoiceParams(30))
         outputs = [driver.submit(PROMPT, params) for params in requests]
         driver.run()
         assert list(map(output, outputs)) == alone
@@ -69,7 +69,7 @@ def test_generating_and_scoring_give_the_same_bits_however_they_are_run(
     assert any(admit.cached for admit in admits) and any(plan.rewind for plan in plans)
     assert any(len(admit.tokens) > admit.prompt_length for admit in admits)  # it was preempted
     tokens, logprobs = alone[0]
-    [[scored]] = generate(crowded, [PROMPT + tokens], SamplingParams(1, prompt_logprobs=0))
+    [[scored]] = generate(crowded, [PROMPT + tokens], ChoiceParams(1, prompt_logprobs=0))
     assert scored.prompt_scores.logprobs[-len(tokens) :] == logprobs
 
 

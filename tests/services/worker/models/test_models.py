@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sluice.shared.protocol.messages import SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams
 from tests.services.worker.driver import generate, logprobs_of, start_worker, tokens_of
 from tests.support import DATA
 from tests.tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS, SPARSE
@@ -13,7 +13,7 @@ GOLDENS = json.loads((DATA / "tiny_models.json").read_text())
 
 
 def assert_goldens(worker, name, tokens, prompts=slice(None)):
-    outputs = generate(worker, PROMPTS[prompts], SamplingParams(tokens))
+    outputs = generate(worker, PROMPTS[prompts], ChoiceParams(tokens))
     for deltas, golden in zip(outputs, GOLDENS[name][prompts], strict=True):
         assert tokens_of(deltas) == golden["output_ids"][:tokens]
         assert logprobs_of(deltas) == pytest.approx(golden["output_logprobs"][:tokens], abs=5e-4)

@@ -9,13 +9,13 @@ from sluice.services.worker.backends.reference import ReferenceBackend
 from sluice.services.worker.builder import WorkerBuilder
 from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.shared.errors import SluiceError
-from sluice.shared.protocol.messages import Plan, SamplingParams, TokenRules
+from sluice.shared.protocol.messages import ChoiceParams, Plan, TokenRules
 from sluice.shared.replay import mask_ids
 from tests.replay import PROMPT, ROUTES, assert_as_transformers, experts_of
 from tests.services.worker.driver import Driver, settings_for, start_worker, tokens_of
 from tests.tiny_models import VOCAB, write_repetitive_model
 
-GREEDY = SamplingParams(12, routed_from=0)
+GREEDY = ChoiceParams(12, routed_from=0)
 NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3}'
 
 
@@ -125,7 +125,7 @@ def test_routed_experts_lie_beside_kv_in_fp8(start, tiny_model):
 
 def test_drafts_change_no_mask_expert_or_long_list(start, tmp_path):
     folder = write_repetitive_model(tmp_path / "model", "qwen3_moe")
-    params = SamplingParams(40, 1.0, top_p=0.9, seed=3, top_logprobs=25, min_tokens=2)
+    params = ChoiceParams(40, 1.0, top_p=0.9, seed=3, top_logprobs=25, min_tokens=2)
     params = replace(params, sampling_mask=True, routed_from=0, stop_ids=(1,))
     seen = []
     for drafts in (None, NGRAMS):
@@ -141,7 +141,7 @@ def test_drafts_change_no_mask_expert_or_long_list(start, tmp_path):
 
 
 def test_a_mask_is_the_tokens_that_have_a_processed_logprob(fast_worker):
-    base = SamplingParams(6, 0.9, top_logprobs=128, logprobs_mode="processed_logprobs")
+    base = ChoiceParams(6, 0.9, top_logprobs=128, logprobs_mode="processed_logprobs")
     base = replace(base, sampling_mask=True)
     each = [
         replace(base, top_k=100, frequency_penalty=2.0),  # more than a bitmap's 79 words
@@ -165,9 +165,9 @@ def test_a_mask_is_the_tokens_that_have_a_processed_logprob(fast_worker):
 
 def test_a_prompt_is_scored_with_long_lists_beside_one_with_short(fast_worker):
     driver, prompt = Driver(fast_worker()), [5, 6, 7, 8]
-    scored = [driver.submit(prompt, SamplingParams(1, prompt_logprobs=n)) for n in (20, 40)]
+    scored = [driver.submit(prompt, ChoiceParams(1, prompt_logprobs=n)) for n in (20, 40)]
     driver.run()
-    [drawn] = driver.run_one(prompt[:3], SamplingParams(1, top_logprobs=40))
+    [drawn] = driver.run_one(prompt[:3], ChoiceParams(1, top_logprobs=40))
     short, long = (deltas[0].prompt_scores.top_logprobs for deltas in scored)
     assert [len(top) for top in long] == [40] * 3
     np.testing.assert_allclose([top[:20] for top in long], short, atol=1e-5)

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits
 from sluice.services.scheduler.batching import grammars as index
 from sluice.services.worker.step import grammars
 from sluice.shared.grammar import matcher as grammar
-from sluice.shared.protocol.messages import Advance, Compile, Fault, Forget, SamplingParams
+from sluice.shared.protocol.messages import Advance, ChoiceParams, Compile, Fault, Forget
 from tests.services.worker.byte_tokenizer import EOS_IDS, text_of
 from tests.services.worker.driver import Driver, generate, start_worker, tokens_of
 from tests.services.worker.models.test_models import GOLDENS
@@ -37,7 +37,7 @@ regex = LLMatcher.grammar_from_regex
 
 def under(text, max_tokens=150, **fields):
     fields = {"temperature": 1.0, "stop_ids": EOS_IDS} | fields
-    return SamplingParams(max_tokens, grammar=text, **fields)
+    return ChoiceParams(max_tokens, grammar=text, **fields)
 
 
 def reply_of(deltas):
@@ -50,7 +50,7 @@ def sent(driver, kind):
 
 
 def test_masks_reach_their_own_rows_and_no_other(each_worker):
-    params = [under(regex("[0-9]{2}")), SamplingParams(3), under(regex("x|yz"), top_k=9)]
+    params = [under(regex("[0-9]{2}")), ChoiceParams(3), under(regex("x|yz"), top_k=9)]
     digits, bystander, letters = generate(each_worker(), [[7, 8], PROMPTS[0], PROMPTS[2]], params)
     assert re.fullmatch("[0-9]{2}", reply_of(digits))
     assert reply_of(letters) in ("x", "yz")
@@ -102,7 +102,7 @@ def test_a_slow_compile_stalls_no_other_request(fast_worker, monkeypatch):
     monkeypatch.setattr(grammars, "compile_grammar", compile_when_released)
     driver = Driver(fast_worker())
     held = driver.submit([7], under(slow), priority=-1)
-    plain = driver.submit(PROMPTS[0], SamplingParams(12))
+    plain = driver.submit(PROMPTS[0], ChoiceParams(12))
     quick = driver.submit([7], under(regex("quick")))
     while not all(deltas and deltas[-1].finish for deltas in (plain, quick)):
         driver.turn()
@@ -130,7 +130,7 @@ def test_a_burst_under_one_grammar_compiles_a_few_copies(fast_worker):
 
 
 def test_a_grammar_that_does_not_compile_fails_its_request_alone(fast_worker):
-    params = [under("start: missing"), SamplingParams(3)]
+    params = [under("start: missing"), ChoiceParams(3)]
     [failed], bystander = generate(fast_worker(), [PROMPTS[0]] * 2, params)
     assert (failed.finish, failed.tokens) == ("error", [])
     assert "missing" in failed.error
@@ -160,7 +160,7 @@ def test_a_matcher_that_fails_ends_its_request_and_spares_those_that_share_it(
 
 def test_a_tokenizer_that_grammars_cannot_use_still_serves(runtime, tiny_model):
     worker = start_worker(runtime, tiny_model("qwen3"), runtime.device.kind == "cuda")
-    [failed], plain = generate(worker, [PROMPTS[0]] * 2, [under(regex("a")), SamplingParams(3)])
+    [failed], plain = generate(worker, [PROMPTS[0]] * 2, [under(regex("a")), ChoiceParams(3)])
     assert "tokenizer cannot be used with grammars" in failed.error
     assert tokens_of(plain) == BYSTANDER[:3]
 
@@ -212,7 +212,7 @@ def test_rows_with_slow_masks_leave_the_step_and_reply_the_same(
     driver = Driver(fast_worker())
     try:
         slow = [driver.submit([7], own) for own in params]
-        plain = driver.submit([7], SamplingParams(40))
+        plain = driver.submit([7], ChoiceParams(40))
         driver.run()
     finally:
         release.set()
@@ -236,7 +236,7 @@ def test_a_row_sits_out_while_its_mask_is_made_and_the_others_go_on(fast_worker,
         slow = driver.submit([7], under(text))
         while not sent(driver, Advance):
             driver.turn()
-        plain = driver.submit(PROMPTS[0], SamplingParams(12))
+        plain = driver.submit(PROMPTS[0], ChoiceParams(12))
         quick = driver.submit([7], under(regex("quick")), tenant="other")
         while not all(deltas and deltas[-1].finish for deltas in (plain, quick)):
             driver.turn()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sluice.services.worker.step.runner import LaunchedStep
-from sluice.shared.protocol.messages import Admit, Fault, Plan, Ready, Reset, SamplingParams
+from sluice.shared.protocol.messages import Admit, ChoiceParams, Fault, Plan, Ready, Reset
 from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import PROMPTS
 
@@ -14,7 +14,7 @@ GOLDEN = [golden["output_ids"] for golden in GOLDENS["qwen3"]]
 
 def admit(row, prompt, max_tokens=8, **params):
     """Row n has the eight blocks from 8n + 1 on."""
-    blocks, params = list(range(8 * row + 1, 8 * row + 9)), SamplingParams(max_tokens, **params)
+    blocks, params = list(range(8 * row + 1, 8 * row + 9)), ChoiceParams(max_tokens, **params)
     return Admit(row, row, prompt, 0, len(prompt) + max_tokens, blocks, params, len(prompt))
 
 

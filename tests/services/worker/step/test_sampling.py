@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLMatcher
 
-from sluice.shared.protocol.messages import SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams
 from tests.services.worker.byte_tokenizer import EOS_IDS
 from tests.services.worker.driver import (
     Driver,
@@ -34,10 +34,10 @@ NARROW = tuple((token, 14.0) for token in [*PROMPTS[1][:6], 50, 51, 52])
     ids=["frequency", "presence and repetition", "min_tokens", "grammar"],
 )
 def test_a_seeded_request_that_is_preempted_gives_the_same_tokens(fast_worker, fields):
-    params = SamplingParams(50, 1.0, seed=7, logprobs_mode="processed_logprobs", **fields)
+    params = ChoiceParams(50, 1.0, seed=7, logprobs_mode="processed_logprobs", **fields)
     [alone] = generate(fast_worker(), [PROMPTS[1]], params)
     driver = Driver(fast_worker(num_device_blocks=7))
-    driver.submit(PROMPTS[0], SamplingParams(75))
+    driver.submit(PROMPTS[0], ChoiceParams(75))
     crowded = driver.submit(PROMPTS[1], params)
     driver.run()
     admits = [admit for message in driver.sent for admit in getattr(message, "admit", [])]
@@ -50,17 +50,17 @@ def test_a_seeded_request_that_is_preempted_gives_the_same_tokens(fast_worker, f
 
 def test_the_repetition_penalty_covers_a_prompt_that_came_from_the_cache(fast_worker):
     driver, prompt = Driver(fast_worker()), PROMPTS[2]
-    params = SamplingParams(1, logit_bias=((prompt[0], 60.0),), repetition_penalty=100.0)
-    driver.run_one(prompt, SamplingParams(1))
-    driver.run_one([7] * 83, SamplingParams(1))  # leaves other tokens in that row
+    params = ChoiceParams(1, logit_bias=((prompt[0], 60.0),), repetition_penalty=100.0)
+    driver.run_one(prompt, ChoiceParams(1))
+    driver.run_one([7] * 83, ChoiceParams(1))  # leaves other tokens in that row
     [cached] = driver.run_one(prompt, params)
     assert cached.cached_tokens == 80
     assert cached.tokens != [prompt[0]]
 
 
 def test_min_tokens_holds_back_stop_ids_for_exactly_that_long(each_worker):
-    params = SamplingParams(6, stop_ids=(1, 2), logit_bias=((2, 100.0),), min_tokens=2)
-    bare = SamplingParams(3, stop_ids=(GREEDY[0],), min_tokens=1)
+    params = ChoiceParams(6, stop_ids=(1, 2), logit_bias=((2, 100.0),), min_tokens=2)
+    bare = ChoiceParams(3, stop_ids=(GREEDY[0],), min_tokens=1)
     biased, unbiased = generate(each_worker(), [PROMPTS[1]] * 2, [params, bare])
     assert tokens_of(biased) == [*GREEDY[:2], 2]
     assert biased[-1].finish == "stop"
@@ -70,7 +70,7 @@ def test_min_tokens_holds_back_stop_ids_for_exactly_that_long(each_worker):
 def test_lower_priority_values_are_admitted_first(fast_worker):
     driver = Driver(fast_worker(max_num_seqs=1))
     for token, priority in enumerate([5, 0, -3, 5, 0]):
-        driver.submit([token], SamplingParams(2), priority=priority)
+        driver.submit([token], ChoiceParams(2), priority=priority)
     driver.run()
     order = [admit.tokens[0] for message in driver.sent[1:] for admit in message.admit]
     assert order == [2, 1, 4, 0, 3]
@@ -78,9 +78,9 @@ def test_lower_priority_values_are_admitted_first(fast_worker):
 
 def test_the_highest_priority_value_is_preempted_even_if_it_came_first(fast_worker):
     driver = Driver(fast_worker(num_device_blocks=7))
-    patient = driver.submit(PROMPTS[0], SamplingParams(75), priority=1)
+    patient = driver.submit(PROMPTS[0], ChoiceParams(75), priority=1)
     driver.turn()
-    urgent = driver.submit(PROMPTS[1], SamplingParams(75))
+    urgent = driver.submit(PROMPTS[1], ChoiceParams(75))
     driver.run()
     admitted = [admit.prompt_length for message in driver.sent[1:] for admit in message.admit]
     assert admitted == [5, 16, 5]
@@ -115,5 +115,5 @@ def test_every_kind_of_step_has_its_graph_and_a_plain_one_adjusts_nothing(
         ({"prompt_logprobs": 0}, ["_summarize", "_draw", "score"]),
     ]:
         launched.clear()
-        assert tokens_of(*generate(worker, [PROMPTS[1]], SamplingParams(1, **fields))) == GREEDY[:1]
+        assert tokens_of(*generate(worker, [PROMPTS[1]], ChoiceParams(1, **fields))) == GREEDY[:1]
         assert launched == kernels

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from sluice.kernels.ops import SCORE_TOKENS
-from sluice.shared.protocol.messages import Fault, SamplingParams, Scores
+from sluice.shared.protocol.messages import ChoiceParams, Fault, Scores
 from tests.services.worker.driver import Driver, generate, logprobs_of, start_worker
 from tests.services.worker.models.test_models import GOLDENS
 from tests.tiny_models import OUTPUT_TOKENS, PROMPTS, VOCAB, write_tiny_model
 
 P = list(range(1000, 1200))
-SCORED = SamplingParams(1, prompt_logprobs=2)
+SCORED = ChoiceParams(1, prompt_logprobs=2)
 
 
 def assert_same_scores(scores, expected):
@@ -32,7 +32,7 @@ def whole(fast_worker):
 def test_scores_match_transformers_beside_a_row_that_is_not_scored(each_worker):
     goldens = GOLDENS["qwen3"]
     first, second = (PROMPTS[n] + goldens[n]["output_ids"] for n in (0, 1))
-    params = [SCORED, SamplingParams(1), SamplingParams(2, prompt_logprobs=0), SCORED]
+    params = [SCORED, ChoiceParams(1), ChoiceParams(2, prompt_logprobs=0), SCORED]
     outputs = generate(each_worker(), [first, [3, 4, 5], second, [9]], params)
     listed, unscored, bare, single = (deltas[0].prompt_scores for deltas in outputs)
     for scores, prompt, golden in [(listed, first, goldens[0]), (bare, second, goldens[1])]:
@@ -53,12 +53,12 @@ def test_a_prompt_scored_twice_under_a_small_budget_gets_the_same_scores(fast_wo
         [delta] = driver.run_one(P, SCORED)
         assert_same_scores(delta.prompt_scores, whole)
         assert delta.cached_tokens == 0
-    assert driver.run_one(P, SamplingParams(1))[0].cached_tokens == 192
+    assert driver.run_one(P, ChoiceParams(1))[0].cached_tokens == 192
 
 
 def test_scores_survive_a_preemption_in_the_middle_of_the_prompt(fast_worker, whole):
     driver = Driver(fast_worker(max_num_batched_tokens=4, num_device_blocks=15))
-    driver.submit(PROMPTS[0], SamplingParams(60))
+    driver.submit(PROMPTS[0], ChoiceParams(60))
     deltas = driver.run_one(P, SCORED)
     *_, again = (admit for message in driver.sent[1:] for admit in message.admit)
     assert 0 < again.cached <= again.score_from < len(P) - 1
@@ -80,7 +80,7 @@ def test_an_8000_token_prompt_is_scored_in_slices(runtime, tmp_path, monkeypatch
     sizes = {"max_num_batched_tokens": 500, "num_device_blocks": 512}
     worker = start_worker(runtime, tmp_path, runtime.device.kind == "cuda", **sizes)
     prompt = np.random.default_rng(0).integers(VOCAB, size=7990).tolist()
-    [drawn] = generate(worker, [prompt], SamplingParams(10, temperature=1.0))
+    [drawn] = generate(worker, [prompt], ChoiceParams(10, temperature=1.0))
 
     ops, heights = worker.lifecycle.runner.graphs.ops, []
     score = ops.score

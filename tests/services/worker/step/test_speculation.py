@@ -9,7 +9,7 @@ import pytest
 from sluice.kernels.reference.drafts import draft
 from sluice.services.gateway.text.tokenizer import Tokenizer
 from sluice.shared.errors import SluiceError
-from sluice.shared.protocol.messages import Plan, SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams, Plan
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import Speculation, read_speculation
 from tests.services.worker.driver import Driver, logprobs_of, start_worker, tokens_of
@@ -49,14 +49,14 @@ def test_greedy_and_seeded_outputs_are_unchanged(request, runtime, repetitive, o
     slow = op_set == "triton" and runtime.device.kind == "cpu"
     length = 14 if slow else 60
     requests = [
-        (PROMPTS[0], SamplingParams(length, top_logprobs=2)),
-        (PROMPTS[1], SamplingParams(length, temperature=2.0, top_p=0.9, seed=1)),
+        (PROMPTS[0], ChoiceParams(length, top_logprobs=2)),
+        (PROMPTS[1], ChoiceParams(length, temperature=2.0, top_p=0.9, seed=1)),
     ]
     if not slow:
         requests += [
-            (PROMPTS[2], SamplingParams(length, temperature=3.0, seed=2, choice=1)),
-            (PROMPTS[2], SamplingParams(length, 3.0, stop_ids=(3, 4, 5, 6, 7), min_tokens=20)),
-            (PROMPTS[1], SamplingParams(length, frequency_penalty=0.1)),
+            (PROMPTS[2], ChoiceParams(length, temperature=3.0, seed=2, choice=1)),
+            (PROMPTS[2], ChoiceParams(length, 3.0, stop_ids=(3, 4, 5, 6, 7), min_tokens=20)),
+            (PROMPTS[1], ChoiceParams(length, frequency_penalty=0.1)),
         ]
     on_card = runtime.device.kind == "cuda"
     expected, _ = run(start_worker(runtime, repetitive, on_card), requests)
@@ -72,7 +72,7 @@ def test_greedy_and_seeded_outputs_are_unchanged(request, runtime, repetitive, o
 
 def test_a_row_whose_drafts_miss_runs_none(fast_worker):
     worker = fast_worker(speculative_config=CONFIG)
-    _, plans = run(worker, [(PROMPTS[0], SamplingParams(100, temperature=100.0))])
+    _, plans = run(worker, [(PROMPTS[0], ChoiceParams(100, temperature=100.0))])
     assert [plan.counts for plan in plans] == [[len(PROMPTS[0])]] + [[1]] * 99
 
 
@@ -85,7 +85,7 @@ def test_smollm2_makes_several_tokens_a_step_when_it_repeats_its_prompt(
     )
     chat = f"<|im_start|>user\nRepeat this exactly: {text}<|im_end|>\n<|im_start|>assistant\n"
     encode = partial(Tokenizer(smollm2_folder, 49152).encode, add_special_tokens=False)
-    requests = [(encode(chat), SamplingParams(48, stop_ids=(2,)))]
+    requests = [(encode(chat), ChoiceParams(48, stop_ids=(2,)))]
     expected, _ = run(start_worker(cpu_runtime, smollm2_folder, False), requests)
     config = json.dumps({"method": "ngram", "num_speculative_tokens": 4})
     worker = start_worker(cpu_runtime, smollm2_folder, False, speculative_config=config)
@@ -135,7 +135,7 @@ def test_one_bound_of_the_lookup_moves_the_others_default():
 def test_drafts_and_preemption_leave_sparse_attention_unchanged(runtime, tmp_path):
     folder = write_repetitive_model(tmp_path, "glm_moe_dsa")
     start = partial(start_worker, runtime, folder, runtime.device.kind == "cuda")
-    requests = [(prompt, SamplingParams(40)) for prompt in PROMPTS]
+    requests = [(prompt, ChoiceParams(40)) for prompt in PROMPTS]
     expected, _ = run(start(), requests)
     outputs, plans = run(start(speculative_config=CONFIG, num_device_blocks=10), requests)
     assert_same(outputs, expected)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from sluice.services.worker.step.token_rules import RowRules
 from sluice.shared.protocol.messages import (
     MAX_TOKENS_BEFORE_THINKING,
+    ChoiceParams,
     Fault,
-    SamplingParams,
     ThinkingBudget,
     TokenRules,
 )
@@ -70,10 +70,10 @@ def test_the_end_is_forced_once_the_reasoning_has_spent_its_budget(output, force
 def test_rules_reach_their_own_rows_and_no_other(each_worker):
     first, second = BYSTANDER[:2]
     params = [
-        SamplingParams(3, rules=TokenRules(banned=((first, second),))),
-        SamplingParams(3),
-        SamplingParams(3, rules=TokenRules(thinking=ThinkingBudget(1, (), (50, 51)))),
-        SamplingParams(3, 1.0, top_k=9, rules=TokenRules((9,))),
+        ChoiceParams(3, rules=TokenRules(banned=((first, second),))),
+        ChoiceParams(3),
+        ChoiceParams(3, rules=TokenRules(thinking=ThinkingBudget(1, (), (50, 51)))),
+        ChoiceParams(3, 1.0, top_k=9, rules=TokenRules((9,))),
     ]
     banned, plain, budget, allowed = map(
         tokens_of, generate(each_worker(), [PROMPTS[0]] * 4, params)
@@ -83,12 +83,12 @@ def test_rules_reach_their_own_rows_and_no_other(each_worker):
 
 
 def test_logprobs_by_id_follow_the_drawn_token_and_equal_the_top_ones(fast_worker):
-    params = SamplingParams(4, temperature=1.0, seed=5, top_logprobs=20)
+    params = ChoiceParams(4, temperature=1.0, seed=5, top_logprobs=20)
     [plain] = generate(fast_worker(), [PROMPTS[0]], params)
     best = plain[0].top_logprobs[0]
     asked = (best[7][0], plain[0].tokens[0], best[2][0])
     by_id = replace(params, top_logprobs=0, logprob_ids=asked)
-    other, deltas = generate(fast_worker(), [[7], PROMPTS[0]], [SamplingParams(4), by_id])
+    other, deltas = generate(fast_worker(), [[7], PROMPTS[0]], [ChoiceParams(4), by_id])
     assert tokens_of(deltas) == tokens_of(plain) and other[0].top_logprobs is None
     expected = [(asked[1], plain[0].logprobs[0]), best[7], best[2]]
     np.testing.assert_allclose(deltas[0].top_logprobs[0], expected, atol=1e-4)
@@ -101,7 +101,7 @@ def test_rules_and_a_grammar_both_hold(fast_worker):
     grammar = LLMatcher.grammar_from_regex("[wxyz]{30}")
     rules = TokenRules((*ids("xyz0"), *EOS_IDS), (ids("xx"), ids("yzy")))
     params = [
-        SamplingParams(40, 5.0, seed=seed, stop_ids=EOS_IDS, grammar=grammar, rules=rules)
+        ChoiceParams(40, 5.0, seed=seed, stop_ids=EOS_IDS, grammar=grammar, rules=rules)
         for seed in range(6)
     ]
     for deltas in generate(fast_worker(), [[7]] * 6, params):
@@ -112,7 +112,7 @@ def test_a_forced_end_waits_until_the_grammar_has_a_whole_character(fast_worker)
     grammar = LLMatcher.grammar_from_regex("[α-ω]*#[0-9]")
     rules = TokenRules(thinking=ThinkingBudget(3, (), ids("#")))
     bias = ((*ids("#"), -100.0),)
-    params = SamplingParams(20, stop_ids=EOS_IDS, logit_bias=bias, grammar=grammar, rules=rules)
+    params = ChoiceParams(20, stop_ids=EOS_IDS, logit_bias=bias, grammar=grammar, rules=rules)
     [deltas] = generate(fast_worker(), [[7]], params)
     assert re.fullmatch("[α-ω]{2}#[0-9]", text_of(tokens_of(deltas)))
 
@@ -120,8 +120,8 @@ def test_a_forced_end_waits_until_the_grammar_has_a_whole_character(fast_worker)
 @pytest.mark.parametrize(("regex", "code"), [(None, "no_token_allowed"), ("xy", "invalid_grammar")])
 def test_a_dead_end_fails_its_own_request_alone(fast_worker, regex, code):
     grammar = regex and LLMatcher.grammar_from_regex(regex)
-    stuck = SamplingParams(5, grammar=grammar, rules=TokenRules(ids("x"), (ids("xx"),)))
-    failed, plain = generate(fast_worker(), [[7], PROMPTS[0]], [stuck, SamplingParams(12)])
+    stuck = ChoiceParams(5, grammar=grammar, rules=TokenRules(ids("x"), (ids("xx"),)))
+    failed, plain = generate(fast_worker(), [[7], PROMPTS[0]], [stuck, ChoiceParams(12)])
     assert (tokens_of(failed), failed[-1].code) == (list(ids("x")), code)
     assert "forbid every token" in failed[-1].error and tokens_of(plain) == BYSTANDER
 
@@ -129,7 +129,7 @@ def test_a_dead_end_fails_its_own_request_alone(fast_worker, regex, code):
 @pytest.mark.parametrize("done", [2, 5, 6, 8])
 def test_rules_go_on_after_a_reset_and_on_another_replica(fast_worker, done):
     rules = TokenRules((7, 8, 9), ((7, 7), (8, 9, 8)), ThinkingBudget(5, (), END))
-    params, driver = SamplingParams(24, 5.0, seed=done, rules=rules), Driver(fast_worker())
+    params, driver = ChoiceParams(24, 5.0, seed=done, rules=rules), Driver(fast_worker())
     undisturbed = tokens_of(driver.run_one([7], params))
     assert undisturbed[5:8] == list(END)
     moved, reset = driver.submit([7], params, output=undisturbed[:done]), driver.submit([7], params)
@@ -144,9 +144,9 @@ def test_drafts_and_preemption_change_nothing(runtime, tmp_path):
     folder, on_card = write_repetitive_model(tmp_path), runtime.device.kind == "cuda"
     budget = TokenRules(thinking=ThinkingBudget(9, (), END))
     requests = [
-        (PROMPTS[0], SamplingParams(60, rules=budget)),
-        (PROMPTS[1], SamplingParams(60, 2.0, seed=1, logprob_ids=(3, 200, 5))),
-        (PROMPTS[2], SamplingParams(60, 3.0, rules=TokenRules((3, 4, 5), ((3, 3), (4, 5, 4))))),
+        (PROMPTS[0], ChoiceParams(60, rules=budget)),
+        (PROMPTS[1], ChoiceParams(60, 2.0, seed=1, logprob_ids=(3, 200, 5))),
+        (PROMPTS[2], ChoiceParams(60, 3.0, rules=TokenRules((3, 4, 5), ((3, 3), (4, 5, 4))))),
     ]
     expected, _ = run(start_worker(runtime, folder, on_card), requests)
     worker = start_worker(runtime, folder, on_card, speculative_config=CONFIG, num_device_blocks=10)

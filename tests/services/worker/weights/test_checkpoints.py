@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.folder import INDEX
-from sluice.shared.protocol.messages import SamplingParams
+from sluice.shared.protocol.messages import ChoiceParams
 from tests.services.worker.driver import generate, logprobs_of, start_worker
 from tests.services.worker.models.test_models import assert_goldens
 from tests.tiny_models import LLAMA3_ROPE, PROMPTS, SHORT, tiny_tensors, write_tiny_model
@@ -108,7 +108,7 @@ def test_16_bit_weights_give_what_their_values_give_in_fp32(load, tmp_path, dtyp
     wide = {name: values.astype(np.float32) for name, values in narrow.items()}
     stored, widened = (
         logprobs_of(
-            *generate(load(write(tmp_path / name, tensors=own)), PROMPTS[:1], SamplingParams(4))
+            *generate(load(write(tmp_path / name, tensors=own)), PROMPTS[:1], ChoiceParams(4))
         )
         for name, own in [("narrow", narrow), ("wide", wide)]
     )

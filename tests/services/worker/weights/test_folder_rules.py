@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
-from sluice.shared.protocol.messages import Reset, SamplingParams, StageWeights
+from sluice.shared.protocol.messages import ChoiceParams, Reset, StageWeights
 from tests.saved_checkpoints import CASES, HEAD, SINGLE, TIED, YARN, save, save_shards, without
 from tests.services.worker.driver import generate
 from tests.support import DATA
@@ -20,7 +20,7 @@ NORM, UP = "model.norm.weight", "model.layers.1.mlp.up_proj.weight"
 
 
 def assert_serves(worker, case):
-    [deltas] = generate(worker, PROMPTS[1:2], SamplingParams(1, prompt_logprobs=0))
+    [deltas] = generate(worker, PROMPTS[1:2], ChoiceParams(1, prompt_logprobs=0))
     scores = deltas[0].prompt_scores.logprobs[-len(TRANSFORMERS[case]) :]
     assert scores == pytest.approx(TRANSFORMERS[case], abs=5e-3)
 
@@ -98,7 +98,7 @@ def test_an_update_whose_head_does_not_fit_is_refused(start, runtime, tmp_path, 
 
 def test_weights_in_fp8_keep_their_own_head(start, tmp_path):
     tied, untied = (
-        generate(start(folder, quantization="fp8"), PROMPTS[:1], SamplingParams(4))[0]
+        generate(start(folder, quantization="fp8"), PROMPTS[:1], ChoiceParams(4))[0]
         for folder in (save(tmp_path / "tied", **TIED), save(tmp_path / "untied"))
     )
     assert [(d.tokens, d.logprobs) for d in tied] == [(d.tokens, d.logprobs) for d in untied]

@@ -10,7 +10,7 @@ from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.services.worker.weights.checkpoint import STORED_TYPES
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
-from sluice.shared.protocol.messages import Reset, SamplingParams, StageWeights
+from sluice.shared.protocol.messages import ChoiceParams, Reset, StageWeights
 from tests.services.worker.driver import generate, logprobs_of, start_worker, tokens_of
 from tests.tiny_models import COMMON, PROMPTS, tensor_shapes, write_tiny_model
 
@@ -93,12 +93,12 @@ def publish(tensors, form, spared="nothing"):
 
 
 def scores(worker):
-    [deltas] = generate(worker, PROMPTS[2:], SamplingParams(1, prompt_logprobs=0))
+    [deltas] = generate(worker, PROMPTS[2:], ChoiceParams(1, prompt_logprobs=0))
     return np.array(deltas[0].prompt_scores.logprobs)
 
 
 def outputs(worker):
-    results = generate(worker, PROMPTS, SamplingParams(4))
+    results = generate(worker, PROMPTS, ChoiceParams(4))
     return [(tokens_of(deltas), logprobs_of(deltas)) for deltas in results]
 
 
