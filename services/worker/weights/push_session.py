@@ -75,17 +75,23 @@ class Bucket:
 
     def _take(self, name: str, tensor: RawTensor) -> None:
         with self._lock:
-            if (push := self._push) is None or push.failure or self.error:
+            if (push := self._push) is None:
                 return
             try:
-                for own, part in push.tensors.served_parts(name, tensor).items():
-                    is_repeated = own in push.tensors.came or own in push.earlier
-                    if is_repeated and not push.is_marked and own not in self.names:
-                        self.begin_afresh(push)
-                    self.names.add(own)
-                    push.tensors.put(own, part)
+                if not (push.failure or self.error):
+                    return self._put_parts(push, name, tensor)
             except Exception as error:
                 self.error = error
+            # Or the next round's would complete the rest of this one, if the trainer goes on.
+            push.earlier |= push.tensors.first_served_name(name)
+
+    def _put_parts(self, push: OpenPush, name: str, tensor: RawTensor) -> None:
+        for own, part in push.tensors.served_parts(name, tensor).items():
+            is_repeated = own in push.tensors.came or own in push.earlier
+            if is_repeated and not push.is_marked and own not in self.names:
+                self.begin_afresh(push)
+            self.names.add(own)
+            push.tensors.put(own, part)
 
 
 class PushSession:

@@ -71,6 +71,12 @@ class PushedTensors:
         """True for a buffer or a tied head, which a whole push may leave out."""
         return name.endswith(BUFFERS) or name in self._params.ties
 
+    def first_served_name(self, name: str) -> set[str]:
+        """Name the first weight that a trainer's tensor stands for, if any, whatever its shape."""
+        if stack := STACKED.fullmatch(name := unwrapped(name)):
+            name = f"{stack[1]}.0.{stack[2].partition('_')[0]}_proj.weight"
+        return {name} & self._params.named.keys()
+
     def served_parts(self, name: str, tensor: RawTensor) -> dict[str, RawTensor]:
         """Return what a trainer's tensor holds, by served name, with names and shapes checked."""
         name, params = unwrapped(name), self._params
