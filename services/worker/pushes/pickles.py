@@ -10,6 +10,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.pushes import ITEM_BYTES, SentTensor
 
 MAX_PICKLE_BYTES = 1 << 24
+MAX_ITEMS = 1 << 16  # of a list or a tuple, in which a repeat takes only two bytes
 MAX_DIMENSIONS = 8
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 LITERALS = {
@@ -105,6 +106,7 @@ class PickleStack:
             case "APPEND" | "APPENDS":
                 items = self._take(1 if opcode == "APPEND" else None)
                 values[-1].extend(items)
+                _require_few(values[-1])
             case "SETITEM" | "SETITEMS":
                 items = self._take(2 if opcode == "SETITEM" else None)
                 # Hashing a tuple that nests references to itself takes exponential time.
@@ -128,6 +130,7 @@ class PickleStack:
         if start < 0:
             raise ValueError
         taken, self.values[start:] = self.values[start:], []
+        _require_few(taken)
         return taken
 
     def _named(self, module: Any, name: Any) -> PickledName:
@@ -136,3 +139,8 @@ class PickleStack:
         if name not in self._names:
             raise SluiceError(f"The trainer's pickle names {module:.80}.{name:.80}: refused.")
         return PickledName(name)
+
+
+def _require_few(items: list[Any]) -> None:
+    if len(items) > MAX_ITEMS:
+        raise SluiceError(f"The trainer's pickle has a list of more than {MAX_ITEMS} items.")

@@ -167,9 +167,12 @@ class Receivers:
             )
         device = CpuDevice() if self._groups[name].transport == "gloo" else self._device
         broadcasts = Broadcasts(self._relay, device, name, sender, deadline)
-        with self._leaving_on_failure():
-            yield broadcasts
-            broadcasts.release()
+        try:
+            with self._leaving_on_failure():
+                yield broadcasts
+                broadcasts.release()
+        finally:
+            broadcasts.drop()
 
     @contextlib.contextmanager
     def _leaving_on_failure(self) -> Iterator[None]:

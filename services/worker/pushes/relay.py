@@ -32,7 +32,7 @@ class Relay:
         if not importlib.util.find_spec("torch"):
             raise SluiceError(
                 "Pushed weights need PyTorch in the worker's environment. "
-                "Install the extra: pip install 'sluice-llm[trainers]'."
+                'Install the extra with `pip install ".[trainers]"` in Sluice\'s folder.'
             )
         self._why_ended = "The process that receives broadcasts ended. The log may say why."
         ours, theirs = socket.socketpair()

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from sluice.kernels.runtime.device import CpuDevice, Memory
-from sluice.services.worker.pushes import shared_tensors
+from sluice.services.worker.pushes import pickles, shared_tensors
 from sluice.services.worker.pushes.pickles import read_pickle
 from sluice.services.worker.pushes.prime_stream import read_header, stream_batches
 from sluice.services.worker.pushes.receivers import Receivers
@@ -117,6 +117,20 @@ def test_damaged_pickles_raise_only_our_error():
                 read(bytes(data))
 
 
+def test_a_pickle_cannot_list_tensors_without_end(monkeypatch):
+    """A repeat takes two bytes, so the limit on a pickle's size allows a hundred million."""
+    monkeypatch.setattr(pickles, "MAX_ITEMS", 2000, raising=False)
+    entries, named = [("a", Call(Size, (2,)), 2)] * 2001, [("a", shared((1,), (1,)))] * 2001
+    assert len(read_blocks(pickle.dumps(named[1:]))) == 2000
+    for read, value in [
+        (read_header, {float32: entries}),
+        (read_header, {float32: tuple(entries)}),
+        (read_blocks, named),
+    ]:
+        with pytest.raises(SluiceError, match="more than 2000 items"):
+            read(pickle.dumps(value))
+
+
 @pytest.mark.parametrize("counts", [[0], [-1], [1 << 40], [1, 1 << 40]])
 def test_a_stream_with_a_wild_count_is_refused(counts):
     broadcasts = iter(counts)
@@ -161,7 +175,7 @@ def test_the_trainers_counter_is_released_and_no_other_file_is_written(tmp_path,
 @pytest.mark.parametrize(
     ("order", "problem"),
     [
-        (JoinGroup("g", "gloo", "127.0.0.1", 1, 1, 2), r"sluice-llm\[trainers\]"),
+        (JoinGroup("g", "gloo", "127.0.0.1", 1, 1, 2), r'"\.\[trainers\]"'),
         (JoinGroup("g", "nccl", "127.0.0.1", 1, 1, 2), "must be gloo"),
         (CopyShared([b""]), "card memory"),
     ],

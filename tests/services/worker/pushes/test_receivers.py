@@ -136,11 +136,14 @@ def test_a_sender_that_dies_under_nccl_is_noticed_though_nccl_waits_on(rank):
 
 def test_a_stalled_sender_is_cut_off_at_the_deadline_and_the_next_try_works(rank):
     stalled = rank.join("gloo")
+    mapped = sum("memfd:sluice" in one.path for one in psutil.Process().memory_maps(grouped=False))
     received = rank.start(ReceiveBucket("trainer", SENT), seconds=1)
     stalled.broadcast(TENSORS["t0"])
     with pytest.raises(SluiceError, match="Timed out waiting for the trainer"):
         received.result()
     assert not relays()
+    maps = psutil.Process().memory_maps(grouped=False)
+    assert sum("memfd:sluice" in one.path for one in maps) <= mapped  # though the error lives on
     sender = rank.join("gloo")
     assert rank.receive(ReceiveBucket("trainer", SENT), sender, TENSORS.values()) == WANTED
 
