@@ -5,7 +5,8 @@
 MODEL is a folder, best in /dev/shm. The trainer is this process, which needs room for the weights
 beside the server: set SLUICE_NUM_DEVICE_BLOCKS or SLUICE_GPU_MEMORY_UTILIZATION. A broadcast is
 also sent to a process that only receives it, which gives the wire's own time. The first round of
-each kind pins memory, and is reported apart.
+each kind pins memory, and is reported apart. Each round has new weights, and begins once the last
+one's copy is on disk, as it would after a training step.
 """
 
 import argparse
@@ -13,11 +14,15 @@ import contextlib
 import json
 import multiprocessing
 import os
+import shutil
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +33,7 @@ from sluice.shared.protocol.pushes import JoinGroup
 from tests.mesh.pushes import senders, trainer
 from tests.rig.client import Client
 from tests.server import serving
+from tests.support import wait_for
 
 KINDS = ("folder", "shared", "sglang", "vllm-0.35")
 BUCKET_BYTES = 1 << 30
@@ -35,9 +41,12 @@ BUCKET_BYTES = 1 << 30
 SHARING = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-def timed_rounds(client: Client, update: Callable[[str], object], rounds: int) -> dict[str, float]:
+def timed_rounds(
+    client: Client, update: Callable[[str], object], given: argparse.Namespace
+) -> dict[str, float]:
     seconds = []
-    for _ in range(rounds + 1):
+    for _ in range(given.rounds + 1):
+        wait_for(lambda: not any(given.data.glob("weights/*/unfinished-*")), "the copy", 300)
         version, start = f"at-{time.time_ns()}", time.perf_counter()
         update(version)
         output = client.generate([100, 101, 102], 1).result()
@@ -81,10 +90,22 @@ def wire_seconds(kind: str, tensors: dict[str, Any], device: str) -> float:
         sender.close()
 
 
+def write_variant(model: Path, folder: Path) -> None:
+    """Link a checkpoint's files, with one bit changed: a worker does not load what it has."""
+    smallest = min(model.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    for path in set(model.iterdir()) - {smallest}:
+        (folder / path.name).symlink_to(path.resolve())
+    with Path(shutil.copyfile(smallest, folder / smallest.name)).open("r+b") as file:
+        place = smallest.stat().st_size - 2  # the low end of a last number in bfloat16
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, place)[0] ^ 1]), place)
+
+
 def measure(client: Client, kind: str, given: argparse.Namespace) -> dict[str, float]:
     if kind == "folder":
-        update = partial(client.do, "weights", model=given.model)
-        return timed_rounds(client, lambda version: update(version=version), given.rounds)
+        with tempfile.TemporaryDirectory(dir=given.model.parent) as variant:
+            write_variant(given.model, Path(variant))
+            update, models = partial(client.do, "weights"), cycle([variant, given.model])
+            return timed_rounds(client, lambda new: update(model=next(models), version=new), given)
     tensors = trainer.read_tensors(given.model, given.device)
     with trainer.Trainer(client.url, kind, given.device, bucket_bytes=BUCKET_BYTES) as sender:
 
@@ -92,7 +113,7 @@ def measure(client: Client, kind: str, given: argparse.Namespace) -> dict[str, f
             tensors["model.norm.weight"] *= 1.02  # so that the digest is new
             sender.push(tensors, version)
 
-        figures = timed_rounds(client, push, given.rounds)
+        figures = timed_rounds(client, push, given)
     if kind != "shared":
         figures["wire"] = wire_seconds(kind, tensors, given.device)
     return figures
@@ -100,18 +121,21 @@ def measure(client: Client, kind: str, given: argparse.Namespace) -> dict[str, f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", type=lambda name: Path(name).resolve())
     parser.add_argument("kinds", nargs="*", default=KINDS, metavar="|".join(KINDS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     os.environ.update(SHARING | {"NCCL_HOSTID": "trainer"})
     own = {name: value for name, value in os.environ.items() if name.startswith("SLUICE_")}
+    own["NCCL_HOSTID"] = "server"
     flags = ("--device", given.device, "--trainer-vllm-version", "0.35")
     with (
         contextlib.redirect_stdout(sys.stderr),
-        serving(given.model, *flags, env=own | {"NCCL_HOSTID": "server"}) as server,
+        tempfile.TemporaryDirectory() as data,
+        serving(given.model, *flags, "--data-dir", data, env=own) as server,
     ):
+        given.data = Path(data)
         for kind in given.kinds:
             figures = measure(Client(server.url), kind, given)
             print(json.dumps({"kind": kind, **figures}), file=sys.__stdout__, flush=True)

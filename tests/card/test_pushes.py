@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import uuid
 
 import pytest
 
@@ -47,7 +48,7 @@ def server(trainer, tmp_path_factory):
 
 def served(client):
     """The weights' digest, and logprobs that an update from their folder must give too."""
-    output = client.generate(PROMPT, 8).result()
+    output = client.generate(PROMPT, 8, cache_salt=uuid.uuid4().hex)  # a hit rounds differently
     return output.version, output.logprobs
 
 
@@ -56,6 +57,8 @@ def served(client):
     ["sglang", "sglang-flat", "vllm", "vllm-0.26", "vllm-0.35", "skyrl", "prime", "shared"],
 )
 def test_a_push_serves_what_the_folder_does_and_a_nan_changes_nothing(trainer, server, protocol):
+    import torch
+
     server.do("weights", model=server.folders[0])
     spoilt = tensors_of(2) | {
         "model.norm.weight": tensors_of(2)["model.norm.weight"] * float("nan")
@@ -66,7 +69,8 @@ def test_a_push_serves_what_the_folder_does_and_a_nan_changes_nothing(trainer, s
         with pytest.raises(trainer.Refused, match=r"model\.norm\.weight"):
             sender.push(spoilt)
         assert served(server) == server.wanted[1]
-        sender.push(tensors_of(2))
+        # In the served type, tensors go from the card straight to pinned memory.
+        sender.push({name: torch.tensor(one).bfloat16() for name, one in tensors_of(2).items()})
     assert served(server) == server.wanted[2]
 
 
