@@ -59,6 +59,7 @@ async def main(output):
     pool = InferencePool(config, trial.folder, "renderer", renderer_config=DefaultRendererConfig())
     await pool.wait_for_ready(trial.folder)
     client = TrainClient(pool.train_client)
+    trial.forbidden = [trial.tokenizer.eos_token_id]  # by min_tokens
     trial.check("the start", *await generate(client, 8, 0))
     trial.join_group()
 
@@ -84,6 +85,7 @@ async def main(output):
     await round_of("another broadcast", sender, 3)
 
     tokens, _ = await generate(client, 8, 3)
+    trial.forbidden = []
     scores = await pool.score(trial.prompt + tokens)
     trial.check("a teacher's scores", tokens, scores[len(trial.prompt) :], temperature=1)
 

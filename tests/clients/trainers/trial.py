@@ -38,6 +38,7 @@ class Trial:
         self.model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
         self.model.to(DEVICE)
         self.old = None
+        self.forbidden = []  # tokens that the requests rule out
 
     def join_group(self):
         """Be the only rank of a trainer."""
@@ -77,6 +78,7 @@ class Trial:
         start = len(self.prompt) + kept - 1 if kept else 0
         cache = self.old(ids[:, :start]).past_key_values if kept else None
         logits = model(ids[:, start:-1], past_key_values=cache).logits[0, kept - len(tokens) :]
+        logits[:, self.forbidden] = -torch.inf
         drawn = ids[0, kept - len(tokens) :, None]
         return (logits / temperature).log_softmax(-1).gather(1, drawn)[:, 0].cpu()
 
