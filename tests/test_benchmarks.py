@@ -6,6 +6,7 @@ Those that import PyTorch at the top are skipped without it. CI runs them with -
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -41,4 +42,6 @@ def test_it_imports(errors, pytestconfig, name):
     error = errors.get(name, "")
     if error.endswith("No module named 'torch'\n") and not pytestconfig.option.torch_cpu:
         pytest.skip("it needs PyTorch")
+    if name == "examples.grpo" and not find_spec("trl"):
+        pytest.skip("it needs TRL, with which tests/clients/test_rl_trainers.py runs it whole")
     assert not error, error
