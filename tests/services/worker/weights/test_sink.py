@@ -218,6 +218,14 @@ def test_unmarked_buckets_end_when_whole_and_two_rounds_never_mix(serve):
     assert not send(6, 0).has_ended
     ends_as(send(6, 1), 6)
 
+    first = halves[0][0]
+    for wrong in ({first: old[NORM][1:]}, {"unknown": old[NORM], first: old[first]}):
+        with pytest.raises(SluiceError, match=r"shape|unknown"):  # before any tensor has come
+            served.call("bucket", wrong)
+        assert not served.call("bucket", without(old, first)).has_ended
+        assert not served.call("bucket", {first: trained(old, 7)[first]}).has_ended
+        ends_as(served.call("bucket", without(trained(old, 7), first)), 7)
+
     send(7, 0)
     with pytest.raises(SluiceError, match="lacks"):
         served.call("settle")
