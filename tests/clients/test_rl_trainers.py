@@ -1,11 +1,11 @@
 """Trainers' own code against a real server, with SmolLM2, and with transformers as the oracle.
 
-    tests/clients/trainers/install build/trainers
-    TRAINERS=build/trainers pytest -s tests/clients/test_rl_trainers.py
+    TRAINERS=FOLDER pytest -s tests/clients/test_rl_trainers.py
 
-The server needs the extra `[trainers]`. A test skips unless $TRAINERS has its trainer's folders.
-With no `venv` there, the trainer runs in this environment. With a card, both sides share it and
-use NCCL. With none, they use gloo, or a library that answers NCCL's calls over sockets.
+The server needs the extra `[trainers]`. Each test names the folders of $TRAINERS from which its
+trainer is imported, and skips without them. The trainer runs in the `venv` there, or else in this
+environment. With a card, both sides share it and use NCCL. With none, they use gloo, or a library
+that answers NCCL's calls over sockets.
 """
 
 import contextlib

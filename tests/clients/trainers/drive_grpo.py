@@ -25,4 +25,4 @@ gap = max(step[f"{example['GAP']}/mean"] for step in steps)
 assert gap < (0.06 if HAS_CARD else 1e-3)  # on a card, both sides compute in bf16
 if len(steps) >= 30:
     rewards = [step["reward"] for step in steps]
-    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.05  # it rose by 0.12 with batches of 8
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
