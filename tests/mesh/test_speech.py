@@ -188,7 +188,7 @@ def test_the_consoles_button_plays_the_reply(server):
             ),
         )
         answer = say(page, "What is the capital of France?")
-        button = answer.get_by_role("button")
+        button = answer.get_by_role("button", name="play")
         expect(button).to_have_text("Play")
         expect(page.get_by_label("Voice")).to_have_value(VOICE)
         button.click()

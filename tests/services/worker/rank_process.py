@@ -9,6 +9,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from sluice.services.worker.push_link import PushLink
+from sluice.services.worker.pushes.receivers import Receivers
 from sluice.services.worker.rank_roles import Follower, Leader
 from sluice.services.worker.startup import start
 from sluice.services.worker.tensor_parallel.group import RankGroup, RankSockets
@@ -24,7 +26,7 @@ prepare_triton(runtime)
 group = RankGroup(int(rank), 2, [RankSockets.over(json.loads(descriptors))])
 lifecycle = start(settings_for(folder), runtime, True, None, group)
 if group.rank:
-    Follower(lifecycle, group).run()
+    Follower(lifecycle, group, PushLink(Receivers(runtime, group.rank), group, None)).run()
 outputs = generate(Leader(lifecycle, Path(folder) / "copies", group), PROMPTS[:1], ChoiceParams(3))
 print(json.dumps([(tokens_of(deltas), logprobs_of(deltas)) for deltas in outputs]), flush=True)
 os._exit(0)
