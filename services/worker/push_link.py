@@ -18,7 +18,7 @@ from sluice.services.worker.pushes.receivers import Receivers
 from sluice.services.worker.tensor_parallel.group import Channel, RankGroup
 from sluice.services.worker.weights.push_session import Bucket, NoPushError, PushSession
 from sluice.services.worker.weights.pushed import TensorSink
-from sluice.shared.bus import redis_keys
+from sluice.shared.bus import inboxes, redis_keys
 from sluice.shared.bus.connection import RECONNECT_SECONDS, REDIS_DOWN
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.push_calls import PushCall, PushProgress, PushReport
@@ -102,6 +102,5 @@ def _report(client: redis.Redis, report: PushReport) -> None:
     """Send a report. If Redis is away, the gateway has failed the call for that reason."""
     key = redis_keys.push_reports(report.call)
     with contextlib.suppress(*REDIS_DOWN), client.pipeline(transaction=False) as pipeline:
-        pipeline.rpush(key, msgspec.msgpack.encode(report))
-        pipeline.expire(key, redis_keys.INBOX_TTL)
+        inboxes.push(pipeline, key, msgspec.msgpack.encode(report))
         pipeline.execute()

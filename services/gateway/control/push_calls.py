@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sluice.services.gateway.control.mirror import as_api_error
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.scheduler_link import BLOCK_SECONDS
-from sluice.shared.bus import redis_keys
+from sluice.shared.bus import inboxes, redis_keys
 from sluice.shared.bus.heartbeats import decode_worker_beat
 from sluice.shared.bus.presence import absent
 from sluice.shared.protocol.messages import WorkerBeat
@@ -52,8 +52,7 @@ class PushCaller:
         pipeline, ranks = self._redis.pipeline(), 0  # atomic: all get two calls in one order
         for target in targets:
             key = redis_keys.push_calls(target.process)
-            pipeline.rpush(key, msgspec.msgpack.encode(replace(call, first_rank=ranks)))
-            pipeline.expire(key, redis_keys.INBOX_TTL)
+            inboxes.push(pipeline, key, msgspec.msgpack.encode(replace(call, first_rank=ranks)))
             ranks += target.ranks
         with as_api_error():
             await pipeline.execute()
