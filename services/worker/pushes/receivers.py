@@ -132,8 +132,8 @@ class Receivers:
         layout = lay_out(sizes, order.packing, order.buffer_bytes)
         # NCCL does not compare sizes, so a wrong guess can give plausible bytes in wrong places.
         # Such a bucket is received only to free the trainer, which can then read the error.
-        other = lay_out(sizes, "whole", order.buffer_bytes)
-        is_guess = order.packing == "unknown" and layout != other
+        is_unknown = order.packing == "unknown"
+        is_guess = is_unknown and layout != lay_out(sizes, "whole", order.buffer_bytes)
         try:
             with self._broadcasts(order.group, order.sender, deadline) as broadcasts:
                 broadcasts.receive(in_batches(tensors, layout), None if is_guess else sink)
