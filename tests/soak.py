@@ -146,7 +146,8 @@ class Soak:
             leftovers = [keys.LEASES, keys.tickets("0"), keys.transfer_queue("0")]
             wait_for(lambda: not client.exists(*leftovers), "the last ticket to go")
             for unread in client.keys(keys.push_reports("*")):  # they come after a call's failure
-                assert client.ttl(unread) != -1
+                is_marked = client.zscore(keys.INBOXES, unread) is not None  # so a sweep drops it
+                assert is_marked or not client.exists(unread)
                 client.delete(unread)
             self.count(redis_keys=client.dbsize(), redis_bytes=client.info()["used_memory"])
             assert self.counts["redis_keys"] < 20 and self.counts["redis_bytes"] < 1 << 24
