@@ -19,7 +19,8 @@ def main() -> None:
     replica, dice = Replica("0", max_waiting=0, prefix_caching=True), random.Random(0)
     replica.incarnations.see_worker(b"worker")
     [reset], _ = replica.take_messages()
-    replica.handle(Ready(reset.incarnation, Capacity(8192, ROWS, 1 << 20, 16, 1 << 16), "", ""))
+    capacity = Capacity(8192, ROWS, 1 << 20, 16, 1 << 16)
+    replica.handle(Ready(reset.incarnation, capacity, "layout", "weights"))
     for row in range(ROWS):
         prompt = dice.choices(range(10000), k=dice.randint(100, 1024))
         replica.handle(Submit(str(row), "gateway", prompt, ChoiceParams(2 * STEPS)))

@@ -58,7 +58,8 @@ def append_tokens(
             finish = k.variable(k.number(Finish.LENGTH).where(length + 1 == state[Row.LIMIT], 0))
             for column in k.range(Row.STOP_IDS, Row.WIDTH):
                 finish.set(finish.where(state[column] != token, Finish.STOP))
-            goes_on.set((tokens[row * context + length] == token) & (finish == Finish.NONE))
+            may_go_on = (finish == Finish.NONE) & ((length + 1) % state[Row.GRID] >= 2)
+            goes_on.set((tokens[row * context + length] == token) & may_go_on)
             tokens[row * context + length] = token
             state[Row.COMPUTED], state[Row.LENGTH] = length, length + 1
             state[Row.DONE], result[Drawn.FINISH] = finish != Finish.NONE, finish

@@ -1,8 +1,8 @@
 """Where routed experts are kept, with --enable-return-routed-experts.
 
     choices  [layers, most tokens, chosen]: a table, which each layer's router fills during a step
-    region   [block_size, words] in int32, last in each block: each token's, as `shared/replay.py`
-             packs them. So they go wherever their KV goes.
+    region   [block_size, words] in int32, last in each block of group 0: each token's, as
+             `shared/replay.py` packs them. So they go wherever their KV goes.
 
 A slot is block * block size + offset.
 """
@@ -17,7 +17,7 @@ REGION = "routed_experts"
 
 def declare_routes(layout: CacheLayout, routes: RouteShape) -> None:
     """Add the region. It takes whole heads of KV, so that blocks stay aligned as they were."""
-    width = next(iter(layout.regions.values())).width
+    width = max(region.width for region in layout.regions.values())
     head_bytes = width * NUMPY_TYPES[layout.dtype].itemsize
     assert head_bytes % 4 == 0 and layout.block_bytes % 4 == 0
     layout.declare(REGION, -(-4 * routes.words // head_bytes), width)

@@ -37,6 +37,8 @@ PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it an
 MOST_RUNS_WITH_DRAFTS = 256  # beyond this a step is bound by arithmetic, so drafts are not free
 SHORT_TOP_LOGPROBS = 20  # fit an entry of `drawn`. `ExtraOps` makes a longer list
 NON_FINITE = -2  # in place of a token, where the logits fail `draw.is_finite`
+GRID = 16  # positions between the lines at which recurrent state is written (`row_states.py`)
+NO_GRID = 1 << 30
 
 
 class Row(IntEnum):
@@ -64,7 +66,8 @@ class Row(IntEnum):
     PENALISED = 19
     NUM_BIASES = 20
     NUM_LOGPROB_IDS = 21
-    STOP_IDS = 22  # padded with -1
+    GRID = 22  # a draft at position t is rejected unless (t + 1) % GRID is 2 or more
+    STOP_IDS = 23  # padded with -1
     WIDTH = STOP_IDS + MAX_STOP_IDS
 
 
@@ -125,6 +128,10 @@ class Bounds:
     tokens: int  # the most that a step can hold, padding included. It sizes every per-token buffer.
     speculation: Speculation = NO_SPECULATION
     routes: RouteShape | None = None  # if routed experts are kept
+    # These three follow from the model's layers: see `CacheLayout.fit`.
+    groups: int = 1  # of the cache. All but the first have a window
+    window: int = 0
+    grid: int = 0  # GRID, if rows have recurrent state
 
     @property
     def dummy_row(self) -> int:
@@ -143,10 +150,11 @@ class Bounds:
     def table_shapes(self, vocab: int) -> dict[str, tuple[int, int]]:
         routes = self.routes
         choices = {"choices": (routes.layers, self.tokens * routes.chosen)} if routes else {}
+        by_group = {"blocks": (self.rows + 1, self.blocks_per_row), "slots": (self.tokens, 1)}
         return choices | {
+            **{group_table(k, n): by_group[k] for k in by_group for n in range(self.groups)},
             "rows": (self.rows + 1, Row.WIDTH),
             "tokens": (self.rows + 1, self.context),
-            "blocks": (self.rows + 1, self.blocks_per_row),
             "runs": (self.runs, Run.WIDTH),
             "drawn": (self.runs, Drawn.WIDTH),
             "biases": (self.rows + 1, 2 * MAX_LOGIT_BIAS),
@@ -157,6 +165,11 @@ class Bounds:
             "targets": (self.tokens, 2),
             "scores": (self.tokens, Drawn.WIDTH),
         }
+
+
+def group_table(name: str, group: int) -> str:
+    """Name a cache group's table of "blocks" or of "slots". Those of a kind lie end to end."""
+    return f"{name} {group}" if group else name
 
 
 @dataclass(frozen=True)
@@ -187,9 +200,12 @@ class Rows:
     def __init__(self, tables: Tables, bounds: Bounds) -> None:
         self.tables = tables
         self.bounds = bounds
-        self.blocks = np.zeros((bounds.rows, bounds.blocks_per_row), np.int32)
+        self.blocks = np.zeros((bounds.rows, bounds.blocks_per_row), np.int32)  # of group 0
         self.admissions = 0
-        self._num_blocks = np.zeros(bounds.rows, np.int32)  # 0 for a free row
+        self._window_tables = [group_table("blocks", n) for n in range(1, bounds.groups)]
+        # The lengths of a row's tables: group 0's, and that of all the others. 0 for a free row.
+        self._num_blocks = np.zeros(bounds.rows, np.int32)
+        self._window_end = np.zeros(bounds.rows, np.int32)
         self._planned = np.zeros(bounds.rows, np.int32)
         self._admitted_length = np.zeros(bounds.rows, np.int32)
         self._adjust_until = np.zeros(bounds.rows, np.int32)
@@ -197,25 +213,32 @@ class Rows:
         self.reset()
 
     def reset(self) -> None:
-        self._num_blocks[:] = 0
+        self._num_blocks[:] = self._window_end[:] = 0
         self.tables.discard_writes()
         self.tables.write("rows", [1], self.bounds.dummy_row, Row.DONE)
 
     def release(self, row: int) -> None:
         self._check_row(row)
-        self._num_blocks[row] = 0
+        self._num_blocks[row] = self._window_end[row] = 0
 
     def admit(self, admit: Admit) -> None:
         row, length, params = admit.row, len(admit.tokens), admit.params
         self._check_row(row)
-        if self._num_blocks[row]:
+        if self._num_blocks[row] or self._window_end[row]:
             raise PlanError(f"row {row} is admitted while it is in use")
         if not 0 <= admit.cached < length < admit.limit <= self.bounds.context:
             raise PlanError(
                 f"row {row} has {admit.cached} cached of {length} tokens and a limit of "
                 f"{admit.limit}, in a context of {self.bounds.context}"
             )
+        if self.bounds.grid and admit.cached % self.bounds.grid:
+            raise PlanError(f"row {row} starts between grid lines, at {admit.cached}")
+        if admit.window_start * self.bounds.block_size > max(
+            admit.cached + 1 - self.bounds.window, 0
+        ):
+            raise PlanError(f"row {row} lacks blocks of its window")
         state = _first_state(admit)
+        state[Row.GRID] = self.bounds.grid or NO_GRID
         self.tables.write("rows", state, row)
         reads_cached = state[Row.PENALISED] or self.bounds.speculation.tokens
         first = 0 if reads_cached else admit.cached
@@ -229,6 +252,9 @@ class Rows:
         self._filtered[row] = params.top_k or params.top_p < 1 or params.min_p
         self.admissions += 1
         self.grow(row, admit.blocks)
+        if admit.window_blocks:
+            self._window_end[row] = admit.window_start
+            self.slide(row, admit.window_blocks)
 
     def grow(self, row: int, blocks: list[int]) -> None:
         self._check_row(row)
@@ -239,6 +265,18 @@ class Rows:
         self.blocks[row, start:end] = blocks
         self._num_blocks[row] = end
         self.tables.write("blocks", blocks, row, start)
+
+    def slide(self, row: int, blocks: list[int]) -> None:
+        """Append to the tables of a row's windowed groups: a block to each, then the next."""
+        self._check_row(row)
+        start, groups = int(self._window_end[row]), len(self._window_tables)
+        if not groups or len(blocks) % groups:
+            raise PlanError(f"row {row} is given {len(blocks)} blocks for {groups} windowed groups")
+        if (end := start + len(blocks) // groups) > self.bounds.blocks_per_row:
+            raise PlanError(f"row {row} has {end} blocks, of at most {self.bounds.blocks_per_row}")
+        self._window_end[row] = end
+        by_group = np.array(blocks, np.int32).reshape(-1, groups).T
+        self.tables.write_each(self._window_tables, by_group, row, start)
 
     def rewind(self, row: int, tokens: int) -> None:
         """Take rejected drafts off a row's planned length."""
@@ -258,13 +296,21 @@ class Rows:
         if len(set(row_list)) != len(count_list) or min(count_list, default=1) < 1:
             raise PlanError("a step must run each of its rows once, for one token or more")
         contexts = self._planned[rows] + counts
-        room = np.minimum(self._num_blocks[rows] * self.bounds.block_size, self.bounds.context)
+        room = np.minimum(self._blocks_of(rows) * self.bounds.block_size, self.bounds.context)
         if (contexts > room).any():
             raise PlanError(f"rows {rows[contexts > room].tolist()} run past their blocks")
         self._planned[rows] = contexts
         flags = bool((contexts < self._adjust_until[rows]).any()), bool(self._filtered[rows].any())
         step = Step(rows, counts, np.cumsum(counts, dtype=np.int32) - counts, contexts, *flags)
         return self._split_drafts(step) if self.bounds.speculation.tokens else step
+
+    def _blocks_of(self, rows: np.ndarray) -> np.ndarray:
+        """Count the blocks that all of a row's tables have. Group 0 may have no layers."""
+        blocks = self._num_blocks[rows]
+        if not self._window_tables:
+            return blocks
+        ends = self._window_end[rows]
+        return np.where(blocks > 0, np.minimum(blocks, ends), ends)
 
     def _split_drafts(self, step: Step) -> Step:
         """Make each draft a run of one token, so that the step still only decodes."""

@@ -56,6 +56,16 @@ class Tables:
         self._starts.append(table.offset + start)
         self._values.append(flat)
 
+    def write_each(self, names: list[str], values: np.ndarray, row: int, column: int) -> None:
+        """Queue values[n] for the same place in the n-th of these tables, which have one shape."""
+        rows, columns = self._tables[names[0]].shape
+        assert 0 <= row < rows and 0 <= column <= columns - values.shape[1], names[0]
+        self._starts += [self._tables[name].offset + row * columns + column for name in names]
+        self._values += list(values)
+
+    def distance(self, first: str, second: str) -> int:
+        return self._tables[second].offset - self._tables[first].offset
+
     @property
     def has_writes(self) -> bool:
         return bool(self._starts)

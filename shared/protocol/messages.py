@@ -273,11 +273,15 @@ class Admit(Struct, array_like=True):
     tokens: list[int]  # the prompt, and the output so far if the request was preempted
     cached: int  # tokens whose KV is already in `blocks`
     limit: int  # the row finishes at this many tokens
-    blocks: list[int]
+    blocks: list[int]  # of cache group 0, whose layers keep every token
     params: ChoiceParams  # without the grammar's text
     prompt_length: int
     grammar: int | None = None  # one that has been Compiled
     score_from: int | None = None  # the first position whose next token, in the prompt, is unscored
+    # The tables of the groups with a window, from this index on: a block of each, then the next.
+    window_start: int = 0
+    window_blocks: list[int] = []
+    snapshot: list[int] = []  # the blocks that have its recurrent state after `cached` tokens
 
 
 class Plan(Struct, tag=True, array_like=True):

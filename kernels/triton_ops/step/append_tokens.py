@@ -18,6 +18,7 @@ from sluice.kernels.triton_ops.step.columns import (
     NON_FINITE,
     ROW_COMPUTED,
     ROW_DONE,
+    ROW_GRID,
     ROW_LENGTH,
     ROW_LIMIT,
     ROW_STOP_IDS,
@@ -45,7 +46,7 @@ def append_tokens(
     if (tl.load(run + RUN_OFFSET) == 0) & (tl.load(row + ROW_DONE) == 0):
         computed = tl.load(row + ROW_COMPUTED) + tl.load(run + RUN_COUNT)
         length, endings, finish = tl.load(row + ROW_LENGTH), load_endings(row), 0
-        draws = computed == length
+        draws, grid = computed == length, tl.load(row + ROW_GRID)
         goes_on = draws
         for offset in range(tl.load(run + RUN_DRAFTS) + 1):
             entry = drawn + offset * DRAWN_WIDTH
@@ -57,7 +58,7 @@ def append_tokens(
                 finish = append(tokens, length, token, endings, entry)
                 computed = length
                 length += 1
-                goes_on = (token == guess) & (finish == 0)
+                goes_on = (token == guess) & (finish == 0) & (length % grid >= 2)
                 tl.store(entry + DRAWN_GUESSED, tl.where(goes_on & (offset == 0), 1, 0))
             else:
                 tl.store(entry + DRAWN_TOKEN, -1)

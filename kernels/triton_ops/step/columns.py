@@ -31,6 +31,7 @@ ROW_ADJUST_UNTIL = tl.constexpr(Row.ADJUST_UNTIL.value)
 ROW_PENALISED = tl.constexpr(Row.PENALISED.value)
 ROW_NUM_BIASES = tl.constexpr(Row.NUM_BIASES.value)
 ROW_NUM_LOGPROB_IDS = tl.constexpr(Row.NUM_LOGPROB_IDS.value)
+ROW_GRID = tl.constexpr(Row.GRID.value)
 ROW_STOP_IDS = tl.constexpr(Row.STOP_IDS.value)
 ROW_WIDTH = tl.constexpr(Row.WIDTH.value)
 
