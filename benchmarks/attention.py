@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from timing import microseconds
 
-from sluice.kernels.layers import AttentionLayer, Heads
+from sluice.kernels.mixers.attention import AttentionLayer, Heads
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
@@ -57,19 +57,20 @@ def random(*shape: int) -> torch.Tensor:
 def time_ours(runtime: Runtime, heads: Heads, case: Case) -> float:
     tables, layout = block_tables(case), CacheLayout(BLOCK, "bfloat16")
     regions = [layout.declare(str(n), heads.kv, heads.width) for n in range(2 * LAYERS)]
-    layers = [AttentionLayer(*regions[2 * n : 2 * n + 2], rope=None) for n in range(LAYERS)]
+    layers = [AttentionLayer(heads, *regions[2 * n : 2 * n + 2], rope=None) for n in range(LAYERS)]
     pool = KvPool(runtime.device, layout, tables.size)
     values = random(pool.memory.nbytes // 2)
     runtime.device.copy(pool.memory.address, values.data_ptr(), pool.memory.nbytes)
 
-    ops = TritonOps(runtime, Bounds(256, 8208, BLOCK, 8192), heads, 64, "bfloat16")
+    ops = TritonOps(runtime, Bounds(256, 8208, BLOCK, 8192), [heads], 64, "bfloat16")
     for row, (context, blocks) in enumerate(zip(case.contexts, tables.tolist(), strict=True)):
         cached, params = context - case.queries, ChoiceParams(1)
         ops.rows.admit(Admit(row, 0, [0] * context, cached, context + 1, blocks, params, context))
     rows = list(range(len(tables)))
     shape, _ = ops.stage(ops.rows.advance(rows, [case.queries] * len(rows)))
     batch, queries = ops.prepare(shape, pool), random(shape.tokens, heads.queries * heads.width)
-    total = microseconds(runtime, lambda: [ops.attention(batch, queries, each) for each in layers])
+    attend = ops.mixer(heads).attention
+    total = microseconds(runtime, lambda: [attend(batch, queries, each) for each in layers])
     return total / LAYERS
 
 

@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 from timing import microseconds
 
-from sluice.kernels.layers import Heads
 from sluice.kernels.runtime.base import Runtime, Tensor
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.rows import Bounds, Drawn
@@ -147,7 +146,7 @@ def time_vllm(
 
 def make_ops(runtime: Runtime) -> TritonOps:
     bounds = Bounds(max(ROWS), 2 * HISTORY, block_size=16, tokens=max(ROWS))
-    return TritonOps(runtime, bounds, Heads(16, 8, 128), VOCAB, "bfloat16")
+    return TritonOps(runtime, bounds, [], VOCAB, "bfloat16")
 
 
 def main() -> None:

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from timing import microseconds
 
-from sluice.kernels.layers import Columns, Indexer, LatentHeads, LatentLayer, Norm
+from sluice.kernels.layers import Columns, Norm
+from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.runtime.base import Runtime
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
-from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
+from sluice.kernels.triton_ops.op_set import TritonOps
 from sluice.shared.protocol.messages import Admit, ChoiceParams
 
 HEADS = LatentHeads(queries=128, plain=128, rope=64, value=128, rank=512)
@@ -42,7 +43,9 @@ class Scene:
         layout, rope = CacheLayout(BLOCK, "bfloat16"), random(CONTEXT, HEADS.rope).float() / 2
         latent, keys = layout.declare("latent", 1, LINE), layout.declare("index", 1, INDEX_WIDTH)
         up = random(HEADS.queries * (HEADS.plain + HEADS.value), HEADS.rank) * HEADS.rank**-0.5
-        self.layer = LatentLayer(latent, Norm(random(HEADS.rank), 1e-6), up, rope, True, SCALE)
+        self.layer = LatentLayer(
+            HEADS, latent, Norm(random(HEADS.rank), 1e-6), up, rope, True, SCALE
+        )
         norm, bias = Norm(random(INDEX_WIDTH), 1e-6), random(INDEX_WIDTH)
         self.indexer = Indexer(keys, norm, bias, rope, False, CHOSEN)
         tables = 1 + np.random.default_rng(0).permutation(rows * context // BLOCK).reshape(rows, -1)
@@ -50,9 +53,10 @@ class Scene:
         self.cache = random(tables.size + 1, layout.block_elements)
         runtime.device.copy(pool.memory.address, self.cache.data_ptr(), pool.memory.nbytes)
 
-        self.ops = ops = TritonLatentOps(
-            runtime, Bounds(32, CONTEXT, BLOCK, 4096), HEADS, 64, "bfloat16"
+        self.ops = ops = TritonOps(
+            runtime, Bounds(32, CONTEXT, BLOCK, 4096), [HEADS], 64, "bfloat16"
         )
+        self.mixer = ops.mixer(HEADS)
         for row, blocks in enumerate(tables.tolist()):
             lengths = context - count, context + 1
             ops.rows.admit(Admit(row, 0, [0] * context, *lengths, blocks, ChoiceParams(1), 1))
@@ -64,13 +68,13 @@ class Scene:
         self.absorbed, self.out = random(2, self.tokens, HEADS.queries * LINE)
 
     def index(self) -> torch.Tensor:
-        return self.ops.index(self.batch, *self._to_index, self.indexer)
+        return self.mixer.index(self.batch, *self._to_index, self.indexer)
 
     def whole_op(self, indices: torch.Tensor | None) -> None:
-        self.ops.latent_attention(self.batch, *self._to_attend, indices, self.layer)
+        self.mixer.latent_attention(self.batch, *self._to_attend, indices, self.layer)
 
     def kernel(self, indices: torch.Tensor | None) -> None:
-        self.ops.absorbed_attention(self.batch, self.out, self.absorbed, indices, self.layer)
+        self.mixer.absorbed_attention(self.batch, self.out, self.absorbed, indices, self.layer)
 
 
 def ceilings(runtime: Runtime) -> dict[str, float]:

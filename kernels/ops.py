@@ -12,15 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from sluice.kernels.layers import (
-    AttentionLayer,
-    Columns,
-    Experts,
-    Indexer,
-    LatentLayer,
-    Linear,
-    Norm,
-)
+from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.mixers.base import MixerOps, MixerSpec
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Rows, Step
@@ -29,7 +22,6 @@ SCORE_TOKENS = 128  # a prompt's logits are made for at most this many tokens at
 
 Batch = Any  # an op set's own view of the step, which a model only passes on
 Input = Any  # a tensor, or an op set's own form of one, which only a linear layer reads
-Indices = Any  # an op set's own list, for each token, of the tokens that it attends to
 SplitKPartials = Any  # a tensor, or its split-K partials, for `add_norm` and `rope_kv` to add up
 
 
@@ -73,7 +65,7 @@ class ExtraOps(Protocol):
 
 
 class Ops(Protocol):
-    """The ops of a decoder with grouped-query attention, and the row state that they read."""
+    """The ops of a decoder, and the row state that they read. `mixers/` has the mixers' ops."""
 
     rows: Rows
     extras: ExtraOps
@@ -108,11 +100,11 @@ class Ops(Protocol):
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         """Compute silu(gate) * up, where the linear layer gives gate and up side by side."""
 
-    def rope_kv(self, batch: Batch, qkv: SplitKPartials, layer: AttentionLayer) -> Tensor:
-        """Rotate queries and keys, write keys and values to the pool, and return the queries."""
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
+        """Compute each token's weighted sum over its chosen experts, plus `shared`."""
 
-    def attention(self, batch: Batch, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        """Compute causal attention over each row's blocks: [tokens, query heads * width]."""
+    def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
+        """Find the ops of a mixer, whose spec must be among those that the op set was given."""
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
         """Copy each run's last token out of each tensor [tokens, width]."""
@@ -130,49 +122,4 @@ class Ops(Protocol):
         """Compute prompt logprobs for a slice of the step's tokens, from `targets` into `scores`.
 
         It is never captured, and it comes after `sample`, as it may use the logits' memory.
-        """
-
-
-class ExpertOps(Ops, Protocol):
-    """The ops of a model with mixture-of-experts layers."""
-
-    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
-        """Compute each token's weighted sum over its chosen experts, plus `shared`."""
-
-
-class LatentOps(ExpertOps, Protocol):
-    """The ops of a model with latent attention (MLA), which replace `rope_kv` and `attention`."""
-
-    def project(self, x: Input, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
-        """Compute `linear`, and cut its output into column ranges of these widths.
-
-        The result is valid until the next call with the same widths.
-        """
-
-    def norm(self, x: Columns, norm: Norm) -> Tensor: ...
-
-    def index(
-        self, batch: Batch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
-    ) -> Indices:
-        """Choose the earlier tokens that each token attends to, with the indexer.
-
-        It first norms, rotates and stores the token's own index key.
-        """
-
-    def window(self, batch: Batch, size: int) -> Indices:
-        """List each token's sliding window: itself and those just before it, `size` in all."""
-
-    def latent_attention(
-        self,
-        batch: Batch,
-        queries: Columns,
-        compressed: Columns,
-        rope_key: Columns,
-        indices: Indices | None,
-        layer: LatentLayer,
-    ) -> Tensor:
-        """Write the KV pool, and compute latent attention: [tokens, heads * value].
-
-        A token attends to its indices, or with none to its whole context. No input has been normed
-        or rotated yet.
         """

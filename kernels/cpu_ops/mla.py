@@ -12,7 +12,7 @@ from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
 from sluice.kernels.cpu_ops.jit.language import Floats, Ints, Kernel, Real, SizeArgument
 from sluice.kernels.cpu_ops.jit.values import Value
 from sluice.kernels.cpu_ops.sampler import LogitsRow
-from sluice.kernels.layers import LatentHeads
+from sluice.kernels.mixers.latent import LatentHeads
 
 COLUMNS = 8  # vectors of sums in registers
 

@@ -1,22 +1,28 @@
 """The ops of `ops.py` as launches of the CPU's kernels, in fp32, on the runtime's tensors.
 
-A forward pass depends only on its number of tokens and on memory, so the thread pool can replay it.
+A forward pass depends only on its number of tokens and on memory, so the thread pool can replay it,
+unless a mixer runs its reference form.
 """
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 
-from sluice.kernels.cpu_ops import attention, elementwise, matmul, moe, steps
+from sluice.kernels.cpu_ops import elementwise, matmul, moe, steps
 from sluice.kernels.cpu_ops.jit.compiler import Definition
 from sluice.kernels.cpu_ops.jit.target import Target, host_target
 from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
-from sluice.kernels.layers import AttentionLayer, Experts, Heads, Linear, Norm
+from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
 from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Shape
 from sluice.kernels.reference.extras import HostExtras
+from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.routes import choices_of
@@ -24,30 +30,36 @@ from sluice.kernels.state.rows import Bounds, Rows, Step
 from sluice.kernels.state.tables import Tables
 
 ELEMENT_WORK = 8  # a pass over an element takes about as long as so many multiply-adds
-TYPICAL_CONTEXT = 256  # a replayed launch cannot know the real one
 
 
-class CpuBatch(NamedTuple):
-    """A step's number of tokens and its KV pool."""
+@dataclass
+class CpuBatch:
+    """A step's numbers of tokens and of runs, and its KV pool."""
 
     tokens: int
+    runs: int
     pool: KvPool
+    tables: Tables
+
+    @cached_property
+    def at(self) -> Places:
+        """The step's places, for the mixers that run their reference form."""
+        return find_places(self.tables, self.runs)
 
 
 class CpuOps:
-    """The CPU's op set for grouped-query attention."""
+    """The CPU's op set."""
 
     def __init__(
         self,
         runtime: Runtime,
         bounds: Bounds,
-        heads: Heads,
+        specs: Iterable[MixerSpec[Any]],
         vocab: int,
         target: Target | None = None,
         threads: int | None = None,
     ) -> None:
         self.runtime = runtime
-        self.heads = heads
         self.bounds = bounds
         self.thread_pool = KernelThreadPool(
             target or host_target(), threads or threads_for(runtime.device.processors)
@@ -56,7 +68,7 @@ class CpuOps:
         self.rows = Rows(self.tables, bounds)
         # For each of the step's tokens: its id, its position, and where its row's blocks begin.
         self._step = np.zeros((3, bounds.tokens), np.int32)
-        self._ids, self._positions, self._row_starts = (array.ctypes.data for array in self._step)
+        self._ids, self.positions, self.row_starts = (array.ctypes.data for array in self._step)
         self._placing = (
             *(array.ctypes.data for array in self._step),
             *(self.tables[name].pointer.address for name in ("runs", "rows", "tokens")),
@@ -67,6 +79,9 @@ class CpuOps:
         self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int], Tensor] = {}  # the last that was taken of each
+        self._runs = 0
+        self._mixers = build_mixers(self, specs, "kernels")
+        self.is_replayable = all("kernels" in spec.forms for spec in self._mixers)
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         return [Shape(1, "mixed")], [1]  # nothing is padded, and all sizes share their kernels
@@ -76,6 +91,7 @@ class CpuOps:
 
     def stage(self, step: Step) -> tuple[Shape, int]:
         runs, tokens = len(step.rows), step.num_tokens
+        self._runs = runs
         self.rows.write_runs(step, max(runs, 1))
         indices, values = self.tables.take_writes()
         self.tables.memory.host_view(np.int32)[indices] = values
@@ -84,81 +100,45 @@ class CpuOps:
         return Shape(tokens, "mixed"), runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
-        return CpuBatch(shape.tokens, pool)
+        batch = CpuBatch(shape.tokens, self._runs, pool, self.tables)
+        for mixer in self._mixers.values():
+            mixer.prepare(batch)
+        return batch
 
     def embed(self, batch: CpuBatch, table: Tensor) -> Tensor:
         table, tokens, width = self._packed(table), batch.tokens, table.shape[1]
-        out = self._buffer("embed", tokens, width)
+        out = self.buffer("embed", tokens, width)
         arguments = out.data_ptr(), table.address, self._ids, width
-        self._each_token(matmul.embed, tokens, width, *arguments, dtype=table.stored)
+        self.each_token(matmul.embed, tokens, width, *arguments, dtype=table.stored)
         return out
 
     def add_norm(
         self, residual: Tensor, x: Tensor | None, norm: Norm, reader: Linear | None = None
     ) -> Tensor:
         tokens, width = residual.shape
-        out = self._buffer("add_norm", tokens, width)
+        out = self.buffer("add_norm", tokens, width)
         arrays = addresses(out, residual, x, norm.weight)
-        self._each_token(elementwise.add_norm, tokens, width, *arrays, width, width, norm.eps)
+        self.each_token(elementwise.add_norm, tokens, width, *arrays, width, width, norm.eps)
         return out
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._multiply(x, linear, self._buffer("linear", x.shape[0], linear.weight.shape[0]))
+        return self.multiply(x, linear, self.buffer("linear", x.shape[0], linear.weight.shape[0]))
 
     def linear_partials(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._multiply(
-            x, linear, self._buffer("partials", x.shape[0], linear.weight.shape[0])
-        )
+        return self.multiply(x, linear, self.buffer("partials", x.shape[0], linear.weight.shape[0]))
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
         tokens, outputs = x.shape[0], linear.weight.shape[0]
-        both = self._multiply(x, linear, self._buffer("gate_up", tokens, outputs))
-        return self._gate(both, self._buffer("gated", tokens, outputs // 2))
+        both = self.multiply(x, linear, self.buffer("gate_up", tokens, outputs))
+        return self._gate(both, self.buffer("gated", tokens, outputs // 2))
 
-    def rope_kv(self, batch: CpuBatch, qkv: Tensor, layer: AttentionLayer) -> Tensor:
-        (tokens, pool), heads = batch, self.heads
-        out = self._buffer("queries", tokens, heads.queries * heads.width)
-        norms = [norm.weight if norm else None for norm in (layer.query_norm, layer.key_norm)]
-        self._each_token(
-            attention.rope_kv,
-            tokens,
-            qkv.shape[1],
-            *addresses(out, qkv),
-            *self._paging(pool),
-            *addresses(pool.pointer(layer.keys), pool.pointer(layer.values), layer.kv_scales),
-            *addresses(layer.rope, *norms),
-            layer.query_norm.eps if layer.query_norm else 0,
-            heads.queries,
-            heads.kv,
-            width=heads.width,
-            interleaved=layer.interleaved,
-            block_size=self.bounds.block_size,
-            dtype=pool.layout.dtype,
-        )
-        return out
+    def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
+        return cast(MixerOps, self._mixers[spec])
 
-    def attention(self, batch: CpuBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        (tokens, pool), heads = batch, self.heads
-        out = self._buffer("attention", tokens, heads.queries * heads.width)
-        self.thread_pool.launch(
-            attention.paged_attention,
-            tokens * heads.kv,
-            tokens * heads.queries * heads.width * 2 * TYPICAL_CONTEXT,
-            *addresses(out, queries),
-            *self._paging(pool),
-            *addresses(pool.pointer(layer.keys), pool.pointer(layer.values), layer.kv_scales),
-            tokens,
-            heads.kv,
-            self.bounds.block_size * heads.width,
-            heads.width**-0.5,
-            0,
-            self.bounds.context,
-            group=heads.group,
-            width=heads.width,
-            value_width=heads.width,
-            block_size=self.bounds.block_size,
-            dtype=pool.layout.dtype,
-        )
+    def result(self, name: str, values: np.ndarray) -> Tensor:
+        """Make a tensor of what an op in NumPy has computed."""
+        out = self.buffer(name, *values.shape)
+        self.runtime.upload(out, values)
         return out
 
     def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Tensor:
@@ -167,40 +147,40 @@ class CpuOps:
         most = self.bounds.tokens * plan.chosen
 
         def by_pair(name: str, width: int) -> Tensor:
-            return self._buffer(f"experts' {name}", pairs, width, most)
+            return self.buffer(f"experts' {name}", pairs, width, most)
 
-        logits = self._buffer("router", tokens, plan.experts)
-        self._multiply(x, Linear(experts.router), logits)
+        logits = self.buffer("router", tokens, plan.experts)
+        self.multiply(x, Linear(experts.router), logits)
         choices = choices_of(self.rows, experts.layer) or by_pair("choices", 1)
         weights, places = by_pair("weights", 1), by_pair("places", 1)
         arrays = addresses(choices, weights, logits, experts.bias)
-        self._each_token(moe.route, tokens, plan.experts * plan.chosen, *arrays, routing=plan)
+        self.each_token(moe.route, tokens, plan.experts * plan.chosen, *arrays, routing=plan)
         count = min(plan.experts, pairs) + pairs // matmul.GROUP
-        groups = self._buffer("groups", count, 3, plan.experts + most // matmul.GROUP)
+        groups = self.buffer("groups", count, 3, plan.experts + most // matmul.GROUP)
         arrays = addresses(places, groups, choices)
         self.thread_pool.launch(moe.sort, 1, 0, *arrays, pairs, count, experts=plan.experts)
-        inputs, out = by_pair("inputs", hidden), self._buffer("experts", tokens, hidden)
+        inputs, out = by_pair("inputs", hidden), self.buffer("experts", tokens, hidden)
         arrays = addresses(inputs, x, places)
-        self._each_token(moe.spread, pairs, hidden, *arrays, hidden, plan.chosen)
+        self.each_token(moe.spread, pairs, hidden, *arrays, hidden, plan.chosen)
 
-        both = self._multiply(inputs, experts.gate_up, by_pair("gate_up", 2 * inner), groups, most)
+        both = self.multiply(inputs, experts.gate_up, by_pair("gate_up", 2 * inner), groups, most)
         gated = self._gate(both, by_pair("gated", inner))
-        outputs = self._multiply(gated, experts.down, inputs, groups, most)
+        outputs = self.multiply(gated, experts.down, inputs, groups, most)
         arrays = addresses(out, outputs, places, weights, shared)
-        self._each_token(moe.mix, tokens, hidden * plan.chosen, *arrays, hidden, plan.chosen)
+        self.each_token(moe.mix, tokens, hidden * plan.chosen, *arrays, hidden, plan.chosen)
         return out
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
-        outs = [self._buffer(f"last {n}", runs, x.shape[1]) for n, x in enumerate(tensors)]
+        outs = [self.buffer(f"last {n}", runs, x.shape[1]) for n, x in enumerate(tensors)]
         for out, x in zip(outs, tensors, strict=True):
             arrays, width = addresses(out, x, self.tables["runs"].pointer), x.shape[1]
-            self._each_token(elementwise.last_tokens, runs, width, *arrays, width)
+            self.each_token(elementwise.last_tokens, runs, width, *arrays, width)
         return outs
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         most = max(self.bounds.runs, SCORE_TOKENS)
-        out = self._buffer("logits", hidden.shape[0], head.weight.shape[0], most)
-        return self._multiply(hidden, head, out)
+        out = self.buffer("logits", hidden.shape[0], head.weight.shape[0], most)
+        return self.multiply(hidden, head, out)
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         self._sampler.sample(logits, adjusted)
@@ -208,14 +188,14 @@ class CpuOps:
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
         self._sampler.score(self.logits(hidden, head), first)
 
-    def _multiply(
+    def multiply(
         self, x: Tensor, linear: Linear, out: Tensor, groups: Tensor | None = None, most: int = 0
     ) -> Tensor:
         """Compute a linear layer into `out`. With `groups`, each takes its own expert's weight."""
         weight, (tokens, inputs), outputs = self._packed(linear.weight), x.shape, out.shape[1]
         if weight.stored == FP8:
-            rounded = self._buffer(f"fp8 {most}", tokens, inputs, most)
-            self._each_token(matmul.round_to_fp8, tokens, inputs, *addresses(rounded, x), inputs)
+            rounded = self.buffer(f"fp8 {most}", tokens, inputs, most)
+            self.each_token(matmul.round_to_fp8, tokens, inputs, *addresses(rounded, x), inputs)
             x = rounded
         wide = STRIP * self.thread_pool.target.panel
         strips = -(-outputs // wide) + (groups is not None and outputs % wide > 0)
@@ -237,19 +217,15 @@ class CpuOps:
 
     def _gate(self, both: Tensor, out: Tensor) -> Tensor:
         tokens, width = out.shape
-        self._each_token(elementwise.gate, tokens, 2 * width, *addresses(out, both), width)
+        self.each_token(elementwise.gate, tokens, 2 * width, *addresses(out, both), width)
         return out
 
-    def _each_token(
+    def each_token(
         self, kernel: Definition, tokens: int, width: int, /, *arguments: float, **constants: Any
     ) -> None:
         self.thread_pool.launch(
             kernel, tokens, tokens * width * ELEMENT_WORK, *arguments, **constants
         )
-
-    def _paging(self, pool: KvPool) -> tuple[int, ...]:
-        blocks = self.tables["blocks"].pointer.address
-        return self._positions, self._row_starts, blocks, pool.layout.block_elements
 
     def _packed(self, weight: Tensor) -> Packed:
         """Pack a weight for one call, unless it is packed: a worker's are, as they load."""
@@ -261,7 +237,7 @@ class CpuOps:
         packed.write(values)
         return packed
 
-    def _buffer(self, name: str, height: int, width: int, most: int = 0) -> Tensor:
+    def buffer(self, name: str, height: int, width: int, most: int = 0) -> Tensor:
         """View a named buffer, which never moves. Its pages are only taken as they are used."""
         key = name, width
         if (view := self._views.get(key)) is not None and view.shape[0] == height:

@@ -8,100 +8,48 @@ Indices are NumPy, [tokens, most]: positions in the token's own row, and then -1
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 import paddle
 
-from sluice.kernels.layers import Columns, Heads, Indexer, LatentHeads, LatentLayer, Linear, Norm
-from sluice.kernels.ops import Shape
+from sluice.kernels.layers import Columns, Linear, Norm
+from sluice.kernels.mixers.base import Mixer
+from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.reference.arrays import to_paddle
+from sluice.kernels.reference.attention import read, rotate, write
 from sluice.kernels.reference.moe import best_first
-from sluice.kernels.reference.op_set import PaddleOps, Places, rms_norm, rotate
-from sluice.kernels.runtime.base import Runtime, Tensor
-from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
-from sluice.kernels.state.rows import Bounds
+from sluice.kernels.reference.op_set import PaddleBatch, rms_norm
+from sluice.kernels.reference.places import Places
+from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.state.kv_pool import Region
 
 SLICE_ELEMENTS = 1 << 22  # the most in a temporary, unless one token needs more
 
 
-@dataclass
-class LatentBatch:
-    """A step's tokens and the KV pool, for the reference form of latent attention."""
-
-    pool: np.ndarray  # [blocks, elements]
-    block_size: int
-    blocks: np.ndarray  # each row's block table
-    at: Places
-    ids: Tensor
-
-    def read(self, region: Region, rows: np.ndarray, positions: np.ndarray) -> Tensor:
-        block, offset = np.divmod(positions, self.block_size)
-        return to_paddle(self._region(region)[self.blocks[rows, block], offset])
-
-    def write(self, region: Region, values: Tensor) -> None:
-        block, offset = np.divmod(self.at.positions, self.block_size)
-        blocks = np.where(self.at.token_live, self.blocks[self.at.token_rows, block], NULL_BLOCK)
-        self._region(region)[blocks, offset] = values.numpy().reshape(len(offset), -1)
-
-    def causal_slices(self, region: Region, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yield slices of each live run's tokens, with the KV that they see and a causal mask."""
-        at = self.at
-        for run in np.flatnonzero(at.live):
-            start, count = int(at.starts[run]), int(at.counts[run])
-            context = np.arange(at.computed[run] + count)
-            cached = self.read(region, at.rows[run], context)
-            for tokens in _slices(start, start + count, heads * len(context)):
-                positions = at.positions[tokens, None]
-                end = int(positions[-1, 0]) + 1
-                yield tokens, cached[:end], _mask(context[:end] <= positions)
-
-    def rotate(self, x: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
-        angles = paddle.gather(rope, to_paddle(self.at.positions)).unsqueeze(1)
-        cos, sin = paddle.split(angles, 2, axis=2)
-        return rotate(x, cos, sin, interleaved)
-
-    def _region(self, region: Region) -> np.ndarray:
-        elements = self.pool[:, region.offset : region.offset + self.block_size * region.width]
-        return elements.reshape(len(elements), self.block_size, region.width)  # still a view
-
-
-class PaddleLatentOps(PaddleOps):
-    """The reference op set for latent attention."""
-
-    def __init__(self, runtime: Runtime, bounds: Bounds, heads: LatentHeads, vocab: int) -> None:
-        super().__init__(runtime, bounds, Heads(heads.queries, 1, heads.rank + heads.rope), vocab)
-        self.latent_heads = heads
-
-    def prepare(self, shape: Shape, pool: KvPool) -> LatentBatch:  # type: ignore[override]
-        at = self.place(shape)
-        elements = pool.memory.host_view(np.float32).reshape(-1, pool.layout.block_elements)
-        ids = to_paddle(at.ids)
-        return LatentBatch(elements, self.bounds.block_size, self._blocks, at, ids)
+class PaddleLatent(Mixer[LatentHeads]):
+    """The reference form of latent attention."""
 
     def project(self, x: Tensor, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
-        out, starts = self.linear(x, linear), accumulate(widths, initial=0)
+        out, starts = self.ops.linear(x, linear), accumulate(widths, initial=0)
         return [Columns(out, start, width) for start, width in zip(starts, widths, strict=False)]
 
     def norm(self, x: Columns, norm: Norm) -> Tensor:
         return rms_norm(_by_head(x, 1).squeeze(1), norm)
 
     def index(
-        self, batch: LatentBatch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
+        self, batch: PaddleBatch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
     ) -> np.ndarray:
         def rotated(x: Tensor) -> Tensor:
-            width = indexer.rope.shape[1]
-            first = batch.rotate(x[:, :, :width].contiguous(), indexer.rope, indexer.interleaved)
-            return paddle.concat([first, x[:, :, width:]], axis=2) if width < key.width else first
+            return rotate(x, indexer.rope, batch.at.positions, indexer.interleaved)
 
         keys = _by_head(key, 1)
         keys = rms_norm(keys - keys.mean(axis=2, keepdim=True), indexer.key_norm) + indexer.key_bias
-        batch.write(indexer.keys, rotated(keys))
+        write(self.ops.tables, batch, indexer.keys, rotated(keys))
         by_head, shares = rotated(_by_head(queries, weights.width)), _by_head(weights, 1)
 
         indices = _window(batch.at, indexer.chosen)  # right for a token with no more to choose from
-        for tokens, cached, mask in batch.causal_slices(indexer.keys, weights.width):
+        for tokens, cached, mask in self._causal_slices(batch, indexer.keys, weights.width):
             if cached.shape[0] > indexer.chosen:
                 scores = paddle.matmul(by_head[tokens], cached, transpose_y=True)
                 scores = paddle.matmul(shares[tokens], paddle.nn.functional.relu(scores)) + mask
@@ -109,28 +57,28 @@ class PaddleLatentOps(PaddleOps):
                 indices[tokens] = np.where(best <= batch.at.positions[tokens, None], best, -1)
         return indices
 
-    def window(self, batch: LatentBatch, size: int) -> np.ndarray:
+    def window(self, batch: PaddleBatch, size: int) -> np.ndarray:
         return _window(batch.at, size)
 
     def latent_attention(
         self,
-        batch: LatentBatch,
+        batch: PaddleBatch,
         queries: Columns,
         compressed: Columns,
         rope_key: Columns,
         indices: np.ndarray | None,
         layer: LatentLayer,
     ) -> Tensor:
-        heads = self.latent_heads
-        key = batch.rotate(_by_head(rope_key, 1), layer.rope, layer.interleaved)
+        heads = self.spec
+        key = rotate(_by_head(rope_key, 1), layer.rope, batch.at.positions, layer.interleaved)
         normed = rms_norm(_by_head(compressed, 1), layer.norm)
-        batch.write(layer.latent, paddle.concat([normed, key], axis=2))
+        write(self.ops.tables, batch, layer.latent, paddle.concat([normed, key], axis=2))
 
         up = layer.up.reshape([heads.queries, -1, heads.rank])
         key_up, value_up = paddle.split(up, [heads.plain, heads.value], axis=1)
         plain, rope = paddle.split(_by_head(queries, heads.queries), [heads.plain, heads.rope], 2)
         absorbed = paddle.matmul(plain.transpose([1, 0, 2]), key_up).transpose([1, 0, 2])
-        rope = batch.rotate(rope, layer.rope, layer.interleaved)
+        rope = rotate(rope, layer.rope, batch.at.positions, layer.interleaved)
         whole = paddle.concat([absorbed, rope], axis=2) * layer.scale
 
         mixed = np.zeros((heads.queries, whole.shape[0], heads.rank), np.float32)
@@ -142,22 +90,37 @@ class PaddleLatentOps(PaddleOps):
         return out.transpose([1, 0, 2]).reshape([whole.shape[0], -1]).contiguous()
 
     def _attended(
-        self, batch: LatentBatch, region: Region, indices: np.ndarray | None
+        self, batch: PaddleBatch, region: Region, indices: np.ndarray | None
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yield slices as `causal_slices` does. With indices, each token has its own KV."""
+        """Yield slices as `_causal_slices` does. With indices, each token has its own KV."""
         if indices is None:
-            yield from batch.causal_slices(region, self.heads.queries)
+            yield from self._causal_slices(batch, region, self.spec.queries)
             return
         at = batch.at
-        each = indices.shape[1] * max(region.width, self.heads.queries)
+        each = indices.shape[1] * max(region.width, self.spec.queries)
         edges = np.flatnonzero(np.diff(at.token_live, prepend=False, append=False))
         for start, end in edges.reshape(-1, 2).tolist():  # of each stretch of live tokens
             for tokens in _slices(start, end, each):
                 # A gap reads the token's own KV: a mask could not hide a NaN in unwritten memory.
                 chosen = indices[tokens] >= 0
                 positions = np.where(chosen, indices[tokens], at.positions[tokens, None])
-                cached = batch.read(region, at.token_rows[tokens, None], positions)
+                rows = at.token_rows[tokens, None]
+                cached = read(self.ops.tables, batch, region, rows, positions).squeeze(1)
                 yield tokens, cached, _mask(chosen)
+
+    def _causal_slices(
+        self, batch: PaddleBatch, region: Region, heads: int
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield slices of each live run's tokens, with the KV that they see and a causal mask."""
+        at = batch.at
+        for run in np.flatnonzero(at.live):
+            start, count = int(at.starts[run]), int(at.counts[run])
+            context = np.arange(at.computed[run] + count)
+            cached = read(self.ops.tables, batch, region, at.rows[run], context).squeeze(0)
+            for tokens in _slices(start, start + count, heads * len(context)):
+                positions = at.positions[tokens, None]
+                end = int(positions[-1, 0]) + 1
+                yield tokens, cached[:end], _mask(context[:end] <= positions)
 
 
 def _window(at: Places, size: int) -> np.ndarray:

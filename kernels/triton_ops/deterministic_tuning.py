@@ -5,45 +5,19 @@ step may choose the tile, while the weight alone chooses its splits. Nothing is 
 runtime's matmul, which may split as it likes.
 """
 
-from dataclasses import replace
-
 import triton
 
-from sluice.kernels.layers import Heads
-from sluice.kernels.runtime.base import DType
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.triton_ops.tuning import (
     FEW_TILES,
-    AttentionTuning,
     Epilogue,
     MatmulTile,
-    Tile,
     WeightShape,
     streaming_tile,
-    tune_attention,
 )
 
-SEGMENT = 256  # tokens
 MOST_SPLITS = 2  # large steps must write them too
 HALF_TILE_TIME = 0.55  # of a tile of 128 tokens, against one of 256
-
-
-def tune_deterministic_attention(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
-    """Choose attention's tiles, with one size of key tile, as that sets the weights' rounding."""
-    usual, is_hopper = tune_attention(device, heads, dtype), device.capability[0] == 9
-    keys = min(2 * usual.decode.keys, 64)
-    decode = Tile(max(triton.next_power_of_2(heads.group), 4), keys, 2, 3)
-    return replace(
-        usual,
-        segment=SEGMENT,
-        prefill=replace(usual.prefill, keys=keys),
-        decode=decode,
-        lone_decode=replace(decode, stages=5),  # with room to spare, it can fetch further ahead
-        crowded_decode=None,
-        cascade=replace(usual.cascade, keys=keys, stages=5 if is_hopper else 3),
-        decode_programs=3 * device.processors,
-        cascade_programs=device.processors,
-    )
 
 
 def tune_deterministic_matmul(

@@ -1,57 +1,206 @@
-"""The ops as Triton launches, for a model with grouped-query attention."""
+"""The ops of `ops.py` as Triton launches."""
 
-from sluice.kernels.layers import AttentionLayer, Heads
-from sluice.kernels.ops import Shape, SplitKPartials
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import numpy as np
+
+from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
+from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Input, Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
-from sluice.kernels.state.rows import Bounds, Step
-from sluice.kernels.triton_ops.attention.deterministic_metadata import DeterministicMetadata
-from sluice.kernels.triton_ops.attention.launcher import Attention
-from sluice.kernels.triton_ops.attention.metadata import SMALLEST_GROUP, AttentionMetadata
-from sluice.kernels.triton_ops.attention.rope_kv import rope_kv
-from sluice.kernels.triton_ops.common_ops import CommonOps, TritonBatch
-from sluice.kernels.triton_ops.deterministic_tuning import tune_deterministic_attention
-from sluice.kernels.triton_ops.tuning import tune_attention
+from sluice.kernels.state.kv_pool import KvPool
+from sluice.kernels.state.routes import choices_of
+from sluice.kernels.state.rows import Bounds, Rows, Run, Step
+from sluice.kernels.state.tables import Tables
+from sluice.kernels.triton_ops.buffers import Buffers
+from sluice.kernels.triton_ops.extras import TritonExtras
+from sluice.kernels.triton_ops.launch import Launcher
+from sluice.kernels.triton_ops.linear.matmul import Matmul
+from sluice.kernels.triton_ops.linear.quantize import Quantized, quantize, with_scales
+from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
+from sluice.kernels.triton_ops.moe.experts import mix_experts
+from sluice.kernels.triton_ops.sampling.sampler import Sampler
+from sluice.kernels.triton_ops.step.elementwise import add_bias, gate, gather
+from sluice.kernels.triton_ops.step.metadata_reuse import ReusableMetadata
+from sluice.kernels.triton_ops.step.norm import add_norm
+from sluice.kernels.triton_ops.step.prepare import PER_TOKEN_TABLES, prepare
+from sluice.kernels.triton_ops.step.upload import Uploader
+from sluice.kernels.triton_ops.tuning import MatmulTile
 
 
-class TritonOps(CommonOps):
-    """Triton's op set for grouped-query attention."""
+def buckets(largest: int) -> list[int]:
+    """List the padded sizes: 1, 2, 4, 8, every 16 to 256, every 64 to 1024, then 8 a doubling."""
+    sizes, size = [], 1
+    while size < largest:
+        sizes.append(size)
+        size += min(size, 16) if size < 256 else max(64, 1 << (size.bit_length() - 4))
+    return [*sizes, largest]
+
+
+class TritonOps:
+    """Triton's op set."""
 
     def __init__(
         self,
         runtime: Runtime,
         bounds: Bounds,
-        heads: Heads,
+        specs: Iterable[MixerSpec[Any]],
         vocab: int,
         dtype: DType,
         cache_dtype: DType | None = None,
-        deterministic: bool = False,
     ) -> None:
-        self.heads = heads
-        tune = tune_deterministic_attention if deterministic else tune_attention
-        tuning = tune(runtime.device, heads, cache_dtype or dtype)
-        self.metadata = (DeterministicMetadata if deterministic else AttentionMetadata)(
-            bounds, heads, tuning
-        )
-        super().__init__(runtime, bounds, vocab, dtype, self.metadata.table_shapes(), deterministic)
-        self._attention = Attention(runtime, self.launch, self.tables, self.metadata, heads)
+        self.runtime = runtime
+        self.bounds = bounds
+        self.vocab = vocab
+        self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
+        self.launch = Launcher(overlap=runtime.device.has_dependent_launch)
+        self.buffer = Buffers(runtime, bounds.tokens, dtype)
+        self._mixers: dict[Any, TritonMixer[Any]] = build_mixers(self, specs, "triton")
+        tables = dict.fromkeys(PER_TOKEN_TABLES, (bounds.tokens, 1)) | {"used": (1, 1)}
+        for mixer in self._mixers.values():
+            tables |= mixer.table_shapes()
+        self.tables = Tables(runtime.device, bounds.table_shapes(vocab) | tables)
+        self.rows = Rows(self.tables, bounds)
+        self.uploader = Uploader(runtime.device, self.tables)
+        self.matmul = Matmul(runtime, self.launch, dtype == "float32", True)
+        self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype, True)
+        self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
+        self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
+        self._reusable: ReusableMetadata | None = None
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
-        runs = self._run_buckets[::-1]
+        runs, cascades = self._run_buckets[::-1], any(m.cascades for m in self._mixers.values())
         return [
             *(Shape(tokens, "mixed") for tokens in self._token_buckets[:0:-1]),
-            *(Shape(tokens, "cascade") for tokens in runs if tokens >= SMALLEST_GROUP),
+            *(Shape(tokens, "cascade") for tokens in runs if cascades and tokens > 2),
             *(Shape(tokens, "decode") for tokens in runs),
         ], runs
 
-    def rope_kv(self, batch: TritonBatch, qkv: SplitKPartials, layer: AttentionLayer) -> Tensor:
-        queries = self.buffer("queries", qkv.shape[-2], self.heads.queries * self.heads.width)
-        rope_kv(self.launch, queries, qkv, self.tables, batch.pool, layer, self.heads)
-        return queries
+    def compiling(self) -> AbstractContextManager[None]:
+        return self.launch.compiling()
 
-    def attention(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        out = self.buffer("attention", *queries.shape)
-        self._attention(out, queries, batch.shape, batch.pool, layer)
+    def stage(self, step: Step) -> tuple[Shape, int]:
+        if not (self._reusable and self._reusable.covers(self.rows, step)):
+            self._reusable = ReusableMetadata(self.rows, step, *self._write_step(step))
+        self.uploader.flush()
+        return self._reusable.staged
+
+    def prepare(self, shape: Shape, pool: KvPool) -> TritonBatch:
+        batch = TritonBatch(shape, pool)
+        for mixer in self._mixers.values():
+            mixer.prepare(batch)
+        prepare(self.tables, self.bounds, shape.tokens)
+        return batch
+
+    def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
+        out = self.buffer("embed", batch.shape.tokens, table.shape[1])
+        gather(self.launch, out, table, self.tables["ids"])
         return out
 
-    def _plan_attention(self, step: Step, tokens: int) -> Shape:
-        return self.metadata.write(self.rows, step, tokens)
+    def add_norm(
+        self, residual: Tensor, x: SplitKPartials | None, norm: Norm, reader: Linear | None = None
+    ) -> Input:
+        wants_fp8 = reader is not None and self._takes_fp8(residual, reader)
+        out = self.buffer.in_fp8(residual) if wants_fp8 else self.buffer("norm", *residual.shape)
+        add_norm(self.launch, out, residual, x, norm)
+        return out
+
+    def linear(self, x: Input, linear: Linear) -> Tensor:
+        return self.linear_into(
+            self.buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear
+        )
+
+    def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
+        tile = self.matmul.tile(x, linear, "split_k")
+        if tile is None or tile.splits == 1 or linear.bias is not None:
+            return self.linear(x, linear)
+        shape = [tile.splits, x.shape[0], linear.weight.shape[0]]
+        height, width = shape[0] * shape[1], shape[2]
+        # Large steps are split too, so partials are in 16 bits.
+        partials = self.buffer("narrow split-K", height, width, tile.splits * self.bounds.tokens)
+        partials = partials.view(shape)
+        self._multiply(partials, x, linear, tile)
+        return partials
+
+    def gated_linear(self, x: Input, linear: Linear) -> Tensor:
+        out = self.buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
+        if linear.bias is None and (tile := self.matmul.tile(x, linear, "gated")):
+            self._multiply(out, x, linear, tile)
+        else:
+            gate(self.launch, out, self.linear(x, linear))
+        return out
+
+    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
+        used, choices = self.tables["used"].pointer, choices_of(self.rows, experts.layer)
+        return mix_experts(self.launch, self.buffer, x, experts, shared, used, choices)
+
+    def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
+        return cast(MixerOps, self._mixers[spec])
+
+    def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
+        copies = []
+        for index, x in enumerate(tensors):
+            copies.append(self.buffer(f"last {index}", runs, x.shape[1], self.bounds.runs))
+            gather(self.launch, copies[-1], x, self.tables["runs"], Run.LAST_TOKEN.value)
+        return copies
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self.linear_into(self._logits_buffer(hidden.shape[0]), hidden, head)
+
+    def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
+        if adjusted:
+            self.sampler.adjust(logits)
+        self.sampler(logits, filtered, adjusted)
+
+    def score(self, hidden: Tensor, first: int, head: Linear) -> None:
+        self.sampler.score(self.logits(hidden, head), first)
+
+    def _write_step(self, step: Step) -> tuple[Shape, int]:
+        used = step.num_tokens
+        if used:
+            runs = _pad(len(step.rows), self._run_buckets)
+            tokens = runs if used == len(step.rows) else _pad(used, self._token_buckets)
+        else:  # all padding, as far as any shape reads
+            runs, tokens = self.bounds.runs, self.bounds.tokens
+        token_rows = np.full(tokens, self.bounds.dummy_row, np.int32)
+        token_rows[:used] = np.repeat(step.rows, step.counts)
+        self.tables.write("token_rows", token_rows)
+        row_starts = np.repeat(step.starts - step.offsets, step.counts)
+        self.tables.write("token_offsets", np.arange(used) - row_starts)
+        self.tables.write("used", [used])
+        self.rows.write_runs(step, runs)
+        cascades = [mixer.plan(step, tokens) for mixer in self._mixers.values()]
+        if (step.counts > 1).any():
+            return Shape(tokens, "mixed"), runs
+        return Shape(tokens, "cascade" if any(cascades) else "decode"), runs
+
+    def _logits_buffer(self, height: int) -> Tensor:
+        return self.buffer("logits", height, self.vocab, max(self.bounds.runs, SCORE_TOKENS))
+
+    def linear_into(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
+        if tile := self.matmul.tile(x, linear, "plain"):
+            self._multiply(out, x, linear, tile)
+        else:
+            self.runtime.matmul(x, linear.weight, out)
+        if linear.bias is not None:
+            add_bias(self.launch, out, linear.bias)
+        return out
+
+    def _multiply(self, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
+        if self._takes_fp8(x, linear) and not isinstance(x, Quantized):
+            plain, x = x, self.buffer.in_fp8(x)
+            quantize(self.launch, x, plain)
+        values, scales = with_scales(x)
+        self.matmul(out, self.buffer.to_whole_tiles(values, tile), linear, tile, scales)
+
+    def _takes_fp8(self, x: Input, linear: Linear) -> bool:
+        """Tell whether a layer's input is quantised to FP8."""
+        return linear.scales is not None
+
+
+def _pad(size: int, sizes: list[int]) -> int:
+    return sizes[bisect_left(sizes, size)]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from sluice.kernels.layers import Heads
 from sluice.kernels.ops import Ops
 from sluice.kernels.runtime.base import FP8
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
@@ -112,7 +111,8 @@ class WorkerBuilder:
 
     def build_graphs(self, model: AllocatedModel) -> Graphs:
         """Build the ops and the step functions, over a pool of the null block, to warm up on."""
-        ops = self._ops()
+        specs, vocab = model.network.mixers, self.config.vocab_size
+        ops = self.backend.make_ops(self.bounds, specs, vocab, self.dtype, self.cache_dtype)
         if self.group.size > 1:
             reducer = self.backend.make_split_k_reducer(ops, self.config.hidden_size)
             ops = cast(Ops, AllReduceOps(ops, self.runtime, reducer))
@@ -161,12 +161,3 @@ class WorkerBuilder:
         if self.bounds.routes:
             declare_routes(layout, self.bounds.routes)
         return layout
-
-    def _ops(self) -> Ops:
-        config = self._rank_config
-        heads = latent_heads(config) or Heads(
-            config.num_attention_heads, config.num_key_value_heads, config.head_dim
-        )
-        return self.backend.make_ops(
-            self.bounds, heads, config.vocab_size, self.dtype, self.cache_dtype
-        )

@@ -7,8 +7,9 @@ from sluice.shared.protocol.messages import Admit, ChoiceParams
 
 
 class Bench:
-    def __init__(self, runtime, ops, dtype):
+    def __init__(self, runtime, ops, dtype, heads=None):
         self.runtime, self.ops, self.dtype = runtime, ops, dtype
+        self.heads, self.mixer = heads, heads and ops.mixer(heads)
         self.rng = np.random.default_rng(0)
 
     def rounded(self, values):

@@ -8,17 +8,9 @@ import sys
 
 from triton.runtime.jit import JITFunction
 
-from sluice.kernels.layers import (
-    Columns,
-    Experts,
-    Heads,
-    Indexer,
-    LatentHeads,
-    LatentLayer,
-    Linear,
-    Norm,
-    Routing,
-)
+from sluice.kernels.layers import Columns, Experts, Linear, Norm, Routing
+from sluice.kernels.mixers.attention import Heads
+from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.ops import Shape
 from sluice.kernels.runtime.base import FP8
 from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
@@ -26,9 +18,8 @@ from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.routes import declare_routes
 from sluice.kernels.state.rows import Bounds
-from sluice.kernels.triton_ops.common_ops import TritonBatch
 from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
-from sluice.kernels.triton_ops.mla.op_set import TritonLatentOps
+from sluice.kernels.triton_ops.mixer import TritonBatch
 from sluice.kernels.triton_ops.moe.routing import route
 from sluice.kernels.triton_ops.op_set import TritonOps
 from sluice.services.worker.models.attention import GqaModel
@@ -63,14 +54,14 @@ heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.hea
 def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATION):
     layout, bounds = CacheLayout(16, cache_dtype), Bounds(256, 512, 16, 256, speculation)
     model = GqaModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
-    ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", cache_dtype)
+    ops = TritonOps(runtime, bounds, [heads], config.vocab_size, "bfloat16", cache_dtype)
     Graphs(model, ops, KvPool(runtime.device, layout, 0)).warm_up()
 
 
 def warm_up_deterministic():
     layout, bounds = CacheLayout(16, "bfloat16"), Bounds(4, 512, 16, 64)
     model = GqaModel(config, Parameters(runtime, "bfloat16"), layout, 512)
-    ops = TritonOps(runtime, bounds, heads, config.vocab_size, "bfloat16", deterministic=True)
+    ops = TritonOps(runtime, bounds, [heads], config.vocab_size, "bfloat16")
     graphs = Graphs(model, ops, KvPool(runtime.device, layout, 0))
     graphs.warm_up()
     ready = len(compiled)
@@ -89,7 +80,7 @@ def run_experts(tokens, scales=None):
 
     `scales` is the shape of those of a weight [4096, 256] in FP8.
     """
-    ops = TritonOps(runtime, Bounds(8, 512, 16, 512), heads, 64, "bfloat16")
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 512), [heads], 64, "bfloat16")
     weight = empty(4096, 256, dtype=FP8 if scales else "bfloat16")
     down = Linear(weight, None, scales and empty(*scales, dtype="float32"))
     gate_up = down._replace(weight=empty(8192, 256, dtype=FP8 if scales else "bfloat16"))
@@ -106,7 +97,7 @@ def run_extras():
     routes, layout = RouteShape(48, 8, 128), CacheLayout(16, "bfloat16")
     layout.declare("keys", 4, 128)
     declare_routes(layout, routes)
-    ops = TritonOps(runtime, Bounds(8, 512, 16, 16, routes=routes), heads, 151936, "bfloat16")
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 16, routes=routes), [heads], 151936, "bfloat16")
     ops.sampler.last_logits = empty(8, 151936)
     choices = ops.tables["choices"].pointer
     experts = Experts(Routing(128, 8), empty(128, 256), Linear(None), Linear(None))
@@ -115,22 +106,25 @@ def run_extras():
 
 
 def run_drafts():
-    ops = TritonOps(runtime, Bounds(8, 512, 16, 64, Speculation(4)), heads, 64, "bfloat16")
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 64, Speculation(4)), [heads], 64, "bfloat16")
     ops.sample(empty(8, 64), filtered=False)
 
 
 def run_latent(queries):
     """Launch latent attention's kernels, at DeepSeek V3.2's head sizes."""
     heads, layout = LatentHeads(queries, 128, 64, 128, 512), CacheLayout(16, "bfloat16")
-    ops = TritonLatentOps(runtime, Bounds(8, 4096, 16, 16), heads, 64, "bfloat16")
+    ops = TritonOps(runtime, Bounds(8, 4096, 16, 16), [heads], 64, "bfloat16")
     norm, rope = Norm(empty(512), 1e-6), empty(4096, 64, dtype="float32")
-    layer = LatentLayer(layout.declare("latent", 1, 576), norm, empty(16, 512), rope, True, 0.1)
+    layer = LatentLayer(
+        heads, layout.declare("latent", 1, 576), norm, empty(16, 512), rope, True, 0.1
+    )
     indexer = Indexer(layout.declare("index", 1, 128), norm, empty(128), rope, False, 2048)
     batch = TritonBatch(Shape(8, "mixed"), KvPool(runtime.device, layout, 0))
     parts = [Columns(empty(8, n), 0, n) for n in (8192, 128, 64, queries * 192, 512, 64)]
-    ops.norm(parts[4], norm)
-    ops.window(batch, 2048)
-    ops.latent_attention(batch, *parts[3:], ops.index(batch, *parts[:3], indexer), layer)
+    mixer = ops.mixer(heads)
+    mixer.norm(parts[4], norm)
+    mixer.window(batch, 2048)
+    mixer.latent_attention(batch, *parts[3:], mixer.index(batch, *parts[:3], indexer), layer)
 
 
 if sys.argv[1] != "89":

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluice.kernels.layers import Heads
+from sluice.kernels.mixers.attention import Heads
 from sluice.kernels.op_sets import find_op_set
 from sluice.kernels.state.rows import Bounds
 from tests.kernels.bench import Bench
@@ -27,10 +27,10 @@ def make_bench(request, runtime):
     request.getfixturevalue("triton_runtime" if op_set == "triton" else "cpu_runtime")
 
     def make(bounds=BOUNDS, heads=HEADS, vocab=64, cache_dtype=None):
-        ops = find_op_set("kernels" if op_set in TARGETS else op_set, not isinstance(heads, Heads))
+        ops = find_op_set("kernels" if op_set in TARGETS else op_set)
         options = {"target": target_named(op_set)} if op_set in TARGETS else {}
         if op_set == "triton":
             options = {"dtype": dtype, "cache_dtype": cache_dtype}
-        return Bench(runtime, ops(runtime, bounds, heads, vocab, **options), dtype)
+        return Bench(runtime, ops(runtime, bounds, [heads], vocab, **options), dtype, heads)
 
     return make

@@ -19,7 +19,7 @@ from sluice.kernels.cpu_ops.jit.target import host_target, target_for
 from sluice.kernels.cpu_ops.jit.thread_pool import SHARED_WORK, KernelThreadPool
 from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.cpu_ops.packed import Packed
-from sluice.kernels.layers import Experts, Heads, Linear, Norm, Routing
+from sluice.kernels.layers import Experts, Linear, Norm, Routing
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.rows import Bounds
 from sluice.shared.cgroups import usable_cores
@@ -27,7 +27,7 @@ from tests.kernels.cpu_targets import TARGETS, target_named
 from tests.support import wait_for
 
 PRECISIONS = ["bfloat16", "float16", "float32"]
-BOUNDS, HEADS = Bounds(8, 512, 16, 160), Heads(4, 2, 16)
+BOUNDS = Bounds(8, 512, 16, 160)
 
 
 def random(seed, *shape, dtype="float32"):
@@ -49,7 +49,7 @@ def test_a_weight_is_packed_in_its_own_precision_and_multiplied_exactly(cpu_runt
         packed.write(values[first:end], first)
     assert packed.stored == dtype
     assert packed.read(2, 70).tobytes() == values[2:72].tobytes()
-    ops, identity = CpuOps(cpu_runtime, BOUNDS, HEADS, 64, target), np.eye(45)
+    ops, identity = CpuOps(cpu_runtime, BOUNDS, [], 64, target), np.eye(45)
     product = ops.linear(cpu_runtime.tensor(identity, "float32"), Linear(packed))
     np.testing.assert_array_equal(cpu_runtime.download(product), values.T)
 
@@ -84,10 +84,10 @@ def test_a_tokens_bits_are_the_same_in_any_batch_on_any_threads(cpu_runtime, tar
         parts += [ops.add_norm(lines, None, norm).numpy(), ops.experts(lines, experts).numpy()]
         return np.hstack(parts)
 
-    whole = results(CpuOps(cpu_runtime, BOUNDS, HEADS, 64, target, threads=1), slice(None))
+    whole = results(CpuOps(cpu_runtime, BOUNDS, [], 64, target, threads=1), slice(None))
     assert np.isfinite(whole).all()
     for threads in (2, 5):
-        ops, rng = CpuOps(cpu_runtime, BOUNDS, HEADS, 64, target, threads), np.random.default_rng(0)
+        ops, rng = CpuOps(cpu_runtime, BOUNDS, [], 64, target, threads), np.random.default_rng(0)
         for count in [*range(1, 10), 47, 49, 110]:
             tokens = rng.permutation(110)[:count]
             assert results(ops, tokens).tobytes() == whole[tokens].tobytes()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sluice.kernels.layers import Heads
+from sluice.kernels.mixers.attention import Heads
 from sluice.kernels.ops import Shape
 from sluice.kernels.state.rows import Bounds, Rows, Step, expand
 from sluice.kernels.triton_ops.attention.columns import (
@@ -47,8 +47,8 @@ from sluice.kernels.triton_ops.attention.columns import (
     TILE_WIDTH,
     stack_columns,
 )
-from sluice.kernels.triton_ops.attention.metadata_reuse import room_for
-from sluice.kernels.triton_ops.tuning import AttentionTuning
+from sluice.kernels.triton_ops.attention.tuning import AttentionTuning
+from sluice.kernels.triton_ops.step.metadata_reuse import room_for
 from sluice.shared.protocol.messages import MAX_STEPS_AHEAD
 
 MAX_GROUP_PARTS = 8

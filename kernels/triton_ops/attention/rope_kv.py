@@ -9,7 +9,7 @@ A program takes some heads of one token, each as the two halves that the rope pa
 import triton
 import triton.language as tl
 
-from sluice.kernels.layers import AttentionLayer, Heads
+from sluice.kernels.mixers.attention import AttentionLayer, Heads
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables

@@ -7,7 +7,8 @@ gives a query for the compressed KV itself. Its values' rows are likewise applie
 import triton
 import triton.language as tl
 
-from sluice.kernels.layers import Columns, LatentHeads
+from sluice.kernels.layers import Columns
+from sluice.kernels.mixers.latent import LatentHeads
 from sluice.kernels.runtime.base import Tensor, numpy_type
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.mla.inputs import input_slice, token_start

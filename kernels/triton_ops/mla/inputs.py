@@ -8,7 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sluice.kernels.layers import Columns, Indexer, LatentHeads, LatentLayer, Norm
+from sluice.kernels.layers import Columns, Norm
+from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.mla.paging import Paging, place_of

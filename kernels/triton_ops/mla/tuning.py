@@ -2,10 +2,10 @@
 
 import triton
 
-from sluice.kernels.layers import LatentHeads
+from sluice.kernels.mixers.latent import LatentHeads
 from sluice.kernels.runtime.base import NUMPY_TYPES, DType
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.triton_ops.tuning import Tile
+from sluice.kernels.triton_ops.attention.tuning import Tile
 
 MOST_PARTS = 32  # that a token's keys are split into
 MOST_WAVES = 4  # of programs over the card, when they are split

@@ -1,10 +1,10 @@
 """Backend: what a worker does differently for each set of kernels and each device."""
 
 import logging
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
 
-from sluice.kernels.layers import Heads, LatentHeads
+from sluice.kernels.mixers.base import MixerSpec
 from sluice.kernels.op_sets import find_op_set
 from sluice.kernels.ops import Ops, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
@@ -87,15 +87,13 @@ class Backend:
     def make_ops(
         self,
         bounds: Bounds,
-        heads: Heads | LatentHeads,
+        specs: Iterable[MixerSpec[Any]],
         vocab_size: int,
         dtype: DType,
         cache_dtype: DType,
     ) -> Ops:
-        op_set = find_op_set(self.op_set, isinstance(heads, LatentHeads))
-        return op_set(
-            self.runtime, bounds, heads, vocab_size, *self._op_options(dtype, cache_dtype)
-        )
+        options = self._op_options(dtype, cache_dtype)
+        return find_op_set(self.op_set)(self.runtime, bounds, specs, vocab_size, *options)
 
     def make_split_k_reducer(self, ops: Ops, width: int) -> Callable[[SplitKPartials], Tensor]:
         """Return a function that adds a matmul's split-K partials up, for an all-reduce."""

@@ -1,8 +1,10 @@
 """The CPU back end: Sluice's own kernels, compiled by llvmlite, on packed weights."""
 
 from importlib import metadata
+from typing import cast
 
 from sluice.kernels.cpu_ops.jit import target
+from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.ops import Ops
 from sluice.kernels.runtime.base import DType
 from sluice.kernels.state.kv_pool import KvPool
@@ -40,7 +42,7 @@ class CpuBackend(Backend):
     def make_graphs(
         self, model: DecoderModel, ops: Ops, pool: KvPool, params: Parameters, ranks: int
     ) -> Graphs:
-        if ranks > 1:  # collectives cannot be replayed
+        if ranks > 1 or not cast(CpuOps, ops).is_replayable:  # collectives cannot be replayed
             return Graphs(model, ops, pool)
         return ReplayedGraphs(model, ops, pool, params)
 

@@ -43,7 +43,7 @@ class TritonBackend(Backend):
         return SplitKReducer(self.runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
 
     def _op_options(self, dtype: DType, cache_dtype: DType) -> tuple[object, ...]:
-        return dtype, cache_dtype, self.settings.deterministic
+        return dtype, cache_dtype
 
 
 class CudaBackend(TritonBackend):

@@ -4,7 +4,7 @@ The families differ only in their biases, a norm on queries and keys, and how th
 inputs. `ModelConfig` has a switch for each.
 """
 
-from sluice.kernels.layers import AttentionLayer
+from sluice.kernels.mixers.attention import AttentionLayer, Heads
 from sluice.kernels.ops import Batch, Ops, SplitKPartials
 from sluice.kernels.runtime.base import FP8, Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
@@ -28,6 +28,7 @@ class GqaLayer(DecoderLayer):
         )
         scales = {f"{name}.self_attn{part}": (1,) for part in KV_SCALES}
         self.attention = AttentionLayer(
+            heads=Heads(config.num_attention_heads, config.num_key_value_heads, head),
             keys=layout.declare(f"{name}.keys", config.num_key_value_heads, head),
             values=layout.declare(f"{name}.values", config.num_key_value_heads, head),
             rope=rope,
@@ -46,8 +47,9 @@ class GqaLayer(DecoderLayer):
     ) -> Tensor:
         """Add x, the previous layer's output, to the residual, and return attention on its norm."""
         x = ops.add_norm(residual, x, self.input_norm, self.qkv)
-        queries = ops.rope_kv(batch, ops.linear_partials(x, self.qkv), self.attention)
-        return ops.attention(batch, queries, self.attention)
+        mixer = ops.mixer(self.attention.heads)
+        queries = mixer.rope_kv(batch, ops.linear_partials(x, self.qkv), self.attention)
+        return mixer.attention(batch, queries, self.attention)
 
 
 class GqaModel(DecoderModel):

@@ -7,6 +7,7 @@ from copy import copy
 from typing import Any, Self
 
 from sluice.kernels.layers import Linear, Norm
+from sluice.kernels.mixers.base import MixerSpec
 from sluice.kernels.ops import Batch, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
@@ -69,6 +70,11 @@ class DecoderModel:
     def head(self) -> Linear:
         """The LM head, looked up anew, as a tied model's checkpoint may have a head of its own."""
         return Linear(self._params.named[HEAD].tensor, self._head_bias)
+
+    @property
+    def mixers(self) -> list[MixerSpec[Any]]:
+        """The specs of the layers' mixers, which the op set must be given."""
+        return [layer.attention.heads for layer in self.layers]
 
     def abridged(self) -> Self:
         """Make a model of few layers that launches the same kernels, for warming up."""

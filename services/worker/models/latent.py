@@ -8,8 +8,9 @@ The model builds no keys or values. One op caches the first two, and attends to 
 
 from typing import NamedTuple, cast
 
-from sluice.kernels.layers import Indexer, LatentLayer, Linear
-from sluice.kernels.ops import Batch, Indices, LatentOps, Ops, SplitKPartials
+from sluice.kernels.layers import Linear
+from sluice.kernels.mixers.latent import Indexer, Indices, LatentHeads, LatentLayer
+from sluice.kernels.ops import Batch, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.decoder import DecoderLayer, DecoderModel
@@ -49,6 +50,7 @@ class LatentDecoderLayer(DecoderLayer):
             self.query_norm = scope.norm("self_attn.q_a_layernorm", latent.q_lora_rank, INNER_EPS)
         up = heads * (plain + latent.v_head_dim)
         self.attention = LatentLayer(
+            heads=LatentHeads(heads, plain, latent.qk_rope_head_dim, latent.v_head_dim, rank),
             latent=layout.declare(f"{name}.latent", 1, rank + latent.qk_rope_head_dim),
             norm=scope.norm("self_attn.kv_a_layernorm", rank, INNER_EPS),
             up=scope.wide_linear("self_attn", rank, False, kv_b_proj=up).weight,
@@ -75,7 +77,7 @@ class LatentDecoderLayer(DecoderLayer):
 
     def self_attention(
         self,
-        ops: LatentOps,
+        ops: Ops,
         batch: Batch,
         residual: Tensor,
         x: SplitKPartials | None,
@@ -85,14 +87,14 @@ class LatentDecoderLayer(DecoderLayer):
 
         A layer with no indexer attends to the indices that it is given, and passes them on.
         """
-        x = ops.add_norm(residual, x, self.input_norm)
-        compressed, rope_key, *rest = (c for part in self.compress for c in ops.project(x, *part))
+        x, mixer = ops.add_norm(residual, x, self.input_norm), ops.mixer(self.attention.heads)
+        compressed, rope_key, *rest = (c for part in self.compress for c in mixer.project(x, *part))
         if self.query_norm:
-            x = ops.norm(rest[0], self.query_norm)
-        queries, *index_queries = ops.project(x, *self.expand)
+            x = mixer.norm(rest[0], self.query_norm)
+        queries, *index_queries = mixer.project(x, *self.expand)
         if self.indexer:
-            indices = ops.index(batch, index_queries[0], rest[1], rest[2], self.indexer)
-        attended = ops.latent_attention(
+            indices = mixer.index(batch, index_queries[0], rest[1], rest[2], self.indexer)
+        attended = mixer.latent_attention(
             batch, queries, compressed, rope_key, indices, self.attention
         )
         return attended, indices
@@ -111,7 +113,8 @@ class LatentModel(DecoderModel):
         self.window = window and min(window, context)
 
     def forward(self, ops: Ops, batch: Batch) -> list[Tensor]:
-        indices = cast(LatentOps, ops).window(batch, self.window) if self.window else None
+        mixer = ops.mixer(self.layers[0].attention.heads)
+        indices = mixer.window(batch, self.window) if self.window else None
         residual, x = ops.embed(batch, self.embedding), None
         for layer in self.layers[:-1]:
             attended, indices = layer.self_attention(ops, batch, residual, x, indices)

@@ -1,9 +1,7 @@
 """The second half of a layer: one gated MLP, or a mixture of experts."""
 
-from typing import cast
-
 from sluice.kernels.layers import Experts, Linear, Routing
-from sluice.kernels.ops import ExpertOps, Input, Ops, SplitKPartials
+from sluice.kernels.ops import Input, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.services.worker.models.scope import Scope
 from sluice.shared.model.config import ExpertConfig
@@ -59,7 +57,7 @@ class Moe:
         shared = None
         if self.shared:
             shared = ops.linear(ops.gated_linear(x, self.shared.gate_up), self.shared.down)
-        return cast(ExpertOps, ops).experts(x, self.experts, shared)
+        return ops.experts(x, self.experts, shared)
 
 
 def declare_mlp(scope: Scope) -> Mlp | Moe:

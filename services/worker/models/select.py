@@ -1,6 +1,6 @@
 """Choosing the model class for a config."""
 
-from sluice.kernels.layers import LatentHeads
+from sluice.kernels.mixers.latent import LatentHeads
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.attention import GqaModel
 from sluice.services.worker.models.decoder import DecoderModel

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.layers import AttentionLayer, Heads, Norm
+from sluice.kernels.layers import Norm
+from sluice.kernels.mixers.attention import AttentionLayer, Heads
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row
-from sluice.kernels.triton_ops.attention.metadata_reuse import ROOM
+from sluice.kernels.triton_ops.step.metadata_reuse import ROOM
 from sluice.shared.speculation import Speculation
 
 
@@ -46,7 +47,7 @@ class Scene:
         self.norms = [bench.random(heads.width) for _ in range(2 * normed)]
         rope = bench.runtime.tensor(self.rope, "float32")
         norms = (Norm(bench.tensor(weight), 0.1) for weight in self.norms)
-        self.layer = AttentionLayer(keys, values, rope, interleaved, *norms)
+        self.layer = AttentionLayer(heads, keys, values, rope, interleaved, *norms)
         self.runs = {}
         self.kv_scales = np.ones((2, 1, 1))
         self.value_size = 1
@@ -86,8 +87,10 @@ class Scene:
         for _ in range(2):  # the second pass has poisoned outputs and used arrival counters
             bench.poison_outputs()
             batch = ops.prepare(shape, self.pool)
-            queries = ops.rope_kv(batch, bench.tensor(qkv.reshape(shape.tokens, -1)), self.layer)
-            out = ops.attention(batch, queries, self.layer)
+            queries = bench.mixer.rope_kv(
+                batch, bench.tensor(qkv.reshape(shape.tokens, -1)), self.layer
+            )
+            out = bench.mixer.attention(batch, queries, self.layer)
 
         start = 0
         for row, (cached, count, blocks) in self.runs.items():
@@ -174,7 +177,7 @@ def test_kv_in_fp8_takes_its_layers_scales(make_bench):
     scene.add(4, cached=0, count=1)
     scene.add(5, cached=131, count=18)
     scene.check()
-    if metadata := getattr(scene.bench.ops, "metadata", None):
+    if metadata := getattr(scene.bench.mixer, "metadata", None):
         assert metadata._groups, "the rows were not grouped, so the cascade kernel went untested"
 
     scene.bench.ops.rows.reset()
@@ -210,7 +213,7 @@ def test_rows_that_share_a_prefix(make_bench, prefills):
     if prefills:
         scene.add(11, cached=720, count=3, shared_blocks=prefix)
     scene.check(done=[2])
-    if metadata := getattr(scene.bench.ops, "metadata", None):
+    if metadata := getattr(scene.bench.mixer, "metadata", None):
         assert metadata._groups, "the rows were not grouped, so the cascade kernel went untested"
 
 
@@ -222,24 +225,24 @@ def test_more_rows_than_the_card_takes_at_once(make_bench, runtime):
     for row in range(1, rows - 1):
         scene.add(row, cached=320 + row % 15, count=1, shared_blocks=prefix)
     scene.add(rows - 1, cached=40, count=1)
-    assert scene.check().kind == ("cascade" if hasattr(scene.bench.ops, "metadata") else "mixed")
+    assert scene.check().kind == ("cascade" if hasattr(scene.bench.mixer, "metadata") else "mixed")
 
 
 def test_decoding_goes_on_past_the_room_of_its_tables(make_bench):
     scene = Scene(make_bench, Heads(2, 1, 16))
-    if not hasattr(ops := scene.bench.ops, "metadata"):
+    if not hasattr(mixer := scene.bench.mixer, "metadata"):
         pytest.skip("only the Triton ops plan their attention")
-    ops.metadata.write = Mock(wraps=ops.metadata.write)
+    mixer.metadata.write = Mock(wraps=mixer.metadata.write)
     scene.add(0, cached=63, count=1)
     scene.add(1, cached=20, count=1)
     scene.check()
     for _ in range(ROOM + 1):
         scene.advance()
         scene.check()
-    assert ops.metadata.write.call_count == 2
+    assert mixer.metadata.write.call_count == 2
 
     del scene.runs[1]
-    ops.rows.release(1)
+    scene.bench.ops.rows.release(1)
     scene.advance()
     scene.add(1, cached=100, count=1)  # the same rows, but another request
     scene.check()
@@ -254,7 +257,7 @@ def test_drafts_attend_to_each_other_and_read_their_rows_context_once(make_bench
     scene.add(1, cached=14, count=3, drafts=2)
     scene.add(2, cached=30, count=1)
     shape = scene.check()
-    assert shape.kind == ("cascade" if hasattr(scene.bench.ops, "metadata") else "mixed")
+    assert shape.kind == ("cascade" if hasattr(scene.bench.mixer, "metadata") else "mixed")
 
 
 def test_a_prompt_after_a_long_cached_prefix(make_bench):

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.layers import AttentionLayer, Heads, Linear, Norm
+from sluice.kernels.layers import Linear, Norm
+from sluice.kernels.mixers.attention import AttentionLayer, Heads
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Drawn
@@ -42,8 +43,8 @@ def make_bench(request, triton_runtime, monkeypatch):
         monkeypatch.setattr(f"{builder}.create_dot", product_in_order)
 
     def make(bounds=BOUNDS, heads=NARROW, vocab=64, cache_dtype=None):
-        ops = TritonOps(runtime, bounds, heads, vocab, dtype, cache_dtype, deterministic=True)
-        return Bench(runtime, ops, dtype)
+        ops = TritonOps(runtime, bounds, [heads], vocab, dtype, cache_dtype)
+        return Bench(runtime, ops, dtype, heads)
 
     return make
 
@@ -91,10 +92,10 @@ class Sequence:
     """One sequence's queries, with its KV in the pool several times over."""
 
     def __init__(self, bench, copies):
-        self.bench, heads, size = bench, bench.ops.heads, LENGTH // 16
+        self.bench, heads, size = bench, bench.heads, LENGTH // 16
         layout = CacheLayout(16, bench.dtype)
         regions = [layout.declare(name, heads.kv, heads.width) for name in "kv"]
-        self.layer = AttentionLayer(*regions, rope=None)
+        self.layer = AttentionLayer(heads, *regions, rope=None)
         self.pool = KvPool(bench.runtime.device, layout, copies * size)
         kv = bench.random(size, layout.block_elements).astype(NUMPY_TYPES[layout.dtype])
         stored = np.concatenate([kv[:1], *[kv] * copies])
@@ -113,7 +114,7 @@ class Sequence:
         positions = np.concatenate([first + np.arange(count) for _, first, count in runs])
         queries = bench.tensor(self.queries[np.resize(positions, shape.tokens)])
         bench.poison_outputs()
-        out = ops.attention(ops.prepare(shape, self.pool), queries, self.layer)
+        out = bench.mixer.attention(ops.prepare(shape, self.pool), queries, self.layer)
         return shape.kind, positions, bench.runtime.download(out)[: len(positions)]
 
 
@@ -145,7 +146,7 @@ def test_attention_does_not_depend_on_the_step(make_bench, heads):
     if heads.width > 16 and not on_card(bench):
         pytest.skip("to the interpreter, all heads are alike")
     # Where a tile holds few rows, a short prefix would not be worth sharing, and go untested.
-    bench.ops.metadata.tuning = replace(bench.ops.metadata.tuning, least_saving=0)
+    bench.mixer.metadata.tuning = replace(bench.mixer.metadata.tuning, least_saving=0)
     sequence, first = Sequence(bench, 16), 0 if on_card(bench) else 760
     _, _, expected = sequence.attend([(0, first, LENGTH - first)])
     for name, (wanted_kind, runs, drafts) in (STEPS | (EVERY_TOKEN if first == 0 else {})).items():
@@ -169,7 +170,7 @@ def test_attention_with_too_few_partials_lets_more_segments_lead(make_bench, mon
 def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
     from sluice.kernels.triton_ops.attention.deterministic_metadata import DeterministicMetadata
     from sluice.kernels.triton_ops.attention.metadata import CascadeGroup, Decodes
-    from sluice.kernels.triton_ops.deterministic_tuning import SEGMENT, tune_deterministic_attention
+    from sluice.kernels.triton_ops.attention.tuning import SEGMENT, tune_deterministic_attention
 
     rng, heads = np.random.default_rng(seed), Heads(32, 1 << seed % 4, 128)
     tuning = tune_deterministic_attention(
@@ -215,7 +216,7 @@ def test_attention_is_right(make_bench):
     scene.add(6, cached=500, count=20)
     scene.add(8, cached=0, count=1)
     scene.check(done=[2])
-    assert scene.bench.ops.metadata._groups
+    assert scene.bench.mixer.metadata._groups
 
 
 def test_scoring_gives_the_logprobs_of_the_draws(make_bench):

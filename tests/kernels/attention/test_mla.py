@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sluice.kernels.layers import Columns, Indexer, LatentHeads, LatentLayer, Linear, Norm
+from sluice.kernels.layers import Columns, Linear, Norm
+from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row
@@ -55,7 +56,7 @@ class Scene:
             key_norm=key_norm,
             key_bias=key_bias,
             attention=LatentLayer(
-                latent, Norm(bench.tensor(norm), EPS), bench.tensor(up), *rope, SCALE
+                heads, latent, Norm(bench.tensor(norm), EPS), bench.tensor(up), *rope, SCALE
             ),
             indexer=Indexer(
                 keys, Norm(bench.tensor(key_norm), EPS), bench.tensor(key_bias), *rope, self.size
@@ -100,7 +101,7 @@ class Scene:
         return np.split(values, ends[:-1], axis=1), columns
 
     def run(self, layer, source, columns):
-        ops, indices = self.bench.ops, None
+        ops, indices = self.bench.mixer, None
         self.bench.poison_outputs()
         if source == "indexer":
             indices = ops.index(self.batch, *columns[:3], layer.indexer)
@@ -234,7 +235,7 @@ def test_a_finished_row_writes_only_to_the_null_block(make_bench):
 def test_scores_are_made_in_slices(make_bench, monkeypatch, source):
     scene = Scene(make_bench)
     if hasattr(scene.bench.ops, "launch"):
-        monkeypatch.setattr("sluice.kernels.triton_ops.mla.op_set.SLICE_SCORES", 3100)
+        monkeypatch.setattr("sluice.kernels.triton_ops.mla.mixer.SLICE_SCORES", 3100)
     else:
         monkeypatch.setattr("sluice.kernels.reference.mla.SLICE_ELEMENTS", 400)
     scene.add(40, 4)
@@ -243,12 +244,11 @@ def test_scores_are_made_in_slices(make_bench, monkeypatch, source):
 
 
 @pytest.mark.parametrize("source", ["indexer", "dense"])
-def test_a_tokens_bits_do_not_depend_on_its_step_if_deterministic(make_bench, source):
+def test_a_tokens_bits_do_not_depend_on_its_step(make_bench, source):
     scene = Scene(make_bench, PUBLISHED, size=200, tokens=160)
     bench, layer = scene.bench, scene.layers[0]
     if bench.runtime.device.kind != "cuda":
         pytest.skip("only a card's tiles differ in their arithmetic")
-    bench.ops.deterministic = True
     blocks = scene.add(700, 160)
     scene.stage()
     _, columns = scene.inputs()
@@ -263,7 +263,7 @@ def test_a_tokens_bits_do_not_depend_on_its_step_if_deterministic(make_bench, so
 def test_a_projection_is_cut_up_and_normed(make_bench):
     bench = make_bench(heads=SMALL)
     x, weight, scale = bench.random(5, 32), bench.random(70, 32), bench.random(40)
-    _, middle, _ = bench.ops.project(bench.tensor(x), Linear(bench.tensor(weight)), (9, 40, 21))
+    _, middle, _ = bench.mixer.project(bench.tensor(x), Linear(bench.tensor(weight)), (9, 40, 21))
     expected = (x @ weight.T)[:, 9:49]
     expected *= scale / np.sqrt((expected**2).mean(1, keepdims=True) + EPS)
-    bench.assert_close(bench.ops.norm(middle, Norm(bench.tensor(scale), EPS)), expected)
+    bench.assert_close(bench.mixer.norm(middle, Norm(bench.tensor(scale), EPS)), expected)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from sluice.kernels.layers import Heads, Linear, Norm
+from sluice.kernels.layers import Linear, Norm
+from sluice.kernels.mixers.attention import Heads
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Row
 from sluice.shared.speculation import Speculation
@@ -98,6 +99,7 @@ def test_fp8_does_not_turn_an_overflow_into_its_largest_value(make_bench, value)
     qkv[1, -5] = value
     weight = bench.runtime.tensor(np.ones((32, 6 * 32), NUMPY_TYPES[FP8]), FP8)
     linear = Linear(weight, scales=bench.runtime.tensor(np.ones((32, 1), "f4"), "float32"))
-    attended = ops.attention(batch, ops.rope_kv(batch, bench.tensor(qkv), scene.layer), scene.layer)
+    queries = bench.mixer.rope_kv(batch, bench.tensor(qkv), scene.layer)
+    attended = bench.mixer.attention(batch, queries, scene.layer)
     for out in (attended, ops.linear(bench.tensor(qkv), linear)):
         assert np.isfinite(bench.runtime.download(out)).all(axis=1).tolist() == [True, False]

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from sluice.kernels.layers import Heads
 from sluice.kernels.reference import draw
 from sluice.kernels.state.rows import Bounds, Drawn
 from tests.kernels.bench import Bench
@@ -26,7 +25,7 @@ def make_bench(triton_runtime):
         if dtype == "bfloat16" and triton_runtime.device.kind != "cuda":
             pytest.skip("bf16 needs a card")
         bounds = Bounds(rows=8, context=64, block_size=16, tokens=32)
-        ops = TritonOps(triton_runtime, bounds, Heads(4, 2, 16), VOCAB, dtype)
+        ops = TritonOps(triton_runtime, bounds, [], VOCAB, dtype)
         return Bench(triton_runtime, ops, dtype)
 
     return make

@@ -2,8 +2,8 @@
 
 import pytest
 
+from sluice.kernels.cpu_ops.attention_mixer import CpuAttention
 from sluice.kernels.cpu_ops.jit import compiler
-from sluice.kernels.cpu_ops.op_set import CpuOps
 from sluice.kernels.runtime.device import CpuDevice
 from sluice.services.worker import self_check, startup
 from sluice.services.worker.self_check import prove_runtime
@@ -60,7 +60,7 @@ def test_a_verdict_lasts_until_something_that_it_depends_on_changes(
 
 def test_wrong_cpu_kernels_fall_back_to_the_reference_ops_or_stop(prove, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(CpuOps, "attention", lambda self, batch, queries, layer: queries)
+        patch.setattr(CpuAttention, "attention", lambda self, batch, queries, layer: queries)
         assert prove().cpu_ops == "paddle"
         with pytest.raises(SluiceError, match=r"failed at a tiny model: .* a logprob is"):
             prove(deterministic=True)

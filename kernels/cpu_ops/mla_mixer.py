@@ -1,62 +1,59 @@
-"""The ops of a model with latent attention, as launches of the CPU's kernels.
+"""The ops of latent attention, as launches of the CPU's kernels.
 
 Indices are [tokens, most]: positions in the token's own row, as many as it has up to `most`.
 """
 
 from itertools import accumulate
-from typing import Any
 
 from sluice.kernels.cpu_ops import attention, elementwise, mla
-from sluice.kernels.cpu_ops.op_set import TYPICAL_CONTEXT, CpuBatch, CpuOps, addresses
+from sluice.kernels.cpu_ops.attention_mixer import TYPICAL_CONTEXT, paging
+from sluice.kernels.cpu_ops.op_set import CpuBatch, addresses
 from sluice.kernels.cpu_ops.packed import Packed
-from sluice.kernels.layers import Columns, Heads, Indexer, LatentHeads, LatentLayer, Linear, Norm
-from sluice.kernels.runtime.base import Runtime, Tensor
-from sluice.kernels.state.rows import Bounds
+from sluice.kernels.layers import Columns, Linear, Norm
+from sluice.kernels.mixers.base import Mixer
+from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
+from sluice.kernels.runtime.base import Tensor
 
 MOST_HEADS = 8  # of one task
 
 
-class CpuLatentOps(CpuOps):
-    """The CPU's op set for latent attention."""
-
-    def __init__(
-        self, runtime: Runtime, bounds: Bounds, heads: LatentHeads, vocab: int, **options: Any
-    ) -> None:
-        as_one = Heads(heads.queries, 1, heads.rank + heads.rope)
-        super().__init__(runtime, bounds, as_one, vocab, **options)
-        self.latent_heads = heads
+class CpuLatent(Mixer[LatentHeads]):
+    """The CPU's form of latent attention."""
 
     def project(self, x: Tensor, linear: Linear, widths: tuple[int, ...]) -> list[Columns]:
-        out = self._buffer(f"project {widths}", x.shape[0], linear.weight.shape[0])
-        self._multiply(x, linear, out)
+        out = self.ops.buffer(f"project {widths}", x.shape[0], linear.weight.shape[0])
+        self.ops.multiply(x, linear, out)
         starts = accumulate(widths, initial=0)
         return [Columns(out, start, width) for start, width in zip(starts, widths, strict=False)]
 
     def norm(self, x: Columns, norm: Norm) -> Tensor:
         tokens, (address, stride) = x.of.shape[0], _strided(x)
-        out = self._buffer("norm", tokens, x.width)
+        out = self.ops.buffer("norm", tokens, x.width)
         arrays = out.data_ptr(), address, 0, norm.weight.data_ptr()
-        self._each_token(elementwise.add_norm, tokens, x.width, *arrays, x.width, stride, norm.eps)
+        self.ops.each_token(
+            elementwise.add_norm, tokens, x.width, *arrays, x.width, stride, norm.eps
+        )
         return out
 
     def index(
         self, batch: CpuBatch, queries: Columns, key: Columns, weights: Columns, indexer: Indexer
     ) -> Tensor:
-        (tokens, pool), context, norm = batch, self.bounds.context, indexer.key_norm
-        paged = *self._paging(pool), pool.pointer(indexer.keys).address
+        tokens, pool = batch.tokens, batch.pool
+        context, norm = self.ops.bounds.context, indexer.key_norm
+        paged = *paging(self.ops, pool), pool.pointer(indexer.keys).address
         constants = {
             "width": key.width,
             "rotated": indexer.rope.shape[1],
             "interleaved": indexer.interleaved,
-            "block_size": self.bounds.block_size,
+            "block_size": self.ops.bounds.block_size,
         }
         arrays = *paged, *_strided(key), *addresses(indexer.rope, norm.weight, indexer.key_bias)
-        self._each_token(mla.store_index_key, tokens, key.width, *arrays, norm.eps, **constants)
-        out = self._buffer("index", tokens, min(indexer.chosen, context))
-        scratch = self._buffer(
-            "index scores", self.thread_pool.threads, context, self.thread_pool.threads
+        self.ops.each_token(mla.store_index_key, tokens, key.width, *arrays, norm.eps, **constants)
+        out = self.ops.buffer("index", tokens, min(indexer.chosen, context))
+        scratch = self.ops.buffer(
+            "index scores", self.ops.thread_pool.threads, context, self.ops.thread_pool.threads
         )
-        self._each_token(
+        self.ops.each_token(
             mla.index,
             tokens,
             queries.width * TYPICAL_CONTEXT,
@@ -73,9 +70,11 @@ class CpuLatentOps(CpuOps):
         return out
 
     def window(self, batch: CpuBatch, size: int) -> Tensor:
-        size = min(size, self.bounds.context)
-        out = self._buffer("window", batch.tokens, size)
-        self._each_token(mla.window, batch.tokens, size, out.data_ptr(), self._positions, size)
+        size = min(size, self.ops.bounds.context)
+        out = self.ops.buffer("window", batch.tokens, size)
+        self.ops.each_token(
+            mla.window, batch.tokens, size, out.data_ptr(), self.ops.positions, size
+        )
         return out
 
     def latent_attention(
@@ -87,14 +86,14 @@ class CpuLatentOps(CpuOps):
         indices: Tensor | None,
         layer: LatentLayer,
     ) -> Tensor:
-        (tokens, pool), heads, width = batch, self.latent_heads, self.heads.width
+        tokens, pool, heads, width = batch.tokens, batch.pool, self.spec, self.spec.width
         region, tasks = pool.pointer(layer.latent).address, tokens * heads.queries
         up = layer.up.plain() if isinstance(layer.up, Packed) else layer.up
-        self._each_token(
+        self.ops.each_token(
             mla.store,
             tokens,
             width,
-            *self._paging(pool),
+            *paging(self.ops, pool),
             region,
             *_strided(compressed),
             *_strided(rope_key),
@@ -102,21 +101,28 @@ class CpuLatentOps(CpuOps):
             layer.norm.eps,
             heads=heads,
             interleaved=layer.interleaved,
-            block_size=self.bounds.block_size,
+            block_size=self.ops.bounds.block_size,
         )
-        whole = self._buffer("absorbed", tokens, heads.queries * width)
-        arrays = whole.data_ptr(), *_strided(queries), *addresses(up, layer.rope), self._positions
+        whole = self.ops.buffer("absorbed", tokens, heads.queries * width)
+        arrays = (
+            whole.data_ptr(),
+            *_strided(queries),
+            *addresses(up, layer.rope),
+            self.ops.positions,
+        )
         work, constants = tasks * heads.plain * heads.rank, {"interleaved": layer.interleaved}
-        self.thread_pool.launch(mla.absorb, tasks, work, *arrays, tokens, heads=heads, **constants)
+        self.ops.thread_pool.launch(
+            mla.absorb, tasks, work, *arrays, tokens, heads=heads, **constants
+        )
 
-        mixed = self._buffer("mixed", tokens, heads.queries * heads.rank)
+        mixed = self.ops.buffer("mixed", tokens, heads.queries * heads.rank)
         group = max(n for n in range(1, MOST_HEADS + 1) if heads.queries % n == 0)
-        self.thread_pool.launch(
+        self.ops.thread_pool.launch(
             attention.paged_attention,
             tasks // group,
             tasks * width * 2 * TYPICAL_CONTEXT,
             *addresses(mixed, whole),
-            *self._paging(pool),
+            *paging(self.ops, pool),
             region,
             region,
             0,  # no scales
@@ -125,16 +131,16 @@ class CpuLatentOps(CpuOps):
             0,
             layer.scale,
             *addresses(indices),
-            self.bounds.context if indices is None else indices.shape[1],
+            self.ops.bounds.context if indices is None else indices.shape[1],
             group=group,
             width=width,
             value_width=heads.rank,
-            block_size=self.bounds.block_size,
+            block_size=self.ops.bounds.block_size,
             dtype=pool.layout.dtype,
         )
-        out = self._buffer("attention", tokens, heads.queries * heads.value)
+        out = self.ops.buffer("attention", tokens, heads.queries * heads.value)
         work = tasks * heads.value * heads.rank
-        self.thread_pool.launch(
+        self.ops.thread_pool.launch(
             mla.expand, tasks, work, *addresses(out, mixed, up), tokens, heads=heads
         )
         return out

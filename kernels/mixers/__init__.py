@@ -1,0 +1,1 @@
+"""The mixers: for each kind, its sizes, its description of a layer and its ops."""

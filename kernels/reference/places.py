@@ -1,0 +1,45 @@
+"""Where a step's tokens lie in their rows and in the KV pool, for the ops that run in NumPy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.kernels.state.kv_pool import KvPool, Region
+from sluice.kernels.state.rows import Row
+from sluice.kernels.state.tables import Tables
+
+
+@dataclass
+class Places:
+    """Where a step's runs and tokens lie. The tokens of a row that is done are at position 0."""
+
+    rows: np.ndarray  # [runs], as are the next four
+    counts: np.ndarray
+    starts: np.ndarray  # among the step's tokens
+    computed: np.ndarray  # the position of its first token
+    live: np.ndarray
+    token_rows: np.ndarray  # [tokens], as are the rest
+    token_live: np.ndarray
+    positions: np.ndarray
+    ids: np.ndarray
+
+
+def find_places(tables: Tables, runs: int) -> Places:
+    """Find the places of the staged step, which has this many runs."""
+    state = tables.host_view("rows")
+    rows, counts, last_tokens, offsets, _ = tables.host_view("runs")[:runs].T
+    starts, computed = last_tokens + 1 - counts, state[rows, Row.COMPUTED] + offsets
+    live = state[rows, Row.DONE] == 0
+    token_rows, token_live = np.repeat(rows, counts), np.repeat(live, counts)
+    positions = (np.arange(counts.sum()) + np.repeat(computed - starts, counts)) * token_live
+    ids = tables.host_view("tokens")[token_rows, positions] * token_live
+    return Places(rows, counts, starts, computed, live, token_rows, token_live, positions, ids)
+
+
+def region_view(pool: KvPool, region: Region) -> np.ndarray:
+    """View a region of the pool as [blocks, heads, block size, width]."""
+    layout = pool.layout
+    blocks = pool.memory.host_view(NUMPY_TYPES[layout.dtype]).reshape(-1, layout.block_elements)
+    shape = region.heads, layout.block_size, region.width
+    return blocks[:, region.offset : region.offset + np.prod(shape)].reshape(-1, *shape)
