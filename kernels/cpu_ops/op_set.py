@@ -100,10 +100,7 @@ class CpuOps:
         return Shape(tokens, "mixed"), runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
-        batch = CpuBatch(shape.tokens, self._runs, pool, self.tables)
-        for mixer in self._mixers.values():
-            mixer.prepare(batch)
-        return batch
+        return CpuBatch(shape.tokens, self._runs, pool, self.tables)
 
     def embed(self, batch: CpuBatch, table: Tensor) -> Tensor:
         table, tokens, width = self._packed(table), batch.tokens, table.shape[1]

@@ -29,9 +29,6 @@ class Mixer(Generic[Spec]):
         self.ops = weakref.proxy(ops)  # a cycle would keep the op set's memory and threads
         self.spec = spec
 
-    def prepare(self, batch: Any) -> None:
-        """Do what all of this mixer's layers share, once a forward pass, before any other op."""
-
 
 def build_mixers(ops: Any, specs: Iterable[MixerSpec[Any]], op_set: str) -> dict[Any, Any]:
     """Build the form of each distinct spec for an op set of this name."""

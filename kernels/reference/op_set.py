@@ -62,10 +62,7 @@ class PaddleOps:
         return Shape(step.num_tokens, "mixed"), self._num_runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> PaddleBatch:
-        batch = PaddleBatch(find_places(self.tables, self._num_runs), pool)
-        for mixer in self._mixers.values():
-            mixer.prepare(batch)
-        return batch
+        return PaddleBatch(find_places(self.tables, self._num_runs), pool)
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
         return cast(MixerOps, self._mixers[spec])

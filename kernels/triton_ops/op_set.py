@@ -90,11 +90,8 @@ class TritonOps:
         return self._reusable.staged
 
     def prepare(self, shape: Shape, pool: KvPool) -> TritonBatch:
-        batch = TritonBatch(shape, pool)
-        for mixer in self._mixers.values():
-            mixer.prepare(batch)
         prepare(self.tables, self.bounds, shape.tokens)
-        return batch
+        return TritonBatch(shape, pool)
 
     def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
         out = self.buffer("embed", batch.shape.tokens, table.shape[1])
