@@ -60,7 +60,7 @@ class ReferenceSampler:
         self._id_logprobs[run, : len(asked)] = logprobs[asked]
         guessed = token == self._tokens[row, state[Row.LENGTH]]
         self._drawn[run, Drawn.FINISH] = self._append(row, token)
-        return bool(guessed and not state[Row.DONE])
+        return bool(guessed and not state[Row.DONE] and state[Row.LENGTH] % state[Row.GRID] >= 2)
 
     def score(self, logits: np.ndarray, first: int) -> None:
         self.last.raw = logits
