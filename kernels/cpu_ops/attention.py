@@ -1,13 +1,13 @@
 """The rope with the write to the pool, and paged attention.
 
 Prompts, decodes and drafts all take one path: a task is one token and the query heads that share a
-KV head. It goes through the context in chunks that begin at fixed positions, with a running
-softmax. So nothing about the step, or about where the blocks lie, reaches the order of a sum.
+KV head. It goes through its window in chunks from the window's start, with a running softmax.
+So nothing about the step, or about where the blocks lie, reaches the order of a sum.
 """
 
 import math
 
-from sluice.kernels.cpu_ops.elementwise import copy, rms_norm, rotate
+from sluice.kernels.cpu_ops.elementwise import copy, rotate
 from sluice.kernels.cpu_ops.jit.language import (
     Array,
     Floats,
@@ -16,6 +16,7 @@ from sluice.kernels.cpu_ops.jit.language import (
     Real,
     SizeArgument,
     exp,
+    sigmoid,
     sums,
 )
 from sluice.kernels.cpu_ops.jit.values import Value
@@ -37,57 +38,115 @@ class Paged:
         return block * self.block_elements + position % self.block_size * self.width
 
 
-def rope_kv(
+def place_heads(
     k: Kernel,
     token: Value,
-    out: Floats,  # [tokens, queries * width]
-    qkv: Floats,
+    out: Floats,  # [tokens, heads * width], or else...
+    region: Floats,  # ...where in the pool they go
+    kv_scale: Floats,
+    x: Floats,  # the first head of the first token
+    token_stride: SizeArgument,
+    head_stride: SizeArgument,
+    heads: SizeArgument,
     positions: Ints,  # -1 in a row that is done
     rows: Ints,  # where each token's row begins in `blocks`
     blocks: Ints,
     block_elements: SizeArgument,
-    keys: Floats,
-    values: Floats,
-    kv_scales: Floats,
     rope: Floats,
-    query_norm: Floats,
-    key_norm: Floats,
+    position_scales: Floats,
+    is_normed: SizeArgument,
+    weight: Floats,
     eps: Real,
-    queries: SizeArgument,
-    kv: SizeArgument,
+    weight_offset: Real,
+    squares: Floats,  # a column of [tokens, 2]
     *,
     width: int,
+    rotated: int,
     interleaved: bool,
     block_size: int,
     dtype: str,
 ) -> None:
+    """Norm, rotate and store a token's queries, its keys or its values."""
     position, head = positions[token], k.local(width)
-    qkv, rope = qkv + token * (queries + 2 * kv) * width, rope + position.max(0) * width
     paged = Paged(blocks + rows[token], block_elements, block_size, width)
-    key_scale, value_scale = _load_scales(k, kv_scales, dtype)
-    for index in k.range(0, queries + kv):
-        copy(k, head, qkv + index * width, width)
-        with k.when(query_norm.given):
-            weight = query_norm.address.where(index < queries, key_norm.address)
-            rms_norm(k, head, head, k.array(weight, "float32"), width, eps)
-        rotate(k, head, rope, width, interleaved)
-        with k.when(index < queries):
-            copy(k, out + (token * queries + index) * width, head, width)
-        with k.when((index >= queries) & (position >= 0)):
-            offset = paged.offset(position) + (index - queries) * block_size * width
-            _store(k, keys.of(dtype) + offset, head, width, key_scale)
-            _store(k, values.of(dtype) + offset, qkv + (index + kv) * width, width, value_scale)
+    scale = _load_scale(k, kv_scale, 0, dtype)
+    for index in k.range(0, heads):
+        copy(k, head, x + token * token_stride + index * head_stride, width)
+        with k.when(is_normed != 0):
+            square, first = k.variable(_sum_squares(k, head, width) / width), k.variable(0)
+            with k.when(squares.given):
+                square.set(squares[2 * token])
+                first.set(index * width)
+            _scale(k, head, 1 / (square + eps).apply("sqrt") + (square - square), width)  # `Norm`
+            with k.when(weight.given):
+                for vec in k.slices(width):
+                    head[vec] *= (weight + first)[vec] + weight_offset
+        with k.when(rope.given):
+            rotate(k, head, rope + position.max(0) * rotated, rotated, interleaved)
+        with k.when(position_scales.given):
+            _scale(k, head, position_scales[position.max(0)], width)
+        with k.when(out.given):
+            copy(k, out + (token * heads + index) * width, head, width)
+        with k.when(region.given & (position >= 0)):
+            offset = paged.offset(position) + index * block_size * width
+            _store(k, region.of(dtype) + offset, head, width, scale)
 
 
-def _load_scales(k: Kernel, kv_scales: Array, dtype: str) -> tuple[Value, Value]:
-    """Load the scales of keys and of values. Outside FP8 they are constants, and cost nothing."""
+def mean_square(
+    k: Kernel,
+    token: Value,
+    out: Floats,  # a column of [tokens, 2]
+    x: Floats,
+    token_stride: SizeArgument,
+    head_stride: SizeArgument,
+    heads: SizeArgument,
+    factor: Real,  # of the sum
+    *,
+    width: int,
+) -> None:
+    total = k.variable(0.0)
+    for index in k.range(0, heads):
+        total += _sum_squares(k, x + token * token_stride + index * head_stride, width)
+    out[2 * token] = total * factor
+
+
+def gate_heads(
+    k: Kernel,
+    token: Value,
+    out: Floats,  # [tokens, heads * width]
+    gates: Floats,
+    token_stride: SizeArgument,
+    head_stride: SizeArgument,
+    heads: SizeArgument,
+    *,
+    width: int,
+) -> None:
+    for index in k.range(0, heads):
+        head = out + (token * heads + index) * width
+        for vec in k.slices(width):
+            head[vec] *= sigmoid((gates + token * token_stride + index * head_stride)[vec])
+
+
+def _sum_squares(k: Kernel, x: Array, width: int) -> Value:
+    squares = k.vector()
+    for vec in k.slices(width):
+        squares.add_product(x[vec], x[vec])
+    return squares.sum()
+
+
+def _scale(k: Kernel, x: Array, factor: Value, width: int) -> None:
+    for vec in k.slices(width):
+        x[vec] *= factor
+
+
+def _load_scale(k: Kernel, kv_scales: Array, index: int, dtype: str) -> Value:
+    """Load the scale of keys or of values. Outside FP8 it is a constant, and costs nothing."""
     if dtype != FP8:
-        return k.number(1.0), k.number(1.0)
-    key_scale, value_scale = k.variable(1.0), k.variable(1.0)
+        return k.number(1.0)
+    scale = k.variable(1.0)
     with k.when(kv_scales.given):
-        key_scale.set(kv_scales[0])
-        value_scale.set(kv_scales[1])
-    return key_scale.get(), value_scale.get()
+        scale.set(kv_scales[index])
+    return scale.get()
 
 
 def _store(k: Kernel, vector: Array, x: Array, width: int, scale: Value) -> None:
@@ -115,6 +174,8 @@ def paged_attention(
     scale: Real,
     chosen: Ints,  # [tokens, most]: the positions to attend to, if not all
     most: SizeArgument,
+    window: SizeArgument,
+    sinks: Floats,  # [parts * group]
     *,
     group: int,
     width: int,
@@ -127,13 +188,16 @@ def paged_attention(
     keys, values = (region.of(dtype) + part * part_stride for region in (keys, values))
     paged = Paged(blocks + rows[token], block_elements, block_size, width)
     length = (positions[token] + 1).min(most)
-    key_scale, value_scale = _load_scales(k, kv_scales, dtype)
+    key_scale, value_scale = (_load_scale(k, kv_scales, index, dtype) for index in (0, 1))
     scale *= key_scale
     heads = Softmax(k, group, value_width)
+    with k.when(sinks.given):
+        for head in k.range(0, group):
+            heads.tops[head], heads.totals[head] = sinks[part * group + head], 1.0
     offsets = k.local(CHUNK, "int64")
     # Within a prompt, the token before has just brought the context into the cache.
     is_cold = (token == 0) | (rows[(token - 1).max(0)] != rows[token])
-    for start in k.range(0, length, CHUNK):
+    for start in k.range((length - window).max(0), length, CHUNK):
         count = (length - start).min(CHUNK)
         # The last vector repeats the last key, as memory past that may hold anything.
         for index in k.range(0, (count + k.lanes - 1) // k.lanes * k.lanes):

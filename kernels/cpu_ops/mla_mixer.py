@@ -40,7 +40,7 @@ class CpuLatent(Mixer[LatentHeads]):
     ) -> Tensor:
         tokens, pool = batch.tokens, batch.pool
         context, norm = self.ops.bounds.context, indexer.key_norm
-        paged = *paging(self.ops, pool), pool.pointer(indexer.keys).address
+        paged = *paging(self.ops, indexer.keys), pool.pointer(indexer.keys).address
         constants = {
             "width": key.width,
             "rotated": indexer.rope.shape[1],
@@ -93,7 +93,7 @@ class CpuLatent(Mixer[LatentHeads]):
             mla.store,
             tokens,
             width,
-            *paging(self.ops, pool),
+            *paging(self.ops, layer.latent),
             region,
             *_strided(compressed),
             *_strided(rope_key),
@@ -122,7 +122,7 @@ class CpuLatent(Mixer[LatentHeads]):
             tasks // group,
             tasks * width * 2 * TYPICAL_CONTEXT,
             *addresses(mixed, whole),
-            *paging(self.ops, pool),
+            *paging(self.ops, layer.latent),
             region,
             region,
             0,  # no scales
@@ -132,6 +132,8 @@ class CpuLatent(Mixer[LatentHeads]):
             layer.scale,
             *addresses(indices),
             self.ops.bounds.context if indices is None else indices.shape[1],
+            self.ops.bounds.context,  # no window
+            0,  # no sinks
             group=group,
             width=width,
             value_width=heads.rank,

@@ -39,7 +39,6 @@ def find_places(tables: Tables, runs: int) -> Places:
 
 def region_view(pool: KvPool, region: Region) -> np.ndarray:
     """View a region of the pool as [blocks, heads, block size, width]."""
-    layout = pool.layout
-    blocks = pool.memory.host_view(NUMPY_TYPES[layout.dtype]).reshape(-1, layout.block_elements)
-    shape = region.heads, layout.block_size, region.width
+    blocks = pool.memory.host_view(NUMPY_TYPES[region.dtype]).reshape(-1, region.stride)
+    shape = region.heads, pool.layout.block_size, region.width
     return blocks[:, region.offset : region.offset + np.prod(shape)].reshape(-1, *shape)

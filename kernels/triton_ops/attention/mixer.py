@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sluice.kernels.mixers.attention import AttentionLayer, Heads
+from sluice.kernels.mixers.attention import AttentionLayer, Heads, Queries
 from sluice.kernels.ops import Shape, SplitKPartials
 from sluice.kernels.runtime.base import FP8, Tensor
 from sluice.kernels.state.kv_pool import KvPool
@@ -23,7 +23,7 @@ from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
 from sluice.kernels.triton_ops.attention.inner_loop import Geometry
 from sluice.kernels.triton_ops.attention.metadata import AttentionMetadata
 from sluice.kernels.triton_ops.attention.prefill import prefill_attention
-from sluice.kernels.triton_ops.attention.rope_kv import rope_kv
+from sluice.kernels.triton_ops.attention.rope_kv import gate_heads, mean_squares, rope_kv
 from sluice.kernels.triton_ops.attention.tuning import (
     Tile,
     tune_attention,
@@ -64,13 +64,31 @@ class TritonAttention(TritonMixer[Heads]):
     def plan(self, step: Step, tokens: int) -> bool:
         return self.metadata.write(self.ops.rows, step, tokens).kind == "cascade"
 
-    def rope_kv(self, batch: TritonBatch, qkv: SplitKPartials, layer: AttentionLayer) -> Tensor:
+    def mean_squares(self, qkv: SplitKPartials, layer: AttentionLayer, share: float = 1) -> Tensor:
+        out = self.ops.buffer("mean squares", qkv.shape[-2], 2, dtype="float32")
+        mean_squares(self.ops.launch, out, qkv, layer, share)
+        return out
+
+    def rope_kv(
+        self,
+        batch: TritonBatch,
+        qkv: SplitKPartials,
+        layer: AttentionLayer,
+        squares: Tensor | None = None,
+    ) -> Queries:
         ops, heads = self.ops, self.spec
         queries = ops.buffer("queries", qkv.shape[-2], heads.queries * heads.width)
-        rope_kv(ops.launch, queries, qkv, ops.tables, batch.pool, layer, heads)
-        return queries
+        rope_kv(ops.launch, queries, qkv, ops.tables, batch.pool, layer, squares)
+        return (queries, qkv) if layer.gated else queries
 
-    def attention(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
+    def attention(self, batch: TritonBatch, queries: Queries, layer: AttentionLayer) -> Tensor:
+        if not layer.gated:
+            return self._attend(batch, queries, layer)
+        out = self._attend(batch, queries[0], layer)
+        gate_heads(self.ops.launch, out, queries[1], layer)
+        return out
+
+    def _attend(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
         (shape, pool), out = batch, self.ops.buffer("attention", *queries.shape)
         metadata, tuning, geometry = self.metadata, self.metadata.tuning, self._geometry(pool)
         inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values)

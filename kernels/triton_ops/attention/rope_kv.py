@@ -1,15 +1,17 @@
-"""The norm of queries and keys, the rope, and the write to the pool, in one pass over qkv.
+"""What attention does to qkv: the norms, the rope and the write to the pool, and the output's gate.
 
-    qkv      [tokens, (query heads + 2 * kv heads) * width], or split-K partials of that
+    qkv      [tokens, columns] as `AttentionLayer` lays them out, or split-K partials of that
     queries  [tokens, query heads * width]
 
 A program takes some heads of one token, each as the two halves that the rope pairs.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from sluice.kernels.mixers.attention import AttentionLayer, Heads
+from sluice.kernels.mixers.attention import AttentionLayer
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables
@@ -17,68 +19,144 @@ from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
 from sluice.kernels.triton_ops.step.norm import inverse_rms
 
-HEADS = 16  # in a program
+MOST_HEADS, MOST_COLUMNS = 16, 2048  # in a program
+
+
+class QkvLayout(NamedTuple):
+    """Where the heads lie in qkv, and how many of them a program takes."""
+
+    QUERY_HEADS: tl.constexpr
+    KV_HEADS: tl.constexpr  # 0 if the layer stores none
+    WIDTH: tl.constexpr
+    QUERY_STRIDE: tl.constexpr
+    KEY_COLUMN: tl.constexpr
+    VALUE_COLUMN: tl.constexpr
+    COLUMNS: tl.constexpr
+    SPLITS: tl.constexpr
+    HEADS: tl.constexpr
+    PAIRS: tl.constexpr  # half the width, padded
 
 
 @triton.jit
 def _rope_kv(
-    queries, keys, values, kv_scales, qkv, positions, slots, rope, query_norm, key_norm,
-    EPS: tl.constexpr, INTERLEAVED: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, PAIRS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    queries, keys, values, kv_scales, qkv, positions, slots, rope, query_scales, squares,
+    query_weight, key_weight, value_weight, layout,
+    QUERY_NORM: tl.constexpr, KEY_NORM: tl.constexpr, VALUE_NORM: tl.constexpr,
+    ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    WIDTH: tl.constexpr = layout.WIDTH
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    pair = tl.arange(0, PAIRS)[None, :]
+    head = tl.program_id(1) * layout.HEADS + tl.arange(0, layout.HEADS)[:, None]
+    key, value = head - layout.QUERY_HEADS, head - layout.QUERY_HEADS - layout.KV_HEADS
+    pair = tl.arange(0, layout.PAIRS)[None, :]
+    turns, is_pair = pair < ROTATED // 2, pair < WIDTH // 2
     if INTERLEAVED:
         first, second = 2 * pair, 2 * pair + 1
-    else:
+    elif ROTATED == WIDTH:
         first, second = pair, pair + WIDTH // 2
-    is_pair = pair < WIDTH // 2
-    is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
-    inside = is_pair & (head < QUERY_HEADS + 2 * KV_HEADS)
+    else:  # the columns that do not turn are paired too
+        first = pair + tl.where(turns, 0, ROTATED // 2)
+        second = pair + tl.where(turns, ROTATED // 2, WIDTH // 2)
+    is_query, is_key = key < 0, (key >= 0) & (value < 0)
+    is_value = (value >= 0) & (value < layout.KV_HEADS)
 
-    qkv += (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * WIDTH
-    split_size = tl.num_programs(0) * ((QUERY_HEADS + 2 * KV_HEADS) * WIDTH)
-    raw_a = load_partials(qkv + first, inside, split_size, SPLITS)
-    raw_b = load_partials(qkv + second, inside, split_size, SPLITS)
-    slot = tl.load(slots + token)
-    rope += tl.load(positions + token) * WIDTH + pair
-    cos, sin = tl.load(rope, is_pair, 0), tl.load(rope + WIDTH // 2, is_pair, 0)
+    column = tl.where(is_key, layout.KEY_COLUMN + key * WIDTH, layout.VALUE_COLUMN + value * WIDTH)
+    column = tl.where(is_query, head * layout.QUERY_STRIDE, column)
+    inside = is_pair & (value < layout.KV_HEADS)
+    a, b = _load(qkv, column + first, inside, layout), _load(qkv, column + second, inside, layout)
+    slot, position = tl.load(slots + token), tl.load(positions + token)
+    if rope is not None:
+        rope += position * ROTATED + pair
+        cos, sin = tl.load(rope, turns, 1), tl.load(rope + ROTATED // 2, turns, 0)
 
-    a, b = raw_a, raw_b
-    if query_norm is not None:
-        scale = inverse_rms(tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH, EPS)
-        a *= scale * _either(is_query, query_norm + first, key_norm + first, is_pair)
-        b *= scale * _either(is_query, query_norm + second, key_norm + second, is_pair)
-    a, b = a * cos - b * sin, b * cos + a * sin
+    square = tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH
+    start = tl.zeros([1, 1], tl.int32)  # of a head's weights
+    if squares is not None:
+        square = tl.where(is_value, square, tl.load(squares + 2 * token + is_key.to(tl.int32)))
+        start = tl.where(is_query, head, tl.where(is_key, key, 0)) * WIDTH
+    columns = start + first, start + second, is_pair
+    a, b = _normed(a, b, is_query, square, query_weight, columns, QUERY_NORM, squares)
+    a, b = _normed(a, b, is_key, square, key_weight, columns, KEY_NORM, squares)
+    value_a, value_b = _normed(a, b, is_value, square, value_weight, columns, VALUE_NORM, squares)
+    if rope is not None:
+        a, b = a * cos - b * sin, b * cos + a * sin
 
-    queries += (token * QUERY_HEADS + head) * WIDTH
-    tl.store(queries + first, a, inside & is_query)
-    tl.store(queries + second, b, inside & is_query)
-    if keys.dtype.element_ty.is_fp8():
-        a, b = _before_fp8(a, kv_scales, 0), _before_fp8(b, kv_scales, 0)
-        raw_a, raw_b = _before_fp8(raw_a, kv_scales, 1), _before_fp8(raw_b, kv_scales, 1)
-    place = (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_SIZE * WIDTH
-    keys += place + (head - QUERY_HEADS) * (BLOCK_SIZE * WIDTH)
-    tl.store(keys + first, a, inside & ~is_query & ~is_value)
-    tl.store(keys + second, b, inside & ~is_query & ~is_value)
-    values += place + (head - QUERY_HEADS - KV_HEADS) * (BLOCK_SIZE * WIDTH)
-    tl.store(values + first, raw_a, inside & is_value)
-    tl.store(values + second, raw_b, inside & is_value)
+    scale = 1.0 if query_scales is None else tl.load(query_scales + position)
+    queries += (token * layout.QUERY_HEADS + head) * WIDTH
+    tl.store(queries + first, a * scale, is_pair & is_query)
+    tl.store(queries + second, b * scale, is_pair & is_query)
+    if layout.KV_HEADS > 0:
+        place = (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_SIZE * WIDTH
+        keys += place + key * (BLOCK_SIZE * WIDTH)
+        _store(keys + first, a, is_pair & is_key, kv_scales, 0)
+        _store(keys + second, b, is_pair & is_key, kv_scales, 0)
+        values += place + value * (BLOCK_SIZE * WIDTH)
+        _store(values + first, value_a, is_pair & is_value, kv_scales, 1)
+        _store(values + second, value_b, is_pair & is_value, kv_scales, 1)
 
 
 @triton.jit
-def _before_fp8(x, kv_scales, WHICH: tl.constexpr):
-    """Scale keys or values for an FP8 pool. With the store's rounding, this is `fp8.narrow_kv`."""
-    scaled = x if kv_scales is None else x * tl.div_rn(1.0, tl.load(kv_scales + WHICH))
-    return tl.where(tl.abs(x) < float("inf"), scaled, float("nan"))
+def _mean_squares(out, qkv, layout, SHARE: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    out += 2 * tl.program_id(0)
+    queries = _mean_square(qkv, layout.QUERY_HEADS, layout.QUERY_STRIDE, layout)
+    keys = _mean_square(qkv + layout.KEY_COLUMN, layout.KV_HEADS, layout.WIDTH, layout)
+    tl.store(out, queries * SHARE)
+    tl.store(out + 1, keys * SHARE)
 
 
 @triton.jit
-def _either(condition, this, that, mask):
-    return tl.where(condition, tl.load(this, mask, 0), tl.load(that, mask, 0)).to(tl.float32)
+def _gate_heads(out, qkv, layout, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    head = tl.program_id(1) * layout.HEADS + tl.arange(0, layout.HEADS)[:, None]
+    column = tl.arange(0, 2 * layout.PAIRS)[None, :]
+    inside = (head < layout.QUERY_HEADS) & (column < layout.WIDTH)
+    gates = _load(qkv, head * layout.QUERY_STRIDE + layout.WIDTH + column, inside, layout)
+    out += (tl.program_id(0).to(tl.int64) * layout.QUERY_HEADS + head) * layout.WIDTH + column
+    tl.store(out, tl.load(out, inside, 0) * tl.sigmoid(gates), inside)
+
+
+@triton.jit
+def _load(qkv, columns, inside, layout):
+    """Load some columns of this program's token, in fp32."""
+    qkv += tl.program_id(0).to(tl.int64) * layout.COLUMNS
+    return load_partials(qkv + columns, inside, tl.num_programs(0) * layout.COLUMNS, layout.SPLITS)
+
+
+@triton.jit
+def _mean_square(x, HEADS: tl.constexpr, STRIDE: tl.constexpr, layout):
+    column = tl.arange(0, 2 * layout.PAIRS)[None, :]
+    total = tl.zeros([layout.HEADS, 2 * layout.PAIRS], tl.float32)
+    for first in tl.static_range(0, HEADS, layout.HEADS):
+        head = first + tl.arange(0, layout.HEADS)[:, None]
+        heads = _load(x, head * STRIDE + column, (head < HEADS) & (column < layout.WIDTH), layout)
+        total += heads * heads
+    return tl.sum(total) / (HEADS * layout.WIDTH)
+
+
+@triton.jit
+def _normed(a, b, chosen, square, weight, columns, NORM: tl.constexpr, squares):
+    """Norm the chosen heads. NORM is (eps, offset), or None for no norm."""
+    if NORM is not None:
+        factor_a = inverse_rms(square, NORM[0])
+        factor_b = factor_a
+        if weight is not None:
+            inside = columns[2] if squares is None else columns[2] & chosen
+            factor_a *= tl.load(weight + columns[0], inside, 0).to(tl.float32) + NORM[1]
+            factor_b *= tl.load(weight + columns[1], inside, 0).to(tl.float32) + NORM[1]
+        a, b = tl.where(chosen, a * factor_a, a), tl.where(chosen, b * factor_b, b)
+    return a, b
+
+
+@triton.jit
+def _store(address, x, inside, kv_scales, WHICH: tl.constexpr):
+    """Store keys or values in the pool. In FP8, this is `fp8.narrow_kv`."""
+    if address.dtype.element_ty.is_fp8():
+        scaled = x if kv_scales is None else x * tl.div_rn(1.0, tl.load(kv_scales + WHICH))
+        x = tl.where(tl.abs(x) < float("inf"), scaled, float("nan"))
+    tl.store(address, x, inside)
 
 
 def rope_kv(
@@ -88,30 +166,51 @@ def rope_kv(
     tables: Tables,
     pool: KvPool,
     layer: AttentionLayer,
-    heads: Heads,
+    squares: Tensor | None,
 ) -> None:
-    query_norm, key_norm = layer.query_norm, layer.key_norm
+    layout, norms = _layout(qkv, layer), (layer.query_norm, layer.key_norm, layer.value_norm)
+    heads = layout.QUERY_HEADS.value + 2 * layout.KV_HEADS.value
     launch(
         _rope_kv,
-        (qkv.shape[-2], triton.cdiv(heads.queries + 2 * heads.kv, HEADS)),
+        (qkv.shape[-2], triton.cdiv(heads, layout.HEADS.value)),
         queries,
         pool.pointer(layer.keys),
         pool.pointer(layer.values),
         layer.kv_scales,
         qkv,
         tables["positions"].pointer,
-        tables["slots"].pointer,
+        tables[layer.keys.slots].pointer,
         layer.rope,
-        query_norm.weight if query_norm else None,
-        key_norm.weight if key_norm else None,
-        EPS=query_norm.eps if query_norm else 0.0,
+        layer.query_scales,
+        squares,
+        *(norm.weight if norm else None for norm in norms),
+        layout,
+        *((norm.eps, norm.offset) if norm else None for norm in norms),
+        ROTATED=layer.heads.width if layer.rope is None else layer.rope.shape[1],
         INTERLEAVED=layer.interleaved,
-        QUERY_HEADS=heads.queries,
-        KV_HEADS=heads.kv,
-        WIDTH=heads.width,
         BLOCK_SIZE=pool.layout.block_size,
-        BLOCK_STRIDE=pool.layout.block_elements,
-        HEADS=HEADS,
-        PAIRS=triton.next_power_of_2(heads.width // 2),
-        SPLITS=splits_of(qkv),
+        BLOCK_STRIDE=layer.keys.stride,
     )
+
+
+def mean_squares(
+    launch: Launcher, out: Tensor, qkv: Tensor, layer: AttentionLayer, share: float
+) -> None:
+    launch(_mean_squares, (qkv.shape[-2],), out, qkv, _layout(qkv, layer), float(share))
+
+
+def gate_heads(launch: Launcher, out: Tensor, qkv: Tensor, layer: AttentionLayer) -> None:
+    """Scale attention's result, in place, by the sigmoid of the gates in qkv."""
+    layout = _layout(qkv, layer)
+    grid = qkv.shape[-2], triton.cdiv(layer.heads.queries, layout.HEADS.value)
+    launch(_gate_heads, grid, out, qkv, layout)
+
+
+def _layout(qkv: Tensor, layer: AttentionLayer) -> QkvLayout:
+    heads, pairs = layer.heads, triton.next_power_of_2(layer.heads.width // 2)
+    sizes = (
+        *(heads.queries, 0 if layer.projects == "q" else heads.kv, heads.width),
+        *(layer.query_stride, layer.key_column, layer.value_column, qkv.shape[-1]),
+        *(splits_of(qkv), min(MOST_COLUMNS // (2 * pairs), MOST_HEADS), pairs),
+    )
+    return QkvLayout(*map(tl.constexpr, sizes))

@@ -1,6 +1,7 @@
 """The rope, the write to the pool and paged attention, against a slow fp64 reference.
 
-The pool is NaN wherever nothing has been cached, and its blocks are handed out in random order.
+The pool is NaN wherever nothing has been cached, and behind a window. Its blocks are handed out in
+random order.
 """
 
 from dataclasses import replace
@@ -16,38 +17,69 @@ from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row
 from sluice.kernels.triton_ops.step.metadata_reuse import ROOM
+from sluice.shared.protocol.messages import Admit, ChoiceParams
 from sluice.shared.speculation import Speculation
 
 
+def admit(bench, row, length, blocks, cached):
+    """Admit a row whose blocks are those of the bench's heads: group 1's if they have a window."""
+    limit, tables = bench.ops.bounds.context, {"blocks": blocks}
+    if bench.heads.window:
+        tables = {"blocks": [], "window_blocks": blocks}
+    tables |= {"params": ChoiceParams(limit - length), "prompt_length": length}
+    bench.ops.rows.admit(Admit(row, 0, [0] * length, cached, limit, **tables))
+
+
 class Scene:
+    """Steps of one layer. Further options are fields of `AttentionLayer`."""
+
     def __init__(
         self,
         make_bench,
         heads,
         block_size=16,
-        interleaved=False,
-        normed=False,
         in_fp8=False,
         rows=12,
+        rotated=None,
+        norms=(),
+        norm_offset=0.0,
+        all_heads=False,
+        sinks=False,
+        query_scales=False,
+        **options,
     ):
-        self.bounds = Bounds(rows, 1024, block_size, 160, Speculation(4))
+        groups = {"groups": 2, "window": heads.window} if heads.window else {}
+        self.bounds = Bounds(rows, 1024, block_size, 160, Speculation(4), **groups)
         self.bench = bench = make_bench(self.bounds, heads, cache_dtype=FP8 if in_fp8 else None)
         self.as_cached = fp8.narrow if in_fp8 else np.asarray
-        self.heads, self.interleaved = heads, interleaved
+        self.heads, self.all_heads, self.norm_offset = heads, all_heads, norm_offset
         layout = CacheLayout(block_size, FP8 if in_fp8 else bench.dtype)
-        _, keys, values, _ = (layout.declare(name, heads.kv, heads.width) for name in "akvz")
+        _, keys, values, _ = (
+            layout.declare(f"layer.{name}", heads.kv, heads.width, heads.window) for name in "akvz"
+        )
         self.pool = KvPool(bench.runtime.device, layout, 4096 // block_size)
         # [block, region, position, head, width]; the pool has heads before positions
         self.cache = np.full(
             (self.pool.num_blocks + 1, 4, block_size, heads.kv, heads.width), np.nan
         )
         self.free = (1 + bench.rng.permutation(self.pool.num_blocks)).tolist()
-        angles = bench.rng.uniform(0, 7, (1024, heads.width // 2))
+        angles = bench.rng.uniform(0, 7, (1024, (heads.width if rotated is None else rotated) // 2))
         self.rope = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-        self.norms = [bench.random(heads.width) for _ in range(2 * normed)]
-        rope = bench.runtime.tensor(self.rope, "float32")
-        norms = (Norm(bench.tensor(weight), 0.1) for weight in self.norms)
-        self.layer = AttentionLayer(heads, keys, values, rope, interleaved, *norms)
+        rope = bench.runtime.tensor(self.rope, "float32") if self.rope.size else None
+        self.norms = dict.fromkeys(norms)  # the values' has no weight
+        for name, count in {"query": heads.queries, "key": heads.kv, "value": 0}.items():
+            if name in norms and count:
+                self.norms[name] = bench.random(count if all_heads else 1, heads.width)
+            if name in norms:
+                weight = bench.tensor(self.norms[name].ravel()) if count else None
+                options[f"{name}_norm"] = Norm(weight, 0.1, norm_offset)
+        self.sinks = 2 * bench.random(heads.queries, 1) + 2 if sinks else -np.inf
+        self.query_scales = bench.rng.uniform(1, 2, 1024) if query_scales else np.ones(1024)
+        if sinks:
+            options["sinks"] = bench.runtime.tensor(self.sinks.ravel(), "float32")
+        if query_scales:
+            options["query_scales"] = bench.runtime.tensor(self.query_scales, "float32")
+        self.layer = AttentionLayer(heads, keys, values, rope, **options)
         self.runs = {}
         self.kv_scales = np.ones((2, 1, 1))
         self.value_size = 1
@@ -63,10 +95,11 @@ class Scene:
     def add(self, row, cached, count, shared_blocks=(), drafts=0):
         size, blocks = self.bounds.block_size, list(shared_blocks)
         blocks += [self.free.pop() for _ in range(len(blocks), -(-(cached + count) // size))]
-        for position in range(len(shared_blocks) * size, cached):
+        first = max(len(shared_blocks) * size, cached + 1 - (self.heads.window or 1024))
+        for position in range(first, cached + count * (self.layer.projects == "q")):
             kv = self.bench.random(2, self.heads.kv, self.heads.width)
             self.cache[blocks[position // size], 1:3, position % size] = self.as_cached(kv)
-        self.bench.admit(row, [0] * (cached + count - drafts), blocks, cached)
+        admit(self.bench, row, cached + count - drafts, blocks, cached)
         self.runs[row] = cached, count, blocks
         return blocks
 
@@ -82,15 +115,16 @@ class Scene:
             self.cache.swapaxes(2, 3), NUMPY_TYPES[self.pool.layout.dtype]
         )
         bench.runtime.device.copy(self.pool.memory.address, stored.ctypes.data, stored.nbytes)
-        qkv = bench.random(shape.tokens, heads.queries + 2 * heads.kv, heads.width)
+        layer = self.layer
+        count = heads.queries * (1 + layer.gated) + (len(layer.projects) - 1) * heads.kv
+        qkv = bench.random(shape.tokens, count, heads.width)
         qkv[:, -heads.kv :] *= self.value_size
         for _ in range(2):  # the second pass has poisoned outputs and used arrival counters
             bench.poison_outputs()
             batch = ops.prepare(shape, self.pool)
-            queries = bench.mixer.rope_kv(
-                batch, bench.tensor(qkv.reshape(shape.tokens, -1)), self.layer
-            )
-            out = bench.mixer.attention(batch, queries, self.layer)
+            x = bench.tensor(qkv.reshape(shape.tokens, -1))
+            squares = bench.mixer.mean_squares(x, layer, 0.5) if self.all_heads else None
+            out = bench.mixer.attention(batch, bench.mixer.rope_kv(batch, x, layer, squares), layer)
 
         start = 0
         for row, (cached, count, blocks) in self.runs.items():
@@ -113,51 +147,63 @@ class Scene:
             self.runs[row] = cached + 1, 1, blocks
 
     def reference(self, qkv, cached, blocks):
-        heads, size, outputs = self.heads, self.bounds.block_size, []
+        heads, layer, size, outputs = self.heads, self.layer, self.bounds.block_size, []
         for position, token in enumerate(qkv, cached):
-            q, k, v = np.split(token, [heads.queries, heads.queries + heads.kv])
-            if self.norms:
-                q, k = (
-                    x / np.sqrt((x**2).mean(1, keepdims=True) + 0.1) * weight
-                    for x, weight in zip((q, k), self.norms, strict=True)
-                )
-            q, k = self.rotate(q, position), self.rotate(k, position)
-            stored = self.as_cached([k, v] / self.kv_scales)
-            self.cache[blocks[position // size], 1:3, position % size] = stored
+            q, kv = np.split(token, [heads.queries * (1 + layer.gated)])
+            q, gate = (q[0::2], 1 / (1 + np.exp(-q[1::2]))) if layer.gated else (q, 1)
+            q = self.rotate(self.normed(q, "query"), position) * self.query_scales[position]
+            if len(kv):
+                k = self.rotate(self.normed(kv[: heads.kv], "key"), position)
+                stored = self.as_cached([k, self.normed(kv[-heads.kv :], "value")] / self.kv_scales)
+                self.cache[blocks[position // size], 1:3, position % size] = stored
             keys, values = (
-                np.concatenate(self.cache[blocks, region])[: position + 1].repeat(heads.group, 1)
+                np.concatenate(self.cache[blocks, region])[: position + 1][-heads.window :]
                 * self.kv_scales[region - 1]
                 for region in (1, 2)
             )
-            weights = np.exp(np.einsum("hd,phd->hp", q, keys) / np.sqrt(heads.width))
-            outputs.append(np.einsum("hp,phd->hd", weights / weights.sum(1, keepdims=True), values))
+            scores = q.reshape(heads.kv, heads.group, -1) @ keys.transpose(1, 2, 0)
+            scores = scores.reshape(heads.queries, -1) * (layer.scale or heads.width**-0.5)
+            weights = np.exp(scores) / (np.exp(scores).sum(1, keepdims=True) + np.exp(self.sinks))
+            mixed = weights.reshape(heads.kv, heads.group, -1) @ values.swapaxes(0, 1)
+            outputs.append(mixed.reshape(q.shape) * gate)
         return np.array(outputs)
 
+    def normed(self, x, name):
+        if name not in self.norms:
+            return x
+        if (weight := self.norms[name]) is None:
+            return x / np.sqrt((x**2).mean(1, keepdims=True) + 0.1)
+        square = 0.5 * (x**2).mean() if self.all_heads else (x**2).mean(1, keepdims=True)
+        return x / np.sqrt(square + 0.1) * (weight + self.norm_offset)
+
     def rotate(self, x, position):
-        half = self.heads.width // 2
-        a, b = (
-            (np.s_[:, 0::2], np.s_[:, 1::2])
-            if self.interleaved
-            else (np.s_[:, :half], np.s_[:, half:])
-        )
-        turned = (x[a] + 1j * x[b]) * (self.rope[position, :half] + 1j * self.rope[position, half:])
-        out = np.empty_like(x)
-        out[a], out[b] = turned.real, turned.imag
+        half = self.rope.shape[1] // 2
+        columns = np.arange(2 * half)
+        a, b = columns.reshape(half, 2).T if self.layer.interleaved else columns.reshape(2, half)
+        turn = self.rope[position, :half] + 1j * self.rope[position, half:]
+        turned, out = (x[:, a] + 1j * x[:, b]) * turn, x.copy()
+        out[:, a], out[:, b] = turned.real, turned.imag
         return out
 
 
-@pytest.mark.parametrize(
-    ("heads", "options"),
-    [
-        (Heads(8, 2, 128), {"normed": True}),
-        (Heads(14, 2, 24), {"interleaved": True, "block_size": 5}),
-        (Heads(2, 2, 16), {"block_size": 64}),
-        (Heads(7, 1, 64), {"block_size": 5}),
-        (Heads(4, 1, 32), {"in_fp8": True}),
-    ],
-    ids=["groups of 4", "ragged", "no grouping", "groups of 7", "in FP8"],
-)
-def test_a_mixed_batch(make_bench, heads, options):
+QK, ALL = ("query", "key"), ("query", "key", "value")
+LAYERS = {
+    "groups of 4": (Heads(8, 2, 128), {"norms": QK}),
+    "ragged": (Heads(14, 2, 24), {"interleaved": True, "block_size": 5, "rotated": 12}),
+    "no grouping or rope": (Heads(2, 2, 16), {"block_size": 64, "rotated": 0}),
+    "groups of 7": (Heads(7, 1, 64), {"block_size": 5, "query_scales": True}),
+    "in FP8": (Heads(4, 1, 32), {"in_fp8": True}),
+    "a window and sinks": (Heads(16, 2, 64, window=20), {"sinks": True}),
+    "gated": (Heads(4, 1, 256), {"gated": True, "rotated": 64, "norms": QK, "norm_offset": 1.0}),
+    "keys as values": (Heads(16, 1, 512), {"projects": "qk", "norms": ALL, "scale": 0.07}),
+    "another's KV": (Heads(2, 1, 256, window=100), {"projects": "q", "norms": ("query",)}),
+    "one norm for all": (Heads(12, 2, 128), {"norms": QK, "all_heads": True, "rotated": 64}),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_mixed_batch(make_bench, layer):
+    heads, options = LAYERS[layer]
     scene = Scene(make_bench, heads, **options)
     scene.add(3, cached=150, count=1)
     scene.add(0, cached=0, count=37)
