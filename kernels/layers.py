@@ -1,10 +1,29 @@
 """The weights and sizes that a model hands to the ops, for all layers but the mixers."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from sluice.kernels.runtime.base import Tensor
 from sluice.shared.model.quantization import BLOCK
+
+
+class Activation(NamedTuple):
+    """A gated activation: gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + shift)."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = 0.0  # above 0, `gate` is first held below it, and `up` within it of 0
+    shift: float = 0.0
+
+
+SILU = Activation()
+GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+def clamped_swiglu(alpha: float, limit: float) -> Activation:
+    """Describe gpt-oss's activation."""
+    return Activation(slope=alpha, limit=limit, shift=1.0)
 
 
 class Linear(NamedTuple):
@@ -13,6 +32,8 @@ class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
+    activation: Activation = SILU  # of the ops that gate
+    cap: float = 0.0  # of a head: above 0, its logits are cap * tanh(x / cap)
 
     @property
     def scale_block(self) -> int:
@@ -26,6 +47,20 @@ class Norm(NamedTuple):
     weight: Tensor  # a norm of attention's heads may have None
     eps: float
     offset: float = 0.0  # added to the weight
+    gain: float = 1.0  # multiplies the result
+
+
+class Branch(NamedTuple):
+    """What a layer adds to the residual, which becomes (residual + norm(x)) * scale."""
+
+    x: Tensor  # or its split-K partials. Ranks add theirs up before the norm...
+    norm: Norm | None = None
+    scale: Tensor | None = None  # [1]
+    whole: bool = False  # ...unless each of them has all of x
+
+
+def as_branch(x: Tensor | Branch | None) -> Branch:
+    return x if isinstance(x, Branch) else Branch(x)
 
 
 @dataclass(frozen=True)
@@ -51,6 +86,10 @@ class Experts:
     down: Linear  # [experts * hidden, inner]
     bias: Tensor | None = None  # [experts] in fp32: added to scores to choose, but not to weigh
     layer: int = 0  # its number in the model, under which its choices may be kept
+    router_bias: Tensor | None = None  # [experts]: added to the router's logits
+    router_norm: Norm | None = None  # the router reads this norm of the residual, and not x
+    output_scales: Tensor | None = None  # [experts]: multiply the routing weights
+    shared_gate: Tensor | None = None  # [1, hidden], as `router`: `shared` is times its sigmoid
 
 
 class Columns(NamedTuple):

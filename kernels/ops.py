@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm
 from sluice.kernels.mixers.base import MixerOps, MixerSpec
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
@@ -82,15 +82,39 @@ class Ops(Protocol):
     def prepare(self, shape: Shape, pool: KvPool) -> Batch:
         """Find each token's id, position and slot in the pool, from the row state."""
 
-    def embed(self, batch: Batch, table: Tensor) -> Tensor: ...
+    def embed(self, batch: Batch, table: Tensor, scale: float = 1.0) -> Tensor:
+        """Start the residual, which is in fp32, from the tokens' embeddings times `scale`."""
+
+    def embed_layers(
+        self, batch: Batch, table: Tensor, scale: float, projected: Tensor, norm: Norm
+    ) -> Tensor:
+        """Compute per-layer embeddings [tokens, layers * width].
+
+        They are the tokens' rows of `table` times `scale`, plus the norm of each layer's columns of
+        `projected`.
+        """
 
     def add_norm(
-        self, residual: Tensor, x: SplitKPartials | None, norm: Norm, reader: Linear | None = None
+        self,
+        residual: Tensor,
+        x: SplitKPartials | Branch | None,
+        norm: Norm | None,
+        reader: Linear | None = None,
     ) -> Input:
-        """Add x into the residual, in place, and return the residual's RMS norm.
+        """Add x into the residual, in place, and return its RMS norm, or with no norm its values.
 
-        That is a tensor, unless a reader is named, which may want it in FP8.
+        That is a tensor in the model's type, unless a reader is named. It is then in the form that
+        suits that layer, which must be the first to read it.
         """
+
+    def add_branches(self, first: Branch, second: Branch) -> Tensor:
+        """Add two branches in fp32, each under its own norm. Every rank has the whole result."""
+
+    def add_partials(self, out: Tensor, partials: Tensor) -> None:
+        """Add partials [parts, tokens, width] in order, in fp32, into out [tokens, width]."""
+
+    def sum_ranks(self, x: Tensor) -> None:
+        """Add x [tokens, width] up over the ranks, in place. A lone rank does nothing."""
 
     def linear(self, x: Input, linear: Linear) -> Tensor: ...
 
@@ -98,10 +122,22 @@ class Ops(Protocol):
         """Compute `linear`, perhaps as split-K partials, which the next op adds up."""
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
-        """Compute silu(gate) * up, where the linear layer gives gate and up side by side."""
+        """Compute the layer's activation of gate and up, which it gives side by side."""
 
-    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
-        """Compute each token's weighted sum over its chosen experts, plus `shared`."""
+    def gated_by(self, x: Input, linear: Linear, up: Columns) -> Tensor:
+        """Compute the same, where the layer gives the gate alone."""
+
+    def experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        shared: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> SplitKPartials:
+        """Compute each token's weighted sum over its chosen experts, plus `shared`.
+
+        `residual` is for a router with a norm of its own.
+        """
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
         """Find the ops of a mixer, whose spec must be among those that the op set was given."""
@@ -110,7 +146,7 @@ class Ops(Protocol):
         """Copy each run's last token out of each tensor [tokens, width]."""
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        """Compute the logits [runs, vocabulary]."""
+        """Compute the logits [runs, vocabulary], in fp32."""
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         """Advance each run's row, draw its next token if it is due, and fill the table `drawn`.

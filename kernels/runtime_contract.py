@@ -75,35 +75,29 @@ def _copies_and_events(runtime: Runtime) -> None:
     assert_equal(end.seconds_since(start) > 0, True, "events must tell the time")
 
 
-def _add_ones(x: Tensor, ones: Tensor) -> None:
+def _add_up(out: Tensor, parts: Tensor) -> None:
     from sluice.kernels.triton_ops.launch import Launcher
-    from sluice.kernels.triton_ops.step.elementwise import add_bias
+    from sluice.kernels.triton_ops.step.elementwise import add_partials
 
-    add_bias(Launcher(overlap=False), x, ones)
+    add_partials(Launcher(overlap=False), out, parts)
 
 
 def _triton(runtime: Runtime) -> None:
-    x = runtime.zeros([3, 48], "float32")
-    _add_ones(x, runtime.tensor(np.ones(48), "float32"))
-    assert_array_equal(runtime.download(x), 1)
+    out, values = runtime.zeros([3, 48], "float32"), _small_integers(2, 3, 48)
+    _add_up(out, runtime.tensor(values, "float32"))
+    assert_array_equal(runtime.download(out), values.sum(0))
 
 
 def _graphs(runtime: Runtime) -> None:
-    values, weights = _small_integers(5, 32), _small_integers(48, 32)
-    x, weight = runtime.zeros([5, 32], "float32"), runtime.tensor(weights, "float32")
-    out, ones = runtime.zeros([5, 48], "float32"), runtime.tensor(np.ones(48), "float32")
-
-    def launch() -> None:
-        runtime.matmul(x, weight, out)
-        _add_ones(out, ones)
-
-    launch()
-    runtime.upload(out, np.zeros((5, 48)))
-    graph = runtime.capture(launch)
+    out, values = runtime.zeros([3, 48], "float32"), _small_integers(2, 3, 48)
+    parts = runtime.tensor(np.ones_like(values), "float32")
+    _add_up(out, parts)
+    runtime.upload(out, np.zeros((3, 48)))
+    graph = runtime.capture(lambda: _add_up(out, parts))
     assert_array_equal(runtime.download(out), 0, "a kernel ran instead of being captured")
-    runtime.upload(x, values)
+    runtime.upload(parts, values)
     graph.replay()
-    assert_allclose(runtime.download(out), values @ weights.T + 1)
+    assert_array_equal(runtime.download(out), values.sum(0))
 
 
 CHECKS = [

@@ -193,7 +193,7 @@ class Settings(BaseSettings):
         None, description=f"N-gram speculation, as JSON: {EXAMPLE}."
     )
     deterministic: bool = Field(
-        False, description="Give a seeded request the same tokens and logprobs under any load."
+        False, description="Refuse a set-up in which a seeded request's bits could follow the load."
     )
     enforce_eager: bool = Field(
         False, description="Launch kernels one by one, with no CUDA graphs."

@@ -16,6 +16,7 @@ from sluice.kernels.cpu_ops.jit.language import (
     Floats,
     Ints,
     Kernel,
+    Real,
     SizeArgument,
     VectorSlice,
 )
@@ -179,13 +180,14 @@ def embed(
     table: Floats,
     ids: Ints,
     width: SizeArgument,
+    scale: Real,
     *,
     dtype: str,
 ) -> None:
     row, panel = ids[token], k.target.panel
     values = table.of(dtype) + row // panel * panel * width + row % panel
     for column in k.range(0, width):
-        out[token * width + column] = values[column * panel]
+        out[token * width + column] = values[column * panel] * scale
 
 
 def round_to_fp8(k: Kernel, token: Value, out: Floats, x: Floats, width: SizeArgument) -> None:

@@ -29,6 +29,7 @@ def route(
     weights: Floats,
     logits: Floats,
     bias: Floats,
+    output_scales: Floats,
     *,
     routing: Routing,
 ) -> None:
@@ -54,6 +55,8 @@ def route(
     for place in k.range(0, chosen):
         score = scores[choices[place]]
         weights[place] = (score / (mass + 1e-20) if routing.normalize else score) * routing.scale
+        with k.when(output_scales.given):
+            weights[place] *= output_scales[choices[place]]
 
 
 def sort(
@@ -106,15 +109,19 @@ def mix(
     places: Ints,
     weights: Floats,
     shared: Floats,
+    shared_logits: Floats,
     width: SizeArgument,
     chosen: SizeArgument,
 ) -> None:
+    share = k.variable(1.0)
+    with k.when(shared_logits.given):
+        share.set(sigmoid(shared_logits[token]))
     for vec in k.slices(width):
         total = k.vector()
         for pair in k.range(token * chosen, (token + 1) * chosen):
             total.add_product(weights[pair], (results + places[pair] * width)[vec])
         with k.when(shared.given):
-            total += (shared + token * width)[vec]
+            total += (shared + token * width)[vec] * share
         (out + token * width)[vec] = total
 
 

@@ -7,7 +7,7 @@ unless a mixer runs its reference form.
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from sluice.kernels.cpu_ops.jit.target import Target, host_target
 from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
-from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
 from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Shape
 from sluice.kernels.reference.extras import HostExtras
@@ -102,21 +102,43 @@ class CpuOps:
     def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
         return CpuBatch(shape.tokens, self._runs, pool, self.tables)
 
-    def embed(self, batch: CpuBatch, table: Tensor) -> Tensor:
-        table, tokens, width = self._packed(table), batch.tokens, table.shape[1]
-        out = self.buffer("embed", tokens, width)
-        arguments = out.data_ptr(), table.address, self._ids, width
-        self.each_token(matmul.embed, tokens, width, *arguments, dtype=table.stored)
+    def embed(self, batch: CpuBatch, table: Tensor, scale: float = 1.0) -> Tensor:
+        return self._embed("embed", batch, table, scale)
+
+    def embed_layers(
+        self, batch: CpuBatch, table: Tensor, scale: float, projected: Tensor, norm: Norm
+    ) -> Tensor:
+        out, normed = (
+            self._embed("embed layers", batch, table, scale),
+            self._norm("layers", projected, norm),
+        )
+        self._add(out, normed)
         return out
 
     def add_norm(
-        self, residual: Tensor, x: Tensor | None, norm: Norm, reader: Linear | None = None
+        self,
+        residual: Tensor,
+        x: Tensor | Branch | None,
+        norm: Norm | None,
+        reader: Linear | None = None,
     ) -> Tensor:
-        tokens, width = residual.shape
-        out = self.buffer("add_norm", tokens, width)
-        arrays = addresses(out, residual, x, norm.weight)
-        self.each_token(elementwise.add_norm, tokens, width, *arrays, width, width, norm.eps)
+        branch = as_branch(x)
+        if norm and not branch.norm and branch.scale is None:
+            return self._norm("add_norm", residual, norm, branch.x)
+        if branch.x is not None:
+            self._add(residual, self._norm("branch", branch.x, branch.norm), branch.scale)
+        return self._norm("add_norm", residual, norm)
+
+    def add_branches(self, first: Branch, second: Branch) -> Tensor:
+        out = self._norm("branches", first.x, first.norm)
+        self._add(out, self._norm("branch", second.x, second.norm))
         return out
+
+    def add_partials(self, out: Tensor, partials: Tensor) -> None:
+        self.runtime.upload(out, reduce(np.add, self.runtime.download(partials)))
+
+    def sum_ranks(self, x: Tensor) -> None:
+        pass
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return self.multiply(x, linear, self.buffer("linear", x.shape[0], linear.weight.shape[0]))
@@ -127,7 +149,13 @@ class CpuOps:
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
         tokens, outputs = x.shape[0], linear.weight.shape[0]
         both = self.multiply(x, linear, self.buffer("gate_up", tokens, outputs))
-        return self._gate(both, self.buffer("gated", tokens, outputs // 2))
+        return self._gate(both, self.buffer("gated", tokens, outputs // 2), linear)
+
+    def gated_by(self, x: Tensor, linear: Linear, up: Columns) -> Tensor:
+        out = self.multiply(x, linear, self.buffer("gated by", x.shape[0], up.width))
+        arguments = out.data_ptr(), up.of.data_ptr() + 4 * up.start, up.width, up.of.shape[1]
+        self.each_token(elementwise.gate_by, *out.shape, *arguments, activation=linear.activation)
+        return out
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
         return cast(MixerOps, self._mixers[spec])
@@ -138,7 +166,13 @@ class CpuOps:
         self.runtime.upload(out, values)
         return out
 
-    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        shared: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         (tokens, hidden), plan = x.shape, experts.routing
         pairs, inner = tokens * plan.chosen, experts.down.weight.shape[1]
         most = self.bounds.tokens * plan.chosen
@@ -147,10 +181,15 @@ class CpuOps:
             return self.buffer(f"experts' {name}", pairs, width, most)
 
         logits = self.buffer("router", tokens, plan.experts)
-        self.multiply(x, Linear(experts.router), logits)
+        routed = self._norm("routed", residual, experts.router_norm) if experts.router_norm else x
+        self.multiply(routed, Linear(experts.router, experts.router_bias), logits)
+        gates = None
+        if experts.shared_gate is not None:
+            gates = self.buffer("shared gate", tokens, 1)
+            self.multiply(routed, Linear(experts.shared_gate), gates)
         choices = choices_of(self.rows, experts.layer) or by_pair("choices", 1)
         weights, places = by_pair("weights", 1), by_pair("places", 1)
-        arrays = addresses(choices, weights, logits, experts.bias)
+        arrays = addresses(choices, weights, logits, experts.bias, experts.output_scales)
         self.each_token(moe.route, tokens, plan.experts * plan.chosen, *arrays, routing=plan)
         count = min(plan.experts, pairs) + pairs // matmul.GROUP
         groups = self.buffer("groups", count, 3, plan.experts + most // matmul.GROUP)
@@ -161,9 +200,9 @@ class CpuOps:
         self.each_token(moe.spread, pairs, hidden, *arrays, hidden, plan.chosen)
 
         both = self.multiply(inputs, experts.gate_up, by_pair("gate_up", 2 * inner), groups, most)
-        gated = self._gate(both, by_pair("gated", inner))
+        gated = self._gate(both, by_pair("gated", inner), experts.gate_up)
         outputs = self.multiply(gated, experts.down, inputs, groups, most)
-        arrays = addresses(out, outputs, places, weights, shared)
+        arrays = addresses(out, outputs, places, weights, shared, gates)
         self.each_token(moe.mix, tokens, hidden * plan.chosen, *arrays, hidden, plan.chosen)
         return out
 
@@ -177,7 +216,12 @@ class CpuOps:
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         most = max(self.bounds.runs, SCORE_TOKENS)
         out = self.buffer("logits", hidden.shape[0], head.weight.shape[0], most)
-        return self.multiply(hidden, head, out)
+        self.multiply(hidden, head, out)
+        if head.cap:
+            self.each_token(
+                elementwise.soft_cap, *out.shape, out.data_ptr(), out.shape[1], head.cap
+            )
+        return out
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         self._sampler.sample(logits, adjusted)
@@ -212,9 +256,31 @@ class CpuOps:
         )
         return out
 
-    def _gate(self, both: Tensor, out: Tensor) -> Tensor:
-        tokens, width = out.shape
-        self.each_token(elementwise.gate, tokens, 2 * width, *addresses(out, both), width)
+    def _embed(self, name: str, batch: CpuBatch, table: Tensor, scale: float) -> Tensor:
+        table, tokens, width = self._packed(table), batch.tokens, table.shape[1]
+        out = self.buffer(name, tokens, width)
+        arguments = out.data_ptr(), table.address, self._ids, width, scale
+        self.each_token(matmul.embed, tokens, width, *arguments, dtype=table.stored)
+        return out
+
+    def _norm(self, name: str, x: Tensor, norm: Norm | None, plus: Tensor | None = None) -> Tensor:
+        """Add `plus` into x, and norm each of its slices of the norm's width, if there is one."""
+        if norm is None:
+            return x
+        out, width = self.buffer(name, *x.shape), norm.weight.shape[0]
+        self.each_token(
+            elementwise.add_norm, x.shape[0] * x.shape[1] // width, width,
+            *addresses(out, x, plus, norm.weight), width, width, norm.eps,
+            offset=norm.offset, gain=norm.gain,
+        )  # fmt: skip
+        return out
+
+    def _add(self, total: Tensor, x: Tensor, scale: Tensor | None = None) -> None:
+        self.each_token(elementwise.add, *x.shape, *addresses(total, x, scale), x.shape[1])
+
+    def _gate(self, both: Tensor, out: Tensor, linear: Linear) -> Tensor:
+        arguments = *addresses(out, both), out.shape[1]
+        self.each_token(elementwise.gate, *both.shape, *arguments, activation=linear.activation)
         return out
 
     def each_token(

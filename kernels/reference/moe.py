@@ -18,11 +18,13 @@ class LinearOps(Protocol):
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor: ...
 
 
-def mix(ops: LinearOps, x: Tensor, experts: Experts) -> tuple[Tensor, np.ndarray]:
-    """Return each token's weighted sum over its experts, and those experts."""
-    logits = ops.linear(x, Linear(experts.router)).numpy()
+def mix(ops: LinearOps, x: Tensor, routed: Tensor, experts: Experts) -> tuple[Tensor, np.ndarray]:
+    """Return each token's weighted sum over its experts, and those. The router reads `routed`."""
+    logits = ops.linear(routed, Linear(experts.router, experts.router_bias)).numpy()
     bias = None if experts.bias is None else experts.bias.numpy()
     chosen, weights = route(logits, experts.routing, bias)
+    if experts.output_scales is not None:
+        weights = weights * experts.output_scales.numpy()[chosen]
     out, count = np.zeros(x.shape, np.float32), experts.routing.experts
     for expert in np.unique(chosen).tolist():
         tokens, places = np.nonzero(chosen == expert)
@@ -62,8 +64,12 @@ def best_first(scores: np.ndarray) -> np.ndarray:
 
 
 def _one(stack: Linear, expert: int, count: int) -> Linear:
-    def rows(tensor: Tensor) -> Tensor:
+    def rows(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
         size = tensor.shape[0] // count
         return tensor[expert * size : (expert + 1) * size]  # a view
 
-    return Linear(rows(stack.weight), None, None if stack.scales is None else rows(stack.scales))
+    return stack._replace(
+        weight=rows(stack.weight), bias=rows(stack.bias), scales=rows(stack.scales)
+    )

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
 import paddle
 
 from sluice.kernels import fp8
-from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.layers import Activation, Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
 from sluice.kernels.ops import ExtraOps, Shape
 from sluice.kernels.reference import moe
@@ -71,15 +72,36 @@ class PaddleOps:
         """Make a tensor of what an op in NumPy has computed."""
         return to_paddle(values)
 
-    def embed(self, batch: PaddleBatch, table: Tensor) -> Tensor:
-        return paddle.gather(table, to_paddle(batch.at.ids))
+    def embed(self, batch: PaddleBatch, table: Tensor, scale: float = 1.0) -> Tensor:
+        return paddle.gather(table, to_paddle(batch.at.ids)) * scale
+
+    def embed_layers(
+        self, batch: PaddleBatch, table: Tensor, scale: float, projected: Tensor, norm: Norm
+    ) -> Tensor:
+        normed = rms_norm(projected.reshape([-1, norm.weight.shape[0]]), norm)
+        return self.embed(batch, table, scale) + normed.reshape(projected.shape)
 
     def add_norm(
-        self, residual: Tensor, x: Tensor | None, norm: Norm, reader: Linear | None = None
+        self,
+        residual: Tensor,
+        x: Tensor | Branch | None,
+        norm: Norm | None,
+        reader: Linear | None = None,
     ) -> Tensor:
-        if x is not None:
-            residual.add_(x)
-        return rms_norm(residual, norm)
+        if (branch := as_branch(x)).x is not None:
+            residual.add_(_value_of(branch))
+        if branch.scale is not None:
+            residual.multiply_(branch.scale)
+        return residual if norm is None else rms_norm(residual, norm)
+
+    def add_branches(self, first: Branch, second: Branch) -> Tensor:
+        return _value_of(first) + _value_of(second)
+
+    def add_partials(self, out: Tensor, partials: Tensor) -> None:
+        self.runtime.upload(out, reduce(np.add, self.runtime.download(partials)))
+
+    def sum_ranks(self, x: Tensor) -> None:
+        pass
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         weight = linear.weight
@@ -93,28 +115,58 @@ class PaddleOps:
 
     def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
         gate, up = paddle.split(self.linear(x, linear), 2, axis=1)
-        return paddle.nn.functional.silu(gate) * up
+        return _activate(gate, up, linear.activation)
 
-    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> Tensor:
-        out, chosen = moe.mix(self, x, experts)
+    def gated_by(self, x: Tensor, linear: Linear, up: Columns) -> Tensor:
+        ups = up.of[:, up.start : up.start + up.width].contiguous()
+        return _activate(self.linear(x, linear), ups, linear.activation)
+
+    def experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        shared: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        routed = rms_norm(residual, experts.router_norm) if experts.router_norm else x
+        out, chosen = moe.mix(self, x, routed, experts)
         if self.bounds.routes:
             self.tables.host_view("choices")[experts.layer, : chosen.size] = chosen.ravel()
-        return out if shared is None else out + shared
+        if shared is None:
+            return out
+        if experts.shared_gate is not None:
+            shared = shared * self.linear(routed, Linear(experts.shared_gate)).sigmoid()
+        return out + shared
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
         last = to_paddle(self._runs[:runs, Run.LAST_TOKEN])
         return [paddle.gather(x, last) for x in tensors]
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        return self.linear(hidden, head)
+        logits = self.linear(hidden, head)
+        return paddle.tanh(logits / head.cap) * head.cap if head.cap else logits
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         self._sampler.sample(np.from_dlpack(logits))
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
-        self._sampler.score(np.from_dlpack(self.linear(hidden, head)), first)
+        self._sampler.score(np.from_dlpack(self.logits(hidden, head)), first)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     square = (x * x).mean(axis=-1, keepdim=True)
-    return x * (paddle.rsqrt(square + norm.eps) + (square - square)) * norm.weight  # see `Norm`
+    x = x * (paddle.rsqrt(square + norm.eps) + (square - square))  # see `Norm`
+    return x * (norm.gain if norm.weight is None else (norm.weight + norm.offset) * norm.gain)
+
+
+def _value_of(branch: Branch) -> Tensor:
+    return rms_norm(branch.x, branch.norm) if branch.norm else branch.x
+
+
+def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    slope, cubic, limit, shift = activation
+    if limit:
+        gate, up = gate.clip(max=limit), up.clip(-limit, limit)
+    return (
+        gate * (gate * (gate * gate * cubic + slope if cubic else slope)).sigmoid() * (up + shift)
+    )

@@ -61,6 +61,7 @@ class Runtime(ABC):
 
     name: Literal["paddle", "torch"]
     device: Device
+    has_all_to_all = True
 
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: DType) -> Tensor: ...
@@ -87,6 +88,14 @@ class Runtime(ABC):
     @abstractmethod
     def all_reduce(self, tensor: Tensor) -> None:
         """Sum a tensor over the group's ranks, in place."""
+
+    @abstractmethod
+    def all_gather(self, out: Tensor, tensor: Tensor) -> None:
+        """Lay the ranks' tensors end to end in the memory of `out`."""
+
+    @abstractmethod
+    def all_to_all(self, out: Tensor, tensor: Tensor) -> None:
+        """Send the n-th equal part of a tensor's memory to rank n, and lay what comes in `out`."""
 
     def view(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """View the first elements of a flat tensor in another shape."""

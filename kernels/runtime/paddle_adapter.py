@@ -32,6 +32,7 @@ class PaddleRuntime(Runtime):
         paddle.set_grad_enabled(False)
         paddle.set_device("gpu:0" if cuda else "cpu")
         self.device = _open_card() if cuda else CpuDevice()
+        self.has_all_to_all = cuda  # its gloo has none
         if not cuda:
             paddle.base.core.set_num_threads(self.device.processors)  # the default is one
 
@@ -80,6 +81,14 @@ class PaddleRuntime(Runtime):
             paddle.distributed.stream.all_reduce(tensor, use_calc_stream=True)
         else:
             paddle.distributed.all_reduce(tensor)
+
+    def all_gather(self, out: Tensor, tensor: Tensor) -> None:
+        flat, on_card = (out.view([-1]), tensor.view([-1])), self.device.kind == "cuda"
+        paddle.distributed.stream.all_gather(*flat, use_calc_stream=on_card)
+
+    def all_to_all(self, out: Tensor, tensor: Tensor) -> None:
+        flat = out.view([-1]), tensor.view([-1])
+        paddle.distributed.stream.alltoall_single(*flat, use_calc_stream=True)
 
 
 def _open_card() -> Device:

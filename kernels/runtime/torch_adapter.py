@@ -67,3 +67,9 @@ class TorchRuntime(Runtime):
 
     def all_reduce(self, tensor: Tensor) -> None:
         torch.distributed.all_reduce(tensor)
+
+    def all_gather(self, out: Tensor, tensor: Tensor) -> None:
+        torch.distributed.all_gather_into_tensor(out.view(-1), tensor.view(-1))
+
+    def all_to_all(self, out: Tensor, tensor: Tensor) -> None:
+        torch.distributed.all_to_all_single(out.view(-1), tensor.view(-1))

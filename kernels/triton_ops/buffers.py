@@ -2,7 +2,7 @@
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, Runtime, Tensor
 from sluice.kernels.triton_ops.linear.quantize import Quantized
-from sluice.kernels.triton_ops.tuning import MatmulTile
+from sluice.kernels.triton_ops.linear.tuning import MatmulTile
 
 
 class Buffers:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from sluice.kernels.layers import Experts, Linear, Norm
+from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
 from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Input, Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
@@ -20,15 +20,16 @@ from sluice.kernels.triton_ops.extras import TritonExtras
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.matmul import Matmul
 from sluice.kernels.triton_ops.linear.quantize import Quantized, quantize, with_scales
+from sluice.kernels.triton_ops.linear.tuning import MatmulTile
 from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
 from sluice.kernels.triton_ops.moe.experts import mix_experts
+from sluice.kernels.triton_ops.moe.routing import route
 from sluice.kernels.triton_ops.sampling.sampler import Sampler
-from sluice.kernels.triton_ops.step.elementwise import add_bias, gate, gather
+from sluice.kernels.triton_ops.step.elementwise import add_partials, gate, gather
 from sluice.kernels.triton_ops.step.metadata_reuse import ReusableMetadata
-from sluice.kernels.triton_ops.step.norm import add_norm
+from sluice.kernels.triton_ops.step.norm import add_norm, embed_layers
 from sluice.kernels.triton_ops.step.prepare import PER_TOKEN_TABLES, prepare
 from sluice.kernels.triton_ops.step.upload import Uploader
-from sluice.kernels.triton_ops.tuning import MatmulTile
 
 
 def buckets(largest: int) -> list[int]:
@@ -66,8 +67,8 @@ class TritonOps:
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab) | tables)
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
-        self.matmul = Matmul(runtime, self.launch, dtype == "float32", True)
-        self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab, dtype, True)
+        self.matmul = Matmul(runtime, self.launch, dtype == "float32")
+        self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
         self._reusable: ReusableMetadata | None = None
@@ -93,47 +94,84 @@ class TritonOps:
         prepare(self.tables, self.bounds, shape.tokens)
         return TritonBatch(shape, pool)
 
-    def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
-        out = self.buffer("embed", batch.shape.tokens, table.shape[1])
-        gather(self.launch, out, table, self.tables["ids"])
+    def embed(self, batch: TritonBatch, table: Tensor, scale: float = 1.0) -> Tensor:
+        out = self.buffer("embed", batch.shape.tokens, table.shape[1], dtype="float32")
+        gather(self.launch, out, table, self.tables["ids"], scale=scale)
+        return out
+
+    def embed_layers(
+        self, batch: TritonBatch, table: Tensor, scale: float, projected: Tensor, norm: Norm
+    ) -> Tensor:
+        out = self.buffer("embed layers", *projected.shape)
+        embed_layers(self.launch, out, table, self.tables["ids"].pointer, scale, projected, norm)
         return out
 
     def add_norm(
-        self, residual: Tensor, x: SplitKPartials | None, norm: Norm, reader: Linear | None = None
+        self,
+        residual: Tensor,
+        x: SplitKPartials | Branch | None,
+        norm: Norm | None,
+        reader: Linear | None = None,
     ) -> Input:
-        wants_fp8 = reader is not None and self._takes_fp8(residual, reader)
+        wants_fp8 = reader is not None and reader.scales is not None
         out = self.buffer.in_fp8(residual) if wants_fp8 else self.buffer("norm", *residual.shape)
-        add_norm(self.launch, out, residual, x, norm)
+        add_norm(self.launch, out, residual, residual, as_branch(x), norm)
         return out
 
+    def add_branches(self, first: Branch, second: Branch) -> Tensor:
+        total = self.buffer("branches", *first.x.shape[-2:], dtype="float32")
+        add_norm(self.launch, None, total, None, first, None)
+        add_norm(self.launch, None, total, total, second, None)
+        return total
+
+    def add_partials(self, out: Tensor, partials: Tensor) -> None:
+        add_partials(self.launch, out, partials)
+
+    def sum_ranks(self, x: Tensor) -> None:
+        pass
+
     def linear(self, x: Input, linear: Linear) -> Tensor:
-        return self.linear_into(
-            self.buffer("linear", x.shape[0], linear.weight.shape[0]), x, linear
-        )
+        out = self.buffer("linear", x.shape[0], linear.weight.shape[0])
+        return self.linear_into(out, x, linear)
+
+    def linear_into(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
+        """Compute a linear layer into `out`, gated if that has half as many outputs."""
+        self._multiply(out, x, linear, self.matmul.tile(x, linear))
+        return out
 
     def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
-        tile = self.matmul.tile(x, linear, "split_k")
-        if tile is None or tile.splits == 1 or linear.bias is not None:
-            return self.linear(x, linear)
-        shape = [tile.splits, x.shape[0], linear.weight.shape[0]]
-        height, width = shape[0] * shape[1], shape[2]
+        tile, tokens, width = self.matmul.tile(x, linear, True), x.shape[0], linear.weight.shape[0]
         # Large steps are split too, so partials are in 16 bits.
-        partials = self.buffer("narrow split-K", height, width, tile.splits * self.bounds.tokens)
-        partials = partials.view(shape)
+        most = tile.splits * self.bounds.tokens
+        partials = self.buffer(f"{tile.splits} splits", tile.splits * tokens, width, most)
+        if tile.splits > 1:
+            partials = partials.view([tile.splits, tokens, width])
         self._multiply(partials, x, linear, tile)
         return partials
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         out = self.buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
-        if linear.bias is None and (tile := self.matmul.tile(x, linear, "gated")):
-            self._multiply(out, x, linear, tile)
-        else:
-            gate(self.launch, out, self.linear(x, linear))
+        return self.linear_into(out, x, linear)
+
+    def gated_by(self, x: Input, linear: Linear, up: Columns) -> Tensor:
+        out = self.linear_into(self.buffer("gated by", x.shape[0], up.width), x, linear)
+        gate(self.launch, out, up, linear)
         return out
 
-    def experts(self, x: Tensor, experts: Experts, shared: Tensor | None = None) -> SplitKPartials:
+    def experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        shared: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> SplitKPartials:
+        routed = x
+        if experts.router_norm:
+            routed = self.buffer("routed", *x.shape)
+            add_norm(self.launch, routed, residual, residual, Branch(None), experts.router_norm)
         used, choices = self.tables["used"].pointer, choices_of(self.rows, experts.layer)
-        return mix_experts(self.launch, self.buffer, x, experts, shared, used, choices)
+        pairs = route(self.launch, self.buffer, routed, experts, used, choices)
+        return mix_experts(self.launch, self.buffer, x, experts, shared, pairs)
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
         return cast(MixerOps, self._mixers[spec])
@@ -146,12 +184,14 @@ class TritonOps:
         return copies
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        return self.linear_into(self._logits_buffer(hidden.shape[0]), hidden, head)
+        most = max(self.bounds.runs, SCORE_TOKENS)
+        out = self.buffer("logits", hidden.shape[0], self.vocab, most, "float32")
+        return self.linear_into(out, hidden, head)
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:
         if adjusted:
             self.sampler.adjust(logits)
-        self.sampler(logits, filtered, adjusted)
+        self.sampler(logits, filtered)
 
     def score(self, hidden: Tensor, first: int, head: Linear) -> None:
         self.sampler.score(self.logits(hidden, head), first)
@@ -175,28 +215,12 @@ class TritonOps:
             return Shape(tokens, "mixed"), runs
         return Shape(tokens, "cascade" if any(cascades) else "decode"), runs
 
-    def _logits_buffer(self, height: int) -> Tensor:
-        return self.buffer("logits", height, self.vocab, max(self.bounds.runs, SCORE_TOKENS))
-
-    def linear_into(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
-        if tile := self.matmul.tile(x, linear, "plain"):
-            self._multiply(out, x, linear, tile)
-        else:
-            self.runtime.matmul(x, linear.weight, out)
-        if linear.bias is not None:
-            add_bias(self.launch, out, linear.bias)
-        return out
-
     def _multiply(self, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
-        if self._takes_fp8(x, linear) and not isinstance(x, Quantized):
+        if linear.scales is not None and not isinstance(x, Quantized):
             plain, x = x, self.buffer.in_fp8(x)
             quantize(self.launch, x, plain)
         values, scales = with_scales(x)
         self.matmul(out, self.buffer.to_whole_tiles(values, tile), linear, tile, scales)
-
-    def _takes_fp8(self, x: Input, linear: Linear) -> bool:
-        """Tell whether a layer's input is quantised to FP8."""
-        return linear.scales is not None
 
 
 def _pad(size: int, sizes: list[int]) -> int:

@@ -12,6 +12,7 @@ pause that keeps their KV do new weights come within an incarnation.
 
 import logging
 import uuid
+from hashlib import sha256
 
 from msgspec.structs import replace
 
@@ -148,6 +149,7 @@ class Incarnations:
         status.ready = bool(control.asleep) or not ready.wake_error
         status.model, status.origin = ready.model, None if weights else ready.weights_digest
         status.deterministic = ready.deterministic
+        status.arithmetic = sha256(ready.cache_layout.encode()).hexdigest()[:16]
         self._intake.weight_version = weights.version if weights else ready.weights_digest
         status.lacks_weights = not ready.weights_digest
         if status.lacks_weights:

@@ -1,6 +1,7 @@
 """The KV fingerprint: all that a block's bytes depend on, besides its tokens and the weights.
 
-It enters every block's key, so KV from a worker with another fingerprint is a miss.
+It enters every block's key, so KV from a worker with another fingerprint is a miss. Workers
+with the same one give a request the same bits, so gateways fail over among them first.
 """
 
 import msgspec
@@ -10,7 +11,7 @@ from sluice.services.worker.builder import WorkerBuilder
 
 # Raise this with any change, in a kernel or a model, that changes the bits of the KV.
 # tests/kernels/test_kv_bits.py holds the bits of this revision.
-ARITHMETIC_REVISION = 1
+ARITHMETIC_REVISION = 2
 
 
 def kv_fingerprint(builder: WorkerBuilder, layout: CacheLayout) -> str:

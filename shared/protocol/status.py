@@ -77,6 +77,7 @@ class ReplicaStatus(Struct):
     lacks_weights: bool = False  # the committed ones were pushed, and its worker has no copy
     checkpoint: CheckpointId | None = None  # the MODEL that its worker was started on
     deterministic: bool = False  # whether its worker is
+    arithmetic: str = ""  # a digest of its KV fingerprint: equal where a request's bits are
 
     load: ReplicaLoad = field(default_factory=ReplicaLoad)
     control: ControlProgress = field(default_factory=ControlProgress)

@@ -9,8 +9,8 @@ from sluice.kernels.triton_ops.step.elementwise import BLOCK
 
 @triton.jit
 def gather_losing_a_quarter(
-    out, source, indices,
-    STRIDE: tl.constexpr, COLUMN: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    out, source, indices, STRIDE: tl.constexpr, COLUMN: tl.constexpr, SCALE: tl.constexpr,
+    WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)

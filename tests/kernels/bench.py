@@ -22,6 +22,9 @@ class Bench:
         self._last_tensor = self.runtime.tensor(values, self.dtype)  # extras read logits later
         return self._last_tensor
 
+    def wide(self, values):
+        return self.runtime.tensor(values, "float32")
+
     def pinned(self, values):
         values = np.asarray(values, np.int32)
         array = self.runtime.device.pinned(values.nbytes).host_view(np.int32).reshape(values.shape)

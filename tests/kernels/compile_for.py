@@ -18,7 +18,6 @@ from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.routes import declare_routes
 from sluice.kernels.state.rows import Bounds
-from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
 from sluice.kernels.triton_ops.mixer import TritonBatch
 from sluice.kernels.triton_ops.moe.routing import route
 from sluice.kernels.triton_ops.op_set import TritonOps
@@ -44,7 +43,6 @@ def compile_only(self, *args, warmup, **options):
 JITFunction.run = compile_only
 runtime = PaddleRuntime(cuda=False)
 runtime.device.capability, runtime.device.processors = divmod(int(sys.argv[1]), 10), 132
-runtime.matmul = lambda x, weight, out: None  # the CPU has none in bf16
 launch_triton_on(0, runtime.device.capability)
 
 config = read_model_config(find_folder(sys.argv[2]))
@@ -89,7 +87,7 @@ def run_experts(tokens, scales=None):
     routing, bias = Routing(16, 8, "sigmoid", 4, 2), empty(16, dtype="float32")
     x, router = empty(tokens, 256), empty(16, 256, dtype="float32" if scales else "bfloat16")
     partials = ops.experts(x, Experts(routing, router, gate_up, down, bias), x)
-    SplitKReducer(runtime, ops.launch, tokens, 256, "bfloat16")(partials)
+    ops.add_partials(x, partials)
 
 
 def run_extras():
@@ -98,7 +96,7 @@ def run_extras():
     layout.declare("keys", 4, 128)
     declare_routes(layout, routes)
     ops = TritonOps(runtime, Bounds(8, 512, 16, 16, routes=routes), [heads], 151936, "bfloat16")
-    ops.sampler.last_logits = empty(8, 151936)
+    ops.sampler.last_logits = empty(8, 151936, dtype="float32")
     choices = ops.tables["choices"].pointer
     experts = Experts(Routing(128, 8), empty(128, 256), Linear(None), Linear(None))
     route(ops.launch, ops.buffer, empty(4, 256), experts, ops.tables["used"].pointer, choices)

@@ -17,7 +17,7 @@ from sluice.shared.protocol.messages import Admit, ChoiceParams, Plan, Reset
 from tests.services.worker.driver import start_worker
 from tests.tiny_models import PROMPTS
 
-REVISION = 1
+REVISION = 2
 # By model, and by what is in FP8 or otherwise differs from the default.
 ON_THE_CPU = {
     "llama-llama3-rope": "3012e4aa6bedeb6f",
@@ -29,11 +29,10 @@ ON_THE_CPU = {
 }
 ON_HOPPER = {
     "qwen3": "a58f8612f514d86f",
-    "qwen3 deterministic": "e19e2baecdefd09d",
     "ernie4_5_moe quantization kv_cache_dtype": "1f14ea148a60fddc",
     "deepseek_v32": "cfa92ef864532dfd",
 }
-OPTIONS = {"quantization": "fp8", "kv_cache_dtype": "fp8", "deterministic": True}
+OPTIONS = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 CHUNKS = [20, 11, 1]  # a prompt's start, more of it, and a decode: two blocks in all
 
 
@@ -59,10 +58,11 @@ def kv_of(runtime, tiny_model):
     return kv_of
 
 
-def assert_recorded(kv, recorded):
+def assert_recorded(kv, case, recorded):
     assert np.isfinite(kv.astype(np.float32)).all()
     digest = sha256(kv.tobytes()).hexdigest()[:16]
-    assert (ARITHMETIC_REVISION, digest) == (REVISION, recorded), __doc__
+    found = f'To record for revision {ARITHMETIC_REVISION}: "{case}": "{digest}",'
+    assert (ARITHMETIC_REVISION, digest) == (REVISION, recorded[case]), found
 
 
 @pytest.mark.parametrize("case", ON_THE_CPU)
@@ -75,7 +75,7 @@ def test_the_cpus_kernels_write_the_recorded_bits(cpu_runtime, kv_of, monkeypatc
     target = replace(host_target(), lanes=4, tile_tokens=4)
     for module in ("sluice.kernels.cpu_ops.op_set", "sluice.services.worker.backends.cpu_replay"):
         monkeypatch.setattr(f"{module}.host_target", lambda: target)
-    assert_recorded(kv_of(case), ON_THE_CPU[case])
+    assert_recorded(kv_of(case), case, ON_THE_CPU)
 
 
 @pytest.mark.parametrize("case", ON_HOPPER)
@@ -83,7 +83,7 @@ def test_the_triton_kernels_write_the_recorded_bits(triton_runtime, kv_of, case)
     device = triton_runtime.device
     if (device.capability, device.processors) != ((9, 0), 132):
         pytest.skip("these bits are of an H100 SXM or an H200")
-    assert_recorded(kv_of(case, triton=True, dtype="bfloat16"), ON_HOPPER[case])
+    assert_recorded(kv_of(case, triton=True, dtype="bfloat16"), case, ON_HOPPER)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import Tensor, numpy_type
 from sluice.kernels.triton_ops.launch import Launcher
-from sluice.kernels.triton_ops.tuning import MatmulTile
+from sluice.kernels.triton_ops.linear.epilogue import Epilogue, activate, epilogue_of, soft_cap
+from sluice.kernels.triton_ops.linear.tuning import MatmulTile
 
 BAND = gl.constexpr(8)  # tiles of tokens that go through the weight together, to share the L2 cache
 MOST_BUFFERED = 1 << 14  # elements of a result that wait in shared memory
@@ -38,11 +39,12 @@ class MatmulSizes(NamedTuple):
     STEPS: gl.constexpr  # turns in a split
     SCALE_BLOCK: gl.constexpr  # that of `Linear`
     SCALE_STRIDE: gl.constexpr
+    epilogue: Epilogue
 
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _hopper_matmul(
-    out, out_tiles, head, tail, weight, token_scales, scales, tokens, product,
+    out, out_tiles, head, tail, weight, token_scales, scales, bias, tokens, product,
     STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """Multiply this program's tiles in turn, refilling the rings as it goes.
@@ -73,6 +75,7 @@ def _hopper_matmul(
         place = _place(begun, tokens, product)
         acc = _zeros(ROWS, heads)
         factors = _load_scales(token_scales, scales, acc, place, 0, tokens, product)
+        shift = _load_bias(bias, acc, place, product)
         if tail is not None:
             rest = _zeros(ROWS, tails)
         for turn in range(begun, begun + product.STEPS):
@@ -98,11 +101,12 @@ def _hopper_matmul(
             _fetch_tokens(heads, tails, filled, refill, coming, wanted, product)
             if product.SCALE_BLOCK:
                 acc += hopper.warpgroup_mma_wait(0, [part]) * scale
-        _finish(out, out_ring, acc, factors, place, 0, tokens, product)
+        _finish(out, out_ring, acc, factors, shift, place, 0, tokens, product)
         if tail is not None:
             HEAD: gl.constexpr = head.block_type.shape[0]
             more = _load_scales(token_scales, scales, rest, place, HEAD, tokens, product)
-            _finish(out, None, rest, more, place, HEAD, tokens, product)
+            shift_too = _load_bias(bias, rest, place, product)
+            _finish(out, None, rest, more, shift_too, place, HEAD, tokens, product)
     if out_tiles is not None:
         tma.store_wait(0)
 
@@ -189,22 +193,32 @@ def _load_scales(token_scales, scales, acc, place, OFFSET: gl.constexpr, tokens,
 
 
 @gluon.jit
+def _load_bias(bias, acc, place, product):
+    if bias is None:
+        return ()
+    else:
+        return (gl.load(bias + _weight_rows(acc, place, product), place[2] == 0, 0),)
+
+
+@gluon.jit
 def _load_block_scales(scales, acc, place, block, product):
     first = _weight_rows(acc, place, product) // product.SCALE_BLOCK * product.SCALE_STRIDE
     return gl.load(scales + first + gl.minimum(block, product.SCALE_STRIDE - 1))
 
 
 @gluon.jit
-def _finish(out, out_ring, acc, factors, place, OFFSET: gl.constexpr, tokens, product):
+def _finish(out, out_ring, acc, factors, shift, place, OFFSET: gl.constexpr, tokens, product):
     ROWS: gl.constexpr = acc.shape[0]
     TOKENS: gl.constexpr = acc.shape[1]
     acc = hopper.warpgroup_mma_wait(0, [acc])
     for index in gl.static_range(len(factors)):
         acc *= factors[index]
+    for index in gl.static_range(len(shift)):
+        acc += shift[index].to(gl.float32)
     if product.GATED:
         gate, up = gl.split(acc.reshape([ROWS // 16, 2, 8, TOKENS]).permute([0, 2, 3, 1]))
-        acc = gl.fdiv(gate * up, 1 + gl.exp(-gate)).reshape([ROWS // 2, TOKENS])
-    result = acc.to(out.dtype.element_ty).permute([1, 0])
+        acc = activate(gate, up, product.epilogue).reshape([ROWS // 2, TOKENS])
+    result = soft_cap(acc, product.epilogue).to(out.dtype.element_ty).permute([1, 0])
     corner = place[0] + OFFSET, place[1] * result.shape[1]
     if out_ring is None:
         _store(out + place[2] * tokens * product.OUTPUTS, result, corner, tokens, product)
@@ -278,7 +292,8 @@ def hopper_matmul(
     programs = min(triton.cdiv(tokens, tile.tokens) * row_tiles * tile.splits, tile.programs)
     launch(
         _hopper_matmul, (programs,), out, out_tiles, head, tail, weight, token_scales,
-        linear.scales, tokens, MatmulSizes(*map(gl.constexpr, sizes)), tile.stages,
+        linear.scales, linear.bias, tokens,
+        MatmulSizes(*map(gl.constexpr, sizes), epilogue_of(linear)), tile.stages,
         num_warps=tile.warps,
     )  # fmt: skip
 

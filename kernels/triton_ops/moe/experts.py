@@ -13,19 +13,20 @@ import triton.language as tl
 
 from sluice.kernels.layers import Experts, Linear
 from sluice.kernels.ops import Input, SplitKPartials
-from sluice.kernels.runtime.base import Pointer, Tensor
+from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
-from sluice.kernels.triton_ops.linear.activation import silu_times
+from sluice.kernels.triton_ops.linear.epilogue import activate, epilogue_of
 from sluice.kernels.triton_ops.linear.matmul import dot
 from sluice.kernels.triton_ops.linear.quantize import quantize, with_scales
-from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE, route
+from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE, ExpertPairs
 from sluice.kernels.triton_ops.moe.tuning import tune_experts
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expert_matmul(
-    out, x, token_scales, weight, scales, shared, counts, members, weights, tokens,
+    out, x, token_scales, weight, bias, scales, epilogue, shared,
+    counts, members, weights, shared_weights, tokens,
     EXPERTS: tl.constexpr, MOST_TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     GATED: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -48,15 +49,20 @@ def _expert_matmul(
         )  # fmt: skip
         if scales is not None:
             result *= tl.load(token_scales + source, present, 0)
+        if bias is not None:
+            result += tl.load(bias + row).to(tl.float32)[None, :]
         if GATED:
             gate, up = tl.split(result.reshape([TOKENS, ROWS // 16, 2, 8]).permute([0, 1, 3, 2]))
-            result = silu_times(gate, up).reshape([TOKENS, ROWS // 2])
+            result = activate(gate, up, epilogue).reshape([TOKENS, ROWS // 2])
         else:
             result *= tl.load(weights + pair, present, 0)
         output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
         inside = present & (output < OUTPUTS)
         if shared is not None:  # goes with each token's first choice
-            result += tl.load(shared + pair * OUTPUTS + output, inside & (pair < tokens), 0)
+            plus = tl.load(shared + pair * OUTPUTS + output, inside & (pair < tokens), 0)
+            if shared_weights is not None:
+                plus *= tl.load(shared_weights + pair, present & (pair < tokens), 0)
+            result += plus
         tl.store(out + pair * OUTPUTS + output, result, inside)
 
 
@@ -112,22 +118,21 @@ def mix_experts(
     x: Tensor,
     experts: Experts,
     shared: Tensor | None,
-    used: Pointer,
-    choices: Pointer | None,
+    groups: ExpertPairs,
 ) -> SplitKPartials:
     (tokens, hidden), count, chosen = x.shape, experts.routing.experts, experts.routing.chosen
     pairs, most = chosen * tokens, buffer.most_tokens
     most_pairs, begun = chosen * most, min(pairs, count)
-    groups = route(launch, buffer, x, experts, used, choices)
 
     def multiply(out: Tensor, x: Input, linear: Linear, plus: Tensor | None) -> None:
         tile = tune_experts(buffer.runtime.device, pairs / count, linear)
         outputs, rows, inputs = out.shape[1], linear.weight.shape[0] // count, x.shape[1]
         grid = triton.cdiv(rows, tile.rows), begun + (pairs - begun) // tile.tokens
         launch(
-            _expert_matmul, grid, out, *with_scales(x), linear.weight, linear.scales, plus, *groups,
-            tokens, count, most, outputs, inputs, rows != outputs, linear.scale_block,
-            tile.tokens, tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+            _expert_matmul, grid, out, *with_scales(x), linear.weight, linear.bias, linear.scales,
+            epilogue_of(linear), plus, *groups, tokens, count, most, outputs, inputs,
+            rows != outputs, linear.scale_block, tile.tokens, tile.rows, tile.columns,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     def as_input(x: Tensor, linear: Linear, name: str, max_height: int) -> Input:

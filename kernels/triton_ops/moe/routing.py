@@ -1,6 +1,6 @@
 """Choosing each token's experts, and grouping the tokens by expert.
 
-    logits   [SPLITS, tokens, experts] in fp32: split-K partials
+    logits   [SPLITS, tokens, experts] in fp32: split-K partials. A shared gate's come after them.
     weights  [chosen * tokens] in fp32. A token's n-th choice is pair n * tokens + token.
     members  [experts, most tokens]: each expert's pairs, in no order
     counts   [experts, COUNT_STRIDE]: how many they are
@@ -22,6 +22,7 @@ from sluice.kernels.triton_ops.linear.split_k import load_partials
 
 SPLITS = tl.constexpr(4)  # at every size, so that a token's logits do not depend on its step
 COUNT_STRIDE = tl.constexpr(32)  # a cache line each, as every token adds to them at once
+GATE_COLUMNS = tl.constexpr(16)  # copies of the shared gate's logit, to keep rows aligned
 LOWEST = tl.constexpr(-1e30)
 
 
@@ -31,33 +32,39 @@ class ExpertPairs(NamedTuple):
     counts: Tensor
     members: Tensor
     weights: Tensor
+    shared_weights: Tensor | None  # [tokens]: of the shared experts, if they have a gate
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _router_logits(
-    logits, counts, x, router, tokens, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
+    logits, counts, x, router, shared_gate, tokens, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Compute the router's logits as split-K partials, and clear the experts' counts."""
+    LOGITS: tl.constexpr = EXPERTS + (shared_gate is not None) * GATE_COLUMNS
     SHARE: tl.constexpr = (WIDTH + SPLITS * 128 - 1) // (SPLITS * 128) * 128
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     expert, split = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
     await_inputs(OVERLAP)
     if tl.program_id(0) + split == 0:
         tl.store(counts + expert * COUNT_STRIDE, 0, expert < EXPERTS)
+    starts = router + expert[:, None] % EXPERTS * WIDTH
+    if shared_gate is not None:
+        starts = tl.where(expert[:, None] < EXPERTS, starts, shared_gate)
     acc = tl.zeros([TOKENS, ROWS], tl.float32)
     for first in range(0, SHARE, COLUMNS):
         column = split * SHARE + first + tl.arange(0, COLUMNS)[None, :]
-        rows = tl.load(router + expert[:, None] % EXPERTS * WIDTH + column, column < WIDTH, 0)
+        rows = tl.load(starts + column, column < WIDTH, 0)
         vectors = tl.load(x + token * WIDTH + column, (token < tokens) & (column < WIDTH), 0)
         acc = tl.dot(vectors.to(rows.dtype), tl.trans(rows), acc, input_precision="ieee")
-    logits += (split * tokens + token) * EXPERTS + expert[None, :]
-    tl.store(logits, acc, (token < tokens) & (expert[None, :] < EXPERTS))
+    logits += (split * tokens + token) * LOGITS + expert[None, :]
+    tl.store(logits, acc, (token < tokens) & (expert[None, :] < LOGITS))
 
 
 @triton.jit
 def _route(
-    counts, members, weights, logits, bias, used, choices,
+    counts, members, weights, shared_weights, logits, router_bias, bias, output_scales, used,
+    choices,
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr,
     CHOSEN_GROUPS: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr,
     MOST_TOKENS: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
@@ -67,7 +74,14 @@ def _route(
     exists = expert < EXPERTS
     await_inputs(OVERLAP)
     if token < tl.load(used):
-        x = load_partials(logits + token * EXPERTS + expert, exists, tokens * EXPERTS, SPLITS)
+        LOGITS: tl.constexpr = EXPERTS + (shared_weights is not None) * GATE_COLUMNS
+        logits += token * LOGITS
+        x = load_partials(logits + expert, exists, tokens * LOGITS, SPLITS)
+        if shared_weights is not None:
+            gate = load_partials(logits + EXPERTS, token >= 0, tokens * LOGITS, SPLITS)
+            tl.store(shared_weights + token, tl.sigmoid(gate))
+        if router_bias is not None:
+            x += tl.load(router_bias + expert, exists, 0).to(tl.float32)
         if SIGMOID:
             scores = tl.sigmoid(x)
         else:
@@ -82,6 +96,8 @@ def _route(
         chosen = place < CHOSEN
         if NORMALIZE:
             scores /= tl.sum(tl.where(chosen, scores, 0)) + 1e-20
+        if output_scales is not None:
+            scores *= tl.load(output_scales + expert, exists, 0).to(tl.float32)
         pair = place * tokens + token
         tl.store(weights + pair, scores * SCALE, chosen)
         index = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, chosen, sem="relaxed")
@@ -123,22 +139,26 @@ def route(
 ) -> ExpertPairs:
     (tokens, width), routing, most = x.shape, experts.routing, buffer.most_tokens
     count, chosen = routing.experts, routing.chosen
+    is_gated = experts.shared_gate is not None
     groups = ExpertPairs(
         buffer("counts", count, COUNT_STRIDE.value, count, "int32"),
         buffer("members", count, most, count, "int32"),
         buffer("pair weights", chosen * tokens, 1, chosen * most, "float32"),
+        buffer("shared weights", tokens, 1, dtype="float32") if is_gated else None,
     )
-    logits = buffer("router", tokens, SPLITS.value * count, dtype="float32")
+    outputs = count + is_gated * GATE_COLUMNS.value
+    logits = buffer("router", tokens, SPLITS.value * outputs, dtype="float32")
     # A router in fp32 has one kernel for all sizes: in tf32x3, two tiles gave different bits.
     is_narrow = numpy_type(experts.router).itemsize == 2
     tile = (64, 64, 64) if tokens > 256 and is_narrow else (16, 16, 128)
-    grid = triton.cdiv(tokens, tile[0]), triton.cdiv(routing.experts, tile[1]), SPLITS.value
+    grid = triton.cdiv(tokens, tile[0]), triton.cdiv(outputs, tile[1]), SPLITS.value
     launch(
-        _router_logits, grid, logits, groups.counts, x, experts.router, tokens,
-        routing.experts, width, *tile, num_warps=4 if tile[0] > 16 else 2, num_stages=5,
+        _router_logits, grid, logits, groups.counts, x, experts.router, experts.shared_gate,
+        tokens, count, width, *tile, num_warps=4 if tile[0] > 16 else 2, num_stages=5,
     )  # fmt: skip
     launch(
-        _route, (tokens,), *groups, logits, experts.bias, used, choices,
+        _route, (tokens,), *groups, logits, experts.router_bias, experts.bias,
+        experts.output_scales, used, choices,
         routing.experts, routing.chosen, routing.scoring == "sigmoid", routing.groups,
         routing.chosen_groups, routing.normalize, routing.scale, most,
         triton.next_power_of_2(routing.experts), num_warps=1,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import numpy_type
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.triton_ops.tuning import MatmulTile
+from sluice.kernels.triton_ops.linear.tuning import MatmulTile
 
 # By the mean number of tokens for an expert, at most. Columns are in bytes.
 EXPERT_TILES = {

@@ -77,15 +77,12 @@ def weight_of(x, best, scale):
 
 
 @triton.jit
-def add_up(weights, DETERMINISTIC: tl.constexpr):
-    """Sum the weights. If DETERMINISTIC, in fixed point, so that the order does not matter.
+def add_up(weights):
+    """Sum the weights in fixed point, so that scoring, laid out otherwise, finds the same mass.
 
-    The sum must then be under 2 ** 23.
+    The sum must be under 2 ** 23.
     """
-    if DETERMINISTIC:
-        return tl.sum((weights * 2.0**40).to(tl.int64)).to(tl.float32) * 2.0**-40
-    else:
-        return tl.sum(weights)
+    return tl.sum((weights * 2.0**40).to(tl.int64)).to(tl.float32) * 2.0**-40
 
 
 @triton.jit

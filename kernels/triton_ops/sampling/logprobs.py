@@ -39,7 +39,6 @@ LOWEST_LOGPROB = tl.constexpr(draw.LOWEST_LOGPROB)
 def score(
     logits, unused, targets, scores, first,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
-    DETERMINISTIC: tl.constexpr = False,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     index = first + tl.program_id(0)
@@ -55,7 +54,7 @@ def score(
             x = load_logits(source, ids, ids < VOCAB)
             here, peak = tl.arange(0, PADDED_CHUNKS) == chunk, tl.max(x)
             chunk_best = tl.where(here, peak, chunk_best)
-            mass = tl.log(add_up(weight_of(x, peak, 1.0), DETERMINISTIC))
+            mass = tl.log(add_up(weight_of(x, peak, 1.0)))
             chunk_mass = tl.where(here, mass, chunk_mass)
             ahead += ((x > own) | ((x == own) & (ids < target))).to(tl.int32)
         entry = scores + index * DRAWN_WIDTH
@@ -63,21 +62,21 @@ def score(
         tl.store(entry + DRAWN_RANK, 1 + tl.sum(ahead))
         report(
             entry, source, target, tl.load(targets + 2 * index + 1), chunk_best, chunk_mass,
-            1.0, (ABSENT, 0), VOCAB, PADDED_CHUNKS, DETERMINISTIC,
+            1.0, (ABSENT, 0), VOCAB, PADDED_CHUNKS,
         )  # fmt: skip
 
 
 @triton.jit
 def report(
     entry, source, token, top_logprobs, chunk_best, chunk_mass, scale, cut,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, DETERMINISTIC: tl.constexpr = False,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """Write a token's logprob and the top logprobs into an entry of `drawn` or `scores`.
 
     Return the softmax.
     """
     best = tl.max(chunk_best)
-    mass = add_up(tl.exp((chunk_best - best) * scale + chunk_mass), DETERMINISTIC)
+    mass = add_up(tl.exp((chunk_best - best) * scale + chunk_mass))
     softmax = best, scale, tl.log(mass), cut
     own = load_logits(source, token, token >= 0)
     tl.store(entry + DRAWN_LOGPROB, _logprob_bits(own, token, softmax))

@@ -1,12 +1,11 @@
 """The search for a pivot: the smallest logit with less than a target's weight above it.
 
 A token weighs exp((logit - best) * scale), so a search at a scale of 0 counts. Values are handled
-as keys, integers in the same order, which are multiples of 2 ** spare if the logits' type leaves
-that many bits at zero.
+as keys, integers in the same order.
 
     a pile     what is weighed: (a source, a list of its groups, the list's length), or with None
                for the list, (plain floats, None, how many groups they fill)
-    a goal     (best, scale, target, spare)
+    a goal     (best, scale, target)
     a bracket  (low, high, above): the pivot's key is from low to high, and `above` is the weight
                above high. It is closed once low and high meet
 
@@ -45,35 +44,35 @@ def close(pile, bracket, goal, SIZE: tl.constexpr):
     Most pivots are near the best logit, so the first round looks there.
     """
     low, high, above = bracket
-    start = tl.maximum(low, high - (NEAR >> goal[3] << goal[3]))
+    start = tl.maximum(low, high - NEAR)
     while low < high:
-        weights = weigh(pile, marks(start, high, goal), goal, 0, 1, SIZE)
+        weights = weigh(pile, marks(start, high), goal, 0, 1, SIZE)
         low, high, above = narrow((low, high, above), start, weights, goal)
         start = low
     return low, high, above
 
 
 @triton.jit
-def marks(start, high, goal):
+def marks(start, high):
     """List the values that a round tries."""
-    return value_of(start + tl.arange(0, WAYS) * _step(start, high, goal[3]))
+    return value_of(start + tl.arange(0, WAYS) * _step(start, high))
 
 
 @triton.jit
 def narrow(bracket, start, weights, goal):
     """Narrow a bracket, given the weight above each mark."""
     low, high, above = bracket
-    _, _, target, spare = goal
-    step, passed = _step(start, high, spare), tl.sum((weights >= target).to(tl.int32))
-    low = tl.where(passed > 0, start + (passed - 1) * step + (1 << spare), low)
+    target = goal[2]
+    step, passed = _step(start, high), tl.sum((weights >= target).to(tl.int32))
+    low = tl.where(passed > 0, start + (passed - 1) * step + 1, low)
     high = tl.where(passed < WAYS, tl.minimum(start + passed * step, high), high)
     return low, high, tl.maximum(above, tl.max(tl.where(weights < target, weights, 0.0)))
 
 
 @triton.jit
-def _step(start, high, spare):
-    keys = (high >> spare).to(tl.int64) - (start >> spare)
-    return ((keys + WAYS - 1) // WAYS).to(tl.int32) << spare
+def _step(start, high):
+    keys = high.to(tl.int64) - start
+    return ((keys + WAYS - 1) // WAYS).to(tl.int32)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The seeded sampler, which `draw.py` defines. Greedy, filtered and plain rows share its launches.
 
-adjust         adjusted rows only: their logits, changed, in fp32
+adjust         adjusted rows only: a copy of their logits, changed
 _summarize     every chunk of every row, in one read of the logits
 find_cuts      filtered rows only: the pivot of min-p, top-k and top-p
 share_round    flat filtered rows only: the search for the pivot on many SMs, a launch a round
@@ -14,7 +14,7 @@ The kernels for adjusted and for filtered rows are launched only in a step that 
 import triton
 import triton.language as tl
 
-from sluice.kernels.runtime.base import DType, Pointer, Runtime, Tensor
+from sluice.kernels.runtime.base import Pointer, Runtime, Tensor
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
@@ -71,13 +71,11 @@ from sluice.kernels.triton_ops.step.columns import (
     RUN_WIDTH,
 )
 
-SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 20, "float32": 32}  # once widened to fp32
-
 
 @triton.jit
 def _summarize(
     logits, adjusted, summary, peaks, maxima, rows, runs,
-    VOCAB: tl.constexpr, DETERMINISTIC: tl.constexpr, OVERLAP: tl.constexpr,
+    VOCAB: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     chunk, run = tl.program_id(0), tl.program_id(1)
     GROUPS: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
@@ -90,7 +88,7 @@ def _summarize(
     x = load_logits(source, ids, ids < VOCAB)
     group_best = tl.max(x, 1)
     best = tl.max(group_best)
-    mass = tl.log(add_up(weight_of(x, best, scale), DETERMINISTIC))
+    mass = tl.log(add_up(weight_of(x, best, scale)))
     bests, masses = summary_of(summary, run, DRAWN, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -103,7 +101,7 @@ def _summarize(
             peak = tl.max(x)
             tl.store(peaks + run * tl.num_programs(0) + chunk, peak)
         if mode == MODE_RAW:
-            best, mass = peak, tl.log(add_up(weight_of(x, peak, 1.0), DETERMINISTIC))
+            best, mass = peak, tl.log(add_up(weight_of(x, peak, 1.0)))
     bests, masses = summary_of(summary, run, REPORTED, VOCAB)
     tl.store(bests + chunk, best)
     tl.store(masses + chunk, mass)
@@ -136,7 +134,7 @@ def _draw(
     logits, adjusted, summary, peaks, cuts, kept, rows, runs, tokens, drawn,
     logprob_ids, id_logprobs,
     VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, CONTEXT: tl.constexpr,
-    APPENDS: tl.constexpr, DETERMINISTIC: tl.constexpr, OVERLAP: tl.constexpr,
+    APPENDS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0)
     row, own = row_of(rows, runs, run), runs + run * RUN_WIDTH
@@ -182,7 +180,7 @@ def _draw(
             report_best, tl.where(mode == MODE_PROCESSED, chunk_mass, report_mass),
             tl.where(mode == MODE_RAW, 1.0, scale),
             (tl.where(mode == MODE_PROCESSED, cut[0], ABSENT), cut[1]),
-            VOCAB, PADDED_CHUNKS, DETERMINISTIC,
+            VOCAB, PADDED_CHUNKS,
         )  # fmt: skip
         if num_ids > 0:
             report_ids(
@@ -221,17 +219,11 @@ class Sampler:
         tables: Tables,
         bounds: Bounds,
         vocab: int,
-        dtype: DType,
-        deterministic: bool = False,
     ) -> None:
-        self.deterministic = (
-            deterministic  # so that scoring, laid out otherwise, finds the same masses
-        )
         self.launch = launch
         self.tables = tables
         self.context = bounds.context
         self.speculation = bounds.speculation
-        self.bits = SIGNIFICANT_BITS[dtype]
         self.chunks, groups = triton.cdiv(vocab, CHUNK.value), triton.cdiv(vocab, GROUP.value)
         self.padded_chunks = max(triton.next_power_of_2(self.chunks), 2)
         self.sharers = triton.cdiv(groups, SHARE.value)
@@ -246,27 +238,19 @@ class Sampler:
         self.kept = runtime.zeros([bounds.runs, 2, self.chunks], "float32")
         self.last_logits: Tensor = None  # under graphs, all sizes are views of one buffer
 
-    def __call__(self, logits: Tensor, filtered: bool, adjusted: bool = True) -> None:
-        """Draw each due run's token, and append it to its row.
-
-        The flags say whether any row may be filtered or adjusted. The latter may need more rounds.
-        """
+    def __call__(self, logits: Tensor, filtered: bool) -> None:
+        """Draw each due run's token, and append it to its row. Any row may be `filtered`."""
         (count, vocab), launch, self.last_logits = logits.shape, self.launch, logits
         rows, runs, tokens, drawn = self._pointers("rows", "runs", "tokens", "drawn")
-        inputs, deterministic = (
-            (logits, self.adjusted, self.summary, self.peaks),
-            self.deterministic,
-        )
-        launch(
-            _summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab, deterministic
-        )
+        inputs = logits, self.adjusted, self.summary, self.peaks
+        launch(_summarize, (self.chunks, count), *inputs, self.maxima, rows, runs, vocab)
         if filtered:
-            self._filter(logits, adjusted)
+            self._filter(logits)
         launch(
             _draw, (count,), *inputs, self.cuts, self.kept, rows, runs, tokens, drawn,
             *self._pointers("logprob_ids", "id_logprobs"),
             vocab, self.padded_chunks, self.context, APPENDS=not self.speculation.tokens,
-            DETERMINISTIC=deterministic, num_warps=8,
+            num_warps=8,
         )  # fmt: skip
         if self.speculation.tokens:
             launch(
@@ -285,17 +269,17 @@ class Sampler:
         (count, vocab), self.last_logits = logits.shape, logits
         self.launch(
             score, (count,), logits, self.adjusted, *self._pointers("targets", "scores"), first,
-            vocab, self.padded_chunks, DETERMINISTIC=self.deterministic, num_warps=8,
+            vocab, self.padded_chunks, num_warps=8,
         )  # fmt: skip
 
-    def _filter(self, logits: Tensor, adjusted: bool) -> None:
+    def _filter(self, logits: Tensor) -> None:
         (count, vocab), launch = logits.shape, self.launch
         source, tables = (logits, self.adjusted), self._pointers("rows", "runs")
         launch(
             find_cuts, (count,), *source, self.summary, self.maxima, self.listed, self.cuts,
-            *tables, vocab, self.padded_chunks, self.bits, num_warps=8,
+            *tables, vocab, self.padded_chunks, num_warps=8,
         )  # fmt: skip
-        rounds = triton.cdiv(32 if adjusted else self.bits, ROUND_BITS) if self.sharers > 1 else 0
+        rounds = triton.cdiv(32, ROUND_BITS) if self.sharers > 1 else 0
         for _ in range(rounds):
             launch(
                 share_round, (self.sharers, count), *source, self.listed, self.shares, self.cuts,

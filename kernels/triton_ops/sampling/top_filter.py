@@ -48,8 +48,6 @@ from sluice.kernels.triton_ops.sampling.pivots import (
 )
 from sluice.kernels.triton_ops.step.columns import (
     ROW_MIN_P,
-    ROW_NUM_BIASES,
-    ROW_PENALISED,
     ROW_TOP_K,
     ROW_TOP_P,
 )
@@ -58,15 +56,15 @@ SHARE = tl.constexpr(256)  # the most groups that one program takes in the last 
 LANES = tl.constexpr(256)  # maxima in one pass of the listing
 
 # The columns of an open search: its bracket, its goal, the list's length, and the programs done.
-LOW, HIGH, ABOVE, BEST, SCALE, TARGET, SPARE, COUNT, ARRIVED = (
-    tl.constexpr(CUT_SEARCH.value + column) for column in range(9)
+LOW, HIGH, ABOVE, BEST, SCALE, TARGET, COUNT, ARRIVED = (
+    tl.constexpr(CUT_SEARCH.value + column) for column in range(8)
 )
 
 
 @triton.jit
 def find_cuts(
     logits, adjusted, summary, maxima, listed, cuts, rows, runs,
-    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
+    VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0)
     row = row_of(rows, runs, run)
@@ -80,9 +78,6 @@ def find_cuts(
         listed += run * GROUPS
         top_k, top_p = tl.load(row + ROW_TOP_K).to(tl.float32), load_float(row + ROW_TOP_P)
         min_p = load_float(row + ROW_MIN_P)
-        # A bias or a penalty makes values that the model's own type does not have.
-        finer = tl.load(row + ROW_NUM_BIASES) + tl.load(row + ROW_PENALISED) > 0
-        spare = tl.where(finer, 0, 32 - BITS)
         best = tl.max(chunk_best)
         mass = tl.sum(tl.exp((chunk_best - best) * scale + chunk_mass))
         top_p_alone = (top_k == 0) & (min_p == 0)
@@ -91,8 +86,8 @@ def find_cuts(
         # of such tokens would weigh less than top-p drops.
         least = tl.where(top_p_alone, (1 - top_p) * mass / (2 * VOCAB), min_p)
         lowest = tl.minimum(tl.maximum(best + tl.log(least) / scale, TOO_EARLY), best)
-        floor, top = (key_of(lowest) - 1) >> spare << spare, key_of(best)
-        low, goal = floor, _goal(top_k > 0, top_k, top_p * mass, best, scale, spare)
+        floor, top = key_of(lowest) - 1, key_of(best)
+        low, goal = floor, _goal(top_k > 0, top_k, top_p * mass, best, scale)
         if (top_k > 0) | top_p_alone:
             low = close((maxima, None, tl.cdiv(GROUPS, GROUP)), (low, top, 0.0), goal, GROUPS)[0]
         count = _list_groups(listed, maxima, value_of(low), GROUPS)
@@ -106,7 +101,7 @@ def find_cuts(
             mass += cut[1] * weight_of(cut[0], best, scale)
 
         # The last search is top-p's, or else top-k's. Min-p alone starts with it closed.
-        goal = _goal(top_p >= 1, top_k, top_p * mass, best, scale, spare)
+        goal = _goal(top_p >= 1, top_k, top_p * mass, best, scale)
         bracket = low, tl.where((top_p < 1) | (top_k > 0), top, low), tl.zeros([], tl.float32)
         if count <= SHARE:
             bracket = close(pile, bracket, goal, VOCAB)
@@ -115,7 +110,6 @@ def find_cuts(
         store_float(cuts + BEST, best)
         store_float(cuts + SCALE, goal[1])
         store_float(cuts + TARGET, goal[2])
-        tl.store(cuts + SPARE, spare)
         tl.store(cuts + COUNT, count)
 
 
@@ -132,10 +126,10 @@ def share_round(
         source = source_of(logits, adjusted, row_of(rows, runs, run), run, VOCAB)
         pile = source, listed + run * tl.cdiv(VOCAB, GROUP), tl.load(cuts + COUNT)
         best, scale = load_float(cuts + BEST), load_float(cuts + SCALE)
-        goal = best, scale, load_float(cuts + TARGET), tl.load(cuts + SPARE)
+        goal = best, scale, load_float(cuts + TARGET)
         bracket = low, high, load_float(cuts + ABOVE)
         cut = load_float(cuts + CUT_PIVOT), load_float(cuts + CUT_TIES)
-        weights = weigh(pile, marks(low, high, goal), goal, share, SHARES, VOCAB)
+        weights = weigh(pile, marks(low, high), goal, share, SHARES, VOCAB)
         scratch = shares + run * SHARES * WAYS + tl.arange(0, WAYS)
         tl.store(scratch + share * WAYS, weights)
         tl.debug_barrier()  # all threads have stored before one of them says so
@@ -149,9 +143,9 @@ def share_round(
 
 
 @triton.jit
-def _goal(by_count, count, mass, best, scale, spare):
+def _goal(by_count, count, mass, best, scale):
     target = tl.maximum(tl.where(by_count, count, mass), 1.0)  # the best token weighs 1, and stays
-    return best, tl.where(by_count, 0.0, scale), target, spare
+    return best, tl.where(by_count, 0.0, scale), target
 
 
 @triton.jit

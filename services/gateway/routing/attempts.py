@@ -68,6 +68,7 @@ class RoutedRequest:
     attempts: int = 0
     deaths: Deaths = field(default_factory=Deaths)
     accepted_at: int | None = None  # the control revision under which it was first accepted
+    arithmetic: str = ""  # of the replica that made its first token
     # Refusals since it was last accepted.
     full_replicas: set[str] = field(default_factory=set)  # skipped until the next statuses
     not_ready_refusals: int = 0
@@ -91,6 +92,8 @@ class RoutedRequest:
         if output:
             submit.output = list(output)
             submit.params = replace(first.params, prompt_logprobs=None)  # they have been delivered
+        else:
+            self.arithmetic = status.arithmetic
         submit.trace = self.observer.begin(status, len(output))
         self.attempts += 1
         self.request, self.on, self.accepted = submit.request, status, False

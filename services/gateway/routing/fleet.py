@@ -84,7 +84,7 @@ class Fleet:
         if self._is_foreign(status):
             return "Its config.json differs from the gateway's. Start it on the same MODEL."
         if self._deterministic and status.ready and not status.deterministic:
-            return "The gateway has --deterministic, and its worker has not. Start it with that."
+            return "The gateway has --deterministic, and its worker --cpu-ops paddle. Drop either."
         return self.weights.problem(status, self._control)
 
     def _is_foreign(self, status: ReplicaStatus) -> bool:

@@ -25,7 +25,10 @@ def place(fleet: Fleet, routed: RoutedRequest, through_store: bool) -> Placement
     if not decoders:
         return None
     # If it fits nowhere, a replica's refusal says why.
-    decoder = fleet.pick([s for s in decoders if routed.fits(s)] or decoders, routed.submit)
+    decoders = [status for status in decoders if routed.fits(status)] or decoders
+    if routed.sink.tokens:  # other arithmetic may change the rest, but that beats losing it
+        decoders = [s for s in decoders if s.arithmetic == routed.arithmetic] or decoders
+    decoder = fleet.pick(decoders, routed.submit)
     if routed.sink.tokens or decoder.role == "prefill" or not routed.fits(decoder):
         return Placement(decoder)
     if decoder.load.room is not None and fleet.load(decoder) >= decoder.load.room:
@@ -34,6 +37,7 @@ def place(fleet: Fleet, routed: RoutedRequest, through_store: bool) -> Placement
         status
         for status in able
         if status.role == "prefill"
+        and status.arithmetic == decoder.arithmetic
         and status.capacity
         and len(routed.submit.prompt) < status.capacity.max_request_tokens
         and _way(status, decoder, through_store)

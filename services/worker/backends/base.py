@@ -1,13 +1,13 @@
 """Backend: what a worker does differently for each set of kernels and each device."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from sluice.kernels.mixers.base import MixerSpec
 from sluice.kernels.op_sets import find_op_set
-from sluice.kernels.ops import Ops, SplitKPartials
-from sluice.kernels.runtime.base import DType, Runtime, Tensor
+from sluice.kernels.ops import Ops
+from sluice.kernels.runtime.base import DType, Runtime
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.models.decoder import DecoderModel
@@ -15,7 +15,6 @@ from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.tensor_parallel.collective_check import check_all_reduce
 from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.weights.parameters import Parameters
-from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.quantization import Quantization
 from sluice.shared.settings import Settings
@@ -39,6 +38,7 @@ class Backend:
     """
 
     op_set: ClassVar[str]  # its name in kernels/op_sets.py
+    is_deterministic = True  # whether a token's bits are the same in any step
     step_tokens = 512  # the default of --max-num-batched-tokens
     free_tokens = 0  # a step of so many tokens takes little longer than reading the weights
     graph_reserve = 0  # bytes left free for graphs, which are captured after the pool is allocated
@@ -58,11 +58,6 @@ class Backend:
 
     def require_determinism(self) -> None:
         """Refuse the settings under which --deterministic could not keep its promise."""
-        if self.settings.tensor_parallel_size > 2:
-            raise SluiceError(
-                "--deterministic takes at most 2 ranks: more add their sums in an order that "
-                "follows the step's size. Lower --tensor-parallel-size."
-            )
 
     def require_fp8(self) -> None:
         """Refuse a device that cannot serve weights or KV in FP8."""
@@ -95,9 +90,8 @@ class Backend:
         options = self._op_options(dtype, cache_dtype)
         return find_op_set(self.op_set)(self.runtime, bounds, specs, vocab_size, *options)
 
-    def make_split_k_reducer(self, ops: Ops, width: int) -> Callable[[SplitKPartials], Tensor]:
-        """Return a function that adds a matmul's split-K partials up, for an all-reduce."""
-        return lambda partials: partials
+    def make_split_k_reducer(self, ops: Ops, width: int) -> int:
+        return max(self.settings.tensor_parallel_size, 2)
 
     def make_graphs(
         self, model: DecoderModel, ops: Ops, pool: KvPool, params: Parameters, ranks: int

@@ -27,9 +27,7 @@ class CpuBackend(Backend):
         return None if self.settings.deterministic else reference
 
     def describe_device(self) -> str:
-        if self.settings.deterministic:
-            return f"{target.host_target()!r}, llvmlite {metadata.version('llvmlite')}"
-        return f"cpu with {target.host_target().lanes} lanes"  # which set the order of its sums
+        return f"{target.host_target()!r}, llvmlite {metadata.version('llvmlite')}"
 
     def weights_size(self, config: ModelConfig, params: Parameters) -> tuple[int, str]:
         if config.dtype in ("bfloat16", "float16") and not params.quantization:

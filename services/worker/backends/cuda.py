@@ -1,11 +1,8 @@
 """The CUDA back end: the Triton kernels, warmed up at the start and replayed from CUDA graphs."""
 
-from collections.abc import Callable
 from importlib import metadata
-from typing import Any
 
-from sluice.kernels.ops import SplitKPartials
-from sluice.kernels.runtime.base import DType, Runtime, Tensor
+from sluice.kernels.runtime.base import DType, Runtime
 from sluice.services.worker.backends.base import Backend, BackendFallback
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.tensor_parallel.collective_check import can_capture_all_reduce
@@ -22,25 +19,8 @@ class TritonBackend(Backend):
 
     op_set = "triton"
 
-    def require_determinism(self) -> None:
-        super().require_determinism()
-        if (dtype := self.settings.kv_cache_dtype) != "auto":
-            raise SluiceError(
-                "--deterministic cannot keep KV in FP8 on a card, where prefill and decode widen "
-                f"it in different orders. Leave out --kv-cache-dtype {dtype}."
-            )
-
     def describe_device(self) -> str:
-        """Only --deterministic names the card's model: without it, rounding follows the batch."""
-        if self.settings.deterministic:
-            return f"{self.runtime.device.description}, triton {metadata.version('triton')}"
-        return super().describe_device()
-
-    def make_split_k_reducer(self, ops: Any, width: int) -> Callable[[SplitKPartials], Tensor]:
-        # Not at the top, as an install for the CPU has no Triton.
-        from sluice.kernels.triton_ops.linear.split_k_reduce import SplitKReducer
-
-        return SplitKReducer(self.runtime, ops.launch, ops.bounds.tokens, width, ops.dtype)
+        return f"{self.runtime.device.description}, triton {metadata.version('triton')}"
 
     def _op_options(self, dtype: DType, cache_dtype: DType) -> tuple[object, ...]:
         return dtype, cache_dtype

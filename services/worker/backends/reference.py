@@ -8,9 +8,9 @@ class ReferenceBackend(Backend):
     """Runs kernels/reference/ eagerly."""
 
     op_set = "paddle"
+    is_deterministic = False
 
     def require_determinism(self) -> None:
-        super().require_determinism()
         raise SluiceError(
             "--deterministic needs Sluice's own CPU kernels, as Paddle's matmul adds in an order "
             "that follows the batch. Leave out --cpu-ops paddle."

@@ -6,10 +6,22 @@ import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.layers import Linear, Norm
+from sluice.kernels.layers import GELU_TANH, SILU, Branch, Columns, Linear, Norm, clamped_swiglu
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
+
+ACTIVATIONS = {
+    "silu": (SILU, lambda g, u: g / (1 + np.exp(-g)) * u),
+    "gelu": (
+        GELU_TANH,
+        lambda g, u: g / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) * u,
+    ),
+    "clamped": (
+        clamped_swiglu(1.702, 7),
+        lambda g, u: g.clip(max=7) / (1 + np.exp(-1.702 * g.clip(max=7))) * (u.clip(-7, 7) + 1),
+    ),
+}
 
 
 def twice(bench, op):
@@ -19,12 +31,50 @@ def twice(bench, op):
     return op()
 
 
+def rms(x):
+    return x / np.sqrt((x**2).mean(1, keepdims=True) + 0.1)
+
+
+def assert_in_fp32(bench, tensor, expected):
+    """Whatever the model's type."""
+    error = np.abs(bench.runtime.download(tensor) - expected)
+    assert error.max() < 1e-4 * np.abs(expected).max()
+
+
+def test_a_branch_is_normed_and_scaled_on_its_way_into_the_residual(make_bench):
+    bench = make_bench()
+    ops, (residual, a, b), weights = bench.ops, bench.random(3, 5, 72), bench.random(4, 72)
+    norms = [Norm(bench.tensor(weight), 0.1, offset=1, gain=0.5) for weight in weights]
+    factors, on_device = (weights + 1) / 2, bench.wide(residual)
+    both = ops.add_branches(Branch(bench.tensor(a), norms[0]), Branch(bench.tensor(b), norms[1]))
+    out = ops.add_norm(on_device, Branch(both, norms[2], bench.tensor(np.array([0.75]))), norms[3])
+    total = (residual + rms(rms(a) * factors[0] + rms(b) * factors[1]) * factors[2]) * 0.75
+    assert_in_fp32(bench, on_device, total)
+    bench.assert_close(out, rms(total) * factors[3])
+    bench.assert_close(ops.add_norm(on_device, bench.tensor(a), None), total + a)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_each_activation_gates_and_keeps_a_nan(make_bench, name):
+    bench, (activation, formula) = make_bench(), ACTIVATIONS[name]
+    x, weight, bias = bench.random(3, 64), bench.random(160, 64), bench.random(160)
+    linear = Linear(bench.tensor(weight), bench.tensor(bias), activation=activation)
+    product, ups = x @ weight.T + bias, 5 * bench.random(3, 200)
+    x[2, 0] = np.nan
+    own = bench.ops.gated_linear(bench.tensor(x), linear)
+    bench.assert_close(own, formula(*np.split(product[:2], 2, axis=1)), slice(2))
+    by = bench.ops.gated_by(bench.tensor(x), linear, Columns(bench.tensor(ups), 8, 160))
+    bench.assert_close(by, formula(product, ups[:, 8:168])[:2], slice(2))
+    for out in (own, by):
+        assert np.isnan(bench.runtime.download(out)[2].astype(np.float32)).all()
+
+
 @pytest.mark.parametrize("width", [72, 1100])
 @pytest.mark.parametrize("adds", [True, False])
 def test_add_norm_updates_the_residual_and_returns_its_norm(make_bench, width, adds):
     bench = make_bench()
     residual, x, weight = bench.random(5, width), bench.random(5, width), bench.random(width)
-    on_device, norm = bench.tensor(residual), Norm(bench.tensor(weight), 0.1)
+    on_device, norm = bench.wide(residual), Norm(bench.tensor(weight), 0.1)
 
     def op():
         bench.runtime.upload(on_device, residual)
@@ -57,12 +107,13 @@ def test_linear_and_its_gated_form(make_bench, tokens, outputs, inputs, biased):
 @pytest.mark.parametrize("tokens", [3, 40, 100])
 def test_the_norm_finishes_a_linear_layers_sums(make_bench, tokens):
     bench = make_bench()
-    x, residual = bench.random(tokens, 1104), bench.random(tokens, 144)
-    weight, on_device = bench.random(144, 1104) / 16, bench.tensor(residual)
-    linear, norm = Linear(bench.tensor(weight)), Norm(bench.tensor(np.ones(144)), 0.1)
+    x, residual = bench.random(tokens, 1024), bench.random(tokens, 144)
+    weight, on_device = bench.random(144, 1024) / 16, bench.wide(residual)
+    bias, norm = bench.random(144), Norm(bench.tensor(np.ones(144)), 0.1)
+    linear = Linear(bench.tensor(weight), bench.tensor(bias))
     partials = twice(bench, lambda: bench.ops.linear_partials(bench.tensor(x), linear))
     bench.ops.add_norm(on_device, partials, norm)
-    bench.assert_close(on_device, residual + x @ weight.T)
+    bench.assert_close(on_device, residual + x @ weight.T + bias)
 
 
 @pytest.mark.parametrize("scales", [(256, 1), (2, 9)], ids=["by row", "by block"])
@@ -75,14 +126,13 @@ def test_linear_layers_in_fp8(make_bench, tokens, scales):
     tensor, ops = bench.runtime.tensor, bench.ops
     linear = Linear(tensor(values, FP8), scales=tensor(factors, "float32"))
     weight = values.astype(np.float64) * np.kron(factors, np.ones(np.array([256, 1152]) // scales))
-    unrounded = tokens == 1 and hasattr(ops, "launch")
-    product = (x if unrounded else fp8.round_tokens(x.astype(np.float32))) @ weight.T
+    product = fp8.round_tokens(x.astype(np.float32)) @ weight.T
     gate, up = np.split(product, 2, axis=1)
     close = partial(bench.assert_close, tolerance=5e-3)  # a value on a border may round either way
     close(twice(bench, lambda: ops.linear(bench.tensor(x), linear)), product)
     gated = twice(bench, lambda: ops.gated_linear(bench.tensor(x), linear))
     close(gated, gate / (1 + np.exp(-gate)) * up)
-    residual, norm = bench.tensor(np.zeros((tokens, 256))), Norm(bench.tensor(np.ones(256)), 0.1)
+    residual, norm = bench.wide(np.zeros((tokens, 256))), Norm(bench.tensor(np.ones(256)), 0.1)
     ops.add_norm(residual, ops.linear_partials(bench.tensor(x), linear), norm)
     close(residual, product)
 
@@ -110,8 +160,20 @@ def test_embed_and_logits_follow_the_runs(make_bench):
     batch = bench.ops.prepare(shape, KvPool(bench.runtime.device, layout, 2))
     embedded = twice(bench, lambda: bench.ops.embed(batch, bench.tensor(table)))
     bench.assert_close(embedded, table[[8, 7, 6, 63, 0]], slice(5))
-    logits = bench.ops.logits(*bench.ops.last_tokens([embedded], runs), Linear(bench.tensor(table)))
-    bench.assert_close(logits, table[[6, 0]] @ table.T)
+    hidden = bench.ops.add_norm(*bench.ops.last_tokens([embedded], runs), None, None)
+    head, product = Linear(bench.tensor(table)), table[[6, 0]] @ table.T
+    assert_in_fp32(bench, bench.ops.logits(hidden, head), product)
+    assert_in_fp32(
+        bench, bench.ops.logits(hidden, head._replace(cap=30)), 30 * np.tanh(product / 30)
+    )
+
+    rows = table[[8, 7, 6, 63, 0]]
+    assert_in_fp32(bench, bench.ops.embed(batch, bench.tensor(table), 1.7)[:5], 1.7 * rows)
+    projected, weight = bench.random(shape.tokens, 1100), bench.random(220)
+    arguments = bench.tensor(table), 3.0, bench.tensor(projected), Norm(bench.tensor(weight), 0.1)
+    by_layer = twice(bench, lambda: bench.ops.embed_layers(batch, *arguments))
+    normed = rms(projected[:5].reshape(-1, 220)) * weight
+    bench.assert_close(by_layer, 3 * rows + normed.reshape(5, -1), slice(5))
 
 
 def test_more_writes_than_one_copy_holds_all_arrive(make_bench):

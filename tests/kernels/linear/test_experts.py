@@ -1,10 +1,12 @@
 """Routing and the experts' matmuls, against a slow fp64 reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.layers import Experts, Linear, Routing
+from sluice.kernels.layers import Experts, Linear, Norm, Routing, clamped_swiglu
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.rows import Bounds
 
@@ -37,22 +39,23 @@ class Mixture:
             linear = Linear(tensors[0], None, tensors[1])
         return values.reshape(-1, outputs, inputs), linear
 
-    def run(self, x, shared=None):
+    def run(self, x, shared=None, residual=None):
         """As a step of so many tokens, padded with NaN."""
         bench, ops = self.bench, self.bench.ops
         ops.rows.reset()
         bench.admit(0, [0] * len(x), [1] * -(-len(x) // 16))
         shape, _ = bench.stage({0: len(x)})
 
-        def padded(values):
+        def padded(values, wide=False):
+            if values is None:
+                return None
             padding = ((0, shape.tokens - len(x)), (0, 0))
-            return bench.tensor(np.pad(values, padding, constant_values=np.nan))
+            values = np.pad(values, padding, constant_values=np.nan)
+            return bench.wide(values) if wide else bench.tensor(values)
 
         for _ in range(2):  # the second pass has poisoned outputs and used counters
             bench.poison_outputs()
-            partials = ops.experts(
-                padded(x), self.experts, None if shared is None else padded(shared)
-            )
+            partials = ops.experts(padded(x), self.experts, padded(shared), padded(residual, True))
         partials = bench.runtime.download(partials).astype(np.float64)
         return partials.reshape(-1, shape.tokens, self.hidden).sum(0)[: len(x)]
 
@@ -103,6 +106,41 @@ def test_an_expert_with_more_tokens_than_a_tile(make_bench):
 def test_groups_a_correction_bias_and_shared_experts(make_bench, groups):
     routing = Routing(12, 3, "sigmoid", groups, min(groups, 2), scale=2.5)
     Mixture(make_bench(), routing, biased=True).check(9, with_shared=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_biases_an_activation_a_routers_own_norm_and_the_scales_and_gate(make_bench, tokens):
+    bench = make_bench()
+    mixture, tensor = Mixture(bench, Routing(16, 3)), bench.tensor
+    x, shared = bench.random(2, tokens, 48)
+    residual = bench.rng.choice([-3.0, 3.0], (tokens, 48))  # whose norm every type holds exactly
+    up_bias, down_bias, (router_bias, scales) = (
+        bench.random(16, 48),
+        bench.random(16, 48),
+        bench.random(2, 16),
+    )
+    weight, shared_gate, old = bench.random(48), bench.random(1, 48) / 8, mixture.experts
+    mixture.experts = replace(
+        old,
+        gate_up=old.gate_up._replace(bias=tensor(up_bias.ravel()), activation=clamped_swiglu(2, 1)),
+        down=old.down._replace(bias=tensor(down_bias.ravel())),
+        router_bias=tensor(router_bias),
+        router_norm=Norm(tensor(weight), 0, gain=0.5),
+        output_scales=bench.wide(scales),
+        shared_gate=tensor(shared_gate),
+    )
+    routed = residual / 6 * weight
+    expected = shared / (1 + np.exp(-routed @ shared_gate.T))
+    for token, logits in enumerate(routed @ mixture.router.T + router_bias):
+        chosen = np.argsort(-logits)[:3]
+        for expert, share in zip(
+            chosen, np.exp(logits[chosen]) / np.exp(logits[chosen]).sum(), strict=True
+        ):
+            gate, up = np.split(mixture.gate_up[expert] @ x[token] + up_bias[expert], 2)
+            inner = gate.clip(max=1) / (1 + np.exp(-2 * gate.clip(max=1))) * (up.clip(-1, 1) + 1)
+            result = mixture.down[expert] @ inner + down_bias[expert]
+            expected[token] += share * scales[expert] * result
+    bench.assert_close(bench.wide(mixture.run(x, shared, residual)), expected)
 
 
 @pytest.mark.parametrize("scale_block", [0, 128], ids=["by row", "by block"])

@@ -42,18 +42,20 @@ def test_all_that_changes_the_bits_changes_the_keys(layout_of, triton_runtime, m
         layout_of(),
         layout_of(cpu_ops="paddle"),
         layout_of(triton=True),
-        layout_of(deterministic=True),
         layout_of(quantization="fp8"),
         layout_of(kv_cache_dtype="fp8"),
     ]
     with monkeypatch.context() as patch:
         patch.setattr(target, "host_target", lambda: target.Target("another", lanes=2))
-        layouts += [layout_of(), layout_of(deterministic=True)]
+        layouts.append(layout_of())
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.metadata.version", lambda name: "another")
+        layouts += [layout_of(), layout_of(triton=True)]
     monkeypatch.setattr("sluice.services.worker.kv_fingerprint.ARITHMETIC_REVISION", 0)
-    layouts += [layout_of(), layout_of(deterministic=True)]
+    layouts.append(layout_of())
     assert len(set(layouts)) == len(layouts)
 
 
 def test_sizes_that_leave_the_bits_alone_leave_the_keys_alone(layout_of):
-    other = layout_of(max_num_seqs=3, max_model_len=100, num_device_blocks=9)
+    other = layout_of(max_num_seqs=3, max_model_len=100, num_device_blocks=9, deterministic=True)
     assert other == layout_of()
