@@ -13,9 +13,10 @@ BYTES_A_SECOND, FLOPS = 4.25e12, 736e12  # an H200's, as measured: a large read,
 
 
 def floor_seconds(config: ModelConfig, workload: Workload, seed: int = 0) -> float:
-    layers, head = config.num_hidden_layers, config.head_dim
-    queries, kv = config.num_attention_heads * head, config.num_key_value_heads * head
-    body = layers * config.hidden_size * (2 * queries + 2 * kv + 3 * config.intermediate_size)
+    layers, attention, mlp = config.num_hidden_layers, config.layers[0].mixer, config.layers[0].mlp
+    head = attention.head_dim
+    queries, kv = attention.num_attention_heads * head, attention.num_key_value_heads * head
+    body = layers * config.hidden_size * (2 * queries + 2 * kv + 3 * mlp.intermediate_size)
     weights = body + config.hidden_size * config.vocab_size
     pair = 4 * layers * queries  # the arithmetic of one token attending to another
 

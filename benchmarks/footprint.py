@@ -40,7 +40,9 @@ def main() -> None:
     parser.add_argument("--pool-mib", type=int, default=256)
     args = parser.parse_args()
     config = read_model_config(folder := find_folder(args.model, weights=True))
-    token_bytes = 2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    token_bytes = sum(
+        8 * own.mixer.num_key_value_heads * own.mixer.head_dim for own in config.layers
+    )
     blocks = (args.pool_mib << 20) // (BLOCK * token_bytes)
     command = *SLUICE, "serve", folder, "--num-device-blocks", blocks, "--swap-space", 0
     with tempfile.TemporaryDirectory() as kernels:

@@ -77,7 +77,8 @@ def measure(file: str, name: str, model: str, *flags: str) -> None:
         for scale, seed in RUNS:
             rows = asyncio.run(run_workloads(server.url, scale, seed))
             for row, workload in zip(rows, choose_workloads([], scale), strict=True):
-                is_dense = not (config.experts or config.latent)  # else reads follow the routing
+                # With experts, reads follow the routing. The floor knows one kind of layer.
+                is_dense = len(set(config.layers)) == 1 and not (config.experts or config.latent)
                 floor = round(floor_seconds(config, workload, seed), 3) if is_dense else None
                 if (scale, seed) != RUNS[0]:
                     write({"scale": scale} | row | {"floor": floor})

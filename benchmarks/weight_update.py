@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.models.select import build_model
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.services.worker.weights.load import dummy_reader
 from sluice.services.worker.weights.parameters import MetaParameters
@@ -38,7 +38,7 @@ def main(root: Path, layers: int, vocabulary: int) -> None:
     sizes = {"num_hidden_layers": layers, "vocab_size": vocabulary}
     (root / "config.json").write_text(json.dumps(CONFIG | sizes))
     config, params = read_model_config(root), MetaParameters(select_runtime(), "bfloat16")
-    build_model(config, params, CacheLayout(16, "bfloat16"), 1)
+    DecoderModel(config, params, CacheLayout(16, "bfloat16"), 1)
     reader = dummy_reader(params)
     tensors = {name: np.asarray(reader(name), "bfloat16") for name in params.named}
     save_file(tensors, root / "model.safetensors")

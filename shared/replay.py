@@ -52,7 +52,7 @@ def route_shape(config: ModelConfig, wanted: bool) -> RouteShape | None:
     """Return the shape of a model's routed experts, if --enable-return-routed-experts is on."""
     if not wanted:
         return None
-    if not (experts := config.experts) or not experts.layers:
+    if not (experts := config.experts):
         raise SluiceError(
             f"This {config.model_type} model has no experts. "
             "Leave out --enable-return-routed-experts."

@@ -11,13 +11,12 @@ from sluice.kernels.state.routes import declare_routes
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.models.decoder import DecoderModel
-from sluice.services.worker.models.select import build_model, latent_heads
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.step.runner import ModelRunner
 from sluice.services.worker.tensor_parallel.all_reduce import AllReduceOps
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
-from sluice.services.worker.tensor_parallel.shards import Shard, config_of_rank
+from sluice.services.worker.tensor_parallel.shards import Shard
 from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_model_config
@@ -46,8 +45,8 @@ class WorkerBuilder:
     def __init__(
         self, settings: Settings, backend: Backend, folder: Path, group: RankGroup = ALONE
     ) -> None:
-        self.deterministic = settings.deterministic
-        if self.deterministic:
+        self.deterministic = backend.is_deterministic
+        if settings.deterministic:
             backend.require_determinism()
         self.backend = backend
         self.runtime = backend.runtime
@@ -58,7 +57,7 @@ class WorkerBuilder:
             Quantization() if settings.quantization else None
         )
         self.cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else FP8
-        if self.cache_dtype == FP8 and latent_heads(self.config):
+        if self.cache_dtype == FP8 and self.config.latent:
             raise SluiceError(
                 f"The latent cache of {self.config.model_type} has no FP8 form. "
                 f"Leave out --kv-cache-dtype {settings.kv_cache_dtype}."
@@ -75,7 +74,7 @@ class WorkerBuilder:
             speculation=read_speculation(settings.speculative_config),
             routes=route_shape(self.config, settings.enable_return_routed_experts),
         )
-        self._rank_config = config_of_rank(self.config, group.size)
+        self._rank_config = self.config.share(group.size)
         # Of the whole model: over all ranks, with no repeats.
         self.meta_params, layout = self._measure(self.config)
         own_params, own_layout = self._measure_rank(self.meta_params, layout)
@@ -106,7 +105,7 @@ class WorkerBuilder:
         nbytes, dtype = self.backend.weights_size(self.config, self.shard.own)
         self.runtime.device.require(nbytes, f"the weights in {dtype}", fix)
         params, layout = self.backend.make_parameters(self.dtype, self.quantization), self._layout()
-        network = build_model(self._rank_config, params, layout, self.bounds.context)
+        network = DecoderModel(self._rank_config, params, layout, self.bounds.context)
         return AllocatedModel(params, self._with_routes(layout), network)
 
     def build_graphs(self, model: AllocatedModel) -> Graphs:
@@ -114,8 +113,7 @@ class WorkerBuilder:
         specs, vocab = model.network.mixers, self.config.vocab_size
         ops = self.backend.make_ops(self.bounds, specs, vocab, self.dtype, self.cache_dtype)
         if self.group.size > 1:
-            reducer = self.backend.make_split_k_reducer(ops, self.config.hidden_size)
-            ops = cast(Ops, AllReduceOps(ops, self.runtime, reducer))
+            ops = cast(Ops, AllReduceOps(ops, self.runtime, self.group.size))
         pool = KvPool(self.runtime.device, model.layout, 0)
         return self.backend.make_graphs(model.network, ops, pool, model.params, self.group.size)
 
@@ -141,7 +139,7 @@ class WorkerBuilder:
         """Return a model's parameters without their memory, and the layout of its KV."""
         meta_params = MetaParameters(self.runtime, self.dtype, self.quantization)
         layout = self._layout()
-        build_model(config, meta_params, layout, context=1)
+        DecoderModel(config, meta_params, layout, context=1)
         return meta_params, layout
 
     def _measure_rank(

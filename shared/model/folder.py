@@ -186,7 +186,10 @@ def generation_config_path(folder: Path) -> Path:
 def read_eos_ids(folder: Path) -> set[int]:
     """Return the EOS ids in the model's configs. Its tokenizer's `eos_token` ends a reply too."""
     for file in ("generation_config.json", "config.json"):
-        value = read_json(folder / file, optional=True).get("eos_token_id")
+        config = read_json(folder / file, optional=True)
+        value, text = config.get("eos_token_id"), config.get("text_config")
+        if value is None and isinstance(text, dict):
+            value = text.get("eos_token_id")
         if value is not None:
             try:
                 return msgspec.convert(value if isinstance(value, list) else [value], set[int])

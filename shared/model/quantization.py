@@ -85,9 +85,12 @@ def _block_of(schemes: list[dict[str, Any]]) -> Any:
 
 
 def _matches(module: str, entries: tuple[str, ...]) -> bool:
+    """True if an entry names the module, also as a multimodal checkpoint would."""
+    names = [module, f"language_model.{module}", module.replace("model.", "model.language_model.")]
     return any(
-        re.match(entry[3:], module)
+        re.match(entry[3:], name)
         if entry.startswith("re:")
-        else fnmatchcase(f".{module}.", f"*.{entry}.*")
+        else fnmatchcase(f".{name}.", f"*.{entry}.*")
         for entry in entries
+        for name in names
     )

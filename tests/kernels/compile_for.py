@@ -21,7 +21,7 @@ from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.mixer import TritonBatch
 from sluice.kernels.triton_ops.moe.routing import route
 from sluice.kernels.triton_ops.op_set import TritonOps
-from sluice.services.worker.models.attention import GqaModel
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import read_model_config
@@ -46,19 +46,20 @@ runtime.device.capability, runtime.device.processors = divmod(int(sys.argv[1]), 
 launch_triton_on(0, runtime.device.capability)
 
 config = read_model_config(find_folder(sys.argv[2]))
-heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+attention = config.layers[0].mixer
+heads = Heads(attention.num_attention_heads, attention.num_key_value_heads, attention.head_dim)
 
 
 def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATION):
     layout, bounds = CacheLayout(16, cache_dtype), Bounds(256, 512, 16, 256, speculation)
-    model = GqaModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
+    model = DecoderModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
     ops = TritonOps(runtime, bounds, [heads], config.vocab_size, "bfloat16", cache_dtype)
     Graphs(model, ops, KvPool(runtime.device, layout, 0)).warm_up()
 
 
 def warm_up_deterministic():
     layout, bounds = CacheLayout(16, "bfloat16"), Bounds(4, 512, 16, 64)
-    model = GqaModel(config, Parameters(runtime, "bfloat16"), layout, 512)
+    model = DecoderModel(config, Parameters(runtime, "bfloat16"), layout, 512)
     ops = TritonOps(runtime, bounds, [heads], config.vocab_size, "bfloat16")
     graphs = Graphs(model, ops, KvPool(runtime.device, layout, 0))
     graphs.warm_up()

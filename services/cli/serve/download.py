@@ -46,16 +46,16 @@ def _check(folder: Path, settings: Settings) -> None:
 
 def _check_ranks(config: ModelConfig, quantization: Quantization | None, size: int) -> None:
     """Refuse ranks that do not divide the model, or that would cut through its blocks of FP8."""
-    from sluice.services.worker.tensor_parallel.shards import config_of_rank
-
-    own, experts = config_of_rank(config, size), config.experts
+    config.share(size)
     if not (quantization and quantization.blocks):
         return
-    for layer in range(config.num_hidden_layers):
-        module, whole, share = "mlp", config.intermediate_size, own.intermediate_size
-        if experts and own.experts and layer in experts.layers:
-            module, whole, share = "mlp.experts.0", experts.inner, own.experts.inner
-        if share % BLOCK and not quantization.spares(f"model.layers.{layer}.{module}.down_proj"):
+    for number, layer in enumerate(config.layers):
+        module, mlp = (
+            ("mlp.experts.0", layer.experts.expert) if layer.experts else ("mlp", layer.mlp)
+        )
+        assert mlp
+        whole, share = mlp.intermediate_size, mlp.intermediate_size // size
+        if share % BLOCK and not quantization.spares(f"model.layers.{number}.{module}.down_proj"):
             most = math.gcd(whole // BLOCK, size)
             raise SluiceError(
                 f"--tensor-parallel-size {size} cuts the model too fine: an MLP of {whole} leaves "

@@ -1,58 +1,96 @@
-"""Grouped-query attention: Llama, Qwen2, Qwen3 and ERNIE 4.5, with or without experts.
+"""Grouped-query attention, with all that `AttentionConfig` can switch on."""
 
-The families differ only in their biases, a norm on queries and keys, and how the rope pairs its
-inputs. `ModelConfig` has a switch for each.
-"""
+from typing import Literal
 
+from sluice.kernels.layers import Norm
 from sluice.kernels.mixers.attention import AttentionLayer, Heads
-from sluice.kernels.ops import Batch, Ops, SplitKPartials
+from sluice.kernels.ops import Input
 from sluice.kernels.runtime.base import FP8, Tensor
-from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.models.decoder import DecoderLayer, DecoderModel
+from sluice.kernels.state.kv_pool import Region
+from sluice.services.worker.models.mixer import ForwardPass
+from sluice.services.worker.models.rope import query_scales
 from sluice.services.worker.models.scope import Scope
-from sluice.services.worker.weights.parameters import KV_SCALES, Parameters
-from sluice.shared.model.config import ModelConfig
+from sluice.services.worker.weights.parameters import KV_SCALES
+from sluice.shared.model.layers import AttentionConfig
 
 
-class GqaLayer(DecoderLayer):
-    """A decoder layer with grouped-query attention."""
+class Attention:
+    """A layer's grouped-query attention."""
 
-    def __init__(
-        self, name: str, config: ModelConfig, params: Parameters, layout: CacheLayout, rope: Tensor
-    ) -> None:
-        scope, hidden, head = Scope(name, config, params), config.hidden_size, config.head_dim
-        queries, kv = config.num_attention_heads * head, config.num_key_value_heads * head
-        super().__init__(scope, queries)
-        self.qkv = scope.linear(
-            "self_attn", hidden, config.qkv_bias, q_proj=queries, k_proj=kv, v_proj=kv
+    def __init__(self, scope: Scope, config: AttentionConfig) -> None:
+        hidden, width = scope.config.hidden_size, config.head_dim
+        heads, kv = config.num_attention_heads, config.num_key_value_heads
+        self.config, self.spec = config, Heads(heads, kv, width, config.sliding_window)
+
+        projects: Literal["qkv", "qk", "q"] = "qk" if config.keys_as_values else "qkv"
+        if config.kv_from is not None:
+            projects = "q"
+            unused = (
+                "k_proj",
+                "v_proj",
+                "k_norm",
+                "k_scale",
+                "v_scale",
+            )  # a checkpoint may have them
+            scope.params.ignored_modules += [f"{scope.name}.self_attn.{part}" for part in unused]
+        sizes = {"q": heads * width * (2 if config.gated else 1), "k": kv * width, "v": kv * width}
+        outputs = {f"{part}_proj": sizes[part] for part in projects}
+        self.reader = scope.linear("self_attn", hidden, config.qkv_bias, **outputs)
+        self.output = scope.linear("self_attn", heads * width, config.output_bias, o_proj=hidden)
+        self.kind = self.reader.scales is None
+
+        keys, values, kv_scales = _cache(scope, config)
+        self.layer = AttentionLayer(
+            heads=self.spec,
+            keys=keys,
+            values=values,
+            kv_scales=kv_scales,
+            rope=scope.rope(config.rope),
+            interleaved=config.interleaved,
+            query_norm=_norm(scope, config, "q_norm", heads),
+            key_norm=_norm(scope, config, "k_norm", kv) if "k" in projects else None,
+            value_norm=Norm(None, scope.config.rms_norm_eps) if config.value_norm else None,
+            scale=config.scale,
+            query_scales=_query_scales(scope, config),
+            sinks=scope.tensor("self_attn.sinks", heads, dtype="float32") if config.sinks else None,
+            projects=projects,
+            gated=config.gated,
         )
-        scales = {f"{name}.self_attn{part}": (1,) for part in KV_SCALES}
-        self.attention = AttentionLayer(
-            heads=Heads(config.num_attention_heads, config.num_key_value_heads, head),
-            keys=layout.declare(f"{name}.keys", config.num_key_value_heads, head),
-            values=layout.declare(f"{name}.values", config.num_key_value_heads, head),
-            rope=rope,
-            interleaved=config.rope_interleaved,
-            query_norm=scope.norm("self_attn.q_norm", head) if config.qk_norm else None,
-            key_norm=scope.norm("self_attn.k_norm", head) if config.qk_norm else None,
-            kv_scales=params.declare(scales, "float32") if layout.dtype == FP8 else None,
-        )
 
-    @property
-    def kind(self) -> tuple[bool, ...]:
-        return self.qkv.scales is None, *super().kind
-
-    def self_attention(
-        self, ops: Ops, batch: Batch, residual: Tensor, x: SplitKPartials | None
-    ) -> Tensor:
-        """Add x, the previous layer's output, to the residual, and return attention on its norm."""
-        x = ops.add_norm(residual, x, self.input_norm, self.qkv)
-        mixer = ops.mixer(self.attention.heads)
-        queries = mixer.rope_kv(batch, ops.linear_partials(x, self.qkv), self.attention)
-        return mixer.attention(batch, queries, self.attention)
+    def forward(self, step: ForwardPass, x: Input) -> Tensor:
+        mixer, qkv = step.ops.mixer(self.spec), step.ops.linear_partials(x, self.reader)
+        squares = None
+        if self.config.qk_norm == "all_heads":
+            squares = mixer.mean_squares(qkv, self.layer, 1 / self.config.ranks)
+            step.ops.sum_ranks(squares)
+        queries = mixer.rope_kv(step.batch, qkv, self.layer, squares)
+        return mixer.attention(step.batch, queries, self.layer)
 
 
-class GqaModel(DecoderModel):
-    """A decoder with grouped-query attention."""
+def _cache(scope: Scope, config: AttentionConfig) -> tuple[Region, Region, Tensor | None]:
+    """Declare the keys, the values and their FP8 scales, or find those of an earlier layer."""
+    owner = scope if config.kv_from is None else scope.layer(config.kv_from)
+    layout, params = scope.layout, scope.params
+    names = f"{owner.name}.keys", f"{owner.name}.values"
+    scales = [f"{owner.name}.self_attn{part}" for part in KV_SCALES]
+    if owner is scope:
+        for name in names:
+            layout.declare(name, config.num_key_value_heads, config.head_dim, config.sliding_window)
+        if layout.dtype == FP8:
+            params.declare(dict.fromkeys(scales, (1,)), "float32")
+    kv_scales = params.named[scales[0]].tensor if layout.dtype == FP8 else None
+    return layout.regions[names[0]], layout.regions[names[1]], kv_scales
 
-    layer_class = GqaLayer
+
+def _norm(scope: Scope, config: AttentionConfig, name: str, heads: int) -> Norm | None:
+    if config.qk_norm == "none":
+        return None
+    width = config.head_dim * (heads if config.qk_norm == "all_heads" else 1)
+    return scope.norm(f"self_attn.{name}", width)
+
+
+def _query_scales(scope: Scope, config: AttentionConfig) -> Tensor | None:
+    if not config.query_growth:
+        return None
+    scales = query_scales(config.rope, config.query_growth, scope.context)
+    return scope.params.runtime.tensor(scales, "float32")

@@ -1,80 +1,101 @@
-"""The decoder that all models share: embedding, layers, final norm and head.
+"""The decoder that all families share: embedding, layers, final norm and head.
 
-`attention.py` and `latent.py` each add one kind of attention to it.
+A family only describes its layers, in shared/model/families/. They are built here.
 """
 
+from collections.abc import Hashable
 from copy import copy
 from typing import Any, Self
 
-from sluice.kernels.layers import Linear, Norm
+from sluice.kernels.layers import Branch, Linear
 from sluice.kernels.mixers.base import MixerSpec
-from sluice.kernels.ops import Batch, Ops, SplitKPartials
+from sluice.kernels.ops import Batch, Ops
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
+from sluice.services.worker.models.layer_embedding import EmbeddingGate, LayerEmbeddings
+from sluice.services.worker.models.mixer import ForwardPass
 from sluice.services.worker.models.mlp import declare_mlp
-from sluice.services.worker.models.rope import rope_table
 from sluice.services.worker.models.scope import Scope
+from sluice.services.worker.models.select import MIXERS
 from sluice.services.worker.weights.parameters import EMBEDDING, HEAD, Parameters
+from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.model.config import ModelConfig
+from sluice.shared.model.layers import LayerConfig
 
 
 class DecoderLayer:
-    """A layer's norms, output projection and MLP. A subclass adds `self_attention`.
+    """A mixer and an MLP, with their norms. Each one's result is added by the next norm."""
 
-    `attended` is the width of that attention's result.
-    """
-
-    def __init__(self, scope: Scope, attended: int) -> None:
-        config, hidden = scope.config, scope.config.hidden_size
+    def __init__(self, scope: Scope, config: LayerConfig) -> None:
+        hidden, self.config = scope.config.hidden_size, config
         self.input_norm = scope.norm("input_layernorm", hidden)
-        self.output = scope.linear("self_attn", attended, config.output_bias, o_proj=hidden)
+        self.mixer = MIXERS[type(config.mixer)](scope, config.mixer)
+        self.mlp = declare_mlp(scope, config)
         self.mlp_norm = scope.norm("post_attention_layernorm", hidden)
-        self.mlp = declare_mlp(scope)
+        self.mixer_post_norm = self.mlp_post_norm = None
+        if config.post_norms:  # the checkpoint's name then means what it says
+            self.mixer_post_norm = self.mlp_norm
+            self.mlp_norm = scope.norm("pre_feedforward_layernorm", hidden)
+            self.mlp_post_norm = scope.norm("post_feedforward_layernorm", hidden)
+        self.gate = EmbeddingGate(scope) if scope.config.layer_embedding else None
+        self.scale = scope.tensor("layer_scalar", 1) if config.scaled else None
 
     @property
-    def kind(self) -> tuple[bool, ...]:
+    def kind(self) -> Hashable:
         """A key that is equal for layers that launch the same kernels."""
-        return self.output.scales is None, *self.mlp.kind
+        return self.config, self.mixer.kind, self.mixer.output.scales is None, self.mlp.kind
 
-    def feed_forward(self, ops: Ops, residual: Tensor, attended: Tensor) -> SplitKPartials:
-        """Apply the output projection, the norm and the MLP to attention's result."""
-        x = ops.linear_partials(attended, self.output)
-        return self.mlp.forward(ops, ops.add_norm(residual, x, self.mlp_norm, self.mlp.reader))
+    def mix(self, step: ForwardPass, residual: Tensor, x: Branch | None) -> Tensor:
+        """Add x, the previous layer's output, to the residual, and run the mixer on its norm."""
+        x = step.ops.add_norm(residual, x, self.input_norm, self.mixer.reader)
+        return self.mixer.forward(step, x)
+
+    def feed_forward(
+        self, ops: Ops, residual: Tensor, mixed: Tensor, embeddings: Tensor | None = None
+    ) -> Branch:
+        """Run the rest of the layer on the mixer's result. It treats each token by itself."""
+        x = Branch(ops.linear_partials(mixed, self.mixer.output), self.mixer_post_norm)
+        normed = ops.add_norm(residual, x, self.mlp_norm, self.mlp.reader)
+        x = Branch(
+            self.mlp.forward(ops, normed, residual), self.mlp_post_norm, whole=self.mlp.whole
+        )
+        if self.gate:
+            x = self.gate.forward(ops, residual, x, embeddings)
+        return x._replace(scale=self.scale)
 
 
 class DecoderModel:
-    """A decoder's weights and its forward pass. A subclass names the class of its layers."""
-
-    layer_class: type[Any]  # a `DecoderLayer` with `self_attention`
+    """A decoder's weights and its forward pass."""
 
     def __init__(
         self, config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
     ) -> None:
-        table = (config.vocab_size, config.hidden_size)
-        rope = params.runtime.tensor(rope_table(config, context), "float32")
+        scope, table = (
+            Scope(config, params, layout, context),
+            (config.vocab_size, config.hidden_size),
+        )
+        params.names = TensorNames(config)
         self.embedding = params.declare({EMBEDDING: table})
-        self.layers = [
-            self.layer_class(f"model.layers.{index}", config, params, layout, rope)
-            for index in range(config.num_hidden_layers)
-        ]
-        self.norm = Norm(params.declare({"model.norm.weight": table[1:]}), config.rms_norm_eps)
+        self.layer_embeddings = LayerEmbeddings(scope) if config.layer_embedding else None
+        self.layers = [DecoderLayer(scope.layer(n), own) for n, own in enumerate(config.layers)]
+        self.norm = scope.norm("norm", config.hidden_size)
         if config.tie_word_embeddings:
             params.declare_tied(HEAD, EMBEDDING)
         else:
             params.declare({HEAD: table})
-        self._params, self._head_bias = params, None
+        self._config, self._params, self._head_bias = config, params, None
         if config.head_bias:
             self._head_bias = params.declare({"lm_head.bias": table[:1]})
 
     @property
     def head(self) -> Linear:
         """The LM head, looked up anew, as a tied model's checkpoint may have a head of its own."""
-        return Linear(self._params.named[HEAD].tensor, self._head_bias)
+        return Linear(self._params.named[HEAD].tensor, self._head_bias, cap=self._config.logit_cap)
 
     @property
     def mixers(self) -> list[MixerSpec[Any]]:
         """The specs of the layers' mixers, which the op set must be given."""
-        return [layer.attention.heads for layer in self.layers]
+        return [layer.mixer.spec for layer in self.layers]
 
     def abridged(self) -> Self:
         """Make a model of few layers that launches the same kernels, for warming up."""
@@ -83,25 +104,22 @@ class DecoderModel:
         return model
 
     def forward(self, ops: Ops, batch: Batch) -> list[Tensor]:
-        """Run up to the last layer's attention, and return the residual and that attention's
-        result.
+        """Run up to the last layer's mixer, and return the arguments of `finish` for all tokens.
 
-        All KV is then written, so only tokens whose logits are wanted need `finish`.
+        The cache is then written, so only tokens whose logits are wanted need `finish`.
         """
-        residual, x = ops.embed(batch, self.embedding), None
+        step, x = ForwardPass(ops, batch), None
+        residual, embeddings = ops.embed(batch, self.embedding, self._config.embedding_scale), []
+        if self.layer_embeddings:
+            embeddings.append(self.layer_embeddings.forward(ops, batch, residual))
         for layer in self.layers[:-1]:
-            x = layer.feed_forward(ops, residual, layer.self_attention(ops, batch, residual, x))
-        return self._results(ops, residual, self.layers[-1].self_attention(ops, batch, residual, x))
+            x = layer.feed_forward(ops, residual, layer.mix(step, residual, x), *embeddings)
+        results = [residual, self.layers[-1].mix(step, residual, x), *embeddings]
+        # Where routed experts are kept, every token needs the last MLP.
+        return [self.finish(ops, *results)] if ops.rows.bounds.routes else results
 
-    def _results(self, ops: Ops, residual: Tensor, attended: Tensor) -> list[Tensor]:
-        """Where routed experts are kept, every token needs the last MLP, and is finished here."""
-        if ops.rows.bounds.routes:
-            return [self.finish(ops, residual, attended)]
-        return [residual, attended]
-
-    def finish(self, ops: Ops, residual: Tensor, attended: Tensor | None = None) -> Tensor:
+    def finish(self, ops: Ops, residual: Tensor, *rest: Tensor) -> Tensor:
         """Compute the head's input for some tokens of `forward`'s results, which it overwrites."""
-        if attended is None:
+        if not rest:
             return residual
-        x = self.layers[-1].feed_forward(ops, residual, attended)
-        return ops.add_norm(residual, x, self.norm)
+        return ops.add_norm(residual, self.layers[-1].feed_forward(ops, residual, *rest), self.norm)

@@ -1,23 +1,44 @@
-"""The second half of a layer: one gated MLP, or a mixture of experts."""
+"""The second half of a layer: one gated MLP, a mixture of experts, or the two side by side."""
 
-from sluice.kernels.layers import Experts, Linear, Routing
+from dataclasses import replace
+
+from sluice.kernels.layers import (
+    GELU_TANH,
+    SILU,
+    Activation,
+    Branch,
+    Experts,
+    Linear,
+    Norm,
+    Routing,
+    clamped_swiglu,
+)
 from sluice.kernels.ops import Input, Ops, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.services.worker.models.scope import Scope
-from sluice.shared.model.config import ExpertConfig
+from sluice.shared.model.layers import (
+    ActivationConfig,
+    ExpertConfig,
+    LayerConfig,
+    MlpConfig,
+    Swiglu,
+)
 
 
 class Mlp:
-    """A gated MLP: down(silu(gate(x)) * up(x))."""
+    """A gated MLP: down(activation(gate(x)) * up(x))."""
 
-    def __init__(self, scope: Scope, module: str, inner: int) -> None:
-        hidden, bias = scope.config.hidden_size, scope.config.mlp_bias
-        self.gate_up = scope.linear(module, hidden, bias, gate_proj=inner, up_proj=inner)
-        self.down = scope.linear(module, inner, bias, down_proj=hidden)
+    whole = False  # each rank's result is a part of a sum
+
+    def __init__(self, scope: Scope, config: MlpConfig, module: str = "mlp") -> None:
+        hidden, inner = scope.config.hidden_size, config.intermediate_size
+        gate_up = scope.linear(module, hidden, config.bias, gate_proj=inner, up_proj=inner)
+        self.gate_up = gate_up._replace(activation=activation_of(config.activation))
+        self.down = scope.linear(module, inner, config.bias, down_proj=hidden)
         self.reader: Linear | None = self.gate_up  # of its input
         self.kind: tuple[bool, ...] = self.gate_up.scales is None, self.down.scales is None
 
-    def forward(self, ops: Ops, x: Input) -> SplitKPartials:
+    def forward(self, ops: Ops, x: Input, residual: Tensor) -> SplitKPartials:
         return ops.linear_partials(ops.gated_linear(x, self.gate_up), self.down)
 
 
@@ -25,19 +46,70 @@ class Moe:
     """A mixture of experts, with its router and any shared experts."""
 
     reader = None  # the router reads its input in 16 bits
+    whole = False
 
     def __init__(self, scope: Scope, config: ExpertConfig) -> None:
-        hidden, count, inner = scope.config.hidden_size, config.count, config.inner
-        gate_up = {f"{n}.{part}_proj": inner for n in range(count) for part in ("gate", "up")}
-        down = {f"{n}.down_proj": hidden for n in range(count)}
-        self.gate_up = scope.linear("mlp.experts", hidden, False, **gate_up)
-        self.down = scope.linear("mlp.experts", inner, False, **down)
-        if config.corrected:
-            router = scope.tensor("mlp.gate.weight", count, hidden, dtype="float32")
-            bias = scope.tensor("mlp.gate.e_score_correction_bias", count, dtype="float32")
-        else:
-            router, bias = scope.tensor("mlp.gate.weight", count, hidden), None
-        routing = Routing(
+        self.experts = _experts(scope, config)
+        self.kind: tuple[bool, ...] = _kind_of(self.experts)
+        self.shared = Mlp(scope, config.shared, "mlp.shared_experts") if config.shared else None
+        if self.shared:
+            self.kind += self.shared.kind
+
+    def forward(self, ops: Ops, x: Tensor, residual: Tensor) -> SplitKPartials:
+        shared = None
+        if self.shared:
+            shared = ops.linear(ops.gated_linear(x, self.shared.gate_up), self.shared.down)
+        return ops.experts(x, self.experts, shared)
+
+
+class MlpBesideMoe:
+    """An MLP and experts, each between norms of its own. The router has its own as well."""
+
+    whole = True  # the norms need sums over all ranks
+
+    def __init__(self, scope: Scope, dense: MlpConfig, sparse: ExpertConfig) -> None:
+        hidden, eps = scope.config.hidden_size, scope.config.rms_norm_eps
+        self.mlp = Mlp(scope, dense)
+        self.experts = replace(
+            _experts(scope, sparse),
+            router_norm=Norm(scope.tensor("mlp.gate.norm", hidden), eps, gain=hidden**-0.5),
+            output_scales=scope.tensor("mlp.gate.expert_gains", sparse.count),
+        )
+        self.experts_norm = scope.norm("pre_feedforward_layernorm_2", hidden)
+        self.post_norms = [scope.norm(f"post_feedforward_layernorm_{n}", hidden) for n in (1, 2)]
+        self.reader, self.kind = self.mlp.reader, self.mlp.kind + _kind_of(self.experts)
+
+    def forward(self, ops: Ops, x: Input, residual: Tensor) -> SplitKPartials:
+        dense = ops.linear(ops.gated_linear(x, self.mlp.gate_up), self.mlp.down)
+        x = ops.add_norm(residual, None, self.experts_norm)
+        sparse = ops.experts(x, self.experts, residual=residual)
+        return ops.add_branches(*map(Branch, (dense, sparse), self.post_norms))
+
+
+def declare_mlp(scope: Scope, layer: LayerConfig) -> Mlp | Moe | MlpBesideMoe:
+    if not layer.experts:
+        assert layer.mlp
+        return Mlp(scope, layer.mlp)
+    return MlpBesideMoe(scope, layer.mlp, layer.experts) if layer.mlp else Moe(scope, layer.experts)
+
+
+def activation_of(config: ActivationConfig) -> Activation:
+    if isinstance(config, Swiglu):
+        return clamped_swiglu(config.alpha, config.limit)
+    return {"silu": SILU, "gelu_tanh": GELU_TANH}[config]
+
+
+def _experts(scope: Scope, config: ExpertConfig) -> Experts:
+    hidden, count, expert = scope.config.hidden_size, config.count, config.expert
+    inner = expert.intermediate_size
+    gates_and_ups = {f"{n}.{part}_proj": inner for n in range(count) for part in ("gate", "up")}
+    downs = {f"{n}.down_proj": hidden for n in range(count)}
+    gate_up = scope.linear("mlp.experts", hidden, expert.bias, **gates_and_ups)
+    correction = None
+    if config.corrected:
+        correction = scope.tensor("mlp.gate.e_score_correction_bias", count, dtype="float32")
+    return Experts(
+        routing=Routing(
             count,
             config.chosen,
             config.scoring,
@@ -45,23 +117,20 @@ class Moe:
             config.chosen_groups,
             config.normalize,
             config.scale,
-        )
-        self.experts = Experts(routing, router, self.gate_up, self.down, bias, scope.number)
-        self.kind: tuple[bool, ...] = True, self.gate_up.scales is None, self.down.scales is None
-        self.shared = None
-        if config.shared_inner:
-            self.shared = Mlp(scope, "mlp.shared_experts", config.shared_inner)
-            self.kind += self.shared.kind
+        ),
+        router=scope.tensor(
+            "mlp.gate.weight", count, hidden, dtype="float32" if config.corrected else None
+        ),
+        gate_up=gate_up._replace(activation=activation_of(expert.activation)),
+        down=scope.linear("mlp.experts", inner, expert.bias, **downs),
+        bias=correction,
+        layer=scope.number,
+        router_bias=scope.tensor("mlp.gate.bias", count) if config.router_bias else None,
+        shared_gate=(
+            scope.tensor("mlp.shared_expert_gate.weight", 1, hidden) if config.shared_gate else None
+        ),
+    )
 
-    def forward(self, ops: Ops, x: Tensor) -> SplitKPartials:
-        shared = None
-        if self.shared:
-            shared = ops.linear(ops.gated_linear(x, self.shared.gate_up), self.shared.down)
-        return ops.experts(x, self.experts, shared)
 
-
-def declare_mlp(scope: Scope) -> Mlp | Moe:
-    experts = scope.config.experts
-    if experts and scope.is_among(experts.layers):
-        return Moe(scope, experts)
-    return Mlp(scope, "mlp", scope.config.intermediate_size)
+def _kind_of(experts: Experts) -> tuple[bool, ...]:
+    return experts.gate_up.scales is None, experts.down.scales is None

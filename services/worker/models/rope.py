@@ -4,18 +4,18 @@ import math
 
 import numpy as np
 
-from sluice.shared.model.config import ModelConfig, Rope
+from sluice.shared.model.layers import Rope
 
 
-def rope_table(config: ModelConfig, context: int) -> np.ndarray:
-    """Build the table [context, head_dim]: for each position, the cosines and then the sines."""
-    rope, width = config.rope, config.head_dim
-    original = rope.original_max_position_embeddings or config.max_position_embeddings
+def rope_table(rope: Rope, context: int) -> np.ndarray:
+    """Build the table [context, width]: for each position, the cosines and then the sines."""
+    width, original = rope.width, rope.original_max_position_embeddings
     frequencies = rope.rope_theta ** -(np.arange(0, width, 2) / width)
+    frequencies[int(rope.proportion * width // 2) :] = 0
 
     # Every scaling slows some share of each frequency down by the factor.
     slowed: np.ndarray | float = 0.0
-    if rope.rope_type == "linear":
+    if rope.rope_type in ("linear", "proportional"):
         slowed = 1.0
     elif rope.rope_type == "llama3":
         turns = original * frequencies / (2 * math.pi)
@@ -27,6 +27,11 @@ def rope_table(config: ModelConfig, context: int) -> np.ndarray:
     angles = np.arange(context, dtype=np.float32)[:, None] * frequencies.astype(np.float32)
     table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     return table * _yarn_magnitude(rope) if rope.rope_type == "yarn" else table
+
+
+def query_scales(rope: Rope, growth: float, context: int) -> np.ndarray:
+    """Compute each position's factor on queries, which grows once per original context."""
+    return 1 + growth * np.log1p(np.arange(context) // rope.original_max_position_embeddings)
 
 
 def score_gain(rope: Rope) -> float:

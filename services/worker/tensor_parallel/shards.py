@@ -1,15 +1,14 @@
 """Which part of each tensor a rank holds.
 
-A rank's model is an ordinary one, built from a config with fewer heads and narrower MLPs. Each of
-its tensors is then either whole, or smaller than the checkpoint's along one axis, and is cut there.
-So nothing here knows a model's names. Layers that are cut by their inputs give partial sums, which
-`all_reduce.py` adds up.
+A rank's model is an ordinary one, built from `ModelConfig.share`, in which each layer has fewer
+heads and a narrower MLP. Each of its tensors is then either whole, or smaller than the checkpoint's
+along one axis, and is cut there. So nothing here knows a model's names. Layers that are cut by
+their inputs give partial sums, which `all_reduce.py` adds up.
 """
 
 from collections import ChainMap
 
 import numpy as np
-from msgspec.structs import replace
 
 from sluice.kernels.runtime.base import FP8
 from sluice.services.worker.tensor_parallel.group import RankGroup
@@ -21,38 +20,7 @@ from sluice.services.worker.weights.load import (
     tensor_digests,
 )
 from sluice.services.worker.weights.parameters import Parameters, is_weight_scale, weight_of
-from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import TensorHashes
-from sluice.shared.model.config import ModelConfig
-
-
-def config_of_rank(config: ModelConfig, size: int) -> ModelConfig:
-    """Return the config of one rank's share of a model.
-
-    KV heads that are fewer than the ranks are repeated. Each rank has a slice of every expert.
-    Latent attention goes by heads too, but its compressed KV and its indexer stay whole.
-    """
-
-    def share(name: str, whole: int) -> int:
-        if whole % size:
-            raise SluiceError(
-                f"--tensor-parallel-size {size} does not divide the model's {name}, {whole}."
-            )
-        return whole // size
-
-    kv, experts = config.num_key_value_heads, config.experts
-    own = replace(
-        config,
-        num_attention_heads=share("num_attention_heads", config.num_attention_heads),
-        num_key_value_heads=share("num_key_value_heads", kv) if size % kv else 1,
-    )
-    if not experts or len(experts.layers) < config.num_hidden_layers:
-        own = replace(own, intermediate_size=share("intermediate_size", config.intermediate_size))
-    if experts:
-        inner = share("moe_intermediate_size", experts.inner)
-        shared_inner = experts.shared_inner // size  # a multiple of the experts' own
-        own = replace(own, experts=replace(experts, inner=inner, shared_inner=shared_inner))
-    return own
 
 
 class Shard:

@@ -30,7 +30,7 @@ from sluice.services.worker.weights.parameters import (
     Parameters,
     is_weight_scale,
 )
-from sluice.services.worker.weights.renames import is_served, rename_tensors
+from sluice.services.worker.weights.renames import is_served
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import TensorHashes, count_threads, hash_tensor
 from sluice.shared.model.config import read_model_config
@@ -62,7 +62,7 @@ def open_checkpoint(
     folder: Path, params: Parameters, overrides: Overrides = NO_OVERRIDES
 ) -> TensorReader:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
-    tensors = rename_tensors(read_checkpoint(folder, is_served), folder)
+    tensors = params.names.served(read_checkpoint(folder, is_served), folder)
     has_config = (folder / "config.json").exists()  # an update may come without
     if read_model_config(folder, overrides).tie_word_embeddings if has_config else params.ties:
         _complete_tie(tensors, params)

@@ -8,6 +8,7 @@ import numpy as np
 
 from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
+from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.quantization import BLOCK, Quantization
 
@@ -55,9 +56,8 @@ class Parameters:
         self.dtype = dtype
         self.quantization = quantization
         self.named: dict[str, Parameter] = {}
-        self.ties: dict[
-            str, str
-        ] = {}  # a tensor that may share the memory of the one that it names
+        self.names = TensorNames()  # which finds those in a checkpoint or a push
+        self.ties: dict[str, str] = {}  # a tensor that may share the memory of the one it names
         self.ignored_modules: list[str] = []  # how the names start of tensors that go nowhere
         self.widened: set[str] = set()  # never served in FP8, though a checkpoint may have them so
         self.nbytes = 0

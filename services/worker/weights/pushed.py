@@ -18,14 +18,14 @@ from sluice.services.worker.weights.parameters import (
     weight_of,
 )
 from sluice.services.worker.weights.raw import RawTensor
-from sluice.services.worker.weights.renames import STACKED, is_served, rename_tensors, unwrapped
+from sluice.services.worker.weights.renames import LAYER, STACKED, is_served
 from sluice.services.worker.weights.sink import WeightSink
 from sluice.shared.errors import SluiceError
 
 WHERE = "the push"
 FLOATS = {np.dtype(np.float64), *NUMPY_TYPES.values()} - {NUMPY_TYPES["int32"]}
-BUFFERS = (".e_score_correction_bias", *KV_SCALES)  # not among a model's named_parameters()
-LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+# These are not among a model's named_parameters().
+BUFFERS = (".e_score_correction_bias", ".layer_scalar", *KV_SCALES)
 
 
 class TensorSink(Protocol):
@@ -73,13 +73,14 @@ class PushedTensors:
 
     def first_served_name(self, name: str) -> set[str]:
         """Name the first weight that a trainer's tensor stands for, if any, whatever its shape."""
-        if stack := STACKED.fullmatch(name := unwrapped(name)):
+        if stack := STACKED.fullmatch(name := self._params.names.renamed(name)):
             name = f"{stack[1]}.0.{stack[2].partition('_')[0]}_proj.weight"
         return {name} & self._params.named.keys()
 
     def served_parts(self, name: str, tensor: RawTensor) -> dict[str, RawTensor]:
         """Return what a trainer's tensor holds, by served name, with names and shapes checked."""
-        name, params = unwrapped(name), self._params
+        params = self._params
+        name = params.names.renamed(name)
         layer = LAYER.match(name)
         if (layer and int(layer[1]) in self._mtp_layers) or not is_served(name):
             return {}
@@ -93,9 +94,15 @@ class PushedTensors:
             raise SluiceError(f"{name} in the push has more experts than the served model.")
         if name.endswith(("_scale", "_scale_inv")):
             return self._scales(name, tensor.to_array())
+        if params.names.splitter(name):  # its parts need not lie one after another
+            views = params.names.served({name: tensor.to_array()}, WHERE)
+            parts = {own: RawTensor.of(view) for own, view in views.items()}
+            for own, part in parts.items():
+                self._check_weight(own, part)
+            return parts
         parts, start = {}, 0
         outline = np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
-        for own, view in (rename_tensors({name: outline}, WHERE) or {name: outline}).items():
+        for own, view in (params.names.served({name: outline}, WHERE) or {name: outline}).items():
             parts[own] = tensor.part(start, view.shape)
             start += view.nbytes
             self._check_weight(own, parts[own])
@@ -160,7 +167,7 @@ class PushedTensors:
             experts = sum(1 for other in params.named if last.fullmatch(other))
             stored[f"{stack[1]}.{stack[2]}_proj"] = np.empty((experts, 0, 0))
         scales = {}
-        for own, part in rename_tensors(stored, WHERE).items():
+        for own, part in params.names.served(stored, WHERE).items():
             if own.endswith(KV_SCALES):
                 if own in params.named:  # wider KV needs none
                     scales[own] = kv_scale(own, part, WHERE)

@@ -1,27 +1,33 @@
 """Renames a checkpoint's tensors to the names that the models declare."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.folder import refuse_paddle_layout
 
 Tensors = dict[str, np.ndarray]
 
 STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale|_scale_inv)")
-ERNIE_BIAS = re.compile(r"(.*\.mlp)(?:\.gate)?\.moe_statics\.(e_score_correction_bias)")
+LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 MTP_LAYER = ".eh_proj.weight"  # only a layer for multi-token prediction has this
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into a name.
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # saved without its head, it has no prefix
+WRAPPERS |= {"language_model"}  # and a multimodal model, around its text model
+# Saved without its head, a model has no prefix.
+BASE_MODEL = ("embed_tokens", "layers.", "norm.", "per_layer_")
 KV_SCALE = re.compile(
     r"(.*\.self_attn)\.(?:(?:attn\.|[qkv]+_proj\.)?(k|v|kv)_scale|(k|v)_proj\.output_scale)"
 )
 UNSERVED = re.compile(
     # Multi-token prediction, and the parts that see and hear.
     r"(model\.)?(mtp[._]|(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.)"
+    r"|(model\.)?(embed_vision|embed_audio|vision_embedder|mm_projector)\."
     # Older exports store the rope's frequencies, which the config determines.
     r"|.*rotary_emb\.inv_freq$"
     # Activations get a scale as they are used.
@@ -35,36 +41,71 @@ def is_served(name: str) -> bool:
     return not UNSERVED.match(unwrapped(name))
 
 
-def rename_tensors(stored: Tensors, folder: Path | str) -> Tensors:
-    """Return the tensors under the models' names.
+class TensorNames:
+    """Gives stored tensors their served names: by common rules, and by the model's family's."""
 
-    Stacked experts become a view each, and the layers for multi-token prediction are dropped.
-    """
-    tensors = {unwrapped(name): values for name, values in stored.items()}
-    refuse_paddle_layout(folder, tensors)
-    mtp_layers = tuple(name.removesuffix(MTP_LAYER) + "." for name in tensors if MTP_LAYER in name)
-    result: Tensors = {}
-    for stored_name, values in stored.items():
-        if (name := unwrapped(stored_name)).startswith(mtp_layers):
-            continue
-        if stack := STACKED.fullmatch(name):
-            own = _unstacked(tensors, stack, folder)
-        elif bias := ERNIE_BIAS.fullmatch(name):
-            own = {f"{bias[1]}.gate.{bias[2]}": values.reshape(-1)}
-        elif scale := KV_SCALE.fullmatch(name):
-            own = {f"{scale[1]}.{part}_scale": values for part in scale[2] or scale[3]}
-        else:
-            own = {name.removesuffix("_inv") if name.endswith("_scale_inv") else name: values}
-        if twice := [key for key in own if key in result]:
-            raise SluiceError(f"The checkpoint in {folder} has {twice[0]} under two names.")
-        result.update(own)
-    return result
+    def __init__(self, config: ModelConfig | None = None) -> None:
+        self._layers = config.layers if config else ()
+        self._renames = config.family.renames if config else {}
+        self._splits = config.family.splits if config else {}
+
+    def renamed(self, name: str) -> str:
+        """Return a stored tensor's name in the model's terms, before it is split."""
+        name = unwrapped(name)
+        for pattern, replacement in self._renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def splitter(self, name: str) -> Callable[[np.ndarray], Tensors] | None:
+        """Return the family's way to take apart the tensor of this new name, if it has one."""
+        if (layer := LAYER.match(name)) and int(layer[1]) < len(self._layers):
+            name = _plain_scale(name)
+            for pattern, split in self._splits.items():
+                if re.search(pattern, name):
+                    return partial(split, self._layers[int(layer[1])], name)
+        return None
+
+    def served(self, stored: Tensors, folder: Path | str) -> Tensors:
+        """Return the tensors under the model's names.
+
+        Stacked experts become a view each, and the layers for multi-token prediction are dropped.
+        """
+        tensors = {self.renamed(name): values for name, values in stored.items()}
+        refuse_paddle_layout(folder, tensors)
+        mtp = tuple(name.removesuffix(MTP_LAYER) + "." for name in tensors if MTP_LAYER in name)
+        result: Tensors = {}
+        for stored_name, values in stored.items():
+            if (name := self.renamed(stored_name)).startswith(mtp):
+                continue
+            if split := self.splitter(name):
+                try:
+                    own = split(values)
+                except (ValueError, IndexError) as error:
+                    raise SluiceError(
+                        f"{stored_name} in {folder} has the shape {values.shape}, which does not "
+                        "fit config.json."
+                    ) from error
+            elif stack := STACKED.fullmatch(name):
+                own = _unstacked(tensors, stack, folder)
+            elif scale := KV_SCALE.fullmatch(name):
+                own = {f"{scale[1]}.{part}_scale": values for part in scale[2] or scale[3]}
+            else:
+                own = {_plain_scale(name): values}
+            if twice := [key for key in own if key in result]:
+                raise SluiceError(f"The checkpoint in {folder} has {twice[0]} under two names.")
+            result.update(own)
+        return result
 
 
 def unwrapped(name: str) -> str:
-    """Return a name without what a trainer's wrappers add, and with the model's prefix."""
+    """Return a name without what wrappers add, and with the model's prefix."""
     name = ".".join(part for part in name.split(".") if part not in WRAPPERS)
     return f"model.{name}" if name.startswith(BASE_MODEL) else name
+
+
+def _plain_scale(name: str) -> str:
+    """DeepSeek's `weight_scale_inv` is the others' `weight_scale`."""
+    return name.removesuffix("_inv") if name.endswith("_scale_inv") else name
 
 
 def _unstacked(tensors: Tensors, match: re.Match[str], folder: Path | str) -> Tensors:

@@ -2,7 +2,9 @@
 
 import logging
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -27,13 +29,26 @@ ONLY_WEIGHTS = "An update can change the weights alone."
 def require_same_config(folder: Path, served: ModelConfig, overrides: Overrides) -> None:
     if not (folder / "config.json").exists():  # the tensors' names and shapes are all there is
         return refuse_adapter(folder)
-    theirs, ours = map(msgspec.structs.asdict, (read_model_config(folder, overrides), served))
-    for key, value in ours.items():
-        if key not in FREE_KEYS and theirs[key] != value:
+    theirs, ours = map(msgspec.to_builtins, (read_model_config(folder, overrides), served))
+    for key, their_value, our_value in _differences("", theirs, ours):
+        if key not in FREE_KEYS:
             raise SluiceError(
-                f"The config in {folder} has {key} {theirs[key]}, and the served model has "
-                f"{value}. {ONLY_WEIGHTS}"
+                f"The config in {folder} has {key} {their_value}, and the served model has "
+                f"{our_value}. {ONLY_WEIGHTS}"
             )
+
+
+def _differences(key: str, theirs: Any, ours: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the innermost fields in which two configs differ, each with its two values."""
+    if isinstance(theirs, dict) and isinstance(ours, dict) and theirs.keys() == ours.keys():
+        for name in ours:
+            yield from _differences(name, theirs[name], ours[name])
+    elif key == "layers":
+        yield from _differences("num_hidden_layers", len(theirs), len(ours))
+        for their_layer, our_layer in zip(theirs, ours, strict=False):
+            yield from _differences("", their_layer, our_layer)
+    elif theirs != ours:
+        yield key, theirs, ours
 
 
 class ServedTokenizer:

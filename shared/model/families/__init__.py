@@ -1,4 +1,4 @@
-"""The model families that Sluice serves, a file each, with their config.json's keys and defaults.
+"""The model families that Sluice serves, a file each: its config, its layer and its tensor names.
 
-To add a model, declare a `Family` in a file here and list it in `registry.py`.
+To add one, declare a `Family` in a file here and list it in `registry.py`.
 """

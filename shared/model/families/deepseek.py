@@ -1,15 +1,25 @@
 """DeepSeek V3 and V3.2: experts and latent attention (MLA), in V3.2 with an indexer (DSA)."""
 
-from sluice.shared.model.families.family import ATTENTION_BIAS, Family
-from sluice.shared.model.families.fields import (
+from sluice.shared.model.family import Family
+from sluice.shared.model.fields import (
     EXPERT_COUNT_KEYS,
     RawConfig,
     all_layers,
-    expert_fields,
     layers_of_kind,
     read_aliased_int,
+    read_bool,
+    read_float,
     read_int,
+    read_mlp,
+    read_rope,
     require_values,
+)
+from sluice.shared.model.layers import (
+    ExpertConfig,
+    IndexerConfig,
+    LatentConfig,
+    LayerConfig,
+    MixerConfig,
 )
 
 V3_DEFAULTS = {
@@ -22,6 +32,10 @@ V3_DEFAULTS = {
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "num_experts_per_tok": 8,
+    "routed_scaling_factor": 2.5,
     "n_group": 8,
     "topk_group": 4,
 }
@@ -31,7 +45,6 @@ V32_DEFAULTS = V3_DEFAULTS | {
     "index_head_dim": 128,
     "index_topk": 2048,
 }
-LATENT_SWITCHES = ATTENTION_BIAS | {"rope_interleaved": "rope_interleave"}
 NULLS = {
     "q_lora_rank": 0,
     "n_shared_experts": 0,
@@ -42,42 +55,74 @@ NULLS = {
 }
 
 
-def latent_fields(raw: RawConfig, indexer: RawConfig | None) -> RawConfig:
-    """Read the experts and the latent attention of a DeepSeek-style model."""
+def read_latent(raw: RawConfig, indexer: IndexerConfig | None = None) -> LatentConfig:
+    """Read latent attention. A sliding window takes the place of its indexer."""
+    window = 0
+    if raw.get("use_sliding_window", "sliding_window" in raw):
+        window = read_int(raw, "sliding_window")
+    if read_int(raw, "qk_rope_head_dim") % 2:
+        raise ValueError("qk_rope_head_dim is odd")
+    return LatentConfig(
+        num_attention_heads=read_int(raw, "num_attention_heads"),
+        q_lora_rank=read_int(raw, "q_lora_rank", least=0),
+        kv_lora_rank=read_int(raw, "kv_lora_rank"),
+        qk_nope_head_dim=read_int(raw, "qk_nope_head_dim"),
+        v_head_dim=read_int(raw, "v_head_dim"),
+        rope=read_rope(raw, read_int(raw, "qk_rope_head_dim")),
+        interleaved=read_bool(raw, "rope_interleave"),
+        bias=read_bool(raw, "attention_bias"),
+        indexer=None if window else indexer,
+        sliding_window=window,
+    )
+
+
+def routed_layer(
+    raw: RawConfig, mixer: MixerConfig, is_sparse: bool, default_count: int = 256
+) -> LayerConfig:
+    """Join a mixer to DeepSeek's experts, or in a dense layer to an MLP."""
     require_values(raw, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
-    dense = read_int(raw, "first_k_dense_replace", 3, least=0)
-    inner = read_int(raw, "moe_intermediate_size", 2048)
-    layers = [n for n in all_layers(raw) if n >= dense]
-    if indexer and "mlp_layer_types" in raw:
-        layers = layers_of_kind(raw, "mlp_layer_types", "sparse", "dense")
-    window = raw.get("sliding_window") if raw.get("use_sliding_window", True) else None
-    if raw.get("use_sliding_window") and window is None:
-        raise KeyError("sliding_window")
-    experts = expert_fields(
-        layers=layers,
-        count=read_aliased_int(raw, EXPERT_COUNT_KEYS, 256),
-        chosen=read_int(raw, "num_experts_per_tok", 8),
-        inner=inner,
-        shared_inner=inner * read_int(raw, "n_shared_experts", 1, least=0),
+    if not is_sparse:
+        return LayerConfig(mixer, read_mlp(raw))
+    inner = read_int(raw, "moe_intermediate_size")
+    shared = inner * read_int(raw, "n_shared_experts", 1, least=0)
+    experts = ExpertConfig(
+        count=read_aliased_int(raw, EXPERT_COUNT_KEYS, default_count),
+        chosen=read_int(raw, "num_experts_per_tok"),
+        expert=read_mlp(raw, inner),
+        shared=read_mlp(raw, shared) if shared else None,
         scoring="sigmoid",
         groups=read_int(raw, "n_group"),
         chosen_groups=read_int(raw, "topk_group"),
-        normalize=raw.get("norm_topk_prob", True),
-        scale=raw.get("routed_scaling_factor", 2.5),
+        normalize=read_bool(raw, "norm_topk_prob", True),
+        scale=read_float(raw, "routed_scaling_factor"),
         corrected=True,
     )
-    return experts | {
-        "latent": raw | {"indexer": None if window else indexer, "sliding_window": window},
-        "head_dim": read_int(raw, "qk_rope_head_dim"),  # the width of the rope's table
-        "num_key_value_heads": raw["num_attention_heads"],
-    }
+    return LayerConfig(mixer, experts=experts)
 
 
-def indexer_fields(raw: RawConfig, interleaved: bool) -> RawConfig:
-    """Read the fields of IndexerConfig, with the layers that have an indexer of their own."""
+def is_past_dense(raw: RawConfig, number: int) -> bool:
+    return number >= read_int(raw, "first_k_dense_replace", least=0)
+
+
+def indexed_layer(raw: RawConfig, number: int, interleaved: bool) -> LayerConfig:
+    """Read a layer of sparse attention, which may have an indexer of its own."""
     require_values(raw, rope_interleave=True, indexer_rope_interleave=interleaved)
     if "layer_types" in raw:
         layers_of_kind(raw, "layer_types", "indexed_attention", "deepseek_sparse_attention")
+    indexer = IndexerConfig(
+        index_n_heads=read_int(raw, "index_n_heads"),
+        index_head_dim=read_int(raw, "index_head_dim"),
+        index_topk=read_int(raw, "index_topk"),
+        interleaved=interleaved,
+    )
+    is_sparse = is_past_dense(raw, number)
+    if "mlp_layer_types" in raw:
+        is_sparse = number in layers_of_kind(raw, "mlp_layer_types", "sparse", "dense")
+    attention = read_latent(raw, indexer if number in _layers_with_indexer(raw) else None)
+    return routed_layer(raw, attention, is_sparse)
+
+
+def _layers_with_indexer(raw: RawConfig) -> list[int]:
     if "indexer_types" in raw:
         layers = layers_of_kind(raw, "indexer_types", "full", "shared")
     elif "index_topk_pattern" in raw:
@@ -89,22 +134,21 @@ def indexer_fields(raw: RawConfig, interleaved: bool) -> RawConfig:
         layers = [n for n in all_layers(raw) if max(n + 1 - offset, 0) % every == 0]
     if 0 not in layers:
         raise ValueError("the first layer shares indices, and has no layer to take them from")
-    return raw | {"layers": layers, "interleaved": interleaved}
+    return layers
 
 
-def _v3_fields(raw: RawConfig) -> RawConfig:
-    return latent_fields(raw, None)
+def _v3_layer(raw: RawConfig, number: int) -> LayerConfig:
+    return routed_layer(raw, read_latent(raw), is_past_dense(raw, number))
 
 
-def _v32_fields(raw: RawConfig) -> RawConfig:
-    indexer = indexer_fields(raw, interleaved=False)
-    if len(indexer["layers"]) < len(all_layers(raw)):
+def _v32_layer(raw: RawConfig, number: int) -> LayerConfig:
+    if number not in _layers_with_indexer(raw):
         raise ValueError(
             "only glm_moe_dsa has layers that share indices "
             "(indexer_types, index_topk_pattern, index_topk_freq)"
         )
-    return latent_fields(raw, indexer)
+    return indexed_layer(raw, number, interleaved=False)
 
 
-DEEPSEEK_V3 = Family(V3_DEFAULTS, LATENT_SWITCHES, _v3_fields, NULLS)
-DEEPSEEK_V32 = Family(V32_DEFAULTS, LATENT_SWITCHES, _v32_fields, NULLS)
+DEEPSEEK_V3 = Family(V3_DEFAULTS, _v3_layer, nulls=NULLS)
+DEEPSEEK_V32 = Family(V32_DEFAULTS, _v32_layer, nulls=NULLS)

@@ -1,14 +1,9 @@
 """GLM-5: DeepSeek V3.2's architecture, in which a layer may reuse an earlier one's indices."""
 
-from sluice.shared.model.families.deepseek import (
-    LATENT_SWITCHES,
-    NULLS,
-    V32_DEFAULTS,
-    indexer_fields,
-    latent_fields,
-)
-from sluice.shared.model.families.family import Family
-from sluice.shared.model.families.fields import RawConfig
+from functools import partial
+
+from sluice.shared.model.families.deepseek import NULLS, V32_DEFAULTS, indexed_layer
+from sluice.shared.model.family import Family
 
 DEFAULTS = V32_DEFAULTS | {
     "rms_norm_eps": 1e-5,
@@ -21,9 +16,4 @@ DEFAULTS = V32_DEFAULTS | {
     "index_n_heads": 32,
 }
 
-
-def _fields(raw: RawConfig) -> RawConfig:
-    return latent_fields(raw, indexer_fields(raw, interleaved=True))
-
-
-GLM_MOE_DSA = Family(DEFAULTS, LATENT_SWITCHES, _fields, NULLS)
+GLM_MOE_DSA = Family(DEFAULTS, partial(indexed_layer, interleaved=True), nulls=NULLS)

@@ -1,36 +1,53 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
-from sluice.shared.model.families.family import ATTENTION_BIAS, Family
-from sluice.shared.model.families.fields import (
+from sluice.shared.model.family import Family
+from sluice.shared.model.fields import (
     EXPERT_COUNT_KEYS,
     RawConfig,
-    all_layers,
     convert,
-    expert_fields,
     read_aliased_int,
+    read_attention,
+    read_bool,
     read_int,
+    read_mlp,
+    require_full_attention,
 )
+from sluice.shared.model.layers import AttentionConfig, ExpertConfig, LayerConfig
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768}
 DENSE_DEFAULTS = DEFAULTS | {"max_window_layers": 28}
-QWEN3_SWITCHES = ATTENTION_BIAS | {"qk_norm": True}
 
 
-def _moe_fields(raw: RawConfig) -> RawConfig:
+def _qwen2_layer(raw: RawConfig, number: int) -> LayerConfig:
+    require_full_attention(raw, raw["max_window_layers"])
+    return LayerConfig(read_attention(raw, qkv_bias=True), read_mlp(raw))
+
+
+def _qwen3_layer(raw: RawConfig, number: int) -> LayerConfig:
+    require_full_attention(raw, raw["max_window_layers"])
+    return LayerConfig(_qwen3_attention(raw), read_mlp(raw))
+
+
+def _moe_layer(raw: RawConfig, number: int) -> LayerConfig:
+    require_full_attention(raw)
     count = read_aliased_int(raw, EXPERT_COUNT_KEYS, 128, least=0)
-    step = read_int(raw, "decoder_sparse_step", 1)
     dense = convert("mlp_only_layers", raw.get("mlp_only_layers", []), set[int], "a list of layers")
-    return expert_fields(
-        layers=[n for n in all_layers(raw) if count and (n + 1) % step == 0 and n not in dense],
+    if not count or (number + 1) % read_int(raw, "decoder_sparse_step", 1) or number in dense:
+        return LayerConfig(_qwen3_attention(raw), read_mlp(raw))
+    experts = ExpertConfig(
         count=count,
         chosen=read_int(raw, "num_experts_per_tok", 8),
-        inner=read_int(raw, "moe_intermediate_size", 768),
-        normalize=raw.get("norm_topk_prob", False),
+        expert=read_mlp(raw, read_int(raw, "moe_intermediate_size", 768)),
+        normalize=read_bool(raw, "norm_topk_prob"),
     )
+    return LayerConfig(_qwen3_attention(raw), experts=experts)
 
 
-QWEN2 = Family(DENSE_DEFAULTS, {"qkv_bias": True}, window_start_key="max_window_layers")
-QWEN3 = Family(
-    DENSE_DEFAULTS | {"head_dim": 128}, QWEN3_SWITCHES, window_start_key="max_window_layers"
-)
-QWEN3_MOE = Family(DEFAULTS | {"num_key_value_heads": 4}, QWEN3_SWITCHES, _moe_fields)
+def _qwen3_attention(raw: RawConfig) -> AttentionConfig:
+    bias = read_bool(raw, "attention_bias")
+    return read_attention(raw, qkv_bias=bias, output_bias=bias, qk_norm="each_head")
+
+
+QWEN2 = Family(DENSE_DEFAULTS, _qwen2_layer)
+QWEN3 = Family(DENSE_DEFAULTS | {"head_dim": 128}, _qwen3_layer)
+QWEN3_MOE = Family(DEFAULTS | {"num_key_value_heads": 4}, _moe_layer)

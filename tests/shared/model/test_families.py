@@ -6,7 +6,7 @@ import math
 import pytest
 
 from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.models.select import build_model
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.weights.parameters import SCALE, MetaParameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
@@ -40,7 +40,7 @@ def read(tmp_path):
 def test_a_published_config_gives_a_model_of_the_published_size(runtime, read, tmp_path, name):
     config, layout = read(name), CacheLayout(1, "bfloat16")
     meta_params = MetaParameters(runtime, "bfloat16", read_quantization(tmp_path))
-    model = build_model(config, meta_params, layout, 1)
+    model = DecoderModel(config, meta_params, layout, 1)
     shapes = [
         slot.shape
         for name, slot in meta_params.named.items()
@@ -82,7 +82,8 @@ def test_every_spelling_of_shared_indices_gives_the_same_model(read, sharing):
 
 def test_ernie_has_experts_at_its_interval_between_its_first_and_last_layer(read):
     bounds = {"moe_layer_start_index": 2, "moe_layer_end_index": 8, "moe_layer_interval": 2}
-    assert read("ERNIE-4.5-21B-A3B", **bounds).experts.layers == (3, 5, 7)
+    layers = read("ERNIE-4.5-21B-A3B", **bounds).layers
+    assert [number for number, layer in enumerate(layers) if layer.experts] == [3, 5, 7]
 
 
 def test_a_model_cut_to_its_dense_layers_has_no_experts(read):
@@ -91,7 +92,7 @@ def test_a_model_cut_to_its_dense_layers_has_no_experts(read):
 
 def test_a_window_is_chosen_by_its_size_unless_it_is_switched_off(read):
     for name in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa"):
-        latent = read(name, sliding_window=9).latent
+        latent = read(name, sliding_window=9).layers[0].mixer
         assert (latent.sliding_window, latent.indexer) == (9, None)
         assert read(name, sliding_window=9, use_sliding_window=False) == read(name)
 

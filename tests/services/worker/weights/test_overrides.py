@@ -46,7 +46,7 @@ def test_an_override_that_ties_the_head_holds_for_the_weights_too(start, tmp_pat
 )
 def test_a_rope_is_overridden_under_either_name(tmp_path, written, overrides, rope):
     check_overrides(save(tmp_path, **written), overrides)
-    found = read_model_config(tmp_path, overrides).rope
+    [found] = read_model_config(tmp_path, overrides).ropes
     assert (found.rope_type, found.rope_theta) == rope
 
 

@@ -11,7 +11,7 @@ import pytest
 from sluice.kernels import fp8
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.models.select import build_model
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.weights import copies
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.services.worker.weights.load import checkpoint_reader, read_weights, tensor_digests
@@ -58,7 +58,7 @@ class Served(Pusher):
         kind = runtime, dtype, Quantization() if quantize else quantization
         self.meta, self.params = MetaParameters(*kind), Parameters(*kind)
         for params in (self.meta, self.params):
-            build_model(model, params, CacheLayout(16, dtype), 1)
+            DecoderModel(model, params, CacheLayout(16, dtype), 1)
         keeper = WeightKeeper(root / "copies", model, self.meta)
         keeper.load_first(self.params, checkpoint_reader(folder, self.meta))
         super().__init__(PushSession(keeper, self.meta, read_mtp_layers(folder)), keeper)

@@ -9,7 +9,7 @@ import pytest
 from sluice.kernels import fp8
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout
-from sluice.services.worker.models.select import build_model
+from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.weights.checkpoint import read_checkpoint, safe_copy
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.services.worker.weights.load import checkpoint_reader, read_weights, tensor_digests
@@ -205,7 +205,7 @@ def test_an_update_in_fp8_and_sleeps_give_what_a_fresh_start_does(start, write):
 def test_an_update_to_a_16_bit_model_keeps_its_routers_in_fp32(runtime, tiny_model, tmp_path):
     folder, meta_params = tiny_model("deepseek_v3"), MetaParameters(runtime, "bfloat16")
     config = read_model_config(folder)
-    build_model(config, meta_params, CacheLayout(16, "bfloat16"), 1)
+    DecoderModel(config, meta_params, CacheLayout(16, "bfloat16"), 1)
     assert meta_params.named["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == "float32"
     tensors = {}
     read_weights(meta_params, checkpoint_reader(folder, meta_params), tensors.__setitem__)

@@ -1,0 +1,43 @@
+"""What a decoder layer needs of its mixer, the half that looks at other tokens."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from sluice.kernels.layers import Linear
+from sluice.kernels.mixers.base import MixerSpec
+from sluice.kernels.mixers.latent import Indices
+from sluice.kernels.ops import Batch, Input, Ops
+from sluice.kernels.runtime.base import Tensor
+
+
+@dataclass
+class ForwardPass:
+    """One pass through the layers, with what a mixer leaves for the later ones."""
+
+    ops: Ops
+    batch: Batch
+    indices: Indices | None = None  # the tokens that latent attention attends to, if not all
+
+
+class LayerMixer(Protocol):
+    """A mixer's weights and cache. It is built from a layer's `Scope` and its `MixerConfig`."""
+
+    @property
+    def spec(self) -> MixerSpec[Any]:
+        """What the op set builds its ops from."""
+
+    @property
+    def reader(self) -> Linear | None:
+        """The linear layer that reads its input, if no other op does."""
+
+    @property
+    def output(self) -> Linear:
+        """The projection of `forward`'s result, which the layer applies."""
+
+    @property
+    def kind(self) -> Hashable:
+        """A key that is equal for mixers of one config that launch the same kernels."""
+
+    def forward(self, step: ForwardPass, x: Input) -> Tensor:
+        """Write the cache and mix the tokens, given the norm of the residual."""
