@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from sluice.kernels import fp8
 from tests.support import missing
@@ -20,6 +21,7 @@ def prepare_triton(runtime):
         return
     assert "triton" not in sys.modules, "Triton was imported before the interpreter was chosen"
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
     from triton.runtime import interpreter
 
     # It copies PyTorch tensors to the host and back. Ours are there already.
@@ -35,7 +37,7 @@ def prepare_triton(runtime):
 
     interpreter._patch_lang_tensor = patch_index
 
-    # It neither rounds to the nearest FP8 value nor saturates, as a card does.
+    # It neither rounds to the nearest FP8 or bf16 value nor saturates, as a card does.
     convert = interpreter._convert_float
 
     def convert_float(values, source, target, rounding):
@@ -43,9 +45,22 @@ def prepare_triton(runtime):
             return fp8.narrow(values).view(np.uint8)
         if source.is_fp8():
             return fp8.widen(values).astype(f"float{target.primitive_bitwidth}")
+        if target.is_bf16():
+            return values.astype(bfloat16).view(np.uint16)
+        if source.is_bf16():
+            return values.view(bfloat16).astype(np.float32)
         return convert(values, source, target, rounding)
 
     interpreter._convert_float = convert_float
+
+    # It holds bf16 as integers, and would multiply those. Other arithmetic in bf16 stays wrong.
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def create_dot(self, a, b, *rest):
+        a, b = (self.cast_impl(x, tl.float32) if x.dtype.is_bf16() else x for x in (a, b))
+        return dot(self, a, b, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = create_dot
     np.seterr(all="ignore")  # masked lanes may overflow, as they do unseen on a card
     spare_repeated_work(interpreter)
 

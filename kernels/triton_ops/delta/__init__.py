@@ -1,0 +1,1 @@
+"""The gated delta net's kernels. `mixer.py` launches them, and `mixers/delta.py` has the sums."""
