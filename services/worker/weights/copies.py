@@ -5,6 +5,7 @@ import ctypes
 import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from sluice.kernels.runtime.device import CpuDevice, Memory
 from sluice.services.worker.weights.load import TensorReader, for_each_tensor, read_weights
 from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import count_threads
 
 CHUNK_BYTES = 1 << 26  # pinning more at once would hold up the steps that run meanwhile
 
@@ -147,15 +149,19 @@ class DiskCopies:
         except OSError as error:
             raise self._cannot_copy(error) from error
 
-    def write(self, pieces_of: Callable[[str], list[np.ndarray]]) -> str:
-        """Write a copy of the weights, and return its temporary name. A tied tensor is empty."""
+    def write(self, pieces_of: Callable[[str], list[np.ndarray]], hurry: bool = True) -> str:
+        """Write a copy of the weights, and return its temporary name. A tied tensor is empty.
+
+        With no hurry it leaves most cores to the commit, and to the steps that follow.
+        """
 
         def write(name: str) -> None:
             if pieces := [piece for piece in pieces_of(name) if piece.size]:
                 self.put(copy, name, pieces)
 
-        with self._discarding_on_error(copy := self.begin()):
-            list(for_each_tensor(self._meta_params, write))
+        count = count_threads() if hurry else -(-count_threads() // 4)
+        with self._discarding_on_error(copy := self.begin()), ThreadPoolExecutor(count) as threads:
+            list(threads.map(write, self._meta_params.named))
         return copy
 
     def rename(self, copy: str, digest: str) -> None:
@@ -191,6 +197,8 @@ class DiskCopies:
     def prune(self, keep: Collection[str | None]) -> None:
         for folder in self._root.glob("*"):
             if folder.name not in keep and folder.name not in self._unfinished:
+                with ThreadPoolExecutor(count_threads()) as threads:  # the next update may wait
+                    threads.map(Path.unlink, list(folder.glob("*")))
                 shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager

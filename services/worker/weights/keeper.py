@@ -227,7 +227,8 @@ class WeightKeeper:
 
     def _save(self, digest: str, pieces: dict[str, list[np.ndarray]]) -> None:
         try:
-            self._disk.rename(self._disk.write(lambda name: pieces.get(name, [])), digest)
+            copy = self._disk.write(lambda name: pieces.get(name, []), hurry=False)
+            self._disk.rename(copy, digest)
         except SluiceError as error:
             log.warning("%s If this worker restarts, it will lack the pushed weights.", error)
 

@@ -8,6 +8,8 @@ A tensor in the served type is copied once, straight into the host copy. One in 
 converted first. A sink may lack either copy: it then holds a tensor only until that is written.
 """
 
+import logging
+import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -26,6 +28,8 @@ from sluice.services.worker.weights.raw import RawTensor
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import count_threads, joint_digest
 
+log = logging.getLogger(__name__)
+
 
 class WeightSink:
     """Takes a set of weights under the served names and shapes, into host memory, disk or both."""
@@ -34,6 +38,7 @@ class WeightSink:
         self, meta_params: Parameters, host: HostCopy | None, disk: DiskCopies | None
     ) -> None:
         self._params, self._host, self._disk = meta_params, host, disk
+        self._opened = time.monotonic()
         if host:
             host.begin()
         self._copy = disk.begin() if disk else ""
@@ -72,6 +77,7 @@ class WeightSink:
 
     def seal(self) -> str:
         """Finish the copies, and return the digest. Every tensor but a tied one must have come."""
+        filled = time.monotonic()
         self._wait()
         for name, other in self._params.ties.items():
             if name in self._digests and self._are_equal(name, other):
@@ -84,6 +90,8 @@ class WeightSink:
         if self._host:
             self._host.digest = digest
         self.close("The update is complete.")
+        times = filled - self._opened, time.monotonic() - filled
+        log.info("Took in the weights %.12s in %.2f s, and sealed them in %.2f s", digest, *times)
         return digest
 
     def has(self, name: str) -> bool:
