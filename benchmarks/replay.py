@@ -3,7 +3,8 @@
     python -m benchmarks.replay [URL [FORM...]]
 
 With a URL it times a real server. The form `vLLM` has whatever the server's flags give it, so run
-that alone on a server without them too. The other forms are the keys of SGLANG_FORMS.
+that alone on a server without them too. The other forms are the keys of SGLANG_FORMS. A form that
+is named twice runs twice. Every server gets the same prompts in the same order, so use a fresh one.
 
 Without one, the gateway, the scheduler, Redis and the worker's host code for extras are real, at
 Qwen3-30B-A3B's sizes, and the steps are paced as an H200's. It then reports each one's CPU time.
@@ -17,7 +18,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -133,13 +134,14 @@ async def rollout(url: str, seed: int, sglang: Json | None) -> Json:
     return {"seconds": round(time.monotonic() - start, 2), "reply_mb": round(size / 1e6)}
 
 
-def measure(url: str, forms: dict[str, Json | None], services: dict[str, psutil.Process]) -> None:
+def measure(url: str, forms: Iterable[str], services: dict[str, psutil.Process]) -> None:
     def cpu_seconds() -> np.ndarray:
         return np.array([sum(process.cpu_times()[:2]) for process in services.values()])
 
-    for name, form in [next(iter(forms.items())), *forms.items()]:  # the first run warms up
+    first, *rest = forms
+    for seed, name in enumerate([first, first, *rest]):  # the first run warms up
         before = cpu_seconds()
-        figures = asyncio.run(rollout(url, time.monotonic_ns(), form))
+        figures = asyncio.run(rollout(url, seed, None if "vLLM" in name else SGLANG_FORMS[name]))
         used = zip(services, (cpu_seconds() - before).round(2).tolist(), strict=True)
         print(json.dumps({"form": name} | figures | dict(used)), flush=True)
 
@@ -149,11 +151,10 @@ if __name__ == "__main__":
         worker: Any = PacedExtras()
         WorkerService(connect(os.environ["SLUICE_REDIS_URL"]), "0", worker).run()
     elif sys.argv[1:]:
-        forms: dict[str, Json | None] = {"vLLM": None, **SGLANG_FORMS}
-        measure(sys.argv[1], {name: forms[name] for name in sys.argv[2:] or forms}, {})
+        measure(sys.argv[1], sys.argv[2:] or ["vLLM", *SGLANG_FORMS], {})
     else:
         with paced_server() as (url, services):
-            measure(url, {"vLLM, neither": None}, services)
+            measure(url, ["vLLM, neither"], services)
         flags = {"enable_return_routed_experts": True, "return_sampling_mask": True}
         with paced_server(**flags) as (url, services):
-            measure(url, {"vLLM, both": None} | SGLANG_FORMS, services)
+            measure(url, ["vLLM, both", *SGLANG_FORMS], services)

@@ -50,7 +50,8 @@ def train(options: argparse.Namespace, output: str) -> list[dict[str, float]]:
         per_device_train_batch_size=options.batch_size,
         num_generations=8,
         max_completion_length=32,
-        learning_rate=2e-5,
+        learning_rate=3e-5,
+        lr_scheduler_type="constant",  # in so few steps, a decay would halve what is learnt
         bf16=torch.cuda.is_available(),
         gradient_checkpointing=False,
         logging_steps=1,
