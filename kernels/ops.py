@@ -63,6 +63,12 @@ class ExtraOps(Protocol):
     def read_routes(self, pool: KvPool, slots: np.ndarray, out: np.ndarray) -> None:
         """Then copy those of some slots to out [slots, words]. ~n is the step's n-th token's."""
 
+    def copy_state(self, pool: KvPool, pieces: np.ndarray, copies: np.ndarray, save: bool) -> None:
+        """Before a step, save rows' recurrent state to blocks, or restore it from them.
+
+        A line of `copies` is a row and its snapshot's blocks. The null block restores zeros.
+        """
+
 
 class Ops(Protocol):
     """The ops of a decoder, and the row state that they read. `mixers/` has the mixers' ops."""

@@ -90,9 +90,6 @@ class Backend:
         options = self._op_options(dtype, cache_dtype)
         return find_op_set(self.op_set)(self.runtime, bounds, specs, vocab_size, *options)
 
-    def make_split_k_reducer(self, ops: Ops, width: int) -> int:
-        return max(self.settings.tensor_parallel_size, 2)
-
     def make_graphs(
         self, model: DecoderModel, ops: Ops, pool: KvPool, params: Parameters, ranks: int
     ) -> Graphs:
