@@ -7,6 +7,7 @@ import numpy as np
 from sluice.kernels.reference import draw
 from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool
 from sluice.kernels.state.routes import REGION
+from sluice.kernels.state.row_states import ALIGNMENT
 from sluice.kernels.state.rows import Drawn, LogprobsKind, Mask, Row, Rows, Run, Step
 from sluice.shared.protocol.messages import MAX_TOP_LOGPROBS
 from sluice.shared.replay import bitmap_words
@@ -94,6 +95,18 @@ class HostExtras:
     def read_routes(self, pool: KvPool, slots: np.ndarray, out: np.ndarray) -> None:
         slots = np.where(slots < 0, self._slots[np.maximum(~slots, 0)], slots)
         out[:] = self._region(pool)[np.divmod(slots, self._bounds.block_size)]
+
+    def copy_state(self, pool: KvPool, pieces: np.ndarray, copies: np.ndarray, save: bool) -> None:
+        memory = pool.memory.host_view(np.int32).reshape(pool.num_blocks + 1, -1)
+        states = pool.states.memory.host_view(np.int32)
+        for row, *blocks in copies.tolist():
+            for array, row_words, row_word, index, block_word, words in pieces.tolist():
+                own = states[array * ALIGNMENT // 4 + row * row_words + row_word :][:words]
+                stored = memory[blocks[index], block_word:][:words]
+                if save:
+                    stored[:] = own
+                else:
+                    own[:] = 0 if blocks[index] == NULL_BLOCK else stored
 
     def _region(self, pool: KvPool) -> np.ndarray:
         """View the routed experts as [blocks, block size, words]."""

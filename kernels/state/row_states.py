@@ -18,6 +18,7 @@ A snapshot is a row's snapshot states end to end, cut into ordinary blocks of th
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
@@ -25,6 +26,19 @@ from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Pointer
 from sluice.kernels.runtime.device import Device
 
 ALIGNMENT = 256  # in bytes, of each state's array
+PIECE_BYTES = 1 << 16
+
+
+class Piece(IntEnum):
+    """The columns of a piece of a snapshot, which lies in one state and in one block."""
+
+    ARRAY = 0  # where its state's array starts, in units of ALIGNMENT
+    ROW_WORDS = 1  # the length of a row of that. A word is 4 bytes
+    ROW_WORD = 2  # where it starts within the row
+    BLOCK = 3  # among the snapshot's
+    BLOCK_WORD = 4
+    WORDS = 5
+    WIDTH = 6
 
 
 @dataclass(frozen=True)
@@ -60,3 +74,17 @@ class RowStates:
     def host_view(self, state: State) -> np.ndarray:
         data = self.memory.host_view(np.uint8)[self.offsets[state] :][: self._rows * state.nbytes]
         return data.view(NUMPY_TYPES[state.dtype]).reshape(self._rows, *state.shape)
+
+    def pieces(self, block_bytes: int) -> np.ndarray:
+        """Cut a snapshot into pieces of at most PIECE_BYTES: [pieces, Piece.WIDTH] in int32."""
+        pieces, place = [], 0
+        for state, offset in self.offsets.items():
+            assert state.nbytes % 4 == 0 and block_bytes % 4 == 0, state.name
+            first = 0
+            while state.snapshot and first < state.nbytes:
+                block, start = divmod(place, block_bytes)
+                size = min(state.nbytes - first, block_bytes - start, PIECE_BYTES)
+                in_row = offset // ALIGNMENT, state.nbytes // 4, first // 4
+                pieces.append([*in_row, block, start // 4, size // 4])
+                first, place = first + size, place + size
+        return np.array(pieces, np.int32).reshape(-1, Piece.WIDTH)

@@ -221,10 +221,13 @@ class Rows:
         self._check_row(row)
         self._num_blocks[row] = self._window_end[row] = 0
 
+    def is_in_use(self, row: int) -> bool:
+        self._check_row(row)
+        return bool(self._num_blocks[row] or self._window_end[row])
+
     def admit(self, admit: Admit) -> None:
         row, length, params = admit.row, len(admit.tokens), admit.params
-        self._check_row(row)
-        if self._num_blocks[row] or self._window_end[row]:
+        if self.is_in_use(row):
             raise PlanError(f"row {row} is admitted while it is in use")
         if not 0 <= admit.cached < length < admit.limit <= self.bounds.context:
             raise PlanError(
@@ -233,9 +236,8 @@ class Rows:
             )
         if self.bounds.grid and admit.cached % self.bounds.grid:
             raise PlanError(f"row {row} starts between grid lines, at {admit.cached}")
-        if admit.window_start * self.bounds.block_size > max(
-            admit.cached + 1 - self.bounds.window, 0
-        ):
+        oldest = max(admit.cached + 1 - self.bounds.window, 0)
+        if admit.window_start > oldest // self.bounds.block_size:
             raise PlanError(f"row {row} lacks blocks of its window")
         state = _first_state(admit)
         state[Row.GRID] = self.bounds.grid or NO_GRID

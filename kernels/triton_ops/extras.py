@@ -12,10 +12,11 @@ from sluice.kernels.state.rows import Rows, Step
 from sluice.kernels.triton_ops.moe.kept_routes import gather_routes, pack_routes
 from sluice.kernels.triton_ops.sampling.extras import drawn_tops, sampling_masks, scored_tops
 from sluice.kernels.triton_ops.sampling.sampler import Sampler
+from sluice.kernels.triton_ops.step.copy_state import copy_state
 
 
 class TritonExtras:
-    """Launches the kernels for long top logprobs, sampling masks and routed experts."""
+    """Launches the kernels for long top logprobs, sampling masks, routed experts and snapshots."""
 
     def __init__(self, rows: Rows, sampler: Sampler) -> None:
         self._bounds, self._tables = rows.bounds, rows.tables
@@ -29,6 +30,8 @@ class TritonExtras:
         if self._bounds.routes:
             self._pack(pool, 1)
             self.read_routes(pool, unread, unread)
+        for save in (True, False) if pool.layout.snapshot_blocks else ():
+            self.copy_state(pool, unread, unread, save)
 
     def list_drawn_tops(self, counts: np.ndarray, out: np.ndarray) -> None:
         self._after_draws(drawn_tops, counts, out)
@@ -52,6 +55,13 @@ class TritonExtras:
         self._launch(
             gather_routes, (len(slots),), _pinned(out), _pinned(slots), region,
             self._tables["slots"].pointer, *sizes, num_warps=1,
+        )  # fmt: skip
+
+    def copy_state(self, pool: KvPool, pieces: np.ndarray, copies: np.ndarray, save: bool) -> None:
+        memories = (Pointer(one.address, "int32") for one in (pool.memory, pool.states.memory))
+        self._launch(
+            copy_state, (len(pieces), len(copies)), *memories, _pinned(pieces), _pinned(copies),
+            pool.layout.snapshot_blocks, pool.layout.block_bytes // 4, save, num_warps=8,
         )  # fmt: skip
 
     def _after_draws(self, kernel: Any, by_run: np.ndarray, out: np.ndarray) -> None:

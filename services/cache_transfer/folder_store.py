@@ -13,7 +13,7 @@ import os
 import shutil
 import time
 import uuid
-from itertools import takewhile
+from collections.abc import Iterable
 from pathlib import Path
 from threading import Lock, Thread
 
@@ -40,8 +40,8 @@ class FolderStore(Store):
             raise SluiceError(f"Cannot use {folder} as --kv-store: {error.strerror}.") from error
         self._empty_trash()
 
-    def count(self, keys: list[bytes]) -> int:
-        return sum(1 for _ in takewhile(lambda key: os.path.exists(self._path(key)), keys))
+    def has(self, keys: list[bytes]) -> Iterable[bool]:
+        return (os.path.exists(self._path(key)) for key in keys)
 
     def touch(self, keys: list[bytes]) -> None:
         now = time.time_ns()

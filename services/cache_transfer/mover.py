@@ -77,6 +77,11 @@ class BlockMover:
         store.touch(transfer.used)
         return count
 
+    def find_samples(self, probe: Transfer) -> list[int]:
+        """Return the indices of a probe's samples that the store has."""
+        assert self.store is not None
+        return [index for index, found in enumerate(self.store.has(probe.samples)) if found]
+
     def _through_store(self, transfer: Transfer) -> int:
         pool, bridge = self.pool, self._bridge
         assert pool and bridge and self.store

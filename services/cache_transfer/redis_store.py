@@ -1,7 +1,7 @@
 """A KV store in a Redis of its own, which keeps each entry's size and time of last use too."""
 
 import time
-from itertools import takewhile
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,11 +46,11 @@ class RedisStore(Store):
         self._delete_entries = self._redis.register_script(FORGET + DELETE)
         self._put_entry = self._redis.register_script(FORGET + PUT)
 
-    def count(self, keys: list[bytes]) -> int:
+    def has(self, keys: list[bytes]) -> Iterable[bool]:
         pipeline = self._redis.pipeline(transaction=False)
         for key in keys:
             pipeline.exists(_entry(key))
-        return sum(takewhile(bool, pipeline.execute()))
+        return map(bool, pipeline.execute())
 
     def touch(self, keys: list[bytes]) -> None:
         if keys:

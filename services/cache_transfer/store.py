@@ -8,6 +8,8 @@ An entry that is missing, of another format or damaged is a miss.
 import hashlib
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import takewhile
 
 import numpy as np
 
@@ -34,9 +36,13 @@ class Store(ABC):
         if not self.count([key]):
             self._put(key, _header(key, block), block)
 
-    @abstractmethod
     def count(self, keys: list[bytes]) -> int:
         """Return how many of these keys are stored, from the first up to a miss."""
+        return sum(takewhile(bool, self.has(keys)))
+
+    @abstractmethod
+    def has(self, keys: list[bytes]) -> Iterable[bool]:
+        """Tell for each key whether it is stored."""
 
     @abstractmethod
     def touch(self, keys: list[bytes]) -> None:

@@ -102,7 +102,8 @@ class TransferTasks:
         began = time.perf_counter()
         try:
             count = self._mover.move(transfer)
-            return Transferred(transfer.ticket, "done", count, time.perf_counter() - began)
+            found = self._mover.find_samples(transfer) if transfer.samples else []
+            return Transferred(transfer.ticket, "done", count, time.perf_counter() - began, found)
         except Exception as error:
             if began >= self._next_warning:
                 self._next_warning = began + QUIET_SECONDS

@@ -171,7 +171,7 @@ class Incarnations:
             self._intake.observer,
         )
         self._tiers.transfers.assign(pool)
-        self._tiers.bind(scheduler.pool, ready.capacity.block_size, ready.pool)
+        self._tiers.bind(scheduler.pool, scheduler.cache.groups, ready.pool)
         self._intake.attach(scheduler)
 
 

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from sluice.services.scheduler.batching.scheduler import Committed, Scheduler
+from sluice.services.scheduler.batching.commit import Committed
+from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.events import SchedulerObserver
 from sluice.services.scheduler.request import LaneId, Request
 from sluice.services.scheduler.states import StateChanges

@@ -52,7 +52,7 @@ class Replica:
         self.transfers = Transfers()
         self.tiers = Tiers(self.transfers, Costs(always_fetch))
         self.prefill_side = PrefillSide(replica, self.transfers, self.intake)
-        self.decode_side = DecodeSide(replica, self.transfers, self.intake)
+        self.decode_side = DecodeSide(replica, self.tiers, self.intake)
         parts = self.intake, self.tiers, self.prefill_side
         self.incarnations = Incarnations(status, *parts, prefix_caching)
         self.control = ControlFollower(status.control, self.incarnations, *parts)
@@ -105,6 +105,7 @@ class Replica:
         to_worker, self.incarnations.outbox = self.incarnations.outbox, []
         if self.scheduler:
             to_worker += self._plan_ahead(self.scheduler)
+        self.prefill_side.offer_settled()
         self.control.acknowledge()
         return to_worker, self.intake.take_outputs()
 
@@ -190,7 +191,8 @@ class Replica:
             problem = f"the result of step {result.step} is out of order or of another incarnation"
             self.incarnations.reset(problem)
             return
-        self._step_seconds = max(result.gpu_time, 1e-6)
+        if scheduler.in_flight[0].tokens:  # and not only snapshots
+            self._step_seconds = max(result.gpu_time, 1e-6)
         committed = scheduler.commit(result)
         self.intake.deliver(committed)
         for request, blocks in committed.prefilled:

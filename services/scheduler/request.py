@@ -24,9 +24,10 @@ class Request:
 
     __slots__ = (
         "awaits", "blocks", "cached_tokens", "computed", "drafts", "gateway", "grammar", "handoff",
-        "id", "keys", "lane", "limit", "load_from", "may_publish", "names", "params", "planned",
-        "priority", "probe_from", "prompt_length", "published", "resets", "row", "salt", "scores",
-        "serial", "state", "tail", "tenant", "tokens", "trace", "unused",
+        "id", "keys", "lane", "limit", "load_from", "marks", "may_publish", "names", "params",
+        "planned", "priority", "probe_from", "prompt_length", "published", "resets", "room", "row",
+        "salt", "scores", "serial", "snapshot_at", "state", "tail", "tenant", "tokens", "trace",
+        "unused", "window_blocks", "window_start",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -48,7 +49,7 @@ class Request:
         self.resets = 0
         self.state: RequestState = "queued"  # as its gateway was last told
         self.keys: list[bytes] = []  # of its full blocks
-        self.awaits: bytes | None = None  # the first block that it missed, which may be on its way
+        self.awaits: bytes | None = None  # a key past its hit, whose prefix may be on its way
         # A fetch is tried again only once the device has this many of its blocks.
         self.probe_from = self.load_from = 0
         self.grammar: int | None = None  # the id under which the worker holds it
@@ -57,7 +58,13 @@ class Request:
 
         self.row = -1
         self.serial = -1  # -1 unless it is running
-        self.blocks: list[int] = []
+        self.blocks: list[int] = []  # of cache group 0
+        # Of the groups with a window, from this index on: a block of each, then the next.
+        self.window_start = 0
+        self.window_blocks: list[int] = []
+        self.room = 0  # tokens that the tables of all its groups reach
+        self.snapshot_at = 0  # the last line at which its recurrent state has a snapshot
+        self.marks: list[int] = []  # the lines ahead at which it is to leave one
         self.published = 0  # blocks
         self.may_publish = False  # not if the cache is off, or was cleared while it ran
         self.computed = 0
@@ -68,6 +75,14 @@ class Request:
     @property
     def num_output(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def held_blocks(self) -> list[int]:
+        return self.blocks + self.window_blocks
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.blocks) + len(self.window_blocks)
 
     @property
     def score_from(self) -> int | None:
@@ -87,6 +102,7 @@ class Request:
     def restart(self) -> None:
         """Forget what came from the last worker: the next may have other weights or blocks."""
         self.keys, self.awaits, self.serial, self.blocks = [], None, -1, []
+        self.window_blocks, self.marks = [], []
         self.probe_from = self.load_from = 0
         if self.scores is not None:
             self.scores = Scores()

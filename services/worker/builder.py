@@ -1,13 +1,18 @@
 """WorkerBuilder: builds a worker's model, ops, KV pool and runner, at the start and on wakes."""
 
-from dataclasses import dataclass
+import logging
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
+
+import msgspec
 
 from sluice.kernels.ops import Ops
 from sluice.kernels.runtime.base import FP8
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.routes import declare_routes
+from sluice.kernels.state.row_states import RowStates
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.models.decoder import DecoderModel
@@ -27,6 +32,9 @@ from sluice.shared.setting_types import FIT_POOL
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import read_speculation
 
+log = logging.getLogger(__name__)
+
+STATE_SHARE = 1 / 3  # the most of the memory beside the weights that rows' recurrent state takes
 TOKEN_ALIGNMENT = 16  # matmuls are fastest on multiples of this, so steps are padded up to one
 
 
@@ -79,15 +87,16 @@ class WorkerBuilder:
         self.meta_params, layout = self._measure(self.config)
         own_params, own_layout = self._measure_rank(self.meta_params, layout)
         self.shard = Shard(group, self.meta_params, own_params)
-        parts = layout.block_bytes // own_layout.block_bytes  # each has all the routed experts
-        self.block_bytes = parts * self._with_routes(own_layout).block_bytes
+        parts = _distinct_parts(layout, own_layout, group.size)  # each has all the routed experts
+        self._own_layout = self._with_routes(own_layout)
+        self.block_bytes = parts * own_layout.block_bytes
+        self.bounds = replace(own_layout.fit(self.bounds), rows=self._rows_that_fit(settings))
 
     def capacity(self, num_blocks: int) -> Capacity:
         """Return the limits that the scheduler must plan within, for a pool of this size."""
-        bounds = self.bounds
-        pool_tokens = num_blocks * bounds.block_size
-        return Capacity(
-            min(bounds.context, pool_tokens) if self._fits_pool else bounds.context,
+        bounds, layout = self.bounds, self._own_layout
+        capacity = Capacity(
+            bounds.context,
             bounds.rows,
             self._budget,
             bounds.block_size,
@@ -98,7 +107,15 @@ class WorkerBuilder:
             self.group.size,
             dtype=self.dtype,
             quantization="fp8" if self.quantization else None,
+            has_full_group=bool(layout.groups[0]),
+            window_groups=bounds.groups - 1,
+            window=bounds.window,
+            grid=bounds.grid,
+            snapshot_blocks=layout.snapshot_blocks,
         )
+        if self._fits_pool:
+            return msgspec.structs.replace(capacity, max_model_len=capacity.max_request_tokens)
+        return capacity
 
     def allocate_model(self, fix: str) -> AllocatedModel:
         """Allocate this rank's model, unfilled. `fix` is the advice for when it does not fit."""
@@ -114,7 +131,8 @@ class WorkerBuilder:
         ops = self.backend.make_ops(self.bounds, specs, vocab, self.dtype, self.cache_dtype)
         if self.group.size > 1:
             ops = cast(Ops, AllReduceOps(ops, self.runtime, self.group.size))
-        pool = KvPool(self.runtime.device, model.layout, 0)
+        states = RowStates(self.runtime.device, model.layout.states.values(), self.bounds.rows)
+        pool = KvPool(self.runtime.device, model.layout, 0, states)
         return self.backend.make_graphs(model.network, ops, pool, model.params, self.group.size)
 
     def build_runner(
@@ -130,10 +148,22 @@ class WorkerBuilder:
         with self.group.failing_together():  # all ranks capture their collectives, or none does
             device.require(needed, f"a KV pool of {num_blocks} blocks", fix)
             self.backend.allocate_after_load(graphs)
-            graphs.pool = KvPool(device, layout, num_blocks)
+            graphs.pool = KvPool(device, layout, num_blocks, graphs.pool.states)
         self.backend.capture(graphs)
         with self.group.failing_together():
             return ModelRunner(device, graphs, grammars, self.config.vocab_size)
+
+    def _rows_that_fit(self, settings: Settings) -> int:
+        """Return --max-num-seqs, or fewer if their recurrent state would crowd out the KV pool."""
+        rows = settings.max_num_seqs
+        if not (row_bytes := sum(state.nbytes for state in self._own_layout.states.values())):
+            return rows
+        usable = self.runtime.device.memory()[1] * settings.gpu_memory_utilization
+        room = STATE_SHARE * (usable - self.backend.weights_size(self.config, self.shard.own)[0])
+        if (most := max(int(room // row_bytes), 1)) < rows:
+            problem = "Running at most %d requests at once, not %d: each has %.0f MiB of state"
+            log.warning(problem, most, rows, row_bytes / 2**20)
+        return min(rows, most)
 
     def _measure(self, config: ModelConfig) -> tuple[MetaParameters, CacheLayout]:
         """Return a model's parameters without their memory, and the layout of its KV."""
@@ -159,3 +189,10 @@ class WorkerBuilder:
         if self.bounds.routes:
             declare_routes(layout, self.bounds.routes)
         return layout
+
+
+def _distinct_parts(whole: CacheLayout, own: CacheLayout, ranks: int) -> int:
+    """Count the different shares of a block. Ranks that repeat all their KV heads have one."""
+    if own.states:
+        return ranks
+    return math.lcm(*(whole.regions[name].heads // one.heads for name, one in own.regions.items()))

@@ -98,11 +98,14 @@ def _count_blocks(builder: WorkerBuilder, model: AllocatedModel, free_at_start: 
 
 
 def _report(capacity: Capacity, graphs: Graphs, seconds: float) -> None:
+    size = capacity.num_blocks * capacity.block_size, "tokens"
+    if capacity.window_groups:  # a token's share then follows the length of its request
+        size = capacity.num_blocks, "blocks"
     log.info(
-        "Ready in %.1f s, with %d graphs and a KV pool of %d tokens (%.2f GiB)",
+        "Ready in %.1f s, with %d graphs and a KV pool of %d %s (%.2f GiB)",
         seconds,
         len(graphs),
-        capacity.num_blocks * capacity.block_size,
+        *size,
         graphs.pool.memory.nbytes / 2**30,
     )
     if capacity.max_request_tokens < capacity.max_model_len:

@@ -285,17 +285,19 @@ class Admit(Struct, array_like=True):
 
 
 class Plan(Struct, tag=True, array_like=True):
-    """One step, as changes to the worker's rows, applied in the order of the fields."""
+    """One step, as changes to the worker's rows: snapshots, releases, admissions, growth, runs."""
 
     incarnation: str
     step: int
     release: list[int] = []
     admit: list[Admit] = []
-    grow: list[tuple[int, int]] = []  # (row, block): append the block to the row's table
+    grow: list[tuple[int, int]] = []  # (row, block): append the block to the row's table 0
     rows: list[int] = []  # the rows to run...
     counts: list[int] = []  # ...and at most how many tokens of each
     after_idle: bool = False  # the replica had no request since the last plan: no starvation
     rewind: list[tuple[int, int]] = []  # (row, drafts that it ran in vain); precedes the runs
+    slide: list[tuple[int, list[int]]] = []  # (row, blocks to append, as in `Admit.window_blocks`)
+    snapshots: list[tuple[int, list[int]]] = []  # (row, the blocks to copy its recurrent state to)
 
 
 # Worker to scheduler
@@ -315,11 +317,32 @@ class Capacity(Struct, frozen=True):
     ranks: int = 1
     dtype: str = "float32"  # that it computes in
     quantization: str | None = None
+    has_full_group: bool = True  # cache group 0, of the layers that keep every token
+    window_groups: int = 0
+    window: int = 0  # in tokens
+    grid: int = 0  # positions between the lines at which recurrent state stands, if there is any
+    snapshot_blocks: int = 0
+
+    @property
+    def window_blocks(self) -> int:
+        """The most blocks of a windowed group that one token reads."""
+        return -(-(self.window - 1) // self.block_size) + 1
+
+    def blocks_for(self, tokens: int) -> int:
+        """The blocks that a request must hold to compute its token number `tokens`."""
+        length = -(-tokens // self.block_size)
+        return length * self.has_full_group + min(length, self.window_blocks) * self.window_groups
 
     @property
     def max_request_tokens(self) -> int:
-        """The longest prompt plus output that could finish alone."""
-        return min(self.max_model_len, self.num_blocks * self.block_size)
+        """The longest prompt plus output that could finish alone, even starting from a snapshot."""
+        blocks = max(self.num_blocks - self.snapshot_blocks, 0)
+        length = blocks // (self.has_full_group + self.window_groups)
+        if self.window_groups and length >= self.window_blocks:
+            if not self.has_full_group:
+                return self.max_model_len
+            length = blocks - self.window_groups * self.window_blocks
+        return min(self.max_model_len, length * self.block_size)
 
 
 class Ready(Struct, tag=True, array_like=True):

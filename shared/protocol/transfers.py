@@ -79,6 +79,7 @@ class Transfer(Struct, frozen=True):
     source: tuple[PoolHandle, list[int]] | None = None  # of a pull: the other pool and its blocks
     trace: str = ""  # a traceparent, if a traced request waits for it
     used: list[bytes] = []  # of a write: entries to mark as used, each before those that follow it
+    samples: list[bytes] = []  # of a probe: further keys, each of which may be there or not
 
 
 class Transferred(Struct, tag=True, array_like=True):
@@ -88,6 +89,7 @@ class Transferred(Struct, tag=True, array_like=True):
     outcome: Outcome
     count: int = 0  # of its blocks, from the first
     seconds: float = 0.0
+    found: list[int] = []  # of a probe: the indices of the samples that the store has
 
 
 class Offer(Struct, frozen=True):
@@ -100,6 +102,7 @@ class Offer(Struct, frozen=True):
     epoch: int = 0
     pool: PoolHandle | None = None  # these two are for a direct copy
     blocks: list[int] = []
+    length: int = 0  # of the prefix, in full blocks
 
 
 class Release(Struct, tag=True, array_like=True):

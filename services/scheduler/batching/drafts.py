@@ -6,18 +6,15 @@ was right. So a row whose drafts miss runs none, and starts again as soon as the
 
 from collections import Counter
 
-from sluice.services.scheduler.cache.blocks import BlockPool
-from sluice.services.scheduler.cache.offload import Offloader
+from sluice.services.scheduler.batching.running import RunningRequests, Runs
 from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.messages import Capacity, Plan, Result
 from sluice.shared.protocol.status import ReplicaStats
 
-Drafted = list[tuple[Request, int, int]]  # (request, serial, drafts)
-
 
 def add_drafts(
-    plan: Plan, requests: list[Request], capacity: Capacity, pool: BlockPool, offloader: Offloader
-) -> Drafted:
+    plan: Plan, requests: list[Request], capacity: Capacity, running: RunningRequests
+) -> Runs:
     """Lengthen the runs of decoding requests, which come first in the plan, with what is spare."""
     spare = min(capacity.max_step_tokens - sum(plan.counts), capacity.max_draws - len(plan.rows))
     drafted = []
@@ -26,12 +23,7 @@ def add_drafts(
             plan.rewind.append((request.row, request.unused))
             request.unused = 0
         wanted = min(request.drafts, spare, request.limit - 1 - request.planned)
-        while _room(request, capacity) < wanted and pool.num_free > len(plan.rows):
-            if not offloader.make_room(1):
-                break
-            request.blocks.append(pool.allocate())
-            plan.grow.append((request.row, request.blocks[-1]))
-        if count := min(wanted, _room(request, capacity)):
+        if count := running.grow_if_spare(request, wanted, len(plan.rows)):
             plan.counts[run] += count
             request.planned += count
             spare -= count
@@ -40,7 +32,7 @@ def add_drafts(
 
 
 def commit_drafts(
-    drafted: Drafted, result: Result, running: dict[int, Request], most: int, stats: ReplicaStats
+    drafted: Runs, result: Result, running: dict[int, Request], most: int, stats: ReplicaStats
 ) -> None:
     """Count the drafts that were right as computed, and take the rest back from what is planned."""
     made, guessed = Counter(zip(result.rows, result.serials, strict=True)), set(result.guessed)
@@ -56,10 +48,6 @@ def commit_drafts(
         if (owner := running.get(row)) and owner.serial == serial:
             hit = row in guessed and _may_draft(owner)
             owner.drafts = min(2 * owner.drafts + 1, most) if hit else owner.drafts // 2
-
-
-def _room(request: Request, capacity: Capacity) -> int:
-    return len(request.blocks) * capacity.block_size - request.planned
 
 
 def _may_draft(request: Request) -> bool:

@@ -78,7 +78,7 @@ def blocks_to_take(lanes: list[Lane], needy: Lane, needed: int) -> Iterator[Requ
     held = {lane: lane.num_blocks for lane in lanes if lane.is_batch >= needy.is_batch}
     while givers := [lane for lane in held if lane.running]:
         lane = max(givers, key=lambda lane: (lane.is_batch, held[lane]))
-        held[lane] -= len((request := lane.last).blocks)
+        held[lane] -= (request := lane.last).num_blocks
         if lane.is_batch == needy.is_batch and held[lane] < floor:
             del held[lane]
         else:

@@ -39,7 +39,7 @@ class Lane:
 
     @property
     def num_blocks(self) -> int:
-        return sum(len(request.blocks) for request in self.running.values())
+        return sum(request.num_blocks for request in self.running.values())
 
     @property
     def last(self) -> Request:

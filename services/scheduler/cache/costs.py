@@ -24,11 +24,11 @@ class Costs:
         if blocks:
             self._per_block[kind] = _blend(self._per_block.get(kind), seconds / blocks)
 
-    def pays(self, route: list[TransferKind], blocks: int, block_size: int) -> bool:
+    def pays(self, route: list[TransferKind], blocks: int, tokens_a_block: float) -> bool:
         """True if fetching these blocks looks faster than computing them, or is unmeasured."""
         if self._always_fetch or self._per_token is None:
             return True
-        saved = blocks * block_size * self._per_token - len(route) * ROUND_TRIP_SECONDS
+        saved = blocks * tokens_a_block * self._per_token - len(route) * ROUND_TRIP_SECONDS
         if saved > blocks * sum(self._per_block.get(kind, 0) for kind in route):
             return True
         if saved > 0:  # or one slow transfer would be the last ever measured

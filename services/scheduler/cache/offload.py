@@ -44,7 +44,7 @@ class Offloader:
 
     def end(self, keys: list[bytes]) -> None:
         """Take note of a request's whole prefix, so that the store evicts it from its end."""
-        if keys and self._has_store:
+        if keys:
             self._ended.append(keys)
 
     def forget_device(self) -> None:
@@ -71,6 +71,16 @@ class Offloader:
             self._unsaved.pop(key, None)
             device.evict()
         return True
+
+    def make_room_beside(self, kept: list[int], count: int) -> bool:
+        """Do as `make_room`, but evict none of the `kept` blocks."""
+        device = self._transfers.device
+        if device.num_empty >= count:
+            return True
+        device.hold(kept)
+        has_room = self.make_room(count)
+        device.release(kept)
+        return has_room
 
     def take_slots(self, most: int) -> list[int]:
         """Allocate up to `most` host slots, sparing those that the store is about to get."""
@@ -99,7 +109,7 @@ class Offloader:
         )
 
     @property
-    def _has_store(self) -> bool:
+    def has_store(self) -> bool:
         service = self._transfers.service
         return service is not None and service.has_store
 
@@ -154,7 +164,7 @@ class Offloader:
         """In a pool that is nearly all in use, a block is evicted as soon as it is released."""
         device, host = self._transfers.device, self._transfers.host
         is_roomy = host.num_blocks >= ROOMY_HOST * device.num_blocks
-        return self._has_store or is_roomy or device.num_free < self._window
+        return self.has_store or is_roomy or device.num_free < self._window
 
     def _near_eviction(self, idle: bool) -> list[bytes]:
         """The keys in the eviction window that the host lacks, the next to go first."""
@@ -206,5 +216,5 @@ class Offloader:
             if pending.device.uses[transfer.blocks[index]] == pending.uses[index]:
                 pending.host.publish(transfer.slots[index], key, pending.parents[index])
                 self._unsaved.pop(key, None)
-                if self._has_store:
+                if self.has_store:
                     self._unwritten[key] = self._transfers.now

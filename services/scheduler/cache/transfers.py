@@ -8,7 +8,7 @@ memory that nobody else has.
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.request import Request
@@ -39,7 +39,8 @@ class Pending:
     awaited: bytes | None  # the key by which requests wait for it
     parents: Sequence[bytes]  # the key before each of its keys
     wanted: bool = True  # False after a clear or a reset: what it copied is thrown away
-    request: Request | None = None  # of a probe: the one that asked
+    request: Request | None = None  # of a probe: the one that asked...
+    prefix: list[bytes] = field(default_factory=list)  # ...and the keys that it could skip
     promised: int = 0  # of a load: the further free blocks that its request will need
 
     def release(self) -> None:
@@ -134,13 +135,15 @@ class Transfers:
         trace: str = "",
         parents: Sequence[bytes] = (),
         used: Sequence[bytes] = (),
+        samples: Sequence[bytes] = (),
     ) -> str:
         """Queue a transfer, and return its ticket. The caller has taken the holds for it."""
         assert self.epoch is not None and self.service and self.assignment.pool
         ticket, pool, holder = uuid.uuid4().hex, self.assignment.pool.id, self.service.process
         transfer = Transfer(
-            ticket, kind, self.epoch, pool, holder, keys, blocks, slots, source, trace, list(used)
-        )
+            ticket, kind, self.epoch, pool, holder, keys, blocks, slots, source, trace, list(used),
+            list(samples),
+        )  # fmt: skip
         uses = [self.device.uses[block] for block in blocks]
         deadline = self.now + self.patience
         pending = Pending(transfer, deadline, self.host, self.device, uses, awaited, parents)

@@ -4,7 +4,8 @@
        └────────── late, failed, cleared or reset ───────────▶ nothing is
 
 Either way the request is then admitted like any other, and computes what it does not find. The
-prompt's partial last block is cached under a key that only this request knows.
+prompt's partial last block, which only a model with one cache group hands over, is cached under a
+key that only this request knows.
 """
 
 from collections import Counter
@@ -12,7 +13,8 @@ from dataclasses import dataclass, field
 
 from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.cache.block_keys import extend_keys, tail_key
-from sluice.services.scheduler.cache.transfers import Pending, Transfers
+from sluice.services.scheduler.cache.tiers import Tiers
+from sluice.services.scheduler.cache.transfers import Pending
 from sluice.services.scheduler.intake import Intake
 from sluice.services.scheduler.request import Request
 from sluice.shared.protocol.transfers import (
@@ -38,17 +40,18 @@ class Pull:
     ticket: str | None = None
     hits: list[int] = field(default_factory=list)
     blocks: dict[bytes, int] = field(default_factory=dict)  # reserved, by the key to come
+    parents: dict[bytes, bytes] = field(default_factory=dict)  # of all the offered keys
     asked: bool = False
 
 
 class DecodeSide:
     """Copies offered KV into the prefix cache, and then lets its request into the queue."""
 
-    def __init__(self, replica: str, transfers: Transfers, intake: Intake) -> None:
+    def __init__(self, replica: str, tiers: Tiers, intake: Intake) -> None:
         self._intake = intake
         self.outcomes: Counter[str] = Counter()
         self._replica = replica
-        self._transfers = transfers
+        self._transfers, self._offloader = tiers.transfers, tiers.offloader
         self._pulls: dict[str, Pull] = {}  # by the offer's request, oldest first
         self._releases: list[tuple[str, Release]] = []  # each with its prefill replica
 
@@ -82,28 +85,29 @@ class DecodeSide:
         rows = len(scheduler.running) + scheduler.queue.num_waiting + len(copying)
         if len(copying) >= MAX_COPYING or rows >= scheduler.capacity.max_rows:
             return False
-        size = scheduler.capacity.block_size
+        size, groups = scheduler.capacity.block_size, scheduler.cache.groups
         extend_keys(request.keys, offer.root, request.salt, request.tokens, size)
-        keys = request.keys[: request.prompt_length // size]
-        if request.prompt_length % size:
+        pull.parents = keys = groups.needed(request.keys, offer.length)
+        if groups.is_plain and request.prompt_length % size:
             request.tail = tail_key(offer.root, offer.request)
-            keys.append(request.tail)
-        hits = pool.match(keys)
-        if not (missing := keys[len(hits) :]):
+            keys[request.tail] = next(reversed(keys), b"")
+        hits = pool.match(key for key in keys if key in pool)
+        if not (missing := [key for key in keys if key not in pool]):
             self._finish(pull, succeeded=True)
             return True
         if any(missing[0] in other.blocks for other in copying):
             return True  # a group's shared prefix is copied once
         if len(missing) + pool.count_free(hits) + rows > pool.num_free:
             return False
-        if not scheduler.make_room(len(missing), hits):
+        if not self._offloader.make_room_beside(hits, len(missing)):
             return False
         pool.hold(hits)
         blocks = [pool.allocate() for _ in missing]
         pool.hold(blocks)  # once for this, and once for the transfer, which may outlast it
         pull.hits, pull.blocks = hits, dict(zip(missing, blocks, strict=True))
         pull.deadline = self._transfers.now + self._transfers.patience
-        source = (offer.pool, offer.blocks[len(hits) :]) if offer.pool else None
+        theirs = dict(zip(keys, offer.blocks, strict=False))
+        source = (offer.pool, [theirs[key] for key in missing]) if offer.pool else None
         pull.ticket = self._transfers.issue(
             _kind(offer), missing, blocks, [], source=source, trace=request.trace
         )
@@ -132,10 +136,8 @@ class DecodeSide:
         succeeded &= pull.offer.epoch == self._transfers.epoch
         if pull.scheduler:
             pool = pull.scheduler.pool
-            parent = pull.request.keys[len(pull.hits) - 1] if succeeded and pull.hits else b""
             for key, block in pull.blocks.items() if succeeded else ():
-                pool.publish(block, key, parent)
-                parent = key
+                pool.publish(block, key, pull.parents[key])
             pool.release([*pull.hits, *pull.blocks.values()])
         if self._intake.let_in(pull.request) or succeeded:
             self.outcomes[pull.offer.way if succeeded and pull.offer.way else "recomputed"] += 1

@@ -5,13 +5,17 @@
 
 An Offer goes by way of the gateway, which makes the next attempt of it. Blocks are not kept for
 ever, so a direct copy counts only if the answer to its Release says that they were still held.
+
+A model with windows or recurrent state offers its longest hit instead, once the prompt's snapshot
+has been taken. The decode replica computes the few tokens after that.
 """
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from sluice.services.scheduler.batching.scheduler import Scheduler
 from sluice.services.scheduler.cache.block_keys import tail_key
-from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.transfers import Pending, Transfers
 from sluice.services.scheduler.intake import Intake, named
 from sluice.services.scheduler.request import Request
@@ -23,13 +27,15 @@ class Held:
     """A prefilled request, and the blocks that are kept for its decode replica."""
 
     request: Request
-    pool: BlockPool
+    scheduler: Scheduler
+    root: bytes
     blocks: list[int]
-    deadline: float = 0.0
+    deadline: float
+    is_settled: bool = False  # False until it is known what there is to offer
     export: tuple[str, Offer] | None = None  # its ticket, and what is offered once it is done
 
     def let_go(self) -> None:
-        self.pool.release(self.blocks)
+        self.scheduler.pool.release(self.blocks)
         self.blocks = []
 
 
@@ -44,27 +50,50 @@ class PrefillSide:
 
     def offer(self, request: Request, blocks: list[int], scheduler: Scheduler, root: bytes) -> None:
         """Take over the hold on a request's blocks, and tell its gateway how they can be had."""
-        held = self.held[request.id] = Held(request, scheduler.pool, blocks)
-        self._offer(held, root, scheduler.capacity.block_size)
+        deadline = self._transfers.now + self._transfers.patience
+        held = self.held[request.id] = Held(request, scheduler, root, blocks, deadline)
+        self._settle(held)
+
+    def offer_settled(self) -> None:
+        """Make the offers that have waited for a snapshot, if that has now come or cannot."""
+        for held in self.held.values():
+            if not held.is_settled:
+                self._settle(held)
 
     def _send(self, request: Request, offer: Offer) -> None:
         self._intake.output_for(request.gateway).offers.append(offer)
 
-    def _offer(self, held: Held, root: bytes, block_size: int) -> None:
-        request, transfers = held.request, self._transfers
-        held.deadline, epoch = transfers.now + OFFER_SECONDS, transfers.epoch
-        full = request.prompt_length // block_size
-        is_stale = not request.may_publish
-        if epoch is not None and not is_stale and request.handoff == "direct":
-            pool = transfers.assignment.pool
-            offer = Offer(request.id, self._replica, "direct", root, epoch, pool, held.blocks)
-            self._send(request, offer)
-        elif epoch is not None and not is_stale and transfers.can_issue("export"):
-            keys = [*request.keys[:full], tail_key(root, request.id)][: len(held.blocks)]
+    def _settle(self, held: Held) -> None:
+        request, cache = held.request, held.scheduler.cache
+        if not (request.may_publish and held.blocks):
+            self._offer_nothing(held)
+        elif cache.groups.is_plain:
+            length = request.prompt_length // held.scheduler.capacity.block_size
+            keys = [*request.keys[:length], tail_key(held.root, request.id)]
+            self._offer(held, keys[: len(held.blocks)], length)
+        else:
+            hit = cache.match(request)
+            if request.awaits in cache.snapshots.coming and self._transfers.now < held.deadline:
+                return
+            held.scheduler.pool.hold(hit.blocks)
+            held.let_go()
+            held.blocks = hit.blocks
+            self._offer(held, list(cache.groups.needed(request.keys, hit.length)), hit.length)
+        held.is_settled = True
+
+    def _offer(self, held: Held, keys: list[bytes], length: int) -> None:
+        request, transfers, epoch = held.request, self._transfers, self._transfers.epoch
+        held.deadline = transfers.now + OFFER_SECONDS
+        if epoch is None or not keys:
+            return self._offer_nothing(held)
+        offer = Offer(request.id, self._replica, request.handoff, held.root, epoch, length=length)
+        if request.handoff == "direct":
+            self._send(request, replace(offer, pool=transfers.assignment.pool, blocks=held.blocks))
+        elif transfers.can_issue("export"):
             # It takes over the hold.
             ticket = transfers.issue("export", keys, held.blocks, [], trace=request.trace)
             held.blocks, held.deadline = [], transfers.now + transfers.patience
-            held.export = ticket, Offer(request.id, self._replica, "store", root, epoch)
+            held.export = ticket, offer
         else:
             self._offer_nothing(held)
 
@@ -109,5 +138,5 @@ class PrefillSide:
         for held in [held for held in self.held.values() if held.deadline <= self._transfers.now]:
             if held.export:
                 self._offer_nothing(held)
-            else:
+            elif held.is_settled:
                 self.release(held.request.id)

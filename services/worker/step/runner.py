@@ -24,6 +24,7 @@ from sluice.services.worker.step.scoring import (
     read_top_logprobs,
     slices,
 )
+from sluice.services.worker.step.snapshots import StateCopier
 from sluice.shared.protocol.messages import (
     MAX_LOGPROB_IDS,
     MAX_STEPS_AHEAD,
@@ -93,6 +94,7 @@ class ModelRunner:
         self._masks = RowMasks(device, self.rows, grammars)
         self._scorer = PromptScorer(self.rows)
         self._extras = RowExtras(self.rows, vocab_size)
+        self._states = StateCopier(device, graphs.ops, graphs.pool)
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
         self._logprob_ids: dict[int, tuple[int, ...]] = {}  # by row
@@ -117,6 +119,7 @@ class ModelRunner:
         serials, top_logprobs = self._serials[step.rows], self._top_logprobs[step.rows]
         extras = self._extras.assign(step, top_logprobs, buffers.arrays)
         buffers.start.record()
+        self._states.launch(plan, buffers.arrays)
         shape, runs = self.graphs.ops.stage(step)
         if plan.rows:
             self.graphs.forward(shape)
@@ -226,6 +229,9 @@ class ModelRunner:
             )
 
     def _change_rows(self, plan: Plan) -> None:
+        self._states.check(plan)
+        for _, blocks in (*plan.snapshots, *plan.slide):
+            self._check_blocks(blocks)
         for row in plan.release:
             self.rows.release(row)
             self._masks.release(row)
@@ -233,7 +239,7 @@ class ModelRunner:
             self._extras.release(row)
             self._logprob_ids.pop(row, None)
         for admit in plan.admit:
-            self._check_blocks(admit.blocks)
+            self._check_blocks(admit.blocks + admit.window_blocks + admit.snapshot)
             self.rows.admit(admit)
             self._masks.admit(admit)
             self._scorer.admit(admit)
@@ -245,6 +251,8 @@ class ModelRunner:
         for row, block in plan.grow:
             self._check_blocks([block])
             self.rows.grow(row, [block])
+        for row, blocks in plan.slide:
+            self.rows.slide(row, blocks)
         for row, tokens in plan.rewind:
             self.rows.rewind(row, tokens)
 

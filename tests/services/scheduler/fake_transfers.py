@@ -43,7 +43,8 @@ class FakeTransfers:
         if index < len(self.running):
             transfer = self.running.pop(index)
             self.done.append(transfer)
-            self._answer(transfer, "done", self._move(transfer))
+            found = [index for index, key in enumerate(transfer.samples) if key in self.store]
+            self._answer(transfer, "done", self._move(transfer), found)
 
     def fail(self, index=0):
         """Fail a running transfer. It leaves rubbish wherever it was to write."""
@@ -71,8 +72,10 @@ class FakeTransfers:
             self.copy()
         return self.follow() or busy
 
-    def _answer(self, transfer, outcome, count=0):
-        self.world.to_scheduler += [Transferred(transfer.ticket, outcome, count)] * 2
+    def _answer(self, transfer, outcome, count=0, found=()):
+        self.world.to_scheduler += [
+            Transferred(transfer.ticket, outcome, count, 0, list(found))
+        ] * 2
 
     def _move(self, transfer):
         size = self.world.worker.capacity.block_size

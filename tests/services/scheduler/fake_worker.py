@@ -2,10 +2,11 @@
 
 A token's KV is a hash of the weights and every token up to it. Each step checks all the
 KV that it attends to, so a block that is stale, shared wrongly or overwritten fails at once.
+Recurrent state is that hash at a grid line, and is checked whenever it is restored.
 """
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from sluice.shared.protocol.control import Prepared
@@ -21,6 +22,7 @@ from sluice.shared.protocol.messages import (
 from sluice.shared.protocol.transfers import PoolHandle
 
 STOP = 0
+OVERFLOW = -1  # a token that makes the logits NaN, and all that its chunk computes
 
 
 def kv_of(weights, tokens):
@@ -53,6 +55,8 @@ class Row:
     planned: int
     done: bool = False
     kept: list | None = None  # its KV when the weights changed under it
+    is_spoilt: bool = False
+    windows: list = field(default_factory=list)  # for each block index, the block of each group
 
 
 class FakeWorker:
@@ -102,44 +106,84 @@ class FakeWorker:
         return (row.kept + [("mixed", row.admit.serial)] * count)[:count]
 
     def _change_rows(self, plan):
+        for row, blocks in plan.snapshots:
+            self.memory |= self._snapshot(self.rows[row], blocks)
         for row in plan.release:
             del self.rows[row]
         for admit in plan.admit:
             assert admit.row not in self.rows and 0 <= admit.row < self.capacity.max_rows
             assert admit.cached < len(admit.tokens) < admit.limit
-            self.rows[admit.row] = Row(admit, admit.cached, admit.cached)
+            row = self.rows[admit.row] = Row(admit, admit.cached, admit.cached)
+            row.windows = [None] * admit.window_start
+            self._slide(row, admit.window_blocks)
+            if self.capacity.grid and (admit.cached or admit.snapshot):
+                assert admit.cached % self.capacity.grid == 0
+                expected = self._snapshot(row, admit.snapshot)
+                assert {slot: self.memory.get(slot) for slot in expected} == expected
+        for row, blocks in plan.slide:
+            self._slide(self.rows[row], blocks)
         for row, block in plan.grow:
             self.rows[row].admit.blocks.append(block)
         for row, drafts in plan.rewind:
             self.rows[row].planned -= drafts
 
+    def _snapshot(self, row, blocks):
+        """What the blocks of a snapshot of the row's state hold."""
+        assert len(set(blocks)) == self.capacity.snapshot_blocks
+        line = row.computed // self.capacity.grid * self.capacity.grid
+        state = "NaN" if row.is_spoilt else self._kv_of(row, line)[-1]
+        offsets = range(self.capacity.block_size)
+        return {(b, n): ("state", part, state) for part, b in enumerate(blocks) for n in offsets}
+
+    def _slide(self, row, blocks):
+        groups = self.capacity.window_groups
+        row.windows += [blocks[n : n + groups] for n in range(0, len(blocks), groups or 1)]
+
+    def _slots(self, row, position, oldest=0):
+        """A position's slot in each group. Windowed groups count from the position `oldest`."""
+        index, offset = divmod(position, self.capacity.block_size)
+        blocks = [row.admit.blocks[index] if self.capacity.has_full_group else None]
+        if self.capacity.window_groups and position >= oldest:
+            blocks += row.windows[index]
+        return [(group, (block, offset)) for group, block in enumerate(blocks) if block is not None]
+
     def _run(self, row, count, result):
-        admit, size = row.admit, self.capacity.block_size
+        admit, grid = row.admit, self.capacity.grid
         row.planned += count
-        assert row.computed + count <= row.planned <= min(len(admit.blocks) * size, admit.limit - 1)
+        assert row.computed + count <= row.planned < admit.limit
+        assert self._slots(row, row.planned - 1)
         if row.done:
             return
         drafts = max(row.computed + count - len(admit.tokens), 0)
         assert drafts <= self.capacity.max_drafts
         for position in range(len(admit.tokens), len(admit.tokens) + drafts):
-            self.memory[admit.blocks[position // size], position % size] = "a wrong draft's"
+            self.memory |= {slot: "a wrong draft's" for _, slot in self._slots(row, position)}
+        if OVERFLOW in admit.tokens[row.computed : row.computed + count]:
+            row.computed, row.done, row.is_spoilt = row.computed + count, True, True
+            return result.non_finite.append((admit.row, admit.serial))
         for offset in range(1 + drafts):
             self._compute(row, 1 if drafts else count, result)
             if row.done or row.computed + 1 != len(admit.tokens) or admit.tokens[-1] % 4 == 0:
                 break  # three drafts in four are right
+            if grid and len(admit.tokens) % grid < 2:
+                break
             if offset == 0 and self.capacity.max_drafts:
                 result.guessed.append(admit.row)
 
     def _compute(self, row, count, result):
-        admit, size = row.admit, self.capacity.block_size
-        assert all(1 <= block <= self.capacity.num_blocks for block in admit.blocks)
-        end = row.computed + count
+        admit, memory, end = row.admit, self.memory, row.computed + count
         assert count >= 1 and end <= len(admit.tokens)
-        for position, kv in enumerate(self._kv_of(row, end)):
-            slot = admit.blocks[position // size], position % size
-            if position >= row.computed:
-                self.memory[slot] = kv
-            assert self.memory.get(slot) == kv, f"wrong KV for position {position} in {slot}"
+        oldest = row.computed + 1 - self.capacity.window
+        kvs = self._kv_of(row, end)
+        for position, kv in enumerate(kvs[: row.computed]):
+            for group, slot in self._slots(row, position, oldest):
+                assert memory.get(slot) == (group, kv), f"wrong KV for {position} in {slot}"
+        written = {}
+        for position, kv in enumerate(kvs[row.computed :], row.computed):
+            for group, slot in self._slots(row, position):
+                assert 1 <= slot[0] <= self.capacity.num_blocks and slot not in written
+                written[slot] = group, kv
+        memory |= written
         row.computed = end
         self.computed_tokens += count
         if end == len(admit.tokens):

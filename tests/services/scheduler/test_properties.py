@@ -6,18 +6,22 @@ scripts would seldom get a prefix evicted, saved and loaded again.
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sluice.services.gateway.control import changes
 from sluice.services.scheduler.incarnations import MAX_RESETS
 from sluice.shared.protocol.control import MEMORY_TAGS, TIERS
 from sluice.shared.protocol.messages import BACKGROUND, Fault
 from tests.services.scheduler.fake_worker import STOP, next_token
-from tests.services.scheduler.world import World, capacity
+from tests.services.scheduler.world import GROUPS, World, capacity
+
+pytestmark = pytest.mark.usefixtures("frequent_snapshots")
 
 EVENTS_A_RUN = 600
-CAPACITIES = st.builds(
+PLAIN = st.builds(
     capacity,
     blocks=st.integers(6, 16),
     block_size=st.sampled_from([2, 4, 1]),
@@ -26,15 +30,27 @@ CAPACITIES = st.builds(
     drafts=st.sampled_from([0, 3]),
     free=st.sampled_from([0, 4]),
 )
+GROUPED = st.builds(
+    lambda plain, groups, more: replace(
+        plain, max_model_len=48, num_blocks=plain.num_blocks + more, **groups
+    ),
+    PLAIN,
+    st.sampled_from(GROUPS),
+    st.sampled_from([16, 4, 40]),
+)
+CAPACITIES = st.one_of(GROUPED, PLAIN)
 SLOTS = st.sampled_from([24, 6, 60, 1])
-seeded = settings(max_examples=100, derandomize=True, database=None, deadline=None)
+seeded = settings(max_examples=180, derandomize=True, database=None, deadline=None)
 
 
 def submit(world, dice):
-    """A few stems, so that prefixes are often shared."""
+    """A few stems, so that prefixes are often shared, and now and then a next turn."""
     if len(world.replica.intake.requests) < 6:
         room = world.worker.capacity.max_request_tokens
         prompt = [dice.randint(1, 3)] * dice.randint(1, room * 2 // 3) + [dice.randint(1, 2)]
+        if world.submits and dice.random() < 0.2:
+            last = dice.choice(list(world.submits)[-6:])
+            prompt = [*world.submits[last].prompt, *world.tokens(last), 1][: room * 2 // 3 + 1]
         salt, priority = dice.choice(["", "", "a"]), dice.choice([0, 0, 1, 1, BACKGROUND])
         tenant = dice.choice("abc"[: 1 + len(world.submits) // 10 % 3])
         world.submit(prompt, dice.randint(1, room // 2), salt, priority, tenant, stop_ids=(STOP,))
@@ -152,7 +168,7 @@ def update_keeping_kv(world, dice):
     world.change(changes.resume())
 
 
-@settings(seeded, max_examples=40)
+@settings(seeded, max_examples=70)
 @given(CAPACITIES, SLOTS, runs(TRAFFIC | TRANSFERS | RESETS | {control: 0.3, update_keeping_kv: 1}))
 def test_kv_that_is_kept_across_an_update_reaches_no_other_request(capacity, slots, run):
     play(world := World(capacity, slots=slots, store=True), run)

@@ -11,8 +11,17 @@ from tests.services.scheduler.fake_transfers import FakeTransfers
 from tests.services.scheduler.fake_worker import FakeWorker, continuation
 
 
-def capacity(blocks=64, block_size=16, rows=8, budget=512, drafts=0, free=0):
-    return Capacity(8192, rows, budget, block_size, blocks, drafts, rows + drafts, free)
+def capacity(blocks=64, block_size=16, rows=8, budget=512, drafts=0, free=0, **groups):
+    return Capacity(8192, rows, budget, block_size, blocks, drafts, rows + drafts, free, **groups)
+
+
+# Kinds of model, small enough for a pool of a few dozen blocks.
+GROUPS = [
+    {"grid": 4, "snapshot_blocks": 3},
+    {"window_groups": 2, "window": 5},
+    {"window_groups": 1, "window": 2, "has_full_group": False},
+    {"grid": 2, "snapshot_blocks": 1, "window_groups": 1, "window": 7},
+]
 
 
 class World:
@@ -145,6 +154,9 @@ class World:
         """No request is left, and every block can be allocated, once."""
         status, transfers = self.replica.status(), self.replica.transfers
         assert (status.load.running, status.load.waiting, status.stats.used_blocks) == (0, 0, 0)
+        snapshots, capacity = self.replica.scheduler.cache.snapshots, self.worker.capacity
+        assert not (snapshots.coming or snapshots.due or snapshots.copying)
+        assert sorted(self.replica.scheduler._running.free_rows) == list(range(capacity.max_rows))
         assert not transfers.pending and not transfers.awaited and self.acknowledged
         for pool in (self.replica.scheduler.pool, transfers.host):
             blocks = [pool.allocate() for _ in range(pool.num_free)]

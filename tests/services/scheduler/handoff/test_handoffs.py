@@ -9,14 +9,14 @@ from sluice.services.gateway.control import changes
 from sluice.shared.protocol.messages import Abort, ChoiceParams, Fault, Submit
 from sluice.shared.protocol.transfers import OFFER_SECONDS
 from tests.services.scheduler.fake_worker import STOP, continuation
-from tests.services.scheduler.world import World, capacity
+from tests.services.scheduler.world import GROUPS, World, capacity
 
 
 class Split:
     """The test plays the gateway, and Redis between the schedulers."""
 
-    def __init__(self, way, size=4, blocks=24):
-        sizes = capacity(blocks, size, rows=3, budget=16)
+    def __init__(self, way, size=4, blocks=24, **groups):
+        sizes = capacity(blocks, size, rows=3, budget=16, **groups)
         self.prefill = World(sizes, slots=8, store=True, name="p", role="prefill")
         self.decode = World(sizes, slots=8, store=True, name="d", role="decode")
         self.decode.service.store, self.decode.service.peer = (
@@ -125,7 +125,21 @@ def test_a_named_abort_reaches_a_request_that_is_on_offer():
 
 
 @pytest.mark.parametrize("way", ["direct", "store"])
-def test_no_order_of_faults_changes_a_token_or_loses_a_block(way):
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.usefixtures("frequent_snapshots")
+def test_a_decoder_with_cache_groups_computes_only_the_prompts_last_tokens(way, groups):
+    split = Split(way, blocks=40, **groups)
+    names = [split.submit([7] * 43, 5) for _ in range(3)]
+    split.check()
+    made = sum(len(split.decode.tokens(name)) - 1 for name in names)
+    assert split.decode.worker.computed_tokens == made + 3 * 3
+    assert split.decode.replica.status().stats.handoffs == {way: 3}
+
+
+@pytest.mark.parametrize("way", ["direct", "store"])
+@pytest.mark.parametrize("kinds", [[{}], GROUPS], ids=["plain", "groups"])
+@pytest.mark.usefixtures("frequent_snapshots")
+def test_no_order_of_faults_changes_a_token_or_loses_a_block(way, kinds):
     def clear(world):
         for one in split.worlds:
             one.change(changes.clear(["device"], recompute=dice.random() < 0.5))
@@ -153,8 +167,10 @@ def test_no_order_of_faults_changes_a_token_or_loses_a_block(way):
     }
     handed = 0
     for seed in range(30):
-        dice = random.Random(seed)
-        split = Split(way, dice.choice([1, 2, 4]), dice.choice([24, 40]))
+        dice, groups = random.Random(seed), kinds[seed % len(kinds)]
+        split = Split(
+            way, dice.choice([1, 2, 4]), dice.choice([24, 40]) + 12 * bool(groups), **groups
+        )
         for event in dice.choices(list(events), events.values(), k=800):
             event(dice.choice(split.worlds))
         split.check()
