@@ -50,15 +50,15 @@ class RunningRequests:
         self._capacity, self._pool, self._cache, self._offloader = capacity, pool, cache, offloader
         self._size = capacity.block_size
         self._serials = count()
-        # These wait for the next plan. The last two have the blocks that each row was given.
+        # These three wait for the next plan.
         self._released_rows: list[int] = []
-        self._grown: dict[int, list[int]] = {}
+        self._grown: list[tuple[int, int]] = []
         self._slid: dict[int, list[int]] = {}
 
     def write_changes(self, plan: Plan) -> None:
         plan.release, self._released_rows = self._released_rows, []
-        plan.grow = [(row, block) for row, blocks in self._grown.items() for block in blocks]
-        plan.slide, self._grown, self._slid = list(self._slid.items()), {}, {}
+        plan.grow, self._grown = self._grown, []
+        plan.slide, self._slid = list(self._slid.items()), {}
 
     # Admitting
 
@@ -106,8 +106,7 @@ class RunningRequests:
         if request.tail and is_next and (tail := self._pool.take(request.tail)):
             request.blocks.append(tail)
             request.computed = request.planned = request.prompt_length
-        known = -(-len(request.tokens) // self._size)
-        self._extend(request, known, min(known, window.start + capacity.window_blocks))
+        self._allocate(request)
         request.row, request.serial = self.free_rows.pop(), next(self._serials)
         self.by_row[request.row] = request
         return Admit(
@@ -126,50 +125,45 @@ class RunningRequests:
             snapshot,
         )
 
+    def _allocate(self, request: Request) -> None:
+        """Give group 0 blocks for all of a request's tokens, and the others for one window."""
+        capacity, allocate = self._capacity, self._pool.allocate
+        length = -(-len(request.tokens) // self._size)
+        if capacity.has_full_group:
+            request.blocks += [allocate() for _ in range(length - len(request.blocks))]
+        if capacity.window_groups:
+            length = min(length, request.window_start + capacity.window_blocks)
+            held = (length - request.window_start) * capacity.window_groups
+            request.window_blocks += [allocate() for _ in range(held - len(request.window_blocks))]
+        request.room = length * self._size
+
     # Growing
 
     def blocks_to_grow(self, request: Request) -> int:
         """How many blocks would give a request room for one more block of tokens."""
-        is_short = (
-            self._capacity.has_full_group and len(request.blocks) * self._size == request.room
-        )
-        return is_short + self._capacity.window_groups
+        return (len(request.blocks) * self._size == request.room) + self._capacity.window_groups
 
-    def grow(self, request: Request) -> bool:
-        """Make room for one more block of tokens. False if that has to wait for a save."""
-        needed, pool = self.blocks_to_grow(request), self._pool
+    def grow(self, request: Request, needed: int) -> bool:
+        """Give a request its `blocks_to_grow`. False if that has to wait for a save."""
+        pool, groups = self._pool, self._capacity.window_groups
         if pool.num_empty < needed and not self._offloader.make_room(needed):
             return False
-        length = request.room // self._size + 1
-        blocks, window_blocks = self._extend(request, length, length)
-        if blocks:
-            self._grown.setdefault(request.row, []).extend(blocks)
-        if window_blocks:
-            self._slid.setdefault(request.row, []).extend(window_blocks)
+        if needed > groups:
+            request.blocks.append(block := pool.allocate())
+            self._grown.append((request.row, block))
+        if groups:
+            request.window_blocks += (blocks := [pool.allocate() for _ in range(groups)])
+            self._slid.setdefault(request.row, []).extend(blocks)
+        request.room += self._size
         return True
 
     def grow_if_spare(self, request: Request, tokens: int, rows: int) -> int:
         """Return how many of `tokens` more fit, after growing by what `rows` rows can spare."""
         while request.room - request.planned < tokens:
-            spare = self._pool.num_free - rows * self.groups
-            if spare < self.blocks_to_grow(request) or not self.grow(request):
+            needed = self.blocks_to_grow(request)
+            if self._pool.num_free < needed + rows * self.groups or not self.grow(request, needed):
                 break
         return min(tokens, request.room - request.planned)
-
-    def _extend(self, request: Request, full: int, windowed: int) -> tuple[list[int], list[int]]:
-        """Lengthen group 0's table and the others to these many blocks. Return the new ones."""
-        capacity, allocate = self._capacity, self._pool.allocate
-        blocks, window_blocks, length = [], [], full
-        if capacity.has_full_group:
-            blocks = [allocate() for _ in range(full - len(request.blocks))]
-            request.blocks += blocks
-        if capacity.window_groups:
-            held = (windowed - request.window_start) * capacity.window_groups
-            window_blocks = [allocate() for _ in range(held - len(request.window_blocks))]
-            request.window_blocks += window_blocks
-            length = windowed
-        request.room = length * self._size
-        return blocks, window_blocks
 
     # Giving back
 
@@ -198,7 +192,7 @@ class RunningRequests:
     def vacate(self, request: Request, has_finished: bool = False) -> None:
         """Free a request's row at once, as plans run in order, and its blocks after its steps."""
         del self.by_row[request.row]
-        self._grown.pop(request.row, None)
+        self._grown = [grown for grown in self._grown if grown[0] != request.row]
         self._slid.pop(request.row, None)
         if not (self._capacity.grid and self._cache.snapshots.end(request, has_finished)):
             self._free_row(request.row)

@@ -164,14 +164,15 @@ class Scheduler:
         running, all_have_room = self._running, True
         full = [r for r in self.running.values() if r.room == r.planned < r.limit - 1]
         for request in sorted(full, key=PRIORITY):
-            while request.serial >= 0 and self.pool.num_free < running.blocks_to_grow(request):
+            needed = running.blocks_to_grow(request)
+            while self.pool.num_free < needed and request.serial >= 0:
                 if running.blocks_are_coming:
                     return False
                 lanes = fairness.in_turn(lane for lane in self.queue if lane.running)
                 self._preempt(lanes[-1].last)
             if request.serial < 0:
                 all_have_room = False
-            elif not running.grow(request):
+            elif not running.grow(request, needed):
                 return False
         return all_have_room
 

@@ -75,9 +75,9 @@ class PrefixCache:
         # The drafts that this step has kept are computed, but not yet among the tokens.
         full = request.published = min(request.computed, len(request.tokens)) // self._block_size
         for index in range(first, full):
-            self._computing.pop(keys[index], None)
+            self._computing.pop(key := keys[index], None)
             if blocks:
-                self._pool.publish(blocks[index], keys[index], keys[index - 1] if index else b"")
+                self._pool.publish(blocks[index], key, keys[index - 1] if index else b"")
         if blocks:
             self._tiers.offloader.add(keys[first:full])
         if request.window_blocks:
