@@ -235,6 +235,10 @@ def write_tiny_model(name, folder, seed=0):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(COMMON | CONFIGS[name]))
     save_file(tiny_tensors(name, seed), folder / "model.safetensors", {"format": "pt"})
+    return write_word_tokenizer(folder)
+
+
+def write_word_tokenizer(folder):
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
     vocab = {f"▁w{n}": n for n in range(VOCAB)}
     tokenizer = {

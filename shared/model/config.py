@@ -30,7 +30,12 @@ from sluice.shared.model.overrides import (
     read_config_json,
     text_model_keys,
 )
-from sluice.shared.model.quantization import UnsupportedError, read_quantization
+from sluice.shared.model.quantization import (
+    OTHER_KINDS,
+    UnsupportedError,
+    is_mxfp4,
+    read_quantization,
+)
 from sluice.shared.setting_types import FIT_POOL
 
 # Keys that mean something for every family, though a config may lack them.
@@ -180,6 +185,8 @@ def _check_features(raw: RawConfig, written: RawConfig, family: Family) -> None:
         raise UnsupportedError("attention in both directions (is_causal)")
     if raw.get("per_layer_config") and "per_layer_config" not in family.defaults:
         raise UnsupportedError("layers with settings of their own (per_layer_config)")
+    if is_mxfp4(raw.get("quantization_config")) and not family.mxfp4:
+        raise UnsupportedError(OTHER_KINDS)
     theta = dict(raw.get("rope_parameters") or {}).get("rope_theta")
     is_stated = written.get("rope_theta") or given_rope(raw).get("rope_theta")
     if theta and theta != raw["rope_theta"] and not is_stated:

@@ -25,6 +25,7 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)
     # A pattern in the new name of a layer's tensor that holds several, and what takes them apart.
     splits: Mapping[str, Splitter] = field(default_factory=dict)
+    mxfp4: bool = False  # its weights may be in MXFP4, and are then widened as they load
 
 
 def split_rows(name: str, values: np.ndarray, **sizes: int) -> dict[str, np.ndarray]:

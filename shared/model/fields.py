@@ -71,6 +71,13 @@ def layers_of_kind(raw: RawConfig, key: str, kind: str, other: str) -> list[int]
     return [n for n in layers if kinds[n] == kind]
 
 
+def is_sliding(raw: RawConfig, number: int, period: int) -> bool:
+    """True if `layer_types` gives a layer a window. By default all but every period-th have one."""
+    if "layer_types" in raw:
+        return number in layers_of_kind(raw, "layer_types", SLIDING, FULL)
+    return (number + 1) % period != 0
+
+
 def read_aliased_int(raw: RawConfig, aliases: list[str], default: int, least: int = 1) -> int:
     """Read an integer that goes by several keys. Those that are present must agree."""
     found = {key: read_int(raw, key, least=least) for key in aliases if key in raw}

@@ -15,9 +15,12 @@ from huggingface_hub import errors as hub_errors
 
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.added_tokens import TokenFiles
+from sluice.shared.model.tiktoken import names_kimi_tokenizer, tiktoken_spec
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+RANKS_FILE = "tiktoken.model"
+VOCABULARY_FILES = ["tokenizer.json", RANKS_FILE]
 TOKEN_FILES = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 # Besides the weights, nothing else is fetched: no pickle and no code.
 SMALL_FILES = [
@@ -25,7 +28,7 @@ SMALL_FILES = [
     "generation_config.json",
     "hf_quant_config.json",
     ADAPTER_CONFIG,
-    "tokenizer.json",
+    *VOCABULARY_FILES,
     *TOKEN_FILES,
     "chat_template.jinja",
     "chat_template.json",
@@ -34,8 +37,8 @@ SMALL_FILES = [
 IF_MISSING = {
     "config.json": "Sluice serves a whole model in transformers' layout, not a LoRA adapter or "
     "a GGUF file.",
-    "tokenizer.json": "Sluice reads no other kind of tokenizer. Save one with transformers' "
-    "AutoTokenizer, or name the base model with --tokenizer.",
+    "tokenizer.json": "Of other kinds of tokenizer, Sluice reads only Kimi's. Save one with "
+    "transformers' AutoTokenizer, or name the base model with --tokenizer.",
 }
 
 
@@ -201,13 +204,25 @@ def read_eos_ids(folder: Path) -> set[int]:
 def read_tokenizer(folder: Path) -> dict[str, Any]:
     """Return tokenizer.json's content, with the tokens that only the files beside it add."""
     # Some files keep these two from training, where they would cut or pad a prompt unseen.
-    spec = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+    spec = _read_vocabulary(folder) | {"truncation": None, "padding": None}
     if not isinstance(model := spec.get("model"), dict) or "vocab" not in model:
         raise SluiceError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: it has no vocab.")
     try:
         return spec | {"added_tokens": _token_files(folder).merged_with(spec)}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SluiceError(f"The tokenizer in {folder} has bad added tokens: {error!r}") from error
+
+
+def _read_vocabulary(folder: Path) -> dict[str, Any]:
+    if (path := folder / "tokenizer.json").exists():
+        return read_json(path)
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    if not names_kimi_tokenizer(config):
+        return read_json(path)  # which says what is missing
+    try:
+        return tiktoken_spec(read_text(folder / RANKS_FILE), config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise SluiceError(f"{folder / RANKS_FILE} makes no valid tokenizer: {error!r}") from error
 
 
 def read_special_tokens(folder: Path) -> dict[str, str]:

@@ -32,6 +32,11 @@ class Quantization:
         return _matches(module, self.spared) or not _matches(module, self.targets)
 
 
+def is_mxfp4(config: Any) -> bool:
+    """True for the `quantization_config` of weights that are widened to 16 bits as they load."""
+    return isinstance(config, dict) and config.get("quant_method") == "mxfp4"
+
+
 def read_quantization(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Quantization | None:
     """Read which layers a checkpoint has in FP8, once `read_model_config` has accepted it.
 
@@ -47,9 +52,9 @@ def read_quantization(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Quan
 def parse_quantization(config: Any) -> Quantization | None:
     """Parse a `quantization_config`.
 
-    Return None if no weight is quantised, and raise `UnsupportedError` for any kind but FP8.
+    Return None if no weight is served quantised, and raise `UnsupportedError` for an unknown kind.
     """
-    if not config:
+    if not config or is_mxfp4(config):
         return None
     if not isinstance(config, dict):
         raise UnsupportedError(OTHER_KINDS)
@@ -68,7 +73,10 @@ def parse_quantization(config: Any) -> Quantization | None:
         return None
     elif method not in ("fp8", "fbgemm_fp8") and (method, config.get("quant_algo")) != MODELOPT:
         raise UnsupportedError(OTHER_KINDS)
-    if block not in (None, [BLOCK, BLOCK]) or config.get("fmt", "e4m3") != "e4m3":
+    if block not in (None, [BLOCK, BLOCK]) or config.get("fmt", "e4m3") not in (
+        "e4m3",
+        "float8_e4m3fn",
+    ):
         raise UnsupportedError(OTHER_KINDS)
     spared = tuple(str(name) for key in SPARED_KEYS for name in config.get(key) or ())
     for entry in (*spared, *targets):

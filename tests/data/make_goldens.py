@@ -7,12 +7,15 @@ where transformers would take our `kernels` folder for Hugging Face's package:
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
 import torch
 import transformers
-from tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS, SPARSE, UPDATED, write_tiny_model
+
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.tiny_models import CONFIGS, OUTPUT_TOKENS, PROMPTS, SPARSE, UPDATED, write_tiny_model
 
 
 @torch.no_grad()
@@ -74,7 +77,8 @@ def check_steady(model, results):
             assert max(abs(a - b) for a, b in pairs) < 2e-4
 
 
-goldens = {"method": f"transformers {transformers.__version__}, fp32, greedy, EOS ignored"}
-goldens |= {name: goldens_of(name) for name in CONFIGS}
-goldens["updated"] = goldens_of(UPDATED, seed=1)
-Path(__file__).with_name("tiny_models.json").write_text(json.dumps(goldens) + "\n")
+if __name__ == "__main__":
+    goldens = {"method": f"transformers {transformers.__version__}, fp32, greedy, EOS ignored"}
+    goldens |= {name: goldens_of(name) for name in CONFIGS}
+    goldens["updated"] = goldens_of(UPDATED, seed=1)
+    Path(__file__).with_name("tiny_models.json").write_text(json.dumps(goldens) + "\n")

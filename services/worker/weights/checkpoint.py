@@ -8,6 +8,7 @@ import numpy as np
 import safetensors
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
+from sluice.services.worker.weights.mxfp4 import BLOCKS, SCALES
 from sluice.services.worker.weights.raw import MappedFile, RawTensor
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import STORED_TYPES
@@ -85,12 +86,13 @@ def _read_file(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarra
     for name, entry in header.items():
         if not wanted(name):
             continue
-        if entry["dtype"] not in STORED_TYPES:
+        is_packed = entry["dtype"] == "U8" and name.endswith((BLOCKS, SCALES))
+        if entry["dtype"] not in STORED_TYPES and not is_packed:
             raise SluiceError(
                 f"{path} stores {name} as {entry['dtype']}. Sluice reads {', '.join(STORED_TYPES)}."
             )
         start, end = entry["data_offsets"]
-        dtype = NUMPY_TYPES[STORED_TYPES[entry["dtype"]]]
+        dtype = np.dtype(np.uint8) if is_packed else NUMPY_TYPES[STORED_TYPES[entry["dtype"]]]
         tensors[name] = data[body + start : body + end].view(dtype).reshape(entry["shape"])
     return tensors
 

@@ -22,6 +22,7 @@ from sluice.services.worker.weights.fp8 import (
     with_kv_scales,
     with_uniform_scales,
 )
+from sluice.services.worker.weights.mxfp4 import take_mxfp4, widen_mxfp4
 from sluice.services.worker.weights.parameters import (
     EMBEDDING,
     HEAD,
@@ -63,6 +64,7 @@ def open_checkpoint(
 ) -> TensorReader:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
     tensors = params.names.served(read_checkpoint(folder, is_served), folder)
+    packed = take_mxfp4(tensors, folder)
     has_config = (folder / "config.json").exists()  # an update may come without
     if read_model_config(folder, overrides).tie_word_embeddings if has_config else params.ties:
         _complete_tie(tensors, params)
@@ -84,6 +86,8 @@ def open_checkpoint(
             )
 
     def read(name: str) -> np.ndarray:
+        if name in packed:
+            return widen_mxfp4(*map(safe_copy, packed[name]))
         return widened(safe_copy(tensors[name]), scales[name]) if name in scales else tensors[name]
 
     return read
@@ -117,7 +121,7 @@ def dummy_reader(params: Parameters) -> TensorReader:
         shape, seed = params.named[name].shape, zlib.crc32(name.encode())
         if name in params.ties:
             return NO_VALUES
-        if "norm" in name or name.endswith(KV_SCALES):
+        if "norm" in name or name.endswith(("layer_scalar", "expert_gains", *KV_SCALES)):
             return np.ones(shape, np.float32)
         if name.endswith("correction_bias"):  # so that tokens spread over the experts
             return np.zeros(shape, np.float32)

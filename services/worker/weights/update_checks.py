@@ -13,6 +13,7 @@ from sluice.shared.model.added_tokens import vocabulary_ids
 from sluice.shared.model.config import ModelConfig, read_model_config
 from sluice.shared.model.folder import (
     TOKEN_FILES,
+    VOCABULARY_FILES,
     read_chat_templates,
     read_eos_ids,
     read_tokenizer,
@@ -66,7 +67,7 @@ class ServedTokenizer:
         """Refuse a folder with other tokens, and warn of other chat templates or EOS ids."""
         files = _tokenizer_files(folder)
         both = files.keys() & self._files.keys()
-        if "tokenizer.json" in both and files != self._files:
+        if both.intersection(VOCABULARY_FILES) and files != self._files:
             self._require_same_tokens(folder)
             self._files = files
         kept = {
@@ -92,7 +93,7 @@ class ServedTokenizer:
 
 
 def _tokenizer_files(folder: Path) -> dict[str, bytes]:
-    paths = (folder / name for name in ("tokenizer.json", *TOKEN_FILES))
+    paths = (folder / name for name in (*VOCABULARY_FILES, *TOKEN_FILES))
     return {path.name: path.read_bytes() for path in paths if path.exists()}
 
 

@@ -1,4 +1,7 @@
-"""DeepSeek V3 and V3.2: experts and latent attention (MLA), in V3.2 with an indexer (DSA)."""
+"""DeepSeek V3 and V3.2: experts and latent attention (MLA), in V3.2 with an indexer (DSA).
+
+Kimi K2 is V3 under another name.
+"""
 
 from sluice.shared.model.family import Family
 from sluice.shared.model.fields import (

@@ -1,6 +1,20 @@
-"""Every family that Sluice serves, by the `model_type` in its config.json."""
+"""Every family that Sluice serves, by the `model_type` in its config.json.
 
-from sluice.shared.model.families import deepseek, ernie, glm, llama, qwen
+A multimodal model is listed too. If its `text_config` has a `model_type`, that one decides.
+"""
+
+from sluice.shared.model.families import (
+    deepseek,
+    ernie,
+    gemma3,
+    gemma4,
+    glm,
+    glm4,
+    gpt_oss,
+    llama,
+    mistral,
+    qwen,
+)
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -12,4 +26,19 @@ FAMILIES = {
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "deepseek_v32": deepseek.DEEPSEEK_V32,
     "glm_moe_dsa": glm.GLM_MOE_DSA,
+    "glm4_moe": glm4.GLM4_MOE,
+    "glm4_moe_lite": glm4.GLM4_MOE_LITE,
+    "kimi_k2": deepseek.DEEPSEEK_V3,
+    "kimi_k25": deepseek.DEEPSEEK_V3,
+    "mistral": mistral.MISTRAL,
+    "mistral3": mistral.MISTRAL,
+    "ministral": mistral.MISTRAL,
+    "ministral3": mistral.MINISTRAL3,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified": gemma4.GEMMA4_UNIFIED,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
 }
