@@ -102,13 +102,10 @@ def _split_by_head(
     parts: str, layer: LayerConfig, name: str, values: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Split a projection whose rows go by key head first, and then by part."""
-    mixer = layer.mixer
-    if isinstance(mixer, DeltaConfig) and values.size > 1:
-        if len(values) % mixer.num_key_heads:
-            return {name: values}  # and the loader names what is missing
-        heads = [_split(parts, layer, name, own) for own in np.split(values, mixer.num_key_heads)]
-        return {part: np.concatenate([head[part] for head in heads]) for part in heads[0]}
-    return _split(parts, layer, name, values)
+    if not isinstance(layer.mixer, DeltaConfig) or values.size == 1:
+        return _split(parts, layer, name, values)
+    heads = [_split(parts, layer, name, own) for own in np.split(values, layer.mixer.num_key_heads)]
+    return {part: np.concatenate([head[part] for head in heads]) for part in heads[0]}
 
 
 QWEN3_5_MOE = Family(
