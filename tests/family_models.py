@@ -60,6 +60,21 @@ GEMMA4 = GEMMA | {
     },
 }
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+HYBRID = COMMON | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", FULL],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+MROPE = {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+QWEN3_5 = HYBRID | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3} | MROPE}
+SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED_EXPERT["shared_expert_intermediate_size"] = 48
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+QWEN_TOWER |= {"patch_size": 2, "out_hidden_size": 64, "num_position_embeddings": 4}
 
 FAMILY_CONFIGS = {
     "mistral": MISTRAL,
@@ -129,6 +144,16 @@ FAMILY_CONFIGS = {
             "vocab_size_per_layer_input": VOCAB,
         },
     },
+    "qwen3_5_text": QWEN3_5 | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": QWEN3_5 | SHARED_EXPERT | {"linear_num_value_heads": 6},
+        "vision_config": QWEN_TOWER,
+    },
+    "qwen3_next": {key: value for key, value in HYBRID.items() if key != "layer_types"}
+    | SHARED_EXPERT
+    | {"model_type": "qwen3_next", "full_attention_interval": 2, "mlp_only_layers": [0]}
+    | {"attention_bias": True, "norm_topk_prob": False},
 }
 AROUND_ONE = ("norm", "scale", "scalar")  # in the names of tensors that multiply
 
@@ -150,6 +175,8 @@ def draw_tensors(shapes, seed):
         mean, spread = (1, 0.3) if any(part in name for part in AROUND_ONE) else (0, 0.2)
         if name.endswith(("sinks", "model.norm.weight")):  # or a tied model would repeat itself
             mean, spread = 0, 1.5
+        if name.endswith("A_log"):  # some heads forget in a few tokens, and some in hundreds
+            mean, spread = -3, 2
         tensors[name] = np.asarray(rng.normal(mean, spread, shape), "f4")
     return tensors
 

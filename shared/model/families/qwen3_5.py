@@ -22,6 +22,7 @@ from sluice.shared.model.fields import (
     read_bool,
     read_int,
     read_mlp,
+    require_values,
 )
 from sluice.shared.model.layers import ExpertConfig, LayerConfig, MixerConfig
 from sluice.shared.model.quantization import UnsupportedError
@@ -71,12 +72,14 @@ def _mixer(raw: RawConfig, number: int, projections: tuple[str, ...]) -> MixerCo
     else:
         attends = (number + 1) % read_int(raw, "full_attention_interval", 4) == 0
     if attends:
+        require_values(raw, attn_output_gate=True)
         bias = read_bool(raw, "attention_bias")
         return read_attention(
             raw, partial_rope=True, gated=True, qk_norm="each_head", qkv_bias=bias, output_bias=bias
         )
-    if read_activation(raw) != "silu":  # the convolution's too
-        raise UnsupportedError(f"a gated delta net with the activation {raw['hidden_act']!r}")
+    for key in ("hidden_act", "output_gate_type"):  # of the convolution, and of the output's gate
+        if read_activation(raw, key) != "silu":
+            raise UnsupportedError(f"a gated delta net whose {key} is {raw[key]!r}")
     sizes = {key.removeprefix("linear_"): read_int(raw, key) for key in SIZES}
     return DeltaConfig(projections=projections, **sizes)
 

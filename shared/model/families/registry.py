@@ -14,6 +14,7 @@ from sluice.shared.model.families import (
     llama,
     mistral,
     qwen,
+    qwen3_5,
 )
 
 FAMILIES = {
@@ -41,4 +42,9 @@ FAMILIES = {
     "gemma4_text": gemma4.GEMMA4,
     "gemma4_unified": gemma4.GEMMA4_UNIFIED,
     "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
+    "qwen3_5": qwen3_5.QWEN3_5,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_5_moe": qwen3_5.QWEN3_5_MOE,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "qwen3_next": qwen3_5.QWEN3_NEXT,
 }
