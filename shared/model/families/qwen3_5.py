@@ -3,6 +3,7 @@
 Most layers have a gated delta net, and the others gated attention.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,9 +15,9 @@ from sluice.shared.model.fields import (
     EXPERT_COUNT_KEYS,
     FULL,
     RawConfig,
+    all_layers,
     convert,
     layers_of_kind,
-    read_activation,
     read_aliased_int,
     read_attention,
     read_bool,
@@ -67,21 +68,28 @@ def _next_layer(raw: RawConfig, number: int) -> LayerConfig:
 
 
 def _mixer(raw: RawConfig, number: int, projections: tuple[str, ...]) -> MixerConfig:
-    if "layer_types" in raw:
-        attends = number in layers_of_kind(raw, "layer_types", FULL, "linear_attention")
-    else:
-        attends = (number + 1) % read_int(raw, "full_attention_interval", 4) == 0
-    if attends:
+    if number in _attending_layers(raw):
         require_values(raw, attn_output_gate=True)
         bias = read_bool(raw, "attention_bias")
         return read_attention(
             raw, partial_rope=True, gated=True, qk_norm="each_head", qkv_bias=bias, output_bias=bias
         )
     for key in ("hidden_act", "output_gate_type"):  # of the convolution, and of the output's gate
-        if read_activation(raw, key) != "silu":
+        if raw.get(key, "silu") not in ("silu", "swish"):
             raise UnsupportedError(f"a gated delta net whose {key} is {raw[key]!r}")
     sizes = {key.removeprefix("linear_"): read_int(raw, key) for key in SIZES}
     return DeltaConfig(projections=projections, **sizes)
+
+
+def _attending_layers(raw: RawConfig) -> Sequence[int]:
+    if "layer_types" in raw:
+        layers: Sequence[int] = layers_of_kind(raw, "layer_types", FULL, "linear_attention")
+    else:
+        interval = read_int(raw, "full_attention_interval", 4)
+        layers = all_layers(raw)[interval - 1 :: interval]
+    if not layers:  # snapshots are cut into the blocks of attention's cache
+        raise UnsupportedError(f"no {FULL} among its layer_types")
+    return layers
 
 
 def _experts(raw: RawConfig, count: int, chosen: int, normalize: bool) -> ExpertConfig:
