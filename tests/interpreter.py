@@ -85,3 +85,10 @@ def spare_repeated_work(interpreter):
     interpreter._get_np_dtype = lambda kind: (
         np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar)
     )
+
+
+def product_in_order(builder, a, b, total, *_):
+    """Stand in for the interpreter's `create_dot`, adding in order as tensor cores do."""
+    left, right = (fp8.widen(x.data) if x.dtype.is_fp8() else x.data for x in (a, b))
+    terms = np.multiply(left.T[:, :, None], right[:, None, :], dtype=total.data.dtype)
+    return type(total)(sum(terms, total.data), total.dtype.scalar)

@@ -18,9 +18,10 @@ from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.extras import TritonExtras
 from sluice.kernels.triton_ops.launch import Launcher
+from sluice.kernels.triton_ops.linear.hopper_norm import PendingNorm
 from sluice.kernels.triton_ops.linear.matmul import Matmul
 from sluice.kernels.triton_ops.linear.quantize import Quantized, quantize, with_scales
-from sluice.kernels.triton_ops.linear.tuning import MatmulTile
+from sluice.kernels.triton_ops.linear.tuning import MOST_SPLIT_ROWS, MOST_SPLITS, MatmulTile
 from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
 from sluice.kernels.triton_ops.moe.experts import mix_experts
 from sluice.kernels.triton_ops.moe.routing import route
@@ -71,6 +72,7 @@ class TritonOps:
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
+        self._readers = runtime.zeros([1], "int32")
         self._reusable: ReusableMetadata | None = None
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
@@ -113,9 +115,13 @@ class TritonOps:
         norm: Norm | None,
         reader: Linear | None = None,
     ) -> Input:
-        wants_fp8 = reader is not None and reader.scales is not None
+        branch, wants_fp8 = as_branch(x), reader is not None and reader.scales is not None
+        if reader and norm and residual.shape[0] == 1 and not branch.norm and branch.scale is None:
+            pending = PendingNorm(residual, branch.x, norm, self._readers)
+            if self.matmul.tile(pending, reader).norms:
+                return pending
         out = self.buffer.in_fp8(residual) if wants_fp8 else self.buffer("norm", *residual.shape)
-        add_norm(self.launch, out, residual, residual, as_branch(x), norm)
+        add_norm(self.launch, out, residual, residual, branch, norm)
         return out
 
     def add_branches(self, first: Branch, second: Branch) -> Tensor:
@@ -141,9 +147,8 @@ class TritonOps:
 
     def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
         tile, tokens, width = self.matmul.tile(x, linear, True), x.shape[0], linear.weight.shape[0]
-        # Large steps are split too, so partials are in 16 bits.
-        most = tile.splits * self.bounds.tokens
-        partials = self.buffer(f"{tile.splits} splits", tile.splits * tokens, width, most)
+        most = max(self.bounds.tokens, min(MOST_SPLITS * self.bounds.tokens, MOST_SPLIT_ROWS))
+        partials = self.buffer("partials", tile.splits * tokens, width, most)
         if tile.splits > 1:
             partials = partials.view([tile.splits, tokens, width])
         self._multiply(partials, x, linear, tile)
@@ -216,6 +221,12 @@ class TritonOps:
         return Shape(tokens, "cascade" if any(cascades) else "decode"), runs
 
     def _multiply(self, out: Tensor, x: Input, linear: Linear, tile: MatmulTile) -> None:
+        if isinstance(pending := x, PendingNorm):
+            if tile.norms and (x.x is None or x.x.data_ptr() != out.data_ptr()):
+                self.matmul(out, x, linear, tile)
+                pending.x = None
+                return
+            x, pending.x = self.add_norm(x.residual, x.x, x.norm), None
         if linear.scales is not None and not isinstance(x, Quantized):
             plain, x = x, self.buffer.in_fp8(x)
             quantize(self.launch, x, plain)

@@ -28,13 +28,13 @@ def epilogue_of(linear: Linear) -> Epilogue:
 @triton.jit
 def activate(gate, up, epilogue):
     """Compute the gated activation that `Activation` defines."""
-    if epilogue.LIMIT:  # not with minimum and maximum, which would hide a NaN
+    if epilogue.LIMIT != 0:  # not with minimum and maximum, which would hide a NaN
         gate = tl.where(gate > epilogue.LIMIT, epilogue.LIMIT, gate)
         up = tl.where(up > epilogue.LIMIT, epilogue.LIMIT, up)
         up = tl.where(up < -epilogue.LIMIT, -epilogue.LIMIT, up)
-    if epilogue.SHIFT:
+    if epilogue.SHIFT != 0:
         up += epilogue.SHIFT
-    if epilogue.CUBIC:
+    if epilogue.CUBIC != 0:
         exponent = gate * (gate * gate * epilogue.CUBIC + epilogue.SLOPE)
     else:
         exponent = gate * epilogue.SLOPE
@@ -44,6 +44,6 @@ def activate(gate, up, epilogue):
 @triton.jit
 def soft_cap(x, epilogue):
     """Compute cap * tanh(x / cap), if there is a cap."""
-    if epilogue.CAP:
+    if epilogue.CAP != 0:
         x = (1 - 2 / (1 + tl.exp(x * (2 / epilogue.CAP)))) * epilogue.CAP
     return x

@@ -19,9 +19,16 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from sluice.kernels.layers import Linear
-from sluice.kernels.runtime.base import Tensor, numpy_type
+from sluice.kernels.runtime.base import Pointer, Tensor, numpy_type
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.epilogue import Epilogue, activate, epilogue_of, soft_cap
+from sluice.kernels.triton_ops.linear.hopper_norm import (
+    PendingNorm,
+    make_room,
+    norm_into,
+    write_back,
+)
+from sluice.kernels.triton_ops.linear.read_ahead import fetch_ahead
 from sluice.kernels.triton_ops.linear.tuning import MatmulTile
 
 BAND = gl.constexpr(8)  # tiles of tokens that go through the weight together, to share the L2 cache
@@ -36,79 +43,123 @@ class MatmulSizes(NamedTuple):
     TOKENS: gl.constexpr  # in a tile
     ROW_TILES: gl.constexpr
     SPLITS: gl.constexpr
+    FOLDS: gl.constexpr
     STEPS: gl.constexpr  # turns in a split
+    TURNS: gl.constexpr  # in a tile: a split's, or those of all its folds
+    REFILLS: gl.constexpr  # whether a program may have more turns than stages
     SCALE_BLOCK: gl.constexpr  # that of `Linear`
     SCALE_STRIDE: gl.constexpr
     epilogue: Epilogue
 
 
-@gluon.jit(do_not_specialize=["tokens"])
+@gluon.jit(do_not_specialize=["tokens", "pieces"])
 def _hopper_matmul(
-    out, out_tiles, head, tail, weight, token_scales, scales, bias, tokens, product,
-    STAGES: gl.constexpr, OVERLAP: gl.constexpr,
+    out, out_tiles, head, tail, pending, weight, token_scales, scales, bias, tokens,
+    following, pieces, product, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """Multiply this program's tiles in turn, refilling the rings as it goes.
 
     The weight's descriptor is [rows / 16, 2, 8, inputs]: a thread holds rows 8 apart, so with GATED
-    the second axis is gate and up. `out_tiles` describes `out`, if tiles are many.
+    the second axis is gate and up. `out_tiles` describes `out`, if tiles are many. With a `pending`
+    norm there is no `head`, and its ring holds the whole token.
     """
     ROWS: gl.constexpr = 16 * weight.block_type.shape[0]
-    weights, heads = _ring(weight, STAGES, ROWS), _ring(head, STAGES, head.block_type.shape[0])
+    TYPE: gl.constexpr = out.dtype.element_ty
+    weights = _ring(weight, STAGES, ROWS)
+    if pending is None:
+        heads = _ring(head, STAGES, head.block_type.shape[0])
     tails = None if tail is None else _ring(tail, STAGES, tail.block_type.shape[0])
     out_ring = None if out_tiles is None else _ring(out_tiles, 1, out_tiles.block_type.shape[-2])
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), 1)
+    for index in gl.static_range(STAGES):
+        mbarrier.init(filled.index(index), 1)
     hopper.fence_async_shared()
     tiles = gl.cdiv(tokens, product.TOKENS) * product.ROW_TILES * product.SPLITS
-    turns = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0)) * product.STEPS
+    turns = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0)) * product.TURNS
+    FETCHED: gl.constexpr = product.TOKENS if pending is None else 0
 
     gdc_launch_dependents()
     for ahead in range(gl.minimum(turns, STAGES)):
-        _fetch_weights(weights, filled, ahead, _place(ahead, tokens, product), True, product)
-    gdc_wait()
-    for ahead in range(gl.minimum(turns, STAGES)):
-        _fetch_tokens(heads, tails, filled, ahead, _place(ahead, tokens, product), True, product)
+        place = _place(ahead, tokens, product)
+        _fetch_weights(weights, filled, ahead, place, True, product, FETCHED)
+    if following is not None and not product.REFILLS:
+        fetch_ahead(following, pieces, _threads())
+    if pending is None:
+        gdc_wait()
+        for ahead in range(gl.minimum(turns, STAGES)):
+            place = _place(ahead, tokens, product)
+            _fetch_tokens(heads, tails, filled, ahead, place, True, product)
+    else:
+        vector, factors_of_norm = make_room(pending, weight.dtype, weights[1].shape[2])
+        gdc_wait()
+        heads, kept = (weight, vector), norm_into(vector, factors_of_norm, pending)
 
     coming = _place(STAGES - 1, tokens, product)
-    for begun in range(0, turns, product.STEPS):
+    for begun in range(0, turns, product.TURNS):
         place = _place(begun, tokens, product)
-        acc = _zeros(ROWS, heads)
-        factors = _load_scales(token_scales, scales, acc, place, 0, tokens, product)
-        shift = _load_bias(bias, acc, place, product)
+        total = _no_folds(ROWS, heads, TYPE, product)
         if tail is not None:
-            rest = _zeros(ROWS, tails)
-        for turn in range(begun, begun + product.STEPS):
-            if product.SCALE_BLOCK:
-                block = place[2] * product.STEPS + turn - begun
-                scale = _load_block_scales(scales, acc, place, block, product)
-            mbarrier.wait(filled.index(turn % STAGES), turn // STAGES % 2)
-            if product.SCALE_BLOCK:
-                part = _multiply(weights, heads, turn, gl.zeros_like(acc), False)
-            elif tail is None:
-                acc = hopper.warpgroup_mma_wait(1, [_multiply(weights, heads, turn, acc, True)])
-            else:
-                both = (
-                    _multiply(weights, heads, turn, acc, True),
-                    _multiply(weights, tails, turn, rest, True),
-                )
-                acc, rest = hopper.warpgroup_mma_wait(2, both)
-            refill = turn - 1 + STAGES  # the slot of the turn before this one is free now
-            wanted = (turn > 0) & (refill < turns)
-            if refill % product.STEPS == 0:
-                coming = _place(refill, tokens, product)
-            _fetch_weights(weights, filled, refill, coming, wanted, product)
-            _fetch_tokens(heads, tails, filled, refill, coming, wanted, product)
-            if product.SCALE_BLOCK:
-                acc += hopper.warpgroup_mma_wait(0, [part]) * scale
-        _finish(out, out_ring, acc, factors, shift, place, 0, tokens, product)
+            rest_total = _no_folds(ROWS, tails, TYPE, product)
+        for first in range(begun, begun + product.TURNS, product.STEPS):
+            is_first = (first == begun) & (place[2] == 0)
+            acc = _zeros(ROWS, heads)
+            if product.FOLDS == 1:  # folds leave no registers to keep them in
+                factors = _load_scales(token_scales, scales, acc, place, 0, tokens, product)
+            shift = _load_bias(bias, acc, place, is_first, product)
+            if tail is not None:
+                rest = _zeros(ROWS, tails)
+            for turn in range(first, first + product.STEPS):
+                stage, block = turn % STAGES, place[2] * product.STEPS + turn - begun
+                slot = stage if pending is None else block
+                if product.SCALE_BLOCK:
+                    scale = _load_block_scales(scales, acc, place, block, product)
+                mbarrier.wait(filled.index(stage), turn // STAGES % 2)
+                if product.SCALE_BLOCK:
+                    part = _multiply(weights, stage, heads, slot, gl.zeros_like(acc), False)
+                elif tail is None:
+                    acc = hopper.warpgroup_mma_wait(
+                        1, [_multiply(weights, stage, heads, slot, acc)]
+                    )
+                else:
+                    both = (
+                        _multiply(weights, stage, heads, slot, acc),
+                        _multiply(weights, stage, tails, slot, rest),
+                    )
+                    acc, rest = hopper.warpgroup_mma_wait(2, both)
+                if product.REFILLS:
+                    refill = turn - 1 + STAGES  # the slot of the turn before this one is free now
+                    wanted = (turn > 0) & (refill < turns)
+                    if refill % product.TURNS == 0:
+                        coming = _place(refill, tokens, product)
+                    _fetch_weights(weights, filled, refill, coming, wanted, product, FETCHED)
+                    if pending is None:
+                        _fetch_tokens(heads, tails, filled, refill, coming, wanted, product)
+                    if following is not None:
+                        fetch_ahead(following, gl.where(refill == turns, pieces, 0), _threads())
+                if product.SCALE_BLOCK:
+                    acc += hopper.warpgroup_mma_wait(0, [part]) * scale
+            acc = hopper.warpgroup_mma_wait(0, [acc])
+            if product.FOLDS > 1:
+                factors = _load_scales(token_scales, scales, acc, place, 0, tokens, product)
+            total = _fold(total, acc, factors, shift, TYPE, product)
+            if tail is not None:
+                HEAD: gl.constexpr = head.block_type.shape[0]
+                rest = hopper.warpgroup_mma_wait(0, [rest])
+                more = _load_scales(token_scales, scales, rest, place, HEAD, tokens, product)
+                shift_too = _load_bias(bias, rest, place, is_first, product)
+                rest_total = _fold(rest_total, rest, more, shift_too, TYPE, product)
+        _finish(out, out_ring, total, place, 0, tokens, product)
         if tail is not None:
-            HEAD: gl.constexpr = head.block_type.shape[0]
-            more = _load_scales(token_scales, scales, rest, place, HEAD, tokens, product)
-            shift_too = _load_bias(bias, rest, place, product)
-            _finish(out, None, rest, more, shift_too, place, HEAD, tokens, product)
+            _finish(out, None, rest_total, place, head.block_type.shape[0], tokens, product)
+    if pending is not None:
+        write_back(kept, pending)
     if out_tiles is not None:
         tma.store_wait(0)
+
+
+@gluon.jit
+def _threads():
+    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -121,7 +172,7 @@ def _ring(source, STAGES: gl.constexpr, HEIGHT: gl.constexpr):
 @gluon.jit
 def _place(turn, tokens, product):
     """Find the first token, the tile of weight rows and the split of this program's turn."""
-    tile = gl.program_id(0) + turn // product.STEPS * gl.num_programs(0)
+    tile = gl.program_id(0) + turn // product.TURNS * gl.num_programs(0)
     split, tile = tile % product.SPLITS, tile // product.SPLITS
     first, within = tile // (BAND * product.ROW_TILES) * BAND, tile % (BAND * product.ROW_TILES)
     size = gl.maximum(gl.minimum(gl.cdiv(tokens, product.TOKENS) - first, BAND), 1)
@@ -129,14 +180,15 @@ def _place(turn, tokens, product):
 
 
 @gluon.jit
-def _fetch_weights(weights, filled, turn, place, wanted, product):
+def _fetch_weights(weights, filled, turn, place, wanted, product, TOKENS: gl.constexpr):
+    """Fetch a turn's weights, and have its barrier expect so many tokens too."""
     weight, buffers = weights
     COLUMNS: gl.constexpr = buffers.shape[2]
     stage = turn % buffers.shape[0]
     row_bytes: gl.constexpr = COLUMNS * weight.layout.element_bitwidth // 8
-    mbarrier.expect(filled.index(stage), (buffers.shape[1] + product.TOKENS) * row_bytes, wanted)
+    mbarrier.expect(filled.index(stage), (buffers.shape[1] + TOKENS) * row_bytes, wanted)
     target = buffers.index(stage)._reinterpret(weight.dtype, weight.block_type.shape, weight.layout)
-    column = (place[2] * product.STEPS + turn % product.STEPS) * COLUMNS
+    column = (place[2] * product.STEPS + turn % product.TURNS) * COLUMNS
     corner = [place[1] * weight.block_type.shape[0], 0, 0, column]
     tma.async_copy_global_to_shared(weight, corner, filled.index(stage), target, wanted)
 
@@ -144,7 +196,7 @@ def _fetch_weights(weights, filled, turn, place, wanted, product):
 @gluon.jit
 def _fetch_tokens(heads, tails, filled, turn, place, wanted, product):
     stage = turn % filled.shape[0]
-    column = (place[2] * product.STEPS + turn % product.STEPS) * heads[1].shape[2]
+    column = (place[2] * product.STEPS + turn % product.TURNS) * heads[1].shape[2]
     barrier, corner = filled.index(stage), [place[0], column]
     tma.async_copy_global_to_shared(heads[0], corner, barrier, heads[1].index(stage), wanted)
     if tails is not None:
@@ -161,9 +213,8 @@ def _zeros(ROWS: gl.constexpr, ring):
 
 
 @gluon.jit
-def _multiply(weights, ring, turn, acc, ADDS: gl.constexpr):
-    stage = turn % weights[1].shape[0]
-    vectors = ring[1].index(stage).permute([1, 0])
+def _multiply(weights, stage, ring, slot, acc, ADDS: gl.constexpr = True):
+    vectors = ring[1].index(slot).permute([1, 0])
     return hopper.warpgroup_mma(weights[1].index(stage), vectors, acc, use_acc=ADDS, is_async=True)
 
 
@@ -193,11 +244,11 @@ def _load_scales(token_scales, scales, acc, place, OFFSET: gl.constexpr, tokens,
 
 
 @gluon.jit
-def _load_bias(bias, acc, place, product):
+def _load_bias(bias, acc, place, is_first, product):
     if bias is None:
         return ()
     else:
-        return (gl.load(bias + _weight_rows(acc, place, product), place[2] == 0, 0),)
+        return (gl.load(bias + _weight_rows(acc, place, product), is_first, 0),)
 
 
 @gluon.jit
@@ -207,14 +258,28 @@ def _load_block_scales(scales, acc, place, block, product):
 
 
 @gluon.jit
-def _finish(out, out_ring, acc, factors, shift, place, OFFSET: gl.constexpr, tokens, product):
-    ROWS: gl.constexpr = acc.shape[0]
-    TOKENS: gl.constexpr = acc.shape[1]
-    acc = hopper.warpgroup_mma_wait(0, [acc])
+def _no_folds(ROWS: gl.constexpr, ring, TYPE: gl.constexpr, product):
+    """Start a sum of folds. That of two fits the result's type, in half of the registers."""
+    return _zeros(ROWS, ring).to(TYPE if product.FOLDS == 2 else gl.float32)
+
+
+@gluon.jit
+def _fold(total, acc, factors, shift, TYPE: gl.constexpr, product):
+    """Finish a split, and add it to those before it."""
     for index in gl.static_range(len(factors)):
         acc *= factors[index]
     for index in gl.static_range(len(shift)):
         acc += shift[index].to(gl.float32)
+    if product.FOLDS == 1:
+        return acc
+    else:
+        return (total.to(gl.float32) + acc.to(TYPE).to(gl.float32)).to(total.dtype)
+
+
+@gluon.jit
+def _finish(out, out_ring, acc, place, OFFSET: gl.constexpr, tokens, product):
+    ROWS: gl.constexpr = acc.shape[0]
+    TOKENS: gl.constexpr = acc.shape[1]
     if product.GATED:
         gate, up = gl.split(acc.reshape([ROWS // 16, 2, 8, TOKENS]).permute([0, 2, 3, 1]))
         acc = activate(gate, up, product.epilogue).reshape([ROWS // 2, TOKENS])
@@ -228,7 +293,7 @@ def _finish(out, out_ring, acc, factors, shift, place, OFFSET: gl.constexpr, tok
 
 @gluon.jit
 def _store(out, result, corner, tokens, product):
-    if result.dtype.primitive_bitwidth == 16:  # 16 bytes a thread
+    if result.dtype.primitive_bitwidth == 16 and result.shape[0] > 8:  # 16 bytes a thread
         wide: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [gl.num_warps(), 1], [1, 0])
         result = gl.convert_layout(result, wide)
     LAYOUT: gl.constexpr = result.type.layout
@@ -262,15 +327,19 @@ def _send(out_ring, result, corner, split):
 def hopper_matmul(
     launch: Launcher,
     out: Tensor,
-    x: Tensor,
+    x: Tensor | PendingNorm,
     token_scales: Tensor | None,
     linear: Linear,
     tile: MatmulTile,
+    ahead: tuple[Pointer | None, int],
 ) -> None:
     (tokens, outputs), (rows, inputs) = out.shape[-2:], linear.weight.shape
     gated, most = rows != outputs, 1 << (tile.tokens.bit_length() - 1)
+    pending = x.arguments() if isinstance(x, PendingNorm) else None
     head, tail = (
-        _describe(x, list(x.shape), [inputs, 1], [size, tile.columns]) if size else None
+        _describe(x, list(x.shape), [inputs, 1], [size, tile.columns])
+        if size and not pending
+        else None
         for size in (most, tile.tokens - most)
     )
     strides = [8 * inputs, outputs * inputs] if gated else [16 * inputs, 8 * inputs]
@@ -281,18 +350,20 @@ def hopper_matmul(
     out_tiles, width = None, tile.rows // (1 + gated)
     if tokens > tile.tokens and width >= 64 and numpy_type(out).itemsize == 2:
         rank, piece = len(out.shape), [1, min(most, MOST_BUFFERED // width), width]
-        steps = [tokens * outputs, outputs, 1]
-        out_tiles = _describe(out, list(out.shape), steps[-rank:], piece[-rank:])
+        strides = [tokens * outputs, outputs, 1]
+        out_tiles = _describe(out, list(out.shape), strides[-rank:], piece[-rank:])
     row_tiles = triton.cdiv(rows, tile.rows)
+    steps = triton.cdiv(inputs, tile.splits * tile.folds * tile.columns)
+    tiles = triton.cdiv(tokens, tile.tokens) * row_tiles * tile.splits
+    programs = min(tiles, tile.programs)
+    refills = tile.tokens > 64 or triton.cdiv(tiles, programs) * steps * tile.folds > tile.stages
     sizes = (
-        outputs, gated, tile.tokens, row_tiles, tile.splits,
-        triton.cdiv(inputs, tile.splits * tile.columns),
-        linear.scale_block, triton.cdiv(inputs, tile.columns),
+        outputs, gated, tile.tokens, row_tiles, tile.splits, tile.folds, steps, steps * tile.folds,
+        refills, linear.scale_block, triton.cdiv(inputs, tile.columns),
     )  # fmt: skip
-    programs = min(triton.cdiv(tokens, tile.tokens) * row_tiles * tile.splits, tile.programs)
     launch(
-        _hopper_matmul, (programs,), out, out_tiles, head, tail, weight, token_scales,
-        linear.scales, linear.bias, tokens,
+        _hopper_matmul, (programs,), out, out_tiles, head, tail, pending, weight, token_scales,
+        linear.scales, linear.bias, tokens, *ahead,
         MatmulSizes(*map(gl.constexpr, sizes), epilogue_of(linear)), tile.stages,
         num_warps=tile.warps,
     )  # fmt: skip

@@ -5,17 +5,24 @@ step may choose the tile, while the weight alone chooses its splits. Nothing is 
 which splits as it likes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import triton
 
 from sluice.kernels.runtime.device import Device
 
-FEW_TILES = 64  # a weight of no more tiles than this cannot fill the card, so its columns are split
-MOST_SPLITS = 2  # large steps must write them too
+PROGRAMS = 128  # a weight is split until it has about so many tiles of 64 rows...
+MOST_SPLITS, LEAST_SPLIT = 8, 256  # ...but no further than this, nor into fewer columns than this
+MOST_SPLIT_ROWS = 4096  # splits times tokens, of partials in memory
+MOST_UNFOLDED = 256  # tokens, on other cards
+MOST_NORMED = 2048  # columns of a lone token that its reader norms for itself
+MOST_SHARING, MOST_NORMING, WIDE_TOKENS, MOST_WIDTH, LEAST_STAGES = 3, 1, 32, 2048, 4
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
-HALF_TILE_TIME = 0.55  # of a tile of 128 tokens, against one of 256
+# Tiles for many tokens, as (tokens, rows), with their time for a column, in cycles.
+LARGE_TILES = {(256, 128): 16.0, (192, 128): 12.5, (128, 128): 8.8, (128, 64): 6.0}
+TILE_END = 0.08  # cycles to store an element of a tile's result
+PARTIAL = 0.002  # cycles that the whole card spends on an element of partials
 
 
 @dataclass(frozen=True)
@@ -27,8 +34,10 @@ class MatmulTile:
     columns: int
     warps: int
     stages: int = 1
-    splits: int = 1
+    splits: int = 1  # among programs
     programs: int = 0  # above 0, at most this many run the kernel in Gluon
+    folds: int = 1  # splits that one program adds up instead
+    norms: bool = False  # it has room to norm its token
 
 
 class WeightShape(NamedTuple):
@@ -39,46 +48,114 @@ class WeightShape(NamedTuple):
     itemsize: int  # 1 in FP8
     scale_block: int
 
+    @property
+    def splits(self) -> int:
+        """The splits that fill the card in a small step, each of whole tiles of columns."""
+        tiles, splits = triton.cdiv(self.rows, 64), 1
+        most = min(2 if self.scale_block else MOST_SPLITS, self.inputs // LEAST_SPLIT)
+        while (
+            2 * splits <= min(most, PROGRAMS // tiles)
+            and self.inputs * self.itemsize % (512 * splits) == 0
+        ):
+            splits *= 2
+        return splits
+
 
 def tune_matmul(
-    device: Device, tokens: int, weight: WeightShape, may_split: bool, in_fp32: bool
+    device: Device,
+    tokens: int,
+    weight: WeightShape,
+    splits: int,
+    in_fp32: bool,
+    norms: bool = False,
 ) -> MatmulTile:
-    """Choose a matmul's tile. `in_fp32` says that the model is served in fp32."""
+    """Choose a matmul's tile. `in_fp32` is of the model, and `norms` asks for room to norm."""
     rows, inputs, itemsize, scale_block = weight
-    # Each half must be whole tiles of columns, however wide those are.
-    splits = MOST_SPLITS if may_split and rows <= 64 * FEW_TILES and inputs % 512 == 0 else 1
     if (
         device.capability[0] == 9
         and itemsize <= 2
         and not in_fp32
         and rows % 16 == inputs % 16 == 0
     ):
+        if norms and itemsize == 2 and inputs <= MOST_NORMED:
+            return streaming_tile(device.processors, 8, weight, splits, norms)
         return _tune_on_hopper(device.processors, tokens, weight, splits)
-    if tokens > 32:
-        return MatmulTile(64, 128, scale_block or 128 // itemsize, 4, 3, splits)
-    return MatmulTile(16 if tokens <= 16 else 32, 64, scale_block or 256 // itemsize, 4, 4, splits)
+    if tokens <= 32:
+        return MatmulTile(
+            16 if tokens <= 16 else 32, 64, scale_block or 256 // itemsize, 4, 4, splits
+        )
+    tile = MatmulTile(64, 128, scale_block or 128 // itemsize, 4, 3)
+    return replace(tile, splits=splits) if tokens <= MOST_UNFOLDED else replace(tile, folds=splits)
 
 
 def _tune_on_hopper(processors: int, tokens: int, weight: WeightShape, splits: int) -> MatmulTile:
-    sizes = [16, 32, 64, 128] if weight.scale_block else [16, 32, 64, 96, 128, 160, 192, 256]
+    sizes = [8, 16, 32, 64, 128] if weight.scale_block else [8, 16, 32, 64, 96, 128, 160, 192, 256]
     size = next((size for size in sizes if size >= tokens), None)
-    if size and (size <= 64 or triton.cdiv(weight.rows, 64) <= 3 * processors):
+    tiles = triton.cdiv(weight.rows, 64) * splits
+    if size and (
+        size <= 64 or (tiles <= 3 * processors and (size <= 128 or 2 * tiles > processors))
+    ):
         return streaming_tile(processors, size, weight, splits)
+    candidates = [
+        large_tile(processors, size, rows, weight, splits, folded)
+        for size, rows in LARGE_TILES
+        for folded in (True, False)
+        if _has_registers(size, weight, splits if folded else 1)
+        and (folded or splits * tokens <= MOST_SPLIT_ROWS)
+    ]
+    return min(candidates, key=lambda tile: _cycles(tile, tokens, weight))
 
-    def rounds(size: int) -> int:
-        tiles = triton.cdiv(tokens, size) * triton.cdiv(weight.rows, 128) * splits
-        return int(triton.cdiv(tiles, processors))
 
-    if weight.scale_block or HALF_TILE_TIME * rounds(128) < rounds(256):
-        return MatmulTile(128, 128, 128 // weight.itemsize, 8, 6, splits, processors)
-    return MatmulTile(256, 128, 128 // weight.itemsize, 8, 4, splits, processors)
+def _has_registers(tokens: int, weight: WeightShape, folds: int) -> bool:
+    """Tell whether a large tile leaves room for the sum of its folds, and for FP8's scales."""
+    if weight.scale_block:
+        return tokens == 128
+    return folds == 1 or tokens <= 256 - 64 * ((folds > 2) + (weight.itemsize == 1))
 
 
-def streaming_tile(processors: int, tokens: int, weight: WeightShape, splits: int) -> MatmulTile:
-    """Choose a tile for few tokens: all programs run at once, with rings as deep as fit."""
-    tiles, inputs, itemsize = triton.cdiv(weight.rows, 64), weight.inputs, weight.itemsize
-    sharing = min(triton.cdiv(tiles * splits, processors), 3 if tokens <= 128 else 1)
-    room = RING_BYTES // sharing // (64 + tokens)  # bytes for each row, over all stages
-    width = weight.scale_block or (256 if room >= 256 * (3 if tokens <= 32 else 4) else 128)
-    stages = min(room // width, 8, triton.cdiv(inputs * itemsize, splits * width) + 2)
-    return MatmulTile(tokens, 64, width // itemsize, 4, stages, splits, sharing * processors)
+def _cycles(tile: MatmulTile, tokens: int, weight: WeightShape) -> float:
+    """Estimate a large tile's time, whose last round may leave much of the card idle."""
+    tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(weight.rows, tile.rows) * tile.splits
+    columns = weight.inputs * weight.itemsize / 2 / tile.splits
+    each = columns * LARGE_TILES[tile.tokens, tile.rows] + TILE_END * tile.tokens * tile.rows
+    partials = (tile.splits - 1) * tokens * weight.rows
+    return int(triton.cdiv(tiles, tile.programs)) * each + PARTIAL * partials
+
+
+def large_tile(
+    processors: int, tokens: int, rows: int, weight: WeightShape, splits: int, folded: bool
+) -> MatmulTile:
+    """Make a tile whose programs each go through many, and whose results wait in shared memory."""
+    stages = min((192 << 10) // ((tokens + rows) * 128), 6)
+    tile = MatmulTile(tokens, rows, 128 // weight.itemsize, rows // 16, stages, 1, processors)
+    return replace(tile, folds=splits) if folded else replace(tile, splits=splits)
+
+
+def streaming_tile(
+    processors: int, tokens: int, weight: WeightShape, splits: int, norms: bool = False
+) -> MatmulTile:
+    """Make a tile for few tokens: all programs run at once, with rings as deep as fit.
+
+    A tile that `norms` has its whole token in shared memory, and no ring for it.
+    """
+    tiles, share = triton.cdiv(weight.rows, 64) * splits, weight.inputs * weight.itemsize // splits
+    sharing = min(triton.cdiv(tiles, processors), MOST_SHARING if tokens <= 128 else 1)
+    if norms:
+        whole = 16 * max(triton.next_power_of_2(weight.inputs), 1024)
+        sharing = min(sharing, MOST_NORMING)
+        room = (RING_BYTES // sharing - whole) // 64
+    else:
+        room = RING_BYTES // sharing // (64 + tokens)  # bytes for each row, over all stages
+    width = 256 if room >= 256 * (3 if tokens <= 32 else 4) else 128
+    # A turn's bookkeeping takes longer than multiplying few tokens, so they take wide ones.
+    fits = share <= room and tiles <= sharing * processors
+    while (
+        tokens <= WIDE_TOKENS
+        and share % (2 * width) == 0
+        and (2 * width <= MOST_WIDTH if fits else room >= LEAST_STAGES * 2 * width)
+    ):
+        width *= 2
+    width = weight.scale_block or width
+    stages = min(room // width, 8, triton.cdiv(share, width) + (0 if fits and tokens <= 64 else 2))
+    programs = sharing * processors
+    return MatmulTile(tokens, 64, width // weight.itemsize, 4, stages, splits, programs, 1, norms)

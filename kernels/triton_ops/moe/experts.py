@@ -32,11 +32,19 @@ def _expert_matmul(
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    expert, first, count = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
+    if members is None:  # a lone token, with a tile for each of its experts
+        expert, first, count = tl.load(counts + tl.program_id(1)), 0, 1
+    else:
+        expert, first, count = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
     if expert < EXPERTS:
-        member = first + tl.arange(0, TOKENS)
-        present = (member < count)[:, None]
-        pair = tl.load(members + expert * MOST_TOKENS + member[:, None], present, 0).to(tl.int64)
+        member = (first + tl.arange(0, TOKENS))[:, None]
+        present = member < count
+        if members is None:
+            pair = tl.zeros_like(member).to(tl.int64) + tl.program_id(1)
+        else:
+            pair = tl.load(members + expert * MOST_TOKENS + member, present, 0).to(tl.int64)
+        if not GATED:
+            share = tl.load(weights + pair, present, 0)
         source = pair % tokens if GATED else pair
         lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         if GATED:  # a thread holds rows 8 apart, so those are an output's gate and up
@@ -55,7 +63,7 @@ def _expert_matmul(
             gate, up = tl.split(result.reshape([TOKENS, ROWS // 16, 2, 8]).permute([0, 1, 3, 2]))
             result = activate(gate, up, epilogue).reshape([TOKENS, ROWS // 2])
         else:
-            result *= tl.load(weights + pair, present, 0)
+            result *= share
         output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
         inside = present & (output < OUTPUTS)
         if shared is not None:  # goes with each token's first choice
@@ -93,7 +101,7 @@ def _product(
     for first in range(0, INPUTS, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         inside = (column < INPUTS) | (INPUTS % COLUMNS == 0)
-        rows = tl.load(weight + column, inside, 0.0)
+        rows = tl.load(weight + column, inside, 0.0, eviction_policy="evict_first" if FEW else "")
         vectors = tl.load(x + column, inside & present, 0.0)
         left, right = (rows, tl.trans(vectors)) if FEW else (vectors, tl.trans(rows))
         if SCALE_BLOCK:  # which is COLUMNS

@@ -6,6 +6,7 @@
     counts   [experts, COUNT_STRIDE]: how many they are
     choices  [tokens, chosen], or None: each token's experts, best first
 
+A lone token needs no grouping: there are no `members`, and `counts` lists its experts instead.
 Tokens from `used` on are padding, and choose nothing.
 """
 
@@ -18,7 +19,9 @@ from sluice.kernels.layers import Experts
 from sluice.kernels.runtime.base import Pointer, Tensor, numpy_type
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
+from sluice.kernels.triton_ops.linear.read_ahead import fetch
 from sluice.kernels.triton_ops.linear.split_k import load_partials
+from sluice.kernels.triton_ops.sampling.pivots import SIGN, key_of
 
 SPLITS = tl.constexpr(4)  # at every size, so that a token's logits do not depend on its step
 COUNT_STRIDE = tl.constexpr(32)  # a cache line each, as every token adds to them at once
@@ -30,7 +33,7 @@ class ExpertPairs(NamedTuple):
     """The step's (token, choice) pairs, listed by expert, and their routing weights."""
 
     counts: Tensor
-    members: Tensor
+    members: Tensor | None
     weights: Tensor
     shared_weights: Tensor | None  # [tokens]: of the shared experts, if they have a gate
 
@@ -45,12 +48,18 @@ def _router_logits(
     SHARE: tl.constexpr = (WIDTH + SPLITS * 128 - 1) // (SPLITS * 128) * 128
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     expert, split = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
-    await_inputs(OVERLAP)
-    if tl.program_id(0) + split == 0:
-        tl.store(counts + expert * COUNT_STRIDE, 0, expert < EXPERTS)
     starts = router + expert[:, None] % EXPERTS * WIDTH
     if shared_gate is not None:
         starts = tl.where(expert[:, None] < EXPERTS, starts, shared_gate)
+    if OVERLAP:  # which only cards with a bulk copy engine have
+        begin = tl.minimum(split * SHARE, WIDTH)
+        size = tl.minimum(SHARE, WIDTH - begin) * (router.dtype.element_ty.primitive_bitwidth // 8)
+        fetch(starts + begin, size, (tl.program_id(0) == 0) & (size > 0) & (WIDTH % 8 == 0))
+    await_inputs(OVERLAP)
+    if counts is not None:
+        tl.store(
+            counts + expert * COUNT_STRIDE, 0, (expert < EXPERTS) & (tl.program_id(0) + split == 0)
+        )
     acc = tl.zeros([TOKENS, ROWS], tl.float32)
     for first in range(0, SHARE, COLUMNS):
         column = split * SHARE + first + tl.arange(0, COLUMNS)[None, :]
@@ -72,8 +81,9 @@ def _route(
     token, tokens = tl.program_id(0), tl.num_programs(0)
     expert = tl.arange(0, PADDED)
     exists = expert < EXPERTS
+    is_used = token < tl.load(used)
     await_inputs(OVERLAP)
-    if token < tl.load(used):
+    if is_used:
         LOGITS: tl.constexpr = EXPERTS + (shared_weights is not None) * GATE_COLUMNS
         logits += token * LOGITS
         x = load_partials(logits + expert, exists, tokens * LOGITS, SPLITS)
@@ -100,8 +110,11 @@ def _route(
             scores *= tl.load(output_scales + expert, exists, 0).to(tl.float32)
         pair = place * tokens + token
         tl.store(weights + pair, scores * SCALE, chosen)
-        index = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, chosen, sem="relaxed")
-        tl.store(members + expert * MOST_TOKENS + index, pair, chosen)
+        if members is None:
+            tl.store(counts + pair, expert, chosen)
+        else:
+            index = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, chosen, sem="relaxed")
+            tl.store(members + expert * MOST_TOKENS + index, pair, chosen)
         if choices is not None:
             tl.store(choices + token * CHOSEN + place, expert, chosen)
 
@@ -111,10 +124,11 @@ def _places(merit, COUNT: tl.constexpr):
     """Rank the best COUNT merits from 0 on. All others get COUNT."""
     index = tl.arange(0, merit.shape[0])
     place = tl.full(merit.shape, COUNT, tl.int32)
+    merit = key_of(merit)  # a warp finds the largest integer in one instruction
     for turn in tl.static_range(COUNT):
         best = tl.min(tl.where(merit == tl.max(merit), index, merit.shape[0]))
         place = tl.where(index == best, turn, place)
-        merit = tl.where(index == best, -float("inf"), merit)
+        merit = tl.where(index == best, SIGN, merit)
     return place
 
 
@@ -146,6 +160,9 @@ def route(
         buffer("pair weights", chosen * tokens, 1, chosen * most, "float32"),
         buffer("shared weights", tokens, 1, dtype="float32") if is_gated else None,
     )
+    if tokens == 1:
+        own = buffer(f"lone token's of {count}", 1, chosen, 1, "int32")
+        groups = groups._replace(counts=own, members=None)
     outputs = count + is_gated * GATE_COLUMNS.value
     logits = buffer("router", tokens, SPLITS.value * outputs, dtype="float32")
     # A router in fp32 has one kernel for all sizes: in tf32x3, two tiles gave different bits.
@@ -153,8 +170,9 @@ def route(
     tile = (64, 64, 64) if tokens > 256 and is_narrow else (16, 16, 128)
     grid = triton.cdiv(tokens, tile[0]), triton.cdiv(outputs, tile[1]), SPLITS.value
     launch(
-        _router_logits, grid, logits, groups.counts, x, experts.router, experts.shared_gate,
-        tokens, count, width, *tile, num_warps=4 if tile[0] > 16 else 2, num_stages=5,
+        _router_logits, grid, logits, groups.counts if tokens > 1 else None, x, experts.router,
+        experts.shared_gate, tokens, count, width, *tile,
+        num_warps=4 if tile[0] > 16 else 2, num_stages=5,
     )  # fmt: skip
     launch(
         _route, (tokens,), *groups, logits, experts.router_bias, experts.bias,

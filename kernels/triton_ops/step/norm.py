@@ -44,8 +44,12 @@ def load_factors(norm, column, inside):
 
 
 @triton.jit
-def _normed(x, factors, norm, WIDTH: tl.constexpr):
-    return x * inverse_rms(tl.sum(x * x) / WIDTH, norm.EPS) * factors
+def normed(x, factors, norm, WIDTH: tl.constexpr):
+    """Norm a token. Its squares are added in fixed point, so that every kernel finds one sum."""
+    peak = tl.maximum(tl.max(tl.abs(x)), 2.0**-60)
+    scaled = x * (2.0**20 / peak)
+    squares = tl.sum((scaled * scaled).to(tl.int64)).to(tl.float32) * (2.0**-40 / WIDTH)
+    return x * inverse_rms(squares * (peak * peak), norm.EPS) * factors
 
 
 @triton.jit
@@ -65,13 +69,13 @@ def _add_norm(
     if x is not None:
         branch = load_partials(x + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
         if branch_norm is not None:
-            branch = _normed(branch, branch_factors, branch_norm, WIDTH)
+            branch = normed(branch, branch_factors, branch_norm, WIDTH)
         values += branch
         if branch_scale is not None:
             values *= tl.load(branch_scale).to(tl.float32)
         tl.store(total + offset, values, inside)
     if norm is not None:
-        values = _normed(values, factors, norm, WIDTH)
+        values = normed(values, factors, norm, WIDTH)
     if out is not None:
         store_token(out + offset, scales, values, inside)
 
@@ -105,7 +109,7 @@ def _embed_layers(
     inside, own = column < WIDTH, tl.program_id(1) * WIDTH + column
     embedded = tl.load(table + tl.load(ids + token).to(tl.int64) * stride + own, inside, 0)
     x = tl.load(projected + token * stride + own, inside, 0).to(tl.float32)
-    x = _normed(x, load_factors(norm, column, inside), norm, WIDTH)
+    x = normed(x, load_factors(norm, column, inside), norm, WIDTH)
     tl.store(out + token * stride + own, x + embedded.to(tl.float32) * SCALE, inside)
 
 

@@ -89,7 +89,7 @@ def test_add_norm_updates_the_residual_and_returns_its_norm(make_bench, width, a
 @pytest.mark.parametrize("tokens", [1, 3, 20, 130])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "biased"),
-    [(2060, 200, True), (2060, 200, False), (140, 1100, False), (208, 336, False)],
+    [(260, 200, True), (260, 200, False), (140, 1100, False), (208, 336, False)],
 )
 def test_linear_and_its_gated_form(make_bench, tokens, outputs, inputs, biased):
     """Only the last weight suits the kernel for Hopper."""

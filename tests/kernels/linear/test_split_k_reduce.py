@@ -16,7 +16,7 @@ def test_parts_are_added_in_order_and_nothing_else_is_written(make_bench, splits
     flat = runtime.tensor(np.full(6 * width, np.nan), "float32")
     bench.ops.add_partials(runtime.view(flat, [tokens, width]), bench.tensor(partials))
     written, rest = np.split(runtime.download(flat), [tokens * width])
-    np.testing.assert_array_equal(written, reduce(np.add, partials).ravel())
+    np.testing.assert_array_equal(written, bench.rounded(reduce(np.add, partials)).ravel())
     assert np.isnan(rest).all()
 
 

@@ -1,0 +1,98 @@
+"""The Triton ops without a cache give a token the same bits in any step.
+
+On a card this tests the tensor cores too. The interpreter is given a product that adds in order, as
+they do, so there it tests the splits and their folding.
+"""
+
+import numpy as np
+import pytest
+
+from sluice.kernels import fp8
+from sluice.kernels.layers import GELU_TANH, Linear, Norm
+from sluice.kernels.runtime.base import FP8
+from sluice.kernels.state.rows import Bounds, Drawn
+from tests.interpreter import product_in_order
+from tests.kernels.bench import Bench
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16"])
+def make_bench(request, triton_runtime, monkeypatch):
+    from sluice.kernels.triton_ops.op_set import TritonOps
+
+    runtime, dtype = triton_runtime, request.param
+    if runtime.device.kind != "cuda":
+        if dtype != "float16":
+            pytest.skip("the interpreter has no bf16, and in fp32 no split is rounded")
+        builder = "triton.runtime.interpreter.InterpreterBuilder"
+        monkeypatch.setattr(f"{builder}.create_dot", product_in_order)
+        monkeypatch.setattr("sluice.kernels.triton_ops.linear.tuning.MOST_UNFOLDED", 32)
+
+    def make(bounds, vocab=64):
+        return Bench(runtime, TritonOps(runtime, bounds, [], vocab, dtype), dtype)
+
+    return make
+
+
+def on_card(bench):
+    return bench.runtime.device.kind == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("width", "inputs", "scales"),
+    [
+        (128, 512, None),
+        (576, 2048, None),
+        (140, 200, None),
+        (128, 1024, (128, 1)),
+        (256, 512, (2, 4)),
+    ],
+    ids=["two splits", "eight", "ragged", "FP8 by row", "FP8 by block"],
+)
+def test_linear_layers_do_not_depend_on_the_tokens_beside(make_bench, width, inputs, scales):
+    """Many tokens fold the splits, few leave them to the norm, and one leaves that to a matmul."""
+    bench = make_bench(Bounds(1, 16, 16, 9000))
+    if width > 256 and not on_card(bench):
+        pytest.skip("to the interpreter, this is the case before")
+    ops, tensor, download = bench.ops, bench.runtime.tensor, bench.runtime.download
+    counts = [9000, 1, 20, 150, 300] if on_card(bench) else [33, 1]
+    x, weight = bench.random(counts[0], inputs), bench.random(width, inputs) / 16
+    start, bias = bench.random(counts[0], width), bench.random(width)
+    linear = Linear(bench.tensor(weight), bench.tensor(bias))
+    if scales:
+        values, factor = fp8.narrow(1000 * weight), np.float32(1e-3)
+        factors = tensor(np.full(scales, factor), "float32")
+        linear = linear._replace(weight=tensor(values, FP8), scales=factors)
+        weight = values.astype(np.float64) * factor
+    total = start + (fp8.round_tokens(x.astype(np.float32)) if scales else x) @ weight.T + bias
+    norm = Norm(bench.tensor(bench.random(width)), 0.1)
+    reader = Linear(bench.tensor(bench.random(256, width) / 16), activation=GELU_TANH)
+
+    def results(count):
+        last, residual = bench.tensor(x[-count:]), bench.wide(start[-count:])
+        normed = ops.add_norm(residual, ops.linear_partials(last, linear), norm, reader)
+        outputs = [download(ops.gated_linear(normed, reader)), download(ops.linear(normed, reader))]
+        bench.assert_close(residual, total[-count:], tolerance=5e-3)
+        outputs += [download(residual), download(ops.gated_linear(last, linear))]
+        return np.hstack([output.astype(np.float32) for output in outputs])
+
+    expected = results(counts[0])
+    assert np.isfinite(expected).all()
+    for count in counts[1:]:
+        np.testing.assert_array_equal(results(count), expected[-count:], f"{count} tokens")
+
+
+def test_scoring_gives_the_logprobs_of_the_draws(make_bench):
+    bench = make_bench(Bounds(16, 16, 16, 16), vocab=2112)
+    ops, rows = bench.ops, 16 if on_card(bench) else 2
+    hidden = bench.tensor(bench.random(16, 32))
+    head = Linear(bench.tensor(bench.random(2112, 32)), cap=30)
+    for row in range(rows):
+        bench.admit(row, [0], [1], temperature=[1, 0.7][row % 2], seed=row, top_logprobs=2)
+    _, runs = bench.stage(dict.fromkeys(range(rows), 1))
+    ops.sample(ops.logits(hidden[:runs], head), filtered=False)
+    drawn = bench.table("drawn")[:rows]
+    ops.rows.tables.write("targets", [[token, 2] for token in drawn[:, Drawn.TOKEN]])
+    bench.stage({})
+    ops.score(hidden[:rows], 0, head)
+    columns = [Drawn.LOGPROB, Drawn.TOP_LOGPROBS, Drawn.TOP_LOGPROBS + 1]
+    assert bench.table("scores")[:rows, columns].tolist() == drawn[:, columns].tolist()
