@@ -113,8 +113,11 @@ def _split_by_head(
     parts: str, layer: LayerConfig, name: str, values: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Split a projection whose rows go by key head first, and then by part."""
-    if not isinstance(layer.mixer, DeltaConfig) or values.size == 1:
-        return _split(parts, layer, name, values)
+    if not isinstance(layer.mixer, DeltaConfig):
+        return {name: values}
+    if values.shape[:1] in ((), (1,)):  # scales that all rows share
+        module, _, kind = name.rpartition(".")
+        return {f"{module}.{part}.{kind}": values for part in parts}
     heads = [_split(parts, layer, name, own) for own in np.split(values, layer.mixer.num_key_heads)]
     return {part: np.concatenate([head[part] for head in heads]) for part in heads[0]}
 
