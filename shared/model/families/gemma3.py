@@ -58,6 +58,8 @@ def _layer(raw: RawConfig, number: int) -> LayerConfig:
     else:
         rope = {"rope_theta": raw["rope_theta"]} | rope_of_kind(raw, FULL)
         rope |= raw.get("rope_scaling", {})
+        if "type" in rope and "rope_type" not in rope:
+            raise ValueError("transformers passes over its rope's type. Rename it to rope_type")
     attention = read_attention(
         raw | {"rope_scaling": rope},
         qkv_bias=bias,

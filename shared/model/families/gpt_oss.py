@@ -68,7 +68,7 @@ def _unstack(layer: LayerConfig, name: str, stack: np.ndarray) -> dict[str, np.n
     kind = "bias" if suffix == "_bias" else f"weight{suffix}"
     return {
         f"{name[: found.start()]}.experts.{expert}.{part}_proj.{kind}": own[first :: len(parts)]
-        for expert, own in enumerate(stack[:, :])
+        for expert, own in enumerate(stack)
         for first, part in enumerate(parts)
     }
 

@@ -1,0 +1,97 @@
+"""The error of sampled logprobs from transformers' fp32, at a published model's real widths.
+
+    python benchmarks/real_widths.py NAME [--layers N] [--small] [SERVE_FLAG=VALUE...]
+
+NAME is a file of tests/data/published/. The model is cut in depth, and gets transformers' random
+weights in bf16. It prints Sluice's error beside that of transformers' own bf16, on the same tokens.
+`--small` also cuts the vocabulary, the experts and the prompts, so that a CPU will do.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from sluice import LLM, SamplingParams
+
+PUBLISHED = Path(__file__).parents[1] / "tests" / "data" / "published"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def cut_config(name: str, layers: int, small: bool) -> dict:
+    whole = json.loads((PUBLISHED / f"{name}.json").read_text())["config"]
+    keys = whole.get("text_config", whole) | {"num_hidden_layers": layers}
+    keys |= {key: keys[key][:layers] for key in ("layer_types", "mlp_layer_types") if key in keys}
+    if keys.get("num_kv_shared_layers"):
+        keys["num_kv_shared_layers"] = 1
+    if small:
+        counts = "num_experts", "num_local_experts", "n_routed_experts"
+        keys |= {key: 8 for key in counts if keys.get(key)}
+        keys |= {"vocab_size": 4096, "vocab_size_per_layer_input": 4096}
+    dropped = "quantization_config", "auto_map", "architectures"
+    untied = {"tie_word_embeddings": False}  # a random tied model is sure of its last token
+    ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+    return {key: value for key, value in keys.items() if key not in dropped} | ids | untied
+
+
+def write_model(keys: dict, folder: Path) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys), dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    words = {f"w{n}": n for n in range(keys["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(words, "w2"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@torch.no_grad()
+def scored(folder: Path, dtype: torch.dtype, texts: list[list[int]], count: int) -> torch.Tensor:
+    """Return transformers' logprobs of each text's last tokens."""
+    from transformers import AutoModelForCausalLM
+
+    model, logprobs = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE), []
+    for ids in torch.tensor(texts, device=DEVICE):
+        logits = model(ids[None, :-1], logits_to_keep=count).logits[0].float()
+        logprobs.append(logits.log_softmax(-1).gather(1, ids[-count:, None]).cpu())
+    return torch.cat(logprobs)[:, 0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name")
+    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--small", action="store_true")
+    args, flags = parser.parse_known_args()
+    keys = cut_config(args.name, args.layers, args.small)
+    rows, length, count = (2, 24, 8) if args.small else (8, 1100, 128)  # 1100 passes most windows
+    dice = torch.Generator().manual_seed(0)
+    prompts = torch.randint(3, keys["vocab_size"], (rows, length), generator=dice).tolist()
+    settings = {
+        "max_model_len": 2048,
+        "max_num_seqs": 8,
+        "num_device_blocks": 4 * rows * length // 8,
+    }
+    settings |= {"swap_space": 0} | dict(flag.split("=", 1) for flag in flags)
+    with tempfile.TemporaryDirectory() as name:
+        write_model(keys, folder := Path(name))
+        with LLM(name, **settings) as llm:
+            params = SamplingParams(seed=0, max_tokens=count, logprobs=0, ignore_eos=True)
+            outputs = [one.outputs[0] for one in llm.generate(prompts, params, use_tqdm=False)]
+        texts = [[*prompt, *one.token_ids] for prompt, one in zip(prompts, outputs, strict=True)]
+        right, theirs = (scored(folder, t, texts, count) for t in (torch.float32, torch.bfloat16))
+    pairs = (pair for one in outputs for pair in zip(one.token_ids, one.logprobs, strict=True))
+    ours = torch.tensor([listed[token].logprob for token, listed in pairs])
+    for who, logprobs in (("Sluice", ours), ("transformers' bf16", theirs)):
+        errors = (logprobs - right).abs()
+        print(f"{args.name}, {who}: mean {errors.mean():.2g}, largest {errors.max():.2g}")
+    print(f"{args.name}, ratio: {(ours - right).abs().mean() / (theirs - right).abs().mean():.2f}")
+
+
+if __name__ == "__main__":
+    main()

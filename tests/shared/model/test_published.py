@@ -1,0 +1,121 @@
+"""Each published size's config is accepted, and what cannot be honoured is refused by name.
+
+A file of tests/data/published/ has a text model's keys, and transformers' count of its weights.
+"""
+
+import json
+import math
+
+import pytest
+
+from sluice.kernels.state.kv_pool import CacheLayout
+from sluice.services.worker.models.decoder import DecoderModel
+from sluice.services.worker.weights.parameters import MetaParameters, is_weight_scale
+from sluice.shared.errors import SluiceError
+from sluice.shared.model.config import check_overrides, read_model_config
+from sluice.shared.model.folder import read_eos_ids
+from sluice.shared.model.quantization import parse_quantization, read_quantization
+from tests.family_models import FAMILY_CONFIGS, FULL, SLIDING
+from tests.support import DATA
+
+PUBLISHED = {path.stem: json.loads(path.read_text()) for path in sorted(DATA.glob("published/*"))}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group"}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, outer=None, **changes):
+        config = dict(FAMILY_CONFIGS.get(name) or PUBLISHED[name]["config"])
+        if "text_config" in config:
+            changes = {"text_config": config["text_config"] | changes}
+        (tmp_path / "config.json").write_text(json.dumps(config | changes | (outer or {})))
+        return tmp_path
+
+    return write
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_gives_a_model_of_the_published_size(runtime, write, name):
+    config = read_model_config(folder := write(name))
+    params = MetaParameters(runtime, "bfloat16", read_quantization(folder))
+    model = DecoderModel(config, params, CacheLayout(16, "bfloat16"), 1)
+    weights = (name for name in params.named if not (is_weight_scale(name) or name in params.ties))
+    assert (
+        sum(math.prod(params.named[name].shape) for name in weights) == PUBLISHED[name]["weights"]
+    )
+    assert config.context_length(None) == config.max_position_embeddings
+    assert len(model.abridged().layers) <= 6
+    assert config.share(2) != config
+
+
+def test_gemma_3_takes_the_keys_that_its_larger_sizes_leave_out_from_the_defaults(write):
+    layers = read_model_config(write("gemma-3-4b")).layers
+    ropes = [(layer.mixer.rope.rope_theta, layer.mixer.rope.factor) for layer in layers[4:6]]
+    assert ropes == [(1e4, 1), (1e6, 8)]
+
+
+def test_an_override_reaches_the_text_model_nested_or_not(write):
+    folder, plain = write("gemma4-small"), {"sliding_window": 9}
+    for overrides in (plain, {"text_config": plain}):
+        check_overrides(folder, overrides)
+        assert read_model_config(folder, overrides).layers[0].mixer.sliding_window == 9
+    with pytest.raises(SluiceError, match="sets sliding_windows, which Sluice does not read"):
+        check_overrides(folder, {"text_config": {"sliding_windows": 9}})
+
+
+def test_the_outer_config_decides_the_eos_and_the_tie_where_it_has_them(write):
+    assert read_eos_ids(write("gemma4-small")) == {1}
+    folder = write("gemma4-small", {"eos_token_id": [1, 7], "tie_word_embeddings": False})
+    assert read_eos_ids(folder) == {1, 7}
+    assert not read_model_config(folder).tie_word_embeddings
+
+
+@pytest.mark.parametrize(
+    "entry",
+    ["model.language_model.layers.1.mlp*", r"re:language_model\.model\.layers\.1\.mlp"],
+)
+def test_fp8_spares_a_module_under_its_multimodal_name(entry):
+    spares = parse_quantization({"quant_method": "fp8", "ignore": [entry, "model.visual"]}).spares
+    assert [spares(f"model.layers.{n}.mlp.up_proj") for n in (0, 1)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("mistral", {"sliding_window": -1}, "sliding_window is -1"),
+        ("mistral", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised weights"),
+        ("ministral", {"layer_types": [FULL]}, "layer_types"),
+        ("ministral3", {"model_type": "mistral4"}, "the model type 'mistral4'"),
+        ("ministral3", {"outer": {"model_type": "llava"}}, "the model type 'llava'"),
+        ("ministral3", {"rope_parameters": {"rope_theta": 9}}, "llama_4_scaling_beta"),
+        ("glm4_moe", {"partial_rotary_factor": 0.1}, "even head_dim"),
+        ("glm4_moe", {"use_sliding_window": True}, "sliding-window"),
+        (
+            "kimi_k2",
+            {
+                "quantization_config": {
+                    "quant_method": "compressed-tensors",
+                    "config_groups": {"group_0": {"weights": INT4}},
+                }
+            },
+            "quantised weights other than FP8",
+        ),
+        ("gpt_oss", {"layer_types": [SLIDING, "chunked_attention"]}, "layer_types"),
+        ("gpt_oss", {"swiglu_limit": 0}, "swiglu_limit"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_scaling": {"type": "linear", "factor": 8}}, "Rename it to rope_type"),
+        ("gemma3", {"hidden_activation": "gelu"}, "the activation 'gelu'"),
+        ("gemma3", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters needs a rope"),
+        ("gemma4_unified", {"use_bidirectional_attention": "all"}, "both directions"),
+        ("gemma4_unified", {"per_layer_config": {"2": {"sliding_window": 4}}}, "own sliding_w"),
+        ("gemma4_unified", {"num_global_key_value_heads": 3}, "no equal groups"),
+        ("gemma4-experts", {"top_k_experts": None}, "has no 'top_k_experts'"),
+        ("gemma4-small", {"num_kv_shared_layers": 3}, "num_kv_shared_layers leaves layer 2"),
+        ("gemma4-small", {"per_layer_config": {"4": {"head_dim": 8}}}, "other heads than layer 2"),
+        ("gemma4-small", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(write, name, changes, cause):
+    with pytest.raises(SluiceError, match=rf"config\.json.*{cause}"):
+        read_model_config(write(name, **changes))
