@@ -30,6 +30,7 @@ from tests.rig.client import StreamError
 from tests.rig.cluster import PARTS, cluster
 from tests.rig.mesh import host_gib
 from tests.rig.pushing import PUSH_TIMEOUT, STAGES, Trainers
+from tests.soak import HYBRID_SCALE
 from tests.support import wait_for
 
 CLIENTS, STEMS, CHECKPOINTS = 24, 6, 3
@@ -42,7 +43,8 @@ class Chaos:
     def __init__(self, server, seed, gap, trainers=None):
         self.server, self.seed, self.gap, self.trainers = server, seed, gap, trainers
         self.dice = random.Random(seed)
-        self.stems = [self.dice.choices(range(3, 2500), k=80) for _ in range(STEMS)]
+        self.longest = 80 * (HYBRID_SCALE if server.hybrid else 1)
+        self.stems = [self.dice.choices(range(3, 2500), k=self.longest) for _ in range(STEMS)]
         self.folders = [server.checkpoint(seed) for seed in range(CHECKPOINTS)]
         self.order = dict.fromkeys(server.seeds, 0)  # of the weight versions
         self.begun = self.returned = 0  # updates
@@ -163,7 +165,8 @@ class Chaos:
                 if self.counts["sent"] >= total and self.counts["rounds"]:
                     return
                 self.counts["sent"] += 1
-            prompt = [*dice.choice(self.stems)[: dice.randint(5, 80)], dice.randrange(3, 2500)]
+            stem = dice.choice(self.stems)[: dice.randint(5, self.longest)]
+            prompt = [*stem, dice.randrange(3, 2500)]
             try:
                 self.request(prompt, dice.randint(1, 16))
             except StreamError as error:
@@ -223,10 +226,12 @@ class Chaos:
         assert self.counts["redis_bytes"] < 1 << 24 and "Traceback" not in log
 
 
-def chaos(folder, requests, seed, gap=6.0, pushes=False, **topology):
+def chaos(folder, requests, seed, gap=6.0, pushes=False, hybrid=False, **topology):
+    sizes = {name: size * (HYBRID_SCALE if hybrid else 1) for name, size in SIZES.items()}
     trainers = Trainers(folder, random.Random(seed)) if pushes else None
-    settings = SIZES | {"kv_store": folder / "store", "drain_timeout": 0, "replicas": 2} | topology
-    with cluster(folder, runtime="paddle", weight_push_timeout=PUSH_TIMEOUT, **settings) as server:
+    settings = sizes | {"kv_store": folder / "store", "drain_timeout": 0, "replicas": 2} | topology
+    settings["weight_push_timeout"] = PUSH_TIMEOUT
+    with cluster(folder, hybrid=hybrid, runtime="paddle", **settings) as server:
         return Chaos(server, seed, gap, trainers).run(requests)
 
 
@@ -239,6 +244,7 @@ if __name__ == "__main__":
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--prefill-replicas", type=int, default=0)
     parser.add_argument("--api-server-count", type=int, default=1)
+    parser.add_argument("--hybrid", action="store_true", help="a model with recurrent state")
     arguments, began = vars(parser.parse_args()), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         counts = chaos(Path(scratch), **arguments)

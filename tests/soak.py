@@ -30,6 +30,7 @@ from tests.support import wait_for
 CLIENTS, STEMS, CHECKPOINTS = 5, 5, 3
 # Each tier is too small for the load, so that all three evict and requests are preempted.
 SIZES = {"num_device_blocks": 20, "swap_space": host_gib(24), "kv_store_size": host_gib(40)}
+HYBRID_SCALE = 2  # of those sizes and of the prompts, as only a longer prompt leaves a snapshot
 
 
 class Soak:
@@ -37,7 +38,8 @@ class Soak:
         self.mesh, self.seed = mesh, seed
         self.trainers, self.pushes = trainers, pushes  # the share of updates
         self.dice = random.Random(seed)
-        self.stems = [self.dice.choices(range(3, 2500), k=80) for _ in range(STEMS)]
+        self.longest = 80 * (HYBRID_SCALE if mesh.hybrid else 1)
+        self.stems = [self.dice.choices(range(3, 2500), k=self.longest) for _ in range(STEMS)]
         self.folders = [mesh.checkpoint(seed) for seed in range(CHECKPOINTS)]
         self.order = dict.fromkeys(mesh.seeds, 0)  # of the weight versions
         self.begun = self.returned = 0  # updates
@@ -104,7 +106,8 @@ class Soak:
     def client(self, index):
         dice = random.Random(f"{self.seed} {index}")
         while not self.stop.is_set():
-            prompt = [*dice.choice(self.stems)[: dice.randint(17, 80)], dice.randrange(3, 2500)]
+            stem = dice.choice(self.stems)[: dice.randint(17, self.longest)]
+            prompt = [*stem, dice.randrange(3, 2500)]
             try:
                 self.request(prompt, dice.randint(1, 20))
             except httpx.HTTPStatusError as error:
@@ -160,10 +163,11 @@ class Soak:
         assert "Traceback" not in logs and "Resetting" not in logs, logs
 
 
-def soak(folder, operations, seed, pushes=0.0):
+def soak(folder, operations, seed, pushes=0.0, hybrid=False):
+    sizes = {name: size * (HYBRID_SCALE if hybrid else 1) for name, size in SIZES.items()}
     trainers = Trainers(folder, random.Random(seed)) if pushes else None
     timeouts = {"kv_transfer_timeout": PATIENCE_SECONDS, "weight_push_timeout": PUSH_TIMEOUT}
-    with Mesh(folder, runtime="paddle", **timeouts, **SIZES) as mesh:
+    with Mesh(folder, hybrid, runtime="paddle", **timeouts, **sizes) as mesh:
         return Soak(mesh, seed, trainers, pushes).run(operations)
 
 
@@ -172,6 +176,7 @@ if __name__ == "__main__":
     parser.add_argument("--operations", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--pushes", type=float, default=0.1, help="their share of the updates")
+    parser.add_argument("--hybrid", action="store_true", help="a model with recurrent state")
     arguments, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         counts = soak(Path(scratch), **vars(arguments))

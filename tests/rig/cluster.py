@@ -108,9 +108,9 @@ class Replicas(Client):
 
 
 class Cluster(Replicas, Versions):
-    def __init__(self, server, folder, count):
+    def __init__(self, server, folder, count, hybrid=False):
         super().__init__(server.url, count)
-        self.server, self.folder = server, folder
+        self.server, self.folder, self.hybrid = server, folder, hybrid
         self.redis_url = f"unix://{folder}/redis.sock"
         self.wait_until_whole()
         self.seeds = {self.status()["weight_version"]: 0}
@@ -126,16 +126,16 @@ class Cluster(Replicas, Versions):
 
 
 @contextlib.contextmanager
-def cluster(folder, model=None, **settings):
+def cluster(folder, model=None, hybrid=False, **settings):
     """Yield a running Cluster.
 
     Its default model is tiny, with a tokenizer that grammars can use.
     """
-    model = model or write_byte_tokenizer(write_checkpoint(folder / "model", 0))
+    model = model or write_byte_tokenizer(write_checkpoint(folder / "model", 0, hybrid=hybrid))
     settings = SETTINGS | {"data_dir": folder} | settings
     count = settings.get("replicas", 1) + settings.get("prefill_replicas", 0)
     with serving(model, env=variables(**settings)) as server:
-        yield Cluster(server, folder, count)
+        yield Cluster(server, folder, count, hybrid)
 
 
 @contextlib.contextmanager

@@ -43,13 +43,13 @@ def store_files(folder):
 
 
 class Mesh(Client, Versions):
-    def __init__(self, folder, **settings):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, hybrid=False, **settings):
+        self.folder, self.port, self.hybrid = folder, free_port(), hybrid
         super().__init__(f"http://127.0.0.1:{self.port}")
         self.redis_url, self.store = f"unix://{folder}/redis.sock", folder / "store"
         self._settings = {"kv_store": self.store, "swap_space": host_gib(256)} | settings
         self._settings |= {"data_dir": folder, "redis_url": self.redis_url}
-        self.model = write_checkpoint(folder / "model", 0)
+        self.model = write_checkpoint(folder / "model", 0, hybrid=hybrid)
         self.seeds = {}  # by weight version
         self.servers, self._stacks = {}, {}
         self.commands = dict.fromkeys(("scheduler", "cache-transfer"), FAULTY_SERVICE)

@@ -6,6 +6,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.rig import hybrid_reference
 from tests.tiny_models import COMMON, tensor_shapes, write_tiny_model
 
 CONFIG = COMMON | {"model_type": "llama", "max_position_embeddings": 2048}
@@ -21,8 +22,10 @@ def tensors_of(seed):
     }
 
 
-def write_checkpoint(folder, seed, tensors=None, **config):
+def write_checkpoint(folder, seed, tensors=None, hybrid=False, **config):
     write_tiny_model("llama", folder)  # for its tokenizer
+    if hybrid:
+        config, tensors = hybrid_reference.CONFIG | config, hybrid_reference.tensors_of(seed)
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
     save_file(tensors or tensors_of(seed), folder / "model.safetensors")
     return folder
@@ -73,7 +76,7 @@ def logprobs_after(seed, tokens, first, kept=()):
     return _log_softmax(linear(norm(x[first:], "model.norm"), "lm_head"))
 
 
-def check(output, seed_of, keeps_kv=False):
+def check(output, seed_of, keeps_kv=False, forward=logprobs_after):
     """Hold each greedy token and its logprob to the weights that the reply names for it."""
     starts, kept = [span["start"] for span in output.versions], []
     assert starts[:1] == [0] or not output.tokens, output.versions
@@ -83,7 +86,7 @@ def check(output, seed_of, keeps_kv=False):
             continue
         context = output.prompt + output.tokens[: end - 1]
         seed = seed_of(span["version"])
-        right = logprobs_after(seed, context, len(output.prompt) + start - 1, kept)
+        right = forward(seed, context, len(output.prompt) + start - 1, kept)
         kept += [(seed, len(context))] * keeps_kv
         chosen = right[np.arange(end - start), output.tokens[start:end]]
         error = max(abs(chosen - output.logprobs[start:end]).max(), (right.max(-1) - chosen).max())
@@ -93,10 +96,12 @@ def check(output, seed_of, keeps_kv=False):
 class Versions:
     """For a Client that has a `folder`, and the `seeds` of the weights by their versions."""
 
+    hybrid = False  # if its model is that of `hybrid_reference.py`
+
     def checkpoint(self, seed):
         """Write a seed's checkpoint. It has no tokenizer, so it suits a server with any."""
         self.seeds[f"v{seed}"] = seed
-        folder = write_checkpoint(self.folder / f"checkpoint-{seed}", seed)
+        folder = write_checkpoint(self.folder / f"checkpoint-{seed}", seed, hybrid=self.hybrid)
         (folder / "tokenizer.json").unlink()
         return folder
 
@@ -105,7 +110,8 @@ class Versions:
 
     def checked(self, output, keeps_kv=False):
         """Wait for a request's end, and hold it to an uncached run of the weights that it names."""
-        check(output.result(), self.seeds.__getitem__, keeps_kv)
+        forward = hybrid_reference.logprobs_after if self.hybrid else logprobs_after
+        check(output.result(), self.seeds.__getitem__, keeps_kv, forward)
         return output
 
 
