@@ -61,6 +61,12 @@ def abort(world, dice):
         world.abort(dice.choice(list(world.submits)[-4:]))
 
 
+def audit(world, dice):
+    """A wrong block may be evicted before anybody hits it."""
+    for name in list(world.submits)[-4:]:
+        world.assert_cache_is_sound(name)
+
+
 def control(world, dice):
     mode, tiers = dice.choice(["keep", "abort"]), dice.sample(TIERS, dice.randint(1, 3))
     choices = [
@@ -78,6 +84,7 @@ def control(world, dice):
 TRAFFIC = {
     submit: 8,
     abort: 1,
+    audit: 2,
     lambda world, dice: world.step(dice.randint(1, 4)): 10,
     lambda world, dice: world.work(): 5,
     lambda world, dice: world.deliver(): 5,

@@ -4,11 +4,12 @@ from collections import defaultdict, deque
 
 from msgspec.structs import replace
 
+from sluice.services.scheduler.cache.block_keys import extend_keys
 from sluice.services.scheduler.replica import Replica
 from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Abort, Capacity, ChoiceParams, Submit
 from tests.services.scheduler.fake_transfers import FakeTransfers
-from tests.services.scheduler.fake_worker import FakeWorker, continuation
+from tests.services.scheduler.fake_worker import FakeWorker, continuation, kv_of
 
 
 def capacity(blocks=64, block_size=16, rows=8, budget=512, drafts=0, free=0, **groups):
@@ -149,6 +150,22 @@ class World:
     def expected(self, name):
         submit = self.submits[name]
         return continuation(self.worker.weights, submit.prompt, submit.params)
+
+    def assert_cache_is_sound(self, name):
+        """Each block on the device that has one of a request's keys holds what its key says."""
+        scheduler, ready = self.replica.scheduler, self.replica.incarnations.ready
+        if not (scheduler and ready):
+            return
+        submit, size, keys = self.submits[name], ready.capacity.block_size, []
+        tokens, groups = submit.prompt + self.tokens(name), scheduler.cache.groups
+        extend_keys(keys, self.replica.incarnations.root_key, submit.cache_salt, tokens, size)
+        last_kvs = kv_of(int(ready.weights_digest), tokens)[size - 1 :: size]
+        for key, kv in zip(keys, last_kvs, strict=True):
+            contents = {s: (n, kv) for n, s in enumerate([b"", *groups.window_suffixes])}
+            contents |= {s: ("state", n, kv) for n, s in enumerate(groups.snapshot_suffixes)}
+            for suffix, content in contents.items():
+                for block in scheduler.pool.match([key + suffix]):
+                    assert self.worker.memory[block, size - 1] == content
 
     def assert_idle(self):
         """No request is left, and every block can be allocated, once."""

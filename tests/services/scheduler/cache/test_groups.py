@@ -114,6 +114,30 @@ def test_pressure_alone_loses_no_hit(groups):
     assert world.replica.status().stats.lost_blocks == 0
 
 
+def test_a_snapshot_is_held_until_the_step_that_restores_it_has_ended():
+    world = World(capacity(**HYBRID))
+    computed(world, text(108))
+    world.submit(text(108), 9)
+    assert world.replica.status().stats.used_blocks == 7 + 7  # or a load could overwrite it
+    world.step()
+    assert world.replica.status().stats.used_blocks == 7
+
+
+def test_a_clear_drops_a_snapshot_that_was_still_to_be_taken():
+    world = World(capacity(**HYBRID))
+    name = world.submit(text(10), 200)
+    world.step(100)
+    world.change(changes.pause("keep"))
+    world.settle()
+    world.abort(name)
+    assert world.replica.scheduler.cache.snapshots.due
+    world.change(changes.clear(["device"], recompute=False))
+    world.change(changes.resume())
+    world.settle()
+    assert world.replica.status().stats.cached_blocks == 0
+    world.assert_idle()
+
+
 def test_a_snapshot_after_logits_that_are_not_finite_is_never_published():
     world = World(capacity(**HYBRID))
     name = world.submit([*text(105), OVERFLOW])
