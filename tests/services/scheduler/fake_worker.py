@@ -139,25 +139,26 @@ class FakeWorker:
         groups = self.capacity.window_groups
         row.windows += [blocks[n : n + groups] for n in range(0, len(blocks), groups or 1)]
 
-    def _slots(self, row, position, oldest=0):
-        """A position's slot in each group. Windowed groups count from the position `oldest`."""
-        index, offset = divmod(position, self.capacity.block_size)
-        blocks = [row.admit.blocks[index] if self.capacity.has_full_group else None]
-        if self.capacity.window_groups and position >= oldest:
-            blocks += row.windows[index]
-        return [(group, (block, offset)) for group, block in enumerate(blocks) if block is not None]
+    def _slots(self, row, start, end, oldest=0):
+        """List (position, group, slot) in every group. Windowed ones begin at `oldest`."""
+        size, blocks, slots = self.capacity.block_size, row.admit.blocks, []
+        if self.capacity.has_full_group:
+            slots += [(n, 0, (blocks[n // size], n % size)) for n in range(start, end)]
+        for n in range(max(start, oldest), end) if self.capacity.window_groups else ():
+            slots += [(n, g, (b, n % size)) for g, b in enumerate(row.windows[n // size], 1)]
+        return slots
 
     def _run(self, row, count, result):
         admit, grid = row.admit, self.capacity.grid
         row.planned += count
         assert row.computed + count <= row.planned < admit.limit
-        assert self._slots(row, row.planned - 1)
+        assert self._slots(row, row.planned - 1, row.planned)
         if row.done:
             return
         drafts = max(row.computed + count - len(admit.tokens), 0)
         assert drafts <= self.capacity.max_drafts
-        for position in range(len(admit.tokens), len(admit.tokens) + drafts):
-            self.memory |= {slot: "a wrong draft's" for _, slot in self._slots(row, position)}
+        for *_, slot in self._slots(row, len(admit.tokens), len(admit.tokens) + drafts):
+            self.memory[slot] = "a wrong draft's"
         if OVERFLOW in admit.tokens[row.computed : row.computed + count]:
             row.computed, row.done, row.is_spoilt = row.computed + count, True, True
             return result.non_finite.append((admit.row, admit.serial))
@@ -173,17 +174,12 @@ class FakeWorker:
     def _compute(self, row, count, result):
         admit, memory, end = row.admit, self.memory, row.computed + count
         assert count >= 1 and end <= len(admit.tokens)
-        oldest = row.computed + 1 - self.capacity.window
-        kvs = self._kv_of(row, end)
-        for position, kv in enumerate(kvs[: row.computed]):
-            for group, slot in self._slots(row, position, oldest):
-                assert memory.get(slot) == (group, kv), f"wrong KV for {position} in {slot}"
-        written = {}
-        for position, kv in enumerate(kvs[row.computed :], row.computed):
-            for group, slot in self._slots(row, position):
-                assert 1 <= slot[0] <= self.capacity.num_blocks and slot not in written
-                written[slot] = group, kv
-        memory |= written
+        kvs, oldest = self._kv_of(row, end), row.computed + 1 - self.capacity.window
+        for position, group, slot in self._slots(row, row.computed, end):
+            assert 1 <= slot[0] <= self.capacity.num_blocks
+            memory[slot] = group, kvs[position]
+        for position, group, slot in self._slots(row, 0, end, oldest):
+            assert memory.get(slot) == (group, kvs[position]), f"wrong KV for {position} in {slot}"
         row.computed = end
         self.computed_tokens += count
         if end == len(admit.tokens):

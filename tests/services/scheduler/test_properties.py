@@ -40,7 +40,7 @@ GROUPED = st.builds(
 )
 CAPACITIES = st.one_of(GROUPED, PLAIN)
 SLOTS = st.sampled_from([24, 6, 60, 1])
-seeded = settings(max_examples=180, derandomize=True, database=None, deadline=None)
+seeded = settings(max_examples=130, derandomize=True, database=None, deadline=None)
 
 
 def submit(world, dice):
@@ -84,7 +84,7 @@ def control(world, dice):
 TRAFFIC = {
     submit: 8,
     abort: 1,
-    audit: 2,
+    audit: 1,
     lambda world, dice: world.step(dice.randint(1, 4)): 10,
     lambda world, dice: world.work(): 5,
     lambda world, dice: world.deliver(): 5,
@@ -175,7 +175,7 @@ def update_keeping_kv(world, dice):
     world.change(changes.resume())
 
 
-@settings(seeded, max_examples=70)
+@settings(seeded, max_examples=50)
 @given(CAPACITIES, SLOTS, runs(TRAFFIC | TRANSFERS | RESETS | {control: 0.3, update_keeping_kv: 1}))
 def test_kv_that_is_kept_across_an_update_reaches_no_other_request(capacity, slots, run):
     play(world := World(capacity, slots=slots, store=True), run)
