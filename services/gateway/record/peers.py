@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from sluice.services.gateway.record.entries import RequestEntry, RequestFilter
 from sluice.services.gateway.routing.scheduler_link import LINK_ERRORS, LIVE_GATEWAYS
-from sluice.shared.bus import redis_keys
+from sluice.shared.bus import inboxes, redis_keys
 from sluice.shared.bus.presence import absent
 
 PATIENCE_SECONDS = 2  # for a gateway that is stalled, or a Redis that is
@@ -77,5 +77,5 @@ class Peers:
 
     async def _send(self, inbox: str, message: object) -> None:
         pipeline = self._redis.pipeline(transaction=False)
-        pipeline.rpush(inbox, msgspec.msgpack.encode(message))
-        await pipeline.expire(inbox, 5 * PATIENCE_SECONDS).execute()
+        inboxes.push(pipeline, inbox, msgspec.msgpack.encode(message))
+        await pipeline.execute()
