@@ -21,7 +21,7 @@ class Family:
     read_model: Callable[[RawConfig], RawConfig] = lambda raw: {}  # further fields of ModelConfig
     # What a key means when it is null, where that differs from leaving it out.
     nulls: RawConfig = field(default_factory=dict)
-    # A pattern in a tensor's name, and its replacement. They apply in turn.
+    # A part of a stored tensor's name, and what it is in the served name. They apply in turn.
     renames: Mapping[str, str] = field(default_factory=dict)
     # A pattern in the new name of a layer's tensor that holds several, and what takes them apart.
     splits: Mapping[str, Splitter] = field(default_factory=dict)

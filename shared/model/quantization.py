@@ -27,9 +27,9 @@ class Quantization:
     spared: tuple[str, ...] = ()  # modules not in FP8: names, wildcards, or `re:` and a pattern
     targets: tuple[str, ...] = ("*",)  # the modules that may be in FP8, in the same forms
 
-    def spares(self, module: str) -> bool:
-        """True if this module is left out of FP8."""
-        return _matches(module, self.spared) or not _matches(module, self.targets)
+    def spares(self, *names: str) -> bool:
+        """True if a module, which may go by several names, is left out of FP8."""
+        return _matches(names, self.spared) or not _matches(names, self.targets)
 
 
 def is_mxfp4(config: Any) -> bool:
@@ -92,9 +92,10 @@ def _block_of(schemes: list[dict[str, Any]]) -> Any:
     return schemes[0].get("block_structure")
 
 
-def _matches(module: str, entries: tuple[str, ...]) -> bool:
-    """True if an entry names the module, also as a multimodal checkpoint would."""
-    names = [module, f"language_model.{module}", module.replace("model.", "model.language_model.")]
+def _matches(modules: tuple[str, ...], entries: tuple[str, ...]) -> bool:
+    """True if an entry has one of these names, also as a multimodal checkpoint would spell it."""
+    names = [*modules, *(f"language_model.{module}" for module in modules)]
+    names += [module.replace("model.", "model.language_model.", 1) for module in modules]
     return any(
         re.match(entry[3:], name)
         if entry.startswith("re:")

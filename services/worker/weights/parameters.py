@@ -96,7 +96,7 @@ class Parameters:
         self, outputs: dict[str, int], inputs: int, bias: bool, wide: bool = False
     ) -> Linear:
         """Declare several linear layers on one input, fused. A wide one is never served in FP8."""
-        in_fp8 = self.quantization and not wide and not all(map(self.quantization.spares, outputs))
+        in_fp8 = not wide and any(map(self._is_quantised, outputs))
         weights = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
         if wide:
             self.widened.update(weights)
@@ -120,6 +120,11 @@ class Parameters:
         self.runtime.device.copy(values.ctypes.data, self.address(name), values.nbytes)
         self.runtime.device.synchronize()
         return values
+
+    def _is_quantised(self, module: str) -> bool:
+        if not self.quantization:
+            return False
+        return not self.quantization.spares(*self.names.stored_modules(module))
 
     def _scale_shapes(self, weights: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, ...]]:
         blocks, shapes = self.quantization and self.quantization.blocks, {}

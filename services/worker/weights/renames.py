@@ -52,9 +52,19 @@ class TensorNames:
     def renamed(self, name: str) -> str:
         """Return a stored tensor's name in the model's terms, before it is split."""
         name = unwrapped(name)
-        for pattern, replacement in self._renames.items():
-            name = re.sub(pattern, replacement, name)
+        for stored, served in self._renames.items():
+            if not (stored in served and served in name):  # a served name stays as it is
+                name = name.replace(stored, served)
         return name
+
+    def stored_modules(self, module: str) -> list[str]:
+        """List the names by which a checkpoint's config may mean one of the model's modules."""
+        names, parent = [module], module.rpartition(".")[0]
+        if self.splitter(f"{parent}.weight"):
+            names.append(parent)
+        for stored, served in self._renames.items():
+            names += [f"{name}.".replace(served, stored).removesuffix(".") for name in names]
+        return list(dict.fromkeys(names))
 
     def splitter(self, name: str) -> Callable[[np.ndarray], Tensors] | None:
         """Return the family's way to take apart the tensor of this new name, if it has one."""

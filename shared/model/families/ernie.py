@@ -60,6 +60,6 @@ ERNIE4_5_MOE = Family(
     _moe_layer,
     lambda raw: {"head_bias": read_bool(raw, "use_bias")},
     nulls={"moe_num_shared_experts": 0},
-    renames={r"\.mlp(\.gate)?\.moe_statics\.": ".mlp.gate."},
+    renames={".mlp.moe_statics.": ".mlp.gate.", ".gate.moe_statics.": ".gate."},
     splits={"e_score_correction_bias$": _routing_bias},
 )

@@ -50,10 +50,10 @@ UNIFIED_DEFAULTS = DEFAULTS | {
     "hidden_size_per_layer_input": 0,
 }
 RENAMES = {
-    r"(\.layers\.\d+)\.experts\.": r"\1.mlp.experts.",
-    r"\.router\.proj\.": ".mlp.gate.",
-    r"\.router\.scale$": ".mlp.gate.norm",
-    r"\.router\.per_expert_scale$": ".mlp.gate.expert_gains",
+    ".experts.": ".mlp.experts.",
+    ".router.proj.": ".mlp.gate.",
+    ".router.scale": ".mlp.gate.norm",
+    ".router.per_expert_scale": ".mlp.gate.expert_gains",
 }
 
 

@@ -76,7 +76,7 @@ def _unstack(layer: LayerConfig, name: str, stack: np.ndarray) -> dict[str, np.n
 GPT_OSS = Family(
     DEFAULTS,
     _layer,
-    renames={r"\.mlp\.router\.": ".mlp.gate."},
+    renames={".mlp.router.": ".mlp.gate."},
     splits={STACK: _unstack},
     mxfp4=True,
 )

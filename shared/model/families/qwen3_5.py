@@ -126,7 +126,7 @@ QWEN3_5_MOE = Family(
     DEFAULTS,
     _moe_layer,
     lambda raw: {"norm_offset": 1.0},
-    renames={r"\.shared_expert\.": ".shared_experts."},
+    renames={".shared_expert.": ".shared_experts."},
     splits={r"\.(in_proj_qkv|conv1d)\.\w+$": partial(_split, "qkv")},
 )
 QWEN3_5 = replace(

@@ -71,12 +71,25 @@ def test_the_outer_config_decides_the_eos_and_the_tie_where_it_has_them(write):
 
 
 @pytest.mark.parametrize(
-    "entry",
-    ["model.language_model.layers.1.mlp*", r"re:language_model\.model\.layers\.1\.mlp"],
+    ("name", "entry", "spared"),
+    [
+        ("gemma3", "model.language_model.layers.1.mlp*", ".1.mlp."),
+        ("gemma3", r"re:language_model\.model\.layers\.1\.mlp", ".1.mlp."),
+        ("gemma4-experts", "model.language_model.layers.1.experts", ".1.mlp.experts."),
+        ("qwen3_5_moe", r"re:.*\.shared_expert\..*", ".shared_experts."),
+        ("qwen3_5_moe", "re:.*in_proj_(qkv|z)$", ".in_proj_"),
+    ],
 )
-def test_fp8_spares_a_module_under_its_multimodal_name(entry):
-    spares = parse_quantization({"quant_method": "fp8", "ignore": [entry, "model.visual"]}).spares
-    assert [spares(f"model.layers.{n}.mlp.up_proj") for n in (0, 1)] == [False, True]
+def test_fp8_spares_a_module_under_its_stored_name(runtime, write, name, entry, spared):
+    def in_fp8(*entries):
+        quantization = parse_quantization({"quant_method": "fp8", "ignore": entries})
+        params = MetaParameters(runtime, "bfloat16", quantization)
+        DecoderModel(read_model_config(write(name)), params, CacheLayout(16, "bfloat16"), 1)
+        return {key for key in params.named if is_weight_scale(key)}
+
+    assert (
+        in_fp8(entry, "model.visual") == {key for key in in_fp8() if spared not in key} != in_fp8()
+    )
 
 
 @pytest.mark.parametrize(
