@@ -45,3 +45,9 @@ def test_it_imports(errors, pytestconfig, name):
     if name == "examples.grpo" and not find_spec("trl"):
         pytest.skip("it needs TRL, with which tests/clients/test_rl_trainers.py runs it whole")
     assert not error, error
+
+
+def test_the_schedulers_runs():
+    """It builds the messages of a worker itself, so an import does not show that it works."""
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks.scheduler"], cwd=ROOT)
+    assert b"commit: median" in output

@@ -14,7 +14,7 @@ from typing import Any, Self
 import aiohttp
 from tqdm.auto import tqdm
 
-from sluice.services.cli.library.calls import Item, JsonCalls, Result, call_each
+from sluice.services.cli.library.http_client import Item, JsonCalls, Result, call_each
 from sluice.services.cli.library.local_server import STOP_SECONDS, LocalServer
 from sluice.services.cli.library.outputs import RequestOutput, TokenTexts, read_completion
 from sluice.services.cli.library.params import (
