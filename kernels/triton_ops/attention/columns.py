@@ -3,6 +3,8 @@
 `metadata.py` says what tiles, parts, groups and partials are.
 """
 
+from typing import Any
+
 import numpy as np
 import triton.language as tl
 
@@ -21,16 +23,11 @@ PART_ROW = tl.constexpr(0)
 PART_TOKEN = tl.constexpr(1)  # among the step's tokens
 PART_START = tl.constexpr(2)
 PART_END = tl.constexpr(3)
-PART_PARTIAL = tl.constexpr(4)  # where its result goes
-PART_FIRST_PARTIAL = tl.constexpr(5)  # of its run
-PART_NUM_PARTIALS = tl.constexpr(6)  # of its run, with those of its cascade group
+PART_LEAD_END = tl.constexpr(4)  # where its run's leading part ends
+PART_LEAD_PARTIAL = tl.constexpr(5)  # where that part's result goes
+PART_GROUP_PARTIALS = tl.constexpr(6)  # how many partials before that are the cascade group's
 PART_OWN_PARTS = tl.constexpr(7)  # how many entries of `parts` its run has
 PART_WIDTH = tl.constexpr(8)
-
-# Under --deterministic, three of those columns hold other things (`deterministic_metadata.py`).
-PART_LEAD_END = PART_PARTIAL  # where the run's leading part ends
-PART_LEAD_PARTIAL = PART_FIRST_PARTIAL  # where that part's result goes
-PART_GROUP_PARTIALS = PART_NUM_PARTIALS  # how many partials before it are the cascade group's
 
 # `groups`: a range of a cascade group's common prefix.
 GROUP_ROW = tl.constexpr(0)  # the member whose block table is read
@@ -38,14 +35,14 @@ GROUP_FIRST_MEMBER = tl.constexpr(1)  # in `members`
 GROUP_MEMBERS = tl.constexpr(2)
 GROUP_START = tl.constexpr(3)
 GROUP_END = tl.constexpr(4)
-GROUP_PARTIAL = tl.constexpr(5)  # where its result goes, counted from each member's first partial
+GROUP_LEAD_END = tl.constexpr(5)  # where the segments end that its group's leading part folds
 GROUP_WIDTH = tl.constexpr(6)
 
 # `members`: a decoding run in a cascade group.
 MEMBER_TOKEN, MEMBER_FIRST_PARTIAL, MEMBER_WIDTH = map(tl.constexpr, range(3))
 
 
-def stack_columns(columns: dict[tl.constexpr, np.ndarray]) -> np.ndarray:
+def stack_columns(columns: dict[tl.constexpr, Any]) -> np.ndarray:
     """Build a table [entries, width] from the values of each of its columns."""
     in_order = sorted(columns.items(), key=lambda item: item[0].value)
     return np.array([values for _, values in in_order]).T

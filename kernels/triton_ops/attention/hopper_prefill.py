@@ -3,6 +3,9 @@
 A program stays on its processor and takes many tiles. One group of warps only copies queries, keys
 and values into shared memory. Two more take half of a tile's queries each, and work out the softmax
 of one tile of keys while the tensor cores still multiply the values of the one before.
+
+The folded values of earlier segments are needed only as a segment ends, so they wait in a stash and
+take no registers. That is in shared memory, or for wide heads in `stashes` [programs * 128, width].
 """
 
 from triton.experimental import gluon
@@ -11,37 +14,52 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from sluice.kernels.triton_ops.attention.hopper_tiles import (
     HALF,
-    as_operand,
     copy_tiles,
     count_rounds,
     find_tile,
     query_offsets,
-    score_keys,
 )
-from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
+from sluice.kernels.triton_ops.attention.inner_loop import hide_unseen, window_start
+from sluice.kernels.triton_ops.attention.softmax import (
+    NO_SCORE,
+    fold_masses,
+    fold_values,
+    normalizer,
+    weigh,
+)
 from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
 
-DEPTH = gl.constexpr(2)  # buffers in a ring
+DEPTH = gl.constexpr(2)  # buffers in the rings of keys and values
+STASH_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))  # has no bank conflicts
+TURN_BARRIER = gl.constexpr(14)  # and the next. Triton takes its own from the lowest
 
 
 @gluon.jit
 def hopper_attention(
-    out, queries, keys, values, rows, blocks, counts, tiles, geometry,
-    QUERIES: gl.constexpr, KEYS: gl.constexpr, OVERLAP: gl.constexpr,
+    out, queries, keys, values, kv_scales, sinks, rows, blocks, counts, tiles, stashes, geometry,
+    QUERIES: gl.constexpr, ALTERNATE: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(QUERIES == 2 * HALF)
+    gl.static_assert(QUERIES == 2 * HALF and kv_scales is None)
     TYPE: gl.constexpr = queries.dtype.element_ty
-    low = make_ring(TYPE, DEPTH, HALF, geometry.WIDTH)
-    high = make_ring(TYPE, DEPTH, HALF, geometry.WIDTH)
-    key_ring = make_ring(TYPE, DEPTH, KEYS, geometry.WIDTH, READERS=2)
-    value_ring = make_ring(TYPE, DEPTH, KEYS, geometry.WIDTH, READERS=2)
+    WIDTH: gl.constexpr = geometry.WIDTH
+    low = make_ring(TYPE, 2 if WIDTH == 64 else 1, HALF, WIDTH)
+    high = make_ring(TYPE, 2 if WIDTH == 64 else 1, HALF, WIDTH)
+    key_ring = make_ring(TYPE, DEPTH, geometry.KEYS, WIDTH, READERS=2)
+    value_ring = make_ring(TYPE, DEPTH, geometry.KEYS, WIDTH, READERS=2)
+    if stashes is None:
+        low_stash = gl.allocate_shared_memory(gl.float32, [HALF, WIDTH], STASH_LAYOUT)
+        high_stash = gl.allocate_shared_memory(gl.float32, [HALF, WIDTH], STASH_LAYOUT)
+    else:
+        low_stash = stashes + gl.program_id(0) * (QUERIES * WIDTH)
+        high_stash = low_stash + HALF * WIDTH
     work, sources = (rows, counts, tiles), (queries, keys, values, blocks)
+    rings = key_ring, value_ring
     await_inputs(OVERLAP)
     gl.warp_specialize(
         [
-            (_compute, (out, work, low, key_ring, value_ring, geometry, gl.to_tensor(0))),
-            (_compute, (out, work, high, key_ring, value_ring, geometry, gl.to_tensor(HALF))),
+            (_compute, (out, work, low, low_stash, rings, sinks, geometry, 0, ALTERNATE)),
+            (_compute, (out, work, high, high_stash, rings, sinks, geometry, 1, ALTERNATE)),
             (copy_tiles, (sources, work, low, high, key_ring, value_ring, geometry)),
         ],
         [4, 4],
@@ -50,73 +68,176 @@ def hopper_attention(
 
 
 @gluon.jit
-def _compute(out, work, query_ring, key_ring, value_ring, geometry, first_lane):
-    KEYS: gl.constexpr = key_ring[0].shape[1]
+def _compute(
+    out, work, query_ring, stash, rings, sinks, geometry, SIDE: gl.constexpr,
+    ALTERNATE: gl.constexpr,
+):  # fmt: skip
+    KEYS: gl.constexpr = geometry.KEYS
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, geometry.WIDTH, 16])
-    rings = key_ring, value_ring
+    TURN: gl.constexpr = SIDE if ALTERNATE else None
+    if SIDE == 1:
+        _end_turn(TURN)
     tile_turn, turn = 0, 0
     for round in range(count_rounds(work, geometry)):
         head, _row, first_token, first, count = find_tile(work, round, geometry)
         if count > 0:
-            lane = first_lane + gl.arange(0, HALF, gl.SliceLayout(1, SCORES))
-            last_seen = first + lane // geometry.GROUP
+            lane = SIDE * HALF + gl.arange(0, HALF, gl.SliceLayout(1, SCORES))
+            position = first + lane // geometry.GROUP
+            begin = window_start(first, geometry) // KEYS * KEYS
             q = take(query_ring, tile_turn)
-            scores = hopper.warpgroup_mma_wait(0, [score_keys(q, key_ring, turn, SCORES)])
-            give_back(key_ring, turn)
-            best = gl.full([HALF], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
-            weights, best, denom, _ = _weigh(
-                scores, best, gl.zeros_like(best), last_seen, geometry, True
-            )
-            take(value_ring, turn)
+            scores = hopper.warpgroup_mma_wait(0, [_score(q, rings[0], turn, SCORES)])
+            give_back(rings[0], turn)
+            none = gl.full([HALF], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
+            scores, zero = _mask(scores, position - begin, geometry), gl.zeros_like(none)
+            weights, best, denom, _ = weigh(scores, none, zero, geometry.SCALE)
+            take(rings[1], turn)
             acc = gl.zeros([HALF, geometry.WIDTH], gl.float32, ACC)
-            state = acc, as_operand(weights, q.dtype, ACC), best, denom
-            seen_by_all = gl.maximum(first // KEYS, 1) * KEYS
-            for _start in range(KEYS, seen_by_all, KEYS):
-                turn += 1
-                state = _attend(state, q, rings, turn, last_seen, geometry, False)
+            state = acc, weights, best, denom, none, zero
+            seen_by_all = begin + KEYS
+            if not geometry.WINDOW:
+                seen_by_all = gl.maximum(first // KEYS, 1) * KEYS
+                for start in range(KEYS, seen_by_all, KEYS):
+                    turn += 1
+                    at = turn, start, begin
+                    state = _attend(state, q, rings, stash, at, None, geometry, TURN)
             for start in range(seen_by_all, first + count, KEYS):
                 turn += 1
-                state = _attend(state, q, rings, turn, last_seen - start, geometry, True)
+                at = turn, start, begin
+                state = _attend(state, q, rings, stash, at, position - start, geometry, TURN)
             give_back(query_ring, tile_turn)
-            acc = hopper.warpgroup_mma(state[1], take(value_ring, turn), state[0])
-            give_back(value_ring, turn)
+            acc = hopper.warpgroup_mma(
+                _as_operand(state[1], q.dtype, ACC), take(rings[1], turn), state[0]
+            )
+            give_back(rings[1], turn)
             tile_turn, turn = tile_turn + 1, turn + 1
 
-            acc *= gl.convert_layout(1 / state[3], gl.SliceLayout(1, ACC))[:, None]
-            offset, present = query_offsets(head, first_token, count, first_lane, geometry)
+            is_stashed = (first + count - 1) // geometry.SEGMENT > begin // geometry.SEGMENT
+            acc, best, denom = _fold(acc, state, stash, is_stashed)
+            query_head = head * geometry.GROUP + lane % geometry.GROUP
+            acc *= _by_query(normalizer(best, denom, sinks, query_head, None), acc)[:, None]
+            offset, present = query_offsets(head, first_token, count, SIDE * HALF, geometry)
             column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, COPY_LAYOUT))[None, :]
-            result = gl.convert_layout(acc.to(q.dtype), COPY_LAYOUT)
+            result = _for_copying(acc.to(q.dtype), stash)
             gl.store(out + offset[:, None] + column, result, present[:, None])
+    if SIDE == 0:
+        _await_turn(TURN)
 
 
 @gluon.jit
-def _attend(state, q, rings, turn, last_seen, geometry, MASKED: gl.constexpr):
-    """Score this turn's keys, and accumulate the values of the turn before."""
-    acc, earlier, best, denom = state
+def _attend(state, q, rings, stash, at, position, geometry, TURN: gl.constexpr):
+    """Score this turn's keys, which may begin a segment, and accumulate the last turn's values.
+
+    The state is (acc, the last turn's weights, best, denom, and the stash's best and denom).
+    """
+    acc, earlier, best, denom, stashed_best, stashed_denom = state
+    turn, start, begin = at
+    begins = start % geometry.SEGMENT == 0
     ACC: gl.constexpr = acc.type.layout
     SCORES: gl.constexpr = best.type.layout.parent
-    scores = score_keys(q, rings[0], turn, SCORES)
-    v = rings[1][0].index((turn - 1) % DEPTH)
-    mixing = hopper.warpgroup_mma(earlier, v, acc, is_async=True)
+    earlier = _as_operand(earlier, q.dtype, ACC)  # only now: carried in 16 bits, it is repacked
+    _await_turn(TURN)
+    scores = _score(q, rings[0], turn, SCORES)
+    mixing = hopper.warpgroup_mma(
+        earlier, rings[1][0].index((turn - 1) % DEPTH), acc, is_async=True
+    )
+    _end_turn(TURN)
     scores = hopper.warpgroup_mma_wait(1, [scores])
     give_back(rings[0], turn)
-    weights, best, denom, fade = _weigh(scores, best, denom, last_seen, geometry, MASKED)
+    if position is not None:
+        scores = _mask(scores, position, geometry)
+    best, denom = gl.where(begins, NO_SCORE, best), gl.where(begins, 0.0, denom)
+    weights, best, denom, fade = weigh(scores, best, denom, geometry.SCALE)
     # These two waits keep the assembler from moving the third above the softmax.
     weights, denom = hopper.warpgroup_mma_wait(1, [weights, denom])
     take(rings[1], turn)
     acc, _ = hopper.warpgroup_mma_wait(0, [mixing, earlier])
     give_back(rings[1], turn - 1)
-    acc *= gl.convert_layout(fade, gl.SliceLayout(1, ACC))[:, None]
-    return acc, as_operand(weights, q.dtype, ACC), best, denom
+    if begins:
+        is_stashed = start - begin > geometry.SEGMENT
+        acc, stashed_best, stashed_denom = _fold(acc, state, stash, is_stashed)
+        if _is_shared(stash):
+            stash.store(acc)
+        else:
+            gl.store(_places(stash, acc), acc)
+    acc *= _by_query(gl.where(begins, 0.0, fade), acc)[:, None]
+    return acc, weights, best, denom, stashed_best, stashed_denom
 
 
 @gluon.jit
-def _weigh(scores, best, denom, last_seen, geometry, MASKED: gl.constexpr):
-    if MASKED:
-        key = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(key[None, :] <= last_seen[:, None], scores, -float("inf"))
-    new_best = gl.maximum(best, gl.max(scores, 1) * geometry.SCALE)
-    weights = gl.exp2(scores * geometry.SCALE - new_best[:, None])
-    fade = gl.exp2(best - new_best)
-    return weights, new_best, denom * fade + gl.sum(weights, 1), fade
+def _fold(acc, state, stash, is_stashed):
+    """Fold the stash with a segment's result."""
+    best, denom, left, right = fold_masses(state[4], state[5], state[2], state[3])
+    if is_stashed:
+        stashed = stash.load(acc.type.layout) if _is_shared(stash) else gl.load(_places(stash, acc))
+        acc = fold_values(stashed, _by_query(left, acc), acc, _by_query(right, acc))
+    return acc, best, denom
+
+
+@gluon.constexpr_function
+def _is_shared(stash):
+    return isinstance(stash, gl.shared_memory_descriptor)
+
+
+@gluon.jit
+def _places(stash, acc):
+    """Give each value a place that its thread alone uses, with a warp's places side by side."""
+    query = gl.arange(0, HALF, gl.SliceLayout(1, acc.type.layout))[:, None]
+    column = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
+    return (
+        stash
+        + query * 8
+        + gl.max_contiguous(gl.multiple_of(column // 8 * (8 * HALF) + column % 8, [1, 8]), [1, 8])
+    )
+
+
+@gluon.jit
+def _for_copying(result, stash):
+    """Lay a result out for wide stores, through the stash if that has taken all shared memory."""
+    if _is_shared(stash):
+        buffer = stash._reinterpret(result.dtype, result.shape, gl.NVMMASharedLayout(128, 16))
+        gl.thread_barrier()
+        buffer.store(result)
+        gl.thread_barrier()
+        return buffer.load(COPY_LAYOUT)
+    else:
+        return gl.convert_layout(result, COPY_LAYOUT)
+
+
+@gluon.jit
+def _score(q, key_ring, turn, SCORES: gl.constexpr):
+    k = take(key_ring, turn).permute([1, 0])
+    unset = gl.full([HALF, k.shape[1]], 0, gl.float32, SCORES)
+    return hopper.warpgroup_mma(q, k, unset, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _mask(scores, position, geometry):
+    """Hide the keys that queries cannot see. Their positions count from the tile's first key."""
+    key = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    return hide_unseen(scores, key, position[:, None], geometry)
+
+
+@gluon.jit
+def _as_operand(weights, TYPE: gl.constexpr, ACC: gl.constexpr):
+    return gl.convert_layout(weights.to(TYPE), gl.DotOperandLayout(0, ACC, 2))
+
+
+@gluon.jit
+def _by_query(x, acc):
+    return gl.convert_layout(x, gl.SliceLayout(1, acc.type.layout))
+
+
+@gluon.jit
+def _await_turn(TURN: gl.constexpr):
+    """Wait until the other half has started its products, so that its softmax overlaps ours."""
+    if TURN is not None:
+        barrier = gl.to_tensor(TURN_BARRIER + TURN)
+        gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def _end_turn(TURN: gl.constexpr):
+    if TURN is not None:
+        barrier = gl.to_tensor(TURN_BARRIER + 1 - TURN)
+        gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [barrier], gl.int32, False, 1)

@@ -1,19 +1,15 @@
-"""What the prefill kernels for Hopper share: which program takes which tile, and the copying."""
+"""The work of `hopper_prefill.py`: which program takes which tile, and the copying."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 
 from sluice.kernels.triton_ops.attention.columns import (
     COUNT_TILES,
-    TILE_FIRST_TOKEN,
-    TILE_OFFSET,
-    TILE_ROW,
-    TILE_TOKENS,
     TILE_WIDTH,
 )
-from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, fill, take
-from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+from sluice.kernels.triton_ops.attention.inner_loop import is_between, pool_offsets, window_start
+from sluice.kernels.triton_ops.attention.prefill import read_tile
+from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, fill
 
 HALF = gl.constexpr(64)  # queries
 
@@ -36,12 +32,8 @@ def find_tile(work, round, geometry):
     )
     exists = item // geometry.KV_HEADS < gl.load(counts + COUNT_TILES)
     tile = tiles + gl.where(exists, item // geometry.KV_HEADS, 0) * TILE_WIDTH
-    row = gl.load(tile + TILE_ROW)
-    first = gl.load(rows + row * ROW_WIDTH + ROW_COMPUTED) + gl.load(tile + TILE_OFFSET)
-    count = gl.load(tile + TILE_TOKENS) * (
-        exists & (gl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0)
-    )
-    return item % geometry.KV_HEADS, row, gl.load(tile + TILE_FIRST_TOKEN), first, count
+    row, first_token, first, count = read_tile(tile, rows)
+    return item % geometry.KV_HEADS, row, first_token, first, count * exists
 
 
 @gluon.jit
@@ -66,24 +58,11 @@ def copy_tiles(sources, work, low, high, key_ring, value_ring, geometry):
             fill(high, tile_turn, queries + offset, present)
             tile_turn += 1
             table = blocks + row * geometry.ROW_BLOCKS
-            for start in range(0, first + count, KEYS):
-                position = start + gl.arange(0, KEYS, gl.SliceLayout(1, COPY_LAYOUT))
-                known = position < first + count
-                block = gl.load(table + position // geometry.BLOCK_SIZE, known, 0)
-                within = head * geometry.BLOCK_SIZE + position % geometry.BLOCK_SIZE
-                place = block.to(gl.int64) * geometry.BLOCK_STRIDE + within * geometry.WIDTH
+            earliest = window_start(first, geometry)
+            for start in range(earliest // KEYS * KEYS, first + count, KEYS):
+                lane = gl.arange(0, KEYS, gl.SliceLayout(1, COPY_LAYOUT))
+                known = is_between(lane, earliest - start, first + count - start, geometry)
+                place = pool_offsets(table, head, start, lane, known, geometry)
                 fill(key_ring, turn, keys + place, known)
                 fill(value_ring, turn, values + place, known)
                 turn += 1
-
-
-@gluon.jit
-def score_keys(q, key_ring, turn, SCORES: gl.constexpr):
-    k = take(key_ring, turn).permute([1, 0])
-    unset = gl.full([HALF, k.shape[1]], 0, gl.float32, SCORES)
-    return hopper.warpgroup_mma(q, k, unset, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def as_operand(weights, TYPE: gl.constexpr, ACC: gl.constexpr):
-    return gl.convert_layout(weights.to(TYPE), gl.DotOperandLayout(0, ACC, 2))

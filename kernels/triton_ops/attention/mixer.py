@@ -1,4 +1,4 @@
-"""Paged attention for a whole step: launches the kernels that its shape calls for."""
+"""Grouped-query attention in Triton: launches the kernels that a step's shape calls for."""
 
 import math
 from typing import Any
@@ -7,62 +7,37 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.mixers.attention import AttentionLayer, Heads, Queries
-from sluice.kernels.ops import Shape, SplitKPartials
-from sluice.kernels.runtime.base import FP8, Tensor
-from sluice.kernels.state.kv_pool import KvPool
+from sluice.kernels.ops import SplitKPartials
+from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.rows import Step
 from sluice.kernels.triton_ops.attention.decode import cascade_attention, decode_attention
-from sluice.kernels.triton_ops.attention.deterministic import (
-    deterministic_cascade,
-    deterministic_decode,
-    deterministic_prefill,
-)
-from sluice.kernels.triton_ops.attention.deterministic_metadata import DeterministicMetadata
-from sluice.kernels.triton_ops.attention.hopper_deterministic import hopper_deterministic
 from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
 from sluice.kernels.triton_ops.attention.inner_loop import Geometry
 from sluice.kernels.triton_ops.attention.metadata import AttentionMetadata
 from sluice.kernels.triton_ops.attention.prefill import prefill_attention
 from sluice.kernels.triton_ops.attention.rope_kv import gate_heads, mean_squares, rope_kv
-from sluice.kernels.triton_ops.attention.tuning import (
-    Tile,
-    tune_attention,
-    tune_deterministic_attention,
-)
+from sluice.kernels.triton_ops.attention.softmax import EXACT
+from sluice.kernels.triton_ops.attention.tuning import AttentionTile, tune_attention
 from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
-
-FEW_ROWS = 8
-FASTEST = hopper_attention, prefill_attention, cascade_attention, decode_attention
-DETERMINISTIC = (
-    hopper_deterministic,
-    deterministic_prefill,
-    deterministic_cascade,
-    deterministic_decode,
-)
 
 
 class TritonAttention(TritonMixer[Heads]):
     """Launches the prefill, cascade and decode kernels, and owns the buffers for their partials."""
 
-    cascades = True
-
     def __init__(self, ops: Any, spec: Heads) -> None:
         super().__init__(ops, spec)
-        in_fp8 = ops.cache_dtype == FP8
-        tune = tune_attention if in_fp8 else tune_deterministic_attention
-        tuning = tune(ops.runtime.device, spec, ops.cache_dtype)
-        self.metadata = (AttentionMetadata if in_fp8 else DeterministicMetadata)(
-            ops.bounds, spec, tuning
-        )
-        partials = self.metadata.max_partials, spec.queries
-        self.partials = ops.runtime.zeros([*partials, spec.width], "float32")
-        self.masses = ops.runtime.zeros([*partials, 2], "float32")
+        tuning = tune_attention(ops.runtime.device, spec, ops.dtype, ops.cache_dtype)
+        self.metadata = AttentionMetadata(ops.bounds, spec, tuning)
+        self.cascades = self.metadata.cascades
 
     def table_shapes(self) -> dict[str, tuple[int, int]]:
-        return self.metadata.table_shapes()
+        return {self.named(name): shape for name, shape in self.metadata.table_shapes().items()}
 
     def plan(self, step: Step, tokens: int) -> bool:
-        return self.metadata.write(self.ops.rows, step, tokens).kind == "cascade"
+        tables = self.metadata.plan(self.ops.rows, step, tokens)
+        for name, values in tables.items():
+            self.ops.tables.write(self.named(name), values)
+        return "groups" in tables
 
     def mean_squares(self, qkv: SplitKPartials, layer: AttentionLayer, share: float = 1) -> Tensor:
         out = self.ops.buffer("mean squares", qkv.shape[-2], 2, dtype="float32")
@@ -89,59 +64,71 @@ class TritonAttention(TritonMixer[Heads]):
         return out
 
     def _attend(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        (shape, pool), out = batch, self.ops.buffer("attention", *queries.shape)
-        metadata, tuning, geometry = self.metadata, self.metadata.tuning, self._geometry(pool)
-        inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values)
-        on_hopper, prefill, cascade, decode = DETERMINISTIC if tuning.segment else FASTEST
+        ops, (shape, pool), metadata = self.ops, batch, self.metadata
+        tuning, out = metadata.tuning, ops.buffer("attention", *queries.shape)
+        inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values), layer.kv_scales
+        rows, blocks = ops.tables["rows"].pointer, ops.tables[layer.keys.blocks].pointer
+        most, geometry = metadata.max_partials * self.spec.queries, self._geometry(layer)
+        scratch = (
+            ops.buffer(self.named("partials"), most, self.spec.width, most, "float32"),
+            ops.buffer(self.named("masses"), most, 2, most, "float32"),
+        )
 
-        def launch(kernel: Any, programs: int, tile: Tile, *args: Any, **options: Any) -> None:
-            pointers = (
-                self.ops.tables[arg].pointer if isinstance(arg, str) else arg for arg in args
-            )
-            options |= {"num_warps": tile.warps, "num_stages": tile.stages}
-            if tuning.segment:
-                options |= {"SEGMENT": tuning.segment}
-            if layer.kv_scales is not None:
-                options |= {"kv_scales": layer.kv_scales}
-            grid = (programs,) if tile.hopper else (self.spec.kv, programs)
-            self.ops.launch(kernel, grid, *pointers, geometry, tile.queries, tile.keys, **options)
+        def launch(kernel: Any, parts: int, tile: AttentionTile, *args: Any, **sizes: Any) -> None:
+            """Launch a kernel. A string among its arguments names one of this mixer's tables."""
+            pointers = [
+                ops.tables[self.named(x)].pointer if isinstance(x, str) else x for x in args
+            ]
+            grid = (tile.programs,) if tile.hopper else (self.spec.kv, parts)
+            options = {"num_warps": tile.warps, "num_stages": tile.stages, **EXACT}
+            ops.launch(kernel, grid, *pointers, geometry, tile.queries, **sizes, **options)
 
         if shape.kind == "mixed":
-            args = tuning.prefill, out, *inputs, "rows", "blocks", "counts", "tiles"
+            args = out, *inputs, layer.sinks, rows, blocks, "counts", "tiles"
             if tuning.prefill.hopper:
-                launch(on_hopper, self.ops.runtime.device.processors, *args)
+                launch(
+                    hopper_attention,
+                    0,
+                    tuning.prefill,
+                    *args,
+                    self._stashes(),
+                    ALTERNATE=tuning.alternate,
+                )
             else:
-                launch(prefill, metadata.num_tiles(shape.tokens), *args)
-        if shape.kind != "decode":
+                launch(prefill_attention, metadata.num_tiles(shape.tokens), tuning.prefill, *args)
+        if shape.kind != "decode" and self.cascades:
             launch(
-                cascade, metadata.num_groups, tuning.cascade,
-                *inputs, "blocks", "counts", "groups", "members", self.partials, self.masses,
+                cascade_attention, metadata.num_groups, tuning.cascade,
+                *inputs, blocks, "counts", "groups", "members", *scratch,
+                PREFETCH=tuning.cascade.prefetch,
             )  # fmt: skip
+        tile = metadata.decode_tile(shape.tokens)
         launch(
-            decode, metadata.num_parts(shape.tokens), self._decode_tile(shape),
-            out, *inputs, "rows", "blocks", "parts", self.partials, self.masses, "arrivals",
-            token_offsets=self.ops.tables["token_offsets"].pointer,
-            PADDED_GROUP=triton.next_power_of_2(self.spec.group),
+            decode_attention, metadata.num_parts(shape.tokens), tile, out, *inputs, layer.sinks,
+            rows, blocks, ops.tables["token_offsets"].pointer, "parts", *scratch, "arrivals",
+            AT_ONCE=tuning.folded_at_once, PREFETCH=tile.prefetch,
         )  # fmt: skip
         return out
 
-    def _decode_tile(self, shape: Shape) -> Tile:
-        tuning = self.metadata.tuning
-        if shape.tokens <= FEW_ROWS:
-            return tuning.lone_decode or tuning.decode
-        if shape.kind != "mixed" and shape.tokens * self.spec.kv > tuning.decode_programs:
-            return tuning.crowded_decode or tuning.decode
-        return tuning.decode
+    def _stashes(self) -> Tensor | None:
+        """Find room for the folded results of `hopper_attention`, unless shared memory has it."""
+        if self.spec.width <= self.metadata.tuning.widest_stash:
+            return None
+        height = self.metadata.tuning.prefill.programs * self.metadata.tuning.prefill.queries
+        return self.ops.buffer("stashes", height, self.spec.width, height, "float32")
 
-    def _geometry(self, pool: KvPool) -> Geometry:
-        heads = self.spec
+    def _geometry(self, layer: AttentionLayer) -> Geometry:
+        heads, bounds, tuning = self.spec, self.ops.bounds, self.metadata.tuning
         return Geometry(
             KV_HEADS=tl.constexpr(heads.kv),
             GROUP=tl.constexpr(heads.group),
             WIDTH=tl.constexpr(heads.width),
             PADDED_WIDTH=tl.constexpr(max(triton.next_power_of_2(heads.width), 16)),
-            SCALE=tl.constexpr(math.log2(math.e) / math.sqrt(heads.width)),
-            BLOCK_SIZE=tl.constexpr(pool.layout.block_size),
-            BLOCK_STRIDE=tl.constexpr(pool.layout.block_elements),
-            ROW_BLOCKS=tl.constexpr(self.metadata.bounds.blocks_per_row),
+            WINDOW=tl.constexpr(heads.window),
+            SCALE=tl.constexpr(math.log2(math.e) * layer.score_scale),
+            BLOCK_SIZE=tl.constexpr(bounds.block_size),
+            BLOCK_STRIDE=tl.constexpr(layer.keys.stride),
+            ROW_BLOCKS=tl.constexpr(bounds.blocks_per_row),
+            KEYS=tl.constexpr(tuning.keys),
+            SEGMENT=tl.constexpr(tuning.segment),
         )

@@ -15,6 +15,7 @@ from sluice.kernels.mixers.attention import AttentionLayer
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.tables import Tables
+from sluice.kernels.triton_ops.attention.softmax import EXACT
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
 from sluice.kernels.triton_ops.step.norm import inverse_rms
@@ -190,20 +191,21 @@ def rope_kv(
         INTERLEAVED=layer.interleaved,
         BLOCK_SIZE=pool.layout.block_size,
         BLOCK_STRIDE=layer.keys.stride,
+        **EXACT,  # qkv is in partials in some steps, which makes this another kernel
     )
 
 
 def mean_squares(
     launch: Launcher, out: Tensor, qkv: Tensor, layer: AttentionLayer, share: float
 ) -> None:
-    launch(_mean_squares, (qkv.shape[-2],), out, qkv, _layout(qkv, layer), float(share))
+    launch(_mean_squares, (qkv.shape[-2],), out, qkv, _layout(qkv, layer), float(share), **EXACT)
 
 
 def gate_heads(launch: Launcher, out: Tensor, qkv: Tensor, layer: AttentionLayer) -> None:
     """Scale attention's result, in place, by the sigmoid of the gates in qkv."""
     layout = _layout(qkv, layer)
     grid = qkv.shape[-2], triton.cdiv(layer.heads.queries, layout.HEADS.value)
-    launch(_gate_heads, grid, out, qkv, layout)
+    launch(_gate_heads, grid, out, qkv, layout, **EXACT)
 
 
 def _layout(qkv: Tensor, layer: AttentionLayer) -> QkvLayout:

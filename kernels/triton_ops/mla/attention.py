@@ -2,12 +2,14 @@
 
     queries   [tokens, heads, rank + rope], absorbed
     out       the same shape, perhaps the same memory: a head's first `rank` columns are written
-    partials  [tokens, parts, heads, rank] in fp32: a part's own softmax result...
-    masses    [tokens, parts, heads]: ...and log2 of its sum of weights
+    partials  [tokens, parts, heads, rank] in fp32: a result's weighted sum of values...
+    masses    [tokens, parts, heads, 2]: ...its best score, and its sum of weights
     grid      (tokens x tiles of heads) x parts
 
-A token attends to its indices, or with none to its whole context. Where tokens are too few to fill
-the card, their keys are split into parts, which a second kernel merges.
+A token attends to its indices, or with none to its whole context, with the arithmetic of
+`attention/softmax.py`. Only its number of keys decides their segments. With one part, a program
+folds them all. Where tokens are too few to fill the card, each segment is a part, and a second
+kernel folds those. A launch takes the tokens from `first_token` on.
 """
 
 from typing import NamedTuple
@@ -15,9 +17,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
+from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, empty_result, fold, weigh
 from sluice.kernels.triton_ops.launch import await_inputs
-from sluice.kernels.triton_ops.mla.paging import context_of, place_of, share_of, slots_at
+from sluice.kernels.triton_ops.mla.paging import context_of, place_of, slots_at
 
 
 class LatentSizes(NamedTuple):
@@ -28,18 +30,30 @@ class LatentSizes(NamedTuple):
     ROPE: tl.constexpr
     SCALE: tl.constexpr  # of scores, with the change to base 2
     INDICES: tl.constexpr  # for each token; 0 if there are none
+    KEYS: tl.constexpr  # in a tile
+    SHORTEST_SEGMENT: tl.constexpr
+    MOST_SEGMENTS: tl.constexpr
 
 
 @triton.jit
-def work_of(indices, paging, latent, HEADS: tl.constexpr, KEYS: tl.constexpr):
-    """Find this program's token, first head, list of keys, and range of that list."""
-    TILES: tl.constexpr = (latent.HEADS + HEADS - 1) // HEADS
-    token = (tl.program_id(0) // TILES).to(tl.int64)
+def _keys_of(token, indices, paging, latent):
+    """Find a token's list of keys, their number, and the size of their segments."""
     listed, count = context_of(paging, token)
     if latent.INDICES:
         listed, count = indices + token * latent.INDICES, tl.minimum(count, latent.INDICES)
-    start, end = share_of(count, tl.program_id(1), tl.num_programs(1), KEYS)
-    return token, tl.program_id(0) % TILES * HEADS, listed, start, end
+    size = tl.cdiv(count, latent.MOST_SEGMENTS * latent.KEYS) * latent.KEYS
+    return listed, count, tl.maximum(size, latent.SHORTEST_SEGMENT)
+
+
+@triton.jit
+def work_of(first_token, indices, paging, latent, HEADS: tl.constexpr):
+    """Find this program's token, first head, list of keys, range of that list and segment size."""
+    TILES: tl.constexpr = (latent.HEADS + HEADS - 1) // HEADS
+    token = (first_token + tl.program_id(0) // TILES).to(tl.int64)
+    listed, count, size = _keys_of(token, indices, paging, latent)
+    start = tl.program_id(1) * size
+    end = tl.where(tl.num_programs(1) == 1, count, tl.minimum(start + size, count))
+    return token, tl.program_id(0) % TILES * HEADS, listed, start, end, size
 
 
 @triton.jit
@@ -52,43 +66,49 @@ def key_places(listed, key, present, paging, latent):
 
 
 @triton.jit
-def partial_index(token, head, latent):
+def partial_index(head, latent, HEADS: tl.constexpr):
+    token = tl.program_id(0) // ((latent.HEADS + HEADS - 1) // HEADS)
     return (token * tl.num_programs(1) + tl.program_id(1)) * latent.HEADS + head
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_token"])
 def latent_attention(
-    out, masses, queries, keys, indices, paging, latent,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    out, partials, masses, queries, keys, indices, paging, first_token, latent,
+    HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Attend from some heads of a token to a part of its keys. With masses, `out` is partials."""
+    """Attend from some heads of a token to a part of its keys."""
     HEAD_DIM: tl.constexpr = latent.RANK + latent.ROPE
     await_inputs(OVERLAP)
-    token, head, listed, start, end = work_of(indices, paging, latent, HEADS, KEYS)
+    token, head, listed, start, end, size = work_of(first_token, indices, paging, latent, HEADS)
     head += tl.arange(0, HEADS)
-    exists = head < latent.HEADS
-    q, q_rope = _load_vectors(queries + (token * latent.HEADS + head) * HEAD_DIM, exists, latent)
-    acc = tl.zeros(q.shape, tl.float32)
-    best, denom = tl.full([HEADS], NO_SCORE, tl.float32), tl.zeros([HEADS], tl.float32)
-    for first in range(start, end, KEYS):
-        key = first + tl.arange(0, KEYS)
+    exists, place = head < latent.HEADS, (token * latent.HEADS + head) * HEAD_DIM
+    q, q_rope = _load_vectors(queries + place, exists & (start < end), latent)
+    folded = empty_result(HEADS, q.shape[1])
+    acc, best, denom = folded
+    for first in range(start, end, latent.KEYS):
+        key = first + tl.arange(0, latent.KEYS)
         vectors = keys + key_places(listed, key, key < end, paging, latent)
         compressed, rope_key = _load_vectors(vectors, key < end, latent)
         scores = tl.dot(q_rope, tl.trans(rope_key), input_precision="ieee")
         scores = tl.dot(q, tl.trans(compressed), scores, input_precision="ieee")
-        scores = tl.where(key[None, :] < end, scores * latent.SCALE, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        denom, best = denom * fade + tl.sum(weights, 1), new_best
-        acc *= fade[:, None]
-        acc = tl.dot(weights.to(q.dtype), compressed, acc, input_precision="ieee")
+        scores = tl.where(key[None, :] < end, scores, -float("inf"))
+        weights, best, denom, fade = weigh(scores, best, denom, latent.SCALE)
+        acc = tl.dot(weights.to(q.dtype), compressed, acc * fade[:, None], input_precision="ieee")
+        ends = ((first + latent.KEYS) % size == 0) | (first + latent.KEYS >= end)
+        if ends:
+            folded = fold(folded, (acc, best, denom))
+        acc, denom = tl.where(ends, 0.0, acc), tl.where(ends, 0.0, denom)
+        best = tl.where(ends, NO_SCORE, best)
 
-    index, denom = partial_index(token, head, latent), tl.maximum(denom, 1e-30)
     column = tl.arange(0, q.shape[1])[None, :]
-    out += index[:, None] * (HEAD_DIM if masses is None else latent.RANK) + column
-    tl.store(out, acc / denom[:, None], exists[:, None] & (column < latent.RANK))
-    if masses is not None:
-        tl.store(masses + index, best + tl.log2(denom), exists)
+    inside = exists[:, None] & (column < latent.RANK)
+    if tl.num_programs(1) == 1:
+        tl.store(out + place[:, None] + column, folded[0] * (1 / folded[2])[:, None], inside)
+    elif start < end:
+        index = partial_index(head, latent, HEADS)
+        tl.store(partials + index[:, None] * latent.RANK + column, folded[0], inside)
+        tl.store(masses + 2 * index, folded[1], exists)
+        tl.store(masses + 2 * index + 1, folded[2], exists)
 
 
 @triton.jit
@@ -104,20 +124,22 @@ def _load_columns(vectors, present, WIDTH: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["parts"])
-def merge_latent(out, partials, masses, parts, latent, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
-    """Merge each token's partials into its output. The grid is tokens x tiles of heads."""
+def merge_latent(
+    out, partials, masses, indices, paging, parts, latent,
+    HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Fold each token's partials into its output. The grid is tokens x tiles of heads."""
     await_inputs(OVERLAP)
-    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     column = tl.arange(0, triton.next_power_of_2(latent.RANK))[None, :]
-    inside = (head < latent.HEADS) & (column < latent.RANK)
-    acc = tl.zeros(inside.shape, tl.float32)
-    best, denom = tl.full([HEADS, 1], NO_SCORE, tl.float32), tl.zeros([HEADS, 1], tl.float32)
-    for part in tl.range(parts, loop_unroll_factor=4):
+    exists = head < latent.HEADS
+    inside = exists[:, None] & (column < latent.RANK)
+    _, count, size = _keys_of(token, indices, paging, latent)
+    folded = empty_result(HEADS, column.shape[1])
+    for part in tl.range(tl.cdiv(count, size), loop_unroll_factor=4):
         index = (token * parts + part) * latent.HEADS + head
-        mass = tl.load(masses + index, head < latent.HEADS, 0)
-        new_best = tl.maximum(best, mass)
-        weight, fade = tl.exp2(mass - new_best), tl.exp2(best - new_best)
-        acc = acc * fade + tl.load(partials + index * latent.RANK + column, inside, 0) * weight
-        denom, best = denom * fade + weight, new_best
-    out += (token * latent.HEADS + head) * (latent.RANK + latent.ROPE) + column
-    tl.store(out, acc / denom, inside)
+        acc = tl.load(partials + index[:, None] * latent.RANK + column, inside, 0)
+        mass = masses + 2 * index
+        folded = fold(folded, (acc, tl.load(mass, exists, 0), tl.load(mass + 1, exists, 1)))
+    out += (token * latent.HEADS + head)[:, None] * (latent.RANK + latent.ROPE) + column
+    tl.store(out, folded[0] * (1 / folded[2])[:, None], inside)

@@ -5,6 +5,7 @@ half of the columns each. The first also scores the keys, and hands its softmax 
 second through shared memory. A third group only gathers keys, a tile ahead.
 
 A key or a query is kept in three pieces: its rope part, and the left and right halves.
+The folded values of earlier segments wait in the program's place among `partials`.
 """
 
 from triton.experimental import gluon
@@ -12,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sluice.kernels.triton_ops.attention.inner_loop import NO_SCORE
+from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, fold_masses, fold_values, weigh
 from sluice.kernels.triton_ops.hopper_rings import (
     COPY_LAYOUT,
     fill,
@@ -30,24 +31,24 @@ SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["first_token"])
 def hopper_latent(
-    out, masses, queries, keys, indices, paging, latent,
-    HEADS: gl.constexpr, KEYS: gl.constexpr, OVERLAP: gl.constexpr,
+    out, partials, masses, queries, keys, indices, paging, first_token, latent,
+    HEADS: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(HEADS == SIDE and KEYS == SIDE and latent.RANK == 2 * HALF)
+    gl.static_assert(HEADS == SIDE and latent.KEYS == SIDE and latent.RANK == 2 * HALF)
     TYPE: gl.constexpr = queries.dtype.element_ty
     query_rings, key_rings = _pieces(TYPE, 1, latent), _pieces(TYPE, 2, latent)
-    fades = gl.allocate_shared_memory(gl.float32, [SIDE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    handover = make_ring(TYPE, 1, SIDE, SIDE, 1, 1), fades
+    factors = gl.allocate_shared_memory(
+        gl.float32, [3, SIDE], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+    handover, results = (make_ring(TYPE, 1, SIDE, SIDE, 1, 1), factors), (out, partials)
     await_inputs(OVERLAP)
-    work = work_of(indices, paging, latent, SIDE, SIDE)
-    STRIDE: gl.constexpr = latent.RANK + (latent.ROPE if masses is None else 0)
-    result = out, gl.to_tensor(STRIDE)
+    work = work_of(first_token, indices, paging, latent, SIDE)
     gl.warp_specialize(
         [
-            (_score, (result, work, masses, query_rings, key_rings, handover, latent)),
-            (_mix, (result, work, key_rings[2], handover, latent)),
+            (_score, (results, work, masses, query_rings, key_rings, handover, latent)),
+            (_mix, (results, work, key_rings[2], handover, latent)),
             (_fetch, (queries, work, keys, query_rings, key_rings, paging, latent)),
         ],
         [4, 4],
@@ -70,7 +71,7 @@ def _fill_pieces(rings, turn, vectors, present):
 
 @gluon.jit
 def _fetch(queries, work, keys, query_rings, key_rings, paging, latent):
-    token, first_head, listed, start, end = work
+    token, first_head, listed, start, end, _size = work
     lane = gl.arange(0, SIDE, gl.SliceLayout(1, COPY_LAYOUT))
     if start < end:
         head = first_head + lane
@@ -83,72 +84,102 @@ def _fetch(queries, work, keys, query_rings, key_rings, paging, latent):
 
 
 @gluon.jit
-def _score(result, work, masses, query_rings, key_rings, handover, latent):
-    token, first_head, _listed, start, end = work
-    best = gl.full([SIDE], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
-    denom, acc = gl.zeros_like(best), gl.zeros([SIDE, HALF], gl.float32, ACC)
+def _score(results, work, masses, query_rings, key_rings, handover, latent):
+    _token, first_head, _listed, start, end, size = work
+    none = gl.full([SIDE], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
+    folded_best, folded_denom = none, gl.zeros_like(none)
     lane = gl.arange(0, SIDE, gl.SliceLayout(0, SCORES))[None, :]
-    turns = gl.maximum(gl.cdiv(end - start, SIDE), 0)
-    for turn in range(turns):
-        scores = gl.zeros([SIDE, SIDE], gl.float32, SCORES)
-        for piece in gl.static_range(3):
-            q, k = take(query_rings[piece], gl.to_tensor(0)), take(key_rings[piece], turn)
-            scores = hopper.warpgroup_mma(
-                q, k.permute([1, 0]), scores, use_acc=piece > 0, is_async=True
-            )
-        scores = hopper.warpgroup_mma_wait(0, [scores])
-        give_back(key_rings[0], turn)
-        scores = gl.where(lane < end - start - turn * SIDE, scores, -float("inf"))
-        new_best = gl.maximum(best, gl.max(scores, 1) * latent.SCALE)
-        weights = gl.exp2(scores * latent.SCALE - new_best[:, None])
-        fade, narrow = gl.exp2(best - new_best), weights.to(key_rings[1][0].dtype)
-        reserve(handover[0], turn).store(narrow)
-        _hand_over(handover, fade)
-        acc *= gl.convert_layout(fade, gl.SliceLayout(1, ACC))[:, None]
-        operand = gl.convert_layout(narrow, gl.DotOperandLayout(0, ACC, 2))
-        acc = hopper.warpgroup_mma(operand, key_rings[1][0].index(turn % 2), acc, is_async=True)
-        denom, best = denom * fade + gl.sum(weights, 1), new_best
-        acc, _ = hopper.warpgroup_mma_wait(0, [acc, operand])
-        give_back(key_rings[1], turn)
+    turn, handed = 0, 0
+    for segment in range(start, end, size):
+        acc, best, denom = gl.zeros([SIDE, HALF], gl.float32, ACC), none, gl.zeros_like(none)
+        for first in range(segment, gl.minimum(segment + size, end), SIDE):
+            scores = gl.zeros([SIDE, SIDE], gl.float32, SCORES)
+            for piece in gl.static_range(3):
+                q, k = take(query_rings[piece], gl.to_tensor(0)), take(key_rings[piece], turn)
+                scores = hopper.warpgroup_mma(
+                    q, k.permute([1, 0]), scores, use_acc=piece > 0, is_async=True
+                )
+            scores = hopper.warpgroup_mma_wait(0, [scores])
+            give_back(key_rings[0], turn)
+            scores = gl.where(lane < end - first, scores, -float("inf"))
+            weights, best, denom, fade = weigh(scores, best, denom, latent.SCALE)
+            weights = weights.to(key_rings[1][0].dtype)
+            reserve(handover[0], handed).store(weights)
+            _hand_over(handover, (fade,))
+            acc *= _by_head(fade)[:, None]
+            operand = gl.convert_layout(weights, gl.DotOperandLayout(0, ACC, 2))
+            acc = hopper.warpgroup_mma(operand, key_rings[1][0].index(turn % 2), acc, is_async=True)
+            acc, _ = hopper.warpgroup_mma_wait(0, [acc, operand])
+            give_back(key_rings[1], turn)
+            turn, handed = turn + 1, handed + 1
 
-    denom = gl.maximum(denom, 1e-30)
-    reserve(handover[0], turns)
-    _hand_over(handover, 1 / denom)
-    acc *= gl.convert_layout(1 / denom, gl.SliceLayout(1, ACC))[:, None]
-    _store(result, work, acc, 0, latent)
-    if masses is not None:
-        head = first_head + gl.arange(0, SIDE, gl.SliceLayout(1, SCORES))
-        index = partial_index(token, head, latent)
-        gl.store(masses + index, best + gl.log2(denom), head < latent.HEADS)
+        folded_best, folded_denom, left, right = fold_masses(folded_best, folded_denom, best, denom)
+        reserve(handover[0], handed)
+        factors = _by_head(left), _by_head(right), _by_head(1 / folded_denom)
+        _hand_over(handover, factors)
+        handed += 1
+        _end_segment(results, work, segment, acc, factors, 0, latent)
+
+    head = first_head + gl.arange(0, SIDE, gl.SliceLayout(1, SCORES))
+    masses += 2 * partial_index(head, latent, SIDE)
+    gl.store(masses, folded_best, head < latent.HEADS)
+    gl.store(masses + 1, folded_denom, head < latent.HEADS)
+
+
+@gluon.jit
+def _by_head(x):
+    return gl.convert_layout(x, gl.SliceLayout(1, ACC))
 
 
 @gluon.jit
 def _hand_over(handover, factors):
-    handover[1].store(factors)
+    for index in gl.static_range(len(factors)):
+        handover[1].index(index).store(factors[index])
     hopper.fence_async_shared()
     gl.thread_barrier()
     mbarrier.arrive(handover[0][1].index(0))
 
 
 @gluon.jit
-def _mix(result, work, right, handover, latent):
-    acc = gl.zeros([SIDE, HALF], gl.float32, ACC)
-    turns = gl.maximum(gl.cdiv(work[4] - work[3], SIDE), 0)
-    for turn in range(turns):
-        weights = take(handover[0], turn)
-        acc *= handover[1].load(gl.SliceLayout(1, ACC))[:, None]
-        acc = hopper.warpgroup_mma(weights, take(right, turn), acc)
-        gl.thread_barrier()
-        give_back(right, turn)
-        give_back(handover[0], turn)
-    take(handover[0], turns)
-    _store(result, work, acc * handover[1].load(gl.SliceLayout(1, ACC))[:, None], HALF, latent)
+def _handed(handover, INDEX: gl.constexpr):
+    return handover[1].index(INDEX).load(gl.SliceLayout(1, ACC))
 
 
 @gluon.jit
-def _store(result, work, acc, FIRST: gl.constexpr, latent):
-    head = work[1] + gl.arange(0, SIDE, gl.SliceLayout(1, ACC))[:, None]
+def _mix(results, work, right, handover, latent):
+    _token, _first_head, _listed, start, end, size = work
+    turn, handed = 0, 0
+    for segment in range(start, end, size):
+        acc = gl.zeros([SIDE, HALF], gl.float32, ACC)
+        for _first in range(segment, gl.minimum(segment + size, end), SIDE):
+            weights = take(handover[0], handed)
+            acc *= _handed(handover, 0)[:, None]
+            acc = hopper.warpgroup_mma(weights, take(right, turn), acc)
+            gl.thread_barrier()
+            give_back(right, turn)
+            give_back(handover[0], handed)
+            turn, handed = turn + 1, handed + 1
+
+        take(handover[0], handed)
+        factors = _handed(handover, 0), _handed(handover, 1), _handed(handover, 2)
+        gl.thread_barrier()
+        give_back(handover[0], handed)
+        handed += 1
+        _end_segment(results, work, segment, acc, factors, HALF, latent)
+
+
+@gluon.jit
+def _end_segment(results, work, segment, acc, factors, FIRST: gl.constexpr, latent):
+    """Fold half of a segment's values with those before, and store them or the output."""
+    token, first_head, _listed, start, end, size = work
+    head = first_head + gl.arange(0, SIDE, gl.SliceLayout(1, ACC))[:, None]
     column = FIRST + gl.arange(0, HALF, gl.SliceLayout(0, ACC))[None, :]
-    index = partial_index(work[0], head, latent) * result[1]
-    target = result[0] + gl.multiple_of(index, [16, 16]) + column
-    gl.store(target, acc.to(result[0].dtype.element_ty), head < latent.HEADS)
+    exists = head < latent.HEADS
+    kept = results[1] + partial_index(head, latent, SIDE) * latent.RANK + column
+    if segment > start:
+        acc = fold_values(gl.load(kept, exists), factors[0], acc, factors[1])
+    if (gl.num_programs(1) == 1) & (segment + size >= end):
+        target = results[0] + (token * latent.HEADS + head) * (latent.RANK + latent.ROPE) + column
+        gl.store(target, (acc * factors[2][:, None]).to(target.dtype.element_ty), exists)
+    else:
+        gl.store(kept, acc, exists)

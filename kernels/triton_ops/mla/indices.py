@@ -15,10 +15,10 @@ import triton.language as tl
 
 from sluice.kernels.layers import Columns
 from sluice.kernels.runtime.base import Pointer, Tensor
-from sluice.kernels.triton_ops.attention.tuning import Tile
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.mla.inputs import input_slice, token_start
 from sluice.kernels.triton_ops.mla.paging import Paging, context_of, place_of, share_of, slots_at
+from sluice.kernels.triton_ops.mla.tuning import Tile
 
 LOWEST = tl.constexpr(-(2**31))  # below every score
 LANES_A_WARP = 512

@@ -11,6 +11,7 @@ from sluice.kernels.layers import Columns, Linear, Norm
 from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.ops import Input
 from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.triton_ops.attention.softmax import EXACT
 from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
 from sluice.kernels.triton_ops.mla import inputs
 from sluice.kernels.triton_ops.mla.absorb import absorb, expand
@@ -19,8 +20,10 @@ from sluice.kernels.triton_ops.mla.hopper_attention import hopper_latent
 from sluice.kernels.triton_ops.mla.indices import choose, window
 from sluice.kernels.triton_ops.mla.paging import paging_of
 from sluice.kernels.triton_ops.mla.tuning import (
+    MOST_SEGMENTS,
     MOST_WAVES,
     SCORE_PROGRAMS,
+    SHORTEST_SEGMENT,
     tune_index,
     tune_latent,
 )
@@ -104,29 +107,31 @@ class TritonLatent(TritonMixer[LatentHeads]):
         layer: LatentLayer,
     ) -> None:
         """Attend from absorbed queries to the compressed KV: the core of `latent_attention`."""
-        tokens, heads, tile = batch.shape.tokens, self.spec, self._tile
-        programs = tokens * triton.cdiv(heads.queries, tile.queries)
-        parts = 1
-        results = out, None
-        if parts > 1:
-            height, most = (
-                tokens * parts * heads.queries,
-                MOST_WAVES * self._programs * tile.queries,
-            )
-            results = (
-                self.ops.buffer("partials", height, heads.rank, most, "float32"),
-                self.ops.buffer("masses", height, 1, most, "float32"),
-            )
-        scale, listed = layer.scale * math.log2(math.e), 0 if indices is None else indices.shape[1]
-        latent = LatentSizes(
-            *map(tl.constexpr, (heads.queries, heads.rank, heads.rope, scale, listed))
+        ops, tokens, heads, tile = self.ops, batch.shape.tokens, self.spec, self._tile
+        listed, tiles = (
+            0 if indices is None else indices.shape[1],
+            triton.cdiv(heads.queries, tile.queries),
         )
-        self.ops.launch(
-            hopper_latent if tile.hopper else latent_attention, (programs, parts), *results,
-            absorbed, batch.pool.pointer(layer.latent), indices,
-            paging_of(self.ops.tables, batch.pool), latent, tile.queries, tile.keys,
-            num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
+        sizes = heads.queries, heads.rank, heads.rope, layer.scale * math.log2(math.e), listed
+        latent = LatentSizes(
+            *map(tl.constexpr, (*sizes, tile.keys, SHORTEST_SEGMENT, MOST_SEGMENTS))
+        )
+        most = max(MOST_WAVES * self._programs // tiles, MOST_SEGMENTS)  # tokens times parts
+        parts = min(triton.cdiv(listed or ops.bounds.context, SHORTEST_SEGMENT), MOST_SEGMENTS)
+        parts, height = parts if tokens * parts <= most else 1, most * heads.queries
+        results = (
+            out,
+            ops.buffer("latent partials", height, heads.rank, height, "float32"),
+            ops.buffer("latent masses", height, 2, height, "float32"),
+        )
+        paging = paging_of(ops.tables, batch.pool)
+        for first in range(0, tokens, most):
+            ops.launch(
+                hopper_latent if tile.hopper else latent_attention,
+                (min(most, tokens - first) * tiles, parts), *results, absorbed,
+                batch.pool.pointer(layer.latent), indices, paging, first, latent, tile.queries,
+                num_warps=tile.warps, num_stages=tile.stages, **EXACT,
+            )  # fmt: skip
         if parts > 1:
             grid = tokens, triton.cdiv(heads.queries, 4)
-            self.ops.launch(merge_latent, grid, out, *results, parts, latent, 4)
+            ops.launch(merge_latent, grid, *results, indices, paging, parts, latent, 4, **EXACT)

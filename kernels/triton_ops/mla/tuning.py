@@ -1,16 +1,25 @@
 """Tile sizes for latent attention and the indexer, measured on an H200."""
 
-import triton
+from dataclasses import dataclass
 
 from sluice.kernels.mixers.latent import LatentHeads
 from sluice.kernels.runtime.base import NUMPY_TYPES, DType
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.triton_ops.attention.tuning import Tile
 
-MOST_PARTS = 32  # that a token's keys are split into
-MOST_WAVES = 4  # of programs over the card, when they are split
-PART_COST = 0.03  # of starting and ending a program, as a share of attending to all its keys
+SHORTEST_SEGMENT, MOST_SEGMENTS = 512, 16  # of a token's keys. These and `Tile.keys` reach the bits
+MOST_WAVES = 8  # of programs over the card in one launch, each with room for a partial
 SCORE_PROGRAMS = 16  # of the indexer, for each processor
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The tile sizes and launch options of latent attention, or of the indexer."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    hopper: bool = False  # for the kernel in Gluon
 
 
 def tune_latent(device: Device, heads: LatentHeads, dtype: DType) -> Tile:
@@ -24,15 +33,7 @@ def tune_latent(device: Device, heads: LatentHeads, dtype: DType) -> Tile:
 
 def tune_index(device: Device, dtype: DType, prompts: bool) -> Tile:
     """Choose the indexer's tile, whose queries are tokens with all heads: several in prefill."""
-    roomy = device.capability[0] == 9 or device.kind == "cpu"
+    # Scores must not follow the tile. On Hopper's tensor cores, heads are added in one order.
+    roomy = device.capability == (0, 0) or (device.capability[0] == 9 and dtype != "float32")
     tokens = 8 // NUMPY_TYPES[dtype].itemsize if prompts and roomy else 1
     return Tile(tokens, 128 // NUMPY_TYPES[dtype].itemsize, 4, 3)
-
-
-def choose_parts(processors: int, programs: int) -> int:
-    """Choose into how many parts to split each program's keys, to nearly fill the last wave."""
-    most = min(max(MOST_WAVES * processors // programs, 1), MOST_PARTS)
-    return min(
-        range(1, most + 1),
-        key=lambda parts: triton.cdiv(programs * parts, processors) * (1 / parts + PART_COST),
-    )

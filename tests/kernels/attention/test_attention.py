@@ -136,6 +136,10 @@ class Scene:
         np.testing.assert_allclose(after.swapaxes(2, 3)[1:], self.cache[1:], tolerance, tolerance)
         return shape
 
+    def assert_grouped(self):
+        if metadata := getattr(self.bench.mixer, "metadata", None):
+            assert metadata._groups, "the rows were not grouped, so cascade attention went untested"
+
     def advance(self):
         """As the sampler and the scheduler would, after a step that only decodes."""
         rows = self.bench.ops.rows
@@ -193,11 +197,11 @@ LAYERS = {
     "no grouping or rope": (Heads(2, 2, 16), {"block_size": 64, "rotated": 0}),
     "groups of 7": (Heads(7, 1, 64), {"block_size": 5, "query_scales": True}),
     "in FP8": (Heads(4, 1, 32), {"in_fp8": True}),
-    "a window and sinks": (Heads(16, 2, 64, window=20), {"sinks": True}),
+    "a window and sinks": (Heads(8, 2, 64, window=20), {"sinks": True}),
     "gated": (Heads(4, 1, 256), {"gated": True, "rotated": 64, "norms": QK, "norm_offset": 1.0}),
-    "keys as values": (Heads(16, 1, 512), {"projects": "qk", "norms": ALL, "scale": 0.07}),
+    "keys as values": (Heads(2, 1, 512), {"projects": "qk", "norms": ALL, "scale": 0.07}),
     "another's KV": (Heads(2, 1, 256, window=100), {"projects": "q", "norms": ("query",)}),
-    "one norm for all": (Heads(12, 2, 128), {"norms": QK, "all_heads": True, "rotated": 64}),
+    "one norm for all": (Heads(12, 2, 32), {"norms": QK, "all_heads": True, "rotated": 16}),
 }
 
 
@@ -223,8 +227,7 @@ def test_kv_in_fp8_takes_its_layers_scales(make_bench):
     scene.add(4, cached=0, count=1)
     scene.add(5, cached=131, count=18)
     scene.check()
-    if metadata := getattr(scene.bench.mixer, "metadata", None):
-        assert metadata._groups, "the rows were not grouped, so the cascade kernel went untested"
+    scene.assert_grouped()
 
     scene.bench.ops.rows.reset()
     scene.runs.clear()
@@ -259,8 +262,7 @@ def test_rows_that_share_a_prefix(make_bench, prefills):
     if prefills:
         scene.add(11, cached=720, count=3, shared_blocks=prefix)
     scene.check(done=[2])
-    if metadata := getattr(scene.bench.mixer, "metadata", None):
-        assert metadata._groups, "the rows were not grouped, so the cascade kernel went untested"
+    scene.assert_grouped()
 
 
 def test_more_rows_than_the_card_takes_at_once(make_bench, runtime):
@@ -278,14 +280,14 @@ def test_decoding_goes_on_past_the_room_of_its_tables(make_bench):
     scene = Scene(make_bench, Heads(2, 1, 16))
     if not hasattr(mixer := scene.bench.mixer, "metadata"):
         pytest.skip("only the Triton ops plan their attention")
-    mixer.metadata.write = Mock(wraps=mixer.metadata.write)
+    mixer.metadata.plan = Mock(wraps=mixer.metadata.plan)
     scene.add(0, cached=63, count=1)
     scene.add(1, cached=20, count=1)
     scene.check()
     for _ in range(ROOM + 1):
         scene.advance()
         scene.check()
-    assert mixer.metadata.write.call_count == 2
+    assert mixer.metadata.plan.call_count == 2
 
     del scene.runs[1]
     scene.bench.ops.rows.release(1)

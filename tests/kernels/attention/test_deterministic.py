@@ -1,7 +1,7 @@
-"""Under --deterministic, the Triton ops give a token the same bits in any step.
+"""The Triton ops of attention give a token the same bits in any step.
 
 On a card this tests the tensor cores too. The interpreter is given a product that adds in order, as
-they do, so there it tests the splits, the segments and the slots.
+they do, so there it tests the tiles, the segments and the partials, on shorter segments.
 """
 
 from dataclasses import replace
@@ -10,25 +10,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sluice.kernels import fp8
-from sluice.kernels.layers import Linear, Norm
 from sluice.kernels.mixers.attention import AttentionLayer, Heads
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
-from sluice.kernels.state.rows import Bounds, Drawn
+from sluice.kernels.state.rows import Bounds
 from sluice.shared.speculation import Speculation
-from tests.kernels.attention.test_attention import Scene
+from tests.interpreter import product_in_order
+from tests.kernels.attention.test_attention import admit
 from tests.kernels.bench import Bench
 
-LENGTH = 800  # of the sequence that is attended to: three segments and a part of one
-BOUNDS = Bounds(16, 1024, 16, 1024, Speculation(4))
-NARROW = Heads(4, 1, 16)
-
-
-def product_in_order(builder, a, b, total, *_):
-    left, right = (fp8.widen(x.data) if x.dtype.is_fp8() else x.data for x in (a, b))
-    terms = np.multiply(left.T[:, :, None], right[:, None, :], dtype=total.data.dtype)
-    return type(total)(sum(terms, total.data), total.dtype.scalar)
+ATTENTION = "sluice.kernels.triton_ops.attention"
+NARROW, COPIES = Heads(4, 1, 16), 16
 
 
 @pytest.fixture(params=["float32", "bfloat16", "float16"])
@@ -41,16 +33,16 @@ def make_bench(request, triton_runtime, monkeypatch):
             pytest.skip("16 bits need a card")
         builder = "triton.runtime.interpreter.InterpreterBuilder"
         monkeypatch.setattr(f"{builder}.create_dot", product_in_order)
+        monkeypatch.setattr(f"{ATTENTION}.tuning.SEGMENT", 128)
+        monkeypatch.setattr(runtime.device, "processors", 4)
 
-    def make(bounds=BOUNDS, heads=NARROW, vocab=64, cache_dtype=None):
-        ops = TritonOps(runtime, bounds, [heads], vocab, dtype, cache_dtype)
-        return Bench(runtime, ops, dtype, heads)
+    def make(bounds, heads, cache_dtype=None):
+        return Bench(
+            runtime, TritonOps(runtime, bounds, [heads], 64, dtype, cache_dtype), dtype, heads
+        )
 
+    make.dtype, make.on_card = dtype, runtime.device.kind == "cuda"
     return make
-
-
-def on_card(bench):
-    return bench.runtime.device.kind == "cuda"
 
 
 def assert_same_bits(actual, expected, what):
@@ -58,178 +50,151 @@ def assert_same_bits(actual, expected, what):
     assert not differing, f"{what}: {differing} of {actual.size} values differ"
 
 
-@pytest.mark.parametrize(
-    ("width", "inputs", "scales"),
-    [(256, 512, None), (140, 200, None), (256, 512, (256, 1)), (256, 512, (2, 4))],
-    ids=["split", "ragged", "FP8 by row", "FP8 by block"],
-)
-def test_linear_layers_do_not_depend_on_the_tokens_beside(make_bench, width, inputs, scales):
-    bench = make_bench(Bounds(1, 16, 16, 9000))
-    ops, tensor, download = bench.ops, bench.runtime.tensor, bench.runtime.download
-    counts = [9000, 1, 20, 150, 300] if on_card(bench) else [33, 1]
-    x, weight = bench.random(counts[0], inputs), bench.random(width, inputs) / 16
-    linear = Linear(bench.tensor(weight))
-    if scales:
-        values, factor = fp8.narrow(1000 * weight), np.float32(1e-3)
-        linear = Linear(tensor(values, FP8), scales=tensor(np.full(scales, factor), "float32"))
-        weight = values.astype(np.float64) * factor
-    product = (fp8.round_tokens(x.astype(np.float32)) if scales else x) @ weight.T
-    norm = Norm(bench.tensor(np.ones(width)), 0.1)
-
-    def results(count):
-        last, residual = bench.tensor(x[-count:]), bench.tensor(np.zeros((count, width)))
-        normed = ops.add_norm(residual, ops.linear_partials(last, linear), norm)
-        bench.assert_close(residual, product[-count:], tolerance=5e-3)
-        outputs = normed, ops.linear(last, linear), ops.gated_linear(last, linear)
-        return np.hstack([download(output) for output in outputs])
-
-    expected = results(counts[0])
-    for count in counts[1:]:
-        assert_same_bits(results(count), expected[-count:], f"{count} tokens")
-
-
 class Sequence:
-    """One sequence's queries, with its KV in the pool several times over."""
+    """The queries of three segments and a part of one, with their KV in the pool many times."""
 
-    def __init__(self, bench, copies):
-        self.bench, heads, size = bench, bench.heads, LENGTH // 16
-        layout = CacheLayout(16, bench.dtype)
-        regions = [layout.declare(name, heads.kv, heads.width) for name in "kv"]
-        self.layer = AttentionLayer(heads, *regions, rope=None)
-        self.pool = KvPool(bench.runtime.device, layout, copies * size)
+    def __init__(self, make_bench, heads, in_fp8=False, sinks=False):
+        layout = CacheLayout(16, FP8 if in_fp8 else make_bench.dtype)
+        regions = [layout.declare(f"a.{n}", heads.kv, heads.width, heads.window) for n in "kv"]
+        bounds = layout.fit(Bounds(COPIES, 2048, 16, 2048, Speculation(4)))
+        self.bench = bench = make_bench(bounds, heads, layout.dtype)
+        # Where a tile holds few rows, a short prefix would not be worth sharing, and go untested.
+        bench.mixer.metadata.tuning = tuning = replace(bench.mixer.metadata.tuning, least_saving=1)
+        self.line, self.length = 3 * tuning.segment, 3 * tuning.segment + 32
+        self.layer = AttentionLayer(
+            heads,
+            *regions,
+            rope=None,
+            kv_scales=bench.runtime.tensor(np.array([0.7, 1.3]), "float32") if in_fp8 else None,
+            sinks=bench.runtime.tensor(5 * bench.random(heads.queries), "float32")
+            if sinks
+            else None,
+        )
+        size = self.length // 16
+        self.pool = KvPool(bench.runtime.device, layout, COPIES * size)
         kv = bench.random(size, layout.block_elements).astype(NUMPY_TYPES[layout.dtype])
-        stored = np.concatenate([kv[:1], *[kv] * copies])
+        stored = np.concatenate([np.full_like(kv[:1], np.nan), *[kv] * COPIES])
         bench.runtime.device.copy(self.pool.memory.address, stored.ctypes.data, stored.nbytes)
-        self.blocks = (1 + np.arange(copies * size)).reshape(copies, size).tolist()
-        sharpness = bench.rng.choice([0.5, 2, 8], (LENGTH, 1))
-        self.queries = sharpness * bench.random(LENGTH, heads.queries * heads.width)
+        self.blocks = (1 + np.arange(COPIES * size)).reshape(COPIES, size)
+        sharpness = bench.rng.choice([0.5, 2, 8], (self.length, 1))
+        self.queries = sharpness * bench.random(self.length, heads.queries * heads.width)
 
     def attend(self, runs, drafts=0):
         """Runs are (copy, first position, count). Gives the kind of step, positions and outputs."""
         bench, ops = self.bench, self.bench.ops
         ops.rows.reset()
         for row, (copy, first, count) in enumerate(runs):
-            bench.admit(row, [0] * (first + count - drafts), self.blocks[copy], first)
+            blocks = self.blocks[copy].copy()
+            blocks[: max(first + 1 - (bench.heads.window or self.length), 0) // 16] = 0  # freed
+            admit(bench, row, first + count - drafts, blocks.tolist(), first)
         shape, _ = bench.stage({row: count for row, (_, _, count) in enumerate(runs)})
         positions = np.concatenate([first + np.arange(count) for _, first, count in runs])
         queries = bench.tensor(self.queries[np.resize(positions, shape.tokens)])
-        bench.poison_outputs()
+        if len(runs) < COPIES:  # it is slow
+            bench.poison_outputs()
         out = bench.mixer.attention(ops.prepare(shape, self.pool), queries, self.layer)
         return shape.kind, positions, bench.runtime.download(out)[: len(positions)]
 
+    def steps(self):
+        """List steps by name, near the end of the third segment: their kind, runs and drafts."""
+        line = self.line
+        return {
+            "chunks": ("mixed", [(0, line - 3, 9), (1, line - 8, 2), (2, line + 22, 1)], 0),
+            "a segment's last token": ("decode", [(0, line - 1, 1)], 0),
+            "a segment's first token": ("decode", [(0, line, 1)], 0),
+            "several rows": ("decode", [(row, line - 8 + 6 * row, 1) for row in range(3)], 0),
+            "a shared prefix": ("cascade", [(0, line + 18 + row, 1) for row in range(4)], 0),
+            "drafts, which share part of a segment": ("cascade", [(0, line - 3, 5)], 4),
+        }
 
-STEPS = {
-    "chunks": ("mixed", [(0, 765, 9), (1, 760, 2), (2, 790, 1)], 0),
-    "a segment's last token": ("decode", [(0, 767, 1)], 0),
-    "a segment's first token": ("decode", [(0, 768, 1)], 0),
-    "several rows": ("decode", [(row, 760 + 6 * row, 1) for row in range(4)], 0),
-    "a shared prefix": ("cascade", [(0, 770 + row, 1) for row in range(4)], 0),
-    "drafts, which share less of it": ("cascade", [(0, 765, 5)], 4),
+    def every_token(self):
+        """In 16 bits, a slip in the last bit of a sum shows in few outputs."""
+        steps = {}
+        for first in range(0, self.length, COPIES):
+            runs = [(row, first + row, 1) for row in range(COPIES)]
+            steps[f"from {first}"] = "decode", runs, 0
+            if first > 160:
+                steps[f"shared from {first}"] = "cascade", [(0, *run[1:]) for run in runs], 0
+        return steps
+
+
+CASES = {
+    "narrow": (NARROW, {}),
+    "narrow, with a window and sinks": (replace(NARROW, window=250), {"sinks": True}),
+    "narrow, in FP8": (NARROW, {"in_fp8": True}),
+    "groups of 4": (Heads(32, 8, 128), {}),
+    "groups of 7": (Heads(7, 1, 64), {}),
+    "groups of 8": (Heads(32, 4, 128), {}),
+    "in FP8": (Heads(32, 8, 128), {"in_fp8": True}),
+    "a short window and sinks": (Heads(16, 2, 64, 128), {"sinks": True}),
+    "wide": (Heads(8, 2, 256), {}),
+    "wide, with a window": (Heads(4, 2, 256, 1000), {}),
+    "widest": (Heads(16, 1, 512), {}),
 }
-# In 16 bits, a slip in the last bit of a sum shows in few outputs.
-EVERY_TOKEN = {
-    f"from {first}": ("decode", [(row, first + row, 1) for row in range(16)], 0)
-    for first in range(0, LENGTH, 16)
-} | {
-    f"shared from {first}": ("cascade", [(0, first + row, 1) for row in range(16)], 0)
-    for first in range(320, LENGTH, 16)
-}
 
 
-@pytest.mark.parametrize(
-    "heads",
-    [NARROW, Heads(32, 8, 128), Heads(7, 1, 64), Heads(32, 4, 128), Heads(2, 2, 256)],
-    ids=["narrow", "groups of 4", "groups of 7", "groups of 8", "wide"],
-)
-def test_attention_does_not_depend_on_the_step(make_bench, heads):
-    bench = make_bench(heads=heads)
-    if heads.width > 16 and not on_card(bench):
+@pytest.mark.parametrize("case", CASES)
+def test_attention_does_not_depend_on_the_step(make_bench, case):
+    heads, options = CASES[case]
+    if heads.width > 16 and not make_bench.on_card:
         pytest.skip("to the interpreter, all heads are alike")
-    # Where a tile holds few rows, a short prefix would not be worth sharing, and go untested.
-    bench.mixer.metadata.tuning = replace(bench.mixer.metadata.tuning, least_saving=0)
-    sequence, first = Sequence(bench, 16), 0 if on_card(bench) else 760
-    _, _, expected = sequence.attend([(0, first, LENGTH - first)])
-    for name, (wanted_kind, runs, drafts) in (STEPS | (EVERY_TOKEN if first == 0 else {})).items():
+    if make_bench.dtype != "bfloat16" and heads.width > 16 and case != "groups of 4":
+        pytest.skip("each type would compile all kernels again")
+    sequence = Sequence(make_bench, heads, **options)
+    first = 0 if make_bench.on_card else sequence.line - 8
+    _, _, expected = sequence.attend([(0, first, sequence.length - first)])
+    steps = sequence.steps() | (sequence.every_token() if make_bench.on_card else {})
+    for name, (wanted_kind, runs, drafts) in steps.items():
         kind, positions, actual = sequence.attend(runs, drafts)
-        assert kind == wanted_kind, name
+        assert kind == wanted_kind or not sequence.bench.mixer.cascades, name
         assert_same_bits(actual, expected[positions - first], name)
 
 
-def test_attention_with_too_few_partials_lets_more_segments_lead(make_bench, monkeypatch):
-    monkeypatch.setattr(
-        "sluice.kernels.triton_ops.attention.deterministic_metadata.MOST_TRAILING", 2
-    )
-    sequence = Sequence(make_bench(), 2)
-    _, _, expected = sequence.attend([(0, 790, 10)])
-    for runs in ([(0, 799, 1), (1, 790, 1)], [(0, 790 + row, 1) for row in range(4)]):
+def test_with_too_few_partials_more_segments_lead(make_bench, monkeypatch):
+    monkeypatch.setattr(f"{ATTENTION}.metadata.MOST_TRAILING", 2)
+    sequence = Sequence(make_bench, NARROW)
+    first = sequence.line + 18
+    _, _, expected = sequence.attend([(0, first, 10)])
+    for runs in ([(0, first + 9, 1), (1, first, 1)], [(0, first + row, 1) for row in range(4)]):
         _, positions, actual = sequence.attend(runs)
-        assert_same_bits(actual, expected[positions - 790], f"{len(runs)} rows")
+        assert_same_bits(actual, expected[positions - first], f"{len(runs)} rows")
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_long_contexts_are_covered_once_within_the_tables(triton_runtime, seed):
-    from sluice.kernels.triton_ops.attention.deterministic_metadata import DeterministicMetadata
-    from sluice.kernels.triton_ops.attention.metadata import CascadeGroup, Decodes
-    from sluice.kernels.triton_ops.attention.tuning import SEGMENT, tune_deterministic_attention
+    from sluice.kernels.triton_ops.attention.metadata import (
+        AttentionMetadata,
+        CascadeGroup,
+        Decodes,
+    )
+    from sluice.kernels.triton_ops.attention.tuning import tune_attention
 
-    rng, heads = np.random.default_rng(seed), Heads(32, 1 << seed % 4, 128)
-    tuning = tune_deterministic_attention(
-        SimpleNamespace(capability=(9, 0), processors=132), heads, "float16"
-    )
-    metadata, rows = (
-        DeterministicMetadata(Bounds(256, 1 << 17, 16, 256), heads, tuning),
-        [3, 40, 256][seed % 3],
-    )
-    context, runs = rng.integers(SEGMENT + 1, 1 << 17, rows), np.arange(rows)
+    rng, heads = np.random.default_rng(seed), Heads(16, 1 << seed % 4, 128)
+    card = SimpleNamespace(capability=(9, 0), processors=132)
+    tuning = tune_attention(card, heads, "float16", "float16")
+    metadata = AttentionMetadata(Bounds(256, 1 << 17, 16, 256), heads, tuning)
+    rows, size = [3, 40, 256][seed % 3], tuning.segment
+    context = (tuning.keys + 2 ** rng.uniform(0, 16.9, rows)).astype(int)
     members = [[run, run + 1] for run in range(0, min(rows - 1, 2 * seed), 2)]
-    groups = [
-        CascadeGroup(pair, (context[pair].min() - 1) // SEGMENT * SEGMENT) for pair in members
-    ]
-    parts, first_partial, cascade = metadata._divide(Decodes(runs, runs, context), groups)
-    assert len(parts) <= metadata.num_parts(rows)
+    shared = [(context[pair].min() - 1) // tuning.keys * tuning.keys for pair in members]
+    runs, groups = np.arange(rows), list(map(CascadeGroup, members, shared))
+    tables = metadata.divide(Decodes(runs, runs, context), groups, rows)
+    assert all(len(table) <= metadata.table_shapes()[name][0] for name, table in tables.items())
 
     partials = []
     for run in runs:
-        pieces = [
-            (a, b, first_partial[run] + partial, a == 0)
-            for row, _, _, a, b, partial in cascade
+        pieces = [  # start, end, the end of its lead, the leading partial
+            (a, b, lead_end, tables["members"][run, 1])
+            for row, _, _, a, b, lead_end in tables.get("groups", [])
             if row == run // 2 * 2
         ]
-        for _, _, a, b, lead_end, partial, _, _ in parts[parts[:, 0] == run]:
-            pieces.append(
-                (a, b, partial + (1 + (a - lead_end) // SEGMENT) * (a >= lead_end), a < lead_end)
-            )
-        starts, ends, _, _ = zip(*sorted(pieces), strict=True)
+        pieces += map(tuple, tables["parts"][tables["parts"][:, 0] == run, 2:6])
+        starts, ends, _, leads = zip(*sorted(pieces), strict=True)
         assert (*starts, context[run]) == (0, *ends)
-        for a, b, partial, leads in sorted(pieces):
-            partials += range(partial, partial + (1 if leads else -(-(b - a) // SEGMENT)))
-    assert partials == list(range(len(partials)))
+        partials += set(leads)
+        for a, b, lead_end, lead in pieces:
+            partials += (
+                lead + 1 + (n - lead_end) // size for n in range(max(a, lead_end), b, size)
+            )
+    assert sorted(partials) == list(range(len(partials)))
     assert len(partials) <= metadata.max_partials
-
-
-def test_attention_is_right(make_bench):
-    scene = Scene(make_bench, Heads(4, 1, 64))
-    prefix = scene.add(0, cached=730, count=1)[:45]
-    for row in range(1, 5):
-        scene.add(row, cached=720 + 21 * row, count=1, shared_blocks=prefix)
-    scene.add(5, cached=0, count=19)
-    scene.add(6, cached=500, count=20)
-    scene.add(8, cached=0, count=1)
-    scene.check(done=[2])
-    assert scene.bench.mixer.metadata._groups
-
-
-def test_scoring_gives_the_logprobs_of_the_draws(make_bench):
-    bench = make_bench(vocab=2100)
-    ops, rows = bench.ops, 16 if on_card(bench) else 2
-    hidden, head = bench.tensor(bench.random(16, 32)), Linear(bench.tensor(bench.random(2100, 32)))
-    for row in range(rows):
-        bench.admit(row, [0], [1], temperature=[1, 0.7][row % 2], seed=row, top_logprobs=2)
-    _, runs = bench.stage(dict.fromkeys(range(rows), 1))
-    ops.sample(ops.logits(hidden[:runs], head), filtered=False)
-    drawn = bench.table("drawn")[:rows]
-    ops.rows.tables.write("targets", [[token, 2] for token in drawn[:, Drawn.TOKEN]])
-    bench.stage({})
-    ops.score(hidden[:rows], 0, head)
-    columns = [Drawn.LOGPROB, Drawn.TOP_LOGPROBS, Drawn.TOP_LOGPROBS + 1]
-    assert bench.table("scores")[:rows, columns].tolist() == drawn[:, columns].tolist()

@@ -15,7 +15,9 @@ from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds, Row
 from sluice.shared.speculation import Speculation
+from tests.interpreter import product_in_order
 
+CREATE_DOT = "triton.runtime.interpreter.InterpreterBuilder.create_dot"
 SMALL = LatentHeads(queries=3, plain=24, rope=8, value=20, rank=40)
 PUBLISHED = LatentHeads(queries=72, plain=128, rope=64, value=128, rank=512)
 INDEX_HEADS, EPS, SCALE = 16, 0.1, 0.17
@@ -180,11 +182,11 @@ def test_outputs_and_cache_contents(make_bench, batch, source):
 @pytest.mark.parametrize("source", ["indexer", "dense"])
 @pytest.mark.parametrize("count", [1, 40])
 def test_the_published_head_sizes(make_bench, source, count):
-    scene = Scene(make_bench, PUBLISHED, size=200)
+    scene = Scene(make_bench, PUBLISHED, size=520)
     if hasattr(scene.bench.ops, "launch") and scene.bench.runtime.device.kind != "cuda":
         pytest.skip("the interpreter would take minutes")
-    scene.add(330, 1)
-    scene.add(180 if count > 1 else 0, count)
+    scene.add(630, 1)
+    scene.add(490 if count > 1 else 0, count)
     scene.check(source)
 
 
@@ -244,20 +246,33 @@ def test_scores_are_made_in_slices(make_bench, monkeypatch, source):
 
 
 @pytest.mark.parametrize("source", ["indexer", "dense"])
-def test_a_tokens_bits_do_not_depend_on_its_step(make_bench, source):
-    scene = Scene(make_bench, PUBLISHED, size=200, tokens=160)
+@pytest.mark.parametrize("heads", [SMALL, PUBLISHED], ids=["small", "published"])
+def test_a_tokens_bits_do_not_depend_on_its_step(make_bench, runtime, monkeypatch, heads, source):
+    """In a prompt one program folds a token's segments. Alone, each has a program."""
+    on_card, mixer = runtime.device.kind == "cuda", "sluice.kernels.triton_ops.mla.mixer"
+    if heads == PUBLISHED and not on_card:
+        pytest.skip("only a card has other kernels for them")
+    cached, count = (330, 640) if on_card else (60, 8)
+    scene = Scene(make_bench, heads, size=cached + count - 30, tokens=640)
     bench, layer = scene.bench, scene.layers[0]
-    if bench.runtime.device.kind != "cuda":
-        pytest.skip("only a card's tiles differ in their arithmetic")
-    blocks = scene.add(700, 160)
+    if type(bench.ops).__name__ == "PaddleOps":
+        pytest.skip("Paddle's matmul follows the batch")
+    if hasattr(bench.ops, "launch") and not on_card:
+        monkeypatch.setattr(CREATE_DOT, product_in_order)
+        for name, value in {"SHORTEST_SEGMENT": 16, "MOST_SEGMENTS": 3, "MOST_WAVES": 0}.items():
+            monkeypatch.setattr(f"{mixer}.{name}", value)
+    blocks = scene.add(cached, count)
     scene.stage()
     _, columns = scene.inputs()
     together = bench.runtime.download(scene.run(layer, source, columns))
-    assert np.isfinite(together.astype(float)).all()
-    bench.admit(1, [0] * 860, blocks, cached=859)
-    scene.batch = bench.ops.prepare(bench.stage({1: 1})[0], scene.pool)
-    alone = scene.run(layer, source, [x._replace(of=x.of[-1:]) for x in columns])
-    assert bench.runtime.download(alone).tobytes() == together[-1].tobytes()
+    assert np.isfinite(together[:count].astype(float)).all()
+    for token in range(count - 1, 0, -37):
+        bench.ops.rows.reset()
+        bench.admit(1, [0] * (cached + token + 1), blocks, cached + token)
+        scene.batch = bench.ops.prepare(bench.stage({1: 1})[0], scene.pool)
+        one = [x._replace(of=x.of[token : token + 1]) for x in columns]
+        alone = bench.runtime.download(scene.run(layer, source, one))
+        assert alone.tobytes() == together[token].tobytes()
 
 
 def test_a_projection_is_cut_up_and_normed(make_bench):
