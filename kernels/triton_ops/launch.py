@@ -61,8 +61,9 @@ class Launcher:
 def await_inputs(OVERLAP: tl.constexpr):
     """Wait for the kernels before this one to end.
 
-    Every program must call this, so that a kernel never ends before an earlier one. Before it, a
-    program may write nothing, and read only weights and what the host has staged.
+    At least one program must call this, so that a kernel never ends before an earlier one. Before
+    it, a program may write nothing, and read only weights, what the host has staged, and what
+    earlier steps wrote.
     """
     if OVERLAP:
         gdc_launch_dependents()

@@ -34,11 +34,15 @@ from sluice.kernels.triton_ops.step.upload import Uploader
 
 
 def buckets(largest: int) -> list[int]:
-    """List the padded sizes: 1, 2, 4, 8, every 16 to 256, every 64 to 1024, then 8 a doubling."""
+    """List the padded sizes: 1, 2, 4, 8, every 16 to 256, every 64 to 1024, then 8 a doubling.
+
+    From 4096 on there are 16 a doubling, which start at a large matmul's tile of 256 tokens.
+    """
     sizes, size = [], 1
     while size < largest:
         sizes.append(size)
-        size += min(size, 16) if size < 256 else max(64, 1 << (size.bit_length() - 4))
+        spacing = (1 << size.bit_length()) // (16 if size < 4096 else 32)
+        size += min(size, 16) if size < 256 else max(64, spacing)
     return [*sizes, largest]
 
 

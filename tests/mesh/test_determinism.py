@@ -1,4 +1,4 @@
-"""Under --deterministic a request has one result, in bits, whatever happens around it."""
+"""With default flags a request has one result, in bits, whatever happens around it."""
 
 import asyncio
 import json
@@ -40,7 +40,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(model):
     """It takes a prompt whole, and has neither a cache nor drafts."""
-    with serving(model, "--deterministic", "--no-enable-prefix-caching", env=variables()) as server:
+    with serving(model, "--no-enable-prefix-caching", env=variables()) as server:
         yield Client(server.url)
 
 
@@ -48,7 +48,7 @@ def plain(model):
 def busy(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("busy")
     settings = {"replicas": 2, "kv_store": folder / "store", "speculative_config": DRAFTS}
-    settings |= {"max_num_batched_tokens": 37, "num_device_blocks": BLOCKS, "deterministic": True}
+    settings |= {"max_num_batched_tokens": 37, "num_device_blocks": BLOCKS}
     with cluster(folder, model, kv_transfer_timeout=600, **settings) as server:
         yield server
 

@@ -47,6 +47,12 @@ def test_computed_and_then_from_the_host_tier(tiny_model, tmp_path, name, size):
         server.do("wake")
         server.wait_for_host_tier()
         assert check_together(server, name) == [(len(p) - 1) // 16 * 16 for p in PROMPTS]
+        if size > 2:  # an all-reduce would add a token's parts by its place in the step
+            alone = [server.generate(one, 8, cache_salt="alone").logprobs for one in PROMPTS]
+            server.do("pause")  # so that they begin in one step
+            together = [server.start(one, 8, cache_salt="together") for one in PROMPTS]
+            server.do("resume")
+            assert [one.result().logprobs for one in together] == alone
         if name in KEEP_EXPERTS:
             body = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
             [choice] = server.do("/v1/completions", **body)["choices"]

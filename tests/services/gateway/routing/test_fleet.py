@@ -2,14 +2,17 @@
 
 import random
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import pytest
 
 from sluice.services.cli.clients.workloads import GROUP_SIZE, choose_workloads
+from sluice.services.gateway.routing.attempts import RoutedRequest
 from sluice.services.gateway.routing.fleet import LEAD_REQUESTS, Fleet
+from sluice.services.gateway.routing.placement import place
 from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Capacity, ChoiceParams, Submit
-from sluice.shared.protocol.status import ReplicaStatus
+from sluice.shared.protocol.status import ReplicaStatus, TransferSetup
 
 ROLLOUT = [body["prompt"] for body in choose_workloads(["rollout"], 1)[0].bodies(0)]
 
@@ -99,6 +102,32 @@ def test_which_weights_are_the_committed_ones_before_any_update(recorded, founde
     fleet.follow(Control(origin=recorded), applied=True)
     fleet.see([status(name, origin=origin) for name, origin in enumerate("abb")])
     assert serving(fleet) == list(served)
+
+
+def test_a_request_fails_over_to_the_same_arithmetic_while_any_is_left():
+    fleet, sink = Fleet(), SimpleNamespace(tokens=[])
+    statuses = [status(name, arithmetic=name[0]) for name in ("a1", "b1", "a2")]
+    observer = SimpleNamespace(begin=lambda *_: "")
+    routed = RoutedRequest(sink, Submit("r", "g", [1], ChoiceParams(9)), 0, None, observer)
+    routed.next_submit(statuses[0])
+    fleet.see(statuses[1:])
+    fleet.mine["a2"] = 100
+    assert place(fleet, routed, False).replica.replica == "b1"  # nothing is delivered yet
+    sink.tokens.append(5)
+    assert place(fleet, routed, False).replica.replica == "a2"
+    fleet.see(statuses[1:2])
+    assert place(fleet, routed, False).replica.replica == "b1"
+
+
+def test_a_prompt_is_only_prefilled_with_its_decoders_arithmetic():
+    fleet, here = Fleet(), TransferSetup(machine="here")
+    routed = RoutedRequest(
+        SimpleNamespace(tokens=[]), Submit("r", "g", [1], ChoiceParams(9)), 0, None, None
+    )
+    for arithmetic, first in [("a", "prefiller"), ("b", "decoder")]:
+        prefiller = status("prefiller", role="prefill", arithmetic=arithmetic, transfers=here)
+        fleet.see([prefiller, status("decoder", role="decode", arithmetic="a", transfers=here)])
+        assert place(fleet, routed, False).replica.replica == first
 
 
 def test_a_deterministic_gateway_leaves_out_replicas_that_are_not():

@@ -16,11 +16,16 @@ def counts_until_idle(world):
 
 @pytest.mark.parametrize(
     ("decoding", "prompt", "chunks"),
-    [(True, 100, [31, 31, 31, 7]), (True, 400, [400]), (False, 100, [100])],
-    ids=["short", "long", "alone"],
+    [
+        (True, 50, [15, 15, 15, 5]),
+        (True, 400, [127, 127, *[15] * 9, 11]),
+        (True, 1100, [511, 127, 127, 127, *[15] * 13, 13]),
+        (False, 400, [400]),
+    ],
+    ids=["short", "long", "a burst", "alone"],
 )
-def test_only_a_short_prompt_beside_decoding_rows_is_spread_over_steps(decoding, prompt, chunks):
-    world = World(capacity(free=32))
+def test_a_prompt_beside_decoding_rows_is_spread_over_steps(decoding, prompt, chunks):
+    world = World(capacity(blocks=128, free=16))
     if decoding:
         world.submit([1], 50)
         world.step(3)
