@@ -26,7 +26,7 @@ from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, is_present, taken, wait_for_vacancy
 from sluice.shared.drain import Drain
 from sluice.shared.protocol.control import CheckpointId, decode_control
-from sluice.shared.protocol.messages import AbortNamed, Nudge, Submit, ToScheduler
+from sluice.shared.protocol.messages import AbortNamed, Nudge, Plan, Submit, ToScheduler
 from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import TransferStatus
 from sluice.shared.protocol.version import PROTOCOL_VERSION, version_problem
@@ -132,7 +132,8 @@ class SchedulerService:
         replica, spans = self.replica, self._spans
         to_worker, outputs = replica.take_messages()
         for message in to_worker:
-            mailbox.send(redis_keys.worker_inbox(self.name), message)
+            packed = message.packed() if isinstance(message, Plan) else message
+            mailbox.send(redis_keys.worker_inbox(self.name), packed)
         for gateway, output in outputs.items():
             mailbox.send(redis_keys.gateway_inbox(gateway), output)
         while replica.to_replicas:

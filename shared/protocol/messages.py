@@ -7,9 +7,12 @@ Each arrow is a Redis list. A step costs one message each way and one to each ga
 token. Between steps, Compile, Advance, Compiled and Forget keep the worker's grammars.
 """
 
+from copy import copy
+from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sluice.shared.protocol.control import CheckpointId, MemoryTag, Prepared, Weights
 from sluice.shared.protocol.transfers import (
@@ -282,6 +285,7 @@ class Admit(Struct, array_like=True):
     window_start: int = 0
     window_blocks: list[int] = []
     snapshot: list[int] = []  # the blocks that have its recurrent state after `cached` tokens
+    repeats: int = 0  # on the wire: so many first tokens are left out, as the last Admit has them
 
 
 class Plan(Struct, tag=True, array_like=True):
@@ -298,6 +302,22 @@ class Plan(Struct, tag=True, array_like=True):
     rewind: list[tuple[int, int]] = []  # (row, drafts that it ran in vain); precedes the runs
     slide: list[tuple[int, list[int]]] = []  # (row, blocks to append, as in `Admit.window_blocks`)
     snapshots: list[tuple[int, list[int]]] = []  # (row, the blocks to copy its recurrent state to)
+
+    def __post_init__(self) -> None:
+        for last, admit in pairwise(self.admit):
+            if admit.repeats:
+                admit.tokens, admit.repeats = last.tokens[: admit.repeats] + admit.tokens, 0
+
+    def packed(self) -> "Plan":
+        """Make a copy to encode, in which a group's common prefix comes only once."""
+        plan = copy(self)
+        plan.admit = self.admit[:1]
+        for last, admit in pairwise(self.admit):
+            count = min(admit.cached, len(last.tokens))
+            if count and admit.tokens[:count] == last.tokens[:count]:
+                admit = replace(admit, tokens=admit.tokens[count:], repeats=count)
+            plan.admit.append(admit)
+        return plan
 
 
 # Worker to scheduler

@@ -25,6 +25,7 @@ from sluice.shared.protocol.status import ReplicaStats
 
 # A step admits no more once its result would hold the routed experts of so many cached tokens.
 MAX_ROUTED_TOKENS = 2**16
+MOST_MATCHED = 8  # waiting requests whose cached prefixes a step's budget allows for
 
 
 class Scheduler:
@@ -119,7 +120,7 @@ class Scheduler:
                 [r for r in some if r.row not in held] for some in (decodes, prefills)
             )
         decodes = self.grammars.runnable(decodes)
-        budget = step_budget(self.capacity, len(decodes), self._backlog(prefills, self.queue))
+        budget = step_budget(self.capacity, len(decodes), self._uncached(prefills))
         decodes = decodes[:budget]  # these are most of the work, so they skip `_run`
         for request in decodes:
             request.planned += 1
@@ -142,9 +143,19 @@ class Scheduler:
     def _backlog(self, prefills: list[Request], lanes: Iterable[Lane]) -> Iterator[int]:
         """The tokens left of each prompt that could run."""
         yield from (len(request.tokens) - request.planned for request in prefills)
+        yield from (len(request.tokens) for request in self._next_in(lanes))
+
+    def _uncached(self, prefills: list[Request]) -> Iterator[int]:
+        """The backlog less what is cached, so that a conversation's next turn counts as short."""
+        yield from self._backlog(prefills, [])
+        for index, request in enumerate(self._next_in(self.queue)):
+            cached = self.cache.match(request).length if index < MOST_MATCHED else 0
+            yield len(request.tokens) - cached * self.capacity.block_size
+
+    def _next_in(self, lanes: Iterable[Lane]) -> Iterator[Request]:
         for lane in lanes:
             rows = min(len(self._running.free_rows), max(lane.quota - len(lane.running), 0))
-            yield from (len(request.tokens) for request in islice(lane.waiting, rows))
+            yield from islice(lane.waiting, rows)
 
     def _run(self, request: Request, budget: int, plan: Plan, step: StepInFlight) -> int:
         """Plan a chunk of a request's known tokens, and return its length."""
