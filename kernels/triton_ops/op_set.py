@@ -129,7 +129,8 @@ class TritonOps:
         return out
 
     def add_branches(self, first: Branch, second: Branch) -> Tensor:
-        total = self.buffer("branches", *first.x.shape[-2:], dtype="float32")
+        tokens, width = first.x.shape[-2:]
+        total = self.buffer("branches", tokens, width, dtype="float32")
         add_norm(self.launch, None, total, None, first, None)
         add_norm(self.launch, None, total, total, second, None)
         return total

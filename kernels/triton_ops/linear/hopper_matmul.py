@@ -38,6 +38,7 @@ MOST_BUFFERED = 1 << 14  # elements of a result that wait in shared memory
 class MatmulSizes(NamedTuple):
     """The compile-time sizes of a matmul and of its tiles."""
 
+    epilogue: Epilogue
     OUTPUTS: gl.constexpr
     GATED: gl.constexpr
     TOKENS: gl.constexpr  # in a tile
@@ -49,7 +50,6 @@ class MatmulSizes(NamedTuple):
     REFILLS: gl.constexpr  # whether a program may have more turns than stages
     SCALE_BLOCK: gl.constexpr  # that of `Linear`
     SCALE_STRIDE: gl.constexpr
-    epilogue: Epilogue
 
 
 @gluon.jit(do_not_specialize=["tokens", "pieces"])
@@ -364,7 +364,7 @@ def hopper_matmul(
     launch(
         _hopper_matmul, (programs,), out, out_tiles, head, tail, pending, weight, token_scales,
         linear.scales, linear.bias, tokens, *ahead,
-        MatmulSizes(*map(gl.constexpr, sizes), epilogue_of(linear)), tile.stages,
+        MatmulSizes(epilogue_of(linear), *map(gl.constexpr, sizes)), tile.stages,
         num_warps=tile.warps,
     )  # fmt: skip
 

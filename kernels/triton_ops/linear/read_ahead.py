@@ -25,7 +25,7 @@ class ReadAhead:
         self._following[self._last], self._last = weight, weight.data_ptr()
         if tokens > MOST_TOKENS:
             return None, 0
-        following = self._following.get(self._last, weight)
+        following: Tensor = self._following.get(self._last, weight)
         size = following.shape[0] * following.shape[1] * numpy_type(following).itemsize
         return Pointer(following.data_ptr(), "int32"), min(size, MOST_BYTES) // PIECE.value
 
