@@ -8,6 +8,8 @@ arrive folds them, which saves a launch. `cascade_attention` runs first, and lea
 prefixes that rows have in common. `metadata.py` says which part leaves which.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -33,18 +35,33 @@ from sluice.kernels.triton_ops.attention.columns import (
     PART_TOKEN,
     PART_WIDTH,
 )
-from sluice.kernels.triton_ops.attention.inner_loop import (
-    attend,
+from sluice.kernels.triton_ops.attention.inner_loop import all_columns, attend, window_start
+from sluice.kernels.triton_ops.attention.results import (
     fold_partials,
-    head_offsets,
     load_partial,
+    load_queries,
     store_output,
     store_partial,
-    window_start,
 )
 from sluice.kernels.triton_ops.attention.softmax import empty_result
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
+
+
+class DecodePart(NamedTuple):
+    """An entry of the table `parts`, clamped to its row's state."""
+
+    live: tl.tensor
+    token: tl.tensor
+    position: tl.tensor
+    settled: tl.tensor  # the keys before this position are from earlier steps
+    blocks: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+    lead_end: tl.tensor
+    lead_partial: tl.tensor
+    group_partials: tl.tensor
+    own_parts: tl.tensor
 
 
 @triton.jit
@@ -54,51 +71,24 @@ def decode_attention(
     PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Attend from one token to one part of its context. The last part to end folds them all."""
-    part = parts + tl.program_id(1) * PART_WIDTH
-    row, token = tl.load(part + PART_ROW), tl.load(part + PART_TOKEN)
-    start, end = tl.load(part + PART_START), tl.load(part + PART_END)
-    lead_end, lead_partial = tl.load(part + PART_LEAD_END), tl.load(part + PART_LEAD_PARTIAL)
-    group_partials, own_parts = tl.load(part + PART_GROUP_PARTIALS), tl.load(part + PART_OWN_PARTS)
-    live = tl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0
-    position = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED)
-    position += tl.load(token_offsets + token)  # a draft lies further on
-    if live:
-        leads, end = start < lead_end, tl.minimum(end, position + 1)
-        if geometry.WINDOW:
-            first_tile = window_start(position, geometry) // geometry.KEYS * geometry.KEYS
-            start = tl.where(leads, first_tile, start)
-        blocks += row * geometry.ROW_BLOCKS
-        low = tl.maximum(start, window_start(position, geometry))
-        _prefetch(keys, values, blocks, low, end, geometry, PREFETCH if OVERLAP else 0)
+    part = read_part(parts, rows, blocks, token_offsets, geometry)
+    if part.live:
+        if OVERLAP and PREFETCH > 0:
+            low = tl.maximum(part.start, window_start(part.position, geometry))
+            prefetch(keys, values, part.blocks, low, part.end, _threads(), geometry, PREFETCH)
         await_inputs(OVERLAP)
-
         head = tl.arange(0, QUERIES)
-        present = head < geometry.GROUP
-        offsets, inside = head_offsets(token, head, present, geometry)
-        q = tl.load(queries + offsets, inside, 0)
-        scratch = partials, masses, lead_partial, head, present
-        # A group's prefix may end within a segment, and then its last partial is only begun.
-        resumes = (group_partials > 0) & (start % geometry.SEGMENT > 0)
-        begun = load_partial(scratch, -1, resumes, geometry)
-        first, last = tl.where(leads, -group_partials, 0), -resumes.to(tl.int32)
+        lanes = head, head < geometry.GROUP, all_columns(geometry)
+        q = load_queries(queries, part.token, lanes, geometry)
+        scratch = partials, masses, part.lead_partial, lanes
+        folded, begun = begin_part(part, scratch, geometry, 2)
         folded = attend(
-            fold_partials(scratch, first, last, geometry, 2), begun,
-            q, keys, values, kv_scales, blocks, start, end, position, position,
-            scratch, lead_end, geometry,
+            folded, begun, q, keys, values, kv_scales, part.blocks, part.start, part.end,
+            part.position, part.position, scratch, part.lead_end, geometry,
         )  # fmt: skip
-        if own_parts == 1:
-            store_output(out, token, head, present, folded, sinks, kv_scales, geometry)
-        else:
-            if leads:
-                store_partial(scratch, 0, folded, geometry)
-            arrived = arrivals + lead_partial * geometry.KV_HEADS + tl.program_id(0)
-            tl.debug_barrier()  # the whole program's stores must precede its arrival
-            if tl.atomic_add(arrived, 1) == own_parts - 1:
-                tl.store(arrived, 0)
-                count = 1 + tl.cdiv(tl.maximum(position + 1 - lead_end, 0), geometry.SEGMENT)
-                _merge(out, token, scratch, count, sinks, kv_scales, geometry, AT_ONCE)
+        end_part(out, part, folded, scratch, arrivals, sinks, kv_scales, geometry, AT_ONCE)
     else:
-        _leave(OVERLAP)
+        leave(OVERLAP)
 
 
 @triton.jit
@@ -108,41 +98,80 @@ def cascade_attention(
 ):  # fmt: skip
     """Attend from all of a group's tokens to a part of their common prefix, leaving partials."""
     lane = tl.arange(0, QUERIES)
-    head = lane % geometry.GROUP
     for index in range(tl.program_id(1), tl.load(counts + COUNT_GROUPS), tl.num_programs(1)):
         group = groups + index * GROUP_WIDTH
         start, end = tl.load(group + GROUP_START), tl.load(group + GROUP_END)
+        lead_end = tl.load(group + GROUP_LEAD_END)
         table = blocks + tl.load(group + GROUP_ROW) * geometry.ROW_BLOCKS
         present = lane // geometry.GROUP < tl.load(group + GROUP_MEMBERS)
         member = tl.load(group + GROUP_FIRST_MEMBER) + lane // geometry.GROUP
         token = tl.load(members + member * MEMBER_WIDTH + MEMBER_TOKEN, present, 0)
         partial = tl.load(members + member * MEMBER_WIDTH + MEMBER_FIRST_PARTIAL, present, 0)
-        scratch = partials, masses, partial, head, present
-        lead_end = tl.load(group + GROUP_LEAD_END)
-        _prefetch(keys, values, table, start, end, geometry, PREFETCH if OVERLAP else 0)
+        if OVERLAP and PREFETCH > 0:
+            prefetch(keys, values, table, start, end, _threads(), geometry, PREFETCH)
         await_inputs(OVERLAP)
 
-        offsets, inside = head_offsets(token, head, present, geometry)
+        lanes = lane % geometry.GROUP, present, all_columns(geometry)
+        scratch = partials, masses, partial, lanes
         empty = empty_result(QUERIES, geometry.PADDED_WIDTH)
         folded = attend(
-            empty, empty, tl.load(queries + offsets, inside, 0), keys, values, kv_scales,
+            empty, empty, load_queries(queries, token, lanes, geometry), keys, values, kv_scales,
             table, start, end, None, None, scratch, lead_end, geometry,
         )  # fmt: skip
         if start == 0:
             store_partial(scratch, 0, folded, geometry)
-    _leave(OVERLAP)
+    leave(OVERLAP)
 
 
 @triton.jit
-def _merge(out, token, scratch, count, sinks, kv_scales, geometry, AT_ONCE: tl.constexpr):
-    head = tl.arange(0, triton.next_power_of_2(geometry.GROUP))  # not padded for a product
-    present = head < geometry.GROUP
-    whole = fold_partials(scratch[:3] + (head, present), 0, count, geometry, AT_ONCE)  # noqa: RUF005
-    store_output(out, token, head, present, whole, sinks, kv_scales, geometry)
+def read_part(parts, rows, blocks, token_offsets, geometry):
+    part = parts + tl.program_id(1) * PART_WIDTH
+    row, token = tl.load(part + PART_ROW), tl.load(part + PART_TOKEN)
+    start, lead_end = tl.load(part + PART_START), tl.load(part + PART_LEAD_END)
+    settled = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED)
+    position = settled + tl.load(token_offsets + token)  # a draft lies further on
+    end = tl.minimum(tl.load(part + PART_END), position + 1)
+    if geometry.WINDOW:
+        first_tile = window_start(position, geometry) // geometry.KEYS * geometry.KEYS
+        start = tl.where(start < lead_end, tl.minimum(first_tile, lead_end - geometry.KEYS), start)
+    return DecodePart(
+        tl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0, token, position, settled,
+        blocks + row * geometry.ROW_BLOCKS, start, end,
+        lead_end, tl.load(part + PART_LEAD_PARTIAL), tl.load(part + PART_GROUP_PARTIALS),
+        tl.load(part + PART_OWN_PARTS),
+    )  # fmt: skip
 
 
 @triton.jit
-def _leave(OVERLAP: tl.constexpr):
+def begin_part(part, scratch, geometry, AT_ONCE: tl.constexpr):
+    """Load what a group has left for a leading part: its folded segments, and one only begun."""
+    resumes = (part.group_partials > 0) & (part.start % geometry.SEGMENT > 0)
+    begun = load_partial(scratch, -1, resumes, geometry)
+    first = tl.where(part.start < part.lead_end, -part.group_partials, 0)
+    return fold_partials(scratch, first, -resumes.to(tl.int32), geometry, AT_ONCE), begun
+
+
+@triton.jit
+def end_part(
+    out, part, folded, scratch, arrivals, sinks, kv_scales, geometry, AT_ONCE: tl.constexpr
+):
+    """Write the output if this part is its run's only one, or the last to arrive."""
+    if part.own_parts > 1:
+        if part.start < part.lead_end:
+            store_partial(scratch, 0, folded, geometry)
+        arrived = arrivals + part.lead_partial * geometry.KV_HEADS + tl.program_id(0)
+        tl.debug_barrier()  # the whole program's stores must precede its arrival
+        if tl.atomic_add(arrived, 1) == part.own_parts - 1:
+            tl.store(arrived, 0)
+            trailing = tl.cdiv(tl.maximum(part.position + 1 - part.lead_end, 0), geometry.SEGMENT)
+            whole = fold_partials(scratch, 0, 1 + trailing, geometry, AT_ONCE)
+            store_output(out, part.token, scratch[3], whole, sinks, kv_scales, geometry)
+    else:
+        store_output(out, part.token, scratch[3], folded, sinks, kv_scales, geometry)
+
+
+@triton.jit
+def leave(OVERLAP: tl.constexpr):
     """End a program that has nothing to do, which makes room for the next kernel.
 
     One program's wait is enough to keep this kernel from ending before an earlier one.
@@ -152,22 +181,25 @@ def _leave(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def _prefetch(keys, values, blocks, start, end, geometry, TOKENS: tl.constexpr):
+def prefetch(keys, values, blocks, start, end, thread, geometry, TOKENS: tl.constexpr):
     """Start moving a range's first blocks into the L2 cache, while earlier kernels still run."""
-    BYTES: tl.constexpr = (
-        geometry.BLOCK_SIZE * geometry.WIDTH * keys.dtype.element_ty.primitive_bitwidth // 8
-    )
-    if TOKENS > 0 and BYTES % 16 == 0:
-        THREADS: tl.constexpr = 32 * tl.extra.cuda.num_warps()
-        thread = tl.arange(0, THREADS)
-        index = start // geometry.BLOCK_SIZE + thread % 32 * (THREADS // 32) + thread // 32
+    HEAD: tl.constexpr = geometry.BLOCK_SIZE * geometry.WIDTH
+    BYTES: tl.constexpr = HEAD * keys.dtype.element_ty.primitive_bitwidth // 8
+    if BYTES % 16 == 0:
+        # A warp issues these one at a time, so neighbours go to different warps.
+        index = start // geometry.BLOCK_SIZE + thread % 32 * (thread.shape[0] // 32) + thread // 32
         wanted = index * geometry.BLOCK_SIZE < tl.minimum(end, start + TOKENS)
-        offset = tl.load(blocks + index, wanted, 0).to(tl.int64) * geometry.BLOCK_STRIDE
-        offset += tl.program_id(0) * (geometry.BLOCK_SIZE * geometry.WIDTH)
+        block = tl.load(blocks + index, wanted, 0).to(tl.int64)
+        offset = block * geometry.BLOCK_STRIDE + tl.program_id(0) * HEAD
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.b32 p, $3, 0;"
             " @p cp.async.bulk.prefetch.L2.global [$1], $3;"
             " @p cp.async.bulk.prefetch.L2.global [$2], $3; }",
-            "=r,l,l,r", [keys + offset, values + offset, tl.where(wanted, BYTES, 0)],
+            "=r,l,l,r", [keys + offset, values + offset, wanted.to(tl.int32) * BYTES],
             tl.int32, is_pure=False, pack=1,
         )  # fmt: skip
+
+
+@triton.jit
+def _threads():
+    return tl.arange(0, 32 * tl.extra.cuda.num_warps())

@@ -22,6 +22,7 @@ from sluice.kernels.triton_ops.attention.hopper_tiles import (
 from sluice.kernels.triton_ops.attention.inner_loop import hide_unseen, window_start
 from sluice.kernels.triton_ops.attention.softmax import (
     NO_SCORE,
+    add_weights,
     fold_masses,
     fold_values,
     normalizer,
@@ -90,7 +91,8 @@ def _compute(
             give_back(rings[0], turn)
             none = gl.full([HALF], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
             scores, zero = _mask(scores, position - begin, geometry), gl.zeros_like(none)
-            weights, best, denom, _ = weigh(scores, none, zero, geometry.SCALE)
+            weights, best, fade = weigh(scores, none, geometry.SCALE)
+            denom = add_weights(zero, fade, weights)
             take(rings[1], turn)
             acc = gl.zeros([HALF, geometry.WIDTH], gl.float32, ACC)
             state = acc, weights, best, denom, none, zero
@@ -135,7 +137,8 @@ def _attend(state, q, rings, stash, at, position, geometry, TURN: gl.constexpr):
     begins = start % geometry.SEGMENT == 0
     ACC: gl.constexpr = acc.type.layout
     SCORES: gl.constexpr = best.type.layout.parent
-    earlier = _as_operand(earlier, q.dtype, ACC)  # only now: carried in 16 bits, it is repacked
+    # Narrowed only now, or they are repacked. The wait frees their registers before the product.
+    earlier = hopper.warpgroup_mma_wait(0, [_as_operand(earlier, q.dtype, ACC)])
     _await_turn(TURN)
     scores = _score(q, rings[0], turn, SCORES)
     mixing = hopper.warpgroup_mma(
@@ -147,7 +150,8 @@ def _attend(state, q, rings, stash, at, position, geometry, TURN: gl.constexpr):
     if position is not None:
         scores = _mask(scores, position, geometry)
     best, denom = gl.where(begins, NO_SCORE, best), gl.where(begins, 0.0, denom)
-    weights, best, denom, fade = weigh(scores, best, denom, geometry.SCALE)
+    weights, best, fade = weigh(scores, best, geometry.SCALE)
+    denom = add_weights(denom, fade, weights)
     # These two waits keep the assembler from moving the third above the softmax.
     weights, denom = hopper.warpgroup_mma_wait(1, [weights, denom])
     take(rings[1], turn)
@@ -215,7 +219,8 @@ def _score(q, key_ring, turn, SCORES: gl.constexpr):
 def _mask(scores, position, geometry):
     """Hide the keys that queries cannot see. Their positions count from the tile's first key."""
     key = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-    return hide_unseen(scores, key, position[:, None], geometry)
+    own = key & 6  # all that differs between threads. Without it, each register's key is a constant
+    return hide_unseen(scores, key ^ own, position[:, None] - own, geometry)
 
 
 @gluon.jit

@@ -1,13 +1,7 @@
 """The loop of the attention kernels: a tile of queries over a range of one row's blocks.
 
 Query heads that share a KV head lie in one tile, so each key is read once for all of them. A
-program's KV head is its first index in the grid. A result that another program goes on with is
-kept as a partial:
-
-    partials  [max_partials, query heads, width] in fp32: its weighted sum of values...
-    masses    [max_partials, query heads, 2]: ...its best score, and its sum of weights
-
-`scratch` is (partials, masses, each query's leading partial, its head, whether it is present).
+program's KV head is its first index in the grid.
 """
 
 from typing import NamedTuple
@@ -15,11 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from sluice.kernels.triton_ops.attention.results import end_segment
 from sluice.kernels.triton_ops.attention.softmax import (
     NO_SCORE,
-    empty_result,
+    add_weights,
     fold,
-    normalizer,
     weigh,
 )
 
@@ -41,12 +35,8 @@ class Geometry(NamedTuple):
 
 
 @triton.jit
-def head_offsets(index, head_in_group, present, geometry):
-    """Find a tile's offsets and mask in [tokens or partials, query heads, width], at this head."""
-    head = (index.to(tl.int64) * geometry.KV_HEADS + tl.program_id(0)) * geometry.GROUP
-    column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
-    offsets = (head + head_in_group)[:, None] * geometry.WIDTH + column
-    return offsets, present[:, None] & (column < geometry.WIDTH)
+def all_columns(geometry):
+    return tl.arange(0, geometry.PADDED_WIDTH)[None, :]
 
 
 @triton.jit
@@ -94,7 +84,7 @@ def attend(
     scale = geometry.SCALE if kv_scales is None else geometry.SCALE * tl.load(kv_scales)
     if keys.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
         q = q.to(tl.float16)  # the only type that one instruction widens FP8 to
-    column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
+    column = all_columns(geometry)
     acc, best, denom = begun
     lane = tl.arange(0, KEYS)
     for first in range(start, end, KEYS):
@@ -111,17 +101,15 @@ def attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if position is not None:
             scores = hide_unseen(scores, lane[None, :], position - first, geometry)
-        weights, best, denom, fade = weigh(scores, best, denom, scale)
+        weights, best, fade = weigh(scores, best, scale)
+        denom = add_weights(denom, fade, weights)
         acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
         ends = ((first + KEYS) % geometry.SEGMENT == 0) | (first + KEYS >= end)
         if ends:
-            if scratch is None:  # noqa: SIM114
-                folded = fold(folded, (acc, best, denom))
-            elif first < lead_end:
+            if scratch is None:
                 folded = fold(folded, (acc, best, denom))
             else:
-                index = 1 + (first - lead_end) // geometry.SEGMENT
-                store_partial(scratch, index, (acc, best, denom), geometry)
+                folded = end_segment(folded, (acc, best, denom), first, lead_end, scratch, geometry)
         # Outside the branch, or Triton would not wait for the product before it.
         acc, denom = tl.where(ends, 0.0, acc), tl.where(ends, 0.0, denom)
         best = tl.where(ends, NO_SCORE, best)
@@ -138,67 +126,3 @@ def _widen(x, TYPE: tl.constexpr):
             "=r,=r,r", [x.to(tl.int8, bitcast=True)], tl.float16, is_pure=False, pack=4,
         )  # fmt: skip
     return x.to(TYPE)
-
-
-@triton.jit
-def store_output(out, token, head, present, result, sinks, kv_scales, geometry):
-    offsets, inside = head_offsets(token, head, present, geometry)
-    head = tl.program_id(0) * geometry.GROUP + tl.where(present, head, 0)
-    factor = normalizer(result[1], result[2], sinks, head, kv_scales)
-    tl.store(out + offsets, result[0] * factor[:, None], inside)
-
-
-@triton.jit
-def _partial_heads(scratch, index, geometry):
-    """Number each query's head among all partials', in the one so far from its leading partial."""
-    partial, head = scratch[2] + index, scratch[3]
-    return (partial * geometry.KV_HEADS + tl.program_id(0)) * geometry.GROUP + head
-
-
-@triton.jit
-def store_partial(scratch, index, result, geometry):
-    partials, masses, _, _, present = scratch
-    head, acc = _partial_heads(scratch, index, geometry), result[0]
-    if acc.numel > 4096:  # in halves, as a store passes through shared memory, which is scarce
-        left, right = acc.reshape([acc.shape[0], 2, acc.shape[1] // 2]).permute(0, 2, 1).split()
-        _store_columns(partials, head, present, left, 0, geometry)
-        _store_columns(partials, head, present, right, acc.shape[1] // 2, geometry)
-    else:
-        _store_columns(partials, head, present, acc, 0, geometry)
-    tl.store(masses + 2 * head, result[1], present)
-    tl.store(masses + 2 * head + 1, result[2], present)
-
-
-@triton.jit
-def _store_columns(partials, head, present, values, FIRST: tl.constexpr, geometry):
-    column = FIRST + tl.arange(0, values.shape[1])[None, :]
-    inside = present[:, None] & (column < geometry.WIDTH)
-    tl.store(partials + head[:, None] * geometry.WIDTH + column, values, inside)
-
-
-@triton.jit
-def load_partial(scratch, index, exists, geometry):
-    partials, masses, _, _, present = scratch
-    head, present = _partial_heads(scratch, index, geometry), present & exists
-    column = tl.arange(0, geometry.PADDED_WIDTH)[None, :]
-    inside = present[:, None] & (column < geometry.WIDTH)
-    # Other programs wrote these, so read past this processor's cache.
-    return (
-        tl.load(
-            partials + head[:, None] * geometry.WIDTH + column, inside, 0, cache_modifier=".cg"
-        ),
-        tl.load(masses + 2 * head, present, NO_SCORE, cache_modifier=".cg"),
-        tl.load(masses + 2 * head + 1, present, 0, cache_modifier=".cg"),
-    )
-
-
-@triton.jit
-def fold_partials(scratch, start, end, geometry, AT_ONCE: tl.constexpr):
-    folded = empty_result(scratch[3].shape[0], geometry.PADDED_WIDTH)
-    for first in range(start, end, AT_ONCE):
-        loaded = ()
-        for ahead in tl.static_range(AT_ONCE):
-            loaded += (load_partial(scratch, first + ahead, first + ahead < end, geometry),)
-        for ahead in tl.static_range(AT_ONCE):
-            folded = fold(folded, loaded[ahead])
-    return folded

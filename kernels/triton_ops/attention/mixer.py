@@ -11,6 +11,7 @@ from sluice.kernels.ops import SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.rows import Step
 from sluice.kernels.triton_ops.attention.decode import cascade_attention, decode_attention
+from sluice.kernels.triton_ops.attention.hopper_decode import hopper_decode
 from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
 from sluice.kernels.triton_ops.attention.inner_loop import Geometry
 from sluice.kernels.triton_ops.attention.metadata import AttentionMetadata
@@ -79,8 +80,9 @@ class TritonAttention(TritonMixer[Heads]):
             pointers = [
                 ops.tables[self.named(x)].pointer if isinstance(x, str) else x for x in args
             ]
-            grid = (tile.programs,) if tile.hopper else (self.spec.kv, parts)
+            grid = (tile.programs,) if kernel is hopper_attention else (self.spec.kv, parts)
             options = {"num_warps": tile.warps, "num_stages": tile.stages, **EXACT}
+            options |= {"maxnreg": tile.registers} if tile.registers else {}
             ops.launch(kernel, grid, *pointers, geometry, tile.queries, **sizes, **options)
 
         if shape.kind == "mixed":
@@ -104,9 +106,11 @@ class TritonAttention(TritonMixer[Heads]):
             )  # fmt: skip
         tile = metadata.decode_tile(shape.tokens)
         launch(
-            decode_attention, metadata.num_parts(shape.tokens), tile, out, *inputs, layer.sinks,
-            rows, blocks, ops.tables["token_offsets"].pointer, "parts", *scratch, "arrivals",
-            AT_ONCE=tuning.folded_at_once, PREFETCH=tile.prefetch,
+            hopper_decode if tile.hopper else decode_attention, metadata.num_parts(shape.tokens),
+            tile, out, *inputs, layer.sinks, rows,
+            blocks, ops.tables["token_offsets"].pointer, "parts", *scratch, "arrivals",
+            AT_ONCE=tile.at_once, PREFETCH=tile.prefetch,
+            **({"DEPTH": tile.stages} if tile.hopper else {}),
         )  # fmt: skip
         return out
 

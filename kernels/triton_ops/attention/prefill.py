@@ -15,12 +15,8 @@ from sluice.kernels.triton_ops.attention.columns import (
     TILE_TOKENS,
     TILE_WIDTH,
 )
-from sluice.kernels.triton_ops.attention.inner_loop import (
-    attend,
-    head_offsets,
-    store_output,
-    window_start,
-)
+from sluice.kernels.triton_ops.attention.inner_loop import all_columns, attend, window_start
+from sluice.kernels.triton_ops.attention.results import load_queries, store_output
 from sluice.kernels.triton_ops.attention.softmax import empty_result
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_DONE, ROW_WIDTH
@@ -33,21 +29,19 @@ def prefill_attention(
 ):  # fmt: skip
     await_inputs(OVERLAP)
     lane = tl.arange(0, QUERIES)
-    token, head = lane // geometry.GROUP, lane % geometry.GROUP
+    token = lane // geometry.GROUP
     for index in range(tl.program_id(1), tl.load(counts + COUNT_TILES), tl.num_programs(1)):
         row, first_token, first, count = read_tile(tiles + index * TILE_WIDTH, rows)
         if count > 0:
-            offsets, inside = head_offsets(first_token + token, head, token < count, geometry)
+            lanes = lane % geometry.GROUP, token < count, all_columns(geometry)
+            q = load_queries(queries, first_token + token, lanes, geometry)
             empty = empty_result(QUERIES, geometry.PADDED_WIDTH)
             start = window_start(first, geometry) // geometry.KEYS * geometry.KEYS
             result = attend(
-                empty, empty, tl.load(queries + offsets, inside, 0), keys, values, kv_scales,
-                blocks + row * geometry.ROW_BLOCKS, start, first + count,
-                first, first + token[:, None], None, None, geometry,
+                empty, empty, q, keys, values, kv_scales, blocks + row * geometry.ROW_BLOCKS,
+                start, first + count, first, first + token[:, None], None, None, geometry,
             )  # fmt: skip
-            store_output(
-                out, first_token + token, head, token < count, result, sinks, kv_scales, geometry
-            )
+            store_output(out, first_token + token, lanes, result, sinks, kv_scales, geometry)
 
 
 @triton.jit

@@ -51,7 +51,8 @@ def _rope_kv(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * layout.HEADS + tl.arange(0, layout.HEADS)[:, None]
     key, value = head - layout.QUERY_HEADS, head - layout.QUERY_HEADS - layout.KV_HEADS
-    pair = tl.arange(0, layout.PAIRS)[None, :]
+    # For every head, so that the rope and the weights are loaded in the layout of the heads.
+    pair = tl.arange(0, layout.PAIRS)[None, :].broadcast_to(layout.HEADS, layout.PAIRS)
     turns, is_pair = pair < ROTATED // 2, pair < WIDTH // 2
     if INTERLEAVED:
         first, second = 2 * pair, 2 * pair + 1

@@ -35,13 +35,17 @@ def empty_result(QUERIES: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def weigh(scores, best, denom, scale):
-    """Weigh a tile. Gives its weights, the new best and sum, and the factor for all before it."""
-    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-    weights = tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
-    fade = tl.exp2(best - new_best)
-    units = tl.sum((weights + 2).to(tl.int32, bitcast=True) - BITS_OF_TWO, 1)
-    return weights, new_best, tl.fma(denom, fade, units.to(tl.float32) * UNIT), fade
+def weigh(scores, best, scale, AXIS: tl.constexpr = 1):
+    """Weigh a tile's keys. Gives their weights, the new best, and the factor for all before."""
+    new_best = tl.maximum(best, tl.max(scores, AXIS) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -tl.expand_dims(new_best, AXIS)))
+    return weights, new_best, tl.exp2(best - new_best)
+
+
+@triton.jit
+def add_weights(denom, fade, weights, AXIS: tl.constexpr = 1):
+    units = tl.sum((weights + 2).to(tl.int32, bitcast=True) - BITS_OF_TWO, AXIS)
+    return tl.fma(denom, fade, units.to(tl.float32) * UNIT)
 
 
 @triton.jit

@@ -20,6 +20,8 @@ class AttentionTile:
     stages: int  # keys come through a table, so n stages make (n - 1) / 2 buffers
     programs: int = 0  # the work is divided among about so many
     prefetch: int = 0  # tokens that a program fetches before its queries are there
+    at_once: int = 1  # partials whose loads are in flight together
+    registers: int = 0  # the most for a thread, if more would keep programs off a processor
     hopper: bool = False  # for the kernel in Gluon
 
 
@@ -33,7 +35,6 @@ class AttentionTuning:
     cascade: AttentionTile
     decode: AttentionTile
     lone_decode: AttentionTile  # for a step that leaves processors idle, so latency is what counts
-    folded_at_once: int  # partials whose loads are in flight together
     alternate: bool = False  # whether the groups of warps in `hopper_attention` take turns
     widest_stash: int = 128  # the widest heads whose folded results fit in its shared memory
     least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
@@ -56,13 +57,14 @@ def tune_attention(
     prefill = AttentionTile(queries(128), 8, 3 if device.capability[0] == 9 else 2)
     if roomy and heads.width in (64, 128, 256) and group <= 128:
         prefill = AttentionTile(128, 4, 1, processors, hopper=True)
+    few = max(group, 4)
+    at_once = min(max(4096 // (few * width), 1), 8) if device.capability[0] else 2
     warps = 8 if width > 256 else 4
     return AttentionTuning(
         keys,
         SEGMENT,
         prefill,
         cascade=AttentionTile(queries(64), warps, min(deep, 5), processors, 2 * keys),
-        decode=AttentionTile(max(group, 4), warps, 3, 3 * processors),
-        lone_decode=AttentionTile(max(group, 4), warps, deep, processors, SEGMENT),
-        folded_at_once=min(max(8192 // (max(group, 4) * width), 1), 16),
+        decode=AttentionTile(few, warps, 3, 3 * processors, 0, at_once, 168),
+        lone_decode=AttentionTile(few, warps, deep, processors, SEGMENT, 2 * at_once),
     )

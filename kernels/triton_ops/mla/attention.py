@@ -17,7 +17,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, empty_result, fold, weigh
+from sluice.kernels.triton_ops.attention.softmax import (
+    NO_SCORE,
+    add_weights,
+    empty_result,
+    fold,
+    weigh,
+)
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.mla.paging import context_of, place_of, slots_at
 
@@ -92,7 +98,8 @@ def latent_attention(
         scores = tl.dot(q_rope, tl.trans(rope_key), input_precision="ieee")
         scores = tl.dot(q, tl.trans(compressed), scores, input_precision="ieee")
         scores = tl.where(key[None, :] < end, scores, -float("inf"))
-        weights, best, denom, fade = weigh(scores, best, denom, latent.SCALE)
+        weights, best, fade = weigh(scores, best, latent.SCALE)
+        denom = add_weights(denom, fade, weights)
         acc = tl.dot(weights.to(q.dtype), compressed, acc * fade[:, None], input_precision="ieee")
         ends = ((first + latent.KEYS) % size == 0) | (first + latent.KEYS >= end)
         if ends:

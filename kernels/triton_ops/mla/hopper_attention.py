@@ -13,7 +13,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, fold_masses, fold_values, weigh
+from sluice.kernels.triton_ops.attention.softmax import (
+    NO_SCORE,
+    add_weights,
+    fold_masses,
+    fold_values,
+    weigh,
+)
 from sluice.kernels.triton_ops.hopper_rings import (
     COPY_LAYOUT,
     fill,
@@ -102,13 +108,14 @@ def _score(results, work, masses, query_rings, key_rings, handover, latent):
             scores = hopper.warpgroup_mma_wait(0, [scores])
             give_back(key_rings[0], turn)
             scores = gl.where(lane < end - first, scores, -float("inf"))
-            weights, best, denom, fade = weigh(scores, best, denom, latent.SCALE)
-            weights = weights.to(key_rings[1][0].dtype)
-            reserve(handover[0], handed).store(weights)
+            weights, best, fade = weigh(scores, best, latent.SCALE)
+            narrow = weights.to(key_rings[1][0].dtype)
+            reserve(handover[0], handed).store(narrow)
             _hand_over(handover, (fade,))
             acc *= _by_head(fade)[:, None]
-            operand = gl.convert_layout(weights, gl.DotOperandLayout(0, ACC, 2))
+            operand = gl.convert_layout(narrow, gl.DotOperandLayout(0, ACC, 2))
             acc = hopper.warpgroup_mma(operand, key_rings[1][0].index(turn % 2), acc, is_async=True)
+            denom = add_weights(denom, fade, weights)
             acc, _ = hopper.warpgroup_mma_wait(0, [acc, operand])
             give_back(key_rings[1], turn)
             turn, handed = turn + 1, handed + 1
