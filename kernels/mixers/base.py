@@ -26,7 +26,7 @@ class Mixer(Generic[Spec]):
     """The base of a mixer's form in one op set."""
 
     def __init__(self, ops: Any, spec: Spec) -> None:
-        self.ops = weakref.proxy(ops)  # a cycle would keep the op set's memory and threads
+        self.ops: Any = weakref.proxy(ops)  # a cycle would keep the op set's memory and threads
         self.spec = spec
 
 

@@ -92,7 +92,7 @@ class PaddleAttention(Mixer[Heads]):
 
     def _plan(self, at: Places) -> list[AttentionBatch]:
         alike = defaultdict(list)
-        for run in np.flatnonzero(at.live):
+        for run in np.flatnonzero(at.live).tolist():
             alike[at.counts[run], int(at.computed[run] + at.counts[run]).bit_length()].append(run)
         groups = []
         for (count, context_bits), runs in alike.items():

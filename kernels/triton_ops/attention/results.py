@@ -79,7 +79,7 @@ def load_partial(scratch, index, exists, geometry):
 def fold_partials(scratch, start, end, geometry, AT_ONCE: tl.constexpr):
     folded = load_partial(scratch, start, start < end, geometry)
     for first in range(start + 1, end, AT_ONCE):
-        loaded = ()
+        loaded = ()  # type: tuple
         for ahead in tl.static_range(AT_ONCE):
             loaded += (load_partial(scratch, first + ahead, first + ahead < end, geometry),)
         for ahead in tl.static_range(AT_ONCE):
