@@ -82,4 +82,4 @@ def _model(raw: RawConfig) -> RawConfig:
     }
 
 
-GEMMA3 = Family(DEFAULTS, _layer, _model)
+GEMMA3 = Family(DEFAULTS, _layer, _model, nulls={"sliding_window": 0})

@@ -49,6 +49,7 @@ UNIFIED_DEFAULTS = DEFAULTS | {
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
+NULLS = {"hidden_size_per_layer_input": 0, "sliding_window": 0}
 RENAMES = {
     ".experts.": ".mlp.experts.",
     ".router.proj.": ".mlp.gate.",
@@ -135,5 +136,5 @@ def _model(raw: RawConfig) -> RawConfig:
     }
 
 
-GEMMA4 = Family(DEFAULTS, _layer, _model, renames=RENAMES)
-GEMMA4_UNIFIED = Family(UNIFIED_DEFAULTS, _layer, _model, renames=RENAMES)
+GEMMA4 = Family(DEFAULTS, _layer, _model, NULLS, RENAMES)
+GEMMA4_UNIFIED = Family(UNIFIED_DEFAULTS, _layer, _model, NULLS, RENAMES)

@@ -76,6 +76,7 @@ def _unstack(layer: LayerConfig, name: str, stack: np.ndarray) -> dict[str, np.n
 GPT_OSS = Family(
     DEFAULTS,
     _layer,
+    nulls={"sliding_window": 0},
     renames={".mlp.router.": ".mlp.gate."},
     splits={STACK: _unstack},
     mxfp4=True,
