@@ -105,6 +105,16 @@ FAMILY_CONFIGS = {
         | {"type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
         | {"beta_fast": 1.0, "beta_slow": 1.0},
     },
+    "minimax_m2": COMMON
+    | {
+        "model_type": "minimax_m2",
+        "head_dim": 32,
+        "rotary_dim": 16,
+        "rope_theta": 1e3,
+        "intermediate_size": 32,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+    },
     "gpt_oss": GPT_OSS,
     "gpt_oss-mxfp4": GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
     "gemma3_text": GEMMA3 | {"num_key_value_heads": 1, "final_logit_softcapping": 6.0},

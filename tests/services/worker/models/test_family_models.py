@@ -76,7 +76,9 @@ def test_so_do_the_reference_ops(start, folders, name):
 
 
 # Between them, these have every feature. The interpreter is slow, and gets one short prompt.
-@pytest.mark.parametrize("name", ["ministral3", "gpt_oss", "gemma4-experts", "gemma4-small"])
+@pytest.mark.parametrize(
+    "name", ["ministral3", "minimax_m2", "gpt_oss", "gemma4-experts", "gemma4-small"]
+)
 def test_so_do_the_triton_ops(triton_runtime, folders, name):
     prompts, count = slice(None), OUTPUT_TOKENS
     if triton_runtime.device.kind != "cuda":
