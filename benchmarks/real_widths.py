@@ -1,10 +1,11 @@
 """The error of sampled logprobs from transformers' fp32, at a published model's real widths.
 
-    python benchmarks/real_widths.py NAME [--layers N] [--small] [SERVE_FLAG=VALUE...]
+    python benchmarks/real_widths.py NAME [--layers N] [--vocab N] [--small] [SERVE_FLAG=VALUE...]
 
 NAME is a file of tests/data/published/. The model is cut in depth, and gets transformers' random
 weights in bf16. It prints Sluice's error beside that of transformers' own bf16, on the same tokens.
-`--small` also cuts the vocabulary, the experts and the prompts, so that a CPU will do.
+`--vocab` cuts the vocabulary, to save memory. `--small` also cuts the experts and the prompts, so
+that a CPU will do.
 """
 
 import argparse
@@ -21,7 +22,7 @@ PUBLISHED = Path(__file__).parents[1] / "tests" / "data" / "published"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def cut_config(name: str, layers: int, small: bool) -> dict:
+def cut_config(name: str, layers: int, vocab: int | None, small: bool) -> dict:
     whole = json.loads((PUBLISHED / f"{name}.json").read_text())["config"]
     keys = whole.get("text_config", whole) | {"num_hidden_layers": layers}
     keys |= {key: keys[key][:layers] for key in ("layer_types", "mlp_layer_types") if key in keys}
@@ -30,7 +31,8 @@ def cut_config(name: str, layers: int, small: bool) -> dict:
     if small:
         counts = "num_experts", "num_local_experts", "n_routed_experts"
         keys |= {key: 8 for key in counts if keys.get(key)}
-        keys |= {"vocab_size": 4096, "vocab_size_per_layer_input": 4096}
+    if vocab:
+        keys |= {"vocab_size": vocab, "vocab_size_per_layer_input": vocab}
     dropped = "quantization_config", "auto_map", "architectures"
     untied = {"tie_word_embeddings": False}  # a random tied model is sure of its last token
     ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
@@ -44,10 +46,26 @@ def write_model(keys: dict, folder: Path) -> None:
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys), dtype=torch.bfloat16)
     model.save_pretrained(folder)
+    del model
+    torch.cuda.empty_cache()  # the server needs the room
     words = {f"w{n}": n for n in range(keys["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, "w2"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def sampled(
+    folder: Path, prompts: list[list[int]], count: int, settings: dict
+) -> tuple[list, list]:
+    """Return the tokens that Sluice draws after each prompt, and their logprobs."""
+    params = [
+        SamplingParams(seed=seed, max_tokens=count, logprobs=0, ignore_eos=True)
+        for seed in range(len(prompts))
+    ]
+    with LLM(folder, **settings) as llm:
+        outputs = [one.outputs[0] for one in llm.generate(prompts, params, use_tqdm=False)]
+    pairs = (pair for one in outputs for pair in zip(one.token_ids, one.logprobs, strict=True))
+    return [one.token_ids for one in outputs], [listed[token].logprob for token, listed in pairs]
 
 
 @torch.no_grad()
@@ -55,7 +73,11 @@ def scored(folder: Path, dtype: torch.dtype, texts: list[list[int]], count: int)
     """Return transformers' logprobs of each text's last tokens."""
     from transformers import AutoModelForCausalLM
 
-    model, logprobs = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE), []
+    torch.backends.cudnn.allow_tf32 = False  # or a convolution in fp32 keeps only 10 bits
+    options = {"use_kernels": False}  # none from the hub
+    options |= {"experts_implementation": "eager"} if dtype == torch.float32 else {}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=DEVICE, **options)
+    logprobs = []
     for ids in torch.tensor(texts, device=DEVICE):
         logits = model(ids[None, :-1], logits_to_keep=count).logits[0].float()
         logprobs.append(logits.log_softmax(-1).gather(1, ids[-count:, None]).cpu())
@@ -66,27 +88,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name")
     parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--vocab", type=int)
     parser.add_argument("--small", action="store_true")
     args, flags = parser.parse_known_args()
-    keys = cut_config(args.name, args.layers, args.small)
-    rows, length, count = (2, 24, 8) if args.small else (8, 1100, 128)  # 1100 passes most windows
+    keys = cut_config(
+        args.name, args.layers, args.vocab or (4096 if args.small else None), args.small
+    )
+    rows, length, count = (2, 24, 8) if args.small else (8, 1100, 256)  # 1100 passes most windows
     dice = torch.Generator().manual_seed(0)
     prompts = torch.randint(3, keys["vocab_size"], (rows, length), generator=dice).tolist()
-    settings = {
-        "max_model_len": 2048,
-        "max_num_seqs": 8,
-        "num_device_blocks": 4 * rows * length // 8,
-    }
+    settings = {"max_model_len": 2048, "max_num_seqs": 8, "num_device_blocks": 768 * rows}
     settings |= {"swap_space": 0} | dict(flag.split("=", 1) for flag in flags)
     with tempfile.TemporaryDirectory() as name:
         write_model(keys, folder := Path(name))
-        with LLM(name, **settings) as llm:
-            params = SamplingParams(seed=0, max_tokens=count, logprobs=0, ignore_eos=True)
-            outputs = [one.outputs[0] for one in llm.generate(prompts, params, use_tqdm=False)]
-        texts = [[*prompt, *one.token_ids] for prompt, one in zip(prompts, outputs, strict=True)]
+        outputs, logprobs = sampled(folder, prompts, count, settings)
+        texts = [[*prompt, *output] for prompt, output in zip(prompts, outputs, strict=True)]
         right, theirs = (scored(folder, t, texts, count) for t in (torch.float32, torch.bfloat16))
-    pairs = (pair for one in outputs for pair in zip(one.token_ids, one.logprobs, strict=True))
-    ours = torch.tensor([listed[token].logprob for token, listed in pairs])
+    ours = torch.tensor(logprobs)
     for who, logprobs in (("Sluice", ours), ("transformers' bf16", theirs)):
         errors = (logprobs - right).abs()
         print(f"{args.name}, {who}: mean {errors.mean():.2g}, largest {errors.max():.2g}")
