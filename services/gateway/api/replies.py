@@ -1,6 +1,7 @@
 """The base of the replies that have choices and usage: OpenAI's two, and vLLM's generate."""
 
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,8 @@ class Choice(Struct, kw_only=True):
 class ChoicesReply(Reply):
     """A reply in OpenAI's style: choices and usage in an envelope. A subclass shapes both."""
 
+    _is_text_only = False  # whether a choice's chunks differ only in text, but for the two ends
+
     def __init__(
         self, job: Job, model: ServedModel, id_prefix: str, stream_options: StreamOptions
     ) -> None:
@@ -41,6 +44,7 @@ class ChoicesReply(Reply):
         self._opened = False
         self._prompt_tokens = sum(map(len, job.prompts))
         self._cached_tokens = self._output_tokens = 0
+        self._frames: dict[int, tuple[str, list[bytes]]] = {}  # by choice, with its weight version
 
     def whole(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
         each = (parts_of(self._counted_choice(delta.unpacked())) for delta in deltas)
@@ -60,7 +64,20 @@ class ChoicesReply(Reply):
         return self._usage() if self._started else None
 
     def _chunk(self, delta: OutputDelta) -> bytes:
+        if self._is_text_only and delta.index in self._started and not delta.ending:
+            version, frame = self._frames.get(delta.index) or self._new_frame(delta.index)
+            if version != self.weight_version:
+                version, frame = self._new_frame(delta.index)
+            self._output_tokens += len(delta.tokens)
+            return encode("".join(delta.texts)).join(frame)
         return self._chunk_with(self._counted_choice(delta), delta)
+
+    def _new_frame(self, index: int) -> tuple[str, list[bytes]]:
+        """Keep what stands before and after the text in a choice's chunks."""
+        gap = OutputDelta(index, [uuid.uuid4().hex])
+        frame = self._chunk_with(self._choice(gap, False), gap).split(encode(gap.texts[0]))
+        self._frames[index] = self.weight_version, frame
+        return self._frames[index]
 
     def _chunk_with(self, choice: Choice, delta: OutputDelta) -> bytes:
         opening, self._opened = None if self._opened else delta, True

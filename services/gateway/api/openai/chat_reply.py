@@ -60,6 +60,8 @@ class ChatReply(ChoicesReply):
         self._plan, self._body, new_parser = plan, body, plan.new_parser
         self._parsers: dict[int, ChatParser] | None = new_parser and defaultdict(new_parser)
         self._logprobs = self._logprob_writer(body.return_tokens_as_token_ids)
+        has_more = new_parser or body.logprobs or body.return_token_ids
+        self._is_text_only = not (has_more or self._stream_options.continuous_usage_stats)
         final = body.messages[-1]
         echoed = body.echo and final["role"] == "assistant"
         self._echo = content_of(final, len(body.messages) - 1) if echoed else ""

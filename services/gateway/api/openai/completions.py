@@ -110,6 +110,8 @@ class CompletionReply(ChoicesReply):
         self._body = body
         self._echoes = echoes
         self._logprobs = self._logprob_writer(body.return_tokens_as_token_ids)
+        has_more = body.logprobs is not None or body.return_token_ids
+        self._is_text_only = not (has_more or self._stream_options.continuous_usage_stats)
 
     @property
     def echoed_characters(self) -> int:

@@ -171,6 +171,24 @@ def test_a_reply_says_which_weights_made_each_token(gateway, scheduler, stream):
     assert (last["weight_version"], last["choices"][0]["weight_versions"]) == ("new", spans)
 
 
+def test_each_chunk_has_its_own_choice_text_and_weights(gateway, scheduler, encode):
+    scheduler.script = scheduler.accept
+    with gateway.stream(n=2, stream_options={"include_usage": True}) as stream:
+        scheduler.submitted(2)
+        submits = sorted(scheduler.submits, key=lambda submit: submit.params.choice)
+        said = [(" one", "a"), (" two", "a"), ('"', "a"), ("\n", 'b"'), (" five", 'b"')]
+        for position, (text, version) in enumerate(said):
+            for index, submit in enumerate(submits):
+                scheduler.emit(submit, position, encode(text), version=version)
+                chunk = next(stream)
+                choice = {"index": index, "text": text, "finish_reason": None, "logprobs": None}
+                assert (chunk["choices"], chunk["weight_version"]) == ([choice], version)
+        for submit in submits:
+            scheduler.emit(submit, len(said), [], "abort")
+        *_, last, _ = stream
+    assert last["usage"]["completion_tokens"] == 2 * len(said)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tokens", [[], HI_FOX])
 def test_an_aborted_request_gets_200_with_what_it_has(gateway, scheduler, stream, tokens):
