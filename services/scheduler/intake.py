@@ -196,6 +196,16 @@ def named(requests: Iterable[Request], names: list[str] | None) -> list[Request]
 
 
 def _too_long(request: Request, capacity: Capacity) -> str | None:
+    for kind in {one.kind for one in request.attachments}:
+        sizes = {
+            (one.digest, one.shape): one.size for one in request.attachments if one.kind == kind
+        }
+        if (size := sum(sizes.values())) > (room := capacity.room_for(kind)):
+            if not room:
+                return f"This replica was started with no room for an {kind}."
+            return (
+                f"The request's {kind}s have a size of {size}, and the worker has room for {room}."
+            )
     if request.limit <= capacity.max_request_tokens:
         return None
     return (

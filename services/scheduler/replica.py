@@ -14,10 +14,10 @@ from sluice.services.scheduler.handoff.prefill_side import PrefillSide
 from sluice.services.scheduler.incarnations import Incarnations
 from sluice.services.scheduler.intake import Intake
 from sluice.services.scheduler.telemetry.status import report_load, report_tiers
+from sluice.shared.protocol.attachments import Loaded
 from sluice.shared.protocol.messages import (
     MAX_STEPS_AHEAD,
     Abort,
-    Compiled,
     Fault,
     Output,
     Ready,
@@ -85,10 +85,9 @@ class Replica:
                 self.to_replicas.append((message.replica, answer))
             case Released():
                 self.decode_side.confirm(message)
-            case Compiled() if self.scheduler:
-                for request in self.scheduler.grammars.settle(message):
-                    problem = f"The grammar cannot be used: {message.error}"
-                    self.intake.end(request, "error", problem).code = "invalid_grammar"
+            case Loaded() if self.scheduler:
+                for request, problem, code in self.scheduler.attachments.see_loaded(message):
+                    self.intake.end(request, "error", problem).code = code
             case WeightsStaged():
                 self.incarnations.staged = message.prepared
             case Ready():
@@ -144,7 +143,7 @@ class Replica:
         return status.ready, self.draining, *control, self.transfers.assignment.id
 
     def _plan_ahead(self, scheduler: Scheduler) -> list[ToWorker]:
-        messages: list[ToWorker] = [*scheduler.grammars.take_messages()]
+        messages: list[ToWorker] = [*scheduler.attachments.take_orders()]
         first, control = scheduler.next_step, self.control.current
         if control.paused or control.asleep:
             scheduler.rest()
@@ -152,6 +151,10 @@ class Replica:
             ahead = min(1 + math.ceil(QUEUED_SECONDS / self._step_seconds), MAX_STEPS_AHEAD)
             while len(scheduler.in_flight) < ahead and (plan := scheduler.plan()):
                 messages.append(plan)
+        messages += scheduler.attachments.take_orders()  # for the requests that were passed over
+        while scheduler.attachments.rooms.wanted:
+            request, wanted = scheduler.attachments.rooms.wanted.pop(0)
+            self.intake.output_for(request.gateway).wanted.append(wanted)
         self.tiers.offloader.advance(scheduler.next_step - first, idle=not scheduler.in_flight)
         return messages
 

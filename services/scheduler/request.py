@@ -23,11 +23,11 @@ class Request:
     """
 
     __slots__ = (
-        "awaits", "blocks", "cached_tokens", "computed", "drafts", "gateway", "grammar", "handoff",
-        "id", "keys", "lane", "limit", "load_from", "marks", "may_publish", "names", "params",
-        "planned", "priority", "probe_from", "prompt_length", "published", "resets", "room", "row",
-        "salt", "scores", "serial", "snapshot_at", "state", "tail", "tenant", "tokens", "trace",
-        "unused", "window_blocks", "window_start",
+        "attachments", "awaits", "blocks", "cached_tokens", "computed", "drafts", "gateway",
+        "grammar", "handoff", "id", "keys", "lane", "limit", "load_from", "marks", "may_publish",
+        "names", "params", "planned", "priority", "probe_from", "prompt_length", "published",
+        "resets", "room", "row", "salt", "scores", "serial", "snapshot_at", "state", "tail",
+        "tenant", "tokens", "trace", "unused", "window_blocks", "window_start",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -37,6 +37,7 @@ class Request:
         self.gateway = submit.gateway
         self.params = submit.params
         self.salt = submit.cache_salt
+        self.attachments = submit.attachments
         self.tenant = submit.tenant
         self.priority = submit.priority
         self.lane = LaneId(submit.priority == BACKGROUND, submit.tenant)

@@ -13,7 +13,7 @@ from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Admit, RequestState, Result
 from sluice.shared.protocol.transfers import Transfer, Transferred
 
-WATCHED = ("grammar", "prefix", "fetching", "handoff")
+WATCHED = ("grammar", "loading", "prefix", "fetching", "handoff")
 
 
 class StateChanges(SchedulerObserver):

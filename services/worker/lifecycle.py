@@ -12,6 +12,7 @@ import time
 
 from sluice.services.worker.builder import AllocatedModel, WorkerBuilder
 from sluice.services.worker.kv_fingerprint import kv_fingerprint
+from sluice.services.worker.step.attachments import Attachments
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.runner import ModelRunner
 from sluice.services.worker.weights.keeper import WeightKeeper
@@ -39,6 +40,7 @@ class WorkerLifecycle:
     ) -> None:
         self.keeper = keeper
         self.grammars = grammars
+        self.attachments = Attachments({"grammar": grammars})
         self.pushes = pushes
         self.capacity: Capacity = builder.capacity(runner.graphs.pool.num_blocks)
         self._builder = builder
@@ -63,7 +65,7 @@ class WorkerLifecycle:
         Call this once every launched step has been collected.
         """
         if not order.keep_rows:
-            self.grammars.clear()
+            self.attachments.clear()
         began, before = time.monotonic(), self._describe()
         self._fall_asleep(order)
         if self._model and order.weights and order.weights.digest != self.keeper.digest:

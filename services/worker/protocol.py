@@ -8,12 +8,9 @@ from sluice.kernels.state.rows import PlanError
 from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.step.runner import LaunchedStep
 from sluice.services.worker.weights.siblings import link_sibling_copy
+from sluice.shared.protocol.attachments import Advance, Content, Load, Loaded, Unload
 from sluice.shared.protocol.messages import (
-    Advance,
-    Compile,
-    Compiled,
     Fault,
-    Forget,
     Plan,
     Ready,
     Reset,
@@ -23,7 +20,7 @@ from sluice.shared.protocol.messages import (
     WeightsStaged,
 )
 
-WorkerReply = LaunchedStep | Ready | WeightsStaged | Compiled | Fault
+WorkerReply = LaunchedStep | Ready | WeightsStaged | Loaded | Fault
 
 
 class Worker:
@@ -50,12 +47,14 @@ class Worker:
             return lifecycle.keeper.stage(message)
         if self._incarnation is None:
             return None
-        if isinstance(message, Compile):
-            return lifecycle.grammars.compile(message)
+        if isinstance(message, Load):
+            return lifecycle.attachments.load(message)
+        if isinstance(message, Content):
+            return lifecycle.attachments.supply(message)
         if isinstance(message, Advance):
             return lifecycle.grammars.advance(message)
-        if isinstance(message, Forget):
-            lifecycle.grammars.forget(message.grammar)
+        if isinstance(message, Unload):
+            lifecycle.attachments.unload(message.id)
             return None
         try:
             return self._launch(message)

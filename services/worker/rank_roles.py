@@ -20,10 +20,9 @@ from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
 from sluice.services.worker.tensor_parallel.token_check import SampledTokens, TokenCheck
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
+from sluice.shared.protocol.attachments import Content, Load, Unload
 from sluice.shared.protocol.messages import (
-    Compile,
     Fault,
-    Forget,
     Plan,
     Reset,
     Result,
@@ -68,7 +67,7 @@ class Follower:
         self._pushes = pushes
         self._leader = group.peers[0]
         self._launched: Queue[LaunchedStep] = Queue()
-        self._compiling: dict[int, Future[Any]] = {}
+        self._loading: dict[int, Future[Any]] = {}
 
     def run(self) -> NoReturn:
         keeper, leader = self._worker.lifecycle.keeper, os.getppid()
@@ -81,20 +80,19 @@ class Follower:
     def _follow(self) -> None:
         while True:
             message = self._leader.orders.receive(ToWorker)
-            if isinstance(message, Plan):  # it may admit under a grammar that rank 0 was first with
-                needed = (admit.grammar for admit in message.admit)
-                wait([self._compiling.pop(n) for n in needed if n in self._compiling])
-            elif isinstance(message, Forget):
-                self._compiling.pop(message.grammar, None)
+            if isinstance(message, Plan):  # it may admit with what rank 0 was first to load
+                wait([self._loading.pop(id) for id in _needed(message) if id in self._loading])
+            elif isinstance(message, Unload):
+                self._loading.pop(message.id, None)
             elif isinstance(message, Reset):
                 if not message.keep_rows:
-                    self._compiling.clear()
+                    self._loading.clear()
                 self._launched.join()
             reply = self._worker.handle(message)
             if isinstance(reply, LaunchedStep):
                 self._launched.put(reply)
-            elif isinstance(message, Compile) and isinstance(reply, Future):
-                self._compiling[message.grammar] = reply
+            elif isinstance(message, Load | Content) and isinstance(reply, Future):
+                self._loading[message.id] = reply
 
     def _report(self) -> None:
         while True:
@@ -106,6 +104,13 @@ class Follower:
         while True:
             self._leader.heartbeats.send(None)
             time.sleep(HEARTBEAT_INTERVAL)
+
+
+def _needed(plan: Plan) -> list[int]:
+    """The ids of the attachments with which a plan admits requests."""
+    ids = [admit.grammar for admit in plan.admit]
+    ids += [id for admit in plan.admit for _, id in admit.attachments]
+    return [id for id in ids if id is not None]
 
 
 def _exit_after(loop: Callable[[], None]) -> NoReturn:

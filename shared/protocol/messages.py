@@ -4,7 +4,7 @@
     gateway ◀──── Output ─────── scheduler ◀── Ready, Result, Fault ── worker
 
 Each arrow is a Redis list. A step costs one message each way and one to each gateway, never one a
-token. Between steps, Compile, Advance, Compiled and Forget keep the worker's grammars.
+token. The messages of `attachments.py` keep the worker's grammars, adapters and images.
 """
 
 from copy import copy
@@ -14,6 +14,16 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sluice.shared.protocol.attachments import (
+    Advance,
+    Attachment,
+    AttachmentKind,
+    Content,
+    Load,
+    Loaded,
+    Unload,
+    Wanted,
+)
 from sluice.shared.protocol.control import CheckpointId, MemoryTag, Prepared, Weights
 from sluice.shared.protocol.transfers import (
     Offer,
@@ -33,12 +43,14 @@ MAX_TOKENS_BEFORE_THINKING = 8  # a start marker later in a reply opens no reaso
 MAX_STEPS_AHEAD = 4  # plans that have been sent and have no result yet
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-ErrorCode = Literal["invalid_grammar", "no_token_allowed", "non_finite_logits"]
+ErrorCode = Literal[
+    "invalid_grammar", "invalid_image", "adapter_lost", "no_token_allowed", "non_finite_logits"
+]
 LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
 Role = Literal["mixed", "prefill", "decode"]
 RequestState = Literal[
     "queued", "preempted", "no_worker", "grammar", "prefix", "paused", "asleep", "fetching",
-    "handoff", "prefill", "decode",
+    "loading", "handoff", "prefill", "decode",
 ]  # fmt: skip
 TopLogprobs = list[tuple[int, float]]  # (token, logprob), best first or as asked for
 
@@ -138,6 +150,7 @@ class Submit(Struct, tag=True, array_like=True):
     offer: Offer | None = None
     trace: str = ""  # the traceparent of this attempt, if it is traced
     tenant: str = ""  # the id of its API key. Tenants take turns, and `priority` holds within one
+    attachments: tuple[Attachment, ...] = ()  # in the order of their starts
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -219,6 +232,7 @@ class Output(Struct, array_like=True):
     # What requests do from now on. An accepted one is "queued", and a token means "decode".
     states: list[tuple[str, RequestState]] = []
     prefixes: list[bytes] = []  # see `Extras`
+    wanted: list[Wanted] = []
 
 
 # Scheduler to worker
@@ -244,30 +258,6 @@ class StageWeights(Struct, tag=True, array_like=True):
     source: str | None  # None: only drop what was staged, and do not answer
 
 
-class Compile(Struct, tag=True, array_like=True):
-    """Compile a grammar off the step loop, answer Compiled, and keep it until Forget or Reset."""
-
-    incarnation: str
-    grammar: int
-    text: str
-    tenant: str = ""  # of the request that first needs it
-
-
-class Advance(Struct, tag=True, array_like=True):
-    """Feed tokens to a grammar that one request has to itself, make its next mask off the step
-    loop, and answer Compiled. Its row draws under that mask."""
-
-    incarnation: str
-    grammar: int
-    tokens: list[int]  # of the output, since the last Advance
-
-
-class Forget(Struct, tag=True, array_like=True):
-    """Drop a compiled grammar."""
-
-    grammar: int
-
-
 class Admit(Struct, array_like=True):
     """Gives a request a row: all that the worker must know of it."""
 
@@ -279,13 +269,15 @@ class Admit(Struct, array_like=True):
     blocks: list[int]  # of cache group 0, whose layers keep every token
     params: ChoiceParams  # without the grammar's text
     prompt_length: int
-    grammar: int | None = None  # one that has been Compiled
+    grammar: int | None = None  # one that has been Loaded
     score_from: int | None = None  # the first position whose next token, in the prompt, is unscored
     # The tables of the groups with a window, from this index on: a block of each, then the next.
     window_start: int = 0
     window_blocks: list[int] = []
     snapshot: list[int] = []  # the blocks that have its recurrent state after `cached` tokens
     repeats: int = 0  # on the wire: so many first tokens are left out, as the last Admit has them
+    # Each with the id that it is loaded under, or None if it ends within `cached`.
+    attachments: list[tuple[Attachment, int | None]] = []
 
 
 class Plan(Struct, tag=True, array_like=True):
@@ -342,6 +334,11 @@ class Capacity(Struct, frozen=True):
     window: int = 0  # in tokens
     grid: int = 0  # positions between the lines at which recurrent state stands, if there is any
     snapshot_blocks: int = 0
+    max_adapters: int = 0  # loaded at once
+    image_room: int = 0  # for loaded images, in the units of their `size`
+
+    def room_for(self, kind: AttachmentKind) -> int:
+        return self.max_adapters if kind == "adapter" else self.image_room
 
     @property
     def window_blocks(self) -> int:
@@ -385,15 +382,6 @@ class WeightsStaged(Struct, tag=True, array_like=True):
     prepared: Prepared
 
 
-class Compiled(Struct, tag=True, array_like=True):
-    """The worker's answer to a Compile or an Advance."""
-
-    incarnation: str
-    grammar: int
-    error: str | None = None
-    cpu_time: float = 0.0
-
-
 class Result(Struct, tag=True, array_like=True):
     """The tokens of one step, as parallel lists. A row appears once for each token that it made."""
 
@@ -433,6 +421,6 @@ class WorkerBeat(Struct, frozen=True):
     protocol: int = PROTOCOL_VERSION
 
 
-FromWorker = Ready | WeightsStaged | Compiled | Result | Fault
+FromWorker = Ready | WeightsStaged | Loaded | Result | Fault
 ToScheduler = Submit | Abort | AbortNamed | Nudge | Transferred | Release | Released | FromWorker
-ToWorker = Reset | StageWeights | Compile | Advance | Forget | Plan
+ToWorker = Reset | StageWeights | Load | Content | Advance | Unload | Plan

@@ -249,6 +249,6 @@ class ChoiceOutput:
 def _failure(delta: Delta) -> ApiError:
     """The error for a choice that its replica failed. A dead end of its rules is the client's."""
     problem = delta.error or "The replica could not finish the request."
-    if delta.code in ("invalid_grammar", "no_token_allowed"):
+    if delta.code in ("invalid_grammar", "invalid_image", "no_token_allowed"):
         return ApiError(problem, code=delta.code)
     return ApiError(problem, status=500, code=delta.code or "generation_failed")

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,6 +38,7 @@ class Submission:
     output: JobOutput
     reply: Reply
     writer: ReplyWriter | None  # if set, it writes in place of the caller
+    contents: Mapping[str, bytes]  # of its images, by digest
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -47,7 +48,7 @@ class Submission:
             choices = zip(self.submits, self.output.choices, self.observers, strict=True)
             for submit, choice, observer in choices:
                 self.meter.open(observer, choice)
-                stack.enter_context(self.router.running(submit, choice, observer))
+                stack.enter_context(self.router.running(submit, choice, observer, self.contents))
             yield
 
     def abandon(self) -> None:

@@ -73,8 +73,9 @@ class Submitter:
         observers = GenerationSpan(self._meter, self.model, job, reply.id).observers(submits)
         bill.follow(output, observers)
         return Submission(
-            self._router, self._meter, submits, observers, output, reply, prepared.writer
-        )
+            self._router, self._meter, submits, observers, output, reply, prepared.writer,
+            job.contents,
+        )  # fmt: skip
 
     def _submits(
         self, context: RequestContext, job: Job, id: str, resolved: list[ChoiceParams]
@@ -95,6 +96,7 @@ class Submitter:
                 priority,
                 tuple(filter(None, names)),
                 tenant=context.tenant,
+                attachments=job.attachments[prompt] if job.attachments else (),
             )
             submits.append(submit)
         return submits

@@ -1,11 +1,12 @@
 """What a request asks for, in one form, whichever route it came by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.options import Options
 from sluice.services.gateway.inputs.replay import WantedMasks, WantedRoutes
+from sluice.shared.protocol.attachments import Attachment
 from sluice.shared.protocol.messages import LogprobsMode
 
 
@@ -31,6 +32,9 @@ class Job:
     thinking: Literal["open", "possible", "over"] | None = None
     masks: WantedMasks | None = None
     routes: WantedRoutes | None = None
+    # The images of each prompt, if any has one, and their bytes by digest.
+    attachments: list[tuple[Attachment, ...]] = field(default_factory=list)
+    contents: dict[str, bytes] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if ids := self.options.logprob_token_ids:

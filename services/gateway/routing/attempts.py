@@ -10,6 +10,7 @@ Each attempt has an id of its own, so an older one's output matches no request a
 import asyncio
 import time
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -65,6 +66,7 @@ class RoutedRequest:
     deadline: float  # on the router's PausableClock
     timer: asyncio.TimerHandle
     observer: AttemptObserver
+    contents: Mapping[str, bytes] | None = None  # of its images, by digest
     attempts: int = 0
     deaths: Deaths = field(default_factory=Deaths)
     accepted_at: int | None = None  # the control revision under which it was first accepted

@@ -137,6 +137,7 @@ class Fleet:
     def _prefixes(self, submit: Submit) -> Prefixes:
         """A Submit's prefixes. The last are kept, as a prompt's choices come one after another."""
         prompt, salt = submit.prompt, submit.cache_salt
+        salt += "".join(one.digest for one in submit.attachments if one.kind == "adapter")
         if not self._last or self._last[0] is not prompt or self._last[1] != salt:
             self._last = prompt, salt, Prefixes(prompt, salt)
         return self._last[2]

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.routing.attempts import (
@@ -22,6 +22,7 @@ from sluice.services.gateway.routing.placement import Placement, place
 from sluice.services.gateway.routing.prefixes import attach_prefixes
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
+from sluice.shared.protocol.attachments import Content
 from sluice.shared.protocol.messages import BACKGROUND, Abort, Delta, Output, Refusal, Submit
 from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.protocol.transfers import Offer
@@ -110,13 +111,17 @@ class Router:
 
     @contextlib.contextmanager
     def running(
-        self, submit: Submit, sink: ChoiceSink, observer: AttemptObserver
+        self,
+        submit: Submit,
+        sink: ChoiceSink,
+        observer: AttemptObserver,
+        contents: Mapping[str, bytes] | None = None,
     ) -> Iterator[None]:
         """Submit one choice, whose output goes to `sink`. Leaving the block aborts it."""
         deadline = self._clock.now() + self.request_timeout
         timer = self._check_deadline_in(self.request_timeout, submit.request)
         routed = self._requests[submit.request] = RoutedRequest(
-            sink, submit, deadline, timer, observer
+            sink, submit, deadline, timer, observer, contents
         )
         self._drain.open_responses += 1
         try:
@@ -179,6 +184,10 @@ class Router:
         for request, state in output.states:
             if routed := live.get(request):
                 routed.observer.enter(state)
+        for wanted in output.wanted:
+            if (routed := live.get(wanted.request)) and routed.on and routed.contents:
+                content = Content(wanted.incarnation, wanted.id, routed.contents[wanted.digest])
+                self._link.send(routed.on.replica, content)
         for offer in output.offers:
             if routed := live.get(offer.request):
                 self._hand_off(routed, offer)

@@ -21,10 +21,11 @@ from sluice.shared.bus.gate import NOW
 from sluice.shared.bus.heartbeats import decode_status
 from sluice.shared.bus.inboxes import SWEEP_INTERVAL, push, sweep
 from sluice.shared.bus.presence import absent
+from sluice.shared.protocol.attachments import Content
 from sluice.shared.protocol.messages import Abort, AbortNamed, Nudge, Output, Submit
 from sluice.shared.protocol.status import ReplicaStatus
 
-OutboundMessage = Submit | Abort | AbortNamed | Nudge
+OutboundMessage = Submit | Abort | AbortNamed | Nudge | Content
 
 FAST_POLL_INTERVAL = 0.05  # while no replica is ready, or Redis is away
 BLOCK_SECONDS = 1
@@ -147,7 +148,9 @@ class SchedulerLink:
     async def _push(self, batch: list[tuple[str, OutboundMessage]]) -> None:
         by_inbox = defaultdict(list)
         for replica, message in batch:
-            by_inbox[redis_keys.scheduler_inbox(replica)].append(msgspec.msgpack.encode(message))
+            is_for_worker = isinstance(message, Content)
+            inbox_of = redis_keys.worker_inbox if is_for_worker else redis_keys.scheduler_inbox
+            by_inbox[inbox_of(replica)].append(msgspec.msgpack.encode(message))
         pipeline = self._writer.pipeline(transaction=False)
         for inbox, messages in by_inbox.items():
             push(pipeline, inbox, *messages)

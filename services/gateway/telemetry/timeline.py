@@ -14,6 +14,7 @@ PARTS = {
     "preempted": "queue",
     "no_worker": "queue",
     "grammar": "queue",
+    "loading": "queue",
     "prefix": "queue",
     "paused": "paused",
     "asleep": "paused",

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sluice.services.scheduler.attachments.grammars import GrammarIndex
 from sluice.services.scheduler.batching.drafts import commit_drafts
-from sluice.services.scheduler.batching.grammars import GrammarIndex
 from sluice.services.scheduler.batching.running import RunningRequests, StepInFlight
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.prefix_cache import PrefixCache

@@ -8,11 +8,11 @@ API keys take turns (fairness.py), and within a key lower priority values go fir
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from sluice.services.scheduler.attachments.index import AttachmentIndex
 from sluice.services.scheduler.batching import fairness
 from sluice.services.scheduler.batching.budget import step_budget
 from sluice.services.scheduler.batching.commit import Committed, Committer
 from sluice.services.scheduler.batching.drafts import add_drafts
-from sluice.services.scheduler.batching.grammars import GrammarIndex
 from sluice.services.scheduler.batching.queue import PRIORITY, Lane, RequestQueue
 from sluice.services.scheduler.batching.running import RunningRequests, StepInFlight
 from sluice.services.scheduler.cache.blocks import BlockPool
@@ -44,7 +44,7 @@ class Scheduler:
         self.incarnation = incarnation
         self.capacity = capacity
         self.pool = BlockPool(capacity.num_blocks)
-        self.grammars = GrammarIndex(incarnation)
+        self.attachments = AttachmentIndex(incarnation, capacity)
         self.queue = RequestQueue(capacity.max_rows)
         self.cache = PrefixCache(self.pool, capacity, root_key, tiers)
         self._running = RunningRequests(capacity, self.pool, self.cache, tiers.offloader)
@@ -54,18 +54,18 @@ class Scheduler:
         self._observer = observer
         self._tiers = tiers
         self._committer = Committer(
-            capacity, self._running, self.pool, self.cache, self.grammars, stats, self.remove,
-            self._preempt,
+            capacity, self._running, self.pool, self.cache, self.attachments.grammars, stats,
+            self.remove, self._preempt,
         )  # fmt: skip
         self._was_idle = True
 
     def add(self, request: Request) -> None:
         assert request.limit <= self.capacity.max_request_tokens
         self.queue.add(request)
-        self.grammars.hold(request)
+        self.attachments.add(request)
 
     def remove(self, request: Request, has_finished: bool = False) -> None:
-        self.grammars.release(request)
+        self.attachments.remove(request)
         self.queue.remove(request)
         if request.serial >= 0:
             self._running.vacate(request, has_finished)
@@ -91,18 +91,22 @@ class Scheduler:
             if request.serial < 0:
                 request.restart()
             request.keys, request.tail = [], None
+        self.attachments.rooms.forget_images()
 
     def why_waiting(self, request: Request) -> RequestState:
         """What a request with no row is waiting for."""
         if self.cache.is_coming(request.awaits):
             return "fetching" if request.awaits in self._tiers.transfers.awaited else "prefix"
-        return "queued" if self.grammars.is_ready(request) else "grammar"
+        if not self.attachments.grammars.is_ready(request):
+            return "grammar"
+        return "queued" if self.attachments.is_ready(request) else "loading"
 
     # Planning
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a message comes."""
         plan, step = Plan(self.incarnation, self.next_step), StepInFlight()
+        self.attachments.rooms.begin_plan()
         if len(self.queue) > 1:
             self._make_way()
         all_have_room = self._grow_running()
@@ -119,7 +123,7 @@ class Scheduler:
             decodes, prefills = (
                 [r for r in some if r.row not in held] for some in (decodes, prefills)
             )
-        decodes = self.grammars.runnable(decodes)
+        decodes = self.attachments.grammars.runnable(decodes)
         budget = step_budget(self.capacity, len(decodes), self._uncached(prefills))
         decodes = decodes[:budget]  # these are most of the work, so they skip `_run`
         for request in decodes:
@@ -128,6 +132,7 @@ class Scheduler:
         step.runs = [(request, request.serial, 1) for request in decodes]
         if prefills or self.queue.num_waiting:
             self._plan_prompts(prefills, budget - len(decodes), all_have_room, plan, step)
+        self.attachments.rooms.end_plan()
 
         if not plan.rows and not plan.snapshots:
             return None
@@ -189,6 +194,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._running.vacate(request)
+        self.attachments.rooms.release(request)
         self.queue[request].requeue(request)
         self._stats.preemptions += 1
         self._observer.queued(request, "preempted")
@@ -245,9 +251,10 @@ class Scheduler:
     def _admit_waiting(self, lane: Lane, budget: int, plan: Plan, step: StepInFlight) -> int:
         """Admit a lane's waiting requests in order, and return the budget that is left.
 
-        One that waits for a grammar or for a prefix is passed over.
+        One that waits for an attachment or for a prefix is passed over.
         """
         running, tiers, admitted = self._running, self._tiers, list[Request]()
+        rooms, size = self.attachments.rooms, self.capacity.block_size
         rows = min(len(running.free_rows), lane.quota - len(lane.running))
         lane.lacks_blocks &= not budget
         for request in lane.waiting:
@@ -269,13 +276,17 @@ class Scheduler:
                 tiers.keep_on_host(request)
                 lane.lacks_blocks = True
                 break
-            if tiers.fetch(request, hit.length):
+            if tiers.fetch(request, hit.length) or (
+                request.attachments and not rooms.acquire(request, hit.length * size)
+            ):
                 self._observer.passed_over(request)
             else:
                 if hit.length and (start := request.params.routed_from) is not None:
-                    cached = hit.length * self.capacity.block_size
+                    cached = hit.length * size
                     step.routed[start, hit.blocks[hit.length - 1]] = max(cached - start, 0)
                 plan.admit.append(running.admit(request, hit, step))
+                if request.attachments:
+                    plan.admit[-1].attachments = rooms.admit(request)
                 self._observer.admitted(request, plan.admit[-1], plan.step)
                 budget -= self._run(request, budget, plan, step)
                 admitted.append(request)
@@ -284,7 +295,7 @@ class Scheduler:
         return budget
 
     def _is_ready(self, request: Request) -> bool:
-        return not self.cache.is_coming(request.awaits) and self.grammars.is_ready(request)
+        return not self.cache.is_coming(request.awaits) and self.attachments.is_ready(request)
 
     # Committing
 

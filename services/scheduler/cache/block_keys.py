@@ -1,10 +1,14 @@
 """A block's key: a hash chained over everything that its KV depends on, the same in any process."""
 
 from array import array
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import sha256
 
 import msgspec
+
+from sluice.services.scheduler.request import Request
+from sluice.shared.protocol.attachments import Attachment
 
 STRETCH = 32  # blocks whose keys are remembered together
 
@@ -18,15 +22,40 @@ def tail_key(root: bytes, request: str) -> bytes:
     return sha256(root + b"p" + request.encode()).digest()
 
 
-def extend_keys(keys: list[bytes], root: bytes, salt: str, tokens: list[int], size: int) -> None:
-    """Append the keys of the full blocks of `tokens` that `keys` does not cover yet."""
-    # The letters keep a salt from ever being taken for a block of tokens.
+def update_keys(request: Request, root: bytes, size: int) -> None:
+    """Give a request the key of each full block of its tokens."""
+    extend_keys(request.keys, root, request.salt, request.tokens, size, request.attachments)
+
+
+def extend_keys(
+    keys: list[bytes],
+    root: bytes,
+    salt: str,
+    tokens: list[int],
+    size: int,
+    attachments: Sequence[Attachment] = (),
+) -> None:
+    """Append the keys of the full blocks of `tokens` that `keys` does not cover yet.
+
+    An adapter or an image enters the chain at the block that holds its start.
+    """
+    # The letters keep a salt or an attachment from ever being taken for a block of tokens.
     key = keys[-1] if keys else sha256(root + b"s" + salt.encode()).digest()
-    data, stride = array("i", tokens[len(keys) * size :]).tobytes(), 4 * size
+    for attachment in attachments:
+        if len(keys) <= (block := attachment.start // size) < len(tokens) // size:
+            key = _extend(keys, key, tokens[len(keys) * size : block * size], size)
+            key = sha256(key + b"a" + msgspec.msgpack.encode(attachment)).digest()
+    _extend(keys, key, tokens[len(keys) * size :], size)
+
+
+def _extend(keys: list[bytes], key: bytes, tokens: list[int], size: int) -> bytes:
+    """Append the keys that follow `key`, and return the last."""
+    data, stride = array("i", tokens).tobytes(), 4 * size
     for start in range(0, len(data) - stride + 1, STRETCH * stride):
         stretch = data[start : start + STRETCH * stride]
         keys += (_chain if len(stretch) < STRETCH * stride else _known_chain)(key, stretch, stride)
         key = keys[-1]
+    return key
 
 
 def _chain(key: bytes, data: bytes, stride: int) -> list[bytes]:

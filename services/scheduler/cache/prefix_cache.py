@@ -3,7 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
-from sluice.services.scheduler.cache.block_keys import extend_keys
+from sluice.services.scheduler.cache.block_keys import update_keys
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.groups import CacheGroups
 from sluice.services.scheduler.cache.snapshots import Snapshots
@@ -39,7 +39,7 @@ class PrefixCache:
         """Find the request's longest cached prefix. It awaits what would make that longer."""
         if self._root_key is None:
             return Hit(0, [])
-        extend_keys(request.keys, self._root_key, request.salt, request.tokens, self._block_size)
+        update_keys(request, self._root_key, self._block_size)
         keys = request.keys[: request.skippable // self._block_size]
         if self.groups.is_plain:
             length = len(blocks := self._pool.match(keys))
@@ -71,7 +71,7 @@ class PrefixCache:
         """Offer the request's newly committed full blocks to later requests."""
         assert self._root_key is not None
         keys, first, blocks = request.keys, request.published, request.blocks
-        extend_keys(keys, self._root_key, request.salt, request.tokens, self._block_size)
+        update_keys(request, self._root_key, self._block_size)
         # The drafts that this step has kept are computed, but not yet among the tokens.
         full = request.published = min(request.computed, len(request.tokens)) // self._block_size
         for index in range(first, full):

@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from sluice.services.scheduler.batching.scheduler import Scheduler
-from sluice.services.scheduler.cache.block_keys import extend_keys, tail_key
+from sluice.services.scheduler.cache.block_keys import tail_key, update_keys
 from sluice.services.scheduler.cache.tiers import Tiers
 from sluice.services.scheduler.cache.transfers import Pending
 from sluice.services.scheduler.intake import Intake
@@ -86,7 +86,7 @@ class DecodeSide:
         if len(copying) >= MAX_COPYING or rows >= scheduler.capacity.max_rows:
             return False
         size, groups = scheduler.capacity.block_size, scheduler.cache.groups
-        extend_keys(request.keys, offer.root, request.salt, request.tokens, size)
+        update_keys(request, offer.root, size)
         pull.parents = keys = groups.needed(request.keys, offer.length)
         if groups.is_plain and request.prompt_length % size:
             request.tail = tail_key(offer.root, offer.request)

@@ -53,7 +53,7 @@ class RowMasks:
         if grammar.next_mask:
             self._matchers[admit.row] = RowMatcher(grammar, None, [])
         else:
-            matcher = grammar.matcher.result().deep_copy()  # it still shares the lexer
+            matcher = grammar.matcher.deep_copy()  # it still shares the lexer
             output = admit.tokens[admit.prompt_length :]
             self._matchers[admit.row] = RowMatcher(grammar, matcher, output)
 

@@ -45,7 +45,7 @@ class World:
         self.worker = FakeWorker(capacity)
         self.to_worker, self.to_scheduler, self.offers = deque(), deque(), deque()
         self.submits, self.refused, self.aborted = {}, {}, set()
-        self.deltas = defaultdict(list)
+        self.deltas, self.wanted = defaultdict(list), []
         self.pools = {}  # every worker's memory, which outlives it where it is mapped
         self._workers = 0
         self.replace_worker()
@@ -104,6 +104,7 @@ class World:
         for output in outputs.values():
             self.refused |= {refusal.request: refusal for refusal in output.refused}
             self.offers += output.offers
+            self.wanted += output.wanted
             for delta in output.deltas:
                 assert self.finish(delta.request) is None, "output after the end"
                 assert delta.position == len(self.tokens(delta.request))

@@ -9,6 +9,7 @@ export const DOING = {
   no_replica: "waiting for a replica: none is up",
   queued: "waiting in the queue, behind other requests",
   preempted: "waiting after a preemption: the KV pool was full",
+  loading: "waiting for its adapter or its images",
   no_worker: "waiting for its worker to start again",
   grammar: "waiting for its grammar to compile",
   prefix: "waiting for another request to compute the same prefix",

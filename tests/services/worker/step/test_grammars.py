@@ -11,10 +11,11 @@ from itertools import count
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
-from sluice.services.scheduler.batching import grammars as index
+from sluice.services.scheduler.attachments import grammars as index
 from sluice.services.worker.step import grammars
 from sluice.shared.grammar import matcher as grammar
-from sluice.shared.protocol.messages import Advance, ChoiceParams, Compile, Fault, Forget
+from sluice.shared.protocol.attachments import Advance, Load, Unload
+from sluice.shared.protocol.messages import ChoiceParams, Fault
 from tests.services.worker.byte_tokenizer import EOS_IDS, text_of
 from tests.services.worker.driver import Driver, generate, start_worker, tokens_of
 from tests.services.worker.models.test_models import GOLDENS
@@ -117,8 +118,8 @@ def test_grammars_are_cached_and_the_least_recently_used_is_forgotten(fast_worke
     driver = Driver(fast_worker())
     for word in "abacab":
         assert reply_of(driver.run_one([7], under(regex(word)))) == word
-    assert [order.text for order in sent(driver, Compile)] == [regex(word) for word in "abcb"]
-    assert sent(driver, Forget) == [Forget(1), Forget(2)]
+    assert [order.source for order in sent(driver, Load)] == [regex(word) for word in "abcb"]
+    assert sent(driver, Unload) == [Unload(1), Unload(2)]
 
 
 def test_a_burst_under_one_grammar_compiles_a_few_copies(fast_worker):
@@ -126,7 +127,7 @@ def test_a_burst_under_one_grammar_compiles_a_few_copies(fast_worker):
     outputs = [driver.submit([7], under(regex("a"))) for _ in range(30)]
     driver.run()
     assert set(map(reply_of, outputs)) == {"a"}
-    assert len(sent(driver, Compile)) == index.MAX_COPIES
+    assert len(sent(driver, Load)) == index.MAX_COPIES
 
 
 def test_a_grammar_that_does_not_compile_fails_its_request_alone(fast_worker):
@@ -217,7 +218,7 @@ def test_rows_with_slow_masks_leave_the_step_and_reply_the_same(
     finally:
         release.set()
     assert list(map(reply_of, slow)) == undisturbed and len(tokens_of(plain)) == 40
-    assert len({order.grammar for order in sent(driver, Advance)}) == 2
+    assert len({order.id for order in sent(driver, Advance)}) == 2
     assert next(masks) < 12  # of 28
     assert driver.replica.status().stats.used_blocks == 0
 
@@ -255,10 +256,10 @@ def test_a_tenants_slow_compiles_leave_a_thread_for_another(fast_worker, monkeyp
         return grammar.compile_grammar(tokenizer, text)
 
     monkeypatch.setattr(grammars, "compile_grammar", compile_when_released)
-    stock = fast_worker().lifecycle.grammars
+    stock = fast_worker().lifecycle.attachments
     try:
-        slow = [stock.compile(Compile("i", n, regex(f"slow{n}"), "a")) for n in range(8)]
-        assert stock.compile(Compile("i", 8, regex("quick"), "b")).result(20).error is None
+        slow = [stock.load(Load("i", n, "grammar", regex(f"slow{n}"), "a")) for n in range(8)]
+        assert stock.load(Load("i", 8, "grammar", regex("quick"), "b")).result(20).error is None
         assert not any(answer.done() for answer in slow)
     finally:
         stock.clear()
