@@ -1,10 +1,14 @@
 """One seeded request, many times over, under random load and cache states: how many results?
 
-    python -m benchmarks.determinism URL... [--runs 1000] [--prompt-tokens 730] [--seed 0]
+    python -m benchmarks.determinism URL... [--runs 1000] [--prompt-tokens 730]
+                                            [--seed 0] [--lanes 4]
 
 The runs are shared among the servers, which should differ in --max-num-batched-tokens, and have
 pools small enough to preempt. It clears their caches. It prints one line of JSON, and exits with 1
 unless all runs and all rescorings agree in every bit.
+
+Runs come in waves. A tenth of the runs, the first of them alone, have one wave at a time, so that
+steps are small too. The rest go in several lanes of waves at once, which keeps a card busy.
 """
 
 import argparse
@@ -20,6 +24,7 @@ from typing import Any
 import aiohttp
 
 from sluice.services.cli.clients.client import Server, raise_if_refused
+from sluice.services.cli.process_setup import allow_many_sockets
 
 TOKEN_IDS = range(10, 2000)
 OUTPUT_TOKENS = 48
@@ -39,12 +44,20 @@ class Check:
         self.cached: Counter[str] = Counter()
         self.rescored: list[float] = []  # each time, the largest difference from the run's logprobs
 
-    async def exercise(self, url: str, runs: int) -> None:
+    async def exercise(self, url: str, runs: int, lanes: int) -> None:
+        if runs:
+            await self._run(url, uuid.uuid4().hex, rescore=True)
+            quiet, each = (runs - 1) // 10, range(lanes)
+            await self._waves(url, quiet, clears=True)
+            shares = [(runs - 1 - quiet + lane) // lanes for lane in each]
+            await asyncio.gather(*(self._waves(url, shares[lane], not lane) for lane in each))
+
+    async def _waves(self, url: str, runs: int, clears: bool) -> None:
         dice, common_salt = self.dice, uuid.uuid4().hex
         while runs:
             count = min(dice.choice(RUNS_AT_ONCE), runs)
             runs -= count
-            if dice.random() < 0.3:
+            if clears and dice.random() < 0.3:
                 tiers = dice.choice([["device"], ["device"], ["device", "host"]])
                 await self._post(url, "/admin/cache/clear", {"tiers": tiers})
             wave = [self._run(url, common_salt, rescore=n % 8 == 0) for n in range(count)]
@@ -94,12 +107,17 @@ class Check:
             return await reply.json()
 
 
-async def measure(urls: list[str], runs: int, prompt_tokens: int, seed: int) -> dict[str, Any]:
+async def measure(
+    urls: list[str], runs: int, prompt_tokens: int, seed: int, lanes: int = 1
+) -> dict[str, Any]:
     servers = [Server.at(url, None) for url in urls]
     async with servers[0].session() as http:
         check, shares = Check(http, prompt_tokens, seed), range(runs, runs + len(urls))
         await asyncio.gather(
-            *(check.exercise(s.url, n // len(urls)) for s, n in zip(servers, shares, strict=True))
+            *(
+                check.exercise(s.url, n // len(urls), lanes)
+                for s, n in zip(servers, shares, strict=True)
+            )
         )
         preemptions = 0.0
         for server in servers:
@@ -125,6 +143,8 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--prompt-tokens", type=int, default=730)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lanes", type=int, default=4)
+    allow_many_sockets()
     report = asyncio.run(measure(**vars(parser.parse_args())))
     print(json.dumps(report))
     return int(report["results"] > 1 or report["rescorings_that_differ"] > 0)

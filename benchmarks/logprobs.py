@@ -17,6 +17,9 @@ from pathlib import Path
 from typing import Any
 
 TOKENS = 64
+# Beginnings for a trained model, which is far surer of its next word than after random tokens.
+FORMS = ["Here is a short story about {}.", "Question: what is known about {}? Answer:", "On {}"]
+TOPICS = "bees|the moon|sorting a list in Python|Rome|bread|prime numbers|a storm|chess|rivers|jazz"
 
 
 def requests() -> dict[str, list[dict[str, Any]]]:
@@ -28,19 +31,23 @@ def requests() -> dict[str, list[dict[str, Any]]]:
     prefix = ids(k=1024)
     prompts = [ids(k=length) for length in (1, 15, 16, 17, 128, 300, 700, 1500, 4000)]
     prompts += [prefix + ids(k=length) for length in range(1, 21)]
+    texts = [form.format(topic) for form in FORMS for topic in TOPICS.split("|")]
     return {
         "greedy, alone": [{"prompt": ids(k=128), "temperature": 0}],
         "sampled, batched": [{"prompt": prompt, "seed": len(prompt)} for prompt in prompts],
+        "sampled, text": [{"prompt": text, "seed": n} for n, text in enumerate(texts * 2)],
     }
 
 
 def complete(url: str, body: dict[str, Any]) -> dict[str, Any]:
     fields = {"max_tokens": TOKENS, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+    fields |= {"temperature": body.get("temperature", 1), "top_p": 1}
     data, headers = json.dumps(body | fields).encode(), {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/completions", data, headers)
     with urllib.request.urlopen(request, timeout=600) as reply:
         [choice] = json.load(reply)["choices"]
-    return body | {"output": choice["token_ids"], "logprobs": choice["logprobs"]["token_logprobs"]}
+    ids = {"prompt": choice["prompt_token_ids"], "output": choice["token_ids"]}
+    return ids | {"logprobs": choice["logprobs"]["token_logprobs"]}
 
 
 def collect(url: str, file: str) -> None:
@@ -56,7 +63,7 @@ def compare(folder: str, *files: str) -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     bf16, fp32 = (
-        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
+        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
         for dtype in (torch.bfloat16, torch.float32)
     )
 
@@ -75,7 +82,8 @@ def compare(folder: str, *files: str) -> None:
             for name, difference in pairs.items():
                 mean, largest = difference.abs().mean().item(), difference.abs().max().item()
                 line[name] = {"mean": round(mean, 4), "max": round(largest, 4)}
-            print(json.dumps(line), flush=True)
+            ratio = pairs["to fp32"].abs().mean() / pairs["own"].abs().mean()
+            print(json.dumps(line | {"of its own": round(ratio.item(), 3)}), flush=True)
 
 
 if __name__ == "__main__":
