@@ -4,7 +4,8 @@
 
 It runs a Llama or a Qwen3 in fp32 on PyTorch, and rounds only at chosen places. It holds one layer
 at a time, so a CPU will do. A folder with only a config.json gets random weights and tokens.
-Errors are averaged over the model's own distribution, as sampling would average them.
+Errors are averaged over the model's own distribution, as sampling would average them. With real
+weights, each is also given as a share of the error of transformers' own bf16.
 """
 
 import json
@@ -34,18 +35,19 @@ class Rounding:
     inputs: torch.dtype = bfloat16  # of matmuls: what a card's tensor cores take
     attention: torch.dtype = bfloat16  # queries, keys, values and their weights
     outputs: torch.dtype = bfloat16  # of matmuls
-    residual: torch.dtype = bfloat16
-    logits: torch.dtype = bfloat16
+    residual: torch.dtype = float32
+    logits: torch.dtype = float32
+    splits: int = 4  # of the matmuls that may be split. Each is rounded, and so is their sum.
     exact_layers: int = 0  # these first ones round nothing
 
 
-EXACT = Rounding(float32, float32, float32, float32, float32)
+EXACT = Rounding(float32, float32, float32, splits=1)
 VARIANTS = {
     "as served": Rounding(),
-    "fp32 logits": Rounding(logits=float32),
-    "and an fp32 residual": Rounding(logits=float32, residual=float32),
-    "and fp32 outputs, with fp16 attention": replace(EXACT, inputs=bfloat16, attention=float16),
-    "as served, with an exact first layer": Rounding(exact_layers=1),
+    "with no split-K": Rounding(splits=1),
+    "with the residual and the logits in bf16": Rounding(residual=bfloat16, logits=bfloat16),
+    "with fp32 outputs and fp16 attention": replace(EXACT, inputs=bfloat16, attention=float16),
+    "with an exact first layer": Rounding(exact_layers=1),
 }
 
 
@@ -94,14 +96,19 @@ class Layer:
         def linear(x: Tensor, name: str) -> Tensor:
             return through(x, to.inputs) @ self.weights[f"{name}_proj"].T
 
+        def split(x: Tensor, name: str) -> Tensor:
+            weight = self.weights[f"{name}_proj"]
+            parts = zip(
+                *(y.chunk(to.splits, 1) for y in (through(x, to.inputs), weight)), strict=True
+            )
+            return through(sum(through(a @ b.T, to.outputs) for a, b in parts), to.outputs)
+
         x = self._norm(residual, "input_layernorm")
-        attended = self._attend(
-            [through(linear(x, name), to.outputs) for name in "qkv"], to.attention
-        )
-        residual = through(residual, to.residual) + through(linear(attended, "o"), to.outputs)
+        attended = self._attend([split(x, name) for name in "qkv"], to.attention)
+        residual = through(residual, to.residual) + split(attended, "o")
         x = self._norm(residual, "post_attention_layernorm")
         x = torch.nn.functional.silu(linear(x, "gate")) * linear(x, "up")
-        return through(residual, to.residual) + through(linear(x, "down"), to.outputs)
+        return through(residual, to.residual) + split(x, "down")
 
     def _attend(self, qkv: list[Tensor], dtype: torch.dtype) -> Tensor:
         tokens, head = len(qkv[0]), self.config.head_dim
@@ -148,17 +155,28 @@ def logprobs(folder: Path, ids: Tensor, roundings: list[Rounding]) -> list[Tenso
     ]
 
 
+@torch.no_grad()
+def in_transformers(folder: Path, ids: Tensor) -> Tensor:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=bfloat16)
+    return model(ids[None]).logits[0].float().log_softmax(-1)
+
+
 def main(model: str, tokens: str = "256", text: str = "README.md") -> None:
     torch.manual_seed(0)
     folder, ids = Path(model), torch.randint(2000, (int(tokens),))
     if (tokenizer := folder / "tokenizer.json").exists():
         ids = torch.tensor(Tokenizer.from_file(str(tokenizer)).encode(Path(text).read_text()).ids)
     exact, *rounded = logprobs(folder, ids[: int(tokens)], [EXACT, *VARIANTS.values()])
-    shares = exact.exp() / len(exact)
+    shares, own = exact.exp() / len(exact), None
+    if any(folder.glob("*.safetensors")):
+        own = (shares * (in_transformers(folder, ids[: int(tokens)]) - exact).abs()).sum().item()
     for name, found in zip(VARIANTS, rounded, strict=True):
         error = (found - exact).abs()
         mean, over = (shares * error).sum().item(), shares[error > BOUND].sum().item()
-        print(json.dumps({"rounding": name, "mean": round(mean, 4), "over 0.1": round(over, 4)}))
+        line = {"rounding": name, "mean": round(mean, 4), "over 0.1": round(over, 4)}
+        print(json.dumps(line | {"of transformers'": own and round(mean / own, 2)}))
 
 
 if __name__ == "__main__":

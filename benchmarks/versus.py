@@ -1,10 +1,11 @@
-"""Sluice beside vLLM on one card: the cold start and the five workloads, as a table and a plot.
+"""Sluice beside vLLM on one card: the cold start and eleven workloads, as a table and a plot.
 
     python -m benchmarks.versus measure FILE sluice|vllm MODEL_FOLDER [FLAG...]   for each in turn
     python -m benchmarks.versus report FILE PLOT.svg                               needs matplotlib
 
-A server starts with no compiled kernels. It is warmed up on a whole run of each workload, and then
-timed on each at full size and at half size. Every run has prompts of its own.
+A server starts with no compiled kernels. Each workload is warmed up, and then timed at full size
+and at half size. Every run has prompts of its own. `overflow` gets a second server, with a small
+pool and a host tier. WORKLOADS may name some, apart by spaces.
 """
 
 import asyncio
@@ -20,18 +21,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.floor import floor_seconds
+from benchmarks.floor import ALL_WORKLOADS, floor_seconds
 from sluice.services.cli.clients.bench import BenchServer, measure_workload
 from sluice.services.cli.clients.client import Server as Address
-from sluice.services.cli.clients.workloads import choose_workloads
+from sluice.services.cli.clients.workloads import Workload, choose_workloads
+from sluice.services.cli.process_setup import allow_many_sockets
 from sluice.shared.model.config import read_model_config
 from tests.server import SLUICE, Server
 from tests.support import free_port, wait_for
 
 COMMANDS = {"sluice": SLUICE, "vllm": (sys.executable, "-m", "vllm.entrypoints.cli.main")}
-FLAGS = ["--host", "127.0.0.1", "--max-model-len", "8192", "--api-server-count", "4"]
+FLAGS = ["--host", "127.0.0.1", "--api-server-count", "4"]
 CACHES = ["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "XDG_DATA_HOME"]
-RUNS = [(1, 2), (1, 0), (0.5, 1)]  # (scale, seed); the first is the warm-up
+RUNS = [(1, 0), (0.5, 1)]  # (scale, seed)
+SMALL_POOL = {  # of 64,000 tokens, and 40 GiB of host memory
+    "sluice": ("--num-device-blocks", "4000", "--swap-space", "40"),
+    "vllm": ("--num-gpu-blocks-override", "4000", "--kv-offloading-size", "40"),
+}
+LATENCIES = {"mean request": "request_mean_ms", "p99 gap": "gap_p99_ms"}  # shown for `arrivals`
 
 Row = dict[str, Any]
 
@@ -58,11 +65,13 @@ def cold_server(name: str, model: str, flags: tuple[str, ...]) -> Iterator[Serve
             process.wait()
 
 
-async def run_workloads(url: str, scale: float, seed: int) -> list[Row]:
+async def run_workload(url: str, workload: Workload, seed: int, warm_up: bool) -> Row:
     address = Address.at(url, None)
     async with address.session() as http:
         target = BenchServer(http, address.url, await address.first_model(http))
-        return [await measure_workload(target, each, seed) for each in choose_workloads([], scale)]
+        if warm_up:
+            await target.send_all(workload.warm_up_sessions(seed), workload.concurrency)
+        return await measure_workload(target, workload, seed)
 
 
 def measure(file: str, name: str, model: str, *flags: str) -> None:
@@ -71,21 +80,32 @@ def measure(file: str, name: str, model: str, *flags: str) -> None:
         with Path(file).open("a") as lines:
             print(line, file=lines)
 
-    config, began = read_model_config(Path(model)), time.monotonic()
-    with cold_server(name, model, flags) as server:
-        write({"scale": 1, "workload": "cold start", "seconds": round(time.monotonic() - began, 1)})
+    def run(server: Server, names: list[str]) -> None:
         for scale, seed in RUNS:
-            rows = asyncio.run(run_workloads(server.url, scale, seed))
-            for row, workload in zip(rows, choose_workloads([], scale), strict=True):
-                # With experts, reads follow the routing. The floor knows one kind of layer.
-                is_dense = len(set(config.layers)) == 1 and not (config.experts or config.latent)
-                floor = round(floor_seconds(config, workload, seed), 3) if is_dense else None
-                if (scale, seed) != RUNS[0]:
-                    write({"scale": scale} | row | {"floor": floor})
+            for workload in choose_workloads(names, scale):
+                row = asyncio.run(run_workload(server.url, workload, seed, warm_up=scale == 1))
+                floor = floor_seconds(config, workload, seed)
+                write({"scale": scale} | row | {"floor": floor and round(floor, 3)})
+
+    allow_many_sockets()
+    names = os.environ.get("WORKLOADS", "").split() or ALL_WORKLOADS
+    config, began = read_model_config(Path(model)), time.monotonic()
+    if roomy := [each for each in names if each != "overflow"]:
+        with cold_server(name, model, flags) as server:
+            seconds = round(time.monotonic() - began, 1)
+            write({"scale": 1, "workload": "cold start", "seconds": seconds})
+            run(server, roomy)
+    if "overflow" in names:
+        with cold_server(name, model, (*flags, *SMALL_POOL[name])) as server:
+            run(server, ["overflow"])
 
 
 def report(file: str, plot_file: str) -> None:
     rows = [json.loads(line) for line in Path(file).read_text().splitlines()]
+    for row in [row for row in rows if row["workload"] == "arrivals"]:  # whose length is fixed
+        rows.remove(row)
+        for name, key in LATENCIES.items():
+            rows.append(row | {"workload": f"arrivals: {name}", "seconds": row[key] / 1e3})
     found = {(row["model"], row["workload"], row["scale"], row["server"]): row for row in rows}
     shares: dict[str, dict[str, list[float]]] = {}
     print("| Model | Workload | vLLM | Sluice | Speed-up | Half size | Floor | TTFT | TPOT |")
@@ -118,14 +138,16 @@ def plot(shares: dict[str, dict[str, list[float]]], file: str) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(1, len(shares), figsize=(9, 3), sharey=True, squeeze=False)
+    figure, panels = pyplot.subplots(
+        1, len(shares), figsize=(7 * len(shares), 3), sharey=True, squeeze=False
+    )
     for panel, (model, workloads) in zip(panels[0], shares.items(), strict=True):
         for index, (name, colour) in enumerate([("vLLM", "#a6adb4"), ("Sluice", "#1769aa")]):
             places = [place + 0.4 * index - 0.2 for place in range(len(workloads))]
             heights = [pair[index] for pair in workloads.values()]
             panel.bar_label(panel.bar(places, heights, 0.4, label=name, color=colour), fmt="%.0f")
         panel.set(title=model, ylim=(0, 105))
-        panel.set_xticks(range(len(workloads)), list(workloads))
+        panel.set_xticks(range(len(workloads)), list(workloads), rotation=30)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0, 0].set_ylabel("Floor over time taken, %")
     panels[0, -1].legend(frameon=False, loc="upper left")
