@@ -34,6 +34,19 @@ def test_a_prompt_beside_decoding_rows_is_spread_over_steps(decoding, prompt, ch
     assert world.tokens(name) == world.expected(name)
 
 
+def test_a_conversations_next_turn_rides_along_however_long_its_cached_part():
+    world = World(capacity(blocks=128, free=16))
+    world.run([2] * 1104, 1)
+    world.submit([1], 50)
+    world.step(3)
+    world.submit([2] * 1104 + [3] * 40, 1)
+    assert [count for step in counts_until_idle(world) for count in step if count > 1] == [
+        15,
+        15,
+        10,
+    ]
+
+
 def test_drafts_save_steps_and_stay_within_the_draws_of_a_step():
     world = World(capacity(rows=2, drafts=3))
     names = [world.submit([first], 200) for first in (1, 2)]
