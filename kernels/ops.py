@@ -8,12 +8,11 @@ An op's result is valid until the next call of the same op with the same width.
 """
 
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm
-from sluice.kernels.mixers.base import MixerOps, MixerSpec
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Rows, Step
@@ -23,6 +22,15 @@ SCORE_TOKENS = 128  # a prompt's logits are made for at most this many tokens at
 Batch = Any  # an op set's own view of the step, which a model only passes on
 Input = Any  # a tensor, or an op set's own form of one, which only a linear layer reads
 SplitKPartials = Any  # a tensor, or its split-K partials, for `add_norm` and `rope_kv` to add up
+MixerOps = TypeVar("MixerOps")
+
+
+class MixerSpec(Generic[MixerOps]):
+    """The sizes that decide a mixer's kernels and tables. A subclass is a frozen dataclass."""
+
+    # The class of its ops in each op set, within `sluice.kernels`. Without one for "kernels", the
+    # CPU runs the one for "paddle", which must then need only NumPy.
+    forms: ClassVar[dict[str, str]]
 
 
 class Shape(NamedTuple):

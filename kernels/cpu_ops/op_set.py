@@ -19,8 +19,8 @@ from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
-from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
-from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Shape
+from sluice.kernels.mixers.base import build_mixers
+from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, MixerOps, MixerSpec, Shape
 from sluice.kernels.reference.extras import HostExtras
 from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 from sluice.kernels.layers import Norm
-from sluice.kernels.mixers.base import MixerSpec
-from sluice.kernels.ops import Batch, SplitKPartials
+from sluice.kernels.ops import Batch, MixerSpec, SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import Region
 

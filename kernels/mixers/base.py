@@ -8,18 +8,11 @@ mixer, and several sizes of each.
 import weakref
 from collections.abc import Iterable
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-MixerOps = TypeVar("MixerOps")
+from sluice.kernels.ops import MixerSpec
+
 Spec = TypeVar("Spec")
-
-
-class MixerSpec(Generic[MixerOps]):
-    """The sizes that decide a mixer's kernels and tables. A subclass is a frozen dataclass."""
-
-    # The class of its ops in each op set, within `sluice.kernels`. Without one for "kernels", the
-    # CPU runs the one for "paddle", which must then need only NumPy.
-    forms: ClassVar[dict[str, str]]
 
 
 class Mixer(Generic[Spec]):

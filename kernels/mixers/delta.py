@@ -21,8 +21,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
 from sluice.kernels.layers import Columns, Norm
-from sluice.kernels.mixers.base import MixerSpec
-from sluice.kernels.ops import Batch
+from sluice.kernels.ops import Batch, MixerSpec
 from sluice.kernels.runtime.base import DType, Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.kernels.state.row_states import State

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from sluice.kernels.layers import Columns, Linear, Norm
-from sluice.kernels.mixers.base import MixerSpec
-from sluice.kernels.ops import Batch, Input
+from sluice.kernels.ops import Batch, Input, MixerSpec
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import Region
 

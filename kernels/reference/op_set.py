@@ -11,8 +11,8 @@ import paddle
 
 from sluice.kernels import fp8
 from sluice.kernels.layers import Activation, Branch, Columns, Experts, Linear, Norm, as_branch
-from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
-from sluice.kernels.ops import ExtraOps, Shape
+from sluice.kernels.mixers.base import build_mixers
+from sluice.kernels.ops import ExtraOps, MixerOps, MixerSpec, Shape
 from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.extras import HostExtras

@@ -8,8 +8,16 @@ from typing import Any, cast
 import numpy as np
 
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
-from sluice.kernels.mixers.base import MixerOps, MixerSpec, build_mixers
-from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, Input, Shape, SplitKPartials
+from sluice.kernels.mixers.base import build_mixers
+from sluice.kernels.ops import (
+    SCORE_TOKENS,
+    ExtraOps,
+    Input,
+    MixerOps,
+    MixerSpec,
+    Shape,
+    SplitKPartials,
+)
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.routes import choices_of

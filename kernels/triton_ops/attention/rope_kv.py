@@ -18,7 +18,7 @@ from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.attention.softmax import EXACT
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
-from sluice.kernels.triton_ops.step.norm import inverse_rms
+from sluice.kernels.triton_ops.rms import inverse_rms
 
 MOST_HEADS, MOST_COLUMNS = 16, 2048  # in a program
 

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from sluice.kernels.triton_ops.delta.spans import GRID, SPANS, TAIL, find_chunk, load_span
 from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.rms import inverse_rms
 from sluice.kernels.triton_ops.step.columns import ROW_DONE, ROW_WIDTH
-from sluice.kernels.triton_ops.step.norm import inverse_rms
 
 LINES = tl.constexpr(4)  # tokens in one copy, which covers a tail
 

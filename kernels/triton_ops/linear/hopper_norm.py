@@ -17,7 +17,7 @@ from sluice.kernels.layers import Norm
 from sluice.kernels.ops import SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
-from sluice.kernels.triton_ops.step.norm import NormArguments, load_factors, norm_arguments, normed
+from sluice.kernels.triton_ops.rms import NormArguments, load_factors, norm_arguments, normed
 
 # Tensor cores take eight tokens, so a thread stores its columns eight times.
 COPIES = gl.constexpr(gl.BlockedLayout([8, 8], [1, 32], [1, 4], [1, 0]))

@@ -13,7 +13,7 @@ from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.mla.paging import Paging, place_of
-from sluice.kernels.triton_ops.step.norm import inverse_rms
+from sluice.kernels.triton_ops.rms import inverse_rms
 
 
 class InputSlice(NamedTuple):

@@ -3,8 +3,6 @@
 The residual is in fp32. Gemma 4's per-layer embeddings, which are normed too, are also here.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -14,42 +12,7 @@ from sluice.kernels.runtime.base import Pointer, Tensor
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.quantize import store_token, warps_for, with_scales
 from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
-
-
-class NormArguments(NamedTuple):
-    """A `Norm` as a kernel takes it."""
-
-    weight: Tensor
-    EPS: tl.constexpr
-    OFFSET: tl.constexpr
-    GAIN: tl.constexpr
-
-
-def norm_arguments(norm: Norm | None) -> NormArguments | None:
-    if norm is None:
-        return None
-    return NormArguments(norm.weight, *(tl.constexpr(float(value)) for value in norm[1:]))
-
-
-@triton.jit
-def inverse_rms(mean_square, EPS: tl.constexpr):
-    """Compute one over the RMS, or NaN if the squares overflowed, as `Norm` asks."""
-    return tl.where(mean_square < float("inf"), tl.rsqrt(mean_square + EPS), float("nan"))
-
-
-@triton.jit
-def load_factors(norm, column, inside):
-    """Load what a norm multiplies each column by."""
-    return (tl.load(norm.weight + column, inside, 0).to(tl.float32) + norm.OFFSET) * norm.GAIN
-
-
-@triton.jit
-def normed(x, factors, norm, WIDTH: tl.constexpr):
-    """Norm a token. Its squares are added in fixed point, so that every kernel finds one sum."""
-    peak = tl.maximum(tl.max(tl.abs(x)), 2.0**-60)
-    scaled = x * (2.0**20 / peak)
-    squares = tl.sum((scaled * scaled).to(tl.int64)).to(tl.float32) * (2.0**-40 / WIDTH)
-    return x * inverse_rms(squares * (peak * peak), norm.EPS) * factors
+from sluice.kernels.triton_ops.rms import load_factors, norm_arguments, normed
 
 
 @triton.jit

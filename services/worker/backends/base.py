@@ -4,9 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
-from sluice.kernels.mixers.base import MixerSpec
 from sluice.kernels.op_sets import find_op_set
-from sluice.kernels.ops import Ops
+from sluice.kernels.ops import MixerSpec, Ops
 from sluice.kernels.runtime.base import DType, Runtime
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds

@@ -8,8 +8,7 @@ from copy import copy
 from typing import Any, Self
 
 from sluice.kernels.layers import Branch, Linear
-from sluice.kernels.mixers.base import MixerSpec
-from sluice.kernels.ops import Batch, Ops
+from sluice.kernels.ops import Batch, MixerSpec, Ops
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.layer_embedding import EmbeddingGate, LayerEmbeddings

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sluice.kernels.layers import Linear
-from sluice.kernels.mixers.base import MixerSpec
 from sluice.kernels.mixers.latent import Indices
-from sluice.kernels.ops import Batch, Input, Ops
+from sluice.kernels.ops import Batch, Input, MixerSpec, Ops
 from sluice.kernels.runtime.base import Tensor
 
 
