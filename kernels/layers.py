@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from sluice.kernels.runtime.base import Tensor
-from sluice.shared.model.quantization import BLOCK
+from sluice.shared.model.weight_formats import BLOCK, WIDE, Fp8, WeightFormat
 
 
 class Activation(NamedTuple):
@@ -34,6 +34,10 @@ class Linear(NamedTuple):
     scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
     activation: Activation = SILU  # of the ops that gate
     cap: float = 0.0  # of a head: above 0, its logits are cap * tanh(x / cap)
+
+    @property
+    def format(self) -> WeightFormat:
+        return WIDE if self.scales is None else Fp8(blocks=self.scale_block > 0)
 
     @property
     def scale_block(self) -> int:

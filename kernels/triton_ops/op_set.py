@@ -127,7 +127,7 @@ class TritonOps:
         norm: Norm | None,
         reader: Linear | None = None,
     ) -> Input:
-        branch, wants_fp8 = as_branch(x), reader is not None and reader.scales is not None
+        branch, wants_fp8 = as_branch(x), reader is not None and reader.format.rounds_inputs
         if reader and norm and residual.shape[0] == 1 and not branch.norm and branch.scale is None:
             pending = PendingNorm(residual, branch.x, norm, self._readers)
             if self.matmul.tile(pending, reader).norms:
@@ -240,7 +240,7 @@ class TritonOps:
                 pending.x = None
                 return
             x, pending.x = self.add_norm(x.residual, x.x, x.norm), None
-        if linear.scales is not None and not isinstance(x, Quantized):
+        if linear.format.rounds_inputs and not isinstance(x, Quantized):
             plain, x = x, self.buffer.in_fp8(x)
             quantize(self.launch, x, plain)
         values, scales = with_scales(x)

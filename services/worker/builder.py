@@ -70,7 +70,8 @@ class WorkerBuilder:
                 f"The latent cache of {self.config.model_type} has no FP8 form. "
                 f"Leave out --kv-cache-dtype {settings.kv_cache_dtype}."
             )
-        if self.quantization or self.cache_dtype == FP8:
+        self._formats = self.quantization.formats if self.quantization else []
+        if any(format.rounds_inputs for format in self._formats) or self.cache_dtype == FP8:
             backend.require_fp8()
         self._budget = settings.max_num_batched_tokens or backend.step_tokens
         self._fits_pool = settings.max_model_len == FIT_POOL
@@ -106,7 +107,7 @@ class WorkerBuilder:
             self.backend.free_tokens,
             self.group.size,
             dtype=self.dtype,
-            quantization="fp8" if self.quantization else None,
+            quantization=self._formats[0].name if self._formats else None,
             has_full_group=bool(layout.groups[0]),
             window_groups=bounds.groups - 1,
             window=bounds.window,

@@ -8,8 +8,8 @@ from typing import Any
 
 from sluice.shared.model.folder import read_json
 from sluice.shared.model.overrides import NO_OVERRIDES, Overrides, read_config_json
+from sluice.shared.model.weight_formats import BLOCK, WIDE, Fp8, WeightFormat
 
-BLOCK = 128  # the side of the squares of a weight that share a scale, in checkpoints that have them
 SPARED_KEYS = ["ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules"]
 MODELOPT = ("modelopt", "FP8")  # its older exports name no method
 OTHER_KINDS = "quantised weights other than FP8 (E4M3) by tensor, by line or by blocks of 128"
@@ -27,9 +27,15 @@ class Quantization:
     spared: tuple[str, ...] = ()  # modules not in FP8: names, wildcards, or `re:` and a pattern
     targets: tuple[str, ...] = ("*",)  # the modules that may be in FP8, in the same forms
 
-    def spares(self, *names: str) -> bool:
-        """True if a module, which may go by several names, is left out of FP8."""
-        return _matches(names, self.spared) or not _matches(names, self.targets)
+    @property
+    def formats(self) -> list[WeightFormat]:
+        """The formats that its layers may have besides 16 bits, the main one first."""
+        return [Fp8(self.blocks)]
+
+    def format_of(self, *names: str) -> WeightFormat:
+        """Return the format of a module, which may go by several names."""
+        is_spared = _matches(names, self.spared) or not _matches(names, self.targets)
+        return WIDE if is_spared else Fp8(self.blocks)
 
 
 def is_mxfp4(config: Any) -> bool:

@@ -9,7 +9,7 @@ import huggingface_hub
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, check_overrides, read_model_config
 from sluice.shared.model.folder import find_folder, missing_weight_files
-from sluice.shared.model.quantization import BLOCK, Quantization, read_quantization
+from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ def _check(folder: Path, settings: Settings) -> None:
 
 
 def _check_ranks(config: ModelConfig, quantization: Quantization | None, size: int) -> None:
-    """Refuse ranks that do not divide the model, or that would cut through its blocks of FP8."""
+    """Refuse ranks that do not divide the model, or that would cut through what shares a scale."""
     config.share(size)
-    if not (quantization and quantization.blocks):
+    if not quantization:
         return
     for number, layer in enumerate(config.layers):
         module, mlp = (
@@ -55,11 +55,12 @@ def _check_ranks(config: ModelConfig, quantization: Quantization | None, size: i
         )
         assert mlp
         whole, share = mlp.intermediate_size, mlp.intermediate_size // size
-        if share % BLOCK and not quantization.spares(f"model.layers.{number}.{module}.down_proj"):
-            most = math.gcd(whole // BLOCK, size)
+        format = quantization.format_of(f"model.layers.{number}.{module}.down_proj")
+        if share % format.alignment[1]:
+            most = math.gcd(whole // format.alignment[1], size)
             raise SluiceError(
                 f"--tensor-parallel-size {size} cuts the model too fine: an MLP of {whole} leaves "
-                f"each rank {share}, and FP8 scales by block need multiples of {BLOCK}. "
+                f"each rank {share}, and {format.constraint}. "
                 f"Use {most}, or the 16-bit checkpoint with --quantization fp8."
             )
 

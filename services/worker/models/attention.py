@@ -37,7 +37,7 @@ class Attention:
         outputs = {f"{part}_proj": sizes[part] for part in projects}
         self.reader = scope.linear("self_attn", hidden, config.qkv_bias, **outputs)
         self.output = scope.linear("self_attn", heads * width, config.output_bias, o_proj=hidden)
-        self.kind = self.reader.scales is None
+        self.kind = self.reader.format
 
         keys, values, kv_scales = _cache(scope, config)
         self.layer = AttentionLayer(

@@ -42,7 +42,7 @@ class DecoderLayer:
     @property
     def kind(self) -> Hashable:
         """A key that is equal for layers that launch the same kernels."""
-        return self.config, self.mixer.kind, self.mixer.output.scales is None, self.mlp.kind
+        return self.config, self.mixer.kind, self.mixer.output.format, self.mlp.kind
 
     def mix(self, step: ForwardPass, residual: Tensor, x: Branch | None) -> Tensor:
         """Add x, the previous layer's output, to the residual, and run the mixer on its norm."""

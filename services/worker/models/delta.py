@@ -33,7 +33,7 @@ class DeltaNet:
             self._wide = scope.linear(MODULE, hidden, False, **wide, **narrow)
         self.reader = None if self._narrow else self._wide
         self.output = scope.linear(MODULE, sizes["v"], False, out_proj=hidden)
-        self.kind = self._wide.scales is None
+        self.kind = self._wide.format
 
         name = f"{scope.name}.{MODULE}"
         taps = {f"{name}.conv1d.{part}.weight": (sizes[part], 1, TAPS) for part in "qkv"}

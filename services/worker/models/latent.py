@@ -41,7 +41,7 @@ class LatentAttention:
         self.compress = _compressions(scope, config)
         self.expand = _expansion(scope, config)
         self.output = scope.linear("self_attn", heads * value, config.bias, o_proj=hidden)
-        self.kind = self.expand.linear.scales is None
+        self.kind = self.expand.linear.format
         self.query_norm = None
         if config.q_lora_rank:
             self.query_norm = scope.norm("self_attn.q_a_layernorm", config.q_lora_rank, INNER_EPS)

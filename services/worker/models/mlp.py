@@ -23,6 +23,7 @@ from sluice.shared.model.layers import (
     MlpConfig,
     Swiglu,
 )
+from sluice.shared.model.weight_formats import WeightFormat
 
 
 class Mlp:
@@ -36,7 +37,7 @@ class Mlp:
         self.gate_up = gate_up._replace(activation=activation_of(config.activation))
         self.down = scope.linear(module, inner, config.bias, down_proj=hidden)
         self.reader: Linear | None = self.gate_up  # of its input
-        self.kind: tuple[bool, ...] = self.gate_up.scales is None, self.down.scales is None
+        self.kind: tuple[WeightFormat, ...] = self.gate_up.format, self.down.format
 
     def forward(self, ops: Ops, x: Input, residual: Tensor) -> SplitKPartials:
         return ops.linear_partials(ops.gated_linear(x, self.gate_up), self.down)
@@ -50,7 +51,7 @@ class Moe:
 
     def __init__(self, scope: Scope, config: ExpertConfig) -> None:
         self.experts = _experts(scope, config)
-        self.kind: tuple[bool, ...] = _kind_of(self.experts)
+        self.kind = _kind_of(self.experts)
         self.shared = Mlp(scope, config.shared, "mlp.shared_experts") if config.shared else None
         if self.shared:
             self.kind += self.shared.kind
@@ -132,5 +133,5 @@ def _experts(scope: Scope, config: ExpertConfig) -> Experts:
     )
 
 
-def _kind_of(experts: Experts) -> tuple[bool, ...]:
-    return experts.gate_up.scales is None, experts.down.scales is None
+def _kind_of(experts: Experts) -> tuple[WeightFormat, ...]:
+    return experts.gate_up.format, experts.down.format

@@ -8,9 +8,9 @@ import numpy as np
 from sluice.kernels import fp8
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.services.worker.weights.finite import cast_finite
-from sluice.services.worker.weights.parameters import KV_SCALES, SCALE, Parameters, weight_of
+from sluice.services.worker.weights.parameters import KV_SCALES, Parameters, weight_of
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.quantization import BLOCK
+from sluice.shared.model.weight_formats import BLOCK, SCALE
 
 
 def with_uniform_scales(

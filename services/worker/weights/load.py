@@ -156,7 +156,7 @@ def fill_parameters(
 
     for name in params.ties:
         params.set_tied(name, not reader(name).size)
-    kind = "FP8" if params.quantization else params.dtype
+    kind = params.quantization.formats[0].name if params.quantization else params.dtype
     log.info("Loading %.2f GiB of weights as %s", params.nbytes / 2**30, kind)
     read_weights(params, reader, upload, progress)
 

@@ -1,19 +1,20 @@
 """A model's parameters: it declares them by their checkpoint names, and they are filled later."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from sluice.kernels.layers import Linear
-from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
+from sluice.kernels.runtime.base import NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
 from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.quantization import BLOCK, Quantization
+from sluice.shared.model.quantization import Quantization
+from sluice.shared.model.weight_formats import SCALE, WIDE, WeightFormat
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # a checkpoint may tie these
-SCALE = "_scale"  # after the name of a weight in FP8, the name of its scales
 KV_SCALES = (".k_scale", ".v_scale")  # after a layer's attention, the scales of its KV in FP8
 NO_VALUES = np.empty(0, np.float32)  # the content of a tensor that is tied to another
 
@@ -95,17 +96,13 @@ class Parameters:
     def linear(
         self, outputs: dict[str, int], inputs: int, bias: bool, wide: bool = False
     ) -> Linear:
-        """Declare several linear layers on one input, fused. A wide one is never served in FP8."""
-        in_fp8 = not wide and any(map(self._is_quantised, outputs))
-        weights = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
+        """Declare several linear layers on one input, fused. A wide one is never quantised."""
+        weights = {f"{name}.weight": size for name, size in outputs.items()}
         if wide:
             self.widened.update(weights)
+        tensors = self._declare_in(WIDE if wide else self._format_of(outputs), weights, inputs)
         biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
-        return Linear(
-            self.declare(weights, FP8 if in_fp8 else None),
-            self.declare(biases) if bias else None,
-            self.declare(self._scale_shapes(weights), "float32") if in_fp8 else None,
-        )
+        return Linear(tensors[""], self.declare(biases) if bias else None, tensors.get(SCALE))
 
     def address(self, name: str) -> int:
         param = self.named[name]
@@ -121,20 +118,27 @@ class Parameters:
         self.runtime.device.synchronize()
         return values
 
-    def _is_quantised(self, module: str) -> bool:
-        if not self.quantization:
-            return False
-        return not self.quantization.spares(*self.names.stored_modules(module))
+    def _format_of(self, modules: Iterable[str]) -> WeightFormat:
+        """Return the one format of modules that run as one. Any of them puts all in FP8."""
+        if not (quantization := self.quantization):
+            return WIDE
+        formats = (quantization.format_of(*self.names.stored_modules(name)) for name in modules)
+        return next((format for format in formats if format != WIDE), WIDE)
 
-    def _scale_shapes(self, weights: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, ...]]:
-        blocks, shapes = self.quantization and self.quantization.blocks, {}
-        for name, (rows, inputs) in weights.items():
-            if blocks and (rows % BLOCK or inputs % BLOCK):
-                raise SluiceError(
-                    f"{name} is {rows} by {inputs}. Scales by block need multiples of {BLOCK}."
-                )
-            shapes[name + SCALE] = (rows // BLOCK, inputs // BLOCK) if blocks else (rows, 1)
-        return dict(shapes)
+    def _declare_in(
+        self, format: WeightFormat, weights: Mapping[str, int], inputs: int
+    ) -> dict[str, Tensor]:
+        """Declare the tensors that hold weights of so many rows, by what follows their names."""
+        for name, rows in weights.items():
+            if rows % format.alignment[0] or inputs % format.alignment[1]:
+                raise SluiceError(f"{name} is {rows} by {inputs}, and {format.constraint}.")
+        parts = {name: format.tensors(rows, inputs) for name, rows in weights.items()}
+        return {
+            suffix: self.declare(
+                {name + suffix: own[suffix][0] for name, own in parts.items()}, cast(DType, dtype)
+            )
+            for suffix, (_, dtype) in next(iter(parts.values())).items()
+        }
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return self.runtime.empty(shape, dtype)

@@ -12,7 +12,6 @@ from sluice.services.worker.weights.fp8 import kv_scale, served_scales, widened,
 from sluice.services.worker.weights.load import name_some
 from sluice.services.worker.weights.parameters import (
     KV_SCALES,
-    SCALE,
     Parameters,
     is_weight_scale,
     weight_of,
@@ -21,6 +20,7 @@ from sluice.services.worker.weights.raw import RawTensor
 from sluice.services.worker.weights.renames import LAYER, STACKED, is_served
 from sluice.services.worker.weights.sink import WeightSink
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.weight_formats import SCALE
 
 WHERE = "the push"
 FLOATS = {np.dtype(np.float64), *NUMPY_TYPES.values()} - {NUMPY_TYPES["int32"]}
