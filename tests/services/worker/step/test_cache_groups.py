@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from sluice.services.gateway.control import changes
 from sluice.services.worker.backends.reference import ReferenceBackend
 from sluice.services.worker.builder import WorkerBuilder
 from sluice.services.worker.tensor_parallel.group import RankGroup
+from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Admit, ChoiceParams, Plan, Reset
-from tests.family_models import write_family_model
+from tests.family_models import family_tensors, write_family_model
 from tests.replay import experts_of
 from tests.rig.repetitive import write_repetitive_family
 from tests.services.worker.driver import Driver, logprobs_of, settings_for, start_worker, tokens_of
 from tests.services.worker.step.test_speculation import CONFIG as DRAFTS
+from tests.services.worker.weights.test_folder_rules import stage
 
 PROMPT = np.random.RandomState(0).randint(3, 2000, 150).tolist()
 SAMPLED = ChoiceParams(90, temperature=1.0, seed=7, top_k=50)
@@ -61,10 +64,43 @@ def test_a_request_has_one_result_with_drafts_and_routed_experts(start, tmp_path
 
 
 @pytest.mark.parametrize(("name", "blocks"), [("qwen3_next", 64), ("mistral", 20)])
-def test_a_request_has_one_result_with_kv_in_fp8(cpu_runtime, tmp_path, name, blocks):
-    settings = {"speculative_config": DRAFTS, "num_device_blocks": blocks, "kv_cache_dtype": "fp8"}
-    folder = write_repetitive_family(name, tmp_path)
-    assert_one_result(start_worker(cpu_runtime, folder, False, **settings))
+def test_a_request_has_one_result_in_fp8(start, tmp_path, name, blocks):
+    settings = {"speculative_config": DRAFTS, "num_device_blocks": blocks, "dtype": "bfloat16"}
+    settings |= {"kv_cache_dtype": "fp8", "quantization": "fp8"}
+    assert_one_result(start(write_repetitive_family(name, tmp_path), **settings))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gemma4_unified"])
+@pytest.mark.parametrize("keep_kv", [True, False])
+def test_a_request_goes_on_across_an_update(cpu_runtime, tmp_path, name, keep_kv):
+    """Only the last norm changes, so KV and state that are kept are the new weights' too."""
+    tensors = {k: v / 2 if "model.norm" in k else v for k, v in family_tensors(name).items()}
+    old = write_family_model(name, tmp_path / "old")
+    new = write_family_model(name, tmp_path / "new", tensors=tensors)
+    driver = Driver(worker := start_worker(cpu_runtime, old, False, data_dir=tmp_path))
+
+    def commit(change, digest=None):
+        control = driver.replica.control.current
+        changed = change.apply_to(control, digest)
+        driver.replica.control.see(replace(changed, revision=control.revision + 1))
+        driver.run()
+
+    driver.replica.control.see(Control(database="test", revision=1))
+    deltas = driver.submit(PROMPT, SAMPLED)
+    while len(deltas) < 20:
+        driver.turn()
+    commit(changes.pause("keep", keep_kv=keep_kv))
+    commit(changes.update_weights(str(new), "new"), stage(worker, new).digest)
+    before, driver.sent = len(deltas), []
+    commit(changes.resume())
+    assert any(plan.admit for plan in driver.sent) != keep_kv
+
+    text = PROMPT + tokens_of(deltas)
+    assert bool(driver.run_one(text, ChoiceParams(1))[0].cached_tokens) != keep_kv
+    [scored] = driver.run_one(text, ChoiceParams(1, prompt_logprobs=0))
+    scores = scored.prompt_scores.logprobs[-len(deltas) :]
+    is_new = [score == own for score, own in zip(scores, logprobs_of(deltas), strict=True)]
+    assert is_new == [False] * before + [True] * (SAMPLED.max_tokens - before)
 
 
 @pytest.fixture(scope="module")
@@ -74,21 +110,21 @@ def hybrid(cpu_runtime, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("cause", "cached", "changes"),
+    ("cause", "cached", "fields"),
     [
         ("cannot start at 16 from a snapshot of 0 blocks", 16, {}),
         ("row 3 has no snapshot of 1 blocks", 0, {"snapshots": [(3, [1])]}),
         ("is given 1 blocks for 0 windowed groups", 0, {"slide": [(0, [3])]}),
     ],
 )
-def test_a_plan_that_would_misuse_state_or_windows_is_refused(hybrid, cause, cached, changes):
+def test_a_plan_that_would_misuse_state_or_windows_is_refused(hybrid, cause, cached, fields):
     hybrid.handle(Reset("a"))
     admit = Admit(0, 0, PROMPT[:20], cached, 30, [1, 2], SAMPLED, 20)
-    assert cause in hybrid.handle(Plan("a", 0, [], [admit], [], [0], [1], **changes)).message
+    assert cause in hybrid.handle(Plan("a", 0, [], [admit], [], [0], [1], **fields)).message
 
 
-def builder_of(runtime, folder, ranks=1, **changes):
-    settings = settings_for(folder, **changes)
+def builder_of(runtime, folder, ranks=1, **options):
+    settings = settings_for(folder, **options)
     return WorkerBuilder(settings, ReferenceBackend(settings, runtime), folder, RankGroup(0, ranks))
 
 
