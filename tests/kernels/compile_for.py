@@ -6,10 +6,12 @@ Prints one JSON line a kernel. It is a process of its own, as the tests' has cho
 import json
 import sys
 
+import numpy as np
 from triton.runtime.jit import JITFunction
 
 from sluice.kernels.layers import Columns, Experts, Linear, Norm, Routing
-from sluice.kernels.mixers.attention import Heads
+from sluice.kernels.mixers.attention import AttentionLayer, Heads
+from sluice.kernels.mixers.delta import DeltaHeads, DeltaLayer
 from sluice.kernels.mixers.latent import Indexer, LatentHeads, LatentLayer
 from sluice.kernels.ops import Shape
 from sluice.kernels.runtime.base import FP8
@@ -17,10 +19,12 @@ from sluice.kernels.runtime.paddle_adapter import PaddleRuntime
 from sluice.kernels.runtime.triton_driver import launch_triton_on
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.routes import declare_routes
+from sluice.kernels.state.row_states import RowStates
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.triton_ops.mixer import TritonBatch
 from sluice.kernels.triton_ops.moe.routing import route
 from sluice.kernels.triton_ops.op_set import TritonOps
+from sluice.kernels.triton_ops.step.elementwise import gate
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
@@ -57,7 +61,7 @@ def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATIO
     Graphs(model, ops, KvPool(runtime.device, layout, 0)).warm_up()
 
 
-def warm_up_deterministic():
+def warm_up_scoring():
     layout, bounds = CacheLayout(16, "bfloat16"), Bounds(4, 512, 16, 64)
     model = DecoderModel(config, Parameters(runtime, "bfloat16"), layout, 512)
     ops = TritonOps(runtime, bounds, [heads], config.vocab_size, "bfloat16")
@@ -126,17 +130,48 @@ def run_latent(queries):
     mixer.latent_attention(batch, *parts[3:], mixer.index(batch, *parts[:3], indexer), layer)
 
 
+def run_delta():
+    """Launch the gated delta net's kernels, at Qwen3.5-9B's sizes."""
+    heads, layout = DeltaHeads(16, 32, 128, 128), CacheLayout(16, "bfloat16")
+    layout.declare("keys", 1, 16)
+    states, rates = heads.declare_states(layout, "delta", "bfloat16"), empty(32, dtype="float32")
+    layer = DeltaLayer(heads, states, empty(8192, 1, 4), rates, rates, Norm(empty(128), 1e-6))
+    ops, x = TritonOps(runtime, Bounds(1, 512, 16, 16), [heads], 64, "bfloat16"), empty(16, 12352)
+    pool = KvPool(runtime.device, layout, 0, RowStates(runtime.device, states, 1))
+    batch = TritonBatch(Shape(16, "mixed"), pool)
+    ops.mixer(heads).delta_net(batch, Columns(x, 0, 12288), Columns(x, 12288, 64), layer)
+    ops.extras.copy_state(pool, np.zeros(1, np.int32), np.zeros(1, np.int32), save=True)
+
+
+def run_family_ops():
+    """Launch what only some families need, and attention over the widest heads."""
+    wide, layout = Heads(16, 1, 512), CacheLayout(16, "bfloat16")
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 16), [wide], 64, "bfloat16")
+    regions = [layout.declare(name, 1, 512) for name in "kv"]
+    layer, qkv = AttentionLayer(wide, *regions, None, gated=True), empty(16, 34 * 512)
+    batch, mixer = (
+        TritonBatch(Shape(16, "mixed"), KvPool(runtime.device, layout, 0)),
+        ops.mixer(wide),
+    )
+    mixer.mean_squares(qkv, layer)
+    mixer.attention(batch, (empty(16, 16 * 512), qkv), layer)
+    ops.embed_layers(batch, empty(64, 512), 16.0, empty(16, 512), Norm(empty(256), 1e-6))
+    gate(ops.launch, empty(16, 256), Columns(qkv, 0, 256), Linear(None))
+
+
 if sys.argv[1] != "89":
     warm_up()
-    warm_up_deterministic()
+    warm_up_scoring()
     run_experts(4)
     run_experts(512)
     run_latent(128)
+    run_family_ops()
 if sys.argv[1] == "80":  # the others speculate below
     run_drafts()
 if sys.argv[1] == "90":
     run_latent(16)
     run_extras()
+    run_delta()
 if sys.argv[1] != "80":  # FP8: the attention's layers by row, and the others by block
     warm_up(Quantization(spared=("mlp",)), FP8, Speculation(4))
     warm_up(Quantization(blocks=True, spared=("self_attn",)), FP8)

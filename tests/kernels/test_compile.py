@@ -27,11 +27,13 @@ SHARED_MEMORY = {
     89: 99 * 1024,
     90: 227 * 1024,
 }  # sm_86 takes sm_80's tiles, and has less
-FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_deterministic"}
-DETERMINISTIC = {"deterministic_prefill", "deterministic_cascade", "deterministic_decode"}
+FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_decode"}
+FAMILIES = {"_gate_heads", "_mean_squares", "_embed_layers", "_gate"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
 EXTRAS = {"drawn_tops", "scored_tops", "sampling_masks", "pack_routes", "gather_routes"}
+DELTA = {"convolve_delta", "solve_delta", "delta_prefill", "delta_decode", "finish_delta"}
+DELTA |= {"copy_state"}
 
 
 def kernel_names():
@@ -53,9 +55,9 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     unused = {
         80: {"_quantize", *FOR_HOPPER, *EXTRAS},
-        89: FOR_HOPPER | LATENT | DETERMINISTIC | EXTRAS,  # which have no FP8
-        90: {"_matmul", "deterministic_prefill"},
-    }[arch]
+        89: FOR_HOPPER | LATENT | FAMILIES | EXTRAS,  # which have no FP8
+        90: {"_matmul", "hopper_decode"},
+    }[arch] | (set() if arch == 90 else DELTA)
     assert {kernel["name"] for kernel in kernels} == kernel_names() - unused
     for kernel in kernels:
         assert Path(kernel["cubin"]).stat().st_size > 0

@@ -2,10 +2,12 @@
 
 A program stays on its processor and takes many tiles. One group of warps only copies queries, keys
 and values into shared memory. Two more take half of a tile's queries each, and work out the softmax
-of one tile of keys while the tensor cores still multiply the values of the one before.
+of one tile of keys while the tensor cores still multiply the values of the one before. Under
+heads of 512 they take the same queries, and half of the values' columns each.
 
 The folded values of earlier segments are needed only as a segment ends, so they wait in a stash and
-take no registers. That is in shared memory, or for wide heads in `stashes` [programs * 128, width].
+take no registers. That is in shared memory, or for wide heads
+in `stashes` [programs * queries, width].
 """
 
 from triton.experimental import gluon
@@ -14,6 +16,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from sluice.kernels.triton_ops.attention.hopper_tiles import (
     HALF,
+    WIDEST,
     copy_tiles,
     count_rounds,
     find_tile,
@@ -39,43 +42,59 @@ TURN_BARRIER = gl.constexpr(14)  # and the next. Triton takes its own from the l
 @gluon.jit
 def hopper_attention(
     out, queries, keys, values, kv_scales, sinks, rows, blocks, counts, tiles, stashes, geometry,
-    QUERIES: gl.constexpr, ALTERNATE: gl.constexpr, OVERLAP: gl.constexpr,
+    QUERIES: gl.constexpr, ALTERNATE: gl.constexpr, HOLD: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(QUERIES == 2 * HALF and kv_scales is None)
     TYPE: gl.constexpr = queries.dtype.element_ty
     WIDTH: gl.constexpr = geometry.WIDTH
-    low = make_ring(TYPE, 2 if WIDTH == 64 else 1, HALF, WIDTH)
-    high = make_ring(TYPE, 2 if WIDTH == 64 else 1, HALF, WIDTH)
+    COLUMNS: gl.constexpr = min(WIDTH, WIDEST)
+    gl.static_assert(QUERIES * WIDTH == 2 * HALF * COLUMNS and kv_scales is None)
+    query_rings = _for_both(TYPE, 1, HALF, WIDTH, COLUMNS < WIDTH)
     key_ring = make_ring(TYPE, DEPTH, geometry.KEYS, WIDTH, READERS=2)
-    value_ring = make_ring(TYPE, DEPTH, geometry.KEYS, WIDTH, READERS=2)
+    value_rings = _for_both(TYPE, DEPTH, geometry.KEYS, COLUMNS, COLUMNS == WIDTH)
     if stashes is None:
-        low_stash = gl.allocate_shared_memory(gl.float32, [HALF, WIDTH], STASH_LAYOUT)
-        high_stash = gl.allocate_shared_memory(gl.float32, [HALF, WIDTH], STASH_LAYOUT)
+        first_stash = gl.allocate_shared_memory(gl.float32, [HALF, COLUMNS], STASH_LAYOUT)
+        second_stash = gl.allocate_shared_memory(gl.float32, [HALF, COLUMNS], STASH_LAYOUT)
     else:
-        low_stash = stashes + gl.program_id(0) * (QUERIES * WIDTH)
-        high_stash = low_stash + HALF * WIDTH
+        first_stash = stashes + gl.program_id(0) * (QUERIES * WIDTH)
+        second_stash = first_stash + HALF * COLUMNS
+    first = query_rings[0], (key_ring, value_rings[0]), first_stash
+    second = query_rings[-1], (key_ring, value_rings[-1]), second_stash
     work, sources = (rows, counts, tiles), (queries, keys, values, blocks)
-    rings = key_ring, value_ring
     await_inputs(OVERLAP)
     gl.warp_specialize(
         [
-            (_compute, (out, work, low, low_stash, rings, sinks, geometry, 0, ALTERNATE)),
-            (_compute, (out, work, high, high_stash, rings, sinks, geometry, 1, ALTERNATE)),
-            (copy_tiles, (sources, work, low, high, key_ring, value_ring, geometry)),
+            (_compute, (out, work, first, sinks, geometry, 0, ALTERNATE, HOLD)),
+            (_compute, (out, work, second, sinks, geometry, 1, ALTERNATE, HOLD)),
+            (copy_tiles, (sources, work, query_rings, key_ring, value_rings, geometry)),
         ],
         [4, 4],
-        [224, 56],
+        [232, 40],
     )
 
 
 @gluon.jit
-def _compute(
-    out, work, query_ring, stash, rings, sinks, geometry, SIDE: gl.constexpr,
-    ALTERNATE: gl.constexpr,
+def _for_both(
+    TYPE: gl.constexpr, DEPTH: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
+    COMMON: gl.constexpr,
 ):  # fmt: skip
+    """Make a ring that both computing groups read, or one for each."""
+    if COMMON:
+        return (make_ring(TYPE, DEPTH, HEIGHT, WIDTH, READERS=2),)
+    else:
+        return make_ring(TYPE, DEPTH, HEIGHT, WIDTH), make_ring(TYPE, DEPTH, HEIGHT, WIDTH)
+
+
+@gluon.jit
+def _compute(
+    out, work, buffers, sinks, geometry, SIDE: gl.constexpr,
+    ALTERNATE: gl.constexpr, HOLD: gl.constexpr,
+):  # fmt: skip
+    query_ring, rings, stash = buffers
     KEYS: gl.constexpr = geometry.KEYS
+    COLUMNS: gl.constexpr = rings[1][0].shape[2]
+    FIRST_LANE: gl.constexpr = SIDE * HALF if COLUMNS == geometry.WIDTH else 0
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
-    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, geometry.WIDTH, 16])
+    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
     TURN: gl.constexpr = SIDE if ALTERNATE else None
     if SIDE == 1:
         _end_turn(TURN)
@@ -83,10 +102,13 @@ def _compute(
     for round in range(count_rounds(work, geometry)):
         head, _row, first_token, first, count = find_tile(work, round, geometry)
         if count > 0:
-            lane = SIDE * HALF + gl.arange(0, HALF, gl.SliceLayout(1, SCORES))
+            lane = FIRST_LANE + gl.arange(0, HALF, gl.SliceLayout(1, SCORES))
             position = first + lane // geometry.GROUP
             begin = window_start(first, geometry) // KEYS * KEYS
             q = take(query_ring, tile_turn)
+            if HOLD:  # in registers, which spares a seventh of the reads of shared memory
+                q = q.load(gl.DotOperandLayout(0, SCORES, 2))
+                give_back(query_ring, tile_turn)
             scores = hopper.warpgroup_mma_wait(0, [_score(q, rings[0], turn, SCORES)])
             give_back(rings[0], turn)
             none = gl.full([HALF], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
@@ -94,8 +116,8 @@ def _compute(
             weights, best, fade = weigh(scores, none, geometry.SCALE)
             denom = add_weights(zero, fade, weights)
             take(rings[1], turn)
-            acc = gl.zeros([HALF, geometry.WIDTH], gl.float32, ACC)
-            state = acc, weights, best, denom, none, zero
+            acc = gl.zeros([HALF, COLUMNS], gl.float32, ACC)
+            state = acc, _packed(weights, q.dtype), best, denom, none, zero
             seen_by_all = begin + KEYS
             if not geometry.WINDOW:
                 seen_by_all = gl.maximum(first // KEYS, 1) * KEYS
@@ -107,7 +129,8 @@ def _compute(
                 turn += 1
                 at = turn, start, begin
                 state = _attend(state, q, rings, stash, at, position - start, geometry, TURN)
-            give_back(query_ring, tile_turn)
+            if not HOLD:
+                give_back(query_ring, tile_turn)
             acc = hopper.warpgroup_mma(
                 _as_operand(state[1], q.dtype, ACC), take(rings[1], turn), state[0]
             )
@@ -118,8 +141,9 @@ def _compute(
             acc, best, denom = _fold(acc, state, stash, is_stashed)
             query_head = head * geometry.GROUP + lane % geometry.GROUP
             acc *= _by_query(normalizer(best, denom, sinks, query_head, None), acc)[:, None]
-            offset, present = query_offsets(head, first_token, count, SIDE * HALF, geometry)
-            column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, COPY_LAYOUT))[None, :]
+            offset, present = query_offsets(head, first_token, count, FIRST_LANE, geometry)
+            offset += SIDE * COLUMNS % geometry.WIDTH
+            column = gl.arange(0, COLUMNS, gl.SliceLayout(0, COPY_LAYOUT))[None, :]
             result = _for_copying(acc.to(q.dtype), stash)
             gl.store(out + offset[:, None] + column, result, present[:, None])
     if SIDE == 0:
@@ -137,8 +161,7 @@ def _attend(state, q, rings, stash, at, position, geometry, TURN: gl.constexpr):
     begins = start % geometry.SEGMENT == 0
     ACC: gl.constexpr = acc.type.layout
     SCORES: gl.constexpr = best.type.layout.parent
-    # Narrowed only now, or they are repacked. The wait frees their registers before the product.
-    earlier = hopper.warpgroup_mma_wait(0, [_as_operand(earlier, q.dtype, ACC)])
+    earlier = _as_operand(earlier, q.dtype, ACC)
     _await_turn(TURN)
     scores = _score(q, rings[0], turn, SCORES)
     mixing = hopper.warpgroup_mma(
@@ -157,6 +180,7 @@ def _attend(state, q, rings, stash, at, position, geometry, TURN: gl.constexpr):
     take(rings[1], turn)
     acc, _ = hopper.warpgroup_mma_wait(0, [mixing, earlier])
     give_back(rings[1], turn - 1)
+    weights = _packed(weights, q.dtype)
     if begins:
         is_stashed = start - begin > geometry.SEGMENT
         acc, stashed_best, stashed_denom = _fold(acc, state, stash, is_stashed)
@@ -224,8 +248,19 @@ def _mask(scores, position, geometry):
 
 
 @gluon.jit
-def _as_operand(weights, TYPE: gl.constexpr, ACC: gl.constexpr):
-    return gl.convert_layout(weights.to(TYPE), gl.DotOperandLayout(0, ACC, 2))
+def _packed(weights, TYPE: gl.constexpr):
+    """Narrow weights into pairs. A loop would carry them one to a register, and repack them."""
+    CVT: gl.constexpr = "cvt.rn.bf16x2.f32" if TYPE.is_bf16() else "cvt.rn.f16x2.f32"
+    pairs = weights.reshape([HALF, weights.shape[1] // 2, 2]).split()
+    return gl.inline_asm_elementwise(CVT + " $0, $2, $1;", "=r,r,r", pairs, gl.int32, False, 1)
+
+
+@gluon.jit
+def _as_operand(packed, TYPE: gl.constexpr, ACC: gl.constexpr):
+    twice = gl.join(packed, packed).reshape([HALF, 2 * packed.shape[1]])
+    bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.int16, True, 2)
+    weights = bits.to(TYPE, bitcast=True)
+    return gl.convert_layout(weights, gl.DotOperandLayout(0, ACC, 2), assert_trivial=True)
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from sluice.kernels.triton_ops.attention.prefill import read_tile
 from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, fill
 
 HALF = gl.constexpr(64)  # queries
+WIDEST = gl.constexpr(256)  # the columns of a result that fit in a group of warps' registers
 
 
 @gluon.jit
@@ -45,17 +46,17 @@ def query_offsets(head, first_token, count, first_lane, geometry):
 
 
 @gluon.jit
-def copy_tiles(sources, work, low, high, key_ring, value_ring, geometry):
+def copy_tiles(sources, work, query_rings, key_ring, value_rings, geometry):
+    """Fill the rings. Two rings of queries take half a tile each, and of values half the width."""
     queries, keys, values, blocks = sources
     KEYS: gl.constexpr = key_ring[0].shape[1]
     tile_turn, turn = 0, 0
     for round in range(count_rounds(work, geometry)):
         head, row, first_token, first, count = find_tile(work, round, geometry)
         if count > 0:
-            offset, present = query_offsets(head, first_token, count, 0, geometry)
-            fill(low, tile_turn, queries + offset, present)
-            offset, present = query_offsets(head, first_token, count, HALF, geometry)
-            fill(high, tile_turn, queries + offset, present)
+            for half in gl.static_range(len(query_rings)):
+                offset, present = query_offsets(head, first_token, count, half * HALF, geometry)
+                fill(query_rings[half], tile_turn, queries + offset, present)
             tile_turn += 1
             table = blocks + row * geometry.ROW_BLOCKS
             earliest = window_start(first, geometry)
@@ -64,5 +65,6 @@ def copy_tiles(sources, work, low, high, key_ring, value_ring, geometry):
                 known = is_between(lane, earliest - start, first + count - start, geometry)
                 place = pool_offsets(table, head, start, lane, known, geometry)
                 fill(key_ring, turn, keys + place, known)
-                fill(value_ring, turn, values + place, known)
+                for half in gl.static_range(len(value_rings)):
+                    fill(value_rings[half], turn, values + place + half * WIDEST, known)
                 turn += 1

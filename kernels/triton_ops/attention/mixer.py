@@ -95,6 +95,7 @@ class TritonAttention(TritonMixer[Heads]):
                     *args,
                     self._stashes(),
                     ALTERNATE=tuning.alternate,
+                    HOLD=tuning.holds_queries,
                 )
             else:
                 launch(prefill_attention, metadata.num_tiles(shape.tokens), tuning.prefill, *args)

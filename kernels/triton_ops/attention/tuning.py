@@ -36,6 +36,7 @@ class AttentionTuning:
     decode: AttentionTile
     lone_decode: AttentionTile  # for a step that leaves processors idle, so latency is what counts
     alternate: bool = False  # whether the groups of warps in `hopper_attention` take turns
+    holds_queries: bool = False  # whether they keep their queries in registers
     widest_stash: int = 128  # the widest heads whose folded results fit in its shared memory
     least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
 
@@ -55,8 +56,8 @@ def tune_attention(
         return max(most // shrink, 16, group)
 
     prefill = AttentionTile(queries(128), 8, 3 if device.capability[0] == 9 else 2)
-    if roomy and heads.width in (64, 128, 256) and group <= 128:
-        prefill = AttentionTile(128, 4, 1, processors, hopper=True)
+    if roomy and heads.width in (64, 128, 256, 512) and group <= 64:
+        prefill = AttentionTile(64 if width == 512 else 128, 4, 1, processors, hopper=True)
     few = max(group, 4)
     at_once = min(max(4096 // (few * width), 1), 8) if device.capability[0] else 2
     warps = 8 if width > 256 else 4

@@ -112,7 +112,7 @@ def _score(results, work, masses, query_rings, key_rings, handover, latent):
             narrow = weights.to(key_rings[1][0].dtype)
             reserve(handover[0], handed).store(narrow)
             _hand_over(handover, (fade,))
-            acc *= _by_head(fade)[:, None]
+            acc *= _for_acc(fade)[:, None]
             operand = gl.convert_layout(narrow, gl.DotOperandLayout(0, ACC, 2))
             acc = hopper.warpgroup_mma(operand, key_rings[1][0].index(turn % 2), acc, is_async=True)
             denom = add_weights(denom, fade, weights)
@@ -122,7 +122,7 @@ def _score(results, work, masses, query_rings, key_rings, handover, latent):
 
         folded_best, folded_denom, left, right = fold_masses(folded_best, folded_denom, best, denom)
         reserve(handover[0], handed)
-        factors = _by_head(left), _by_head(right), _by_head(1 / folded_denom)
+        factors = _for_acc(left), _for_acc(right), _for_acc(1 / folded_denom)
         _hand_over(handover, factors)
         handed += 1
         _end_segment(results, work, segment, acc, factors, 0, latent)
@@ -134,7 +134,7 @@ def _score(results, work, masses, query_rings, key_rings, handover, latent):
 
 
 @gluon.jit
-def _by_head(x):
+def _for_acc(x):
     return gl.convert_layout(x, gl.SliceLayout(1, ACC))
 
 

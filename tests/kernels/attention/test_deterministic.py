@@ -1,4 +1,4 @@
-"""The Triton ops of attention give a token the same bits in any step.
+"""The Triton ops of attention give a token the same bits in any step, close to those of fp64.
 
 On a card this tests the tensor cores too. The interpreter is given a product that adds in order, as
 they do, so there it tests the tiles, the segments and the partials, on shorter segments.
@@ -74,6 +74,7 @@ class Sequence:
         self.pool = KvPool(bench.runtime.device, layout, COPIES * size)
         kv = bench.random(size, layout.block_elements).astype(NUMPY_TYPES[layout.dtype])
         stored = np.concatenate([np.full_like(kv[:1], np.nan), *[kv] * COPIES])
+        self.kv = kv.reshape(size, 2, heads.kv, 16, -1).astype(np.float64).transpose(1, 2, 0, 3, 4)
         bench.runtime.device.copy(self.pool.memory.address, stored.ctypes.data, stored.nbytes)
         self.blocks = (1 + np.arange(COPIES * size)).reshape(COPIES, size)
         sharpness = bench.rng.choice([0.5, 2, 8], (self.length, 1))
@@ -94,6 +95,17 @@ class Sequence:
             bench.poison_outputs()
         out = bench.mixer.attention(ops.prepare(shape, self.pool), queries, self.layer)
         return shape.kind, positions, bench.runtime.download(out)[: len(positions)]
+
+    def reference(self, position):
+        """Attend in fp64."""
+        heads, layer, download = self.bench.heads, self.layer, self.bench.runtime.download
+        kv = self.kv.reshape(2, heads.kv, self.length, -1)[:, :, : position + 1]
+        scales = np.ones(2) if layer.kv_scales is None else download(layer.kv_scales)
+        keys, values = kv[:, :, -heads.window :] * scales.reshape(2, 1, 1, 1)
+        q = self.queries[position].reshape(heads.kv, heads.group, -1)
+        weights = np.exp(q @ keys.swapaxes(1, 2) * heads.width**-0.5)
+        sinks = -np.inf if layer.sinks is None else download(layer.sinks).reshape(heads.kv, -1, 1)
+        return (weights @ values / (weights.sum(2, keepdims=True) + np.exp(sinks))).ravel()
 
     def steps(self):
         """List steps by name, near the end of the third segment: their kind, runs and drafts."""
@@ -143,11 +155,24 @@ def test_attention_does_not_depend_on_the_step(make_bench, case):
     sequence = Sequence(make_bench, heads, **options)
     first = 0 if make_bench.on_card else sequence.line - 8
     _, _, expected = sequence.attend([(0, first, sequence.length - first)])
-    steps = sequence.steps() | (sequence.every_token() if make_bench.on_card else {})
-    for name, (wanted_kind, runs, drafts) in steps.items():
-        kind, positions, actual = sequence.attend(runs, drafts)
-        assert kind == wanted_kind or not sequence.bench.mixer.cascades, name
-        assert_same_bits(actual, expected[positions - first], name)
+    tolerance = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}[make_bench.dtype]
+    for position in range(first, sequence.length, 13):
+        wanted = sequence.reference(position)
+        error = np.linalg.norm(expected[position - first].astype(np.float64) - wanted)
+        assert error < tolerance * np.linalg.norm(wanted), position
+
+    def compare(steps):
+        for name, (wanted_kind, runs, drafts) in steps.items():
+            kind, positions, actual = sequence.attend(runs, drafts)
+            assert kind == wanted_kind or not sequence.bench.mixer.cascades, name
+            assert_same_bits(actual, expected[positions - first], name)
+
+    if not make_bench.on_card:
+        return compare(sequence.steps())
+    metadata = sequence.bench.mixer.metadata
+    for tile in (metadata.tuning.decode, metadata.tuning.lone_decode):
+        metadata.decode_tile = lambda tokens, tile=tile: tile
+        compare(sequence.steps() | sequence.every_token())
 
 
 def test_with_too_few_partials_more_segments_lead(make_bench, monkeypatch):
