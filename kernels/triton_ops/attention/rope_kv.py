@@ -47,7 +47,6 @@ def _rope_kv(
     BLOCK_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = layout.WIDTH
-    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * layout.HEADS + tl.arange(0, layout.HEADS)[:, None]
     key, value = head - layout.QUERY_HEADS, head - layout.QUERY_HEADS - layout.KV_HEADS
@@ -63,25 +62,30 @@ def _rope_kv(
         second = pair + tl.where(turns, ROTATED // 2, WIDTH // 2)
     is_query, is_key = key < 0, (key >= 0) & (value < 0)
     is_value = (value >= 0) & (value < layout.KV_HEADS)
+    start = tl.zeros([1, 1], tl.int32)  # of a head's weights
+    if squares is not None:
+        start = tl.where(is_query, head, tl.where(is_key, key, 0)) * WIDTH
+    columns = start + first, start + second, is_pair
+    query_gains = _gains(query_weight, columns, is_query, QUERY_NORM, squares)
+    key_gains = _gains(key_weight, columns, is_key, KEY_NORM, squares)
+    value_gains = _gains(value_weight, columns, is_value, VALUE_NORM, squares)
+    await_inputs(OVERLAP)  # only now, as the weights are not in the cache and take longest
 
+    position, slot = tl.load(positions + token), tl.load(slots + token)
     column = tl.where(is_key, layout.KEY_COLUMN + key * WIDTH, layout.VALUE_COLUMN + value * WIDTH)
     column = tl.where(is_query, head * layout.QUERY_STRIDE, column)
     inside = is_pair & (value < layout.KV_HEADS)
     a, b = _load(qkv, column + first, inside, layout), _load(qkv, column + second, inside, layout)
-    slot, position = tl.load(slots + token), tl.load(positions + token)
     if rope is not None:
         rope += position * ROTATED + pair
         cos, sin = tl.load(rope, turns, 1), tl.load(rope + ROTATED // 2, turns, 0)
 
     square = tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH
-    start = tl.zeros([1, 1], tl.int32)  # of a head's weights
     if squares is not None:
         square = tl.where(is_value, square, tl.load(squares + 2 * token + is_key.to(tl.int32)))
-        start = tl.where(is_query, head, tl.where(is_key, key, 0)) * WIDTH
-    columns = start + first, start + second, is_pair
-    a, b = _normed(a, b, is_query, square, query_weight, columns, QUERY_NORM, squares)
-    a, b = _normed(a, b, is_key, square, key_weight, columns, KEY_NORM, squares)
-    value_a, value_b = _normed(a, b, is_value, square, value_weight, columns, VALUE_NORM, squares)
+    a, b = _normed(a, b, is_query, square, query_gains, QUERY_NORM)
+    a, b = _normed(a, b, is_key, square, key_gains, KEY_NORM)
+    value_a, value_b = _normed(a, b, is_value, square, value_gains, VALUE_NORM)
     if rope is not None:
         a, b = a * cos - b * sin, b * cos + a * sin
 
@@ -139,16 +143,23 @@ def _mean_square(x, HEADS: tl.constexpr, STRIDE: tl.constexpr, layout):
 
 
 @triton.jit
-def _normed(a, b, chosen, square, weight, columns, NORM: tl.constexpr, squares):
+def _gains(weight, columns, chosen, NORM: tl.constexpr, squares):
+    """Load a norm's factors for both halves of a head."""
+    if weight is None:
+        return 1.0, 1.0
+    else:
+        inside = columns[2] if squares is None else columns[2] & chosen
+        a, b = tl.load(weight + columns[0], inside, 0), tl.load(weight + columns[1], inside, 0)
+        return a.to(tl.float32) + NORM[1], b.to(tl.float32) + NORM[1]
+
+
+@triton.jit
+def _normed(a, b, chosen, square, gains, NORM: tl.constexpr):
     """Norm the chosen heads. NORM is (eps, offset), or None for no norm."""
     if NORM is not None:
-        factor_a = inverse_rms(square, NORM[0])
-        factor_b = factor_a
-        if weight is not None:
-            inside = columns[2] if squares is None else columns[2] & chosen
-            factor_a *= tl.load(weight + columns[0], inside, 0).to(tl.float32) + NORM[1]
-            factor_b *= tl.load(weight + columns[1], inside, 0).to(tl.float32) + NORM[1]
-        a, b = tl.where(chosen, a * factor_a, a), tl.where(chosen, b * factor_b, b)
+        factor = inverse_rms(square, NORM[0])
+        a = tl.where(chosen, a * (factor * gains[0]), a)
+        b = tl.where(chosen, b * (factor * gains[1]), b)
     return a, b
 
 
