@@ -43,6 +43,16 @@ class Settings(BaseSettings):
         None, description="The model's names in the API. Replies have the first. Default: MODEL."
     )
     hf_overrides: JsonObject = Field({}, description="Keys that replace config.json's, as JSON.")
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="pooling serves embeddings or scores. auto reads the model's folder."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        "auto", description="What a pooling model gives. auto and none go by its architecture."
+    )
+    pooler_config: JsonObject = Field(
+        {},
+        description="pooling_type, use_activation and dimensions, as JSON. They beat the folder.",
+    )
     tokenizer: str | None = Field(
         None, description="A hub name or folder to take the tokenizer from. Default: MODEL."
     )

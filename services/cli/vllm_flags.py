@@ -99,7 +99,7 @@ def translate(arguments: list[str], own: Mapping[str, Takes]) -> Translation:
     merge(line.values, [one for one in given if one.flag != "--config"])
     for step in (
         _hub, _values, _drafts, _structured_outputs, _kv_transfer, _weight_transfer, _max_logprobs,
-        _ranks, _rest,
+        _task, _ranks, _rest,
     ):  # fmt: skip
         step(line)
     return line
@@ -196,6 +196,17 @@ def _max_logprobs(line: Translation) -> None:
     flag = "--max-logprobs"
     if (most := str(line.values.pop(flag, 0))) not in map(str, range(MAX_TOP_LOGPROBS + 1)):
         raise _lacking(f"{flag} {most}", f"A request may ask for up to {MAX_TOP_LOGPROBS}.")
+
+
+def _task(line: Translation) -> None:
+    """Respell the flag that vLLM has since split into --runner and --convert."""
+    task = str(line.values.pop("--task", "auto"))
+    if task in ("embed", "embedding", "classify"):
+        line.values.setdefault("--convert", task.removesuffix("ding"))
+    elif task == "generate":
+        line.values.setdefault("--runner", task)
+    elif task != "auto":
+        raise _lacking(f"--task {task}", "A model with a `score` head is served on /classify.")
 
 
 def _ranks(line: Translation) -> None:

@@ -12,6 +12,7 @@ RENAMED = {
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
+    "--override-pooler-config": "--pooler-config",
     "--spec-method": "--speculative-config.method",
     "--spec-model": "--speculative-config.model",
     "--spec-tokens": "--speculative-config.num_speculative_tokens",
@@ -51,7 +52,7 @@ SHORT = {
 # What these do depends on their values, or on other flags: see vllm_flags.py.
 CONDITIONAL = """download-dir= hf-token= tokenizer-revision= structured-outputs-config=
     kv-transfer-config= enable-expert-parallel data-parallel-size-local= pipeline-parallel-size=
-    weight-transfer-config= max-logprobs="""
+    weight-transfer-config= max-logprobs= task="""
 
 # The flags that change no result, by the reason that their log line gives.
 IGNORED = {
@@ -157,10 +158,8 @@ LACKING = {
     ONLY_FP8: "quantization-config=",
     "--kv-cache-dtype fp8 holds for every layer, with the checkpoint's own scales.": """
         kv-cache-dtype-skip-layers=* calculate-kv-scales quantization-param-path=""",
-    "Sluice serves models that generate text from text.": """runner=auto|generate
-        task=auto|generate convert=auto|none pooler-config= override-pooler-config=
-        enable-mm-embeds mm-encoder-only mm-tensor-refs-config= ec-transfer-config=
-        diffusion-config=""",
+    "Sluice serves decoders whole, to generate, embed or classify.": """enable-mm-embeds
+        mm-encoder-only mm-tensor-refs-config= ec-transfer-config= diffusion-config=""",
     "The tokenizer is always read from tokenizer.json; --tokenizer names another folder.": """
         tokenizer-mode=auto|hf|slow|mistral|deepseek_v32 skip-tokenizer-init""",
     "Give a --chat-template that takes each message's content as a string.": """

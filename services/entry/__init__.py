@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from sluice.services.cli.library.llm import LLM as LLM
     from sluice.services.cli.library.outputs import CompletionOutput as CompletionOutput
     from sluice.services.cli.library.outputs import Logprob as Logprob
+    from sluice.services.cli.library.outputs import PoolingRequestOutput as PoolingRequestOutput
     from sluice.services.cli.library.outputs import RequestOutput as RequestOutput
+    from sluice.services.cli.library.params import PoolingParams as PoolingParams
     from sluice.services.cli.library.params import SamplingParams as SamplingParams
     from sluice.services.cli.library.params import (
         StructuredOutputsParams as StructuredOutputsParams,
@@ -23,6 +25,8 @@ _MODULES = {
     "LLM": "llm",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
+    "PoolingParams": "params",
+    "PoolingRequestOutput": "outputs",
     "RequestOutput": "outputs",
     "SamplingParams": "params",
     "StructuredOutputsParams": "params",

@@ -15,6 +15,9 @@ from sluice.services.gateway.api.anthropic.routes import TokenCount, count_token
 from sluice.services.gateway.api.openai.chat import chat
 from sluice.services.gateway.api.openai.chat_reply import ChatCompletion
 from sluice.services.gateway.api.openai.completions import Completion, completions
+from sluice.services.gateway.api.pooling.bodies import ClassifyBody, EmbeddingBody
+from sluice.services.gateway.api.pooling.replies import ClassificationList, EmbeddingList
+from sluice.services.gateway.api.pooling.routes import classify, embeddings
 from sluice.services.gateway.api.responses.routes import ResponseRoutes
 from sluice.services.gateway.api.responses.store import ResponseStore
 from sluice.services.gateway.api.status import (
@@ -61,6 +64,8 @@ POST_ROUTES: list[tuple[str, Callable[..., Awaitable[Response]], Any, Any]] = [
     ("/v1/chat/completions", chat, ChatBody, ChatCompletion),
     ("/v1/messages", messages, MessagesBody, OutputMessage),
     ("/v1/messages/count_tokens", count_tokens, CountBody, TokenCount),
+    ("/v1/embeddings", embeddings, EmbeddingBody, EmbeddingList),
+    ("/classify", classify, ClassifyBody, ClassificationList),
     ("/generate", sglang_generate, SglangBody, SglangGeneration | list[SglangGeneration]),
     ("/inference/v1/generate", vllm_generate, VllmBody, VllmGeneration),
     ("/skyrl/v1/generate", skyrl_generate, VllmBody, VllmGeneration),

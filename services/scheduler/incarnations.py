@@ -159,7 +159,8 @@ class Incarnations:
         if _asleep(control) or ready.wake_error or has_wrong_weights:
             return
         self.root_key = root_key(ready.weights_digest, ready.cache_layout, control.generation)
-        root, pool = (self.root_key, ready.pool) if self._prefix_caching else (None, None)
+        caches = self._prefix_caching and not ready.capacity.pools_every_token
+        root, pool = (self.root_key, ready.pool) if caches else (None, None)
         if kept := self._intake.scheduler:
             return kept.change_weights(root, self._intake.requests.values())
         scheduler = Scheduler(

@@ -18,19 +18,20 @@ from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.step.pooling import PoolingGraphs, PoolingRunner
 from sluice.services.worker.step.runner import ModelRunner
 from sluice.services.worker.tensor_parallel.all_reduce import AllReduceOps
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shards import Shard
 from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.config import ModelConfig, read_model_config
+from sluice.shared.model.config import ModelConfig, read_served_config
 from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.protocol.messages import Capacity
 from sluice.shared.replay import route_shape
 from sluice.shared.setting_types import FIT_POOL
 from sluice.shared.settings import Settings
-from sluice.shared.speculation import read_speculation
+from sluice.shared.speculation import NO_SPECULATION, read_speculation
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class WorkerBuilder:
         self.backend = backend
         self.runtime = backend.runtime
         self.group = group
-        self.config = read_model_config(folder, settings.hf_overrides)
+        self.config = read_served_config(folder, settings)
         self.dtype = backend.choose_dtype(self.config)
         self.quantization = read_quantization(folder, settings.hf_overrides) or (
             Quantization() if settings.quantization else None
@@ -83,6 +84,9 @@ class WorkerBuilder:
             speculation=read_speculation(settings.speculative_config),
             routes=route_shape(self.config, settings.enable_return_routed_experts),
         )
+        if self.config.pooling:  # the token that stands for a vector must fit too
+            context = self.bounds.context + 1
+            self.bounds = replace(self.bounds, context=context, speculation=NO_SPECULATION)
         self._rank_config = self.config.share(group.size)
         # Of the whole model: over all ranks, with no repeats.
         self.meta_params, layout = self._measure(self.config)
@@ -113,6 +117,7 @@ class WorkerBuilder:
             window=bounds.window,
             grid=bounds.grid,
             snapshot_blocks=layout.snapshot_blocks,
+            pools_every_token=bool(self.config.pooling and self.config.pooling.reads_every_token),
         )
         if self._fits_pool:
             return msgspec.structs.replace(capacity, max_model_len=capacity.max_request_tokens)
@@ -129,11 +134,15 @@ class WorkerBuilder:
     def build_graphs(self, model: AllocatedModel) -> Graphs:
         """Build the ops and the step functions, over a pool of the null block, to warm up on."""
         specs, vocab = model.network.mixers, self.config.vocab_size
+        if pooling := self.config.pooling:
+            vocab = len(pooling.labels) or 1
         ops = self.backend.make_ops(self.bounds, specs, vocab, self.dtype, self.cache_dtype)
         if self.group.size > 1:
             ops = cast(Ops, AllReduceOps(ops, self.runtime, self.group.size))
         states = RowStates(self.runtime.device, model.layout.states.values(), self.bounds.rows)
         pool = KvPool(self.runtime.device, model.layout, 0, states)
+        if pooling:
+            return PoolingGraphs(model.network, ops, pool, pooling)
         return self.backend.make_graphs(model.network, ops, pool, model.params, self.group.size)
 
     def build_runner(
@@ -152,6 +161,8 @@ class WorkerBuilder:
             graphs.pool = KvPool(device, layout, num_blocks, graphs.pool.states)
         self.backend.capture(graphs)
         with self.group.failing_together():
+            if isinstance(graphs, PoolingGraphs):
+                return PoolingRunner(device, graphs, grammars, self.config.vocab_size)
             return ModelRunner(device, graphs, grammars, self.config.vocab_size)
 
     def _rows_that_fit(self, settings: Settings) -> int:

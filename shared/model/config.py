@@ -30,6 +30,7 @@ from sluice.shared.model.overrides import (
     read_config_json,
     text_model_keys,
 )
+from sluice.shared.model.pooling import POOLING_KEYS, PoolingConfig, read_pooling
 from sluice.shared.model.quantization import (
     OTHER_KINDS,
     UnsupportedError,
@@ -37,10 +38,11 @@ from sluice.shared.model.quantization import (
     read_quantization,
 )
 from sluice.shared.setting_types import FIT_POOL
+from sluice.shared.settings import Settings
 
 # Keys that mean something for every family, though a config may lack them.
 COMMON_KEYS = {"architectures", "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
-COMMON_KEYS |= {"head_dim", "num_key_value_heads", *ROPE_KEYS}
+COMMON_KEYS |= {"head_dim", "num_key_value_heads", *ROPE_KEYS, *POOLING_KEYS}
 # The fields of ModelConfig that are config.json's keys. Only a family's reader sets the others.
 PLAIN_KEYS = ["model_type", "vocab_size", "hidden_size", "max_position_embeddings", "rms_norm_eps"]
 PLAIN_KEYS += ["tie_word_embeddings"]
@@ -62,6 +64,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     layer_embedding: int = 0  # the width of the embedding that each layer has of its own
     logit_cap: float = 0.0  # logits become cap * tanh(logits / cap)
+    pooling: PoolingConfig | None = None  # if it gives vectors, and no text
 
     @property
     def family(self) -> Family:
@@ -104,7 +107,16 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
                 f"--max-model-len {requested} is more than the model's context of {longest} tokens."
                 " Lower it, or stretch the model's rope with --hf-overrides."
             )
-        return requested if requested and requested != FIT_POOL else longest
+        if requested and requested != FIT_POOL:
+            return requested
+        return min(longest, (self.pooling and self.pooling.max_tokens) or longest)
+
+
+def read_served_config(folder: Path, settings: Settings) -> ModelConfig:
+    """Read a folder's model as a server with these flags serves it: to generate, or to pool."""
+    config = read_model_config(folder, settings.hf_overrides)
+    raw = _with_defaults(read_config_json(folder, settings.hf_overrides), config.family)
+    return replace(config, pooling=read_pooling(folder, raw, settings, config.hidden_size))
 
 
 def read_model_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> ModelConfig:
@@ -175,8 +187,12 @@ def _with_defaults(written: RawConfig, family: Family) -> RawConfig:
 
 def _check_purpose(path: str, raw: RawConfig) -> None:
     for name in map(str, raw.get("architectures", [])):
-        if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
-            raise SluiceError(f"{path} is for {name}. Sluice serves models that generate text.")
+        is_other = name.endswith(("Classification", "QuestionAnswering", "RewardModel"))
+        if is_other and not name.endswith("ForSequenceClassification"):
+            raise SluiceError(
+                f"{path} is for {name}. Sluice serves models that generate text, embed it, or "
+                "classify it as a whole (ForSequenceClassification)."
+            )
 
 
 def _check_features(raw: RawConfig, written: RawConfig, family: Family) -> None:

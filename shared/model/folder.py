@@ -19,6 +19,7 @@ from sluice.shared.model.tiktoken import names_kimi_tokenizer, tiktoken_spec
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODULES = "modules.json"  # sentence-transformers' list of what follows the model
 RANKS_FILE = "tiktoken.model"
 VOCABULARY_FILES = ["tokenizer.json", RANKS_FILE]
 TOKEN_FILES = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
@@ -33,6 +34,10 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    MODULES,
+    "*Pooling*/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ]
 IF_MISSING = {
     "config.json": "Sluice serves a whole model in transformers' layout, not a LoRA adapter or "

@@ -14,6 +14,7 @@ WRAPPER_TYPE = "wrapper_type"  # the `model_type` of a multimodal model, beside 
 # The keys of a multimodal model's config that hold for its text model.
 OUTER_KEYS = ["architectures", "dtype", "torch_dtype", "tie_word_embeddings"]
 OUTER_KEYS += ["quantization_config", "compression_config"]
+OUTER_KEYS += ["id2label", "num_labels", "problem_type"]
 
 
 def read_config_json(folder: Path, overrides: Overrides) -> dict[str, Any]:

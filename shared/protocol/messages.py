@@ -191,6 +191,7 @@ class Extras(Struct, array_like=True, gc=False):
     # Those of the prompt's cached start, which come before `experts`. Requests often share them, so
     # on the wire this is an index into the message's `prefixes`.
     prefix: bytes | int = b""
+    vector: bytes = b""  # a pooling model's embedding or scores of the prompt, in float32
 
 
 class Delta(Struct, array_like=True, gc=False):
@@ -334,6 +335,7 @@ class Capacity(Struct, frozen=True):
     window: int = 0  # in tokens
     grid: int = 0  # positions between the lines at which recurrent state stands, if there is any
     snapshot_blocks: int = 0
+    pools_every_token: bool = False  # so no prefix may come from a cache
     max_adapters: int = 0  # loaded at once
     image_room: int = 0  # for loaded images, in the units of their `size`
 

@@ -8,6 +8,7 @@ import secrets
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import asdict
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,8 +17,15 @@ from tqdm.auto import tqdm
 
 from sluice.services.cli.library.http_client import Item, JsonCalls, Result, call_each
 from sluice.services.cli.library.local_server import STOP_SECONDS, LocalServer
-from sluice.services.cli.library.outputs import RequestOutput, TokenTexts, read_completion
+from sluice.services.cli.library.outputs import (
+    PoolingRequestOutput,
+    RequestOutput,
+    TokenTexts,
+    read_completion,
+    read_pooled,
+)
 from sluice.services.cli.library.params import (
+    PoolingParams,
     Prompt,
     SamplingParams,
     TokensPrompt,
@@ -83,12 +91,7 @@ class LLM:
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the results in the prompts' order."""
-        given: Any = prompts
-        if isinstance(given, str | dict) or (
-            len(given) and isinstance(next(iter(given)), Integral)
-        ):
-            given = [given]
-        tokenized = self._call_each(_tokenize, list(given), TOKENIZING_CALLS)
+        tokenized = self._call_each(_tokenize, _listed(prompts), TOKENIZING_CALLS)
         return self._complete(tokenized, sampling_params, use_tqdm, priority)
 
     def chat(
@@ -120,6 +123,30 @@ class LLM:
         tokenized = self._call_each(render, conversations, TOKENIZING_CALLS)
         return self._complete(tokenized, sampling_params, use_tqdm, priority)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+    ) -> list[PoolingRequestOutput]:
+        """Embed each prompt. Its vector is `outputs.embedding`."""
+        options = pooling_params, truncate_prompt_tokens, use_tqdm
+        return self._pool("/v1/embeddings", _listed(prompts), *options)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+    ) -> list[PoolingRequestOutput]:
+        """Score each prompt with the model's `score` head. The result is `outputs.probs`."""
+        options = pooling_params, truncate_prompt_tokens, use_tqdm
+        return self._pool("/classify", _listed(prompts), *options)
+
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix."""
         self._call_each(lambda calls, path: calls.post(path, {}), ["/admin/cache/clear"], 1)
@@ -134,8 +161,6 @@ class LLM:
     ) -> list[RequestOutput]:
         all_params = _one_each(sampling_params, len(prompts), "sampling_params")
         priorities = _one_each(priority or 0, len(prompts), "priority")
-        new_bar = use_tqdm if callable(use_tqdm) else tqdm
-        bar = new_bar(total=len(prompts), desc="Processed prompts", disable=not use_tqdm)
 
         async def complete(calls: JsonCalls, index: int) -> RequestOutput:
             prompt, params = prompts[index], all_params[index]
@@ -145,19 +170,50 @@ class LLM:
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
             if "cache_salt" in prompt:
                 body["cache_salt"] = prompt["cache_salt"]
+            reply = await calls.post("/v1/completions", body)
+            return read_completion(reply, prompt, params or SamplingParams(), self._texts)
+
+        choices = max([1, *(params.n for params in all_params if params)])
+        return self._run_prompts(complete, len(prompts), choices, use_tqdm)
+
+    def _pool(
+        self, path: str, prompts: list[Any], params: Any, kept: int | None, use_tqdm: Progress
+    ) -> list[PoolingRequestOutput]:
+        all_params = _one_each(params, len(prompts), "pooling_params")
+
+        async def pool(calls: JsonCalls, index: int) -> PoolingRequestOutput:
+            prompt = _as_dict(prompts[index])
+            body = asdict(all_params[index] or PoolingParams())
+            body["input"] = prompt.get("prompt_token_ids", prompt.get("prompt"))
+            body |= {"cache_salt": prompt.get("cache_salt"), "truncate_prompt_tokens": kept}
+            return read_pooled(await calls.post(path, body))
+
+        return self._run_prompts(pool, len(prompts), 1, use_tqdm)
+
+    def _run_prompts(
+        self,
+        work: Callable[[JsonCalls, int], Awaitable[Result]],
+        count: int,
+        choices: int,
+        use_tqdm: Progress,
+    ) -> list[Result]:
+        """Do the work of each prompt, by its index, with a progress bar."""
+        new_bar = use_tqdm if callable(use_tqdm) else tqdm
+        bar = new_bar(total=count, desc="Processed prompts", disable=not use_tqdm)
+
+        async def run(calls: JsonCalls, index: int) -> Result:
             try:
-                reply = await calls.post("/v1/completions", body)
+                result = await work(calls, index)
             except ValueError as error:
                 raise ValueError(f"Prompt {index}: {error}") from None
             bar.update()
-            return read_completion(reply, prompt, params or SamplingParams(), self._texts)
+            return result
 
         # Each call is a connection, and the program needs descriptors of its own too.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        choices = max([1, *(params.n for params in all_params if params)])
         at_once = max(1, min(MAX_CHOICES // choices, descriptors // 2))
         with contextlib.closing(bar):
-            return self._call_each(complete, range(len(prompts)), at_once)
+            return self._call_each(run, range(count), at_once)
 
     def _call_each(
         self,
@@ -194,13 +250,25 @@ def as_flags(settings: dict[str, Any]) -> Iterator[str]:
             yield f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
-async def _tokenize(calls: JsonCalls, prompt: Any) -> TokensPrompt:
+def _listed(prompts: Any) -> list[Any]:
+    """List the prompts, of which a caller may give a single one."""
+    is_ids = len(prompts) and isinstance(next(iter(prompts)), Integral)
+    return [prompts] if isinstance(prompts, str | dict) or is_ids else list(prompts)
+
+
+def _as_dict(prompt: Any) -> Any:
     if not isinstance(prompt, dict):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     if unknown := prompt.keys() - PROMPT_KEYS:
         raise ValueError(f"A prompt cannot have {min(unknown)!r}.")
     if "prompt_token_ids" in prompt:
         return prompt | {"prompt_token_ids": list(prompt["prompt_token_ids"])}
+    return prompt
+
+
+async def _tokenize(calls: JsonCalls, given: Any) -> TokensPrompt:
+    if "prompt_token_ids" in (prompt := _as_dict(given)):
+        return prompt
     reply = await calls.post("/tokenize", {"prompt": prompt.get("prompt")})
     return prompt | {"prompt_token_ids": reply["tokens"]}
 

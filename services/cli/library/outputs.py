@@ -48,6 +48,37 @@ class RequestOutput:
     num_cached_tokens: int | None = None
 
 
+@dataclass
+class EmbeddingOutput:
+    """An input's vector."""
+
+    embedding: list[float]
+
+
+@dataclass
+class ClassificationOutput:
+    """An input's probability for each class, or its raw scores."""
+
+    probs: list[float]
+
+
+@dataclass
+class PoolingRequestOutput:
+    """What a pooling model gives for one input."""
+
+    request_id: str
+    outputs: EmbeddingOutput | ClassificationOutput
+    num_cached_tokens: int
+    finished: bool = True
+
+
+def read_pooled(reply: dict[str, Any]) -> PoolingRequestOutput:
+    [item], cached = reply["data"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    if "probs" in item:
+        return PoolingRequestOutput(reply["id"], ClassificationOutput(item["probs"]), cached)
+    return PoolingRequestOutput(reply["id"], EmbeddingOutput(item["embedding"]), cached)
+
+
 class TokenTexts:
     """Each token's text, for logprobs. The tokenizer is read when the first is asked for."""
 

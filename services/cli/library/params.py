@@ -85,3 +85,12 @@ def request_fields(params: SamplingParams | None, room: int) -> dict[str, Any]:
     if params and params.min_tokens <= (params.max_tokens or params.min_tokens):
         fields["min_tokens"] = min(params.min_tokens, room)
     return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    """The options of `embed` and `classify`. None is the model's own."""
+
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    prompt_name: str | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.config import ModelConfig, check_overrides, read_model_config
+from sluice.shared.model.config import ModelConfig, check_overrides, read_served_config
 from sluice.shared.model.folder import find_folder, missing_weight_files
 from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.settings import Settings
@@ -34,7 +34,7 @@ def with_local_model(settings: Settings, *, weights: bool) -> Settings:
 def _check(folder: Path, settings: Settings) -> None:
     overrides = settings.hf_overrides
     check_overrides(folder, overrides)
-    config = read_model_config(folder, overrides)
+    config = read_served_config(folder, settings)
     config.context_length(settings.max_model_len)
     if config.latent and settings.kv_cache_dtype != "auto":
         raise SluiceError(

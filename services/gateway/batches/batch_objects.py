@@ -28,7 +28,9 @@ class BatchBody(Struct):
     """The body of a request to create a batch."""
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+    endpoint: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/classify"
+    ]
     completion_window: Literal["24h"] = "24h"
     metadata: Metadata | None = None
     output_expires_after: Expiry | None = None

@@ -5,6 +5,8 @@ import logging
 
 from sluice.services.gateway.api.openai.chat import prepare_chat
 from sluice.services.gateway.api.openai.completions import prepare_completion
+from sluice.services.gateway.api.pooling.bodies import ClassifyBody, EmbeddingBody
+from sluice.services.gateway.api.pooling.routes import prepare_classify, prepare_embeddings
 from sluice.services.gateway.api.responses.body import ResponseBody
 from sluice.services.gateway.api.responses.create import prepare_response
 from sluice.services.gateway.api.responses.store import ResponseStore
@@ -75,6 +77,12 @@ class LineSubmitter:
         if endpoint == "/v1/responses":
             given = await decode_body(data, ResponseBody, context.claim)
             return await prepare_response(self._submitter, self._responses, given, context)
+        if endpoint == "/v1/embeddings":
+            embedded = await decode_body(data, EmbeddingBody, context.claim)
+            return await prepare_embeddings(self._submitter, embedded, context)
+        if endpoint == "/classify":
+            scored = await decode_body(data, ClassifyBody, context.claim)
+            return await prepare_classify(self._submitter, scored, context)
         chat = await decode_body(data, ChatBody, context.claim)
         return await prepare_chat(model, self._pipeline, chat, context)
 

@@ -56,6 +56,7 @@ class BodyOutline(Struct):
     stream: Any = None
     n: Any = None
     prompt: Raw = Raw()
+    input: Raw = Raw()  # of a pooling route
     echo: Any = None
     prompt_logprobs: Any = None
 
@@ -142,7 +143,7 @@ def _parse(number: int, text: str | None, endpoint: str) -> BatchLine:
 def _places(outline: BodyOutline, size: int) -> int:
     """The window places that a line takes: one a choice, and more for a scored prompt."""
     each = 1
-    if SEVERAL_PROMPTS.match(prompts := memoryview(outline.prompt)):
+    if SEVERAL_PROMPTS.match(prompts := memoryview(outline.prompt or outline.input)):
         if len(prompts) > MAX_COUNTED_BYTES:
             return WHOLE_WINDOW
         each = len(msgspec.json.decode(prompts, type=list[Raw]))

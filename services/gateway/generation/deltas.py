@@ -46,6 +46,7 @@ class Ending(Struct):
     weight_versions: list[VersionSpan]
     tokens: int = 0  # of the whole output
     experts: RoutedExperts | None = None
+    vector: bytes = b""  # from a pooling model
 
     def closed_spans(self) -> list[VersionSpan]:
         ends = [*(span.start for span in self.weight_versions[1:]), self.tokens]

@@ -1,4 +1,4 @@
-"""Gathers a choice's sampling masks and routed experts, and counts the bytes that they hold."""
+"""Gathers a choice's sampling masks, routed experts and vector, and counts the bytes they hold."""
 
 from sluice.services.gateway.generation.deltas import OutputDelta, RoutedExperts
 from sluice.services.gateway.http.errors import ApiError
@@ -16,13 +16,14 @@ def extra_token_bytes(job: Job) -> int:
 
 
 class ChoiceExtras:
-    """One choice's extras. Masks go out with their tokens, and routed experts with its end."""
+    """One choice's extras. Masks go out with their tokens, and the others with its end."""
 
     def __init__(self, job: Job, index: int) -> None:
         self._bitmap_bytes = 4 * bitmap_words(job.masks.vocab_size) if job.masks else 0
         self._routes = job.routes
         self._prompt = job.prompts[index // job.options.n]
         self._prefix, self._experts = b"", bytearray()
+        self._is_pooled, self._vector = bool(job.vector_width), b""
 
     def add(self, pending: OutputDelta, each: list[Extras] | None, masks: int) -> int:
         """Take a delta's extras, with its first `masks` masks. Return those masks' bytes.
@@ -31,6 +32,7 @@ class ChoiceExtras:
         """
         size = 0
         for extras in each or ():
+            self._vector = extras.vector
             if extras.prefix:
                 assert isinstance(extras.prefix, bytes)
                 self._prefix = extras.prefix
@@ -45,6 +47,13 @@ class ChoiceExtras:
                 pending.masks.append(extras)
         pending.extra_bytes += size
         return size
+
+    def vector(self) -> bytes:
+        """Return the vector of a choice that has ended. With none there is no reply to give."""
+        if self._is_pooled and not self._vector:
+            problem = "The request was aborted, by an admin, a pause or a sleep. Send it again."
+            raise ApiError(problem, status=503, code="aborted")
+        return self._vector
 
     def routed_experts(self, tokens: int) -> RoutedExperts | None:
         """Return the experts of a choice that has ended with so many tokens, if it asked for them.

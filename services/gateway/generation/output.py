@@ -133,7 +133,8 @@ class ChoiceOutput:
         self._characters = 0
         self._versions: list[VersionSpan] = []
         self._version: str | None = None  # of the last span
-        self._extras = ChoiceExtras(job, index) if job.masks or job.routes else None
+        has_extras = job.masks or job.routes or job.vector_width
+        self._extras = ChoiceExtras(job, index) if has_extras else None
         self._expert_bytes = job.routes.shape.nbytes if job.routes else 0  # of a token
 
     @property
@@ -237,7 +238,9 @@ class ChoiceOutput:
         self.accept()  # a queued request can be aborted before it is accepted
         ending = Ending(reason, matched, self._versions, len(self.tokens))
         try:
-            ending.experts = self._extras.routed_experts(ending.tokens) if self._extras else None
+            if self._extras:
+                ending.experts = self._extras.routed_experts(ending.tokens)
+                ending.vector = self._extras.vector()
         except ApiError as error:
             return self.fail(error.with_traceback(None))
         if ending.experts:

@@ -47,7 +47,8 @@ class Submitter:
     def max_model_len(self) -> int:
         """The most tokens that every replica's context and pool hold, or else the model's own."""
         decoding = (s.capacity for s in self._fleet.members if s.role != "prefill")
-        lengths = [capacity.max_request_tokens for capacity in decoding if capacity]
+        spare = bool(self.model.pooling)  # the token that stands for a vector
+        lengths = [capacity.max_request_tokens - spare for capacity in decoding if capacity]
         return min(lengths, default=self.model.context_length)
 
     async def respond(self, context: RequestContext, prepared: PreparedRequest) -> Response:
@@ -57,6 +58,8 @@ class Submitter:
     async def admit(self, context: RequestContext, prepared: PreparedRequest) -> Submission:
         """Return the request, ready to run, or raise the ApiError that refuses it."""
         job, reply, account = prepared.job, prepared.reply, context.account
+        if self.model.pooling and not job.vector_width:
+            raise self.model.wrong_route()
         _check_size(job)
         footprint = Footprint(job, reply, context.claim, in_batch=account.in_batch)
         rules = await token_rules(self.model, job, context.tenant)

@@ -34,6 +34,8 @@ class GenerationSpan:
     def _begin_span(self, id: str) -> None:
         trace, model, job = self._trace, self._model, self._job
         operation = "chat" if job.prompt_field == "messages" else "text_completion"
+        if model.pooling:
+            operation = "classify" if model.pooling.labels else "embeddings"
         prepare = trace.span.child("prepare")
         prepare.started = trace.span.started
         prepare.end()
@@ -108,6 +110,8 @@ class GenerationSpan:
 
 def _asked(job: Job, first: Submit) -> Attributes:
     params = first.params
+    if job.vector_width:
+        return {"gen_ai.provider.name": "sluice"}
     return {
         "gen_ai.provider.name": "sluice",
         "gen_ai.request.choice.count": job.choices if job.choices > 1 else None,

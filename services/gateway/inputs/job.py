@@ -32,6 +32,7 @@ class Job:
     thinking: Literal["open", "possible", "over"] | None = None
     masks: WantedMasks | None = None
     routes: WantedRoutes | None = None
+    vector_width: int = 0  # above 0, it asks a pooling model for each prompt's vector
     # The images of each prompt, if any has one, and their bytes by digest.
     attachments: list[tuple[Attachment, ...]] = field(default_factory=list)
     contents: dict[str, bytes] = field(default_factory=dict)

@@ -26,6 +26,8 @@ GENERATION_ROUTES = {
     "/v1/responses",
     "/v1/messages",
     "/v1/audio/speech",
+    "/v1/embeddings",
+    "/classify",
     "/generate",
     "/inference/v1/generate",
     "/skyrl/v1/generate",

@@ -13,8 +13,9 @@ from sluice.services.gateway.text.generation_config import sampling_rules
 from sluice.services.gateway.text.grammar.cache import GrammarCache
 from sluice.services.gateway.text.threads import TextThreads
 from sluice.services.gateway.text.tokenizer import MAX_WORD_BYTES, Tokenizer
-from sluice.shared.model.config import check_overrides, read_model_config
+from sluice.shared.model.config import check_overrides, read_served_config
 from sluice.shared.model.folder import find_folder
+from sluice.shared.model.pooling import PoolingConfig
 from sluice.shared.replay import route_shape
 from sluice.shared.settings import Settings
 
@@ -31,7 +32,7 @@ class ServedModel:
 
     def __init__(self, settings: Settings) -> None:
         folder = find_folder(settings.model, settings.revision)
-        config = read_model_config(folder, settings.hf_overrides)
+        config = read_served_config(folder, settings)
         check_overrides(folder, settings.hf_overrides)
         self.settings = settings
         self.name, self.names = settings.model_name, settings.model_names
@@ -39,6 +40,8 @@ class ServedModel:
         self.vocab_size = config.vocab_size
         self.fingerprint = config.fingerprint
         self.routes = route_shape(config, settings.enable_return_routed_experts)
+        self.pooling = config.pooling
+        self.vector_width = config.pooling.width(config.hidden_size) if config.pooling else 0
 
         tokenizer_folder = find_folder(settings.tokenizer) if settings.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, config.vocab_size)
@@ -56,6 +59,21 @@ class ServedModel:
                 status=404,
                 code="model_not_found",
             )
+
+    def require_pooling(self, *, with_labels: bool) -> PoolingConfig:
+        """Return how the model pools, or refuse a request for what it does not give."""
+        if not self.pooling or bool(self.pooling.labels) != with_labels:
+            raise self.wrong_route()
+        return self.pooling
+
+    def wrong_route(self) -> ApiError:
+        if not self.pooling:
+            problem = "generates text. To have it give embeddings, serve it with --runner pooling"
+        elif self.pooling.labels:
+            problem = "is served as a classifier. Use /classify"
+        else:
+            problem = "is served for embeddings. Use /v1/embeddings, or give --runner generate"
+        return ApiError(f"The model {self.name!r} {problem}.", "model", code="unsupported_route")
 
     async def prompts_of(
         self,

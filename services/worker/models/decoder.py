@@ -16,7 +16,7 @@ from sluice.services.worker.models.mixer import ForwardPass
 from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.models.select import MIXERS
-from sluice.services.worker.weights.parameters import EMBEDDING, HEAD, Parameters
+from sluice.services.worker.weights.parameters import EMBEDDING, HEAD, SCORE_HEAD, Parameters
 from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.layers import LayerConfig
@@ -78,17 +78,27 @@ class DecoderModel:
         self.layer_embeddings = LayerEmbeddings(scope) if config.layer_embedding else None
         self.layers = [DecoderLayer(scope.layer(n), own) for n, own in enumerate(config.layers)]
         self.norm = scope.norm("norm", config.hidden_size)
-        if config.tie_word_embeddings:
+        self._config, self._params, self._head_bias = config, params, None
+        if config.pooling:
+            self._declare_score_head(len(config.pooling.labels))
+        elif config.tie_word_embeddings:
             params.declare_tied(HEAD, EMBEDDING)
         else:
             params.declare({HEAD: table})
-        self._config, self._params, self._head_bias = config, params, None
-        if config.head_bias:
+        if config.head_bias and not config.pooling:
             self._head_bias = params.declare({"lm_head.bias": table[:1]})
+
+    def _declare_score_head(self, labels: int) -> None:
+        """Declare a classifier's head. The heads that a pooling model does not use are not read."""
+        self._params.ignored_modules += ["lm_head."] if labels else ["lm_head.", "score."]
+        shape = labels, self._config.hidden_size
+        self._score = self._params.declare({SCORE_HEAD: shape}) if labels else None
 
     @property
     def head(self) -> Linear:
         """The LM head, looked up anew, as a tied model's checkpoint may have a head of its own."""
+        if self._config.pooling:  # an embedding model's has no weight
+            return Linear(self._score)
         return Linear(self._params.named[HEAD].tensor, self._head_bias, cap=self._config.logit_cap)
 
     @property

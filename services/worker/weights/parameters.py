@@ -15,6 +15,7 @@ from sluice.shared.model.quantization import Quantization
 from sluice.shared.model.weight_formats import SCALE, WIDE, WeightFormat
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # a checkpoint may tie these
+SCORE_HEAD = "score.weight"  # a classifier's, in place of the LM head
 KV_SCALES = (".k_scale", ".v_scale")  # after a layer's attention, the scales of its KV in FP8
 NO_VALUES = np.empty(0, np.float32)  # the content of a tensor that is tied to another
 

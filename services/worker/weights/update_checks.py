@@ -23,7 +23,8 @@ from sluice.shared.model.overrides import Overrides
 
 log = logging.getLogger(__name__)
 
-FREE_KEYS = ("dtype", "tie_word_embeddings")  # they say only how the weights are stored
+FREE_KEYS = {"dtype", "tie_word_embeddings"}  # they say only how the weights are stored
+FREE_KEYS |= {"pooling"}  # stays as it was at the start
 ONLY_WEIGHTS = "An update can change the weights alone."
 
 

@@ -65,6 +65,8 @@ def test_fuzzing_gets_no_500_fits_the_schema_and_leaves_a_bystander_alone(server
         watching = threads.submit(watch)
         try:
             for path, *_ in POST_ROUTES:
+                if path in ("/v1/embeddings", "/classify"):  # they need a model that pools
+                    continue
                 for mode in schemathesis.GenerationMode:
                     fuzz(schema[path]["POST"], mode)
         finally:

@@ -15,6 +15,7 @@ PUBLIC_PREFIXES = ("/console", "/docs/")
 FOR_KEYS = {
     *("/v1/completions", "/v1/chat/completions", "/generate", "/inference/v1/generate"),
     *("/v1/messages", "/v1/messages/count_tokens", "/skyrl/v1/generate"),
+    *("/v1/embeddings", "/classify"),
     *("/tokenize", "/detokenize", "/tokenizer_info", "/v1/models", "/v1/loads", "/version"),
 }
 FOR_KEYS_PREFIXES = ("/v1/models/", "/v1/files", "/v1/batches", "/v1/audio/", "/v1/responses")

@@ -182,8 +182,8 @@ FAULTS = {
         "'mamba'.*llama, qwen2, qwen3, ernie4_5",
     ),
     "another head": (
-        lambda f: write(f, architectures=["Qwen3ForSequenceClassification"]),
-        "Qwen3ForSequenceClassification.*generate text",
+        lambda f: write(f, architectures=["Qwen3ForTokenClassification"]),
+        "Qwen3ForTokenClassification.*generate text",
     ),
     "an unknown rope": (
         lambda f: write(f, rope_scaling={"type": "longrope"}),
