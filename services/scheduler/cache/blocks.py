@@ -146,14 +146,28 @@ class BlockPool:
         return self._keys[next(reversed(self._outlived))]  # all that continues them is held
 
     def next_victims(self, count: int) -> list[bytes]:
-        """About the next `count` keys to be evicted, `victim` first."""
-        if not self.num_cached:
-            return []
-        first = self._by_key[self.victim()]
-        blocks = dict.fromkeys(
-            islice(chain([first], reversed(self._outlived), self._cached), count)
-        )
-        return [self._keys[block] for block in blocks]
+        """The next `count` keys to be evicted, by a dry run: many may be passed over on the way."""
+        keys, parents, children = self._keys, self._parents, self._children
+        victims: list[bytes] = []
+        passed: dict[int, None] = {}
+        gone: dict[bytes, int] = {}  # of each key's children
+        for block in self._cached:
+            if len(victims) >= count:
+                return victims[:count]
+            if children.get(key := keys[block], 0) > gone.get(key, 0):
+                passed[block] = None
+                continue
+            while True:
+                victims.append(key)
+                key = parents[key]
+                gone[key] = lost = gone.get(key, 0) + 1
+                if lost < children[key]:
+                    break
+                if (parent := self._by_key.get(key)) not in passed and parent not in self._outlived:
+                    break
+        listed, due = set(victims), chain(reversed(passed), reversed(self._outlived))
+        continued = (keys[block] for block in due if keys[block] not in listed)
+        return list(islice(chain(victims, continued), count))
 
     def evict(self) -> None:
         block = self._by_key[self.victim()]

@@ -171,7 +171,7 @@ class Offloader:
         device, host = self._transfers.device, self._transfers.host
         changes = device.turnover - self._scanned_at
         # A scan costs as much as the window is long, so it waits until part of it is new.
-        if not (self._is_pressed or changes > (0 if idle else self._window // 4)):
+        if not (self._is_pressed or changes > (0 if idle else self._window // 2)):
             return []
         self._scanned_at = device.turnover
         count = self._window - (0 if self._is_pressed else device.num_empty)

@@ -18,6 +18,7 @@ MOST_REPLAYED = 64  # tokens that are computed again, rather than spared by one 
 # A prompt's last tokens open the reply, and a template may write them otherwise in the next turn.
 PROMPT_MARGIN = 8
 INTERVAL = 4096  # tokens, after which a long prompt or reply leaves one more
+SPARED = 1024  # empty blocks that the snapshots of requests that have left leave to the others
 
 
 @dataclass
@@ -94,9 +95,10 @@ class Snapshots:
         """Give blocks to those that are due. Return them, and the kept rows that are now free."""
         taken, rows, count = [], [], len(self._groups.snapshot_suffixes)
         for snapshot in list(self.due.values()):
+            spared = 0 if snapshot.request else min(SPARED, (self._pool.num_free - count) // 16)
             if snapshot.is_void or self._pool.num_free < count:
                 self._forget(snapshot)
-            elif self._offloader.make_room(count):
+            elif self._offloader.make_room(count + spared):
                 snapshot.blocks = [self._pool.allocate() for _ in range(count)]
                 taken.append(snapshot)
                 if snapshot.request:

@@ -1,7 +1,10 @@
 """Block keys, and the order of eviction."""
 
+import random
 import subprocess
 import sys
+
+import pytest
 
 from sluice.services.scheduler.cache.block_keys import STRETCH, extend_keys, root_key
 from sluice.services.scheduler.cache.blocks import BlockPool
@@ -78,3 +81,18 @@ def test_the_first_copy_of_a_block_wins():
     pool = BlockPool(2)
     blocks = cached(pool, b"a", b"a")
     assert (pool.match([b"a"]), pool.num_cached, pool.num_free) == (blocks[:1], 1, 2)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_next_victims_are_known_however_many_blocks_are_passed_over(seed):
+    dice, pool, keys = random.Random(seed), BlockPool(200), [b""]
+    blocks = [pool.allocate() for _ in range(200)]
+    for block in blocks:
+        pool.publish(block, key := b"%d" % block, dice.choice(keys[-4:]))
+        keys.append(key)
+    pool.release(dice.sample(blocks, 200))
+    for _ in range(10):
+        for key in pool.next_victims(20):
+            assert pool.victim() == key
+            pool.evict()
+    assert pool.num_empty == 200

@@ -52,6 +52,24 @@ def test_conversations_that_overflow_the_pool_find_all_their_earlier_turns(seed)
     assert lost(world) == 0
 
 
+def test_snapshots_are_saved_in_batches_though_the_blocks_before_them_are_older():
+    world = World(capacity(1100, 4, rows=64, grid=4, snapshot_blocks=7), slots=200)
+    run_ahead_of_transfers(world, [world.submit([n + 1], 70) for n in range(44)])
+    before = len(world.service.done)
+    for start in range(10_000, 18_000, 1000):
+        serve(world, range(start, start + 400))
+    assert len(world.service.done) - before < 30 and lost(world) == 0
+
+
+def test_a_request_does_not_wait_for_the_snapshots_of_all_that_have_just_ended():
+    world = World(capacity(1100, 4, rows=64, grid=4, snapshot_blocks=20), slots=200)
+    for start in range(10_000, 20_000, 1000):
+        serve(world, range(start, start + 400))
+    run_ahead_of_transfers(world, [world.submit([n + 1], 70) for n in range(32)])
+    serve(world, range(100, 220), 1)
+    assert len(world.replica.scheduler.cache.snapshots.due) > 10 and lost(world) == 0
+
+
 def test_a_host_tier_smaller_than_the_pool_adds_to_it():
     world = World(capacity(blocks=400), slots=250)
     prompts = [range(start, start + 801) for start in range(1000, 11000, 1000)]  # 500 blocks
