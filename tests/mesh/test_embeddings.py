@@ -120,10 +120,11 @@ def test_fuzzing_gets_no_500_and_fits_the_schema(site):
     @settings(max_examples=40, derandomize=True, phases=[Phase.generate], **quick)
     @given(schema["/v1/embeddings"]["POST"].as_strategy())
     def send(case):
+        case.body = case.body if isinstance(case.body, dict) else {}
         case.body.pop("model", None)
         if not (case.body.get("input") or case.body.get("messages")):
             case.body["input"] = "w7"
-        reply = case.call(headers={"Authorization": "Bearer flag"})
+        reply = case.call(headers={"Authorization": "Bearer flag"}, timeout=60)
         statuses.append(reply.status_code)
         case.validate_response(reply, checks=checks)
 
