@@ -21,6 +21,7 @@ SCORE_TOKENS = 128  # a prompt's logits are made for at most this many tokens at
 
 Batch = Any  # an op set's own view of the step, which a model only passes on
 Input = Any  # a tensor, or an op set's own form of one, which only a linear layer reads
+TokenInput = Literal["ids", "rope_positions"]
 SplitKPartials = Any  # a tensor, or its split-K partials, for `add_norm` and `rope_kv` to add up
 MixerOps = TypeVar("MixerOps")
 
@@ -94,7 +95,13 @@ class Ops(Protocol):
         """Send the step and all queued row changes to the device. Return its shape and runs."""
 
     def prepare(self, shape: Shape, pool: KvPool) -> Batch:
-        """Find each token's id, position and slot in the pool, from the row state."""
+        """Find each token's id, position and slot in the pool, from the row state.
+
+        Grouped-query attention's rope takes the position plus its row's entry in `rope_shifts`.
+        """
+
+    def replace_inputs(self, batch: Batch, name: TokenInput, first: int, new: np.ndarray) -> None:
+        """Overwrite what `prepare` found for some tokens, as int32. It is never captured."""
 
     def embed(self, batch: Batch, table: Tensor, scale: float = 1.0) -> Tensor:
         """Start the residual, which is in fp32, from the tokens' embeddings times `scale`."""

@@ -52,6 +52,7 @@ def place_heads(
     rows: Ints,  # where each token's row begins in `blocks`
     blocks: Ints,
     block_elements: SizeArgument,
+    rope_positions: Ints,
     rope: Floats,
     position_scales: Floats,
     is_normed: SizeArgument,
@@ -82,7 +83,7 @@ def place_heads(
                 for vec in k.slices(width):
                     head[vec] *= (weight + first)[vec] + weight_offset
         with k.when(rope.given):
-            rotate(k, head, rope + position.max(0) * rotated, rotated, interleaved)
+            rotate(k, head, rope + rope_positions[token] * rotated, rotated, interleaved)
         with k.when(position_scales.given):
             _scale(k, head, position_scales[position.max(0)], width)
         with k.when(out.given):

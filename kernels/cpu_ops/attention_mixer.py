@@ -60,6 +60,7 @@ class CpuAttention(Mixer[Heads]):
                 kv_scale,
                 *source,
                 *paging(ops, layer.keys),
+                ops.rope_positions,
                 *addresses(rope, scales),
                 *((1, *addresses(norm.weight), norm.eps, norm.offset) if norm else (0, 0, 0, 0)),
                 square,

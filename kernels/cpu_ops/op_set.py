@@ -20,7 +20,7 @@ from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
-from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, MixerOps, MixerSpec, Shape
+from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
 from sluice.kernels.reference.extras import HostExtras
 from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
@@ -66,12 +66,14 @@ class CpuOps:
         )
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab))
         self.rows = Rows(self.tables, bounds)
-        # For each of the step's tokens: its id, its position, and where its row's blocks begin.
-        self._step = np.zeros((3, bounds.tokens), np.int32)
-        self._ids, self.positions, self.row_starts = (array.ctypes.data for array in self._step)
+        # For each of the step's tokens: its id, its position, where its row's blocks begin, and
+        # its position in the rope.
+        self._step = np.zeros((4, bounds.tokens), np.int32)
+        by_token = [array.ctypes.data for array in self._step]
+        self._ids, self.positions, self.row_starts, self.rope_positions = by_token
         self._placing = (
-            *(array.ctypes.data for array in self._step),
-            *(self.tables[name].pointer.address for name in ("runs", "rows", "tokens")),
+            *by_token,
+            *(self.tables[n].pointer.address for n in ("runs", "rows", "tokens", "rope_shifts")),
             bounds.context,
             bounds.blocks_per_row,
         )
@@ -95,12 +97,17 @@ class CpuOps:
         self.rows.write_runs(step, max(runs, 1))
         indices, values = self.tables.take_writes()
         self.tables.memory.host_view(np.int32)[indices] = values
-        self._step[:, 0] = 0, -1, 0  # what a step with no runs warms up on
+        self._step[:, 0] = 0, -1, 0, 0  # what a step with no runs warms up on
         self.thread_pool.launch(steps.place, runs, 0, *self._placing)
         return Shape(tokens, "mixed"), runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
         return CpuBatch(shape.tokens, self._runs, pool, self.tables)
+
+    def replace_inputs(
+        self, batch: CpuBatch, name: TokenInput, first: int, new: np.ndarray
+    ) -> None:
+        self._step[0 if name == "ids" else 3, first : first + len(new)] = new
 
     def embed(self, batch: CpuBatch, table: Tensor, scale: float = 1.0) -> Tensor:
         return self._embed("embed", batch, table, scale)

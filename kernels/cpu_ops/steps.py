@@ -11,9 +11,11 @@ def place(
     ids: Ints,
     positions: Ints,  # -1 in a row that is done
     row_starts: Ints,  # where each token's row begins in the table `blocks`
+    rope_positions: Ints,
     runs: Ints,
     states: Ints,
     tokens: Ints,
+    rope_shifts: Ints,
     context: SizeArgument,
     blocks_per_row: SizeArgument,
 ) -> None:
@@ -23,9 +25,11 @@ def place(
     for index in k.range(0, count):
         token = entry[Run.LAST_TOKEN] + 1 - count + index
         ids[token], positions[token], row_starts[token] = 0, -1, row * blocks_per_row
+        rope_positions[token] = 0
         with k.when(state[Row.DONE] == 0):
             positions[token] = position = state[Row.COMPUTED] + entry[Run.OFFSET] + index
             ids[token] = tokens[row * context + position]
+            rope_positions[token] = (position + rope_shifts[row]).max(0)
 
 
 def append_tokens(

@@ -40,7 +40,7 @@ class PaddleAttention(Mixer[Heads]):
     def rope_kv(
         self, batch: PaddleBatch, qkv: Tensor, layer: AttentionLayer, squares: Tensor | None = None
     ) -> Queries:
-        positions, (key_scale, value_scale) = batch.at.positions, _kv_scales(layer)
+        positions, (key_scale, value_scale) = batch.at.rope_positions, _kv_scales(layer)
         squares = (None, None) if squares is None else paddle.unbind(squares, axis=1)
         if layer.projects != "q":
             keys = _normed(self._kv_heads(qkv, layer.key_column), layer.key_norm, squares[1])

@@ -12,7 +12,7 @@ import paddle
 from sluice.kernels import fp8
 from sluice.kernels.layers import Activation, Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
-from sluice.kernels.ops import ExtraOps, MixerOps, MixerSpec, Shape
+from sluice.kernels.ops import ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
 from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.extras import HostExtras
@@ -64,6 +64,11 @@ class PaddleOps:
 
     def prepare(self, shape: Shape, pool: KvPool) -> PaddleBatch:
         return PaddleBatch(find_places(self.tables, self._num_runs), pool)
+
+    def replace_inputs(
+        self, batch: PaddleBatch, name: TokenInput, first: int, new: np.ndarray
+    ) -> None:
+        getattr(batch.at, name)[first : first + len(new)] = new
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
         return cast(MixerOps, self._mixers[spec])

@@ -23,6 +23,7 @@ class Places:
     token_live: np.ndarray
     positions: np.ndarray
     ids: np.ndarray
+    rope_positions: np.ndarray
 
 
 def find_places(tables: Tables, runs: int) -> Places:
@@ -34,7 +35,9 @@ def find_places(tables: Tables, runs: int) -> Places:
     token_rows, token_live = np.repeat(rows, counts), np.repeat(live, counts)
     positions = (np.arange(counts.sum()) + np.repeat(computed - starts, counts)) * token_live
     ids = tables.host_view("tokens")[token_rows, positions] * token_live
-    return Places(rows, counts, starts, computed, live, token_rows, token_live, positions, ids)
+    shifted = np.maximum(positions + tables.host_view("rope_shifts")[token_rows, 0], 0)
+    by_token = token_rows, token_live, positions, ids, shifted
+    return Places(rows, counts, starts, computed, live, *by_token)
 
 
 def region_view(pool: KvPool, region: Region) -> np.ndarray:

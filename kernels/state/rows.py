@@ -155,6 +155,7 @@ class Bounds:
             **{group_table(k, n): by_group[k] for k in by_group for n in range(self.groups)},
             "rows": (self.rows + 1, Row.WIDTH),
             "tokens": (self.rows + 1, self.context),
+            "rope_shifts": (self.rows + 1, 1),
             "runs": (self.runs, Run.WIDTH),
             "drawn": (self.runs, Drawn.WIDTH),
             "biases": (self.rows + 1, 2 * MAX_LOGIT_BIAS),

@@ -17,6 +17,7 @@ from sluice.kernels.ops import (
     MixerSpec,
     Shape,
     SplitKPartials,
+    TokenInput,
 )
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
@@ -107,6 +108,12 @@ class TritonOps:
     def prepare(self, shape: Shape, pool: KvPool) -> TritonBatch:
         prepare(self.tables, self.bounds, shape.tokens)
         return TritonBatch(shape, pool)
+
+    def replace_inputs(
+        self, batch: TritonBatch, name: TokenInput, first: int, new: np.ndarray
+    ) -> None:
+        table = self.tables[name.removeprefix("rope_")]
+        self.runtime.device.copy(table.pointer.address + 4 * first, new.ctypes.data, new.nbytes)
 
     def embed(self, batch: TritonBatch, table: Tensor, scale: float = 1.0) -> Tensor:
         out = self.buffer("embed", batch.shape.tokens, table.shape[1], dtype="float32")

@@ -2,7 +2,7 @@
 
 The host says only which row each token belongs to, and how far into that row's run it lies. The id,
 the position and the slot (block * block size + offset) come from the device's own lengths. A
-token has a slot in each cache group.
+token has a slot in each cache group. `positions` are the rope's, which an image may shift.
 """
 
 import triton
@@ -18,7 +18,7 @@ BLOCK = 256
 
 @triton.jit(do_not_specialize=["count"])
 def _prepare(
-    rows, tokens, blocks, token_rows, token_offsets, ids, positions, slots, count,
+    rows, tokens, blocks, shifts, token_rows, token_offsets, ids, positions, slots, count,
     CONTEXT: tl.constexpr, ROW_BLOCKS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK: tl.constexpr,
     BLOCKS_APART: tl.constexpr, SLOTS_APART: tl.constexpr,
 ):  # fmt: skip
@@ -37,14 +37,15 @@ def _prepare(
     tl.store(
         ids + token, tl.load(tokens + row * CONTEXT + position, live, 0), inside & (group == 0)
     )
-    tl.store(positions + token, position, inside & (group == 0))
+    shifted = tl.maximum(position + tl.load(shifts + row, live, 0), 0)
+    tl.store(positions + token, shifted, inside & (group == 0))
     tl.store(slots + token, block * BLOCK_SIZE + position % BLOCK_SIZE, inside)
 
 
 def prepare(tables: Tables, bounds: Bounds, count: int) -> None:
     second = min(bounds.groups - 1, 1)
     apart = (tables.distance(name, group_table(name, second)) for name in ("blocks", "slots"))
-    names = ["rows", "tokens", "blocks", *PER_TOKEN_TABLES, "slots"]
+    names = ["rows", "tokens", "blocks", "rope_shifts", *PER_TOKEN_TABLES, "slots"]
     # Never overlapped: once this has begun, all that the host staged is in place.
     _prepare[(triton.cdiv(count, BLOCK), bounds.groups)](
         *(tables[name].pointer for name in names),

@@ -9,6 +9,11 @@ from sluice.shared.model.layers import Rope
 
 def rope_table(rope: Rope, context: int) -> np.ndarray:
     """Build the table [context, width]: for each position, the cosines and then the sines."""
+    return rope_rows(rope, np.arange(context)[:, None])
+
+
+def rope_rows(rope: Rope, positions: np.ndarray) -> np.ndarray:
+    """Build rows of the table, for positions [rows, 1], or [rows, frequencies] if each has one."""
     width, original = rope.width, rope.original_max_position_embeddings
     frequencies = rope.rope_theta ** -(np.arange(0, width, 2) / width)
     frequencies[int(rope.proportion * width // 2) :] = 0
@@ -24,7 +29,7 @@ def rope_table(rope: Rope, context: int) -> np.ndarray:
         slowed = _yarn_ramp(rope, width, original)
     frequencies = frequencies * (1 - slowed + slowed / rope.factor)
 
-    angles = np.arange(context, dtype=np.float32)[:, None] * frequencies.astype(np.float32)
+    angles = positions.astype(np.float32) * frequencies.astype(np.float32)
     table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     return table * _yarn_magnitude(rope) if rope.rope_type == "yarn" else table
 
