@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
@@ -26,6 +26,7 @@ from sluice.shared.speculation import EXAMPLE, read_speculation
 
 FAILOVER_SECONDS = 300
 MAX_WAITING = 4096
+MAX_IMAGES = 999
 HOST_PATTERN = re.compile(r"([\w*.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
 ORIGIN_PATTERN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?")
 
@@ -106,6 +107,17 @@ class Settings(BaseSettings):
     )
     allow_special_tokens_in_messages: bool = Field(
         False, description="Let control tokens typed in a user's or a tool's message act as tokens."
+    )
+
+    language_model_only: bool = Field(False, description="Load no vision tower, and refuse images.")
+    limit_mm_per_prompt: JsonObject = Field(
+        {}, description=f'The most images in a prompt, as JSON. Default: {{"image": {MAX_IMAGES}}}.'
+    )
+    mm_processor_kwargs: JsonObject = Field(
+        {}, description="Keys that replace the image processor's, such as max_pixels, as JSON."
+    )
+    allowed_media_domains: Words = Field(
+        (), description="The hosts from which an image's URL may be fetched. Default: none."
     )
 
     speech_model: str | None = Field(
@@ -324,6 +336,26 @@ class Settings(BaseSettings):
             raise ValueError("give names such as llm.example.com or *.example.com, with no scheme")
         return hosts
 
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _check_domains(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(HOST_PATTERN.fullmatch(host) for host in hosts):
+            raise ValueError("give names such as img.example.com or *.example.com, with no scheme")
+        return hosts
+
+    @field_validator("limit_mm_per_prompt")
+    @classmethod
+    def _check_media_limits(cls, limits: dict[str, Any]) -> dict[str, int]:
+        """Keep each kind's count. vLLM also takes an object with one, and with sizes to profile."""
+        counts = {
+            kind: limit.get("count", MAX_IMAGES) if isinstance(limit, dict) else limit
+            for kind, limit in limits.items()
+        }
+        are_counts = all(type(count) is int and count >= 0 for count in counts.values())
+        if not are_counts or counts.keys() - {"image", "video", "audio"}:
+            raise ValueError('give counts such as {"image": 4}')
+        return counts
+
     @field_validator("max_model_len")
     @classmethod
     def _check_length(cls, tokens: int | None) -> int | None:
@@ -381,6 +413,10 @@ class Settings(BaseSettings):
     @property
     def api_keys(self) -> tuple[str, ...]:
         return one_or_several(self.api_key)
+
+    @property
+    def most_images(self) -> int:
+        return self.limit_mm_per_prompt.get("image", MAX_IMAGES)
 
     @property
     def has_transfers(self) -> bool:

@@ -85,9 +85,10 @@ IGNORED = {
         custom-histogram-buckets= cudagraph-metrics enable-mfu-metrics jit-monitor-mode=
         jit-monitor-verbose enable-layerwise-nvtx-tracing profiler-config= watchdog-config=
         kv-events-config= ec-events-config= fingerprint-mode= fingerprint-value=""",
-    "Sluice reads only text": """language-model-only limit-mm-per-prompt= media-io-kwargs=
-        allowed-local-media-path= allowed-media-domains=* trust-request-mm-kwargs skip-mm-profiling
-        mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
+    "Sluice reads no local file for a request": "allowed-local-media-path=",
+    "Sluice has its own way with images, and reads no video or sound": """media-io-kwargs=
+        trust-request-mm-kwargs skip-mm-profiling
+        mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
         mm-hasher-algorithm= mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name=
         mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-tensor-ipc=
         mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= mm-ipc-gpu-memory-gb=

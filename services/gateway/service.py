@@ -109,7 +109,8 @@ class Gateway:
         )
         self._pipeline = pipeline = open_pipeline(settings)
         self._tenants = tenants = Tenants(settings, engine, note_key)
-        submitter, budgets = Submitter(model, router, fleet, meter), Budgets()
+        submitter = Submitter(model, router, fleet, meter)
+        budgets = Budgets(takes_images=model.pictures.refusal is None)
         recorder = RequestRecorder(self.tracer, meter.counters, settings.enable_log_requests)
         own = connect_async(settings.redis_url)  # searches take no connection from the counters
         self._record = record = Record(engine, own, link, fleet, drain, meter, recorder)

@@ -14,6 +14,7 @@ from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.routes import declare_routes
 from sluice.kernels.state.row_states import RowStates
 from sluice.kernels.state.rows import Bounds
+from sluice.kernels.vision.select import tower_ops
 from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.grammars import GrammarCompiler
@@ -23,6 +24,9 @@ from sluice.services.worker.step.runner import ModelRunner
 from sluice.services.worker.tensor_parallel.all_reduce import AllReduceOps
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shards import Shard
+from sluice.services.worker.vision.rows import RowTiles
+from sluice.services.worker.vision.select import TOWERS
+from sluice.services.worker.vision.store import TileStore
 from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_served_config
@@ -32,6 +36,7 @@ from sluice.shared.replay import route_shape
 from sluice.shared.setting_types import FIT_POOL
 from sluice.shared.settings import Settings
 from sluice.shared.speculation import NO_SPECULATION, read_speculation
+from sluice.shared.vision.registry import find_vision
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +66,7 @@ class WorkerBuilder:
         self.runtime = backend.runtime
         self.group = group
         self.config = read_served_config(folder, settings)
+        self.vision = find_vision(folder, settings)
         self.dtype = backend.choose_dtype(self.config)
         self.quantization = read_quantization(folder, settings.hf_overrides) or (
             Quantization() if settings.quantization else None
@@ -96,6 +102,7 @@ class WorkerBuilder:
         self._own_layout = self._with_routes(own_layout)
         self.block_bytes = parts * own_layout.block_bytes
         self.bounds = replace(own_layout.fit(self.bounds), rows=self._rows_that_fit(settings))
+        self.tiles = self._tile_store()
 
     def capacity(self, num_blocks: int) -> Capacity:
         """Return the limits that the scheduler must plan within, for a pool of this size."""
@@ -118,6 +125,7 @@ class WorkerBuilder:
             grid=bounds.grid,
             snapshot_blocks=layout.snapshot_blocks,
             pools_every_token=bool(self.config.pooling and self.config.pooling.reads_every_token),
+            image_room=self.tiles.room,
         )
         if self._fits_pool:
             return msgspec.structs.replace(capacity, max_model_len=capacity.max_request_tokens)
@@ -128,7 +136,8 @@ class WorkerBuilder:
         nbytes, dtype = self.backend.weights_size(self.config, self.shard.own)
         self.runtime.device.require(nbytes, f"the weights in {dtype}", fix)
         params, layout = self.backend.make_parameters(self.dtype, self.quantization), self._layout()
-        network = DecoderModel(self._rank_config, params, layout, self.bounds.context)
+        positions = self.bounds.context + (self.bounds.tokens if self.vision else 0)  # see RowTiles
+        network = DecoderModel(self._rank_config, params, layout, positions, self.vision)
         return AllocatedModel(params, self._with_routes(layout), network)
 
     def build_graphs(self, model: AllocatedModel) -> Graphs:
@@ -163,7 +172,19 @@ class WorkerBuilder:
         with self.group.failing_together():
             if isinstance(graphs, PoolingGraphs):
                 return PoolingRunner(device, graphs, grammars, self.config.vocab_size)
-            return ModelRunner(device, graphs, grammars, self.config.vocab_size)
+            tiles = self._row_tiles(graphs)
+            return ModelRunner(device, graphs, grammars, self.config.vocab_size, tiles)
+
+    def _tile_store(self) -> TileStore:
+        params, width = MetaParameters(self.runtime, self.dtype), self.config.hidden_size
+        tower = TOWERS[type(self.vision)](self.vision, params, width) if self.vision else None
+        return TileStore(tower, self.bounds.context, self.runtime.device.kind == "cpu")
+
+    def _row_tiles(self, graphs: Graphs) -> RowTiles | None:
+        if not self.vision:
+            return None
+        ops = tower_ops(self.runtime, self.dtype)
+        return RowTiles(graphs.model, graphs.ops.rows, self.tiles, ops)
 
     def _rows_that_fit(self, settings: Settings) -> int:
         """Return --max-num-seqs, or fewer if their recurrent state would crowd out the KV pool."""
@@ -181,7 +202,7 @@ class WorkerBuilder:
         """Return a model's parameters without their memory, and the layout of its KV."""
         meta_params = MetaParameters(self.runtime, self.dtype, self.quantization)
         layout = self._layout()
-        DecoderModel(config, meta_params, layout, context=1)
+        DecoderModel(config, meta_params, layout, 1, self.vision)
         return meta_params, layout
 
     def _measure_rank(

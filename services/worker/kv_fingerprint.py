@@ -7,6 +7,7 @@ with the same one give a request the same bits, so gateways fail over among them
 import msgspec
 
 from sluice.kernels.state.kv_pool import CacheLayout
+from sluice.kernels.vision.select import tower_ops
 from sluice.services.worker.builder import WorkerBuilder
 
 # Raise this with any change, in a kernel or a model, that changes the bits of the KV.
@@ -26,4 +27,6 @@ def kv_fingerprint(builder: WorkerBuilder, layout: CacheLayout) -> str:
         "ops": builder.backend.op_set,
         "device": builder.backend.describe_device(),
     }
+    if builder.vision:
+        parts["vision"] = builder.vision, tower_ops(builder.runtime, builder.dtype).describe()
     return msgspec.json.encode(parts).decode()

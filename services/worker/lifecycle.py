@@ -40,7 +40,7 @@ class WorkerLifecycle:
     ) -> None:
         self.keeper = keeper
         self.grammars = grammars
-        self.attachments = Attachments({"grammar": grammars})
+        self.attachments = Attachments({"grammar": grammars, "image": builder.tiles})
         self.pushes = pushes
         self.capacity: Capacity = builder.capacity(runner.graphs.pool.num_blocks)
         self._builder = builder
@@ -71,6 +71,7 @@ class WorkerLifecycle:
         if self._model and order.weights and order.weights.digest != self.keeper.digest:
             head = self._model.network.head
             self.keeper.load(self._model.params, order.weights)
+            self._builder.tiles.forget_encodings()
             if self._runner and self._model.network.head.weight is not head.weight:
                 self._builder.backend.capture(self._runner.graphs)  # the head was tied or untied
         error = self._try_to_wake(order)

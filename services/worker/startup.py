@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 from sluice.kernels.runtime.base import Runtime
 from sluice.services.worker.backends.select import select_backend
@@ -15,7 +15,8 @@ from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
 from sluice.services.worker.weights.keeper import WeightKeeper
-from sluice.services.worker.weights.load import checkpoint_reader, dummy_reader
+from sluice.services.worker.weights.load import TensorReader, checkpoint_reader, dummy_reader
+from sluice.services.worker.weights.parameters import Parameters
 from sluice.services.worker.weights.push_session import PushSession
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_mtp_layers
@@ -50,6 +51,7 @@ def start(
     else:
         backend.check_collectives(group)
         keeper = ShardKeeper(settings.weights_folder, builder.config, builder.shard, overrides)
+    keeper.first_reader = _on_demand(settings, meta_params)
     model = builder.allocate_model("Choose a smaller model.")
     graphs = builder.build_graphs(model)
     load: Callable[[], str]
@@ -82,17 +84,32 @@ def start(
     return lifecycle
 
 
+def _on_demand(settings: Settings, meta_params: Parameters) -> TensorReader:
+    """Return a reader of MODEL's weights, which looks for them only once it is called."""
+
+    @cache
+    def opened() -> TensorReader:
+        folder = find_folder(settings.model, settings.revision, weights=True)
+        return checkpoint_reader(folder, meta_params, settings.hf_overrides)
+
+    return lambda name: opened()(name)
+
+
 def _count_blocks(builder: WorkerBuilder, model: AllocatedModel, free_at_start: int) -> int:
     """Return how many KV blocks fit in the memory that is left, besides the null block."""
     device, backend = builder.runtime.device, builder.backend
     free, total = device.memory()
     room = backend.room_for_pool(free, total, free_at_start, builder.group.size)
+    if device.kind == "cuda":  # a CPU's pool leaves most of its memory anyway
+        room -= builder.tiles.device_bytes(builder.dtype)
     blocks = int(room // model.layout.block_bytes) - 1
     if blocks < 1:
         raise SluiceError(
             f"Too little memory on {device.description}: the weights and buffers leave no room for "
             f"the KV pool ({free / 2**30:.2f} of {total / 2**30:.2f} GiB are free). "
             f"{backend.no_room_advice} --max-num-batched-tokens or --max-num-seqs."
+            + " --language-model-only frees the memory for images."
+            * bool(builder.vision)
         )
     return blocks
 

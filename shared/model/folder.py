@@ -23,6 +23,7 @@ MODULES = "modules.json"  # sentence-transformers' list of what follows the mode
 RANKS_FILE = "tiktoken.model"
 VOCABULARY_FILES = ["tokenizer.json", RANKS_FILE]
 TOKEN_FILES = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 # Besides the weights, nothing else is fetched: no pickle and no code.
 SMALL_FILES = [
     "config.json",
@@ -31,6 +32,7 @@ SMALL_FILES = [
     ADAPTER_CONFIG,
     *VOCABULARY_FILES,
     *TOKEN_FILES,
+    *PROCESSOR_FILES,
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",

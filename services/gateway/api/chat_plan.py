@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+from sluice.services.gateway.api.images import add_chat_images
 from sluice.services.gateway.generation.context import RequestContext
 from sluice.services.gateway.generation.deltas import Ending, OutputDelta
 from sluice.services.gateway.generation.submit import token_bytes_of
@@ -58,6 +59,7 @@ async def plan_chat(
         priority=conversation.priority,
         names=[conversation.request_id],
     )
+    await add_chat_images(model, job, conversation, context)
     if conversation.thinking_token_budget is not None:
         job.thinking = model.chat.thinking_after(text, conversation)
     return ChatPlan(job, form.new_parser, model.sampling.eos_ids, token_bytes_of(job, model))

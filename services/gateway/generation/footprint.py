@@ -45,9 +45,9 @@ class Footprint:
         check_echo(reply.echoed_characters)
         self._prompt_json = entries * JSON_LOGPROB + reply.echoed_characters
         # What it holds whatever its output. The claim has the parsed body, which may hold the ids.
+        # It has the images too.
         self._base = max(claim.bytes, prompt_tokens * PROMPT_TOKEN)
         self._base += job.choices * CHOICE + reply.echoed_characters
-        self._base += sum(map(len, job.contents.values()))
         if scored:  # in a stream each choice gets the scores, and otherwise each prompt
             each = SCORED_TOKEN + scored * PACKED_LOGPROB * RECEIVED_COPIES
             self._base += prompt_tokens * (n if job.stream else 1) * each

@@ -49,11 +49,12 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
     if len(request.headers.get("x-request-id", "")) > MAX_NAME_LENGTH:
         raise ApiError(f"X-Request-Id has more than {MAX_NAME_LENGTH} characters.", "X-Request-Id")
     is_compressed = check_encoding(request, ("gzip", "x-gzip"))
-    data, scope = await _receive(request), request.scope
+    scope, claim = request.scope, request.scope.get(CLAIM)
+    data = await _receive(request, most := _most_bytes(claim))
     if is_compressed:
         is_long = len(data) > INLINE_BODY_BYTES
-        data = await asyncio.to_thread(_inflated, data) if is_long else _inflated(data)
-    if claim := scope.get(CLAIM):
+        data = await asyncio.to_thread(_inflated, data, most) if is_long else _inflated(data, most)
+    if claim:
         scope[PROTECTED] = True
     header_bytes = sum(len(name + value) for name, value in scope["headers"])
     body = await decode_body(data, kind, claim, header_bytes)
@@ -82,7 +83,7 @@ async def decode_body(
     data: bytes, kind: type[BodyT], claim: Claim | None, header_bytes: int = 0
 ) -> BodyT:
     """Claim the memory that a body takes, and parse it. An admin's call has no claim."""
-    _check_size(len(data))
+    _check_size(len(data), _most_bytes(claim))
     if (size := parsed_size(data)) > MAX_REQUEST_BYTES:
         message = (
             f"The body holds too many values: parsed, it could take {size} bytes, "
@@ -103,28 +104,28 @@ async def wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-async def _receive(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
+async def _receive(request: Request, most: int) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)), most)
     data = bytearray()
     try:
         async for chunk in request.stream():
-            _check_size(len(data) + len(chunk))
+            _check_size(len(data) + len(chunk), most)
             data += chunk
     except ClientDisconnect as error:
         raise client_left() from error
     return bytes(data)
 
 
-def _inflated(data: bytes) -> bytes:
+def _inflated(data: bytes, most: int) -> bytes:
     """Decompress gzip, and stop as soon as it passes the limit on a body."""
     body = b""
     for _ in range(MAX_GZIP_MEMBERS):
         member = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
         try:
-            body += member.decompress(data, MAX_BODY_BYTES + 1 - len(body))
+            body += member.decompress(data, most + 1 - len(body))
         except zlib.error as error:
             raise ApiError(f"The body is not valid gzip: {error}") from error
-        _check_size(len(body))
+        _check_size(len(body), most)
         if data and not member.eof:
             raise ApiError("The body is not valid gzip: it is cut short.")
         if not (data := member.unused_data):
@@ -197,7 +198,11 @@ def _is_whole_float(value: Any) -> bool:
     return type(value) is float and value.is_integer() and abs(value) <= 2**53
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"The body is larger than the limit of {MAX_BODY_BYTES} bytes."
+def _most_bytes(claim: Claim | None) -> int:
+    return claim.max_body_bytes if claim else MAX_BODY_BYTES
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        message = f"The body is larger than the limit of {most} bytes."
         raise ApiError(message, status=413, code="body_too_large")

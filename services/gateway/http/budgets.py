@@ -79,8 +79,11 @@ class SharedBudget:
 class Claim:
     """One request's part of the budgets, until its response has been sent."""
 
-    def __init__(self, memory: SharedBudget, requests: SharedBudget, caller: str) -> None:
+    def __init__(
+        self, memory: SharedBudget, requests: SharedBudget, caller: str, max_body_bytes: int
+    ) -> None:
         self.bytes = 0
+        self.max_body_bytes = max_body_bytes
         self._memory = memory
         self._requests = requests
         self._caller = caller
@@ -103,14 +106,15 @@ class Claim:
 class Budgets:
     """A gateway's budgets of memory and of open requests, for live requests and batch lines."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool = False) -> None:
+        self._body = limits.MAX_BODY_BYTES_WITH_IMAGES if takes_images else limits.MAX_BODY_BYTES
         self._memory = SharedBudget(memory_budget(), "bytes")
         # The other connections are for probes, admin calls and requests that are still arriving.
         self._requests = SharedBudget(connection_limit() * 7 // 8, "open requests")
 
     def claim(self, caller: str) -> Claim:
         """Open an empty claim, which the caller must release."""
-        return Claim(self._memory, self._requests, caller)
+        return Claim(self._memory, self._requests, caller, self._body)
 
 
 class BudgetMiddleware:

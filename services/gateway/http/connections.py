@@ -325,9 +325,8 @@ class Connection(HttpToolsProtocol):
             size += self.transport.get_write_buffer_size()
         elif self._phase == "body":
             is_upload = self.scope["path"] == UPLOAD_PATH
-            size += min(
-                self._body_bytes, UPLOAD_SPOOL_BYTES if is_upload else limits.MAX_BODY_BYTES
-            )
+            most = UPLOAD_SPOOL_BYTES if is_upload else limits.MAX_BODY_BYTES_WITH_IMAGES
+            size += min(self._body_bytes, most)
             size += sum(len(name) + len(value) for name, value in self.headers)
         self._set_buffered(size)
 

@@ -30,6 +30,18 @@ MAX_PROMPT_LOGPROBS = 2**22  # in a reply, over all choices and with the top one
 MAX_ECHOED_CHARACTERS = 2**25
 MAX_BATCH_REPLY_BYTES = 48 * 2**20
 
+# Images. docs/images.md states each.
+MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20  # in place of MAX_BODY_BYTES, if the model takes them
+MAX_IMAGE_BYTES = 20 * 2**20  # of a file
+MAX_IMAGE_PIXELS = 2**26
+MAX_IMAGE_SIDE = 2**16 - 1
+MAX_JPEG_SCANS = 512  # each is a pass over the picture. Encoders write about ten
+MAX_REQUEST_PIXELS = 2**30
+MAX_RESIZED_BYTES = 192 * 2**20  # of a request
+MAX_IMAGE_URL_LENGTH = 2**13
+MAX_IMAGE_REDIRECTS = 5
+IMAGE_FETCH_SECONDS = 10
+
 MAX_GRAMMAR_BYTES = 2**20
 GRAMMAR_CPU_SECONDS = 10
 GRAMMAR_MEMORY_BYTES = 4 * 2**30

@@ -1,5 +1,6 @@
 """Converts OpenAI's variants of chat messages into the forms that chat templates take."""
 
+import re
 from collections.abc import Container
 from typing import Any, Literal
 
@@ -7,14 +8,32 @@ import msgspec
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.openai_bodies import ROLES
+from sluice.services.gateway.text.control_tokens import random_digits
 
 # A plain message has a role of a template's, no nulls, and a list of texts as its content.
 Message = dict[str, Any]
 ContentForm = Literal["string", "parts", "one part"]
+IMAGE = f"{random_digits()}{random_digits()}"  # stands for an image among a message's texts
+IMAGE_PARTS = ("image_url", "input_image", "image")
 
 
 def plain_messages(messages: list[Message]) -> list[Message]:
     return [_plain_message(message, index) for index, message in enumerate(messages)]
+
+
+def image_urls(messages: list[Message]) -> list[str]:
+    """List the URLs of the messages' images, in order."""
+    return [
+        _url_of(part, index)
+        for index, message in enumerate(messages)
+        if isinstance(content := message.get("content"), list)
+        for part in content
+        if isinstance(part, dict) and part.get("type") in IMAGE_PARTS
+    ]
+
+
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def content_of(message: Message, index: int) -> str:
@@ -23,6 +42,12 @@ def content_of(message: Message, index: int) -> str:
 
 def in_form(message: Message, form: ContentForm) -> Message:
     """A plain message with its content as a template reads it."""
+    if any(IMAGE in text for text in message["content"]):
+        pieces = (piece for text in message["content"] for piece in re.split(f"({IMAGE})", text))
+        parts = [
+            {"type": "image"} if x == IMAGE else {"type": "text", "text": x} for x in pieces if x
+        ]
+        return message | {"content": parts}
     if form == "string":
         return message | {"content": "\n".join(message["content"])}
     texts = message["content"] if form == "parts" else ["\n".join(message["content"])]
@@ -100,9 +125,20 @@ def _text_of(part: Any, index: int) -> str:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": str(kind)} if kind in IMAGE_PARTS:
+            return IMAGE
         case str():
             return part
-    raise ApiError(f"messages[{index}].content may hold only parts of type text.", "messages")
+    problem = f"messages[{index}].content may hold only parts of type text or image_url."
+    raise ApiError(problem, "messages")
+
+
+def _url_of(part: dict[str, Any], index: int) -> str:
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)} | {"url": str(url)} | {"image": str(url)}:
+            return url
+    problem = f"messages[{index}].content has an image with no image_url.url."
+    raise ApiError(problem, "messages", code="invalid_image")
 
 
 def _with_parsed_arguments(call: Any) -> Any:

@@ -16,6 +16,7 @@ from jinja2 import nodes
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.text.chat_messages import (
+    IMAGE,
     ContentForm,
     Message,
     in_form,
@@ -198,6 +199,8 @@ def _quotes_all(prompt: str, messages: list[Message], *, tools_as_json: bool = F
     at = 0
     for message in messages:
         for text in map(str.strip, message["content"] if message["role"] != "assistant" else ()):
+            if text == IMAGE:  # they are counted once the prompt has tokens
+                continue
             if tools_as_json and message["role"] == "tool":
                 text = json.dumps(text, ensure_ascii=False)[1:-1]
             if (at := prompt.find(text, at)) < 0:

@@ -1,14 +1,17 @@
 """The gateway's view of the served model: its tokenizer, template, defaults and grammars."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
+from sluice.services.gateway.images.reader import PictureReader
 from sluice.services.gateway.inputs.openai_bodies import Body, Conversation
 from sluice.services.gateway.inputs.sampling import check_ids, too_long
 from sluice.services.gateway.text.chat_format import ChatFormat
+from sluice.services.gateway.text.chat_messages import image_urls
 from sluice.services.gateway.text.generation_config import sampling_rules
 from sluice.services.gateway.text.grammar.cache import GrammarCache
 from sluice.services.gateway.text.threads import TextThreads
@@ -47,6 +50,8 @@ class ServedModel:
         self.tokenizer = Tokenizer(tokenizer_folder, config.vocab_size)
         self.chat = ChatFormat(tokenizer_folder, self.tokenizer, settings)
         self.threads = TextThreads()
+        markers = partial(self.tokenizer.encode, add_special_tokens=False)
+        self.pictures = PictureReader(folder, settings, markers)
         self.grammars = GrammarCache(folder, tokenizer_folder, config.vocab_size)
         self.sampling = sampling_rules(settings, folder, config.vocab_size, self.chat.stop_ids)
 
@@ -98,10 +103,15 @@ class ServedModel:
         """Render and tokenize a chat in a thread. Return its text and its token ids."""
 
         def prepare() -> tuple[str, list[int]]:
-            text, kept = self.chat.render(body), self.kept_tokens(body)
+            text, kept = self.render(body), self.kept_tokens(body)
             return text, self._prompts_of([text], "messages", body.add_special_tokens, kept)[0]
 
         return await self.threads.run(caller, size_of_chat(body), prepare)
+
+    def render(self, body: Conversation) -> str:
+        """Render a chat. Each of its images has one token, for `api/images.py` to expand."""
+        self.pictures.check_count(image_urls(body.messages), "messages")
+        return self.chat.render(body)
 
     def kept_tokens(self, body: Body) -> slice | None:
         """The part of a prompt that truncate_prompt_tokens keeps."""

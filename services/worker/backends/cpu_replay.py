@@ -11,7 +11,7 @@ from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.ops import Ops, Shape
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.services.worker.models.decoder import DecoderModel
+from sluice.services.worker.models.decoder import DecoderModel, ImageInputs
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.quantization import Quantization
@@ -45,11 +45,14 @@ class ReplayedGraphs(Graphs):
         self._records: dict[tuple[str, int], tuple[bytes, Any]] = {}  # commands, and their result
         self._recorded_on = ""
 
-    def _forward(self, shape: Shape) -> None:
+    def forward(self, shape: Shape, images: ImageInputs | None = None) -> None:
         if self._moved.is_set() or self._recorded_on != self.pool.memory.id:
             self._moved.clear()
             self._records.clear()
             self._recorded_on = self.pool.memory.id
+        super().forward(shape, images)
+
+    def _forward(self, shape: Shape) -> None:
         self._replay("_hidden", shape.tokens, partial(super()._forward, shape))
 
     def _make_logits(self, runs: int) -> None:

@@ -5,7 +5,7 @@ A family only describes its layers, in shared/model/families/. They are built he
 
 from collections.abc import Hashable
 from copy import copy
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from sluice.kernels.layers import Branch, Linear
 from sluice.kernels.ops import Batch, MixerSpec, Ops
@@ -16,10 +16,22 @@ from sluice.services.worker.models.mixer import ForwardPass
 from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.models.select import MIXERS
+from sluice.services.worker.vision.select import TOWERS
 from sluice.services.worker.weights.parameters import EMBEDDING, HEAD, SCORE_HEAD, Parameters
 from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.layers import LayerConfig
+from sluice.shared.vision.config import VisionConfig
+
+
+class ImageInputs(Protocol):
+    """What the images among a step's tokens change in its forward pass."""
+
+    def place(self, ops: Ops, batch: Batch) -> None:
+        """Replace ids and positions, before anything reads them."""
+
+    def feed(self, residual: Tensor, layers_done: int) -> None:
+        """Put the tower's results into the residual: before the first layer, and after each."""
 
 
 class DecoderLayer:
@@ -67,13 +79,20 @@ class DecoderModel:
     """A decoder's weights and its forward pass."""
 
     def __init__(
-        self, config: ModelConfig, params: Parameters, layout: CacheLayout, context: int
+        self,
+        config: ModelConfig,
+        params: Parameters,
+        layout: CacheLayout,
+        context: int,
+        vision: VisionConfig | None = None,
     ) -> None:
         scope, table = (
             Scope(config, params, layout, context),
             (config.vocab_size, config.hidden_size),
         )
-        params.names = TensorNames(config)
+        params.names = TensorNames(config, vision.modules if vision else ())
+        self.ropes = scope.ropes
+        self.tower = TOWERS[type(vision)](vision, params, config.hidden_size) if vision else None
         self.embedding = params.declare({EMBEDDING: table})
         self.layer_embeddings = LayerEmbeddings(scope) if config.layer_embedding else None
         self.layers = [DecoderLayer(scope.layer(n), own) for n, own in enumerate(config.layers)]
@@ -112,17 +131,23 @@ class DecoderModel:
         model.layers = [self.layers[0], *kinds.values(), self.layers[-1]]
         return model
 
-    def forward(self, ops: Ops, batch: Batch) -> list[Tensor]:
+    def forward(self, ops: Ops, batch: Batch, images: ImageInputs | None = None) -> list[Tensor]:
         """Run up to the last layer's mixer, and return the arguments of `finish` for all tokens.
 
         The cache is then written, so only tokens whose logits are wanted need `finish`.
         """
         step, x = ForwardPass(ops, batch), None
+        if images:
+            images.place(ops, batch)
         residual, embeddings = ops.embed(batch, self.embedding, self._config.embedding_scale), []
+        if images:
+            images.feed(residual, 0)
         if self.layer_embeddings:
             embeddings.append(self.layer_embeddings.forward(ops, batch, residual))
-        for layer in self.layers[:-1]:
+        for done, layer in enumerate(self.layers[:-1], 1):
             x = layer.feed_forward(ops, residual, layer.mix(step, residual, x), *embeddings)
+            if images:
+                images.feed(residual, done)
         results = [residual, self.layers[-1].mix(step, residual, x), *embeddings]
         # Where routed experts are kept, every token needs the last MLP.
         return [self.finish(ops, *results)] if ops.rows.bounds.routes else results

@@ -4,7 +4,8 @@
     an adjusted one   forward ─▶ logits ─▶ (the host sends masks) ─▶ sample_adjusted
 
 They are captured apart: a forward pass depends on the number of tokens, and the head only on the
-number of runs. Prompts are scored last, outside the graphs.
+number of runs. Prompts are scored last, outside the graphs. A forward pass over images is not
+replayed either.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from typing import Any
 from sluice.kernels.ops import SCORE_TOKENS, Ops, Shape
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.services.worker.models.decoder import DecoderModel
+from sluice.services.worker.models.decoder import DecoderModel, ImageInputs
 
 StepFunction = Callable[..., None]
 
@@ -35,7 +36,10 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def forward(self, shape: Shape) -> None:
+    def forward(self, shape: Shape, images: ImageInputs | None = None) -> None:
+        if images:
+            self._hidden = self.model.forward(self.ops, self.ops.prepare(shape, self.pool), images)
+            return
         self._run(self._forward, shape)
         if self._graphs:
             self._hidden = self._hidden_of[shape]

@@ -25,6 +25,7 @@ from sluice.services.worker.step.scoring import (
     slices,
 )
 from sluice.services.worker.step.snapshots import StateCopier
+from sluice.services.worker.vision.rows import RowTiles
 from sluice.shared.protocol.messages import (
     MAX_LOGPROB_IDS,
     MAX_STEPS_AHEAD,
@@ -86,7 +87,12 @@ class ModelRunner:
     """Runs plans on the device: updates the rows, launches the step and reads its tokens back."""
 
     def __init__(
-        self, device: Device, graphs: Graphs, grammars: GrammarCompiler, vocab_size: int
+        self,
+        device: Device,
+        graphs: Graphs,
+        grammars: GrammarCompiler,
+        vocab_size: int,
+        tiles: RowTiles | None = None,
     ) -> None:
         self.device = device
         self.graphs = graphs
@@ -95,6 +101,7 @@ class ModelRunner:
         self._scorer = PromptScorer(self.rows)
         self._extras = RowExtras(self.rows, vocab_size)
         self._states = StateCopier(device, graphs.ops, graphs.pool)
+        self._tiles = tiles
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
         self._logprob_ids: dict[int, tuple[int, ...]] = {}  # by row
@@ -108,6 +115,8 @@ class ModelRunner:
         self._masks.reset()
         self._scorer.reset()
         self._extras.reset()
+        if self._tiles:
+            self._tiles.reset()
         self._logprob_ids.clear()
 
     def launch(self, plan: Plan) -> LaunchedStep:
@@ -120,9 +129,10 @@ class ModelRunner:
         extras = self._extras.assign(step, top_logprobs, buffers.arrays)
         buffers.start.record()
         self._states.launch(plan, buffers.arrays)
+        images = self._tiles.assign(step) if self._tiles else None
         shape, runs = self.graphs.ops.stage(step)
         if plan.rows:
-            self.graphs.forward(shape)
+            self.graphs.forward(shape, images)
             if self.rows.bounds.routes:
                 self._keep_routes(step, extras)
         if step.adjusted:
@@ -237,6 +247,8 @@ class ModelRunner:
             self._masks.release(row)
             self._scorer.release(row)
             self._extras.release(row)
+            if self._tiles:
+                self._tiles.release(row)
             self._logprob_ids.pop(row, None)
         for admit in plan.admit:
             self._check_blocks(admit.blocks + admit.window_blocks + admit.snapshot)
@@ -244,6 +256,8 @@ class ModelRunner:
             self._masks.admit(admit)
             self._scorer.admit(admit)
             self._extras.admit(admit)
+            if self._tiles:
+                self._tiles.admit(admit)
             self._serials[admit.row] = admit.serial
             self._top_logprobs[admit.row] = admit.params.top_logprobs
             if admit.params.logprob_ids:

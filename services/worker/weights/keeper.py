@@ -29,7 +29,12 @@ from sluice.services.worker.weights.load import (
     load_weights,
     open_checkpoint,
 )
-from sluice.services.worker.weights.parameters import Parameters, is_weight_scale, weight_of
+from sluice.services.worker.weights.parameters import (
+    NO_VALUES,
+    Parameters,
+    is_weight_scale,
+    weight_of,
+)
 from sluice.services.worker.weights.pushed import PushedTensors
 from sluice.services.worker.weights.raw import RawTensor
 from sluice.services.worker.weights.sink import WeightSink
@@ -78,6 +83,9 @@ class WeightKeeper:
         self.digest = ""  # of the committed weights, wherever they are. Empty if it lacks them
         self.first_hashes: dict[TensorLabel, bytes] = {}  # of the weights that it started with
         self.ended_push: EndedPush | None = None
+        self.first_reader: TensorReader | None = (
+            None  # of MODEL, for the tower that an update lacks
+        )
         self._config = config
         self._overrides = overrides  # they hold for every update's config.json too
         self._meta_params = meta_params
@@ -200,9 +208,16 @@ class WeightKeeper:
                 raise SluiceError("The update was called off.")
             return RawTensor.of(checkpoint(name))
 
-        with self._lock, _closing(sink := self._open_sink(on_disk=True)):
-            sink.put_all(_stored_names(self._meta_params, checkpoint), source)
-            digest = task.digest = sink.seal()
+        names = _stored_names(self._meta_params, checkpoint)
+        kept = {name for name in names if checkpoint(name) is NO_VALUES}  # a vision tower
+        with self._lock:
+            sink = self._open_sink(on_disk=True)
+        with _closing(sink):
+            if kept:
+                self._put_committed(sink, kept)
+            with self._lock:
+                sink.put_all(set(names) - kept, source)
+                digest = task.digest = sink.seal()
         self._get_ready(digest, sink)
         return digest
 
@@ -287,7 +302,7 @@ class WeightKeeper:
         folder = self._find(name)
         if self._tokenizer:
             self._tokenizer.check(folder)
-        return open_checkpoint(folder, self._meta_params, self._overrides)
+        return open_checkpoint(folder, self._meta_params, self._overrides, lambda _: NO_VALUES)
 
     def _find(self, name: str) -> Path:
         folder = find_folder(name, weights=True)
@@ -299,7 +314,7 @@ class WeightKeeper:
         yield lambda: self._disk.reader(weights.digest if weights else self.digest)
         if weights and not weights.is_pushed:  # for a replica that joins after the update
             yield lambda: checkpoint_reader(
-                self._find(weights.source), self._meta_params, self._overrides
+                self._find(weights.source), self._meta_params, self._overrides, self.first_reader
             )
 
     def _host_has(self, digest: str) -> bool:

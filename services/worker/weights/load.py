@@ -31,7 +31,6 @@ from sluice.services.worker.weights.parameters import (
     Parameters,
     is_weight_scale,
 )
-from sluice.services.worker.weights.renames import is_served
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import TensorHashes, count_threads, hash_tensor
 from sluice.shared.model.config import read_model_config
@@ -46,10 +45,13 @@ DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a large matrix repea
 
 
 def checkpoint_reader(
-    folder: Path, params: Parameters, overrides: Overrides = NO_OVERRIDES
+    folder: Path,
+    params: Parameters,
+    overrides: Overrides = NO_OVERRIDES,
+    tower: TensorReader | None = None,
 ) -> TensorReader:
     """Return a reader of a checkpoint, in which a head that equals the embedding is tied to it."""
-    stored = open_checkpoint(folder, params, overrides)
+    stored = open_checkpoint(folder, params, overrides, tower)
     repeats = repeated_tensors(params, stored)
     return lambda name: NO_VALUES if name in repeats else stored(name)
 
@@ -60,10 +62,24 @@ def repeated_tensors(params: Parameters, reader: TensorReader) -> list[str]:
 
 
 def open_checkpoint(
-    folder: Path, params: Parameters, overrides: Overrides = NO_OVERRIDES
+    folder: Path,
+    params: Parameters,
+    overrides: Overrides = NO_OVERRIDES,
+    tower: TensorReader | None = None,
 ) -> TensorReader:
-    """Open a checkpoint, and refuse it unless it has exactly the model's tensors."""
-    tensors = params.names.served(read_checkpoint(folder, is_served), folder)
+    """Open a checkpoint, and refuse it unless it has exactly the model's tensors.
+
+    If it has none of the vision tower's, they come from `tower`.
+    """
+    tensors = params.names.served(read_checkpoint(folder, params.names.is_served), folder)
+    in_tower = list(filter(params.names.in_tower, params.named))
+    if in_tower and tensors.keys().isdisjoint(in_tower):
+        if tower is None:
+            raise SluiceError(
+                f"The checkpoint in {folder} lacks the vision tower that its config describes. "
+                "--language-model-only serves its text."
+            )
+        tensors |= {name: tower(name) for name in in_tower}
     packed = take_mxfp4(tensors, folder)
     has_config = (folder / "config.json").exists()  # an update may come without
     if read_model_config(folder, overrides).tie_word_embeddings if has_config else params.ties:

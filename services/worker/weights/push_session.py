@@ -173,10 +173,10 @@ class PushSession:
 
     def _end_if_whole(self, push: OpenPush) -> PushProgress:
         tensors, last = push.tensors, self._keeper.ended_push
-        if not tensors.came and not push.earlier:  # a vision tower, say, after the last parameter
+        if not tensors.came and not push.earlier:  # an audio tower, say, after the last parameter
             self._push = None
             return PushProgress()
-        # Buffers or a tied head may follow the bucket that made their round whole.
+        # Buffers, a tied head or a vision tower may follow the bucket that made their round whole.
         follows = self._round and last and last.digest == self._keeper.digest
         is_late = all(map(tensors.is_optional, tensors.came)) and not tensors.came & self._round
         if follows and is_late and tensors.came:

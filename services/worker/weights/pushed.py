@@ -17,7 +17,7 @@ from sluice.services.worker.weights.parameters import (
     weight_of,
 )
 from sluice.services.worker.weights.raw import RawTensor
-from sluice.services.worker.weights.renames import LAYER, STACKED, is_served
+from sluice.services.worker.weights.renames import LAYER, STACKED
 from sluice.services.worker.weights.sink import WeightSink
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.weight_formats import SCALE
@@ -68,8 +68,9 @@ class PushedTensors:
         return self._params.named.keys() - self.came - self._quantised
 
     def is_optional(self, name: str) -> bool:
-        """True for a buffer or a tied head, which a whole push may leave out."""
-        return name.endswith(BUFFERS) or name in self._params.ties
+        """True for a buffer, a tied head or a vision tower, which a whole push may leave out."""
+        params = self._params
+        return name.endswith(BUFFERS) or name in params.ties or params.names.in_tower(name)
 
     def first_served_name(self, name: str) -> set[str]:
         """Name the first weight that a trainer's tensor stands for, if any, whatever its shape."""
@@ -82,7 +83,7 @@ class PushedTensors:
         params = self._params
         name = params.names.renamed(name)
         layer = LAYER.match(name)
-        if (layer and int(layer[1]) in self._mtp_layers) or not is_served(name):
+        if (layer and int(layer[1]) in self._mtp_layers) or not params.names.is_served(name):
             return {}
         if name.startswith(tuple(params.ignored_modules)):
             return {}
@@ -92,7 +93,7 @@ class PushedTensors:
             raise SluiceError(f"The push has {name} as {tensor.dtype}, which is no float type.")
         if STACKED.fullmatch(name) and tensor.shape[:1] > (len(params.named),):
             raise SluiceError(f"{name} in the push has more experts than the served model.")
-        if name.endswith(("_scale", "_scale_inv")):
+        if name.endswith(("_scale", "_scale_inv")) and not name.endswith(".std_scale"):
             return self._scales(name, tensor.to_array())
         if params.names.splitter(name):  # its parts need not lie one after another
             views = params.names.served({name: tensor.to_array()}, WHERE)

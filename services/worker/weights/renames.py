@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sluice.services.worker.weights.checkpoint import safe_copy
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.folder import refuse_paddle_layout
@@ -18,16 +19,18 @@ LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 MTP_LAYER = ".eh_proj.weight"  # only a layer for multi-token prediction has this
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into a name.
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-WRAPPERS |= {"language_model"}  # and a multimodal model, around its text model
+WRAPPERS |= {"language_model", "text_model"}  # and a multimodal model, around its text model
 # Saved without its head, a model has no prefix.
 BASE_MODEL = ("embed_tokens", "layers.", "norm.", "per_layer_")
+BASE_MODEL += ("visual.", "vision_model.", "vision_tower.", "connector.", "embed_vision.")
+LARGEST_BOUND = 65504.0  # fits every served type
 KV_SCALE = re.compile(
     r"(.*\.self_attn)\.(?:(?:attn\.|[qkv]+_proj\.)?(k|v|kv)_scale|(k|v)_proj\.output_scale)"
 )
 UNSERVED = re.compile(
     # Multi-token prediction, and the parts that see and hear.
     r"(model\.)?(mtp[._]|(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.)"
-    r"|(model\.)?(embed_vision|embed_audio|vision_embedder|mm_projector)\."
+    r"|(model\.)?(embed_vision|embed_audio|vision_embedder|mm_projector|connector)\."
     # Older exports store the rope's frequencies, which the config determines.
     r"|.*rotary_emb\.inv_freq$"
     # Activations get a scale as they are used.
@@ -36,18 +39,22 @@ UNSERVED = re.compile(
 )
 
 
-def is_served(name: str) -> bool:
-    """False for a tensor that is never read, such as a vision tower's."""
-    return not UNSERVED.match(unwrapped(name))
-
-
 class TensorNames:
     """Gives stored tensors their served names: by common rules, and by the model's family's."""
 
-    def __init__(self, config: ModelConfig | None = None) -> None:
+    def __init__(self, config: ModelConfig | None = None, tower: tuple[str, ...] = ()) -> None:
+        """`tower` has how the names of the vision tower's tensors start, if that is served."""
+        self._tower = tower
         self._layers = config.layers if config else ()
         self._renames = config.family.renames if config else {}
         self._splits = config.family.splits if config else {}
+
+    def is_served(self, name: str) -> bool:
+        """False for a tensor that is never read, such as an audio tower's."""
+        return self.in_tower(name := unwrapped(name)) or not UNSERVED.match(name)
+
+    def in_tower(self, name: str) -> bool:
+        return name.startswith(self._tower)
 
     def renamed(self, name: str) -> str:
         """Return a stored tensor's name in the model's terms, before it is split."""
@@ -95,6 +102,8 @@ class TensorNames:
                         f"{stored_name} in {folder} has the shape {values.shape}, which does not "
                         "fit config.json."
                     ) from error
+            elif self.in_tower(name) and not values.ndim:  # a bound, which starts out infinite
+                own = {name: safe_copy(values).reshape(1).clip(-LARGEST_BOUND, LARGEST_BOUND)}
             elif stack := STACKED.fullmatch(name):
                 own = _unstacked(tensors, stack, folder)
             elif scale := KV_SCALE.fullmatch(name):

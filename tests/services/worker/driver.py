@@ -9,6 +9,7 @@ from sluice.services.scheduler.replica import Replica
 from sluice.services.worker.service import Worker
 from sluice.services.worker.startup import start
 from sluice.services.worker.step.runner import LaunchedStep
+from sluice.shared.protocol.attachments import Content
 from sluice.shared.protocol.messages import Submit
 from sluice.shared.settings import Settings
 
@@ -31,6 +32,7 @@ class Driver:
         self.replica = Replica("0", max_waiting=1000, prefix_caching=True)
         self.sent = []  # every message to the worker
         self.compiling = []
+        self.contents = {}  # images' bytes by digest, as a gateway holds them
         self._deltas = defaultdict(list)
         self._ids = count()
         self.replica.incarnations.see_worker(b"worker")
@@ -57,6 +59,10 @@ class Driver:
         for output in outputs.values():
             assert not output.refused
             attach_prefixes(output)
+            for wanted in output.wanted:
+                messages.append(
+                    Content(wanted.incarnation, wanted.id, self.contents[wanted.digest])
+                )
             for delta in output.deltas:
                 self._deltas[delta.request].append(delta)
         for reply in [self.worker.handle(message) for message in messages]:

@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from sluice.services.gateway.http.errors import ApiError
-
 
 class TextBlock(Struct, tag="text"):
     """Text."""
@@ -40,12 +38,18 @@ class WrittenToolUse(Struct, tag="tool_use"):
     input: Raw
 
 
-class ImageBlock(Struct, tag="image"):
-    """An image, which is refused."""
+class ImageSource(Struct):
+    """Where an image is: in `data` if its type is base64, and otherwise at `url`."""
 
-    def __post_init__(self) -> None:
-        problem = "This server reads only text, and messages hold an image block."
-        raise ApiError(problem, "messages", code="unsupported_parameter")
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class ImageBlock(Struct, tag="image"):
+    """An image."""
+
+    source: ImageSource
 
 
 class TextSource(Struct):

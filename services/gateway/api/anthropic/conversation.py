@@ -9,6 +9,7 @@ import msgspec
 
 from sluice.services.gateway.api.anthropic.blocks import (
     DocumentBlock,
+    ImageBlock,
     InputBlock,
     RedactedThinkingBlock,
     SearchResultBlock,
@@ -37,7 +38,9 @@ from sluice.services.gateway.inputs.openai_bodies import (
     Tool,
 )
 from sluice.services.gateway.inputs.options import Options
-from sluice.services.gateway.text.chat_messages import Message
+from sluice.services.gateway.text.chat_messages import Message, image_part
+
+Part = str | dict[str, Any]  # a text, or an image
 
 # Claude Code's first line is for Anthropic's billing. It changes, and would spoil the prefix cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -85,8 +88,8 @@ def _messages(body: CountBody) -> tuple[list[Message], bool]:
 
 def _from_assistant(blocks: list[InputBlock]) -> list[Message]:
     others = (ThinkingBlock, RedactedThinkingBlock, ToolUseBlock)
-    texts = _texts(block for block in blocks if not isinstance(block, others))
-    message: Message = {"role": "assistant", "content": "".join(texts)}
+    parts = _parts(block for block in blocks if not isinstance(block, others))
+    message: Message = {"role": "assistant", "content": _content(parts, "")}
     if reasoning := [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]:
         message["reasoning"] = "\n".join(reasoning)
     if calls := [_call(block) for block in blocks if isinstance(block, ToolUseBlock)]:
@@ -97,11 +100,11 @@ def _from_assistant(blocks: list[InputBlock]) -> list[Message]:
 def _from_other(role: str, blocks: list[InputBlock]) -> list[Message]:
     """A turn's tool results, which templates want straight after the calls, and then its text."""
     messages = [_result(block) for block in blocks if isinstance(block, ToolResultBlock)]
-    texts = list(_texts(block for block in blocks if not isinstance(block, ToolResultBlock)))
+    parts = list(_parts(block for block in blocks if not isinstance(block, ToolResultBlock)))
     if role == "system":
-        texts = [BILLING_LINE.sub("", text) for text in texts]
-    if any(texts) or (role == "user" and not messages):
-        messages.append({"role": role, "content": "\n".join(filter(None, texts))})
+        parts = [BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in parts]
+    if any(parts) or (role == "user" and not messages):
+        messages.append({"role": role, "content": _content(filter(None, parts), "\n")})
     return messages
 
 
@@ -111,26 +114,38 @@ def _call(block: ToolUseBlock) -> dict[str, Any]:
 
 
 def _result(block: ToolResultBlock) -> Message:
-    text = "\n".join(_texts(_blocks(block.content or "")))
+    content = _content(_parts(_blocks(block.content or "")), "\n")
     if block.is_error:  # no template has a place for that
-        text = f"Error: {text}"
-    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+        content = f"Error: {content}" if isinstance(content, str) else ["Error: ", *content]
+    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+
+
+def _content(parts: Iterable[Part], separator: str) -> str | list[Part]:
+    """Join neighbouring texts. With no image, that leaves one."""
+    content: list[Any] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        alike: list[Any] = list(run)
+        content += [separator.join(alike)] if is_text else alike
+    return content if any(isinstance(part, dict) for part in content) else "".join(content)
 
 
 def _blocks(content: str | Iterable[InputBlock]) -> Iterable[InputBlock]:
     return [TextBlock(content)] if isinstance(content, str) else content
 
 
-def _texts(blocks: Iterable[InputBlock]) -> Iterator[str]:
+def _parts(blocks: Iterable[InputBlock]) -> Iterator[Part]:
     for block in blocks:
         match block:
             case TextBlock(text):
                 yield text
             case DocumentBlock(source, title, context):
                 yield from filter(None, [title, context, source.data])
-                yield from filter(None, _texts(_blocks(source.content)))
+                yield from filter(None, _parts(_blocks(source.content)))
             case SearchResultBlock(source, title, content):
-                yield from (title, source, *_texts(content))
+                yield from (title, source, *_parts(content))
+            case ImageBlock(source):
+                is_url = source.type == "url"
+                yield image_part(source.url if is_url else f"data:;base64,{source.data}")
             case ToolReferenceBlock(name):
                 yield name
             case _:

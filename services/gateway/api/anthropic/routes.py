@@ -10,6 +10,7 @@ from sluice.services.gateway.api.anthropic.body import CountBody, MessagesBody
 from sluice.services.gateway.api.anthropic.conversation import conversation_of
 from sluice.services.gateway.api.anthropic.reply import MessageReply
 from sluice.services.gateway.api.chat_plan import plan_chat
+from sluice.services.gateway.api.images import with_image_tokens
 from sluice.services.gateway.generation.context import RequestContext, context_of
 from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
 from sluice.services.gateway.http.body import read_body
@@ -40,12 +41,13 @@ async def count_tokens(submitter: Submitter, request: Request) -> Response:
     (conversation, context), model = await _read(request, CountBody), submitter.model
     model.check_name(conversation.model)
 
-    def count() -> int:
-        text = model.chat.render(conversation)
-        return len(model.encode(text, "messages", add_special_tokens=False))
+    def tokenize() -> list[int]:
+        return model.encode(model.render(conversation), "messages", add_special_tokens=False)
 
-    tokens = await model.threads.run(context.tenant, size_of_chat(conversation), count)
-    return json_reply(TokenCount(tokens))
+    prompt = await model.threads.run(context.tenant, size_of_chat(conversation), tokenize)
+    return json_reply(
+        TokenCount(len(await with_image_tokens(model, prompt, conversation, context)))
+    )
 
 
 async def _read(request: Request, kind: type[CountBody]) -> tuple[Conversation, RequestContext]:

@@ -17,6 +17,7 @@ from sluice.services.gateway.api.responses.items import (
     ReasoningItem,
     SearchCallItem,
     SearchResultItem,
+    parts_of,
     texts_of,
 )
 from sluice.services.gateway.api.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, flat_name
@@ -110,11 +111,11 @@ def _messages(items: list[InputItem]) -> list[Message]:
 
 def _message(item: Any, role: str | None, names: dict[str, str]) -> Message:
     if role != "tool":
-        return {"role": role, "content": texts_of(item.content)}
+        return {"role": role, "content": parts_of(item.content)}
     if isinstance(item, SearchResultItem):
         content = [f"These tools can now be called: {', '.join(Toolbox([], item.tools).by_name)}"]
     else:
-        content = texts_of(item.output)
+        content = parts_of(item.output)
     id = item.call_id or ""
     return {"role": role, "content": content, "tool_call_id": id, "name": names.get(id)}
 

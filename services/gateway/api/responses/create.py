@@ -28,14 +28,13 @@ from sluice.services.gateway.api.responses.store import ResponseStore
 from sluice.services.gateway.api.responses.tools import Toolbox
 from sluice.services.gateway.generation.context import RequestContext
 from sluice.services.gateway.generation.submit import PreparedRequest, Submitter
-from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.body import PARSED_BYTE
 from sluice.services.gateway.http.errors import ApiError
 
 T = TypeVar("T")
 
 INLINE_CLAIM_BYTES = 2**19
-MAX_STORED_INPUT_BYTES = 2 * limits.MAX_BODY_BYTES
+STORED_BODIES = 2  # the input that is stored may be as large as so many bodies
 OPEN_ENDED_SHARE = 8  # truncation leaves one part in so many for an output with no stated limit
 
 
@@ -53,7 +52,8 @@ async def prepare_response(
         raise
     save = None
     if body.store and store.quota:
-        save = partial(_save, store, context.tenant, await in_thread(_stored_input, items))
+        stored = await in_thread(_stored_input, items, STORED_BODIES * context.claim.max_body_bytes)
+        save = partial(_save, store, context.tenant, stored)
     reply = ResponseReply(plan, submitter.model, body, toolbox, save)
     writer = None if body.stream else WholeResponse(reply, context.claim)
     return PreparedRequest(plan.job, reply, writer)
@@ -88,12 +88,12 @@ async def _in_thread(
     return await submitter.model.threads.run(context.tenant, size, partial(work, *arguments))
 
 
-def _stored_input(items: list[InputItem]) -> Raw:
+def _stored_input(items: list[InputItem], most: int) -> Raw:
     give_unique_ids(items)
-    if len(data := encode(items)) > MAX_STORED_INPUT_BYTES:
+    if len(data := encode(items)) > most:
         problem = (
             f"With its history, the input has {len(data)} bytes; the most that is stored is "
-            f"{MAX_STORED_INPUT_BYTES}. Shorten it, or set store to false."
+            f"{most}. Shorten it, or set store to false."
         )
         raise ApiError(problem, "input", status=413, code="body_too_large")
     return Raw(data)

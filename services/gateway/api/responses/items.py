@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from sluice.services.gateway.http.errors import ApiError
+from sluice.services.gateway.text.chat_messages import image_part
 
 Status = Literal["in_progress", "completed", "incomplete"]
 # An output item's id holds its response's, so a reference to it needs no index.
@@ -15,12 +16,14 @@ OUTPUT_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9a-f]{4,}")
 
 
 class ContentPart(Struct, omit_defaults=True):
-    """A part of an item's content. Only text is served, under any of its names."""
+    """A part of an item's content. It is text, under any of its names, or an image."""
 
     type: str
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None  # in which Codex sends one agent's plain text to another
+    image_url: str | None = None
+    detail: str | None = None  # of an image. It changes nothing
     annotations: Any = UNSET
     logprobs: Any = UNSET
 
@@ -149,6 +152,13 @@ def texts_of(content: str | list[ContentPart] | None) -> list[str]:
     return [content] if isinstance(content, str) else [part.text or "" for part in content or ()]
 
 
+def parts_of(content: str | list[ContentPart]) -> list[Any]:
+    """Return a user's or a tool's content as a chat message's."""
+    if isinstance(content, str):
+        return [content]
+    return [image_part(one.image_url) if one.image_url else one.text or "" for one in content]
+
+
 def text_part(kind: str, text: str) -> ContentPart:
     return ContentPart(kind, text, annotations=[] if kind == "output_text" else UNSET)
 
@@ -181,9 +191,17 @@ def _as_parts(content: str | list[ContentPart], kind: str, where: str) -> list[C
         return [text_part(kind, content)]
     parts = []
     for part in content:
+        if part.type == "input_image" and kind == "input_text":
+            if not part.image_url:
+                problem = f"{where} has an input_image with no image_url. A file_id is not read."
+                raise ApiError(problem, "input", code="invalid_image")
+            parts.append(
+                ContentPart(part.type, image_url=part.image_url, detail=part.detail or "auto")
+            )
+            continue
         texts = [t for t in (part.text, part.refusal, part.encrypted_content) if t is not None]
         if not texts:
             problem = f"{where} has a part of type {part.type[:80]!r} with no text."
-            raise ApiError(f"{problem} Only text is supported.", "input")
+            raise ApiError(f"{problem} Only text and input images are supported.", "input")
         parts.append(text_part(kind, texts[0]))
     return parts

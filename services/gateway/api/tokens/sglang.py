@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sluice.services.gateway.api.images import add_images
 from sluice.services.gateway.api.logprobs import Scored, scored, scored_prompt
 from sluice.services.gateway.api.replay import (
     experts_as_int32,
@@ -78,6 +79,8 @@ class SglangBody(Generating, kw_only=True):
 
     input_ids: list[int | list[int]] | None = None
     text: str | list[str] | None = None
+    # URLs or bare base64: a prompt's, or for a list of prompts an entry each.
+    image_data: str | list[str | list[str] | None] = ""
     sampling_params: SglangSampling = field(default_factory=SglangSampling)
     rid: Name | list[Name] = ""
     return_logprob: bool = False
@@ -161,10 +164,24 @@ async def sglang_generate(submitter: Submitter, request: Request) -> Response:
         names=names,
     )
     _ask_for_replay(job, body, model)
-    listed = job.choices > 1 or (isinstance(given, list) and not isinstance(given[0], int))
+    is_batch = isinstance(given, list) and not isinstance(given[0], int)
+    if body.image_data:
+        urls = _image_urls(body.image_data, len(prompts) if is_batch else None)
+        await add_images(model, job, urls, "image_data", context)
+    listed = job.choices > 1 or is_batch
     return await submitter.respond(
         context, PreparedRequest(job, SglangReply(job, model, body, listed))
     )
+
+
+def _image_urls(given: str | list[Any], batch: int | None) -> list[list[str]]:
+    """List each prompt's images. `batch` is the number of prompts, if they came as a list."""
+    entries = [given] * (batch or 1) if isinstance(given, str) or not batch else given
+    urls = [[entry] if isinstance(entry, str) else entry or [] for entry in entries]
+    if len(urls) != (batch or 1) or not all(isinstance(url, str) for own in urls for url in own):
+        problem = "image_data must list a prompt's images, or have an entry for each prompt."
+        raise ApiError(problem, "image_data")
+    return [[url if ":" in url[:16] else f"data:;base64,{url}" for url in own] for own in urls]
 
 
 def _ask_for_replay(job: Job, body: SglangBody, model: ServedModel) -> None:

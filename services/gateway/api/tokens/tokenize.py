@@ -8,6 +8,8 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sluice.services.gateway.api.images import with_image_tokens
+from sluice.services.gateway.generation.context import context_of
 from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.body import read_body
 from sluice.services.gateway.http.errors import ApiError
@@ -71,12 +73,14 @@ async def tokenize(submitter: Submitter, request: Request) -> Response:
     max_model_len = submitter.max_model_len
     given = _as_chat(body) if body.prompt is None else body.prompt
 
-    def write() -> bytes:
-        text = given if isinstance(given, str) else model.chat.render(given)
+    def encode() -> list[int]:
+        text = given if isinstance(given, str) else model.render(given)
         special = (
             body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         )
-        tokens = model.encode(text, "prompt", add_special_tokens=special)
+        return model.encode(text, "prompt", add_special_tokens=special)
+
+    def write() -> bytes:
         pieces = None
         if body.return_token_strs:
             check_ids(tokens, model.vocab_size, "prompt")
@@ -84,7 +88,10 @@ async def tokenize(submitter: Submitter, request: Request) -> Response:
         return msgspec.json.encode(Tokens(len(tokens), max_model_len, tokens, pieces))
 
     size = len(given) if isinstance(given, str) else size_of_chat(given)
-    reply = await model.threads.run(owner_of(request), size, write)
+    tokens = await model.threads.run(owner_of(request), size, encode)
+    if not isinstance(given, str):
+        tokens = await with_image_tokens(model, tokens, given, context_of(request))
+    reply = await model.threads.run(owner_of(request), len(tokens), write)
     return Response(reply, media_type="application/json")
 
 

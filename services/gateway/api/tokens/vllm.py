@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sluice.services.gateway.api.images import add_images
 from sluice.services.gateway.api.logprobs import ChatLogprobs, LogprobWriter, PromptLogprobs
 from sluice.services.gateway.api.replay import experts_as_object, masks_as_lists
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
@@ -39,10 +40,18 @@ class VllmSampling(Options, kw_only=True):
     routed_experts_prompt_start: NonNegativeInt = 0
 
 
+class VllmImage(Struct):
+    """An image, for the next image token of the prompt."""
+
+    type: Literal["image_url"]
+    url: str
+
+
 class VllmBody(Generating, kw_only=True):
     """A prompt as token ids, and how to continue it."""
 
     token_ids: list[int]
+    content_parts: tuple[VllmImage, ...] = ()
     sampling_params: VllmSampling = field(default_factory=VllmSampling)
     model: str | None = None
     request_id: Name = ""
@@ -109,6 +118,8 @@ async def _generate(submitter: Submitter, request: Request, reply: type["VllmRep
         names=[body.request_id],
         routes=vllm_routes(model.routes, options.routed_experts_prompt_start),
     )
+    urls = [part.url for part in body.content_parts]
+    await add_images(model, job, [urls], "content_parts", context)
     if model.settings.return_sampling_mask:
         job.masks = WantedMasks.of(options, model.vocab_size, has_grammar=bool(job.grammar))
     return await submitter.respond(context, PreparedRequest(job, reply(job, model, body)))

@@ -1,0 +1,1 @@
+"""The ops of vision towers, on each framework's own kernels."""

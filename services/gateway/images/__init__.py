@@ -1,0 +1,1 @@
+"""From the pictures that a request names to the tiles and tokens of its prompt."""

@@ -1,0 +1,1 @@
+"""The vision towers, and the images that a worker holds for them."""
