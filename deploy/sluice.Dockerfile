@@ -21,14 +21,14 @@ FROM base AS gpu
 # Their wheels bring CUDA's libraries, and the host lends the driver.
 ARG RUNTIME=paddle
 RUN --mount=source=requirements,target=/requirements \
-    pip install -r /requirements/gpu-${RUNTIME}.txt "psycopg[binary]>=3.2"
+    pip install -r /requirements/gpu-${RUNTIME}.txt "psycopg[binary]>=3.2" "pillow>=11.3"
 RUN --mount=target=/source,rw pip install --no-deps /source
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 
 FROM base AS cpu
 RUN --mount=source=requirements,target=/requirements pip install -r /requirements/base.txt
-RUN --mount=target=/source,rw pip install "/source[postgres]"
+RUN --mount=target=/source,rw pip install "/source[postgres,vision]"
 USER 10001:10001
 
 # An image of its own, as Piper and its espeak-ng are under the GPL.

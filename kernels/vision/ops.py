@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 
 from sluice.kernels.layers import Linear
-from sluice.kernels.runtime.base import DType, OwnLayout, Runtime, Tensor
+from sluice.kernels.runtime.base import DType, Runtime, Tensor
 
 
 class TowerOps(ABC):
@@ -29,8 +29,8 @@ class TowerOps(ABC):
         return tensor
 
     def plain(self, weight: Tensor) -> Tensor:
-        """Return a parameter as the framework's tensor."""
-        return weight.plain() if isinstance(weight, OwnLayout) else weight
+        """Return a parameter as the framework's tensor. The CPU's op set packs matrices."""
+        return weight.plain() if hasattr(weight, "plain") else weight
 
     @abstractmethod
     def describe(self) -> str:

@@ -17,7 +17,7 @@ from sluice.shared.vision.config import (
 
 TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
 TOWER |= {"patch_size": 16, "spatial_merge_size": 2}
-PROCESSOR = {
+PROCESSOR: RawConfig = {
     "resample": BICUBIC,
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],

@@ -19,7 +19,7 @@ from sluice.shared.vision.config import (
 
 TOWER = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12}
 TOWER |= {"num_attention_heads": 16, "image_size": 224, "patch_size": 32}
-PROCESSOR = {
+PROCESSOR: RawConfig = {
     "resample": LANCZOS,
     "image_mean": 0.5,
     "image_std": 0.5,

@@ -21,7 +21,7 @@ MTP_LAYER = ".eh_proj.weight"  # only a layer for multi-token prediction has thi
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 WRAPPERS |= {"language_model", "text_model"}  # and a multimodal model, around its text model
 # Saved without its head, a model has no prefix.
-BASE_MODEL = ("embed_tokens", "layers.", "norm.", "per_layer_")
+BASE_MODEL: tuple[str, ...] = ("embed_tokens", "layers.", "norm.", "per_layer_")
 BASE_MODEL += ("visual.", "vision_model.", "vision_tower.", "connector.", "embed_vision.")
 LARGEST_BOUND = 65504.0  # fits every served type
 KV_SCALE = re.compile(

@@ -103,7 +103,7 @@ class VllmRoutes(AdminRoutes):
         return json_reply({"success": True})
 
     async def drop_nothing(self, request: Request) -> Response:
-        """Succeed in dropping what Sluice never holds: encoded images, or a router's session."""
+        """Succeed, with nothing to do: updates drop encoded images, and no session is held."""
         return json_reply({"success": True})
 
     async def sleep(self, request: Request) -> Response:
