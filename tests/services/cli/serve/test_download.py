@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.pooling_models import modules
 from tests.server import launched, serving
 from tests.services.cli.support import (
     TINY_CONFIG,
@@ -81,6 +82,10 @@ def hub(tiny_model, tmp_path):
     index = json.dumps({"weight_map": {"ernie.norm.weight": "part.safetensors"}}).encode()
     hub.repos |= {
         "a/qwen-fp8": model(**QWEN3_235B_FP8),
+        "a/gemma": model(model_type="gemma3_text", attn_logit_softcapping=50.0),
+        "a/pooled": model()
+        | {"modules.json": json.dumps(modules("sentence_transformers", "Pooling")).encode()}
+        | {"1_Pooling/config.json": b"{}", "sentence_bert_config.json": b'{"do_lower_case": true}'},
         "a/latent": model(**SPARSE["deepseek_v3"]),
         "a/nvfp4": model() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
         "baidu/ERNIE-4.5-21B-A3B-Base-Paddle": model(model_type="ernie4_5_moe"),
@@ -114,6 +119,8 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched
         ("a/latent --kv-cache-dtype fp8", "has no FP8 form. Leave out --kv-cache-dtype."),
         ("a/nvfp4", "quantised weights other than FP8"),
         ("baidu/ERNIE-4.5-21B-A3B-Base-Paddle", "variant, baidu/ERNIE-4.5-21B-A3B-Base-PT."),
+        ("a/gemma --language-model-only", "attn_logit_softcapping is 50.0"),
+        ("a/pooled", "do_lower_case True (sentence_bert_config.json)"),
         ("a/tuned-ernie", "serve the -PT variant."),
     ],
 )
