@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.runtime.base import DType, Tensor
 from sluice.shared.model.weight_formats import BLOCK, WIDE, Fp8, WeightFormat
 
 
@@ -26,6 +26,15 @@ def clamped_swiglu(alpha: float, limit: float) -> Activation:
     return Activation(slope=alpha, limit=limit, shift=1.0)
 
 
+class LoraTarget(NamedTuple):
+    """The parts of a layer that adapters can change, side by side; see `state/adapters.py`."""
+
+    first: int  # the number of its first part
+    widths: tuple[int, ...]
+    experts: int
+    dtype: DType
+
+
 class Linear(NamedTuple):
     """A linear layer's weight, with its bias and its FP8 scales if it has them."""
 
@@ -34,6 +43,7 @@ class Linear(NamedTuple):
     scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
     activation: Activation = SILU  # of the ops that gate
     cap: float = 0.0  # of a head: above 0, its logits are cap * tanh(x / cap)
+    lora: LoraTarget | None = None  # with --enable-lora
 
     @property
     def format(self) -> WeightFormat:
@@ -94,6 +104,8 @@ class Experts:
     router_norm: Norm | None = None  # the router reads this norm of the residual, and not x
     output_scales: Tensor | None = None  # [experts]: multiply the routing weights
     shared_gate: Tensor | None = None  # [1, hidden], as `router`: `shared` is times its sigmoid
+    router_lora: LoraTarget | None = None
+    gate_lora: LoraTarget | None = None  # of `shared_gate`
 
 
 class Columns(NamedTuple):

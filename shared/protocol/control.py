@@ -28,6 +28,13 @@ class Weights(Struct, frozen=True):
         return self.source.startswith(PUSH)
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter that a load has committed."""
+
+    digest: str
+    source: str
+
+
 class CheckpointId(Struct, frozen=True):
     """The MODEL that a service was started on; see checkpoint_id.py."""
 
@@ -55,6 +62,7 @@ class Preparation(Struct, frozen=True):
     drain: bool = False  # finish the requests that were accepted, and queue new ones
     stage: str | None = None  # a checkpoint to load beside the serving weights, or a push to seal
     asleep: tuple[MemoryTag, ...] | None = None  # what stays asleep, as the rest is taken back
+    adapter: str | None = None  # the source of an adapter to copy and check
 
 
 class Control(Struct, frozen=True, kw_only=True):
@@ -79,6 +87,8 @@ class Control(Struct, frozen=True, kw_only=True):
     drained: int = 0  # the revision of a pause that waited for requests; later stages finish them
     keeps_kv: bool = False  # in this pause, running requests keep their KV across an update
     updated: int = 0  # the revision of the last weight update
+    adapters: dict[str, Adapter] = {}  # by name
+    preloaded: dict[str, str] = {}  # the sources of those --lora-modules that have been loaded once
 
     @property
     def gate_is_open(self) -> bool:
@@ -90,8 +100,9 @@ class Prepared(Struct, frozen=True):
     """A replica's answer to a Preparation."""
 
     operation: str
-    digest: str | None = None  # of the staged weights
+    digest: str | None = None  # of the staged weights, or adapter
     error: str | None = None
+    is_missing: bool = False  # the adapter's files are not there, or not yet
 
 
 def decode_control(data: bytes | None) -> Control | None:

@@ -24,7 +24,7 @@ from sluice.shared.protocol.attachments import (
     Unload,
     Wanted,
 )
-from sluice.shared.protocol.control import CheckpointId, MemoryTag, Prepared, Weights
+from sluice.shared.protocol.control import Adapter, CheckpointId, MemoryTag, Prepared, Weights
 from sluice.shared.protocol.transfers import (
     Offer,
     PoolHandle,
@@ -259,6 +259,15 @@ class StageWeights(Struct, tag=True, array_like=True):
     source: str | None  # None: only drop what was staged, and do not answer
 
 
+class KeepAdapters(Struct, tag=True, array_like=True):
+    """Keep private copies of these adapters. With `stage`, make one more; answer WeightsStaged."""
+
+    adapters: list[Adapter]  # that have names
+    in_use: list[str]  # the digests of those that requests have
+    operation: str = ""
+    stage: str | None = None
+
+
 class Admit(Struct, array_like=True):
     """Gives a request a row: all that the worker must know of it."""
 
@@ -379,7 +388,7 @@ class Ready(Struct, tag=True, array_like=True):
 
 
 class WeightsStaged(Struct, tag=True, array_like=True):
-    """The worker's answer to StageWeights."""
+    """The worker's answer to a StageWeights or a KeepAdapters."""
 
     prepared: Prepared
 
@@ -425,4 +434,4 @@ class WorkerBeat(Struct, frozen=True):
 
 FromWorker = Ready | WeightsStaged | Loaded | Result | Fault
 ToScheduler = Submit | Abort | AbortNamed | Nudge | Transferred | Release | Released | FromWorker
-ToWorker = Reset | StageWeights | Load | Content | Advance | Unload | Plan
+ToWorker = Reset | StageWeights | KeepAdapters | Load | Content | Advance | Unload | Plan

@@ -25,7 +25,7 @@ def read_checkpoint(
     if entry.suffix == ".json":
         return _read_shards(folder, entry, wanted)
     if entry.exists() or entry != folder / SINGLE_FILE:
-        return _read_file(entry, wanted)
+        return read_safetensors(entry, wanted)
     if any(folder.glob("*.safetensors")):
         raise SluiceError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}.")
     raise SluiceError(
@@ -54,7 +54,9 @@ def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> di
     Of two copies transformers takes the later, so it is an error if the index means another.
     """
     weight_map = read_weight_map(index)
-    shards = {file: _read_file(folder / file, wanted) for file in sorted(set(weight_map.values()))}
+    shards = {
+        file: read_safetensors(folder / file, wanted) for file in sorted(set(weight_map.values()))
+    }
     last = {name: file for file, tensors in shards.items() for name in tensors}
     for name, file in last.items():
         listed, values = weight_map.get(name, file), shards[file][name]
@@ -68,7 +70,9 @@ def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> di
     return {name: shards[file][name] for name, file in last.items()}
 
 
-def _read_file(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+def read_safetensors(
+    path: Path, wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, np.ndarray]:
     # The library checks the header against the file. Its own reader would copy every tensor.
     try:
         with safetensors.safe_open(path, "numpy"):

@@ -9,6 +9,7 @@ import numpy as np
 
 from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
+from sluice.services.worker.weights.lora_parts import LoraParts
 from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.quantization import Quantization
@@ -62,6 +63,7 @@ class Parameters:
         self.ties: dict[str, str] = {}  # a tensor that may share the memory of the one it names
         self.ignored_modules: list[str] = []  # how the names start of tensors that go nowhere
         self.widened: set[str] = set()  # never served in FP8, though a checkpoint may have them so
+        self.lora: LoraParts | None = None  # set before the model is built, to enable adapters
         self.nbytes = 0
 
     def declare(self, shapes: Mapping[str, tuple[int, ...]], dtype: DType | None = None) -> Tensor:

@@ -110,14 +110,14 @@ def test_the_log_keeps_the_newest_operations(open_ledger, monkeypatch):
 
 
 def test_an_operation_keeps_and_mirrors_the_fields_of_a_later_release(open_ledger, settings):
-    book, later = open_ledger(), {"adapters": {"a": [1]}}
+    book, later = open_ledger(), {"novelty": {"a": [1]}}
     with (engine := open_database(settings)).begin() as connection:
         state = connection.scalar(sql.select(CONTROL.c.state))
         connection.execute(sql.update(CONTROL).values(state=state | later))
     engine.dispose()
     for control in (carry_out(book, changes.pause("keep")), book.read()[0]):
         mirrored = msgspec.msgpack.decode(msgspec.msgpack.encode(control))
-        assert (mirrored["paused"], mirrored["adapters"]) == (True, later["adapters"])
+        assert (mirrored["paused"], mirrored["novelty"]) == (True, later["novelty"])
 
 
 @pytest.mark.parametrize(

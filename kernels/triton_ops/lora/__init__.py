@@ -1,0 +1,1 @@
+"""LoRA: many adapters and the base model in one step. `adapters.py` is the way in."""
