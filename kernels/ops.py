@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVa
 
 import numpy as np
 
+from sluice.kernels.drafts import LookupOps
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import KvPool
@@ -84,6 +85,7 @@ class Ops(Protocol):
 
     rows: Rows
     extras: ExtraOps
+    lookups: LookupOps
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         """List the shapes and run counts that `stage` pads to, largest first, for warming up."""

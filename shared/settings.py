@@ -212,7 +212,7 @@ class Settings(BaseSettings):
         "auto", description="auto is --dtype. fp8 holds twice the tokens of a 16-bit type."
     )
     speculative_config: str | None = Field(
-        None, description=f"N-gram speculation, as JSON: {EXAMPLE}."
+        None, description=f"Speculative decoding, as JSON: {EXAMPLE}."
     )
     deterministic: bool = Field(
         False, description="Refuse a set-up in which a seeded request's bits could follow the load."

@@ -18,10 +18,12 @@ from sluice.kernels.cpu_ops.jit.target import Target, host_target
 from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
+from sluice.kernels.drafts import LookupOps
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
 from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
 from sluice.kernels.reference.extras import HostExtras
+from sluice.kernels.reference.lookups import HostLookups
 from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.runtime.base import FP8, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
@@ -79,6 +81,7 @@ class CpuOps:
         )
         self._sampler = KernelSampler(self.tables, bounds, self.thread_pool, vocab)
         self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
+        self.lookups: LookupOps = HostLookups(self.rows)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int], Tensor] = {}  # the last that was taken of each
         self._runs = 0

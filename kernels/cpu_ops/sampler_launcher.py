@@ -8,21 +8,21 @@ from sluice.kernels.cpu_ops.packed import host_view
 from sluice.kernels.reference import draw
 from sluice.kernels.reference.sampler import ReferenceSampler
 from sluice.kernels.runtime.base import Tensor
-from sluice.kernels.state.rows import Bounds, Drawn, Row, Run
+from sluice.kernels.state.rows import Bounds, Row, Run
 from sluice.kernels.state.tables import Tables
 
 WORK = 16  # for each logit
 
 
 class KernelSampler:
-    """The CPU's sampler. Adjusted logits and drafts come from `ReferenceSampler`, row by row."""
+    """The CPU's sampler. Adjusted logits come from `ReferenceSampler`, row by row."""
 
     def __init__(
         self, tables: Tables, bounds: Bounds, thread_pool: KernelThreadPool, vocab: int
     ) -> None:
         self._thread_pool = thread_pool
         self._bounds = bounds
-        self._host = ReferenceSampler(tables, bounds.speculation)
+        self._host = ReferenceSampler(tables)
         self.last = self._host.last
         self._state, self._runs, self._drawn, self._scores, self._targets = map(
             tables.host_view, ["rows", "runs", "drawn", "scores", "targets"]
@@ -51,9 +51,6 @@ class KernelSampler:
         self._thread_pool.launch(
             steps.append_tokens, 1, 0, *self._tables, self._tokens, self._bounds.context, runs
         )
-        if self._bounds.speculation.tokens:
-            for row in set(self._runs[:runs, Run.ROW][self._drawn[:runs, Drawn.TOKEN] >= 0]):
-                self._host.write_drafts(row)
 
     def score(self, logits: Tensor, first: int) -> None:
         tokens, vocab = logits.shape
@@ -68,6 +65,7 @@ class KernelSampler:
         state = self._state[rows].T
         is_due = (state[Row.COMPUTED] + counts >= state[Row.LENGTH]) & (state[Row.DONE] == 0)
         for run in np.flatnonzero(is_due & (state[Row.LENGTH] < state[Row.ADJUST_UNTIL])).tolist():
-            copies[run] = self._host.adjust(draw.clamp(logits[run]), rows[run], run)
+            position = state[Row.LENGTH, run] + self._runs[run, Run.OFFSET]
+            copies[run] = self._host.adjust(draw.clamp(logits[run]), rows[run], run, position)
             self.last.adjusted[run] = copies[run]
         return copies

@@ -10,12 +10,14 @@ import numpy as np
 import paddle
 
 from sluice.kernels import fp8
+from sluice.kernels.drafts import LookupOps
 from sluice.kernels.layers import Activation, Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
 from sluice.kernels.ops import ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
 from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.extras import HostExtras
+from sluice.kernels.reference.lookups import HostLookups
 from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.reference.sampler import ReferenceSampler
 from sluice.kernels.runtime.base import Runtime, Tensor
@@ -44,8 +46,9 @@ class PaddleOps:
         self.tables = Tables(runtime.device, bounds.table_shapes(vocab))
         self.rows = Rows(self.tables, bounds)
         self._runs = self.tables.host_view("runs")
-        self._sampler = ReferenceSampler(self.tables, bounds.speculation)
+        self._sampler = ReferenceSampler(self.tables)
         self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
+        self.lookups: LookupOps = HostLookups(self.rows)
         self._num_runs = 0
         self._mixers = build_mixers(self, specs, "paddle")
 

@@ -3,18 +3,15 @@
 import numpy as np
 
 from sluice.kernels.reference import draw
-from sluice.kernels.reference.drafts import draft
 from sluice.kernels.reference.extras import LastLogits
 from sluice.kernels.state.rows import NON_FINITE, Drawn, Finish, LogprobsKind, Row, Run
 from sluice.kernels.state.tables import Tables
-from sluice.shared.speculation import NO_SPECULATION, Speculation
 
 
 class ReferenceSampler:
     """Draws tokens, appends them to their rows, and computes logprobs, one row at a time."""
 
-    def __init__(self, tables: Tables, speculation: Speculation = NO_SPECULATION) -> None:
-        self._speculation = speculation
+    def __init__(self, tables: Tables) -> None:
         self._state, self._tokens, self._runs, self._drawn = map(
             tables.host_view, ["rows", "tokens", "runs", "drawn"]
         )
@@ -43,18 +40,12 @@ class ReferenceSampler:
                 self._drawn[run, Drawn.GUESSED] = guessed and run == first
                 if not guessed:
                     break
-            if is_due and self._speculation.tokens:
-                self.write_drafts(row)
-
-    def write_drafts(self, row: int) -> None:
-        known, ahead = np.split(self._tokens[row], [self._state[row, Row.LENGTH]])
-        ahead[: self._speculation.tokens] = draft(known, self._speculation)[: len(ahead)]
 
     def _draw(self, raw: np.ndarray, row: int, run: int) -> bool:
         """Draw a run's token and append it. True if it was the row's draft, and the row goes on."""
         state, adjusted = self._state[row], raw
         if state[Row.LENGTH] < state[Row.ADJUST_UNTIL]:
-            adjusted = self.last.adjusted[run] = self.adjust(raw, row, run)
+            adjusted = self.last.adjusted[run] = self.adjust(raw, row, run, state[Row.LENGTH])
         token, logprobs = _draw_token(state, raw, adjusted, self._drawn[run], self.last.cuts[run])
         asked = self._logprob_ids[row, : state[Row.NUM_LOGPROB_IDS]]
         self._id_logprobs[run, : len(asked)] = logprobs[asked]
@@ -75,20 +66,21 @@ class ReferenceSampler:
             else:
                 self._scores[index, Drawn.TOKEN] = NON_FINITE
 
-    def adjust(self, raw: np.ndarray, row: int, run: int) -> np.ndarray:
+    def adjust(self, raw: np.ndarray, row: int, run: int, position: int) -> np.ndarray:
+        """Adjust the logits of the token at a position. Drafts before it count as drawn."""
         state, logits = self._state[row], raw.copy()
         ids, biases = self._biases[row].reshape(-1, 2)[: state[Row.NUM_BIASES]].T
         logits[ids] += biases.view(np.float32)
         if state[Row.PENALISED]:
             repetition, presence, frequency = state.view(np.float32)[Row.REPETITION :][:3]
-            seen = self._tokens[row, : state[Row.LENGTH]]
+            seen = self._tokens[row, :position]
             with np.errstate(over="ignore"):
                 old = logits[seen]
                 logits[seen] = np.where(old > 0, old / repetition, old * repetition)
             ids, counts = np.unique(seen[state[Row.PROMPT_LENGTH] :], return_counts=True)
             logits[ids] -= presence + frequency * counts.astype(np.float32)
         logits = np.fmin(np.fmax(logits, draw.LOWEST_ALLOWED), -draw.FLOOR)
-        if state[Row.LENGTH] < state[Row.MIN_LENGTH]:
+        if position < state[Row.MIN_LENGTH]:
             stop_ids = state[Row.STOP_IDS :]
             logits[stop_ids[stop_ids >= 0]] = draw.TOO_EARLY
         if (mask := self._mask_indices[run, 0]) >= 0:

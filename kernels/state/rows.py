@@ -12,7 +12,7 @@ steps that are already queued for it write to the null block and emit nothing.
 A row is also DONE once a run's logits are not finite, even in the middle of its prompt. Its KV from
 that step must not be shared: through 0 * NaN, a token can spoil those before it in its chunk.
 
-With speculation, a row's drafts lie past LENGTH (`reference/drafts.py`).
+With speculation, a row's drafts lie past LENGTH (`kernels/drafts.py`).
 
 A row is adjusted if a mask, a bias, min_tokens or a penalty changes its logits. A step with no
 such row launches nothing for them.
@@ -27,14 +27,14 @@ from sluice.kernels.state.tables import Tables
 from sluice.shared.protocol.messages import (
     MAX_LOGIT_BIAS,
     MAX_LOGPROB_IDS,
+    MAX_STEPS_AHEAD,
     MAX_STOP_IDS,
     Admit,
 )
 from sluice.shared.replay import RouteShape
-from sluice.shared.speculation import NO_SPECULATION, Speculation
+from sluice.shared.speculation import MOST_RUNS_WITH_DRAFTS, NO_SPECULATION, Speculation
 
 PENALTY_RANGE = 1e-30, 1e30  # of the repetition penalty, so that fp32 has it and its inverse
-MOST_RUNS_WITH_DRAFTS = 256  # beyond this a step is bound by arithmetic, so drafts are not free
 SHORT_TOP_LOGPROBS = 20  # fit an entry of `drawn`. `ExtraOps` makes a longer list
 NON_FINITE = -2  # in place of a token, where the logits fail `draw.is_finite`
 GRID = 16  # positions between the lines at which recurrent state is written (`row_states.py`)
@@ -78,7 +78,7 @@ class Run(IntEnum):
     COUNT = 1
     LAST_TOKEN = 2  # its index among the step's tokens
     OFFSET = 3  # above 0 for a draft: how many of its row's runs come before it
-    DRAFTS = 4  # in a row's first run: how many more it has
+    DRAFTS = 4  # how many of its row's runs are drafts
     WIDTH = 5
 
 
@@ -156,6 +156,7 @@ class Bounds:
             "rows": (self.rows + 1, Row.WIDTH),
             "tokens": (self.rows + 1, self.context),
             "rope_shifts": (self.rows + 1, 1),
+            "scopes": (self.rows + 1, 1),  # of suffix drafts
             "runs": (self.runs, Run.WIDTH),
             "drawn": (self.runs, Drawn.WIDTH),
             "biases": (self.rows + 1, 2 * MAX_LOGIT_BIAS),
@@ -189,6 +190,10 @@ class Step:
     @property
     def num_tokens(self) -> int:
         return int(self.counts.sum())
+
+    @property
+    def most_drafts(self) -> int:
+        return self.drafts if isinstance(self.drafts, int) else int(self.drafts.max())
 
 
 class PlanError(Exception):
@@ -252,6 +257,8 @@ class Rows:
             self.tables.write("logprob_ids", params.logprob_ids, row)
         self._planned[row], self._admitted_length[row] = admit.cached, length
         self._adjust_until[row] = state[Row.ADJUST_UNTIL]
+        if state[Row.ADJUST_UNTIL] > length:  # it may lag behind its plan by the drafts in flight
+            self._adjust_until[row] += MAX_STEPS_AHEAD * self.bounds.speculation.tokens
         self._filtered[row] = params.top_k or params.top_p < 1 or params.min_p
         self.admissions += 1
         self.grow(row, admit.blocks)
@@ -324,8 +331,6 @@ class Rows:
         run, offsets = expand(drafts + 1)
         if len(run) > self.bounds.runs or drafts.max() > self.bounds.speculation.tokens:
             raise PlanError(f"a step with {drafts.sum()} drafts is over the bounds for them")
-        if (step.contexts < self._adjust_until[step.rows])[drafting].any():
-            raise PlanError("a row whose logits are adjusted cannot run drafts")
         return replace(
             step,
             rows=step.rows[run],

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from sluice.kernels.drafts import LookupOps
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
 from sluice.kernels.ops import (
@@ -25,6 +26,7 @@ from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.buffers import Buffers
+from sluice.kernels.triton_ops.drafts.lookups import TritonLookups
 from sluice.kernels.triton_ops.extras import TritonExtras
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.hopper_norm import PendingNorm
@@ -85,6 +87,7 @@ class TritonOps:
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
+        self.lookups: LookupOps = TritonLookups(runtime, self.launch, self.rows)
         self._readers = runtime.zeros([1], "int32")
         self._reusable: ReusableMetadata | None = None
 

@@ -14,6 +14,7 @@ from sluice.services.cli.command_line import Argument, Takes, Value, json_object
 from sluice.services.cli.config_file import read_config_file
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import MAX_TOP_LOGPROBS
+from sluice.shared.speculation import method_of
 
 # Values that Sluice spells otherwise. None is the same as leaving the flag out.
 RENAMED_VALUES: dict[str, dict[str, str | None]] = {
@@ -43,7 +44,7 @@ OWN_VALUES = {
     "--quantization": (["fp8"], table.ONLY_FP8),
     "--load-format": (["auto", "dummy"], "Save the model as safetensors, in transformers' layout."),
 }
-DRAFT_METHODS = {"mtp", "eagle", "eagle3", "draft_model", "medusa", "mlp_speculator", "suffix"}
+DRAFT_METHODS = {"mtp", "eagle", "eagle3", "draft_model", "medusa", "mlp_speculator"}
 DRAFT_METHODS |= {"dflash", "dspark"}
 # vLLM's connectors that, in the role kv_both, only keep KV outside the card.
 CACHE_CONNECTORS = ("LMCache", "Offloading", "SimpleCPUOffload", "MooncakeStore", "FlexKV")
@@ -146,18 +147,18 @@ def _values(line: Translation) -> None:
 
 
 def _drafts(line: Translation) -> None:
-    """Drop drafts that come from a model: they change the speed, and never the output."""
+    """Drop the drafts that Sluice lacks: they change the speed, and never the output."""
     flag = "--speculative-config"
     if flag not in line.values:
         return
     config = json_object(flag, line.values[flag])
-    has_model = config.get("model", "ngram") not in ("ngram", "[ngram]")
-    method = str(config.get("method") or ("draft_model" if has_model else "ngram"))
+    method = method_of(*(config.get(key) and str(config[key]) for key in ("method", "model")))
     if method in DRAFT_METHODS or method.endswith("_mtp"):
         del line.values[flag]
-        line.notes.append(f"{flag} has no effect: Sluice drafts by ngram, and not by {method}.")
-    elif method == "ngram_gpu":
-        line.values[flag] = json.dumps(config | {"method": "ngram"})
+        line.notes.append(f"{flag} has no effect: Sluice does not draft by {method}.")
+    elif tuning := [key for key in config if key in table.DRAFT_TUNING]:
+        line.values[flag] = json.dumps({key: config[key] for key in config if key not in tuning})
+        line.notes.append(f"{flag}'s {tuning[0]} has no effect: Sluice measures which drafts pay.")
 
 
 def _structured_outputs(line: Translation) -> None:

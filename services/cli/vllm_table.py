@@ -4,6 +4,12 @@ In the lists, `name` is a switch, `name=` takes a value and `name=*` takes sever
 written `name=a|b` is accepted with those values, which ask for nothing.
 """
 
+# Keys of --speculative-config that only tune vLLM's drafters.
+DRAFT_TUNING = {
+    "disable_by_batch_size", "disable_padded_drafter_batch", "draft_tensor_parallel_size",
+    "enforce_eager", "max_model_len", "suffix_decoding_max_spec_factor",
+    "suffix_decoding_max_tree_depth", "suffix_decoding_min_token_prob",
+}  # fmt: skip
 RENAMED = {
     "--num-gpu-blocks-override": "--num-device-blocks",
     "--shutdown-timeout": "--drain-timeout",

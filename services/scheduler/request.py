@@ -23,11 +23,11 @@ class Request:
     """
 
     __slots__ = (
-        "attachments", "awaits", "blocks", "cached_tokens", "computed", "drafts", "gateway",
+        "attachments", "awaits", "blocks", "cached_tokens", "computed", "gateway",
         "grammar", "handoff", "id", "keys", "lane", "limit", "load_from", "marks", "may_publish",
         "names", "params", "planned", "priority", "probe_from", "prompt_length", "published",
         "resets", "room", "row", "salt", "scores", "serial", "snapshot_at", "state", "tail",
-        "tenant", "tokens", "trace", "unused", "window_blocks", "window_start",
+        "tenant", "tokens", "trace", "window_blocks", "window_start",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -70,8 +70,6 @@ class Request:
         self.may_publish = False  # not if the cache is off, or was cleared while it ran
         self.computed = 0
         self.planned = 0
-        self.drafts = 0  # to run in its next step
-        self.unused = 0  # drafts that the worker still counts as planned
 
     @property
     def num_output(self) -> int:

@@ -16,6 +16,8 @@ from sluice.kernels.state.row_states import RowStates
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.vision.select import tower_ops
 from sluice.services.worker.backends.base import Backend
+from sluice.services.worker.drafters.costs import step_costs
+from sluice.services.worker.drafters.select import select_drafter
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
@@ -35,7 +37,7 @@ from sluice.shared.protocol.messages import Capacity
 from sluice.shared.replay import route_shape
 from sluice.shared.setting_types import FIT_POOL
 from sluice.shared.settings import Settings
-from sluice.shared.speculation import NO_SPECULATION, read_speculation
+from sluice.shared.speculation import MOST_RUNS_WITH_DRAFTS, NO_SPECULATION, read_speculation
 from sluice.shared.vision.registry import find_vision
 
 log = logging.getLogger(__name__)
@@ -114,7 +116,7 @@ class WorkerBuilder:
             bounds.block_size,
             num_blocks,
             bounds.speculation.tokens,
-            bounds.runs,
+            min(bounds.runs, MOST_RUNS_WITH_DRAFTS),
             self.backend.free_tokens,
             self.group.size,
             dtype=self.dtype,
@@ -126,6 +128,7 @@ class WorkerBuilder:
             snapshot_blocks=layout.snapshot_blocks,
             pools_every_token=bool(self.config.pooling and self.config.pooling.reads_every_token),
             image_room=self.tiles.room,
+            step_costs=step_costs(self.config, self.shard.own, layout, self.backend),
         )
         if self._fits_pool:
             return msgspec.structs.replace(capacity, max_model_len=capacity.max_request_tokens)
@@ -172,8 +175,8 @@ class WorkerBuilder:
         with self.group.failing_together():
             if isinstance(graphs, PoolingGraphs):
                 return PoolingRunner(device, graphs, grammars, self.config.vocab_size)
-            tiles = self._row_tiles(graphs)
-            return ModelRunner(device, graphs, grammars, self.config.vocab_size, tiles)
+            tiles, drafter = self._row_tiles(graphs), select_drafter(graphs, self.group.size)
+            return ModelRunner(device, graphs, grammars, self.config.vocab_size, tiles, drafter)
 
     def _tile_store(self) -> TileStore:
         params, width = MetaParameters(self.runtime, self.dtype), self.config.hidden_size

@@ -34,6 +34,7 @@ from sluice.shared.protocol.transfers import (
     Way,
 )
 from sluice.shared.protocol.version import PROTOCOL_VERSION
+from sluice.shared.speculation import StepCosts
 
 MAX_STOP_IDS = 16
 MAX_TOP_LOGPROBS = 128
@@ -114,8 +115,7 @@ class ChoiceParams(Struct, frozen=True, array_like=True):
     def adjusted_tokens(self, has_grammar: bool) -> int:
         """How many of the output's first tokens are drawn from adjusted logits.
 
-        A grammar, rules, a bias, a penalty or min_tokens adjust them. That takes the token before
-        to be known, so the scheduler plans no drafts there, and the worker refuses a plan with any.
+        A grammar, rules, a bias, a penalty or min_tokens adjust them.
         """
         if has_grammar or self.logit_bias or self.has_penalties:
             return self.max_tokens
@@ -288,6 +288,7 @@ class Admit(Struct, array_like=True):
     repeats: int = 0  # on the wire: so many first tokens are left out, as the last Admit has them
     # Each with the id that it is loaded under, or None if it ends within `cached`.
     attachments: list[tuple[Attachment, int | None]] = []
+    scope: bytes = b""  # a hash of its API key and salt, within which drafts may be shared
 
 
 class Plan(Struct, tag=True, array_like=True):
@@ -304,6 +305,7 @@ class Plan(Struct, tag=True, array_like=True):
     rewind: list[tuple[int, int]] = []  # (row, drafts that it ran in vain); precedes the runs
     slide: list[tuple[int, list[int]]] = []  # (row, blocks to append, as in `Admit.window_blocks`)
     snapshots: list[tuple[int, list[int]]] = []  # (row, the blocks to copy its recurrent state to)
+    draft_depth: int = 0  # drafts to make for each row that draws, which the next step may run
 
     def __post_init__(self) -> None:
         for last, admit in pairwise(self.admit):
@@ -334,7 +336,7 @@ class Capacity(Struct, frozen=True):
     block_size: int
     num_blocks: int  # usable blocks, numbered from 1; block 0 is the null block
     max_drafts: int = 0  # of a row in a step
-    max_draws: int = 0  # of a step with drafts: one for each row and each draft
+    max_draws: int = 0  # tokens of a step with drafts
     free_step_tokens: int = 0  # a step of this many takes little longer than a step of one
     ranks: int = 1
     dtype: str = "float32"  # that it computes in
@@ -347,6 +349,7 @@ class Capacity(Struct, frozen=True):
     pools_every_token: bool = False  # so no prefix may come from a cache
     max_adapters: int = 0  # loaded at once
     image_room: int = 0  # for loaded images, in the units of their `size`
+    step_costs: StepCosts = StepCosts()
 
     def room_for(self, kind: AttachmentKind) -> int:
         return self.max_adapters if kind == "adapter" else self.image_room

@@ -109,8 +109,10 @@ def run_extras():
 
 
 def run_drafts():
-    ops = TritonOps(runtime, Bounds(8, 512, 16, 64, Speculation(4)), [heads], 64, "bfloat16")
+    bounds = Bounds(8, 512, 16, 64, Speculation(4, method="suffix", history=4096))
+    ops = TritonOps(runtime, bounds, [heads], 64, "bfloat16")
     ops.sample(empty(8, 64), filtered=False)
+    ops.lookups.compile()
 
 
 def run_latent(queries):
@@ -166,7 +168,7 @@ if sys.argv[1] != "89":
     run_experts(512)
     run_latent(128)
     run_family_ops()
-if sys.argv[1] == "80":  # the others speculate below
+if sys.argv[1] != "89":
     run_drafts()
 if sys.argv[1] == "90":
     run_latent(16)

@@ -58,6 +58,7 @@ def test_a_draft_that_would_complete_or_pass_a_grid_line_is_rejected(make_bench,
     for tokens in (10, 4, 4, 4, 4):
         _, runs = bench.stage({0: tokens})
         bench.ops.sample(bench.tensor(logits[:runs]))
+        bench.ops.lookups.follow_ngrams(1)
         counts.append(int((bench.table("drawn")[: min(runs, 4), Drawn.TOKEN] == 5).sum()))
         if tokens == 4 and counts[-1] < 4:
             bench.ops.rows.rewind(0, 4 - counts[-1])

@@ -35,6 +35,7 @@ from sluice.kernels.triton_ops.step.columns import (
     ROW_REPETITION,
     ROW_STOP_IDS,
     ROW_WIDTH,
+    RUN_OFFSET,
     RUN_ROW,
     RUN_WIDTH,
 )
@@ -54,6 +55,8 @@ def adjust(
     index = tl.load(runs + run * RUN_WIDTH + RUN_ROW)
     row = rows + index * ROW_WIDTH
     if is_adjusted(row) & (tl.load(row + ROW_DONE) == 0):
+        # The drafts before this run count as drawn: it is kept only if they are.
+        length = tl.load(row + ROW_LENGTH) + tl.load(runs + run * RUN_WIDTH + RUN_OFFSET)
         ids = first + tl.arange(0, CHUNK)
         inside = ids < VOCAB
         adjusted += run.to(tl.int64) * VOCAB
@@ -63,11 +66,10 @@ def adjust(
         if tl.load(row + ROW_NUM_BIASES) > 0:
             x += _spread_biases(scratch, row, biases + index * BIASES_WIDTH, first, ids, inside)
         if tl.load(row + ROW_PENALISED) != 0:
-            x = _penalise(
-                x, _tally(scratch, row, tokens + index * CONTEXT, first, ids, inside), row
-            )
+            tally = _tally(scratch, row, tokens + index * CONTEXT, length, first, ids, inside)
+            x = _penalise(x, tally, row)
         x = tl.where(x > LOWEST_ALLOWED, x, LOWEST_ALLOWED)
-        if tl.load(row + ROW_LENGTH) < tl.load(row + ROW_MIN_LENGTH):
+        if length < tl.load(row + ROW_MIN_LENGTH):
             for column in range(ROW_STOP_IDS, ROW_WIDTH):
                 x = tl.where(ids == tl.load(row + column), TOO_EARLY, x)
         mask = tl.load(mask_indices + run)
@@ -88,9 +90,9 @@ def _spread_biases(scratch, row, biases, first, ids, inside):
 
 
 @triton.jit
-def _tally(scratch, row, tokens, first, ids, inside):
+def _tally(scratch, row, tokens, length, first, ids, inside):
     _clear(scratch, ids, inside)
-    length, prompt_length = tl.load(row + ROW_LENGTH), tl.load(row + ROW_PROMPT_LENGTH)
+    prompt_length = tl.load(row + ROW_PROMPT_LENGTH)
     for start in range(0, length, SCAN):
         position = start + tl.arange(0, SCAN)
         token = tl.load(tokens + position, position < length, -1)

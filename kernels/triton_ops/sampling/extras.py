@@ -29,6 +29,7 @@ from sluice.kernels.triton_ops.sampling.logits import (
     weight_of,
 )
 from sluice.kernels.triton_ops.sampling.logprobs import list_top
+from sluice.kernels.triton_ops.step.append_tokens import position_drawn
 from sluice.kernels.triton_ops.step.columns import (
     DRAWN_TOKEN,
     DRAWN_TOP_LOGPROBS,
@@ -36,7 +37,6 @@ from sluice.kernels.triton_ops.step.columns import (
     MODE_PROCESSED,
     MODE_RAW,
     ROW_ADJUST_UNTIL,
-    ROW_LENGTH,
     ROW_MIN_P,
     ROW_MODE,
     ROW_TEMPERATURE,
@@ -63,7 +63,7 @@ def drawn_tops(
     if (count > 0) & (tl.load(entry + DRAWN_TOKEN) >= 0):
         row = row_of(rows, runs, run)
         mode = tl.load(row + ROW_MODE)
-        source, _, scale, cut = _last_draw(logits, adjusted, cuts, row, run, VOCAB)
+        source, _, scale, cut = _last_draw(logits, adjusted, cuts, rows, runs, drawn, run, VOCAB)
         chunk_best, _ = load_summary(summary, run, REPORTED, VOCAB, PADDED_CHUNKS)
         softmax = (
             tl.max(chunk_best),
@@ -109,8 +109,9 @@ def sampling_masks(
     out += tl.load(places + 2 * run)
     room, token = tl.load(places + 2 * run + 1), tl.load(drawn + run * DRAWN_WIDTH + DRAWN_TOKEN)
     if (room > 0) & (token >= 0):
-        row = row_of(rows, runs, run)
-        source, greedy, scale, cut = _last_draw(logits, adjusted, cuts, row, run, VOCAB)
+        source, greedy, scale, cut = _last_draw(
+            logits, adjusted, cuts, rows, runs, drawn, run, VOCAB
+        )
         best = tl.max(load_summary(summary, run, DRAWN, VOCAB, PADDED_CHUNKS)[0])
         cut = tl.where(greedy, best, cut[0]), tl.where(greedy, token, cut[1])  # the first best
         lowest, bests = tl.minimum(best, LOWEST_DRAWN), summary_of(summary, run, DRAWN, VOCAB)[0]
@@ -139,13 +140,14 @@ def sampling_masks(
 
 
 @triton.jit
-def _last_draw(logits, adjusted, cuts, row, run, VOCAB: tl.constexpr):
+def _last_draw(logits, adjusted, cuts, rows, runs, drawn, run, VOCAB: tl.constexpr):
     """Find a run's source, whether it is greedy, one over its temperature, and its cut.
 
     Its token has been appended, so the row is longer than the sampler found it, and may be done.
     """
+    row = row_of(rows, runs, run)
     start, temperature = run.to(tl.int64) * VOCAB, load_float(row + ROW_TEMPERATURE)
-    was_adjusted = tl.load(row + ROW_LENGTH) <= tl.load(row + ROW_ADJUST_UNTIL)
+    was_adjusted = position_drawn(rows, runs, drawn, run) < tl.load(row + ROW_ADJUST_UNTIL)
     narrowed = (tl.load(row + ROW_TOP_K) > 0) | (load_float(row + ROW_TOP_P) < 1)
     narrowed |= load_float(row + ROW_MIN_P) > 0
     greedy = temperature == 0

@@ -6,7 +6,7 @@ find_cuts      filtered rows only: the pivot of min-p, top-k and top-p
 share_round    flat filtered rows only: the search for the pivot on many SMs, a launch a round
 _weigh_kept    filtered rows only: each chunk's mass above the pivot, and its ties
 _draw          a chunk, a token within it, and its logprob; with no speculation, the row's new state
-append_tokens  with speculation: the rows' new state, and their drafts
+append_tokens  with speculation: the rows' new state, as far as their drafts were right
 
 The kernels for adjusted and for filtered rows are launched only in a step that has such a row.
 """
@@ -253,10 +253,7 @@ class Sampler:
             num_warps=8,
         )  # fmt: skip
         if self.speculation.tokens:
-            launch(
-                append_tokens, (count,), rows, runs, tokens, drawn, self.context, *self.speculation,
-                num_warps=8,
-            )  # fmt: skip
+            launch(append_tokens, (count,), rows, runs, tokens, drawn, self.context, num_warps=1)
 
     def adjust(self, logits: Tensor) -> None:
         count, vocab = logits.shape

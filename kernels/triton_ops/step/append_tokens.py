@@ -1,4 +1,4 @@
-"""The end of a step: append each row's draws, check its drafts, and make new ones (`drafts.py`).
+"""The end of a step: append each row's draws, and check its drafts (`kernels/drafts.py`).
 
 One program has a row's first run, and with it the runs of its drafts. With no speculation a row
 has one run, so the kernel that draws its token also appends it, from the same parts.
@@ -30,14 +30,9 @@ from sluice.kernels.triton_ops.step.columns import (
     RUN_WIDTH,
 )
 
-SCAN = tl.constexpr(2048)  # tokens in one pass of the search
-
 
 @triton.jit
-def append_tokens(
-    rows, runs, tokens, drawn, CONTEXT: tl.constexpr,
-    DRAFTS: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+def append_tokens(rows, runs, tokens, drawn, CONTEXT: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
     run = runs + tl.program_id(0) * RUN_WIDTH
     row = rows + tl.load(run + RUN_ROW) * ROW_WIDTH
@@ -46,8 +41,7 @@ def append_tokens(
     if (tl.load(run + RUN_OFFSET) == 0) & (tl.load(row + ROW_DONE) == 0):
         computed = tl.load(row + ROW_COMPUTED) + tl.load(run + RUN_COUNT)
         length, endings, finish = tl.load(row + ROW_LENGTH), load_endings(row), 0
-        draws, grid = computed == length, tl.load(row + ROW_GRID)
-        goes_on = draws
+        goes_on, grid = computed == length, tl.load(row + ROW_GRID)
         for offset in range(tl.load(run + RUN_DRAFTS) + 1):
             entry = drawn + offset * DRAWN_WIDTH
             token, guess = tl.load(entry + DRAWN_TOKEN), tl.load(tokens + length, goes_on, -1)
@@ -63,10 +57,6 @@ def append_tokens(
             else:
                 tl.store(entry + DRAWN_TOKEN, -1)
         store_progress(row, computed, length, finish)
-        if DRAFTS > 0:  # noqa: SIM102 (a constant, and then a value on the device)
-            if draws:
-                tl.debug_barrier()
-                _draft(tokens, length, CONTEXT, DRAFTS, SHORTEST, LONGEST)
 
 
 @triton.jit
@@ -94,22 +84,19 @@ def store_progress(row, computed, length, finish):
 
 
 @triton.jit
-def _draft(
-    tokens, length, CONTEXT: tl.constexpr,
-    DRAFTS: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr,
-):  # fmt: skip
-    merits = tl.zeros([SCAN], tl.int32)  # of a match: first its length, then where it ends
-    for first in range(0, length - 1, SCAN):
-        end = first + tl.arange(0, SCAN)
-        same, matched = end < length - 1, tl.zeros([SCAN], tl.int32)
-        for back in tl.static_range(LONGEST):
-            inside = (end < length - 1) & (end >= back)
-            last = tl.load(tokens + length - 1 - back, length > back, -2)
-            same &= tl.load(tokens + end - back, inside, -1) == last
-            matched += same.to(tl.int32)
-        merits = tl.maximum(merits, tl.where(matched >= SHORTEST, matched * CONTEXT + end, 0))
-    best, ahead = tl.max(merits), tl.arange(0, 16)
-    start = best % CONTEXT + 1
-    found = (ahead < DRAFTS) & (best > 0)
-    drafts = tl.load(tokens + start + ahead % tl.maximum(length - start, 1), found, 0)
-    tl.store(tokens + length + ahead, drafts, (ahead < DRAFTS) & (length + ahead < CONTEXT))
+def position_drawn(rows, runs, drawn, run):
+    """Find where a run's token lies in its row, once it has been appended."""
+    own, later = runs + run * RUN_WIDTH, tl.arange(0, 32)
+    in_row = later <= tl.load(own + RUN_DRAFTS) - tl.load(own + RUN_OFFSET)
+    kept = tl.load(drawn + (run + later) * DRAWN_WIDTH + DRAWN_TOKEN, in_row, -1) >= 0
+    length = tl.load(rows + tl.load(own + RUN_ROW) * ROW_WIDTH + ROW_LENGTH)
+    return length - tl.sum(kept.to(tl.int32))
+
+
+@triton.jit
+def goes_on_from(rows, runs, drawn, run):
+    """Tell whether this is the first run of a row that has just drawn, and is not done."""
+    own = runs + run * RUN_WIDTH
+    live = tl.load(rows + tl.load(own + RUN_ROW) * ROW_WIDTH + ROW_DONE) == 0
+    drew = tl.load(drawn + run * DRAWN_WIDTH + DRAWN_TOKEN) >= 0
+    return live & drew & (tl.load(own + RUN_OFFSET) == 0)

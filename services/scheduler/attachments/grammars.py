@@ -102,6 +102,10 @@ class GrammarIndex:
             copy.budget != "private" or copy.advanced == request.num_output
         )
 
+    def is_masked_in_step(self, request: Request) -> bool:
+        """False on a private copy, whose masks are made beside the step loop, one at a time."""
+        return request.grammar not in self._private
+
     def runnable(self, decodes: list[Request]) -> list[Request]:
         """The decoding requests, less those on private copies whose next mask is not made yet."""
         if not self._private:

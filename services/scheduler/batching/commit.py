@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sluice.services.scheduler.attachments.grammars import GrammarIndex
-from sluice.services.scheduler.batching.drafts import commit_drafts
+from sluice.services.scheduler.batching.drafts import DraftPlanner
 from sluice.services.scheduler.batching.running import RunningRequests, StepInFlight
 from sluice.services.scheduler.cache.blocks import BlockPool
 from sluice.services.scheduler.cache.prefix_cache import PrefixCache
@@ -34,6 +34,7 @@ class Committer:
     pool: BlockPool
     cache: PrefixCache
     grammars: GrammarIndex
+    drafts: DraftPlanner
     stats: ReplicaStats
     remove: Callable[[Request, bool], None]  # with whether the device has ended its row
     preempt: Callable[[Request], None]
@@ -60,9 +61,8 @@ class Committer:
 
     def _commit_kv(self, step: StepInFlight, result: Result) -> None:
         capacity, size = self.capacity, self.capacity.block_size
-        if capacity.max_drafts:
-            running = self.running.by_row
-            commit_drafts(step.drafted, result, running, capacity.max_drafts, self.stats)
+        if step.drafted:
+            self.drafts.commit(step, result)
         for request, serial, tokens in step.runs:
             if request.serial == serial:
                 request.computed += tokens
@@ -77,7 +77,7 @@ class Committer:
             self.pool.release(blocks)
 
     def _commit_tokens(self, result: Result, committed: Committed) -> None:
-        deltas = committed.deltas
+        deltas, size = committed.deltas, self.capacity.block_size
         for row, serial, scores in result.scores:
             if owner := self._owner(row, serial):
                 owner.add_scores(scores)
@@ -101,6 +101,8 @@ class Committer:
                 deltas.append((owner, _take_token(owner, result, index, finish)))
                 if not finish:
                     continue
+                if owner.may_publish and owner.computed // size > owner.published:
+                    self.cache.publish(owner)  # what its last drafts have filled
             self.remove(owner, finish is not None)
 
     def _owner(self, row: int, serial: int) -> Request | None:

@@ -29,7 +29,7 @@ class StepInFlight:
     """A step that has been planned, and has no result yet."""
 
     runs: Runs = field(default_factory=list)
-    drafted: Runs = field(default_factory=list)
+    drafted: Runs = field(default_factory=list)  # the rows that have drafts, and how many they run
     releases: list[list[int]] = field(default_factory=list)  # blocks that it may still touch
     snapshots: int = 0  # that it copies
     tokens: int = 0
@@ -97,7 +97,6 @@ class RunningRequests:
         if snapshot:
             step.releases.append(snapshot)
         request.probe_from = request.load_from = 0
-        request.drafts = request.unused = 0
         request.computed = request.planned = hit.length * self._size
         if not request.num_output:
             request.cached_tokens = request.computed

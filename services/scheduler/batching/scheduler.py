@@ -12,7 +12,7 @@ from sluice.services.scheduler.attachments.index import AttachmentIndex
 from sluice.services.scheduler.batching import fairness
 from sluice.services.scheduler.batching.budget import step_budget
 from sluice.services.scheduler.batching.commit import Committed, Committer
-from sluice.services.scheduler.batching.drafts import add_drafts
+from sluice.services.scheduler.batching.drafts import DraftPlanner
 from sluice.services.scheduler.batching.queue import PRIORITY, Lane, RequestQueue
 from sluice.services.scheduler.batching.running import RunningRequests, StepInFlight
 from sluice.services.scheduler.cache.blocks import BlockPool
@@ -53,8 +53,10 @@ class Scheduler:
         self._stats = stats
         self._observer = observer
         self._tiers = tiers
+        grammars = self.attachments.grammars
+        self._drafts = DraftPlanner(capacity, self._running, stats, grammars.is_masked_in_step)
         self._committer = Committer(
-            capacity, self._running, self.pool, self.cache, self.attachments.grammars, stats,
+            capacity, self._running, self.pool, self.cache, grammars, self._drafts, stats,
             self.remove, self._preempt,
         )  # fmt: skip
         self._was_idle = True
@@ -139,7 +141,7 @@ class Scheduler:
         plan.after_idle, self._was_idle = self._was_idle, self._was_idle and not plan.rows
         step.tokens = sum(plan.counts)
         if self.capacity.max_drafts:
-            step.drafted = add_drafts(plan, decodes, self.capacity, self._running)
+            self._drafts.add(plan, step, decodes)
         self._running.write_changes(plan)
         self.in_flight.append(step)
         self.next_step += 1

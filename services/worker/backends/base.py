@@ -40,6 +40,8 @@ class Backend:
     is_deterministic = True  # whether a token's bits are the same in any step
     step_tokens = 512  # the default of --max-num-batched-tokens
     free_tokens = 0  # a step of so many tokens takes little longer than reading the weights
+    ridge = 8  # so many tokens' arithmetic takes as long as reading the weights in 16 bits
+    step_overhead = 1 << 23  # bytes that could be read in the time that any step takes
     graph_reserve = 0  # bytes left free for graphs, which are captured after the pool is allocated
     no_room_advice = "Free some, or lower"  # the start of the advice when no KV pool fits
 

@@ -31,6 +31,8 @@ class CudaBackend(TritonBackend):
 
     step_tokens = 8192
     free_tokens = 256
+    ridge = 192
+    step_overhead = 1 << 30
     no_room_advice = "Raise --gpu-memory-utilization, or lower"
 
     def __init__(self, settings: Settings, runtime: Runtime) -> None:

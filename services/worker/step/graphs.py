@@ -67,6 +67,7 @@ class Graphs:
             self.allocate()
             self._score_every_size()
             self.ops.extras.compile(self.pool)
+            self.ops.lookups.compile()
         self.allocate()
         self._score_every_size()
 

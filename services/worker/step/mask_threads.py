@@ -26,6 +26,9 @@ UNNOTICED = 0.003  # masks that are made within this hold no step up
 MAX_DEBT = 0.05  # beyond the allowances: of a grammar over many steps, and of all in one step
 POLL = 0.01
 
+# A row's next mask, and the one after each of its drafts that is allowed. A str is an error.
+Masks = list[bytes | str]
+
 
 @dataclass(eq=False)
 class RowMatcher:
@@ -34,6 +37,23 @@ class RowMatcher:
     grammar: CompiledGrammar
     matcher: LLMatcher | None  # None if the grammar is advanced beside the step loop
     unread: list[int]  # output tokens that the matcher has yet to consume
+    drafts: list[int] = field(default_factory=list)  # that it runs in this step
+
+    def masks(self) -> Masks:
+        matcher = self.matcher
+        assert matcher is not None
+        masks = [mask := _next_mask(matcher)]
+        for token in self.drafts:
+            if isinstance(mask, str) or not mask[token // 8] >> token % 8 & 1:
+                break
+            if self.grammar.is_slow:
+                break  # the step has gone on without this row
+            if matcher is self.matcher:
+                matcher = matcher.deep_copy()  # not every grammar can be rolled back
+            if not matcher.is_stopped():
+                matcher.consume_token(token)
+            masks.append(mask := _next_mask(matcher))
+        return masks
 
 
 @dataclass
@@ -42,7 +62,8 @@ class MaskBatch:
 
     grammar: CompiledGrammar
     rows: list[RowMatcher] = field(default_factory=list)
-    masks: list[bytes | str] = field(default_factory=list)  # a str is an error
+    masks: list[Masks] = field(default_factory=list)
+    size: int = 0  # the most masks that it makes
     began: tuple[int, float] | None = None  # its thread's CPU clock, and the time on that
     took: float | None = None  # CPU seconds, once it is done
 
@@ -56,7 +77,7 @@ class MaskBatch:
     def is_on_track(self) -> bool:
         """True while it runs, at no more than an ordinary grammar's cost."""
         is_running = self.began is not None and self.took is None
-        return is_running and self.cpu_time < UNNOTICED + ALLOWANCE * len(self.rows)
+        return is_running and self.cpu_time < UNNOTICED + ALLOWANCE * self.size
 
     def run(self) -> None:
         self.began = time.pthread_getcpuclockid(threading.get_ident()), time.thread_time()
@@ -70,8 +91,7 @@ class MaskBatch:
                     matcher.consume_token(token)
             if self.grammar.is_slow:
                 return
-            mask = matcher.compute_bitmask()
-            self.masks.append(error_of(matcher) if matcher.is_error() else mask)
+            self.masks.append(row.masks())
         self.took = self.cpu_time
 
 
@@ -82,25 +102,27 @@ class MaskThreads:
         self._threads = ThreadPoolExecutor(MAX_THREADS, "mask")
         self._width = min(os.cpu_count() or 1, MASK_THREADS)
 
-    def make(self, rows: list[RowMatcher], step_rows: int) -> dict[RowMatcher, bytes | str]:
-        """Return each row's mask or error. A row whose grammar is slow has neither."""
+    def make(self, rows: list[RowMatcher], step_rows: int) -> dict[RowMatcher, Masks]:
+        """Return each row's masks. A row whose grammar is slow has none."""
         batches: dict[CompiledGrammar, MaskBatch] = {}
         for row in rows:
             if not row.grammar.is_slow:
                 if row.grammar not in batches:
                     batches[row.grammar] = MaskBatch(row.grammar)
                 batches[row.grammar].rows.append(row)
+                batches[row.grammar].size += 1 + len(row.drafts)
         began = time.monotonic()
-        self._run(list(batches.values()), MAX_DEBT + ALLOWANCE * len(rows))
+        masks = sum(1 + len(row.drafts) for row in rows)
+        self._run(list(batches.values()), MAX_DEBT + ALLOWANCE * masks)
         was_noticed = time.monotonic() - began > UNNOTICED
-        made: dict[RowMatcher, bytes | str] = {}
+        made: dict[RowMatcher, Masks] = {}
         for grammar, batch in batches.items():
             if batch.took is None:
                 grammar.is_slow = True
                 continue
             made.update(zip(batch.rows, batch.masks, strict=True))
             delay = batch.took if was_noticed and len(batch.rows) < step_rows else 0.0
-            grammar.debt = max(grammar.debt + delay - ALLOWANCE * len(batch.rows), 0.0)
+            grammar.debt = max(grammar.debt + delay - ALLOWANCE * batch.size, 0.0)
             grammar.is_slow = grammar.debt > MAX_DEBT
         return made
 
@@ -126,6 +148,11 @@ class MaskThreads:
 
     def _start(self, batches: deque[MaskBatch], threads: int) -> list[Future[None]]:
         return [self._threads.submit(_drain, batches) for _ in range(threads)]
+
+
+def _next_mask(matcher: LLMatcher) -> bytes | str:
+    mask = matcher.compute_bitmask()
+    return error_of(matcher) if matcher.is_error() else mask
 
 
 def _drain(batches: deque[MaskBatch]) -> None:

@@ -4,14 +4,19 @@ A mask depends on the token before it, so it is made while the forward pass runs
 
     device   | sample N | forward N+1 ...................| copy | sample N+1 |
     host       wait ....| read N's tokens | fill masks | launch
+
+A draft's run has the mask that follows the drafts before it, which are read back for that.
 """
+
+from itertools import groupby
 
 import numpy as np
 
+from sluice.kernels.drafts import LookupOps
 from sluice.kernels.runtime.device import Device, Event
 from sluice.kernels.state.rows import Drawn, Rows, Step
 from sluice.services.worker.step.grammars import GrammarCompiler
-from sluice.services.worker.step.mask_threads import MaskThreads, RowMatcher
+from sluice.services.worker.step.mask_threads import Masks, MaskThreads, RowMatcher
 from sluice.services.worker.step.token_rules import RowRules
 from sluice.shared.protocol.messages import Admit
 
@@ -20,6 +25,7 @@ DEAD_END = "allowed_token_ids and bad_words forbid every token that could come n
 
 # Each masked run with its matcher and its rules, in the order of the masks.
 Constrained = list[tuple[int, RowMatcher | None, RowRules | None]]
+MaskedRow = tuple[RowMatcher | None, RowRules | None, list[int], list[int]]  # its runs, its drafts
 
 
 class RowMasks:
@@ -33,6 +39,11 @@ class RowMasks:
         # One buffer is enough: it is filled only after the last step that read it has ended.
         self._memory = device.pinned(4 * self._table.shape[0] * self._table.shape[1])
         self._host_masks = self._memory.host_view(np.uint8).data
+        self._draft_memory, self._drafts_listed = (
+            device.pinned(4 * rows.bounds.runs),
+            device.event(),
+        )
+        self._drafts: np.ndarray | None = None  # by run, if the step has any
         self._threads = MaskThreads()
         self._step_rows = 0
         self._matchers: dict[int, RowMatcher] = {}
@@ -66,7 +77,7 @@ class RowMasks:
         if not step.adjusted:
             return []
         rows, constrained = step.rows.tolist(), Constrained()
-        self._step_rows = len(rows)
+        self._step_rows = len(set(rows))
         if self._rules:
             self._rules = {row: own for row, own in self._rules.items() if not own.is_over}
         matchers, rules = self._matchers, self._rules
@@ -78,6 +89,14 @@ class RowMasks:
             ]
         self.rows.write_mask_indices(step, [run for run, _, _ in constrained])
         return constrained
+
+    def fetch_drafts(self, step: Step, lookups: LookupOps) -> None:
+        """Queue a copy of a masked step's drafts, ahead of its forward pass."""
+        self._drafts = None
+        if step.most_drafts:
+            self._drafts = self._draft_memory.host_view(np.int32)[: len(step.rows)]
+            lookups.list_drafts(self._drafts)
+            self._drafts_listed.record()
 
     def catch_up(self) -> None:
         """Wait for the last step if it drew under a mask, and show its rows their tokens."""
@@ -99,29 +118,47 @@ class RowMasks:
         """
         if not constrained:
             return {}
-        in_step = [row for _, row, _ in constrained if row and row.matcher is not None]
+        by_row, in_step = self._by_row(constrained), []
+        for row, _, _, drafts in by_row:
+            if row and row.matcher is not None:
+                row.drafts = drafts
+                in_step.append(row)
         made, errors = self._threads.make(in_step, self._step_rows), {}
-        width = 4 * self._table.shape[1]
-        for index, (run, row, rules) in enumerate(constrained):
-            mask = _grammar_mask(row, made) if row else b""
-            if isinstance(mask, str):
-                mask = f"The grammar failed during generation: {mask}"
-            elif rules:
-                mask = narrowed.tobytes() if (narrowed := rules.mask(mask)).any() else DEAD_END
-            if isinstance(mask, str):
-                errors[run], mask = mask, b"\xff" * width  # its token is void
-            self._host_masks[index * width : (index + 1) * width] = memoryview(mask)[:width]
+        width, index = 4 * self._table.shape[1], 0
+        for row, rules, runs, drafts in by_row:
+            masks = _grammar_masks(row, made) if row else [b""] * len(runs)
+            for offset, run in enumerate(runs):
+                mask = masks[min(offset, len(masks) - 1)]  # no run past the last can be kept
+                if isinstance(mask, str):
+                    mask = f"The grammar failed during generation: {mask}"
+                elif rules:
+                    narrowed = rules.mask_after(drafts[:offset], mask)
+                    mask = narrowed.tobytes() if narrowed.any() else DEAD_END
+                if isinstance(mask, str):
+                    errors[run], mask = mask, b"\xff" * width  # its token is void
+                self._host_masks[index * width : (index + 1) * width] = memoryview(mask)[:width]
+                index += 1
         self.device.copy(
             self._table.pointer.address, self._memory.address, len(constrained) * width
         )
         self._unread = constrained, end, drawn
         return errors
 
+    def _by_row(self, constrained: Constrained) -> list[MaskedRow]:
+        if self._drafts is None:
+            return [(row, rules, [run], []) for run, row, rules in constrained]
+        self._drafts_listed.wait()
+        drafts, by_row = self._drafts.tolist(), []
+        for (row, rules), own in groupby(constrained, lambda entry: entry[1:]):
+            runs = [run for run, _, _ in own]
+            by_row.append((row, rules, runs, [drafts[run] for run in runs[1:]]))
+        return by_row
 
-def _grammar_mask(row: RowMatcher, made: dict[RowMatcher, bytes | str]) -> bytes | str:
-    """Return a row's mask or error. Rank 0 has a slow grammar's by now, but another may wait."""
+
+def _grammar_masks(row: RowMatcher, made: dict[RowMatcher, Masks]) -> Masks:
+    """Return a row's masks. Rank 0 has a slow grammar's by now, but another may wait."""
     if row.matcher is not None:
-        return made.get(row, LATE)
+        return made.get(row, [LATE])
     advanced = row.grammar.next_mask
     assert advanced is not None
-    return str(error) if (error := advanced.exception()) else advanced.result()
+    return [str(error) if (error := advanced.exception()) else advanced.result()]

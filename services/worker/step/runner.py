@@ -13,6 +13,7 @@ import numpy as np
 
 from sluice.kernels.runtime.device import Device
 from sluice.kernels.state.rows import NON_FINITE, Bounds, Drawn, Finish, PlanError, Step
+from sluice.services.worker.step.drafter import Drafter, StagedStep
 from sluice.services.worker.step.extras import LongTops, PinnedArrays, RowExtras, StepExtras
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
@@ -93,6 +94,7 @@ class ModelRunner:
         grammars: GrammarCompiler,
         vocab_size: int,
         tiles: RowTiles | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.device = device
         self.graphs = graphs
@@ -101,7 +103,7 @@ class ModelRunner:
         self._scorer = PromptScorer(self.rows)
         self._extras = RowExtras(self.rows, vocab_size)
         self._states = StateCopier(device, graphs.ops, graphs.pool)
-        self._tiles = tiles
+        self._tiles, self._drafter = tiles, drafter or Drafter()
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)
         self._logprob_ids: dict[int, tuple[int, ...]] = {}  # by row
@@ -112,6 +114,7 @@ class ModelRunner:
 
     def reset(self) -> None:
         self.rows.reset()
+        self._drafter.reset()
         self._masks.reset()
         self._scorer.reset()
         self._extras.reset()
@@ -131,6 +134,10 @@ class ModelRunner:
         self._states.launch(plan, buffers.arrays)
         images = self._tiles.assign(step) if self._tiles else None
         shape, runs = self.graphs.ops.stage(step)
+        staged = StagedStep(step, shape, runs, buffers.arrays)
+        self._drafter.before_forward(staged)
+        if constrained:
+            self._masks.fetch_drafts(step, self.graphs.ops.lookups)
         if plan.rows:
             self.graphs.forward(shape, images)
             if self.rows.bounds.routes:
@@ -147,6 +154,8 @@ class ModelRunner:
         self._download("drawn", buffers.drawn[: len(step.rows)])
         ids = self._download_id_logprobs(step.rows, buffers) if self._logprob_ids else {}
         scored_tops = self._score(scored, buffers) if scored else None
+        if plan.rows:
+            self._drafter.after_draws(staged, plan.draft_depth)
         buffers.end.record()
         if not step.adjusted:
             self._masks.catch_up()  # before the last step's buffers can be used again
@@ -253,6 +262,7 @@ class ModelRunner:
         for admit in plan.admit:
             self._check_blocks(admit.blocks + admit.window_blocks + admit.snapshot)
             self.rows.admit(admit)
+            self._drafter.admit(admit)
             self._masks.admit(admit)
             self._scorer.admit(admit)
             self._extras.admit(admit)

@@ -65,6 +65,16 @@ class RowRules:
                 mask[word[-1] // 8] &= 0xFF ^ (1 << word[-1] % 8)
         return mask
 
+    def mask_after(self, drafts: list[int], grammar_mask: bytes) -> np.ndarray:
+        """Return the mask that would follow if these tokens came next."""
+        length, before = len(self._output), (self._budget, self._spent_at)
+        for token in drafts:
+            self.add(token)
+        mask = self.mask(grammar_mask)
+        del self._output[length:]
+        self._budget, self._spent_at = before
+        return mask
+
     def _next_of_end(self, budget: ThinkingBudget) -> int:
         """The end marker's next token, after as much of it as the output already ends with."""
         written = (n for n in range(len(budget.end) - 1, 0, -1) if self._ends_with(budget.end[:n]))

@@ -79,20 +79,21 @@ def test_a_mask_follows_grammars_biases_penalties_and_min_tokens(make_bench):
 
 def test_each_kept_draft_has_its_own_mask_and_a_rejected_one_has_none(make_bench):
     bench = make_bench(Bounds(4, 64, 64, 16, Speculation(3, 2, 4)), vocab=128)
-    own = {"temperature": 1.0, "top_k": 2, "min_tokens": 1, "stop_ids": (0,)}
+    own = {"temperature": 1.0, "top_k": 2, "min_tokens": 2, "stop_ids": (103, 104)}
     bench.admit(0, [1, 2, 3, 4, 5, 6, 1], [1], cached=6, **own)
-    for tokens in ([2], [3, 4, 9, 6]):  # the first is adjusted, and then drafts 3, 4 and 5
+    for tokens in ([2], [3, 4, 9, 6]):  # it drafts 3, 4 and 5. Two draws are adjusted
         step = bench.ops.rows.advance([0], [len(tokens)])
         bench.ops.rows.write_mask_indices(step, [])
         bench.ops.stage(step)
         logits = 60 * np.eye(128)[tokens] + np.eye(128)[np.add(tokens, 100)]
         bench.ops.sample(bench.tensor(logits), step.adjusted, step.filtered)
+        bench.ops.lookups.follow_ngrams(len(tokens))
     out = bench.pinned(np.full((4, Mask.IDS + 2), -1))
     bench.ops.extras.list_masks(
         places := bench.pinned([[4 * run, 2] for run in range(4)]), out.ravel()
     )
     bench.runtime.device.synchronize()
-    assert out[: len(places), Mask.IDS :].tolist() == [[3, 103], [4, 104], [9, 109], [-1, -1]]
+    assert out[: len(places), Mask.IDS :].tolist() == [[0, 3], [4, 104], [9, 109], [-1, -1]]
 
 
 def test_a_long_list_of_top_logprobs_goes_on_from_the_short_one_bit_for_bit(make_bench):

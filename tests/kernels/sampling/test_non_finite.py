@@ -64,7 +64,8 @@ def test_a_draft_fails_its_row_only_if_it_is_kept(make_bench):
     bench = make_bench(Bounds(4, 64, 64, 16, Speculation(3, 2, 4)))
     for row in range(3):
         bench.admit(row, [1, 2, 3, 4, 5, 6, 1], [1], cached=6)
-    step(bench, {0: 1, 1: 1, 2: 1}, [2, 2, 2])  # each drafts 3, 4, 5
+    step(bench, {0: 1, 1: 1, 2: 1}, [2, 2, 2])
+    bench.ops.lookups.follow_ngrams(3)  # each drafts 3, 4, 5
     drawn = step(bench, {0: 3, 1: 3, 2: 3}, [3, None, 5, 9, None, None, None, 4, 5])
     assert drawn == [3, NON_FINITE, -1, 9, -1, -1, NON_FINITE, -1, -1]
     assert bench.table("rows")[:3, Row.DONE].tolist() == [1, 0, 1]

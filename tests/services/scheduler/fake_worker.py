@@ -56,6 +56,7 @@ class Row:
     done: bool = False
     kept: list | None = None  # its KV when the weights changed under it
     is_spoilt: bool = False
+    drafts: int = 0  # that it has been given
     windows: list = field(default_factory=list)  # for each block index, the block of each group
 
 
@@ -66,6 +67,7 @@ class FakeWorker:
         self.pool, self.memory = None, None  # memory maps (block, offset) to KV
         self.rows = {}
         self.computed_tokens = 0
+        self.is_right = lambda token: token % 4 != 0  # whether it was drafted
         self._expected = None
 
     def handle(self, message):
@@ -82,6 +84,7 @@ class FakeWorker:
         result = Result(message.incarnation, message.step, gpu_time=0.001)
         for row, count in zip(message.rows, message.counts, strict=True):
             self._run(self.rows[row], count, result)
+            self.rows[row].drafts = message.draft_depth * (row in result.rows)
         return result
 
     def _reset(self, reset):
@@ -156,7 +159,7 @@ class FakeWorker:
         if row.done:
             return
         drafts = max(row.computed + count - len(admit.tokens), 0)
-        assert drafts <= self.capacity.max_drafts
+        assert drafts <= row.drafts <= self.capacity.max_drafts
         for *_, slot in self._slots(row, len(admit.tokens), len(admit.tokens) + drafts):
             self.memory[slot] = "a wrong draft's"
         if OVERFLOW in admit.tokens[row.computed : row.computed + count]:
@@ -164,8 +167,10 @@ class FakeWorker:
             return result.non_finite.append((admit.row, admit.serial))
         for offset in range(1 + drafts):
             self._compute(row, 1 if drafts else count, result)
-            if row.done or row.computed + 1 != len(admit.tokens) or admit.tokens[-1] % 4 == 0:
-                break  # three drafts in four are right
+            if row.done or row.computed + 1 != len(admit.tokens):
+                break
+            if not self.is_right(admit.tokens[-1]):
+                break
             if grid and len(admit.tokens) % grid < 2:
                 break
             if offset == 0 and self.capacity.max_drafts:

@@ -1,4 +1,4 @@
-"""Prompts that ride along with decoding rows, and the room that drafts get."""
+"""Prompts that ride along with decoding rows."""
 
 import pytest
 
@@ -45,30 +45,3 @@ def test_a_conversations_next_turn_rides_along_however_long_its_cached_part():
         15,
         10,
     ]
-
-
-def test_drafts_save_steps_and_stay_within_the_draws_of_a_step():
-    world = World(capacity(rows=2, drafts=3))
-    names = [world.submit([first], 200) for first in (1, 2)]
-    counts = counts_until_idle(world)
-    assert max(map(sum, counts)) == world.worker.capacity.max_draws and len(counts) < 160
-    assert [world.tokens(name) for name in names] == [world.expected(name) for name in names]
-    status = world.replica.status()
-    assert status.stats.drafts_run == sum(count - 1 for step in counts for count in step)
-    assert status.stats.drafts_kept == 400 - sum(map(len, counts))
-    world.assert_idle()
-
-
-@pytest.mark.parametrize(
-    "params",
-    [
-        {"repetition_penalty": 1.1},
-        {"logit_bias": ((1, 1.0),)},
-        {"min_tokens": 50, "stop_ids": (-1,)},
-    ],
-    ids=str,
-)
-def test_a_row_whose_logits_are_adjusted_runs_no_drafts(params):
-    world = World(capacity(drafts=3))
-    world.submit([1], 50, **params)
-    assert counts_until_idle(world) == [[1]] * 50

@@ -8,7 +8,7 @@ pytest.importorskip("llvmlite")  # a GPU install may do without it
 
 from sluice.kernels.cpu_ops import op_set
 from sluice.kernels.cpu_ops.jit import thread_pool
-from sluice.kernels.reference import sampler
+from sluice.kernels.reference import ngram
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.backends import cpu_replay
 from sluice.services.worker.weights.load import checkpoint_reader, load_weights
@@ -55,7 +55,7 @@ def test_generating_and_scoring_give_the_same_bits_however_they_are_run(
         """Two tokens of the seeded output, and then a wrong one."""
         return np.resize([*(PROMPT + alone[0][0])[len(known) :][:2], 0], 3)
 
-    monkeypatch.setattr(sampler, "draft", draft)
+    monkeypatch.setattr(ngram, "draft", draft)
     crowded = start(3, max_num_batched_tokens=23, num_device_blocks=12, speculative_config=DRAFTS)
     driver = Driver(crowded)
     for _ in range(2):  # the second time, the prompt is cached

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from sluice.kernels.reference.drafts import draft
+from sluice.kernels.reference.ngram import draft
 from sluice.services.gateway.text.tokenizer import Tokenizer
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import ChoiceParams, Plan
@@ -115,9 +115,9 @@ def test_a_draft_follows_the_best_match(tokens, expected):
     ("text", "cause"),
     [
         ("ngram", "JSON is malformed"),
-        ('{"method": "eagle", "num_speculative_tokens": 2}', "'eagle'.*n-grams"),
-        ('{"model": "org/draft", "num_speculative_tokens": 2}', "'org/draft'"),
-        ('{"method": "ngram"}', "num_speculative_tokens"),
+        ('{"method": "eagle", "num_speculative_tokens": 2}', "'eagle'.*ngram, suffix"),
+        ('{"model": "org/draft", "num_speculative_tokens": 2}', "'draft_model'"),
+        ('{"method": "suffix", "suffix_decoding_max_cached_tokens": 9}', ">= 4096"),
         ('{"num_speculative_tokens": 17}', "<= 16"),
         ('{"num_speculative_tokens": 2, "prompt_lookup_min": 4, "prompt_lookup_max": 3}', "above"),
     ],
@@ -128,8 +128,16 @@ def test_a_bad_config_is_refused_by_its_cause(text, cause):
 
 
 def test_one_bound_of_the_lookup_moves_the_others_default():
-    assert read_speculation('{"num_speculative_tokens": 2, "prompt_lookup_min": 7}') == (2, 7, 7)
-    assert read_speculation('{"num_speculative_tokens": 2, "prompt_lookup_max": 1}') == (2, 1, 1)
+    assert read_speculation('{"prompt_lookup_min": 7}')[:3] == (4, 7, 7)
+    assert read_speculation('{"num_speculative_tokens": 2, "prompt_lookup_max": 1}')[:3] == (
+        2,
+        1,
+        1,
+    )
+
+
+def test_the_method_none_turns_drafts_off():
+    assert not read_speculation('{"method": "none", "num_speculative_tokens": 2}').tokens
 
 
 def test_drafts_and_preemption_leave_sparse_attention_unchanged(runtime, tmp_path):

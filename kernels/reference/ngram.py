@@ -1,10 +1,4 @@
-"""The definition of an n-gram draft, in NumPy. Triton's `append_tokens.py` agrees with it.
-
-After each draw, a row's likely next tokens are written past its end. A step may then run some of
-them too, each as a run of its own, and keeps their draws for as long as each equals the draft that
-the next was computed from. A draw depends on the seed and the position alone (`draw.py`), so the
-output is the very one that the row would have made token by token.
-"""
+"""The definition of an n-gram draft, in NumPy. Triton's `drafts/ngram.py` agrees with it."""
 
 import numpy as np
 

@@ -1,0 +1,1 @@
+"""The Triton ops that make drafts: `kernels/drafts.py` has their protocols."""

@@ -1,0 +1,1 @@
+"""Drafters, which guess the next tokens of rows. `step/drafter.py` has their interface."""
