@@ -23,9 +23,10 @@ from benchmarks.shapes import EXPERTS, shape_of, write_shape
 from sluice.services.cli.process_setup import allow_many_sockets
 from tests.server import serving
 
-FLAGS = "--load-format dummy --max-model-len 2048 --num-device-blocks 800 --swap-space 0.5"
+FLAGS = "--load-format dummy --max-model-len 2048 --num-device-blocks 400 --swap-space 0.5"
 FLAGS += " --kv-fetch always --no-self-check"
 SMALL = "--max-num-seqs 64 --max-num-batched-tokens 640"  # for fewer kernels to compile
+ON_ONE_CARD = "--tensor-parallel-size 2 --swap-space 0"  # a host tier would look for a second one
 PROMPT_TOKENS = 730
 DENSE = shape_of("qwen3-0.6b", 3)
 LATENT = DENSE | EXPERTS | {
@@ -49,7 +50,7 @@ CASES = {
     "experts": Case(shape_of("qwen3-30b-a3b", 2), 1000),
     "latent": Case(LATENT, 100, SMALL),
     "fp8": Case(DENSE, 100, f"{SMALL} --quantization fp8 --kv-cache-dtype fp8"),
-    "ranks": Case(shape_of("qwen3-0.6b", 2) | DOUBLED, 100, f"{SMALL} --tensor-parallel-size 2"),
+    "ranks": Case(shape_of("qwen3-0.6b", 2) | DOUBLED, 100, f"{SMALL} {ON_ONE_CARD}"),
 }
 
 

@@ -20,7 +20,7 @@ from sluice.kernels.ops import (
     SplitKPartials,
     TokenInput,
 )
-from sluice.kernels.runtime.base import DType, Runtime, Tensor
+from sluice.kernels.runtime.base import DType, Runtime, Tensor, numpy_type
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
@@ -207,7 +207,10 @@ class TritonOps:
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
         copies = []
         for index, x in enumerate(tensors):
-            copies.append(self.buffer(f"last {index}", runs, x.shape[1], self.bounds.runs))
+            own = cast(DType, numpy_type(x).name)  # the residual's is not the model's
+            copies.append(
+                self.buffer(f"last {own} {index}", runs, x.shape[1], self.bounds.runs, own)
+            )
             gather(self.launch, copies[-1], x, self.tables["runs"], Run.LAST_TOKEN.value)
         return copies
 

@@ -81,6 +81,16 @@ def test_linear_layers_do_not_depend_on_the_tokens_beside(make_bench, width, inp
         np.testing.assert_array_equal(results(count), expected[-count:], f"{count} tokens")
 
 
+def test_the_tokens_that_are_drawn_from_keep_their_residual_whole(make_bench):
+    """Scoring finishes a token where it lies, and sampling finishes a copy of it."""
+    bench = make_bench(Bounds(16, 16, 16, 16))
+    bench.admit(0, [1, 2, 3], [1])
+    _, runs = bench.stage({0: 3})
+    tensors = [bench.wide(bench.random(4, 32) * 1.0001), bench.tensor(bench.random(4, 32))]
+    for copy, whole in zip(bench.ops.last_tokens(tensors, runs), tensors, strict=True):
+        assert bench.runtime.download(copy).tobytes() == bench.runtime.download(whole)[2].tobytes()
+
+
 def test_scoring_gives_the_logprobs_of_the_draws(make_bench):
     bench = make_bench(Bounds(16, 16, 16, 16), vocab=2112)
     ops, rows = bench.ops, 16 if on_card(bench) else 2
