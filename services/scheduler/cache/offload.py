@@ -40,7 +40,8 @@ class Offloader:
 
     def add(self, keys: list[bytes]) -> None:
         """Take note of blocks that were just published on the device."""
-        self._unsaved.update(dict.fromkeys(keys))
+        for key in keys:
+            self._unsaved[key] = None
 
     def end(self, keys: list[bytes]) -> None:
         """Take note of a request's whole prefix, so that the store evicts it from its end."""
