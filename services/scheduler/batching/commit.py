@@ -118,17 +118,13 @@ def _failure(request: Request, error: str, code: ErrorCode) -> Delta:
 
 def _take_token(request: Request, result: Result, index: int, finish: FinishReason | None) -> Delta:
     position, cached = len(request.tokens) - request.prompt_length, request.cached_tokens
-    token, top = result.tokens[index], result.top_logprobs.get(index)
-    request.tokens.append(token)
-    scores, request.scores = request.scores, None
-    return Delta(
-        request.id,
-        position,
-        [token],
-        [result.logprobs[index]],
-        None if top is None else [top],
-        cached,
-        finish,
-        prompt_scores=scores,
-        extras=[result.extras[index]] if result.extras else None,
-    )
+    request.tokens.append(token := result.tokens[index])
+    # This runs for every token, and keywords would slow it.
+    delta = Delta(request.id, position, [token], [result.logprobs[index]], None, cached, finish)
+    if index in result.top_logprobs:
+        delta.top_logprobs = [result.top_logprobs[index]]
+    if request.scores is not None:
+        delta.prompt_scores, request.scores = request.scores, None
+    if result.extras:
+        delta.extras = [result.extras[index]]
+    return delta

@@ -117,16 +117,18 @@ class Scheduler:
 
         decodes, prefills = [], []
         for request in self.running.values():
-            if request.planned < len(request.tokens) - 1:
+            if (length := request.planned + 1) < len(request.tokens):
                 prefills.append(request)
-            elif request.limit - 1 > request.planned < request.room:
+            elif request.limit > length <= request.room:
                 decodes.append(request)
         if held:  # their snapshots wait for room
             decodes, prefills = (
                 [r for r in some if r.row not in held] for some in (decodes, prefills)
             )
         decodes = self.attachments.grammars.runnable(decodes)
-        budget = step_budget(self.capacity, len(decodes), self._uncached(prefills))
+        # A prompt's last token is no stream that a long step would stall.
+        is_streaming = any(request.planned >= request.prompt_length for request in decodes)
+        budget = step_budget(self.capacity, len(decodes) * is_streaming, self._uncached(prefills))
         decodes = decodes[:budget]  # these are most of the work, so they skip `_run`
         for request in decodes:
             request.planned += 1

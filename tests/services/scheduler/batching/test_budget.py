@@ -2,6 +2,7 @@
 
 import pytest
 
+from sluice.services.gateway.control import changes
 from sluice.shared.protocol.messages import Plan
 from tests.services.scheduler.world import World, capacity
 
@@ -32,6 +33,15 @@ def test_a_prompt_beside_decoding_rows_is_spread_over_steps(decoding, prompt, ch
     name = world.submit([2] * prompt, 1)
     assert [count for step in counts_until_idle(world) for count in step if count > 1] == chunks
     assert world.tokens(name) == world.expected(name)
+
+
+def test_a_prompts_last_token_after_its_snapshot_does_not_shorten_the_step():
+    world = World(capacity(blocks=128, budget=400, free=16, grid=16, snapshot_blocks=2))
+    world.change(changes.pause("keep"))
+    for first in (1, 2, 3):
+        world.submit([first] * 256, 1)
+    world.change(changes.resume())
+    assert counts_until_idle(world) == [[255, 145], [1, 110, 255], [1, 1]]
 
 
 def test_a_conversations_next_turn_rides_along_however_long_its_cached_part():
