@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.family_models import FULL, GEMMA4, QWEN3_5, SLIDING, draw_tensors
+from tests.family_models import FAMILY_CONFIGS, QWEN3_5, draw_tensors
 from tests.services.worker.byte_tokenizer import TOKEN_BYTES, write_byte_tokenizer
 from tests.tiny_models import COMMON
 
@@ -36,6 +36,7 @@ QWEN3_VL = COMMON | {"num_hidden_layers": 3, "head_dim": 32}
 QWEN3_VL["rope_parameters"] = {"rope_theta": 100.0, "mrope_section": [7, 5, 4]}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 
+# The text models have other tests' shapes, whose kernels a card has compiled already.
 # For each: config.json, and the image processor's config.
 VISION_MODELS = {
     "smolvlm": (
@@ -83,9 +84,7 @@ VISION_MODELS = {
             "image_token_id": IMAGE,
             "boi_token_id": OPEN,
             "eoi_token_id": CLOSE,
-            "text_config": GEMMA4
-            | {"layer_types": [SLIDING, FULL, FULL], "hidden_size_per_layer_input": 8}
-            | {"vocab_size_per_layer_input": COMMON["vocab_size"]},
+            "text_config": FAMILY_CONFIGS["gemma4-small"]["text_config"],
             "vision_config": TOWER
             | {"num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 3}
             | {"head_dim": 16, "pooling_kernel_size": 2, "position_embedding_size": 140}

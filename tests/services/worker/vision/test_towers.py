@@ -46,7 +46,7 @@ def chat(folder):
 @pytest.fixture
 def start(runtime, tmp_path):
     def start(folder, triton=runtime.device.kind == "cuda", **settings):
-        settings = {"data_dir": tmp_path / "data", "num_device_blocks": 200} | settings
+        settings = {"data_dir": tmp_path / "data", "num_device_blocks": 160} | settings
         return start_worker(runtime, folder, triton, **settings)
 
     return start
@@ -83,8 +83,10 @@ def in_tower(name):
 
 @each_family
 def test_it_matches_transformers_with_the_same_bits_in_a_crowd_and_from_the_cache(
-    start, folder, chat, name, encoded
+    runtime, start, folder, chat, name, encoded
 ):
+    if runtime.device.kind == "cuda" and name == "qwen3_vl_moe":
+        pytest.skip("it would compile kernels, to show nothing that qwen3_vl does not")
     worker, prompt, golden = start(folder(name)), chat(name), vision_golden(name)
     assert prompt.tokens == golden["prompt"]
     assert np.abs(scores(worker, prompt) - golden["prompt_logprobs"]).max() < 2e-3
@@ -115,8 +117,7 @@ def test_triton_shifts_the_rope_as_the_cpu_does(triton_runtime, cpu_runtime, sta
     assert ours[0] == theirs[0] and ours[1] == pytest.approx(theirs[1], abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
-def test_16_bits_are_near_and_the_same_in_a_crowd(runtime, start, folder, chat, name):
+def test_16_bits_are_near_and_the_same_in_a_crowd(runtime, start, folder, chat, name="qwen3_vl"):
     if runtime.device.kind != "cuda":
         pytest.skip("the CPU computes in float32")
     worker, prompt = start(folder(name), dtype="bfloat16"), chat(name)

@@ -1,0 +1,144 @@
+"""Chats about pictures, on running servers: Sluice's, vLLM's, or any other with OpenAI's API.
+
+    python benchmarks/images.py URL... [--scale X]
+    python -P benchmarks/images.py --write FOLDER
+
+Each server gets the same JPEGs, which none has seen. `ratio` is its seconds over the first's.
+`--write` makes a folder in Qwen3-VL-8B's shape, with no weights, for `--load-format dummy`.
+"""
+
+import argparse
+import asyncio
+import base64
+import io
+import json
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import numpy as np
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+
+class ImageLoad(NamedTuple):
+    chats: int
+    at_once: int
+    size: tuple[int, int]  # a picture's width and height
+    tokens: int  # of each reply
+    turns: int = 1  # each adds a picture
+    choices: int = 1
+
+
+WARM_UP = ImageLoad(8, 8, (800, 608), 8)
+LOADS = {
+    "single": ImageLoad(16, 1, (1024, 1024), 1),
+    "captions": ImageLoad(128, 32, (640, 480), 128),
+    "documents": ImageLoad(32, 16, (1536, 2048), 64),
+    "screens": ImageLoad(16, 16, (1280, 800), 32, turns=4),
+    "rollout": ImageLoad(16, 16, (1024, 768), 128, choices=8),
+}
+MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>"]
+FIRST_MARKER, VOCAB = 151652, 151936
+TEMPLATE = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}</s>{% endfor %}"
+)
+
+
+def write_folder(folder: Path) -> None:
+    text = {"model_type": "qwen3_vl_text", "vocab_size": VOCAB, "hidden_size": 4096}
+    text |= {"intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+    text |= {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 32768}
+    text |= {"bos_token_id": 0, "eos_token_id": 1, "rope_theta": 5e6}
+    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    config = {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl"}
+    config |= {"dtype": "bfloat16", "text_config": text | {"rope_scaling": rope}}
+    processor = {"processor_class": "Qwen3VLProcessor", "patch_size": 16, "merge_size": 2}
+    processor |= {"temporal_patch_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    processor |= {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}}
+    tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, keys in {
+        "config": config | {"vision_config": {"out_hidden_size": 4096}},
+        "preprocessor_config": processor | {"image_processor_type": "Qwen2VLImageProcessorFast"},
+        "video_preprocessor_config": processor | {"video_processor_type": "Qwen3VLVideoProcessor"},
+        "tokenizer_config": tokens,
+    }.items():
+        (folder / f"{name}.json").write_text(json.dumps(keys))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    words = ["<s>", "</s>", "<unk>", *(f"▁w{n}" for n in range(3, VOCAB))]
+    words[FIRST_MARKER : FIRST_MARKER + len(MARKERS)] = MARKERS
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.add_special_tokens([*words[:3], *MARKERS])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def question(size: tuple[int, int]) -> dict[str, Any]:
+    """Make a user's turn with a new picture, about as hard to compress as a photograph."""
+    coarse = np.random.default_rng().integers(0, 256, (size[1] // 8, size[0] // 8, 3), np.uint8)
+    Image.fromarray(coarse).resize(size).save(file := io.BytesIO(), "JPEG")
+    url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    text = {"type": "text", "text": " ".join(f"w{n}" for n in range(100, 130))}
+    return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}
+
+
+async def run(url: str, load: ImageLoad, chats: list[list[Any]]) -> dict[str, float]:
+    waiting, latencies, counts = list(chats), [], []
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=600)) as session:
+        async with session.get("/v1/models") as reply:
+            body = {"model": (await reply.json())["data"][0]["id"], "n": load.choices}
+        body |= {"max_tokens": load.tokens, "ignore_eos": True, "temperature": 1}
+
+        async def ask(messages: list[Any]) -> None:
+            began = time.perf_counter()
+            data = json.dumps(body | {"messages": messages}).encode()
+            options = {"data": io.BytesIO(data), "headers": {"Content-Type": "application/json"}}
+            async with session.post("/v1/chat/completions", **options) as reply:
+                if not reply.ok:
+                    raise RuntimeError(f"{reply.status}: {await reply.text()}")
+                usage = (await reply.json())["usage"]
+            assert usage["completion_tokens"] == load.tokens * load.choices, usage
+            latencies.append(time.perf_counter() - began)
+            counts.append(usage["prompt_tokens"])
+
+        async def client() -> None:
+            while waiting:
+                messages: list[Any] = []
+                for turn in waiting.pop():
+                    await ask([*messages, turn])
+                    messages += [turn, {"role": "assistant", "content": "w7 " * load.tokens}]
+
+        began = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(load.at_once)))
+    seconds, median = time.perf_counter() - began, statistics.median(latencies)
+    return {"seconds": seconds, "median_ms": 1e3 * median, "prompt_tokens": sum(counts)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("urls", nargs="*")
+    parser.add_argument("--scale", type=float, default=1, help="of the number of chats")
+    parser.add_argument("--write", type=Path)
+    args = parser.parse_args()
+    if args.write:
+        return write_folder(args.write)
+    for name, load in {"warm-up": WARM_UP, **LOADS}.items():
+        count, first = max(round(load.chats * args.scale), 1), None
+        with ThreadPoolExecutor() as threads:
+            turns = list(threads.map(question, [load.size] * (count * load.turns)))
+        for url in args.urls:
+            found = asyncio.run(run(url, load, [turns[n::count] for n in range(count)]))
+            first = first or found["seconds"]
+            found["ratio"] = found["seconds"] / first
+            figures = {key: round(value, 2) for key, value in found.items()}
+            print(json.dumps({"load": name, "url": url} | figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
