@@ -31,6 +31,7 @@ from sluice.services.cli.library.params import (
     TokensPrompt,
     request_fields,
 )
+from sluice.services.gateway.text.chat_messages import image_urls
 from sluice.shared.errors import SluiceError
 from sluice.shared.settings import MAX_WAITING
 
@@ -119,9 +120,10 @@ class LLM:
             text = (await calls.post("/detokenize", {"tokens": tokens}))["prompt"]
             return TokensPrompt(prompt_token_ids=tokens, prompt=text)
 
-        conversations = [messages] if messages and isinstance(messages[0], dict) else messages
+        conversations: Any = [messages] if messages and isinstance(messages[0], dict) else messages
         tokenized = self._call_each(render, conversations, TOKENIZING_CALLS)
-        return self._complete(tokenized, sampling_params, use_tqdm, priority)
+        images = [image_urls(conversation) for conversation in conversations]
+        return self._complete(tokenized, sampling_params, use_tqdm, priority, images)
 
     def embed(
         self,
@@ -158,6 +160,7 @@ class LLM:
         sampling_params: ManyParams,
         use_tqdm: Progress,
         priority: int | Sequence[int] | None,
+        images: Sequence[list[str]] = (),
     ) -> list[RequestOutput]:
         all_params = _one_each(sampling_params, len(prompts), "sampling_params")
         priorities = _one_each(priority or 0, len(prompts), "priority")
@@ -170,6 +173,8 @@ class LLM:
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
             if "cache_salt" in prompt:
                 body["cache_salt"] = prompt["cache_salt"]
+            if images and images[index]:
+                body["content_parts"] = [{"type": "image_url", "url": url} for url in images[index]]
             reply = await calls.post("/v1/completions", body)
             return read_completion(reply, prompt, params or SamplingParams(), self._texts)
 
