@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-# `counts`: how many entries of `tiles` and of `groups` the step uses.
-COUNT_TILES, COUNT_GROUPS, COUNT_WIDTH = map(tl.constexpr, range(3))
+# `counts`: how many entries of `tiles`, `groups` and `parts` the step uses.
+COUNT_TILES, COUNT_GROUPS, COUNT_PARTS, COUNT_WIDTH = map(tl.constexpr, range(4))
 
 # `tiles`: some of the queries of a run of several tokens.
 TILE_ROW = tl.constexpr(0)

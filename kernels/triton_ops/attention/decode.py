@@ -15,6 +15,7 @@ import triton.language as tl
 
 from sluice.kernels.triton_ops.attention.columns import (
     COUNT_GROUPS,
+    COUNT_PARTS,
     GROUP_END,
     GROUP_FIRST_MEMBER,
     GROUP_LEAD_END,
@@ -66,16 +67,14 @@ class DecodePart(NamedTuple):
 
 @triton.jit
 def decode_attention(
-    out, queries, keys, values, kv_scales, sinks, rows, blocks, token_offsets, parts,
+    out, queries, keys, values, kv_scales, sinks, rows, blocks, token_offsets, counts, parts,
     partials, masses, arrivals, geometry, QUERIES: tl.constexpr, AT_ONCE: tl.constexpr,
-    PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Attend from one token to one part of its context. The last part to end folds them all."""
-    part = read_part(parts, rows, blocks, token_offsets, geometry)
+    count = tl.load(counts + COUNT_PARTS)
+    part = read_part(tl.program_id(1), count, parts, rows, blocks, token_offsets, geometry)
     if part.live:
-        if OVERLAP and PREFETCH > 0:
-            low = tl.maximum(part.start, window_start(part.position, geometry))
-            prefetch(keys, values, part.blocks, low, part.end, _threads(), geometry, PREFETCH)
         await_inputs(OVERLAP)
         head = tl.arange(0, QUERIES)
         lanes = head, head < geometry.GROUP, all_columns(geometry)
@@ -87,28 +86,20 @@ def decode_attention(
             part.position, part.position, scratch, part.lead_end, geometry,
         )  # fmt: skip
         end_part(out, part, folded, scratch, arrivals, sinks, kv_scales, geometry, AT_ONCE)
-    else:
-        leave(OVERLAP)
+    leave(OVERLAP)
 
 
 @triton.jit
 def cascade_attention(
-    queries, keys, values, kv_scales, blocks, counts, groups, members, partials, masses, geometry,
-    QUERIES: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    queries, keys, values, kv_scales, rows, blocks, counts, groups, members, partials, masses,
+    geometry, QUERIES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Attend from all of a group's tokens to a part of their common prefix, leaving partials."""
     lane = tl.arange(0, QUERIES)
     for index in range(tl.program_id(1), tl.load(counts + COUNT_GROUPS), tl.num_programs(1)):
         group = groups + index * GROUP_WIDTH
-        start, end = tl.load(group + GROUP_START), tl.load(group + GROUP_END)
-        lead_end = tl.load(group + GROUP_LEAD_END)
-        table = blocks + tl.load(group + GROUP_ROW) * geometry.ROW_BLOCKS
-        present = lane // geometry.GROUP < tl.load(group + GROUP_MEMBERS)
-        member = tl.load(group + GROUP_FIRST_MEMBER) + lane // geometry.GROUP
-        token = tl.load(members + member * MEMBER_WIDTH + MEMBER_TOKEN, present, 0)
-        partial = tl.load(members + member * MEMBER_WIDTH + MEMBER_FIRST_PARTIAL, present, 0)
-        if OVERLAP and PREFETCH > 0:
-            prefetch(keys, values, table, start, end, _threads(), geometry, PREFETCH)
+        row, start, end, lead_end = read_group(group)
+        token, partial, present = read_members(group, members, lane, geometry)
         await_inputs(OVERLAP)
 
         lanes = lane % geometry.GROUP, present, all_columns(geometry)
@@ -116,7 +107,7 @@ def cascade_attention(
         empty = empty_result(QUERIES, geometry.PADDED_WIDTH)
         folded = attend(
             empty, empty, load_queries(queries, token, lanes, geometry), keys, values, kv_scales,
-            table, start, end, None, None, scratch, lead_end, geometry,
+            blocks + row * geometry.row_blocks, start, end, None, None, scratch, lead_end, geometry,
         )  # fmt: skip
         if start == 0:
             store_partial(scratch, 0, folded, geometry)
@@ -124,8 +115,24 @@ def cascade_attention(
 
 
 @triton.jit
-def read_part(parts, rows, blocks, token_offsets, geometry):
-    part = parts + tl.program_id(1) * PART_WIDTH
+def read_group(group):
+    """Read an entry of `groups`: the row whose blocks it reads, its start, end and lead's end."""
+    start, end = tl.load(group + GROUP_START), tl.load(group + GROUP_END)
+    return tl.load(group + GROUP_ROW), start, end, tl.load(group + GROUP_LEAD_END)
+
+
+@triton.jit
+def read_members(group, members, lane, geometry):
+    """Find each lane's token and first partial, and whether it has a member at all."""
+    present = lane // geometry.GROUP < tl.load(group + GROUP_MEMBERS)
+    members += (tl.load(group + GROUP_FIRST_MEMBER) + lane // geometry.GROUP) * MEMBER_WIDTH
+    token = tl.load(members + MEMBER_TOKEN, present, 0)
+    return token, tl.load(members + MEMBER_FIRST_PARTIAL, present, 0), present
+
+
+@triton.jit
+def read_part(index, count, parts, rows, blocks, token_offsets, geometry):
+    part = parts + tl.where(index < count, index, 0) * PART_WIDTH
     row, token = tl.load(part + PART_ROW), tl.load(part + PART_TOKEN)
     start, lead_end = tl.load(part + PART_START), tl.load(part + PART_LEAD_END)
     settled = tl.load(rows + row * ROW_WIDTH + ROW_COMPUTED)
@@ -135,8 +142,8 @@ def read_part(parts, rows, blocks, token_offsets, geometry):
         first_tile = window_start(position, geometry) // geometry.KEYS * geometry.KEYS
         start = tl.where(start < lead_end, tl.minimum(first_tile, lead_end - geometry.KEYS), start)
     return DecodePart(
-        tl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0, token, position, settled,
-        blocks + row * geometry.ROW_BLOCKS, start, end,
+        (index < count) & (tl.load(rows + row * ROW_WIDTH + ROW_DONE) == 0), token, position,
+        settled, blocks + row * geometry.row_blocks, start, end,
         lead_end, tl.load(part + PART_LEAD_PARTIAL), tl.load(part + PART_GROUP_PARTIALS),
         tl.load(part + PART_OWN_PARTS),
     )  # fmt: skip
@@ -172,34 +179,9 @@ def end_part(
 
 @triton.jit
 def leave(OVERLAP: tl.constexpr):
-    """End a program that has nothing to do, which makes room for the next kernel.
+    """End a program. One that had nothing to do makes room for the next kernel at once.
 
     One program's wait is enough to keep this kernel from ending before an earlier one.
     """
     if tl.program_id(1) == 0:
         await_inputs(OVERLAP)
-
-
-@triton.jit
-def prefetch(keys, values, blocks, start, end, thread, geometry, TOKENS: tl.constexpr):
-    """Start moving a range's first blocks into the L2 cache, while earlier kernels still run."""
-    HEAD: tl.constexpr = geometry.BLOCK_SIZE * geometry.WIDTH
-    BYTES: tl.constexpr = HEAD * keys.dtype.element_ty.primitive_bitwidth // 8
-    if BYTES % 16 == 0:
-        # A warp issues these one at a time, so neighbours go to different warps.
-        index = start // geometry.BLOCK_SIZE + thread % 32 * (thread.shape[0] // 32) + thread // 32
-        wanted = index * geometry.BLOCK_SIZE < tl.minimum(end, start + TOKENS)
-        block = tl.load(blocks + index, wanted, 0).to(tl.int64)
-        offset = block * geometry.BLOCK_STRIDE + tl.program_id(0) * HEAD
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $3, 0;"
-            " @p cp.async.bulk.prefetch.L2.global [$1], $3;"
-            " @p cp.async.bulk.prefetch.L2.global [$2], $3; }",
-            "=r,l,l,r", [keys + offset, values + offset, wanted.to(tl.int32) * BYTES],
-            tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-
-
-@triton.jit
-def _threads():
-    return tl.arange(0, 32 * tl.extra.cuda.num_warps())

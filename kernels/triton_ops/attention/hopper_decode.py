@@ -1,135 +1,118 @@
-"""`decode_attention` for Hopper, in Gluon.
+"""`decode_attention` for Hopper, in Gluon. A program stays on its processor and takes many parts.
 
-One group of warps only copies keys and values. Those of earlier steps need no wait, so in a step of
-few rows they are in shared memory before the query has been computed. The other group multiplies
-with the keys as the left operand, as that has 64 rows and the right one as few as 8 columns. So its
-scores are [keys, queries], and its sums of values [width, queries].
+One group of warps only copies keys and values, and runs ahead into the next part. Those of earlier
+steps need no wait, so in a step of few rows they are in shared memory before the query has been
+computed. The other group multiplies with the keys as the left operand, as that has 64 rows and the
+right one as few as 8 columns. So its scores are [keys, queries], and its sums [width, queries].
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from sluice.kernels.triton_ops.attention.decode import (
-    begin_part,
-    end_part,
-    leave,
-    prefetch,
-    read_part,
+from sluice.kernels.triton_ops.attention.columns import COUNT_PARTS
+from sluice.kernels.triton_ops.attention.decode import begin_part, end_part, leave, read_part
+from sluice.kernels.triton_ops.attention.hopper_tiles import (
+    OPERAND_LAYOUT,
+    copy_range,
+    in_round,
+    make_rings,
+    operand_buffers,
+    publish,
+    take_operand,
 )
-from sluice.kernels.triton_ops.attention.inner_loop import (
-    hide_unseen,
-    is_between,
-    pool_offsets,
-    window_start,
-)
+from sluice.kernels.triton_ops.attention.inner_loop import hide_unseen, score_scale, window_start
 from sluice.kernels.triton_ops.attention.results import end_segment, load_queries
 from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, add_weights, weigh
-from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, fill, give_back, make_ring, take
+from sluice.kernels.triton_ops.hopper_rings import give_back
 from sluice.kernels.triton_ops.launch import await_inputs
-
-OPERAND_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-THREAD_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
 def hopper_decode(
-    out, queries, keys, values, kv_scales, sinks, rows, blocks, token_offsets, parts,
+    out, queries, keys, values, kv_scales, sinks, rows, blocks, token_offsets, counts, parts,
     partials, masses, arrivals, geometry, QUERIES: gl.constexpr, AT_ONCE: gl.constexpr,
-    PREFETCH: gl.constexpr, DEPTH: gl.constexpr, OVERLAP: gl.constexpr,
+    DEPTH: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(kv_scales is None)
-    TYPE: gl.constexpr = queries.dtype.element_ty
-    part = read_part(parts, rows, blocks, token_offsets, geometry)
-    if part.live:
-        key_ring = make_ring(TYPE, DEPTH, geometry.KEYS, geometry.WIDTH)
-        value_ring = make_ring(TYPE, DEPTH, geometry.KEYS, geometry.WIDTH)
-        rings, results = (key_ring, value_ring), (out, partials, masses, arrivals)
+    count = gl.load(counts + COUNT_PARTS)
+    if gl.program_id(1) < count:
+        rings, work = make_rings(keys, geometry, DEPTH), (count, parts, rows, blocks, token_offsets)
+        inputs, results = (queries, kv_scales, sinks), (out, partials, masses, arrivals)
         gl.warp_specialize(
             [
-                (
-                    _attend,
-                    (results, part, queries, sinks, rings, geometry, QUERIES, AT_ONCE, OVERLAP),
-                ),
-                (_copy, (rings, part, keys, values, geometry, PREFETCH, OVERLAP)),
+                (_attend, (results, work, inputs, rings, geometry, QUERIES, AT_ONCE, OVERLAP)),
+                (_copy_parts, (rings, work, keys, values, geometry, OVERLAP)),
             ],
             [4],
-            [56],
+            [40],
         )
-    else:
-        leave(OVERLAP)
+    leave(OVERLAP)
 
 
 @gluon.jit
-def _copy(rings, part, keys, values, geometry, PREFETCH: gl.constexpr, OVERLAP: gl.constexpr):
-    KEYS: gl.constexpr = geometry.KEYS
-    lane = gl.arange(0, KEYS, gl.SliceLayout(1, COPY_LAYOUT))
-    earliest = window_start(part.position, geometry)
-    if OVERLAP and PREFETCH > 0:  # what the rings cannot take early
-        early = gl.minimum(part.start + rings[0][0].shape[0] * KEYS, part.settled // KEYS * KEYS)
-        low = gl.maximum(gl.maximum(early, part.start), earliest)
-        thread = gl.arange(0, 128, THREAD_LAYOUT)
-        prefetch(keys, values, part.blocks, low, part.end, thread, geometry, PREFETCH)
-    for turn in range(gl.cdiv(part.end - part.start, KEYS)):
-        first = part.start + turn * KEYS
-        known = is_between(lane, earliest - first, part.end - first, geometry)
-        place = pool_offsets(part.blocks, gl.program_id(0), first, lane, known, geometry)
-        if first + KEYS > part.settled:
-            await_inputs(OVERLAP)
-        fill(rings[0], turn, keys + place, known)
-        fill(rings[1], turn, values + place, known)
+def _find_part(work, round, geometry):
+    index = in_round(round, 1)
+    return read_part(index, work[0], work[1], work[2], work[3], work[4], geometry)
+
+
+@gluon.jit
+def _copy_parts(rings, work, keys, values, geometry, OVERLAP: gl.constexpr):
+    turn = 0
+    for round in range(gl.cdiv(work[0], gl.num_programs(1))):
+        part = _find_part(work, round, geometry)
+        if part.live:
+            span = window_start(part.position, geometry), part.start, part.end, part.settled
+            turn = copy_range(rings, turn, keys, values, part.blocks, span, geometry, OVERLAP)
 
 
 @gluon.jit
 def _attend(
-    results, part, queries, sinks, rings, geometry,
+    results, work, inputs, rings, geometry,
     QUERIES: gl.constexpr, AT_ONCE: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     KEYS: gl.constexpr = geometry.KEYS
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, QUERIES, 16])
     PLAIN: gl.constexpr = gl.BlockedLayout([1, geometry.WIDTH // 32], [1, 32], [4, 1], [1, 0])
-    TYPE: gl.constexpr = queries.dtype.element_ty
-    q = gl.allocate_shared_memory(TYPE, [QUERIES, geometry.WIDTH], OPERAND_LAYOUT)
-    narrow = gl.allocate_shared_memory(TYPE, [QUERIES, KEYS], OPERAND_LAYOUT)
+    q, wide = operand_buffers(inputs[0], rings, QUERIES, geometry)
+    narrow = gl.allocate_shared_memory(q.dtype, [QUERIES, KEYS], OPERAND_LAYOUT)
     head = gl.arange(0, QUERIES, gl.SliceLayout(1, PLAIN))
     column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, PLAIN))[None, :]
     lanes = head, head < geometry.GROUP, column
-    scratch = results[1], results[2], part.lead_partial, lanes
     key = gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCT))[:, None]
     unset = gl.zeros([KEYS, QUERIES], gl.float32, PRODUCT)
-    await_inputs(OVERLAP)
-    loaded = load_queries(queries, part.token, lanes, geometry)
-    folded, begun = begin_part(part, scratch, geometry, (AT_ONCE + 1) // 2)
-    _publish(q, loaded)
-    acc, best, denom = _empty(QUERIES, geometry.WIDTH, PRODUCT)
-    if part.group_partials > 0:
-        acc, best, denom = _transposed(begun, PRODUCT, 0)
-
-    for turn in range(gl.cdiv(part.end - part.start, KEYS)):
-        first = part.start + turn * KEYS
-        scores = hopper.warpgroup_mma(take(rings[0], turn), q.permute([1, 0]), unset, use_acc=False)
-        give_back(rings[0], turn)
-        scores = hide_unseen(scores, key, part.position - first, geometry)
-        weights, best, fade = weigh(scores, best, geometry.SCALE, 0)
-        _publish(narrow, weights.to(TYPE).permute(1, 0))
-        v, acc = take(rings[1], turn).permute([1, 0]), acc * fade[None, :]
-        mixing = hopper.warpgroup_mma(v, narrow.permute([1, 0]), acc, is_async=True)
-        denom = add_weights(denom, fade, weights, 0)
-        acc, _q, _narrow = hopper.warpgroup_mma_wait(0, [mixing, q, narrow])
-        give_back(rings[1], turn)
-        if ((first + KEYS) % geometry.SEGMENT == 0) | (first + KEYS >= part.end):
-            result = _transposed((acc, best, denom), PLAIN, 1)
-            folded = end_segment(folded, result, first, part.lead_end, scratch, geometry)
+    scale, turn = score_scale(inputs[1], geometry), 0
+    # Addresses that were hoisted out of these loops would take more registers than there are.
+    for round in tl.range(gl.cdiv(work[0], gl.num_programs(1)), disable_licm=True):
+        part = _find_part(work, round, geometry)
+        if part.live:
+            await_inputs(OVERLAP)
+            loaded = load_queries(inputs[0], part.token, lanes, geometry)
+            scratch = results[1], results[2], part.lead_partial, lanes
+            folded, begun = begin_part(part, scratch, geometry, (AT_ONCE + 1) // 2)
+            publish(q, loaded.to(q.dtype))
             acc, best, denom = _empty(QUERIES, geometry.WIDTH, PRODUCT)
-    end_part(results[0], part, folded, scratch, results[3], sinks, None, geometry, AT_ONCE)
-
-
-@gluon.jit
-def _publish(buffer, operand):
-    """Put an operand where the tensor cores read it."""
-    buffer.store(operand)
-    hopper.fence_async_shared()
-    gl.thread_barrier()
+            if (part.group_partials > 0) & (part.start % geometry.SEGMENT > 0):
+                acc, best, denom = _transposed(begun, PRODUCT, 0)
+            for first in tl.range(part.start, part.end, KEYS, disable_licm=True):
+                k = take_operand(rings[0], turn, wide)
+                scores = hopper.warpgroup_mma(k, q.permute([1, 0]), unset, use_acc=False)
+                give_back(rings[0], turn)
+                scores = hide_unseen(scores, key, part.position - first, geometry)
+                weights, best, fade = weigh(scores, best, scale, 0)
+                publish(narrow, weights.to(q.dtype).permute(1, 0))
+                v, acc = take_operand(rings[1], turn, wide).permute([1, 0]), acc * fade[None, :]
+                mixing = hopper.warpgroup_mma(v, narrow.permute([1, 0]), acc, is_async=True)
+                denom = add_weights(denom, fade, weights, 0)
+                acc, _q, _narrow = hopper.warpgroup_mma_wait(0, [mixing, q, narrow])
+                give_back(rings[1], turn)
+                turn += 1
+                if ((first + KEYS) % geometry.SEGMENT == 0) | (first + KEYS >= part.end):
+                    result = _transposed((acc, best, denom), PLAIN, 1)
+                    folded = end_segment(folded, result, first, part.lead_end, scratch, geometry)
+                    acc, best, denom = _empty(QUERIES, geometry.WIDTH, PRODUCT)
+            out, arrivals = results[0], results[3]
+            end_part(out, part, folded, scratch, arrivals, inputs[2], inputs[1], geometry, AT_ONCE)
 
 
 @gluon.jit

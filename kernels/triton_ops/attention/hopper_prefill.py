@@ -6,8 +6,7 @@ of one tile of keys while the tensor cores still multiply the values of the one 
 heads of 512 they take the same queries, and half of the values' columns each.
 
 The folded values of earlier segments are needed only as a segment ends, so they wait in a stash and
-take no registers. That is in shared memory, or for wide heads
-in `stashes` [programs * queries, width].
+take no registers: in shared memory, or for wide heads in `stashes` [programs * queries, width].
 """
 
 from triton.experimental import gluon
@@ -16,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from sluice.kernels.triton_ops.attention.hopper_tiles import (
     HALF,
+    OPERAND_LAYOUT,
     WIDEST,
     copy_tiles,
     count_rounds,
@@ -34,7 +34,6 @@ from sluice.kernels.triton_ops.attention.softmax import (
 from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
 
-DEPTH = gl.constexpr(2)  # buffers in the rings of keys and values
 STASH_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))  # has no bank conflicts
 TURN_BARRIER = gl.constexpr(14)  # and the next. Triton takes its own from the lowest
 
@@ -42,7 +41,7 @@ TURN_BARRIER = gl.constexpr(14)  # and the next. Triton takes its own from the l
 @gluon.jit
 def hopper_attention(
     out, queries, keys, values, kv_scales, sinks, rows, blocks, counts, tiles, stashes, geometry,
-    QUERIES: gl.constexpr, ALTERNATE: gl.constexpr, HOLD: gl.constexpr, OVERLAP: gl.constexpr,
+    QUERIES: gl.constexpr, DEPTH: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     TYPE: gl.constexpr = queries.dtype.element_ty
     WIDTH: gl.constexpr = geometry.WIDTH
@@ -63,8 +62,8 @@ def hopper_attention(
     await_inputs(OVERLAP)
     gl.warp_specialize(
         [
-            (_compute, (out, work, first, sinks, geometry, 0, ALTERNATE, HOLD)),
-            (_compute, (out, work, second, sinks, geometry, 1, ALTERNATE, HOLD)),
+            (_compute, (out, work, first, sinks, geometry, 0)),
+            (_compute, (out, work, second, sinks, geometry, 1)),
             (copy_tiles, (sources, work, query_rings, key_ring, value_rings, geometry)),
         ],
         [4, 4],
@@ -85,19 +84,16 @@ def _for_both(
 
 
 @gluon.jit
-def _compute(
-    out, work, buffers, sinks, geometry, SIDE: gl.constexpr,
-    ALTERNATE: gl.constexpr, HOLD: gl.constexpr,
-):  # fmt: skip
+def _compute(out, work, buffers, sinks, geometry, SIDE: gl.constexpr):
     query_ring, rings, stash = buffers
     KEYS: gl.constexpr = geometry.KEYS
     COLUMNS: gl.constexpr = rings[1][0].shape[2]
     FIRST_LANE: gl.constexpr = SIDE * HALF if COLUMNS == geometry.WIDTH else 0
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
-    TURN: gl.constexpr = SIDE if ALTERNATE else None
+    HOLD: gl.constexpr = COLUMNS < WIDEST  # if there are registers for the queries
     if SIDE == 1:
-        _end_turn(TURN)
+        _end_turn(SIDE)
     tile_turn, turn = 0, 0
     for round in range(count_rounds(work, geometry)):
         head, _row, first_token, first, count = find_tile(work, round, geometry)
@@ -106,7 +102,7 @@ def _compute(
             position = first + lane // geometry.GROUP
             begin = window_start(first, geometry) // KEYS * KEYS
             q = take(query_ring, tile_turn)
-            if HOLD:  # in registers, which spares a seventh of the reads of shared memory
+            if HOLD:  # which spares a seventh of the reads of shared memory
                 q = q.load(gl.DotOperandLayout(0, SCORES, 2))
                 give_back(query_ring, tile_turn)
             scores = hopper.warpgroup_mma_wait(0, [_score(q, rings[0], turn, SCORES)])
@@ -124,11 +120,11 @@ def _compute(
                 for start in range(KEYS, seen_by_all, KEYS):
                     turn += 1
                     at = turn, start, begin
-                    state = _attend(state, q, rings, stash, at, None, geometry, TURN)
+                    state = _attend(state, q, rings, stash, at, None, geometry, SIDE)
             for start in range(seen_by_all, first + count, KEYS):
                 turn += 1
                 at = turn, start, begin
-                state = _attend(state, q, rings, stash, at, position - start, geometry, TURN)
+                state = _attend(state, q, rings, stash, at, position - start, geometry, SIDE)
             if not HOLD:
                 give_back(query_ring, tile_turn)
             acc = hopper.warpgroup_mma(
@@ -147,11 +143,11 @@ def _compute(
             result = _for_copying(acc.to(q.dtype), stash)
             gl.store(out + offset[:, None] + column, result, present[:, None])
     if SIDE == 0:
-        _await_turn(TURN)
+        _await_turn(SIDE)
 
 
 @gluon.jit
-def _attend(state, q, rings, stash, at, position, geometry, TURN: gl.constexpr):
+def _attend(state, q, rings, stash, at, position, geometry, SIDE: gl.constexpr):
     """Score this turn's keys, which may begin a segment, and accumulate the last turn's values.
 
     The state is (acc, the last turn's weights, best, denom, and the stash's best and denom).
@@ -162,12 +158,12 @@ def _attend(state, q, rings, stash, at, position, geometry, TURN: gl.constexpr):
     ACC: gl.constexpr = acc.type.layout
     SCORES: gl.constexpr = best.type.layout.parent
     earlier = _as_operand(earlier, q.dtype, ACC)
-    _await_turn(TURN)
+    _await_turn(SIDE)
     scores = _score(q, rings[0], turn, SCORES)
     mixing = hopper.warpgroup_mma(
-        earlier, rings[1][0].index((turn - 1) % DEPTH), acc, is_async=True
+        earlier, rings[1][0].index((turn - 1) % rings[1][0].shape[0]), acc, is_async=True
     )
-    _end_turn(TURN)
+    _end_turn(SIDE)
     scores = hopper.warpgroup_mma_wait(1, [scores])
     give_back(rings[0], turn)
     if position is not None:
@@ -223,7 +219,7 @@ def _places(stash, acc):
 def _for_copying(result, stash):
     """Lay a result out for wide stores, through the stash if that has taken all shared memory."""
     if _is_shared(stash):
-        buffer = stash._reinterpret(result.dtype, result.shape, gl.NVMMASharedLayout(128, 16))
+        buffer = stash._reinterpret(result.dtype, result.shape, OPERAND_LAYOUT)
         gl.thread_barrier()
         buffer.store(result)
         gl.thread_barrier()
@@ -269,15 +265,13 @@ def _by_query(x, acc):
 
 
 @gluon.jit
-def _await_turn(TURN: gl.constexpr):
-    """Wait until the other half has started its products, so that its softmax overlaps ours."""
-    if TURN is not None:
-        barrier = gl.to_tensor(TURN_BARRIER + TURN)
-        gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [barrier], gl.int32, False, 1)
+def _await_turn(SIDE: gl.constexpr):
+    """Wait until the other group has started its products, so that its softmax overlaps ours."""
+    barrier = gl.to_tensor(TURN_BARRIER + SIDE)
+    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [barrier], gl.int32, False, 1)
 
 
 @gluon.jit
-def _end_turn(TURN: gl.constexpr):
-    if TURN is not None:
-        barrier = gl.to_tensor(TURN_BARRIER + 1 - TURN)
-        gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [barrier], gl.int32, False, 1)
+def _end_turn(SIDE: gl.constexpr):
+    barrier = gl.to_tensor(TURN_BARRIER + 1 - SIDE)
+    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [barrier], gl.int32, False, 1)

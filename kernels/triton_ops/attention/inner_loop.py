@@ -10,16 +10,11 @@ import triton
 import triton.language as tl
 
 from sluice.kernels.triton_ops.attention.results import end_segment
-from sluice.kernels.triton_ops.attention.softmax import (
-    NO_SCORE,
-    add_weights,
-    fold,
-    weigh,
-)
+from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, add_weights, fold, weigh
 
 
 class Geometry(NamedTuple):
-    """The compile-time sizes of the heads, the KV pool and the arithmetic."""
+    """The sizes of the heads, the KV pool and the arithmetic."""
 
     KV_HEADS: tl.constexpr
     GROUP: tl.constexpr  # query heads for each KV head
@@ -29,14 +24,19 @@ class Geometry(NamedTuple):
     SCALE: tl.constexpr  # of scores, with the change to base 2
     BLOCK_SIZE: tl.constexpr
     BLOCK_STRIDE: tl.constexpr
-    ROW_BLOCKS: tl.constexpr
     KEYS: tl.constexpr  # in a tile
     SEGMENT: tl.constexpr
+    row_blocks: int  # given at run time, so that every context length has the same kernels
 
 
 @triton.jit
 def all_columns(geometry):
     return tl.arange(0, geometry.PADDED_WIDTH)[None, :]
+
+
+@triton.jit
+def score_scale(kv_scales, geometry):
+    return geometry.SCALE if kv_scales is None else geometry.SCALE * tl.load(kv_scales)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def attend(
     `earliest` the least of them. With none, the tiles are whole and every query sees them.
     """
     KEYS: tl.constexpr = geometry.KEYS
-    scale = geometry.SCALE if kv_scales is None else geometry.SCALE * tl.load(kv_scales)
+    scale = score_scale(kv_scales, geometry)
     if keys.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
         q = q.to(tl.float16)  # the only type that one instruction widens FP8 to
     column = all_columns(geometry)

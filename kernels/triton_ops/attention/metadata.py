@@ -25,6 +25,7 @@ from sluice.kernels.mixers.attention import Heads
 from sluice.kernels.state.rows import Bounds, Rows, Step, expand
 from sluice.kernels.triton_ops.attention.columns import (
     COUNT_GROUPS,
+    COUNT_PARTS,
     COUNT_TILES,
     COUNT_WIDTH,
     GROUP_END,
@@ -113,7 +114,11 @@ class AttentionMetadata:
         return tokens // self.tile_tokens + 8
 
     def num_parts(self, tokens: int) -> int:
-        return min(tokens, self.bounds.runs) + self._at_once(self.decode_tile(tokens))
+        """Size the decode grid. On Hopper a program takes several parts."""
+        tile = self.decode_tile(tokens)
+        if tile.hopper:
+            return max(tile.programs // self.heads.kv, 1)
+        return min(tokens, self.bounds.runs) + self._at_once(tile)
 
     @property
     def num_groups(self) -> int:
@@ -144,7 +149,7 @@ class AttentionMetadata:
         tables = self.divide(Decodes(row, token, context + room_for(step)), groups, tokens)
         if not decoding.all():
             tables["tiles"] = self._tiles(step)
-        counts = {COUNT_TILES: "tiles", COUNT_GROUPS: "groups"}
+        counts = {COUNT_TILES: "tiles", COUNT_GROUPS: "groups", COUNT_PARTS: "parts"}
         tables["counts"] = stack_columns({k: len(tables.get(v, ())) for k, v in counts.items()})
         return tables
 
@@ -178,9 +183,7 @@ class AttentionMetadata:
             PART_GROUP_PARTIALS: group_partials[run],
             PART_OWN_PARTS: np.bincount(run)[run],
         }
-        tables["parts"] = np.zeros((self.num_parts(tokens), PART_WIDTH.value), np.int32)
-        tables["parts"][:, PART_ROW.value] = self.bounds.dummy_row
-        tables["parts"][: len(run)] = stack_columns(columns)[np.argsort(begin - end, kind="stable")]
+        tables["parts"] = stack_columns(columns)[np.argsort(begin - end, kind="stable")]
         if groups:
             members = np.concatenate([group.members for group in groups])
             columns = {MEMBER_TOKEN: token[members], MEMBER_FIRST_PARTIAL: first_partial[members]}
@@ -188,7 +191,7 @@ class AttentionMetadata:
         return tables
 
     def _at_once(self, tile: AttentionTile) -> int:
-        return max(tile.programs // self.heads.kv, 1)
+        return max((tile.shares or tile.programs) // self.heads.kv, 1)
 
     def _longest(self, segments: np.ndarray, tile: AttentionTile) -> int:
         """Choose the most segments of a part: an even share, or a little more to spare a wave."""

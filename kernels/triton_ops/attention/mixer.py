@@ -11,6 +11,7 @@ from sluice.kernels.ops import SplitKPartials
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.rows import Step
 from sluice.kernels.triton_ops.attention.decode import cascade_attention, decode_attention
+from sluice.kernels.triton_ops.attention.hopper_cascade import hopper_cascade
 from sluice.kernels.triton_ops.attention.hopper_decode import hopper_decode
 from sluice.kernels.triton_ops.attention.hopper_prefill import hopper_attention
 from sluice.kernels.triton_ops.attention.inner_loop import Geometry
@@ -20,6 +21,8 @@ from sluice.kernels.triton_ops.attention.rope_kv import gate_heads, mean_squares
 from sluice.kernels.triton_ops.attention.softmax import EXACT
 from sluice.kernels.triton_ops.attention.tuning import AttentionTile, tune_attention
 from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
+
+WIDEST_STASH = 128  # the widest heads whose folded results fit in shared memory in prefill
 
 
 class TritonAttention(TritonMixer[Heads]):
@@ -65,59 +68,50 @@ class TritonAttention(TritonMixer[Heads]):
         return out
 
     def _attend(self, batch: TritonBatch, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        ops, (shape, pool), metadata = self.ops, batch, self.metadata
+        ops, (shape, pool), metadata, kv = self.ops, batch, self.metadata, self.spec.kv
         tuning, out = metadata.tuning, ops.buffer("attention", *queries.shape)
         inputs = queries, pool.pointer(layer.keys), pool.pointer(layer.values), layer.kv_scales
-        rows, blocks = ops.tables["rows"].pointer, ops.tables[layer.keys.blocks].pointer
+        state = ops.tables["rows"].pointer, ops.tables[layer.keys.blocks].pointer
         most, geometry = metadata.max_partials * self.spec.queries, self._geometry(layer)
         scratch = (
             ops.buffer(self.named("partials"), most, self.spec.width, most, "float32"),
             ops.buffer(self.named("masses"), most, 2, most, "float32"),
         )
 
-        def launch(kernel: Any, parts: int, tile: AttentionTile, *args: Any, **sizes: Any) -> None:
+        def launch(kernel: Any, grid: Any, tile: AttentionTile, *args: Any, **sizes: Any) -> None:
             """Launch a kernel. A string among its arguments names one of this mixer's tables."""
             pointers = [
                 ops.tables[self.named(x)].pointer if isinstance(x, str) else x for x in args
             ]
-            grid = (tile.programs,) if kernel is hopper_attention else (self.spec.kv, parts)
-            options = {"num_warps": tile.warps, "num_stages": tile.stages, **EXACT}
+            options = {"num_warps": tile.warps, **EXACT}
+            options |= {"DEPTH": tile.stages} if tile.hopper else {"num_stages": tile.stages}
             options |= {"maxnreg": tile.registers} if tile.registers else {}
             ops.launch(kernel, grid, *pointers, geometry, tile.queries, **sizes, **options)
 
         if shape.kind == "mixed":
-            args = out, *inputs, layer.sinks, rows, blocks, "counts", "tiles"
-            if tuning.prefill.hopper:
-                launch(
-                    hopper_attention,
-                    0,
-                    tuning.prefill,
-                    *args,
-                    self._stashes(),
-                    ALTERNATE=tuning.alternate,
-                    HOLD=tuning.holds_queries,
-                )
+            args, tile = (out, *inputs, layer.sinks, *state, "counts", "tiles"), tuning.prefill
+            if tile.hopper:
+                launch(hopper_attention, (tile.programs,), tile, *args, self._stashes())
             else:
-                launch(prefill_attention, metadata.num_tiles(shape.tokens), tuning.prefill, *args)
+                launch(prefill_attention, (kv, metadata.num_tiles(shape.tokens)), tile, *args)
         if shape.kind != "decode" and self.cascades:
+            tile = tuning.cascade
             launch(
-                cascade_attention, metadata.num_groups, tuning.cascade,
-                *inputs, blocks, "counts", "groups", "members", *scratch,
-                PREFETCH=tuning.cascade.prefetch,
+                hopper_cascade if tile.hopper else cascade_attention, (kv, metadata.num_groups),
+                tile, *inputs, *state, "counts", "groups", "members", *scratch,
             )  # fmt: skip
         tile = metadata.decode_tile(shape.tokens)
         launch(
-            hopper_decode if tile.hopper else decode_attention, metadata.num_parts(shape.tokens),
-            tile, out, *inputs, layer.sinks, rows,
-            blocks, ops.tables["token_offsets"].pointer, "parts", *scratch, "arrivals",
-            AT_ONCE=tile.at_once, PREFETCH=tile.prefetch,
-            **({"DEPTH": tile.stages} if tile.hopper else {}),
+            hopper_decode if tile.hopper else decode_attention,
+            (kv, metadata.num_parts(shape.tokens)), tile, out, *inputs, layer.sinks, *state,
+            ops.tables["token_offsets"].pointer, "counts", "parts", *scratch, "arrivals",
+            AT_ONCE=tile.at_once,
         )  # fmt: skip
         return out
 
     def _stashes(self) -> Tensor | None:
         """Find room for the folded results of `hopper_attention`, unless shared memory has it."""
-        if self.spec.width <= self.metadata.tuning.widest_stash:
+        if self.spec.width <= WIDEST_STASH:
             return None
         height = self.metadata.tuning.prefill.programs * self.metadata.tuning.prefill.queries
         return self.ops.buffer("stashes", height, self.spec.width, height, "float32")
@@ -133,7 +127,7 @@ class TritonAttention(TritonMixer[Heads]):
             SCALE=tl.constexpr(math.log2(math.e) * layer.score_scale),
             BLOCK_SIZE=tl.constexpr(bounds.block_size),
             BLOCK_STRIDE=tl.constexpr(layer.keys.stride),
-            ROW_BLOCKS=tl.constexpr(bounds.blocks_per_row),
             KEYS=tl.constexpr(tuning.keys),
             SEGMENT=tl.constexpr(tuning.segment),
+            row_blocks=bounds.blocks_per_row,
         )

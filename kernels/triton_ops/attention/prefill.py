@@ -38,7 +38,7 @@ def prefill_attention(
             empty = empty_result(QUERIES, geometry.PADDED_WIDTH)
             start = window_start(first, geometry) // geometry.KEYS * geometry.KEYS
             result = attend(
-                empty, empty, q, keys, values, kv_scales, blocks + row * geometry.ROW_BLOCKS,
+                empty, empty, q, keys, values, kv_scales, blocks + row * geometry.row_blocks,
                 start, first + count, first, first + token[:, None], None, None, geometry,
             )  # fmt: skip
             store_output(out, first_token + token, lanes, result, sinks, kv_scales, geometry)

@@ -46,17 +46,9 @@ def store_output(out, token, lanes, result, sinks, kv_scales, geometry):
 def store_partial(scratch, index, result, geometry):
     """Store a result as the partial so far from the leading one."""
     partials, masses, lead, lanes = scratch
-    heads, present, acc = _heads(lead + index, lanes, geometry), lanes[1], result[0]
-    if acc.numel > 4096:  # in halves, as a store passes through shared memory, which is scarce
-        HALF: tl.constexpr = acc.shape[1] // 2
-        halves = acc.reshape([acc.shape[0], 2, HALF]).permute(0, 2, 1).split()
-        for half in tl.static_range(2):
-            column = half * HALF + tl.arange(0, HALF)[None, :]
-            addresses, inside = _vectors(partials, heads, present, column, geometry)
-            tl.store(addresses, halves[half], inside)
-    else:
-        addresses, inside = _vectors(partials, heads, present, lanes[2], geometry)
-        tl.store(addresses, acc, inside)
+    heads, present = _heads(lead + index, lanes, geometry), lanes[1]
+    addresses, inside = _vectors(partials, heads, present, lanes[2], geometry)
+    tl.store(addresses, result[0], inside)
     tl.store(masses + 2 * heads, result[1], present)
     tl.store(masses + 2 * heads + 1, result[2], present)
 

@@ -1,6 +1,6 @@
 """Attention's tile sizes. Only `keys` and `segment` reach the bits, so no step may choose those."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 
@@ -17,9 +17,9 @@ class AttentionTile:
 
     queries: int  # (token, head) pairs
     warps: int
-    stages: int  # keys come through a table, so n stages make (n - 1) / 2 buffers
-    programs: int = 0  # the work is divided among about so many
-    prefetch: int = 0  # tokens that a program fetches before its queries are there
+    stages: int  # buffers in Gluon. Triton, which reads keys through a table, makes (n - 1) / 2
+    programs: int = 0  # that the card runs at once
+    shares: int = 0  # the work is divided into about so many, if not one for each program
     at_once: int = 1  # partials whose loads are in flight together
     registers: int = 0  # the most for a thread, if more would keep programs off a processor
     hopper: bool = False  # for the kernel in Gluon
@@ -35,37 +35,51 @@ class AttentionTuning:
     cascade: AttentionTile
     decode: AttentionTile
     lone_decode: AttentionTile  # for a step that leaves processors idle, so latency is what counts
-    alternate: bool = False  # whether the groups of warps in `hopper_attention` take turns
-    holds_queries: bool = False  # whether they keep their queries in registers
-    widest_stash: int = 128  # the widest heads whose folded results fit in its shared memory
     least_saving: int = 2048  # rows are grouped on a prefix if that spares reading this many tokens
 
 
 def tune_attention(
     device: Device, heads: Heads, dtype: DType, cache_dtype: DType
 ) -> AttentionTuning:
+    tuning = _portable(device, heads, dtype)
+    if device.capability[0] != 9 or dtype == "float32" or heads.group > 64:
+        return tuning
+    width, processors, in_fp8 = heads.width, device.processors, cache_dtype == FP8
+    if not in_fp8 and width in (64, 128, 256, 512):
+        prefill = AttentionTile(64 if width == 512 else 128, 4, 2, processors, hopper=True)
+        tuning = replace(tuning, keys=min(16384 // width, 128), prefill=prefill)
+    if width not in ((128,) if in_fp8 else (64, 128, 256)):
+        return tuning
+    # The buffers of a program that shares its processor with two more. FP8 needs one to widen into.
+    depth = 3 if in_fp8 else 16384 // (tuning.keys * width)
+    tuning = replace(tuning, cascade=AttentionTile(64, 4, 3 * depth, processors, hopper=True))
+    if heads.group > 16:
+        return tuning
+    few = 8 if heads.group <= 8 else 16
+    sharing, registers, in_flight = (3, 80, 4096) if few * width <= 1024 else (2, 128, 8192)
+    decode = AttentionTile(
+        few, 4, depth, sharing * processors, 0, in_flight // (few * width), registers, hopper=True
+    )
+    at_once = min(12288 // (few * width), 16)
+    lone = AttentionTile(few, 4, 3 * depth, processors, 0, at_once, hopper=True)
+    return replace(tuning, decode=decode, lone_decode=lone)
+
+
+def _portable(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
+    """Choose tiles for the kernels in Triton. A card may have only 99 KiB of shared memory."""
     width, group = (triton.next_power_of_2(size) for size in (heads.width, heads.group))
-    itemsize, processors = NUMPY_TYPES[dtype].itemsize, device.processors
-    # Other cards may have as little as 99 KiB of shared memory, and FP8 is widened in registers.
-    roomy = device.capability[0] == 9 and itemsize == 2 and cache_dtype != FP8
-    shrink = triton.cdiv(width * itemsize, 256)
-    keys = max((128 if roomy else 64) // shrink, 16)
-    deep = 7 if roomy else 3
-
-    def queries(most: int) -> int:
-        return max(most // shrink, 16, group)
-
-    prefill = AttentionTile(queries(128), 8, 3 if device.capability[0] == 9 else 2)
-    if roomy and heads.width in (64, 128, 256, 512) and group <= 64:
-        prefill = AttentionTile(64 if width == 512 else 128, 4, 1, processors, hopper=True)
-    few = max(group, 4)
+    shrink, processors = triton.cdiv(width * NUMPY_TYPES[dtype].itemsize, 256), device.processors
+    roomy, few, warps = device.capability[0] == 9, max(group, 4), 8 if width > 256 else 4
     at_once = min(max(4096 // (few * width), 1), 8) if device.capability[0] else 2
-    warps = 8 if width > 256 else 4
+    deep = 5 if roomy else 3
+    decode = AttentionTile(few, warps, 3, 3 * processors, 0, at_once, 168)
+    if width > 256:  # a processor has registers for only one such program
+        decode = AttentionTile(few, warps, deep, processors, 0, at_once)
     return AttentionTuning(
-        keys,
+        max(64 // shrink, 16),
         SEGMENT,
-        prefill,
-        cascade=AttentionTile(queries(64), warps, min(deep, 5), processors, 2 * keys),
-        decode=AttentionTile(few, warps, 3, 3 * processors, 0, at_once, 168),
-        lone_decode=AttentionTile(few, warps, deep, processors, SEGMENT, 2 * at_once),
+        prefill=AttentionTile(max(128 // shrink, 16, group), 8, 3 if roomy else 2),
+        cascade=AttentionTile(max(64 // shrink, 16, group), warps, deep, processors),
+        decode=decode,
+        lone_decode=AttentionTile(few, warps, deep, processors, 0, 2 * at_once),
     )
