@@ -28,11 +28,13 @@ class DeltaTuning(NamedTuple):
     most_solvers: int = 2048  # about what a card runs at once. Beyond, a group shares a program
     prefill_rows: int = 64
     prefill_warps: int = 4
-    prefill_stages: int = 3
+    prefill_stages: int = 4
     decode_rows: int = 64
     decode_warps: int = 4
     decode_slice: int = 32
-    most_early: int = 8  # so few rows load their states while the kernels before still run
+    most_decode_turns: int = 256  # beyond so many rows, a program has several
+    decode_registers: int = 96  # so that five programs share a multiprocessor
+    rows_ahead: int = 40960  # of states, fetched early: about what a card's programs hold at once
 
 
 class TritonDelta(TritonMixer[DeltaHeads]):
@@ -93,10 +95,13 @@ class TritonDelta(TritonMixer[DeltaHeads]):
         self._scan(delta_prefill, batch, out, layer, turns, *tile)
 
     def decode(self, batch: TritonBatch, out: Tensor, layer: DeltaLayer) -> None:
-        tuning, turns = self.tuning, self._turns(batch, DECODE_TURNS)
+        tuning = self.tuning
+        turns = min(self._turns(batch, DECODE_TURNS), tuning.most_decode_turns)
         columns = min(tuning.decode_slice, self.spec.key_width)
-        tile = tuning.decode_rows, tuning.decode_warps, columns, turns <= tuning.most_early
-        self._scan(delta_decode, batch, out, layer, turns, *tile)
+        ahead = tuning.rows_ahead // (self.spec.values * self.spec.value_width)
+        registers = tuning.decode_registers if self.ops.dtype == "bfloat16" else None
+        tile = tuning.decode_rows, tuning.decode_warps, columns, ahead
+        self._scan(delta_decode, batch, out, layer, turns, *tile, registers=registers)
 
     def finish(
         self, batch: TritonBatch, out: Tensor, wide: Columns, narrow: Columns, layer: DeltaLayer
@@ -117,14 +122,14 @@ class TritonDelta(TritonMixer[DeltaHeads]):
 
     def _scan(
         self, kernel: Any, batch: TritonBatch, out: Tensor, layer: DeltaLayer,
-        turns: int, rows: int, warps: int, *options: int,
+        turns: int, rows: int, warps: int, *options: int, registers: int | None = None,
     ) -> None:  # fmt: skip
         rows = min(rows, self.spec.value_width)
         self.ops.launch(
             kernel, (self.spec.values * self.spec.value_width // rows, turns), out,
             batch.pool.states.pointer(layer.states.state), *self._convolved(batch, layer),
             *self._solutions(), *self._tables("totals", "spans"), *self._sizes, rows, *options,
-            num_warps=min(warps, rows // 16), num_stages=1,
+            num_warps=min(warps, rows // 16), num_stages=1, maxnreg=registers,
         )  # fmt: skip
 
     @property

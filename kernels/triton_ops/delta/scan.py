@@ -7,6 +7,9 @@ Only the tensor cores add, so no bit depends on ROWS or on the warps.
 The tensor cores read the state rounded to the model's type. In bf16, a head's memory is that
 rounded matrix, followed by the 16 bits that each entry lacks. So a decode reads half of the state,
 and the rest only once a grid line.
+
+A decoding program is a short chain of loads that wait for each other. So on Hopper it first fetches
+into the L2 cache what a later program will read, which keeps the card's memory busy.
 """
 
 import triton
@@ -23,6 +26,7 @@ from sluice.kernels.triton_ops.delta.spans import (
     load_span,
 )
 from sluice.kernels.triton_ops.launch import await_inputs
+from sluice.kernels.triton_ops.linear.read_ahead import fetch
 
 
 @triton.jit
@@ -57,23 +61,29 @@ def delta_prefill(
                     _store_state(matrix, cells, state, DV * DK, dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ahead"])
 def delta_decode(
     out, matrices, mixed, spilled, solved, factors, totals, spans, states,
     KEYS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-    ROWS: tl.constexpr, SLICE: tl.constexpr, EARLY: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, SLICE: tl.constexpr, ahead, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = mixed.dtype.element_ty
     head, rows = _own_rows(DV, ROWS)
     at, start = tl.arange(0, GRID), tl.load(totals + PREFILLS) + tl.program_id(1)
-    for index in range(start, tl.load(totals + SPANS), tl.num_programs(1)):
+    last, turns = tl.load(totals + SPANS) - 1, tl.num_programs(1)
+    for index in range(start, last + 1, turns):
         row, origin, held, end, chunk = load_span(spans, index, states)
+        drafts = tl.load(spans + index * SPAN_WIDTH + SPAN_DRAFTS)
+        matrix = matrices + (row * KEYS * GROUP + head) * DV * DK
+        if OVERLAP and dtype == tl.bfloat16:
+            later = tl.where(index + turns <= last, index + turns, start + ahead)
+            span = load_span(spans, tl.minimum(later, last), states)
+            arrays = matrices, mixed, solved, factors
+            _fetch_span(arrays, span, later <= last, head, KEYS, GROUP, DK, DV, ROWS)
+            _fetch_half(matrix + DV * DK // 2, end == GRID, DK, DV, ROWS)
         if end > 0:
-            matrix = matrices + (row * KEYS * GROUP + head) * DV * DK
-            drafts = tl.load(spans + index * SPAN_WIDTH + SPAN_DRAFTS)
-            await_inputs(OVERLAP and not EARLY)  # only an earlier step has written the state
             rounded = _load_rounded(matrix, rows[:, None] * DK + tl.arange(0, DK)[None, :], dtype)
-            await_inputs(OVERLAP and EARLY)
+            await_inputs(OVERLAP)  # only an earlier step has written the state
             live, new = at < end, (at >= held) & (at < end)
             buffers = mixed, spilled, solved, factors
             tiles = _find_tiles(buffers, row, chunk, chunk, head, KEYS, GROUP, DK, DV)
@@ -91,6 +101,36 @@ def delta_decode(
                     state = _fold(state, changes, tl.load(tiles[1] + columns), tiles)
                     _store_state(matrix, cells, state, DV * DK, dtype)
     await_inputs(OVERLAP)
+
+
+@triton.jit
+def _fetch_span(
+    arrays, span, wanted, head,
+    KEYS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Fetch this program's share of a span. The n-th also has the n-th token's keys and values."""
+    CHANNELS: tl.constexpr = KEYS * (2 * DK + GROUP * DV)
+    matrices, mixed, solved, factors = arrays
+    row, _, _, end, chunk = span
+    _fetch_half(matrices + (row * KEYS * GROUP + head) * DV * DK, wanted, DK, DV, ROWS)
+    token, entry = tl.program_id(0), tl.cast(chunk, tl.int64) * KEYS * GROUP + head
+    line = mixed + (row * GRID + token) * CHANNELS + KEYS * DK
+    fetch(line, 2 * (CHANNELS - KEYS * DK), _is_thread(32) & wanted & (token < end))
+    fetch(solved + entry * 2 * GRID * GRID, 2 * GRID * GRID, _is_thread(64) & wanted)
+    fetch(factors + entry * 3 * GRID, 4 * 3 * GRID, _is_thread(96) & wanted)
+
+
+@triton.jit
+def _fetch_half(half, wanted, DK: tl.constexpr, DV: tl.constexpr, ROWS: tl.constexpr):
+    """Fetch this program's rows of one half of a head's memory."""
+    first = tl.program_id(0) % (DV // ROWS) * ROWS
+    fetch(half + first * DK // 2, 2 * ROWS * DK, _is_thread(0) & wanted)
+
+
+@triton.jit
+def _is_thread(number: tl.constexpr):
+    THREADS: tl.constexpr = 32 * tl.extra.cuda.num_warps()
+    return tl.arange(0, THREADS) == number % THREADS
 
 
 @triton.jit
@@ -127,8 +167,11 @@ def _read(rounded, tiles, rows, live, new):
     keys = tl.load(key_lines + columns, live[:, None], 0)
     weights = tl.load(square)
     values = tl.load(value_lines + rows[None, :], live[:, None], 0)
+    # Triton copies a tile ahead of its chunk only for a product, so a product transposes this one.
+    identity = tl.where(tl.arange(0, GRID)[:, None] == token, 1.0, 0.0).to(values.dtype)
+    values = product(tl.trans(values), identity)
     guesses, outputs = product(rounded, tl.trans(keys)), product(rounded, tl.trans(queries))
-    errors = tl.fma(guesses, -key_factors, tl.trans(values).to(tl.float32)).to(rounded.dtype)
+    errors = tl.fma(guesses, -key_factors, values).to(rounded.dtype)
     return product(errors, tl.trans(weights), outputs * query_factors), errors, keys
 
 
@@ -156,7 +199,7 @@ def _store_outputs(out, outputs, tokens, new, head, rows, HEADS: tl.constexpr, D
 def _load_rounded(matrix, cells, dtype: tl.constexpr):
     if dtype == tl.bfloat16:
         matrix = matrix.to(tl.pointer_type(tl.bfloat16))
-    return tl.load(matrix + cells).to(dtype)
+    return tl.load(matrix + cells, eviction_policy="evict_first").to(dtype)
 
 
 @triton.jit
