@@ -349,6 +349,8 @@ class Capacity(Struct, frozen=True):
     pools_every_token: bool = False  # so no prefix may come from a cache
     max_adapters: int = 0  # loaded at once
     image_room: int = 0  # for loaded images, in the units of their `size`
+    # Above 0, an image has at most so many tokens, and no chunk may end inside one.
+    whole_image_tokens: int = 0
     step_costs: StepCosts = StepCosts()
 
     def room_for(self, kind: AttachmentKind) -> int:
@@ -356,8 +358,8 @@ class Capacity(Struct, frozen=True):
 
     @property
     def window_blocks(self) -> int:
-        """The most blocks of a windowed group that one token reads."""
-        return -(-(self.window - 1) // self.block_size) + 1
+        """The most blocks of a windowed group that one token, or one whole image, reads."""
+        return -(-(self.window - 1 + self.whole_image_tokens) // self.block_size) + 1
 
     def blocks_for(self, tokens: int) -> int:
         """The blocks that a request must hold to compute its token number `tokens`."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from sluice.services.scheduler.attachments.index import AttachmentIndex
-from sluice.services.scheduler.batching import fairness
+from sluice.services.scheduler.batching import fairness, whole_images
 from sluice.services.scheduler.batching.budget import step_budget
 from sluice.services.scheduler.batching.commit import Committed, Committer
 from sluice.services.scheduler.batching.drafts import DraftPlanner
@@ -167,22 +167,28 @@ class Scheduler:
             yield from islice(lane.waiting, rows)
 
     def _run(self, request: Request, budget: int, plan: Plan, step: StepInFlight) -> int:
-        """Plan a chunk of a request's known tokens, and return its length."""
+        """Plan a chunk of a request's known tokens, and return how much of the budget it takes."""
         snapshots = self.cache.snapshots
         tokens = snapshots.cut(request, min(len(request.tokens) - request.planned, budget))
-        if tokens := self._running.grow_if_spare(request, tokens, len(self.running) - 1):
+        if whole := self.capacity.whole_image_tokens:
+            left_in_step = self.capacity.max_step_tokens + whole - sum(plan.counts)
+            tokens = min(whole_images.stretched(request, tokens), left_in_step)
+        tokens = self._running.grow_if_spare(request, tokens, len(self.running) - 1)
+        if tokens := whole_images.shortened(request, tokens) if whole else tokens:
             request.planned += tokens
             plan.rows.append(request.row)
             plan.counts.append(tokens)
             step.runs.append((request, request.serial, tokens))
             if self.capacity.grid:
                 snapshots.see_chunk(request)
-        return tokens
+        return min(tokens, budget)
 
     def _grow_running(self) -> bool:
         """Give blocks to each row that has filled its own, oldest first. True if all got them."""
         running, all_have_room = self._running, True
         full = [r for r in self.running.values() if r.room == r.planned < r.limit - 1]
+        if self.capacity.whole_image_tokens:  # once for each block that its next image lacks
+            full = [r for r in self.running.values() for _ in range(self._blocks_short(r))]
         for request in sorted(full, key=PRIORITY):
             needed = running.blocks_to_grow(request)
             while self.pool.num_free < needed and request.serial >= 0:
@@ -195,6 +201,10 @@ class Scheduler:
             elif not running.grow(request, needed):
                 return False
         return all_have_room
+
+    def _blocks_short(self, request: Request) -> int:
+        stop = min(whole_images.next_stop(request), request.limit - 1)
+        return -(-(stop - request.room) // self.capacity.block_size)
 
     def _preempt(self, request: Request) -> None:
         self._running.vacate(request)

@@ -79,7 +79,8 @@ class FakeWorker:
         assert (message.incarnation, message.step) == self._expected
         self._expected = (message.incarnation, message.step + 1)
         self._change_rows(message)
-        assert sum(message.counts) <= self.capacity.max_step_tokens
+        most = self.capacity.max_step_tokens + self.capacity.whole_image_tokens
+        assert sum(message.counts) <= most
         assert len(set(message.rows)) == len(message.rows)
         result = Result(message.incarnation, message.step, gpu_time=0.001)
         for row, count in zip(message.rows, message.counts, strict=True):
