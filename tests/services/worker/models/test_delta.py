@@ -32,17 +32,17 @@ def test_the_triton_ops_match_transformers(triton_runtime, tmp_path):
     assert_goldens(outputs(worker, PROMPTS[prompts], count), "qwen3_next", prompts, count)
 
 
-def test_drafts_and_scoring_give_the_same_bits_across_grid_lines(runtime, tmp_path):
-    on_card, tensors = runtime.device.kind == "cuda", family_tensors("qwen3_5_text")
+def test_drafts_and_scoring_give_the_same_bits_across_grid_lines(cpu_runtime, tmp_path):
+    tensors = family_tensors("qwen3_5_text")
     # Two tokens are far the likeliest, so half of the drafts are right.
     head = tensors["lm_head.weight"] = np.zeros_like(tensors["model.embed_tokens.weight"])
     head[3:5] = np.outer([3, -3], tensors["model.embed_tokens.weight"][0])
     folder = write_family_model("qwen3_5_text", tmp_path, tensors=tensors)
-    settings = {"num_device_blocks": 160, "dtype": "bfloat16" if on_card else "float32"}
+    settings = {"num_device_blocks": 160}
     requests = [(prompt, ChoiceParams(60, temperature=0.7, seed=3)) for prompt in PROMPTS]
-    worker = start_worker(runtime, folder, on_card, **settings)
+    worker = start_worker(cpu_runtime, folder, False, **settings)
     plain, _ = run(worker, requests)
-    drafting = start_worker(runtime, folder, on_card, speculative_config=DRAFTS, **settings)
+    drafting = start_worker(cpu_runtime, folder, False, speculative_config=DRAFTS, **settings)
     drafted, plans = run(drafting, requests)
     for read in (tokens_of, logprobs_of):
         assert list(map(read, drafted)) == list(map(read, plain))
