@@ -39,7 +39,9 @@ def load_factors(norm, column, inside):
 @triton.jit
 def normed(x, factors, norm, WIDTH: tl.constexpr):
     """Norm a token. Its squares are added in fixed point, so that every kernel finds one sum."""
-    peak = tl.maximum(tl.max(tl.abs(x)), 2.0**-60)
-    scaled = x * (2.0**20 / peak)
+    # The largest power of two, from 2 ** -60 on. A warp finds an integer's in one instruction.
+    exponent = tl.maximum(tl.max(x.to(tl.int32, bitcast=True) & (255 << 23)), (127 - 60) << 23)
+    peak = exponent.to(tl.float32, bitcast=True)
+    scaled = x * ((254 << 23) - exponent + (20 << 23)).to(tl.float32, bitcast=True)  # 2**20 / peak
     squares = tl.sum((scaled * scaled).to(tl.int64)).to(tl.float32) * (2.0**-40 / WIDTH)
     return x * inverse_rms(squares * (peak * peak), norm.EPS) * factors

@@ -19,7 +19,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from sluice.kernels.layers import Linear
-from sluice.kernels.runtime.base import Pointer, Tensor, numpy_type
+from sluice.kernels.runtime.base import Tensor, numpy_type
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.epilogue import Epilogue, activate, epilogue_of, soft_cap
 from sluice.kernels.triton_ops.linear.hopper_norm import (
@@ -28,10 +28,11 @@ from sluice.kernels.triton_ops.linear.hopper_norm import (
     norm_into,
     write_back,
 )
-from sluice.kernels.triton_ops.linear.read_ahead import fetch_ahead
+from sluice.kernels.triton_ops.linear.read_ahead import Pieces, fetch_ahead
 from sluice.kernels.triton_ops.linear.tuning import MatmulTile
 
 BAND = gl.constexpr(8)  # tiles of tokens that go through the weight together, to share the L2 cache
+MOST_WARMED = 8  # tokens. More leave no room in shared memory
 MOST_BUFFERED = 1 << 14  # elements of a result that wait in shared memory
 
 
@@ -48,14 +49,15 @@ class MatmulSizes(NamedTuple):
     STEPS: gl.constexpr  # turns in a split
     TURNS: gl.constexpr  # in a tile: a split's, or those of all its folds
     REFILLS: gl.constexpr  # whether a program may have more turns than stages
+    WARMS: gl.constexpr  # 1 if the ring of tokens has a spare buffer, for `_warm`
     SCALE_BLOCK: gl.constexpr  # that of `Linear`
     SCALE_STRIDE: gl.constexpr
 
 
-@gluon.jit(do_not_specialize=["tokens", "pieces"])
+@gluon.jit(do_not_specialize=["tokens", "number", "spacing", "size"])
 def _hopper_matmul(
     out, out_tiles, head, tail, pending, weight, token_scales, scales, bias, tokens,
-    following, pieces, product, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
+    following, number, spacing, size, product, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """Multiply this program's tiles in turn, refilling the rings as it goes.
 
@@ -67,11 +69,12 @@ def _hopper_matmul(
     TYPE: gl.constexpr = out.dtype.element_ty
     weights = _ring(weight, STAGES, ROWS)
     if pending is None:
-        heads = _ring(head, STAGES, head.block_type.shape[0])
+        heads = _ring(head, STAGES + product.WARMS, head.block_type.shape[0])
     tails = None if tail is None else _ring(tail, STAGES, tail.block_type.shape[0])
     out_ring = None if out_tiles is None else _ring(out_tiles, 1, out_tiles.block_type.shape[-2])
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(STAGES):
+    BARRIERS: gl.constexpr = STAGES + product.WARMS
+    filled = gl.allocate_shared_memory(gl.int64, [BARRIERS, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(BARRIERS):
         mbarrier.init(filled.index(index), 1)
     hopper.fence_async_shared()
     tiles = gl.cdiv(tokens, product.TOKENS) * product.ROW_TILES * product.SPLITS
@@ -79,11 +82,13 @@ def _hopper_matmul(
     FETCHED: gl.constexpr = product.TOKENS if pending is None else 0
 
     gdc_launch_dependents()
+    if product.WARMS:
+        _warm(heads, filled.index(STAGES))
     for ahead in range(gl.minimum(turns, STAGES)):
         place = _place(ahead, tokens, product)
         _fetch_weights(weights, filled, ahead, place, True, product, FETCHED)
     if following is not None and not product.REFILLS:
-        fetch_ahead(following, pieces, _threads())
+        fetch_ahead(following, number, spacing, size, _threads())
     if pending is None:
         gdc_wait()
         for ahead in range(gl.minimum(turns, STAGES)):
@@ -135,7 +140,8 @@ def _hopper_matmul(
                     if pending is None:
                         _fetch_tokens(heads, tails, filled, refill, coming, wanted, product)
                     if following is not None:
-                        fetch_ahead(following, gl.where(refill == turns, pieces, 0), _threads())
+                        now = gl.where(refill == turns, number, 0)
+                        fetch_ahead(following, now, spacing, size, _threads())
                 if product.SCALE_BLOCK:
                     acc += hopper.warpgroup_mma_wait(0, [part]) * scale
             acc = hopper.warpgroup_mma_wait(0, [acc])
@@ -153,8 +159,18 @@ def _hopper_matmul(
             _finish(out, None, rest_total, place, head.block_type.shape[0], tokens, product)
     if pending is not None:
         write_back(kept, pending)
+    if product.WARMS:
+        mbarrier.wait(filled.index(STAGES), 0)
     if out_tiles is not None:
         tma.store_wait(0)
+
+
+@gluon.jit
+def _warm(ring, barrier):
+    """Fetch anything into a ring's spare buffer, so that TMA has the descriptor when it counts."""
+    source, buffers = ring
+    mbarrier.expect(barrier, source.block_type.nbytes)
+    tma.async_copy_global_to_shared(source, [0, 0], barrier, buffers.index(buffers.shape[0] - 1))
 
 
 @gluon.jit
@@ -174,9 +190,12 @@ def _place(turn, tokens, product):
     """Find the first token, the tile of weight rows and the split of this program's turn."""
     tile = gl.program_id(0) + turn // product.TURNS * gl.num_programs(0)
     split, tile = tile % product.SPLITS, tile // product.SPLITS
-    first, within = tile // (BAND * product.ROW_TILES) * BAND, tile % (BAND * product.ROW_TILES)
-    size = gl.maximum(gl.minimum(gl.cdiv(tokens, product.TOKENS) - first, BAND), 1)
-    return (first + within % size) * product.TOKENS, within // size, split
+    if product.TOKENS <= 64:  # which then are all, and a division is slow
+        return tile * 0, tile, split
+    else:
+        first, within = tile // (BAND * product.ROW_TILES) * BAND, tile % (BAND * product.ROW_TILES)
+        size = gl.maximum(gl.minimum(gl.cdiv(tokens, product.TOKENS) - first, BAND), 1)
+        return (first + within % size) * product.TOKENS, within // size, split
 
 
 @gluon.jit
@@ -195,7 +214,7 @@ def _fetch_weights(weights, filled, turn, place, wanted, product, TOKENS: gl.con
 
 @gluon.jit
 def _fetch_tokens(heads, tails, filled, turn, place, wanted, product):
-    stage = turn % filled.shape[0]
+    stage = turn % (filled.shape[0] - product.WARMS)
     column = (place[2] * product.STEPS + turn % product.TURNS) * heads[1].shape[2]
     barrier, corner = filled.index(stage), [place[0], column]
     tma.async_copy_global_to_shared(heads[0], corner, barrier, heads[1].index(stage), wanted)
@@ -331,7 +350,7 @@ def hopper_matmul(
     token_scales: Tensor | None,
     linear: Linear,
     tile: MatmulTile,
-    ahead: tuple[Pointer | None, int],
+    ahead: Pieces | None,
 ) -> None:
     (tokens, outputs), (rows, inputs) = out.shape[-2:], linear.weight.shape
     gated, most = rows != outputs, 1 << (tile.tokens.bit_length() - 1)
@@ -359,13 +378,14 @@ def hopper_matmul(
     refills = tile.tokens > 64 or triton.cdiv(tiles, programs) * steps * tile.folds > tile.stages
     sizes = (
         outputs, gated, tile.tokens, row_tiles, tile.splits, tile.folds, steps, steps * tile.folds,
-        refills, linear.scale_block, triton.cdiv(inputs, tile.columns),
+        refills, int(tile.tokens <= MOST_WARMED and not pending), linear.scale_block,
+        triton.cdiv(inputs, tile.columns),
     )  # fmt: skip
     launch(
         _hopper_matmul, (programs,), out, out_tiles, head, tail, pending, weight, token_scales,
-        linear.scales, linear.bias, tokens, *ahead,
+        linear.scales, linear.bias, tokens, *(ahead or (None, 0, 0, 0)),
         MatmulSizes(epilogue_of(linear), *map(gl.constexpr, sizes)), tile.stages,
-        num_warps=tile.warps,
+        num_warps=tile.warps, maxnreg=128 if pending else None,  # or its loads go out in turns
     )  # fmt: skip
 
 

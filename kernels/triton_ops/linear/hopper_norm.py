@@ -19,8 +19,8 @@ from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.triton_ops.linear.split_k import load_partials, splits_of
 from sluice.kernels.triton_ops.rms import NormArguments, load_factors, norm_arguments, normed
 
-# Tensor cores take eight tokens, so a thread stores its columns eight times.
-COPIES = gl.constexpr(gl.BlockedLayout([8, 8], [1, 32], [1, 4], [1, 0]))
+BY_COLUMN = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 class PendingArguments(NamedTuple):
@@ -59,7 +59,7 @@ class PendingNorm:
 def make_room(pending, TYPE: gl.constexpr, COLUMNS: gl.constexpr):
     """Allocate the token's tiles, and load the norm's weight, which needs no wait."""
     shape: gl.constexpr = [pending.BLOCK // COLUMNS, 8, COLUMNS]
-    column = gl.arange(0, pending.BLOCK, gl.SliceLayout(0, COPIES))
+    column = gl.arange(0, pending.BLOCK, BY_COLUMN)
     factors = load_factors(pending.norm, column, column < pending.WIDTH)
     return gl.allocate_shared_memory(TYPE, shape, gl.NVMMASharedLayout(128, 16)), factors
 
@@ -67,15 +67,16 @@ def make_room(pending, TYPE: gl.constexpr, COLUMNS: gl.constexpr):
 @gluon.jit
 def norm_into(tiles, factors, pending):
     """Fill the tiles with the token's norm. Return the new residual, and this program's ticket."""
-    column = gl.arange(0, pending.BLOCK, gl.SliceLayout(0, COPIES))
+    column = gl.arange(0, pending.BLOCK, BY_COLUMN)
     inside = column < pending.WIDTH
     total = gl.load(pending.residual + column, inside, 0)
     if pending.SPLITS:
         total += load_partials(pending.x + column, inside, pending.WIDTH, pending.SPLITS)
     values = normed(total, factors, pending.norm, pending.WIDTH).to(tiles.dtype)
-    copies, _ = gl.broadcast(values[None, :], gl.zeros([8, pending.BLOCK], tiles.dtype, COPIES))
-    # A wide tile is laid out as a row of narrow ones.
-    tiles._reinterpret(tiles.dtype, copies.shape, gl.NVMMASharedLayout(128, 16)).store(copies)
+    # A wide tile lies as a row of narrow ones, each of 8 tokens by 64 columns. The first token is
+    # not swizzled, and the others may hold anything.
+    narrow = tiles._reinterpret(tiles.dtype, [pending.BLOCK // 64, 8 * 64], PLAIN)
+    narrow.slice(0, 64, dim=1).store(values.reshape([pending.BLOCK // 64, 64]))
     hopper.fence_async_shared()
     gl.thread_barrier()
     thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
@@ -94,6 +95,6 @@ def norm_into(tiles, factors, pending):
 def write_back(kept, pending):
     total, ticket = kept
     if pending.SPLITS:
-        column = gl.arange(0, pending.BLOCK, gl.SliceLayout(0, COPIES))
+        column = gl.arange(0, pending.BLOCK, BY_COLUMN)
         is_last = gl.max(ticket) == gl.num_programs(0) - 1
         gl.store(pending.residual + column, total, (column < pending.WIDTH) & is_last)

@@ -108,7 +108,7 @@ class Matmul:
         that `norms`.
         """
         if tile.programs:
-            ahead = self._read_ahead.after(linear.weight, out.shape[-2])
+            ahead = self._read_ahead.after(linear.weight, tile, self.launch.count)
             hopper_matmul(self.launch, out, x, token_scales, linear, tile, ahead)
             return
         (tokens, outputs), (rows, inputs) = out.shape[-2:], linear.weight.shape

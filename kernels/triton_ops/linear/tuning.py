@@ -17,7 +17,8 @@ MOST_SPLITS, LEAST_SPLIT = 8, 256  # ...but no further than this, nor into fewer
 MOST_SPLIT_ROWS = 4096  # splits times tokens, of partials in memory
 MOST_UNFOLDED = 256  # tokens, on other cards
 MOST_NORMED = 2048  # columns of a lone token that its reader norms for itself
-MOST_SHARING, MOST_NORMING, WIDE_TOKENS, MOST_WIDTH, LEAST_STAGES = 3, 1, 32, 2048, 4
+MOST_SHARING, MOST_NORMING = 3, 1  # programs on a processor, and of those that norm
+WIDE_TOKENS, WIDE = 32, 512  # so few tokens take turns of so many bytes
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
 # Tiles for many tokens, as (tokens, rows), with their time for a column, in cycles.
 LARGE_TILES = {(256, 128): 16.0, (192, 128): 12.5, (128, 128): 8.8, (128, 64): 6.0}
@@ -149,12 +150,8 @@ def streaming_tile(
     width = 256 if room >= 256 * (3 if tokens <= 32 else 4) else 128
     # A turn's bookkeeping takes longer than multiplying few tokens, so they take wide ones.
     fits = share <= room and tiles <= sharing * processors
-    while (
-        tokens <= WIDE_TOKENS
-        and share % (2 * width) == 0
-        and (2 * width <= MOST_WIDTH if fits else room >= LEAST_STAGES * 2 * width)
-    ):
-        width *= 2
+    if tokens <= WIDE_TOKENS and share % WIDE == 0 and (fits or room >= 4 * WIDE):
+        width = WIDE
     width = weight.scale_block or width
     stages = min(room // width, 8, triton.cdiv(share, width) + (0 if fits and tokens <= 64 else 2))
     programs = sharing * processors

@@ -53,11 +53,13 @@ def add_norm(
 ) -> None:
     """Add the branch to the residual, if there is one, into `total`. Its norm goes to `out`."""
     tokens, width = total.shape
-    block = triton.next_power_of_2(width)
+    block, splits = triton.next_power_of_2(width), splits_of(branch.x)
+    warps = warps_for(block * min(splits, 2))  # partials come of a small step, which waits on this
     launch(
         _add_norm, (tokens,), *with_scales(out), total, residual, branch.x,
         norm_arguments(branch.norm), branch.scale, norm_arguments(norm),
-        width, block, splits_of(branch.x), num_warps=warps_for(block),
+        width, block, splits, num_warps=warps,
+        maxnreg=128 if splits > 2 else None,  # or the loads go out in turns
     )  # fmt: skip
 
 
