@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 import aiohttp
 import numpy as np
 from PIL import Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 
 class ImageLoad(NamedTuple):
@@ -73,10 +72,13 @@ def write_folder(folder: Path) -> None:
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     words = ["<s>", "</s>", "<unk>", *(f"▁w{n}" for n in range(3, VOCAB))]
     words[FIRST_MARKER : FIRST_MARKER + len(MARKERS)] = MARKERS
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer.add_special_tokens([*words[:3], *MARKERS])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    vocab = {word: n for n, word in enumerate(words)}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [flags | {"id": vocab[w], "content": w, "special": True} for w in words[:3] + MARKERS]
+    spec = {"version": "1.0", "added_tokens": added, "pre_tokenizer": spaces, "decoder": spaces}
+    spec["model"] = {"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
 
 
 def question(size: tuple[int, int]) -> dict[str, Any]:
