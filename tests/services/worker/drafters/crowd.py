@@ -36,20 +36,21 @@ def bits(delta):
 
 
 def serve(worker):
-    """Return all that the requests got, twice over, and the plans."""
+    """Return all that the requests got, twice over, the plans and the counters."""
     driver, outputs = Driver(worker), []
     for _ in range(2):  # the second time, prompts are cached
         outputs += [driver.submit(PROMPTS[2] + PROMPTS[n % 2], p) for n, p in enumerate(REQUESTS)]
         driver.run()
     assert driver.replica.status().stats.used_blocks == 0
+    stats = driver.replica.status().stats
     got = [list(map(bits, deltas)) for deltas in outputs]
-    return got, [message for message in driver.sent if isinstance(message, Plan)]
+    return got, [message for message in driver.sent if isinstance(message, Plan)], stats
 
 
-def assert_drafts_change_no_bit(start, folder, *configs):
+def assert_drafts_change_no_bit(start, folder, *configs, **settings):
     folder = write_byte_tokenizer(folder)
-    settings = {"dtype": "bfloat16", "max_model_len": 256}
-    expected, _ = serve(start(folder, **settings))
+    settings["dtype"] = "bfloat16"
+    expected, _, _ = serve(start(folder, **settings))
     errors = {delta.error for deltas in expected for delta in deltas}
     assert errors == {None}, errors
     for config in configs:
@@ -57,7 +58,7 @@ def assert_drafts_change_no_bit(start, folder, *configs):
         capacity = worker.lifecycle.capacity
         blocks = 22 + capacity.snapshot_blocks  # too few for all
         worker.lifecycle.capacity = replace(capacity, num_blocks=blocks)
-        outputs, plans = serve(worker)
+        outputs, plans, stats = serve(worker)
         for own, plain in zip(chain(*outputs), chain(*expected), strict=True):
             assert own == plain, f"{config}:\n{own}\n{plain}"
         params, drafting, cached = {}, set(), False
@@ -66,9 +67,7 @@ def assert_drafts_change_no_bit(start, folder, *configs):
             drafting |= {params[row] for row, _ in plan.rewind}
             cached |= any(admit.cached for admit in plan.admit)
         assert len(drafting) == len(REQUESTS), "a kind of request ran no drafts"
-        assert sum(len(plan.rows) for plan in plans) < 0.9 * sum(map(len, outputs)), (
-            "few drafts hit"
-        )
+        assert 20 < stats.drafts_kept < stats.drafts_run - 20, stats
         assert cached and sum(len(plan.admit) for plan in plans) > len(outputs), (
             "none was preempted"
         )
