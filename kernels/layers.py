@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.runtime.base import DType, Tensor
 from sluice.shared.model.weight_formats import BLOCK, WIDE, Fp8, WeightFormat
 
@@ -38,7 +39,7 @@ class LoraTarget(NamedTuple):
 class Linear(NamedTuple):
     """A linear layer's weight, with its bias and its FP8 scales if it has them."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor  # [outputs, inputs], or a `FourBitWeight` of that shape
     bias: Tensor | None = None
     scales: Tensor | None = None  # of a weight in FP8; `fp8.py` has their shapes
     activation: Activation = SILU  # of the ops that gate
@@ -47,6 +48,8 @@ class Linear(NamedTuple):
 
     @property
     def format(self) -> WeightFormat:
+        if isinstance(self.weight, FourBitWeight):
+            return self.weight.format
         return WIDE if self.scales is None else Fp8(blocks=self.scale_block > 0)
 
     @property

@@ -6,7 +6,9 @@ ever split, so tiles and tasks can be cut to suit the batch without changing a b
 A task is a group of tokens, whose inputs stay in the second-level cache, and a strip of the weight.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from sluice.kernels import fp8
 from sluice.kernels.cpu_ops.jit import formats
@@ -20,9 +22,11 @@ from sluice.kernels.cpu_ops.jit.language import (
     SizeArgument,
     VectorSlice,
 )
-from sluice.kernels.cpu_ops.jit.values import FLOAT, Number, Value, Variable
+from sluice.kernels.cpu_ops.jit.values import FLOAT, INT, Number, Value, Variable
 from sluice.kernels.cpu_ops.packed import STRIP
+from sluice.kernels.four_bit import E5M3_OFFSET, E5M3_SHIFT, FP4_UNIT
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
+from sluice.shared.model.weight_formats import BAND, FourBit
 
 GROUP = 48  # tokens; a multiple of every target's tile
 NEAR_BYTES = 1024
@@ -42,21 +46,19 @@ def matmul(
     inputs: SizeArgument,
     strips: SizeArgument,
     scale_block: SizeArgument,
+    factors: Floats,
     *,
     dtype: str,
+    four_bit: FourBit | None = None,
 ) -> None:
-    panel, tall = k.target.panel, k.target.tile_tokens
-    group, wide = task // strips, STRIP * panel
-    first, base = k.variable(group * GROUP), k.variable(0)
-    count = k.variable((tokens - first).min(GROUP))
-    with k.when(groups.given):
-        first.set(groups[3 * group])
-        count.set(groups[3 * group + 1])
-        base.set(groups[3 * group + 2] * rows)
+    tall, wide = k.target.tile_tokens, STRIP * k.target.panel
+    first, count, expert = _find_group(k, task // strips, groups, tokens)
+    base = expert * rows
     row, end = (base // wide + task % strips) * wide, base + rows
     with k.when((count > 0) & (row < end)):
-        strip = Strip(k, weight.of(dtype) + row * inputs, inputs, x + first * inputs)
-        if dtype == FP8:
+        kind = partial(FourBitStrip, four_bit, factors) if four_bit else Strip
+        strip = kind(k, weight.of(dtype), row, inputs, x + first * inputs)
+        if dtype == FP8 or four_bit:
             strip.scale_by(scales, scale_block, row, end)
         whole = count - count % tall
         for index in k.range(0, STRIP):
@@ -70,11 +72,25 @@ def matmul(
         strip.finish(out + first * rows + (row - base), count, rows, bias, row, base)
 
 
+def _find_group(k: Kernel, group: Value, groups: Array, tokens: Value) -> tuple[Value, ...]:
+    """Return a group's first token, its number of tokens and its expert."""
+    first, expert = k.variable(group * GROUP), k.variable(0)
+    count = k.variable((tokens - first).min(GROUP))
+    with k.when(groups.given):
+        for column, value in enumerate((first, count, expert)):
+            value.set(groups[3 * group + column])
+    return first, count, expert
+
+
 class Strip:
     """One task's product: a group of tokens times STRIP panels of the weight."""
 
-    def __init__(self, k: Kernel, weight: Array, inputs: Value, x: Array) -> None:
-        self.k, self.weight, self.inputs, self.x = k, weight, inputs, x
+    CODES = 1  # inputs in an element of the weight
+
+    def __init__(self, k: Kernel, weight: Array, row: Value, inputs: Value, x: Array) -> None:
+        self.k, self.inputs, self.x = k, inputs, x
+        self.width = inputs // self.CODES
+        self.weight = weight + row * self.width
         self.panel = k.target.panel
         self.sums = k.local(GROUP * STRIP * self.panel)
 
@@ -85,17 +101,15 @@ class Strip:
         """Multiply a tile of tokens by some panels, with every sum in a register."""
         k, inputs, size = self.k, self.inputs, self.panel
         xs = [self.x + (token + n) * inputs for n in range(tokens)]
-        weights = [self.weight + (panel + n) * inputs * size for n in range(panels)]
+        weights = [self.weight + (panel + n) * self.width * size for n in range(panels)]
         sums = [[k.vector() for _ in range(2 * panels)] for _ in range(tokens)]
         itemsize = NUMPY_TYPES[self.weight.dtype].itemsize
         unrolled = max(2, CACHE_LINE // (size * itemsize))
         # A short tile waits for its own weights. A tall one has time to fetch the next strip's.
-        ahead = NEAR_BYTES // itemsize if panels > 1 else STRIP * inputs * size
+        ahead = NEAR_BYTES // itemsize if panels > 1 else STRIP * self.width * size
 
-        def step(at: Value, scales: list[Variable]) -> None:
-            vectors = [half for weight in weights for half in self._halves(weight + at * size)]
-            if scales:
-                vectors = [vector * scale for vector, scale in zip(vectors, scales, strict=True)]
+        def step(at: Value, scales: Sequence[Value]) -> None:
+            vectors = self._load(weights, at, scales)
             for x, row in zip(xs, sums, strict=True):
                 value = x[at].repeat(k.lanes)
                 for total, vector in zip(row, vectors, strict=True):
@@ -105,7 +119,7 @@ class Strip:
             whole = end - (end - start) % unrolled
             for at in k.range(start, whole, unrolled):
                 for weight in weights:
-                    (weight + at * size + ahead).prefetch(
+                    (weight + at // self.CODES * size + ahead).prefetch(
                         unrolled * size, level=1 if panels > 1 else 2
                     )
                 for n in range(unrolled):
@@ -136,6 +150,13 @@ class Strip:
                             result += (bias + row)[vec]
                         (out + token * rows)[vec] = result
 
+    def _load(self, weights: list[Array], at: Value, scales: Sequence[Value]) -> list[Value]:
+        """Load some panels' weights for one input, in fp32."""
+        vectors = [half for weight in weights for half in self._halves(weight + at * self.panel)]
+        if scales:
+            vectors = [vector * scale for vector, scale in zip(vectors, scales, strict=True)]
+        return vectors
+
     def _halves(self, weights: Array) -> list[Value]:
         """Load a panel's weights for one input. In bf16 the even rows come first, then the odd."""
         k = self.k
@@ -155,7 +176,7 @@ class Strip:
 
     def _stretches(
         self, panel: Value, panels: int
-    ) -> Iterator[tuple[Number, Value, list[Variable]]]:
+    ) -> Iterator[tuple[Number, Value, Sequence[Value]]]:
         """Yield ranges of the inputs over which each weight row has one scale, with the scales."""
         k, inputs = self.k, self.inputs
         if self.weight.dtype != FP8:
@@ -171,6 +192,72 @@ class Strip:
                 with k.when(block > 0):
                     scale.set(self.scales[(row // block * inputs + start) // block])
             yield start, start + length, scales
+
+
+class FourBitStrip(Strip):
+    """The same, over the words of kernels/four_bit.py. A stretch is a group."""
+
+    CODES = 8
+
+    def __init__(self, format: FourBit, factors: Array, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.format, self.factors = format, factors
+
+    def _load(self, weights: list[Array], at: Value, scales: Sequence[Value]) -> list[Value]:
+        word, shift = at // 32 * 4 + at // 2 % 4, at // 8 % 4 * 4 + at % 2 * 16
+        vectors = []
+        for n, words in enumerate(super()._load(weights, word, [])):
+            code, scale, zero = words >> shift & 15, scales[2 * n], scales[2 * n + 1]
+            if self.format.kind == "fp4":  # 0 and 0.5 are apart, as subnormals are slow
+                size = code & 7
+                bits = (size * 0x3F000000).where(size < 2, size + 252 << 22) | (code & 8) << 28
+                vectors.append(bits.bits_as(FLOAT) * scale)
+            else:
+                vectors.append((code.to(FLOAT) - zero) * scale)
+        return vectors
+
+    def _stretches(
+        self, panel: Value, panels: int
+    ) -> Iterator[tuple[Number, Value, Sequence[Value]]]:
+        """Yield each group, with a scale and then a zero point for each vector of rows."""
+        k, size = self.k, self.format.group
+        rows = [self.row + panel * self.panel + n * k.lanes for n in range(2 * panels)]
+        rows = [row.min(self.end - k.lanes) for row in rows]  # the last strip may reach further
+        for start in k.range(0, self.inputs, size):
+            yield start, start + size, [one for row in rows for one in self._scale_of(row, start)]
+
+    def _scale_of(self, row: Value, start: Value) -> tuple[Value, Value]:
+        k, kind = self.k, self.format.kind
+        at = (row // BAND * self.inputs + start) // self.format.group * BAND + row % BAND
+        if kind == "asymmetric":
+            first, second = self.scales[k.slice(2 * at)], self.scales[k.slice(2 * at + k.lanes)]
+            scale, zero = (first.shuffle(range(n, 2 * k.lanes, 2), second) for n in range(2))
+            return scale, zero
+        if kind == "symmetric":
+            return self.scales[k.slice(at)], k.number(8.0)
+        stored = self.scales.of(FP8).stored(k.slice(at)).to(INT, signed=False)  # as bytes
+        scale = (stored + E5M3_OFFSET << E5M3_SHIFT).bits_as(FLOAT) * FP4_UNIT
+        return scale * self.factors[k.slice(row)], k.number(0.0)
+
+
+def reorder(
+    k: Kernel,
+    group: Value,
+    out: Floats,
+    x: Floats,  # [ranks, tokens, inputs]
+    order: Ints,  # so many `parts` for each expert
+    groups: Ints,
+    tokens: SizeArgument,
+    inputs: SizeArgument,
+    parts: SizeArgument,
+) -> None:
+    """Copy a group's inputs in the order of its 4-bit weight's columns."""
+    first, count, expert = _find_group(k, group, groups, tokens)
+    for token in k.range(first, first + count):
+        for column in k.range(0, inputs):
+            source = order[expert * parts * inputs + column]
+            value = x[(source // inputs * tokens + token) * inputs + source % inputs]
+            out[token * inputs + column] = value
 
 
 def embed(

@@ -19,13 +19,14 @@ from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
 from sluice.kernels.drafts import LookupOps
+from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
 from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
 from sluice.kernels.reference.extras import HostExtras
 from sluice.kernels.reference.lookups import HostLookups
 from sluice.kernels.reference.places import Places, find_places
-from sluice.kernels.runtime.base import FP8, Runtime, Tensor
+from sluice.kernels.runtime.base import FP8, DType, Runtime, Tensor, numpy_type
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Step
@@ -243,7 +244,18 @@ class CpuOps:
         self, x: Tensor, linear: Linear, out: Tensor, groups: Tensor | None = None, most: int = 0
     ) -> Tensor:
         """Compute a linear layer into `out`. With `groups`, each takes its own expert's weight."""
-        weight, (tokens, inputs), outputs = self._packed(linear.weight), x.shape, out.shape[1]
+        four_bit = linear.weight if isinstance(linear.weight, FourBitWeight) else None
+        weight = self._packed(four_bit.codes if four_bit else linear.weight)
+        (tokens, inputs), outputs = x.shape, out.shape[1]
+        count = -(-tokens // matmul.GROUP) if groups is None else groups.shape[0]
+        if four_bit and four_bit.order is not None:
+            source = x if four_bit.gathered is None else four_bit.gathered
+            x = self.buffer(f"reordered {most}", tokens, inputs, most)
+            parts = four_bit.order.shape[0] * outputs // weight.shape[0]
+            self.thread_pool.launch(
+                matmul.reorder, count, tokens * inputs * ELEMENT_WORK,
+                *addresses(x, source, four_bit.order, groups), tokens, inputs, parts,
+            )  # fmt: skip
         if weight.stored == FP8:
             rounded = self.buffer(f"fp8 {most}", tokens, inputs, most)
             self.each_token(matmul.round_to_fp8, tokens, inputs, *addresses(rounded, x), inputs)
@@ -252,17 +264,19 @@ class CpuOps:
         strips = -(-outputs // wide) + (groups is not None and outputs % wide > 0)
         self.thread_pool.launch(
             matmul.matmul,
-            strips * (-(-tokens // matmul.GROUP) if groups is None else groups.shape[0]),
+            strips * count,
             tokens * outputs * inputs,
             *addresses(out, x),
             weight.address,
-            *addresses(linear.bias, linear.scales, groups),
+            *addresses(linear.bias, four_bit.scales if four_bit else linear.scales, groups),
             tokens,
             outputs,
             inputs,
             strips,
             linear.scale_block,
+            *addresses(four_bit.factors if four_bit else None),
             dtype=weight.stored,
+            four_bit=four_bit and four_bit.format,
         )
         return out
 
@@ -305,7 +319,7 @@ class CpuOps:
         if isinstance(weight, Packed):
             return weight
         values = self.runtime.download(weight)
-        dtype = FP8 if values.itemsize == 1 else "float32"
+        dtype = cast(DType, numpy_type(weight).name)
         packed = Packed(self.runtime, values.shape, dtype, self.thread_pool.target.panel)
         packed.write(values)
         return packed

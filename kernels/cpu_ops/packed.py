@@ -13,7 +13,7 @@ from threading import Lock
 
 import numpy as np
 
-from sluice.kernels.runtime.base import FP8, NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
+from sluice.kernels.runtime.base import NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
 
 STRIP = 2  # a matmul's task has so many panels, and the last strip is filled up with zeros
 
@@ -29,7 +29,7 @@ class Packed(OwnLayout):
         panel: int,
         on_move: Callable[[], object] = lambda: None,
     ) -> None:
-        """`dtype` is that of the values which go in and come out: float32 or FP8."""
+        """`dtype` is that of the values which go in and come out: float32, FP8 or 4-bit codes."""
         self.shape = shape
         self.dtype = dtype
         self.stored: DType | None = None
@@ -45,7 +45,7 @@ class Packed(OwnLayout):
     def write(self, values: np.ndarray, first: int = 0) -> None:
         """Write rows from `first` on: one of the checkpoint's tensors that it is stacked from."""
         values = np.ascontiguousarray(values, NUMPY_TYPES[self.dtype]).reshape(-1, self.shape[1])
-        needed = FP8 if self.dtype == FP8 else _narrowest(values)
+        needed = _narrowest(values) if self.dtype == "float32" else self.dtype
         with self._lock:
             self._needs[first] = needed
             stored = needed if len(set(self._needs.values())) == 1 else "float32"

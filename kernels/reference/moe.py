@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 import paddle
 
+from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Experts, Linear, Routing
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.runtime.base import Tensor
@@ -67,6 +68,8 @@ def _one(stack: Linear, expert: int, count: int) -> Linear:
     def rows(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
             return None
+        if isinstance(tensor, FourBitWeight):
+            return tensor.expert(expert, count)
         size = tensor.shape[0] // count
         return tensor[expert * size : (expert + 1) * size]  # a view
 

@@ -11,6 +11,7 @@ import paddle
 
 from sluice.kernels import fp8
 from sluice.kernels.drafts import LookupOps
+from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Activation, Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
 from sluice.kernels.ops import ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
@@ -113,7 +114,12 @@ class PaddleOps:
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         weight = linear.weight
-        if linear.scales is not None:  # rounded as on a card, and slower than without FP8
+        if isinstance(weight, FourBitWeight):
+            if weight.order is not None:
+                every = x.numpy() if weight.gathered is None else np.hstack(weight.gathered.numpy())
+                x = to_paddle(every.take(weight.order.numpy()[0], axis=1))
+            weight = to_paddle(weight.download(self.runtime))
+        elif linear.scales is not None:  # rounded as on a card, and slower than without FP8
             values = fp8.dequantize(self.runtime.download(weight), linear.scales.numpy())
             x, weight = to_paddle(fp8.round_tokens(x.numpy())), to_paddle(values)
         out = paddle.matmul(x, weight, transpose_y=True)

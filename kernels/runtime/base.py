@@ -11,7 +11,7 @@ import numpy as np
 from sluice.kernels.runtime.device import Device
 
 Tensor = Any  # the framework's own: contiguous, with .shape, .dtype and .data_ptr()
-DType = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "int32"]
+DType = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "int32", "uint8"]
 FP8: DType = "float8_e4m3fn"
 
 NUMPY_TYPES: dict[str, np.dtype] = {
@@ -20,6 +20,7 @@ NUMPY_TYPES: dict[str, np.dtype] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     FP8: np.dtype(ml_dtypes.float8_e4m3fn),
     "int32": np.dtype(np.int32),
+    "uint8": np.dtype(np.uint8),
 }
 
 

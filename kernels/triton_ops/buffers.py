@@ -37,8 +37,10 @@ class Buffers:
 
     def to_whole_tiles(self, x: Tensor, tile: MatmulTile) -> Tensor:
         """Extend x within its buffer to whole tiles of tokens, as TMA is slow at padding."""
-        if tile.programs and (buffer := self._by_address.get(x.data_ptr())) is not None:
-            tokens, width = x.shape
-            height = min(-(-tokens // tile.tokens) * tile.tokens, buffer.shape[0] // width)
-            return self.runtime.view(buffer, [height, width])
-        return x
+        return self.extended(x, -(-x.shape[0] // tile.tokens) * tile.tokens) if tile.programs else x
+
+    def extended(self, x: Tensor, height: int) -> Tensor:
+        """View so many rows from the start of x, as far as it lies in a buffer that has them."""
+        if (buffer := self._by_address.get(x.data_ptr())) is None:
+            return x
+        return self.runtime.view(buffer, [min(height, buffer.shape[0] // x.shape[1]), x.shape[1]])

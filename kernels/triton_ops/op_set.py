@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from sluice.kernels.drafts import LookupOps
+from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
 from sluice.kernels.ops import (
@@ -28,6 +29,7 @@ from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.buffers import Buffers
 from sluice.kernels.triton_ops.drafts.lookups import TritonLookups
 from sluice.kernels.triton_ops.extras import TritonExtras
+from sluice.kernels.triton_ops.four_bit.launcher import FourBitMatmul
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.hopper_norm import PendingNorm
 from sluice.kernels.triton_ops.linear.matmul import Matmul
@@ -84,6 +86,7 @@ class TritonOps:
         self.rows = Rows(self.tables, bounds)
         self.uploader = Uploader(runtime.device, self.tables)
         self.matmul = Matmul(runtime, self.launch, dtype == "float32")
+        self.four_bit = FourBitMatmul(self.launch, self.buffer, self.matmul)
         self.sampler = Sampler(runtime, self.launch, self.tables, bounds, vocab)
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
@@ -140,7 +143,7 @@ class TritonOps:
         branch, wants_fp8 = as_branch(x), reader is not None and reader.format.rounds_inputs
         if reader and norm and residual.shape[0] == 1 and not branch.norm and branch.scale is None:
             pending = PendingNorm(residual, branch.x, norm, self._readers)
-            if self.matmul.tile(pending, reader).norms:
+            if self._matmul_of(reader).tile(pending, reader).norms:
                 return pending
         out = self.buffer.in_fp8(residual) if wants_fp8 else self.buffer("norm", *residual.shape)
         add_norm(self.launch, out, residual, residual, branch, norm)
@@ -165,11 +168,12 @@ class TritonOps:
 
     def linear_into(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
         """Compute a linear layer into `out`, gated if that has half as many outputs."""
-        self._multiply(out, x, linear, self.matmul.tile(x, linear))
+        self._multiply(out, x, linear, self._matmul_of(linear).tile(x, linear))
         return out
 
     def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
-        tile, tokens, width = self.matmul.tile(x, linear, True), x.shape[0], linear.weight.shape[0]
+        tile = self._matmul_of(linear).tile(x, linear, True)
+        tokens, width = x.shape[0], linear.weight.shape[0]
         most = max(self.bounds.tokens, min(MOST_SPLITS * self.bounds.tokens, MOST_SPLIT_ROWS))
         partials = self.buffer("partials", tile.splits * tokens, width, most)
         if tile.splits > 1:
@@ -199,6 +203,8 @@ class TritonOps:
             add_norm(self.launch, routed, residual, residual, Branch(None), experts.router_norm)
         used, choices = self.tables["used"].pointer, choices_of(self.rows, experts.layer)
         pairs = route(self.launch, self.buffer, routed, experts, used, choices)
+        if self.four_bit in map(self._matmul_of, (experts.gate_up, experts.down)):
+            return self.four_bit.experts(x, experts, shared, pairs)
         return mix_experts(self.launch, self.buffer, x, experts, shared, pairs)
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
@@ -257,7 +263,10 @@ class TritonOps:
             plain, x = x, self.buffer.in_fp8(x)
             quantize(self.launch, x, plain)
         values, scales = with_scales(x)
-        self.matmul(out, self.buffer.to_whole_tiles(values, tile), linear, tile, scales)
+        self._matmul_of(linear)(out, self.buffer.to_whole_tiles(values, tile), linear, tile, scales)
+
+    def _matmul_of(self, linear: Linear) -> Matmul | FourBitMatmul:
+        return self.four_bit if isinstance(linear.weight, FourBitWeight) else self.matmul
 
 
 def _pad(size: int, sizes: list[int]) -> int:

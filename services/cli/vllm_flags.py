@@ -33,7 +33,8 @@ NEAR_VALUES = [
     ("--quantization", "fp8_per_tensor fp8_per_block", "fp8", "each row of a weight gets a scale"),
     (
         "--quantization",
-        "compressed-tensors modelopt fbgemm_fp8",
+        "compressed-tensors modelopt modelopt_fp4 modelopt_mixed fbgemm_fp8 mxfp4 gpt_oss_mxfp4 "
+        "awq awq_marlin auto_awq gptq gptq_marlin auto_gptq moe_wna16",
         None,
         "a checkpoint's own config says how it is quantised",
     ),

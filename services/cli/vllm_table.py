@@ -152,7 +152,7 @@ IGNORED = {
 }
 
 ONE_MACHINE = "A replica runs on --tensor-parallel-size cards of one machine; see docs/scaling.md."
-ONLY_FP8 = "There is --quantization fp8, and checkpoints in FP8 need no flag."
+ONLY_FP8 = "There is --quantization fp8, and checkpoints in FP8 or 4 bits need no flag."
 
 # The flags that would change results, or what the server offers, by what to do instead.
 LACKING = {

@@ -29,10 +29,11 @@ from sluice.services.worker.tensor_parallel.shards import Shard
 from sluice.services.worker.vision.rows import RowTiles
 from sluice.services.worker.vision.select import TOWERS
 from sluice.services.worker.vision.store import TileStore
+from sluice.services.worker.weights.four_bit.assembly import sparing_wide_weights
 from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_served_config
-from sluice.shared.model.quantization import Quantization, read_quantization
+from sluice.shared.model.format_checks import check_widths, served_quantization
 from sluice.shared.protocol.messages import Capacity
 from sluice.shared.replay import route_shape
 from sluice.shared.setting_types import FIT_POOL
@@ -70,9 +71,8 @@ class WorkerBuilder:
         self.config = read_served_config(folder, settings)
         self.vision = find_vision(folder, settings)
         self.dtype = backend.choose_dtype(self.config)
-        self.quantization = read_quantization(folder, settings.hf_overrides) or (
-            Quantization() if settings.quantization else None
-        )
+        self.quantization = sparing_wide_weights(served_quantization(folder, settings), folder)
+        check_widths(self.config, self.quantization, group.size)
         self.cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else FP8
         if self.cache_dtype == FP8 and self.config.latent:
             raise SluiceError(
@@ -150,7 +150,8 @@ class WorkerBuilder:
             vocab = len(pooling.labels) or 1
         ops = self.backend.make_ops(self.bounds, specs, vocab, self.dtype, self.cache_dtype)
         if self.group.size > 1:
-            ops = cast(Ops, AllReduceOps(ops, self.runtime, self.group.size))
+            scattered = self.shard.scattered_weights(model.params)
+            ops = cast(Ops, AllReduceOps(ops, self.runtime, self.group.size, scattered))
         states = RowStates(self.runtime.device, model.layout.states.values(), self.bounds.rows)
         pool = KvPool(self.runtime.device, model.layout, 0, states)
         if pooling:

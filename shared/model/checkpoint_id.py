@@ -56,7 +56,7 @@ def checkpoint_digest(folder: Path, known: Mapping[TensorLabel, bytes] | None = 
         return (known or {}).get(tensor.label) or hash_tensor(*tensor.label, _read(tensor))
 
     try:
-        tensors = _locate_tensors(folder)
+        tensors = locate_tensors(folder)
         with ThreadPoolExecutor(count_threads()) as pool:
             hashes = dict(zip(tensors, pool.map(hash_of, tensors.values()), strict=True))
     except (SluiceError, OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -84,7 +84,8 @@ def hash_tensor(
     return digest.digest()
 
 
-def _locate_tensors(folder: Path) -> dict[str, StoredTensor]:
+def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Find each of a folder's tensors, from the files' headers alone."""
     entry = folder / weights_entry(folder)
     if entry.suffix != ".json":
         return _read_header(entry)

@@ -31,12 +31,7 @@ from sluice.shared.model.overrides import (
     text_model_keys,
 )
 from sluice.shared.model.pooling import POOLING_KEYS, PoolingConfig, read_pooling
-from sluice.shared.model.quantization import (
-    OTHER_KINDS,
-    UnsupportedError,
-    is_mxfp4,
-    read_quantization,
-)
+from sluice.shared.model.quantization import UnsupportedError, read_quantization
 from sluice.shared.setting_types import FIT_POOL
 from sluice.shared.settings import Settings
 
@@ -135,7 +130,9 @@ def read_model_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Mode
         _check_purpose(path, raw)
         _check_features(raw, written, family)
         layers = tuple(family.read_layer(raw, number) for number in all_layers(raw))
-        read_quantization(folder, overrides)
+        rules = (stored := read_quantization(folder, overrides)) and stored.four_bit
+        if any(rule.packing == "mxfp4" for rule in rules or ()) and not family.mxfp4:
+            raise UnsupportedError("quantised weights with gpt-oss's quant_method, mxfp4")
         fields = {key: raw[key] for key in PLAIN_KEYS if key in raw} | family.read_model(raw)
         fields["dtype"] = raw.get("dtype", raw.get("torch_dtype"))
         return replace(msgspec.convert(fields, ModelConfig, strict=False), layers=layers)
@@ -201,8 +198,6 @@ def _check_features(raw: RawConfig, written: RawConfig, family: Family) -> None:
         raise UnsupportedError("attention in both directions (is_causal)")
     if raw.get("per_layer_config") and "per_layer_config" not in family.defaults:
         raise UnsupportedError("layers with settings of their own (per_layer_config)")
-    if is_mxfp4(raw.get("quantization_config")) and not family.mxfp4:
-        raise UnsupportedError(OTHER_KINDS)
     theta = dict(raw.get("rope_parameters") or {}).get("rope_theta")
     is_stated = written.get("rope_theta") or given_rope(raw).get("rope_theta")
     if theta and theta != raw["rope_theta"] and not is_stated:

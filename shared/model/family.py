@@ -25,7 +25,14 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)
     # A pattern in the new name of a layer's tensor that holds several, and what takes them apart.
     splits: Mapping[str, Splitter] = field(default_factory=dict)
-    mxfp4: bool = False  # its weights may be in MXFP4, and are then widened as they load
+    mxfp4: bool = False  # its experts may be stacked in MXFP4, under the quant_method of that name
+
+    def stored_modules(self, *modules: str) -> list[str]:
+        """List the names that some of the model's modules may have in a checkpoint."""
+        names = list(modules)
+        for stored, served in self.renames.items():
+            names += [f"{name}.".replace(served, stored).removesuffix(".") for name in names]
+        return list(dict.fromkeys(names))
 
 
 def split_rows(name: str, values: np.ndarray, **sizes: int) -> dict[str, np.ndarray]:

@@ -6,9 +6,12 @@ which. The readers of checkpoints are in services/worker/weights/.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 BLOCK = 128  # the side of the squares of a weight that share a scale, in checkpoints that have them
 SCALE = "_scale"  # after the name of a weight in FP8, the name of its scales
+SCALES, FACTORS, ORDER = "_scales", "_factors", "_order"  # the same, for a weight in 4 bits
+BAND, SPAN = 16, 32  # in 4 bits: the rows whose scales lie together, and the columns whose codes do
 
 # By what follows the weight's name: a tensor's shape, and its type if that is not the model's.
 WeightTensors = dict[str, tuple[tuple[int, ...], str | None]]
@@ -66,6 +69,48 @@ class Fp8(WeightFormat):
     def tensors(self, rows: int, inputs: int) -> WeightTensors:
         scales = (rows // BLOCK, inputs // BLOCK) if self.blocks else (rows, 1)
         return {"": ((rows, inputs), "float8_e4m3fn"), SCALE: (scales, "float32")}
+
+
+@dataclass(frozen=True)
+class FourBit(WeightFormat):
+    """The one layout of all 4-bit checkpoints. kernels/four_bit.py draws it."""
+
+    kind: Literal["symmetric", "asymmetric", "fp4"]  # the first two are INT4
+    group: int  # the inputs that share a scale: 32, 64 or 128, or in FP4 16 or 32
+    ordered: bool = False  # its columns are sorted by group, as `desc_act` scatters them
+
+    @property
+    def name(self) -> str:
+        return "int4" if self.kind != "fp4" else "nvfp4" if self.group == 16 else "mxfp4"
+
+    @property
+    def description(self) -> str:
+        if self.kind == "fp4":
+            return self.name.upper()
+        return f"{self.kind} INT4 in groups of {self.group}{' with desc_act' * self.ordered}"
+
+    @property
+    def alignment(self) -> tuple[int, int]:
+        return BAND, max(self.group, SPAN)
+
+    @property
+    def constraint(self) -> str:
+        rows, inputs = self.alignment
+        return f"{self.description} needs multiples of {rows} outputs and of {inputs} inputs"
+
+    def tensors(self, rows: int, inputs: int) -> WeightTensors:
+        scales = rows // BAND, inputs // self.group, BAND
+        tensors: WeightTensors = {"": ((rows, inputs // 8), "int32")}
+        if self.kind == "fp4":
+            tensors |= {SCALES: (scales, "uint8"), FACTORS: ((rows,), "float32")}
+        else:
+            tensors[SCALES] = (*scales, 2) if self.kind == "asymmetric" else scales, None
+        return tensors | ({ORDER: ((1, inputs), "int32")} if self.ordered else {})
+
+    def holds(self, other: "FourBit") -> bool:
+        """True if any weight in the other format can be put in this one, with the same values."""
+        is_kind = other.kind == self.kind or (other.kind, self.kind) == ("symmetric", "asymmetric")
+        return is_kind and other.group % self.group == 0 and other.ordered <= self.ordered
 
 
 WIDE = WeightFormat()

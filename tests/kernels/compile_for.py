@@ -30,7 +30,7 @@ from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.folder import find_folder
-from sluice.shared.model.quantization import Quantization
+from sluice.shared.model.quantization import Quantization, parse_quantization
 from sluice.shared.replay import RouteShape
 from sluice.shared.speculation import NO_SPECULATION, Speculation
 
@@ -93,6 +93,21 @@ def run_experts(tokens, scales=None):
     x, router = empty(tokens, 256), empty(16, 256, dtype="float32" if scales else "bfloat16")
     partials = ops.experts(x, Experts(routing, router, gate_up, down, bias), x)
     ops.add_partials(x, partials)
+
+
+def run_four_bit():
+    """Launch the 4-bit kernels: a layer with desc_act, fused and widened, and experts in MXFP4."""
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 4096), [heads], 64, "bfloat16")
+
+    def linear(config, rows):
+        params = Parameters(runtime, "bfloat16", parse_quantization(config))
+        return params.linear({"experts": rows}, 256, False)
+
+    scattered = linear({"quant_method": "gptq", "desc_act": True}, 256)
+    for tokens in (1, 4096):
+        ops.gated_linear(empty(tokens, 256), scattered)
+    stacks = (linear({"quant_method": "mxfp4"}, rows) for rows in (8192, 4096))
+    ops.experts(empty(512, 256), Experts(Routing(16, 8), empty(16, 256), *stacks))
 
 
 def run_extras():
@@ -168,6 +183,7 @@ if sys.argv[1] != "89":
     run_experts(512)
     run_latent(128)
     run_family_ops()
+    run_four_bit()
 if sys.argv[1] != "89":
     run_drafts()
 if sys.argv[1] == "90":

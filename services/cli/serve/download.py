@@ -1,15 +1,14 @@
 """Fetching and checking the model once, before any service starts."""
 
 import logging
-import math
 from pathlib import Path
 
 import huggingface_hub
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.config import ModelConfig, check_overrides, read_served_config
+from sluice.shared.model.config import check_overrides, read_served_config
 from sluice.shared.model.folder import find_folder, missing_weight_files
-from sluice.shared.model.quantization import Quantization, read_quantization
+from sluice.shared.model.format_checks import check_widths, served_quantization
 from sluice.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -40,29 +39,7 @@ def _check(folder: Path, settings: Settings) -> None:
         raise SluiceError(
             f"The latent cache of {config.model_type} has no FP8 form. Leave out --kv-cache-dtype."
         )
-    if settings.tensor_parallel_size > 1:
-        _check_ranks(config, read_quantization(folder, overrides), settings.tensor_parallel_size)
-
-
-def _check_ranks(config: ModelConfig, quantization: Quantization | None, size: int) -> None:
-    """Refuse ranks that do not divide the model, or that would cut through what shares a scale."""
-    config.share(size)
-    if not quantization:
-        return
-    for number, layer in enumerate(config.layers):
-        module, mlp = (
-            ("mlp.experts.0", layer.experts.expert) if layer.experts else ("mlp", layer.mlp)
-        )
-        assert mlp
-        whole, share = mlp.intermediate_size, mlp.intermediate_size // size
-        format = quantization.format_of(f"model.layers.{number}.{module}.down_proj")
-        if share % format.alignment[1]:
-            most = math.gcd(whole // format.alignment[1], size)
-            raise SluiceError(
-                f"--tensor-parallel-size {size} cuts the model too fine: an MLP of {whole} leaves "
-                f"each rank {share}, and {format.constraint}. "
-                f"Use {most}, or the 16-bit checkpoint with --quantization fp8."
-            )
+    check_widths(config, served_quantization(folder, settings), settings.tensor_parallel_size)
 
 
 def _fetch(name: str, revision: str | None, *, weights: bool) -> Path:

@@ -7,8 +7,11 @@ bear. More ranks send their parts as they are, and add them in the order of the 
     a large step   all-to-all, each rank adds its share, and all-gather: the bytes of a ring
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
+from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Branch, Linear, Norm, as_branch
 from sluice.kernels.ops import Batch, Input, Shape, SplitKPartials
 from sluice.kernels.runtime.base import DType, Runtime, Tensor, numpy_type
@@ -23,7 +26,11 @@ class AllReduceOps:
     So the residual is the same on all, in bits, and so are the logits and the tokens drawn.
     """
 
-    def __init__(self, ops: Any, runtime: Runtime, ranks: int) -> None:
+    def __init__(
+        self, ops: Any, runtime: Runtime, ranks: int, scattered: Sequence[Tensor] = ()
+    ) -> None:
+        """`scattered` has the codes of the 4-bit weights that read every rank's inputs."""
+        self._scattered = {id(codes) for codes in scattered}
         self._ops = ops
         self._runtime = runtime
         self._ranks = ranks
@@ -50,6 +57,12 @@ class AllReduceOps:
     def add_branches(self, first: Branch, second: Branch) -> Tensor:
         return self._ops.add_branches(self._whole(first, "first"), self._whole(second, "second"))
 
+    def linear(self, x: Input, linear: Linear) -> Tensor:
+        return self._ops.linear(x, self._with_all_inputs(x, linear))
+
+    def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
+        return self._ops.linear_partials(x, self._with_all_inputs(x, linear))
+
     def sum_ranks(self, x: Tensor) -> None:
         if self._ranks == 2:
             self._exchange(self._runtime.all_reduce, x)
@@ -68,6 +81,16 @@ class AllReduceOps:
         parts = self._buffer("gathered", [ranks, tokens, width], ranks * most, dtype)
         self._exchange(runtime.all_gather, parts, x)
         self._ops.add_partials(x, parts)
+
+    def _with_all_inputs(self, x: Input, linear: Linear) -> Linear:
+        """Gather all ranks' x for a shard of whole groups that `desc_act` has scattered."""
+        weight = linear.weight
+        if not (isinstance(weight, FourBitWeight) and id(weight.codes) in self._scattered):
+            return linear
+        most, dtype = self._ranks * self._ops.bounds.tokens, cast(DType, numpy_type(x).name)
+        gathered = self._buffer("inputs", [self._ranks, *x.shape], most, dtype)
+        self._exchange(self._runtime.all_gather, gathered, x)
+        return linear._replace(weight=replace(weight, gathered=gathered))
 
     def _whole(self, branch: Branch, name: str) -> Branch:
         if (x := branch.x) is None or branch.whole:

@@ -10,7 +10,7 @@ from collections import ChainMap
 
 import numpy as np
 
-from sluice.kernels.runtime.base import FP8
+from sluice.kernels.runtime.base import FP8, Tensor
 from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.weights.fp8 import as_served, served_tensors
 from sluice.services.worker.weights.load import (
@@ -73,6 +73,11 @@ class Shard:
         """Write this rank's slice into a whole tensor. Of ranks with one slice, the first does."""
         if values.size and self.group.rank % (self.group.size * values.size // whole.size) == 0:
             whole[self._slices(name)] = values.reshape(self.own.named[name].shape)
+
+    def scattered_weights(self, params: Parameters) -> list[Tensor]:
+        """List the codes of this rank's weights that, with `desc_act`, read every rank's inputs."""
+        ordered = (name for name, format in self.whole.four_bit.items() if format.ordered)
+        return [params.named[name].tensor for name in ordered if self._gives_partial_sums(name)]
 
     def _slices(self, name: str) -> tuple[slice, ...]:
         slices = []

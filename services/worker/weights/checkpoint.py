@@ -8,24 +8,24 @@ import numpy as np
 import safetensors
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
-from sluice.services.worker.weights.mxfp4 import BLOCKS, SCALES
 from sluice.services.worker.weights.raw import MappedFile, RawTensor
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import STORED_TYPES
 from sluice.shared.model.folder import INDEX, SINGLE_FILE, read_weight_map, weights_entry
 
 COMPARED_BYTES = 1 << 20
+INTEGERS = {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}  # in 4-bit weights
 
 
 def read_checkpoint(
-    folder: Path, wanted: Callable[[str], bool] = lambda name: True
+    folder: Path, wanted: Callable[[str], bool] = lambda name: True, integers: bool = False
 ) -> dict[str, np.ndarray]:
     """Return the wanted tensors by name, from the files that transformers would load."""
     entry = folder / weights_entry(folder)
     if entry.suffix == ".json":
-        return _read_shards(folder, entry, wanted)
+        return _read_shards(folder, entry, wanted, integers)
     if entry.exists() or entry != folder / SINGLE_FILE:
-        return read_safetensors(entry, wanted)
+        return read_safetensors(entry, wanted, integers)
     if any(folder.glob("*.safetensors")):
         raise SluiceError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}.")
     raise SluiceError(
@@ -48,14 +48,17 @@ def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
     return all(np.array_equal(ours[chunk], theirs[chunk]) for chunk in chunks)
 
 
-def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+def _read_shards(
+    folder: Path, index: Path, wanted: Callable[[str], bool], integers: bool
+) -> dict[str, np.ndarray]:
     """Read every tensor in the files that an index lists, as transformers does.
 
     Of two copies transformers takes the later, so it is an error if the index means another.
     """
     weight_map = read_weight_map(index)
     shards = {
-        file: read_safetensors(folder / file, wanted) for file in sorted(set(weight_map.values()))
+        file: read_safetensors(folder / file, wanted, integers)
+        for file in sorted(set(weight_map.values()))
     }
     last = {name: file for file, tensors in shards.items() for name in tensors}
     for name, file in last.items():
@@ -71,7 +74,7 @@ def _read_shards(folder: Path, index: Path, wanted: Callable[[str], bool]) -> di
 
 
 def read_safetensors(
-    path: Path, wanted: Callable[[str], bool] = lambda name: True
+    path: Path, wanted: Callable[[str], bool] = lambda name: True, integers: bool = False
 ) -> dict[str, np.ndarray]:
     # The library checks the header against the file. Its own reader would copy every tensor.
     try:
@@ -90,13 +93,13 @@ def read_safetensors(
     for name, entry in header.items():
         if not wanted(name):
             continue
-        is_packed = entry["dtype"] == "U8" and name.endswith((BLOCKS, SCALES))
+        is_packed = integers and entry["dtype"] in INTEGERS
         if entry["dtype"] not in STORED_TYPES and not is_packed:
             raise SluiceError(
                 f"{path} stores {name} as {entry['dtype']}. Sluice reads {', '.join(STORED_TYPES)}."
             )
         start, end = entry["data_offsets"]
-        dtype = np.dtype(np.uint8) if is_packed else NUMPY_TYPES[STORED_TYPES[entry["dtype"]]]
+        dtype = INTEGERS[entry["dtype"]] if is_packed else NUMPY_TYPES[STORED_TYPES[entry["dtype"]]]
         tensors[name] = data[body + start : body + end].view(dtype).reshape(entry["shape"])
     return tensors
 

@@ -18,6 +18,8 @@ def cast_finite(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
 
 def require_finite(name: str, values: np.ndarray) -> None:
     """Refuse a contiguous tensor that holds NaN or infinity."""
+    if values.dtype.kind in "iu":
+        return
     # As integers, NaNs and infinities lie above every other float of their sign. This needs no
     # second array, and is fast for narrow types too. FP8 has no infinity, and one NaN of each sign.
     first = np.nan if values.dtype == NUMPY_TYPES[FP8] else np.inf

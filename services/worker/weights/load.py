@@ -15,6 +15,8 @@ from rich.progress import track
 
 from sluice.kernels.runtime.base import NUMPY_TYPES
 from sluice.services.worker.weights.checkpoint import read_checkpoint, safe_copy, same_bytes
+from sluice.services.worker.weights.four_bit.assembly import other_format, take_four_bit
+from sluice.services.worker.weights.four_bit.dummy import DummyFourBit
 from sluice.services.worker.weights.fp8 import (
     served_tensors,
     take_widening_scales,
@@ -22,7 +24,6 @@ from sluice.services.worker.weights.fp8 import (
     with_kv_scales,
     with_uniform_scales,
 )
-from sluice.services.worker.weights.mxfp4 import take_mxfp4, widen_mxfp4
 from sluice.services.worker.weights.parameters import (
     EMBEDDING,
     HEAD,
@@ -35,6 +36,7 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import TensorHashes, count_threads, hash_tensor
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
+from sluice.shared.model.quantization import read_quantization
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,17 @@ def open_checkpoint(
 
     If it has none of the vision tower's, they come from `tower`.
     """
-    tensors = params.names.served(read_checkpoint(folder, params.names.is_served), folder)
+    has_config = (folder / "config.json").exists()  # an update may come without
+    is_tied = (
+        read_model_config(folder, overrides).tie_word_embeddings if has_config else params.ties
+    )
+    quantization = (has_config and read_quantization(folder, overrides)) or params.quantization
+    stored = read_checkpoint(folder, params.names.is_served, integers=True)
+    unpackers = take_four_bit(stored, params, quantization, folder)
+    tensors = params.names.served(stored, folder)
+    for name, format in params.four_bit.items():
+        if name in tensors and id(tensors[name]) not in unpackers:
+            raise other_format(name, str(tensors[name].dtype), format, folder)
     in_tower = list(filter(params.names.in_tower, params.named))
     if in_tower and tensors.keys().isdisjoint(in_tower):
         if tower is None:
@@ -80,9 +92,7 @@ def open_checkpoint(
                 "--language-model-only serves its text."
             )
         tensors |= {name: tower(name) for name in in_tower}
-    packed = take_mxfp4(tensors, folder)
-    has_config = (folder / "config.json").exists()  # an update may come without
-    if read_model_config(folder, overrides).tie_word_embeddings if has_config else params.ties:
+    if is_tied:
         _complete_tie(tensors, params)
     tensors = with_kv_scales(with_uniform_scales(tensors, params, folder), params, folder)
     scales = take_widening_scales(tensors, params, folder)
@@ -102,8 +112,8 @@ def open_checkpoint(
             )
 
     def read(name: str) -> np.ndarray:
-        if name in packed:
-            return widen_mxfp4(*map(safe_copy, packed[name]))
+        if unpack := unpackers.get(id(tensors[name])):
+            return unpack()
         return widened(safe_copy(tensors[name]), scales[name]) if name in scales else tensors[name]
 
     return read
@@ -133,10 +143,15 @@ def dummy_reader(params: Parameters) -> TensorReader:
         values = 0.02 * rng.standard_normal(min(math.prod(shape), DUMMY_PERIOD), np.float32)
         return np.resize(values.astype(NUMPY_TYPES[params.dtype]), shape)
 
+    four_bit = DummyFourBit()
+
     def make(name: str) -> np.ndarray:
         shape, seed = params.named[name].shape, zlib.crc32(name.encode())
         if name in params.ties:
             return NO_VALUES
+        module, _, suffix = name.rpartition(".weight")
+        if format := params.four_bit.get(f"{module}.weight"):
+            return four_bit.tensor(format, suffix, shape, seed)
         if "norm" in name or name.endswith(("layer_scalar", "expert_gains", *KV_SCALES)):
             return np.ones(shape, np.float32)
         if name.endswith("correction_bias"):  # so that tokens spread over the experts

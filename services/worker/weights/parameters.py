@@ -1,22 +1,33 @@
 """A model's parameters: it declares them by their checkpoint names, and they are filled later."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 
+from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import NUMPY_TYPES, DType, OwnLayout, Runtime, Tensor
 from sluice.services.worker.weights.lora_parts import LoraParts
 from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.quantization import Quantization
-from sluice.shared.model.weight_formats import SCALE, WIDE, WeightFormat
+from sluice.shared.model.weight_formats import (
+    FACTORS,
+    ORDER,
+    SCALE,
+    SCALES,
+    WIDE,
+    FourBit,
+    WeightFormat,
+)
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # a checkpoint may tie these
 SCORE_HEAD = "score.weight"  # a classifier's, in place of the LM head
+BESIDE_WEIGHTS = (f".weight{SCALE}", f".weight{ORDER}")  # no matmul reads these as its matrix
 KV_SCALES = (".k_scale", ".v_scale")  # after a layer's attention, the scales of its KV in FP8
 NO_VALUES = np.empty(0, np.float32)  # the content of a tensor that is tied to another
 
@@ -63,6 +74,8 @@ class Parameters:
         self.ties: dict[str, str] = {}  # a tensor that may share the memory of the one it names
         self.ignored_modules: list[str] = []  # how the names start of tensors that go nowhere
         self.widened: set[str] = set()  # never served in FP8, though a checkpoint may have them so
+        self.four_bit: dict[str, FourBit] = {}  # the format of each weight that is served so
+        self.same_order: dict[str, str] = {}  # with desc_act: the weight that each one runs with
         self.lora: LoraParts | None = None  # set before the model is built, to enable adapters
         self.nbytes = 0
 
@@ -70,7 +83,7 @@ class Parameters:
         """Allocate one tensor that holds the named ones, stacked along their first axis."""
         first, dtype = next(iter(shapes.values())), dtype or self.dtype
         shape = (sum(part[0] for part in shapes.values()), *first[1:])
-        is_weight = len(shape) == 2 and not is_weight_scale(next(iter(shapes)))
+        is_weight = len(shape) == 2 and not next(iter(shapes)).endswith(BESIDE_WEIGHTS)
         tensor, offset = (self._allocate_weight if is_weight else self._allocate)(shape, dtype), 0
         for name, part in shapes.items():
             self.named[name] = Parameter(tensor, offset, part, dtype)
@@ -101,11 +114,15 @@ class Parameters:
     ) -> Linear:
         """Declare several linear layers on one input, fused. A wide one is never quantised."""
         weights = {f"{name}.weight": size for name, size in outputs.items()}
-        if wide:
+        if (format := None if wide else self._format_of(outputs)) is None:
             self.widened.update(weights)
-        tensors = self._declare_in(WIDE if wide else self._format_of(outputs), weights, inputs)
+        tensors = self._declare_in(format or WIDE, weights, inputs)
+        weight = tensors[""]
+        if isinstance(format, FourBit):
+            weight = FourBitWeight(format, weight, *map(tensors.get, (SCALES, FACTORS, ORDER)))
+            self._note_four_bit(format, weights)
         biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
-        return Linear(tensors[""], self.declare(biases) if bias else None, tensors.get(SCALE))
+        return Linear(weight, self.declare(biases) if bias else None, tensors.get(SCALE))
 
     def address(self, name: str) -> int:
         param = self.named[name]
@@ -121,12 +138,26 @@ class Parameters:
         self.runtime.device.synchronize()
         return values
 
-    def _format_of(self, modules: Iterable[str]) -> WeightFormat:
-        """Return the one format of modules that run as one. Any of them puts all in FP8."""
+    def _format_of(self, modules: Iterable[str]) -> WeightFormat | None:
+        """Return the one format of modules that run as one, or None if they must be widened.
+
+        Any of them can put all in FP8, but 4 bits take all of them.
+        """
         if not (quantization := self.quantization):
             return WIDE
         formats = (quantization.format_of(*self.names.stored_modules(name)) for name in modules)
-        return next((format for format in formats if format != WIDE), WIDE)
+        if not quantization.four_bit:
+            return next((format for format in formats if format != WIDE), WIDE)
+        first, *others = set(formats)
+        return None if others else first
+
+    def _note_four_bit(self, format: FourBit, weights: Iterable[str]) -> None:
+        firsts: dict[str, str] = {}  # by expert
+        for name in weights:
+            self.four_bit[name] = format
+            if format.ordered:
+                expert = "".join(re.findall(r"\.experts\.(\d+)\.", name))
+                self.same_order[name] = firsts.setdefault(expert, name)
 
     def _declare_in(
         self, format: WeightFormat, weights: Mapping[str, int], inputs: int

@@ -8,6 +8,11 @@ import numpy as np
 
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.runtime.device import Device
+from sluice.services.worker.weights.four_bit.assembly import (
+    FourBitAssembly,
+    LazyTensor,
+    other_format,
+)
 from sluice.services.worker.weights.fp8 import kv_scale, served_scales, widened, widening_scales
 from sluice.services.worker.weights.load import name_some
 from sluice.services.worker.weights.parameters import (
@@ -23,7 +28,10 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.model.weight_formats import SCALE
 
 WHERE = "the push"
-FLOATS = {np.dtype(np.float64), *NUMPY_TYPES.values()} - {NUMPY_TYPES["int32"]}
+FLOATS = {np.dtype(np.float64), *NUMPY_TYPES.values()} - {
+    NUMPY_TYPES["int32"],
+    NUMPY_TYPES["uint8"],
+}
 # These are not among a model's named_parameters().
 BUFFERS = (".e_score_correction_bias", ".layer_scalar", *KV_SCALES)
 
@@ -50,13 +58,15 @@ class PushedTensors:
         self, meta_params: Parameters, mtp_layers: range, open_sink: Callable[[], WeightSink]
     ) -> None:
         """The sink is opened for the first tensor that is served."""
-        self.came: set[str] = set()  # by their served names
+        self.came: set[str] = set()  # by their served names, or as pieces of 4-bit weights
         self._params = meta_params
         self._mtp_layers = mtp_layers
         self._open_sink = open_sink
         self._sink: WeightSink | None = None
         self._quantised: set[str] = set()  # the scales that the sink has made itself
         self._halves: dict[str, np.ndarray] = {}  # of FP8 weights and scales that are to be widened
+        self._four_bit = FourBitAssembly(meta_params, meta_params.quantization, WHERE)
+        self._unpacked: set[str] = set()  # the served tensors that pieces have made
 
     @property
     def sink(self) -> WeightSink:
@@ -65,7 +75,7 @@ class PushedTensors:
 
     @property
     def unsent(self) -> set[str]:
-        return self._params.named.keys() - self.came - self._quantised
+        return self._params.named.keys() - self.came - self._quantised - self._unpacked
 
     def is_optional(self, name: str) -> bool:
         """True for a buffer, a tied head or a vision tower, which a whole push may leave out."""
@@ -74,7 +84,9 @@ class PushedTensors:
 
     def first_served_name(self, name: str) -> set[str]:
         """Name the first weight that a trainer's tensor stands for, if any, whatever its shape."""
-        if stack := STACKED.fullmatch(name := self._params.names.renamed(name)):
+        if self._four_bit.piece_of(name := self._params.names.renamed(name), NUMPY_TYPES["uint8"]):
+            return {name}  # whatever its type
+        if stack := STACKED.fullmatch(name):
             name = f"{stack[1]}.0.{stack[2].partition('_')[0]}_proj.weight"
         return {name} & self._params.named.keys()
 
@@ -89,6 +101,11 @@ class PushedTensors:
             return {}
         if not tensor.nbytes and name not in params.named:
             return {}  # for a model with no shared experts, transformers has empty ones
+        if piece := self._four_bit.piece_of(name, tensor.dtype):
+            stack = piece.module + piece.packing.STACKED_AS
+            if stack not in params.named and not params.names.splitter(stack):
+                raise _unknown(name)
+            return {name: tensor} if self._four_bit.is_needed(piece, tensor) else {}
         if tensor.dtype not in FLOATS:
             raise SluiceError(f"The push has {name} as {tensor.dtype}, which is no float type.")
         if STACKED.fullmatch(name) and tensor.shape[:1] > (len(params.named),):
@@ -112,9 +129,11 @@ class PushedTensors:
     def put(self, name: str, tensor: RawTensor) -> None:
         """Put one of `served_parts` into the sink."""
         weight, is_fp8 = weight_of(name), tensor.dtype == NUMPY_TYPES[FP8]
-        if name in self.came:
+        if name in self.came or name in self._unpacked:
             raise SluiceError(f"The push has {name} twice.")
         self.came.add(name)
+        if piece := self._four_bit.piece_of(name, tensor.dtype):
+            return self._put_unpacked(self._four_bit.add(piece, tensor.to_array()))
         if name == weight and self._params.named[name].dtype == FP8:
             if not is_fp8:
                 self._quantised.add(name + SCALE)
@@ -126,6 +145,9 @@ class PushedTensors:
 
     def forget(self, names: Collection[str]) -> None:
         """Treat these tensors as not sent."""
+        pieces, unpacked = self._four_bit.forget(names)
+        self._unpacked -= unpacked
+        names = {*names, *pieces, *unpacked}
         made = {name + SCALE for name in names} & self._quantised
         if self._sink:
             self._sink.forget({*names, *made} & self._params.named.keys())
@@ -138,12 +160,13 @@ class PushedTensors:
             self._sink.check()
 
     def problem(self, partial: bool) -> str | None:
-        """Say what the push still lacks. A partial one lacks only the other half of an FP8 pair."""
+        """Say what the push still lacks. A partial one lacks only the rest of a begun weight."""
         unsent = self.unsent
         lacking = {name for name in unsent if not (partial or self.is_optional(name))}
         lacking |= {name for name in unsent if _other_half(name) in self.came}
         lacking |= {_other_half(name) for name in self._halves}
-        return f"The push lacks {name_some(lacking)}." if lacking else None
+        lacking = self._four_bit.lacking() or lacking
+        return f"The push lacks {name_some(lacking)}." if lacking else self._four_bit.disorder()
 
     def close(self, reason: str) -> None:
         if self._sink:
@@ -152,6 +175,8 @@ class PushedTensors:
     def _check_weight(self, name: str, tensor: RawTensor) -> None:
         if (param := self._params.named.get(name)) is None:
             raise _unknown(name)
+        if format := self._params.four_bit.get(name.rpartition(".weight")[0] + ".weight"):
+            raise other_format(name, str(tensor.dtype), format, WHERE)
         if tensor.shape != param.shape:
             raise SluiceError(
                 f"{name} in the push has the shape {tensor.shape}, and the served model's has "
@@ -179,6 +204,17 @@ class PushedTensors:
             elif part.size:
                 raise _unknown(own)
         return {own: RawTensor.of(part) for own, part in scales.items()}
+
+    def _put_unpacked(self, tensors: dict[str, LazyTensor]) -> None:
+        for name, lazy in tensors.items():
+            if name in self._unpacked:
+                raise SluiceError(f"The push has {name} twice.")
+            if name not in self._params.named:
+                raise _unknown(name)
+            if lazy.shape != (shape := self._params.named[name].shape):
+                raise SluiceError(f"{name} in the push unpacks to {lazy.shape}, not to {shape}.")
+            self._unpacked.add(name)
+            self.sink.put(name, RawTensor.of(lazy.read()))
 
     def _widen(self, name: str, values: np.ndarray) -> None:
         """Hold a weight or its scales until the other has come, and then put their product."""

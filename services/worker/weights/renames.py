@@ -46,6 +46,7 @@ class TensorNames:
         """`tower` has how the names of the vision tower's tensors start, if that is served."""
         self._tower = tower
         self._layers = config.layers if config else ()
+        self._family = config.family if config else None
         self._renames = config.family.renames if config else {}
         self._splits = config.family.splits if config else {}
 
@@ -69,9 +70,7 @@ class TensorNames:
         names, parent = [module], module.rpartition(".")[0]
         if self.splitter(f"{parent}.weight"):
             names.append(parent)
-        for stored, served in self._renames.items():
-            names += [f"{name}.".replace(served, stored).removesuffix(".") for name in names]
-        return list(dict.fromkeys(names))
+        return self._family.stored_modules(*names) if self._family else names
 
     def splitter(self, name: str) -> Callable[[np.ndarray], Tensors] | None:
         """Return the family's way to take apart the tensor of this new name, if it has one."""

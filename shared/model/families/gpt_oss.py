@@ -35,7 +35,7 @@ DEFAULTS = {
     "swiglu_alpha": 1.702,
     "swiglu_limit": 7.0,
 }
-STACK = r"\.experts\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale)$"
+STACK = r"\.experts\.(gate_up|down)_proj(|_bias|_blocks|_scale)$"
 
 
 def _layer(raw: RawConfig, number: int) -> LayerConfig:
@@ -65,7 +65,7 @@ def _unstack(layer: LayerConfig, name: str, stack: np.ndarray) -> dict[str, np.n
         stack = np.broadcast_to(stack, layer.experts.count) if stack.size == 1 else stack
         stack = stack.reshape(len(stack), -1)
         stack = stack.repeat(len(parts), 1) if stack.shape[1] == 1 else stack
-    kind = "bias" if suffix == "_bias" else f"weight{suffix}"
+    kind = {"_bias": "bias", "_scale": "weight_scale"}.get(suffix, "weight")
     return {
         f"{name[: found.start()]}.experts.{expert}.{part}_proj.{kind}": own[first :: len(parts)]
         for expert, own in enumerate(stack)

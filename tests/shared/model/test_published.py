@@ -19,7 +19,7 @@ from tests.family_models import FAMILY_CONFIGS, FULL, SLIDING
 from tests.support import DATA
 
 PUBLISHED = {path.stem: json.loads(path.read_text()) for path in sorted(DATA.glob("published/*"))}
-INT4 = {"type": "int", "num_bits": 4, "strategy": "group"}
+INT8 = {"type": "int", "num_bits": 8, "strategy": "group"}
 
 
 @pytest.fixture
@@ -108,10 +108,10 @@ def test_fp8_spares_a_module_under_its_stored_name(runtime, write, name, entry, 
             {
                 "quantization_config": {
                     "quant_method": "compressed-tensors",
-                    "config_groups": {"group_0": {"weights": INT4}},
+                    "config_groups": {"group_0": {"weights": INT8}},
                 }
             },
-            "quantised weights other than FP8",
+            "INT of 8 bits",
         ),
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("minimax_m2", {"shared_intermediate_size": 32}, "shared_intermediate_size"),

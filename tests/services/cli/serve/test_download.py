@@ -87,7 +87,8 @@ def hub(tiny_model, tmp_path):
         | {"modules.json": json.dumps(modules("sentence_transformers", "Pooling")).encode()}
         | {"1_Pooling/config.json": b"{}", "sentence_bert_config.json": b'{"do_lower_case": true}'},
         "a/latent": model(**SPARSE["deepseek_v3"]),
-        "a/nvfp4": model() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
+        "a/mxfp8": model() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "MXFP8"}}'},
+        "a/awq": model(**QWEN3_235B_FP8 | {"quantization_config": {"quant_method": "awq"}}),
         "baidu/ERNIE-4.5-21B-A3B-Base-Paddle": model(model_type="ernie4_5_moe"),
         "a/tuned-ernie": {
             "config.json": model(model_type="ernie4_5")["config.json"],
@@ -117,7 +118,8 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched
     [
         ("a/qwen-fp8 -tp 8", "each rank 192, and FP8 scales by block need multiples of 128. Use 4"),
         ("a/latent --kv-cache-dtype fp8", "has no FP8 form. Leave out --kv-cache-dtype."),
-        ("a/nvfp4", "quantised weights other than FP8"),
+        ("a/mxfp8", "quantised weights with ModelOpt's MXFP8"),
+        ("a/awq -tp 8", "each rank 192, and asymmetric INT4 in groups of 128 needs multiples of"),
         ("baidu/ERNIE-4.5-21B-A3B-Base-Paddle", "variant, baidu/ERNIE-4.5-21B-A3B-Base-PT."),
         ("a/gemma --language-model-only", "attn_logit_softcapping is 50.0"),
         ("a/pooled", "do_lower_case True (sentence_bert_config.json)"),

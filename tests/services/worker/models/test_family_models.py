@@ -125,14 +125,14 @@ def test_dummy_weights_give_way_to_an_update_a_push_and_a_sleep(start, folders, 
     assert 0.1 < error_of(worker, name).mean() < np.inf
     pusher, golden = Pusher.to(worker.lifecycle), family_golden(name)
     # A trainer has the names and the layout of the model in memory, and no buffers.
-    worker.handle(Reset("pushed", pusher.push(draw_tensors(golden["parameters"], 1))))
+    shapes = golden["saved" if "quantization_config" in FAMILY_CONFIGS[name] else "parameters"]
+    worker.handle(Reset("pushed", pusher.push(draw_tensors(shapes, 1))))
     assert 0.1 < error_of(worker, name).mean() < np.inf
     digest = update(worker, folders[name]).digest
     worker.handle(Reset("asleep", None, MEMORY_TAGS, 2))
     assert error_of(worker, name).max() < 2e-3
     assert stage(worker, write_family_model(name, tmp_path / "later", step=1)).digest != digest
-    if "quantization_config" not in FAMILY_CONFIGS[name]:  # no trainer sends MXFP4
-        assert pusher.push(family_tensors(name)).digest == digest
+    assert pusher.push(family_tensors(name)).digest == digest
 
 
 def published_in_fp8(tensors):
@@ -151,7 +151,7 @@ def published_in_fp8(tensors):
     return stored, meant
 
 
-@each_family
+@pytest.mark.parametrize("name", [name for name in FAMILY_CONFIGS if "mxfp4" not in name])
 def test_fp8_only_rounds_it_and_is_the_same_on_load_as_published(start, folders, tmp_path, name):
     stored, meant = published_in_fp8(family_tensors(name))
     flags = {} if read_model_config(folders[name]).latent else {"kv_cache_dtype": "fp8"}
@@ -159,8 +159,7 @@ def test_fp8_only_rounds_it_and_is_the_same_on_load_as_published(start, folders,
     on_load = test_fp8.scores(start(folder, quantization="fp8", **flags))
     # Random weights this narrow make much of a rounding. Misplaced ones leave no correlation.
     assert 0.8 < np.corrcoef(on_load, family_golden(name)["prompt_logprobs"])[0, 1] < 0.99999
-    if "quantization_config" not in (config := FAMILY_CONFIGS[name]):
-        folder = test_fp8.write(tmp_path / "fp8", stored)
-        config = config | {"quantization_config": test_fp8.FORMATS["by tensor"][0]}
-        (folder / "config.json").write_text(json.dumps(config))
-        np.testing.assert_array_equal(test_fp8.scores(start(folder, **flags)), on_load)
+    folder = test_fp8.write(tmp_path / "fp8", stored)
+    config = FAMILY_CONFIGS[name] | {"quantization_config": test_fp8.FORMATS["by tensor"][0]}
+    (folder / "config.json").write_text(json.dumps(config))
+    np.testing.assert_array_equal(test_fp8.scores(start(folder, **flags)), on_load)

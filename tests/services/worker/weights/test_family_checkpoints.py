@@ -1,16 +1,15 @@
-"""Tensors that a family takes apart or widens: their other forms, and their faults."""
+"""Tensors that a family takes apart: their other forms, and their faults."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.weights.load import checkpoint_reader, read_weights
-from sluice.services.worker.weights.mxfp4 import widen_mxfp4
 from sluice.services.worker.weights.parameters import MetaParameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_model_config
+from sluice.shared.model.quantization import read_quantization
 from tests.family_models import family_tensors, write_family_model
 
 DOWN = "model.layers.1.mlp.experts.down_proj"
@@ -21,21 +20,12 @@ def served(runtime, tmp_path):
     def served(name, changes):
         tensors = {key: v for key, v in (family_tensors(name) | changes).items() if v is not None}
         folder = write_family_model(name, tmp_path, tensors=tensors)
-        params, found = MetaParameters(runtime, "bfloat16"), {}
+        params, found = MetaParameters(runtime, "bfloat16", read_quantization(folder)), {}
         DecoderModel(read_model_config(folder), params, CacheLayout(16, "bfloat16"), 1)
         read_weights(params, checkpoint_reader(folder, params), found.__setitem__)
         return {key: values.tobytes() for key, values in found.items()}
 
     return served
-
-
-def test_every_mxfp4_byte_widens_exactly():
-    blocks = np.arange(256, dtype=np.uint8).reshape(1, 16, 16).repeat(3, 0)
-    scales = np.array([[2], [127], [250]], np.uint8).repeat(16, 1)
-    halves = np.stack([blocks & 15, blocks >> 4], -1).reshape(3, -1)
-    numbers = halves.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
-    right = numbers * np.exp2(scales[:, :1] - 127.0)
-    np.testing.assert_array_equal(widen_mxfp4(blocks, scales).astype(np.float64), right)
 
 
 def test_the_projections_of_a_layer_that_shares_kv_are_passed_over(served):
@@ -48,12 +38,12 @@ def test_the_projections_of_a_layer_that_shares_kv_are_passed_over(served):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("gpt_oss-mxfp4", {f"{DOWN}_scales": None}, "lacks .*down_proj.weight_scales"),
-        ("gpt_oss-mxfp4", {f"{DOWN}_blocks": None}, "lacks .*down_proj.weight and 5 more"),
-        ("gpt_oss-mxfp4", {f"{DOWN}_scales": np.ones((6, 64, 3), "u1")}, "make no MXFP4"),
-        ("gpt_oss-mxfp4", {f"{DOWN}_scales": np.ones((6, 64, 2), "f4")}, "make no MXFP4"),
+        ("gpt_oss-mxfp4", {f"{DOWN}_scales": None}, "lacks .*down_proj_scales"),
+        ("gpt_oss-mxfp4", {f"{DOWN}_blocks": None}, "lacks .*down_proj_blocks"),
+        ("gpt_oss-mxfp4", {f"{DOWN}_scales": np.ones((6, 64, 3), "u1")}, "no weight in MXFP4"),
+        ("gpt_oss-mxfp4", {f"{DOWN}_scales": np.ones((6, 64, 2), "f4")}, "no weight in MXFP4"),
         ("gpt_oss-mxfp4", {f"{DOWN}_scales": np.full((6, 64, 2), 255, "u1")}, "holds NaN"),
-        ("gpt_oss-mxfp4", {DOWN: np.ones((6, 64, 64), "f4")}, "make no MXFP4"),
+        ("gpt_oss-mxfp4", {DOWN: np.ones((6, 64, 64), "f4")}, "under two names"),
         ("gpt_oss", {DOWN: np.ones((64, 64), "f4")}, r"down_proj in .*\(64, 64\).*does not fit"),
         ("gpt_oss", {DOWN: np.ones((7, 64, 64), "f4")}, "experts.6.down_proj.weight, unknown"),
         ("gpt_oss", {f"{DOWN}_bias": np.ones(6, "f4")}, r"down_proj_bias in .*does not fit"),

@@ -183,9 +183,9 @@ REFUSED = {
         "rope_scaling.*rope_theta",
     ),
     "a scaled rope with no factor": (lambda f: save(f, rope_scaling={"type": "linear"}), "factor"),
-    "NVFP4, in ModelOpt's own file": (
-        with_file("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
-        "quantised weights other than FP8",
+    "INT4, in ModelOpt's own file": (
+        with_file("hf_quant_config.json", {"quantization": {"quant_algo": "INT4_AWQ"}}),
+        "quantised weights with ModelOpt's INT4_AWQ",
     ),
 }
 

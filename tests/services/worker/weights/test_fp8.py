@@ -203,9 +203,9 @@ def test_a_card_without_fp8_is_refused(start, runtime, tiny_model, monkeypatch, 
         BLOCKS | {"weight_block_size": [64, 64]},
         BLOCKS | {"fmt": "e5m2"},
         compressed("channel", type="int"),
-        {"quant_method": "awq"},
+        {"quant_method": "bitsandbytes"},
     ],
 )
 def test_other_quantised_checkpoints_are_refused(start, tmp_path, config):
-    with pytest.raises(SluiceError, match="quantised weights other than FP8"):
+    with pytest.raises(SluiceError, match="quantised weights with"):
         start(write(tmp_path / "model", {}, config))

@@ -56,7 +56,7 @@ def test_a_rope_is_overridden_under_either_name(tmp_path, written, overrides, ro
         ({"rope_scalling": LINEAR}, "sets rope_scalling, which Sluice does not read for qwen3"),
         ({"rope_parameters": {"factor": 2}}, "its factor needs a rope_type"),
         ({"hidden_act": "gelu"}, "with --hf-overrides asks for the activation 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised weights other than FP8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "the quant_method hqq"),
     ],
 )
 def test_an_override_that_would_not_be_applied_is_refused(tmp_path, overrides, message):

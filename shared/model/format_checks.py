@@ -1,0 +1,66 @@
+"""Refuses a weight format that does not fit a model's widths or its ranks, before any download."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from sluice.shared.errors import SluiceError
+from sluice.shared.model.config import ModelConfig
+from sluice.shared.model.delta import DeltaConfig
+from sluice.shared.model.layers import AttentionConfig, LatentConfig, LayerConfig
+from sluice.shared.model.quantization import Quantization, read_quantization
+from sluice.shared.model.weight_formats import FourBit
+from sluice.shared.settings import Settings
+
+
+def served_quantization(folder: Path, settings: Settings) -> Quantization | None:
+    """Return the checkpoint's own quantization, or else that of --quantization."""
+    stored = read_quantization(folder, settings.hf_overrides)
+    if stored and stored.four_bit and settings.quantization:
+        raise SluiceError(
+            f"{folder} is in {stored.formats[0].name}, and --quantization {settings.quantization} "
+            "is for a checkpoint in 16 bits. Leave it out."
+        )
+    return stored or (Quantization() if settings.quantization else None)
+
+
+def check_widths(config: ModelConfig, quantization: Quantization | None, ranks: int) -> None:
+    """Refuse ranks that do not divide the model, and widths or shares that cut through a scale."""
+    config.share(ranks)
+    if not quantization:
+        return
+    for number, layer in enumerate(config.layers):
+        for module, what, whole in _summed_layers(layer):
+            name = f"model.layers.{number}.{module}"
+            format = quantization.format_of(*config.family.stored_modules(name))
+            unit, share = format.alignment[1], whole // ranks
+            if whole % unit and isinstance(format, FourBit):
+                raise SluiceError(f"{name} has {whole} inputs, and {format.constraint}.")
+            if ranks > 1 and share % unit:
+                raise SluiceError(
+                    f"--tensor-parallel-size {ranks} cuts the model too fine: {what} of {whole} "
+                    f"leaves each rank {share}, and {format.constraint}. "
+                    f"Use {math.gcd(whole // unit, ranks)}, or the 16-bit checkpoint with "
+                    "--quantization fp8."
+                )
+            if ranks > 1 and ".experts." in name and isinstance(format, FourBit) and format.ordered:
+                raise SluiceError(
+                    "Experts with desc_act cannot be cut among ranks, as each scatters its groups "
+                    "over all of them. Leave out --tensor-parallel-size, or serve a checkpoint "
+                    "that was quantised without desc_act."
+                )
+
+
+def _summed_layers(layer: LayerConfig) -> Iterator[tuple[str, str, int]]:
+    """Yield the linear layers that ranks cut by their inputs: a name, its part, and its inputs."""
+    if layer.mlp:
+        yield "mlp.down_proj", "an MLP", layer.mlp.intermediate_size
+    if experts := layer.experts:
+        yield "mlp.experts.0.down_proj", "an MLP", experts.expert.intermediate_size
+        if experts.shared:
+            yield "mlp.shared_experts.down_proj", "a shared MLP", experts.shared.intermediate_size
+    if isinstance(mixer := layer.mixer, DeltaConfig):
+        yield "linear_attn.out_proj", "a delta net", mixer.sizes["v"]
+    elif isinstance(mixer, AttentionConfig | LatentConfig):
+        width = mixer.head_dim if isinstance(mixer, AttentionConfig) else mixer.v_head_dim
+        yield "self_attn.o_proj", "attention", mixer.num_attention_heads * width
