@@ -15,6 +15,7 @@ import numpy as np
 from sluice.kernels.drafts import LookupOps
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm
 from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.state.adapters import AdapterState
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Rows, Step
 
@@ -85,6 +86,7 @@ class Ops(Protocol):
 
     rows: Rows
     extras: ExtraOps
+    adapters: AdapterState  # each linear op adds their deltas, for a layer that has a `lora`
     lookups: LookupOps
 
     def shapes(self) -> tuple[list[Shape], list[int]]:

@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sluice.shared.errors import SluiceError
+from sluice.shared.lora import read_lora_modules
 from sluice.shared.protocol.messages import LogprobsMode, Role
 from sluice.shared.protocol.transfers import PATIENCE_SECONDS
 from sluice.shared.setting_types import (
@@ -214,6 +215,12 @@ class Settings(BaseSettings):
     speculative_config: str | None = Field(
         None, description=f"Speculative decoding, as JSON: {EXAMPLE}."
     )
+    enable_lora: bool = Field(False, description="Serve LoRA adapters beside the base model.")
+    lora_modules: OneOrSeveral = Field(
+        None, description="NAME=PATH ...: the adapters to start with. Needs --enable-lora."
+    )
+    max_loras: int = Field(4, ge=1, le=256, description="Adapters that a batch has room for.")
+    max_lora_rank: int = Field(16, ge=1, le=512, description="The largest rank of an adapter.")
     deterministic: bool = Field(
         False, description="Refuse a set-up in which a seeded request's bits could follow the load."
     )
@@ -390,6 +397,10 @@ class Settings(BaseSettings):
 
     def model_post_init(self, context: object) -> None:
         read_speculation(self.speculative_config)
+        if (modules := read_lora_modules(self.lora_modules)) and not self.enable_lora:
+            raise SluiceError("--lora-modules needs --enable-lora.")
+        if taken := modules.keys() & self.model_names:
+            raise SluiceError(f"--lora-modules has {min(taken)!r}, which names the base model.")
         if self.admin_key in self.api_keys:
             raise SluiceError("--api-key and --admin-key must differ: an API key is never admin.")
         if self.api_key and not self.api_keys:
@@ -454,6 +465,11 @@ class Settings(BaseSettings):
     def weights_folder(self) -> Path:
         """Where the replica's worker keeps its private copy of the committed weights."""
         return self.data_folder / "weights" / f"replica-{self.replica_id}"
+
+    @property
+    def adapters_folder(self) -> Path:
+        """Where it keeps its private copies of the adapters."""
+        return self.data_folder / "adapters" / f"replica-{self.replica_id}"
 
 
 def split_list(text: str | None) -> list[str]:

@@ -1,8 +1,8 @@
-"""Clears, pauses and weight updates on a tiny model under load, with slow and repeated transfers.
+"""Clears, pauses, weight updates and adapter swaps under load, with slow and repeated transfers.
 
 Some updates are pushed, each after a push whose trainer was killed. Every output is held to an
-uncached run of the weights that it names. The seed fixes the operations and the prompts; how they
-interleave is up to the machine.
+uncached run of the weights that it names, with the adapter that it began with. The seed fixes the
+operations and the prompts; how they interleave is up to the machine.
 """
 
 import argparse
@@ -23,11 +23,13 @@ import redis
 from sluice.shared.bus import redis_keys as keys
 from sluice.shared.protocol.control import TIERS
 from sluice.shared.protocol.transfers import PATIENCE_SECONDS
+from tests.rig import adapters, hybrid_reference, reference
 from tests.rig.mesh import Mesh, host_gib
 from tests.rig.pushing import PUSH_TIMEOUT, Trainers
 from tests.support import wait_for
 
 CLIENTS, STEMS, CHECKPOINTS = 5, 5, 3
+ADAPTER_NAMES, ADAPTER_SEEDS = "abc", 4  # more of either than there are slots
 # Each tier is too small for the load, so that all three evict and requests are preempted.
 SIZES = {"num_device_blocks": 20, "swap_space": host_gib(24), "kv_store_size": host_gib(40)}
 HYBRID_SCALE = 2  # of those sizes and of the prompts, as only a longer prompt leaves a snapshot
@@ -43,6 +45,8 @@ class Soak:
         self.folders = [mesh.checkpoint(seed) for seed in range(CHECKPOINTS)]
         self.order = dict.fromkeys(mesh.seeds, 0)  # of the weight versions
         self.begun = self.returned = 0  # updates
+        self.swaps = {name: [] for name in ADAPTER_NAMES}  # the seed of each that has begun
+        self.swapped = Counter()  # those that have returned
         self.counts = Counter()
         self.lock, self.stop = threading.Lock(), threading.Event()
 
@@ -69,7 +73,7 @@ class Soak:
         self.mesh.do("pause", mode=mode)
         self.count(pauses=1)
         if self.dice.random() < 0.4:
-            self.dice.choice([self.update, self.clear])()
+            self.dice.choice([self.update, self.clear, self.swap])()
         self.mesh.do("resume")
 
     def update(self):
@@ -89,6 +93,17 @@ class Soak:
         self.mesh.seeds[version], self.order[version] = seed, self.begun
         return self.folders[seed], version
 
+    def swap(self, name=None):
+        """Replace an adapter, from a folder that is gone as soon as the call returns."""
+        name, seed = name or self.dice.choice(ADAPTER_NAMES), self.dice.randrange(ADAPTER_SEEDS)
+        tensors = (hybrid_reference if self.mesh.hybrid else reference).tensors_of(0)
+        self.swaps[name].append(seed)
+        with tempfile.TemporaryDirectory() as folder:
+            adapters.write_adapter(Path(folder), tensors, seed)
+            self.mesh.do("/load_lora_adapter", lora_name=name, lora_path=folder)
+        self.swapped[name] += 1
+        self.count(swaps=1)
+
     def sleep(self):
         level, mode = self.dice.choice([1, 2]), self.dice.choice(["keep", "abort"])
         self.mesh.do("sleep", level=level, mode=mode)
@@ -99,7 +114,7 @@ class Soak:
 
     @property
     def operations(self):
-        return sum(self.counts[kind] for kind in ("clears", "pauses", "updates"))
+        return sum(self.counts[kind] for kind in ("clears", "pauses", "updates", "swaps"))
 
     # The load
 
@@ -109,15 +124,16 @@ class Soak:
             stem = dice.choice(self.stems)[: dice.randint(17, self.longest)]
             prompt = [*stem, dice.randrange(3, 2500)]
             try:
-                self.request(prompt, dice.randint(1, 20))
+                self.request(prompt, dice.randint(1, 20), dice.choice([None, None, *ADAPTER_NAMES]))
             except httpx.HTTPStatusError as error:
                 assert error.response.json()["error"]["code"] == "asleep", error.response.text
                 self.count(refused_asleep=1)
                 time.sleep(0.05)
 
-    def request(self, prompt, max_tokens):
-        oldest = self.returned
-        output = self.mesh.checked(self.mesh.generate(prompt, max_tokens))
+    def request(self, prompt, max_tokens, adapter):
+        oldest, swapped = self.returned, self.swapped[adapter]
+        output = self.mesh.generate(prompt, max_tokens, model=adapter)
+        self.check(output, self.swaps[adapter][swapped - 1 :] if adapter else [None])
         steps = [self.order[span["version"]] for span in output.versions]
         assert steps == sorted(steps) and all(step >= oldest for step in steps), "stale weights"
         aborted = output.finishes == ["abort"]
@@ -125,14 +141,24 @@ class Soak:
         self.count(requests=1, aborted=int(aborted), across_an_update=int(len(steps) > 1))
         self.count(tokens_checked=len(output.tokens), cached_tokens=output.cached)
 
+    def check(self, output, seeds):
+        """All of an output must be of one of the adapters that had its name while it ran."""
+        for seed in seeds[:-1]:
+            with contextlib.suppress(AssertionError):
+                self.mesh.checked(output, adapter=seed)
+                return self.count(across_a_swap=1)
+        self.mesh.checked(output, adapter=seeds[-1])
+
     def run(self, operations):
+        for name in ADAPTER_NAMES:
+            self.swap(name)
         self.mesh.set_faults(delay=0.015, repeat=0.3)
-        kinds = [self.clear, self.pause, self.update, self.sleep]
+        kinds = [self.clear, self.pause, self.update, self.swap, self.sleep]
         with ThreadPoolExecutor(CLIENTS) as threads:
             clients = [threads.submit(self.client, index) for index in range(CLIENTS)]
             try:
                 while self.operations < operations and not any(c.done() for c in clients):
-                    self.dice.choices(kinds, [50, 30, 19, 1])[0]()
+                    self.dice.choices(kinds, [42, 25, 17, 15, 1])[0]()
                     time.sleep(self.dice.expovariate(100))
             finally:
                 self.stop.set()
@@ -167,7 +193,8 @@ def soak(folder, operations, seed, pushes=0.0, hybrid=False):
     sizes = {name: size * (HYBRID_SCALE if hybrid else 1) for name, size in SIZES.items()}
     trainers = Trainers(folder, random.Random(seed)) if pushes else None
     timeouts = {"kv_transfer_timeout": PATIENCE_SECONDS, "weight_push_timeout": PUSH_TIMEOUT}
-    with Mesh(folder, hybrid, runtime="paddle", **timeouts, **sizes) as mesh:
+    lora = {"enable_lora": True, "max_loras": 1}
+    with Mesh(folder, hybrid, runtime="paddle", **lora, **timeouts, **sizes) as mesh:
         return Soak(mesh, seed, trainers, pushes).run(operations)
 
 

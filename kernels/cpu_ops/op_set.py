@@ -16,6 +16,7 @@ from sluice.kernels.cpu_ops import elementwise, matmul, moe, steps
 from sluice.kernels.cpu_ops.jit.compiler import Definition
 from sluice.kernels.cpu_ops.jit.target import Target, host_target
 from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
+from sluice.kernels.cpu_ops.lora import SortedPairs, add_adapters
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
 from sluice.kernels.drafts import LookupOps
@@ -27,6 +28,7 @@ from sluice.kernels.reference.extras import HostExtras
 from sluice.kernels.reference.lookups import HostLookups
 from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.runtime.base import FP8, DType, Runtime, Tensor, numpy_type
+from sluice.kernels.state.adapters import AdapterState, TokenView
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Step
@@ -85,6 +87,14 @@ class CpuOps:
         self.lookups: LookupOps = HostLookups(self.rows)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int], Tensor] = {}  # the last that was taken of each
+        self.adapters = AdapterState(
+            runtime.device,
+            self.tables,
+            bounds.lora,
+            bounds.rows,
+            "float32",
+            self.tables.apply_writes,
+        )
         self._runs = 0
         self._mixers = build_mixers(self, specs, "kernels")
         self.is_replayable = all("kernels" in spec.forms for spec in self._mixers)
@@ -99,13 +109,14 @@ class CpuOps:
         runs, tokens = len(step.rows), step.num_tokens
         self._runs = runs
         self.rows.write_runs(step, max(runs, 1))
-        indices, values = self.tables.take_writes()
-        self.tables.memory.host_view(np.int32)[indices] = values
+        self.adapters.stage(step.rows, step.counts, tokens, runs)
+        self.tables.apply_writes()
         self._step[:, 0] = 0, -1, 0, 0  # what a step with no runs warms up on
         self.thread_pool.launch(steps.place, runs, 0, *self._placing)
         return Shape(tokens, "mixed"), runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
+        self.adapters.view = TokenView.TOKENS
         return CpuBatch(shape.tokens, self._runs, pool, self.tables)
 
     def replace_inputs(
@@ -193,11 +204,12 @@ class CpuOps:
 
         logits = self.buffer("router", tokens, plan.experts)
         routed = self._norm("routed", residual, experts.router_norm) if experts.router_norm else x
-        self.multiply(routed, Linear(experts.router, experts.router_bias), logits)
+        router = Linear(experts.router, experts.router_bias, lora=experts.router_lora)
+        self.multiply(routed, router, logits)
         gates = None
         if experts.shared_gate is not None:
             gates = self.buffer("shared gate", tokens, 1)
-            self.multiply(routed, Linear(experts.shared_gate), gates)
+            self.multiply(routed, Linear(experts.shared_gate, lora=experts.gate_lora), gates)
         choices = choices_of(self.rows, experts.layer) or by_pair("choices", 1)
         weights, places = by_pair("weights", 1), by_pair("places", 1)
         arrays = addresses(choices, weights, logits, experts.bias, experts.output_scales)
@@ -210,14 +222,17 @@ class CpuOps:
         arrays = addresses(inputs, x, places)
         self.each_token(moe.spread, pairs, hidden, *arrays, hidden, plan.chosen)
 
-        both = self.multiply(inputs, experts.gate_up, by_pair("gate_up", 2 * inner), groups, most)
+        order = places, choices, plan.chosen
+        both = by_pair("gate_up", 2 * inner)
+        self.multiply(inputs, experts.gate_up, both, groups, most, order)
         gated = self._gate(both, by_pair("gated", inner), experts.gate_up)
-        outputs = self.multiply(gated, experts.down, inputs, groups, most)
+        outputs = self.multiply(gated, experts.down, inputs, groups, most, order)
         arrays = addresses(out, outputs, places, weights, shared, gates)
         self.each_token(moe.mix, tokens, hidden * plan.chosen, *arrays, hidden, plan.chosen)
         return out
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
+        self.adapters.view = TokenView.RUNS
         outs = [self.buffer(f"last {n}", runs, x.shape[1]) for n, x in enumerate(tensors)]
         for out, x in zip(outs, tensors, strict=True):
             arrays, width = addresses(out, x, self.tables["runs"].pointer), x.shape[1]
@@ -241,9 +256,22 @@ class CpuOps:
         self._sampler.score(self.logits(hidden, head), first)
 
     def multiply(
-        self, x: Tensor, linear: Linear, out: Tensor, groups: Tensor | None = None, most: int = 0
+        self,
+        x: Tensor,
+        linear: Linear,
+        out: Tensor,
+        groups: Tensor | None = None,
+        most: int = 0,
+        pairs: SortedPairs | None = None,
     ) -> Tensor:
         """Compute a linear layer into `out`. With `groups`, each takes its own expert's weight."""
+        self._multiply(x, linear, out, groups, most)
+        add_adapters(self.thread_pool, self.adapters, out, x, linear.lora, pairs)
+        return out
+
+    def _multiply(
+        self, x: Tensor, linear: Linear, out: Tensor, groups: Tensor | None, most: int
+    ) -> None:
         four_bit = linear.weight if isinstance(linear.weight, FourBitWeight) else None
         weight = self._packed(four_bit.codes if four_bit else linear.weight)
         (tokens, inputs), outputs = x.shape, out.shape[1]
@@ -278,7 +306,6 @@ class CpuOps:
             dtype=weight.stored,
             four_bit=four_bit and four_bit.format,
         )
-        return out
 
     def _embed(self, name: str, batch: CpuBatch, table: Tensor, scale: float) -> Tensor:
         table, tokens, width = self._packed(table), batch.tokens, table.shape[1]

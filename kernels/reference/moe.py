@@ -1,6 +1,6 @@
 """Experts in Paddle, for the CPU: each chosen expert runs once, on the tokens that chose it."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import paddle
@@ -12,16 +12,17 @@ from sluice.kernels.runtime.base import Tensor
 
 
 class LinearOps(Protocol):
-    """The two ops that the experts are computed with."""
+    """The two ops that the experts are computed with. `routed` is x's tokens and their expert."""
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+    def linear(self, x: Tensor, linear: Linear, *routed: Any) -> Tensor: ...
 
-    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+    def gated_linear(self, x: Tensor, linear: Linear, *routed: Any) -> Tensor: ...
 
 
 def mix(ops: LinearOps, x: Tensor, routed: Tensor, experts: Experts) -> tuple[Tensor, np.ndarray]:
     """Return each token's weighted sum over its experts, and those. The router reads `routed`."""
-    logits = ops.linear(routed, Linear(experts.router, experts.router_bias)).numpy()
+    router = Linear(experts.router, experts.router_bias, lora=experts.router_lora)
+    logits = ops.linear(routed, router).numpy()
     bias = None if experts.bias is None else experts.bias.numpy()
     chosen, weights = route(logits, experts.routing, bias)
     if experts.output_scales is not None:
@@ -30,8 +31,8 @@ def mix(ops: LinearOps, x: Tensor, routed: Tensor, experts: Experts) -> tuple[Te
     for expert in np.unique(chosen).tolist():
         tokens, places = np.nonzero(chosen == expert)
         own = paddle.gather(x, to_paddle(tokens))
-        inner = ops.gated_linear(own, _one(experts.gate_up, expert, count))
-        result = ops.linear(inner, _one(experts.down, expert, count))
+        inner = ops.gated_linear(own, _one(experts.gate_up, expert, count), tokens, expert)
+        result = ops.linear(inner, _one(experts.down, expert, count), tokens, expert)
         out[tokens] += np.from_dlpack(result) * weights[tokens, places, None]
     return to_paddle(out), chosen
 

@@ -19,9 +19,11 @@ from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.extras import HostExtras
 from sluice.kernels.reference.lookups import HostLookups
+from sluice.kernels.reference.lora import ReferenceAdapters
 from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.reference.sampler import ReferenceSampler
 from sluice.kernels.runtime.base import Runtime, Tensor
+from sluice.kernels.state.adapters import TokenView
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
@@ -50,6 +52,14 @@ class PaddleOps:
         self._sampler = ReferenceSampler(self.tables)
         self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
         self.lookups: LookupOps = HostLookups(self.rows)
+        self.adapters = ReferenceAdapters(
+            runtime.device,
+            self.tables,
+            bounds.lora,
+            bounds.rows,
+            "float32",
+            self.tables.apply_writes,
+        )
         self._num_runs = 0
         self._mixers = build_mixers(self, specs, "paddle")
 
@@ -62,11 +72,12 @@ class PaddleOps:
     def stage(self, step: Step) -> tuple[Shape, int]:
         self._num_runs = len(step.rows)
         self.rows.write_runs(step, self._num_runs)
-        indices, values = self.tables.take_writes()
-        self.tables.memory.host_view(np.int32)[indices] = values
+        self.adapters.stage(step.rows, step.counts, step.num_tokens, self._num_runs)
+        self.tables.apply_writes()
         return Shape(step.num_tokens, "mixed"), self._num_runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> PaddleBatch:
+        self.adapters.view = TokenView.TOKENS
         return PaddleBatch(find_places(self.tables, self._num_runs), pool)
 
     def replace_inputs(
@@ -112,7 +123,13 @@ class PaddleOps:
     def sum_ranks(self, x: Tensor) -> None:
         pass
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Tensor, linear: Linear, *routed: Any) -> Tensor:
+        out = self._multiply(x, linear)
+        if target := self.adapters.active(linear.lora):
+            return out + to_paddle(self.adapters.delta(x.numpy(), target, *routed))
+        return out
+
+    def _multiply(self, x: Tensor, linear: Linear) -> Tensor:
         weight = linear.weight
         if isinstance(weight, FourBitWeight):
             if weight.order is not None:
@@ -127,8 +144,8 @@ class PaddleOps:
 
     linear_partials = linear
 
-    def gated_linear(self, x: Tensor, linear: Linear) -> Tensor:
-        gate, up = paddle.split(self.linear(x, linear), 2, axis=1)
+    def gated_linear(self, x: Tensor, linear: Linear, *routed: Any) -> Tensor:
+        gate, up = paddle.split(self.linear(x, linear, *routed), 2, axis=1)
         return _activate(gate, up, linear.activation)
 
     def gated_by(self, x: Tensor, linear: Linear, up: Columns) -> Tensor:
@@ -149,10 +166,12 @@ class PaddleOps:
         if shared is None:
             return out
         if experts.shared_gate is not None:
-            shared = shared * self.linear(routed, Linear(experts.shared_gate)).sigmoid()
+            gate = Linear(experts.shared_gate, lora=experts.gate_lora)
+            shared = shared * self.linear(routed, gate).sigmoid()
         return out + shared
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
+        self.adapters.view = TokenView.RUNS
         last = to_paddle(self._runs[:runs, Run.LAST_TOKEN])
         return [paddle.gather(x, last) for x in tensors]
 

@@ -23,6 +23,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from sluice.kernels.state.adapters import LoraBounds
 from sluice.kernels.state.tables import Tables
 from sluice.shared.protocol.messages import (
     MAX_LOGIT_BIAS,
@@ -132,6 +133,7 @@ class Bounds:
     groups: int = 1  # of the cache. All but the first have a window
     window: int = 0
     grid: int = 0  # GRID, if rows have recurrent state
+    lora: LoraBounds | None = None
 
     @property
     def dummy_row(self) -> int:
@@ -152,6 +154,7 @@ class Bounds:
         choices = {"choices": (routes.layers, self.tokens * routes.chosen)} if routes else {}
         by_group = {"blocks": (self.rows + 1, self.blocks_per_row), "slots": (self.tokens, 1)}
         return choices | {
+            **(self.lora.table_shapes(self.tokens) if self.lora else {}),
             **{group_table(k, n): by_group[k] for k in by_group for n in range(self.groups)},
             "rows": (self.rows + 1, Row.WIDTH),
             "tokens": (self.rows + 1, self.context),

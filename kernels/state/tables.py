@@ -78,5 +78,10 @@ class Tables:
         self.discard_writes()
         return np.arange(len(values), dtype=np.int32) + np.repeat(shifts, lengths), values
 
+    def apply_writes(self) -> None:
+        """Make the queued writes, to tables that are in host memory."""
+        indices, values = self.take_writes()
+        self.memory.host_view(np.int32)[indices] = values
+
     def discard_writes(self) -> None:
         self._starts, self._values = [], []

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -22,6 +23,7 @@ from sluice.kernels.ops import (
     TokenInput,
 )
 from sluice.kernels.runtime.base import DType, Runtime, Tensor, numpy_type
+from sluice.kernels.state.adapters import TokenView
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
@@ -35,6 +37,7 @@ from sluice.kernels.triton_ops.linear.hopper_norm import PendingNorm
 from sluice.kernels.triton_ops.linear.matmul import Matmul
 from sluice.kernels.triton_ops.linear.quantize import Quantized, quantize, with_scales
 from sluice.kernels.triton_ops.linear.tuning import MOST_SPLIT_ROWS, MOST_SPLITS, MatmulTile
+from sluice.kernels.triton_ops.lora.adapters import TritonAdapters
 from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
 from sluice.kernels.triton_ops.moe.experts import mix_experts
 from sluice.kernels.triton_ops.moe.routing import route
@@ -91,6 +94,7 @@ class TritonOps:
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
         self.lookups: LookupOps = TritonLookups(runtime, self.launch, self.rows)
+        self.adapters = TritonAdapters(self.rows, self.launch, self.buffer, self.uploader.flush)
         self._readers = runtime.zeros([1], "int32")
         self._reusable: ReusableMetadata | None = None
 
@@ -112,6 +116,7 @@ class TritonOps:
         return self._reusable.staged
 
     def prepare(self, shape: Shape, pool: KvPool) -> TritonBatch:
+        self.adapters.view = TokenView.TOKENS
         prepare(self.tables, self.bounds, shape.tokens)
         return TritonBatch(shape, pool)
 
@@ -143,7 +148,7 @@ class TritonOps:
         branch, wants_fp8 = as_branch(x), reader is not None and reader.format.rounds_inputs
         if reader and norm and residual.shape[0] == 1 and not branch.norm and branch.scale is None:
             pending = PendingNorm(residual, branch.x, norm, self._readers)
-            if self._matmul_of(reader).tile(pending, reader).norms:
+            if not self.adapters.is_on and self._matmul_of(reader).tile(pending, reader).norms:
                 return pending
         out = self.buffer.in_fp8(residual) if wants_fp8 else self.buffer("norm", *residual.shape)
         add_norm(self.launch, out, residual, residual, branch, norm)
@@ -168,7 +173,13 @@ class TritonOps:
 
     def linear_into(self, out: Tensor, x: Input, linear: Linear) -> Tensor:
         """Compute a linear layer into `out`, gated if that has half as many outputs."""
-        self._multiply(out, x, linear, self._matmul_of(linear).tile(x, linear))
+        base, low = out, self.adapters.shrink(x, linear.lora)
+        if low is not None and out.shape[1] != linear.weight.shape[0]:
+            base = self.buffer("gate and up", x.shape[0], linear.weight.shape[0])
+        plain = linear if low is None else linear._replace(cap=0.0)
+        self._multiply(base, x, plain, self._matmul_of(linear).tile(x, linear))
+        if low is not None:
+            self.adapters.expand(out, base, low, linear)
         return out
 
     def linear_partials(self, x: Input, linear: Linear) -> SplitKPartials:
@@ -178,8 +189,13 @@ class TritonOps:
         partials = self.buffer("partials", tile.splits * tokens, width, most)
         if tile.splits > 1:
             partials = partials.view([tile.splits, tokens, width])
+        low = self.adapters.shrink(x, linear.lora)
         self._multiply(partials, x, linear, tile)
-        return partials
+        if low is None:
+            return partials
+        total = self.buffer("partials", tokens, width, most)  # in the first split's place
+        self.adapters.expand(total, partials, low, linear)
+        return total
 
     def gated_linear(self, x: Input, linear: Linear) -> Tensor:
         out = self.buffer("gated", x.shape[0], linear.weight.shape[0] // 2)
@@ -202,16 +218,18 @@ class TritonOps:
             routed = self.buffer("routed", *x.shape)
             add_norm(self.launch, routed, residual, residual, Branch(None), experts.router_norm)
         used, choices = self.tables["used"].pointer, choices_of(self.rows, experts.layer)
-        pairs = route(self.launch, self.buffer, routed, experts, used, choices)
+        adapt = self.adapters.add_to_router
+        pairs = route(self.launch, self.buffer, routed, experts, used, choices, adapt)
         if self.four_bit in map(self._matmul_of, (experts.gate_up, experts.down)):
             return self.four_bit.experts(x, experts, shared, pairs)
-        return mix_experts(self.launch, self.buffer, x, experts, shared, pairs)
+        delta_of = partial(self.adapters.expert_delta, experts, pairs, x.shape[0])
+        return mix_experts(self.launch, self.buffer, x, experts, shared, pairs, delta_of)
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:
         return cast(MixerOps, self._mixers[spec])
 
     def last_tokens(self, tensors: list[Tensor], runs: int) -> list[Tensor]:
-        copies = []
+        copies, self.adapters.view = [], TokenView.RUNS
         for index, x in enumerate(tensors):
             own = cast(DType, numpy_type(x).name)  # the residual's is not the model's
             copies.append(
@@ -247,6 +265,7 @@ class TritonOps:
         self.tables.write("token_offsets", np.arange(used) - row_starts)
         self.tables.write("used", [used])
         self.rows.write_runs(step, runs)
+        self.adapters.stage(step.rows, step.counts, tokens, runs)
         cascades = [mixer.plan(step, tokens) for mixer in self._mixers.values()]
         if (step.counts > 1).any():
             return Shape(tokens, "mixed"), runs

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 OPTION_NAME = re.compile(r"^--[a-z0-9_-]+(?==|$)")
-SEVERAL_VALUES = ("--api-key", "--served-model-name", "--allowed-media-domains")
+SEVERAL_VALUES = ("--api-key", "--served-model-name", "--lora-modules", "--allowed-media-domains")
 
 
 def main() -> None:

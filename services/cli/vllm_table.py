@@ -102,7 +102,7 @@ IGNORED = {
         mm-device-do-normalize interleave-mm-strings video-pruning-rate= video-pruning-method=
         disable-chunked-mm-input disable-mm-preprocessor-cache encoder-cache-size=
         ec-manager-config=""",
-    "it only tunes --enable-lora": """max-loras= max-lora-rank= max-expert-lora-rank= lora-dtype=
+    "it only tunes --enable-lora": """max-expert-lora-rank= lora-dtype=
         lora-split-k-reduction= max-cpu-loras= enable-tower-connector-lora fully-sharded-loras
         lora-target-modules=* enable-lora-embedding-modules specialize-active-lora enable-lora-bias
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels=
@@ -156,7 +156,7 @@ ONLY_FP8 = "There is --quantization fp8, and checkpoints in FP8 or 4 bits need n
 
 # The flags that would change results, or what the server offers, by what to do instead.
 LACKING = {
-    "Merge the adapter into the model's weights.": """enable-lora lora-modules=* default-mm-loras=
+    "Merge the adapter into the model's weights.": """default-mm-loras=
         enable-prompt-adapter prompt-adapters=*""",
     ONE_MACHINE: """prefill-context-parallel-size=1 nnodes=1 node-rank=0
         headless data-parallel-rank= data-parallel-start-rank=0 data-parallel-hybrid-lb

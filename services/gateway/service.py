@@ -7,11 +7,13 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from types import FrameType
 from typing import cast
 
 import uvicorn
 
+from sluice.services.gateway.admin.adapters import AdapterRoutes
 from sluice.services.gateway.admin.mount import add_admin
 from sluice.services.gateway.api.responses.store import ResponseStore
 from sluice.services.gateway.api.status import StatusRoutes
@@ -44,6 +46,7 @@ from sluice.services.gateway.telemetry.middleware import (
 )
 from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.services.gateway.text.served_model import ServedModel
+from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import connect_async
 from sluice.shared.model.checkpoint_id import identify_checkpoint
 from sluice.shared.settings import Settings
@@ -107,6 +110,8 @@ class Gateway:
         self._operator = Operator(
             ledger, mirror, link, fleet, router.abort_parked, traces, settings
         )
+        model.adapters.read_control = partial(client.get, redis_keys.CONTROL)
+        self._preloading = AdapterRoutes(self._operator, settings).preloading(model.adapters)
         self._pipeline = pipeline = open_pipeline(settings)
         self._tenants = tenants = Tenants(settings, engine, note_key)
         submitter = Submitter(model, router, fleet, meter)
@@ -135,6 +140,7 @@ class Gateway:
             self._record.running(self._run_id),  # the last to end, after any batch's lines
             self._link.running(self._router),
             self._operator.running(),
+            self._preloading,
             self._meter.counters.shared(self._redis),
             self._tenants.running(),
             self._batches.running(),

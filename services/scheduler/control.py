@@ -75,7 +75,7 @@ class ControlFollower:
             return None
         if wanted.drain and (self._prefill_side.held or not self._intake.is_drained):
             return None
-        if wanted.stage and ready:
+        if (wanted.stage or wanted.adapter) and ready:
             staged = self._incarnations.staged
             return staged if staged and staged.operation == wanted.operation else None
         error = ready.wake_error if ready and wanted.asleep is not None else None

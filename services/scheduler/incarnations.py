@@ -22,7 +22,7 @@ from sluice.services.scheduler.cache.tiers import Tiers
 from sluice.services.scheduler.handoff.prefill_side import PrefillSide
 from sluice.services.scheduler.intake import Intake
 from sluice.shared.protocol.control import Control, MemoryTag, Prepared
-from sluice.shared.protocol.messages import Ready, Reset, StageWeights, ToWorker
+from sluice.shared.protocol.messages import KeepAdapters, Ready, Reset, StageWeights, ToWorker
 from sluice.shared.protocol.status import ReplicaStatus
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,8 @@ class Incarnations:
                 self.end()
         elif self._id and _staging(new) != _staging(old):
             self.outbox.append(_staging(new))
+        if self._id and (new.adapters, _new_adapter(new)) != (old.adapters, _new_adapter(old)):
+            self._keep_adapters()
 
     def reset(self, reason: str, blame: bool = True) -> None:
         """End the incarnation after a fault. No request is taken until the worker has answered."""
@@ -125,6 +127,16 @@ class Incarnations:
         self.outbox.append(Reset(self._id, control.weights, asleep, control.sleep_level))
         if control.revision:
             self.outbox.append(_staging(control))
+        if control.adapters or _new_adapter(control):
+            self._keep_adapters()
+
+    def _keep_adapters(self) -> None:
+        attachments = (one for r in self._intake.requests.values() for one in r.attachments)
+        in_use = {one.digest for one in attachments if one.kind == "adapter"}
+        order = KeepAdapters(list(self.control.adapters.values()), sorted(in_use))
+        if new := _new_adapter(self.control):
+            order.operation, order.stage = new
+        self.outbox.append(order)
 
     @property
     def _is_retry_due(self) -> bool:
@@ -190,6 +202,12 @@ def _fixed_in_incarnation(control: Control) -> tuple[object, ...]:
     attempt_to_wake = wanted.operation if wanted and wanted.asleep is not None else None
     sleep = _asleep(control), control.sleep_level, attempt_to_wake
     return control.weights, control.generation, control.recomputed, sleep
+
+
+def _new_adapter(control: Control) -> tuple[str, str] | None:
+    """The operation that is loading an adapter, and the adapter's source."""
+    wanted = control.preparing
+    return (wanted.operation, wanted.adapter) if wanted and wanted.adapter else None
 
 
 def _staging(control: Control) -> StageWeights:

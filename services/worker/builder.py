@@ -30,6 +30,7 @@ from sluice.services.worker.vision.rows import RowTiles
 from sluice.services.worker.vision.select import TOWERS
 from sluice.services.worker.vision.store import TileStore
 from sluice.services.worker.weights.four_bit.assembly import sparing_wide_weights
+from sluice.services.worker.weights.lora_parts import LoraParts
 from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_served_config
@@ -95,6 +96,7 @@ class WorkerBuilder:
         if self.config.pooling:  # the token that stands for a vector must fit too
             context = self.bounds.context + 1
             self.bounds = replace(self.bounds, context=context, speculation=NO_SPECULATION)
+        self._takes_adapters = settings.enable_lora
         self._rank_config = self.config.share(group.size)
         # Of the whole model: over all ranks, with no repeats.
         self.meta_params, layout = self._measure(self.config)
@@ -104,6 +106,9 @@ class WorkerBuilder:
         self._own_layout = self._with_routes(own_layout)
         self.block_bytes = parts * own_layout.block_bytes
         self.bounds = replace(own_layout.fit(self.bounds), rows=self._rows_that_fit(settings))
+        if own_params.lora:  # the spare slot takes a replacement while requests finish on the old
+            lora = own_params.lora.bounds(settings.max_loras + 1, settings.max_lora_rank)
+            self.bounds = replace(self.bounds, lora=lora)
         self.tiles = self._tile_store()
 
     def capacity(self, num_blocks: int) -> Capacity:
@@ -125,6 +130,7 @@ class WorkerBuilder:
             window_groups=bounds.groups - 1,
             window=bounds.window,
             grid=bounds.grid,
+            max_adapters=bounds.lora.slots if bounds.lora else 0,
             snapshot_blocks=layout.snapshot_blocks,
             pools_every_token=bool(self.config.pooling and self.config.pooling.reads_every_token),
             image_room=self.tiles.room,
@@ -139,6 +145,7 @@ class WorkerBuilder:
         nbytes, dtype = self.backend.weights_size(self.config, self.shard.own)
         self.runtime.device.require(nbytes, f"the weights in {dtype}", fix)
         params, layout = self.backend.make_parameters(self.dtype, self.quantization), self._layout()
+        params.lora = self._lora_parts()
         positions = self.bounds.context + (self.bounds.tokens if self.vision else 0)  # see RowTiles
         network = DecoderModel(self._rank_config, params, layout, positions, self.vision)
         return AllocatedModel(params, self._with_routes(layout), network)
@@ -205,7 +212,7 @@ class WorkerBuilder:
     def _measure(self, config: ModelConfig) -> tuple[MetaParameters, CacheLayout]:
         """Return a model's parameters without their memory, and the layout of its KV."""
         meta_params = MetaParameters(self.runtime, self.dtype, self.quantization)
-        layout = self._layout()
+        layout, meta_params.lora = self._layout(), self._lora_parts()
         DecoderModel(config, meta_params, layout, 1, self.vision)
         return meta_params, layout
 
@@ -218,6 +225,9 @@ class WorkerBuilder:
         except SluiceError as error:
             problem = f"--tensor-parallel-size {self.group.size} cuts the model too fine"
             raise SluiceError(f"{problem}. On each rank, {error}") from error
+
+    def _lora_parts(self) -> LoraParts | None:
+        return LoraParts(self.dtype) if self._takes_adapters else None
 
     def _layout(self) -> CacheLayout:
         return CacheLayout(self.bounds.block_size, self.cache_dtype)

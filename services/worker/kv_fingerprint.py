@@ -29,4 +29,6 @@ def kv_fingerprint(builder: WorkerBuilder, layout: CacheLayout) -> str:
     }
     if builder.vision:
         parts["vision"] = builder.vision, tower_ops(builder.runtime, builder.dtype).describe()
+    if builder.bounds.lora and builder.dtype != "float32":
+        parts["rounds gate and up"] = True  # see `epilogue_of`
     return msgspec.json.encode(parts).decode()

@@ -10,6 +10,7 @@ import logging
 import os
 import time
 
+from sluice.services.worker.adapters.slots import AdapterSlots
 from sluice.services.worker.builder import AllocatedModel, WorkerBuilder
 from sluice.services.worker.kv_fingerprint import kv_fingerprint
 from sluice.services.worker.step.attachments import Attachments
@@ -41,6 +42,9 @@ class WorkerLifecycle:
         self.keeper = keeper
         self.grammars = grammars
         self.attachments = Attachments({"grammar": grammars, "image": builder.tiles})
+        self.adapters = AdapterSlots(builder) if builder.bounds.lora else None
+        if self.adapters:
+            self.attachments.loaders["adapter"] = self.adapters
         self.pushes = pushes
         self.capacity: Capacity = builder.capacity(runner.graphs.pool.num_blocks)
         self._builder = builder

@@ -11,6 +11,7 @@ from sluice.services.worker.weights.siblings import link_sibling_copy
 from sluice.shared.protocol.attachments import Advance, Content, Load, Loaded, Unload
 from sluice.shared.protocol.messages import (
     Fault,
+    KeepAdapters,
     Plan,
     Ready,
     Reset,
@@ -45,6 +46,8 @@ class Worker:
             return lifecycle.reset(message)
         if isinstance(message, StageWeights):
             return lifecycle.keeper.stage(message)
+        if isinstance(message, KeepAdapters):
+            return lifecycle.adapters.copies.keep(message) if lifecycle.adapters else None
         if self._incarnation is None:
             return None
         if isinstance(message, Load):
@@ -79,4 +82,7 @@ class Worker:
         if plan.step != self._next_step:
             raise PlanError(f"step {self._next_step} comes first")
         self._next_step += 1
-        return self.lifecycle.runner.launch(plan)
+        runner = self.lifecycle.runner
+        if adapters := self.lifecycle.adapters:
+            adapters.admit(plan.admit, runner.graphs.ops.adapters)
+        return runner.launch(plan)

@@ -23,6 +23,7 @@ from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.protocol.attachments import Content, Load, Unload
 from sluice.shared.protocol.messages import (
     Fault,
+    KeepAdapters,
     Plan,
     Reset,
     Result,
@@ -43,7 +44,7 @@ class Leader(Worker):
         self._unheard = list(group.peers)
 
     def _pass_on(self, message: ToWorker) -> None:
-        if not isinstance(message, StageWeights):  # the keeper calls the others when it must
+        if not isinstance(message, StageWeights | KeepAdapters):  # rank 0 alone makes the copies
             for peer in self._peers:
                 peer.orders.send(message)
 

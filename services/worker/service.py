@@ -32,6 +32,7 @@ from sluice.shared.bus.heartbeats import live_scheduler, live_worker
 from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, taken, wait_for_vacancy
 from sluice.shared.drain import Drain
+from sluice.shared.lora import read_lora_modules
 from sluice.shared.model.checkpoint_id import identify_checkpoint
 from sluice.shared.protocol.control import CheckpointId, Weights, decode_control
 from sluice.shared.protocol.messages import Reset, ToWorker, WorkerBeat
@@ -202,6 +203,9 @@ def run(settings: Settings, group: RankGroup = ALONE) -> None:
     hashing = ThreadPoolExecutor(1).submit(identify_checkpoint, settings) if committed else None
     link_sibling_copy(settings.weights_folder, committed)
     lifecycle, copies = _start(settings, runtime, group, committed), settings.weights_folder
+    for name, source in read_lora_modules(settings.lora_modules).items():
+        if lifecycle.adapters and not (control and control.preloaded.get(name) == source):
+            lifecycle.adapters.copies.stage(source)  # a gateway loads it; a bad one ends the start
     worker = Worker(lifecycle, copies) if group.size == 1 else Leader(lifecycle, copies, group)
     step_timeout = settings.step_timeout or STEP_SECONDS[runtime.device.kind]
     known = lifecycle.keeper.first_hashes

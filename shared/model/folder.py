@@ -5,7 +5,7 @@ A hub name becomes a folder through the download cache.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,10 @@ IF_MISSING = {
 }
 
 
-def find_folder(name: str, revision: str | None = None, *, weights: bool = False) -> Path:
-    """Return the folder of a model, downloading what is missing, with progress."""
+def find_folder(
+    name: str, revision: str | None = None, *, weights: bool = False, files: Sequence[str] = ()
+) -> Path:
+    """Return the folder of a model, downloading what is missing, or `files`, with progress."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.absolute()
@@ -61,7 +63,7 @@ def find_folder(name: str, revision: str | None = None, *, weights: bool = False
     if re.fullmatch(r".*ERNIE-4\.5-.*-Paddle", name, re.IGNORECASE):
         raise _paddle_layout(name)
     if not weights:
-        return _download(name, revision, SMALL_FILES)
+        return _download(name, revision, list(files) or SMALL_FILES)
     # An index may be left from an older save, so shards come only once they are known to count.
     asked = [*SMALL_FILES, SINGLE_FILE, INDEX]
     folder = _download(name, revision, asked)

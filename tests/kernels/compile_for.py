@@ -27,6 +27,7 @@ from sluice.kernels.triton_ops.op_set import TritonOps
 from sluice.kernels.triton_ops.step.elementwise import gate
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.graphs import Graphs
+from sluice.services.worker.weights.lora_parts import LoraParts
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.folder import find_folder
@@ -176,7 +177,22 @@ def run_family_ops():
     gate(ops.launch, empty(16, 256), Columns(qkv, 0, 256), Linear(None))
 
 
+def run_lora():
+    """Launch the adapters' kernels, and the matmul that rounds its gate and up for their sake."""
+    parts = LoraParts("bfloat16")
+    dense = parts.declare({"gate": 2048, "up": 2048}, 256)
+    down = parts.declare({f"m.experts.{n}.down": 256 for n in range(16)}, 256)
+    bounds = Bounds(8, 512, 16, 512, lora=parts.bounds(2, 64))
+    ops, linear = TritonOps(runtime, bounds, [heads], 64, "bfloat16"), Linear(empty(4096, 256))
+    for _ in ops.adapters.modes():
+        ops.gated_linear(empty(512, 256), linear._replace(lora=dense))
+    ops.adapters.is_on = True
+    both = Linear(empty(8192, 256)), linear._replace(lora=down)
+    ops.experts(empty(4, 256), Experts(Routing(16, 8), empty(16, 256), *both))
+
+
 if sys.argv[1] != "89":
+    run_lora()
     warm_up()
     warm_up_scoring()
     run_experts(4)

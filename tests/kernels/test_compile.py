@@ -32,6 +32,7 @@ FOR_HOPPER |= {"hopper_four_bit"}
 FAMILIES = {"_gate_heads", "_mean_squares", "_embed_layers", "_gate"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
+LORA = {"lora_shrink", "lora_expand", "lora_experts"}
 EXTRAS = {"drawn_tops", "scored_tops", "sampling_masks", "pack_routes", "gather_routes"}
 DELTA = {"convolve_delta", "solve_delta", "delta_prefill", "delta_decode", "finish_delta"}
 DELTA |= {"copy_state"}
@@ -57,8 +58,8 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     unused = {
         80: {"_quantize", *FOR_HOPPER, *EXTRAS},
-        89: FOR_HOPPER | LATENT | FAMILIES | EXTRAS | FOUR_BIT,  # which have no FP8
-        90: {"_matmul", "four_bit_matmul", "hopper_decode"},
+        89: FOR_HOPPER | LORA | LATENT | FAMILIES | EXTRAS | FOUR_BIT,  # with no FP8
+        90: {"_matmul", "four_bit_matmul", "cascade_attention"},
     }[arch] | (set() if arch == 90 else DELTA)
     assert {kernel["name"] for kernel in kernels} == kernel_names() - unused
     for kernel in kernels:

@@ -7,6 +7,7 @@ import functools
 
 import numpy as np
 
+from tests.rig import adapters
 from tests.tiny_models import COMMON, tensor_shapes
 
 KEY_HEADS, VALUE_HEADS, WIDTH, TAPS = 2, 4, 16, 4
@@ -39,6 +40,8 @@ DELTA_SHAPES = {
 
 @functools.cache
 def tensors_of(seed):
+    if isinstance(seed, tuple):
+        return adapters.merged(tensors_of(seed[0]), seed[1])
     shapes = tensor_shapes(CONFIG)
     for number, kind in enumerate(CONFIG["layer_types"]):
         layer = f"model.layers.{number}"

@@ -6,7 +6,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.rig import hybrid_reference
+from tests.rig import adapters, hybrid_reference
 from tests.tiny_models import COMMON, tensor_shapes, write_tiny_model
 
 CONFIG = COMMON | {"model_type": "llama", "max_position_embeddings": 2048}
@@ -15,6 +15,8 @@ TOLERANCE = 2e-3
 
 @functools.cache
 def tensors_of(seed):
+    if isinstance(seed, tuple):
+        return adapters.merged(tensors_of(seed[0]), seed[1])
     rng = np.random.RandomState(seed)
     return {
         name: rng.normal(*((1, 0.3) if "norm" in name else (0, 0.2)), shape).astype("f4")
@@ -108,10 +110,14 @@ class Versions:
     def update(self, seed):
         return self.do("weights", model=self.checkpoint(seed), version=f"v{seed}")
 
-    def checked(self, output, keeps_kv=False):
+    def checked(self, output, keeps_kv=False, adapter=None):
         """Wait for a request's end, and hold it to an uncached run of the weights that it names."""
         forward = hybrid_reference.logprobs_after if self.hybrid else logprobs_after
-        check(output.result(), self.seeds.__getitem__, keeps_kv, forward)
+
+        def seed_of(version):
+            return self.seeds[version] if adapter is None else (self.seeds[version], adapter)
+
+        check(output.result(), seed_of, keeps_kv, forward)
         return output
 
 

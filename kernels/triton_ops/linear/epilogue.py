@@ -19,15 +19,24 @@ class Epilogue(NamedTuple):
     LIMIT: tl.constexpr
     SHIFT: tl.constexpr
     CAP: tl.constexpr
+    ROUNDS_TO: tl.constexpr  # see `epilogue_of`
 
 
 def epilogue_of(linear: Linear) -> Epilogue:
-    return Epilogue(*(tl.constexpr(float(value)) for value in (*linear.activation, linear.cap)))
+    """Where an adapter could come between a dense matmul and its activation, gate and up are
+    always rounded to the model's type, so that a token's bits do not follow its neighbours'."""
+    numbers = (tl.constexpr(float(value)) for value in (*linear.activation, linear.cap))
+    rounds_to = linear.lora.dtype if linear.lora and linear.lora.experts == 1 else "float32"
+    return Epilogue._make([*numbers, tl.constexpr(rounds_to)])
 
 
 @triton.jit
 def activate(gate, up, epilogue):
     """Compute the gated activation that `Activation` defines."""
+    if epilogue.ROUNDS_TO == "bfloat16":
+        gate, up = gate.to(tl.bfloat16).to(tl.float32), up.to(tl.bfloat16).to(tl.float32)
+    if epilogue.ROUNDS_TO == "float16":
+        gate, up = gate.to(tl.float16).to(tl.float32), up.to(tl.float16).to(tl.float32)
     if epilogue.LIMIT != 0:  # not with minimum and maximum, which would hide a NaN
         gate = tl.where(gate > epilogue.LIMIT, epilogue.LIMIT, gate)
         up = tl.where(up > epilogue.LIMIT, epilogue.LIMIT, up)

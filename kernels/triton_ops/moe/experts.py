@@ -8,6 +8,8 @@ spread of tokens, and spare programs end at once. As [chosen, tokens, hidden], t
 split-K partials, so the next norm combines the experts. No sum's order depends on the step.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 
@@ -25,24 +27,15 @@ from sluice.kernels.triton_ops.moe.tuning import tune_experts
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expert_matmul(
-    out, x, token_scales, weight, bias, scales, epilogue, shared,
+    out, x, token_scales, weight, bias, scales, epilogue, shared, delta,
     counts, members, weights, shared_weights, tokens,
     EXPERTS: tl.constexpr, MOST_TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     GATED: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    if members is None:  # a lone token, with a tile for each of its experts
-        expert, first, count = tl.load(counts + tl.program_id(1)), 0, 1
-    else:
-        expert, first, count = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
+    expert, pair, present = find_pairs(counts, members, EXPERTS, MOST_TOKENS, TOKENS)
     if expert < EXPERTS:
-        member = (first + tl.arange(0, TOKENS))[:, None]
-        present = member < count
-        if members is None:
-            pair = tl.zeros_like(member).to(tl.int64) + tl.program_id(1)
-        else:
-            pair = tl.load(members + expert * MOST_TOKENS + member, present, 0).to(tl.int64)
         if not GATED:
             share = tl.load(weights + pair, present, 0)
         source = pair % tokens if GATED else pair
@@ -59,6 +52,10 @@ def _expert_matmul(
             result *= tl.load(token_scales + source, present, 0)
         if bias is not None:
             result += tl.load(bias + row).to(tl.float32)[None, :]
+        if delta is not None:
+            result += tl.load(
+                delta + (pair - expert) * (1 + GATED) * OUTPUTS + row[None, :], present, 0
+            )
         if GATED:
             gate, up = tl.split(result.reshape([TOKENS, ROWS // 16, 2, 8]).permute([0, 1, 3, 2]))
             result = activate(gate, up, epilogue).reshape([TOKENS, ROWS // 2])
@@ -72,6 +69,22 @@ def _expert_matmul(
                 plus *= tl.load(shared_weights + pair, present & (pair < tokens), 0)
             result += plus
         tl.store(out + pair * OUTPUTS + output, result, inside)
+
+
+@triton.jit
+def find_pairs(
+    counts, members, EXPERTS: tl.constexpr, MOST_TOKENS: tl.constexpr, TOKENS: tl.constexpr
+):
+    """Find this program's expert, which is none from EXPERTS on, its pairs, and which exist."""
+    member = tl.arange(0, TOKENS)[:, None]
+    if members is None:  # a lone token, with a tile for each of its experts
+        expert, present = tl.load(counts + tl.program_id(1)), member < 1
+        pair = tl.zeros_like(member) + tl.program_id(1)
+    else:
+        expert, first, count = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
+        present = first + member < count
+        pair = tl.load(members + expert * MOST_TOKENS + first + member, present, 0)
+    return expert, pair.to(tl.int64), present
 
 
 @triton.jit
@@ -127,18 +140,22 @@ def mix_experts(
     experts: Experts,
     shared: Tensor | None,
     groups: ExpertPairs,
+    delta_of: Callable[[Tensor, Linear], Tensor | None],
 ) -> SplitKPartials:
+    """`delta_of` computes what adapters add to a layer for each pair, if anything."""
     (tokens, hidden), count, chosen = x.shape, experts.routing.experts, experts.routing.chosen
     pairs, most = chosen * tokens, buffer.most_tokens
     most_pairs, begun = chosen * most, min(pairs, count)
 
-    def multiply(out: Tensor, x: Input, linear: Linear, plus: Tensor | None) -> None:
+    def multiply(
+        out: Tensor, x: Input, linear: Linear, plus: Tensor | None, delta: Tensor | None
+    ) -> None:
         tile = tune_experts(buffer.runtime.device, pairs / count, linear)
         outputs, rows, inputs = out.shape[1], linear.weight.shape[0] // count, x.shape[1]
         grid = triton.cdiv(rows, tile.rows), begun + (pairs - begun) // tile.tokens
         launch(
             _expert_matmul, grid, out, *with_scales(x), linear.weight, linear.bias, linear.scales,
-            epilogue_of(linear), plus, *groups, tokens, count, most, outputs, inputs,
+            epilogue_of(linear), plus, delta, *groups, tokens, count, most, outputs, inputs,
             rows != outputs, linear.scale_block, tile.tokens, tile.rows, tile.columns,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
@@ -150,7 +167,9 @@ def mix_experts(
         return narrow
 
     gated = buffer("experts gated", pairs, experts.down.weight.shape[1], most_pairs)
-    multiply(gated, as_input(x, experts.gate_up, "fp8", 0), experts.gate_up, None)
+    inputs = as_input(x, experts.gate_up, "fp8", 0)
+    multiply(gated, inputs, experts.gate_up, None, delta_of(x, experts.gate_up))
     partials = buffer("experts down", pairs, hidden, most_pairs)
-    multiply(partials, as_input(gated, experts.down, "fp8 pairs", most_pairs), experts.down, shared)
+    inputs = as_input(gated, experts.down, "fp8 pairs", most_pairs)
+    multiply(partials, inputs, experts.down, shared, delta_of(gated, experts.down))
     return partials.view([chosen, tokens, hidden])

@@ -10,6 +10,7 @@ A lone token needs no grouping: there are no `members`, and `counts` lists its e
 Tokens from `used` on are padding, and choose nothing.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
@@ -150,7 +151,9 @@ def route(
     experts: Experts,
     used: Pointer,
     choices: Pointer | None,
+    adapt: Callable[[Tensor, Experts, Tensor, int], None] | None = None,
 ) -> ExpertPairs:
+    """`adapt` takes x, the experts, the logits and their width, and may add to those."""
     (tokens, width), routing, most = x.shape, experts.routing, buffer.most_tokens
     count, chosen = routing.experts, routing.chosen
     is_gated = experts.shared_gate is not None
@@ -174,6 +177,8 @@ def route(
         experts.shared_gate, tokens, count, width, *tile,
         num_warps=4 if tile[0] > 16 else 2, num_stages=5,
     )  # fmt: skip
+    if adapt:
+        adapt(x, experts, logits, outputs)
     launch(
         _route, (tokens,), *groups, logits, experts.router_bias, experts.bias,
         experts.output_scales, used, choices,

@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI
 
+from sluice.services.gateway.admin.adapters import AdapterRoutes
 from sluice.services.gateway.admin.aliases.fastdeploy import FastDeployRoutes
 from sluice.services.gateway.admin.aliases.sglang import SglangRoutes
 from sluice.services.gateway.admin.aliases.vllm import VllmRoutes
@@ -22,6 +23,7 @@ FAMILIES = [
     VllmRoutes,
     SglangRoutes,
     FastDeployRoutes,
+    AdapterRoutes,
 ]
 
 

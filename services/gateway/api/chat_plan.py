@@ -39,7 +39,7 @@ async def plan_chat(
     model: ServedModel, conversation: Conversation, context: RequestContext
 ) -> ChatPlan:
     """Render and tokenize a conversation and check its grammar. Raises ApiError."""
-    model.check_name(conversation.model)
+    adapter = await model.find_adapter(conversation.model)
     text, prompt = await model.chat_prompt(conversation, context.tenant)
     form, grammar = reply_format(model.chat, conversation, text), None
     if form.structure:
@@ -55,6 +55,7 @@ async def plan_chat(
         prompt_top_logprobs=conversation.prompt_logprobs,
         grammar=grammar,
         token_bytes=form.token_bytes,
+        adapters=[adapter],
         cache_salt=conversation.cache_salt,
         priority=conversation.priority,
         names=[conversation.request_id],

@@ -21,7 +21,7 @@ VLLM_VERSION = "0.35.0"  # the newest that TRL 1.21 supports
 
 
 class ModelCard(Struct):
-    """The served model."""
+    """The served model, or one of its adapters."""
 
     id: str
     object: Literal["model"]
@@ -29,10 +29,11 @@ class ModelCard(Struct):
     owned_by: str
     max_model_len: int
     root: str  # the repository or folder, from which vLLM's clients load its tokenizer
+    parent: str | None = None  # of an adapter: the base model
 
 
 class ModelList(Struct):
-    """The served model, under each of its names."""
+    """The served model, under each of its names, and its adapters."""
 
     object: Literal["list"]
     data: list[ModelCard]
@@ -44,7 +45,7 @@ class Probe(Struct):
     status: Literal["ok"]
 
 
-class Load(Struct):
+class SglangLoad(Struct):
     """How many requests one replica is running and holding."""
 
     num_running_reqs: int
@@ -54,7 +55,7 @@ class Load(Struct):
 class Loads(Struct):
     """The load of each replica."""
 
-    loads: list[Load]
+    loads: list[SglangLoad]
 
 
 class Version(Struct):
@@ -79,13 +80,16 @@ class StatusRoutes:
         self._version = Version(VLLM_VERSION, importlib.metadata.version("sluice-llm"))
 
     async def models(self, request: Request) -> Response:
-        """List the served model."""
-        return json_reply(ModelList("list", list(map(self._model_card, self._model.names))))
+        """List the served model and its adapters."""
+        cards = list(map(self._model_card, self._model.names))
+        cards += [self._model_card(*one) for one in (await self._model.adapters.sources()).items()]
+        return json_reply(ModelList("list", cards))
 
     async def model(self, request: Request) -> Response:
-        """Describe the served model."""
-        self._model.check_name(name := request.path_params["name"])
-        return json_reply(self._model_card(name))
+        """Describe the served model or an adapter."""
+        if not (adapter := await self._model.find_adapter(name := request.path_params["name"])):
+            return json_reply(self._model_card(name))
+        return json_reply(self._model_card(adapter.name, adapter.source))
 
     async def live(self, request: Request) -> Response:
         """200 while this process answers."""
@@ -107,7 +111,7 @@ class StatusRoutes:
         """Each replica's requests, as SGLang reports them. slime waits for none after an abort."""
         replicas = self._fleet.statuses.values()
         return json_reply(
-            Loads([Load(status.load.running, status.load.waiting) for status in replicas])
+            Loads([SglangLoad(status.load.running, status.load.waiting) for status in replicas])
         )
 
     async def version(self, request: Request) -> Response:
@@ -118,6 +122,9 @@ class StatusRoutes:
         """Prometheus metrics."""
         return Response(await self._metrics.text(), media_type=PROMETHEUS_TEXT)
 
-    def _model_card(self, name: str) -> ModelCard:
+    def _model_card(self, name: str, adapter_source: str | None = None) -> ModelCard:
         length, root = self._submitter.max_model_len, hub_name_or_folder(self._model.settings.model)
-        return ModelCard(name, "model", self._started, "sluice", length, root)
+        parent = self._model.name if adapter_source else None
+        return ModelCard(
+            name, "model", self._started, "sluice", length, adapter_source or root, parent
+        )

@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from sluice.services.gateway.http.errors import ApiError
 from sluice.shared.protocol.control import (
     MEMORY_TAGS,
     PUSH,
     TIERS,
+    Adapter,
     Control,
     MemoryTag,
     Tier,
@@ -17,6 +19,42 @@ from sluice.shared.protocol.control import (
 )
 
 PauseMode = Literal["keep", "wait", "abort"]
+MAX_ADAPTERS = 1024
+
+
+@dataclass
+class AdapterChange:
+    """Gives a name to the adapter at `source`, or with none takes the name away."""
+
+    name: str
+    source: str | None = None
+    replaces: bool = False
+    preloads: bool = False  # it is one of --lora-modules
+
+    def check(self, control: Control) -> None:
+        name, is_loaded = self.name, self.name in control.adapters
+        if self.preloads and control.preloaded.get(name) == self.source:
+            raise ApiError("Another gateway has loaded it.", code="preloaded")
+        if not (self.source or is_loaded):
+            raise ApiError(
+                f"There is no adapter {name!r}.", "lora_name", status=404, code="not_found"
+            )
+        if self.source and is_loaded and not self.replaces:
+            problem = (
+                f"The adapter {name!r} has already been loaded. Set load_inplace to replace it."
+            )
+            raise ApiError(problem, "lora_name", code="already_loaded")
+        if self.source and not is_loaded and len(control.adapters) >= MAX_ADAPTERS:
+            problem = f"{MAX_ADAPTERS} adapters are loaded, which is the most. Unload one."
+            raise ApiError(problem, "lora_name", code="too_many_adapters")
+
+    def apply_to(self, old: Control, digest: str | None) -> Control:
+        adapters = {name: one for name, one in old.adapters.items() if name != self.name}
+        if not (self.source and digest):
+            return replace(old, adapters=adapters)
+        preloaded = old.preloaded | ({self.name: self.source} if self.preloads else {})
+        adapters[self.name] = Adapter(digest, self.source)
+        return replace(old, adapters=adapters, preloaded=preloaded)
 
 
 @dataclass
@@ -35,10 +73,15 @@ class Change:
     sleep: Collection[MemoryTag] = ()
     abort: bool = False
     values: dict[str, Any] = field(default_factory=dict)  # fields of Control, to be set
+    adapter: AdapterChange | None = None  # which is then all that it does
 
     @property
     def shuts_gate(self) -> bool:
         return bool(self.drop or self.recompute or self.sleep)
+
+    @property
+    def adapter_source(self) -> str | None:
+        return self.adapter.source if self.adapter else None
 
     @property
     def is_push(self) -> bool:
@@ -49,6 +92,8 @@ class Change:
         return tuple(part for part in MEMORY_TAGS if part in asleep)
 
     def apply_to(self, old: Control, digest: str | None) -> Control:
+        if self.adapter:
+            return self.adapter.apply_to(old, digest)
         revision, weights = old.revision + 1, old.weights
         if self.stage and digest:
             weights = Weights(digest, self.version or digest, self.stage)
@@ -112,6 +157,16 @@ def update_weights(
         abort=abort,
         values={"paused": True} if then_pause else {},
     )
+
+
+def load_adapter(name: str, source: str, replaces: bool, preloads: bool = False) -> Change:
+    """No cache is cleared, as an adapter's digest is in its blocks' keys."""
+    adapter = AdapterChange(name, source, replaces, preloads)
+    return Change("load_adapter", {"name": name, "source": source}, adapter=adapter)
+
+
+def unload_adapter(name: str) -> Change:
+    return Change("unload_adapter", {"name": name}, adapter=AdapterChange(name))
 
 
 def sleep(level: int, mode: PauseMode, parts: Collection[MemoryTag]) -> Change:

@@ -158,6 +158,8 @@ class Operator:
     ) -> Control:
         try:
             await self.mirror.publish(control)
+            if change.adapter:
+                change.adapter.check(control)
             control, digest = await self._prepare(operation, change, control, deadline)
             with self._traces.step(operation, "drop" if change.drop else "commit"):
                 new = change.apply_to(control, digest)
@@ -178,9 +180,10 @@ class Operator:
         drain = change.drain and not (control.paused or control.asleep)  # or it would never end
         wakes = not set(change.wake).isdisjoint(control.asleep)
         asleep = change.asleep_after(control) if wakes else None
-        preparation, digest = Preparation(operation.id, False, drain, change.stage, asleep), None
+        adapter, digest = change.adapter_source, None
+        preparation = Preparation(operation.id, False, drain, change.stage, asleep, adapter)
         if preparation != Preparation(operation.id):
-            step = "stage" if change.stage else "wake" if wakes else "finish requests"
+            step = "stage" if change.stage or adapter else "wake" if wakes else "finish requests"
             with self._traces.step(operation, step):
                 control = await self.sql(self.ledger.prepare, operation, preparation)
                 await self.mirror.publish(control)
@@ -199,6 +202,7 @@ class Operator:
         self, operation: Operation, change: Change, deadline: float
     ) -> str | None:
         digests: set[str] = set()
+        source = change.stage or change.adapter_source
 
         async def all_prepared() -> bool:
             replicas = await self.replicas()
@@ -207,17 +211,20 @@ class Operator:
             for answer in answers:
                 if answer.error and change.is_push:
                     raise ApiError(answer.error, code="bad_push")
+                if answer.error and change.adapter:
+                    status = 404 if answer.is_missing else 400  # prime-rl tries again after a 404
+                    raise ApiError(answer.error, "lora_path", status=status, code="bad_adapter")
                 if answer.error and change.stage:
                     raise ApiError(answer.error, "model", code="bad_checkpoint")
                 if answer.error:
                     raise ApiError(answer.error, status=503, code="wake_failed")
             digests.update(answer.digest for answer in answers if answer.digest)
             if len(digests) > 1:
-                problem = f"The replicas read different weights from {change.stage}."
+                problem = f"The replicas read different weights from {source}."
                 raise ApiError(problem, "model", code="bad_checkpoint")
-            return 0 < len(replicas) == len(answers) and bool(digests or not change.stage)
+            return 0 < len(replicas) == len(answers) and bool(digests or not source)
 
-        what = "the checkpoint" if change.stage else "the wake" if change.wake else "a drain"
+        what = "the checkpoint" if source else "the wake" if change.wake else "a drain"
         await _wait(all_prepared, deadline, what)
         return digests.pop() if digests else None
 

@@ -99,7 +99,7 @@ class Submitter:
                 priority,
                 tuple(filter(None, names)),
                 tenant=context.tenant,
-                attachments=job.attachments[prompt] if job.attachments else (),
+                attachments=job.attachments_of(prompt),
             )
             submits.append(submit)
         return submits

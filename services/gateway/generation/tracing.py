@@ -40,8 +40,9 @@ class GenerationSpan:
         prepare.started = trace.span.started
         prepare.end()
         self._span = span = trace.span.child(f"{operation} {model.name}")
-        span.set({"gen_ai.operation.name": operation, "gen_ai.request.model": model.name})
-        span.set({"gen_ai.response.id": id, "gen_ai.response.model": model.name})
+        name = job.model_name(model.name)
+        span.set({"gen_ai.operation.name": operation, "gen_ai.request.model": name})
+        span.set({"gen_ai.response.id": id, "gen_ai.response.model": name})
 
     def observers(self, submits: list[Submit]) -> list[ChoiceObserver]:
         """Make an observer for each choice. The span ends when all of them have closed."""

@@ -1,13 +1,21 @@
 """What a request asks for, in one form, whichever route it came by."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.options import Options
 from sluice.services.gateway.inputs.replay import WantedMasks, WantedRoutes
 from sluice.shared.protocol.attachments import Attachment
 from sluice.shared.protocol.messages import LogprobsMode
+
+
+class NamedAdapter(NamedTuple):
+    """A LoRA adapter, as it was when a request named it."""
+
+    name: str
+    digest: str
+    source: str
 
 
 @dataclass(kw_only=True)
@@ -33,6 +41,8 @@ class Job:
     masks: WantedMasks | None = None
     routes: WantedRoutes | None = None
     vector_width: int = 0  # above 0, it asks a pooling model for each prompt's vector
+    # One for all prompts, or one for each. None is the base model.
+    adapters: list[NamedAdapter | None] = field(default_factory=lambda: [None])
     # The images of each prompt, if any has one, and their bytes by digest.
     attachments: list[tuple[Attachment, ...]] = field(default_factory=list)
     contents: dict[str, bytes] = field(default_factory=dict)
@@ -43,6 +53,15 @@ class Job:
                 problem = "logprob_token_ids needs the request to ask for logprobs."
                 raise ApiError(problem, "logprob_token_ids")
             self.top_logprobs = 1 + len(ids)  # they follow the drawn token, in place of the best
+
+    def model_name(self, base: str) -> str:
+        """The name that its reply gives the model."""
+        return self.adapters[0].name if self.adapters[0] else base
+
+    def attachments_of(self, prompt: int) -> tuple[Attachment, ...]:
+        images = self.attachments[prompt] if self.attachments else ()
+        adapter = self.adapters[prompt % len(self.adapters)]
+        return (Attachment("adapter", adapter.digest), *images) if adapter else images
 
     @property
     def choices(self) -> int:

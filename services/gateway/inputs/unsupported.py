@@ -92,7 +92,6 @@ NO_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "separate_reasoning": (True,),
     "stream_reasoning": (True,),
     # Where it runs
-    "lora_path": (),
     "kv_transfer_params": ({},),
     "lora_id": (),
     "ec_transfer_params": ({},),
@@ -135,6 +134,7 @@ ANOTHER_ROUTE_HAS: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "priority": (0,),
     "cache_salt": ("",),
+    "lora_path": (),
     "extra_key": ("",),
     "sampling_params": ({},),
     "input_ids": (),

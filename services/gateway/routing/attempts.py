@@ -71,6 +71,7 @@ class RoutedRequest:
     deaths: Deaths = field(default_factory=Deaths)
     accepted_at: int | None = None  # the control revision under which it was first accepted
     arithmetic: str = ""  # of the replica that made its first token
+    lacking: set[str] = field(default_factory=set)  # the replicas that lack its adapter
     # Refusals since it was last accepted.
     full_replicas: set[str] = field(default_factory=set)  # skipped until the next statuses
     not_ready_refusals: int = 0

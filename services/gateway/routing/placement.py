@@ -24,6 +24,9 @@ def place(fleet: Fleet, routed: RoutedRequest, through_store: bool) -> Placement
     decoders = [status for status in decoders if status.replica not in routed.full_replicas]
     if not decoders:
         return None
+    if routed.lacking:
+        able = [status for status in able if status.replica not in routed.lacking]
+        decoders = [s for s in fleet.serving if s.replica not in routed.lacking] or decoders
     # If it fits nowhere, a replica's refusal says why.
     decoders = [status for status in decoders if routed.fits(status)] or decoders
     if routed.sink.tokens:  # other arithmetic may change the rest, but that beats losing it

@@ -173,6 +173,8 @@ class Router:
             attach_prefixes(output)
         for delta in output.deltas:
             if routed := live.get(delta.request):
+                if delta.code == "adapter_lost" and self._try_elsewhere(routed):
+                    continue
                 if delta.tokens:
                     routed.observer.see(delta)
                 routed.sink.add(delta)
@@ -287,6 +289,16 @@ class Router:
             status = REFUSAL_STATUS[refusal.reason]
             error = ApiError(refusal.message, status=status, code=refusal.reason)
             self.fail(routed.submit.request, error)
+
+    def _try_elsewhere(self, routed: RoutedRequest) -> bool:
+        """Move a request off a replica that lacks its adapter. False if all have been tried."""
+        assert routed.on is not None
+        routed.lacking.add(routed.on.replica)
+        if all(status.replica in routed.lacking for status in self._fleet.serving):
+            return False
+        self._lose(routed, "refused")
+        self._place(routed)
+        return True
 
     def _hand_off(self, routed: RoutedRequest, offer: Offer) -> None:
         """Move a prefilled request to its decode replica.

@@ -8,8 +8,10 @@ import msgspec
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.limits import MAX_SUBMITTED_TOKENS, MAX_TEXT_TOKENS
 from sluice.services.gateway.images.reader import PictureReader
+from sluice.services.gateway.inputs.job import NamedAdapter
 from sluice.services.gateway.inputs.openai_bodies import Body, Conversation
 from sluice.services.gateway.inputs.sampling import check_ids, too_long
+from sluice.services.gateway.text.adapter_names import AdapterNames
 from sluice.services.gateway.text.chat_format import ChatFormat
 from sluice.services.gateway.text.chat_messages import image_urls
 from sluice.services.gateway.text.generation_config import sampling_rules
@@ -39,6 +41,7 @@ class ServedModel:
         check_overrides(folder, settings.hf_overrides)
         self.settings = settings
         self.name, self.names = settings.model_name, settings.model_names
+        self.adapters = AdapterNames(settings)
         self.context_length = config.context_length(settings.max_model_len)
         self.vocab_size = config.vocab_size
         self.fingerprint = config.fingerprint
@@ -55,15 +58,18 @@ class ServedModel:
         self.grammars = GrammarCache(folder, tokenizer_folder, config.vocab_size)
         self.sampling = sampling_rules(settings, folder, config.vocab_size, self.chat.stop_ids)
 
-    def check_name(self, name: str | None) -> None:
-        if name and name.rstrip("/") not in (own.rstrip("/") for own in self.names):
-            known = ", ".join(map(repr, self.names))
-            raise ApiError(
-                f"The model {name!r} does not exist. This server has {known}.",
-                "model",
-                status=404,
-                code="model_not_found",
-            )
+    async def find_adapter(self, name: str | None, field: str = "model") -> NamedAdapter | None:
+        """Return the adapter that a request names, or None for the base model. Raises ApiError."""
+        if not name or name.rstrip("/") in (own.rstrip("/") for own in self.names):
+            return None
+        base, _, after = name.rpartition(":")  # SGLang's spelling
+        for spelling in (name, after) if base in self.names else (name,):
+            if adapter := await self.adapters.find(spelling):
+                return adapter
+        known = ", ".join(map(repr, self.names))
+        known += ", and the adapters that /v1/models lists" if self.settings.enable_lora else ""
+        problem = f"The model {name!r} does not exist. This server has {known}."
+        raise ApiError(problem, field, status=404, code="model_not_found")
 
     def require_pooling(self, *, with_labels: bool) -> PoolingConfig:
         """Return how the model pools, or refuse a request for what it does not give."""

@@ -1,6 +1,6 @@
 """The CPU back end's stand-in for CUDA graphs, and the packed weights that its recordings read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from threading import Event
 from typing import Any
@@ -42,7 +42,7 @@ class ReplayedGraphs(Graphs):
         assert isinstance(ops, CpuOps) and isinstance(params, PackedParameters)
         super().__init__(model, ops, pool)
         self._team, self._moved = ops.thread_pool, params.moved
-        self._records: dict[tuple[str, int], tuple[bytes, Any]] = {}  # commands, and their result
+        self._records: dict[Hashable, tuple[bytes, Any]] = {}  # commands, and their result
         self._recorded_on = ""
 
     def forward(self, shape: Shape, images: ImageInputs | None = None) -> None:
@@ -60,12 +60,13 @@ class ReplayedGraphs(Graphs):
 
     def _replay(self, result: str, size: int, function: Callable[[], None]) -> None:
         """Replay or record `function`. `result` names the attribute that it sets."""
+        key = result, size, self.ops.adapters.is_on
         if size > MOST_REPLAYED_TOKENS:
             function()
-        elif record := self._records.get((result, size)):
+        elif record := self._records.get(key):
             self._team.replay(record[0])
             setattr(self, result, record[1])
         else:
             with self._team.recording() as commands:
                 function()
-            self._records[result, size] = b"".join(commands), getattr(self, result)
+            self._records[key] = b"".join(commands), getattr(self, result)

@@ -106,6 +106,8 @@ class DecoderModel:
             params.declare({HEAD: table})
         if config.head_bias and not config.pooling:
             self._head_bias = params.declare({"lm_head.bias": table[:1]})
+        parts = None if config.pooling else params.lora
+        self._head_lora = parts.declare({"lm_head": table[0]}, table[1]) if parts else None
 
     def _declare_score_head(self, labels: int) -> None:
         """Declare a classifier's head. The heads that a pooling model does not use are not read."""
@@ -118,7 +120,8 @@ class DecoderModel:
         """The LM head, looked up anew, as a tied model's checkpoint may have a head of its own."""
         if self._config.pooling:  # an embedding model's has no weight
             return Linear(self._score)
-        return Linear(self._params.named[HEAD].tensor, self._head_bias, cap=self._config.logit_cap)
+        weight, cap = self._params.named[HEAD].tensor, self._config.logit_cap
+        return Linear(weight, self._head_bias, cap=cap, lora=self._head_lora)
 
     @property
     def mixers(self) -> list[MixerSpec[Any]]:

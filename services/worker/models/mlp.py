@@ -130,6 +130,8 @@ def _experts(scope: Scope, config: ExpertConfig) -> Experts:
         shared_gate=(
             scope.tensor("mlp.shared_expert_gate.weight", 1, hidden) if config.shared_gate else None
         ),
+        router_lora=scope.lora("mlp", hidden, gate=count),
+        gate_lora=scope.lora("mlp", hidden, shared_expert_gate=1) if config.shared_gate else None,
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from sluice.kernels.layers import Linear, Norm
+from sluice.kernels.layers import Linear, LoraTarget, Norm
 from sluice.kernels.runtime.base import DType, Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.rope import rope_table
@@ -38,11 +38,18 @@ class Scope:
         return Norm(weight, eps or self.config.rms_norm_eps, self.config.norm_offset)
 
     def linear(self, module: str, inputs: int, bias: bool, **outputs: int) -> Linear:
-        return self.params.linear(self._names(module, outputs), inputs, bias)
+        linear = self.params.linear(self._names(module, outputs), inputs, bias)
+        return linear._replace(lora=self.lora(module, inputs, **outputs))
 
     def wide_linear(self, module: str, inputs: int, bias: bool, **outputs: int) -> Linear:
         """Declare a linear layer that is never served in FP8."""
-        return self.params.linear(self._names(module, outputs), inputs, bias, wide=True)
+        linear = self.params.linear(self._names(module, outputs), inputs, bias, wide=True)
+        return linear._replace(lora=self.lora(module, inputs, **outputs))
+
+    def lora(self, module: str, inputs: int, **outputs: int) -> LoraTarget | None:
+        """Declare that adapters may change a linear layer, if they are enabled."""
+        parts = self.params.lora
+        return parts.declare(self._names(module, outputs), inputs) if parts else None
 
     def rope(self, rope: Rope) -> Tensor:
         """Return a rope's table, which the layers that have this rope share."""

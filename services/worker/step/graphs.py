@@ -30,7 +30,7 @@ class Graphs:
         # Where graphs are used, every size leaves these at one address, as views of one buffer.
         self._hidden: list[Tensor] = []
         self._logits: Tensor = None
-        self._graphs: dict[tuple[str, tuple[Any, ...]], Graph] = {}
+        self._graphs: dict[tuple[str, tuple[Any, ...], bool], Graph] = {}
         self._hidden_of: dict[Shape, list[Tensor]] = {}
 
     def __len__(self) -> int:
@@ -46,6 +46,7 @@ class Graphs:
 
     def score(self, start: int, end: int) -> None:
         """Compute prompt logprobs for a slice of the last forward pass's tokens."""
+        self.ops.adapters.view_slice(start, end)
         hidden = self.model.finish(self.ops, *(x[start:end] for x in self._hidden))
         self.ops.score(hidden, start, self.model.head)
 
@@ -75,24 +76,31 @@ class Graphs:
         """Run every function at every size on padding, as sizes differ in kernels and buffers."""
         self.ops.stage(self.ops.rows.advance([], []))
         short = Graphs(self.model.abridged(), self.ops, self.pool)
-        for function, args in short._functions():
+        for function, args in short.functions():
             function(*args)
         short.score(0, 1)
 
     def capture(self, runtime: Runtime) -> None:
         """Capture a CUDA graph of every function at every size."""
-        for function, args in self._functions():
-            self._graphs[function.__name__, args] = runtime.capture(partial(function, *args))
+        for function, args in self.functions():
+            key = function.__name__, args, self.ops.adapters.is_on
+            self._graphs[key] = runtime.capture(partial(function, *args))
             if isinstance(args[0], Shape):
                 self._hidden_of[args[0]] = self._hidden
+
+    def functions(self) -> Iterator[tuple[StepFunction, tuple[Any, ...]]]:
+        """Yield every function at every size, with the adapters' kernels and then without."""
+        for _ in self.ops.adapters.modes():
+            yield from self._functions()
 
     def _score_every_size(self) -> None:
         """Score each multiple of 16 rows: scoring may give the head more rows than sampling."""
         short = Graphs(self.model.abridged(), self.ops, self.pool)
         largest = max(self.ops.shapes()[0], key=lambda shape: shape.tokens)
-        short.forward(largest)
-        for num_rows in range(16, min(largest.tokens, SCORE_TOKENS) + 1, 16):
-            short.score(0, num_rows)
+        for _ in self.ops.adapters.modes():
+            short.forward(largest)
+            for num_rows in range(16, min(largest.tokens, SCORE_TOKENS) + 1, 16):
+                short.score(0, num_rows)
 
     def _functions(self) -> Iterator[tuple[StepFunction, tuple[Any, ...]]]:
         shapes, run_counts = self.ops.shapes()
@@ -106,7 +114,7 @@ class Graphs:
 
     def _run(self, function: StepFunction, *args: Any) -> None:
         if self._graphs:
-            self._graphs[function.__name__, args].replay()
+            self._graphs[function.__name__, args, self.ops.adapters.is_on].replay()
         else:
             function(*args)
 

@@ -53,7 +53,7 @@ class PoolingGraphs(Graphs):
     def allocate(self) -> None:
         self.ops.stage(self.ops.rows.advance([], []))
         short = PoolingGraphs(self.model.abridged(), self.ops, self.pool, self.pooling)
-        for function, args in short._functions():
+        for function, args in short.functions():
             function(*args)
 
     def _functions(self) -> Iterator[tuple[StepFunction, tuple[Any, ...]]]:

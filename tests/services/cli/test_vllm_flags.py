@@ -52,7 +52,10 @@ def start(monkeypatch, tmp_path, caplog):
         ("m --max-num-batched-tokens 32.3k", {"max_num_batched_tokens": 32300}),
         ("m --max-model-len auto", {"max_model_len": -1}),
         ("--max-model-len -1 m", {"max_model_len": -1}),
-        ("-pp 1 m --tokenizer-mode=auto --no-enable-lora --nnodes 1 -q None --hf-token", {}),
+        (
+            "-pp 1 m --tokenizer-mode=auto --no-headless --nnodes 1 -q None --hf-token",
+            {},
+        ),
         ("m --enable-prefix-caching=False", {"enable_prefix_caching": False}),
         ("m --no_enable_prefix_caching --port 1 --port 8000", {"enable_prefix_caching": False}),
         ("--api-key --a_b m", {"api_key": "--a_b"}),
@@ -138,7 +141,7 @@ def test_only_the_one_gateway_of_a_serve_has_the_seed(start):
     ("line", "message"),
     [
         ("m -pp 2 --nnodes 2", "--nnodes 2. A replica runs on"),
-        ("m --lora-modules a=b c=d", "--lora-modules. Merge the adapter"),
+        ("m --default-mm-loras {}", "--default-mm-loras. Merge the adapter"),
         ("m -q gguf", "--quantization gguf. There is --quantization fp8"),
         ("m --load-format gguf", "--load-format gguf. Save the model as safetensors"),
         ("m --middleware my.Auth", "--middleware. Sluice loads no plugin"),
@@ -213,7 +216,7 @@ api_key: [0123, "b: é"]
 served-model-name: 3.10
 enable-prefix-caching: no
 no-enforce-eager: false
-enable-lora: false
+headless: false
 tokenizer:
 allowed-hosts:
   - a.example
@@ -291,7 +294,7 @@ def test_a_config_file_that_is_lost_stops_the_start(start):
 
 
 def test_the_real_command_gives_one_message():
-    assert "does not have --enable-lora" in error_of("serve", "unused", "--enable_lora")
+    assert "does not have --headless" in error_of("serve", "unused", "--headless")
 
 
 def test_no_flag_of_sluices_own_is_dropped_or_refused():

@@ -23,6 +23,7 @@ def describe_server(
     quantization = next((capacity.quantization for capacity in capacities), None)
     weights, count = control.weights, len(replicas)
     source = weights.source if weights and not weights.is_pushed else settings.model
+    lora = {"max_loras": settings.max_loras, "max_lora_rank": settings.max_lora_rank}
     return {
         "model_path": source,
         "served_model_name": settings.model_name,
@@ -37,6 +38,7 @@ def describe_server(
         "num_gpus": sum(capacity.ranks for capacity in capacities) or ranks,
         "enable_memory_saver": settings.enable_memory_saver,
         "enable_return_routed_experts": settings.enable_return_routed_experts,
+        "enable_lora": settings.enable_lora,
         "disaggregation_mode": "null",
         "weight_version": version,
         "version": importlib.metadata.version("sluice-llm"),
@@ -56,7 +58,7 @@ def describe_server(
                 "pipeline_parallel_size": 1,
                 "data_parallel_size": max(count, 1),
             },
-            "lora_config": None,
+            "lora_config": lora if settings.enable_lora else None,
             # Never null, which TRL would put down to a flag of vLLM's. If this server takes no
             # pushes, the first one is told why.
             "weight_transfer_config": {"backend": "nccl"},

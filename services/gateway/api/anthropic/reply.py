@@ -176,7 +176,7 @@ class MessageReply(Reply):
     def _message(
         self, blocks: list[OutputBlock], reason: StopReason | None, sequence: str | None
     ) -> OutputMessage:
-        name, usage = self._model.name, self._message_usage()
+        name, usage = self._job.model_name(self._model.name), self._message_usage()
         return OutputMessage(self.id, "assistant", name, blocks, reason, sequence, usage)
 
     def _message_usage(self) -> MessageUsage:

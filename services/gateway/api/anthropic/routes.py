@@ -39,7 +39,7 @@ async def messages(submitter: Submitter, request: Request) -> Response:
 async def count_tokens(submitter: Submitter, request: Request) -> Response:
     """Count the tokens of a conversation's prompt, even of one too long to run."""
     (conversation, context), model = await _read(request, CountBody), submitter.model
-    model.check_name(conversation.model)
+    await model.find_adapter(conversation.model)
 
     def tokenize() -> list[int]:
         return model.encode(model.render(conversation), "messages", add_special_tokens=False)

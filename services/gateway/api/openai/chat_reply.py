@@ -134,7 +134,11 @@ class ChatReply(ChoicesReply):
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
-        body, model, version = self._body, self._model.name, self.weight_version
+        body, model, version = (
+            self._body,
+            self._job.model_name(self._model.name),
+            self.weight_version,
+        )
         kind: Any = "chat.completion.chunk" if body.stream else "chat.completion"
         reply = ChatCompletion(self.id, kind, self._created, model, choices, version, usage)
         if not body.stream:

@@ -56,7 +56,7 @@ async def prepare_completion(
     model: ServedModel, body: CompletionBody, context: RequestContext
 ) -> PreparedRequest:
     """Tokenize a completion's prompts and check its grammar, for a request or a batch's line."""
-    model.check_name(body.model)
+    adapter = await model.find_adapter(body.model)
     if body.logprob_token_ids and body.max_tokens == 0:
         problem = "logprob_token_ids applies to output tokens, and max_tokens is 0."
         raise ApiError(problem, "logprob_token_ids")
@@ -78,6 +78,7 @@ async def prepare_completion(
         prompt_top_logprobs=max((count for count in scored if count is not None), default=None),
         grammar=await model.grammars.for_options(body, context.disconnected, context.tenant),
         cache_salt=body.cache_salt,
+        adapters=[adapter],
         priority=body.priority,
         names=[body.request_id] * len(prompts),
         routes=None if body.stream else vllm_routes(model.routes, body.routed_experts_prompt_start),
@@ -144,5 +145,5 @@ class CompletionReply(ChoicesReply):
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
-        model, version = self._model.name, self.weight_version
+        model, version = self._job.model_name(self._model.name), self.weight_version
         return Completion(self.id, "text_completion", self._created, model, choices, version, usage)

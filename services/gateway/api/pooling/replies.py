@@ -83,7 +83,7 @@ class PoolingReply(Reply):
     def whole(self, deltas: list[OutputDelta]) -> Iterator[bytes]:
         tokens, cached = sum(map(len, self._job.prompts)), sum(d.cached_tokens for d in deltas)
         self._usage = usage = Usage(tokens, 0, tokens, PromptDetails(cached))
-        name, version = self._model.name, self.weight_version
+        name, version = self._job.model_name(self._model.name), self.weight_version
         envelope = PoolingEnvelope(self.id, "list", int(time.time()), name, version, usage)
         yield self._encode(envelope)[:-1] + b',"data":['
         for delta in deltas:

@@ -39,7 +39,7 @@ async def prepare_embeddings(
     submitter: Submitter, body: EmbeddingBody, context: RequestContext
 ) -> PreparedRequest:
     model = submitter.model
-    model.check_name(body.model)
+    adapter = await model.find_adapter(body.model)
     pooling = model.require_pooling(with_labels=False)
     if (wanted := body.dimensions) and wanted > model.vector_width:
         problem = f"dimensions is {wanted}, and this model's vectors have {model.vector_width}."
@@ -49,6 +49,7 @@ async def prepare_embeddings(
         raise ApiError(f"dimensions is {wanted}, and this model takes {allowed}.", "dimensions")
     prompts = await _tokenize(submitter, body, context, _prompt_text(pooling, body))
     job = _job(submitter, body, prompts)
+    job.adapters = [adapter]
     return _claimed(job, EmbeddingReply(job, model, pooling, body), context)
 
 
@@ -56,13 +57,14 @@ async def prepare_classify(
     submitter: Submitter, body: ClassifyBody, context: RequestContext
 ) -> PreparedRequest:
     model = submitter.model
-    model.check_name(body.model)
+    adapter = await model.find_adapter(body.model)
     pooling = model.require_pooling(with_labels=True)
     prompts = await _tokenize(submitter, body, context, "")
     for prompt in prompts:  # transformers scores the last token that is not padding
         while len(prompt) > 1 and prompt[-1] == pooling.pad_token_id:
             prompt.pop()
     job = _job(submitter, body, prompts)
+    job.adapters = [adapter]
     return _claimed(job, ClassifyReply(job, model, "classify", pooling, body), context)
 
 

@@ -59,7 +59,9 @@ class ResponseReply(Reply):
         self._shows_reasoning = body.include_reasoning
         self._parser = plan.new_parser() if plan.new_parser else None
         self._output = OutputItems(self.id, toolbox)
-        self._response = _response_to(body, self.id, model.name, store=bool(save))
+        self._response = _response_to(
+            body, self.id, plan.job.model_name(model.name), store=bool(save)
+        )
         self._has_begun = False
         self._tokens = array("I")
         self._cached_tokens = 0

@@ -90,6 +90,7 @@ class SglangBody(Generating, kw_only=True):
     return_sampling_mask: bool = False
     return_routed_experts: bool = False
     routed_experts_start_len: Annotated[int, Meta(ge=LAST_POSITION)] = 0
+    lora_path: str | list[str | None] | None = None  # an adapter's name, or one for each prompt
     cache_salt: Name = ""
     stream: bool = False
 
@@ -147,6 +148,10 @@ async def sglang_generate(submitter: Submitter, request: Request) -> Response:
     names = [body.rid] * len(prompts) if isinstance(body.rid, str) else body.rid
     if len(names) != len(prompts):
         raise ApiError("rid must be one string, or a list with one for each prompt.", "rid")
+    wanted = body.lora_path if isinstance(body.lora_path, list) else [body.lora_path]
+    if len(wanted) not in (1, len(prompts)):
+        raise ApiError("lora_path must be one name, or have one for each prompt.", "lora_path")
+    found = {name: await model.find_adapter(name, "lora_path") for name in dict.fromkeys(wanted)}
     top_logprobs = body.top_logprobs_num if body.return_logprob else None
     job = Job(
         options=body.sampling_params,
@@ -160,6 +165,7 @@ async def sglang_generate(submitter: Submitter, request: Request) -> Response:
         ),
         logprobs_mode="temperature_logprobs",
         model_defaults=False,
+        adapters=[found[name] for name in wanted],
         cache_salt=body.cache_salt,
         names=names,
     )

@@ -65,7 +65,7 @@ class Detokenized(Struct):
 async def tokenize(submitter: Submitter, request: Request) -> Response:
     """The token ids of a prompt or of a conversation, even of one too long to run."""
     body, model = await read_body(request, TokenizeBody), submitter.model
-    model.check_name(body.model)
+    await model.find_adapter(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Give either prompt or messages.", "prompt")
     if body.chat_template is not None:
@@ -98,7 +98,7 @@ async def tokenize(submitter: Submitter, request: Request) -> Response:
 async def detokenize(submitter: Submitter, request: Request) -> Response:
     """The text of token ids, special ones included."""
     body, model = await read_body(request, DetokenizeBody), submitter.model
-    model.check_name(body.model)
+    await model.find_adapter(body.model)
 
     def write() -> bytes:
         check_ids(body.tokens, model.vocab_size, "tokens")

@@ -102,7 +102,7 @@ async def skyrl_generate(submitter: Submitter, request: Request) -> Response:
 async def _generate(submitter: Submitter, request: Request, reply: type["VllmReply"]) -> Response:
     body, model = await read_body(request, VllmBody), submitter.model
     context = context_of(request)
-    model.check_name(body.model)
+    adapter = await model.find_adapter(body.model)
     options = body.sampling_params
     job = Job(
         options=options,
@@ -113,6 +113,7 @@ async def _generate(submitter: Submitter, request: Request, reply: type["VllmRep
         prompt_top_logprobs=options.prompt_logprobs,
         grammar=await model.grammars.for_options(options, context.disconnected, context.tenant),
         model_defaults=False,
+        adapters=[adapter],
         cache_salt=body.cache_salt or options.cache_salt,
         priority=body.priority,
         names=[body.request_id],
@@ -156,7 +157,7 @@ class VllmReply(ChoicesReply):
     def _envelope(
         self, choices: list[Any], usage: Usage | UnsetType | None, opening: OutputDelta | None
     ) -> Struct:
-        name, model = self._body.request_id or self.id, self._model.name
+        name, model = self._body.request_id or self.id, self._job.model_name(self._model.name)
         version, mode = self.weight_version, self._body.output_mode
         reply = VllmGeneration(name, self._created, model, choices, version, mode, usage)
         if opening:
