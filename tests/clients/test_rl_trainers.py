@@ -79,6 +79,11 @@ def test_prime_rl(drive):
     drive("drive_prime_rl.py", "prime-rl vllm-0.26")
 
 
+@pytest.mark.parametrize("trainer", ["areal", "prime-rl"])
+def test_an_adapter_is_loaded_and_replaced(drive, trainer):
+    drive(f"drive_{trainer.replace('-', '_')}_lora.py", trainer, f"{FLAGS} --enable-lora")
+
+
 def test_routed_experts(drive, tiny_model):
     flags = "--dtype float32 --num-device-blocks 64 --enable-return-routed-experts"
     drive("drive_routes.py", "areal slime skyrl", flags, model=tiny_model("qwen3_moe"))

@@ -5,6 +5,7 @@ A driver runs in the trainers' environment, as `python DRIVER URL MODEL_FOLDER`.
 
 import asyncio
 import copy
+import json
 import re
 import sys
 import time
@@ -37,7 +38,7 @@ class Trial:
         )
         self.model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
         self.model.to(DEVICE)
-        self.old = None
+        self.old = self.base = None
         self.forbidden = []  # tokens that the requests rule out
 
     def join_group(self):
@@ -50,6 +51,22 @@ class Trial:
         self.old = copy.deepcopy(self.model)
         for weight in self.model.parameters():
             weight.copy_((weight * (1 + 0.05 * torch.randn_like(weight))).bfloat16())
+
+    @torch.no_grad()
+    def train_adapter(self, tensors, scale):
+        """Draw a trainer's factors anew, in place, and merge them into the base weights here."""
+        self.old, self.base = self.model, self.base or self.model
+        self.model = copy.deepcopy(self.base)
+        for name in (name for name in tensors if ".lora_A." in name):
+            a, b = tensors[name], tensors[name.replace(".lora_A.", ".lora_B.")]
+            for factor in (a, b):
+                factor.copy_((0.04 * torch.randn_like(factor)).bfloat16())
+            module = name.removeprefix("base_model.model.").partition(".lora_A.")[0]
+            self.model.get_submodule(module).weight += scale * b.float() @ a.float()
+
+    def adapters(self):
+        with urllib.request.urlopen(f"{self.url}/v1/models") as reply:
+            return [one["id"] for one in json.load(reply)["data"] if one["parent"]]
 
     async def interrupt(self, rollout, update):
         """Call `update` in a thread when `rollout` has a few tokens. Return what `rollout` does."""
