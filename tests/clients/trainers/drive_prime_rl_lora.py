@@ -11,7 +11,7 @@ from trial import BUDGET, DEVICE, MESSAGES, TEMPERATURE, Trial, largest, report
 
 trial = Trial()
 
-leave_out("torchtitan", "ring_flash_attn", "fla", "vllm")  # kernels, and NCCL
+leave_out("torchtitan", "ring_flash_attn", "fla", "vllm", "pynvml")  # kernels, and NCCL
 leave_out("modelexpress", "grpc", "prime_sandboxes", "wandb")  # outside services
 
 import torch
