@@ -3,10 +3,12 @@
 import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from sluice import LLM, SamplingParams
 from sluice.services.gateway.http import limits
 from tests.rig.cluster import cluster
 from tests.support import wait_for
@@ -130,6 +132,16 @@ def test_token_routes_take_prompts_with_one_token_an_image_or_with_all(site):
     ]:
         reply = site.post("/generate", input_ids=prompt, image_data=images)
         assert reply.status_code == 400 and words in reply.text
+
+
+def test_the_library_sends_a_chats_images(site):
+    llm = object.__new__(LLM)  # on this server, and not on one more
+    llm._server = SimpleNamespace(url=site.url, close=SimpleNamespace(alive=True), read_new_log=str)
+    llm._key, llm._max_model_len, llm._texts = "unused", 512, None
+    params = SamplingParams(max_tokens=OUTPUT_TOKENS, **GREEDY)
+    [_, result] = llm.chat([chat_of(["Hello"]), chat_of()], params, use_tqdm=False)
+    assert result.prompt_token_ids == GOLDEN["prompt"]
+    assert result.outputs[0].token_ids == GOLDEN["output_ids"]
 
 
 def test_a_typed_image_token_stays_text(site):

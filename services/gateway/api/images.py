@@ -7,7 +7,7 @@ from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.images.placement import attach, expand
 from sluice.services.gateway.images.reader import PictureBudget
 from sluice.services.gateway.inputs.job import Job
-from sluice.services.gateway.inputs.openai_bodies import Conversation
+from sluice.services.gateway.inputs.openai_bodies import Body, Conversation
 from sluice.services.gateway.text.chat_messages import image_urls
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.attachments import Attachment
@@ -35,12 +35,15 @@ async def add_chat_images(
     model: ServedModel, job: Job, chat: Conversation, context: RequestContext
 ) -> None:
     """Do the same for the images in a chat's messages."""
-    if not (urls := image_urls(chat.messages)):
-        return
-    if chat.truncate_prompt_tokens is not None:
+    if urls := image_urls(chat.messages):
+        refuse_truncation(chat)
+        await add_images(model, job, [urls], "messages", context)
+
+
+def refuse_truncation(body: Body) -> None:
+    if body.truncate_prompt_tokens is not None:
         problem = "truncate_prompt_tokens cannot be used with images, which it could cut."
         raise ApiError(problem, "truncate_prompt_tokens", code="unsupported_parameter")
-    await add_images(model, job, [urls], "messages", context)
 
 
 async def with_image_tokens(

@@ -13,6 +13,7 @@ from sluice.services.gateway.inputs.options import (
     Name,
     NonNegativeInt,
     Options,
+    PromptImage,
     SchemaField,
     StreamOptions,
     StructuredOutputs,
@@ -134,6 +135,7 @@ class CompletionBody(Body, kw_only=True):
     """One or more prompts, and how to continue them."""
 
     prompt: Prompts
+    content_parts: tuple[PromptImage, ...] = ()  # of every prompt
     max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     logprobs: TopCount | None = None
     add_special_tokens: bool = True

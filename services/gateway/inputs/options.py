@@ -1,7 +1,7 @@
 """The fields that every generation route takes: how to draw tokens, and when to stop."""
 # ruff: noqa: RUF012 (msgspec copies an empty default; ruff cannot see that these are Structs)
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -86,6 +86,13 @@ class Options(Sampling, kw_only=True):
     def json_name(cls, field: str) -> str:
         """A field's name in this route's JSON, for errors."""
         return cls.__struct_encode_fields__[cls.__struct_fields__.index(field)]
+
+
+class PromptImage(Struct):
+    """An image, for the next image token of a prompt."""
+
+    type: Literal["image_url"]
+    url: str
 
 
 class StreamOptions(Struct, frozen=True):

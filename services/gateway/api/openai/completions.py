@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sluice.services.gateway.api.images import add_images, refuse_truncation
 from sluice.services.gateway.api.logprobs import PromptLogprobs, TextLogprobs
 from sluice.services.gateway.api.replies import Choice, ChoicesReply
 from sluice.services.gateway.generation.context import RequestContext, context_of
@@ -83,9 +84,12 @@ async def prepare_completion(
         names=[body.request_id] * len(prompts),
         routes=None if body.stream else vllm_routes(model.routes, body.routed_experts_prompt_start),
     )
+    if urls := [part.url for part in body.content_parts]:
+        refuse_truncation(body)
+        await add_images(model, job, [urls] * len(prompts), "content_parts", context)
     echoes = []
     if body.echo:
-        echoed: Sequence[str | list[int]] = prompts if kept else given
+        echoed: Sequence[str | list[int]] = prompts if kept or urls else given
         if kept and body.add_special_tokens and isinstance(given[0], str):
             echoed = [model.tokenizer.without_added(prompt) for prompt in prompts]
         echoes = await asyncio.to_thread(_texts, model, echoed, body.n)

@@ -21,6 +21,7 @@ from sluice.services.gateway.inputs.options import (
     Name,
     NonNegativeInt,
     Options,
+    PromptImage,
     StreamOptions,
     TopCount,
 )
@@ -40,18 +41,11 @@ class VllmSampling(Options, kw_only=True):
     routed_experts_prompt_start: NonNegativeInt = 0
 
 
-class VllmImage(Struct):
-    """An image, for the next image token of the prompt."""
-
-    type: Literal["image_url"]
-    url: str
-
-
 class VllmBody(Generating, kw_only=True):
     """A prompt as token ids, and how to continue it."""
 
     token_ids: list[int]
-    content_parts: tuple[VllmImage, ...] = ()
+    content_parts: tuple[PromptImage, ...] = ()
     sampling_params: VllmSampling = field(default_factory=VllmSampling)
     model: str | None = None
     request_id: Name = ""
