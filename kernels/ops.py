@@ -16,7 +16,7 @@ from sluice.kernels.drafts import LookupOps
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.adapters import AdapterState
-from sluice.kernels.state.kv_pool import KvPool
+from sluice.kernels.state.kv_pool import KvPool, Region
 from sluice.kernels.state.rows import Rows, Step
 
 SCORE_TOKENS = 128  # a prompt's logits are made for at most this many tokens at a time
@@ -73,6 +73,14 @@ class ExtraOps(Protocol):
 
     def read_routes(self, pool: KvPool, slots: np.ndarray, out: np.ndarray) -> None:
         """Then copy those of some slots to out [slots, words]. ~n is the step's n-th token's."""
+
+    def read_region(
+        self, pool: KvPool, region: Region, row: int, first: int, skipped: int, out: Tensor
+    ) -> None:
+        """Copy a row's keys or values from position `first` on, unscaled, but for the first few.
+
+        `out` is a tensor [positions, heads, width] in fp32.
+        """
 
     def copy_state(self, pool: KvPool, pieces: np.ndarray, copies: np.ndarray, save: bool) -> None:
         """Before a step, save rows' recurrent state to blocks, or restore it from them.

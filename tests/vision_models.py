@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.family_models import FAMILY_CONFIGS, QWEN3_5, draw_tensors
+from tests.family_models import FAMILY_CONFIGS, GEMMA4, KEYS_AS_VALUES, QWEN3_5, draw_tensors
 from tests.services.worker.byte_tokenizer import TOKEN_BYTES, write_byte_tokenizer
 from tests.tiny_models import COMMON
 
@@ -93,6 +93,15 @@ VISION_MODELS = {
         {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70},
     ),
 }
+
+# As in the larger sizes. The window is shorter than an image.
+TWO_WAY = GEMMA4 | KEYS_AS_VALUES | {"use_bidirectional_attention": "vision"}
+_config, _processor = VISION_MODELS["gemma4"]
+_tower = _config["vision_config"] | {"num_hidden_layers": 1, "use_clipped_linears": False}
+VISION_MODELS["gemma4-large"] = (
+    _config | {"text_config": TWO_WAY, "vision_config": _tower},
+    _processor,
+)
 
 
 def draw_picture(height, width, seed=0):

@@ -1,11 +1,14 @@
 """The ops of `ExtraOps` in NumPy, for both op sets of the CPU. Triton's agree with them."""
 
+import ctypes
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from sluice.kernels.reference import draw
-from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool
+from sluice.kernels.reference.places import region_view
+from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool, Region
 from sluice.kernels.state.routes import REGION
 from sluice.kernels.state.row_states import ALIGNMENT
 from sluice.kernels.state.rows import Drawn, LogprobsKind, Mask, Row, Rows, Run, Step
@@ -95,6 +98,16 @@ class HostExtras:
     def read_routes(self, pool: KvPool, slots: np.ndarray, out: np.ndarray) -> None:
         slots = np.where(slots < 0, self._slots[np.maximum(~slots, 0)], slots)
         out[:] = self._region(pool)[np.divmod(slots, self._bounds.block_size)]
+
+    def read_region(
+        self, pool: KvPool, region: Region, row: int, first: int, skipped: int, out: Tensor
+    ) -> None:
+        positions = first + np.arange(skipped, out.shape[0])
+        index, offset = np.divmod(positions, self._bounds.block_size)
+        blocks = self._tables.host_view(region.blocks)[row, index]
+        values = np.ascontiguousarray(region_view(pool, region)[blocks, :, offset], np.float32)
+        target = out.data_ptr() + skipped * values[0].nbytes
+        ctypes.memmove(target, values.ctypes.data, values.nbytes)
 
     def copy_state(self, pool: KvPool, pieces: np.ndarray, copies: np.ndarray, save: bool) -> None:
         memory = pool.memory.host_view(np.int32).reshape(pool.num_blocks + 1, -1)

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 import triton
 
-from sluice.kernels.runtime.base import Pointer
-from sluice.kernels.state.kv_pool import KvPool
+from sluice.kernels.runtime.base import Pointer, Tensor
+from sluice.kernels.state.kv_pool import KvPool, Region
 from sluice.kernels.state.routes import REGION
 from sluice.kernels.state.rows import Rows, Step
 from sluice.kernels.triton_ops.moe.kept_routes import gather_routes, pack_routes
 from sluice.kernels.triton_ops.sampling.extras import drawn_tops, sampling_masks, scored_tops
 from sluice.kernels.triton_ops.sampling.sampler import Sampler
 from sluice.kernels.triton_ops.step.copy_state import copy_state
+from sluice.kernels.triton_ops.step.read_region import read_region
 
 
 class TritonExtras:
@@ -62,6 +63,16 @@ class TritonExtras:
         self._launch(
             copy_state, (len(pieces), len(copies)), *memories, _pinned(pieces), _pinned(copies),
             pool.layout.snapshot_blocks, pool.layout.block_bytes // 4, save, num_warps=8,
+        )  # fmt: skip
+
+    def read_region(
+        self, pool: KvPool, region: Region, row: int, first: int, skipped: int, out: Tensor
+    ) -> None:
+        self._launch(
+            read_region, (out.shape[0] - skipped, region.heads), out, pool.pointer(region),
+            self._tables[region.blocks].pointer, row * self._bounds.blocks_per_row, first, skipped,
+            region.width, triton.next_power_of_2(region.width), self._bounds.block_size,
+            region.stride, num_warps=1,
         )  # fmt: skip
 
     def _after_draws(self, kernel: Any, by_run: np.ndarray, out: np.ndarray) -> None:

@@ -67,9 +67,14 @@ class TowerOps(ABC):
         """Compute x * cos + (x with the halves of its axis -2 swapped) * sin, in fp32."""
 
     @abstractmethod
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Attend among all patches: [patches, heads, width] gives [patches, heads * width]."""
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None
+    ) -> Tensor:
+        """Attend from each query to all keys: [queries, heads, width] gives [queries, -1].
+
+        A mask [queries, keys] is added to the scores.
+        """
 
     @abstractmethod
-    def put(self, residual: Tensor, start: int, x: Tensor, add: bool) -> None:
-        """Write or add x to the residual's rows from `start` on, in place."""
+    def put(self, target: Tensor, start: int, x: Tensor, add: bool = False) -> None:
+        """Write or add x to a matrix's rows from `start` on, in place."""

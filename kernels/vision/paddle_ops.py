@@ -1,5 +1,6 @@
 """A tower's ops in Paddle."""
 
+import itertools
 from collections.abc import Sequence
 
 import paddle
@@ -50,21 +51,24 @@ class PaddleTowerOps(TowerOps):
         swapped = paddle.concat(paddle.split(wide, 2, axis=-2)[::-1], axis=-2)
         return (wide * cos + swapped * sin).astype(x.dtype)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        patches, heads, width = queries.shape
-        rows = max(MOST_SCORES[self.runtime.device.kind] // patches, 256)
-        q, k, v = (self.permute(x, [1, 0, 2]) for x in (queries * scale, keys, values))
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None
+    ) -> Tensor:
+        count, heads, width = q.shape
+        rows = max(MOST_SCORES[self.runtime.device.kind] // k.shape[0], 256)
+        q, k, v = (self.permute(x, [1, 0, 2]) for x in (q * scale, k, v))
         mixed = []
-        for head in range(heads):
-            for first in range(0, patches, rows):
-                scores = paddle.matmul(q[head, first : first + rows], k[head], transpose_y=True)
-                mixed.append(paddle.matmul(functional.softmax(scores), v[head]))
-        by_head = paddle.concat(mixed).reshape([heads, patches, width])
+        for head, first in itertools.product(range(heads), range(0, count, rows)):
+            scores = paddle.matmul(q[head, first : first + rows], k[head], transpose_y=True)
+            if mask is not None:
+                scores.add_(mask[first : first + rows])
+            mixed.append(paddle.matmul(functional.softmax(scores), v[head]))
+        by_head = paddle.concat(mixed).reshape([heads, count, width])
         return self.permute(by_head, [1, 0, 2]).flatten(1)
 
-    def put(self, residual: Tensor, start: int, x: Tensor, add: bool) -> None:
-        x, row_bytes = x.astype("float32").contiguous(), 4 * residual.shape[1]
+    def put(self, target: Tensor, start: int, x: Tensor, add: bool = False) -> None:
+        x, row_bytes = x.astype(target.dtype).contiguous(), target.element_size() * target.shape[1]
         if add:
-            x = residual[start : start + x.shape[0]] + x
-        target = residual.data_ptr() + start * row_bytes
-        self.runtime.device.copy(target, x.data_ptr(), x.shape[0] * row_bytes)
+            x = target[start : start + x.shape[0]] + x
+        address = target.data_ptr() + start * row_bytes
+        self.runtime.device.copy(address, x.data_ptr(), x.shape[0] * row_bytes)

@@ -49,12 +49,14 @@ class TorchTowerOps(TowerOps):
         swapped = x.flip(-2)
         return torch.addcmul(x * cos, swapped, sin, out=swapped)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        heads = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None
+    ) -> Tensor:
+        heads = (x.transpose(0, 1)[None] for x in (q, k, v))
         with sdpa_kernel(ATTENTION):
-            mixed = functional.scaled_dot_product_attention(*heads, scale=scale)
+            mixed = functional.scaled_dot_product_attention(*heads, attn_mask=mask, scale=scale)
         return mixed[0].transpose(0, 1).flatten(1)
 
-    def put(self, residual: Tensor, start: int, x: Tensor, add: bool) -> None:
-        rows = residual[start : start + len(x)]
+    def put(self, target: Tensor, start: int, x: Tensor, add: bool = False) -> None:
+        rows = target[start : start + len(x)]
         (rows.add_ if add else rows.copy_)(x)

@@ -84,12 +84,13 @@ class WorkerBuilder:
         if any(format.rounds_inputs for format in self._formats) or self.cache_dtype == FP8:
             backend.require_fp8()
         self._budget = settings.max_num_batched_tokens or backend.step_tokens
+        self._whole_image = self.vision.whole_tokens if self.vision else 0
         self._fits_pool = settings.max_model_len == FIT_POOL
         self.bounds = Bounds(
             rows=settings.max_num_seqs,
             context=self.config.context_length(settings.max_model_len),
             block_size=settings.block_size,
-            tokens=-(-self._budget // TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT,
+            tokens=-(-(self._budget + self._whole_image) // TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT,
             speculation=read_speculation(settings.speculative_config),
             routes=route_shape(self.config, settings.enable_return_routed_experts),
         )
@@ -134,6 +135,7 @@ class WorkerBuilder:
             snapshot_blocks=layout.snapshot_blocks,
             pools_every_token=bool(self.config.pooling and self.config.pooling.reads_every_token),
             image_room=self.tiles.room,
+            whole_image_tokens=self._whole_image,
             step_costs=step_costs(self.config, self.shard.own, layout, self.backend),
         )
         if self._fits_pool:

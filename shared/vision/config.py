@@ -56,6 +56,7 @@ class VisionConfig(msgspec.Struct, frozen=True, kw_only=True):
     rescale_factor: Positive
     image_mean: tuple[float, float, float]
     image_std: tuple[Positive, Positive, Positive]
+    two_way: bool = False  # in the text model's windowed layers, a tile's tokens see all of it
 
     @property
     def token_side(self) -> int:
@@ -66,6 +67,11 @@ class VisionConfig(msgspec.Struct, frozen=True, kw_only=True):
     def most_tokens(self) -> int:
         """The most tokens that one tile can have."""
         raise NotImplementedError
+
+    @property
+    def whole_tokens(self) -> int:
+        """The most tokens of a tile, if they must all be in one step. Else 0."""
+        return self.most_tokens if self.two_way else 0
 
     def layout(self, height: int, width: int) -> PictureLayout:
         """Plan a picture's tiles as transformers does. Raise ValueError if it has none."""

@@ -7,7 +7,6 @@ import msgspec
 
 from sluice.shared.model.fields import RawConfig, given_rope, require_values
 from sluice.shared.model.layers import Positive, Size
-from sluice.shared.model.quantization import UnsupportedError
 from sluice.shared.vision.config import (
     BICUBIC,
     Markers,
@@ -64,8 +63,6 @@ class Gemma4Vision(VisionConfig, frozen=True, kw_only=True):
 
 
 def read_gemma4(config: RawConfig, text: RawConfig, processor: RawConfig) -> VisionConfig:
-    if text.get("use_bidirectional_attention"):
-        raise UnsupportedError("attention in both directions within an image")
     tower, processor = TOWER | config["vision_config"], PROCESSOR | processor
     require_tanh_gelu(tower, "hidden_activation")
     require_values(tower, num_key_value_heads=tower["num_attention_heads"])
@@ -75,6 +72,7 @@ def read_gemma4(config: RawConfig, text: RawConfig, processor: RawConfig) -> Vis
     fields |= {key: config.get(key, default) for key, default in TOKENS.items()}
     fields |= {
         "merge": tower["pooling_kernel_size"],
+        "two_way": text.get("use_bidirectional_attention") == "vision",
         "pad_token_id": text.get("pad_token_id", 0),
         "max_soft_tokens": processor.get("max_soft_tokens", 280),
     }

@@ -53,7 +53,7 @@ def inputs_of(name, folder):
         inputs = processor(text=text, images=images, return_tensors="pt")
         return inputs["input_ids"][0].tolist(), {"pixel_values": inputs["pixel_values"]}
     # The whole processors of these two import torchvision, for films.
-    if name == "gemma4":
+    if name.startswith("gemma4"):
         inputs = dict(gemma4.Gemma4ImageProcessorPil(**keys)(images, return_tensors="pt"))
         counts = inputs.pop("num_soft_tokens_per_image")
         runs = [f"<open>{'<image>' * int(count)}<close>" for count in counts]

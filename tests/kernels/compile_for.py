@@ -121,7 +121,8 @@ def run_extras():
     choices = ops.tables["choices"].pointer
     experts = Experts(Routing(128, 8), empty(128, 256), Linear(None), Linear(None))
     route(ops.launch, ops.buffer, empty(4, 256), experts, ops.tables["used"].pointer, choices)
-    ops.extras.compile(KvPool(runtime.device, layout, 0))
+    ops.extras.compile(pool := KvPool(runtime.device, layout, 0))
+    ops.extras.read_region(pool, layout.regions["keys"], 0, 0, 0, empty(8, 4, 128, dtype="float32"))
 
 
 def run_drafts():

@@ -34,6 +34,7 @@ LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose"
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
 LORA = {"lora_shrink", "lora_expand", "lora_experts"}
 EXTRAS = {"drawn_tops", "scored_tops", "sampling_masks", "pack_routes", "gather_routes"}
+EXTRAS |= {"read_region"}
 DELTA = {"convolve_delta", "solve_delta", "delta_prefill", "delta_decode", "finish_delta"}
 DELTA |= {"copy_state"}
 FOUR_BIT = {"four_bit_matmul", "sort_pairs", "reorder_columns", "widen_weight", "hold_back"}

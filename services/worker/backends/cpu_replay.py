@@ -11,7 +11,8 @@ from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.ops import Ops, Shape
 from sluice.kernels.runtime.base import DType, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.services.worker.models.decoder import DecoderModel, ImageInputs
+from sluice.services.worker.models.decoder import DecoderModel
+from sluice.services.worker.models.mixer import ImageInputs
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.shared.model.quantization import Quantization

@@ -64,7 +64,10 @@ class Attention:
             squares = mixer.mean_squares(qkv, self.layer, 1 / self.config.ranks)
             step.ops.sum_ranks(squares)
         queries = mixer.rope_kv(step.batch, qkv, self.layer, squares)
-        return mixer.attention(step.batch, queries, self.layer)
+        out = mixer.attention(step.batch, queries, self.layer)
+        if step.images:
+            step.images.attend(step.ops, step.batch, self.layer, queries, out)
+        return out
 
 
 def _cache(scope: Scope, config: AttentionConfig) -> tuple[Region, Region, Tensor | None]:

@@ -5,14 +5,14 @@ A family only describes its layers, in shared/model/families/. They are built he
 
 from collections.abc import Hashable
 from copy import copy
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from sluice.kernels.layers import Branch, Linear
 from sluice.kernels.ops import Batch, MixerSpec, Ops
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.layer_embedding import EmbeddingGate, LayerEmbeddings
-from sluice.services.worker.models.mixer import ForwardPass
+from sluice.services.worker.models.mixer import ForwardPass, ImageInputs
 from sluice.services.worker.models.mlp import declare_mlp
 from sluice.services.worker.models.scope import Scope
 from sluice.services.worker.models.select import MIXERS
@@ -22,16 +22,6 @@ from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.layers import LayerConfig
 from sluice.shared.vision.config import VisionConfig
-
-
-class ImageInputs(Protocol):
-    """What the images among a step's tokens change in its forward pass."""
-
-    def place(self, ops: Ops, batch: Batch) -> None:
-        """Replace ids and positions, before anything reads them."""
-
-    def feed(self, residual: Tensor, layers_done: int) -> None:
-        """Put the tower's results into the residual: before the first layer, and after each."""
 
 
 class DecoderLayer:
@@ -139,7 +129,7 @@ class DecoderModel:
 
         The cache is then written, so only tokens whose logits are wanted need `finish`.
         """
-        step, x = ForwardPass(ops, batch), None
+        step, x = ForwardPass(ops, batch, images), None
         if images:
             images.place(ops, batch)
         residual, embeddings = ops.embed(batch, self.embedding, self._config.embedding_scale), []

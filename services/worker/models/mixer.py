@@ -5,9 +5,25 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sluice.kernels.layers import Linear
+from sluice.kernels.mixers.attention import AttentionLayer
 from sluice.kernels.mixers.latent import Indices
 from sluice.kernels.ops import Batch, Input, MixerSpec, Ops
 from sluice.kernels.runtime.base import Tensor
+
+
+class ImageInputs(Protocol):
+    """What the images among a step's tokens change in its forward pass."""
+
+    def place(self, ops: Ops, batch: Batch) -> None:
+        """Replace ids and positions, before anything reads them."""
+
+    def feed(self, residual: Tensor, layers_done: int) -> None:
+        """Put the tower's results into the residual: before the first layer, and after each."""
+
+    def attend(
+        self, ops: Ops, batch: Batch, layer: AttentionLayer, queries: Tensor, out: Tensor
+    ) -> None:
+        """Overwrite the rows of a layer's causal attention that also see later tokens."""
 
 
 @dataclass
@@ -16,6 +32,7 @@ class ForwardPass:
 
     ops: Ops
     batch: Batch
+    images: ImageInputs | None = None
     indices: Indices | None = None  # the tokens that latent attention attends to, if not all
 
 

@@ -15,7 +15,8 @@ from typing import Any
 from sluice.kernels.ops import SCORE_TOKENS, Ops, Shape
 from sluice.kernels.runtime.base import Graph, Runtime, Tensor
 from sluice.kernels.state.kv_pool import KvPool
-from sluice.services.worker.models.decoder import DecoderModel, ImageInputs
+from sluice.services.worker.models.decoder import DecoderModel
+from sluice.services.worker.models.mixer import ImageInputs
 
 StepFunction = Callable[..., None]
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sluice.kernels.mixers.attention import AttentionLayer
 from sluice.kernels.ops import Batch, Ops, TokenInput
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.rows import PlanError, Rows, Step
@@ -27,6 +28,7 @@ from sluice.kernels.vision.ops import TowerOps
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.models.rope import rope_rows
 from sluice.services.worker.vision.store import HeldTile, TileStore
+from sluice.services.worker.vision.two_way import TwoWayTile
 from sluice.shared.protocol.messages import Admit
 
 UNKNOWN = 1  # no shift is above 0
@@ -49,6 +51,7 @@ class StepTiles:
     tower_ops: TowerOps
     inputs: list[tuple[TokenInput, int, np.ndarray]] = field(default_factory=list)
     encoded: list[tuple[int, list[Tensor]]] = field(default_factory=list)
+    two_way: list[TwoWayTile] = field(default_factory=list)
 
     def place(self, ops: Ops, batch: Batch) -> None:
         for name, first, values in self.inputs:
@@ -58,6 +61,12 @@ class StepTiles:
         for first, results in self.encoded:
             if layers_done < len(results):
                 self.tower_ops.put(residual, first, results[layers_done], add=layers_done > 0)
+
+    def attend(
+        self, ops: Ops, batch: Batch, layer: AttentionLayer, queries: Tensor, out: Tensor
+    ) -> None:
+        for tile in self.two_way if layer.heads.window else ():
+            tile.attend(ops, batch, layer, queries, out)
 
 
 class RowTiles:
@@ -108,7 +117,8 @@ class RowTiles:
             row, end = int(step.rows[run]), int(step.contexts[run])
             if reached := [one for one in self._ahead[row] if one.start < end]:
                 tiles, start = tiles or StepTiles(self._ops), end - int(step.counts[run])
-                self._add_run(tiles, reached, range(start, end), int(step.starts[run]) - start)
+                moved = int(step.starts[run]) - start
+                self._add_run(tiles, row, reached, range(start, end), moved)
                 self._new_shifts[row] = reached[-1].shift_after
                 self._ahead[row] = [one for one in self._ahead[row] if one.end > end]
                 if not self._ahead[row]:
@@ -120,7 +130,9 @@ class RowTiles:
                 self._rows.tables.write("rope_shifts", [shift], row)
         return tiles
 
-    def _add_run(self, tiles: StepTiles, reached: list[PlacedTile], run: range, moved: int) -> None:
+    def _add_run(
+        self, tiles: StepTiles, row: int, reached: list[PlacedTile], run: range, moved: int
+    ) -> None:
         """Add a run of a row's positions, which are the step's tokens less `moved`."""
         positions = np.arange(run.start, run.stop, dtype=np.int32) + reached[0].shift_before
         for one in reached:
@@ -128,6 +140,11 @@ class RowTiles:
             own, tile = slice(start - one.start, end - one.start), one.tile
             tile.encoded = tile.encoded or self._tower.encode(self._ops, tile.pixels)
             tiles.encoded.append((start + moved, [result[own] for result in tile.encoded]))
+            if self._tower.config.two_way:
+                if end < one.end:
+                    raise PlanError(f"a chunk of row {row} ends inside an image")
+                whole = range(one.start, one.end)
+                tiles.two_way.append(TwoWayTile(self._ops, row, whole, own.start, start + moved))
             if (id := self._tower.id_in_text) is not None:
                 tiles.inputs.append(("ids", start + moved, np.full(end - start, id, np.int32)))
             if self._ropes:

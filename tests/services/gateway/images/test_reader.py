@@ -276,14 +276,14 @@ def test_processor_kwargs_set_the_size_and_a_typo_stops_the_start(folder):
 
 
 def test_a_server_that_takes_no_images_says_why(folder, tmp_path, monkeypatch):
-    text = VISION_MODELS["gemma4"][0]["text_config"] | {"use_bidirectional_attention": "vision"}
+    relu = {"hidden_activation": "relu"}
     for pictures, words in [
         (reader_of(folder, language_model_only=True), "--language-model-only"),
         (reader_of(folder, limit_mm_per_prompt={"image": 0}), "--limit-mm-per-prompt"),
         (reader_of(changed("qwen3_vl", tmp_path / "a")), "no preprocessor_config.json"),
         (reader_of(changed("smolvlm", tmp_path / "b", vision_config=None)), "reads only text"),
         (reader_of(changed("gemma4", tmp_path / "c", model_type="gemma3")), "text of gemma3"),
-        (reader_of(changed("gemma4", tmp_path / "d", {"a": 1}, text_config=text)), "directions"),
+        (reader_of(changed("gemma4", tmp_path / "d", {"a": 1}, vision_config=relu)), "'relu'"),
     ]:
         assert words in refusal(pictures, PNG)
         assert read(pictures) == []

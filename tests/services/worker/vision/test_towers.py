@@ -5,6 +5,8 @@ import functools
 import numpy as np
 import pytest
 
+from sluice.kernels.state.kv_pool import CacheLayout, KvPool
+from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.vision import store
 from sluice.services.worker.vision.tower import Tower
 from sluice.shared.errors import SluiceError
@@ -108,6 +110,45 @@ def test_it_matches_transformers_with_the_same_bits_in_a_crowd_and_from_the_cach
 @each_family
 def test_so_do_the_reference_ops(cpu_runtime, start, folder, chat, name):
     assert_golden(answers(start(folder(name), cpu_ops="paddle"), [chat(name)], 3)[0], name)
+
+
+def test_triton_reads_a_rows_keys_back(triton_runtime):
+    from sluice.kernels.triton_ops.op_set import TritonOps  # once the fixture has set Triton up
+
+    layout = CacheLayout(4, "float32")
+    layout.declare("before", 1, 8)
+    region, device = layout.declare("keys", 2, 6), triton_runtime.device
+    ops = TritonOps(triton_runtime, Bounds(2, 16, 4, 16), [], 64, "float32")
+    pool = KvPool(device, layout, 5)
+    stored = np.arange(pool.memory.nbytes // 4, dtype=np.float32)
+    device.copy(pool.memory.address, stored.ctypes.data, stored.nbytes)
+    ops.tables.write("blocks", [0, 5, 2, 4], row=1)
+    ops.uploader.flush()
+    ops.extras.read_region(
+        pool, region, 1, 3, 2, out := triton_runtime.zeros([10, 2, 6], "float32")
+    )
+    keys = stored.reshape(6, -1)[[5, 2, 4], region.offset :][:, :48].reshape(3, 2, 4, 6)
+    found = triton_runtime.download(out)
+    assert np.array_equal(found[2:], keys.swapaxes(1, 2).reshape(12, 2, 6)[1:9])
+    assert not found[:2].any()
+
+
+@pytest.mark.parametrize("kv", ["auto", "fp8"])
+def test_a_hit_inside_an_image_that_attends_both_ways_changes_no_bit(
+    cpu_runtime, start, folder, chat, kv
+):
+    worker = start(folder("gemma4-large"), max_num_batched_tokens=5, kv_cache_dtype=kv)
+    image = chat("gemma4-large").attachments[0]
+    first = chat("gemma4-large")._replace(attachments=(image,))
+    first = first._replace(tokens=[*first.tokens[: image.end], 7])
+    second = first._replace(tokens=[*first.tokens[:-1], 8])
+    [alone], driver = answers(worker, [second]), Driver(worker)
+    answers(driver, [first])
+    deltas = submit(driver, second)
+    driver.run()
+    assert image.start + 20 < deltas[0].cached_tokens < image.end and answer_of(deltas) == alone
+    error = scores(worker, chat("gemma4-large")) - vision_golden("gemma4-large")["prompt_logprobs"]
+    assert np.abs(error).mean() < (0.5 if kv == "fp8" else 1e-3)
 
 
 def test_triton_shifts_the_rope_as_the_cpu_does(triton_runtime, cpu_runtime, start, folder):
