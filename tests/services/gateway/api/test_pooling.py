@@ -32,6 +32,8 @@ from tests.pooling_models import (
 from tests.services.worker.driver import generate, settings_for, start_worker
 from tests.tiny_models import PROMPTS, VOCAB
 
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
 
 class Served:
     def __init__(self, runtime, folder, **settings):
@@ -185,6 +187,7 @@ def test_an_input_may_fill_the_whole_context(served):
         ("qwen3-embedding", {"input": "w7", "classifies": True}, "Use /v1/embeddings"),
         ("reward", {"input": "w7", "classifies": False}, "Use /classify"),
         ("reward", {"input": "w7", "dimensions": 1}, "dimensions is not supported"),
+        ("reward", {"messages": [{"role": "user", "content": [IMAGE]}]}, "(?i)image"),
         ("reward", {"input": ""}, "no tokens"),
     ],
 )

@@ -7,9 +7,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from sluice.services.worker.step.pooling import PromptPool
+from sluice.shared.protocol.attachments import Attachment
 from sluice.shared.protocol.control import MEMORY_TAGS
 from sluice.shared.protocol.messages import ChoiceParams, Reset
+from tests.adapter_folders import draw_factors, save_adapter
 from tests.pooling_models import EOS, MODES, assert_close, pooling_golden, write_pooling_model
+from tests.services.worker.adapters.support import LORA, stage
 from tests.services.worker.driver import Driver, generate, start_worker
 from tests.services.worker.weights.pushing import Pusher
 from tests.services.worker.weights.test_folder_rules import update
@@ -55,7 +58,8 @@ def test_the_triton_ops_match_the_oracle_in_any_step(triton_runtime, folder, nam
     if triton_runtime.device.kind != "cuda":  # the interpreter gets two chunks of one short prompt
         worker = start_worker(triton_runtime, folder(name), True, max_num_batched_tokens=4)
         return assert_close(directions(vectors(worker, prompts[:1])), golden[:1])
-    worker = start_worker(triton_runtime, folder(name), True, dtype="bfloat16")
+    small = {"max_num_batched_tokens": 16, "max_num_seqs": 4}  # so that few kernels compile
+    worker = start_worker(triton_runtime, folder(name), True, dtype="bfloat16", **small)
     alone = [vectors(worker, [prompt])[0] for prompt in prompts]
     assert (directions(alone) * golden).sum(axis=1).min() > 0.98
     for others in ([LONG[::-1][:45]], [[5], [6], LONG[20:]]):
@@ -120,6 +124,28 @@ def test_a_reward_model_takes_an_update_a_push_and_a_sleep(start, folder):
     worker.handle(Reset("pushed", pushed))
     worker.handle(Reset("asleep", None, MEMORY_TAGS, 1))
     assert_close(vectors(worker, PROMPTS), -np.array(golden["logits"][1:4]))
+
+
+@pytest.mark.parametrize("name", ["qwen3-embedding", "every-mode"])
+def test_an_adapter_gives_the_vectors_of_its_merged_weights_beside_the_base(start, tmp_path, name):
+    path = write_pooling_model(name, tmp_path / "model") / "model.safetensors"
+    worker, tensors, factors = start(path.parent, **LORA), load_file(path), {}
+    base = vectors(worker, [LONG])
+    for module in ("layers.0.self_attn.v_proj", "layers.1.mlp.down_proj"):
+        (rows, columns), stem = tensors[f"{module}.weight"].shape, f"base_model.model.{module}"
+        shapes = {f"{stem}.lora_A.weight": (4, columns), f"{stem}.lora_B.weight": (rows, 4)}
+        factors |= (pair := draw_factors(shapes, 0))
+        a, b = pair.values()
+        tensors[f"{module}.weight"] += 4 * b @ a
+    config = {"peft_type": "LORA", "task_type": "FEATURE_EXTRACTION", "r": 4, "lora_alpha": 16}
+    digest = stage(worker, save_adapter(tmp_path / "adapter", config, factors))
+    driver = Driver(worker)
+    adapted = driver.submit(LONG, ONE, attachments=(Attachment("adapter", digest),))
+    assert [vector_of(driver.run_one(LONG, ONE))] == base
+    merged = write_pooling_model(name, tmp_path / "merged")
+    save_file(tensors, merged / "model.safetensors")
+    assert_close([vector_of(adapted)], vectors(start(merged), [LONG]), 5e-4)
+    assert np.abs(np.subtract(vector_of(adapted), base)).max() > 0.1
 
 
 @pytest.mark.parametrize("has", ["lm_head", "score"])
