@@ -1,17 +1,21 @@
-"""Paged attention in bf16 at Qwen3-8B's shape, beside FlashAttention 3 if vLLM can be imported.
+"""Paged attention in bf16, beside FlashAttention 3 if vLLM can be imported and has such heads.
 
-    python benchmarks/attention.py
+    python benchmarks/attention.py [QUERY_HEADS KV_HEADS WIDTH [WINDOW]]
+
+The default is Qwen3-8B's shape, 32 8 128.
 
 Each launch reads another layer of a pool whose blocks are shuffled, so the L2 cache helps neither.
 Each side plans its work once for all layers, outside the timing, as each server does.
 """
 
 import json
+import sys
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from timing import microseconds
 
 from sluice.kernels.mixers.attention import AttentionLayer, Heads
@@ -33,12 +37,14 @@ class Case(NamedTuple):
 
 
 CASES = {
+    "decode 1 x 256": Case([256]),
     "decode 1 x 8192": Case([8192]),
     "decode 64 x 2048": Case([2048] * 64),
     "decode 256 x 1024": Case([1024] * 256),
     "decode 16 x 16 x (2048 shared + 128)": Case([2176] * 256, shared=2048),
     "prefill 8 x 1024": Case([1024] * 8, 1024),
     "prefill 2 x 4096": Case([4096] * 2, 4096),
+    "prefill 8192 of 24576": Case([24576], 8192),
 }
 
 
@@ -56,16 +62,18 @@ def random(*shape: int) -> torch.Tensor:
 
 def time_ours(runtime: Runtime, heads: Heads, case: Case) -> float:
     tables, layout = block_tables(case), CacheLayout(BLOCK, "bfloat16")
-    regions = [layout.declare(str(n), heads.kv, heads.width) for n in range(2 * LAYERS)]
+    sizes = heads.kv, heads.width, heads.window
+    regions = [layout.declare(str(n), *sizes) for n in range(2 * LAYERS)]
     layers = [AttentionLayer(heads, *regions[2 * n : 2 * n + 2], rope=None) for n in range(LAYERS)]
     pool = KvPool(runtime.device, layout, tables.size)
     values = random(pool.memory.nbytes // 2)
     runtime.device.copy(pool.memory.address, values.data_ptr(), pool.memory.nbytes)
 
-    ops = TritonOps(runtime, Bounds(256, 8208, BLOCK, 8192), [heads], 64, "bfloat16")
+    ops = TritonOps(runtime, layout.fit(Bounds(256, 32768, BLOCK, 8192)), [heads], 64, "bfloat16")
     for row, (context, blocks) in enumerate(zip(case.contexts, tables.tolist(), strict=True)):
         cached, params = context - case.queries, ChoiceParams(1)
-        ops.rows.admit(Admit(row, 0, [0] * context, cached, context + 1, blocks, params, context))
+        admit = Admit(row, 0, [0] * context, cached, context + 1, blocks, params, context)
+        ops.rows.admit(replace(admit, blocks=[], window_blocks=blocks) if heads.window else admit)
     rows = list(range(len(tables)))
     shape, _ = ops.stage(ops.rows.advance(rows, [case.queries] * len(rows)))
     batch, queries = ops.prepare(shape, pool), random(shape.tokens, heads.queries * heads.width)
@@ -110,20 +118,30 @@ def time_flash_attention(runtime: Runtime, heads: Heads, case: Case) -> float:
     return total / LAYERS
 
 
+def work_of(heads: Heads, case: Case) -> tuple[int, int]:
+    """Count a case's FLOPs, and the bytes of the distinct blocks that its last tokens see."""
+    seen = np.array(case.contexts)[:, None] - np.arange(case.queries)
+    pairs = int(np.minimum(seen, heads.window or seen).sum())
+    blocks = len(np.unique(block_tables(case)[:, -heads.window // BLOCK :]))
+    return 4 * pairs * heads.queries * heads.width, 4 * blocks * BLOCK * heads.kv * heads.width
+
+
 def main() -> None:
-    runtime, heads = select_runtime("torch", "cuda"), Heads(32, 8, 128)
-    timers = {"sluice": time_ours} | ({"fa3": time_flash_attention} if find_spec("vllm") else {})
+    runtime = select_runtime("torch", "cuda")
+    heads = Heads(*map(int, sys.argv[1:])) if sys.argv[1:] else Heads(32, 8, 128)
+    timers = {"sluice": time_ours}
+    if find_spec("vllm") and heads.width <= 256 and not heads.window:
+        timers["fa3"] = time_flash_attention
     for name, case in CASES.items():
         line: dict[str, object] = {"case": name}
+        flops, nbytes = work_of(heads, case)
         for who, timer in timers.items():
             time = timer(runtime, heads, case)
             runtime.release_unused()
             line[f"{who}_us"] = round(time, 1)
             if case.queries > 1:
-                flops = 2 * sum(n * n for n in case.contexts) * heads.queries * heads.width
                 line[f"{who}_tflop_s"] = round(flops / time / 1e6)
             else:
-                nbytes = 4 * len(np.unique(block_tables(case))) * BLOCK * heads.kv * heads.width
                 line[f"{who}_tb_s"] = round(nbytes / time / 1e6, 2)
         print(json.dumps(line), flush=True)
 

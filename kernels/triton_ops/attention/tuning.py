@@ -71,6 +71,9 @@ def _portable(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
     shrink, processors = triton.cdiv(width * NUMPY_TYPES[dtype].itemsize, 256), device.processors
     roomy, few, warps = device.capability[0] == 9, max(group, 4), 8 if width > 256 else 4
     at_once = min(max(4096 // (few * width), 1), 8) if device.capability[0] else 2
+    # A card has no tensor cores for fp32, and a large product without them is slow to compile.
+    most = 32 if dtype == "float32" and device.capability[0] else 128
+    prefill, cascade = (max(min(size // shrink, most), 16, group) for size in (128, 64))
     deep = 5 if roomy else 3
     decode = AttentionTile(few, warps, 3, 3 * processors, 0, at_once, 168)
     if width > 256:  # a processor has registers for only one such program
@@ -78,8 +81,8 @@ def _portable(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
     return AttentionTuning(
         max(64 // shrink, 16),
         SEGMENT,
-        prefill=AttentionTile(max(128 // shrink, 16, group), 8, 3 if roomy else 2),
-        cascade=AttentionTile(max(64 // shrink, 16, group), warps, deep, processors),
+        prefill=AttentionTile(prefill, 8, 3 if roomy else 2),
+        cascade=AttentionTile(cascade, warps, deep, processors),
         decode=decode,
         lone_decode=AttentionTile(few, warps, deep, processors, 0, 2 * at_once),
     )

@@ -136,7 +136,7 @@ CASES = {
     "narrow, in FP8": (NARROW, {"in_fp8": True}),
     "groups of 4": (Heads(32, 8, 128), {}),
     "groups of 7": (Heads(7, 1, 64), {}),
-    "groups of 8": (Heads(32, 4, 128), {}),
+    "groups of 12": (Heads(24, 2, 128), {}),
     "in FP8": (Heads(32, 8, 128), {"in_fp8": True}),
     "a short window and sinks": (Heads(16, 2, 64, 128), {"sinks": True}),
     "wide": (Heads(8, 2, 256), {}),
@@ -150,7 +150,8 @@ def test_attention_does_not_depend_on_the_step(make_bench, case):
     heads, options = CASES[case]
     if heads.width > 16 and not make_bench.on_card:
         pytest.skip("to the interpreter, all heads are alike")
-    if make_bench.dtype != "bfloat16" and heads.width > 16 and case != "groups of 4":
+    others = {"float32": heads.width == 16, "float16": case == "groups of 4"}
+    if not others.get(make_bench.dtype, True):
         pytest.skip("each type would compile all kernels again")
     sequence = Sequence(make_bench, heads, **options)
     first = 0 if make_bench.on_card else sequence.line - 8
