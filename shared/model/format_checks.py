@@ -34,8 +34,12 @@ def check_widths(config: ModelConfig, quantization: Quantization | None, ranks: 
             name = f"model.layers.{number}.{module}"
             format = quantization.format_of(*config.family.stored_modules(name))
             unit, share = format.alignment[1], whole // ranks
-            if whole % unit and isinstance(format, FourBit):
-                raise SluiceError(f"{name} has {whole} inputs, and {format.constraint}.")
+            # The layers before it read the hidden state, nearly always in the same format.
+            if isinstance(format, FourBit) and (whole % unit or config.hidden_size % unit):
+                raise SluiceError(
+                    f"{name} has {whole} inputs, the hidden_size is {config.hidden_size}, and "
+                    f"{format.constraint}."
+                )
             if ranks > 1 and share % unit:
                 raise SluiceError(
                     f"--tensor-parallel-size {ranks} cuts the model too fine: {what} of {whole} "

@@ -22,6 +22,7 @@ from sluice.services.worker.tensor_parallel.token_check import SampledTokens, To
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
 from sluice.shared.protocol.messages import Fault, Reset, Result, StageWeights
+from tests.four_bit_models import four_bit_tensors, write_four_bit_model
 from tests.saved_checkpoints import CASES, HEAD, save
 from tests.services.worker.driver import settings_for, start_worker
 from tests.services.worker.weights import test_fp8
@@ -110,7 +111,7 @@ def test_so_do_shards_in_fp8(start_ranks, runtime, tmp_path, monkeypatch, form):
         start_ranks(folder, 2, quantization="fp8"), whole.lifecycle, tmp_path
     )
     if form == "by block":
-        with pytest.raises(SluiceError, match=r"--tensor-parallel-size 4 .*gate_proj.* of 128"):
+        with pytest.raises(SluiceError, match=r"--tensor-parallel-size 4 .*an MLP of 256.* of 128"):
             first_rank_of(4, runtime, folder)
 
 
@@ -239,6 +240,28 @@ def test_a_partial_push_keeps_the_rest_from_every_ranks_shard(start_ranks, tmp_p
             np.testing.assert_array_equal(
                 params.download(name), theirs._model.params.download(name)
             )
+
+
+@pytest.mark.parametrize("name", ["gptq", "nvfp4-modelopt"])
+def test_shards_in_4_bits_take_a_partial_push_and_make_the_whole(
+    start_ranks, runtime, tmp_path, name
+):
+    old, new = (four_bit_tensors(name, step)[0] for step in (0, 1))
+    sent = {key: values for key, values in new.items() if ".down_proj." in key}
+    folder = write_four_bit_model(name, tmp_path / "new", old | sent)
+    whole = start_worker(runtime, folder, False, data_dir=tmp_path / "data").lifecycle
+    ranks = start_ranks(write_four_bit_model(name, tmp_path / "old"), 2)
+
+    def follow(keeper):
+        with contextlib.suppress(EOFError):  # rank 0 has gone
+            keeper.follow_staging()
+
+    Thread(target=follow, args=[ranks[1].keeper], daemon=True).start()
+    reset(ranks, Pusher.to(ranks[0]).push(sent, partial=True))
+    codes = min(key for key in whole._model.params.four_bit if ".down_proj." in key)
+    pieces = [lifecycle._model.params.download(codes) for lifecycle in ranks]
+    np.testing.assert_array_equal(np.hstack(pieces), whole._model.params.download(codes))
+    assert_shards_make_the_whole(ranks, whole, tmp_path)
 
 
 def test_no_rank_starts_on_a_nan_in_the_last_ranks_shard(start_ranks, tmp_path):

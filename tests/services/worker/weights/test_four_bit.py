@@ -290,7 +290,7 @@ def checked(tmp_path, name, config, ranks=1):
     [
         (AWQ | {"version": "GEMV"}, "AWQ's gemv packing"),
         (AWQ | {"group_size": 16}, "AWQ in groups of 16"),
-        (AWQ, "down_proj has 192 inputs, and asymmetric INT4 in groups of 128 needs multiples"),
+        (AWQ, "down_proj has 192 inputs, .* INT4 in groups of 128 needs multiples"),
         (GPTQ | {"bits": 8}, "GPTQ of 8 bits"),
         (GPTQ | {"dynamic": {"+:.*gate.*": {"bits": 3}}}, "GPTQ of 3 bits"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "not a valid model config"),
