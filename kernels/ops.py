@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVa
 
 import numpy as np
 
-from sluice.kernels.drafts import LookupOps
+from sluice.kernels.drafts import HeadOps, LookupOps
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.adapters import AdapterState
@@ -96,6 +96,7 @@ class Ops(Protocol):
     extras: ExtraOps
     adapters: AdapterState  # each linear op adds their deltas, for a layer that has a `lora`
     lookups: LookupOps
+    heads: HeadOps
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
         """List the shapes and run counts that `stage` pads to, largest first, for warming up."""

@@ -6,11 +6,13 @@ import msgspec
 
 from sluice.shared.errors import SluiceError
 
-Method = Literal["ngram", "suffix"]
+Method = Literal["ngram", "suffix", "mtp", "eagle3"]
 DraftCount = Annotated[int, msgspec.Meta(ge=1, le=16)]
 EXAMPLE = '{"method": "suffix"}'
-DEFAULT_TOKENS: dict[Method, int] = {"ngram": 4, "suffix": 8}
+DEFAULT_TOKENS: dict[Method, int] = {"ngram": 4, "suffix": 8, "mtp": 3, "eagle3": 3}
 OTHER_NAMES: dict[str, Method] = {"ngram_gpu": "ngram", "[ngram]": "ngram"}
+MTP_FAMILIES = "deepseek", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5"
+OTHER_NAMES |= {f"{family}_mtp": "mtp" for family in MTP_FAMILIES}
 MOST_RUNS_WITH_DRAFTS = 256  # beyond this a step is bound by arithmetic, so drafts are not free
 
 
@@ -23,6 +25,8 @@ class Speculation(NamedTuple):
     method: Method = "ngram"
     history: int = 1 << 20  # suffix: how many tokens it remembers
     shares: bool = True  # suffix: whether a request draws on others of its key and salt
+    model: str = ""  # eagle3: the head's folder, or its name on the hub
+    revision: str | None = None
 
 
 NO_SPECULATION = Speculation()
@@ -48,6 +52,7 @@ class _Config(msgspec.Struct, forbid_unknown_fields=True):
 
     method: str | None = None
     model: str | None = None
+    revision: str | None = None
     num_speculative_tokens: DraftCount | None = None
     prompt_lookup_min: DraftCount | None = None
     prompt_lookup_max: DraftCount | None = None
@@ -70,6 +75,10 @@ def read_speculation(text: str | None) -> Speculation:
             f"--speculative-config asks for drafts by {method!r}. "
             f"Sluice has {', '.join(DEFAULT_TOKENS)} and none."
         )
+    if method == "eagle3" and not config.model:
+        raise SluiceError('In --speculative-config, eagle3 needs "model": the folder of its head.')
+    if method == "mtp" and config.method and config.model:
+        raise SluiceError('In --speculative-config, mtp takes no "model": it uses the served one.')
     longest = config.prompt_lookup_max or max(default.longest, config.prompt_lookup_min or 0)
     shortest = config.prompt_lookup_min or min(default.shortest, longest)
     if shortest > longest:
@@ -81,6 +90,8 @@ def read_speculation(text: str | None) -> Speculation:
         method,
         config.suffix_decoding_max_cached_tokens,
         config.suffix_decoding_max_cached_requests != 0,
+        config.model or "",
+        config.revision,
     )
 
 
@@ -88,4 +99,6 @@ def method_of(method: str | None, model: str | None) -> str:
     """Name the method that a config means, whether or not Sluice has it."""
     name = method or model or "ngram"
     name = OTHER_NAMES.get(name, name)
-    return name if method or name in DEFAULT_TOKENS else "draft_model"
+    if method or name in DEFAULT_TOKENS:
+        return name
+    return "eagle3" if "eagle3" in name.lower() else "draft_model"

@@ -19,12 +19,13 @@ from sluice.kernels.cpu_ops.jit.thread_pool import KernelThreadPool, threads_for
 from sluice.kernels.cpu_ops.lora import SortedPairs, add_adapters
 from sluice.kernels.cpu_ops.packed import STRIP, Packed
 from sluice.kernels.cpu_ops.sampler_launcher import KernelSampler
-from sluice.kernels.drafts import LookupOps
+from sluice.kernels.drafts import HeadOps, LookupOps
 from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
 from sluice.kernels.ops import SCORE_TOKENS, ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
 from sluice.kernels.reference.extras import HostExtras
+from sluice.kernels.reference.heads import HostHeads
 from sluice.kernels.reference.lookups import HostLookups
 from sluice.kernels.reference.places import Places, find_places
 from sluice.kernels.runtime.base import FP8, DType, Runtime, Tensor, numpy_type
@@ -85,6 +86,7 @@ class CpuOps:
         self._sampler = KernelSampler(self.tables, bounds, self.thread_pool, vocab)
         self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
         self.lookups: LookupOps = HostLookups(self.rows)
+        self.heads: HeadOps = HostHeads(self)
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int], Tensor] = {}  # the last that was taken of each
         self.adapters = AdapterState(
@@ -95,7 +97,7 @@ class CpuOps:
             "float32",
             self.tables.apply_writes,
         )
-        self._runs = 0
+        self.num_runs = 0
         self._mixers = build_mixers(self, specs, "kernels")
         self.is_replayable = all("kernels" in spec.forms for spec in self._mixers)
 
@@ -107,7 +109,7 @@ class CpuOps:
 
     def stage(self, step: Step) -> tuple[Shape, int]:
         runs, tokens = len(step.rows), step.num_tokens
-        self._runs = runs
+        self.num_runs = runs
         self.rows.write_runs(step, max(runs, 1))
         self.adapters.stage(step.rows, step.counts, tokens, runs)
         self.tables.apply_writes()
@@ -117,7 +119,7 @@ class CpuOps:
 
     def prepare(self, shape: Shape, pool: KvPool) -> CpuBatch:
         self.adapters.view = TokenView.TOKENS
-        return CpuBatch(shape.tokens, self._runs, pool, self.tables)
+        return CpuBatch(shape.tokens, self.num_runs, pool, self.tables)
 
     def replace_inputs(
         self, batch: CpuBatch, name: TokenInput, first: int, new: np.ndarray

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from sluice.kernels import fp8
-from sluice.kernels.drafts import LookupOps
+from sluice.kernels.drafts import HeadOps, LookupOps
 from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Activation, Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
@@ -18,6 +18,7 @@ from sluice.kernels.ops import ExtraOps, MixerOps, MixerSpec, Shape, TokenInput
 from sluice.kernels.reference import moe
 from sluice.kernels.reference.arrays import to_paddle
 from sluice.kernels.reference.extras import HostExtras
+from sluice.kernels.reference.heads import HostHeads
 from sluice.kernels.reference.lookups import HostLookups
 from sluice.kernels.reference.lora import ReferenceAdapters
 from sluice.kernels.reference.places import Places, find_places
@@ -52,6 +53,7 @@ class PaddleOps:
         self._sampler = ReferenceSampler(self.tables)
         self.extras: ExtraOps = HostExtras(self.rows, self._sampler.last)
         self.lookups: LookupOps = HostLookups(self.rows)
+        self.heads: HeadOps = HostHeads(self)
         self.adapters = ReferenceAdapters(
             runtime.device,
             self.tables,
@@ -60,7 +62,7 @@ class PaddleOps:
             "float32",
             self.tables.apply_writes,
         )
-        self._num_runs = 0
+        self.num_runs = 0
         self._mixers = build_mixers(self, specs, "paddle")
 
     def shapes(self) -> tuple[list[Shape], list[int]]:
@@ -70,15 +72,15 @@ class PaddleOps:
         return nullcontext()
 
     def stage(self, step: Step) -> tuple[Shape, int]:
-        self._num_runs = len(step.rows)
-        self.rows.write_runs(step, self._num_runs)
-        self.adapters.stage(step.rows, step.counts, step.num_tokens, self._num_runs)
+        self.num_runs = len(step.rows)
+        self.rows.write_runs(step, self.num_runs)
+        self.adapters.stage(step.rows, step.counts, step.num_tokens, self.num_runs)
         self.tables.apply_writes()
-        return Shape(step.num_tokens, "mixed"), self._num_runs
+        return Shape(step.num_tokens, "mixed"), self.num_runs
 
     def prepare(self, shape: Shape, pool: KvPool) -> PaddleBatch:
         self.adapters.view = TokenView.TOKENS
-        return PaddleBatch(find_places(self.tables, self._num_runs), pool)
+        return PaddleBatch(find_places(self.tables, self.num_runs), pool)
 
     def replace_inputs(
         self, batch: PaddleBatch, name: TokenInput, first: int, new: np.ndarray

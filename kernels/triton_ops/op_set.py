@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from sluice.kernels.drafts import LookupOps
+from sluice.kernels.drafts import HeadOps, LookupOps
 from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.layers import Branch, Columns, Experts, Linear, Norm, as_branch
 from sluice.kernels.mixers.base import build_mixers
@@ -29,6 +29,7 @@ from sluice.kernels.state.routes import choices_of
 from sluice.kernels.state.rows import Bounds, Rows, Run, Step
 from sluice.kernels.state.tables import Tables
 from sluice.kernels.triton_ops.buffers import Buffers
+from sluice.kernels.triton_ops.drafts.heads import TritonHeads
 from sluice.kernels.triton_ops.drafts.lookups import TritonLookups
 from sluice.kernels.triton_ops.extras import TritonExtras
 from sluice.kernels.triton_ops.four_bit.launcher import FourBitMatmul
@@ -94,6 +95,7 @@ class TritonOps:
         self._token_buckets, self._run_buckets = buckets(bounds.tokens), buckets(bounds.runs)
         self.extras: ExtraOps = TritonExtras(self.rows, self.sampler)
         self.lookups: LookupOps = TritonLookups(runtime, self.launch, self.rows)
+        self.heads: HeadOps = TritonHeads(self)
         self.adapters = TritonAdapters(self.rows, self.launch, self.buffer, self.uploader.flush)
         self._readers = runtime.zeros([1], "int32")
         self._reusable: ReusableMetadata | None = None
@@ -240,7 +242,7 @@ class TritonOps:
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         most = max(self.bounds.runs, SCORE_TOKENS)
-        out = self.buffer("logits", hidden.shape[0], self.vocab, most, "float32")
+        out = self.buffer("logits", hidden.shape[0], head.weight.shape[0], most, "float32")
         return self.linear_into(out, hidden, head)
 
     def sample(self, logits: Tensor, adjusted: bool = False, filtered: bool = True) -> None:

@@ -45,7 +45,7 @@ OWN_VALUES = {
     "--quantization": (["fp8"], table.ONLY_FP8),
     "--load-format": (["auto", "dummy"], "Save the model as safetensors, in transformers' layout."),
 }
-DRAFT_METHODS = {"mtp", "eagle", "eagle3", "draft_model", "medusa", "mlp_speculator"}
+DRAFT_METHODS = {"eagle", "draft_model", "medusa", "mlp_speculator"}
 DRAFT_METHODS |= {"dflash", "dspark"}
 # vLLM's connectors that, in the role kv_both, only keep KV outside the card.
 CACHE_CONNECTORS = ("LMCache", "Offloading", "SimpleCPUOffload", "MooncakeStore", "FlexKV")

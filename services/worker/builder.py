@@ -17,7 +17,9 @@ from sluice.kernels.state.rows import Bounds
 from sluice.kernels.vision.select import tower_ops
 from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.drafters.costs import step_costs
-from sluice.services.worker.drafters.select import select_drafter
+from sluice.services.worker.drafters.head_passes import HeadGraphs
+from sluice.services.worker.drafters.heads import DraftHead
+from sluice.services.worker.drafters.select import declare_head, find_head, select_drafter
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
@@ -55,6 +57,7 @@ class AllocatedModel:
     params: Parameters
     layout: CacheLayout
     network: DecoderModel
+    draft_head: DraftHead | None
 
 
 class WorkerBuilder:
@@ -98,6 +101,7 @@ class WorkerBuilder:
             context = self.bounds.context + 1
             self.bounds = replace(self.bounds, context=context, speculation=NO_SPECULATION)
         self._takes_adapters = settings.enable_lora
+        self.head_source = find_head(self.bounds.speculation, folder, self.config, settings)
         self._rank_config = self.config.share(group.size)
         # Of the whole model: over all ranks, with no repeats.
         self.meta_params, layout = self._measure(self.config)
@@ -150,11 +154,14 @@ class WorkerBuilder:
         params.lora = self._lora_parts()
         positions = self.bounds.context + (self.bounds.tokens if self.vision else 0)  # see RowTiles
         network = DecoderModel(self._rank_config, params, layout, positions, self.vision)
-        return AllocatedModel(params, self._with_routes(layout), network)
+        head = declare_head(self.head_source, network, self.group.size)
+        return AllocatedModel(params, self._with_routes(layout), network, head)
 
     def build_graphs(self, model: AllocatedModel) -> Graphs:
         """Build the ops and the step functions, over a pool of the null block, to warm up on."""
         specs, vocab = model.network.mixers, self.config.vocab_size
+        if head := model.draft_head:
+            specs.append(head.layer.mixer.spec)
         if pooling := self.config.pooling:
             vocab = len(pooling.labels) or 1
         ops = self.backend.make_ops(self.bounds, specs, vocab, self.dtype, self.cache_dtype)
@@ -165,6 +172,8 @@ class WorkerBuilder:
         pool = KvPool(self.runtime.device, model.layout, 0, states)
         if pooling:
             return PoolingGraphs(model.network, ops, pool, pooling)
+        if head:
+            return HeadGraphs(model.network, head, ops, pool)
         return self.backend.make_graphs(model.network, ops, pool, model.params, self.group.size)
 
     def build_runner(
@@ -211,11 +220,13 @@ class WorkerBuilder:
             log.warning(problem, most, rows, row_bytes / 2**20)
         return min(rows, most)
 
-    def _measure(self, config: ModelConfig) -> tuple[MetaParameters, CacheLayout]:
+    def _measure(self, config: ModelConfig, ranks: int = 1) -> tuple[MetaParameters, CacheLayout]:
         """Return a model's parameters without their memory, and the layout of its KV."""
         meta_params = MetaParameters(self.runtime, self.dtype, self.quantization)
         layout, meta_params.lora = self._layout(), self._lora_parts()
-        DecoderModel(config, meta_params, layout, 1, self.vision)
+        declare_head(
+            self.head_source, DecoderModel(config, meta_params, layout, 1, self.vision), ranks
+        )
         return meta_params, layout
 
     def _measure_rank(
@@ -223,7 +234,8 @@ class WorkerBuilder:
     ) -> tuple[MetaParameters, CacheLayout]:
         """Measure this rank's share of a model with these measures."""
         try:
-            return (params, layout) if self.group.size == 1 else self._measure(self._rank_config)
+            ranks = self.group.size
+            return (params, layout) if ranks == 1 else self._measure(self._rank_config, ranks)
         except SluiceError as error:
             problem = f"--tensor-parallel-size {self.group.size} cuts the model too fine"
             raise SluiceError(f"{problem}. On each rank, {error}") from error

@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from pathlib import Path
 
 from sluice.kernels.runtime.base import Runtime
 from sluice.services.worker.backends.select import select_backend
 from sluice.services.worker.builder import AllocatedModel, WorkerBuilder
+from sluice.services.worker.drafters.eagle_checkpoint import EagleCheckpoint
 from sluice.services.worker.lifecycle import WorkerLifecycle
 from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
@@ -16,7 +18,6 @@ from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shard_keeper import ShardKeeper
 from sluice.services.worker.weights.keeper import WeightKeeper
 from sluice.services.worker.weights.load import TensorReader, checkpoint_reader, dummy_reader
-from sluice.services.worker.weights.parameters import Parameters
 from sluice.services.worker.weights.push_session import PushSession
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import read_mtp_layers
@@ -51,18 +52,14 @@ def start(
     else:
         backend.check_collectives(group)
         keeper = ShardKeeper(settings.weights_folder, builder.config, builder.shard, overrides)
-    keeper.first_reader = _on_demand(settings, meta_params)
+    keeper.first_reader = _on_demand(settings, builder)
     model = builder.allocate_model("Choose a smaller model.")
     graphs = builder.build_graphs(model)
     load: Callable[[], str]
     if committed:
         load = partial(keeper.load, model.params, committed)
     else:
-        reader = (
-            dummy_reader(meta_params)
-            if dummy
-            else checkpoint_reader(folder, meta_params, overrides)
-        )
+        reader = dummy_reader(meta_params) if dummy else _open_model(folder, settings, builder)
         load = partial(keeper.load_first, model.params, reader)
     # The warm-up runs on padding, so it can compile its kernels while the weights are on their way.
     with ThreadPoolExecutor(1) as thread:
@@ -84,13 +81,20 @@ def start(
     return lifecycle
 
 
-def _on_demand(settings: Settings, meta_params: Parameters) -> TensorReader:
+def _open_model(folder: Path, settings: Settings, builder: WorkerBuilder) -> TensorReader:
+    """Open MODEL's weights, and those of a draft head that has a folder of its own."""
+    params, source = builder.meta_params, builder.head_source
+    head = source.reader(params) if isinstance(source, EagleCheckpoint) else None
+    return checkpoint_reader(folder, params, settings.hf_overrides, draft_head=head)
+
+
+def _on_demand(settings: Settings, builder: WorkerBuilder) -> TensorReader:
     """Return a reader of MODEL's weights, which looks for them only once it is called."""
 
     @cache
     def opened() -> TensorReader:
         folder = find_folder(settings.model, settings.revision, weights=True)
-        return checkpoint_reader(folder, meta_params, settings.hf_overrides)
+        return _open_model(folder, settings, builder)
 
     return lambda name: opened()(name)
 

@@ -164,12 +164,12 @@ def _draw(
             )
         best, position = tl.max(chunk_best), length + offset
 
-        noise = _gumbel(row, chunk, position, 0)
+        noise = gumbel(row, chunk, position, 0)
         merit = (chunk_best - best) * scale + chunk_mass + noise
         first = tl.argmax(tl.where(greedy, chunk_best, merit), 0) * CHUNK
         ids = first + tl.arange(0, CHUNK)
         x = load_logits(source, ids, ids < VOCAB)
-        merits = (x - best) * scale + _gumbel(row, ids, position, 1)
+        merits = (x - best) * scale + gumbel(row, ids, position, 1)
         merits = tl.where((ids < VOCAB) & is_kept(x, ids, cut), merits, -float("inf"))
         token = first + tl.argmax(tl.where(greedy, x, merits), 0)
         tl.store(drawn + DRAWN_TOKEN, token)
@@ -196,7 +196,7 @@ def _draw(
 
 
 @triton.jit
-def _gumbel(row, index, position, LEVEL: tl.constexpr):
+def gumbel(row, index, position, LEVEL: tl.constexpr):
     zeros = tl.zeros_like(index).to(tl.uint32)
     bits, _, _, _ = tl.philox_impl(
         index.to(tl.uint32),

@@ -40,16 +40,26 @@ class DecoderLayer:
             self.mlp_post_norm = scope.norm("post_feedforward_layernorm", hidden)
         self.gate = EmbeddingGate(scope) if scope.config.layer_embedding else None
         self.scale = scope.tensor("layer_scalar", 1) if config.scaled else None
+        self.taps: list[tuple[int, int]] = []  # where a draft head wants its input: column, width
 
     @property
     def kind(self) -> Hashable:
         """A key that is equal for layers that launch the same kernels."""
-        return self.config, self.mixer.kind, self.mixer.output.format, self.mlp.kind
+        return (
+            self.config,
+            self.mixer.kind,
+            self.mixer.output.format,
+            self.mlp.kind,
+            bool(self.taps),
+        )
 
     def mix(self, step: ForwardPass, residual: Tensor, x: Branch | None) -> Tensor:
         """Add x, the previous layer's output, to the residual, and run the mixer on its norm."""
         x = step.ops.add_norm(residual, x, self.input_norm, self.mixer.reader)
-        return self.mixer.forward(step, x)
+        mixed = self.mixer.forward(step, x)  # only now has x surely been added
+        for column, width in self.taps:
+            step.ops.heads.keep(residual, column, width)
+        return mixed
 
     def feed_forward(
         self, ops: Ops, residual: Tensor, mixed: Tensor, embeddings: Tensor | None = None
@@ -81,7 +91,8 @@ class DecoderModel:
             (config.vocab_size, config.hidden_size),
         )
         params.names = TensorNames(config, vision.modules if vision else ())
-        self.ropes = scope.ropes
+        self.scope, self.ropes = scope, scope.ropes
+        self.keeps_final_state = False  # of every token, for a draft head
         self.tower = TOWERS[type(vision)](vision, params, config.hidden_size) if vision else None
         self.embedding = params.declare({EMBEDDING: table})
         self.layer_embeddings = LayerEmbeddings(scope) if config.layer_embedding else None
@@ -142,6 +153,10 @@ class DecoderModel:
             if images:
                 images.feed(residual, done)
         results = [residual, self.layers[-1].mix(step, residual, x), *embeddings]
+        if self.keeps_final_state:
+            final = self.finish(ops, *results)
+            ops.heads.keep(final, 0, final.shape[1])
+            return [final]
         # Where routed experts are kept, every token needs the last MLP.
         return [self.finish(ops, *results)] if ops.rows.bounds.routes else results
 

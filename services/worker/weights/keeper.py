@@ -83,9 +83,8 @@ class WeightKeeper:
         self.digest = ""  # of the committed weights, wherever they are. Empty if it lacks them
         self.first_hashes: dict[TensorLabel, bytes] = {}  # of the weights that it started with
         self.ended_push: EndedPush | None = None
-        self.first_reader: TensorReader | None = (
-            None  # of MODEL, for the tower that an update lacks
-        )
+        # Of MODEL, for the vision tower or the draft head that an update lacks.
+        self.first_reader: TensorReader | None = None
         self._config = config
         self._overrides = overrides  # they hold for every update's config.json too
         self._meta_params = meta_params
@@ -209,7 +208,7 @@ class WeightKeeper:
             return RawTensor.of(checkpoint(name))
 
         names = _stored_names(self._meta_params, checkpoint)
-        kept = {name for name in names if checkpoint(name) is NO_VALUES}  # a vision tower
+        kept = {name for name in names if checkpoint(name) is NO_VALUES}  # see `_open_update`
         with self._lock:
             sink = self._open_sink(on_disk=True)
         with _closing(sink):
@@ -302,7 +301,8 @@ class WeightKeeper:
         folder = self._find(name)
         if self._tokenizer:
             self._tokenizer.check(folder)
-        return open_checkpoint(folder, self._meta_params, self._overrides, lambda _: NO_VALUES)
+        kept = [lambda _: NO_VALUES] * 2  # a vision tower, and a draft head
+        return open_checkpoint(folder, self._meta_params, self._overrides, *kept)
 
     def _find(self, name: str) -> Path:
         folder = find_folder(name, weights=True)
@@ -313,8 +313,9 @@ class WeightKeeper:
         """Yield ways to open the committed weights: the private copy, then their checkpoint."""
         yield lambda: self._disk.reader(weights.digest if weights else self.digest)
         if weights and not weights.is_pushed:  # for a replica that joins after the update
+            first = self.first_reader
             yield lambda: checkpoint_reader(
-                self._find(weights.source), self._meta_params, self._overrides, self.first_reader
+                self._find(weights.source), self._meta_params, self._overrides, first, first
             )
 
     def _host_has(self, digest: str) -> bool:
@@ -350,7 +351,7 @@ def _stored_names(params: Parameters, checkpoint: TensorReader) -> list[str]:
     """List what a checkpoint has values for: no tied head, nor scales that are yet to be made."""
 
     def is_stored(name: str) -> bool:
-        if is_weight_scale(name):
+        if is_weight_scale(name) and checkpoint(name) is not NO_VALUES:
             return checkpoint(weight_of(name)).dtype == NUMPY_TYPES[FP8]
         return name not in params.ties or bool(checkpoint(name).size)
 

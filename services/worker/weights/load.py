@@ -51,9 +51,10 @@ def checkpoint_reader(
     params: Parameters,
     overrides: Overrides = NO_OVERRIDES,
     tower: TensorReader | None = None,
+    draft_head: TensorReader | None = None,
 ) -> TensorReader:
     """Return a reader of a checkpoint, in which a head that equals the embedding is tied to it."""
-    stored = open_checkpoint(folder, params, overrides, tower)
+    stored = open_checkpoint(folder, params, overrides, tower, draft_head)
     repeats = repeated_tensors(params, stored)
     return lambda name: NO_VALUES if name in repeats else stored(name)
 
@@ -68,10 +69,11 @@ def open_checkpoint(
     params: Parameters,
     overrides: Overrides = NO_OVERRIDES,
     tower: TensorReader | None = None,
+    draft_head: TensorReader | None = None,
 ) -> TensorReader:
     """Open a checkpoint, and refuse it unless it has exactly the model's tensors.
 
-    If it has none of the vision tower's, they come from `tower`.
+    If it has none of the vision tower's, they come from `tower`, and likewise a draft head's.
     """
     has_config = (folder / "config.json").exists()  # an update may come without
     is_tied = (
@@ -92,11 +94,12 @@ def open_checkpoint(
                 "--language-model-only serves its text."
             )
         tensors |= {name: tower(name) for name in in_tower}
+    absent = _absent_draft_head(tensors, params, folder, draft_head)
     if is_tied:
         _complete_tie(tensors, params)
     tensors = with_kv_scales(with_uniform_scales(tensors, params, folder), params, folder)
     scales = take_widening_scales(tensors, params, folder)
-    if missing := params.named.keys() - tensors.keys():
+    if missing := params.named.keys() - tensors.keys() - absent:
         raise SluiceError(f"The checkpoint in {folder} lacks {name_some(missing)}.")
     unknown, ignored = tensors.keys() - params.named.keys(), tuple(params.ignored_modules)
     # For a model with no shared experts, transformers saves empty ones.
@@ -105,18 +108,37 @@ def open_checkpoint(
             f"The checkpoint in {folder} has {name_some(stray)}, unknown to its config."
         )
     for name, param in params.named.items():
-        if tensors[name].shape != param.shape and tensors[name] is not NO_VALUES:
+        if name in absent or tensors[name] is NO_VALUES:
+            continue
+        if tensors[name].shape != param.shape:
             raise SluiceError(
                 f"{name} in {folder} has the shape {tensors[name].shape}; "
                 f"config.json implies {param.shape}."
             )
 
     def read(name: str) -> np.ndarray:
+        if draft_head and name in absent:
+            return draft_head(name)
         if unpack := unpackers.get(id(tensors[name])):
             return unpack()
         return widened(safe_copy(tensors[name]), scales[name]) if name in scales else tensors[name]
 
     return read
+
+
+def _absent_draft_head(
+    tensors: dict[str, np.ndarray], params: Parameters, folder: Path, other: TensorReader | None
+) -> set[str]:
+    """Name the tensors of the draft head, if the checkpoint has none of them."""
+    names = set(filter(params.names.in_draft_head, params.named))
+    if not tensors.keys().isdisjoint(names):
+        return set()
+    if names and other is None:
+        raise SluiceError(
+            f"The checkpoint in {folder} lacks the head for mtp drafts, {params.names.draft}*. "
+            "transformers leaves it out when it saves a model. Try suffix in --speculative-config."
+        )
+    return names
 
 
 def _complete_tie(tensors: dict[str, np.ndarray], params: Parameters) -> None:

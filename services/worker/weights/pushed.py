@@ -78,9 +78,10 @@ class PushedTensors:
         return self._params.named.keys() - self.came - self._quantised - self._unpacked
 
     def is_optional(self, name: str) -> bool:
-        """True for a buffer, a tied head or a vision tower, which a whole push may leave out."""
+        """True for what a push may leave out: a buffer, a tied head, a tower or MTP's head."""
         params = self._params
-        return name.endswith(BUFFERS) or name in params.ties or params.names.in_tower(name)
+        is_apart = params.names.in_tower(name) or params.names.in_draft_head(name)
+        return name.endswith(BUFFERS) or name in params.ties or is_apart
 
     def first_served_name(self, name: str) -> set[str]:
         """Name the first weight that a trainer's tensor stands for, if any, whatever its shape."""
@@ -95,7 +96,8 @@ class PushedTensors:
         params = self._params
         name = params.names.renamed(name)
         layer = LAYER.match(name)
-        if (layer and int(layer[1]) in self._mtp_layers) or not params.names.is_served(name):
+        is_mtp = layer and int(layer[1]) in self._mtp_layers
+        if (is_mtp and not params.names.in_draft_head(name)) or not params.names.is_served(name):
             return {}
         if name.startswith(tuple(params.ignored_modules)):
             return {}

@@ -45,6 +45,7 @@ class TensorNames:
     def __init__(self, config: ModelConfig | None = None, tower: tuple[str, ...] = ()) -> None:
         """`tower` has how the names of the vision tower's tensors start, if that is served."""
         self._tower = tower
+        self.draft = ""  # how the names of a draft head's tensors start, if one is served
         self._layers = config.layers if config else ()
         self._family = config.family if config else None
         self._renames = config.family.renames if config else {}
@@ -52,10 +53,15 @@ class TensorNames:
 
     def is_served(self, name: str) -> bool:
         """False for a tensor that is never read, such as an audio tower's."""
-        return self.in_tower(name := unwrapped(name)) or not UNSERVED.match(name)
+        return self.in_tower(name := unwrapped(name)) or not UNSERVED.match(
+            name.removeprefix(self.draft)
+        )
 
     def in_tower(self, name: str) -> bool:
         return name.startswith(self._tower)
+
+    def in_draft_head(self, name: str) -> bool:
+        return bool(self.draft) and name.startswith(self.draft)
 
     def renamed(self, name: str) -> str:
         """Return a stored tensor's name in the model's terms, before it is split."""
@@ -84,14 +90,14 @@ class TensorNames:
     def served(self, stored: Tensors, folder: Path | str) -> Tensors:
         """Return the tensors under the model's names.
 
-        Stacked experts become a view each, and the layers for multi-token prediction are dropped.
+        Stacked experts become a view each, and unserved layers for multi-token prediction go.
         """
         tensors = {self.renamed(name): values for name, values in stored.items()}
         refuse_paddle_layout(folder, tensors)
         mtp = tuple(name.removesuffix(MTP_LAYER) + "." for name in tensors if MTP_LAYER in name)
         result: Tensors = {}
         for stored_name, values in stored.items():
-            if (name := self.renamed(stored_name)).startswith(mtp):
+            if (name := self.renamed(stored_name)).startswith(mtp) and not self.in_draft_head(name):
                 continue
             if split := self.splitter(name):
                 try:

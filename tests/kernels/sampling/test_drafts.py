@@ -102,6 +102,28 @@ def test_suffixes_are_followed_by_vote_within_a_scope(make_bench):
     assert draw(FIRST_RECORD + 4096 + 150, {0: [40]})[0][:2] == [50, 0]  # the prompt is forgotten
 
 
+@pytest.mark.parametrize("listed", [None, 900])
+def test_a_head_that_has_the_models_logits_guesses_its_seeded_draws(make_bench, listed):
+    bench, vocab, columns = make_bench(BOUNDS, vocab=2500), 2500, None
+    own = logits = bench.random(4, vocab)
+    if listed:  # the head knows only some tokens, and the model draws no other
+        ids, places = np.sort(bench.rng.choice(vocab, listed, replace=False)), np.full(vocab, -1)
+        places[ids], own = np.arange(listed), logits[:, ids]
+        logits, columns = np.where(places < 0, -1e4, logits), bench.runtime.tensor(places, "int32")
+    for row, temperature in enumerate([0.0, 0.5, 1.0, 3.0]):
+        bench.admit(row, [5] * (row + 1), [1], row, temperature=temperature, seed=-row, choice=row)
+    every = dict.fromkeys(range(4), 1)
+    bench.stage(every)
+    bench.ops.heads.hold_progress()
+    bench.ops.sample(bench.wide(logits), filtered=False)
+    bench.ops.heads.swap_progress()
+    bench.ops.heads.choose(bench.wide(own), bench.tensor(bench.random(4, 8)), columns, first=True)
+    bench.ops.heads.swap_progress()
+    bench.stage(every)
+    bench.ops.sample(bench.wide(logits), filtered=False)
+    assert bench.table("drawn")[:4, Drawn.GUESSED].all()
+
+
 def test_no_collision_brings_a_token_from_another_scope(monkeypatch):
     tokens = np.array([[1, 2, 3], [1, 2, 9]], np.int32)
     index = SuffixIndex(tokens, scopes := np.array([1, 2], np.int32), 4096)

@@ -104,7 +104,7 @@ def test_keys_and_names_may_be_several_and_one_stays_one(start, line, variables,
         ("-O3", {}, "--optimization-level has no effect"),
         ("-cc.mode=3 -cc.pass_config.fuse true", {}, "--compilation-config has no effect"),
         ("--cudagraph-capture-sizes 1 2 4", {}, "it tunes vLLM's kernels"),
-        ("""-sc '{"method": "qwen3_next_mtp"}'""", {}, "does not draft by qwen3_next"),
+        ("""-sc '{"method": "ernie_mtp"}'""", {}, "does not draft by ernie_mtp"),
         ("--speculative-model a/b --num-speculative-tokens 5", {}, "not draft by draft_model"),
         (
             "-sc.method suffix -sc.suffix_decoding_max_spec_factor 2",

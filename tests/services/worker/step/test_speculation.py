@@ -118,6 +118,8 @@ def test_a_draft_follows_the_best_match(tokens, expected):
         ('{"method": "eagle", "num_speculative_tokens": 2}', "'eagle'.*ngram, suffix"),
         ('{"model": "org/draft", "num_speculative_tokens": 2}', "'draft_model'"),
         ('{"method": "suffix", "suffix_decoding_max_cached_tokens": 9}', ">= 4096"),
+        ('{"method": "eagle3"}', "the folder of its head"),
+        ('{"method": "deepseek_mtp", "model": "org/draft"}', "mtp takes no"),
         ('{"num_speculative_tokens": 17}', "<= 16"),
         ('{"num_speculative_tokens": 2, "prompt_lookup_min": 4, "prompt_lookup_max": 3}', "above"),
     ],
