@@ -222,9 +222,9 @@ class TritonOps:
         used, choices = self.tables["used"].pointer, choices_of(self.rows, experts.layer)
         adapt = self.adapters.add_to_router
         pairs = route(self.launch, self.buffer, routed, experts, used, choices, adapt)
-        if self.four_bit in map(self._matmul_of, (experts.gate_up, experts.down)):
-            return self.four_bit.experts(x, experts, shared, pairs)
         delta_of = partial(self.adapters.expert_delta, experts, pairs, x.shape[0])
+        if self.four_bit in map(self._matmul_of, (experts.gate_up, experts.down)):
+            return self.four_bit.experts(x, experts, shared, pairs, delta_of)
         return mix_experts(self.launch, self.buffer, x, experts, shared, pairs, delta_of)
 
     def mixer(self, spec: MixerSpec[MixerOps]) -> MixerOps:

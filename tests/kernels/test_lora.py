@@ -11,6 +11,8 @@ from sluice.services.worker.adapters.packing import pack_adapter
 from sluice.services.worker.adapters.peft import Factors
 from sluice.services.worker.tensor_parallel.group import ALONE
 from sluice.services.worker.weights.lora_parts import LoraParts
+from tests.kernels.bench import Bench
+from tests.kernels.linear.test_four_bit import MXFP4, named, random_weight
 
 RANKS = [24, 3, 16]  # of the slots
 
@@ -85,6 +87,7 @@ CASES = {  # the modules' outputs, the inputs, the op, and the largest rank
     "partials": ({"q": 256, "k": 48, "v": 16}, 1280, "linear_partials", 16),
     "gated": ({"gate": 144, "up": 144}, 576, "gated_linear", 16),
     "gated, in FP8": ({"gate": 128, "up": 128}, 256, "gated_linear", 24),
+    "gated, in 4 bits": ({"gate": 128, "up": 128}, 256, "gated_linear", 24),
     "ragged, and capped": ({"head": 301}, 72, "logits", 24),
 }
 
@@ -100,6 +103,11 @@ def test_a_dense_layer(triton_runtime, case):
         values = fp8.quantize(wide, scales)
         stored = runtime.tensor(values, FP8), None, runtime.tensor(scales, "float32")
         linear = Linear(*stored, lora=linear.lora)
+    if "4 bits" in case:
+        packed, [weight] = random_weight(
+            Bench(runtime, bench.ops, bench.dtype), MXFP4, *weight.shape
+        )
+        linear = linear._replace(weight=packed)
     x = bench.draw(len(bench.slots), inputs) * 2 ** round(np.log2(inputs**0.5))
     merged = [bench.weights(weight, outputs, slot) for slot in (*range(len(RANKS)), -1)]
     expected = np.stack([merged[slot] @ own for slot, own in zip(bench.slots, x, strict=True)])
@@ -111,8 +119,9 @@ def test_a_dense_layer(triton_runtime, case):
     bench.check(lambda x: op(x, linear), x, expected, 0.1 if "FP8" in case else 0.02)
 
 
-def test_experts_and_their_router(triton_runtime):
-    count, hidden, inner = 4, 128, 80
+@pytest.mark.parametrize("format", [None, MXFP4], ids=named)
+def test_experts_and_their_router(triton_runtime, format):
+    count, hidden, inner = 4, 128, 96
     gate_up = {f"m.experts.{n}.{part}": inner for n in range(count) for part in ("gate", "up")}
     down = {f"m.experts.{n}.down": hidden for n in range(count)}
     layers = [(gate_up, hidden), (down, inner), ({"router": count}, hidden)]
@@ -122,6 +131,15 @@ def test_experts_and_their_router(triton_runtime):
         Linear(runtime.tensor(weight, bench.dtype), lora=target)
         for weight, target in zip(weights, bench.targets, strict=True)
     ]
+    for index in (0, 1) if format else ():
+        rows, inputs = weights[index].shape
+        stack, values = random_weight(
+            Bench(runtime, bench.ops, bench.dtype), format, rows // count, inputs, count
+        )
+        weights[index], linears[index] = (
+            np.concatenate(values),
+            linears[index]._replace(weight=stack),
+        )
     experts = Experts(
         Routing(count, 2), linears[2].weight, *linears[:2], router_lora=linears[2].lora
     )

@@ -23,6 +23,7 @@ from sluice.kernels.triton_ops.four_bit.tiles import (
     end_split,
     find_tile,
     gate_rows,
+    load_delta,
     load_terms,
     pair_of,
     place_of,
@@ -36,8 +37,8 @@ FETCHING_REGISTERS = gl.constexpr(40)
 
 @gluon.jit(do_not_specialize=["tokens", "token_tiles", "row_tiles", "splits", "turns"])
 def hopper_four_bit(
-    out, x, codes, scales, factors, bias, tiles, pairs, shares, shared, shared_weights, epilogue,
-    tokens, outputs, token_tiles, row_tiles, splits, turns,
+    out, x, codes, scales, factors, bias, tiles, pairs, shares, shared, shared_weights, delta,
+    epilogue, tokens, outputs, token_tiles, row_tiles, splits, turns,
     KIND: gl.constexpr, GROUP: gl.constexpr, GATED: gl.constexpr, FOLDS: gl.constexpr,
     BAND: gl.constexpr, STAGES: gl.constexpr, STEP: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
@@ -59,7 +60,8 @@ def hopper_four_bit(
     gl.warp_specialize(
         [
             (_multiply_tiles, (out, work, factors, bias, tiles, pairs, shares, shared,
-                shared_weights, epilogue, rings, filled, emptied, KIND, GATED, FOLDS, BAND, STEP)),
+                shared_weights, delta, epilogue, rings, filled, emptied,
+                KIND, GATED, FOLDS, BAND, STEP)),
             (_fetch_tiles, (sources, work, tiles, pairs, rings, filled, emptied,
                 GROUP, GATED, FOLDS, BAND)),
         ],
@@ -70,7 +72,7 @@ def hopper_four_bit(
 
 @gluon.jit
 def _multiply_tiles(
-    out, work, factors, bias, tiles, pairs, shares, shared, shared_weights, epilogue,
+    out, work, factors, bias, tiles, pairs, shares, shared, shared_weights, delta, epilogue,
     rings, filled, emptied,
     KIND: gl.constexpr, GATED: gl.constexpr, FOLDS: gl.constexpr, BAND: gl.constexpr,
     STEP: gl.constexpr,
@@ -95,10 +97,13 @@ def _multiply_tiles(
                     rings, filled, emptied, cursor, turns, MMA, KIND, GATED, STEP
                 )
                 total = end_split(total, acc, terms, TYPE, FOLDS)
-            result = gate_rows(total, epilogue) if GATED else total
-            if shares is not None:
+            if shares is not None or delta is not None:
                 member = gl.arange(0, TOKENS, gl.SliceLayout(0, MMA))[None, :]
                 pair = pair_of(pairs, start + member, member < count)
+            if delta is not None:
+                total += load_delta(delta, pair, member < count, row, expert, (1 + GATED) * outputs)
+            result = gate_rows(total, epilogue) if GATED else total
+            if shares is not None:
                 result = weigh_pairs(
                     result, pair, member < count, lane, shares, shared, shared_weights, tokens,
                     outputs,

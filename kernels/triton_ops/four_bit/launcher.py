@@ -1,5 +1,6 @@
 """Launches the 4-bit matmuls, for a dense layer or for a mixture of experts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
@@ -77,8 +78,14 @@ class FourBitMatmul:
         self._plain(out, x, linear._replace(weight=wide), tile)
 
     def experts(
-        self, x: Tensor, experts: Experts, shared: Tensor | None, routed: ExpertPairs
+        self,
+        x: Tensor,
+        experts: Experts,
+        shared: Tensor | None,
+        routed: ExpertPairs,
+        delta_of: Callable[[Tensor, Linear, bool], Tensor | None],
     ) -> SplitKPartials:
+        """`delta_of` is that of `mix_experts`, and is also told whether x is sorted."""
         (tokens, hidden), count, chosen = x.shape, experts.routing.experts, experts.routing.chosen
         pairs, most = chosen * tokens, chosen * self.buffer.most_tokens + MOST_TILE_TOKENS
         device, layers = self._device, (experts.gate_up, experts.down)
@@ -90,6 +97,7 @@ class FourBitMatmul:
         tiles = [
             tuning.tune_experts(device, pairs / count, one.weight, self._in_fp32) for one in layers
         ]
+        delta = delta_of(x, experts.gate_up, False)
         size, begun = tiles[0].tokens, min(pairs, count)
         if routed.members is None and all(one.weight.order is None for one in layers):
             cut = TokenTiles(tokens, chosen, count, routed.counts)
@@ -106,10 +114,14 @@ class FourBitMatmul:
         for out, source, linear, tile in zip(
             (gated, partials), (x, gated), layers, tiles, strict=True
         ):
+            if out is partials:
+                delta = delta_of(gated, linear, True)
             if (order := linear.weight.order) is not None:
                 plain, source = source, self.buffer("reordered pairs", pairs, source.shape[1], most)
                 self._reorder(source, plain, order, size, cut)
-            self._multiply(out, source, linear, tile, cut, *(() if out is gated else weighing))
+            self._multiply(
+                out, source, linear, tile, cut, delta, *(() if out is gated else weighing)
+            )
         return partials.view([chosen, tokens, hidden])
 
     def _sort(
@@ -137,6 +149,7 @@ class FourBitMatmul:
         linear: Linear,
         tile: FourBitTile,
         cut: TokenTiles,
+        delta: Tensor | None = None,
         shares: Tensor | None = None,
         shared: Tensor | None = None,
         shared_weights: Tensor | None = None,
@@ -147,7 +160,7 @@ class FourBitMatmul:
         work, band = cut.length * row_tiles * tile.splits, BAND if tile.tokens >= 64 else 1
         common = (
             weight.factors, linear.bias, cut.tiles, cut.pairs, shares, shared, shared_weights,
-            epilogue_of(linear), cut.tokens, outputs, cut.length, row_tiles, tile.splits,
+            delta, epilogue_of(linear), cut.tokens, outputs, cut.length, row_tiles, tile.splits,
         )  # fmt: skip
         constants = weight.format.kind, weight.format.group, rows != outputs, tile.folds, band
         if not tile.programs:

@@ -13,6 +13,7 @@ from sluice.kernels.triton_ops.four_bit.tiles import (
     end_split,
     find_tile,
     gate_rows,
+    load_delta,
     load_terms,
     pair_of,
     place_of,
@@ -55,8 +56,8 @@ def _load_weights(
 
 @triton.jit(do_not_specialize=["tokens", "token_tiles", "row_tiles", "splits"])
 def four_bit_matmul(
-    out, x, codes, scales, factors, bias, tiles, pairs, shares, shared, shared_weights, epilogue,
-    tokens, outputs, token_tiles, row_tiles, splits, inputs,
+    out, x, codes, scales, factors, bias, tiles, pairs, shares, shared, shared_weights, delta,
+    epilogue, tokens, outputs, token_tiles, row_tiles, splits, inputs,
     KIND: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, FOLDS: tl.constexpr,
     BAND: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -80,6 +81,9 @@ def four_bit_matmul(
                 acc = tl.dot(weights.to(TYPE), vectors, acc, input_precision="ieee")
             total = end_split(total, acc, load_terms(factors, bias, row, begin == 0), TYPE, FOLDS)
 
+        if delta is not None:
+            pair = pair_of(pairs, target, present)
+            total += load_delta(delta, pair, present, row, expert, (1 + GATED) * outputs)
         if GATED:
             total = gate_rows(total, epilogue)
         output = tile * total.shape[0] + tl.arange(0, total.shape[0])[:, None]

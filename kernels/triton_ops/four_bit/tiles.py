@@ -85,6 +85,12 @@ def pair_of(pairs, row, present):
 
 
 @triton.jit
+def load_delta(delta, pair, present, row, expert, rows):
+    """Load what adapters add to an expert's sums, from delta [pairs, rows]."""
+    return tl.load(delta + (pair - expert).to(tl.int64) * rows + row, present, 0).to(tl.float32)
+
+
+@triton.jit
 def weigh_pairs(acc, pair, present, output, shares, shared, shared_weights, tokens, outputs):
     """Multiply experts' results by their routing weights. `shared` goes with first choices."""
     acc *= tl.load(shares + pair, present, 0)

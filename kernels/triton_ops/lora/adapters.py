@@ -99,7 +99,13 @@ class TritonAdapters(AdapterState):
                 self.expand(at, at, low, Linear(None, lora=target), stride)
 
     def expert_delta(
-        self, experts: Experts, groups: ExpertPairs, tokens: int, x: Tensor, linear: Linear
+        self,
+        experts: Experts,
+        groups: ExpertPairs,
+        tokens: int,
+        x: Tensor,
+        linear: Linear,
+        is_sorted: bool = False,
     ) -> Tensor | None:
         """Compute the delta of the experts' gate_up or down for each pair, if there can be one."""
         if not (target := self.active(linear.lora)):
@@ -111,7 +117,7 @@ class TritonAdapters(AdapterState):
         self._launch(
             lora_experts, (len(target.widths), begun + (pairs - begun) // EXPERT_TOKENS), out, x,
             *self._pointers("lora slots"), groups.counts, groups.members, target.first, tokens,
-            sizes, count, most, target.widths[0], num_warps=4, num_stages=3,
+            sizes, count, most, target.widths[0], is_sorted, num_warps=4, num_stages=3,
         )  # fmt: skip
         return out
 

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.lora.dense import find_part
-from sluice.kernels.triton_ops.moe.experts import find_pairs
+from sluice.kernels.triton_ops.moe.experts import find_expert_tile, find_pairs
+from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE
 
 NO_SLOT = tl.constexpr(1 << 30)
 
@@ -17,13 +18,18 @@ NO_SLOT = tl.constexpr(1 << 30)
 @triton.jit(do_not_specialize=["first_part", "tokens"])
 def lora_experts(
     out, x, store, entries, slots, counts, members, first_part, tokens, sizes,
-    EXPERTS: tl.constexpr, MOST_TOKENS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    EXPERTS: tl.constexpr, MOST_TOKENS: tl.constexpr, WIDTH: tl.constexpr, SORTED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """x has a row for each token or each pair. If SORTED, the pairs go by expert, as in 4 bits."""
     await_inputs(OVERLAP)
     expert, pair, present = find_pairs(counts, members, EXPERTS, MOST_TOKENS, sizes.TOKENS)
     if expert < EXPERTS:
         own = tl.load(slots + pair % tokens, present, NO_SLOT)
-        sources = x + (pair % tokens if sizes.PARTS == 2 else pair) * sizes.INPUTS
+        row = pair % tokens if sizes.PARTS == 2 else pair
+        if SORTED and members is not None:
+            row = _sorted_rows(counts, expert, EXPERTS, sizes.TOKENS)
+        sources = x + row * sizes.INPUTS
         targets = out + (pair * sizes.PARTS + tl.program_id(0)) * WIDTH
         line, lane = tl.arange(0, sizes.RANK)[:, None], tl.arange(0, sizes.COLUMNS)[None, :]
         slot = tl.min(own)
@@ -44,3 +50,11 @@ def lora_experts(
                 delta = tl.dot(lows, weights, input_precision="ieee")
                 tl.store(targets + first + lane, delta, inside & (own == slot))
             slot = tl.min(tl.where(own > slot, own, NO_SLOT))
+
+
+@triton.jit
+def _sorted_rows(counts, expert, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
+    each = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    start = tl.sum(tl.load(counts + each * COUNT_STRIDE, each < expert, 0))
+    _, first, _ = find_expert_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
+    return (start + first + tl.arange(0, TOKENS)[:, None]).to(tl.int64)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import redis
 
@@ -29,7 +30,7 @@ class AdapterNames:
     """The loaded adapters, by name."""
 
     def __init__(self, settings: Settings) -> None:
-        self.read_control: Callable[[], Awaitable[bytes | None]] = _no_control
+        self.read_control: Callable[[], Awaitable[Any]] = _no_control
         self.modules = read_lora_modules(settings.lora_modules)
         self.failures: dict[str, str] = {}  # why one of those could not be loaded
         self._data: bytes | None = None

@@ -73,12 +73,11 @@ def read_peft_config(folder: Path) -> PeftConfig:
 class PeftReader:
     """Reads adapters for one model. `params` are the whole model's, and need no memory."""
 
-    def __init__(self, params: Parameters, max_rank: int, takes_experts: bool = True) -> None:
+    def __init__(self, params: Parameters, max_rank: int) -> None:
         assert params.lora
         self.parts: LoraParts = params.lora
         self._params = params
         self._max_rank = max_rank
-        self._takes_experts = takes_experts
 
     def read(self, folder: Path) -> dict[str, Factors]:
         """Return the factors by the model's names for its modules, as views of the mapped file."""
@@ -180,8 +179,6 @@ class PeftReader:
             raise SluiceError(f"It adapts {stored}, where Sluice cannot apply an adapter. {MERGE}")
         if (a.shape[1], len(b)) != (part.inputs, part.outputs):
             raise _misfit(stored, a, b)
-        if part.experts > 1 and not self._takes_experts:
-            raise SluiceError(f"It adapts {stored}, but a card cannot adapt experts in 4 bits.")
         if len(a) > self._max_rank:
             problem = f"It has a rank of {len(a)} in {stored}"
             raise SluiceError(f"{problem}, and --max-lora-rank is {self._max_rank}.")

@@ -17,7 +17,6 @@ from sluice.services.worker.adapters.copies import AdapterCopies
 from sluice.services.worker.adapters.packing import pack_adapter
 from sluice.services.worker.adapters.peft import PeftReader
 from sluice.services.worker.builder import WorkerBuilder
-from sluice.shared.model.weight_formats import FourBit
 from sluice.shared.protocol.attachments import Load
 from sluice.shared.protocol.messages import Admit
 
@@ -59,11 +58,7 @@ class AdapterSlots:
     def __init__(self, builder: WorkerBuilder) -> None:
         bounds = builder.bounds.lora
         assert bounds and builder.shard.own.lora
-        formats = builder.quantization.formats if builder.quantization else []
-        in_4_bits = builder.backend.op_set == "triton" and any(
-            isinstance(f, FourBit) for f in formats
-        )
-        self._reader = PeftReader(builder.meta_params, bounds.rank, takes_experts=not in_4_bits)
+        self._reader = PeftReader(builder.meta_params, bounds.rank)
         self.copies = AdapterCopies(builder.backend.settings.adapters_folder, self._reader)
         self._own, self._group = builder.shard.own.lora, builder.group
         self._device, dtype = builder.runtime.device, NUMPY_TYPES[builder.dtype]
