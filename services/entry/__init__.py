@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sluice.services.cli.library.outputs import Logprob as Logprob
     from sluice.services.cli.library.outputs import PoolingRequestOutput as PoolingRequestOutput
     from sluice.services.cli.library.outputs import RequestOutput as RequestOutput
+    from sluice.services.cli.library.params import LoRARequest as LoRARequest
     from sluice.services.cli.library.params import PoolingParams as PoolingParams
     from sluice.services.cli.library.params import SamplingParams as SamplingParams
     from sluice.services.cli.library.params import (
@@ -25,6 +26,7 @@ _MODULES = {
     "LLM": "llm",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
+    "LoRARequest": "params",
     "PoolingParams": "params",
     "PoolingRequestOutput": "outputs",
     "RequestOutput": "outputs",

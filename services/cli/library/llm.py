@@ -25,6 +25,7 @@ from sluice.services.cli.library.outputs import (
     read_pooled,
 )
 from sluice.services.cli.library.params import (
+    LoRARequest,
     PoolingParams,
     Prompt,
     SamplingParams,
@@ -37,6 +38,7 @@ from sluice.shared.settings import MAX_WAITING
 
 Message = dict[str, Any]
 ManyParams = SamplingParams | Sequence[SamplingParams] | None
+ManyAdapters = LoRARequest | Sequence[LoRARequest | None] | None
 Progress = bool | Callable[..., Any]
 
 MAX_CHOICES = MAX_WAITING // 2  # at once: enough to keep every step full
@@ -57,6 +59,7 @@ class LLM:
             raise TypeError(f"LLM takes no {refused[0]}. To serve others, run `sluice serve`.")
         model, tokenizer = os.fspath(model), settings.get("tokenizer")
         source = (os.fspath(tokenizer), None) if tokenizer else (model, settings.get("revision"))
+        self._adapters: dict[str, LoRARequest] = {}  # that are loaded, by name
         self._texts = TokenTexts(*source)
         # Keys keep the machine's other users out. They go by variables, which those cannot read.
         self._key = secrets.token_urlsafe()
@@ -90,10 +93,11 @@ class LLM:
         *,
         use_tqdm: Progress = True,
         priority: int | Sequence[int] | None = None,
+        lora_request: ManyAdapters = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the results in the prompts' order."""
         tokenized = self._call_each(_tokenize, _listed(prompts), TOKENIZING_CALLS)
-        return self._complete(tokenized, sampling_params, use_tqdm, priority)
+        return self._complete(tokenized, sampling_params, use_tqdm, priority, lora_request)
 
     def chat(
         self,
@@ -102,6 +106,7 @@ class LLM:
         use_tqdm: Progress = True,
         *,
         priority: int | Sequence[int] | None = None,
+        lora_request: ManyAdapters = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -123,7 +128,7 @@ class LLM:
         conversations: Any = [messages] if messages and isinstance(messages[0], dict) else messages
         tokenized = self._call_each(render, conversations, TOKENIZING_CALLS)
         images = [image_urls(conversation) for conversation in conversations]
-        return self._complete(tokenized, sampling_params, use_tqdm, priority, images)
+        return self._complete(tokenized, sampling_params, use_tqdm, priority, lora_request, images)
 
     def embed(
         self,
@@ -160,10 +165,13 @@ class LLM:
         sampling_params: ManyParams,
         use_tqdm: Progress,
         priority: int | Sequence[int] | None,
+        lora_request: ManyAdapters,
         images: Sequence[list[str]] = (),
     ) -> list[RequestOutput]:
         all_params = _one_each(sampling_params, len(prompts), "sampling_params")
         priorities = _one_each(priority or 0, len(prompts), "priority")
+        adapters = _one_each(lora_request, len(prompts), "lora_request")
+        self._load_adapters(set(filter(None, adapters)))
 
         async def complete(calls: JsonCalls, index: int) -> RequestOutput:
             prompt, params = prompts[index], all_params[index]
@@ -171,6 +179,8 @@ class LLM:
             body = request_fields(params, self._max_model_len - len(tokens))
             body |= {"prompt": tokens, "priority": priorities[index]}
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+            if adapters[index]:
+                body["model"] = adapters[index].lora_name
             if "cache_salt" in prompt:
                 body["cache_salt"] = prompt["cache_salt"]
             if images and images[index]:
@@ -180,6 +190,20 @@ class LLM:
 
         choices = max([1, *(params.n for params in all_params if params)])
         return self._run_prompts(complete, len(prompts), choices, use_tqdm)
+
+    def _load_adapters(self, adapters: set[LoRARequest]) -> None:
+        if len({one.lora_name for one in adapters}) < len(adapters):
+            raise ValueError("lora_request has two adapters with one lora_name.")
+
+        async def load(calls: JsonCalls, adapter: LoRARequest) -> None:
+            await calls.post(
+                "/load_lora_adapter",
+                {"lora_name": adapter.lora_name, "lora_path": os.fspath(adapter.lora_path)},
+            )
+            self._adapters[adapter.lora_name] = adapter
+
+        if new := adapters - set(self._adapters.values()):
+            self._call_each(load, list(new), 1)
 
     def _pool(
         self, path: str, prompts: list[Any], params: Any, kept: int | None, use_tqdm: Progress

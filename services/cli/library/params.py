@@ -23,6 +23,15 @@ class TokensPrompt(TypedDict):
 Prompt = str | list[int] | TextPrompt | TokensPrompt
 
 
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter. It is loaded on its first use, and again when its number or path changes."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """A constraint on the output. Give one of the first six."""

@@ -121,4 +121,4 @@ class AdapterRoutes(AdminRoutes):
             problem, status = str(error), error.status
         loaded = {name: one.source for name, one in (await self.control()).adapters.items()}
         reply = {"success": not problem, "error_message": problem, "loaded_adapters": loaded}
-        return json_reply(reply, status)
+        return json_reply(reply | ({"error": {"message": problem}} if problem else {}), status)

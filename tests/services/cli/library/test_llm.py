@@ -9,9 +9,10 @@ import threading
 import numpy as np
 import pytest
 
-from sluice import LLM, SamplingParams, StructuredOutputsParams, TokensPrompt
+from sluice import LLM, LoRARequest, SamplingParams, StructuredOutputsParams, TokensPrompt
 from sluice.services.cli.library.llm import as_flags
 from sluice.shared.errors import SluiceError
+from tests.adapter_folders import save_adapter
 from tests.mesh.api.support import close_to
 from tests.support import DATA, SMOLLM2
 
@@ -23,7 +24,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 @pytest.fixture(scope="module")
 def llm():
     sizes = {"max_model_len": 2 * CONTEXT, "block_size": 16, "num_device_blocks": CONTEXT // 16}
-    with LLM(SMOLLM2, device="cpu", enforce_eager=True, **sizes) as llm:
+    with LLM(SMOLLM2, device="cpu", enforce_eager=True, enable_lora=True, **sizes) as llm:
         yield llm
 
 
@@ -129,3 +130,25 @@ def test_a_start_that_fails_raises_its_cause(tmp_path):
 def test_keywords_are_spelled_as_flags():
     settings = {"a_b": -1, "c": True, "d": False, "e": None, "f": {"g": 1}, "h": ["i", "j"]}
     assert [*as_flags(settings)] == ["--a-b=-1", "--c", "--no-d", '--f={"g": 1}', "--h", "i", "j"]
+
+
+def test_a_lora_request_is_loaded_once_and_again_under_a_new_number(llm, tmp_path):
+    def write(scale):
+        module = "model.layers.3.mlp.down_proj.lora_"
+        dice, shapes = np.random.default_rng(0), {"A": (8, 1536), "B": (576, 8)}
+        tensors = {
+            f"{module}{k}.weight": scale * dice.standard_normal(v, "f4") for k, v in shapes.items()
+        }
+        return str(save_adapter(tmp_path, {}, tensors))
+
+    def outputs(*adapters):
+        prompts = [GOLDEN["prompt"]] * len(adapters)
+        results = llm.generate(prompts, greedy(), lora_request=adapters, use_tqdm=False)
+        return [result.outputs[0].token_ids for result in results]
+
+    base, adapted = outputs(None, LoRARequest("a", 1, write(0.3)))
+    assert base == GOLDEN["output_ids"][:6] != adapted
+    assert outputs(LoRARequest("a", 1, write(0.0))) == [adapted]
+    assert outputs(LoRARequest("a", 2, str(tmp_path))) == [base]
+    with pytest.raises(ValueError, match="absent does not exist"):
+        outputs(LoRARequest("b", 3, str(tmp_path / "absent")))

@@ -324,9 +324,9 @@ def test_the_servers_seed_fixes_the_sequence_of_seeds_that_unseeded_requests_get
 def test_each_served_name_is_accepted_and_the_first_is_the_models(load):
     model = load(served_model_name=["a", "b/"])
     for name in ("a", "b", "b/"):
-        model.check_name(name)
+        assert asyncio.run(model.find_adapter(name)) is None
     with pytest.raises(ApiError, match="This server has 'a', 'b/'"):
-        model.check_name("c")
+        asyncio.run(model.find_adapter("c"))
     assert model.name == "a"
 
 
