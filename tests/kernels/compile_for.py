@@ -130,6 +130,11 @@ def run_drafts():
     ops = TritonOps(runtime, bounds, [heads], 64, "bfloat16")
     ops.sample(empty(8, 64), filtered=False)
     ops.lookups.compile()
+    x, norm, columns = empty(8, 4096), Norm(empty(4096), 1e-6), empty(64, dtype="int32")
+    ops.heads.swap_progress()
+    ops.heads.take_next_ids(TritonBatch(Shape(8, "decode"), None))
+    ops.heads.start_residual(ops.heads.join(x, norm, ops.heads.carried(8, 4096), norm))
+    ops.heads.choose(empty(8, 32, dtype="float32"), x, columns, first=False)
 
 
 def run_latent(queries):
@@ -201,9 +206,8 @@ if sys.argv[1] != "89":
     run_latent(128)
     run_family_ops()
     run_four_bit()
-if sys.argv[1] != "89":
-    run_drafts()
 if sys.argv[1] == "90":
+    run_drafts()
     run_latent(16)
     run_extras()
     run_delta()

@@ -72,7 +72,7 @@ def head_logits(worker, tokens, steps=tiny.STEPS):
     count, wrong = len(prompt) - 60, 0
     while made < steps:
         passes.clear()
-        drawn = run(count, int(made != 5), rewind=[(0, wrong)] if wrong else [])
+        drawn = run(count, int(made + 1 < steps), rewind=[(0, wrong)] if wrong else [])
         assert drawn[: len(tokens) - made] == tokens[made:][: len(drawn)]
         for depth, (logits, drafts) in enumerate(passes[: tiny.DEPTH - 1] if made else (), 1):
             found[tiny.DEPTH * (made - 1) + depth] = logits[depth], drafts[made + depth]
@@ -83,10 +83,10 @@ def head_logits(worker, tokens, steps=tiny.STEPS):
     return found
 
 
-def assert_golden(worker, name):
+def assert_golden(worker, name, steps=tiny.STEPS):
     golden = GOLDENS[name]
-    found = head_logits(worker, golden["tokens"])
-    assert len(found) >= 3 * tiny.DEPTH
+    found = head_logits(worker, golden["tokens"], steps)
+    assert len(found) >= steps // 2 * tiny.DEPTH
     for index, (logits, token) in found.items():
         np.testing.assert_allclose(logits, golden["logits"][index], atol=3e-3, err_msg=str(index))
         assert token == golden["drafts"][index]
@@ -107,6 +107,11 @@ def test_so_are_those_of_the_other_heads(cpu_runtime, start, tmp_path, name, ops
         ops = "kernels"
     folder, settings = write(name, tmp_path)
     assert_golden(start(folder, cpu_ops=ops, **settings), name)
+
+
+def test_tritons_ops_give_a_head_those_logits(triton_runtime, tmp_path):
+    folder, settings = write("speculators", tmp_path)
+    assert_golden(start_worker(triton_runtime, folder, True, **settings), "speculators", steps=2)
 
 
 @pytest.mark.parametrize("model", MODELS)
