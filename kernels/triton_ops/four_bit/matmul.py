@@ -23,6 +23,13 @@ from sluice.kernels.triton_ops.four_bit.tiles import (
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 
 SCALE_OFFSET, SCALE_SHIFT = tl.constexpr(E5M3_OFFSET), tl.constexpr(E5M3_SHIFT)
+MAGIC, MAGIC_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)  # its last bit is worth 1
+
+
+@triton.jit
+def _plus_magic(code):
+    """Compute MAGIC + code in fp32, at four times the rate of a conversion."""
+    return (code | MAGIC_BITS).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -48,9 +55,10 @@ def _load_weights(
     elif KIND == "asymmetric":
         scale = tl.load(scales + 2 * place, inside, 0).to(tl.float32)
         zero = tl.load(scales + 2 * place + 1, inside, 0).to(tl.float32)
-        value = code.to(tl.float32) - zero[:, :, None]
+        value = _plus_magic(code) - (zero + MAGIC)[:, :, None]
     else:
-        scale, value = tl.load(scales + place, inside, 0).to(tl.float32), code.to(tl.float32) - 8
+        scale = tl.load(scales + place, inside, 0).to(tl.float32)
+        value = _plus_magic(code) - (8 + MAGIC)
     return (value * scale[:, :, None]).reshape([ROWS, COLUMNS])
 
 
@@ -70,14 +78,14 @@ def four_bit_matmul(
         row = weight_rows(tile * ROWS + tl.arange(0, ROWS)[:, None], expert, outputs, GATED)
         member = tl.arange(0, TOKENS)[None, :]
         present, target = member < count, (start + member).to(tl.int64)
-        x += (member if GATED and tiles is not None and pairs is None else target) * inputs
+        tile_x = x + (member if GATED and tiles is not None and pairs is None else target) * inputs
         share, total = inputs // (splits * FOLDS), tl.zeros([ROWS, TOKENS], tl.float32)
         for fold in range(FOLDS):
             begin, acc = (split + fold) * share, tl.zeros([ROWS, TOKENS], tl.float32)
             for first in range(begin, begin + share, COLUMNS):
                 weights = _load_weights(codes, scales, row, first, inputs, KIND, GROUP, COLUMNS)
                 column = tl.multiple_of(first, 32) + tl.arange(0, COLUMNS)[:, None]
-                vectors = tl.load(x + column, present & (column < inputs), 0.0)
+                vectors = tl.load(tile_x + column, present & (column < inputs), 0.0)
                 acc = tl.dot(weights.to(TYPE), vectors, acc, input_precision="ieee")
             total = end_split(total, acc, load_terms(factors, bias, row, begin == 0), TYPE, FOLDS)
 
@@ -92,8 +100,8 @@ def four_bit_matmul(
             total = weigh_pairs(
                 total, target, present, output, shares, shared, shared_weights, tokens, outputs
             )
-        out += (split * tokens + target) * outputs + output
-        tl.store(out, total, present & (output < outputs))
+        place = (split * tokens + target) * outputs + output
+        tl.store(out + place, total, present & (output < outputs))
 
 
 @triton.jit

@@ -87,4 +87,4 @@ def stage_bytes(weight: FourBitWeight, tokens: int, rows: int, columns: int) -> 
 def _portable(tokens: float, in_fp32: bool) -> FourBitTile:
     if tokens <= 32:
         return FourBitTile(16 if tokens <= 16 else 32, 64, 64 if in_fp32 else 128, 4, 3)
-    return FourBitTile(64, 64 if in_fp32 else 128, 64, 4, 3)
+    return FourBitTile(64, 64, 64, 4, 3) if in_fp32 else FourBitTile(64, 128, 64, 8, 3)
