@@ -3,7 +3,6 @@
 import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,16 +133,6 @@ def test_token_routes_take_prompts_with_one_token_an_image_or_with_all(site):
         assert reply.status_code == 400 and words in reply.text
 
 
-def test_the_library_sends_a_chats_images(site):
-    llm = object.__new__(LLM)  # on this server, and not on one more
-    llm._server = SimpleNamespace(url=site.url, close=SimpleNamespace(alive=True), read_new_log=str)
-    llm._key, llm._max_model_len, llm._texts = "unused", 512, None
-    params = SamplingParams(max_tokens=OUTPUT_TOKENS, **GREEDY)
-    [_, result] = llm.chat([chat_of(["Hello"]), chat_of()], params, use_tqdm=False)
-    assert result.prompt_token_ids == GOLDEN["prompt"]
-    assert result.outputs[0].token_ids == GOLDEN["output_ids"]
-
-
 def test_a_typed_image_token_stays_text(site):
     tokens = site.do("/tokenize", messages=chat_of(["<image>", *PARTS]))["tokens"]
     assert tokens.count(IMAGE) == GOLDEN["prompt"].count(IMAGE)
@@ -197,3 +186,12 @@ def test_a_stream_fails_over_with_its_images(site):
             site.part("0", "scheduler").kill()  # and with it go the cache and the loaded images
         streaming.result(120)
     assert tokens == expected
+
+
+def test_the_library_sends_a_chats_images_to_two_ranks(tmp_path):
+    folder, golden = write_vision_model("gemma4-large", tmp_path), vision_golden("gemma4-large")
+    params = SamplingParams(max_tokens=OUTPUT_TOKENS, **GREEDY)
+    with LLM(folder, tensor_parallel_size=2, num_device_blocks=160, swap_space=0) as llm:
+        [_, result] = llm.chat([chat_of(["Hello"]), chat_of()], params, use_tqdm=False)
+    assert result.prompt_token_ids == golden["prompt"]
+    assert result.outputs[0].token_ids == golden["output_ids"]
