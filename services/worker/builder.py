@@ -25,10 +25,10 @@ from sluice.services.worker.step.grammars import GrammarCompiler
 from sluice.services.worker.step.graphs import Graphs
 from sluice.services.worker.step.pooling import PoolingGraphs, PoolingRunner
 from sluice.services.worker.step.runner import ModelRunner
+from sluice.services.worker.step.tiles import RowTiles
 from sluice.services.worker.tensor_parallel.all_reduce import AllReduceOps
 from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shards import Shard
-from sluice.services.worker.vision.rows import RowTiles
 from sluice.services.worker.vision.select import TOWERS
 from sluice.services.worker.vision.store import TileStore
 from sluice.services.worker.weights.four_bit.assembly import sparing_wide_weights

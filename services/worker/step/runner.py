@@ -26,7 +26,7 @@ from sluice.services.worker.step.scoring import (
     slices,
 )
 from sluice.services.worker.step.snapshots import StateCopier
-from sluice.services.worker.vision.rows import RowTiles
+from sluice.services.worker.step.tiles import RowTiles
 from sluice.shared.protocol.messages import (
     MAX_LOGPROB_IDS,
     MAX_STEPS_AHEAD,
