@@ -1,7 +1,8 @@
 """What drafts gain and cost: a server that has them, beside one of the same model that has none.
 
-    python -m benchmarks.drafts taught PLAIN_URL DRAFTS_URL [--scale X] [WORKLOAD...]
-    python -m benchmarks.drafts text PLAIN_URL DRAFTS_URL
+    python -m benchmarks.drafts taught PLAIN_URL DRAFTS_URL [WORKLOAD...] [--scale X]
+    python -m benchmarks.drafts text PLAIN_URL DRAFTS_URL [--scale X]
+    python -m benchmarks.drafts greedy DRAFTS_URL PROMPTS.json
 
 `taught` suits random weights. Each workload runs at a temperature so high that no drafter is right,
 which times drafts that miss. For `suffix`, it then runs again, after the server has seen each
@@ -9,6 +10,8 @@ answer with some tokens changed: a drafter whose share of right drafts `--wrong`
 
 `text` needs a trained chat model. It runs a repeated request, edits and groups of rollouts, one at
 a time, as in a rollout's tail. Both stop if drafts change a token or a logprob. Neither streams.
+
+`greedy` counts the tokens a step of one server, which may be vLLM, on lists of token ids.
 """
 
 import argparse
@@ -20,6 +23,7 @@ import textwrap
 import time
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -141,17 +145,30 @@ async def text(plain: Target, drafts: Target, args: argparse.Namespace) -> None:
         report(name, await plain.run(sessions, 1), await drafts.run(sessions, 1))
 
 
+async def greedy(target: Target, prompts: list[list[int]]) -> None:
+    bodies = [{"prompt": ids, "max_tokens": 128, "temperature": 0} for ids in prompts]
+    _, replies, (run, kept) = await target.run([BenchSession(0, bodies)], 1)
+    tokens = sum(len(ids) for ids, _ in replies)
+    print(json.dumps({"tokens_a_step": tokens / (tokens - kept), "drafts": run, "kept": kept}))
+
+
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=["taught", "text"])
-    parser.add_argument("plain_url")
-    parser.add_argument("drafts_url")
-    parser.add_argument("workloads", nargs="*", default=["single", "reasoning"])
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--wrong", type=float, default=0.15, help="0: only time drafts that miss")
-    args = parser.parse_intermixed_args()
+    modes = parser.add_subparsers(dest="mode", required=True)
+    taught_mode, text_mode, greedy_mode = map(modes.add_parser, ["taught", "text", "greedy"])
+    for mode in (taught_mode, text_mode):
+        mode.add_argument("plain_url")
+        mode.add_argument("drafts_url")
+        mode.add_argument("--scale", type=float, default=1.0)
+    taught_mode.add_argument("workloads", nargs="*", default=["single", "reasoning"])
+    taught_mode.add_argument("--wrong", type=float, default=0.15, help="0: only drafts that miss")
+    greedy_mode.add_argument("drafts_url")
+    greedy_mode.add_argument("prompts", type=Path)
+    args = parser.parse_args()
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(None)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
+        if args.mode == "greedy":
+            return await greedy(Target(http, args.drafts_url), json.loads(args.prompts.read_text()))
         targets = Target(http, args.plain_url), Target(http, args.drafts_url)
         await {"taught": taught, "text": text}[args.mode](*targets, args)
 

@@ -17,7 +17,7 @@ from tests.services.cli.support import start_error
 from tests.services.worker.byte_tokenizer import write_byte_tokenizer
 from tests.support import kill, still_running, suspend, wait_for
 
-NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3}'
+DRAFTS = '{"method": "suffix", "suffix_decoding_max_cached_tokens": 4096}'
 SAMPLED = {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "top_k": 50}
 PATTERN = "([a-f]{3}[0-9]){5}"
 LONG = 2000
@@ -27,7 +27,7 @@ LONG = 2000
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     settings = {"kv_store": folder / "store", "kv_transfer_timeout": 600}
-    with cluster(folder, tensor_parallel_size=2, speculative_config=NGRAMS, **settings) as server:
+    with cluster(folder, tensor_parallel_size=2, speculative_config=DRAFTS, **settings) as server:
         yield server
 
 

@@ -150,7 +150,7 @@ def test_only_the_one_gateway_of_a_serve_has_the_seed(start):
         ("m --tokenizer-revision v1", "--tokenizer-revision. Download it"),
         ("m --kv-transfer-config.kv_connector NixlConnector", "use --prefill-replicas"),
         ("m --structured-outputs-config.enable_in_reasoning true", ".enable_in_reasoning. A gram"),
-        ("m -sc.method ngrm --spec-tokens 2", "--speculative-config is not valid"),
+        ("m -sc.method ngrm --spec-tokens 2", "asks for drafts by 'ngrm'"),
         ("m --api-kye=secret", "not have --api-kye. Did you mean --api-key?"),
         ("m --max-num 5", "Did you mean --max-num-"),
         ("m --max-logprobs", "--max-logprobs needs a value"),

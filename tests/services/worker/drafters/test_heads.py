@@ -11,7 +11,9 @@ from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
 from sluice.shared.protocol.messages import Admit, ChoiceParams, Plan, Reset
 from tests import draft_heads as tiny
+from tests.adapter_folders import adapter_goldens, write_adapter
 from tests.rig.repetitive import write_repetitive_family
+from tests.services.worker.adapters import support as adapters
 from tests.services.worker.drafters.crowd import MODELS, assert_drafts_change_no_bit
 from tests.services.worker.driver import start_worker
 from tests.services.worker.weights.pushing import Pusher
@@ -124,6 +126,16 @@ def test_eagle3_changes_no_bit_under_load(start, tmp_path, model):
 def test_mtp_changes_no_bit_under_load(start, tmp_path, name):
     folder = tiny.add_mtp(name, write_repetitive_family(name, tmp_path))
     assert_drafts_change_no_bit(start, folder, MTP, heat=10, enable_return_routed_experts=True)
+
+
+def test_a_head_and_adapters_leave_each_other_alone(cpu_runtime, start, tmp_path):
+    folder, settings = write(name := "qwen3_5_moe", tmp_path / "model")
+    worker, expected = start(folder, **settings, **adapters.LORA), adapter_goldens()[name]
+    digest = adapters.stage(worker, write_adapter(name, tmp_path / "adapter", 0))
+    [(tokens, logprobs), _] = adapters.run(worker, [(digest, expected["prompt"]), (None, [9])])
+    assert tokens == expected["output"]
+    assert logprobs == pytest.approx(expected["logprobs"], abs=2e-3)
+    assert_golden(worker, name)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"])
