@@ -4,9 +4,10 @@
     python -m benchmarks.drafts text PLAIN_URL DRAFTS_URL [--scale X]
     python -m benchmarks.drafts greedy DRAFTS_URL PROMPTS.json
 
-`taught` suits random weights. Each workload runs at a temperature so high that no drafter is right,
-which times drafts that miss. For `suffix`, it then runs again, after the server has seen each
-answer with some tokens changed: a drafter whose share of right drafts `--wrong` sets.
+`taught` suits random weights. Each workload runs at a temperature so high that the noise decides
+every draw. No lookup is then right, which times drafts that miss. A head has the same noise and is
+mostly right, which times its steps; at `--temperature 0` it misses. Unless `--wrong` is 0, the
+workload runs again, after `suffix` has seen each answer with that share of its tokens changed.
 
 `text` needs a trained chat model. It runs a repeated request, edits and groups of rollouts, one at
 a time, as in a rollout's tail. Both stop if drafts change a token or a logprob. Neither streams.
@@ -102,6 +103,7 @@ def report(name: str, plain: Timed, drafted: Timed) -> None:
         "drafts_s": drafted.seconds,
         "speed_up": plain.seconds / drafted.seconds,
         "tokens_a_step": tokens / (tokens - kept),
+        "step_cost": drafted.seconds / plain.seconds * tokens / (tokens - kept),
         "kept_share": kept / max(run, 1),
     }
     print(json.dumps({"run": name} | {k: round(v, 3) for k, v in row.items()}), flush=True)
@@ -112,11 +114,11 @@ async def taught(plain: Target, drafts: Target, args: argparse.Namespace) -> Non
     for workload in choose_workloads(args.workloads, args.scale):
         sessions, concurrency = workload.sessions(0), workload.concurrency
         for seed, body in enumerate(body for session in sessions for body in session.bodies):
-            body |= {"seed": seed, "temperature": 100.0, "top_k": 0}
+            body |= {"seed": seed, "temperature": args.temperature, "top_k": 0}
         for target in (plain, drafts):
             await target.send(sessions[0].bodies[0] | {"max_tokens": 8}, new_salt())
         expected = await plain.run(sessions, concurrency)
-        report(f"{workload.name}, missing", expected, await drafts.run(sessions, concurrency))
+        report(f"{workload.name}, unseen", expected, await drafts.run(sessions, concurrency))
         if not args.wrong:
             continue
         salt = new_salt()
@@ -161,7 +163,8 @@ async def main() -> None:
         mode.add_argument("drafts_url")
         mode.add_argument("--scale", type=float, default=1.0)
     taught_mode.add_argument("workloads", nargs="*", default=["single", "reasoning"])
-    taught_mode.add_argument("--wrong", type=float, default=0.15, help="0: only drafts that miss")
+    taught_mode.add_argument("--wrong", type=float, default=0.15, help="0 for a head")
+    taught_mode.add_argument("--temperature", type=float, default=100.0)
     greedy_mode.add_argument("drafts_url")
     greedy_mode.add_argument("prompts", type=Path)
     args = parser.parse_args()

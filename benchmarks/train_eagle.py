@@ -44,9 +44,7 @@ class Head(torch.nn.Module):
         return self.lm_head(self.norm(x + layer.mlp(layer.post_attention_layernorm(x))))
 
 
-def converse(
-    model: Any, tokenizer: Any, count: int, length: int
-) -> tuple[torch.Tensor, list[list[int]]]:
+def converse(model: Any, tokenizer: Any, count: int, length: int) -> tuple[Any, list[list[int]]]:
     """Sample users' turns, and replies. Return both, padded with -1, and the prompts alone."""
     chat = tokenizer.apply_chat_template(
         [{"role": "user", "content": "\0"}], tokenize=False, add_generation_prompt=True
