@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections import defaultdict, deque
 from multiprocessing.connection import Connection, Pipe, wait
@@ -28,6 +29,12 @@ def pytest_addoption(parser):
         choices=["files", "tests"],
         default="files",
         help="what a lane takes at a time. With 'tests', a failure gives its lane a new process",
+    )
+    parser.addoption(
+        "--lane-timeout",
+        type=float,
+        default=float("inf"),
+        help="abort a lane that is silent for this many seconds, as behind a kernel that hangs",
     )
 
 
@@ -92,6 +99,7 @@ class Lane:
     def start(self):
         self.connection, theirs = Pipe()
         self.failed = self.dismissed = False
+        self.heard_at = time.monotonic()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`finish` closes it)
         with theirs:
             self.process = subprocess.Popen(
@@ -136,12 +144,16 @@ class Dealer:
             raise session.Interrupted("errors during collection")
         self._deal(session.items)
         while self._lanes and not session.shouldfail:
-            ready = wait([lane.connection for lane in self._lanes])
+            ready = wait([lane.connection for lane in self._lanes], timeout=1)
             for lane in [lane for lane in self._lanes if lane.connection in ready]:
                 try:
                     self._handle(lane, *lane.connection.recv())
                 except (EOFError, ConnectionError):
                     self._replace(lane)
+            oldest = time.monotonic() - self._config.option.lane_timeout
+            for lane in [lane for lane in self._lanes if lane.running and lane.heard_at < oldest]:
+                lane.process.send_signal(signal.SIGABRT)  # at which pytest prints where it stands
+                self._replace(lane)
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -162,6 +174,7 @@ class Dealer:
             self._lanes[index * len(self._lanes) // len(by_key)].batches.append(batch)
 
     def _handle(self, lane, kind, data):
+        lane.heard_at = time.monotonic()
         if kind == "next":
             # After an illegal access, say, every later use of the card would fail in that process.
             item = None if lane.failed and self._by_test else self._next_for(lane)

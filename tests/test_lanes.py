@@ -86,6 +86,18 @@ def test(server, n):
         assert len(set(pids)) == 1
 
 
+def test_a_test_that_hangs_fails_with_its_place_and_the_rest_run(start):
+    source = """
+def test_hangs():
+    wait_for_note("never")
+
+def test_passes():
+    pass
+"""
+    output = start("--lanes=1 --deal=tests --lane-timeout=1", test_a=source).communicate()[0]
+    assert " 1 passed, 1 error in " in output and "in wait_for_note" in output
+
+
 def test_failures_and_crashes_are_in_one_summary_and_spare_the_later_tests(start):
     source = """
 def test_fails():
