@@ -162,7 +162,7 @@ def test_16_bits_are_near_and_the_same_in_a_crowd(runtime, start, folder, chat, 
     if runtime.device.kind != "cuda":
         pytest.skip("the CPU computes in float32")
     worker, prompt = start(folder(name), dtype="bfloat16"), chat(name)
-    assert np.abs(scores(worker, prompt) - vision_golden(name)["prompt_logprobs"]).mean() < 0.3
+    assert np.abs(scores(worker, prompt) - vision_golden(name)["prompt_logprobs"]).mean() < 0.15
     assert answers(worker, [*TEXTS, prompt])[-1:] == answers(worker, [prompt])
 
 
