@@ -9,7 +9,7 @@ import triton.language as tl
 
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.lora.dense import find_part
-from sluice.kernels.triton_ops.moe.experts import find_expert_tile, find_pairs
+from sluice.kernels.triton_ops.moe.experts import _find_tile, find_pairs
 from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE
 
 NO_SLOT = tl.constexpr(1 << 30)
@@ -56,5 +56,5 @@ def lora_experts(
 def _sorted_rows(counts, expert, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
     each = tl.arange(0, triton.next_power_of_2(EXPERTS))
     start = tl.sum(tl.load(counts + each * COUNT_STRIDE, each < expert, 0))
-    _, first, _ = find_expert_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
+    _, first, _ = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
     return (start + first + tl.arange(0, TOKENS)[:, None]).to(tl.int64)

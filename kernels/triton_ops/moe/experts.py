@@ -81,14 +81,14 @@ def find_pairs(
         expert, present = tl.load(counts + tl.program_id(1)), member < 1
         pair = tl.zeros_like(member) + tl.program_id(1)
     else:
-        expert, first, count = find_expert_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
+        expert, first, count = _find_tile(counts, tl.program_id(1), EXPERTS, TOKENS)
         present = first + member < count
         pair = tl.load(members + expert * MOST_TOKENS + first + member, present, 0)
     return expert, pair.to(tl.int64), present
 
 
 @triton.jit
-def find_expert_tile(counts, tile, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
+def _find_tile(counts, tile, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
     """Find a tile's expert, its first member, and how many members the expert has."""
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     count = tl.load(counts + expert * COUNT_STRIDE, expert < EXPERTS, 0)
