@@ -125,7 +125,7 @@ def _product(
     TYPE: gl.constexpr = rings[2].dtype
     STEPS: gl.constexpr = rings[2].shape[2] // STEP
     gl.static_assert(STEPS > 1, "a step's registers must differ from those still being multiplied")
-    acc, last = gl.zeros([ROWS, TOKENS], gl.float32, MMA), cursor[0]
+    acc = gl.zeros([ROWS, TOKENS], gl.float32, MMA)
     for turn in range(gl.maximum(turns, 1)):
         stage = cursor[0]
         mbarrier.wait(filled.index(stage), cursor[1])
@@ -139,13 +139,23 @@ def _product(
             product = hopper.warpgroup_mma(left, right, acc, is_async=True)
             acc = hopper.warpgroup_mma_wait(1, [product])
             if step == 0:  # the turn before this one has left its stage
-                gl.thread_barrier()
-                mbarrier.arrive(emptied.index(last), pred=turn > 0)
-        last, cursor = stage, _advance(cursor, filled)
+                _give_back_last(emptied, cursor, turn > 0)
+        cursor = _advance(cursor, filled)
     acc = hopper.warpgroup_mma_wait(0, [acc])
-    gl.thread_barrier()
-    mbarrier.arrive(emptied.index(last))
+    _give_back_last(emptied, cursor, True)
     return acc, cursor
+
+
+@gluon.jit
+def _give_back_last(emptied, cursor, wanted):
+    """Free the stage before the cursor's, once all warps are done with it.
+
+    A variable cannot keep that stage: Triton does not carry one through a loop if the first pass
+    leaves it with the value that it had before.
+    """
+    gl.thread_barrier()
+    stage = gl.where(cursor[0] == 0, emptied.shape[0], cursor[0]) - 1
+    mbarrier.arrive(emptied.index(stage), pred=wanted)
 
 
 @gluon.jit
