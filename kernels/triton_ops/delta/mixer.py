@@ -32,9 +32,8 @@ class DeltaTuning(NamedTuple):
     decode_rows: int = 64
     decode_warps: int = 4
     decode_slice: int = 32
-    most_decode_turns: int = 256  # beyond so many rows, a program has several
-    decode_registers: int = 96  # so that five programs share a multiprocessor
-    rows_ahead: int = 40960  # of states, fetched early: about what a card's programs hold at once
+    decode_registers: int = 128  # with fewer, a program's loads wait for each other
+    rows_ahead: int = 32768  # of states, fetched early: about what a card's programs hold at once
 
 
 class TritonDelta(TritonMixer[DeltaHeads]):
@@ -95,8 +94,7 @@ class TritonDelta(TritonMixer[DeltaHeads]):
         self._scan(delta_prefill, batch, out, layer, turns, *tile)
 
     def decode(self, batch: TritonBatch, out: Tensor, layer: DeltaLayer) -> None:
-        tuning = self.tuning
-        turns = min(self._turns(batch, DECODE_TURNS), tuning.most_decode_turns)
+        tuning, turns = self.tuning, self._turns(batch, DECODE_TURNS)
         columns = min(tuning.decode_slice, self.spec.key_width)
         ahead = tuning.rows_ahead // (self.spec.values * self.spec.value_width)
         registers = tuning.decode_registers if self.ops.dtype == "bfloat16" else None
