@@ -116,9 +116,7 @@ class AttentionMetadata:
     def num_parts(self, tokens: int) -> int:
         """Size the decode grid. On Hopper a program takes several parts."""
         tile = self.decode_tile(tokens)
-        if tile.hopper:
-            return max(tile.programs // self.heads.kv, 1)
-        return min(tokens, self.bounds.runs) + self._at_once(tile)
+        return self._at_once(tile) + (0 if tile.hopper else min(tokens, self.bounds.runs))
 
     @property
     def num_groups(self) -> int:
@@ -191,7 +189,7 @@ class AttentionMetadata:
         return tables
 
     def _at_once(self, tile: AttentionTile) -> int:
-        return max((tile.shares or tile.programs) // self.heads.kv, 1)
+        return max(tile.programs // self.heads.kv, 1)
 
     def _longest(self, segments: np.ndarray, tile: AttentionTile) -> int:
         """Choose the most segments of a part: an even share, or a little more to spare a wave."""

@@ -18,8 +18,7 @@ class AttentionTile:
     queries: int  # (token, head) pairs
     warps: int
     stages: int  # buffers in Gluon. Triton, which reads keys through a table, makes (n - 1) / 2
-    programs: int = 0  # that the card runs at once
-    shares: int = 0  # the work is divided into about so many, if not one for each program
+    programs: int = 0  # that the card runs at once, and among which the work is divided
     at_once: int = 1  # partials whose loads are in flight together
     registers: int = 0  # the most for a thread, if more would keep programs off a processor
     hopper: bool = False  # for the kernel in Gluon
@@ -58,10 +57,10 @@ def tune_attention(
     few = 8 if heads.group <= 8 else 16
     sharing, registers, in_flight = (3, 80, 4096) if few * width <= 1024 else (2, 128, 8192)
     decode = AttentionTile(
-        few, 4, depth, sharing * processors, 0, in_flight // (few * width), registers, hopper=True
+        few, 4, depth, sharing * processors, in_flight // (few * width), registers, hopper=True
     )
     at_once = min(12288 // (few * width), 16)
-    lone = AttentionTile(few, 4, 3 * depth, processors, 0, at_once, hopper=True)
+    lone = AttentionTile(few, 4, 3 * depth, processors, at_once, hopper=True)
     return replace(tuning, decode=decode, lone_decode=lone)
 
 
@@ -75,14 +74,14 @@ def _portable(device: Device, heads: Heads, dtype: DType) -> AttentionTuning:
     most = 32 if dtype == "float32" and device.capability[0] else 128
     prefill, cascade = (max(min(size // shrink, most), 16, group) for size in (128, 64))
     deep = 5 if roomy else 3
-    decode = AttentionTile(few, warps, 3, 3 * processors, 0, at_once, 168)
+    decode = AttentionTile(few, warps, 3, 3 * processors, at_once, 168)
     if width > 256:  # a processor has registers for only one such program
-        decode = AttentionTile(few, warps, deep, processors, 0, at_once)
+        decode = AttentionTile(few, warps, deep, processors, at_once)
     return AttentionTuning(
         max(64 // shrink, 16),
         SEGMENT,
         prefill=AttentionTile(prefill, 8, 3 if roomy else 2),
         cascade=AttentionTile(cascade, warps, deep, processors),
         decode=decode,
-        lone_decode=AttentionTile(few, warps, deep, processors, 0, 2 * at_once),
+        lone_decode=AttentionTile(few, warps, deep, processors, 2 * at_once),
     )
