@@ -84,10 +84,12 @@ def test_suffixes_are_followed_by_vote_within_a_scope(make_bench):
         bench.admit(row, prompt, [1], cached=len(prompt) - 1)
         bench.ops.rows.tables.write("scopes", [scopes[row]], row)
 
+    spans = bench.pinned([[0, 0, len(taught), 0]])  # it must outlast its launch
+
     def draw(record, wanted):
         _, runs = bench.stage({row: len(tokens) for row, tokens in wanted.items()})
         if record == FIRST_RECORD + 100:
-            lookups.learn_prompts(bench.pinned([[0, 0, len(taught), 0]]), FIRST_RECORD)
+            lookups.learn_prompts(spans, FIRST_RECORD)
         tokens = np.concatenate(list(wanted.values()))
         bench.ops.sample(bench.tensor(np.eye(64)[np.resize(tokens, runs)]))
         lookups.learn_draws(len(tokens), record)

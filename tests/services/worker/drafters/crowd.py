@@ -46,7 +46,7 @@ def serve(worker, heat):
     for _ in range(2):  # the second time, prompts are cached
         outputs += [driver.submit(PROMPTS[2] + PROMPTS[n % 2], p) for n, p in enumerate(requests)]
         while len(outputs[0]) < 10:
-            driver.turn()
+            assert driver.turn(), outputs[0][-1:]
         if len(outputs) == len(requests):
             driver.replica.handle(Fault("a test"))
         driver.run()

@@ -94,38 +94,47 @@ def assert_golden(worker, name, steps=tiny.STEPS):
         assert token == golden["drafts"][index]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3", "specforge"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "specforge"])
 def test_a_heads_logits_are_those_of_a_plain_reference(start, tmp_path, name):
     folder, settings = write(name, tmp_path)
     assert_golden(start(folder, **settings), name)
 
 
-@pytest.mark.parametrize(
-    ("name", "ops"),
-    [("glm4_moe", "paddle"), ("deepseek_v32", "kernels"), ("speculators", "paddle")],
-)
-def test_so_are_those_of_the_other_heads(cpu_runtime, start, tmp_path, name, ops):
-    if ops == "paddle" and cpu_runtime.name != "paddle":
-        ops = "kernels"
+@pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3", "deepseek_v32", "speculators"])
+def test_so_are_those_of_the_other_heads(cpu_runtime, start, tmp_path, name):
+    ops = "kernels" if name.startswith("deepseek") or cpu_runtime.name == "torch" else "paddle"
     folder, settings = write(name, tmp_path)
     assert_golden(start(folder, cpu_ops=ops, **settings), name)
 
 
 def test_tritons_ops_give_a_head_those_logits(triton_runtime, tmp_path):
-    folder, settings = write("speculators", tmp_path)
-    assert_golden(start_worker(triton_runtime, folder, True, **settings), "speculators", steps=2)
+    folder, settings = write("specforge", tmp_path)
+    assert_golden(start_worker(triton_runtime, folder, True, **settings), "specforge", steps=2)
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_eagle3_changes_no_bit_under_load(start, tmp_path, model):
-    config = eagle("specforge", folder := MODELS[model](tmp_path), size=2000)
-    assert_drafts_change_no_bit(start, folder, config, heat=20)
+def assert_eagle3_changes_no_bit(start, folder):
+    assert_drafts_change_no_bit(start, folder, eagle("specforge", folder, size=2000), heat=20)
 
 
-@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5_moe"])
-def test_mtp_changes_no_bit_under_load(start, tmp_path, name):
-    folder = tiny.add_mtp(name, write_repetitive_family(name, tmp_path))
-    assert_drafts_change_no_bit(start, folder, MTP, heat=10, enable_return_routed_experts=True)
+def assert_mtp_changes_no_bit(start, name, folder, **settings):
+    folder = tiny.add_mtp(name, write_repetitive_family(name, folder))
+    assert_drafts_change_no_bit(start, folder, MTP, heat=10, **settings)
+
+
+def test_eagle3_changes_no_bit_of_a_dense_model_under_load(start, tmp_path):
+    assert_eagle3_changes_no_bit(start, MODELS["dense"](tmp_path))
+
+
+def test_mtp_changes_no_bit_of_a_hybrid_under_load(start, tmp_path):
+    assert_mtp_changes_no_bit(start, "qwen3_5_moe", tmp_path)
+
+
+def test_eagle3_changes_no_bit_of_a_hybrid_under_load(cpu_runtime, start, tmp_path):
+    assert_eagle3_changes_no_bit(start, MODELS["hybrid"](tmp_path))
+
+
+def test_mtp_changes_no_bit_of_glm_with_routed_experts(cpu_runtime, start, tmp_path):
+    assert_mtp_changes_no_bit(start, "glm4_moe", tmp_path, enable_return_routed_experts=True)
 
 
 def test_a_head_and_adapters_leave_each_other_alone(cpu_runtime, start, tmp_path):

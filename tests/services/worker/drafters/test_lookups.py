@@ -41,7 +41,7 @@ def test_a_reply_is_drafted_from_an_earlier_one_of_its_own_key_and_salt_alone(dr
 def test_a_reply_is_drafted_from_one_that_is_still_running(driver):
     ahead = driver.submit(PROMPTS[0], ChoiceParams(200, temperature=100.0, seed=3))
     while len(ahead) < 70:
-        driver.turn()
+        assert driver.turn()
     assert kept(driver) > 40
 
 
