@@ -31,7 +31,6 @@ from sluice.services.worker.tensor_parallel.group import ALONE, RankGroup
 from sluice.services.worker.tensor_parallel.shards import Shard
 from sluice.services.worker.vision.select import TOWERS
 from sluice.services.worker.vision.store import TileStore
-from sluice.services.worker.weights.four_bit.assembly import sparing_wide_weights
 from sluice.services.worker.weights.lora_parts import LoraParts
 from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
@@ -75,7 +74,7 @@ class WorkerBuilder:
         self.config = read_served_config(folder, settings)
         self.vision = find_vision(folder, settings)
         self.dtype = backend.choose_dtype(self.config)
-        self.quantization = sparing_wide_weights(served_quantization(folder, settings), folder)
+        self.quantization = served_quantization(folder, settings)
         check_widths(self.config, self.quantization, group.size)
         self.cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else FP8
         if self.cache_dtype == FP8 and self.config.latent:

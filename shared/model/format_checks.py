@@ -1,10 +1,13 @@
-"""Refuses a weight format that does not fit a model's widths or its ranks, before any download."""
+"""The formats that a server takes for a folder, and whether they fit its widths and its ranks."""
 
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from sluice.shared.errors import SluiceError
+from sluice.shared.model.checkpoint_id import locate_tensors
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.delta import DeltaConfig
 from sluice.shared.model.layers import AttentionConfig, LatentConfig, LayerConfig
@@ -12,16 +15,21 @@ from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.model.weight_formats import FourBit
 from sluice.shared.settings import Settings
 
+WIDE_TYPES = ("float16", "bfloat16", "float32")
+WIDE_WEIGHT = re.compile(r"(.*layers\.\d+\..*?)(\.weight|(?<=\.experts)\.(gate_up|down)_proj)")
+
 
 def served_quantization(folder: Path, settings: Settings) -> Quantization | None:
     """Return the checkpoint's own quantization, or else that of --quantization."""
     stored = read_quantization(folder, settings.hf_overrides)
-    if stored and stored.four_bit and settings.quantization:
+    if not (stored and stored.four_bit):
+        return stored or (Quantization() if settings.quantization else None)
+    if settings.quantization:
         raise SluiceError(
             f"{folder} is in {stored.formats[0].name}, and --quantization {settings.quantization} "
             "is for a checkpoint in 16 bits. Leave it out."
         )
-    return stored or (Quantization() if settings.quantization else None)
+    return replace(stored, spared=(*stored.spared, *_wide_modules(folder)))
 
 
 def check_widths(config: ModelConfig, quantization: Quantization | None, ranks: int) -> None:
@@ -53,6 +61,16 @@ def check_widths(config: ModelConfig, quantization: Quantization | None, ranks: 
                     "over all of them. Leave out --tensor-parallel-size, or serve a checkpoint "
                     "that was quantised without desc_act."
                 )
+
+
+def _wide_modules(folder: Path) -> list[str]:
+    """List the layers that a checkpoint has in 16 bits, as a 4-bit one's config may not."""
+    try:
+        labels = [tensor.label for tensor in locate_tensors(folder).values()]
+    except (SluiceError, OSError, ValueError, KeyError, TypeError, AttributeError):
+        return []  # before the download, or with --load-format dummy. Else the load says why
+    names = (name for name, dtype, shape in labels if dtype in WIDE_TYPES and len(shape) > 1)
+    return sorted({found[1] for name in names if (found := WIDE_WEIGHT.fullmatch(name))})
 
 
 def _summed_layers(layer: LayerConfig) -> Iterator[tuple[str, str, int]]:

@@ -18,7 +18,7 @@ from sluice.kernels.triton_ops.four_bit.tuning import FourBitTile
 from sluice.kernels.triton_ops.launch import Launcher
 from sluice.kernels.triton_ops.linear.epilogue import epilogue_of
 from sluice.kernels.triton_ops.linear.matmul import Matmul
-from sluice.kernels.triton_ops.linear.tuning import MatmulTile, WeightShape, tune_matmul
+from sluice.kernels.triton_ops.linear.tuning import MatmulTile, tune_matmul
 from sluice.kernels.triton_ops.moe.routing import ExpertPairs
 from sluice.shared.errors import SluiceError
 
@@ -48,10 +48,10 @@ class FourBitMatmul:
 
     def tile(self, x: Input, linear: Linear, may_split: bool = False) -> MatmulTile:
         """Choose a dense layer's tile: that of the 16-bit matmul, if the weight is widened."""
-        tokens, weight, (rows, inputs) = x.shape[0], linear.weight, linear.weight.shape
+        tokens, weight = x.shape[0], linear.weight
         splits = tuning.count_splits(weight) if may_split else 1
         if tuning.is_widened(tokens, weight) and not self._in_fp32:
-            return tune_matmul(self._device, tokens, WeightShape(rows, inputs, 2, 0), splits, False)
+            return tune_matmul(self._device, tokens, tuning.as_widened(weight), splits, False)
         return tuning.tune_dense(self._device, tokens, weight, splits, self._in_fp32)
 
     def __call__(

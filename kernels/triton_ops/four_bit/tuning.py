@@ -1,4 +1,8 @@
-"""The tiles of the 4-bit matmuls. As in 16 bits, the weight alone chooses its splits."""
+"""The tiles of the 4-bit matmuls. As in 16 bits, the weight alone chooses its splits.
+
+They follow from counts of instructions and from the 16-bit matmul's measurements, and have not been
+timed themselves. benchmarks/four_bit.py does that.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,11 +10,17 @@ import triton
 
 from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.triton_ops.linear.tuning import MatmulTile
+from sluice.kernels.triton_ops.linear.tuning import (
+    MOST_SPLIT_ROWS,
+    MatmulTile,
+    WeightShape,
+    estimate_cycles,
+)
 
+USES_GLUON = True  # on Hopper, in 16 bits. Other cards always run matmul.py
 PROGRAMS = 256  # a weight is split until it has about so many tiles of 64 rows...
 MOST_SPLITS, LEAST_SPLIT = 4, 256  # ...but no further, and into multiples of so many columns
-MOST_UNFOLDED = 256  # tokens
+MOST_UNFOLDED = 256  # tokens, in matmul.py
 LEAST_WIDENED = 1536  # tokens, from which widening an INT4 weight once costs less than in each tile
 MOST_WIDENED = 1 << 28  # elements of such a weight, which needs a buffer
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
@@ -43,25 +53,33 @@ def is_widened(tokens: int, weight: FourBitWeight) -> bool:
 def tune_dense(
     device: Device, tokens: int, weight: FourBitWeight, splits: int, in_fp32: bool
 ) -> FourBitTile:
-    if device.capability[0] != 9 or in_fp32:
+    if not _runs_gluon(device, in_fp32):
         tile = _portable(tokens, in_fp32)
-    elif tokens <= 64:
-        programs = triton.cdiv(weight.shape[0], 64) * splits
+        return (
+            replace(tile, splits=splits) if tokens <= MOST_UNFOLDED else replace(tile, folds=splits)
+        )
+    if tokens <= 64:
+        size, programs = triton.next_power_of_2(tokens), triton.cdiv(weight.shape[0], 64) * splits
         sharing = min(triton.cdiv(programs, device.processors), 3)
-        tile = streaming_tile(device, weight, max(triton.next_power_of_2(tokens), 8), 64, sharing)
-    else:
-        tile = streaming_tile(device, weight, 128, 128, 1)
-    return replace(tile, splits=splits) if tokens <= MOST_UNFOLDED else replace(tile, folds=splits)
+        return replace(streaming_tile(device, weight, max(size, 8), 64, sharing), splits=splits)
+    tile = streaming_tile(device, weight, 128, 128, 1)
+    tiles = [replace(tile, folds=splits), replace(tile, splits=splits)]
+    fitting = (tile for tile in tiles if tile.splits == 1 or splits * tokens <= MOST_SPLIT_ROWS)
+    return min(fitting, key=lambda tile: estimate_cycles(tile, tokens, as_widened(weight)))
 
 
 def tune_experts(device: Device, load: float, weight: FourBitWeight, in_fp32: bool) -> FourBitTile:
     """Choose a tile by the mean number of tokens for an expert. Only that decides its tokens."""
-    if device.capability[0] != 9 or in_fp32:
+    if not _runs_gluon(device, in_fp32):
         return _portable(2 * load, in_fp32)
     tokens = next((size for size in (8, 16, 32, 64) if size >= 1.75 * load), 128)
-    return streaming_tile(
-        device, weight, tokens, *((64, 3) if tokens <= 16 else (128, 1 + (tokens < 128)))
-    )
+    rows, sharing = (64, 3) if tokens <= 16 else (128, 2 if tokens <= 64 else 1)
+    return streaming_tile(device, weight, tokens, rows, sharing)
+
+
+def as_widened(weight: FourBitWeight) -> WeightShape:
+    rows, inputs = weight.shape
+    return WeightShape(rows, inputs, 2, 0)
 
 
 def streaming_tile(
@@ -82,6 +100,10 @@ def stage_bytes(weight: FourBitWeight, tokens: int, rows: int, columns: int) -> 
     scale = {"fp4": 1, "symmetric": 2, "asymmetric": 4}[weight.format.kind]
     scales = scale * int(triton.cdiv(columns, weight.format.group))
     return rows * (columns // 2 + scales) + 2 * tokens * columns
+
+
+def _runs_gluon(device: Device, in_fp32: bool) -> bool:
+    return USES_GLUON and device.capability[0] == 9 and not in_fp32
 
 
 def _portable(tokens: float, in_fp32: bool) -> FourBitTile:

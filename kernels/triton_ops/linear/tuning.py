@@ -104,7 +104,7 @@ def _tune_on_hopper(processors: int, tokens: int, weight: WeightShape, splits: i
         if _has_registers(size, weight, splits if folded else 1)
         and (folded or splits * tokens <= MOST_SPLIT_ROWS)
     ]
-    return min(candidates, key=lambda tile: _cycles(tile, tokens, weight))
+    return min(candidates, key=lambda tile: estimate_cycles(tile, tokens, weight))
 
 
 def _has_registers(tokens: int, weight: WeightShape, folds: int) -> bool:
@@ -114,7 +114,7 @@ def _has_registers(tokens: int, weight: WeightShape, folds: int) -> bool:
     return folds == 1 or tokens <= 256 - 64 * ((folds > 2) + (weight.itemsize == 1))
 
 
-def _cycles(tile: MatmulTile, tokens: int, weight: WeightShape) -> float:
+def estimate_cycles(tile: MatmulTile, tokens: int, weight: WeightShape) -> float:
     """Estimate a large tile's time, whose last round may leave much of the card idle."""
     tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(weight.rows, tile.rows) * tile.splits
     columns = weight.inputs * weight.itemsize / 2 / tile.splits

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")  # the interpreter, on
 AWQ, SCATTERED = FourBit("asymmetric", 128), FourBit("symmetric", 32, ordered=True)
 NVFP4, MXFP4 = FourBit("fp4", 16), FourBit("fp4", 32)
 GPTQ = FourBit("asymmetric", 64, ordered=True)
+TUNING = "sluice.kernels.triton_ops.four_bit.tuning"
 SWIGLU = clamped_swiglu(1.7, 3.0)
 
 
@@ -143,36 +144,60 @@ def test_the_kernel_for_any_card_in_fp32(bench_of, format):
     check_linear(bench_of("triton"), format, 2 * 48, 3 * max(format.group, 32), [3], gated=False)
 
 
+@pytest.fixture
+def choose_kernel(triton_runtime, monkeypatch):
+    """Hopper runs the kernel in Gluon, and is made to run that for any card too."""
+
+    def choose(kernel):
+        if kernel == "any card" and triton_runtime.device.capability[0] != 9:
+            pytest.skip("another case has run it")
+        monkeypatch.setattr(f"{TUNING}.USES_GLUON", kernel != "any card")
+
+    return choose
+
+
+# On a card, the first of each has more turns than its rings have stages, and more tiles than
+# programs.
 @pytest.mark.parametrize(
-    ("format", "dtype", "inputs", "counts"),
+    ("kernel", "format", "dtype", "inputs", "counts"),
     [
-        (AWQ, "float16", 1024, [2100, 300, 100, 20, 1]),
-        (NVFP4, "bfloat16", 512, [300, 1]),
-        (SCATTERED, "bfloat16", 352, [20, 1]),
-        (MXFP4, "float16", 352, [1]),
+        ("best", AWQ, "float16", 3072, [1100, 100, 50, 20, 1]),
+        ("best", AWQ, "float16", 1024, [1600, 1]),
+        ("best", NVFP4, "bfloat16", 512, [2100, 1]),
+        ("best", SCATTERED, "bfloat16", 352, [20, 1]),
+        ("best", MXFP4, "float16", 352, [1]),
+        ("any card", AWQ, "float16", 1024, [300, 1]),
+        ("any card", AWQ, "float16", 1024, [1600, 1]),
     ],
     ids=named,
 )
 def test_a_layers_bits_do_not_depend_on_the_step(
-    triton_runtime, bench_of, monkeypatch, format, dtype, inputs, counts
+    triton_runtime, bench_of, choose_kernel, monkeypatch, kernel, format, dtype, inputs, counts
 ):
     """Few tokens leave the splits to the norm, more fold them, and many widen the weight first."""
+    choose_kernel(kernel)
     rows = 2 * 1200
     if triton_runtime.device.kind != "cuda":
-        tuning = "sluice.kernels.triton_ops.four_bit.tuning"
-        monkeypatch.setattr(f"{tuning}.MOST_UNFOLDED", 2)
-        monkeypatch.setattr(f"{tuning}.LEAST_WIDENED", 17)
+        monkeypatch.setattr(f"{TUNING}.MOST_UNFOLDED", 2)
+        monkeypatch.setattr(f"{TUNING}.LEAST_WIDENED", 17)
         rows, inputs, counts = 2 * 48, min(inputs, 512), [17, 3, 1][-len(counts) :]
     check_linear(bench_of("triton", dtype, 2112), format, rows, inputs, counts)
 
 
 @pytest.mark.parametrize(
-    ("format", "dtype", "counts"),
-    [(MXFP4, "bfloat16", [700, 12, 1]), (replace(GPTQ, group=32), "float16", [12, 1])],
+    ("kernel", "format", "dtype", "counts"),
+    [
+        ("best", MXFP4, "bfloat16", [700, 100, 12, 1]),
+        ("best", replace(GPTQ, group=32), "float16", [12, 1]),
+        ("any card", MXFP4, "bfloat16", [700, 1]),
+    ],
     ids=named,
 )
-def test_an_experts_bits_do_not_depend_on_the_step(triton_runtime, bench_of, format, dtype, counts):
-    sizes = Routing(8, 2), 736, 352
+def test_an_experts_bits_do_not_depend_on_the_step(
+    triton_runtime, bench_of, choose_kernel, kernel, format, dtype, counts
+):
+    choose_kernel(kernel)
+    sizes = Routing(8, 2), 1504, 352
     if triton_runtime.device.kind != "cuda":
         sizes, counts = (Routing(3, 2), 96, 32), [min(counts[0], 110), 1]
     check_experts(bench_of("triton", dtype, 704), format, *sizes, counts)

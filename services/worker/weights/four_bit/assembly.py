@@ -7,7 +7,6 @@ ever quantised to 4 bits here: that takes calibration.
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -19,13 +18,10 @@ from sluice.services.worker.weights.four_bit.packings import PACKINGS, StoredWei
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.services.worker.weights.raw import RawTensor
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.checkpoint_id import locate_tensors
 from sluice.shared.model.quantization import FormatRule, Quantization
 from sluice.shared.model.weight_formats import FourBit
 
 UNREAD = (".weight_shape", ".input_global_scale")  # inputs stay in 16 bits
-WIDE_TYPES = ("float16", "bfloat16", "float32")
-WIDE_WEIGHT = re.compile(r"(.*layers\.\d+\..*?)(\.weight|(?<=\.experts)\.(gate_up|down)_proj)")
 
 
 class WeightPiece(NamedTuple):
@@ -205,19 +201,3 @@ def take_four_bit(
         raise SluiceError(problem)
     stored |= {name: np.broadcast_to(np.float32("nan"), one.shape) for name, one in lazy.items()}
     return {id(stored[name]): one.read for name, one in lazy.items()}
-
-
-def sparing_wide_weights(quantization: Quantization | None, folder: Path) -> Quantization | None:
-    """Spare the layers that a 4-bit checkpoint has in 16 bits, as its config may not list them."""
-    if not (quantization and quantization.four_bit):
-        return quantization
-    try:
-        labels = [tensor.label for tensor in locate_tensors(folder).values()]
-    except (SluiceError, OSError, ValueError, KeyError, TypeError, AttributeError):
-        return quantization  # with --load-format dummy there are none. Else the load says why
-    wide = {
-        found[1]
-        for name, dtype, shape in labels
-        if dtype in WIDE_TYPES and len(shape) > 1 and (found := WIDE_WEIGHT.fullmatch(name))
-    }
-    return replace(quantization, spared=(*quantization.spared, *sorted(wide)))

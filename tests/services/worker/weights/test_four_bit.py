@@ -18,7 +18,7 @@ from sluice.shared.model.format_checks import check_widths
 from sluice.shared.model.quantization import MXFP4, NVFP4, parse_quantization, read_quantization
 from sluice.shared.model.weight_formats import FACTORS, SCALES, WIDE, FourBit, Fp8
 from sluice.shared.protocol.control import MEMORY_TAGS
-from sluice.shared.protocol.messages import Reset
+from sluice.shared.protocol.messages import ChoiceParams, Reset
 from tests import four_bit_models as models
 from tests.four_bit_models import (
     AWQ,
@@ -31,7 +31,7 @@ from tests.four_bit_models import (
     int4,
     write_four_bit_model,
 )
-from tests.services.worker.driver import start_worker
+from tests.services.worker.driver import generate, start_worker
 from tests.services.worker.models.test_family_models import OTHERS, outputs
 from tests.services.worker.tensor_parallel.test_ranks import socket_ends
 from tests.services.worker.weights.pushing import Pusher, in_buckets
@@ -83,6 +83,22 @@ def is_mlp(name):
 def test_so_do_the_reference_ops(start, folders):
     found = outputs(start(folders["gptq-experts"], cpu_ops="paddle"), tokens=3)
     assert_goldens(found, "gptq-experts", 3)
+
+
+@pytest.mark.parametrize("name", ["int4-asymmetric", "nvfp4-modelopt"])
+def test_so_do_the_triton_ops(triton_runtime, folders, name):
+    """A card runs in fp16, where a token may differ, so there the golden tokens are scored."""
+    on_card, golden = triton_runtime.device.kind == "cuda", four_bit_golden(name)["results"][0]
+    settings = {"dtype": "float16", "max_num_batched_tokens": 16, "max_num_seqs": 4}
+    worker = start_worker(triton_runtime, folders[name], True, **settings)
+    count = OUTPUT_TOKENS if on_card else 3
+    prompt = PROMPTS[0] + golden["output_ids"][:count]
+    [deltas] = generate(worker, [prompt], ChoiceParams(1, prompt_logprobs=0))
+    scores = np.array(deltas[0].prompt_scores.logprobs[-count:])
+    errors = np.abs(scores - golden["output_logprobs"][:count])
+    assert np.median(errors) < 0.05 if on_card else errors.max() < 5e-4
+    if on_card:
+        assert outputs(worker, OTHERS + PROMPTS[:1])[-1:] == outputs(worker, PROMPTS[:1])
 
 
 def test_so_do_two_ranks(cpu_runtime, folders):
