@@ -2,8 +2,8 @@
 
     python -m benchmarks.same_bits [CASE...] [--first-port 8100] [--share 1]
 
-The models are shallow, with dummy weights. They have default flags, but for limits that are small
-enough to preempt. `--share` cuts the runs, for a CPU. It exits with 1 unless all have one result.
+The models are shallow, with dummy weights. They have default flags, but for their limits.
+`--share` cuts the runs, for a CPU. It exits with 1 unless all have one result.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from benchmarks.shapes import EXPERTS, shape_of, write_shape
 from sluice.services.cli.process_setup import allow_many_sockets
 from tests.server import serving
 
-FLAGS = "--load-format dummy --max-model-len 2048 --num-device-blocks 400 --swap-space 0.5"
+FLAGS = "--load-format dummy --max-model-len 2048 --num-device-blocks 800 --swap-space 0.5"
 FLAGS += " --kv-fetch always --no-self-check"
 SMALL = "--max-num-seqs 64 --max-num-batched-tokens 640"  # for fewer kernels to compile
 ON_ONE_CARD = "--tensor-parallel-size 2 --swap-space 0"  # a host tier would look for a second one

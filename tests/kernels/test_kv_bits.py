@@ -32,6 +32,16 @@ ON_HOPPER = {
     "ernie4_5_moe quantization kv_cache_dtype": "1f14ea148a60fddc",
     "deepseek_v32": "cfa92ef864532dfd",
 }
+# The tiny models are too narrow for split-K. By a weight's rows, inputs, itemsize and scale block.
+SPLITS = {
+    (6144, 4096, 2, 0): 1,
+    (4096, 12288, 2, 0): 2,
+    (2048, 8192, 2, 0): 4,
+    (1024, 3072, 2, 0): 8,
+    (576, 1536, 2, 0): 4,
+    (1024, 3072, 1, 0): 4,
+    (1024, 3072, 1, 128): 2,
+}
 OPTIONS = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 CHUNKS = [20, 11, 1]  # a prompt's start, more of it, and a decode: two blocks in all
 
@@ -84,6 +94,13 @@ def test_the_triton_kernels_write_the_recorded_bits(triton_runtime, kv_of, case)
     if (device.capability, device.processors) != ((9, 0), 132):
         pytest.skip("these bits are of an H100 SXM or an H200")
     assert_recorded(kv_of(case, triton=True, dtype="bfloat16"), case, ON_HOPPER)
+
+
+def test_weights_have_the_recorded_splits(triton_runtime):
+    from sluice.kernels.triton_ops.linear.tuning import WeightShape
+
+    found = {sizes: WeightShape(*sizes).splits for sizes in SPLITS}
+    assert (ARITHMETIC_REVISION, found) == (REVISION, SPLITS)
 
 
 @pytest.mark.parametrize(
