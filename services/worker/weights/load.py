@@ -80,7 +80,8 @@ def open_checkpoint(
         read_model_config(folder, overrides).tie_word_embeddings if has_config else params.ties
     )
     quantization = (has_config and read_quantization(folder, overrides)) or params.quantization
-    stored = read_checkpoint(folder, params.names.is_served, integers=True)
+    has_codes = bool(quantization and quantization.four_bit)
+    stored = read_checkpoint(folder, params.names.is_served, integers=has_codes)
     unpackers = take_four_bit(stored, params, quantization, folder)
     tensors = params.names.served(stored, folder)
     for name, format in params.four_bit.items():

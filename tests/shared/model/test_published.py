@@ -39,10 +39,12 @@ def test_a_published_config_gives_a_model_of_the_published_size(runtime, write, 
     config = read_model_config(folder := write(name))
     params = MetaParameters(runtime, "bfloat16", read_quantization(folder))
     model = DecoderModel(config, params, CacheLayout(16, "bfloat16"), 1)
-    weights = (name for name in params.named if not (is_weight_scale(name) or name in params.ties))
-    assert (
-        sum(math.prod(params.named[name].shape) for name in weights) == PUBLISHED[name]["weights"]
-    )
+    counts = [
+        math.prod(param.shape) * (8 if key in params.four_bit else 1)  # codes in a word
+        for key, param in params.named.items()
+        if ".weight_" not in key and key not in params.ties  # no scales
+    ]
+    assert sum(counts) == PUBLISHED[name]["weights"]
     assert config.context_length(None) == config.max_position_embeddings
     assert len(model.abridged().layers) <= 6
     assert config.share(2) != config

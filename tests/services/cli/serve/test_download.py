@@ -88,7 +88,9 @@ def hub(tiny_model, tmp_path):
         | {"1_Pooling/config.json": b"{}", "sentence_bert_config.json": b'{"do_lower_case": true}'},
         "a/latent": model(**SPARSE["deepseek_v3"]),
         "a/mxfp8": model() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "MXFP8"}}'},
-        "a/awq": model(**QWEN3_235B_FP8 | {"quantization_config": {"quant_method": "awq"}}),
+        "a/awq": model(
+            **QWEN3_235B_FP8 | {"quantization_config": {"quant_method": "awq"}, "hidden_size": 128}
+        ),
         "baidu/ERNIE-4.5-21B-A3B-Base-Paddle": model(model_type="ernie4_5_moe"),
         "a/tuned-ernie": {
             "config.json": model(model_type="ernie4_5")["config.json"],
