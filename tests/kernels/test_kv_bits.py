@@ -28,9 +28,9 @@ ON_THE_CPU = {
     "deepseek_v32": "2ee2722282866c3f",
 }
 ON_HOPPER = {
-    "qwen3": "a58f8612f514d86f",
-    "ernie4_5_moe quantization kv_cache_dtype": "1f14ea148a60fddc",
-    "deepseek_v32": "cfa92ef864532dfd",
+    "qwen3": "06dd9d2e5f81ec9c",
+    "ernie4_5_moe quantization kv_cache_dtype": "e03401c71f5c2f53",
+    "deepseek_v32": "75bced1c91576e15",
 }
 # The tiny models are too narrow for split-K. By a weight's rows, inputs, itemsize and scale block.
 SPLITS = {

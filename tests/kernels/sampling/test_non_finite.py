@@ -84,7 +84,7 @@ def test_scoring_marks_each_position(make_bench):
 
 def test_a_norm_that_overflows_gives_nan_and_not_zeros(make_bench):
     bench = make_bench()
-    residual = bench.tensor(bench.random(2, 40) * [[1], [1e30]])
+    residual = bench.runtime.tensor((bench.random(2, 40) * [[1], [1e30]]).astype("f4"), "float32")
     normed = bench.ops.add_norm(residual, None, Norm(bench.tensor(np.ones(40)), 0.1))
     assert np.isnan(bench.runtime.download(normed)).mean(axis=1).tolist() == [0, 1]
 
