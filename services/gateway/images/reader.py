@@ -4,12 +4,12 @@ Each turn of a chat sends its pictures again, and so does each request of a roll
 """
 
 import asyncio
+import dataclasses
 import hashlib
 import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -37,7 +37,7 @@ REMEMBERED_BYTES = 2**27
 NO_PILLOW = "Images need the extra [vision]: pip install 'sluice-llm[vision]'."
 
 
-@dataclass
+@dataclasses.dataclass
 class PictureBudget:
     """Whose pictures are being read, and what those of the request have taken so far."""
 
@@ -49,18 +49,23 @@ class PictureBudget:
     tokens: int = 0
     pixels: int = 0
     nbytes: int = 0
+    counted: set[bytes] = dataclasses.field(default_factory=set)  # the keys of its pictures
+    pictures: dict[bytes, Picture] = dataclasses.field(default_factory=dict)  # those that are read
 
     def hold(self, nbytes: int) -> None:
         """Claim more of the gateway's memory, until the request ends."""
         self.claim.raise_to(self.claim.bytes + nbytes)
 
-    def take(self, pixels: int, tokens: int, nbytes: int) -> None:
-        """Count a picture in, before it is decoded."""
+    def take(self, key: bytes, pixels: int, tokens: int, nbytes: int) -> None:
+        """Count a picture in, before it is decoded. One that comes again adds only its tokens."""
         self.tokens += tokens
-        self.pixels += pixels
-        self.nbytes += nbytes
         if self.tokens >= self.context:
             raise too_long(int(self.context), f"{self.tokens} or more in images", self.field)
+        if key in self.counted:
+            return
+        self.counted.add(key)
+        self.pixels += pixels
+        self.nbytes += nbytes
         for what, size, most in (
             ("pixels", self.pixels, limits.MAX_REQUEST_PIXELS),
             ("bytes once they are resized", self.nbytes, limits.MAX_RESIZED_BYTES),
@@ -128,21 +133,19 @@ class PictureReader:
     async def _read(self, source: str | bytes, budget: PictureBudget) -> Picture:
         """Read a data URL, or a file's bytes."""
         key = await self._run(budget, 0, _key_of, budget.salt, source)
-        if picture := self._recent.get(key):
-            self._recent.move_to_end(key)
-            self._take(budget, picture.pixels, picture.nbytes)
-            return picture
-        opened = await self._run(budget, 0, self._open, source)
-        # Turning it by its EXIF would hardly change these.
-        tiles = self._layout(opened).tiles
-        pixels = opened.width * opened.height
-        self._take(budget, pixels, 3 * sum(map(math.prod, tiles)))
-        picture = await self._run(budget, pixels, self._decode, key, opened)
+        if picture := budget.pictures.get(key) or self._recent.get(key):
+            self._take(budget, key, picture.pixels, picture.nbytes)
+        else:
+            opened = await self._run(budget, 0, self._open, source)
+            tiles = self._layout(opened).tiles  # turning it by its EXIF would hardly change these
+            pixels = opened.width * opened.height
+            self._take(budget, key, pixels, 3 * sum(map(math.prod, tiles)))
+            picture = await self._run(budget, pixels, self._decode, key, opened)
         self._remember(key, picture)
-        return picture
+        return budget.pictures.setdefault(key, picture)
 
-    def _take(self, budget: PictureBudget, pixels: int, nbytes: int) -> None:
-        budget.take(pixels, nbytes // (3 * self.vision.token_side**2), nbytes)
+    def _take(self, budget: PictureBudget, key: bytes, pixels: int, nbytes: int) -> None:
+        budget.take(key, pixels, nbytes // (3 * self.vision.token_side**2), nbytes)
 
     async def _run(
         self, budget: PictureBudget, pixels: int, work: Callable[..., T], *arguments: Any
@@ -185,7 +188,7 @@ class PictureReader:
 
     def _remember(self, key: bytes, picture: Picture) -> None:
         if key in self._recent:
-            return
+            return self._recent.move_to_end(key)
         self._recent[key] = picture
         self._recent_bytes += picture.nbytes
         while self._recent_bytes > REMEMBERED_BYTES:

@@ -168,8 +168,8 @@ def test_limits_are_checked_before_anything_is_decoded(folder, monkeypatch):
 
 def test_a_picture_is_decoded_once_within_a_salt_and_always_charged(folder, monkeypatch):
     pictures, claim = reader_of(folder), Budgets().claim("")
-    [first], [again] = read(pictures, PNG), read(pictures, PNG, claim=claim)
-    assert again is first and claim.bytes == PICTURE.size
+    [first], again = read(pictures, PNG), read(pictures, *[PNG] * 6, claim=claim)
+    assert all(one is first for one in again) and claim.bytes == PICTURE.size
     [salted] = read(pictures, PNG, salt="another")
     assert salted is not first and salted == first
     monkeypatch.setattr(reader, "REMEMBERED_BYTES", PICTURE.size)
