@@ -60,6 +60,7 @@ def warm_up(quantization=None, cache_dtype="bfloat16", speculation=NO_SPECULATIO
     model = DecoderModel(config, Parameters(runtime, "bfloat16", quantization), layout, 512)
     ops = TritonOps(runtime, bounds, [heads], config.vocab_size, "bfloat16", cache_dtype)
     Graphs(model, ops, KvPool(runtime.device, layout, 0)).warm_up()
+    ops.lookups.compile()  # the warm-up has only their futures
 
 
 def warm_up_scoring():

@@ -25,7 +25,7 @@ from sluice.services.gateway.http.routes import HttpRoute, json_reply
 from sluice.shared.protocol.pushes import CopyShared, JoinGroup, LeaveGroup, ReceiveBucket
 
 GroupName = Annotated[str, Meta(min_length=1, max_length=256, pattern=PRINTABLE)]
-Selector = Literal["all", "target"]  # there is no draft model
+Selector = Literal["all", "target"]  # a draft head is among the target's weights
 
 
 class SglangGroup(Struct, kw_only=True):
