@@ -37,6 +37,9 @@ EXTRAS = {"drawn_tops", "scored_tops", "sampling_masks", "pack_routes", "gather_
 EXTRAS |= {"read_region"}
 DELTA = {"convolve_delta", "solve_delta", "delta_prefill", "delta_decode", "finish_delta"}
 DELTA |= {"copy_state"}
+NGRAMS = {"append_tokens", "follow_ngrams", "_list_drafts"}
+DRAFTS = {"learn_prompts", "learn_draws", "follow_suffixes"}
+DRAFTS |= {"_hold", "_next_ids", "_place", "_gather_carried", "_weigh"}
 FOUR_BIT = {"four_bit_matmul", "sort_pairs", "reorder_columns", "widen_weight", "hold_back"}
 
 
@@ -46,7 +49,8 @@ def kernel_names():
     source = "\n".join(path.read_text() for path in folder.rglob("*.py"))
     jitted = re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source)
     called = r"(?<!def )(?<![\w.]){0}\(|\({0}, \(\w+, work"  # or made a group of warps
-    return {name for name in jitted if not re.search(called.format(name), source)}
+    launched = {name for name in jitted if not re.search(called.format(name), source)}
+    return launched | {"_place"}  # a draft head's kernel has the name of a matmul's function
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
@@ -58,10 +62,10 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     unused = {
-        80: {"_quantize", *FOR_HOPPER, *EXTRAS},
+        80: {"_quantize", *FOR_HOPPER, *EXTRAS, *NGRAMS},
         89: FOR_HOPPER | LORA | LATENT | FAMILIES | EXTRAS | FOUR_BIT,  # with no FP8
         90: {"_matmul", "four_bit_matmul", "cascade_attention"},
-    }[arch] | (set() if arch == 90 else DELTA)
+    }[arch] | (set() if arch == 90 else DELTA | DRAFTS)
     assert {kernel["name"] for kernel in kernels} == kernel_names() - unused
     for kernel in kernels:
         assert Path(kernel["cubin"]).stat().st_size > 0
