@@ -1,42 +1,34 @@
 """The error of sampled logprobs from transformers' fp32, at a published model's real widths.
 
-    python benchmarks/real_widths.py NAME [--layers N] [--vocab N] [--small] [SERVE_FLAG=VALUE...]
+    python -m benchmarks.real_widths NAME [--layers N] [--vocab N] [--small] [SERVE_FLAG=VALUE...]
 
-NAME is a file of tests/data/published/. The model is cut in depth, and gets transformers' random
+NAME is a shape of `benchmarks.shapes`. The model is cut in depth, and gets transformers' random
 weights in bf16. It prints Sluice's error beside that of transformers' own bf16, on the same tokens.
 `--vocab` cuts the vocabulary, to save memory. `--small` also cuts the experts and the prompts, so
 that a CPU will do.
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from benchmarks.shapes import shape_of
 from sluice import LLM, SamplingParams
 
-PUBLISHED = Path(__file__).parents[1] / "tests" / "data" / "published"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def cut_config(name: str, layers: int, vocab: int | None, small: bool) -> dict:
-    whole = json.loads((PUBLISHED / f"{name}.json").read_text())["config"]
-    keys = whole.get("text_config", whole) | {"num_hidden_layers": layers}
-    keys |= {key: keys[key][:layers] for key in ("layer_types", "mlp_layer_types") if key in keys}
-    if keys.get("num_kv_shared_layers"):
-        keys["num_kv_shared_layers"] = 1
+    keys = shape_of(name, layers)
     if small:
-        counts = "num_experts", "num_local_experts", "n_routed_experts"
-        keys |= {key: 8 for key in counts if keys.get(key)}
+        keys |= {key: 8 for key in ("num_experts", "num_local_experts") if key in keys}
     if vocab:
-        keys |= {"vocab_size": vocab, "vocab_size_per_layer_input": vocab}
-    dropped = "quantization_config", "auto_map", "architectures"
+        keys |= {"vocab_size": vocab}
     untied = {"tie_word_embeddings": False}  # a random tied model is sure of its last token
-    ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
-    return {key: value for key, value in keys.items() if key not in dropped} | ids | untied
+    return keys | {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2} | untied
 
 
 def write_model(keys: dict, folder: Path) -> None:

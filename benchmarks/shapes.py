@@ -36,6 +36,16 @@ SHAPES = {
     "qwen3-30b-a3b": _sizes(2048, 6144, 48)
     | EXPERTS
     | {"model_type": "qwen3_moe", "num_experts": 128, "num_key_value_heads": 4},
+    "qwen3.5-9b": _sizes(4096, 12288, 32)
+    | {"model_type": "qwen3_5_text", "vocab_size": 248320, "rope_theta": 10000000}
+    | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
+    "gemma4-12b": {"model_type": "gemma4_unified_text", "vocab_size": 262144}
+    | {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48}
+    | {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 1}
+    | {"attention_k_eq_v": True, "final_logit_softcapping": 30.0},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 201088}
+    | {"hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24}
+    | {"num_attention_heads": 64, "num_local_experts": 32, "num_experts_per_tok": 4},
 }
 
 

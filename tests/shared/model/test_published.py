@@ -1,13 +1,17 @@
 """Each published size's config is accepted, and what cannot be honoured is refused by name.
 
-A file of tests/data/published/ has a text model's keys, and transformers' count of its weights.
+tests/data/weight_counts.json has transformers' count of each text model's weights. Three shapes are
+always held to it, and so is each published config, as NAME.json, in the folder $MODEL_CONFIGS.
 """
 
 import json
 import math
+import os
+from pathlib import Path
 
 import pytest
 
+from benchmarks.shapes import shape_of
 from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.weights.parameters import MetaParameters, is_weight_scale
@@ -18,14 +22,19 @@ from sluice.shared.model.quantization import parse_quantization, read_quantizati
 from tests.family_models import FAMILY_CONFIGS, FULL, SLIDING
 from tests.support import DATA
 
-PUBLISHED = {path.stem: json.loads(path.read_text()) for path in sorted(DATA.glob("published/*"))}
+COUNTS = json.loads((DATA / "weight_counts.json").read_text())
+SHAPES = {"Qwen3.5-9B": "qwen3.5-9b", "gemma-4-12B": "gemma4-12b", "gpt-oss-20b": "gpt-oss-20b"}
+PUBLISHED = {name: shape_of(shape) for name, shape in SHAPES.items()} | {
+    path.stem: json.loads(path.read_text())
+    for path in sorted(Path(os.environ.get("MODEL_CONFIGS", os.devnull)).glob("*.json"))
+}
 INT8 = {"type": "int", "num_bits": 8, "strategy": "group"}
 
 
 @pytest.fixture
 def write(tmp_path):
     def write(name, outer=None, **changes):
-        config = dict(FAMILY_CONFIGS.get(name) or PUBLISHED[name]["config"])
+        config = dict(FAMILY_CONFIGS.get(name) or PUBLISHED[name])
         if "text_config" in config:
             changes = {"text_config": config["text_config"] | changes}
         (tmp_path / "config.json").write_text(json.dumps(config | changes | (outer or {})))
@@ -44,14 +53,16 @@ def test_a_published_config_gives_a_model_of_the_published_size(runtime, write, 
         for key, param in params.named.items()
         if ".weight_" not in key and key not in params.ties  # no scales
     ]
-    assert sum(counts) == PUBLISHED[name]["weights"]
+    assert sum(counts) == COUNTS[name]
     assert config.context_length(None) == config.max_position_embeddings
     assert len(model.abridged().layers) <= 6
     assert config.share(2) != config
 
 
 def test_gemma_3_takes_the_keys_that_its_larger_sizes_leave_out_from_the_defaults(write):
-    layers = read_model_config(write("gemma-3-4b")).layers
+    text = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 6}
+    text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    layers = read_model_config(write("gemma3", {"text_config": text})).layers
     ropes = [(layer.mixer.rope.rope_theta, layer.mixer.rope.factor) for layer in layers[4:6]]
     assert ropes == [(1e4, 1), (1e6, 8)]
 

@@ -1,18 +1,15 @@
 """What a long request holds at a published model's sizes, under the real scheduler."""
 
-import json
-
+from benchmarks.shapes import shape_of, write_shape
 from sluice.services.scheduler.replica import Replica
 from sluice.services.worker.backends.cuda import CudaBackend
 from sluice.services.worker.builder import WorkerBuilder
 from sluice.shared.protocol.messages import ChoiceParams, Ready, Result, Submit
 from sluice.shared.settings import Settings
-from tests.support import DATA
 
 
 def test_32000_tokens_of_gemma_4_12b_hold_under_a_gib_while_they_decode(cpu_runtime, tmp_path):
-    config = json.loads((DATA / "published/gemma-4-12B.json").read_text())["config"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_shape(shape_of("gemma4-12b"), tmp_path, tokenizer=False)
     settings = Settings(model=str(tmp_path))
     builder = WorkerBuilder(settings, CudaBackend(settings, cpu_runtime), tmp_path)
     replica = Replica("0", max_waiting=0, prefix_caching=True)
