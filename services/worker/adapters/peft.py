@@ -108,15 +108,14 @@ class PeftReader:
             other = name[: found.start(2)] + "AB".replace(found[2], "") + name[found.end(2) :]
             if other not in tensors:
                 raise SluiceError(f"It has {name}, but no {other}.")
-            if found[2] == "A":
-                if values.ndim != 2 or tensors[other].shape[1:] != values.shape[:1]:
-                    shapes = f"{values.shape} and {tensors[other].shape}"
-                    if tensors[other].any():
-                        raise SluiceError(
-                            f"The A and B of {found[1]} are {shapes}: no linear layer's."
-                        )
-                else:
-                    yield found[1], values, tensors[other]
+            if found[2] == "B":
+                continue
+            a, b = values, tensors[other]
+            if a.ndim == 2 and b.shape[1:] == a.shape[:1]:
+                yield found[1], a, b
+            elif b.any():  # a convolution's that is still zero changes nothing
+                problem = f"The A and B of {found[1]} are {a.shape} and {b.shape}"
+                raise SluiceError(f"{problem}, which no linear layer has.")
 
     def _is_frozen_table(self, name: str, values: np.ndarray) -> bool:
         """PEFT saves the base model's head and embedding beside an adapter of the head."""
