@@ -82,10 +82,16 @@ class Committer:
             if owner := self._owner(row, serial):
                 owner.add_scores(scores)
         owners = map(self.running.by_row.get, result.rows)
-        for index, (owner, serial, finish) in enumerate(
-            zip(owners, result.serials, result.finishes, strict=True)
-        ):
+        is_bare = not (result.errors or result.top_logprobs or result.extras)
+        columns = owners, result.serials, result.tokens, result.logprobs, result.finishes
+        for index, (owner, serial, token, logprob, finish) in enumerate(zip(*columns, strict=True)):
             if owner is None or owner.serial != serial:  # as `_owner`, with no call for each token
+                continue
+            if is_bare and not finish and owner.scores is None and not owner.handoff:
+                position = len(owner.tokens) - owner.prompt_length
+                owner.tokens.append(token)  # nearly every token, so it skips `_take_token`
+                delta = Delta(owner.id, position, [token], [logprob], None, owner.cached_tokens)
+                deltas.append((owner, delta))
                 continue
             if index in result.errors:
                 if self.grammars.retry(owner):
@@ -119,7 +125,6 @@ def _failure(request: Request, error: str, code: ErrorCode) -> Delta:
 def _take_token(request: Request, result: Result, index: int, finish: FinishReason | None) -> Delta:
     position, cached = len(request.tokens) - request.prompt_length, request.cached_tokens
     request.tokens.append(token := result.tokens[index])
-    # This runs for every token, and keywords would slow it.
     delta = Delta(request.id, position, [token], [result.logprobs[index]], None, cached, finish)
     if index in result.top_logprobs:
         delta.top_logprobs = [result.top_logprobs[index]]

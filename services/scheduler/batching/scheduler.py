@@ -126,15 +126,16 @@ class Scheduler:
                 [r for r in some if r.row not in held] for some in (decodes, prefills)
             )
         decodes = self.attachments.grammars.runnable(decodes)
+        budget, has_prompts = self.capacity.max_step_tokens, prefills or self.queue.num_waiting
         # A prompt's last token is no stream that a long step would stall.
-        is_streaming = any(request.planned >= request.prompt_length for request in decodes)
-        budget = step_budget(self.capacity, len(decodes) * is_streaming, self._uncached(prefills))
+        if has_prompts and any(request.planned >= request.prompt_length for request in decodes):
+            budget = step_budget(self.capacity, len(decodes), self._uncached(prefills))
         decodes = decodes[:budget]  # these are most of the work, so they skip `_run`
         for request in decodes:
             request.planned += 1
         plan.rows, plan.counts = [request.row for request in decodes], [1] * len(decodes)
         step.runs = [(request, request.serial, 1) for request in decodes]
-        if prefills or self.queue.num_waiting:
+        if has_prompts:
             self._plan_prompts(prefills, budget - len(decodes), all_have_room, plan, step)
         self.attachments.rooms.end_plan()
 

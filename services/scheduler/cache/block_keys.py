@@ -51,6 +51,9 @@ def extend_keys(
 def _extend(keys: list[bytes], key: bytes, tokens: list[int], size: int) -> bytes:
     """Append the keys that follow `key`, and return the last."""
     data, stride = array("i", tokens).tobytes(), 4 * size
+    if len(data) < STRETCH * stride:  # as in decoding
+        keys += (added := _chain(key, data, stride))
+        return added[-1] if added else key
     for start in range(0, len(data) - stride + 1, STRETCH * stride):
         stretch = data[start : start + STRETCH * stride]
         keys += (_chain if len(stretch) < STRETCH * stride else _known_chain)(key, stretch, stride)
