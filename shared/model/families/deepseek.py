@@ -47,6 +47,7 @@ V32_DEFAULTS = V3_DEFAULTS | {
     "index_n_heads": 64,
     "index_head_dim": 128,
     "index_topk": 2048,
+    "use_index_cache": False,
 }
 NULLS = {
     "q_lora_rank": 0,
@@ -145,9 +146,10 @@ def _v3_layer(raw: RawConfig, number: int) -> LayerConfig:
 
 
 def _v32_layer(raw: RawConfig, number: int) -> LayerConfig:
-    if number not in _layers_with_indexer(raw):
+    """Its layers share indices only with vLLM's switch: transformers would ignore the keys."""
+    if number not in _layers_with_indexer(raw) and not read_bool(raw, "use_index_cache"):
         raise ValueError(
-            "only glm_moe_dsa has layers that share indices "
+            "deepseek_v32 needs use_index_cache for layers that share indices "
             "(indexer_types, index_topk_pattern, index_topk_freq)"
         )
     return indexed_layer(raw, number, interleaved=False)

@@ -9,7 +9,7 @@ from sluice.kernels.state.kv_pool import CacheLayout
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.weights.parameters import SCALE, MetaParameters
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.config import read_model_config
+from sluice.shared.model.config import check_overrides, read_model_config
 from sluice.shared.model.quantization import read_quantization
 from tests.support import DATA
 from tests.tiny_models import COMMON, SPARSE
@@ -78,6 +78,14 @@ def test_either_spelling_of_a_count_gives_the_same_model(read, name, key, other)
 )
 def test_every_spelling_of_shared_indices_gives_the_same_model(read, sharing):
     assert read("glm_moe_dsa", ["index_topk_pattern"], **sharing) == read("glm_moe_dsa")
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "GLM-5.2"])
+def test_vllms_index_cache_gives_an_indexer_to_every_fourth_layer(read, tmp_path, name):
+    read(name, ["indexer_types", "index_skip_topk_offset"])
+    check_overrides(tmp_path, overrides := {"use_index_cache": True, "index_topk_freq": 4})
+    layers = read_model_config(tmp_path, overrides).layers[:12]
+    assert [n for n, layer in enumerate(layers) if layer.mixer.indexer] == [0, 1, 5, 9]
 
 
 def test_ernie_has_experts_at_its_interval_between_its_first_and_last_layer(read):
