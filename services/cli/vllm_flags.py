@@ -34,7 +34,7 @@ NEAR_VALUES = [
     (
         "--quantization",
         "compressed-tensors modelopt modelopt_fp4 modelopt_mixed fbgemm_fp8 mxfp4 gpt_oss_mxfp4 "
-        "awq awq_marlin auto_awq gptq gptq_marlin auto_gptq moe_wna16",
+        "awq awq_marlin auto_awq gptq gptq_marlin auto_gptq moe_wna16 auto-round inc",
         None,
         "a checkpoint's own config says how it is quantised",
     ),
@@ -46,7 +46,7 @@ OWN_VALUES = {
     "--load-format": (["auto", "dummy"], "Save the model as safetensors, in transformers' layout."),
 }
 DRAFT_METHODS = {"eagle", "draft_model", "medusa", "mlp_speculator"}
-DRAFT_METHODS |= {"dflash", "dspark"}
+DRAFT_METHODS |= {"dflash", "dspark", "dfly", "single_forward", "double_forward"}
 # vLLM's connectors that, in the role kv_both, only keep KV outside the card.
 CACHE_CONNECTORS = ("LMCache", "Offloading", "SimpleCPUOffload", "MooncakeStore", "FlexKV")
 
@@ -154,12 +154,23 @@ def _drafts(line: Translation) -> None:
         return
     config = json_object(flag, line.values[flag])
     method = method_of(*(config.get(key) and str(config[key]) for key in ("method", "model")))
-    if method in DRAFT_METHODS or method.endswith("_mtp"):
+    if (rule := config.get("rejection_sample_method", "standard")) not in table.LOSSLESS_REJECTION:
+        raise _lacking(
+            f"{flag}.rejection_sample_method {rule}",
+            "Leave it out: drafts never change the output.",
+        )
+    unused = [key for key in config if key in table.DRAFT_TUNING]
+    is_apart = method == "mtp" and config.get("method") and config.get("model")
+    if is_apart and config["model"] == line.values.get("--model"):
+        is_apart, unused = False, [*unused, "model"]
+    if is_apart or method in DRAFT_METHODS or method.endswith("_mtp"):
         del line.values[flag]
-        line.notes.append(f"{flag} has no effect: Sluice does not draft by {method}.")
-    elif tuning := [key for key in config if key in table.DRAFT_TUNING]:
-        line.values[flag] = json.dumps({key: config[key] for key in config if key not in tuning})
-        line.notes.append(f"{flag}'s {tuning[0]} has no effect: Sluice measures which drafts pay.")
+        how = "a head for mtp in another folder" if is_apart else method
+        line.notes.append(f"{flag} has no effect: Sluice does not draft by {how}.")
+    elif unused:
+        line.values[flag] = json.dumps({key: config[key] for key in config if key not in unused})
+        keys = ", ".join(unused)
+        line.notes.append(f"{flag}'s {keys} has no effect: Sluice tunes its own drafts.")
 
 
 def _structured_outputs(line: Translation) -> None:

@@ -9,7 +9,15 @@ DRAFT_TUNING = {
     "disable_by_batch_size", "disable_padded_drafter_batch", "draft_tensor_parallel_size",
     "enforce_eager", "max_model_len", "suffix_decoding_max_spec_factor",
     "suffix_decoding_max_tree_depth", "suffix_decoding_min_token_prob",
+    "attention_backend", "code_revision", "draft_decode_context_parallel_size", "draft_enable_eplb",
+    "draft_lm_head_quantization", "draft_load_config", "draft_sample_method",
+    "draft_temperature_scale", "enable_adaptive_verification", "index_share_for_mtp_iteration",
+    "kv_cache_dtype", "moe_backend", "num_speculative_tokens_per_batch_size", "parallel_drafting",
+    "quantization", "rejection_sample_method", "suffix_decoding_corpus_tokens",
+    "use_local_argmax_reduction",
 }  # fmt: skip
+# The values of its rejection_sample_method that keep the model's distribution.
+LOSSLESS_REJECTION = ("standard", "block")
 RENAMED = {
     "--num-gpu-blocks-override": "--num-device-blocks",
     "--shutdown-timeout": "--drain-timeout",
@@ -104,7 +112,7 @@ IGNORED = {
         ec-manager-config=""",
     "it only tunes --enable-lora": """max-expert-lora-rank= lora-dtype=
         lora-split-k-reduction= max-cpu-loras= enable-tower-connector-lora fully-sharded-loras
-        lora-target-modules=* enable-lora-embedding-modules specialize-active-lora enable-lora-bias
+        enable-lora-embedding-modules specialize-active-lora enable-lora-bias
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels=
         lora-extra-vocab-size=""",
     "it tunes how vLLM loads weights": """safetensors-load-strategy= ignore-patterns=*
@@ -158,6 +166,8 @@ ONLY_FP8 = "There is --quantization fp8, and checkpoints in FP8 or 4 bits need n
 LACKING = {
     "Merge the adapter into the model's weights.": """default-mm-loras=
         enable-prompt-adapter prompt-adapters=*""",
+    "Every module of an adapter applies. Save it with only those that you want.": """
+        lora-target-modules=*""",
     ONE_MACHINE: """prefill-context-parallel-size=1 nnodes=1 node-rank=0
         headless data-parallel-rank= data-parallel-start-rank=0 data-parallel-hybrid-lb
         data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep
