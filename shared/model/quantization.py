@@ -22,6 +22,10 @@ NVFP4, MXFP4 = FourBit("fp4", 16), FourBit("fp4", 32)
 Config = dict[str, Any]
 # How a checkpoint stores a 4-bit weight. services/worker/weights/four_bit/ has a reader for each.
 Packing = Literal["awq", "gptq", "gptq_v2", "ct_int4", "ct_nvfp4", "ct_mxfp4", "modelopt", "mxfp4"]
+AUTO_ROUND_PACKINGS: dict[str, Packing] = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+}
 
 
 class UnsupportedError(Exception):
@@ -181,6 +185,29 @@ def _gptq(config: Config) -> list[FormatRule]:
     return [*rules, rule(config, listed or EVERY)]
 
 
+def _auto_round(config: Config) -> list[FormatRule]:
+    """AutoRound packs as GPTQ or AWQ does. `extra_config` has exceptions, by name or pattern."""
+    stored = config.get("packing_format") or "auto_round:auto_gptq"
+    if stored not in AUTO_ROUND_PACKINGS:
+        raise _unsupported(f"AutoRound's {stored} packing")
+
+    def rule(keys: Config) -> FormatRule:
+        if keys["bits"] >= 16:
+            return FormatRule(WIDE)
+        if (kind := keys.get("data_type") or "int") != "int":
+            raise _unsupported(f"AutoRound's data_type {kind}")
+        if (keys.get("act_bits") or 16) < 16:
+            raise _unsupported(f"AutoRound's act_bits {keys['act_bits']}")
+        format = _int4("AutoRound", keys["bits"], keys["group_size"])
+        return FormatRule(format, AUTO_ROUND_PACKINGS[stored])
+
+    layers = defaultdict(list)
+    for name, changes in dict(config.get("extra_config") or {}).items():
+        is_pattern = re.search(r"[*+?^$()\[\]{}|\\]", name)
+        layers[rule(config | changes)].append(f"re:.*(?:{name})" if is_pattern else name)
+    return [*(replace(one, targets=tuple(names)) for one, names in layers.items()), rule(config)]
+
+
 def _compressed_tensors(config: Config) -> list[FormatRule]:
     if config.get("transform_config"):
         raise UnsupportedError("weights that were rotated (transform_config)")
@@ -261,6 +288,7 @@ PARSERS: dict[str, Callable[[Config], list[FormatRule]]] = {
     "fbgemm_fp8": _fp8,
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
     "mxfp4": lambda config: [FormatRule(MXFP4, "mxfp4", ("experts",))],
