@@ -35,7 +35,7 @@ from sluice.services.worker.weights.lora_parts import LoraParts
 from sluice.services.worker.weights.parameters import MetaParameters, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.config import ModelConfig, read_served_config
-from sluice.shared.model.format_checks import check_widths, served_quantization
+from sluice.shared.model.format_checks import check_widths, expert_slices, served_quantization
 from sluice.shared.protocol.messages import Capacity
 from sluice.shared.replay import route_shape
 from sluice.shared.setting_types import FIT_POOL
@@ -101,11 +101,12 @@ class WorkerBuilder:
             self.bounds = replace(self.bounds, context=context, speculation=NO_SPECULATION)
         self._takes_adapters = settings.enable_lora
         self.head_source = find_head(self.bounds.speculation, folder, self.config, settings)
-        self._rank_config = self.config.share(group.size)
+        self._expert_slices = expert_slices(self.config, self.quantization, group.size)
+        self._rank_config = self._config_of(group.rank)
         # Of the whole model: over all ranks, with no repeats.
         self.meta_params, layout = self._measure(self.config)
         own_params, own_layout = self._measure_rank(self.meta_params, layout)
-        self.shard = Shard(group, self.meta_params, own_params)
+        self.shard = Shard(group, self.meta_params, own_params, self._expert_slices)
         parts = _distinct_parts(layout, own_layout, group.size)  # each has all the routed experts
         self._own_layout = self._with_routes(own_layout)
         self.block_bytes = parts * own_layout.block_bytes
@@ -213,11 +214,17 @@ class WorkerBuilder:
         if not (row_bytes := sum(state.nbytes for state in self._own_layout.states.values())):
             return rows
         usable = self.runtime.device.memory()[1] * settings.gpu_memory_utilization
-        room = STATE_SHARE * (usable - self.backend.weights_size(self.config, self.shard.own)[0])
+        largest = self.shard.own  # all ranks must come to one number
+        if (first := self._config_of(0)) != self._rank_config:
+            largest, _ = self._measure(first, self.group.size)
+        room = STATE_SHARE * (usable - self.backend.weights_size(self.config, largest)[0])
         if (most := max(int(room // row_bytes), 1)) < rows:
             problem = "Running at most %d requests at once, not %d: each has %.0f MiB of state"
             log.warning(problem, most, rows, row_bytes / 2**20)
         return min(rows, most)
+
+    def _config_of(self, rank: int) -> ModelConfig:
+        return self.config.share(self.group.size, len(self._expert_slices[rank]))
 
     def _measure(self, config: ModelConfig, ranks: int = 1) -> tuple[MetaParameters, CacheLayout]:
         """Return a model's parameters without their memory, and the layout of its KV."""

@@ -89,9 +89,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         """A hash that is equal for two configs that make the same model of the same weights."""
         return sha256(msgspec.json.encode(replace(self, dtype=None))).hexdigest()
 
-    def share(self, ranks: int) -> Self:
+    def share(self, ranks: int, expert_width: int = 0) -> Self:
         """Return the config of one tensor-parallel rank's share of the model."""
-        return replace(self, layers=tuple(layer.share(ranks) for layer in self.layers))
+        layers = tuple(layer.share(ranks, expert_width) for layer in self.layers)
+        return replace(self, layers=layers)
 
     def context_length(self, requested: int | None) -> int:
         """Return the longest sequence to serve, given --max-model-len."""

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from sluice.shared.errors import SluiceError
@@ -15,6 +16,7 @@ from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.model.weight_formats import FourBit
 from sluice.shared.settings import Settings
 
+EXPERT_OUTPUT = "mlp.experts.0.down_proj"
 WIDE_TYPES = ("float16", "bfloat16", "float32")
 WIDE_WEIGHT = re.compile(r"(.*layers\.\d+\..*?)(\.weight|(?<=\.experts)\.(gate_up|down)_proj)")
 
@@ -48,7 +50,8 @@ def check_widths(config: ModelConfig, quantization: Quantization | None, ranks: 
                     f"{name} has {whole} inputs, the hidden_size is {config.hidden_size}, and "
                     f"{format.constraint}."
                 )
-            if ranks > 1 and share % unit:
+            is_uneven = ".experts." in name and whole % unit == 0 and share > unit
+            if ranks > 1 and share % unit and not is_uneven:
                 raise SluiceError(
                     f"--tensor-parallel-size {ranks} cuts the model too fine: {what} of {whole} "
                     f"leaves each rank {share}, and {format.constraint}. "
@@ -61,6 +64,23 @@ def check_widths(config: ModelConfig, quantization: Quantization | None, ranks: 
                     "over all of them. Leave out --tensor-parallel-size, or serve a checkpoint "
                     "that was quantised without desc_act."
                 )
+
+
+def expert_slices(
+    config: ModelConfig, quantization: Quantization | None, ranks: int
+) -> list[range]:
+    """Deal the inner width of the routed experts out to the ranks, and cut through no scale.
+
+    If equal slices would cut one, the first ranks get one block, or one group, more than the rest.
+    """
+    whole, unit = config.experts.expert.intermediate_size if config.experts else 0, 1
+    for number, layer in enumerate(config.layers):
+        if layer.experts and quantization and ranks > 1:
+            names = config.family.stored_modules(f"model.layers.{number}.{EXPERT_OUTPUT}")
+            unit = math.lcm(unit, quantization.format_of(*names).alignment[1])
+    each, more = divmod(whole // unit, ranks)
+    starts = [unit * (rank * each + min(rank, more)) for rank in range(ranks + 1)]
+    return [range(*ends) for ends in pairwise(starts)]
 
 
 def _wide_modules(folder: Path) -> list[str]:
@@ -78,7 +98,7 @@ def _summed_layers(layer: LayerConfig) -> Iterator[tuple[str, str, int]]:
     if layer.mlp:
         yield "mlp.down_proj", "an MLP", layer.mlp.intermediate_size
     if experts := layer.experts:
-        yield "mlp.experts.0.down_proj", "an MLP", experts.expert.intermediate_size
+        yield EXPERT_OUTPUT, "an MLP", experts.expert.intermediate_size
         if experts.shared:
             yield "mlp.shared_experts.down_proj", "a shared MLP", experts.shared.intermediate_size
     if isinstance(mixer := layer.mixer, DeltaConfig):

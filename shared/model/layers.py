@@ -181,11 +181,12 @@ class ExpertConfig(msgspec.Struct, frozen=True, kw_only=True):
         if self.chosen > (offered := group * self.chosen_groups):
             raise ValueError(f"num_experts_per_tok is {self.chosen}, of {offered} to choose from")
 
-    def share(self, ranks: int) -> Self:
-        """Give each rank a slice of every expert."""
+    def share(self, ranks: int, width: int = 0) -> Self:
+        """Give each rank a slice of every expert: an equal one, or one of this width."""
+        equal = self.expert.share(ranks, "moe_intermediate_size")
         return replace(
             self,
-            expert=self.expert.share(ranks, "moe_intermediate_size"),
+            expert=replace(equal, intermediate_size=width) if width else equal,
             shared=self.shared and self.shared.share(ranks, "shared experts' size"),
         )
 
@@ -199,10 +200,10 @@ class LayerConfig(msgspec.Struct, frozen=True):
     post_norms: bool = False  # each half's result has a norm too, before it is added
     scaled: bool = False  # a learned scalar multiplies the residual at the layer's end
 
-    def share(self, ranks: int) -> Self:
+    def share(self, ranks: int, expert_width: int = 0) -> Self:
         return replace(
             self,
             mixer=self.mixer.share(ranks),
             mlp=self.mlp and self.mlp.share(ranks),
-            experts=self.experts and self.experts.share(ranks),
+            experts=self.experts and self.experts.share(ranks, expert_width),
         )

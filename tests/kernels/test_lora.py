@@ -9,7 +9,6 @@ from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.adapters.packing import pack_adapter
 from sluice.services.worker.adapters.peft import Factors
-from sluice.services.worker.tensor_parallel.group import ALONE
 from sluice.services.worker.weights.lora_parts import LoraParts
 from tests.kernels.bench import Bench
 from tests.kernels.linear.test_four_bit import MXFP4, named, random_weight
@@ -40,7 +39,8 @@ class AdaptedLayers:
                 for name, size in list(outputs.items())[slot == 1 :]  # one leaves a part alone
             }
             empty = lambda size: np.empty(size, NUMPY_TYPES[self.dtype])  # noqa: E731
-            self.ops.adapters.fill(slot, *pack_adapter(modules, parts, ALONE, empty))
+            packed = pack_adapter(modules, parts, lambda *_: slice(None), empty)
+            self.ops.adapters.fill(slot, *packed)
             self.deltas.append({name: 2 * b @ a for name, (a, b, _) in modules.items()})
         self.slots = self.dice.integers(-1, len(RANKS), max(self.sizes))
         self.slots[:4] = 0, -1, 1, -1

@@ -8,7 +8,6 @@ import numpy as np
 
 from sluice.kernels.state.adapters import UNIT, PartEntry
 from sluice.services.worker.adapters.peft import Factors
-from sluice.services.worker.tensor_parallel.group import RankGroup
 from sluice.services.worker.weights.lora_parts import LoraParts, split_expert
 
 THREADS = 4
@@ -17,10 +16,13 @@ THREADS = 4
 def pack_adapter(
     modules: dict[str, Factors],
     own: LoraParts,
-    group: RankGroup,
+    span: Callable[[str, int, int], slice],
     allocate: Callable[[int], np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the entries of the parts, and their values in an array from `allocate`."""
+    """Return the entries of the parts, and their values in an array from `allocate`.
+
+    `span` is the `Shard`'s.
+    """
     by_part: defaultdict[str, dict[int, Factors]] = defaultdict(dict)
     for module, factors in modules.items():
         name, expert = split_expert(module)
@@ -33,10 +35,6 @@ def pack_adapter(
         end += a_size + b_size
     values = allocate(end)
 
-    def share(size: int, whole: int) -> slice:
-        first = group.rank * (whole // size) // group.size * size
-        return slice(first, first + size)
-
     def pack(name: str) -> None:
         part, experts = own.named[name], by_part[name]
         *starts, rank = entries[part.number].tolist()
@@ -47,8 +45,8 @@ def pack_adapter(
         if sum(len(factors.a) for factors in experts.values()) < part.experts * rank:
             all_a[...] = all_b[...] = 0
         for expert, (a, b, scale) in experts.items():
-            all_a[expert, : len(a)] = a[:, share(part.inputs, a.shape[1])]
-            scaled = b[share(part.outputs, len(b))].astype(np.float32) * np.float32(scale)
+            all_a[expert, : len(a)] = a[:, span(name, part.inputs, a.shape[1])]
+            scaled = b[span(name, part.outputs, len(b))].astype(np.float32) * np.float32(scale)
             all_b[expert, : len(a)] = np.ascontiguousarray(scaled.T)
 
     with ThreadPoolExecutor(THREADS) as threads:

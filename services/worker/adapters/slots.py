@@ -61,6 +61,7 @@ class AdapterSlots:
         self._reader = PeftReader(builder.meta_params, bounds.rank)
         self.copies = AdapterCopies(builder.backend.settings.adapters_folder, self._reader)
         self._own, self._group = builder.shard.own.lora, builder.group
+        self._span = builder.shard.span
         self._device, dtype = builder.runtime.device, NUMPY_TYPES[builder.dtype]
         self._free = [HostSlot(n, self._device, dtype) for n in reversed(range(bounds.slots))]
         self._loaded: dict[int, SlottedAdapter] = {}
@@ -98,4 +99,4 @@ class AdapterSlots:
 
     def _pack(self, digest: str, slot: HostSlot) -> PackedAdapter:
         modules = self._reader.read(self.copies.find(digest, may_fetch=self._group.rank == 0))
-        return pack_adapter(modules, self._own, self._group, slot.allocate)
+        return pack_adapter(modules, self._own, self._span, slot.allocate)

@@ -83,7 +83,9 @@ class MtpHead(DraftHead):
         self.embedding_norm = scope.norm(config.embedding_norm, width)
         self.hidden_norm = scope.norm(config.hidden_norm, width)
         self.projection = scope.wide_linear("", 2 * width, False, **{config.projection: width})
-        self.layer = DecoderLayer(replace(scope, name=config.layer_name), config.layer.share(ranks))
+        experts = scope.config.experts  # this rank's slice of them
+        layer = config.layer.share(ranks, experts.expert.intermediate_size if experts else 0)
+        self.layer = DecoderLayer(replace(scope, name=config.layer_name), layer)
         self.norm = scope.norm(config.final_norm, width)
         if isinstance(mlp := self.layer.mlp, Moe):
             # Routed experts are kept by layer. Its own go where the model's last have been read.

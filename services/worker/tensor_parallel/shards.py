@@ -2,8 +2,8 @@
 
 A rank's model is an ordinary one, built from `ModelConfig.share`, in which each layer has fewer
 heads and a narrower MLP. Each of its tensors is then either whole, or smaller than the checkpoint's
-along one axis, and is cut there. So nothing here knows a model's names. Layers that are cut by
-their inputs give partial sums, which `all_reduce.py` adds up.
+along one axis, and is cut there, in equal parts. Only the slices of routed experts may differ in
+width. Layers that are cut by their inputs give partial sums, which `all_reduce.py` adds up.
 """
 
 from collections import ChainMap
@@ -26,13 +26,17 @@ from sluice.shared.model.checkpoint_id import TensorHashes
 class Shard:
     """Cuts whole tensors to one rank's share.
 
-    `whole` and `own` are the MetaParameters of the model and of that share.
+    `whole` and `own` are the MetaParameters of the model and of that share. `experts` has each
+    rank's slice of the routed experts' inner width.
     """
 
-    def __init__(self, group: RankGroup, whole: Parameters, own: Parameters) -> None:
+    def __init__(
+        self, group: RankGroup, whole: Parameters, own: Parameters, experts: list[range]
+    ) -> None:
         self.group = group
         self.whole = whole
         self.own = own
+        self._experts = experts
 
     def load(self, params: Parameters, reader: TensorReader) -> TensorHashes:
         """Fill this rank's parameters from a reader of whole tensors, on every rank at once.
@@ -71,7 +75,9 @@ class Shard:
 
     def paste(self, name: str, values: np.ndarray, whole: np.ndarray) -> None:
         """Write this rank's slice into a whole tensor. Of ranks with one slice, the first does."""
-        if values.size and self.group.rank % (self.group.size * values.size // whole.size) == 0:
+        if not values.size:
+            return
+        if self.group.rank % max(self.group.size * values.size // whole.size, 1) == 0:
             whole[self._slices(name)] = values.reshape(self.own.named[name].shape)
 
     def scattered_weights(self, params: Parameters) -> list[Tensor]:
@@ -79,14 +85,18 @@ class Shard:
         ordered = (name for name, format in self.whole.four_bit.items() if format.ordered)
         return [params.named[name].tensor for name in ordered if self._gives_partial_sums(name)]
 
+    def span(self, name: str, own: int, whole: int) -> slice:
+        """Return where this rank's `own` elements lie on an axis of a tensor, or of a module."""
+        rank = self.group.rank
+        if ".experts." in name and own != whole:
+            first = whole * self._experts[rank].start // self._experts[-1].stop
+        else:
+            first = rank * (whole // own) // self.group.size * own
+        return slice(first, first + own)
+
     def _slices(self, name: str) -> tuple[slice, ...]:
-        slices = []
-        for own, whole in zip(
-            self.own.named[name].shape, self.whole.named[name].shape, strict=True
-        ):
-            first = self.group.rank * (whole // own) // self.group.size * own
-            slices.append(slice(first, first + own))
-        return tuple(slices)
+        axes = zip(self.own.named[name].shape, self.whole.named[name].shape, strict=True)
+        return tuple(self.span(name, own, whole) for own, whole in axes)
 
     def _gives_partial_sums(self, weight: str) -> bool:
         return self.own.named[weight].shape[1:] != self.whole.named[weight].shape[1:]

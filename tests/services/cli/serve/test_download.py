@@ -118,10 +118,10 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("a/qwen-fp8 -tp 8", "each rank 192, and FP8 scales by block need multiples of 128. Use 4"),
+        ("a/qwen-fp8 -tp 16", "each rank 96, and FP8 scales by block need multiples of 128. Use 4"),
         ("a/latent --kv-cache-dtype fp8", "has no FP8 form. Leave out --kv-cache-dtype."),
         ("a/mxfp8", "quantised weights with ModelOpt's MXFP8"),
-        ("a/awq -tp 8", "each rank 192, and asymmetric INT4 in groups of 128 needs multiples of"),
+        ("a/awq -tp 16", "each rank 96, and asymmetric INT4 in groups of 128 needs multiples of"),
         ("baidu/ERNIE-4.5-21B-A3B-Base-Paddle", "variant, baidu/ERNIE-4.5-21B-A3B-Base-PT."),
         ("a/gemma --language-model-only", "attn_logit_softcapping is 50.0"),
         ("a/pooled", "do_lower_case True (sentence_bert_config.json)"),

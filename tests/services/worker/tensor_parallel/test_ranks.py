@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 from sluice.kernels.cpu_ops.jit import thread_pool
+from sluice.services.worker.adapters.packing import pack_adapter
+from sluice.services.worker.adapters.peft import Factors
 from sluice.services.worker.backends.base import Backend
 from sluice.services.worker.backends.reference import ReferenceBackend
 from sluice.services.worker.builder import WorkerBuilder
@@ -22,6 +24,7 @@ from sluice.services.worker.tensor_parallel.token_check import SampledTokens, To
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
 from sluice.shared.protocol.messages import Fault, Reset, Result, StageWeights
+from tests.family_models import FAMILY_CONFIGS, write_family_model
 from tests.four_bit_models import four_bit_tensors, write_four_bit_model
 from tests.saved_checkpoints import CASES, HEAD, save
 from tests.services.worker.driver import settings_for, start_worker
@@ -113,6 +116,31 @@ def test_so_do_shards_in_fp8(start_ranks, runtime, tmp_path, monkeypatch, form):
     if form == "by block":
         with pytest.raises(SluiceError, match=r"--tensor-parallel-size 4 .*an MLP of 256.* of 128"):
             first_rank_of(4, runtime, folder)
+
+
+def test_experts_that_equal_slices_would_cut_are_dealt_out_by_blocks(
+    start_ranks, runtime, tmp_path
+):
+    """The model has an MTP head, and the ranks take an adapter."""
+    widths = {"hidden_size": 128, "head_dim": 128, "moe_intermediate_size": 384, "vocab_size": 64}
+    config = FAMILY_CONFIGS["glm4_moe"] | widths | {"quantization_config": test_fp8.BLOCKS}
+    config |= {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 1}
+    folder = write_family_model("glm4_moe", tmp_path / "model", **config, n_shared_experts=0)
+    settings = {"speculative_config": '{"method": "mtp"}', "load_format": "dummy"}
+    settings["enable_lora"] = True
+    whole = start_worker(runtime, folder, False, data_dir=tmp_path / "data", **settings).lifecycle
+    ranks, down = start_ranks(folder, 2, **settings), "model.layers.0.mlp.experts.0.down_proj"
+    for name in (f"{down}.weight", f"{down}.weight".replace("layers.0", "layers.1")):
+        pieces = [lifecycle._model.params.download(name).view("u1") for lifecycle in ranks]
+        assert [piece.shape[1] for piece in pieces] == [256, 128]
+        assert np.hstack(pieces).tobytes() == whole._model.params.download(name).tobytes()
+    assert_shards_make_the_whole(ranks, whole, tmp_path)
+
+    adapter = {down: Factors(np.arange(384.0)[None], np.ones((128, 1)), 1.0)}
+    for lifecycle, columns in zip(ranks, (range(256), range(256, 384)), strict=True):
+        shard = lifecycle._builder.shard
+        _, values = pack_adapter(adapter, shard.own.lora, shard.span, np.zeros)
+        assert values[: len(columns)].tolist() == list(columns)
 
 
 @pytest.mark.parametrize(

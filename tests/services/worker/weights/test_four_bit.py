@@ -20,6 +20,7 @@ from sluice.shared.model.weight_formats import FACTORS, SCALES, WIDE, FourBit, F
 from sluice.shared.protocol.control import MEMORY_TAGS
 from sluice.shared.protocol.messages import ChoiceParams, Reset
 from tests import four_bit_models as models
+from tests.family_models import draw_tensors, family_golden, write_family_model
 from tests.four_bit_models import (
     AWQ,
     CASES,
@@ -40,6 +41,7 @@ from tests.tiny_models import OUTPUT_TOKENS, PROMPTS
 
 LAYER = "model.layers.0"
 Q, K, UP = f"{LAYER}.self_attn.q_proj", f"{LAYER}.self_attn.k_proj", f"{LAYER}.mlp.up_proj"
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
 
 
 @pytest.fixture(scope="module")
@@ -101,12 +103,14 @@ def test_so_do_the_triton_ops(triton_runtime, folders, name):
         assert outputs(worker, OTHERS + PROMPTS[:1])[-1:] == outputs(worker, PROMPTS[:1])
 
 
-def test_so_do_two_ranks(cpu_runtime, folders):
+def test_so_do_two_ranks(start, folders, tmp_path):
+    uneven = write_wider_experts(tmp_path / "uneven")
     names = ["awq", "awq-hybrid", "gptq", "int4-latent", "nvfp4-modelopt"]
     ranks, module = [], [sys.executable, "-m", "tests.services.worker.models.two_ranks"]
     try:
         for rank, own in enumerate(socket_ends()):
             command = [*module, str(rank), json.dumps(own), *(folders[name] for name in names)]
+            command.append(uneven)
             options = {"cwd": Path(__file__).parents[4], "pass_fds": own, "stdout": subprocess.PIPE}
             ranks.append(subprocess.Popen(command, **options))
         printed = [process.communicate(timeout=600)[0] for process in ranks]
@@ -118,6 +122,19 @@ def test_so_do_two_ranks(cpu_runtime, folders):
     assert first == second
     for name in names:
         assert_goldens(first[str(folders[name])], name)
+    for shared, alone in zip(first[str(uneven)], outputs(start(uneven)), strict=True):
+        assert shared[0] == alone[0] and shared[1] == pytest.approx(alone[1], abs=5e-4)
+
+
+def write_wider_experts(folder):
+    """Write gpt-oss with experts of three groups, which two ranks cannot share equally."""
+    shapes = dict(family_golden(name := "gpt_oss-mxfp4")["saved"])
+    for key, shape in shapes.items():
+        if "gate_up_proj" in key:
+            shapes[key] = [shape[0], 2 * 96, *shape[2:]]
+        elif key.endswith(("down_proj_blocks", "down_proj_scales")):
+            shapes[key] = [*shape[:2], 3, *shape[3:]]
+    return write_family_model(name, folder, tensors=draw_tensors(shapes, 0), intermediate_size=96)
 
 
 @pytest.mark.parametrize("name", ["awq-hybrid", "gptq", "int4-latent", "nvfp4-modelopt"])
@@ -217,6 +234,19 @@ def test_what_a_checkpoint_has_beside_its_weights_is_passed_over(start, folders,
         digest("scattered", four_bit_tensors("gptq")[0])
 
 
+@pytest.mark.parametrize("name", ["gptq", "awq"])
+def test_auto_rounds_checkpoint_is_the_one_whose_packing_it_has(start, tmp_path, name):
+    case = CASES[name]._replace(quantization=CASES[name].quantization | {"desc_act": False})
+    stored = {k: v for k, v in four_bit_tensors(name, case=case)[0].items() if "g_idx" not in k}
+    own = AUTO_ROUND | {"group_size": case.group, "packing_format": f"auto_round:auto_{name}"}
+    theirs, ours = (
+        start(write_four_bit_model(name, tmp_path / str(n), stored, quantization_config=config))
+        for n, config in enumerate((case.quantization, own))
+    )
+    assert params_of(ours).four_bit
+    assert ours.lifecycle.weights_digest == theirs.lifecycle.weights_digest
+
+
 def test_layers_that_run_as_one_are_widened_if_one_is_in_16_bits(start, tmp_path):
     stored, meant = four_bit_tensors("nvfp4")
     stored = {name: values for name, values in stored.items() if not name.startswith(f"{K}.weight")}
@@ -311,6 +341,10 @@ def checked(tmp_path, name, config, ranks=1):
         (GPTQ | {"dynamic": {"+:.*gate.*": {"bits": 3}}}, "GPTQ of 3 bits"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "not a valid model config"),
         (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ's marlin packing"),
+        (AUTO_ROUND | {"packing_format": "auto_round"}, "AutoRound's auto_round packing"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "AutoRound's data_type mx_fp"),
+        (AUTO_ROUND | {"act_bits": 8}, "AutoRound's act_bits 8"),
+        (AUTO_ROUND | {"extra_config": {Q: {"bits": 8}}}, "AutoRound of 8 bits"),
         (int4(32) | {"format": "int-quantized"}, "compressed-tensors' int-quantized format"),
         (int4(32) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
@@ -340,6 +374,9 @@ def test_a_config_gives_each_module_its_format():
     assert formats(GPTQ | {"dynamic": dynamic}) == [scattered, WIDE, coarse]
     listed = {"modules_in_block_to_quantize": [["mlp.up_proj"]], "group_size": -1}
     assert formats(GPTQ | listed) == [WIDE, WIDE, FourBit("asymmetric", 32)]
+    extra = {K: {"bits": 16, "data_type": "float"}, r"mlp\.up": {"group_size": 128}}
+    plain = [FourBit("asymmetric", 32), WIDE, FourBit("asymmetric", 128)]
+    assert formats(AUTO_ROUND | {"extra_config": extra}) == plain
     mixed = int4(32, actorder="group") | {"format": "mixed-precision"}
     weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
     mixed["config_groups"]["group_1"] = {"targets": ["re:.*self_attn"], "weights": weights}
