@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 RETRY_AFTER_SECONDS = 1
+MESSAGE_END_CHARACTERS = 2000  # kept at each end of a message, which may quote a field of any size
 STREAM_IS_OPEN = "sluice.stream_is_open"  # in the scope of a stream that began before acceptance
 ANTHROPIC_PATH = re.compile(r"/v1/messages\b")  # a refused connection's still has the root path
 ANTHROPIC_TYPES = {
@@ -53,6 +54,8 @@ class ApiError(Exception):
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:
+        if len(message) > 2 * MESSAGE_END_CHARACTERS:
+            message = f"{message[:MESSAGE_END_CHARACTERS]}...{message[-MESSAGE_END_CHARACTERS:]}"
         super().__init__(message)
         self.param = param
         self.status = status

@@ -285,6 +285,16 @@ def test_an_unknown_model_path_or_method_gets_an_error_in_the_same_shape(gateway
     assert reply.headers["allow"] == "POST"
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/tokenize"])
+def test_an_error_quotes_only_the_ends_of_a_long_field(gateway, path):
+    body = {"model": "x" * 100_000, "messages": [{"role": "user", "content": "Hi"}]}
+    reply = gateway.http.post(path, json=body | {"max_tokens": 1})
+    message = reply.json()["error"]["message"]
+    assert reply.status_code == 404 and len(message) < 4096
+    assert message.startswith("The model 'xxx")
+    assert message.endswith(f"xxx' does not exist. This server has '{MODEL}'.")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("reason", "status"), [("queue_full", 429), ("too_long", 400), ("not_ready", 503)]
