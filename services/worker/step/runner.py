@@ -102,7 +102,7 @@ class ModelRunner:
         self._masks = RowMasks(device, self.rows, grammars)
         self._scorer = PromptScorer(self.rows)
         self._extras = RowExtras(self.rows, vocab_size)
-        self._states = StateCopier(device, graphs.ops, graphs.pool)
+        self._states = StateCopier(device, graphs)
         self._tiles, self._drafter = tiles, drafter or Drafter()
         self._serials = np.zeros(self.rows.bounds.rows, np.int64)
         self._top_logprobs = np.zeros(self.rows.bounds.rows, np.int32)

@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from sluice.kernels.ops import Ops
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.state.kv_pool import NULL_BLOCK, KvPool
+from sluice.kernels.state.kv_pool import NULL_BLOCK
 from sluice.kernels.state.rows import PlanError
 from sluice.services.worker.step.extras import PinnedArrays
+from sluice.services.worker.step.graphs import Graphs
 from sluice.shared.protocol.messages import Plan
 
 
 class StateCopier:
     """Checks a plan's snapshots and restores, and launches their copies."""
 
-    def __init__(self, device: Device, ops: Ops, pool: KvPool) -> None:
-        self._ops, self._pool, self._count = ops, pool, pool.layout.snapshot_blocks
+    def __init__(self, device: Device, graphs: Graphs) -> None:
+        pool = graphs.pool
+        self._graphs, self._ops, self._count = graphs, graphs.ops, pool.layout.snapshot_blocks
         self._arrays = PinnedArrays(device)
         self._pieces = self._arrays.copy("pieces", pool.states.pieces(pool.layout.block_bytes))
 
@@ -39,4 +40,5 @@ class StateCopier:
         for name, copies in (("saves", plan.snapshots), ("restores", restores)):
             if copies:
                 listed = arrays.copy(name, np.array([[row, *blocks] for row, blocks in copies]))
-                self._ops.extras.copy_state(self._pool, self._pieces, listed, name == "saves")
+                pool = self._graphs.pool
+                self._ops.extras.copy_state(pool, self._pieces, listed, name == "saves")
