@@ -160,7 +160,7 @@ def test_an_abort_is_an_error_and_a_failover_changes_no_bit(site):
         reply = site.held(threads, client)
         os.kill(site.admin.replica()["pids"]["scheduler"], signal.SIGKILL)
         wait_for(lambda: site.listed("events", kind="failover"), "the failover", 60)
-        site.admin.post("/admin/resume")
+        wait_for(lambda: site.admin.post("resume").is_success, "a replica to resume", 60)
         assert vectors(reply.result(120)) == expected
     assert site.listed("requests", id=reply.result().id)[0]["attempts"] == 2
 

@@ -134,15 +134,16 @@ def test_a_flag_rounds_a_little_and_enters_the_cache_key(start, tmp_path, flags)
 
 
 def test_both_op_sets_round_alike(cpu_runtime, triton_runtime, tmp_path):
-    folder, flags = (
-        write(tmp_path, random_tensors()),
-        {"quantization": "fp8", "kv_cache_dtype": "fp8"},
-    )
-    exact = scores(start_worker(cpu_runtime, folder, False))
-    paddle, triton = (
-        scores(start_worker(cpu_runtime, folder, on, **flags)) for on in (False, True)
-    )
-    assert np.abs(paddle - triton).mean() < np.abs(paddle - exact).mean() / 4
+    """They sum in other orders, so a near tie may round apart, and all later tokens then differ."""
+    flags, shares = {"quantization": "fp8", "kv_cache_dtype": "fp8"}, []
+    for seed in range(3):
+        folder = write(tmp_path / str(seed), random_tensors(seed))
+        exact = scores(start_worker(cpu_runtime, folder, False))
+        paddle, triton = (
+            scores(start_worker(cpu_runtime, folder, on, **flags)) for on in (False, True)
+        )
+        shares.append(np.abs(paddle - triton).mean() / np.abs(paddle - exact).mean())
+    assert np.median(shares) < 1 / 4
 
 
 def check_update_and_sleeps(worker, new, start):
