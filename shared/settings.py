@@ -26,6 +26,7 @@ from sluice.shared.setting_types import (
 from sluice.shared.speculation import EXAMPLE, read_speculation
 
 FAILOVER_SECONDS = 300
+MAX_ROWS = 4096
 MAX_WAITING = 4096
 MAX_IMAGES = 999
 HOST_PATTERN = re.compile(r"([\w*.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
@@ -239,7 +240,9 @@ class Settings(BaseSettings):
         description="The most tokens in a prompt and its output; auto is what the pool holds. "
         "Default: the model's.",
     )
-    max_num_seqs: int = Field(256, ge=1, le=4096, description="The most requests that run at once.")
+    max_num_seqs: int = Field(
+        256, ge=1, le=MAX_ROWS, description="The most requests that run at once."
+    )
     max_num_batched_tokens: Tokens = Field(
         None, ge=1, le=131072, description="Tokens a step. Default: 8192 on CUDA, 512 on the CPU."
     )

@@ -14,6 +14,7 @@ from sluice.services.cli.command_line import Argument, Takes, Value, json_object
 from sluice.services.cli.config_file import read_config_file
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.messages import MAX_TOP_LOGPROBS
+from sluice.shared.settings import MAX_ROWS
 from sluice.shared.speculation import method_of
 
 # Values that Sluice spells otherwise. None is the same as leaving the flag out.
@@ -101,7 +102,7 @@ def translate(arguments: list[str], own: Mapping[str, Takes]) -> Translation:
     merge(line.values, [one for one in given if one.flag != "--config"])
     for step in (
         _hub, _values, _drafts, _structured_outputs, _kv_transfer, _weight_transfer, _max_logprobs,
-        _task, _ranks, _rest,
+        _max_rows, _task, _ranks, _rest,
     ):  # fmt: skip
         step(line)
     return line
@@ -209,6 +210,13 @@ def _max_logprobs(line: Translation) -> None:
     flag = "--max-logprobs"
     if (most := str(line.values.pop(flag, 0))) not in map(str, range(MAX_TOP_LOGPROBS + 1)):
         raise _lacking(f"{flag} {most}", f"A request may ask for up to {MAX_TOP_LOGPROBS}.")
+
+
+def _max_rows(line: Translation) -> None:
+    flag = "--max-num-seqs"
+    if (rows := str(line.values.get(flag))).isdecimal() and int(rows) > MAX_ROWS:
+        line.values[flag] = str(MAX_ROWS)
+        line.notes.append(f"{flag} {rows} is taken as {MAX_ROWS}, the most that run at once.")
 
 
 def _task(line: Translation) -> None:

@@ -130,6 +130,7 @@ def test_keys_and_names_may_be_several_and_one_stays_one(start, line, variables,
         ),
         ("--weight-transfer-config.backend nccl", {}, "pushed weights need no switch"),
         ("--seed 1 -asc 2", {"api_server_count": 2}, "--seed has no effect"),
+        ("--max-num-seqs 10240", {"max_num_seqs": 4096}, "10240 is taken as 4096"),
     ],
 )
 def test_what_only_tunes_vllm_is_accepted_with_one_line(start, caplog, flags, changed, note):
