@@ -1,8 +1,8 @@
-"""The matmuls' tiles, measured on an H200. Triton's autotuner needs PyTorch and slows the start.
+"""The matmuls' tiles: small ones measured on an H200, and large ones chosen by estimated costs.
 
 Tensor cores add a product's terms in the order of their columns, whatever the tile's shape. So the
 step may choose the tile, while the weight alone chooses its splits. Nothing is left to cuBLAS,
-which splits as it likes.
+which splits as it likes, or to Triton's autotuner, which needs PyTorch and slows the start.
 """
 
 from dataclasses import dataclass, replace
