@@ -106,6 +106,12 @@ class RoutedRequest:
         length = len(self.submit.prompt) + self.submit.params.max_tokens
         return status.capacity is not None and length <= status.capacity.max_request_tokens
 
+    def may_load_on(self, status: ReplicaStatus) -> bool:
+        """False if a replica has lacked its adapter, or takes no attachment of a kind it has."""
+        if status.capacity is None or status.replica in self.lacking:
+            return False
+        return all(status.capacity.room_for(one.kind) for one in self.submit.attachments)
+
 
 class PausableClock:
     """A clock that stands still while the server is paused or asleep."""

@@ -19,14 +19,14 @@ class Placement:
 
 def place(fleet: Fleet, routed: RoutedRequest, through_store: bool) -> Placement | None:
     """Choose where a request runs next, or None. A prefill replica decodes if no other is left."""
-    able = [status for status in fleet.serving if status.replica not in routed.full_replicas]
-    decoders = [status for status in fleet.serving if status.role != "prefill"] or fleet.serving
+    serving = fleet.serving
+    if routed.submit.attachments:  # if none can load them, a replica's answer says why
+        serving = [status for status in serving if routed.may_load_on(status)] or serving
+    able = [status for status in serving if status.replica not in routed.full_replicas]
+    decoders = [status for status in serving if status.role != "prefill"] or serving
     decoders = [status for status in decoders if status.replica not in routed.full_replicas]
     if not decoders:
         return None
-    if routed.lacking:
-        able = [status for status in able if status.replica not in routed.lacking]
-        decoders = [s for s in fleet.serving if s.replica not in routed.lacking] or decoders
     # If it fits nowhere, a replica's refusal says why.
     decoders = [status for status in decoders if routed.fits(status)] or decoders
     if routed.sink.tokens:  # other arithmetic may change the rest, but that beats losing it

@@ -294,7 +294,7 @@ class Router:
         """Move a request off a replica that lacks its adapter. False if all have been tried."""
         assert routed.on is not None
         routed.lacking.add(routed.on.replica)
-        if all(status.replica in routed.lacking for status in self._fleet.serving):
+        if not any(map(routed.may_load_on, self._fleet.serving)):
             return False
         self._lose(routed, "refused")
         self._place(routed)

@@ -5,11 +5,13 @@ from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from sluice.services.cli.clients.workloads import GROUP_SIZE, choose_workloads
 from sluice.services.gateway.routing.attempts import RoutedRequest
 from sluice.services.gateway.routing.fleet import LEAD_REQUESTS, Fleet
 from sluice.services.gateway.routing.placement import place
+from sluice.shared.protocol.attachments import Attachment
 from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.messages import Capacity, ChoiceParams, Submit
 from sluice.shared.protocol.status import ReplicaStatus, TransferSetup
@@ -128,6 +130,37 @@ def test_a_prompt_is_only_prefilled_with_its_decoders_arithmetic():
         prefiller = status("prefiller", role="prefill", arithmetic=arithmetic, transfers=here)
         fleet.see([prefiller, status("decoder", role="decode", arithmetic="a", transfers=here)])
         assert place(fleet, routed, False).replica.replica == first
+
+
+def with_room(name, **fields):
+    one = status(name, **fields)
+    one.capacity = replace(one.capacity, max_adapters=2, image_room=64)
+    return one
+
+
+def routed_with(attachment):
+    submit = Submit("r", "g", [1], ChoiceParams(9), attachments=(attachment,))
+    return RoutedRequest(SimpleNamespace(tokens=[]), submit, 0, None, None)
+
+
+@pytest.mark.parametrize("kind", ["adapter", "image"])
+def test_an_attachment_keeps_a_request_off_replicas_with_no_room_for_its_kind(kind):
+    fleet, routed = Fleet(), routed_with(Attachment(kind, "x"))
+    here = TransferSetup(machine="here")
+    bare = [status("bare"), status("prefiller", role="prefill", transfers=here)]
+    fleet.see([*bare, with_room("able", transfers=here)])
+    fleet.mine["able"] = 100
+    assert place(fleet, routed, False).replica.replica == "able"
+    fleet.see(bare)
+    assert place(fleet, routed, False).replica.replica == "bare"  # whose refusal says why
+
+
+def test_a_prefill_replica_decodes_with_an_adapter_only_if_every_decoder_lacks_it():
+    fleet, routed = Fleet(), routed_with(Attachment("adapter", "x"))
+    fleet.see([with_room("prefiller", role="prefill"), with_room("d1"), with_room("d2")])
+    for lacking, chosen in [("d1", "d2"), ("d2", "prefiller")]:
+        routed.lacking.add(lacking)
+        assert place(fleet, routed, False).replica.replica == chosen
 
 
 def test_a_deterministic_gateway_leaves_out_replicas_that_are_not():
