@@ -14,9 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import save_file
-from transformers.models.llama import modeling_llama as llama
 
 HELD_OUT = 32
 
@@ -24,7 +22,9 @@ HELD_OUT = 32
 class Head(torch.nn.Module):
     """One Llama layer over the next token's embedding and three of the model's hidden states."""
 
-    def __init__(self, config: transformers.LlamaConfig, vocab: int) -> None:
+    def __init__(self, config: Any, vocab: int) -> None:
+        from transformers.models.llama import modeling_llama as llama
+
         super().__init__()
         width, self.rope = config.hidden_size, llama.LlamaRotaryEmbedding(config)
         self.fc = torch.nn.Linear(3 * width, width, bias=False)
@@ -88,7 +88,7 @@ def train(model: Any, head: Head, data: torch.Tensor, vocab: torch.Tensor, steps
             print(f"step {step}: loss {loss:.3f}, first drafts right {right:.3f}", flush=True)
 
 
-def save(head: Head, config: transformers.LlamaConfig, vocab: torch.Tensor, folder: Path) -> None:
+def save(head: Head, config: Any, vocab: torch.Tensor, folder: Path) -> None:
     tensors = {name: values.bfloat16().cpu() for name, values in head.state_dict().items()}
     tensors["d2t"] = vocab.cpu() - torch.arange(len(vocab))
     tensors["t2d"] = torch.isin(torch.arange(config.vocab_size), vocab.cpu())
@@ -99,6 +99,8 @@ def save(head: Head, config: transformers.LlamaConfig, vocab: torch.Tensor, fold
 
 
 def main() -> None:
+    import transformers
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="of the Llama family, such as SmolLM2-135M-Instruct")
     parser.add_argument("head", type=Path)
