@@ -29,6 +29,7 @@ class Sightings:
         self._last_primary = ""  # before the outage
         self._down_at: float | None = None
         self._back_at: float | None = None
+        self._told: set[str] = set()  # the problems of this outage
         # When each began, and when its requests arrived, by replica and cause.
         self._failovers: dict[tuple[str | None, str], tuple[float, set[float]]] = {}
 
@@ -45,11 +46,13 @@ class Sightings:
                 self._back_at = self._back_at or time.time()
             return
         self._back_at = None
+        now, message = time.time(), f"Redis {_problem(error)}."
         if self._down_at is None:
-            self._down_at, message = time.time(), f"Redis {_problem(error)}."
-            self._tell(
-                ServerEvent(at=self._down_at, kind="redis_down", service="redis", message=message)
-            )
+            self._down_at, self._told = now, set()
+        elif message in self._told or str(error) not in OUTAGES.values():
+            return  # but an outage that turns from read-only to full needs another remedy
+        self._told.add(message)
+        self._tell(ServerEvent(at=now, kind="redis_down", service="redis", message=message))
 
     def see_failover(self, trace: RequestTrace, replica: str, cause: str) -> None:
         key = replica if cause.startswith("replica") else None, cause
