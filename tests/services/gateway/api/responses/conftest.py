@@ -41,6 +41,7 @@ def new_client(site):
         key, secret = KeyStore(site.engine).create(next(NAMES), **limits)
         made.append(client := Tenant(site.url, secret))
         client.id = key.id
+        client.http.get("/v1/models").raise_for_status()  # or the gateway learns of it a poll later
         return client
 
     yield new_client
