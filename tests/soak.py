@@ -121,6 +121,8 @@ class Soak:
     def client(self, index):
         dice = random.Random(f"{self.seed} {index}")
         while not self.stop.is_set():
+            if self.trainers:  # a join may import PyTorch, which a full load makes 4 times as slow
+                self.trainers.none_is_joining.wait(1)
             stem = dice.choice(self.stems)[: dice.randint(17, self.longest)]
             prompt = [*stem, dice.randrange(3, 2500)]
             try:

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from collections import Counter
 from itertools import cycle
@@ -18,6 +19,8 @@ STAGES = ("joining", "joined", "announced", "halfway", "sent", "committing", "an
 PROTOCOLS = ("sglang", "sglang-flat", "vllm")
 PUSH_TIMEOUT = 60
 REFUSED = 3  # a trainer's exit status
+# A trainer runs its parent's main module again, so what that imports is loaded before the fork too.
+PRELOADED = ["tests.mesh.pushes.trainer", "safetensors.torch", "tests.rig.mesh", __name__]
 
 
 class Trainers:
@@ -29,9 +32,11 @@ class Trainers:
         paths = [str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(paths)
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["tests.mesh.pushes.trainer", "safetensors.torch"])
+        self.context.set_forkserver_preload(PRELOADED)
         self.stages, self.protocol = cycle(STAGES), PROTOCOLS[0]
         self.counts, self.stopped = Counter(), []
+        self.none_is_joining = threading.Event()
+        self.none_is_joining.set()
 
     def fail(self, url, checkpoint, version):
         """Start a push, and end its trainer at the next stage. A late end lets it commit."""
@@ -73,8 +78,13 @@ class Trainers:
         arguments = url, self.protocol, self.library, checkpoint, version, theirs, *fault
         (process := self.context.Process(target=_train, args=arguments, daemon=True)).start()
         theirs.close()
+        self.none_is_joining.clear()
         with ours, contextlib.suppress(EOFError):
-            return process, ours.poll(PUSH_TIMEOUT + 30) and ours.recv()
+            while ours.poll(PUSH_TIMEOUT + 30):
+                self.none_is_joining.set()
+                if ours.recv() == "reached":
+                    return process, True
+        self.none_is_joining.set()
         return process, False
 
 
@@ -86,8 +96,10 @@ def _train(url, protocol, library, checkpoint, version, pipe, stage, number, in_
     def at_stage(now):
         nonlocal is_due
         is_due |= now == "committing"
+        if now == "joined" and not pipe.closed:
+            pipe.send(now)
         if is_due and not pipe.closed and now == ("joined" if stage == "anywhere" else stage):
-            pipe.send(True)
+            pipe.send("reached")
             pipe.close()
             if stage != "anywhere":
                 os.kill(os.getpid(), number)
