@@ -6,7 +6,7 @@ MODEL is a folder, best in /dev/shm. The trainer is this process, which needs ro
 beside the server: set SLUICE_NUM_DEVICE_BLOCKS or SLUICE_GPU_MEMORY_UTILIZATION. A broadcast is
 also sent to a process that only receives it, which gives the wire's own time. The first round of
 each kind pins memory, and is reported apart. Each round has new weights, and begins once the last
-one's copy is on disk, as it would after a training step.
+one's copy has replaced the one before on disk, as it would after a training step.
 """
 
 import argparse
@@ -41,12 +41,20 @@ BUCKET_BYTES = 1 << 30
 SHARING = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
+def wait_for_disk(data: Path) -> None:
+    def is_idle() -> bool:
+        copies = [path.name for path in data.glob("weights/*/*")]
+        return len(copies) < 2 and not any(name.startswith("unfinished") for name in copies)
+
+    wait_for(is_idle, "the copy", 300)
+
+
 def timed_rounds(
     client: Client, update: Callable[[str], object], given: argparse.Namespace
 ) -> dict[str, float]:
     seconds = []
     for _ in range(given.rounds + 1):
-        wait_for(lambda: not any(given.data.glob("weights/*/unfinished-*")), "the copy", 300)
+        wait_for_disk(given.data)
         version, start = f"at-{time.time_ns()}", time.perf_counter()
         update(version)
         output = client.generate([100, 101, 102], 1).result()

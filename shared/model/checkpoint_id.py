@@ -20,9 +20,10 @@ from sluice.shared.protocol.control import CheckpointId
 from sluice.shared.settings import Settings
 
 READ_BYTES, MAX_THREADS = 4 * 2**20, 16
+PIECE_BYTES = 64 * 2**20  # a tensor is hashed in pieces, so that many cores can share a large one
 STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
 TensorLabel = tuple[str, str, tuple[int, ...]]  # its name, type and shape
-TensorHashes = dict[str, bytes]  # by name
+TensorHashes = dict[str, bytes]  # by name: the hashes of a tensor's pieces, end to end
 
 
 class StoredTensor(NamedTuple):
@@ -53,7 +54,10 @@ def checkpoint_digest(folder: Path, known: Mapping[TensorLabel, bytes] | None = 
     """
 
     def hash_of(tensor: StoredTensor) -> bytes:
-        return (known or {}).get(tensor.label) or hash_tensor(*tensor.label, _read(tensor))
+        return (known or {}).get(tensor.label) or b"".join(
+            hash_piece(tensor.label, _read(tensor, piece))
+            for piece in cut_into_pieces(tensor.end - tensor.start)
+        )
 
     try:
         tensors = locate_tensors(folder)
@@ -74,13 +78,17 @@ def joint_digest(hashes: TensorHashes) -> str:
     return hashlib.sha256(b"".join(hashes[name] for name in sorted(hashes))).hexdigest()
 
 
-def hash_tensor(
-    name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes | memoryview]
-) -> bytes:
-    """Hash one tensor. Stored control states and KV keys depend on this never changing."""
-    digest = hashlib.sha256(f"{name} {dtype} {shape}".encode())
-    for piece in pieces:
-        digest.update(piece)
+def cut_into_pieces(nbytes: int) -> list[slice]:
+    """Return the bytes of each piece of a tensor. An empty tensor has one."""
+    starts = range(0, nbytes or 1, PIECE_BYTES)
+    return [slice(start, min(start + PIECE_BYTES, nbytes)) for start in starts]
+
+
+def hash_piece(label: TensorLabel, parts: Iterable[bytes | memoryview]) -> bytes:
+    """Hash one piece of a tensor. Stored control states and KV keys depend on this."""
+    digest = hashlib.sha256("{} {} {}".format(*label).encode())
+    for part in parts:
+        digest.update(part)
     return digest.digest()
 
 
@@ -108,7 +116,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read(tensor: StoredTensor) -> Iterator[bytes]:
+def _read(tensor: StoredTensor, piece: slice) -> Iterator[bytes]:
     with tensor.path.open("rb", buffering=0) as file:
-        for place in range(tensor.start, tensor.end, READ_BYTES):
-            yield os.pread(file.fileno(), min(READ_BYTES, tensor.end - place), place)
+        for at in range(piece.start, piece.stop, READ_BYTES):
+            yield os.pread(file.fileno(), min(READ_BYTES, piece.stop - at), tensor.start + at)

@@ -124,6 +124,11 @@ class ShardKeeper(WeightKeeper):
     def _host_has(self, digest: str) -> bool:
         return all(self._group.gather(self._host.digest == digest, bool))
 
+    def _had_digest(self, open_reader: Callable[[], TensorReader], digest: str) -> bool:
+        with self._group.failing_together():
+            is_right = bool(self._group.rank) or super()._had_digest(open_reader, digest)
+        return all(self._group.gather(is_right, bool))
+
     def _read_into(
         self, params: Parameters, open_reader: Callable[[], TensorReader]
     ) -> TensorHashes:

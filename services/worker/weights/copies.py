@@ -15,15 +15,14 @@ from sluice.kernels.runtime.device import CpuDevice, Memory
 from sluice.services.worker.weights.load import TensorReader, for_each_tensor, read_weights
 from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.checkpoint_id import count_threads
-
-CHUNK_BYTES = 1 << 26  # pinning more at once would hold up the steps that run meanwhile
+from sluice.shared.model.checkpoint_id import count_threads, cut_into_pieces
 
 
 class HostCopy:
     """The weights in pinned host memory, from where they reach a card at the speed of its bus.
 
-    The memory is pinned once.
+    The memory is pinned once, in the pieces that are hashed. Pinning more at a time would hold up
+    the steps that run meanwhile.
     """
 
     def __init__(self, meta_params: Parameters) -> None:
@@ -112,11 +111,11 @@ class HostCopy:
     def _chunks_of(self, name: str) -> Iterator[tuple[Memory, int]]:
         """Return a tensor's pinned chunks with their offsets, pinning them on first use."""
         nbytes = self._meta_params.named[name].nbytes
-        offsets = range(0, nbytes, CHUNK_BYTES)
+        pieces = cut_into_pieces(nbytes) if nbytes else []
         if name not in self._chunks:
-            sizes = (min(CHUNK_BYTES, nbytes - offset) for offset in offsets)
+            sizes = (piece.stop - piece.start for piece in pieces)
             self._chunks[name] = [self._device.pinned_beside_work(size) for size in sizes]
-        return zip(self._chunks[name], offsets, strict=True)
+        return zip(self._chunks[name], (piece.start for piece in pieces), strict=True)
 
 
 class DiskCopies:

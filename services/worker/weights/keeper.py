@@ -26,6 +26,7 @@ from sluice.services.worker.weights.load import (
     TensorReader,
     checkpoint_reader,
     dummy_reader,
+    former_digest,
     load_weights,
     open_checkpoint,
 )
@@ -326,9 +327,15 @@ class WeightKeeper:
     ) -> bool:
         """Load the device from a reader, and return True if the weights have this digest."""
         try:
-            return joint_digest(self._read_into(params, open_reader)) == digest
+            if joint_digest(self._read_into(params, open_reader)) == digest:
+                return True
+            return self._had_digest(open_reader, digest)
         except (SluiceError, OSError, KeyError, ValueError):
             return False
+
+    def _had_digest(self, open_reader: Callable[[], TensorReader], digest: str) -> bool:
+        """True if the last release committed these weights under this digest."""
+        return former_digest(self._meta_params, open_reader()) == digest
 
     def _read_into(
         self, params: Parameters, open_reader: Callable[[], TensorReader]

@@ -33,7 +33,14 @@ from sluice.services.worker.weights.parameters import (
     is_weight_scale,
 )
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.checkpoint_id import TensorHashes, count_threads, hash_tensor
+from sluice.shared.model.checkpoint_id import (
+    TensorHashes,
+    TensorLabel,
+    count_threads,
+    cut_into_pieces,
+    hash_piece,
+    joint_digest,
+)
 from sluice.shared.model.config import read_model_config
 from sluice.shared.model.overrides import NO_OVERRIDES, Overrides
 from sluice.shared.model.quantization import read_quantization
@@ -231,23 +238,33 @@ def read_weights(
     list(_with_progress(results, len(params.named)) if progress else results)
 
 
-def tensor_digests(tensors: dict[str, np.ndarray]) -> TensorHashes:
-    """Hash each tensor that counts in the weights' digest. A tied head does not."""
-    digests = {
-        name: tensor_digest(name, str(v.dtype), v.shape, [v.reshape(-1).view(np.uint8)])
-        for name, v in tensors.items()
-        if v.size
-    }
+def tensor_digests(tensors: dict[str, np.ndarray], whole: bool = False) -> TensorHashes:
+    """Hash each tensor, in pieces unless `whole`. A tied head does not count."""
+
+    def hash_it(name: str, values: np.ndarray) -> bytes:
+        label, data = (name, str(values.dtype), values.shape), values.reshape(-1).view(np.uint8)
+        pieces = [slice(None)] if whole else cut_into_pieces(data.size)
+        return b"".join(piece_digest(label, data[piece]) for piece in pieces)
+
+    digests = {name: hash_it(name, values) for name, values in tensors.items() if values.size}
     return {name: digest for name, digest in digests.items() if digest}
 
 
-def tensor_digest(
-    name: str, dtype: str, shape: tuple[int, ...], pieces: list[np.ndarray]
-) -> bytes | None:
-    """Hash a tensor's bytes. None for a KV scale of 1, which a checkpoint may leave out."""
-    if name.endswith(KV_SCALES) and pieces[0].view(NUMPY_TYPES[dtype]).item() == 1:
-        return None
-    return hash_tensor(name, dtype, shape, (piece.data for piece in pieces))
+def piece_digest(label: TensorLabel, piece: np.ndarray) -> bytes:
+    """Hash a piece's bytes. Empty for a KV scale of 1, which a checkpoint may leave out."""
+    name, dtype, _ = label
+    if name.endswith(KV_SCALES) and piece.view(NUMPY_TYPES[dtype]).item() == 1:
+        return b""
+    return hash_piece(label, [piece.data])
+
+
+def former_digest(params: Parameters, reader: TensorReader) -> str:
+    """Return the digest by which the last release, which hashed tensors whole, named weights."""
+    hashes: TensorHashes = {}
+    read_weights(
+        params, reader, lambda name, values: hashes.update(tensor_digests({name: values}, True))
+    )
+    return joint_digest(hashes)
 
 
 def for_each_tensor(params: Parameters, work: Callable[[str], T]) -> Iterator[T]:

@@ -36,7 +36,11 @@ class MappedFile(mmap.mmap):
         """Read mapped bytes with no page faults. A truncated file is an error, and no SIGBUS."""
         rest, place = target.data, address - self.address
         while rest:
-            if not (count := os.preadv(self.descriptor, [rest], place)):
+            try:
+                count = os.preadv(self.descriptor, [rest], place)
+            except OSError as error:
+                raise SluiceError(f"Cannot read {self.path}: {error.strerror}.") from error
+            if not count:
                 raise SluiceError(f"{self.path} was truncated while it was read.")
             rest, place = rest[count:], place + count
 

@@ -1,8 +1,8 @@
 """The sink that every weight update fills: put tensors in any order, and seal to their digest.
 
-    put ──copy──▶ host copy ─┬─▶ scan for NaN     `check` waits for this
-                             ├─▶ hash             `seal` waits for these too
-                             └─▶ copy on disk
+    put ──each piece──▶ host copy ─┬─▶ copy on disk     at once, by the same thread
+                                   ├─▶ scan for NaN     `check` waits for this
+                                   └─▶ hash             `seal` waits for this too
 
 A tensor in the served type is copied once, straight into the host copy. One in another type is
 converted first. A sink may lack either copy: it then holds a tensor only until that is written.
@@ -22,11 +22,11 @@ from sluice.services.worker.weights.checkpoint import same_bytes
 from sluice.services.worker.weights.copies import DiskCopies, HostCopy
 from sluice.services.worker.weights.finite import require_finite
 from sluice.services.worker.weights.fp8 import served_tensors
-from sluice.services.worker.weights.load import tensor_digest
+from sluice.services.worker.weights.load import piece_digest
 from sluice.services.worker.weights.parameters import Parameters
 from sluice.services.worker.weights.raw import RawTensor
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.checkpoint_id import count_threads, joint_digest
+from sluice.shared.model.checkpoint_id import count_threads, cut_into_pieces, joint_digest
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,12 @@ class WeightSink:
         if host:
             host.begin()
         self._copy = disk.begin() if disk else ""
-        self._digests: dict[str, bytes | None] = {}
+        self._digests: dict[str, dict[int, bytes]] = {}  # of each tensor's pieces, by number
         threads = count_threads()
         # Apart, so that `check` never waits behind a hash.
-        self._checking, self._storing = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
+        self._checking, self._hashing = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
         self._checks: list[Future[None]] = []
-        self._stores: list[Future[None]] = []
+        self._hashes: list[Future[None]] = []
         self._buffers = Semaphore(threads + 1)  # for the tensors that wait outside the host copy
         self._closed: str | None = None  # why
         self._reading = Lock()
@@ -58,7 +58,7 @@ class WeightSink:
             self._put(name, tensor)
 
     def put_all(self, names: Collection[str], source: Callable[[str], RawTensor]) -> None:
-        """Copy tensors in on several threads, the largest first, as their hashes take longest."""
+        """Copy tensors in on several threads, the largest first, as one thread writes each."""
         ordered = sorted(names, key=lambda name: (-self._params.named[name].nbytes, name))
         with self._reading, ThreadPoolExecutor(count_threads()) as threads:
             list(threads.map(lambda name: self._put(name, source(name)), ordered))
@@ -84,7 +84,9 @@ class WeightSink:
                 self._drop(name)
         lacking = self._params.named.keys() - self._digests.keys() - self._params.ties.keys()
         assert not lacking, lacking
-        digest = joint_digest({name: own for name, own in self._digests.items() if own})
+        digest = joint_digest(
+            {name: b"".join(own[n] for n in sorted(own)) for name, own in self._digests.items()}
+        )
         if self._disk:
             self._disk.rename(self._copy, digest)
         if self._host:
@@ -102,7 +104,7 @@ class WeightSink:
         self._closed = self._closed or reason
         with self._reading:
             self._checking.shutdown()  # first, as a conversion adds to the other's work
-            self._storing.shutdown()
+            self._hashing.shutdown()
         if self._disk:
             self._disk.discard(self._copy)
 
@@ -119,13 +121,19 @@ class WeightSink:
             self._checks.append(converted := self._start(self._checking, work))
             converted.add_done_callback(lambda _: self._buffers.release())
             return
-        pieces, offset = self._host.pieces(name), 0
-        for piece in pieces:
+        self._keep(name, self._read_pieces(name, tensor, self._host))
+
+    def _read_pieces(self, name: str, tensor: RawTensor, host: HostCopy) -> Iterator[np.ndarray]:
+        """Fill a tensor's pieces in the host copy, and start the scan and the hash of each."""
+        offset = 0
+        for number, piece in enumerate(host.pieces(name)):
+            self._require_open()
             tensor.read(piece, offset)
             offset += piece.size
             scan = partial(require_finite, name, piece.view(tensor.dtype))
             self._checks.append(self._start(self._checking, scan))
-        self._store(name, pieces)
+            self._start_hash(name, number, piece)
+            yield piece
 
     def _convert(self, weight: str, values: np.ndarray) -> None:
         if values.dtype == NUMPY_TYPES[self._params.named[weight].dtype]:
@@ -134,25 +142,30 @@ class WeightSink:
         else:
             tensors = served_tensors(self._params, lambda _: values, weight)
         for name, served in tensors.items():
+            data = served.reshape(-1).view(np.uint8)
+            self._keep(name, iter([data]))
             if self._host:
                 self._host.put(name, served)
-                self._store(name, self._host.pieces(name))
+                for number, piece in enumerate(self._host.pieces(name)):
+                    self._start_hash(name, number, piece)
             else:
-                for work in self._storing_steps(name, [served.reshape(-1).view(np.uint8)]):
-                    work()
+                for number, place in enumerate(cut_into_pieces(data.size)):
+                    self._hash(name, number, data[place])
 
-    def _store(self, name: str, pieces: list[np.ndarray]) -> None:
-        for work in self._storing_steps(name, pieces):
-            self._stores.append(self._start(self._storing, work))
-
-    def _storing_steps(self, name: str, pieces: list[np.ndarray]) -> Iterator[Callable[[], None]]:
-        def hash_it() -> None:
-            param = self._params.named[name]
-            self._digests[name] = tensor_digest(name, param.dtype, param.shape, pieces)
-
-        yield hash_it
+    def _keep(self, name: str, pieces: Iterator[np.ndarray]) -> None:
+        """Take a tensor's pieces as they come, and write them to any copy on disk."""
+        self._digests[name] = {}
         if self._disk:
-            yield partial(self._disk.put, self._copy, name, pieces)
+            self._disk.put(self._copy, name, pieces)
+        else:
+            list(pieces)
+
+    def _start_hash(self, name: str, number: int, piece: np.ndarray) -> None:
+        self._hashes.append(self._start(self._hashing, partial(self._hash, name, number, piece)))
+
+    def _hash(self, name: str, number: int, piece: np.ndarray) -> None:
+        param = self._params.named[name]
+        self._digests[name][number] = piece_digest((name, param.dtype, param.shape), piece)
 
     def _start(self, threads: ThreadPoolExecutor, work: Callable[[], None]) -> Future[None]:
         def run() -> None:
@@ -163,7 +176,7 @@ class WeightSink:
 
     def _wait(self) -> None:
         self.check()
-        _finish(self._stores)
+        _finish(self._hashes)
 
     def _drop(self, name: str) -> None:
         self._digests.pop(name, None)

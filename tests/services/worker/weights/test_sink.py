@@ -86,7 +86,7 @@ class Served(Pusher):
 
 @pytest.fixture
 def serve(runtime, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(copies, "CHUNK_BYTES", 4096)  # so that most tensors have several
+    monkeypatch.setattr(checkpoint_id, "PIECE_BYTES", 4096)  # so that most tensors have several
 
     def serve(name, tensors=None, changes=None, **options):
         root = tmp_path_factory.mktemp("served")
@@ -289,10 +289,27 @@ def test_a_folder_needs_no_config_but_may_not_be_an_adapter(serve, name):
     assert "PEFT adapter" in served.stage(folder.rename(served.root / "adapter")).error
 
 
-def test_the_digest_is_the_last_releases(serve):
-    """A released database names the committed weights by it, and a KV store its blocks."""
+def test_weights_that_the_last_release_committed_still_load(serve, monkeypatch):
+    """A released database names them by a digest of whole tensors."""
     ones = {name: np.ones_like(values) for name, values in tiny_tensors("qwen2").items()}
+    served = serve("qwen2")
+    released = Weights(RELEASED_DIGEST, "", str(served.write(ones)))
+    assert served.keeper.load(served.params, released) == RELEASED_DIGEST
+    assert (served.params.download(EMBEDDING) == 1).all()
+    with pytest.raises(SluiceError, match="missing or damaged"):
+        served.keeper.load(served.params, Weights(RELEASED_DIGEST, "", str(served.folder)))
+    monkeypatch.setattr(checkpoint_id, "PIECE_BYTES", 1 << 26)  # so that each tensor is one
     assert serve("qwen2", ones).keeper.digest == RELEASED_DIGEST
+
+
+def test_the_digest_covers_every_piece_and_their_order(serve):
+    served, old = serve("qwen3"), tiny_tensors("qwen3")
+    values = old[EMBEDDING].reshape(-1)  # 1,024 to a piece
+    swapped = np.concatenate([values[1024:2048], values[:1024], values[2048:]])
+    changed = [values, swapped, with_last(values, 7)]
+    sent = ({EMBEDDING: one.reshape(old[EMBEDDING].shape)} for one in changed)
+    digests = [served.push(old | one).digest for one in sent]
+    assert digests[0] == served.keeper.digest and len(set(digests)) == 3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -300,7 +317,9 @@ def test_a_start_reads_again_only_what_it_does_not_serve_as_stored(serve, monkey
     tensors = tiny_tensors("qwen3") | {"visual.proj": np.ones(3, "f4")}
     served, again, read = serve("qwen3", tensors, dtype=dtype), [], checkpoint_id._read
     by_a_gateway = checkpoint_digest(served.folder)
-    monkeypatch.setattr(checkpoint_id, "_read", lambda one: again.append(one.label[0]) or read(one))
+    monkeypatch.setattr(
+        checkpoint_id, "_read", lambda one, piece: again.append(one.label[0]) or read(one, piece)
+    )
     assert checkpoint_digest(served.folder, served.keeper.first_hashes) == by_a_gateway
     assert set(again) == ({"visual.proj"} if dtype == "float32" else set(tensors))
 
