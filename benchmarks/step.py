@@ -1,9 +1,10 @@
 """Where a step's time goes on a card, kernel by kernel, with no server. It needs PyTorch.
 
-    python -m benchmarks.step SHAPE[:LAYERS] LOAD...
+    python -m benchmarks.step SHAPE[:LAYERS[:FORMAT]] LOAD...
 
-A SHAPE is one of `benchmarks.shapes`. A LOAD is ROWSxCONTEXT, then +TOKENS if each row has more
-than one to compute, or /SHARED if groups of 16 rows share a prefix: 1x256 2x0+4096 256x2176/2048.
+A SHAPE is one of `benchmarks.shapes`, and a FORMAT is awq or mxfp4, which leaves attention alone.
+A LOAD is ROWSxCONTEXT, then +TOKENS if each row has more than one to compute, or /SHARED if groups
+of 16 rows share a prefix: 1x256 2x0+4096 256x2176/2048.
 Kernels overlap, so each is charged from the end of the one before it to its own end.
 """
 
@@ -24,10 +25,15 @@ from sluice.kernels.runtime.select import select_runtime
 from sluice.kernels.state.kv_pool import KvPool
 from sluice.services.worker.backends.select import select_backend
 from sluice.services.worker.builder import WorkerBuilder
+from sluice.services.worker.weights.load import dummy_reader, fill_parameters
 from sluice.shared.protocol.messages import Admit, ChoiceParams
 from sluice.shared.settings import Settings
 
 BLOCK, GROUP, MOST_STEPS = 16, 16, 128
+FORMATS = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+}
 
 
 class Load(NamedTuple):
@@ -59,14 +65,20 @@ class Stepper:
     """A model of random weights over a pool of random KV."""
 
     def __init__(self, runtime: Runtime, shape: str, loads: list[Load]) -> None:
-        name, _, layers = shape.partition(":")
+        name, layers, format, *_ = f"{shape}::".split(":")
+        config = shape_of(name, int(layers or 0))
+        if format:
+            config["quantization_config"] = FORMATS[format]
         with tempfile.TemporaryDirectory() as folder:
-            write_shape(shape_of(name, int(layers or 0)), Path(folder), tokenizer=False)
+            write_shape(config, Path(folder), tokenizer=False)
             settings = Settings(model=folder)
             builder = WorkerBuilder(settings, select_backend(settings, runtime, True), Path(folder))
         model = builder.allocate_model("Give fewer layers.")
-        for tensor in {id(p.tensor): p.tensor for p in model.params.named.values()}.values():
-            tensor.normal_(std=0.02) if tensor.ndim > 1 else tensor.fill_(1)
+        if format:
+            fill_parameters(model.params, dummy_reader(model.params), progress=False)
+        else:  # much sooner, on the card
+            for tensor in {id(p.tensor): p.tensor for p in model.params.named.values()}.values():
+                tensor.normal_(std=0.02) if tensor.ndim > 1 else tensor.fill_(1)
         self.runtime, self.graphs = runtime, builder.build_graphs(model)
         blocks = max(load.tables()[-1][-1] for load in loads)
         self.graphs.pool = KvPool(runtime.device, model.layout, blocks, self.graphs.pool.states)
@@ -112,7 +124,10 @@ class Stepper:
         rows.reset()
         for row, blocks in enumerate(load.tables()):
             tokens, params = [*range(row, row + length)], ChoiceParams(MOST_STEPS, seed=row)
-            rows.admit(Admit(row, 0, tokens, load.context, load.limit, blocks, params, length))
+            admit = Admit(row, 0, tokens, load.context, load.limit, blocks, params, length)
+            # Layers with a window use the same blocks, as any KV will do.
+            admit.window_blocks = [one for one in blocks for _ in range(1, rows.bounds.groups)]
+            rows.admit(admit)
 
 
 def step_microseconds(runtime: Runtime, step: Callable[[], None], steps: int) -> float:
