@@ -21,6 +21,7 @@ QWEN3 = {
     "eos_token_id": 1,
     "tie_word_embeddings": False,
 }
+QWEN3_5 = {"vocab_size": 248320, "rope_theta": 10000000, "num_attention_heads": 16, "head_dim": 256}
 EXPERTS = {"moe_intermediate_size": 768, "num_experts_per_tok": 8, "norm_topk_prob": True}
 
 
@@ -37,8 +38,13 @@ SHAPES = {
     | EXPERTS
     | {"model_type": "qwen3_moe", "num_experts": 128, "num_key_value_heads": 4},
     "qwen3.5-9b": _sizes(4096, 12288, 32)
-    | {"model_type": "qwen3_5_text", "vocab_size": 248320, "rope_theta": 10000000}
-    | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
+    | QWEN3_5
+    | {"model_type": "qwen3_5_text", "num_key_value_heads": 4},
+    "qwen3.5-35b-a3b": _sizes(2048, 512, 40)
+    | QWEN3_5
+    | {"model_type": "qwen3_5_moe_text", "num_key_value_heads": 2}
+    | {"num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
     "gemma4-12b": {"model_type": "gemma4_unified_text", "vocab_size": 262144}
     | {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48}
     | {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 1}
