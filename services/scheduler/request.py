@@ -24,10 +24,11 @@ class Request:
 
     __slots__ = (
         "attachments", "awaits", "blocks", "cached_tokens", "computed", "gateway",
-        "grammar", "handoff", "id", "keys", "lane", "limit", "load_from", "marks", "may_publish",
-        "names", "params", "planned", "priority", "probe_from", "prompt_length", "published",
-        "resets", "room", "row", "salt", "scores", "serial", "snapshot_at", "state", "tail",
-        "tenant", "tokens", "trace", "window_blocks", "window_start",
+        "grammar", "handoff", "has_stop_strings", "id", "keys", "lane", "limit", "load_from",
+        "marks", "may_publish", "names", "params", "planned", "priority", "probe_from",
+        "prompt_length", "published", "resets", "room", "row", "salt", "scores", "serial",
+        "snapshot_at", "state", "tail", "tenant", "tokens", "trace", "trail", "window_blocks",
+        "window_start",
     )  # fmt: skip
 
     def __init__(self, submit: Submit) -> None:
@@ -38,6 +39,7 @@ class Request:
         self.params = submit.params
         self.salt = submit.cache_salt
         self.attachments = submit.attachments
+        self.has_stop_strings = submit.has_stop_strings
         self.tenant = submit.tenant
         self.priority = submit.priority
         self.lane = LaneId(submit.priority == BACKGROUND, submit.tenant)
@@ -66,6 +68,7 @@ class Request:
         self.room = 0  # tokens that the tables of all its groups reach
         self.snapshot_at = 0  # the last line at which its recurrent state has a snapshot
         self.marks: list[int] = []  # the lines ahead at which it is to leave one
+        self.trail: list[bytes] = []  # the keys of its latest snapshots, which later ones replace
         self.published = 0  # blocks
         self.may_publish = False  # not if the cache is off, or was cleared while it ran
         self.computed = 0
@@ -101,7 +104,7 @@ class Request:
     def restart(self) -> None:
         """Forget what came from the last worker: the next may have other weights or blocks."""
         self.keys, self.awaits, self.serial, self.blocks = [], None, -1, []
-        self.window_blocks, self.marks = [], []
+        self.window_blocks, self.marks, self.trail = [], [], []
         self.probe_from = self.load_from = 0
         if self.scores is not None:
             self.scores = Scores()

@@ -151,6 +151,7 @@ class Submit(Struct, tag=True, array_like=True):
     trace: str = ""  # the traceparent of this attempt, if it is traced
     tenant: str = ""  # the id of its API key. Tenants take turns, and `priority` holds within one
     attachments: tuple[Attachment, ...] = ()  # in the order of their starts
+    has_stop_strings: bool = False  # so its reply may end some tokens before its Abort
 
 
 class Abort(Struct, tag=True, array_like=True):

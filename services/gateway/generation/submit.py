@@ -100,6 +100,7 @@ class Submitter:
                 tuple(filter(None, names)),
                 tenant=context.tenant,
                 attachments=job.attachments_of(prompt),
+                has_stop_strings=bool(job.options.stop),
             )
             submits.append(submit)
         return submits

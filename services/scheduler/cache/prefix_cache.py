@@ -113,7 +113,7 @@ class PrefixCache:
         self.snapshots.void()
         self.snapshots.coming.clear()
         for request in running:
-            request.may_publish, request.marks = False, []
+            request.may_publish, request.marks, request.trail = False, [], []
 
     def change_root(self, root_key: bytes | None, running: list[Request]) -> None:
         """Clear the cache, and key all later blocks by other weights."""

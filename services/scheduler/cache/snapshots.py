@@ -5,6 +5,10 @@
 A row's state stands at its last grid line, so a snapshot can be taken only until the row passes the
 next one. Chunks are cut for that. A row does not run while its snapshot waits for a save, and is
 not given to another request. With too few free blocks, the snapshot is dropped.
+
+A reply may end where the row can leave none: at a stop string, which the row has run past, or far
+from a line that ends a block. Such a request leaves a trail of snapshots as it goes. Only its
+latest stay cached, and only those that it ends with go down the tiers.
 """
 
 from dataclasses import dataclass, field
@@ -18,6 +22,7 @@ MOST_REPLAYED = 64  # tokens that are computed again, rather than spared by one 
 # A prompt's last tokens open the reply, and a template may write them otherwise in the next turn.
 PROMPT_MARGIN = 8
 INTERVAL = 4096  # tokens, after which a long prompt or reply leaves one more
+TRAIL = 2  # snapshots, so that the older lies before a stop string even if the newer does not
 SPARED = 1024  # empty blocks that the snapshots of requests that have left leave to the others
 
 
@@ -30,6 +35,7 @@ class Snapshot:
     serial: int
     request: Request | None  # None once that has left the row
     line: int
+    is_of_trail: bool = False
     blocks: list[int] = field(default_factory=list)
     is_void: bool = False
 
@@ -77,13 +83,20 @@ class Snapshots:
             self._add_if_new(request, line)
 
     def see_committed(self, request: Request) -> None:
-        if request.published * self._size - request.snapshot_at >= INTERVAL:
+        reached, last = request.published * self._size, request.snapshot_at
+        if request.has_stop_strings or self._grid % self._size:
+            if reached > request.prompt_length and reached - last >= MOST_REPLAYED:
+                is_kept = reached // INTERVAL > last // INTERVAL
+                self._add_if_settled(request, request.planned, is_of_trail=not is_kept)
+        elif reached - last >= INTERVAL:
             self._add_if_settled(request, request.planned)
 
     def end(self, request: Request, has_finished: bool) -> bool:
         """Take note of a request that gives up its row. True if the row is kept for a snapshot."""
         self.coming -= {self._key(request, line) for line in request.marks}
-        request.marks = []
+        for key in request.trail:
+            self._offloader.add(self._groups.snapshot_keys(key))
+        request.marks, request.trail = [], []
         if request.may_publish and self.is_wanted(request.computed, request.snapshot_at):
             # Steps that are queued for a finished row leave its state alone.
             self._add_if_settled(request, request.computed if has_finished else request.planned)
@@ -119,7 +132,11 @@ class Snapshots:
                 keys = self._groups.snapshot_keys(snapshot.key)
                 for block, key in zip(snapshot.blocks, keys, strict=True):
                     self._pool.publish(block, key, snapshot.key)
-                self._offloader.add(keys)
+                request = snapshot.request
+                if snapshot.is_of_trail and request and request.serial == snapshot.serial:
+                    self._extend_trail(request.trail, snapshot.key)
+                else:
+                    self._offloader.add(keys)
             self._forget(snapshot)
             self._pool.release(snapshot.blocks)
 
@@ -130,6 +147,12 @@ class Snapshots:
                 self._forget(snapshot)
                 snapshot.is_void = True
 
+    def _extend_trail(self, trail: list[bytes], key: bytes) -> None:
+        trail.append(key)
+        if len(trail) > TRAIL:
+            blocks = map(self._pool.take, self._groups.snapshot_keys(trail.pop(0)))
+            self._pool.release([block for block in blocks if block is not None])
+
     def _forget(self, snapshot: Snapshot) -> None:
         if not snapshot.is_void:  # or its key may be another's by now
             self.coming.discard(snapshot.key)
@@ -137,21 +160,21 @@ class Snapshots:
     def _has_mark_near(self, request: Request, line: int) -> bool:
         return bool(request.marks) and request.marks[0] - line < INTERVAL // 4
 
-    def _add_if_settled(self, request: Request, most: int) -> None:
+    def _add_if_settled(self, request: Request, most: int, is_of_trail: bool = False) -> None:
         """Add one at the last committed line, if `most` tokens do not reach the next."""
         line = request.computed // self._grid * self._grid
         if most < line + self._grid:
-            self._add_if_new(request, line)
+            self._add_if_new(request, line, is_of_trail)
 
-    def _add_if_new(self, request: Request, line: int) -> None:
+    def _add_if_new(self, request: Request, line: int, is_of_trail: bool = False) -> None:
         is_keyed = line % self._size == 0 and line <= len(request.keys) * self._size
         may_add = request.may_publish and request.snapshot_at < line and request.row not in self.due
         if is_keyed and may_add and self._claim(request, line):
-            self._add(request, line)
+            self._add(request, line, is_of_trail)
 
-    def _add(self, request: Request, line: int) -> None:
-        key = self._key(request, line)
-        self.due[request.row] = Snapshot(key, request.row, request.serial, request, line)
+    def _add(self, request: Request, line: int, is_of_trail: bool = False) -> None:
+        key, row = self._key(request, line), request.row
+        self.due[row] = Snapshot(key, row, request.serial, request, line, is_of_trail)
 
     def _claim(self, request: Request, line: int) -> bool:
         """Announce a snapshot, unless it exists or is coming."""

@@ -53,7 +53,8 @@ def submit(world, dice):
             prompt = [*world.submits[last].prompt, *world.tokens(last), 1][: room * 2 // 3 + 1]
         salt, priority = dice.choice(["", "", "a"]), dice.choice([0, 0, 1, 1, BACKGROUND])
         tenant = dice.choice("abc"[: 1 + len(world.submits) // 10 % 3])
-        world.submit(prompt, dice.randint(1, room // 2), salt, priority, tenant, stop_ids=(STOP,))
+        length = dice.randint(1, room // 2)
+        world.submit(prompt, length, salt, priority, tenant, length % 2 == 0, stop_ids=(STOP,))
 
 
 def abort(world, dice):

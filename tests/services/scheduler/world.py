@@ -53,11 +53,18 @@ class World:
 
     # What the other services do
 
-    def submit(self, prompt, max_tokens=4, salt="", priority=0, tenant="", **params):
+    def submit(self, prompt, max_tokens=4, salt="", priority=0, tenant="", stops=False, **params):
         name = f"r{len(self.submits)}"
         params = ChoiceParams(max_tokens, **params)
         self.submits[name] = Submit(
-            name, "gateway", list(prompt), params, salt, priority, tenant=tenant
+            name,
+            "gateway",
+            list(prompt),
+            params,
+            salt,
+            priority,
+            tenant=tenant,
+            has_stop_strings=stops,
         )
         self.tell(self.submits[name])
         return name

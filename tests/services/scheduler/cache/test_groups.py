@@ -58,6 +58,39 @@ def test_a_reply_that_its_client_stops_serves_the_next_turn():
     assert computed(world, text(100) + world.tokens(name) + [5]) <= 17
 
 
+@pytest.mark.parametrize(("drafts", "late"), [(0, 1), (0, 60), (3, 9)])
+def test_a_reply_that_ends_at_a_stop_string_serves_the_next_turn(drafts, late):
+    """The gateway aborts it, by when the row has made so many tokens more."""
+    world = World(capacity(drafts=drafts, **HYBRID))
+    for length in range(200, 270, 7):
+        name = world.submit(prompt := text(100, 1000 * length), 500, stops=True)
+        while len(world.tokens(name)) < length + late:
+            world.step()
+        world.abort(name)
+        world.settle()
+        assert computed(world, prompt + world.tokens(name)[:length] + [5]) <= 1 + 128
+    world.assert_idle()
+
+
+@pytest.mark.parametrize("size", [24, 32, 64])
+def test_a_reply_that_ends_within_a_large_block_serves_the_next_turn(size):
+    world = World(capacity(block_size=size, **HYBRID))
+    for length in range(200, 270, 11):
+        name = world.submit(prompt := text(100, 1000 * length), length)
+        world.settle()
+        assert computed(world, prompt + world.tokens(name) + [5]) <= 1 + 128
+
+
+def test_only_the_last_snapshots_of_a_trail_stay_and_reach_the_store():
+    world = World(capacity(128, **HYBRID), slots=256, store=True)
+    name = world.submit(text(10), 400, stops=True)
+    while not world.finish(name):
+        world.step()
+        world.service.do_everything()
+    world.settle()
+    assert world.replica.status().stats.cached_blocks == len(world.service.store) == 25 + 2 * 7
+
+
 @each_kind
 @pytest.mark.parametrize("busy", [0, 6])
 def test_sixteen_answers_compute_their_prompt_once(groups, busy):
@@ -82,11 +115,11 @@ def test_a_long_prompt_leaves_snapshots_at_intervals():
     assert computed(world, [*text(7000), 1]) <= 7001 - INTERVAL
 
 
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_a_long_reply_leaves_snapshots_at_intervals(monkeypatch, drafts):
+@pytest.mark.parametrize(("drafts", "stops"), [(0, False), (3, False), (0, True)])
+def test_a_long_reply_leaves_snapshots_at_intervals(monkeypatch, drafts, stops):
     monkeypatch.setattr("sluice.services.scheduler.cache.snapshots.INTERVAL", 128)
     world = World(capacity(drafts=drafts, **HYBRID))
-    computed(world, text(20), max_tokens=400)
+    world.run(text(20), 500, stops=stops)
     assert computed(world, text(20) + world.tokens("r0")[:300] + [1]) <= 128 + 16
 
 
