@@ -2,35 +2,44 @@
 
 from binascii import b2a_base64
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from sluice.services.gateway.generation.deltas import RoutedExperts
-from sluice.services.gateway.http.lazy_json import WRITE_BYTES, LazyJson, array_parts, encode
+from sluice.services.gateway.http.lazy_json import (
+    WRITE_BYTES,
+    LazyJson,
+    SharedPart,
+    array_parts,
+    encode,
+)
 from sluice.services.gateway.inputs.replay import WantedMasks
 from sluice.services.gateway.routing.prefixes import SharedPrefix
 from sluice.shared.protocol.messages import Extras
-from sluice.shared.replay import mask_ids
+from sluice.shared.replay import bitmap_words, mask_ids
 
 INT32 = np.dtype("<i4")
 IDS_A_PART = 2**14
 ITEMS_A_PART = WRITE_BYTES // 16 * 3  # of an array. Whole triples, so that base64 parts join
 NPY_HEADER_BYTES = 192  # a multiple of 64, as the format asks, and of 3
-USERS_TO_KEEP = 4  # of a prefix, whose base64 is then made once. They have paid for its memory
+FEW_MASKS = 4  # as a stream's chunk has, for which arrays cost more than they save
 
 
 def mask_lists(masks: list[Extras], wanted: WantedMasks) -> Iterator[list[list[int]]]:
     """Yield each token's ids, in runs that are small enough to hold as Python's numbers."""
-    run = max(IDS_A_PART // wanted.most_ids, 1)
-    for first in range(0, len(masks), run):
-        yield [mask_ids(one.mask, wanted.vocab_size).tolist() for one in masks[first : first + run]]
+    for run in _runs(masks, wanted):
+        yield [mask_ids(one.mask, wanted.vocab_size).tolist() for one in run]
 
 
 def masks_as_lists(masks: list[Extras], wanted: WantedMasks) -> Any:
     """vLLM's and SGLang's form: a list of ids for each token."""
-    return LazyJson(array_parts([encode(run)[1:-1]] for run in mask_lists(masks, wanted)))
+    if len(masks) <= FEW_MASKS:
+        return LazyJson(array_parts([encode(run)[1:-1]] for run in mask_lists(masks, wanted)))
+    runs = (_listed(run, wanted.vocab_size) for run in _runs(masks, wanted))
+    return LazyJson(array_parts([b"[", run, b"]"] for run in runs))
 
 
 def masks_as_base64(masks: list[Extras], wanted: WantedMasks) -> tuple[Any, Any]:
@@ -77,14 +86,41 @@ def experts_as_object(routed: RoutedExperts, wide: str) -> Any:
     }
 
 
+def _runs(masks: list[Extras], wanted: WantedMasks) -> Iterator[list[Extras]]:
+    size = max(IDS_A_PART // wanted.most_ids, 1)
+    return (masks[first : first + size] for first in range(0, len(masks), size))
+
+
+def _listed(masks: list[Extras], vocab_size: int) -> bytes:
+    """Write masks as `1,2],[3,4`, by looking each id's digits up. No mask is empty."""
+    bitmap_bytes, border = 4 * bitmap_words(vocab_size), np.array(vocab_size, INT32).tobytes()
+    each = [
+        one.mask if len(one.mask) < bitmap_bytes else mask_ids(one.mask, vocab_size).tobytes()
+        for one in masks
+    ]
+    ids = np.frombuffer(border.join(each), INT32)
+    cells = _id_cells(vocab_size).take(ids)
+    firsts = np.append(0, np.flatnonzero(ids == vocab_size) + 1)
+    cells.view(np.uint8)[firsts * cells.itemsize] = 0  # their commas
+    return cells.tobytes().translate(None, b"\0")
+
+
+@cache
+def _id_cells(vocab_size: int) -> np.ndarray:
+    """Return a comma and each id, padded with zeros, and last what stands between two lists."""
+    texts = [b",%d" % token for token in range(vocab_size)] + [b"],["]
+    return np.array(texts, f"S{max(len(texts[-2]), 8)}")
+
+
 def _experts(routed: RoutedExperts, dtype: np.dtype) -> Iterator[bytes]:
     prefix, own = (np.frombuffer(data, routed.shape.dtype) for data in (routed.prefix, routed.own))
-    if isinstance(routed.prefix, SharedPrefix) and routed.prefix.users >= USERS_TO_KEEP:
-        whole, kept = len(prefix) // 3 * 3, routed.prefix.encoded
-        for first in range(0, whole, ITEMS_A_PART):
-            if (dtype.str, first) not in kept:
-                kept[dtype.str, first] = _encoded(prefix[:whole][first:][:ITEMS_A_PART], dtype)
-            yield kept[dtype.str, first]
+    shared = routed.prefix.encodings if isinstance(routed.prefix, SharedPrefix) else None
+    if shared and shared.users >= max(dtype.itemsize, 2):  # so many have paid for its memory
+        whole, step = len(prefix) // 3 * 3, WRITE_BYTES // (4 * dtype.itemsize) * 3
+        for first in range(0, whole, step):
+            if (key := (dtype.str, first)) not in shared.parts:
+                shared.parts[key] = SharedPart(_encoded(prefix[:whole][first:][:step], dtype))
+            yield shared.parts[key]
         prefix = prefix[whole:]
     yield from _base64([prefix, own], dtype)
 

@@ -12,7 +12,7 @@ from sluice.services.gateway.generation.submission import Submission
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.body import wait_for_disconnect
 from sluice.services.gateway.http.errors import STREAM_IS_OPEN
-from sluice.services.gateway.http.lazy_json import next_write
+from sluice.services.gateway.http.lazy_json import next_writes
 from sluice.services.gateway.http.raw_send import raw_send
 from sluice.services.gateway.http.streams import STREAM_HEADERS
 
@@ -66,14 +66,16 @@ class GenerationResponse(Response):
 
         A large one is chunked, and made as fast as it is read.
         """
-        data, more = await asyncio.to_thread(next_write, parts) if long else next_write(parts)
-        headers = JSON_HEADERS if more else [(b"content-length", b"%d" % len(data)), *JSON_HEADERS]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        while more and not self._output.is_abandoned:
-            async with asyncio.timeout(limits.SEND_SECONDS):
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-            data, more = await asyncio.to_thread(next_write, parts)
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+        writes, more = await asyncio.to_thread(next_writes, parts) if long else next_writes(parts)
+        length = [] if more else [(b"content-length", b"%d" % sum(map(len, writes)))]
+        await send({"type": "http.response.start", "status": 200, "headers": length + JSON_HEADERS})
+        while not (more and self._output.is_abandoned):
+            for data in writes if more else writes[:-1]:
+                async with asyncio.timeout(limits.SEND_SECONDS):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            if not more:
+                return await send({"type": "http.response.body", "body": writes[-1]})
+            writes, more = await asyncio.to_thread(next_writes, parts)
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         await wait_for_disconnect(receive)

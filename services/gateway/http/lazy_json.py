@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from msgspec import Raw
@@ -89,11 +89,23 @@ class GrowingArray(LazyJson):
             self.size += len(run) + 1
 
 
-def next_write(parts: Iterator[bytes]) -> tuple[bytes, bool]:
-    """Join parts until they are worth a write. Tell too if more may follow."""
+class SharedPart(bytes):
+    """A large part that is kept for several replies, and is written with no copy."""
+
+
+def next_writes(parts: Iterator[bytes]) -> tuple[list[bytes], bool]:
+    """Make parts until they are worth a write, and join all but the shared ones.
+
+    Tell too if more may follow.
+    """
     taken, size = [], 0
     for part in parts:
         taken.append(part)
-        if (size := size + len(part)) >= WRITE_BYTES:
-            return b"".join(taken), True
-    return b"".join(taken), False
+        size += 0 if isinstance(part, SharedPart) else len(part)
+        if size >= WRITE_BYTES:
+            break
+    writes: list[bytes] = []
+    for is_shared, run in groupby(taken, lambda part: isinstance(part, SharedPart)):
+        own = list(run)
+        writes += own if is_shared else [b"".join(own)]
+    return writes or [b""], size >= WRITE_BYTES

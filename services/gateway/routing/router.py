@@ -19,7 +19,7 @@ from sluice.services.gateway.routing.deaths import MAX_DEATHS, fate_of
 from sluice.services.gateway.routing.drain import GatewayDrain, shutting_down
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.placement import Placement, place
-from sluice.services.gateway.routing.prefixes import attach_prefixes
+from sluice.services.gateway.routing.prefixes import SharedPrefixes
 from sluice.services.gateway.routing.scheduler_link import SchedulerLink
 from sluice.shared.bus.redis_keys import HEARTBEAT_INTERVAL
 from sluice.shared.protocol.attachments import Content
@@ -65,6 +65,7 @@ class Router:
         self._last_serving: list[ReplicaStatus] = []
         self._outage_began: float | None = None
         self._clock = PausableClock()
+        self._prefixes = SharedPrefixes()
 
     @property
     def ready(self) -> bool:
@@ -170,7 +171,7 @@ class Router:
             if routed := live.pop(refusal.request, None):
                 self._refused(routed, refusal)
         if output.prefixes:
-            attach_prefixes(output)
+            self._prefixes.attach(output)
         for delta in output.deltas:
             if routed := live.get(delta.request):
                 if delta.code == "adapter_lost" and self._try_elsewhere(routed):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from concurrent.futures import Future, wait
 from itertools import count
 
-from sluice.services.gateway.routing.prefixes import attach_prefixes
+from sluice.services.gateway.routing.prefixes import SharedPrefixes
 from sluice.services.scheduler.replica import Replica
 from sluice.services.worker.service import Worker
 from sluice.services.worker.startup import start
@@ -58,7 +58,7 @@ class Driver:
         self.sent += messages
         for output in outputs.values():
             assert not output.refused
-            attach_prefixes(output)
+            SharedPrefixes().attach(output)
             for wanted in output.wanted:
                 messages.append(
                     Content(wanted.incarnation, wanted.id, self.contents[wanted.digest])

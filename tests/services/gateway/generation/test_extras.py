@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import weakref
 
 import numpy as np
 import pytest
@@ -10,10 +12,11 @@ from sluice.services.gateway.api import replay
 from sluice.services.gateway.generation.deltas import RoutedExperts
 from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.http.errors import reply_too_large
+from sluice.services.gateway.http.lazy_json import WRITE_BYTES, next_writes
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.options import Options
 from sluice.services.gateway.inputs.replay import WantedMasks, WantedRoutes
-from sluice.services.gateway.routing.prefixes import attach_prefixes
+from sluice.services.gateway.routing.prefixes import SharedPrefixes
 from sluice.shared.protocol.messages import Delta, Extras, Output
 from sluice.shared.replay import RouteShape
 
@@ -54,13 +57,13 @@ def test_a_replica_that_keeps_no_experts_fails_the_request_by_name():
     assert "Every worker needs --enable-return-routed-experts" in str(output.error)
 
 
-@pytest.mark.parametrize("users", [1, replay.USERS_TO_KEEP])
+@pytest.mark.parametrize("users", [1, 4])
 @pytest.mark.parametrize("shape", [RouteShape(5, 2, 256), RouteShape(7, 1, 300)])
 def test_experts_in_many_parts_are_one_array_in_every_form(shape, users):
     experts = np.random.default_rng(0).integers(shape.experts, size=(30000, *shape[:2]))
     prefix, own = (part.astype(shape.dtype).tobytes() for part in np.split(experts, [16000]))
     output = Output(deltas=[delta(0, prefix=0) for _ in range(users)], prefixes=[prefix])
-    attach_prefixes(output)
+    SharedPrefixes().attach(output)
 
     def decoded(value):
         return base64.b64decode(b"".join(value.parts)[1:-1], validate=True)
@@ -73,6 +76,41 @@ def test_experts_in_many_parts_are_one_array_in_every_form(shape, users):
         fields = replay.experts_as_object(routed, "int16")
         assert fields["dtype"] == ("uint8" if shape.experts == 256 else "int16")
         assert decoded(fields["data"]) == experts.astype(fields["dtype"]).tobytes()
+
+
+def test_a_group_that_begins_in_several_steps_shares_its_prefixs_base64_until_it_ends():
+    shape, prefixes, writes = RouteShape(6, 2, 256), SharedPrefixes(), []
+    data = np.random.default_rng(0).bytes(3 * WRITE_BYTES)
+    outputs = [Output(deltas=[delta(0, prefix=0)], prefixes=[one]) for one in (data, data, b"abc")]
+    for output in outputs:
+        prefixes.attach(output)
+    first, second, other = (output.deltas[0].extras[0].prefix for output in outputs)
+    for prefix in (first, second):
+        routed = RoutedExperts(shape, 0, len(data) // shape.nbytes, prefix, bytearray())
+        own, more = next_writes(iter(replay.experts_as_object(routed, "int16")["data"].parts))
+        assert b"".join(own) == b'"%b"' % base64.b64encode(data) and not more
+        writes.append(own)
+    assert [a is b for a, b in zip(*writes, strict=True)][1:-1] == [True] * 4
+    assert other.encodings.users == 1
+    kept = weakref.ref(first.encodings)
+    del outputs, first, second, prefix, routed
+    assert kept() is None
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 5, 700])
+def test_masks_of_any_size_are_written_as_their_ids(tokens):
+    rng, wanted = np.random.default_rng(tokens), WantedMasks(VOCAB, 50, 50)
+    sizes = rng.choice([1, 2, 50, VOCAB // 32], tokens, p=[0.3, 0.3, 0.39, 0.01])
+    lists = [np.sort(rng.choice(VOCAB, size, replace=False)).tolist() for size in sizes]
+    lists[-2:] = [[0, VOCAB - 1], list(range(VOCAB))][:tokens]
+
+    def mask(ids):
+        if len(ids) < VOCAB // 32:
+            return Extras(np.array(ids, "<i4").tobytes())
+        return Extras(np.packbits(np.isin(np.arange(VOCAB), ids), bitorder="little").tobytes())
+
+    written = b"".join(replay.masks_as_lists(list(map(mask, lists)), wanted).parts)
+    assert written == json.dumps(lists, separators=(",", ":")).encode()
 
 
 def test_a_server_without_the_flags_says_so_to_sglangs_clients_and_not_to_vllms(gateway):
