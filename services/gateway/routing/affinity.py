@@ -5,9 +5,11 @@ a quarter each, which bounds the marks of any prompt to a few dozen.
 """
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from zlib import crc32
+
+from sluice.shared.protocol.attachments import Attachment
 
 SHORTEST = 16  # tokens
 SLOTS = 1 << 16
@@ -17,13 +19,17 @@ MAX_SHARED = 1024
 class Prefixes:
     """Checksums of a prompt's prefixes. Only a match of half of it or more is worth a detour."""
 
-    def __init__(self, prompt: list[int], salt: str) -> None:
+    def __init__(self, prompt: list[int], salt: str, attachments: Sequence[Attachment]) -> None:
+        """An adapter or an image counts from its start on, as in a block's key."""
         data = memoryview(array("i", prompt))
         self.marks: list[int] = []  # shortest first
         self.own = 0  # the first `own` marks are too short for this prompt, but may suit another
         mark, start, end = crc32(salt.encode(errors="replace")), 0, SHORTEST
         while end <= len(prompt):
             mark = crc32(data[start:end], mark)
+            for one in attachments:
+                if start <= one.start < end:
+                    mark = crc32(one.digest.encode(), mark)
             self.marks.append(mark)
             self.own += 2 * end < len(prompt)
             start, end = end, end + max(SHORTEST, end // 4)

@@ -40,7 +40,7 @@ class Fleet:
         self._deterministic = deterministic
         self._others: dict[str, int] = {}
         self._affinity = Affinity()
-        self._last: tuple[list[int], str, Prefixes] | None = None
+        self._last: tuple[list[int], object, Prefixes] | None = None
         self._control: Control | None = None
         self._least_revision = 1
         self._reported: dict[str, str] = {}
@@ -136,10 +136,9 @@ class Fleet:
 
     def _prefixes(self, submit: Submit) -> Prefixes:
         """A Submit's prefixes. The last are kept, as a prompt's choices come one after another."""
-        prompt, salt = submit.prompt, submit.cache_salt
-        salt += "".join(one.digest for one in submit.attachments if one.kind == "adapter")
-        if not self._last or self._last[0] is not prompt or self._last[1] != salt:
-            self._last = prompt, salt, Prefixes(prompt, salt)
+        prompt, rest = submit.prompt, (submit.cache_salt, submit.attachments)
+        if not self._last or self._last[0] is not prompt or self._last[1] != rest:
+            self._last = prompt, rest, Prefixes(prompt, *rest)
         return self._last[2]
 
 

@@ -39,13 +39,16 @@ class AdapterNames:
     async def sources(self) -> dict[str, str]:
         """The source of each adapter that a request can name."""
         loaded = {name: one.source for name, one in (await self._loaded()).items()}
-        return {name: path for name, path in self.modules.items() if self._is_due(name)} | loaded
+        coming = (name for name in self.modules if self._is_due(name) and name not in self.failures)
+        return {name: self.modules[name] for name in coming} | loaded
 
     async def find(self, name: str) -> NamedAdapter | None:
         deadline = time.monotonic() + PRELOAD_SECONDS
         while not (adapter := (await self._loaded()).get(name)) and self._is_due(name):
-            if name in self.failures or time.monotonic() >= deadline:
-                problem = self.failures.get(name, f"The adapter {name!r} is not loaded yet.")
+            if name in self.failures:  # which no wait will mend, so a batch must not try again
+                raise ApiError(self.failures[name], "model", status=404, code="bad_adapter")
+            if time.monotonic() >= deadline:
+                problem = f"The adapter {name!r} is not loaded yet."
                 raise ApiError(problem, status=503, code="not_ready")
             await asyncio.sleep(PRELOAD_POLL)
         return NamedAdapter(name, adapter.digest, adapter.source) if adapter else None

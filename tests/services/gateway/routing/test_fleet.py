@@ -30,8 +30,9 @@ def fleet_of(count=4, gateways=1, rows=256):
     return fleet
 
 
-def send(fleet, prompt, salt=""):
-    replica = fleet.pick(fleet.serving, Submit("r", "g", prompt, ChoiceParams(1), salt)).replica
+def send(fleet, prompt, salt="", attachments=()):
+    submit = Submit("r", "g", prompt, ChoiceParams(1), salt, attachments=attachments)
+    replica = fleet.pick(fleet.serving, submit).replica
     fleet.mine[replica] += 1
     return replica
 
@@ -69,6 +70,14 @@ def test_a_short_shared_prefix_and_another_salt_go_by_load():
     fleet = fleet_of()
     assert {send(fleet, ROLLOUT[0][:100] + [n] * 500) for n in range(4)} == set("0123")
     assert {send(fleet, ROLLOUT[0], salt) for salt in "abcd"} == set("0123")
+
+
+@pytest.mark.parametrize(("kind", "start"), [("adapter", 0), ("image", 300), ("image", 1900)])
+def test_a_prefix_depends_on_an_attachment_from_its_start_on(kind, start):
+    fleet, attachments = fleet_of(), [(Attachment(kind, digest, start),) for digest in "abcd"]
+    homes = [send(fleet, ROLLOUT[0], attachments=own) for own in attachments]
+    assert len(set(homes)) == (4 if start < len(ROLLOUT[0]) / 2 else 1)
+    assert [send(fleet, ROLLOUT[0], attachments=own) for own in attachments[::-1]] == homes[::-1]
 
 
 def test_a_conversations_next_turn_follows_the_last():
