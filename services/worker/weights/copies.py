@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,16 @@ from sluice.services.worker.weights.parameters import NO_VALUES, Parameters
 from sluice.shared.errors import SluiceError
 from sluice.shared.model.checkpoint_id import count_threads, cut_into_pieces
 
+# Pinning more at once would hold up the steps that run meanwhile. And each call takes milliseconds,
+# so the thousands of experts' tensors share slabs.
+SLAB_BYTES = 1 << 26
+ALIGNMENT = 64
+
 
 class HostCopy:
     """The weights in pinned host memory, from where they reach a card at the speed of its bus.
 
-    The memory is pinned once, in the pieces that are hashed. Pinning more at a time would hold up
-    the steps that run meanwhile.
+    The memory is pinned once, in slabs. A tensor lies in the pieces that are hashed.
     """
 
     def __init__(self, meta_params: Parameters) -> None:
@@ -30,12 +35,16 @@ class HostCopy:
         self._meta_params = meta_params
         self._device = meta_params.runtime.device
         self._chunks: dict[str, list[Memory]] = {}
+        self._slabs: dict[str, list[Memory]] = {}  # that each tensor's chunks lie in
         self._tied: set[str] = set()  # the tensors that this set has no values for
 
     def begin(self) -> None:
         """Give up the present set, and pin the memory for another."""
-        self._prepare_to_overwrite()
-        list(for_each_tensor(self._meta_params, lambda n: n in self._tied or self._chunks_of(n)))
+        self.digest, self._tied = None, set(self._meta_params.ties)
+        if not self._chunks:
+            what = "a copy of the weights in host memory"
+            CpuDevice().require(self._meta_params.nbytes, what, "Free some.")
+            self._pin([name for name in self._meta_params.named if name not in self._tied])
 
     def pieces(self, name: str) -> list[np.ndarray]:
         """Return the memory of a tensor as arrays of bytes, to read or to fill."""
@@ -50,10 +59,11 @@ class HostCopy:
         if name in self._meta_params.ties:
             self._tied.add(name)
             self._chunks.pop(name, None)
+            self._slabs.pop(name, None)
 
     def fill(self, reader: TensorReader, digest: str) -> None:
         """Read a set of weights, whose digest is given, into host memory."""
-        self._prepare_to_overwrite()
+        self.begin()
         read_weights(self._meta_params, reader, self.put)
         self.digest = digest
 
@@ -69,7 +79,7 @@ class HostCopy:
             for chunk, offset in self._chunks_of(name):
                 self._device.copy(chunk.address, params.address(name) + offset, chunk.nbytes)
 
-        self._prepare_to_overwrite()
+        self.begin()
         list(for_each_tensor(params, get))
         self._device.synchronize()
         self.digest = digest
@@ -95,27 +105,38 @@ class HostCopy:
         return np.concatenate(chunks).view(NUMPY_TYPES[self._meta_params.named[name].dtype])
 
     def free(self) -> None:
-        self.digest, self._chunks = None, {}
+        self.digest, self._chunks, self._slabs = None, {}, {}
 
     def put(self, name: str, values: np.ndarray) -> None:
         self._tied.discard(name)
         for chunk, offset in self._chunks_of(name):
             ctypes.memmove(chunk.address, values.ctypes.data + offset, chunk.nbytes)
 
-    def _prepare_to_overwrite(self) -> None:
-        if not self._chunks:
-            what = "a copy of the weights in host memory"
-            CpuDevice().require(self._meta_params.nbytes, what, "Free some.")
-        self.digest, self._tied = None, set(self._meta_params.ties)
-
     def _chunks_of(self, name: str) -> Iterator[tuple[Memory, int]]:
-        """Return a tensor's pinned chunks with their offsets, pinning them on first use."""
-        nbytes = self._meta_params.named[name].nbytes
-        pieces = cut_into_pieces(nbytes) if nbytes else []
+        """Return a tensor's pinned chunks with their offsets. A tied one's are pinned now."""
         if name not in self._chunks:
-            sizes = (piece.stop - piece.start for piece in pieces)
-            self._chunks[name] = [self._device.pinned_beside_work(size) for size in sizes]
-        return zip(self._chunks[name], (piece.start for piece in pieces), strict=True)
+            self._pin([name])
+        chunks = self._chunks[name]
+        return zip(chunks, accumulate((chunk.nbytes for chunk in chunks), initial=0), strict=False)
+
+    def _pin(self, names: list[str]) -> None:
+        """Lay these tensors' pieces end to end in new slabs."""
+        sizes: list[int] = []
+        places = []
+        for name in names:
+            for piece in cut_into_pieces(self._meta_params.named[name].nbytes):
+                nbytes = piece.stop - piece.start
+                if not sizes or sizes[-1] + nbytes > SLAB_BYTES:
+                    sizes.append(0)
+                places.append((name, len(sizes) - 1, sizes[-1], nbytes))
+                sizes[-1] += -(-nbytes // ALIGNMENT) * ALIGNMENT
+        with ThreadPoolExecutor(count_threads()) as threads:
+            slabs = list(threads.map(self._device.pinned_beside_work, sizes))
+        for name, number, start, nbytes in places:
+            array = slabs[number].host_view(np.uint8)[start : start + nbytes]
+            chunk = Memory(slabs[number].address + start, nbytes, array)
+            self._chunks.setdefault(name, []).append(chunk)
+            self._slabs.setdefault(name, []).append(slabs[number])
 
 
 class DiskCopies:

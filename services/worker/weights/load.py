@@ -251,9 +251,9 @@ def tensor_digests(tensors: dict[str, np.ndarray], whole: bool = False) -> Tenso
 
 
 def piece_digest(label: TensorLabel, piece: np.ndarray) -> bytes:
-    """Hash a piece's bytes. Empty for a KV scale of 1, which a checkpoint may leave out."""
+    """Hash a piece's bytes. Empty for none, or for a KV scale of 1, which may be left out."""
     name, dtype, _ = label
-    if name.endswith(KV_SCALES) and piece.view(NUMPY_TYPES[dtype]).item() == 1:
+    if not piece.size or (name.endswith(KV_SCALES) and piece.view(NUMPY_TYPES[dtype]).item() == 1):
         return b""
     return hash_piece(label, [piece.data])
 

@@ -4,6 +4,7 @@ import json
 import random
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -300,6 +301,24 @@ def test_weights_that_the_last_release_committed_still_load(serve, monkeypatch):
         served.keeper.load(served.params, Weights(RELEASED_DIGEST, "", str(served.folder)))
     monkeypatch.setattr(checkpoint_id, "PIECE_BYTES", 1 << 26)  # so that each tensor is one
     assert serve("qwen2", ones).keeper.digest == RELEASED_DIGEST
+
+
+def test_small_tensors_share_pinned_slabs_which_a_deep_sleep_frees(serve, runtime, monkeypatch):
+    served, slabs, pin = serve("qwen3_moe"), [], runtime.device.pinned_beside_work
+    monkeypatch.setattr(copies, "SLAB_BYTES", 1 << 18)
+
+    def pinned(nbytes):
+        slabs.append((weakref.ref(slab := pin(nbytes)), nbytes))
+        return slab
+
+    monkeypatch.setattr(runtime.device, "pinned_beside_work", pinned)
+    for step in (1, 2):
+        new = trained(tiny_tensors("qwen3_moe"), step)
+        served.assert_loads_as(served.push(new), new)
+    assert max(nbytes for _, nbytes in slabs) <= 1 << 18
+    assert len(slabs) <= served.meta.nbytes // (1 << 18) + 2 and all(slab() for slab, _ in slabs)
+    served.keeper.offload(served.params, None, 2)
+    assert not any(slab() for slab, _ in slabs)
 
 
 def test_the_digest_covers_every_piece_and_their_order(serve):
