@@ -64,27 +64,36 @@ def converse(model: Any, tokenizer: Any, count: int, length: int) -> tuple[Any, 
     return ids.to(model.device), tokenizer(prompts).input_ids
 
 
+def hidden_states(model: Any, data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Compute once, for every token, the states that the head reads and the model's last."""
+    layers, read, last = model.config.num_hidden_layers, [], []
+    for ids in data.clamp(min=0).split(128):
+        states = model.model(ids, output_hidden_states=True, use_cache=False).hidden_states
+        read.append(torch.cat([states[n] for n in (2, layers // 2, layers - 3)], -1))
+        last.append(states[-1])
+    return torch.cat(read), torch.cat(last)
+
+
 def train(model: Any, head: Head, data: torch.Tensor, vocab: torch.Tensor, steps: int) -> None:
-    layers = model.config.num_hidden_layers
-    optimizer = torch.optim.AdamW(head.parameters(), 2e-3, weight_decay=0.01)
+    (read, last), own_head = hidden_states(model, data), model.lm_head.weight[vocab]
+    optimizer = torch.optim.AdamW(head.parameters(), 2e-3, weight_decay=0.01, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
     for step in range(steps):
-        batch = data[torch.randint(len(data), [min(len(data), 32)])]
-        ids, counts = batch.clamp(min=0), batch[:, 1:] >= 0
-        with torch.no_grad():
-            out = model(ids, output_hidden_states=True)
-            states = torch.cat([out.hidden_states[n] for n in (2, layers // 2, layers - 3)], -1)
-            wanted, embedded = out.logits[:, 1:][counts], model.get_input_embeddings()(ids[:, 1:])
+        batch = torch.randint(len(data), [min(len(data), 32)], device=data.device)
+        ids = data[batch, 1:]
+        embedded, counts = model.get_input_embeddings()(ids.clamp(min=0)), ids >= 0
+        wanted = (last[batch, 1:] @ own_head.T).softmax(-1, torch.float32)
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=ids.is_cuda):
-            logits = head(states[:, :-1], embedded.float())[counts].float()
-        loss = torch.nn.functional.cross_entropy(logits, wanted[:, vocab].float().softmax(-1))
+            logits = head(read[batch, :-1], embedded.float())
+        losses = -(wanted * logits.log_softmax(-1, torch.float32)).sum(-1)
+        loss = (losses * counts).sum() / counts.sum()
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         if step % 100 == 0 or step == steps - 1:
-            right = (vocab[logits.argmax(-1)] == wanted.argmax(-1)).float().mean()
+            right = (logits.argmax(-1) == wanted.argmax(-1))[counts].float().mean()
             print(f"step {step}: loss {loss:.3f}, first drafts right {right:.3f}", flush=True)
 
 
@@ -106,8 +115,8 @@ def main() -> None:
     parser.add_argument("head", type=Path)
     for name, default in [
         ("conversations", 2048),
-        ("length", 160),
-        ("steps", 800),
+        ("length", 128),
+        ("steps", 1000),
         ("vocab", 8192),
     ]:
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -119,7 +128,8 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         args.model, dtype=dtype, use_kernels=False
-    ).to(device)
+    )
+    model.requires_grad_(False).to(device)
     data, prompts = converse(model, tokenizer, args.conversations, args.length)
     held_out = min(HELD_OUT, len(data) // 2)
     data = data[held_out:]
