@@ -111,10 +111,11 @@ class Gateway:
             ledger, mirror, link, fleet, router.abort_parked, traces, settings
         )
         model.adapters.read_control = partial(client.get, redis_keys.CONTROL)
+        model.request_limits = fleet.request_limits
         self._preloading = AdapterRoutes(self._operator, settings).preloading(model.adapters)
         self._pipeline = pipeline = open_pipeline(settings)
         self._tenants = tenants = Tenants(settings, engine, note_key)
-        submitter = Submitter(model, router, fleet, meter)
+        submitter = Submitter(model, router, meter)
         budgets = Budgets(takes_images=model.pictures.refusal is None)
         recorder = RequestRecorder(self.tracer, meter.counters, settings.enable_log_requests)
         own = connect_async(settings.redis_url)  # searches take no connection from the counters
@@ -122,13 +123,13 @@ class Gateway:
         router.on_redis, self._run_id = record.sightings.see_redis, run_id
 
         metrics = Metrics(model.name, fleet, drain, meter.counters, client)
-        status = StatusRoutes(submitter, router, fleet, metrics)
+        status = StatusRoutes(model, router, fleet, metrics)
         self._responses = responses = ResponseStore(engine, settings)
         app = create_app(submitter, status, pipeline, responses, drain, budgets)
         lines = LineSubmitter(submitter, pipeline, responses, budgets, recorder)
         self._batches = add_batches(app, lines, fleet, drain, tenants, engine, settings)
         admin_guard = AdminGuard(settings, bound_to, tenants.keyring)
-        admin_paths = add_admin(app, self._operator, record, settings, admin_guard)
+        admin_paths = add_admin(app, self._operator, record, model, settings, admin_guard)
         guarded = KeyGuard(app, settings, bound_to, admin_paths, tenants)
         app.servers = [{"url": settings.root_path}] if settings.root_path else []  # for /docs
         self.app = add_edge(TelemetryMiddleware(guarded, recorder), settings)

@@ -91,6 +91,7 @@ def test_openais_client_embeds_and_is_charged_and_recorded(site):
         "alice",
     )
     assert client.models.list().data[0].max_model_len == 128
+    assert site.admin.http.get("/server_info").json()["context_length"] == 128
 
 
 def test_many_inputs_come_back_in_order(site):

@@ -4,6 +4,7 @@ from fastapi import FastAPI
 
 from sluice.services.gateway.admin.adapters import AdapterRoutes
 from sluice.services.gateway.admin.aliases.fastdeploy import FastDeployRoutes
+from sluice.services.gateway.admin.aliases.server_info import ServerInfoRoutes
 from sluice.services.gateway.admin.aliases.sglang import SglangRoutes
 from sluice.services.gateway.admin.aliases.vllm import VllmRoutes
 from sluice.services.gateway.admin.native import NativeRoutes
@@ -14,6 +15,7 @@ from sluice.services.gateway.auth import AdminGuard
 from sluice.services.gateway.control.operations import Operator
 from sluice.services.gateway.http.openapi import add_route
 from sluice.services.gateway.record.record import Record
+from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.settings import Settings
 
 FAMILIES = [
@@ -28,11 +30,16 @@ FAMILIES = [
 
 
 def add_admin(
-    app: FastAPI, operator: Operator, record: Record, settings: Settings, guard: AdminGuard
+    app: FastAPI,
+    operator: Operator,
+    record: Record,
+    model: ServedModel,
+    settings: Settings,
+    guard: AdminGuard,
 ) -> list[str]:
     """Add the admin routes, and return their paths."""
     routes = [route for family in FAMILIES for route in family(operator, settings).routes()]
-    routes += RecordRoutes(record).routes()
+    routes += ServerInfoRoutes(operator, settings, model).routes() + RecordRoutes(record).routes()
     for route in routes:
         handler = guard.around(route.handler)
         add_route(app, route.method, route.path, handler, body=route.body, reply=route.reply)

@@ -8,12 +8,12 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluice.services.gateway.generation.submit import Submitter
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.http.routes import json_reply
 from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.metrics import Metrics
+from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.model.folder import hub_name_or_folder
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -68,11 +68,8 @@ class Version(Struct):
 class StatusRoutes:
     """The handlers of the probes, /v1/models, /v1/loads, /version and /metrics."""
 
-    def __init__(
-        self, submitter: Submitter, router: Router, fleet: Fleet, metrics: Metrics
-    ) -> None:
-        self._submitter = submitter
-        self._model = submitter.model
+    def __init__(self, model: ServedModel, router: Router, fleet: Fleet, metrics: Metrics) -> None:
+        self._model = model
         self._router = router
         self._fleet = fleet
         self._metrics = metrics
@@ -123,7 +120,7 @@ class StatusRoutes:
         return Response(await self._metrics.text(), media_type=PROMETHEUS_TEXT)
 
     def _model_card(self, name: str, adapter_source: str | None = None) -> ModelCard:
-        length, root = self._submitter.max_model_len, hub_name_or_folder(self._model.settings.model)
+        length, root = self._model.max_model_len, hub_name_or_folder(self._model.settings.model)
         parent = self._model.name if adapter_source else None
         return ModelCard(
             name, "model", self._started, "sluice", length, adapter_source or root, parent

@@ -16,7 +16,6 @@ from sluice.services.gateway.generation.tracing import GenerationSpan
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.errors import ApiError
 from sluice.services.gateway.inputs.job import Job
-from sluice.services.gateway.routing.fleet import Fleet
 from sluice.services.gateway.routing.router import Router
 from sluice.services.gateway.telemetry.choice_observer import TokenMeter
 from sluice.services.gateway.text.served_model import ServedModel
@@ -36,20 +35,11 @@ class PreparedRequest:
 class Submitter:
     """Admits prepared requests: it checks their size, claims their memory and charges their key."""
 
-    def __init__(self, model: ServedModel, router: Router, fleet: Fleet, meter: TokenMeter) -> None:
+    def __init__(self, model: ServedModel, router: Router, meter: TokenMeter) -> None:
         self.model = model
         self._router = router
-        self._fleet = fleet
         self._meter = meter
         self._sweeper = Sweeper()
-
-    @property
-    def max_model_len(self) -> int:
-        """The most tokens that every replica's context and pool hold, or else the model's own."""
-        decoding = (s.capacity for s in self._fleet.members if s.role != "prefill")
-        spare = bool(self.model.pooling)  # the token that stands for a vector
-        lengths = [capacity.max_request_tokens - spare for capacity in decoding if capacity]
-        return min(lengths, default=self.model.context_length)
 
     async def respond(self, context: RequestContext, prepared: PreparedRequest) -> Response:
         """Admit an HTTP request, and return the response that runs it."""

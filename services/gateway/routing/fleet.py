@@ -57,6 +57,11 @@ class Fleet:
         """The replicas that should take part, but whose progress this version cannot read."""
         return [n for n, s in self.statuses.items() if _is_opaque(s) and not self._is_foreign(s)]
 
+    def request_limits(self) -> list[int]:
+        """The most tokens that a request may have, on each replica that could finish it."""
+        decoding = (status.capacity for status in self.members if status.role != "prefill")
+        return [capacity.max_request_tokens for capacity in decoding if capacity]
+
     def follow(self, control: Control, applied: bool) -> None:
         """Take a new control state. Once it is applied, a replica that missed it is left out."""
         if self._control is None or control.revision >= self._control.revision:

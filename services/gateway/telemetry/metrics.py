@@ -32,6 +32,7 @@ from sluice.services.gateway.telemetry.counters import (
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.gate import GateKeeper
 from sluice.shared.protocol.control import Control, decode_control
+from sluice.shared.protocol.messages import Capacity
 from sluice.shared.protocol.status import ReplicaStatus
 
 REST_SECONDS = 0.1  # between two renderings, each of which takes milliseconds of the event loop
@@ -159,7 +160,7 @@ class ReplicaMetrics(Collector):
         family = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's size.", labels=labels)
         for status in self._fleet.statuses.values():
             if pool := status.capacity:
-                sizes = pool.block_size, pool.num_blocks, pool.block_size * pool.num_blocks
+                sizes = pool.block_size, pool.num_blocks, _tokens_in(pool)
                 family.add_metric([self._model_name, status.replica, *map(str, sizes)], 1)
         return family
 
@@ -187,6 +188,13 @@ class ReplicaMetrics(Collector):
                 for state, count in counts.items():
                     family.add_metric([self._model_name, status.replica, tier, state], count)
         return family
+
+
+def _tokens_in(pool: Capacity) -> int:
+    """A pool's size in tokens. With windows, as vLLM counts: in requests that fill the context."""
+    if not pool.window_groups:
+        return pool.num_blocks * pool.block_size
+    return pool.num_blocks * pool.max_model_len // pool.blocks_for(pool.max_model_len)
 
 
 class Scrape(Collector):

@@ -1,6 +1,6 @@
 """The gateway's view of the served model: its tokenizer, template, defaults and grammars."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -43,6 +43,7 @@ class ServedModel:
         self.name, self.names = settings.model_name, settings.model_names
         self.adapters = AdapterNames(settings)
         self.context_length = config.context_length(settings.max_model_len)
+        self.request_limits: Callable[[], list[int]] = list  # of the replicas
         self.vocab_size = config.vocab_size
         self.fingerprint = config.fingerprint
         self.routes = route_shape(config, settings.enable_return_routed_experts)
@@ -57,6 +58,12 @@ class ServedModel:
         self.pictures = PictureReader(folder, settings, markers)
         self.grammars = GrammarCache(folder, tokenizer_folder, config.vocab_size)
         self.sampling = sampling_rules(settings, folder, config.vocab_size, self.chat.stop_ids)
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that every replica's context and pool hold, or else the model's own."""
+        spare = bool(self.pooling)  # the token that stands for a vector
+        return min((limit - spare for limit in self.request_limits()), default=self.context_length)
 
     async def find_adapter(self, name: str | None, field: str = "model") -> NamedAdapter | None:
         """Return the adapter that a request names, or None for the base model. Raises ApiError."""
@@ -125,7 +132,7 @@ class ServedModel:
         if count is None:
             return None
         if count == -1:
-            count = self.context_length - (body.max_tokens or 1)
+            count = self.max_model_len - (body.max_tokens or 1)
         if count < 1:
             raise ApiError(
                 "truncate_prompt_tokens would leave no prompt.", "truncate_prompt_tokens"

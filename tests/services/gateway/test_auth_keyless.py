@@ -31,7 +31,7 @@ def get(tmp_path_factory):
         app, settings = Api(), Settings(**base, **given, redis_url=url)
         tenants = Tenants(settings, engine)
         guard = AdminGuard(settings, bound, tenants.keyring)
-        admin_paths = add_admin(app, None, None, settings, guard)
+        admin_paths = add_admin(app, None, None, None, settings, guard)
         app.get("/{rest:path}")(lambda rest: {})
         guarded = KeyGuard(app, settings, bound, admin_paths, tenants)
 

@@ -1,23 +1,51 @@
-"""The reply of /server_info, a route that vLLM and SGLang both have, with different keys."""
+"""/server_info, a route that vLLM and SGLang both have, with different keys."""
 
 import importlib.metadata
 from collections.abc import Collection
 from typing import Any
 
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluice.services.gateway.admin.routes import AdminRoutes
+from sluice.services.gateway.control.operations import Operator
+from sluice.services.gateway.http.routes import HttpRoute, json_reply
+from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.protocol.control import Control
 from sluice.shared.protocol.status import ReplicaStatus
 from sluice.shared.settings import Settings
 
 
-def describe_server(
-    settings: Settings, control: Control, replicas: Collection[ReplicaStatus], version: str | None
+class ServerInfoRoutes(AdminRoutes):
+    """The handler of /server_info, under both of its names."""
+
+    def __init__(self, operator: Operator, settings: Settings, model: ServedModel) -> None:
+        super().__init__(operator, settings)
+        self._model = model
+
+    def routes(self) -> list[HttpRoute]:
+        paths = "/server_info", "/get_server_info"
+        return [HttpRoute("GET", path, self.server_info) for path in paths]
+
+    async def server_info(self, request: Request) -> Response:
+        """The few of SGLang's and vLLM's settings that trainers read."""
+        control, replicas = await self.control(), self.operator.fleet.statuses.values()
+        version, length = self.weight_version(control), self._model.max_model_len
+        return json_reply(_describe(self.settings, control, replicas, version, length))
+
+
+def _describe(
+    settings: Settings,
+    control: Control,
+    replicas: Collection[ReplicaStatus],
+    version: str | None,
+    length: int,
 ) -> dict[str, Any]:
     """Return what trainers read: SGLang's keys at the top, and vLLM's under `vllm_config`.
 
     What only a worker can decide, such as the type, is null until one is up.
     """
     capacities = [status.capacity for status in replicas if status.capacity]
-    length = min((capacity.max_model_len for capacity in capacities), default=None)
     ranks = max((capacity.ranks for capacity in capacities), default=settings.tensor_parallel_size)
     dtype = next((capacity.dtype for capacity in capacities), None)
     quantization = next((capacity.quantization for capacity in capacities), None)

@@ -7,7 +7,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluice.services.gateway.admin.aliases.parameters import read_parameters
-from sluice.services.gateway.admin.aliases.server_info import describe_server
 from sluice.services.gateway.admin.routes import (
     ALIAS_TIMEOUT,
     AdminRoutes,
@@ -63,8 +62,6 @@ class SglangRoutes(AdminRoutes):
             HttpRoute("POST", "/resume_memory_occupation", self.resume_memory, SglangMemory),
             HttpRoute("POST", "/abort_request", self.abort, SglangAbort),
             HttpRoute("GET", "/get_weight_version", self.get_weight_version),
-            HttpRoute("GET", "/server_info", self.server_info),
-            HttpRoute("GET", "/get_server_info", self.server_info),
         ]
 
     async def pause(self, request: Request) -> Response:
@@ -134,9 +131,3 @@ class SglangRoutes(AdminRoutes):
     async def get_weight_version(self, request: Request) -> Response:
         """The version of the committed weights."""
         return json_reply({"weight_version": self.weight_version(await self.control())})
-
-    async def server_info(self, request: Request) -> Response:
-        """The few of SGLang's and vLLM's settings that trainers read."""
-        control, replicas = await self.control(), self.operator.fleet.statuses.values()
-        version = self.weight_version(control)
-        return json_reply(describe_server(self.settings, control, replicas, version))

@@ -94,7 +94,7 @@ async def _tokenize(
     submitter: Submitter, body: PoolingBody, context: RequestContext, prompt: str
 ) -> list[list[int]]:
     model, count = submitter.model, body.truncate_prompt_tokens
-    if (count := submitter.max_model_len if count == -1 else count) == 0:
+    if (count := model.max_model_len if count == -1 else count) == 0:
         raise ApiError("truncate_prompt_tokens would leave no input.", "truncate_prompt_tokens")
     if body.messages:
         return [await _tokenize_chat(model, body, body.messages, count, context)]
@@ -135,7 +135,7 @@ async def _tokenize_chat(
 
 def _job(submitter: Submitter, body: PoolingBody, prompts: list[list[int]]) -> Job:
     field = "messages" if body.messages else "input"
-    if (longest := max(map(len, prompts))) > (limit := submitter.max_model_len):
+    if (longest := max(map(len, prompts))) > (limit := submitter.model.max_model_len):
         raise too_long(limit, f"{longest}. truncate_prompt_tokens -1 would cut it to fit", field)
     return Job(
         options=Options(max_tokens=0, temperature=0, ignore_eos=True),

@@ -63,7 +63,7 @@ async def _plan_to_fit(
     submitter: Submitter, body: ResponseBody, items: list[InputItem], context: RequestContext
 ) -> tuple[ChatPlan, Toolbox, list[InputItem]]:
     """Plan the conversation. With `truncation: "auto"`, drop old turns until it fits."""
-    length = submitter.max_model_len
+    length = submitter.model.max_model_len
     room = length - (body.max_tokens or length // OPEN_ENDED_SHARE)
     while True:
         conversation, toolbox = await _in_thread(submitter, context, translate, body, items)

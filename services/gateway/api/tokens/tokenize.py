@@ -70,7 +70,7 @@ async def tokenize(submitter: Submitter, request: Request) -> Response:
         raise ApiError("Give either prompt or messages.", "prompt")
     if body.chat_template is not None:
         refuse_unsupported({"chat_template": body.chat_template}, ())
-    max_model_len = submitter.max_model_len
+    max_model_len = model.max_model_len
     given = _as_chat(body) if body.prompt is None else body.prompt
 
     def encode() -> list[int]:

@@ -38,7 +38,6 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 class Served:
     def __init__(self, runtime, folder, **settings):
         self.model = ServedModel(settings_for(folder, **settings))
-        self.max_model_len = self.model.context_length
         self.start = functools.cache(lambda: start_worker(runtime, folder, False, **settings))
         self.claimed = []
 

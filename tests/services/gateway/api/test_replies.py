@@ -4,6 +4,7 @@ import importlib.metadata
 import re
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.services.gateway.stand_in import MODEL, events, logprob_at
@@ -244,6 +245,13 @@ def test_metrics_follow_the_status_of_the_replica(gateway, scheduler):
     }
     [pool] = re.findall(r"(?m)^vllm:cache_config_info\{.*", gateway.http.get("/metrics").text)
     assert 'kv_cache_size_tokens="16384"' in pool
+    # A whole context takes 512 blocks of the full group, and 4 times 128 of the windowed ones.
+    usual = status.capacity
+    status.capacity = replace(usual, window_groups=4, window=127 * 16 + 1)
+    try:
+        wait_for(lambda: 'size_tokens="8192"' in gateway.http.get("/metrics").text, "the windows")
+    finally:
+        status.capacity = usual
 
 
 def test_a_whole_chat_reply_has_vllms_fields_as_nulls(gateway):

@@ -163,6 +163,11 @@ def test_a_pool_smaller_than_the_context_is_the_limit(start):
     wait_for(lambda: gateway.complete(prompt=[5] * 1100).status_code == 400, "the smaller pool")
     gateway.complete(max_tokens=None)
     assert scheduler.submits[-1].params.max_tokens == 64 * 16 - 2
+    gateway.complete(prompt=[5] * 1100, max_tokens=24, truncate_prompt_tokens=-1).raise_for_status()
+    assert len(scheduler.submits[-1].prompt) == 1000
+    info, [card] = gateway.http.get("/server_info").json(), gateway.openai.models.list()
+    lengths = info["context_length"], info["vllm_config"]["model_config"]["max_model_len"]
+    assert (*lengths, card.max_model_len) == (1024, 1024, 1024)
 
 
 @contextlib.contextmanager
