@@ -41,6 +41,9 @@ class ChoiceSink(Protocol):
 class AttemptObserver(Protocol):
     """What the router tells of one choice's attempts, for metrics and traces."""
 
+    def park(self) -> None:
+        """No replica can take its first attempt yet."""
+
     def begin(self, replica: ReplicaStatus, delivered: int) -> str:
         """An attempt starts, after `delivered` tokens. Return its traceparent."""
 

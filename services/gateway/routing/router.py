@@ -126,9 +126,11 @@ class Router:
         )
         self._drain.open_responses += 1
         try:
-            if not self._place(routed) and len(self._parked) > self._max_waiting:
-                message = f"No replica is up, and --max-waiting is {self._max_waiting}."
-                self.fail(submit.request, ApiError(message, status=429, code="queue_full"))
+            if not self._place(routed):
+                observer.park()
+                if len(self._parked) > self._max_waiting:
+                    message = f"No replica is up, and --max-waiting is {self._max_waiting}."
+                    self.fail(submit.request, ApiError(message, status=429, code="queue_full"))
             yield
         finally:
             self._drain.open_responses -= 1

@@ -58,7 +58,6 @@ class TokenMeter:
     def open(self, observer: "ChoiceObserver", choice: ObservedChoice) -> None:
         """Count a choice's tokens from now until its observer closes."""
         self.live[observer] = choice
-        observer.marks.append((time.monotonic(), "no_replica", ""))
 
     def next_output(self) -> None:
         """Record the last Output's gaps between tokens, and note the time of the next."""
@@ -118,6 +117,9 @@ class ChoiceObserver(ChoiceTimeline):
         """How it ended, as metrics and traces have it."""
         return self.ending or "abort"
 
+    def park(self) -> None:
+        self._mark(time.monotonic(), "no_replica")
+
     def begin(self, replica: ReplicaStatus, delivered: int) -> str:
         """Start an attempt, and return its traceparent."""
         self.attempts += 1
@@ -161,7 +163,7 @@ class ChoiceObserver(ChoiceTimeline):
         if cause in FAILOVERS:
             self._meter.on_failover(self._trace, self._replica, cause)
         self.failovers, self._replica = (*self.failovers, cause)[-MAX_FAILOVERS:], ""
-        self._mark(time.monotonic(), "no_replica")
+        self.park()
         self._cause, self._parked_at = cause, time.time()
         self._end_attempt("" if cause == "handoff" else cause)
 
