@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.record import ended_request, read
 from tests.rig.adapters import write_adapter
 from tests.rig.cluster import cluster
 from tests.rig.mesh import P
@@ -47,6 +48,8 @@ def test_every_api_serves_an_adapter_of_the_command_line(server):
     options = {"temperature": 0, "ignore_eos": True}
     body = {"input_ids": [P, P], "lora_path": ["first", None]}
     both = server.do("/generate", **body, sampling_params=options | {"max_new_tokens": 6})
+    assert ended_request(server, output.id)["adapters"] == ["first"]
+    assert read(server, "events", kind="operation")[-1]["message"].endswith("(first) was done.")
     assert both[0]["output_ids"] == output.tokens != both[1]["output_ids"]
     body = {"token_ids": P, "sampling_params": options | {"max_tokens": 6}}
     reply = server.do("/inference/v1/generate", model="first", **body)

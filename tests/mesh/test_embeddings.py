@@ -16,6 +16,7 @@ from sluice.services.gateway.db.engine import open_database
 from sluice.services.gateway.tenants.key_store import KeyStore
 from sluice.shared.settings import Settings
 from tests.pooling_models import CHAT, EOS, TEXTS, assert_close, pooling_golden, write_pooling_model
+from tests.record import states
 from tests.rig.client import Client
 from tests.server import serving
 from tests.support import wait_for
@@ -90,6 +91,8 @@ def test_openais_client_embeds_and_is_charged_and_recorded(site):
         TOKENS,
         "alice",
     )
+    assert (entry["ending"], entry["first_token_seconds"]) == ("stop", None)
+    assert states(entry)[-2:] == ["prefill", "reply"]
     assert client.models.list().data[0].max_model_len == 128
     assert site.admin.http.get("/server_info").json()["context_length"] == 128
 

@@ -9,6 +9,7 @@ import pytest
 
 from sluice import LLM, SamplingParams
 from sluice.services.gateway.http import limits
+from tests.record import ended_request, states
 from tests.rig.cluster import cluster
 from tests.support import wait_for
 from tests.tiny_models import OUTPUT_TOKENS
@@ -69,6 +70,8 @@ def test_chat_gives_transformers_answer_and_caches_the_images(site):
     assert first == second and first[0] == GOLDEN["output_ids"]
     assert first[1] == pytest.approx(GOLDEN["output_logprobs"], abs=1e-3)
     assert reply.json()["usage"]["prompt_tokens"] == len(GOLDEN["prompt"])
+    entry = ended_request(site, reply.json()["id"])
+    assert entry["image_tokens"] == GOLDEN["prompt"].count(IMAGE) and "loading" in states(entry)
     turns = [*chat_of(), {"role": "assistant", "content": "a"}, *chat_of(PARTS[1:2])]
     usage = chat(site, turns).json()["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] > len(GOLDEN["prompt"]) - 16

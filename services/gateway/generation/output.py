@@ -133,6 +133,7 @@ class ChoiceOutput:
         self._characters = 0
         self._versions: list[VersionSpan] = []
         self._version: str | None = None  # of the last span
+        self._is_vector = bool(job.vector_width)
         has_extras = job.masks or job.routes or job.vector_width
         self._extras = ChoiceExtras(job, index) if has_extras else None
         self._expert_bytes = job.routes.shape.nbytes if job.routes else 0  # of a token
@@ -175,7 +176,7 @@ class ChoiceOutput:
                 if self.ended:
                     return
             if self._options.max_tokens == 0:
-                return self._end(pending, "length", None)
+                return self._end(pending, "stop" if self._is_vector else "length", None)
             if len(pending.tokens) >= output.block_tokens:
                 output.pack(pending)
                 if self.ended:

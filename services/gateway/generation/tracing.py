@@ -27,6 +27,10 @@ class GenerationSpan:
         self._ended: list[ChoiceObserver] = []
         trace.id, trace.request_id = id, trace.request_id or id
         trace.names, trace.prompt_tokens = job.names or (), sum(map(len, job.prompts))
+        if any(job.adapters):
+            trace.adapters = [adapter.name for adapter in job.adapters if adapter]
+        if job.attachments:
+            trace.image_tokens = sum(tile.size for own in job.attachments for tile in own)
         self._span = trace.span
         if trace.span.recording:
             self._begin_span(id)

@@ -22,7 +22,7 @@ REFUSALS = ("queue_full", "too_long", "asleep")  # by a replica
 RANKS = {"error": 0, "": 1, "abort": 2, "stop": 4}  # a request ends as its lowest choice does
 
 
-class RequestEntry(Struct, array_like=True, gc=False):
+class RequestEntry(Struct, array_like=True, omit_defaults=True, gc=False):
     """One request, as it is stored. A new field goes last, with a default."""
 
     started_at: float
@@ -46,6 +46,8 @@ class RequestEntry(Struct, array_like=True, gc=False):
     attempts: int = 0
     failovers: Sequence[str] = ()
     marks: Sequence[Mark] = ()  # of the choice that kept it waiting longest
+    adapters: Sequence[str] = ()
+    image_tokens: int = 0  # of its prompt tokens
 
 
 def entry_of(trace: RequestTrace, has_ended: bool) -> RequestEntry:
@@ -55,8 +57,9 @@ def entry_of(trace: RequestTrace, has_ended: bool) -> RequestEntry:
     if has_ended and (choice.failure or trace.code or trace.status != 200 or not ending):
         ending, error = _bad_ending(trace, choice)
     names = [trace.request_id] if trace.request_id != trace.id else []
-    if any(trace.names):
-        names += [name[:MAX_ID_LENGTH] for name in dict.fromkeys(trace.names) if name][:MAX_NAMES]
+    if trace.names:
+        names += _first_few(trace.names)
+    adapters = _first_few(trace.adapters) if trace.adapters else ()
     return RequestEntry(
         trace.started_at,
         trace.arrived,
@@ -79,7 +82,13 @@ def entry_of(trace: RequestTrace, has_ended: bool) -> RequestEntry:
         choice.attempts,
         choice.failovers,
         choice.marks,
+        adapters,
+        trace.image_tokens,
     )
+
+
+def _first_few(names: Sequence[str]) -> list[str]:
+    return [name[:MAX_ID_LENGTH] for name in dict.fromkeys(names) if name][:MAX_NAMES]
 
 
 def _bad_ending(trace: RequestTrace, choice: ChoiceTimeline) -> tuple[str, str]:

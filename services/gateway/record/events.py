@@ -85,10 +85,12 @@ def _operation_event(row: sql.Row) -> ServerEvent:
     outcome = f"{OUTCOMES[row.state]}." if row.state in OUTCOMES else f"failed. {row.error}"
     seconds = row.finished_at and round(row.finished_at - row.started_at, 6)
     details = {"operation": row.kind, "state": row.state, "seconds": seconds}
+    subject = row.arguments.get("name") or row.arguments.get("version")  # an adapter, or weights
+    what = row.kind.replace("_", " ") + (f" ({subject})" if subject else "")
     return ServerEvent(
         id=row.id,
         at=row.started_at,
         kind="operation",
-        message=f"An admin's {row.kind.replace('_', ' ')} {outcome}",
+        message=f"An admin's {what} {outcome}",
         details=details | {"arguments": row.arguments},
     )

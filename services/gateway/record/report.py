@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sluice.services.gateway.record.entries import RequestEntry
 from sluice.services.gateway.telemetry.timeline import PARTS
@@ -32,6 +33,7 @@ class RequestReport(Struct, kw_only=True):
     batch: bool
     key: str | None
     key_id: str | None
+    adapters: list[str]
     started_at: float
     seconds: float
     state: str | None  # while it runs
@@ -40,6 +42,7 @@ class RequestReport(Struct, kw_only=True):
     error: str | None
     choices: int
     prompt_tokens: int
+    image_tokens: int
     cached_tokens: int
     completion_tokens: int
     first_token_seconds: float | None
@@ -51,6 +54,9 @@ class RequestReport(Struct, kw_only=True):
 
 
 def report_of(entry: RequestEntry, key_names: Mapping[str, str]) -> RequestReport:
+    if entry.ending and not entry.completion_tokens:  # a vector, or scores, arrive as a token does
+        marks = [mark for mark in entry.marks if mark[1] != "decode"]
+        entry = replace(entry, first_token=0.0, marks=marks)
     timeline, parts = _timeline(entry), dict.fromkeys(PARTS.values(), 0.0)
     for stretch in timeline:
         parts[stretch.part] = round(parts[stretch.part] + stretch.seconds, DIGITS)
@@ -62,6 +68,7 @@ def report_of(entry: RequestEntry, key_names: Mapping[str, str]) -> RequestRepor
         batch=entry.is_batch,
         key=key_names.get(entry.key_id, entry.key_id or None),
         key_id=entry.key_id or None,
+        adapters=list(entry.adapters),
         started_at=entry.started_at,
         seconds=round(entry.seconds, DIGITS),
         state=None if entry.ending else timeline[-1].state,
@@ -70,6 +77,7 @@ def report_of(entry: RequestEntry, key_names: Mapping[str, str]) -> RequestRepor
         error=entry.error or None,
         choices=entry.choices,
         prompt_tokens=entry.prompt_tokens,
+        image_tokens=entry.image_tokens,
         cached_tokens=entry.cached_tokens,
         completion_tokens=entry.completion_tokens,
         first_token_seconds=round(entry.first_token, DIGITS) or None,

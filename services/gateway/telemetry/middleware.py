@@ -52,6 +52,8 @@ class RequestTrace(Subject):
     id: str = ""  # of its reply
     names: Sequence[str] = ()  # what its body calls its prompts
     prompt_tokens: int = 0
+    image_tokens: int = 0  # of those
+    adapters: Sequence[str] = ()  # the names of its prompts'
     n: int = 1  # choices of each prompt
     choices: Sequence[ChoiceTimeline] = ()
 

@@ -5,10 +5,10 @@ import { byId, count, duration, element, fillTable, show, time } from "./dom.js"
 
 // Each state of a request, as /admin/requests names it.
 export const DOING = {
-  prepare: "preparing the prompt",
-  no_replica: "waiting for a replica: none is up",
+  prepare: "preparing the prompt, and any images",
+  no_replica: "waiting for a replica: none is up that can take it",
   queued: "waiting in the queue, behind other requests",
-  preempted: "waiting after a preemption: the KV pool was full",
+  preempted: "waiting after a preemption: the KV pool was full, or another key had its turn",
   loading: "waiting for its adapter or its images",
   no_worker: "waiting for its worker to start again",
   grammar: "waiting for its grammar to compile",
@@ -49,6 +49,8 @@ function facts(request) {
     "Most time in": longestPart(request),
     "First token": first_token_seconds === null ? "none" : duration(first_token_seconds),
     Tokens: `${count(prompt_tokens)} in (${count(cached_tokens)} cached), ${count(completion_tokens)} out`,
+    "Image tokens": request.image_tokens ? count(request.image_tokens) : null,
+    Adapter: request.adapters.join(", ") || null,
     Choices: request.choices,
     Preemptions: request.preemptions,
     Attempts: request.attempts + (failovers.length ? ` (${failovers.map(words).join(", ")})` : ""),
