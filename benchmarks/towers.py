@@ -72,6 +72,10 @@ def features(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     return model.get_image_features(**inputs, return_dict=True).pooler_output[0]
 
 
+def encoded(tower: Any, ops: Any, pixels: np.ndarray) -> list[torch.Tensor]:
+    return tower.encode(ops, pixels).results()
+
+
 def milliseconds(work: Callable[[], Any], repeats: int) -> float:
     wait = torch.cuda.synchronize if ON_CARD else lambda: None
     wait()
@@ -96,7 +100,7 @@ def measure(runtime: TorchRuntime, name: str, layers: int | None, repeats: int) 
     for size in sizes if ON_CARD else sizes[:1]:
         pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
         inputs = their_inputs(name, processor, pixels)
-        sides = partial(ours.encode, ops, pixels), partial(features, theirs, inputs)
+        sides = partial(encoded, ours, ops, pixels), partial(features, theirs, inputs)
         right, found, peer = features(exact, inputs), sides[0]()[0], sides[1]()
         errors = [((own - right).norm() / right.norm()).item() for own in (found, peer)]
         times = [milliseconds(side, repeats) for side in sides]

@@ -102,6 +102,15 @@ VISION_MODELS["gemma4-large"] = (
     _config | {"text_config": TWO_WAY, "vision_config": _tower},
     _processor,
 )
+# It attends both ways by default.
+_embedder = {"patch_size": 4, "pooling_kernel_size": 2, "mm_posemb_size": 70}
+VISION_MODELS["gemma4_unified"] = (
+    _config
+    | {"model_type": "gemma4_unified"}
+    | {"text_config": GEMMA4 | KEYS_AS_VALUES | {"model_type": "gemma4_unified_text"}}
+    | {"vision_config": _embedder | {"mm_embed_dim": 48, "output_proj_dims": 48}},
+    _processor,
+)
 
 
 def draw_picture(height, width, seed=0):

@@ -44,6 +44,10 @@ class TowerOps(ABC):
     def permute(self, x: Tensor, axes: Sequence[int]) -> Tensor: ...
 
     @abstractmethod
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Concatenate along the first axis."""
+
+    @abstractmethod
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         """Gather rows of a table, by flat indices."""
 

@@ -25,6 +25,9 @@ class PaddleTowerOps(TowerOps):
     def permute(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return x.transpose(list(axes)).contiguous()
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return paddle.concat([*parts])
+
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return paddle.gather(self.plain(table), indices)
 

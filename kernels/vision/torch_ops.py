@@ -27,6 +27,9 @@ class TorchTowerOps(TowerOps):
     def permute(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return x.permute(*axes)
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*parts])
+
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return self.plain(table).index_select(0, indices)
 

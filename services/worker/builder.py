@@ -16,7 +16,7 @@ from sluice.kernels.state.row_states import RowStates
 from sluice.kernels.state.rows import Bounds
 from sluice.kernels.vision.select import tower_ops
 from sluice.services.worker.backends.base import Backend
-from sluice.services.worker.drafters.costs import step_costs
+from sluice.services.worker.drafters.costs import step_costs, token_work
 from sluice.services.worker.drafters.head_passes import HeadGraphs
 from sluice.services.worker.drafters.heads import DraftHead
 from sluice.services.worker.drafters.select import declare_head, find_head, select_drafter
@@ -139,6 +139,7 @@ class WorkerBuilder:
             snapshot_blocks=layout.snapshot_blocks,
             pools_every_token=bool(self.config.pooling and self.config.pooling.reads_every_token),
             image_room=self.tiles.room,
+            image_work=self.tiles.work_in_tokens(token_work(self.config, self.shard.own)),
             whole_image_tokens=self._whole_image,
             step_costs=step_costs(self.config, self.shard.own, layout, self.backend),
         )

@@ -111,7 +111,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 def read_served_config(folder: Path, settings: Settings) -> ModelConfig:
     """Read a folder's model as a server with these flags serves it: to generate, or to pool."""
     config = read_model_config(folder, settings.hf_overrides)
-    raw = _with_defaults(read_config_json(folder, settings.hf_overrides), config.family)
+    raw = with_defaults(read_config_json(folder, settings.hf_overrides), config.family)
     return replace(config, pooling=read_pooling(folder, raw, settings, config.hidden_size))
 
 
@@ -126,7 +126,7 @@ def read_model_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Mode
                 f"{path} has the model type {kind!r}. Sluice serves {', '.join(FAMILIES)}."
             )
     family = FAMILIES[written["model_type"]]
-    raw = _with_defaults(written, family)
+    raw = with_defaults(written, family)
     try:
         _check_purpose(path, raw)
         _check_features(raw, written, family)
@@ -173,7 +173,7 @@ def check_overrides(folder: Path, overrides: Overrides) -> None:
             )
 
 
-def _with_defaults(written: RawConfig, family: Family) -> RawConfig:
+def with_defaults(written: RawConfig, family: Family) -> RawConfig:
     nulls = {key: value for key, value in family.nulls.items() if key in written}
     raw = family.defaults | nulls | without_nulls(written)
     if written.get("head_dim", 0) is None:  # unlike a missing one, it follows from the other sizes

@@ -5,7 +5,8 @@ Grammars, LoRA adapters and images load beside the step loop, and stay until the
     scheduler ── Load ──▶ worker ── Loaded ──▶ scheduler ── Admit, ..., Unload ──▶ worker
         └── Wanted ──▶ gateway ── Content ──▶ worker
 
-Only an image takes the second line. Its bytes stay in the gateway until a worker lacks them.
+Only an image takes the second line. Its bytes stay in the gateway until a worker lacks them. Once
+they are there, plans have the worker encode it: see `Plan.encode`.
 """
 
 from typing import Literal
@@ -24,6 +25,16 @@ class Attachment(Struct, frozen=True, array_like=True):
     end: int | None = None  # the first position that is computed without it; None for an adapter
     size: int = 1  # in the units of its kind's room; see Capacity
     shape: tuple[int, ...] = ()  # an image's grid
+
+
+class TileWork(Struct, frozen=True, array_like=True):
+    """What encoding an image costs, for each of its tokens and for each pair of them."""
+
+    linear: float = 0.0
+    quadratic: float = 0.0
+
+    def of(self, tokens: int) -> float:
+        return (self.linear + self.quadratic * tokens) * tokens
 
 
 class Load(Struct, tag=True, array_like=True):

@@ -21,6 +21,7 @@ from sluice.shared.protocol.attachments import (
     Content,
     Load,
     Loaded,
+    TileWork,
     Unload,
     Wanted,
 )
@@ -307,6 +308,7 @@ class Plan(Struct, tag=True, array_like=True):
     slide: list[tuple[int, list[int]]] = []  # (row, blocks to append, as in `Admit.window_blocks`)
     snapshots: list[tuple[int, list[int]]] = []  # (row, the blocks to copy its recurrent state to)
     draft_depth: int = 0  # drafts to make for each row that draws, which the next step may run
+    encode: list[tuple[int, float]] = []  # (image, the share of its encoding to be done by now)
 
     def __post_init__(self) -> None:
         for last, admit in pairwise(self.admit):
@@ -350,6 +352,7 @@ class Capacity(Struct, frozen=True):
     pools_every_token: bool = False  # so no prefix may come from a cache
     max_adapters: int = 0  # loaded at once
     image_room: int = 0  # for loaded images, in the units of their `size`
+    image_work: TileWork = TileWork()  # in prompt tokens that take as long
     # Above 0, an image has at most so many tokens, and no chunk may end inside one.
     whole_image_tokens: int = 0
     step_costs: StepCosts = StepCosts()

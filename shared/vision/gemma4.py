@@ -19,6 +19,8 @@ from sluice.shared.vision.config import (
 
 TOWER = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 16}
 TOWER |= {"num_attention_heads": 12, "patch_size": 16, "pooling_kernel_size": 3}
+EMBEDDER = {"mm_embed_dim": 3840, "mm_posemb_size": 1120, "output_proj_dims": 3840}
+EMBEDDER |= {"patch_size": 16, "pooling_kernel_size": 3}
 PROCESSOR = {"resample": BICUBIC, "do_normalize": False, "image_mean": 0.0, "image_std": 1.0}
 TOKENS = {"image_token_id": 258880, "boi_token_id": 255999, "eoi_token_id": 258882}
 
@@ -62,18 +64,44 @@ class Gemma4Vision(VisionConfig, frozen=True, kw_only=True):
         return [(self.boi_token_id,), (self.eoi_token_id,)]
 
 
+class Gemma4UnifiedVision(Gemma4Vision, frozen=True, kw_only=True):
+    """The 12B's embedder, which takes a token's pixels as one patch. It counts as one layer."""
+
+    modules: ClassVar = ("model.vision_embedder.", "model.embed_vision.")
+
+
 def read_gemma4(config: RawConfig, text: RawConfig, processor: RawConfig) -> VisionConfig:
     tower, processor = TOWER | config["vision_config"], PROCESSOR | processor
     require_tanh_gelu(tower, "hidden_activation")
     require_values(tower, num_key_value_heads=tower["num_attention_heads"])
+    fields = tower | given_rope(tower) | _common_fields(config, text, processor, tower)
+    return msgspec.convert(fields, Gemma4Vision, strict=False)
+
+
+def read_gemma4_unified(config: RawConfig, text: RawConfig, processor: RawConfig) -> VisionConfig:
+    tower, processor = EMBEDDER | config["vision_config"], PROCESSOR | processor
+    require_values(tower, output_proj_dims=tower["mm_embed_dim"])
+    fields = tower | _common_fields(config, text, processor, tower)
+    side = tower["patch_size"] * tower["pooling_kernel_size"]
+    fields |= {"patch_size": side, "merge": 1, "num_hidden_layers": 1, "num_attention_heads": 1}
+    fields |= {"hidden_size": tower["mm_embed_dim"], "intermediate_size": side**2}
+    fields["position_embedding_size"] = tower["mm_posemb_size"]
+    return msgspec.convert(fields, Gemma4UnifiedVision, strict=False)
+
+
+def _common_fields(
+    config: RawConfig, text: RawConfig, processor: RawConfig, tower: RawConfig
+) -> RawConfig:
     require_values(processor, patch_size=tower["patch_size"])
     require_values(processor, pooling_kernel_size=tower["pooling_kernel_size"])
-    fields = tower | given_rope(tower) | read_pixel_keys(processor)
-    fields |= {key: config.get(key, default) for key, default in TOKENS.items()}
-    fields |= {
-        "merge": tower["pooling_kernel_size"],
-        "two_way": text.get("use_bidirectional_attention") == "vision",
-        "pad_token_id": text.get("pad_token_id", 0),
-        "max_soft_tokens": processor.get("max_soft_tokens", 280),
-    }
-    return msgspec.convert(fields, Gemma4Vision, strict=False)
+    tokens = {key: config.get(key, default) for key, default in TOKENS.items()}
+    return (
+        read_pixel_keys(processor)
+        | tokens
+        | {
+            "merge": tower["pooling_kernel_size"],
+            "two_way": text.get("use_bidirectional_attention") == "vision",
+            "pad_token_id": text.get("pad_token_id", 0),
+            "max_soft_tokens": processor.get("max_soft_tokens", 280),
+        }
+    )

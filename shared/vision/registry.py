@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from sluice.shared.errors import SluiceError
-from sluice.shared.model.config import read_served_config
+from sluice.shared.model.config import read_served_config, with_defaults
 from sluice.shared.model.fields import RawConfig, without_nulls
 from sluice.shared.model.folder import PROCESSOR_FILES, read_json
 from sluice.shared.model.overrides import read_config_json
@@ -23,6 +23,7 @@ READERS = {
     "qwen3_5": qwen.read_qwen3_5,
     "qwen3_5_moe": qwen.read_qwen3_5,
     "gemma4": gemma4.read_gemma4,
+    "gemma4_unified": gemma4.read_gemma4_unified,
 }
 
 
@@ -48,14 +49,14 @@ def read_vision(folder: Path, settings: Settings) -> VisionConfig:
         raise TextOnlyError("The server runs with --language-model-only.")
     if not settings.most_images:
         raise TextOnlyError("The server's --limit-mm-per-prompt allows no image.")
-    if read_served_config(folder, settings).pooling:
+    if (served := read_served_config(folder, settings)).pooling:
         raise TextOnlyError("Sluice embeds and scores only text.")
     if kind not in READERS:
         raise TextOnlyError(f"Sluice serves only the text of {kind} models.")
     if not (processor := _processor_config(folder)):
         raise TextOnlyError(f"The model's folder has no {PROCESSOR_FILES[1]}.")
     config["vision_config"] = without_nulls(config["vision_config"])
-    text = without_nulls(read_config_json(folder, settings.hf_overrides))
+    text = with_defaults(read_config_json(folder, settings.hf_overrides), served.family)
     try:
         vision = READERS[kind](config, text, _overridden(processor, asked))
     except UnsupportedError as error:

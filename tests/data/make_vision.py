@@ -11,6 +11,7 @@ import json
 import sys
 import tempfile
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,9 @@ def inputs_of(name, folder):
         inputs = processor(text=text, images=images, return_tensors="pt")
         return inputs["input_ids"][0].tolist(), {"pixel_values": inputs["pixel_values"]}
     # The whole processors of these two import torchvision, for films.
+    if name == "gemma4_unified":  # and so does its image processor, whose patches are whole tokens
+        keys |= {"patch_size": keys["patch_size"] * keys["pooling_kernel_size"]}
+        keys["pooling_kernel_size"] = 1
     if name.startswith("gemma4"):
         inputs = dict(gemma4.Gemma4ImageProcessorPil(**keys)(images, return_tensors="pt"))
         counts = inputs.pop("num_soft_tokens_per_image")
@@ -78,6 +82,10 @@ def golden_of(name, folder):
     ids = torch.tensor([prompt])
     for _ in range(OUTPUT_TOKENS):
         kinds = {} if name == "smolvlm" else {"mm_token_type_ids": (ids == IMAGE).long()}
+        if name == "gemma4_unified":  # left to itself, it attends both ways in full layers too
+            states = model.get_input_embeddings()(ids)
+            make_masks = partial(model.create_masks_for_generate, model.config, states)
+            kinds["attention_mask"] = make_masks(None, None, None, **kinds)
         logprobs = model(input_ids=ids, **inputs, **kinds).logits[0].log_softmax(-1)
         best = logprobs[-1].topk(2)
         assert best.values[0] - best.values[1] > 1e-3 and best.indices[0] != IMAGE

@@ -1,9 +1,10 @@
 """The scheduler's index of the worker's attachments. A request is admitted once its own are there.
 
 The worker keeps what it is told to. `table.py` has what all kinds share, and `grammars.py` and
-`rooms.py` say when each kind is loaded and evicted.
+`rooms.py` say when each kind is loaded and evicted. A loaded image then waits in `encodings.py`.
 """
 
+from sluice.services.scheduler.attachments.encodings import EncodingQueue
 from sluice.services.scheduler.attachments.grammars import GrammarIndex
 from sluice.services.scheduler.attachments.rooms import Rooms
 from sluice.services.scheduler.attachments.table import AttachmentTable, Order
@@ -25,6 +26,7 @@ class AttachmentIndex:
         self._table = AttachmentTable(incarnation)
         self.grammars = GrammarIndex(self._table)
         self.rooms = Rooms(self._table, capacity)
+        self.encodings = EncodingQueue(self._table, capacity.image_work)
 
     def add(self, request: Request) -> None:
         self.grammars.hold(request)
@@ -51,7 +53,10 @@ class AttachmentIndex:
             return [(user, problem, ERROR_CODES[resident.kind]) for user in resident.users.values()]
         if resident.kind == "grammar" and resident.state == "loading":
             self.grammars.see_compiled(resident, loaded.cpu_time)
-        resident.state = "ready"
+        if resident.kind != "image":
+            resident.state = "ready"
+        elif resident.state == "loading":
+            self.encodings.add(resident)
         return []
 
     def take_orders(self) -> list[Order]:

@@ -26,6 +26,7 @@ from sluice.shared.protocol.status import ReplicaStats
 # A step admits no more once its result would hold the routed experts of so many cached tokens.
 MAX_ROUTED_TOKENS = 2**16
 MOST_MATCHED = 8  # waiting requests whose cached prefixes a step's budget allows for
+TOWER_SHARE = 0.5  # of a step's budget for prompts, at most, goes to encoding images
 
 
 class Scheduler:
@@ -136,10 +137,13 @@ class Scheduler:
         plan.rows, plan.counts = [request.row for request in decodes], [1] * len(decodes)
         step.runs = [(request, request.serial, 1) for request in decodes]
         if has_prompts:
-            self._plan_prompts(prefills, budget - len(decodes), all_have_room, plan, step)
+            left = budget - len(decodes)
+            left -= int(self.attachments.encodings.plan(max(left, 1) * TOWER_SHARE, plan.encode))
+            self._plan_prompts(prefills, left, all_have_room, plan, step)
         self.attachments.rooms.end_plan()
+        self.attachments.encodings.end_plan(plan.encode)
 
-        if not plan.rows and not plan.snapshots:
+        if not (plan.rows or plan.snapshots or plan.encode):
             return None
         plan.after_idle, self._was_idle = self._was_idle, self._was_idle and not plan.rows
         step.tokens = sum(plan.counts)
@@ -157,6 +161,7 @@ class Scheduler:
 
     def _uncached(self, prefills: list[Request]) -> Iterator[int]:
         """The backlog less what is cached, so that a conversation's next turn counts as short."""
+        yield self.attachments.encodings.backlog
         yield from self._backlog(prefills, [])
         for index, request in enumerate(self._next_in(self.queue)):
             cached = self.cache.match(request).length if index < MOST_MATCHED else 0

@@ -132,6 +132,8 @@ class ModelRunner:
         extras = self._extras.assign(step, top_logprobs, buffers.arrays)
         buffers.start.record()
         self._states.launch(plan, buffers.arrays)
+        if self._tiles:
+            self._tiles.encode(plan.encode)
         images = self._tiles.assign(step) if self._tiles else None
         shape, runs = self.graphs.ops.stage(step)
         staged = StagedStep(step, shape, runs, buffers.arrays)

@@ -28,6 +28,7 @@ from sluice.kernels.vision.ops import TowerOps
 from sluice.services.worker.models.decoder import DecoderModel
 from sluice.services.worker.models.rope import rope_rows
 from sluice.services.worker.vision.store import HeldTile, TileStore
+from sluice.services.worker.vision.tower import Encoding
 from sluice.services.worker.vision.two_way import TwoWayTile
 from sluice.shared.protocol.messages import Admit
 
@@ -70,7 +71,7 @@ class StepTiles:
 
 
 class RowTiles:
-    """Follows each row's tiles until its steps have passed them, and encodes them on the way."""
+    """Follows each row's tiles until its steps have passed them, and runs the tower."""
 
     def __init__(self, model: DecoderModel, rows: Rows, store: TileStore, ops: TowerOps) -> None:
         assert model.tower
@@ -110,8 +111,14 @@ class RowTiles:
     def release(self, row: int) -> None:
         self._ahead.pop(row, None)
 
+    def encode(self, shares: list[tuple[int, float]]) -> None:
+        """Do a plan's part of the tower's work. A tile may have been unloaded since."""
+        for id, share in shares:
+            if tile := self._store.get(id):
+                self._encoding(tile).advance(share)
+
     def assign(self, step: Step) -> StepTiles | None:
-        """Queue the rows' shifts for `stage`, and encode the step's tiles. None if it has none."""
+        """Queue the rows' shifts for `stage`, and place the step's tiles. None if it has none."""
         tiles = None
         for run in np.flatnonzero(np.isin(step.rows, list(self._ahead))) if self._ahead else ():
             row, end = int(step.rows[run]), int(step.contexts[run])
@@ -137,9 +144,9 @@ class RowTiles:
         positions = np.arange(run.start, run.stop, dtype=np.int32) + reached[0].shift_before
         for one in reached:
             start, end = max(one.start, run.start), min(one.end, run.stop)
-            own, tile = slice(start - one.start, end - one.start), one.tile
-            tile.encoded = tile.encoded or self._tower.encode(self._ops, tile.pixels)
-            tiles.encoded.append((start + moved, [result[own] for result in tile.encoded]))
+            own = slice(start - one.start, end - one.start)
+            results = self._encoding(one.tile).results()  # made here only after a weight update
+            tiles.encoded.append((start + moved, [result[own] for result in results]))
             if self._tower.config.two_way:
                 if end < one.end:
                     raise PlanError(f"a chunk of row {row} ends inside an image")
@@ -154,6 +161,10 @@ class RowTiles:
                 positions[end - run.start :] += one.shift_after - one.shift_before
         if self._ropes:
             tiles.inputs.append(("rope_positions", run.start + moved, positions))
+
+    def _encoding(self, tile: HeldTile) -> Encoding:
+        tile.encoded = tile.encoded or self._tower.encode(self._ops, tile.pixels)
+        return tile.encoded
 
     def _write_rope(self, one: PlacedTile, tokens: slice, first_row: int) -> None:
         row, column = np.divmod(np.arange(tokens.start, tokens.stop), one.tile.grid[1])

@@ -1,12 +1,16 @@
-"""Gemma 4's tower: layers like its text model's, a rope in two dimensions, and average pooling."""
+"""Gemma 4's tower: layers like its text model's, a rope in two dimensions, and average pooling.
+
+The 12B has none, and projects each token's pixels.
+"""
 
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.vision.ops import TowerOps
-from sluice.services.worker.vision.tower import Tower, TowerScope, axial_rope
+from sluice.services.worker.vision.tower import Pieces, Tower, TowerScope, axial_rope
 from sluice.shared.vision.config import Extent
-from sluice.shared.vision.gemma4 import Gemma4Vision
+from sluice.shared.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
 
 NORMS = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
+LAYER_NORM_EPS = 1e-5
 
 
 class ClippedLinear:
@@ -82,7 +86,7 @@ class Gemma4Tower(Tower[Gemma4Vision]):
             hidden, bias=False, embedding_projection=self.text_width
         )
 
-    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> list[Tensor]:
+    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> Pieces:
         config, places = self.config, self._places(grid)[::-1]  # the column comes first
         rope = axial_rope(ops, places, config.head_dim, config.rope_theta, groups=2)
         centred = ops.permute(2 * (patches - 0.5), [0, 2, 3, 1]).flatten(1)
@@ -90,9 +94,34 @@ class Gemma4Tower(Tower[Gemma4Vision]):
         x = ops.linear(ops.cast(centred), self.patches) + (across + down)
         for layer in self.layers:
             x = layer.forward(ops, x, rope)
+            yield
         by_token = ops.cast(x, "float32").reshape([-1, config.merge**2, config.hidden_size])
         x = by_token.mean(1) * config.hidden_size**0.5
         if self.standard:
             bias, scale = (ops.cast(own, "float32") for own in self.standard)
             x = (x - bias) * scale
         return [ops.linear(ops.cast(ops.rms_norm(x, None, config.rms_norm_eps)), self.projection)]
+
+
+class Gemma4Embedder(Tower[Gemma4UnifiedVision]):
+    """What the unified kind has in place of a tower."""
+
+    def _declare(self, scope: TowerScope) -> None:
+        config, own = self.config, scope / "vision_embedder"
+        hidden, pixels = config.hidden_size, 3 * config.patch_size**2
+        widths = {"patch_ln1": pixels, "patch_ln2": hidden, "pos_norm": hidden}
+        self.norms = [own.layer_norm(*norm, LAYER_NORM_EPS) for norm in widths.items()]
+        self.patches = own.linear(pixels, patch_dense=hidden)
+        self.positions = own.tensor("pos_embedding", config.position_embedding_size, 2, hidden)
+        self.projection = (scope / "embed_vision").linear(
+            hidden, bias=False, embedding_projection=self.text_width
+        )
+
+    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> Pieces:
+        x = ops.layer_norm(ops.cast(ops.permute(patches, [0, 2, 3, 1]).flatten(1)), *self.norms[0])
+        x = ops.layer_norm(ops.linear(x, self.patches), *self.norms[1])
+        (rows, columns), table = self._places(grid), self.positions.reshape([-1, x.shape[1]])
+        across, down = (ops.take(table, ops.upload(own)) for own in (2 * columns, 2 * rows + 1))
+        x = ops.layer_norm(x + (across + down), *self.norms[2])
+        yield
+        return [ops.linear(ops.rms_norm(x, None, self.config.rms_norm_eps), self.projection)]

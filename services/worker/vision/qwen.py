@@ -1,16 +1,18 @@
 """Qwen's tower: learned positions stretched to the tile, a rope in two dimensions, and mergers."""
 
 import math
+from collections.abc import Generator
 
 import numpy as np
 
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.vision.ops import TowerOps
-from sluice.services.worker.vision.tower import Tower, TowerScope, axial_rope
+from sluice.services.worker.vision.tower import Pieces, Tower, TowerScope, axial_rope
 from sluice.shared.vision.config import Extent
 from sluice.shared.vision.qwen import QwenVision
 
 EPS = 1e-6
+MOST_QUERIES = 8192  # of a piece. A layer's attention over the largest tile would be 20 TFLOP
 
 
 class QwenVisionBlock:
@@ -25,14 +27,19 @@ class QwenVisionBlock:
         self.up = (scope / "mlp").linear(hidden, linear_fc1=inner)
         self.down = (scope / "mlp").linear(inner, linear_fc2=hidden)
 
-    def forward(self, ops: TowerOps, x: Tensor, rope: tuple[Tensor, Tensor]) -> Tensor:
+    def forward(
+        self, ops: TowerOps, x: Tensor, rope: tuple[Tensor, Tensor]
+    ) -> Generator[None, None, Tensor]:
         patches, heads, width = x.shape[0], self.heads, x.shape[1] // self.heads
         qkv = ops.linear(ops.layer_norm(x, *self.norms[0]), self.qkv)
         qkv = qkv.reshape([patches, 3 * heads, 1, 2, width // 2])
         qk = ops.rotate(qkv[:, : 2 * heads], *rope).flatten(2)
-        values = qkv.flatten(2)[:, 2 * heads :]
-        mixed = ops.attention(qk[:, :heads], qk[:, heads:], values, width**-0.5)
-        x = x + ops.linear(mixed, self.output)
+        keys, values, mixed = qk[:, heads:], qkv.flatten(2)[:, 2 * heads :], []
+        for start in range(0, patches, MOST_QUERIES):
+            queries = qk[start : start + MOST_QUERIES, :heads]
+            mixed.append(ops.attention(queries, keys, values, width**-0.5))
+            yield
+        x = x + ops.linear(ops.join(mixed) if mixed[1:] else mixed[0], self.output)
         inner = ops.gelu(ops.linear(ops.layer_norm(x, *self.norms[1]), self.up))
         return x + ops.linear(inner, self.down)
 
@@ -78,7 +85,10 @@ class QwenTower(Tower[QwenVision]):
             axes[axis : 3 * self.config.mrope_section[axis] : 3] = axis
         return axes
 
-    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> list[Tensor]:
+    def _count_pieces(self, patches: int) -> int:
+        return len(self.blocks) * -(-patches // MOST_QUERIES)
+
+    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> Pieces:
         config, places = self.config, self._places(grid)
         width = config.hidden_size // config.num_attention_heads
         rope = axial_rope(ops, places, width, config.rope_theta, groups=1)
@@ -87,7 +97,7 @@ class QwenTower(Tower[QwenVision]):
         x = ops.linear(film.flatten(1), self.patches) + self._learned_positions(ops, places)
         deep = []
         for number, block in enumerate(self.blocks):
-            x = block.forward(ops, x, rope)
+            x = yield from block.forward(ops, x, rope)
             if number in self.deep_mergers:
                 deep.append(self.deep_mergers[number].forward(ops, x))
         return [self.merger.forward(ops, x), *deep]

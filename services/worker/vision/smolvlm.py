@@ -2,7 +2,7 @@
 
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.vision.ops import TowerOps
-from sluice.services.worker.vision.tower import Tower, TowerScope
+from sluice.services.worker.vision.tower import Pieces, Tower, TowerScope
 from sluice.shared.vision.config import Extent
 from sluice.shared.vision.smolvlm import SmolVlmVision
 
@@ -46,11 +46,12 @@ class SmolVlmTower(Tower[SmolVlmVision]):
             hidden * config.merge**2, bias=False, proj=self.text_width
         )
 
-    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> list[Tensor]:
+    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> Pieces:
         row, column = self._places(grid)
         x = ops.linear(ops.cast(patches.flatten(1)), self.patches)
         x = x + ops.take(self.positions, ops.upload(row * self.side + column))
         for layer in self.layers:
             x = layer.forward(ops, x)
+            yield
         merged = ops.layer_norm(x, *self.norm).reshape([grid[0] * grid[1], -1])
         return [ops.linear(merged, self.projection)]

@@ -1,7 +1,7 @@
-"""The tiles that the scheduler has had a worker load, each with its encoding once a step needs it.
+"""The tiles that the scheduler has had a worker load, each with its encoding once that has begun.
 
-The tower runs within the first step that has a token of the tile. So it always has the weights of
-that step, and a tile whose KV is found in a cache is never encoded.
+The tower runs within steps, as their plans say. So it always has the weights of those steps, and
+all ranks spend the same time on it. A tile whose KV is found in a cache is never loaded.
 """
 
 import math
@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from sluice.kernels.runtime.base import NUMPY_TYPES, DType, Tensor
+from sluice.kernels.runtime.base import NUMPY_TYPES, DType
 from sluice.kernels.state.rows import PlanError
-from sluice.services.worker.vision.tower import Tower
-from sluice.shared.protocol.attachments import Load
+from sluice.services.worker.vision.tower import Encoding, Tower
+from sluice.shared.protocol.attachments import Load, TileWork
 
 LEAST_ROOM, MOST_ROOM = 2**14, 2**16  # tokens of tiles that are held at once
-MOST_CPU_WORK = 4e12  # FLOP of one tile: under a minute on two cores, for which other rows wait
+TOWER_SPEED = 0.5  # the framework's FLOP/s in a tower, over those of a prompt's chunk
+MOST_CPU_WORK = 4e12  # FLOP of one tile: under a minute on two cores, for which other tiles wait
 
 
 @dataclass(eq=False)
@@ -26,7 +27,7 @@ class HeldTile:
 
     pixels: np.ndarray
     grid: tuple[int, ...]
-    encoded: list[Tensor] | None = None
+    encoded: Encoding | None = None
 
 
 class TileStore:
@@ -48,6 +49,11 @@ class TileStore:
         held = self.room * (1 + tower.layers_fed) * tower.text_width * itemsize
         return held + tower.working_bytes(self._most_tokens, itemsize)
 
+    def work_in_tokens(self, token_work: float) -> TileWork:
+        """Say how many prompt tokens, of so many FLOP each, take as long as a tile."""
+        work, each = self._tower.work if self._tower else TileWork(), token_work * TOWER_SPEED
+        return TileWork(work.linear / each, work.quadratic / each)
+
     def load(self, order: Load, data: bytes) -> Future[None]:
         loaded: Future[None] = Future()
         try:
@@ -60,6 +66,9 @@ class TileStore:
     def unload(self, id: int) -> None:
         if tile := self._tiles.pop(id, None):
             tile.encoded = None
+
+    def get(self, id: int) -> HeldTile | None:
+        return self._tiles.get(id)
 
     def loaded(self, id: int | None) -> HeldTile:
         if id is None or id not in self._tiles:
@@ -75,7 +84,7 @@ class TileStore:
         tower, tokens = self._tower, math.prod(grid)
         if not (tower and tokens <= self._most_tokens and tower.takes(grid, len(data))):
             raise ValueError("the gateway and the worker have different settings for images.")
-        if tower.work(tokens) > self._most_work:
+        if tower.work.of(tokens) > self._most_work:
             raise ValueError(
                 f"at {tokens} tokens it would hold up this server's CPU for too long. Send a "
                 "smaller one, or have the server shrink images with --mm-processor-kwargs."

@@ -2,10 +2,14 @@
 
 Patches go token by token, and row by row within a token's square. So the patches that a tower
 merges into one token are neighbours, and merging them is a reshape.
+
+A large tile takes far longer than a step should. So a forward pass is a generator, which yields
+after each piece of its work, and steps go on between the pieces.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Generic, Self, TypeVar
 
@@ -15,10 +19,12 @@ from sluice.kernels.layers import Linear
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.vision.ops import TowerOps
 from sluice.services.worker.weights.parameters import Parameters
+from sluice.shared.protocol.attachments import TileWork
 from sluice.shared.vision.config import Extent, VisionConfig
 
 Config = TypeVar("Config", bound=VisionConfig, covariant=True)
 LayerNorm = tuple[Tensor, Tensor, float]  # the weight, the bias and the epsilon
+Pieces = Generator[None, None, list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,29 @@ class TowerScope:
         return self.tensor(f"{part}.weight", width), self.tensor(f"{part}.bias", width), eps
 
 
+class Encoding:
+    """A tile's way through the tower, which has so many pieces of about equal work."""
+
+    def __init__(self, pieces: Pieces, count: int) -> None:
+        self._pieces, self._count = pieces, count
+        self._done = 0
+        self._results: list[Tensor] = []
+
+    def advance(self, share: float) -> None:
+        """Go on until this share of the work is done."""
+        while not self._results and (share >= 1 or self._done + 1 <= share * self._count):
+            self._done += 1
+            try:
+                next(self._pieces)
+            except StopIteration as end:
+                self._results = end.value
+
+    def results(self) -> list[Tensor]:
+        """The tokens' embeddings [tokens, text width], and then what each fed layer gains."""
+        self.advance(1)
+        return self._results
+
+
 class Tower(ABC, Generic[Config]):
     """A vision tower's weights and its forward pass, with the projection into the text model."""
 
@@ -60,14 +89,14 @@ class Tower(ABC, Generic[Config]):
     def _declare(self, scope: TowerScope) -> None: ...
 
     @abstractmethod
-    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> list[Tensor]:
+    def _forward(self, ops: TowerOps, patches: Tensor, grid: Extent) -> Pieces:
         """Encode normalised patches [patches, 3, side, side] in fp32, of a grid of tokens."""
 
-    def encode(self, ops: TowerOps, pixels: np.ndarray) -> list[Tensor]:
-        """Encode a tile of bytes [height, width, 3].
+    def _count_pieces(self, patches: int) -> int:
+        return self.config.num_hidden_layers
 
-        Return its tokens' embeddings [tokens, text width], and then what each fed layer gains.
-        """
+    def encode(self, ops: TowerOps, pixels: np.ndarray) -> Encoding:
+        """Begin to encode a tile of bytes [height, width, 3]."""
         config, patch, merge = self.config, self.config.patch_size, self.config.merge
         rows, columns = (size // config.token_side for size in pixels.shape[:2])
         mean, std = np.array([config.image_mean, config.image_std]).reshape(2, 3, 1, 1)
@@ -75,7 +104,8 @@ class Tower(ABC, Generic[Config]):
         x = ops.cast(ops.upload(pixels), "float32")
         x = ops.permute(x.reshape([rows, merge, patch, columns, merge, -1]), [0, 3, 1, 4, 2, 5])
         x = ops.permute(x.reshape([-1, patch, patch, 3]), [0, 3, 1, 2])
-        return self._forward(ops, x * affine[0] + affine[1], (rows, columns))
+        pieces = self._forward(ops, x * affine[0] + affine[1], (rows, columns))
+        return Encoding(pieces, self._count_pieces(x.shape[0]))
 
     def takes(self, grid: tuple[int, ...], nbytes: int) -> bool:
         """Tell if it can encode a tile of this many tokens and bytes."""
@@ -89,11 +119,13 @@ class Tower(ABC, Generic[Config]):
         """
         return None
 
-    def work(self, tokens: int) -> int:
-        """Estimate the arithmetic of one tile, in FLOP."""
-        config, patches = self.config, tokens * self.config.merge**2
-        columns = 4 * config.hidden_size + 3 * config.intermediate_size + 2 * patches
-        return 2 * patches * config.hidden_size * columns * config.num_hidden_layers
+    @property
+    def work(self) -> TileWork:
+        """Estimate the arithmetic of a tile, in FLOP."""
+        config, patches = self.config, self.config.merge**2
+        each_column = 2 * patches * config.hidden_size * config.num_hidden_layers
+        columns = 4 * config.hidden_size + 3 * config.intermediate_size
+        return TileWork(each_column * columns, each_column * 2 * patches)
 
     def working_bytes(self, tokens: int, itemsize: int) -> int:
         """Bound the memory that encoding one tile takes."""

@@ -23,6 +23,7 @@ WRAPPERS |= {"language_model", "text_model"}  # and a multimodal model, around i
 # Saved without its head, a model has no prefix.
 BASE_MODEL: tuple[str, ...] = ("embed_tokens", "layers.", "norm.", "per_layer_")
 BASE_MODEL += ("visual.", "vision_model.", "vision_tower.", "connector.", "embed_vision.")
+BASE_MODEL += ("vision_embedder.",)
 LARGEST_BOUND = 65504.0  # fits every served type
 KV_SCALE = re.compile(
     r"(.*\.self_attn)\.(?:(?:attn\.|[qkv]+_proj\.)?(k|v|kv)_scale|(k|v)_proj\.output_scale)"

@@ -48,14 +48,26 @@ UNIFIED_DEFAULTS = DEFAULTS | {
     "max_position_embeddings": 262144,
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
 }
-NULLS = {"hidden_size_per_layer_input": 0, "sliding_window": 0}
+NULLS = {
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 0,
+    "use_bidirectional_attention": False,
+}
 RENAMES = {
     ".experts.": ".mlp.experts.",
     ".router.proj.": ".mlp.gate.",
     ".router.scale": ".mlp.gate.norm",
     ".router.per_expert_scale": ".mlp.gate.expert_gains",
 }
+# A trainer's parameters have other names than the checkpoint that it saves.
+UNIFIED_RENAMES = RENAMES | {
+    f".embed_vision.{part}.": f".vision_embedder.{part}."
+    for part in ("patch_ln1", "patch_dense", "patch_ln2", "pos_norm")
+}
+UNIFIED_RENAMES[".embed_vision.pos_embedding"] = ".vision_embedder.pos_embedding"
+UNIFIED_RENAMES[".embed_vision.multimodal_embedder."] = ".embed_vision."
 
 
 def _layer(raw: RawConfig, number: int) -> LayerConfig:
@@ -137,4 +149,4 @@ def _model(raw: RawConfig) -> RawConfig:
 
 
 GEMMA4 = Family(DEFAULTS, _layer, _model, NULLS, RENAMES)
-GEMMA4_UNIFIED = Family(UNIFIED_DEFAULTS, _layer, _model, NULLS, RENAMES)
+GEMMA4_UNIFIED = Family(UNIFIED_DEFAULTS, _layer, _model, NULLS, UNIFIED_RENAMES)

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from sluice.shared.protocol.attachments import Attachment, Content, Load, Loaded, Unload
+from sluice.shared.protocol.attachments import Attachment, Content, Load, Loaded, TileWork, Unload
 from sluice.shared.protocol.messages import ChoiceParams, Plan, Reset, Submit
 from tests.services.scheduler.fake_worker import FakeWorker, kv_of
 from tests.services.scheduler.world import World, capacity
@@ -27,6 +27,7 @@ class LoadingWorker(FakeWorker):
     def __init__(self, capacity):
         super().__init__(capacity)
         self.orders, self.loaded, self.loads = {}, set(), []
+        self.encoded, self.steps = {}, []  # each image's share; each plan's work, and its tokens
 
     def handle(self, message):
         match message:
@@ -41,11 +42,24 @@ class LoadingWorker(FakeWorker):
                 del self.orders[message.id]
                 return self.loaded.discard(message.id)
             case Reset():
-                self.orders, self.loaded = {}, set()
+                self.orders, self.loaded, self.encoded = {}, set(), {}
             case Plan():
                 for admit in message.admit:
                     assert all(id in self.loaded for _, id in admit.attachments if id is not None)
+                if self.capacity.image_work.linear:
+                    self._encode(message)
         return super().handle(message)
+
+    def _encode(self, plan):
+        work = 0
+        for id, share in plan.encode:
+            whole = self.capacity.image_work.of(self.orders[id].size)
+            work += (share - self.encoded.get(id, 0)) * whole
+            self.encoded[id] = share
+        self.steps.append((work, sum(plan.counts)))
+        assert work + sum(plan.counts) < self.capacity.max_step_tokens + 1
+        for one, id in (own for admit in plan.admit for own in admit.attachments):
+            assert id is None or one.kind == "adapter" or self.encoded[id] == 1
 
     def _load(self, order):
         self.loaded.add(order.id)
@@ -68,7 +82,7 @@ class AttachedWorld(World):
     """Also plays the gateway that holds the images."""
 
     def __init__(self, adapters=2, images=8, blocks=64, budget=512, **options):
-        limits = capacity(blocks, block_size=4, budget=budget)
+        limits = replace(capacity(blocks, block_size=4, budget=budget), image_work=TileWork(2, 1))
         self.supplies = True
         super().__init__(replace(limits, max_adapters=adapters, image_room=images), **options)
         self.worker = LoadingWorker(self.worker.capacity)
@@ -141,6 +155,21 @@ def test_an_attachment_that_fails_or_cannot_fit_ends_its_own_requests_alone():
     world.settle()
     assert world.deltas[broken][-1].code == "invalid_image" and world.finish(good) == "length"
     assert "room for 8" in world.refused[large].message
+
+
+def test_a_large_image_takes_half_of_each_step_and_keys_take_turns():
+    world = AttachedWorld(images=99, budget=21, blocks=200)
+    stream = world.ask(prompt=[1, 2], max_tokens=300)
+    large = [world.ask(image(name, 1, size=20), tenant="p") for name in "xyz"]  # 440 tokens each
+    small = world.ask(image("w", 1), tenant="q")
+    while not world.finish(small):
+        world.step()
+    assert not world.tokens(large[1])
+    world.abort(large[1])
+    world.settle()
+    work, tokens = zip(*world.worker.steps, strict=True)
+    assert max(work) == pytest.approx(10) and min(tokens) == 1 and 904 < sum(work) < 1344
+    assert [world.finish(name) for name in (stream, large[0], large[2])] == ["length"] * 3
 
 
 def test_busy_adapters_do_not_starve_a_third():

@@ -7,7 +7,8 @@ import pytest
 
 from sluice.kernels.state.kv_pool import CacheLayout, KvPool
 from sluice.kernels.state.rows import Bounds
-from sluice.services.worker.vision import store
+from sluice.services.worker.step.runner import ModelRunner
+from sluice.services.worker.vision import qwen, store
 from sluice.services.worker.vision.tower import Tower
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import MEMORY_TAGS, Weights
@@ -182,6 +183,23 @@ def test_a_picture_of_the_same_size_shares_only_the_blocks_before_it(
     assert name == "qwen3_5" or deltas[0].cached_tokens > differs.start - 16
 
 
+def test_an_image_is_encoded_in_pieces_between_a_streams_tokens(
+    cpu_runtime, start, folder, chat, monkeypatch
+):
+    from sluice.kernels.vision.paddle_ops import PaddleTowerOps  # a card's host may lack Paddle
+
+    monkeypatch.setattr(qwen, "MOST_QUERIES", 16)
+    worker, events = start(folder("qwen3_vl"), max_num_batched_tokens=8), []
+    for kind, name in ((PaddleTowerOps, "attention"), (ModelRunner, "launch")):
+        real = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *a, f=real: events.append(f.__name__[0]) or f(*a))
+    stream = submit(driver := Driver(worker), Prompt(PROMPTS[0][:3]), 200)
+    assert_golden(answers(driver, [chat("qwen3_vl")])[0], "qwen3_vl")
+    pieces = [len(step) for step in "".join(events).split("l")]
+    assert sum(pieces) > 30 and max(pieces) < sum(pieces) / 6
+    assert len(pieces) < 200 + 10 and len(answer_of(stream)[0]) == 200  # a token in every step
+
+
 def test_single_tokens_and_preemption_change_no_bit(cpu_runtime, start, folder, chat):
     prompts = [chat("qwen3_vl"), prompt_of(folder("qwen3_vl"), chat_of(PARTS[::-1]))]
     alone = answers(start(folder("qwen3_vl")), prompts, 60)
@@ -214,6 +232,17 @@ def test_updates_pushes_and_sleeps_reach_the_tower(
     worker.handle(Reset("pushed", pusher.push(own)))
     worker.handle(Reset("asleep", None, MEMORY_TAGS, 2))
     assert_golden(answers(worker, [prompt], 3)[0], name)
+
+
+def test_the_unified_embedder_loads_by_a_trainers_names_too(cpu_runtime, start, folder, tmp_path):
+    def in_memory(key):
+        key = key.replace(".embed_vision.", ".embed_vision.multimodal_embedder.")
+        return key.replace(".vision_embedder.", ".embed_vision.")
+
+    name = "gemma4_unified"
+    tensors = {in_memory(key): values for key, values in vision_tensors(name).items()}
+    worker, renamed = start(folder(name)), write_vision_model(name, tmp_path / "own", tensors)
+    assert stage(worker, renamed).digest == stage(worker, folder(name)).digest is not None
 
 
 def test_a_replica_that_joins_takes_the_tower_that_an_update_lacks_from_its_model(
