@@ -1,9 +1,13 @@
 """The 4-bit matmul on Hopper, in Gluon, for dense layers and experts. `tiles.py` has its shapes.
 
 One warp has TMA fill rings of codes, scales and tokens in shared memory, a turn's columns at a
-time. The others widen STEP columns into registers while the tensor cores multiply the last. A dense
-layer's rings fill with weights before its input exists, so the card's memory stays busy between two
+time. Each of the CONSUMERS, a warpgroup, has its own rows of the tile, and they share its tokens.
+One widens STEP columns into registers while the tensor cores multiply the last. A dense layer's
+rings fill with weights before its input exists, so the card's memory stays busy between two
 matmuls. A program takes tiles in turn, and the rings run on while it stores one.
+
+A warpgroup's product takes as long for 8 tokens as for 64, and longer than its weights take to
+arrive. So few tokens are multiplied BY_WARP, with the older instruction, which gives the same bits.
 
 The loop over turns has no branch, or the assembler would wait for each product before the next.
 """
@@ -12,6 +16,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -32,7 +37,7 @@ from sluice.kernels.triton_ops.four_bit.tiles import (
 )
 from sluice.kernels.triton_ops.four_bit.tuning import FourBitTile
 
-FETCHING_REGISTERS = gl.constexpr(40)
+FETCHING_REGISTERS = gl.constexpr(24)
 
 
 @gluon.jit(do_not_specialize=["tokens", "token_tiles", "row_tiles", "splits", "turns"])
@@ -40,53 +45,60 @@ def hopper_four_bit(
     out, x, codes, scales, factors, bias, tiles, pairs, shares, shared, shared_weights, delta,
     epilogue, tokens, outputs, token_tiles, row_tiles, splits, turns,
     KIND: gl.constexpr, GROUP: gl.constexpr, GATED: gl.constexpr, FOLDS: gl.constexpr,
-    BAND: gl.constexpr, STAGES: gl.constexpr, STEP: gl.constexpr, OVERLAP: gl.constexpr,
+    BAND: gl.constexpr, STAGES: gl.constexpr, STEP: gl.constexpr, CONSUMERS: gl.constexpr,
+    BY_WARP: gl.constexpr, REGISTERS: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """Share out the work. `x`, `codes` and `scales` are from `describe`. `turns` are a split's."""
     ROWS: gl.constexpr = 16 * codes.block_type.shape[0]
     rings = (
-        _ring(codes, STAGES, ROWS), _ring(scales, STAGES, ROWS // 16),
+        _ring(codes, STAGES * CONSUMERS, ROWS), _ring(scales, STAGES * CONSUMERS, ROWS // 16),
         _ring(x, STAGES, x.block_type.shape[0]),
     )  # fmt: skip
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(STAGES):
         mbarrier.init(filled.index(index), 1)
-        mbarrier.init(emptied.index(index), 1)
+        mbarrier.init(emptied.index(index), CONSUMERS)
     hopper.fence_async_shared()
     gdc_launch_dependents()
     work = tokens, outputs, token_tiles, row_tiles, splits, turns
     sources = codes, scales, x
+    EACH: gl.constexpr = (REGISTERS + (REGISTERS - FETCHING_REGISTERS) // CONSUMERS) // 8 * 8
     gl.warp_specialize(
         [
-            (_multiply_tiles, (out, work, factors, bias, tiles, pairs, shares, shared,
+            (_multiply_tiles, (PART, out, work, factors, bias, tiles, pairs, shares, shared,
                 shared_weights, delta, epilogue, rings, filled, emptied,
-                KIND, GATED, FOLDS, BAND, STEP)),
+                KIND, GATED, FOLDS, BAND, STEP, BY_WARP))
+            if PART < CONSUMERS else
             (_fetch_tiles, (sources, work, tiles, pairs, rings, filled, emptied,
-                GROUP, GATED, FOLDS, BAND)),
+                GROUP, GATED, FOLDS, BAND))
+            for PART in (0, 1, 2, 3)[: CONSUMERS + 1]
         ],
-        [1],
-        [FETCHING_REGISTERS],
+        [4, 4, 1][-CONSUMERS:],
+        [EACH, EACH, FETCHING_REGISTERS][-CONSUMERS:],
     )  # fmt: skip
 
 
 @gluon.jit
 def _multiply_tiles(
-    out, work, factors, bias, tiles, pairs, shares, shared, shared_weights, delta, epilogue,
-    rings, filled, emptied,
+    PART: gl.constexpr, out, work, factors, bias, tiles, pairs, shares, shared, shared_weights,
+    delta, epilogue, rings, filled, emptied,
     KIND: gl.constexpr, GATED: gl.constexpr, FOLDS: gl.constexpr, BAND: gl.constexpr,
-    STEP: gl.constexpr,
+    STEP: gl.constexpr, BY_WARP: gl.constexpr,
 ):  # fmt: skip
     tokens, outputs, token_tiles, row_tiles, splits, turns = work
     ROWS: gl.constexpr = rings[0].shape[1]
     TOKENS: gl.constexpr = rings[2].shape[1]
     TYPE: gl.constexpr = out.dtype.element_ty
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TOKENS, 16])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout(
+        [2 if BY_WARP else 3, 0], [gl.num_warps(), 1], [16, 8] if BY_WARP else [16, TOKENS, 16]
+    )
     gdc_wait()
     cursor = gl.to_tensor(0), gl.to_tensor(0)
     for number in range(gl.program_id(0), token_tiles * row_tiles * splits, gl.num_programs(0)):
         token_tile, tile, split = place_of(number, token_tiles, row_tiles, splits, BAND)
         expert, start, count = find_tile(tiles, pairs, tokens, token_tile, TOKENS)
+        tile = tile * (rings[0].shape[0] // filled.shape[0]) + PART
         if count > 0:
             lane = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, MMA))[:, None]
             row = weight_rows(lane, expert, outputs, GATED)
@@ -94,7 +106,7 @@ def _multiply_tiles(
             for fold in range(FOLDS):
                 terms = load_terms(factors, bias, row, split + fold == 0)
                 acc, cursor = _product(
-                    rings, filled, emptied, cursor, turns, MMA, KIND, GATED, STEP
+                    rings, filled, emptied, cursor, turns, PART, MMA, KIND, GATED, STEP
                 )
                 total = end_split(total, acc, terms, TYPE, FOLDS)
             if shares is not None or delta is not None:
@@ -117,32 +129,46 @@ def _multiply_tiles(
 @gluon.jit
 def _product(
     rings, filled, emptied, cursor, turns,
-    MMA: gl.constexpr, KIND: gl.constexpr, GATED: gl.constexpr, STEP: gl.constexpr,
+    PART: gl.constexpr, MMA: gl.constexpr, KIND: gl.constexpr, GATED: gl.constexpr,
+    STEP: gl.constexpr,
 ):  # fmt: skip
     """Multiply the next turns in the rings. Return their sums [rows, tokens], and the cursor."""
     ROWS: gl.constexpr = rings[0].shape[1]
     TOKENS: gl.constexpr = rings[2].shape[1]
     TYPE: gl.constexpr = rings[2].dtype
     STEPS: gl.constexpr = rings[2].shape[2] // STEP
-    gl.static_assert(STEPS > 1, "a step's registers must differ from those still being multiplied")
+    CONSUMERS: gl.constexpr = rings[0].shape[0] // filled.shape[0]
+    BY_WARP: gl.constexpr = MMA.version[0] == 2
+    # Beside other consumers, a product that outlasts its turn makes the assembler wait for all.
+    DRAINS: gl.constexpr = BY_WARP or CONSUMERS > 1
+    gl.static_assert(
+        DRAINS or STEPS > 1, "a step's registers must differ from those still being multiplied"
+    )
     acc = gl.zeros([ROWS, TOKENS], gl.float32, MMA)
     for turn in range(gl.maximum(turns, 1)):
         stage = cursor[0]
         mbarrier.wait(filled.index(stage), cursor[1])
+        own = stage * CONSUMERS + PART
         words, scale, zero = load_turn(
-            rings[0].index(stage), rings[1].index(stage), MMA, TYPE, KIND, GATED
+            rings[0].index(own), rings[1].index(own), MMA, TYPE, KIND, GATED
         )
         steps = split_columns(words, STEPS), split_columns(scale, STEPS), split_columns(zero, STEPS)
         for step in gl.static_range(STEPS):
             left = widen_words(steps[0][step], steps[1][step], steps[2][step], MMA, TYPE, KIND)
             right = rings[2].index(stage).slice(step * STEP, STEP, dim=1).permute([1, 0])
-            product = hopper.warpgroup_mma(left, right, acc, is_async=True)
-            acc = hopper.warpgroup_mma_wait(1, [product])
-            if step == 0:  # the turn before this one has left its stage
+            if BY_WARP:
+                acc = mma_v2(left, right.load(gl.DotOperandLayout(1, MMA, 2)), acc)
+            else:
+                acc = hopper.warpgroup_mma(left, right, acc, is_async=True)
+                acc = hopper.warpgroup_mma_wait(0 if DRAINS and step == STEPS - 1 else 1, [acc])
+            if step == 0 and not DRAINS:  # the turn before this one has left its stage
                 _give_back_last(emptied, cursor, turn > 0)
         cursor = _advance(cursor, filled)
-    acc = hopper.warpgroup_mma_wait(0, [acc])
-    _give_back_last(emptied, cursor, True)
+        if DRAINS:
+            _give_back_last(emptied, cursor, True)
+    if not DRAINS:
+        acc = hopper.warpgroup_mma_wait(0, [acc])
+        _give_back_last(emptied, cursor, True)
     return acc, cursor
 
 
@@ -182,7 +208,7 @@ def _fetch_tiles(
             mbarrier.wait(emptied.index(stage), cursor[1] ^ 1)
             if early <= 0:
                 _fetch_weights(sources, rings, filled, stage, first_row, tile, turn, GROUP, GATED)
-            _fetch(sources[2], [start, turn * COLUMNS], rings[2], filled, stage)
+            _fetch(sources[2], [start, turn * COLUMNS], rings[2].index(stage), filled.index(stage))
             cursor, early = _advance(cursor, filled), early - 1
 
 
@@ -209,18 +235,21 @@ def _fetch_weights(
     """Fetch a turn's codes and scales, and have its barrier expect its tokens too."""
     codes, scales, x = sources
     COLUMNS: gl.constexpr = rings[2].shape[2]
-    BYTES: gl.constexpr = codes.block_type.nbytes + scales.block_type.nbytes + x.block_type.nbytes
-    mbarrier.expect(filled.index(stage), BYTES)
-    band = first_row // 16 + tile * scales.block_type.shape[1]
-    block = 2 * band if GATED else band
-    _fetch(codes, [block, 0, 0, turn * (COLUMNS // 8)], rings[0], filled, stage)
-    _fetch(scales, [0, band, turn * COLUMNS // GROUP * 16], rings[1], filled, stage)
+    CONSUMERS: gl.constexpr = rings[0].shape[0] // filled.shape[0]
+    EACH: gl.constexpr = codes.block_type.nbytes + scales.block_type.nbytes
+    barrier = filled.index(stage)
+    mbarrier.expect(barrier, CONSUMERS * EACH + x.block_type.nbytes)
+    for part in gl.static_range(CONSUMERS):
+        band = first_row // 16 + (tile * CONSUMERS + part) * scales.block_type.shape[1]
+        block, own = 2 * band if GATED else band, stage * CONSUMERS + part
+        _fetch(codes, [block, 0, 0, turn * (COLUMNS // 8)], rings[0].index(own), barrier)
+        _fetch(scales, [0, band, turn * COLUMNS // GROUP * 16], rings[1].index(own), barrier)
 
 
 @gluon.jit
-def _fetch(source, corner, ring, filled, stage):
-    target = ring.index(stage)._reinterpret(source.dtype, source.block_type.shape, source.layout)
-    tma.async_copy_global_to_shared(source, corner, filled.index(stage), target)
+def _fetch(source, corner, stage, barrier):
+    target = stage._reinterpret(source.dtype, source.block_type.shape, source.layout)
+    tma.async_copy_global_to_shared(source, corner, barrier, target)
 
 
 @gluon.jit
@@ -249,6 +278,7 @@ def describe(
     """
     (rows, inputs), format, halves = weight.shape, weight.format, 1 + gated
     words, width = inputs // 8, inputs // format.group * 16
+    bands = tile.rows // tile.consumers // 16
     if gated:  # the last expert's `up` is only reached as a second half
         rows -= outputs
     blocks, strides = (rows // 8, [8, outputs, 1]) if gated else (rows // 16, [16, 8, 1])
@@ -262,12 +292,12 @@ def describe(
         ),
         TensorDescriptor(
             weight.codes, [blocks, 2, 8, words], [*(stride * words for stride in strides), 1],
-            [tile.rows // 16, 2, 8, tile.columns // 8],
+            [bands, 2, 8, tile.columns // 8],
             gl.NVMMASharedLayout(min(tile.columns // 2, 128), 32, rank=4),
         ),
         TensorDescriptor(
             scales, [halves, rows // 16, width], [outputs // 16 * width, width, 1],
-            [halves, tile.rows // 16 // halves, triton.cdiv(tile.columns, format.group) * 16],
+            [halves, bands // halves, triton.cdiv(tile.columns, format.group) * 16],
             gl.NVMMASharedLayout(0, bits, rank=3),
         ),
     ]  # fmt: skip

@@ -95,7 +95,7 @@ class FourBitMatmul:
                 f"{layers[1].format.name}. On a card, all or none of their weights are in 4 bits."
             )
         tiles = [
-            tuning.tune_experts(device, pairs / count, one.weight, self._in_fp32) for one in layers
+            tuning.tune_experts(device, pairs, count, one.weight, self._in_fp32) for one in layers
         ]
         delta = delta_of(x, experts.gate_up, False)
         size, begun = tiles[0].tokens, min(pairs, count)
@@ -175,5 +175,6 @@ class FourBitMatmul:
         self.launch(
             hopper_four_bit, (min(work, tile.programs),), out,
             *describe(x, weight, outputs, rows != outputs, tile), *common, turns,
-            *constants, tile.stages, tile.step, num_warps=tile.warps, maxnreg=tile.registers,
+            *constants, tile.stages, tile.step, tile.consumers, tile.by_warp, tile.registers,
+            num_warps=tile.warps, maxnreg=tile.registers,
         )  # fmt: skip

@@ -1,7 +1,6 @@
 """The tiles of the 4-bit matmuls. As in 16 bits, the weight alone chooses its splits.
 
-They follow from counts of instructions and from the 16-bit matmul's measurements, and have not been
-timed themselves. benchmarks/four_bit.py does that.
+Those of the kernel in Gluon were measured on an H200, at Qwen3-8B's and gpt-oss-20b's sizes.
 """
 
 from dataclasses import dataclass, replace
@@ -10,12 +9,7 @@ import triton
 
 from sluice.kernels.four_bit import FourBitWeight
 from sluice.kernels.runtime.device import Device
-from sluice.kernels.triton_ops.linear.tuning import (
-    MOST_SPLIT_ROWS,
-    MatmulTile,
-    WeightShape,
-    estimate_cycles,
-)
+from sluice.kernels.triton_ops.linear.tuning import MOST_SPLIT_ROWS, MatmulTile, WeightShape
 
 USES_GLUON = True  # on Hopper, in 16 bits. Other cards always run matmul.py
 PROGRAMS = 256  # a weight is split until it has about so many tiles of 64 rows...
@@ -25,6 +19,11 @@ LEAST_WIDENED = 1536  # tokens, from which widening an INT4 weight once costs le
 MOST_WIDENED = 1 << 28  # elements of such a weight, which needs a buffer
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
 MOST_TURNED = 32 << 10  # bytes of it through which a result is transposed
+MOST_BY_WARP = 16  # tokens of a tile
+LARGE_TOKENS = 128  # of a tile for many tokens...
+LARGE_ROWS = {128: 9.5, 192: 13.5}  # ...and its rows, with their time for a column, in cycles
+TILE_END = 100  # columns that take as long as storing such a tile
+PARTIAL = 0.002  # cycles that the whole card spends on an element of partials
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,8 @@ class FourBitTile(MatmulTile):
 
     step: int = 0  # it widens so many columns at a time
     registers: int = 0  # of each thread at the start, before the fetching warps give theirs away
+    consumers: int = 1  # warpgroups that multiply, each with an equal share of the rows
+    by_warp: bool = False  # each warp multiplies for itself
 
 
 def count_splits(weight: FourBitWeight) -> int:
@@ -60,21 +61,31 @@ def tune_dense(
         )
     if tokens <= 64:
         size, programs = triton.next_power_of_2(tokens), triton.cdiv(weight.shape[0], 64) * splits
-        sharing = min(triton.cdiv(programs, device.processors), 3)
-        return replace(streaming_tile(device, weight, max(size, 8), 64, sharing), splits=splits)
-    tile = streaming_tile(device, weight, 128, 128, 1)
-    tiles = [replace(tile, folds=splits), replace(tile, splits=splits)]
-    fitting = (tile for tile in tiles if tile.splits == 1 or splits * tokens <= MOST_SPLIT_ROWS)
-    return min(fitting, key=lambda tile: estimate_cycles(tile, tokens, as_widened(weight)))
+        tile = streaming_tile(device, weight, max(size, 8), 64, _sharing(device, programs))
+        return replace(tile, splits=splits)
+    tiles = [large_tile(device, weight, rows) for rows in LARGE_ROWS]
+    folded = replace(tiles[0], folds=splits)  # three consumers lack the registers for that
+    if splits > 1 and splits * tokens > MOST_SPLIT_ROWS:
+        return folded
+    tiles = [folded, *(replace(tile, splits=splits) for tile in tiles)]
+    return min(tiles, key=lambda tile: _estimate_cycles(tile, tokens, weight))
 
 
-def tune_experts(device: Device, load: float, weight: FourBitWeight, in_fp32: bool) -> FourBitTile:
+def tune_experts(
+    device: Device, pairs: int, experts: int, weight: FourBitWeight, in_fp32: bool
+) -> FourBitTile:
     """Choose a tile by the mean number of tokens for an expert. Only that decides its tokens."""
+    load, own_rows = pairs / experts, weight.shape[0] // experts
     if not _runs_gluon(device, in_fp32):
         return _portable(2 * load, in_fp32)
-    tokens = next((size for size in (8, 16, 32, 64) if size >= 1.75 * load), 128)
-    rows, sharing = (64, 3) if tokens <= 16 else (128, 2 if tokens <= 64 else 1)
-    return streaming_tile(device, weight, tokens, rows, sharing)
+    tokens = next((size for size in (8, 16, 32, 64) if size >= 1.75 * load), LARGE_TOKENS)
+    if tokens <= 16:
+        programs = min(pairs, experts) * triton.cdiv(own_rows, 64)
+        return streaming_tile(device, weight, tokens, 64, _sharing(device, programs))
+    if tokens <= 64:
+        return streaming_tile(device, weight, tokens, 128, 2)
+    rows = min(LARGE_ROWS, key=lambda rows: triton.cdiv(own_rows, rows) * LARGE_ROWS[rows])
+    return large_tile(device, weight, rows)
 
 
 def as_widened(weight: FourBitWeight) -> WeightShape:
@@ -93,13 +104,35 @@ def streaming_tile(
     return FourBitTile(
         tokens, rows, columns, warps, min(stages, 8), programs=sharing * device.processors,
         step=min(64, columns // 2), registers=80 if tokens <= 64 else 168,
+        by_warp=tokens <= MOST_BY_WARP,
     )  # fmt: skip
+
+
+def large_tile(device: Device, weight: FourBitWeight, rows: int) -> FourBitTile:
+    """Make a tile for many tokens. One whose rows are no power of two has a consumer for 64."""
+    tile = streaming_tile(device, weight, LARGE_TOKENS, rows, 1)
+    return tile if rows == 128 else replace(tile, warps=4, registers=128, consumers=rows // 64)
 
 
 def stage_bytes(weight: FourBitWeight, tokens: int, rows: int, columns: int) -> int:
     scale = {"fp4": 1, "symmetric": 2, "asymmetric": 4}[weight.format.kind]
     scales = scale * int(triton.cdiv(columns, weight.format.group))
     return rows * (columns // 2 + scales) + 2 * tokens * columns
+
+
+def _sharing(device: Device, programs: int) -> int:
+    """Count the programs on a processor. With room for more, they would crowd on the first free."""
+    return min(int(triton.cdiv(programs, device.processors)), 3)
+
+
+def _estimate_cycles(tile: FourBitTile, tokens: int, weight: FourBitWeight) -> float:
+    """Estimate a large tile's time, whose last round may leave much of the card idle."""
+    rows, inputs = weight.shape
+    tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(rows, tile.rows) * tile.splits
+    each = (inputs / tile.splits + TILE_END) * LARGE_ROWS[tile.rows]
+    return (
+        int(triton.cdiv(tiles, tile.programs)) * each + PARTIAL * (tile.splits - 1) * tokens * rows
+    )
 
 
 def _runs_gluon(device: Device, in_fp32: bool) -> bool:

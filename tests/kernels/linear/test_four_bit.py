@@ -161,7 +161,7 @@ def choose_kernel(triton_runtime, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "format", "dtype", "inputs", "counts"),
     [
-        ("best", AWQ, "float16", 3072, [1100, 100, 50, 20, 1]),
+        ("best", AWQ, "float16", 3072, [1100, 100, 50, 20, 12, 1]),
         ("best", AWQ, "float16", 1024, [1600, 1]),
         ("best", NVFP4, "bfloat16", 512, [2100, 1]),
         ("best", SCATTERED, "bfloat16", 352, [20, 1]),
@@ -187,7 +187,7 @@ def test_a_layers_bits_do_not_depend_on_the_step(
 @pytest.mark.parametrize(
     ("kernel", "format", "dtype", "counts"),
     [
-        ("best", MXFP4, "bfloat16", [700, 100, 12, 1]),
+        ("best", MXFP4, "bfloat16", [700, 100, 30, 12, 1]),
         ("best", replace(GPTQ, group=32), "float16", [12, 1]),
         ("any card", MXFP4, "bfloat16", [700, 1]),
     ],
