@@ -15,6 +15,7 @@ from tests.family_models import draw_tensors
 
 GOLDENS = Path(__file__).parent / "data" / "adapters.json"
 ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 # The arguments of LoraConfig, by the model of family_models.py.
 ADAPTER_CONFIGS = {
@@ -31,7 +32,7 @@ ADAPTER_CONFIGS = {
         "target_parameters": [*STACKS, "router.weight"],
         "rank_pattern": {"experts.down_proj": 3},
     },
-    "glm4_moe_lite": {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", *MLP]},
+    "glm4_moe_lite": {"target_modules": [*LATENT, *MLP]},
 }
 
 

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from sluice.kernels.cpu_ops import attention, elementwise, mla
 from sluice.kernels.cpu_ops.attention_mixer import TYPICAL_CONTEXT, paging
+from sluice.kernels.cpu_ops.lora import add_by_head
 from sluice.kernels.cpu_ops.op_set import CpuBatch, addresses
 from sluice.kernels.cpu_ops.packed import Packed
 from sluice.kernels.layers import Columns, Linear, Norm
@@ -114,6 +115,7 @@ class CpuLatent(Mixer[LatentHeads]):
         self.ops.thread_pool.launch(
             mla.absorb, tasks, work, *arrays, tokens, heads=heads, **constants
         )
+        self._adapt(whole, queries, layer, of_values=False)
 
         mixed = self.ops.buffer("mixed", tokens, heads.queries * heads.rank)
         group = max(n for n in range(1, MOST_HEADS + 1) if heads.queries % n == 0)
@@ -145,7 +147,12 @@ class CpuLatent(Mixer[LatentHeads]):
         self.ops.thread_pool.launch(
             mla.expand, tasks, work, *addresses(out, mixed, up), tokens, heads=heads
         )
+        self._adapt(out, Columns(mixed, 0, mixed.shape[1]), layer, of_values=True)
         return out
+
+    def _adapt(self, out: Tensor, x: Columns, layer: LatentLayer, of_values: bool) -> None:
+        ops, factors = self.ops, self.spec.lora_factors(of_values)
+        add_by_head(ops.thread_pool, ops.adapters, out, x, layer.lora, self.spec.queries, factors)
 
 
 def _strided(x: Columns) -> tuple[int, int]:

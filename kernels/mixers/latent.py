@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from sluice.kernels.layers import Columns, Linear, Norm
+from sluice.kernels.layers import Columns, Linear, LoraTarget, Norm
 from sluice.kernels.ops import Batch, Input, MixerSpec
 from sluice.kernels.runtime.base import Tensor
+from sluice.kernels.state.adapters import HeadFactor
 from sluice.kernels.state.kv_pool import Region
 
 Indices = Any  # an op set's own list, for each token, of the tokens that it attends to
@@ -32,6 +33,15 @@ class LatentHeads(MixerSpec["LatentOps"]):
         """The width of a token's cached vector."""
         return self.rank + self.rope
 
+    def lora_factors(self, of_values: bool) -> tuple[HeadFactor, HeadFactor]:
+        """An adapter of the up-projection is absorbed as that is: a query goes through its head's
+        part of B and then A, and attention's result through A and then B."""
+        each = self.plain + self.value
+        a = HeadFactor(False, self.rank, 0, 0, self.rank)
+        if of_values:
+            return a, HeadFactor(True, self.queries * each, self.plain, each, self.value)
+        return HeadFactor(True, self.queries * each, 0, each, self.plain), a
+
 
 @dataclass(frozen=True)
 class LatentLayer:
@@ -44,6 +54,7 @@ class LatentLayer:
     rope: Tensor  # as in `AttentionLayer`
     interleaved: bool
     scale: float  # of scores
+    lora: LoraTarget | None = None  # of `up`
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sluice.kernels.layers import LoraTarget
-from sluice.kernels.state.adapters import NO_ADAPTER, UNIT, AdapterState, PartEntry
+from sluice.kernels.state.adapters import NO_ADAPTER, UNIT, AdapterState, HeadFactor, PartEntry
 
 
 class ReferenceAdapters(AdapterState):
@@ -27,3 +27,21 @@ class ReferenceAdapters(AdapterState):
                 )
                 out[slots == slot] = x[slots == slot] @ a.T @ b
         return np.concatenate(deltas, axis=1)
+
+    def delta_by_head(
+        self, x: np.ndarray, target: LoraTarget, factors: tuple[HeadFactor, HeadFactor]
+    ) -> np.ndarray:
+        """Compute what they add to latent attention's products of x [heads, tokens, width]."""
+        slots = self.tables.host_view("lora slots")[self.view][: x.shape[1]]
+        store, heads = self.memory.host_view(np.float32), np.arange(len(x))[:, None, None]
+        out = np.zeros((*x.shape[:2], factors[1].width), np.float32)
+        for slot in set(slots.tolist()) - {NO_ADAPTER}:
+            entries = self.tables.host_view("lora parts")[slot].reshape(-1, PartEntry.WIDTH)
+            *starts, rank = entries[target.first].tolist()
+            lines = np.arange(rank)[:, None]
+            down, up = (
+                store[starts[is_b] * UNIT + start + heads * step + lines * stride + range(width)]
+                for is_b, stride, start, step, width in factors
+            )
+            out[:, slots == slot] = x[:, slots == slot] @ down.swapaxes(1, 2) @ up
+        return out

@@ -77,7 +77,7 @@ class PaddleLatent(Mixer[LatentHeads]):
         up = layer.up.reshape([heads.queries, -1, heads.rank])
         key_up, value_up = paddle.split(up, [heads.plain, heads.value], axis=1)
         plain, rope = paddle.split(_by_head(queries, heads.queries), [heads.plain, heads.rope], 2)
-        absorbed = paddle.matmul(plain.transpose([1, 0, 2]), key_up).transpose([1, 0, 2])
+        absorbed = self._up(plain.transpose([1, 0, 2]), key_up, layer, False).transpose([1, 0, 2])
         rope = rotate(rope, layer.rope, batch.at.positions, layer.interleaved)
         whole = paddle.concat([absorbed, rope], axis=2) * layer.scale
 
@@ -86,8 +86,16 @@ class PaddleLatent(Mixer[LatentHeads]):
             scores = paddle.matmul(whole[tokens], cached, transpose_y=True) + mask
             result = paddle.matmul(paddle.nn.functional.softmax(scores), cached)
             mixed[:, tokens] = result.numpy()[..., : heads.rank].swapaxes(0, 1)
-        out = paddle.matmul(to_paddle(mixed), value_up, transpose_y=True)
+        out = self._up(to_paddle(mixed), value_up, layer, True)
         return out.transpose([1, 0, 2]).reshape([whole.shape[0], -1]).contiguous()
+
+    def _up(self, x: Tensor, weight: Tensor, layer: LatentLayer, of_values: bool) -> Tensor:
+        """Multiply x [heads, tokens, width] by each head's rows for keys or for values."""
+        out, adapters = paddle.matmul(x, weight, transpose_y=of_values), self.ops.adapters
+        if target := adapters.active(layer.lora):
+            factors = self.spec.lora_factors(of_values)
+            out += to_paddle(adapters.delta_by_head(x.numpy(), target, factors))
+        return out
 
     def _attended(
         self, batch: PaddleBatch, region: Region, indices: np.ndarray | None

@@ -41,6 +41,16 @@ class TokenView(IntEnum):
     SLICE = 2
 
 
+class HeadFactor(NamedTuple):
+    """The columns of A or of B that one head of latent attention multiplies by."""
+
+    is_b: bool
+    stride: int  # from line to line
+    start: int  # of the first head's columns...
+    step: int  # ...and from there to the next's
+    width: int
+
+
 class LoraBounds(NamedTuple):
     """The room for adapters."""
 

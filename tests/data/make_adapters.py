@@ -2,7 +2,7 @@
 
 Run it in an environment of its own with torch, transformers and peft:
 
-    python -P tests/data/make_adapters.py
+    python -P tests/data/make_adapters.py [NAME...]
 """
 
 import json
@@ -56,8 +56,8 @@ def golden_of(name, folder):
     }
 
 
-goldens = {}
-for name in ADAPTER_CONFIGS:
+goldens = json.loads(GOLDENS.read_text()) if sys.argv[1:] else {}
+for name in sys.argv[1:] or ADAPTER_CONFIGS:
     with tempfile.TemporaryDirectory() as folder:
         goldens[name] = golden_of(name, Path(folder))
 GOLDENS.write_text(json.dumps(goldens, separators=(",", ":")) + "\n")

@@ -194,6 +194,8 @@ def run_lora():
     for _ in ops.adapters.modes():
         ops.gated_linear(empty(512, 256), linear._replace(lora=dense))
     ops.adapters.is_on = True
+    factors, x = LatentHeads(2, 128, 64, 128, 512).lora_factors(False), empty(4, 1152)
+    ops.adapters.add_by_head(x, Columns(x, 0, 384), dense, 2, factors)
     both = Linear(empty(8192, 256)), linear._replace(lora=down)
     ops.experts(empty(4, 256), Experts(Routing(16, 8), empty(16, 256), *both))
 

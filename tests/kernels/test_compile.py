@@ -28,11 +28,11 @@ SHARED_MEMORY = {
     90: 227 * 1024,
 }  # sm_86 takes sm_80's tiles, and has less
 FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_decode"}
-FOR_HOPPER |= {"hopper_four_bit", "hopper_cascade"}
+FOR_HOPPER |= {"hopper_four_bit", "hopper_cascade", "hopper_shrink", "hopper_expand"}
 FAMILIES = {"_gate_heads", "_mean_squares", "_embed_layers", "_gate"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
-LORA = {"lora_shrink", "lora_expand", "lora_experts"}
+LORA = {"lora_shrink", "lora_expand", "lora_experts", "lora_heads"}
 EXTRAS = {"drawn_tops", "scored_tops", "sampling_masks", "pack_routes", "gather_routes"}
 EXTRAS |= {"read_region"}
 DELTA = {"convolve_delta", "solve_delta", "delta_prefill", "delta_decode", "finish_delta"}
@@ -64,7 +64,7 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     unused = {
         80: {"_quantize", *FOR_HOPPER, *EXTRAS, *NGRAMS},
         89: FOR_HOPPER | LORA | LATENT | FAMILIES | EXTRAS | FOUR_BIT,  # with no FP8
-        90: {"_matmul", "four_bit_matmul", "cascade_attention"},
+        90: {"_matmul", "four_bit_matmul", "cascade_attention", "lora_shrink", "lora_expand"},
     }[arch] | (set() if arch == 90 else DELTA | DRAFTS)
     assert {kernel["name"] for kernel in kernels} == kernel_names() - unused
     for kernel in kernels:

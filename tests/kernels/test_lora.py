@@ -1,10 +1,13 @@
 """Triton's LoRA kernels against fp64, and the bits of a token in steps of any size and mix."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from sluice.kernels import fp8
-from sluice.kernels.layers import Experts, Linear, Routing
+from sluice.kernels.layers import Columns, Experts, Linear, Routing
+from sluice.kernels.mixers.latent import LatentHeads
 from sluice.kernels.runtime.base import FP8, NUMPY_TYPES
 from sluice.kernels.state.rows import Bounds
 from sluice.services.worker.adapters.packing import pack_adapter
@@ -13,14 +16,16 @@ from sluice.services.worker.weights.lora_parts import LoraParts
 from tests.kernels.bench import Bench
 from tests.kernels.linear.test_four_bit import MXFP4, named, random_weight
 
-RANKS = [24, 3, 16]  # of the slots
+RANKS = [40, 3, 16]  # of the slots
 
 
 class AdaptedLayers:
     """Triton's ops, and random layers with an adapter in each slot."""
 
-    def __init__(self, runtime, layers, most_rank):
-        """`layers` has the modules' outputs and the inputs, for each fused layer."""
+    def __init__(self, runtime, layers, most_rank, room=0):
+        """`layers` has the modules' outputs and the inputs, for each fused layer.
+
+        `room` is a --max-lora-rank above the largest rank."""
         from sluice.kernels.triton_ops.op_set import TritonOps
 
         self.runtime, self.dice = runtime, np.random.default_rng(0)
@@ -28,8 +33,8 @@ class AdaptedLayers:
         self.dtype = "bfloat16" if self.on_card else "float16"
         parts = LoraParts(self.dtype)
         self.targets = [parts.declare(*layer) for layer in layers]
-        self.sizes = [1, 32, 700] if self.on_card else [1, 12]
-        lora = parts.bounds(len(RANKS), most_rank)
+        self.sizes = [1, 32, 200, 700] if self.on_card else [1, 12]
+        lora = parts.bounds(len(RANKS), room or most_rank)
         bounds = Bounds(1024, 16, 16, 1024, lora=lora)
         self.ops, self.deltas = TritonOps(runtime, bounds, [], 64, self.dtype), []
         for slot, rank in enumerate(min(rank, most_rank) for rank in RANKS):
@@ -86,7 +91,7 @@ def gated(both):
 CASES = {  # the modules' outputs, the inputs, the op, and the largest rank
     "partials": ({"q": 256, "k": 48, "v": 16}, 1280, "linear_partials", 16),
     "gated": ({"gate": 144, "up": 144}, 576, "gated_linear", 16),
-    "gated, in FP8": ({"gate": 128, "up": 128}, 256, "gated_linear", 24),
+    "gated, in FP8": ({"gate": 128, "up": 128}, 256, "gated_linear", 40),
     "gated, in 4 bits": ({"gate": 128, "up": 128}, 256, "gated_linear", 24),
     "ragged, and capped": ({"head": 301}, 72, "logits", 24),
 }
@@ -117,6 +122,41 @@ def test_a_dense_layer(triton_runtime, case):
     expected = gated(expected) if name == "gated_linear" else expected
     op = getattr(bench.ops, name)
     bench.check(lambda x: op(x, linear), x, expected, 0.1 if "FP8" in case else 0.02)
+
+
+@pytest.mark.parametrize("of_values", [False, True])
+def test_latent_attentions_up_projection(triton_runtime, of_values):
+    heads = LatentHeads(2, 24, 8, 40, 160)
+    bench = AdaptedLayers(runtime := triton_runtime, [({"up": 128}, 160)], 16)
+    ups = [bench.weights(np.zeros((128, 160)), {"up": 128}, slot) for slot in (0, 1, 2, -1)]
+    ups = np.reshape(ups, (4, 2, 64, 160))[bench.slots]
+    ups = ups[:, :, 24:].swapaxes(2, 3) if of_values else ups[:, :, :24]
+    (tokens, _, inputs, outputs), factors = ups.shape, heads.lora_factors(of_values)
+    x, expected = 8 * bench.draw(tokens, 2, inputs + 8), np.full((tokens, 2, outputs + 8), 0.125)
+    expected[..., :outputs] += np.einsum("thi,thio->tho", x[..., :inputs], ups)
+
+    def op(x):
+        out = runtime.tensor(np.full((x.shape[0], 2 * (outputs + 8)), 0.125), bench.dtype)
+        bench.ops.adapters.add_by_head(out, Columns(x, 0, x.shape[1]), bench.targets[0], 2, factors)
+        return out
+
+    bench.check(op, x.reshape(tokens, -1), expected.reshape(tokens, -1))
+
+
+def test_no_bit_follows_the_largest_rank_that_a_server_allows(triton_runtime):
+    """So --max-lora-rank is not in the KV fingerprint."""
+    if triton_runtime.device.kind != "cuda":
+        pytest.skip("NumPy's matmul stands in for the tensor cores")
+    found = []
+    for room in (16, 128):
+        layers = [({"q": 256, "k": 48}, 1280)]
+        bench = AdaptedLayers(triton_runtime, layers, 16, room)
+        x = 32 * bench.draw(len(bench.slots), 1280)
+        weight = triton_runtime.tensor(bench.draw(304, 1280), bench.dtype)
+        op = partial(bench.ops.linear, linear=Linear(weight, lora=bench.targets[0]))
+        found.append([bench.run(op, x, np.arange(size)) for size in bench.sizes[1:]])
+    for narrow, wide in zip(*found, strict=True):
+        np.testing.assert_array_equal(narrow, wide)
 
 
 @pytest.mark.parametrize("format", [None, MXFP4], ids=named)

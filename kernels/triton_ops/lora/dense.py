@@ -7,8 +7,7 @@ The host sorts the tokens by adapter into tiles, and a program takes one: a line
 slot, where it begins in `order`, and how many tokens it has. The inputs alone choose the splits, so
 no sum's order depends on the step. A token with no adapter comes out as the plain matmul gives it.
 
-Both fetch their weights before they wait, and are small enough to run beside the next matmul while
-that fetches its own.
+`hopper.py` has faster forms of both.
 """
 
 from typing import NamedTuple
@@ -19,7 +18,6 @@ import triton.language as tl
 from sluice.kernels.state import adapters
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.linear.epilogue import activate, soft_cap
-from sluice.kernels.triton_ops.linear.read_ahead import fetch
 from sluice.kernels.triton_ops.linear.split_k import load_partials
 
 UNIT, ENTRY = tl.constexpr(adapters.UNIT), tl.constexpr(adapters.PartEntry.WIDTH.value)
@@ -46,11 +44,18 @@ def find_part(store, entries, slot, part, sizes):
 
 
 @triton.jit
-def _find_tile(tiles, order, TOKENS: tl.constexpr):
-    tile, member = tiles + 3 * tl.program_id(1), tl.arange(0, TOKENS)[:, None]
-    count = tl.load(tile + 2)
-    token = tl.load(order + tl.load(tile + 1) + member, member < count, 0).to(tl.int64)
-    return tl.where(count > 0, tl.load(tile), -1), count, token, member < count
+def find_slot(tiles):
+    """Find the slot of this program's tile, and how many tokens that has."""
+    count = tl.load(tiles + 3 * tl.program_id(1) + 2)
+    return tl.where(count > 0, tl.load(tiles + 3 * tl.program_id(1)), -1), count
+
+
+@triton.jit
+def find_tile(tiles, order, TOKENS: tl.constexpr):
+    slot, count = find_slot(tiles)
+    first, member = tl.load(tiles + 3 * tl.program_id(1) + 1), tl.arange(0, TOKENS)[:, None]
+    token = tl.load(order + first + member, member < count, 0).to(tl.int64)
+    return slot, count, token, member < count
 
 
 @triton.jit(do_not_specialize=["first_part", "tokens"])
@@ -59,20 +64,13 @@ def lora_shrink(
     SPLITS: tl.constexpr, SHARE: tl.constexpr, LINES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Multiply a tile's tokens by LINES lines of one part's A, over a SHARE of the inputs."""
-    slot, _, token, present = _find_tile(tiles, order, sizes.TOKENS)
+    slot, _, token, present = find_tile(tiles, order, sizes.TOKENS)
     first_line = tl.program_id(0) % (sizes.PARTS * sizes.RANK // LINES) * LINES
     split = tl.program_id(0) // (sizes.PARTS * sizes.RANK // LINES)
     a, _, rank = find_part(store, entries, slot, first_part + first_line // sizes.RANK, sizes)
     if first_line % sizes.RANK < rank:
         line = first_line % sizes.RANK + tl.arange(0, LINES)[:, None]
         starts = a + line * sizes.INPUTS
-        if OVERLAP and sizes.INPUTS % 8 == 0 and sizes.TOKENS <= 16:
-            size = tl.minimum(SHARE, sizes.INPUTS - split * SHARE)
-            fetch(
-                starts + split * SHARE,
-                size * (a.dtype.element_ty.primitive_bitwidth // 8),
-                line < rank,
-            )
         await_inputs(OVERLAP)
         acc = tl.zeros([sizes.TOKENS, LINES], tl.float32)
         for first in range(0, SHARE, sizes.COLUMNS):
@@ -99,8 +97,9 @@ def lora_expand(
 
     `widths` are the parts', in units of ALIGN. If GATED, there are two, and `out` has one's width.
     """
-    slot, count, token, present = _find_tile(tiles, order, sizes.TOKENS)
-    part, start, width, column = _find_columns(widths, ALIGN, sizes.COLUMNS, GATED)
+    slot, count, token, present = find_tile(tiles, order, sizes.TOKENS)
+    part, start, width, first = find_columns(widths, ALIGN, sizes.COLUMNS, GATED)
+    column = first + tl.arange(0, sizes.COLUMNS)[None, :]
     weights, rank = _load_b(store, entries, slot, first_part + part, width, column, sizes)
     if GATED:
         up_weights, up_rank = _load_b(store, entries, slot, first_part + 1, width, column, sizes)
@@ -126,8 +125,8 @@ def lora_expand(
 
 
 @triton.jit
-def _find_columns(widths, ALIGN: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr):
-    """Find this program's part, where that starts, its width, and some columns within it."""
+def find_columns(widths, ALIGN: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr):
+    """Find this program's part, where that starts, its width, and its own first column in it."""
     block = tl.program_id(0)
     part, start, width = block * 0, block * 0, block * 0 + widths[0]
     for index in tl.static_range(1, 1 if GATED else len(widths)):
@@ -135,7 +134,7 @@ def _find_columns(widths, ALIGN: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.
         passes = block >= blocks
         block, start = tl.where(passes, block - blocks, block), start + tl.where(passes, width, 0)
         part, width = tl.where(passes, index, part), tl.where(passes, widths[index], width)
-    return part, start * ALIGN, width * ALIGN, block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return part, start * ALIGN, width * ALIGN, block * COLUMNS
 
 
 @triton.jit

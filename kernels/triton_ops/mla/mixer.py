@@ -93,10 +93,16 @@ class TritonLatent(TritonMixer[LatentHeads]):
             (queries, compressed, rope_key), layer, heads, paging_of(self.ops.tables, batch.pool),
         )  # fmt: skip
         absorb(self.ops.launch, absorbed, queries, layer.up, heads)
+        self._adapt(absorbed, queries, layer, of_values=False)
         self.absorbed_attention(batch, absorbed, absorbed, indices, layer)
         out = self.ops.buffer("attention", tokens, heads.queries * heads.value)
         expand(self.ops.launch, out, absorbed, layer.up, heads)
+        self._adapt(out, Columns(absorbed, 0, absorbed.shape[1]), layer, of_values=True)
         return out
+
+    def _adapt(self, out: Tensor, x: Columns, layer: LatentLayer, of_values: bool) -> None:
+        factors = self.spec.lora_factors(of_values)
+        self.ops.adapters.add_by_head(out, x, layer.lora, self.spec.queries, factors)
 
     def absorbed_attention(
         self,

@@ -35,7 +35,7 @@ class LatentAttention:
     def __init__(self, scope: Scope, config: LatentConfig) -> None:
         heads, rank, value = config.num_attention_heads, config.kv_lora_rank, config.v_head_dim
         plain, rotated, rope = config.qk_nope_head_dim, config.rope.width, scope.rope(config.rope)
-        hidden = scope.config.hidden_size
+        hidden, expanded = scope.config.hidden_size, heads * (plain + value)
         self.spec = LatentHeads(heads, plain, rotated, value, rank)
         self.window = min(config.sliding_window, scope.context)
         self.compress = _compressions(scope, config)
@@ -49,12 +49,11 @@ class LatentAttention:
             heads=self.spec,
             latent=scope.layout.declare(f"{scope.name}.latent", 1, rank + rotated),
             norm=scope.norm("self_attn.kv_a_layernorm", rank, INNER_EPS),
-            up=scope.wide_linear(
-                "self_attn", rank, False, kv_b_proj=heads * (plain + value)
-            ).weight,
+            up=(up := scope.wide_linear("self_attn", rank, False, kv_b_proj=expanded)).weight,
             rope=rope,
             interleaved=config.interleaved,
             scale=score_gain(config.rope) * (plain + rotated) ** -0.5,
+            lora=up.lora,
         )
         self.indexer = None
         if index := config.indexer:

@@ -9,8 +9,6 @@ from sluice.kernels.runtime.base import DType
 from sluice.kernels.state.adapters import UNIT, LoraBounds
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})(\..+)")
-# Latent attention folds this weight into its queries and its result, and never multiplies by it.
-ABSORBED = ".kv_b_proj"
 
 
 class LoraPart(NamedTuple):
@@ -40,11 +38,9 @@ class LoraParts:
         self.named: dict[str, LoraPart] = {}
         self._dtype = dtype
 
-    def declare(self, outputs: Mapping[str, int], inputs: int) -> LoraTarget | None:
+    def declare(self, outputs: Mapping[str, int], inputs: int) -> LoraTarget:
         """Declare the modules of one fused layer."""
         widths = {split_expert(module)[0]: size for module, size in outputs.items()}
-        if any(name.endswith(ABSORBED) for name in widths):
-            return None
         first, experts = len(self.named), len(outputs) // len(widths)
         for name, width in widths.items():
             self.named[name] = LoraPart(len(self.named), experts, inputs, width)

@@ -107,7 +107,6 @@ REFUSED = {
         {"rank_pattern": {"1.self_attn.o_proj": 17, "gate_up_proj": 8}},
         pair(f"{LAYER}.self_attn.o_proj", 4 * LATENT["v_head_dim"], 64, 17),
     ),
-    "kv_b_proj, where Sluice cannot": ({}, pair(f"{LAYER}.self_attn.kv_b_proj", 32, 64)),
     "layers.9.mlp.up_proj, where": ({}, pair("model.layers.9.mlp.up_proj", 64, 80)),
     "lora_embedding_A": ({}, {"model.embed_tokens.lora_embedding_A": np.ones((4, 9), "f4")}),
     "lm_head.weight, which is no A": ({}, {"lm_head.weight": np.ones((2500, 64), "f4")}),

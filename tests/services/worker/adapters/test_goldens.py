@@ -42,7 +42,7 @@ def test_it_matches_peft_and_has_the_same_bits_in_any_mix(cpu_runtime, start, na
     assert all(np.abs(np.subtract(one[1], mixed[-1][1])).mean() > 0.1 for one in mixed[:2])
 
 
-@pytest.mark.parametrize("name", ["gemma4-small", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["gemma4-small", "qwen3_5_moe", "glm4_moe_lite"])
 def test_so_do_the_reference_ops(cpu_runtime, start, name):
     worker, golden, other = start(name, cpu_ops="paddle")
     requests = [(other, OTHER), (None, OTHER), (golden, adapter_goldens()[name]["prompt"])]
@@ -58,6 +58,19 @@ def test_so_do_the_triton_ops(triton_runtime, start):
         assert run(worker, requests, 1)[-1][1][:2] == pytest.approx(expected[:2], abs=2e-3)
     else:
         assert_golden(run(worker, [(other, OTHER), (None, OTHER), (golden, prompt)])[-1], name)
+
+
+def test_no_bit_follows_the_room_for_adapters(runtime, start, name="glm4_moe_lite"):
+    """So neither flag is in the KV fingerprint."""
+    on_card, found = runtime.device.kind == "cuda", []
+    for room in ({}, {"max_lora_rank": 64, "max_loras": 3}):
+        worker, golden, other = start(
+            name, on_card, **room, **{"dtype": "bfloat16"} if on_card else {}
+        )
+        found.append(run(worker, [(other, OTHER), (golden, adapter_goldens()[name]["prompt"])]))
+    assert found[0] == found[1]
+    expected = adapter_goldens()[name]["logprobs"][:47]
+    assert np.abs(np.subtract(found[0][1][1][:47], expected)).mean() < 0.2
 
 
 def test_over_fp8_weights_it_is_as_close_to_peft_as_the_base_is_to_transformers(cpu_runtime, start):
