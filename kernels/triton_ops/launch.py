@@ -36,11 +36,9 @@ class Launcher:
     """Launches Triton kernels, with programmatic dependent launch if `overlap`."""
 
     overlap: bool
-    count: int = 0  # of the launches so far
     _compile_only: bool = False
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        self.count += 1
         options |= {"OVERLAP": self.overlap, "launch_pdl": self.overlap}
         kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
 

@@ -29,6 +29,7 @@ SHARED_MEMORY = {
 }  # sm_86 takes sm_80's tiles, and has less
 FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_decode"}
 FOR_HOPPER |= {"hopper_four_bit", "hopper_cascade", "hopper_shrink", "hopper_expand"}
+FOR_HOPPER |= {"_large_matmul"}
 FAMILIES = {"_gate_heads", "_mean_squares", "_embed_layers", "_gate"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
@@ -48,9 +49,8 @@ def kernel_names():
     folder = Path(sluice.kernels.__file__).parent / "triton_ops"
     source = "\n".join(path.read_text() for path in folder.rglob("*.py"))
     jitted = re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source)
-    called = r"(?<!def )(?<![\w.]){0}\(|\({0}, \(\w+, work"  # or made a group of warps
-    launched = {name for name in jitted if not re.search(called.format(name), source)}
-    return launched | {"_place"}  # a draft head's kernel has the name of a matmul's function
+    called = r"(?<!def )(?<![\w.]){0}\(|\({0}, \((\w+, work|feed)"  # or made a group of warps
+    return {name for name in jitted if not re.search(called.format(name), source)}
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)

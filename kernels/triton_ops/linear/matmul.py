@@ -1,4 +1,4 @@
-"""Linear layers on any card. `hopper_matmul.py` is faster where it can run.
+"""Linear layers on any card. `hopper_matmul.py` and `hopper_large.py` are faster where they run.
 
     out [tokens, outputs] = x [tokens, inputs] times the transpose of weight [outputs, inputs]
 
@@ -15,9 +15,9 @@ from sluice.kernels.ops import Input
 from sluice.kernels.runtime.base import Runtime, Tensor, numpy_type
 from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.epilogue import activate, epilogue_of, soft_cap
+from sluice.kernels.triton_ops.linear.hopper_large import large_matmul
 from sluice.kernels.triton_ops.linear.hopper_matmul import hopper_matmul
 from sluice.kernels.triton_ops.linear.hopper_norm import PendingNorm
-from sluice.kernels.triton_ops.linear.read_ahead import ReadAhead
 from sluice.kernels.triton_ops.linear.tuning import MatmulTile, WeightShape, tune_matmul
 
 
@@ -86,7 +86,6 @@ class Matmul:
         self.device = runtime.device
         self.launch = launch
         self.in_fp32 = in_fp32
-        self._read_ahead = ReadAhead()
 
     def tile(self, x: Input, linear: Linear, may_split: bool = False) -> MatmulTile:
         (rows, inputs), itemsize = linear.weight.shape, numpy_type(linear.weight).itemsize
@@ -108,8 +107,8 @@ class Matmul:
         that `norms`.
         """
         if tile.programs:
-            ahead = self._read_ahead.after(linear.weight, tile, self.launch.count)
-            hopper_matmul(self.launch, out, x, token_scales, linear, tile, ahead)
+            kernel = large_matmul if tile.warps > 4 else hopper_matmul
+            kernel(self.launch, out, x, token_scales, linear, tile)
             return
         (tokens, outputs), (rows, inputs) = out.shape[-2:], linear.weight.shape
         grid = tile.splits * triton.cdiv(tokens, tile.tokens), triton.cdiv(rows, tile.rows)

@@ -1,4 +1,4 @@
-"""The matmuls' tiles: small ones measured on an H200, and large ones chosen by estimated costs.
+"""The matmuls' tiles: small ones as measured on an H200, and large ones by costs fitted there.
 
 Tensor cores add a product's terms in the order of their columns, whatever the tile's shape. So the
 step may choose the tile, while the weight alone chooses its splits. Nothing is left to cuBLAS,
@@ -20,8 +20,13 @@ MOST_NORMED = 2048  # columns of a lone token that its reader norms for itself
 MOST_SHARING, MOST_NORMING = 3, 1  # programs on a processor, and of those that norm
 WIDE_TOKENS, WIDE = 32, 512  # so few tokens take turns of so many bytes
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
-# Tiles for many tokens, as (tokens, rows), with their time for a column, in cycles.
-LARGE_TILES = {(256, 128): 16.0, (192, 128): 12.5, (128, 128): 8.8, (128, 64): 6.0}
+MOST_STREAMED = 128  # tokens, up to which memory is the limit
+# Tiles for more, as (tokens, rows), with their time for a column, in cycles.
+LARGE_TILES = {(256, 192): 23.6, (256, 128): 16.0, (192, 192): 20.0, (192, 128): 12.6}
+LARGE_TILES |= {(128, 192): 12.6, (128, 128): 9.3}
+NARROW_TILES = {(256, 64): 9.4, (192, 64): 7.8, (160, 64): 7.2, (128, 64): 6.0}
+LARGE_START = 3000  # cycles. A large tile has no room to start beside the kernel before it
+IDLE = 0.65  # what an idle processor costs. At the power limit, the others run faster for it
 TILE_END = 0.08  # cycles to store an element of a tile's result
 PARTIAL = 0.002  # cycles that the whole card spends on an element of partials
 
@@ -39,6 +44,10 @@ class MatmulTile:
     programs: int = 0  # above 0, at most this many run the kernel in Gluon
     folds: int = 1  # splits that one program adds up instead
     norms: bool = False  # it has room to norm its token
+
+    def count(self, tokens: int, rows: int) -> int:
+        """Count the tiles of a product, over all its splits."""
+        return int(triton.cdiv(tokens, self.tokens) * triton.cdiv(rows, self.rows) * self.splits)
 
 
 class WeightShape(NamedTuple):
@@ -93,43 +102,46 @@ def _tune_on_hopper(processors: int, tokens: int, weight: WeightShape, splits: i
     sizes = [8, 16, 32, 64, 128] if weight.scale_block else [8, 16, 32, 64, 96, 128, 160, 192, 256]
     size = next((size for size in sizes if size >= tokens), None)
     tiles = triton.cdiv(weight.rows, 64) * splits
-    if size and (
-        size <= 64 or (tiles <= 3 * processors and (size <= 128 or 2 * tiles > processors))
-    ):
+    if size and (size <= 64 or (size <= MOST_STREAMED and tiles <= MOST_SHARING * processors)):
         return streaming_tile(processors, size, weight, splits)
     candidates = [
-        large_tile(processors, size, rows, weight, splits, folded)
-        for size, rows in LARGE_TILES
-        for folded in (True, False)
-        if _has_registers(size, weight, splits if folded else 1)
-        and (folded or splits * tokens <= MOST_SPLIT_ROWS)
+        large_tile(processors, *shape, weight, 1, splits)
+        for shape in LARGE_TILES
+        if has_registers(*shape, weight, splits)
     ]
-    return min(candidates, key=lambda tile: estimate_cycles(tile, tokens, weight))
+    if splits == 1 or splits * tokens <= MOST_SPLIT_ROWS:
+        heights = [height for height in (192, 256) if has_registers(height, 128, weight, 1)]
+        candidates += [large_tile(processors, each, 128, weight, splits, 1) for each in heights]
+        heights = [128, max(size or 0, 128)]
+        candidates += [streaming_tile(processors, each, weight, splits) for each in heights]
+    return min(candidates, key=lambda tile: estimate_cycles(processors, tile, tokens, weight))
 
 
-def _has_registers(tokens: int, weight: WeightShape, folds: int) -> bool:
+def has_registers(tokens: int, rows: int, weight: WeightShape, folds: int) -> bool:
     """Tell whether a large tile leaves room for the sum of its folds, and for FP8's scales."""
     if weight.scale_block:
-        return tokens == 128
-    return folds == 1 or tokens <= 256 - 64 * ((folds > 2) + (weight.itemsize == 1))
+        return tokens == rows == 128
+    quarters = 2 + (folds > 1) + (folds > 2) + (weight.itemsize == 1)
+    return tokens // 4 * quarters <= (192 if rows == 128 else 128)
 
 
-def estimate_cycles(tile: MatmulTile, tokens: int, weight: WeightShape) -> float:
-    """Estimate a large tile's time, whose last round may leave much of the card idle."""
-    tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(weight.rows, tile.rows) * tile.splits
+def estimate_cycles(processors: int, tile: MatmulTile, tokens: int, weight: WeightShape) -> float:
+    """Estimate the time of many tokens, whose last round may leave much of the card idle."""
+    tiles, shape = tile.count(tokens, weight.rows), (tile.tokens, tile.rows)
+    rounds = IDLE * int(triton.cdiv(tiles, processors)) + (1 - IDLE) * tiles / processors
     columns = weight.inputs * weight.itemsize / 2 / tile.splits
-    each = columns * LARGE_TILES[tile.tokens, tile.rows] + TILE_END * tile.tokens * tile.rows
+    each = columns * (LARGE_TILES | NARROW_TILES)[shape] + TILE_END * tile.tokens * tile.rows
     partials = (tile.splits - 1) * tokens * weight.rows
-    return int(triton.cdiv(tiles, tile.programs)) * each + PARTIAL * partials
+    return rounds * each + PARTIAL * partials + LARGE_START * (shape in LARGE_TILES)
 
 
 def large_tile(
-    processors: int, tokens: int, rows: int, weight: WeightShape, splits: int, folded: bool
+    processors: int, tokens: int, rows: int, weight: WeightShape, splits: int, folds: int
 ) -> MatmulTile:
-    """Make a tile whose programs each go through many, and whose results wait in shared memory."""
-    stages = min((192 << 10) // ((tokens + rows) * 128), 6)
-    tile = MatmulTile(tokens, rows, 128 // weight.itemsize, rows // 16, stages, 1, processors)
-    return replace(tile, folds=splits) if folded else replace(tile, splits=splits)
+    """Make a tile for `hopper_large.py`, with 16 KiB of shared memory for each 64 rows' results."""
+    stages = ((224 << 10) - rows * 256) // ((tokens + rows) * 128)
+    columns = 128 // weight.itemsize
+    return MatmulTile(tokens, rows, columns, rows // 16, stages, splits, processors, folds)
 
 
 def streaming_tile(

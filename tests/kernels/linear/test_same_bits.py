@@ -14,6 +14,8 @@ from sluice.kernels.state.rows import Bounds, Drawn
 from tests.interpreter import product_in_order
 from tests.kernels.bench import Bench
 
+LARGE_TILES = [(tokens, rows) for tokens in (128, 192, 256) for rows in (128, 192)]
+
 
 @pytest.fixture(params=["float32", "bfloat16", "float16"])
 def make_bench(request, triton_runtime, monkeypatch):
@@ -79,6 +81,50 @@ def test_linear_layers_do_not_depend_on_the_tokens_beside(make_bench, width, inp
     assert np.isfinite(expected).all()
     for count in counts[1:]:
         np.testing.assert_array_equal(results(count), expected[-count:], f"{count} tokens")
+
+
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["16 bits", "FP8"])
+@pytest.mark.parametrize("shape", LARGE_TILES, ids=str)
+def test_each_large_tile_gives_the_bits_of_a_small_one(triton_runtime, monkeypatch, shape, in_fp8):
+    """Gated, folded, in partials and in fp32, with several tiles a program and ragged edges."""
+    from sluice.kernels.triton_ops.linear import tuning
+    from sluice.kernels.triton_ops.op_set import TritonOps
+
+    if triton_runtime.device.capability[0] != 9:
+        pytest.skip("these tiles are Hopper's")
+    ops = TritonOps(triton_runtime, Bounds(1, 16, 16, 1000), [], 64, "bfloat16")
+    bench, download = Bench(triton_runtime, ops, "bfloat16"), triton_runtime.download
+    x, weight = bench.random(1000, 512), bench.random(592, 512) / 16
+    linear = Linear(bench.tensor(weight), bench.tensor(bench.random(592)))
+    if in_fp8:
+        factors = triton_runtime.tensor(1e-3 + bench.random(592, 1) / 1e4, "float32")
+        values = triton_runtime.tensor(fp8.narrow(1000 * weight), FP8)
+        linear = linear._replace(weight=values, scales=factors)
+    sizes = tuning.WeightShape(592, 512, 2 - in_fp8, 0)
+    assert sizes.splits == 2
+
+    def gated(last):
+        return ops.gated_linear(last, linear)
+
+    def summed(last):
+        total = partials = ops.linear_partials(last, linear)
+        if len(partials.shape) == 3:
+            ops.add_partials(total := ops.buffer("total", last.shape[0], 592), partials)
+        return total
+
+    def wide(last):
+        return ops.linear_into(ops.buffer("wide", last.shape[0], 592, 0, "float32"), last, linear)
+
+    forms = [(gated, 1, 1), (summed, 1, 2)] + ([] if in_fp8 else [(summed, 2, 1), (wide, 1, 1)])
+    forms = [form for form in forms if tuning.has_registers(*shape, sizes, form[2])]
+    if not forms:
+        pytest.skip("this tile has no registers for FP8's scales")
+    for form, splits, folds in forms:
+        expected = [download(form(bench.tensor(x[at : at + 50]))) for at in range(0, 1000, 50)]
+        tile = tuning.large_tile(5, *shape, sizes, splits, folds)
+        with monkeypatch.context() as patch:
+            patch.setattr(ops.matmul, "tile", lambda *_, tile=tile: tile)
+            assert download(form(bench.tensor(x))).tobytes() == np.vstack(expected).tobytes()
 
 
 def test_the_tokens_that_are_drawn_from_keep_their_residual_whole(make_bench):
