@@ -47,7 +47,7 @@ def _rope_kv(
     BLOCK_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = layout.WIDTH
-    token = tl.program_id(0).to(tl.int64)
+    token = _token()
     head = tl.program_id(1) * layout.HEADS + tl.arange(0, layout.HEADS)[:, None]
     key, value = head - layout.QUERY_HEADS, head - layout.QUERY_HEADS - layout.KV_HEADS
     # For every head, so that the rope and the weights are loaded in the layout of the heads.
@@ -106,7 +106,7 @@ def _rope_kv(
 @triton.jit
 def _mean_squares(out, qkv, layout, SHARE: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
-    out += 2 * tl.program_id(0)
+    out += 2 * _token()
     queries = _mean_square(qkv, layout.QUERY_HEADS, layout.QUERY_STRIDE, layout)
     keys = _mean_square(qkv + layout.KEY_COLUMN, layout.KV_HEADS, layout.WIDTH, layout)
     tl.store(out, queries * SHARE)
@@ -120,14 +120,20 @@ def _gate_heads(out, qkv, layout, OVERLAP: tl.constexpr):
     column = tl.arange(0, 2 * layout.PAIRS)[None, :]
     inside = (head < layout.QUERY_HEADS) & (column < layout.WIDTH)
     gates = _load(qkv, head * layout.QUERY_STRIDE + layout.WIDTH + column, inside, layout)
-    out += (tl.program_id(0).to(tl.int64) * layout.QUERY_HEADS + head) * layout.WIDTH + column
+    out += (_token() * layout.QUERY_HEADS + head) * layout.WIDTH + column
     tl.store(out, tl.load(out, inside, 0) * tl.sigmoid(gates), inside)
+
+
+@triton.jit
+def _token():
+    """Find this program's token. The last go first, while the L2 cache still has them."""
+    return (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
 
 
 @triton.jit
 def _load(qkv, columns, inside, layout):
     """Load some columns of this program's token, in fp32."""
-    qkv += tl.program_id(0).to(tl.int64) * layout.COLUMNS
+    qkv += _token() * layout.COLUMNS
     return load_partials(qkv + columns, inside, tl.num_programs(0) * layout.COLUMNS, layout.SPLITS)
 
 

@@ -24,11 +24,11 @@ class Quantized(NamedTuple):
 
 
 @triton.jit
-def store_token(out, scales, x, inside):
+def store_token(out, scales, token, x, inside):
     """Store a token's values: in FP8 with its scale, or with no `scales` as they are."""
     if scales is not None:
         scale = tl.maximum(tl.div_rn(tl.max(tl.abs(x)), LARGEST), SMALLEST_SCALE)
-        tl.store(scales + tl.program_id(0), scale)
+        tl.store(scales + token, scale)
         x *= tl.div_rn(1.0, scale)
     tl.store(out, x, inside)
 
@@ -36,9 +36,9 @@ def store_token(out, scales, x, inside):
 @triton.jit
 def _quantize(out, scales, x, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
-    column = tl.arange(0, BLOCK)
-    offset, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    store_token(out + offset, scales, tl.load(x + offset, inside, 0).to(tl.float32), inside)
+    token, column = tl.program_id(0), tl.arange(0, BLOCK)
+    offset, inside = token.to(tl.int64) * WIDTH + column, column < WIDTH
+    store_token(out + offset, scales, token, tl.load(x + offset, inside, 0).to(tl.float32), inside)
 
 
 def quantize(launch: Launcher, out: Quantized, x: Tensor) -> None:

@@ -27,7 +27,9 @@ def _add_norm(
     if branch_norm is not None:
         branch_factors = load_factors(branch_norm, column, inside)
     await_inputs(OVERLAP)
-    offset = tl.program_id(0).to(tl.int64) * WIDTH + column
+    # Last token first: the L2 cache has the end of the matmul before, and the next starts at 0.
+    token = tl.num_programs(0) - 1 - tl.program_id(0)
+    offset = token.to(tl.int64) * WIDTH + column
     values = 0.0 if residual is None else tl.load(residual + offset, inside, 0)
     if x is not None:
         branch = load_partials(x + offset, inside, tl.num_programs(0) * WIDTH, SPLITS)
@@ -40,7 +42,7 @@ def _add_norm(
     if norm is not None:
         values = normed(values, factors, norm, WIDTH)
     if out is not None:
-        store_token(out + offset, scales, values, inside)
+        store_token(out + offset, scales, token, values, inside)
 
 
 def add_norm(
