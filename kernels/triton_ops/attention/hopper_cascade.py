@@ -1,6 +1,6 @@
 """`cascade_attention` for Hopper, in Gluon. One group of warps copies, and the other multiplies.
 
-A leading part's folded segments wait in its partial, and take no registers.
+Under wide heads, a leading part's folded segments wait in its partial, and take no registers.
 """
 
 from triton.experimental import gluon
@@ -22,6 +22,8 @@ from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, add_weights, f
 from sluice.kernels.triton_ops.hopper_rings import give_back
 from sluice.kernels.triton_ops.launch import await_inputs
 from sluice.kernels.triton_ops.step.columns import ROW_COMPUTED, ROW_WIDTH
+
+WIDEST_HELD = gl.constexpr(128)
 
 
 @gluon.jit
@@ -73,8 +75,9 @@ def _attend(results, work, inputs, rings, geometry, QUERIES: gl.constexpr, OVERL
         scratch = results[0], results[1], partial, lanes
         await_inputs(OVERLAP)
         publish(q, load_queries(inputs[0], token, lanes, geometry).to(q.dtype))
+        folded = load_partial(scratch, 0, False, geometry)
         if lead_end == 0:  # no whole segment, so the leading partial is empty
-            store_partial(scratch, 0, load_partial(scratch, 0, False, geometry), geometry)
+            store_partial(scratch, 0, folded, geometry)
         for segment in range(start, end, geometry.SEGMENT):
             acc = gl.zeros([QUERIES, geometry.WIDTH], gl.float32, ACC)
             best = gl.full([QUERIES], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
@@ -84,16 +87,20 @@ def _attend(results, work, inputs, rings, geometry, QUERIES: gl.constexpr, OVERL
                 scores = hopper.warpgroup_mma(q, k, unset, use_acc=False)
                 give_back(rings[0], turn)
                 weights, best, fade = weigh(scores, best, scale)
+                denom = add_weights(denom, fade, weights)
                 narrow = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, ACC, 2))
                 acc *= gl.convert_layout(fade, BY_QUERY)[:, None]
                 v = take_operand(rings[1], turn, wide)
-                mixing = hopper.warpgroup_mma(narrow, v, acc, is_async=True)
-                denom = add_weights(denom, fade, weights)
-                acc, _narrow = hopper.warpgroup_mma_wait(0, [mixing, narrow])
+                acc = hopper.warpgroup_mma(narrow, v, acc)
                 give_back(rings[1], turn)
                 turn += 1
             result = acc, gl.convert_layout(best, BY_QUERY), gl.convert_layout(denom, BY_QUERY)
-            if (segment > 0) & (segment < lead_end):
-                result = fold(load_partial(scratch, 0, True, geometry), result)
-            trailing = (segment - lead_end) // geometry.SEGMENT + 1
-            store_partial(scratch, gl.maximum(trailing, 0), result, geometry)
+            if segment < lead_end:
+                if geometry.WIDTH <= WIDEST_HELD:
+                    folded = fold(folded, result)
+                    result = folded
+                else:
+                    result = fold(load_partial(scratch, 0, segment > 0, geometry), result)
+            if (segment + geometry.SEGMENT >= lead_end) | (geometry.WIDTH > WIDEST_HELD):
+                trailing = (segment - lead_end) // geometry.SEGMENT + 1
+                store_partial(scratch, gl.maximum(trailing, 0), result, geometry)

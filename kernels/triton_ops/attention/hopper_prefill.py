@@ -30,6 +30,7 @@ from sluice.kernels.triton_ops.attention.softmax import (
     fold_values,
     normalizer,
     weigh,
+    weigh_against,
 )
 from sluice.kernels.triton_ops.hopper_rings import COPY_LAYOUT, give_back, make_ring, take
 from sluice.kernels.triton_ops.launch import await_inputs
@@ -169,7 +170,8 @@ def _attend(state, q, rings, stash, at, position, geometry, SIDE: gl.constexpr):
     if position is not None:
         scores = _mask(scores, position, geometry)
     best, denom = gl.where(begins, NO_SCORE, best), gl.where(begins, 0.0, denom)
-    weights, best, fade = weigh(scores, best, geometry.SCALE)
+    new_best = _in_step(gl.maximum(best, _highest(scores) * geometry.SCALE))
+    weights, best, fade = weigh_against(scores, best, new_best, geometry.SCALE)
     denom = add_weights(denom, fade, weights)
     # These two waits keep the assembler from moving the third above the softmax.
     weights, denom = hopper.warpgroup_mma_wait(1, [weights, denom])
@@ -186,6 +188,22 @@ def _attend(state, q, rings, stash, at, position, geometry, SIDE: gl.constexpr):
             gl.store(_places(stash, acc), acc)
     acc *= _by_query(gl.where(begins, 0.0, fade), acc)[:, None]
     return acc, weights, best, denom, stashed_best, stashed_denom
+
+
+@gluon.jit
+def _highest(scores):
+    """Find each query's highest score, in several short chains of comparisons, not one long one."""
+    fewer = gl.max(scores.reshape([HALF, scores.shape[1] // 16, 16]), 1)
+    return gl.convert_layout(gl.max(fewer, 1), gl.SliceLayout(1, scores.type.layout), True)
+
+
+@gluon.jit
+def _in_step(best):
+    """Pass a thread's two bests through, so that the assembler works them out side by side."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .f32 t; max.f32 t, $2, $3; min.f32 $0, $2, t; min.f32 $1, $3, t; }",
+        "=&r,=&r,r,r", [best], gl.float32, True, 2,
+    )  # fmt: skip
 
 
 @gluon.jit

@@ -37,7 +37,11 @@ def empty_result(QUERIES: tl.constexpr, WIDTH: tl.constexpr):
 @triton.jit
 def weigh(scores, best, scale, AXIS: tl.constexpr = 1):
     """Weigh a tile's keys. Gives their weights, the new best, and the factor for all before."""
-    new_best = tl.maximum(best, tl.max(scores, AXIS) * scale)
+    return weigh_against(scores, best, tl.maximum(best, tl.max(scores, AXIS) * scale), scale, AXIS)
+
+
+@triton.jit
+def weigh_against(scores, best, new_best, scale, AXIS: tl.constexpr = 1):
     weights = tl.exp2(tl.fma(scores, scale, -tl.expand_dims(new_best, AXIS)))
     return weights, new_best, tl.exp2(best - new_best)
 
