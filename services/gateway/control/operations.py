@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 KEEP_INTERVAL = 0.5
 POLL_SECONDS = (0.001, 0.05)  # the first wait for a condition, and the longest
+POLL_SHARE = 0.02  # of the wait so far, by which a poll may be late
 
 
 class Operator:
@@ -318,10 +319,10 @@ class Operator:
 
 
 async def _wait(condition: Callable[[], Awaitable[bool]], deadline: float, what: str) -> None:
-    pause, longest = POLL_SECONDS
+    began, (shortest, longest) = time.monotonic(), POLL_SECONDS
     while not await condition():
         if time.monotonic() >= deadline:
             problem = f"Timed out waiting for {what}. Nothing has changed."
             raise ApiError(problem, status=504, code="timeout")
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.2, longest)
+        waited = time.monotonic() - began
+        await asyncio.sleep(min(shortest + POLL_SHARE * waited, longest))

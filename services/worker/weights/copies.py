@@ -170,17 +170,13 @@ class DiskCopies:
             raise self._cannot_copy(error) from error
 
     def write(self, pieces_of: Callable[[str], list[np.ndarray]], hurry: bool = True) -> str:
-        """Write a copy of the weights, and return its temporary name. A tied tensor is empty.
-
-        With no hurry it leaves most cores to the commit, and to the steps that follow.
-        """
+        """Write a copy of the weights, and return its temporary name. A tied tensor is empty."""
 
         def write(name: str) -> None:
             if pieces := [piece for piece in pieces_of(name) if piece.size]:
                 self.put(copy, name, pieces)
 
-        count = count_threads() if hurry else -(-count_threads() // 4)
-        with self._discarding_on_error(copy := self.begin()), ThreadPoolExecutor(count) as threads:
+        with self._discarding_on_error(copy := self.begin()), _threads(hurry) as threads:
             list(threads.map(write, self._meta_params.named))
         return copy
 
@@ -214,10 +210,10 @@ class DiskCopies:
 
         return read
 
-    def prune(self, keep: Collection[str | None]) -> None:
+    def prune(self, keep: Collection[str | None], hurry: bool) -> None:
         for folder in self._root.glob("*"):
             if folder.name not in keep and folder.name not in self._unfinished:
-                with ThreadPoolExecutor(count_threads()) as threads:  # the next update may wait
+                with _threads(hurry) as threads:
                     threads.map(Path.unlink, list(folder.glob("*")))
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -233,3 +229,8 @@ class DiskCopies:
 
     def _cannot_copy(self, error: OSError) -> SluiceError:
         return SluiceError(f"Cannot copy the weights to {self._root}: {error.strerror}.")
+
+
+def _threads(hurry: bool) -> ThreadPoolExecutor:
+    """With no hurry, leave most cores to a commit and to the steps that follow it."""
+    return ThreadPoolExecutor(count_threads() if hurry else -(-count_threads() // 4))

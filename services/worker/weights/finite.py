@@ -28,7 +28,10 @@ def require_finite(name: str, values: np.ndarray) -> None:
         for bits, limit in ((f"i{values.itemsize}", first), (f"u{values.itemsize}", -first))
     }
     flat, count = values.reshape(-1), SCANNED_BYTES // values.itemsize
+    two = 1 << 8 * values.itemsize - 2  # the exponent's top bit, which no number below 2 has
     for start in range(0, flat.size, count):
         some = flat[start : start + count]
+        if not np.bitwise_or.reduce(some.view(f"u{values.itemsize}")) & two:
+            continue  # as most weights are small, one look will do
         if any(some.view(bits).max() >= limit for bits, limit in limits.items()):
             raise SluiceError(f"The tensor {name} holds NaN or infinity as {values.dtype}.")

@@ -186,7 +186,7 @@ class WeightKeeper:
 
     def _run(self, task: StagingTask | None, name: str | None) -> None:
         with self._lock:
-            self._prune()
+            self._prune(hurry=task is not None)
         if task is None or name is None:
             return
         try:
@@ -269,7 +269,7 @@ class WeightKeeper:
         if self._sink:
             self._sink.close("Another weight update has begun.")
         self.wait_for_disk()
-        self._prune()
+        self._prune(hurry=True)
         host = self._host_for_sink()
         self._sink = WeightSink(
             self._meta_params, host, self._disk if on_disk or not host else None
@@ -285,8 +285,8 @@ class WeightKeeper:
         """Make sure that the sealed weights can be swapped in at once."""
         self._require_room(sink.has)
 
-    def _prune(self) -> None:
-        self._disk.prune({self.digest, self._task.digest if self._task else None})
+    def _prune(self, hurry: bool) -> None:
+        self._disk.prune({self.digest, self._task.digest if self._task else None}, hurry)
 
     def _require_room(self, has_own: Callable[[str], bool]) -> None:
         """Refuse an update that unties the head, if the device has no room for that."""
