@@ -12,9 +12,9 @@ from sluice.services.gateway.generation.deltas import RoutedExperts
 from sluice.services.gateway.http.lazy_json import (
     WRITE_BYTES,
     LazyJson,
-    SharedPart,
     array_parts,
     encode,
+    in_bulk,
 )
 from sluice.services.gateway.inputs.replay import WantedMasks
 from sluice.services.gateway.routing.prefixes import SharedPrefix
@@ -113,13 +113,18 @@ def _id_cells(vocab_size: int) -> np.ndarray:
 
 
 def _experts(routed: RoutedExperts, dtype: np.dtype) -> Iterator[bytes]:
+    items = (len(routed.prefix) + len(routed.own)) // routed.shape.dtype.itemsize
+    return in_bulk(4 * -(-items * dtype.itemsize // 3), _expert_parts(routed, dtype))
+
+
+def _expert_parts(routed: RoutedExperts, dtype: np.dtype) -> Iterator[bytes]:
     prefix, own = (np.frombuffer(data, routed.shape.dtype) for data in (routed.prefix, routed.own))
     shared = routed.prefix.encodings if isinstance(routed.prefix, SharedPrefix) else None
     if shared and shared.users >= max(dtype.itemsize, 2):  # so many have paid for its memory
         whole, step = len(prefix) // 3 * 3, WRITE_BYTES // (4 * dtype.itemsize) * 3
         for first in range(0, whole, step):
             if (key := (dtype.str, first)) not in shared.parts:
-                shared.parts[key] = SharedPart(_encoded(prefix[:whole][first:][:step], dtype))
+                shared.parts[key] = _encoded(prefix[:whole][first:][:step], dtype)
             yield shared.parts[key]
         prefix = prefix[whole:]
     yield from _base64([prefix, own], dtype)
@@ -140,7 +145,21 @@ def _base64(arrays: Iterable[np.ndarray], dtype: np.dtype) -> Iterator[bytes]:
 
 
 def _encoded(values: np.ndarray, dtype: np.dtype) -> bytes:
-    return b2a_base64(values.astype(dtype, copy=False).data, newline=False)
+    if values.dtype != np.uint8 or dtype != INT32 or len(values) % 3:
+        return b2a_base64(values.astype(dtype, copy=False).data, newline=False)
+    # Three small ids make four groups of letters: one for each id, and one of zeros.
+    groups = np.full((len(values) // 3, 4), int.from_bytes(b"AAAA"), np.uint32)
+    for place, letters in enumerate(_letters_of_ids()):
+        groups[:, place] = letters.take(values[place::3])
+    return groups.tobytes()
+
+
+@cache
+def _letters_of_ids() -> np.ndarray:
+    """Return the four letters of base64 that each id below 256 gives, at each place in three."""
+    triples = np.arange(256, dtype=INT32).repeat(3)
+    groups = np.frombuffer(b2a_base64(triples.data, newline=False), np.uint32)
+    return groups.reshape(256, 4).T[:3].copy()
 
 
 def _string(parts: Iterable[bytes]) -> LazyJson:

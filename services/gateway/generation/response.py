@@ -12,7 +12,7 @@ from sluice.services.gateway.generation.submission import Submission
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.body import wait_for_disconnect
 from sluice.services.gateway.http.errors import STREAM_IS_OPEN
-from sluice.services.gateway.http.lazy_json import next_writes
+from sluice.services.gateway.http.lazy_json import Bulk, next_writes
 from sluice.services.gateway.http.raw_send import raw_send
 from sluice.services.gateway.http.streams import STREAM_HEADERS
 
@@ -64,15 +64,20 @@ class GenerationResponse(Response):
     async def _send_whole(self, parts: Iterator[bytes], long: bool, send: Send) -> None:
         """Send a reply that is no stream.
 
-        A large one is chunked, and made as fast as it is read.
+        A large one is made as fast as it is read, and is chunked unless its size is known.
         """
         writes, more = await asyncio.to_thread(next_writes, parts) if long else next_writes(parts)
-        length = [] if more else [(b"content-length", b"%d" % sum(map(len, writes)))]
-        await send({"type": "http.response.start", "status": 200, "headers": length + JSON_HEADERS})
-        while not (more and self._output.is_abandoned):
-            for data in writes if more else writes[:-1]:
-                async with asyncio.timeout(limits.SEND_SECONDS):
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
+        size = sum(one.size if isinstance(one, Bulk) else len(one) for one in writes)
+        headers = JSON_HEADERS if more else [(b"content-length", b"%d" % size), *JSON_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while True:
+            for one in writes if more else writes[:-1]:
+                for data in one.parts if isinstance(one, Bulk) else [one]:
+                    if self._output.is_abandoned:
+                        return None
+                    async with asyncio.timeout(limits.SEND_SECONDS):
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+                    await asyncio.sleep(0)  # a quick reader would hold the loop
             if not more:
                 return await send({"type": "http.response.body", "body": writes[-1]})
             writes, more = await asyncio.to_thread(next_writes, parts)

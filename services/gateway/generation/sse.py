@@ -15,7 +15,7 @@ from starlette.types import Send
 from sluice.services.gateway.generation.deltas import OutputDelta
 from sluice.services.gateway.generation.output import JobOutput
 from sluice.services.gateway.generation.reply import Reply
-from sluice.services.gateway.http.lazy_json import next_writes
+from sluice.services.gateway.http.lazy_json import next_write
 from sluice.services.gateway.http.streams import Silence, on_one_line
 
 
@@ -80,13 +80,13 @@ class EventStream:
         """Send the deltas' events a part at a time, and return the last part."""
         parts, output = self._reply.event_parts(deltas), self._output
         while not output.is_abandoned:
-            writes, more = await asyncio.to_thread(next_writes, parts)
-            for events in map(on_one_line, writes if more else writes[:-1]):
-                self._silence.ticks = 0
-                await self._send({"type": "http.response.body", "body": events, "more_body": True})
+            events, more = await asyncio.to_thread(next_write, parts)
             if not more:
                 output.written(self._reply.kept_bytes)
-                return writes[-1]
+                return events
+            events = on_one_line(events)
+            self._silence.ticks = 0
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
         return b""
 
     async def _sleep(self) -> None:

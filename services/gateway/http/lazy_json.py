@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any
 
 from msgspec import Raw
@@ -89,23 +89,44 @@ class GrowingArray(LazyJson):
             self.size += len(run) + 1
 
 
-class SharedPart(bytes):
-    """A large part that is kept for several replies, and is written with no copy."""
+class Bulk(bytes):
+    """An empty part that offers to stand for the next ones, which are quick to make.
+
+    A writer that takes it knows their size beforehand, and need not join them.
+    """
+
+    size: int
+    parts: Iterator[bytes]
+    is_taken = False
+
+
+def in_bulk(size: int, parts: Iterator[bytes]) -> Iterator[bytes]:
+    """Yield parts of `size` bytes in all, unless the writer takes them as a Bulk."""
+    bulk = Bulk()
+    bulk.size, bulk.parts = size, parts
+    if size >= WRITE_BYTES // 4:
+        yield bulk
+    if not bulk.is_taken:
+        yield from parts
+
+
+def next_write(parts: Iterator[bytes]) -> tuple[bytes, bool]:
+    """Join parts until they are worth a write. Tell too if more may follow."""
+    [data], more = next_writes(part for part in parts if part)
+    return data, more
 
 
 def next_writes(parts: Iterator[bytes]) -> tuple[list[bytes], bool]:
-    """Make parts until they are worth a write, and join all but the shared ones.
-
-    Tell too if more may follow.
-    """
-    taken, size = [], 0
-    for part in parts:
-        taken.append(part)
-        size += 0 if isinstance(part, SharedPart) else len(part)
-        if size >= WRITE_BYTES:
-            break
+    """Like `next_write`, but take each Bulk, and give it between the joined parts."""
     writes: list[bytes] = []
-    for is_shared, run in groupby(taken, lambda part: isinstance(part, SharedPart)):
-        own = list(run)
-        writes += own if is_shared else [b"".join(own)]
-    return writes or [b""], size >= WRITE_BYTES
+    run, size = [], 0
+    for part in parts:
+        if isinstance(part, Bulk):
+            part.is_taken = True
+            writes += [b"".join(run), part]
+            run = []
+        else:
+            run.append(part)
+            if (size := size + len(part)) >= WRITE_BYTES:
+                break
+    return [*writes, b"".join(run)], size >= WRITE_BYTES

@@ -1,9 +1,11 @@
 """How the gateway holds and writes sampling masks and routed experts."""
 
+import asyncio
 import base64
 import io
 import json
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +13,9 @@ import pytest
 from sluice.services.gateway.api import replay
 from sluice.services.gateway.generation.deltas import RoutedExperts
 from sluice.services.gateway.generation.output import JobOutput
+from sluice.services.gateway.generation.response import GenerationResponse
 from sluice.services.gateway.http.errors import reply_too_large
-from sluice.services.gateway.http.lazy_json import WRITE_BYTES, next_writes
+from sluice.services.gateway.http.lazy_json import WRITE_BYTES, next_write, next_writes, parts_of
 from sluice.services.gateway.inputs.job import Job
 from sluice.services.gateway.inputs.options import Options
 from sluice.services.gateway.inputs.replay import WantedMasks, WantedRoutes
@@ -66,7 +69,10 @@ def test_experts_in_many_parts_are_one_array_in_every_form(shape, users):
     SharedPrefixes().attach(output)
 
     def decoded(value):
-        return base64.b64decode(b"".join(value.parts)[1:-1], validate=True)
+        (before, bulk, after), more = next_writes(value.parts)
+        data = b"".join(bulk.parts)
+        assert len(data) == bulk.size and not more
+        return base64.b64decode((before + data + after)[1:-1], validate=True)
 
     for one in output.deltas:
         routed = RoutedExperts(shape, 0, len(experts), one.extras[0].prefix, bytearray(own))
@@ -87,14 +93,37 @@ def test_a_group_that_begins_in_several_steps_shares_its_prefixs_base64_until_it
     first, second, other = (output.deltas[0].extras[0].prefix for output in outputs)
     for prefix in (first, second):
         routed = RoutedExperts(shape, 0, len(data) // shape.nbytes, prefix, bytearray())
-        own, more = next_writes(iter(replay.experts_as_object(routed, "int16")["data"].parts))
-        assert b"".join(own) == b'"%b"' % base64.b64encode(data) and not more
-        writes.append(own)
-    assert [a is b for a, b in zip(*writes, strict=True)][1:-1] == [True] * 4
+        writes.append(list(replay.experts_as_object(routed, "int16")["data"].parts)[2:-1])
+        assert b"".join(writes[-1]) == base64.b64encode(data)
+    assert [a is b for a, b in zip(*writes, strict=True)] == [True] * 4
     assert other.encodings.users == 1
     kept = weakref.ref(first.encodings)
     del outputs, first, second, prefix, routed
     assert kept() is None
+
+
+@pytest.mark.parametrize("text", [5, 2 * WRITE_BYTES])
+def test_a_reply_states_its_length_if_only_its_experts_are_large(text):
+    shape, sent = RouteShape(5, 2, 256), []
+    experts = np.random.default_rng(0).integers(256, size=200_000, dtype=np.uint8)
+
+    def parts():
+        routed = RoutedExperts(shape, 0, len(experts) // 10, b"", bytearray(experts))
+        return parts_of([replay.experts_as_int32(routed), "a" * text])
+
+    async def send(message):
+        sent.append(message)
+
+    response = GenerationResponse(SimpleNamespace(output=output_of()), None)
+    asyncio.run(response._send_whole(parts(), True, send))
+    start, *bodies = sent
+    whole = b"".join(message["body"] for message in bodies)
+    assert json.loads(whole) == [base64.b64encode(experts.astype("<i4")).decode(), "a" * text]
+    assert [one.get("more_body", False) for one in bodies] == [*[True] * (len(bodies) - 1), False]
+    length = dict(start["headers"]).get(b"content-length")
+    assert length == (b"%d" % len(whole) if text == 5 else None)
+    streamed = parts()  # a stream takes no Bulk
+    assert b"".join(iter(lambda: next_write(streamed)[0], b"")) == whole
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 5, 700])
