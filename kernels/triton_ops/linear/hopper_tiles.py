@@ -23,6 +23,7 @@ from sluice.kernels.triton_ops.linear.tuning import MatmulTile
 
 ROWS = gl.constexpr(64)  # of the weight, that a group of four warps multiplies
 BANDED = 2048  # tokens that go through the weight together, to share the L2 cache
+THIRD = 75 << 10  # the most shared memory with which three programs fit a processor
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -42,15 +43,19 @@ class MatmulSizes(NamedTuple):
     TURNS: gl.constexpr  # in a tile: a split's, or those of all its folds
     SCALE_BLOCK: gl.constexpr  # that of `Linear`
     SCALE_STRIDE: gl.constexpr
+    CRAMPED: gl.constexpr  # storing a whole tile through 4 KiB would keep a third program out
 
 
 def matmul_sizes(out: Tensor, linear: Linear, tile: MatmulTile) -> MatmulSizes:
     outputs, (rows, inputs) = out.shape[-1], linear.weight.shape
     steps = triton.cdiv(inputs, tile.splits * tile.folds * tile.columns)
+    row_bytes = tile.stages * tile.columns * numpy_type(linear.weight).itemsize
+    ring = (tile.tokens + tile.rows) * row_bytes
     sizes = (
         outputs, rows != outputs, tile.tokens, tile.rows // ROWS.value,
         triton.cdiv(rows, tile.rows), triton.cdiv(BANDED, tile.tokens), tile.splits, tile.folds,
         steps, steps * tile.folds, linear.scale_block, triton.cdiv(inputs, tile.columns),
+        ring + 2048 < THIRD <= ring + 4096,
     )  # fmt: skip
     return MatmulSizes(epilogue_of(linear), *map(gl.constexpr, sizes))
 
@@ -250,12 +255,28 @@ def to_result(acc, TYPE: gl.constexpr, product):
 
 @gluon.jit
 def store_result(out, result, place, tokens, product):
+    TOKENS: gl.constexpr = result.shape[0]
+    if product.CRAMPED and not product.GATED and result.dtype.primitive_bitwidth == 16:
+        halves = gl.split(result.reshape([TOKENS, ROWS // 16, 2, 8]).permute([0, 1, 3, 2]))
+        for half in gl.static_range(2):
+            _store(out, halves[half].reshape([TOKENS, ROWS // 2]), place, tokens, product, 2, half)
+    else:
+        _store(out, result, place, tokens, product, 1, 0)
+
+
+@gluon.jit
+def _store(out, result, place, tokens, product, PARTS: gl.constexpr, PART: gl.constexpr):
+    """Store one of so many parts of a tile, which take its columns in turns of 8."""
     if result.dtype.primitive_bitwidth == 16 and result.shape[0] > 8:  # 16 bytes a thread
         result = gl.convert_layout(result, gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
     LAYOUT: gl.constexpr = result.type.layout
     WIDTH: gl.constexpr = result.shape[1]
     token = place[0] + gl.arange(0, result.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
-    output = place[1] * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    output = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    if PARTS > 1:
+        output = (output // 8 * PARTS + PART) * 8 + output % 8
+        output = gl.max_contiguous(gl.multiple_of(output, [1, 8]), [1, 8])
+    output += place[1] * (WIDTH * PARTS)
     out += place[2] * tokens * product.OUTPUTS
     inside = (token < tokens) & (output < product.OUTPUTS)
     gl.store(out + token * product.OUTPUTS + output, result, inside)
