@@ -4,7 +4,8 @@
     python -P benchmarks/images.py --write FOLDER
 
 Each server gets the same JPEGs, which none has seen. `ratio` is its seconds over the first's.
-`--write` makes a folder in Qwen3-VL-8B's shape, with no weights, for `--load-format dummy`.
+`photograph` gives the longest gap in a stream of text while one of 12 megapixels is answered.
+`--write` makes a checkpoint of random weights in Qwen3-VL-2B's shape. It needs transformers.
 """
 
 import argparse
@@ -33,6 +34,7 @@ class ImageLoad(NamedTuple):
 
 
 WARM_UP = ImageLoad(8, 8, (800, 608), 8)
+PHOTOGRAPH = ImageLoad(1, 1, (4000, 3000), 1)
 LOADS = {
     "single": ImageLoad(16, 1, (1024, 1024), 1),
     "captions": ImageLoad(128, 32, (640, 480), 128),
@@ -42,6 +44,11 @@ LOADS = {
 }
 MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>"]
 FIRST_MARKER, VOCAB = 151652, 151936
+TEXT = {"vocab_size": VOCAB, "hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128}
+TEXT |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+TEXT |= {"max_position_embeddings": 32768, "bos_token_id": 0, "eos_token_id": 1}
+TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
+TOWER |= {"out_hidden_size": 2048, "deepstack_visual_indexes": [5, 11, 17]}
 TEMPLATE = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
@@ -49,21 +56,28 @@ TEMPLATE = (
 )
 
 
-def write_folder(folder: Path) -> None:
-    text = {"model_type": "qwen3_vl_text", "vocab_size": VOCAB, "hidden_size": 4096}
-    text |= {"intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
-    text |= {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 32768}
-    text |= {"bos_token_id": 0, "eos_token_id": 1, "rope_theta": 5e6}
+def write_weights(folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
     rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    config = {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl"}
-    config |= {"dtype": "bfloat16", "text_config": text | {"rope_scaling": rope}}
+    text = TEXT | {"rope_parameters": rope | {"rope_theta": 5e6}, "tie_word_embeddings": True}
+    config = AutoConfig.for_model(
+        "qwen3_vl", text_config=text, vision_config=TOWER, tie_word_embeddings=True
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+
+
+def write_folder(folder: Path) -> None:
+    write_weights(folder)
     processor = {"processor_class": "Qwen3VLProcessor", "patch_size": 16, "merge_size": 2}
     processor |= {"temporal_patch_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     processor |= {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}}
     tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
-    folder.mkdir(parents=True, exist_ok=True)
     for name, keys in {
-        "config": config | {"vision_config": {"out_hidden_size": 4096}},
         "preprocessor_config": processor | {"image_processor_type": "Qwen2VLImageProcessorFast"},
         "video_preprocessor_config": processor | {"video_processor_type": "Qwen3VLVideoProcessor"},
         "tokenizer_config": tokens,
@@ -122,6 +136,21 @@ async def run(url: str, load: ImageLoad, chats: list[list[Any]]) -> dict[str, fl
     return {"seconds": seconds, "median_ms": 1e3 * median, "prompt_tokens": sum(counts)}
 
 
+async def run_beside_a_stream(
+    url: str, load: ImageLoad, chats: list[list[Any]]
+) -> dict[str, float]:
+    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+        async with session.get("/v1/models") as reply:
+            body = {"model": (await reply.json())["data"][0]["id"], "prompt": "w5"}
+        body |= {"max_tokens": 20000, "ignore_eos": True, "stream": True}
+        async with session.post("/v1/completions", json=body) as stream:
+            await stream.content.readany()
+            answer, times = asyncio.create_task(run(url, load, chats)), [time.perf_counter()]
+            while not answer.done() and await stream.content.readany():
+                times.append(time.perf_counter())
+            return await answer | {"longest_gap_ms": 1e3 * np.diff(times).max()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("urls", nargs="*")
@@ -130,12 +159,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.write:
         return write_folder(args.write)
-    for name, load in {"warm-up": WARM_UP, **LOADS}.items():
+    for name, load in {"warm-up": WARM_UP, **LOADS, "photograph": PHOTOGRAPH}.items():
+        runner = run_beside_a_stream if load is PHOTOGRAPH else run
         count, first = max(round(load.chats * args.scale), 1), None
         with ThreadPoolExecutor() as threads:
             turns = list(threads.map(question, [load.size] * (count * load.turns)))
         for url in args.urls:
-            found = asyncio.run(run(url, load, [turns[n::count] for n in range(count)]))
+            found = asyncio.run(runner(url, load, [turns[n::count] for n in range(count)]))
             first = first or found["seconds"]
             found["ratio"] = found["seconds"] / first
             figures = {key: round(value, 2) for key, value in found.items()}

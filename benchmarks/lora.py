@@ -1,19 +1,18 @@
-"""What LoRA adapters cost a server: `chat` with none and over several, and a replacement.
+"""What LoRA adapters cost running servers: `chat` with none and over several, and a replacement.
 
-    python -m benchmarks.lora sluice|vllm MODEL_FOLDER [FLAG...]
+    python -m benchmarks.lora ADAPTERS --write MODEL_FOLDER     prints the servers' flags
+    python -m benchmarks.lora ADAPTERS URL [URL...]
 
-The server starts with --enable-lora, and the adapters are random, on all seven projections of a
-dense model. Sluice loads them after the first run, and last replaces one five times beside running
-streams. vLLM gets them as --lora-modules. ADAPTERS (8), RANK (16) and SCALE (1) may be set. For a
-server without the flag, see `benchmarks.versus`.
+The adapters are random, on all seven projections of a dense model. `over_none` is a server's
+seconds over its own with no adapter, and `ratio` over the first server's. The first, which is
+Sluice, then replaces an adapter five times beside running streams. Give a second run another
+--seed, or its prompts are cached.
 """
 
+import argparse
 import asyncio
 import json
-import os
 import statistics
-import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from itertools import pairwise
@@ -24,13 +23,13 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.versus import cold_server
 from sluice.services.cli.clients.bench import BenchServer, RequestTimes, measure_workload
 from sluice.services.cli.clients.client import Server, raise_if_refused
-from sluice.services.cli.clients.workloads import choose_workloads
+from sluice.services.cli.clients.workloads import Workload, choose_workloads
 
-ADAPTERS, RANK = int(os.environ.get("ADAPTERS", 8)), int(os.environ.get("RANK", 16))
-REPLACEMENTS = 5
+ADAPTERS, RANK, REPLACEMENTS = 8, 16, 5
+
+Row = dict[str, Any]
 
 
 def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
@@ -53,7 +52,7 @@ def write_adapter(model: Path, folder: Path, seed: int) -> Path:
             for layer in range(config["num_hidden_layers"]):
                 name = f"base_model.model.model.layers.{layer}.{module}.lora_{side}.weight"
                 tensors[name] = np.roll(values, layer)
-    folder.mkdir()
+    folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     targets = [module.rpartition(".")[2] for module in modules]
     saved = {"peft_type": "LORA", "r": RANK, "lora_alpha": 2 * RANK, "target_modules": targets}
@@ -69,66 +68,79 @@ class AdaptedServer(BenchServer):
         name = f"adapter-{sum(body['prompt']) % ADAPTERS}"
         return await BenchServer(self.http, self.url, name).send(body)
 
-    async def load(self, number: int, folder: Path, replaces: bool = False) -> float:
-        body = {
-            "lora_name": f"adapter-{number}",
-            "lora_path": str(folder),
-            "load_inplace": replaces,
-        }
+    async def replace(self, number: int, folder: Path) -> float:
+        body = {"lora_name": f"adapter-{number}", "lora_path": str(folder), "load_inplace": True}
         began = time.perf_counter()
         async with self.http.post(f"{self.url}/v1/load_lora_adapter", json=body) as reply:
             await raise_if_refused(reply)
         return time.perf_counter() - began
 
 
-async def measure(url: str, folders: list[Path], loads: bool) -> None:
-    def report(what: str, row: dict[str, Any]) -> None:
-        print(json.dumps({"adapters": what} | row), flush=True)
-
-    [chat], address = (
-        choose_workloads(["chat"], float(os.environ.get("SCALE", 1))),
-        Server.at(url, None),
-    )
-    async with address.session() as http:
+async def time_chat(url: str, chat: Workload, seed: int, warm_up: bool) -> list[Row]:
+    """Run `chat` on the base model, and then over the adapters."""
+    rows = []
+    async with (address := Server.at(url, None)).session() as http:
         base = BenchServer(http, address.url, await address.first_model(http))
-        adapted = AdaptedServer(http, address.url, "")
-        await base.send_all(chat.warm_up_sessions(0)[: chat.concurrency], chat.concurrency)
-        report("none", await measure_workload(base, chat, 0))
-        for number in range(ADAPTERS if loads else 0):
-            await adapted.load(number, folders[number])
-        await adapted.send_all(chat.warm_up_sessions(0)[: chat.concurrency], chat.concurrency)
-        report(f"{ADAPTERS} of rank {RANK}", await measure_workload(adapted, chat, 0))
-        if not loads:
-            return
+        for server in (base, AdaptedServer(http, address.url, "")):
+            if warm_up:
+                await server.send_all(
+                    chat.warm_up_sessions(seed)[: chat.concurrency], chat.concurrency
+                )
+            rows.append(await measure_workload(server, chat, seed))
+    return rows
 
-        # Streams that only decode, so that any long gap is the replacement's.
+
+async def time_replacements(url: str, chat: Workload, folders: list[Path]) -> Row:
+    """The streams only decode, so that any long gap is a replacement's."""
+    async with (address := Server.at(url, None)).session() as http:
+        adapted, loads, answers = AdaptedServer(http, address.url, ""), [], []
         bodies = [body | {"prompt": body["prompt"][:8]} for body in chat.bodies(1)]
-        longest = 4 * chat.output[1]
-        streams = [
-            adapted.send(body | {"max_tokens": longest}) for body in bodies[: chat.concurrency]
-        ]
-        running, seconds = asyncio.gather(*streams), []
+        longest = {"max_tokens": 3 * chat.output[1]}
+        running = asyncio.gather(*(adapted.send(b | longest) for b in bodies[: chat.concurrency]))
         await asyncio.sleep(0.2)
-        for folder in folders[ADAPTERS:]:
-            seconds.append(await adapted.load(0, folder, replaces=True))
-            await BenchServer(http, address.url, "adapter-0").send(bodies[0] | {"max_tokens": 1})
+        for folder in folders:
+            loads.append(await adapted.replace(0, folder))
+            first = BenchServer(http, address.url, "adapter-0").send(bodies[0] | {"max_tokens": 1})
+            answers.append(loads[-1] + (await first).end)
         is_under_load = not running.done()
         gaps = [b - a for times in await running for a, b in pairwise(times.chunks)]
-        row = {"median_s": statistics.median(seconds), "most_s": max(seconds)}
-        row |= {"gap_median_s": statistics.median(gaps), "gap_most_s": max(gaps)}
-        report("replaced", {k: round(v, 4) for k, v in row.items()} | {"under_load": is_under_load})
+    row: Row = {"under_load": is_under_load}
+    for name, seconds in {"replace": loads, "with_first_token": answers, "gap": gaps}.items():
+        row[f"{name}_median_ms"] = round(1e3 * statistics.median(seconds), 1)
+        row[f"{name}_most_ms"] = round(1e3 * max(seconds), 1)
+    return row
 
 
-def main(name: str, model: str, *flags: str) -> None:
-    lora = "--enable-lora", "--max-loras", str(ADAPTERS), "--max-lora-rank", str(RANK)
-    with tempfile.TemporaryDirectory() as scratch:
-        seeds = range(ADAPTERS + REPLACEMENTS)
-        folders = [write_adapter(Path(model), Path(scratch, str(seed)), seed) for seed in seeds]
-        if name == "vllm":
-            flags += ("--lora-modules", *(f"adapter-{n}={folders[n]}" for n in range(ADAPTERS)))
-        with cold_server(name, model, (*lora, *flags)) as server:
-            asyncio.run(measure(server.url, folders, loads=name == "sluice"))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("adapters", type=Path)
+    parser.add_argument("urls", nargs="*")
+    parser.add_argument("--write", type=Path, metavar="MODEL_FOLDER")
+    parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--replace", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_args()
+    folders = [args.adapters.absolute() / str(n) for n in range(ADAPTERS + REPLACEMENTS)]
+    if args.write:
+        for seed, folder in enumerate(folders):
+            write_adapter(args.write, folder, seed)
+        modules = " ".join(f"adapter-{n}={folders[n]}" for n in range(ADAPTERS))
+        print(
+            f"--enable-lora --max-loras {ADAPTERS} --max-lora-rank {RANK} --lora-modules {modules}"
+        )
+    [chat], firsts = choose_workloads(["chat"], args.scale), []
+    for url in args.urls:
+        rows = asyncio.run(time_chat(url, chat, args.seed, args.warm_up))
+        firsts = firsts or rows
+        for count, row, first in zip((0, ADAPTERS), rows, firsts, strict=True):
+            shares = {"over_none": rows[0]["seconds"], "ratio": first["seconds"]}
+            shares = {name: round(row["seconds"] / other, 3) for name, other in shares.items()}
+            print(json.dumps({"url": url, "adapters": count} | shares | row), flush=True)
+    for url in args.urls[: args.replace]:
+        row = asyncio.run(time_replacements(url, chat, folders[ADAPTERS:]))
+        print(json.dumps({"url": url} | row), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
