@@ -41,6 +41,7 @@ from sluice.kernels.triton_ops.linear.tuning import MOST_SPLIT_ROWS, MOST_SPLITS
 from sluice.kernels.triton_ops.lora.adapters import TritonAdapters
 from sluice.kernels.triton_ops.mixer import TritonBatch, TritonMixer
 from sluice.kernels.triton_ops.moe.experts import mix_experts
+from sluice.kernels.triton_ops.moe.hopper_lone import mix_lone_token, suits_lone_kernels
 from sluice.kernels.triton_ops.moe.routing import route
 from sluice.kernels.triton_ops.sampling.sampler import Sampler
 from sluice.kernels.triton_ops.step.elementwise import add_partials, gate, gather
@@ -215,11 +216,16 @@ class TritonOps:
         shared: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> SplitKPartials:
+        is_lone = not self.adapters.is_on and suits_lone_kernels(self.runtime.device, x, experts)
+        if isinstance(x, PendingNorm) and not is_lone:
+            x = self.add_norm(x.residual, x.x, x.norm)
         routed = x
         if experts.router_norm:
             routed = self.buffer("routed", *x.shape)
             add_norm(self.launch, routed, residual, residual, Branch(None), experts.router_norm)
         used, choices = self.tables["used"].pointer, choices_of(self.rows, experts.layer)
+        if is_lone:
+            return mix_lone_token(self.launch, self.buffer, x, routed, experts, shared, choices)
         adapt = self.adapters.add_to_router
         pairs = route(self.launch, self.buffer, routed, experts, used, choices, adapt)
         delta_of = partial(self.adapters.expert_delta, experts, pairs, x.shape[0])

@@ -97,6 +97,12 @@ def run_experts(tokens, scales=None):
     ops.add_partials(x, partials)
 
 
+def run_lone_token():
+    ops = TritonOps(runtime, Bounds(8, 512, 16, 512), [heads], 64, "bfloat16")
+    stacks = Linear(empty(8192, 256)), Linear(empty(4096, 256))
+    ops.experts(empty(1, 256), Experts(Routing(16, 8), empty(16, 256), *stacks))
+
+
 def run_four_bit():
     """Launch the 4-bit kernels: a layer with desc_act, fused and widened, and experts in MXFP4."""
     ops = TritonOps(runtime, Bounds(8, 512, 16, 4096), [heads], 64, "bfloat16")
@@ -214,6 +220,7 @@ if sys.argv[1] == "90":
     run_latent(16)
     run_extras()
     run_delta()
+    run_lone_token()
 if sys.argv[1] != "80":  # FP8: the attention's layers by row, and the others by block
     warm_up(Quantization(spared=("mlp",)), FP8, Speculation(4))
     warm_up(Quantization(blocks=True, spared=("self_attn",)), FP8)

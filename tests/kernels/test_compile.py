@@ -29,7 +29,7 @@ SHARED_MEMORY = {
 }  # sm_86 takes sm_80's tiles, and has less
 FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_decode"}
 FOR_HOPPER |= {"hopper_four_bit", "hopper_cascade", "hopper_shrink", "hopper_expand"}
-FOR_HOPPER |= {"_large_matmul"}
+FOR_HOPPER |= {"_large_matmul", "lone_expert"}
 FAMILIES = {"_gate_heads", "_mean_squares", "_embed_layers", "_gate"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}

@@ -59,15 +59,15 @@ def _expert_matmul(
         if GATED:
             gate, up = tl.split(result.reshape([TOKENS, ROWS // 16, 2, 8]).permute([0, 1, 3, 2]))
             result = activate(gate, up, epilogue).reshape([TOKENS, ROWS // 2])
-        else:
-            result *= share
         output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
         inside = present & (output < OUTPUTS)
         if shared is not None:  # goes with each token's first choice
             plus = tl.load(shared + pair * OUTPUTS + output, inside & (pair < tokens), 0)
             if shared_weights is not None:
                 plus *= tl.load(shared_weights + pair, present & (pair < tokens), 0)
-            result += plus
+            result = tl.fma(result, share, plus.to(tl.float32))
+        elif not GATED:
+            result *= share
         tl.store(out + pair * OUTPUTS + output, result, inside)
 
 

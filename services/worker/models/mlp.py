@@ -46,7 +46,6 @@ class Mlp:
 class Moe:
     """A mixture of experts, with its router and any shared experts."""
 
-    reader = None  # the router reads its input in 16 bits
     whole = False
 
     def __init__(self, scope: Scope, config: ExpertConfig) -> None:
@@ -55,6 +54,7 @@ class Moe:
         self.shared = Mlp(scope, config.shared, "mlp.shared_experts") if config.shared else None
         if self.shared:
             self.kind += self.shared.kind
+        self.reader = None if self.shared else Linear(self.experts.router)
 
     def forward(self, ops: Ops, x: Tensor, residual: Tensor) -> SplitKPartials:
         shared = None

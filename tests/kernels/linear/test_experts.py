@@ -162,6 +162,61 @@ def test_a_tokens_bits_do_not_depend_on_its_step(make_bench, scale_block):
         np.testing.assert_array_equal(mixture.run(x[-tokens:]), whole[-tokens:])
 
 
+def test_nor_do_they_with_shared_experts_ragged_tiles_and_an_expert_that_none_chooses(make_bench):
+    bench = make_bench(Bounds(8, 4096, 16, 4096))
+    if bench.runtime.device.kind != "cuda" or bench.dtype == "float32":
+        pytest.skip("only on a card, in 16 bits, have many tokens a kernel of their own")
+    mixture = Mixture(bench, Routing(40, 3), 320, 192)
+    favour = np.linspace(1, -2, 40) - 100 * (np.arange(40) == 7)
+    gate = bench.tensor(bench.random(1, 320) / 16)
+    mixture.experts = replace(mixture.experts, router_bias=bench.tensor(favour), shared_gate=gate)
+    x, shared = bench.random(2, 4000, 320)
+    parts = [mixture.run(x[at : at + 500], shared[at : at + 500]) for at in range(0, 4000, 500)]
+    assert np.isfinite(parts).all()
+    np.testing.assert_array_equal(mixture.run(x, shared), np.concatenate(parts))
+
+
+@pytest.mark.parametrize("case", ["pending norm", "shared", "biased"])
+def test_a_lone_token_has_the_bits_that_it_has_among_others(make_bench, case):
+    bench = make_bench()
+    if bench.runtime.device.kind != "cuda" or bench.dtype == "float32":
+        pytest.skip("only on a card, in 16 bits, has a lone token kernels of its own")
+    routing = Routing(48, 5, "sigmoid" if case == "biased" else "softmax")
+    hidden, inner = 2048 if case == "pending norm" else 1040, 208
+    mixture = Mixture(bench, routing, hidden, inner, case == "biased")
+    ops, tensor, experts = bench.ops, bench.tensor, mixture.experts
+    if case == "shared":
+        experts = replace(experts, shared_gate=tensor(bench.random(1, hidden) / 32))
+    if case == "biased":
+        experts = replace(
+            experts,
+            gate_up=experts.gate_up._replace(bias=tensor(bench.random(48 * 2 * inner))),
+            down=experts.down._replace(bias=tensor(bench.random(48 * hidden))),
+            router_bias=tensor(bench.random(48)),
+            output_scales=bench.wide(bench.random(48)),
+        )
+    norm, inputs = Norm(tensor(bench.random(hidden)), 1e-6), bench.random(3, 64, hidden)
+    reader = Linear(experts.router) if case == "pending norm" else None
+
+    def run(first, count):
+        ops.rows.reset()
+        bench.admit(0, [0] * count, [1] * 4)
+        bench.stage({0: count})
+        residual, branch, shared = inputs[:, first : first + count]
+        residual, branch, shared = bench.wide(residual), tensor(branch), tensor(shared)
+        bench.poison_outputs()
+        x = ops.add_norm(residual, branch, norm, reader)
+        partials = ops.experts(x, experts, None if reader else shared)
+        results = map(bench.runtime.download, (partials, residual))
+        return np.concatenate(
+            [one.astype(np.float64).reshape(-1, count, hidden) for one in results]
+        )
+
+    crowded = run(0, 64)
+    assert np.isfinite(crowded).all()
+    np.testing.assert_array_equal(np.hstack([run(token, 1) for token in range(64)]), crowded)
+
+
 def test_ties_go_to_the_lower_expert(make_bench):
     mixture = Mixture(make_bench(), Routing(8, 3, "sigmoid", 4, 2))
     mixture.router[:] = 0
