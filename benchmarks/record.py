@@ -1,16 +1,18 @@
 """What the record costs a gateway, and whether it stays bounded, against a stand-in scheduler.
 
-    python -m benchmarks.record cpu|bytecodes|growth [REQUESTS]
+    python -m benchmarks.record cpu|noise|bytecodes|growth [REQUESTS]
 
-The first two send the cheapest request that there is, in turn to a gateway and to one whose record
-is cut out. They compare the microseconds of CPU, or the bytecodes, of all their threads. `growth`
-sends requests of several endings, and then times some searches.
+`cpu` and `bytecodes` send the cheapest request that there is, in turn to a gateway and to one whose
+record is cut out. They compare the microseconds of CPU, or the bytecodes, of all their threads.
+`noise` is `cpu` with the record cut out of both. `growth` sends requests of several endings, and
+then times some searches.
 """
 
 import contextlib
 import json
 import socket
 import sqlite3
+import statistics
 import sys
 import tempfile
 import time
@@ -30,17 +32,35 @@ from sluice.shared.protocol.messages import Delta, Output, Submit, ToScheduler
 from tests.services.gateway import stand_in
 from tests.support import SMOLLM2, running_redis
 
-CLIENTS, ROUNDS = 16, 5
+CLIENTS, ROUNDS = 16, 7
 SIDES = ("with", "without")
 CHEAPEST = {"prompt": [5, 6], "max_tokens": 1}
 MIXED = [CHEAPEST, CHEAPEST, CHEAPEST | {"top_p": 7}, CHEAPEST | {"seed": 500}]  # 500: it fails
-CUT_OUT = """
+CUT_OUT = r"""
+import inspect, re
+from sluice.services.gateway.telemetry import choice_observer
+source, marks = re.subn(r"self\.marks\.append\(.*", "pass", inspect.getsource(choice_observer))
+assert marks
+exec(source.replace("self.marks[0][0]", "self._trace.arrived"), vars(choice_observer))
+from sluice.services.gateway.telemetry.middleware import RequestRecorder
+RequestRecorder.follow = choice_observer.ChoiceObserver.enter = slice  # a cheap call
+"""
+NO_LOOPS = """
 import contextlib
 from sluice.services.gateway.record.record import Record
-from sluice.services.gateway.telemetry.choice_observer import ChoiceObserver
-from sluice.services.gateway.telemetry.middleware import RequestRecorder
 Record.running = lambda *_: contextlib.nullcontext()
-RequestRecorder.follow = ChoiceObserver.enter = slice  # a cheap call
+"""
+# The first write fills the shelves, so that each later entry costs the deletion of another.
+FULL_SHELVES = """
+from sluice.services.gateway.record import pages, record
+def fill(connection, shelves):
+    record.write_pages, copies = pages.write_pages, [*shelves.values()][0][:1] * pages.KEPT
+    pages.write_pages(connection, dict.fromkeys(pages.BY_SECONDS[:2], copies))
+record.write_pages = fill
+"""
+ONE_CORE = """
+import os
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 """
 COUNT_BYTECODES = """
 import sys, threading
@@ -121,29 +141,50 @@ def send(gateways: list[stand_in.Gateway], bodies: list[dict[str, object]], coun
                 assert reply.startswith(b"HTTP/1.1 200") == (body is CHEAPEST), reply
 
 
-def cpu(requests: int = 4000) -> None:
-    """Print each gateway's microseconds in a second at rest, and beyond those for a request."""
+def cpu(requests: int = 4000, preludes: tuple[str, str] = (FULL_SHELVES, CUT_OUT)) -> None:
+    """Print each gateway's microseconds in a second at rest, and beyond those for a request.
 
-    def read(gateway: stand_in.Gateway) -> float:
-        return 1e6 * cpu_seconds(gateway)
+    In the rounds both make the plots and watch for events, which cost by the second: an error in
+    that rate would otherwise pass for a cost of the requests. Each round has new processes, as two
+    of the same code can differ by more than the record costs.
+    """
+    with _warm_pair(("", NO_LOOPS)) as pair:
+        seconds, amounts = _spent(pair, 10 * POINT_SECONDS, 0)
+    print(json.dumps({"a second at rest": _by_side([amount / seconds for amount in amounts])}))
+    rate, percents = amounts[0] / seconds, []
+    for number in range(ROUNDS):
+        order = slice(None, None, -1 if number % 2 else 1)
+        with _warm_pair(preludes[order]) as pair:
+            seconds, amounts = _spent(pair, POINT_SECONDS + 0.2, requests)  # until all is written
+        each = [(amount - rate * seconds) / requests for amount in amounts[order]]
+        percents.append(round(100 * (each[0] / each[1] - 1), 2))
+        print(json.dumps(_by_side(each) | {"percent": percents[-1]}), flush=True)
+    print(json.dumps({"median percent": statistics.median(percents)}))
 
-    with gateway_with("") as (whole, _), gateway_with(CUT_OUT) as (cut, _):
 
-        def growth_over(seconds: float, count: int) -> tuple[float, list[float]]:
-            start, before = time.monotonic(), [read(whole), read(cut)]
-            send([whole, cut], [CHEAPEST], count)
-            time.sleep(seconds)
-            return time.monotonic() - start, [read(whole) - before[0], read(cut) - before[1]]
+def noise(requests: int = 4000) -> None:
+    cpu(requests, (CUT_OUT, CUT_OUT))
 
-        growth_over(POINT_SECONDS, 10 * CLIENTS)
-        seconds, at_rest = growth_over(10 * POINT_SECONDS, 0)
-        rates = [amount / seconds for amount in at_rest]
-        print(json.dumps({"a second at rest": dict(zip(SIDES, map(round, rates), strict=True))}))
-        for _ in range(ROUNDS):
-            seconds, amounts = growth_over(POINT_SECONDS + 0.2, requests)  # until all is written
-            each = [(a - rate * seconds) / requests for a, rate in zip(amounts, rates, strict=True)]
-            figures = dict(zip(SIDES, map(round, each), strict=True))
-            print(json.dumps(figures | {"percent": round(100 * (each[0] / each[1] - 1), 2)}))
+
+@contextlib.contextmanager
+def _warm_pair(preludes: tuple[str, ...]) -> Iterator[list[stand_in.Gateway]]:
+    with contextlib.ExitStack() as stack:
+        pair = [stack.enter_context(gateway_with(ONE_CORE + one))[0] for one in preludes]
+        _spent(pair, POINT_SECONDS + 1, 10 * CLIENTS)
+        yield pair
+
+
+def _spent(pair: list[stand_in.Gateway], rest: float, count: int) -> tuple[float, list[float]]:
+    """Send requests, and rest. Return the seconds that took, and each gateway's microseconds."""
+    start, before = time.monotonic(), [cpu_seconds(gateway) for gateway in pair]
+    send(pair, [CHEAPEST], count)
+    time.sleep(rest)
+    amounts = [1e6 * (cpu_seconds(one) - then) for one, then in zip(pair, before, strict=True)]
+    return time.monotonic() - start, amounts
+
+
+def _by_side(figures: list[float]) -> dict[str, float]:
+    return dict(zip(SIDES, map(round, figures), strict=True))
 
 
 def bytecodes(requests: int = 40) -> None:
@@ -155,7 +196,7 @@ def bytecodes(requests: int = 40) -> None:
             gateway.complete(**CHEAPEST).raise_for_status()
         return gateway.http.get("/bytecodes").json() - before
 
-    for side, prelude in zip(SIDES, ("", CUT_OUT), strict=True):
+    for side, prelude in zip(SIDES, ("", CUT_OUT + NO_LOOPS), strict=True):
         with gateway_with(prelude + COUNT_BYTECODES) as (gateway, _):
             between_readings(gateway, post=False)  # which starts the count
             idle, busy = (
@@ -188,4 +229,5 @@ def growth(requests: int = 100_000) -> None:
 
 
 if __name__ == "__main__":
-    {"cpu": cpu, "bytecodes": bytecodes, "growth": growth}[sys.argv[1]](*map(int, sys.argv[2:]))
+    modes = {"cpu": cpu, "noise": noise, "bytecodes": bytecodes, "growth": growth}
+    modes[sys.argv[1]](*map(int, sys.argv[2:]))
