@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from sluice.shared.errors import SluiceError
+from sluice.shared.garbage import collect_rarely
 
 if TYPE_CHECKING:
     from sluice.services.cli.command_line import Takes
@@ -18,6 +19,7 @@ SEVERAL_VALUES = ("--api-key", "--served-model-name", "--lora-modules", "--allow
 
 
 def main() -> None:
+    collect_rarely()
     try:
         # Imported here, so that Ctrl-C during the imports prints no traceback either.
         from typer.main import get_command

@@ -48,6 +48,7 @@ from sluice.services.gateway.tenants.tenants import Tenants
 from sluice.services.gateway.text.served_model import ServedModel
 from sluice.shared.bus import redis_keys
 from sluice.shared.bus.connection import connect_async
+from sluice.shared.garbage import collect_rarely
 from sluice.shared.model.checkpoint_id import identify_checkpoint
 from sluice.shared.settings import Settings
 from sluice.shared.telemetry.setup import start_tracing
@@ -55,7 +56,6 @@ from sluice.shared.telemetry.setup import start_tracing
 BACKLOG = 4096
 TICKS_A_SECOND = 10
 LAST_WRITE_SECONDS = 2  # for clients to read their final error before the process exits
-GC_THRESHOLD = 20_000
 
 
 def run(settings: Settings, listener: socket.socket, run_id: str | None = None) -> None:
@@ -84,7 +84,7 @@ def run(settings: Settings, listener: socket.socket, run_id: str | None = None) 
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # A collection stalls every stream. Spare it what is loaded, and the objects of a single step.
     gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
+    collect_rarely()
     DrainingServer(config, gateway, connections, settings.drain_timeout).run([listener])
     gateway.tracer.flush()
 

@@ -1,6 +1,5 @@
 """The scheduler process: the loop that joins a Replica to Redis."""
 
-import gc
 import logging
 import math
 import os
@@ -25,6 +24,7 @@ from sluice.shared.bus.heartbeats import (
 from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, is_present, taken, wait_for_vacancy
 from sluice.shared.drain import Drain
+from sluice.shared.garbage import collect_as_usual
 from sluice.shared.protocol.control import CheckpointId, decode_control
 from sluice.shared.protocol.messages import AbortNamed, Nudge, Plan, Submit, ToScheduler
 from sluice.shared.protocol.status import ReplicaStatus
@@ -79,7 +79,7 @@ class SchedulerService:
         while not self.gate.revoke_all() and not self.drain.has_begun:
             log.warning("Waiting for the last scheduler's transfers to end")
             time.sleep(1)
-        gc.freeze()
+        collect_as_usual()
         while not (self.drain.has_begun and self.replica.is_idle):
             try:
                 self._serve(

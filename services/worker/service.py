@@ -32,6 +32,7 @@ from sluice.shared.bus.heartbeats import live_scheduler, live_worker
 from sluice.shared.bus.mailbox import Mailbox
 from sluice.shared.bus.presence import Presence, taken, wait_for_vacancy
 from sluice.shared.drain import Drain
+from sluice.shared.garbage import collect_as_usual
 from sluice.shared.lora import read_lora_modules
 from sluice.shared.model.checkpoint_id import identify_checkpoint
 from sluice.shared.protocol.control import CheckpointId, Weights, decode_control
@@ -236,6 +237,7 @@ def follow(settings: Settings, group: RankGroup) -> None:
 def _start(
     settings: Settings, runtime: Runtime, group: RankGroup, committed: Weights | None
 ) -> WorkerLifecycle:
+    collect_as_usual()  # the framework has been imported
     committed = group.gather(committed, Weights | None)[0]
     triton = runtime.device.kind == "cuda"
     lifecycle = start(prove_runtime(settings, runtime, triton), runtime, triton, committed, group)

@@ -34,6 +34,8 @@ CAPACITY = Capacity(
 )
 GATEWAY_MAIN = """
 import logging, socket, sys
+from sluice.shared.garbage import collect_rarely
+collect_rarely()
 from sluice.services.gateway.service import run
 from sluice.shared.settings import Settings
 logging.basicConfig(level=logging.INFO)
