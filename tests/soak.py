@@ -81,7 +81,7 @@ class Soak:
             folder, version = self.next_weights()
             self.mesh.do("weights", model=folder, version=version)
         else:
-            assert self.trainers.fail(self.mesh.url, *self.next_weights())
+            assert self.trainers.fail(self.mesh.url, *self.next_weights()), "it missed its stage"
             time.sleep(self.dice.uniform(0, 0.3))  # for the load to meet what that has left
             assert self.trainers.push(self.mesh.url, *self.next_weights()), "a retry was refused"
         self.returned = self.begun
@@ -162,6 +162,9 @@ class Soak:
                 while self.operations < operations and not any(c.done() for c in clients):
                     self.dice.choices(kinds, [42, 25, 17, 15, 1])[0]()
                     time.sleep(self.dice.expovariate(100))
+            except BaseException:
+                self.mesh.kill("gateway")  # a pause would hold their requests for ever
+                raise
             finally:
                 self.stop.set()
             for client in clients:

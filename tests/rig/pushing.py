@@ -91,6 +91,8 @@ class Trainers:
 def _train(url, protocol, library, checkpoint, version, pipe, stage, number, in_last_bucket):
     from tests.mesh.pushes.trainer import Refused, Trainer, read_tensors
 
+    # A bucket of one broadcast has no halfway, so its end stands in.
+    moments = {"anywhere": ["joined"], "halfway": ["halfway", "sent"]}.get(stage, [stage])
     is_due = not (in_last_bucket and protocol != "vllm" and stage in STAGES[2:5])
 
     def at_stage(now):
@@ -98,7 +100,7 @@ def _train(url, protocol, library, checkpoint, version, pipe, stage, number, in_
         is_due |= now == "committing"
         if now == "joined" and not pipe.closed:
             pipe.send(now)
-        if is_due and not pipe.closed and now == ("joined" if stage == "anywhere" else stage):
+        if is_due and not pipe.closed and now in moments:
             pipe.send("reached")
             pipe.close()
             if stage != "anywhere":
