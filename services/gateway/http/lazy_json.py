@@ -119,7 +119,8 @@ def next_write(parts: Iterator[bytes]) -> tuple[bytes, bool]:
 def next_writes(parts: Iterator[bytes]) -> tuple[list[bytes], bool]:
     """Like `next_write`, but take each Bulk, and give it between the joined parts."""
     writes: list[bytes] = []
-    run, size = [], 0
+    run: list[bytes] = []
+    size = 0
     for part in parts:
         if isinstance(part, Bulk):
             part.is_taken = True
