@@ -38,6 +38,7 @@ MAX_IMAGE_SIDE = 2**16 - 1
 MAX_JPEG_SCANS = 512  # each is a pass over the picture. Encoders write about ten
 MAX_REQUEST_PIXELS = 2**30
 MAX_RESIZED_BYTES = 192 * 2**20  # of a request
+MAX_PNG_CHUNKS = 2**17  # twice what one for each row of the tallest would be
 MAX_IMAGE_URL_LENGTH = 2**13
 MAX_IMAGE_REDIRECTS = 5
 IMAGE_FETCH_SECONDS = 10

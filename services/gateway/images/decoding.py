@@ -26,11 +26,14 @@ TURNS = {  # by EXIF's orientation
     8: Image.Transpose.ROTATE_90,
 }
 JPEG_SCAN = b"\xff\xda"
+PNG_START, PNG_NOTES = b"\x89PNG\r\n\x1a\n", (b"iCCP", b"iTXt", b"tEXt", b"zTXt")
+OLD_EXIF = b"Raw profile type exif\0"  # the note in which ImageMagick keeps it
 TOO_LARGE = f"The most is {limits.MAX_IMAGE_PIXELS}, and {limits.MAX_IMAGE_SIDE} a side."
 
 
 def open_picture(data: bytes) -> Opened:
     """Read a file's header, and refuse a picture that would cost too much to decode."""
+    data = _without_notes(data) if data.startswith(PNG_START) else data
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
@@ -67,6 +70,21 @@ def cut(image: Opened, layout: PictureLayout, resample: int) -> list[bytes]:
     corners = [(x, y) for y in range(0, image.height, side) for x in range(0, image.width, side)]
     squares = [image.crop((x, y, x + side, y + side)).tobytes() for x, y in corners]
     return [*squares, image.resize((side, side), resample).tobytes()]
+
+
+def _without_notes(png: bytes) -> bytes:
+    """Drop a PNG's texts and colour profile. Pillow inflates each, and refuses a large one."""
+    kept, start, has_exif = [PNG_START], len(PNG_START), False
+    for _ in range(limits.MAX_PNG_CHUNKS):
+        end = start + 12 + int.from_bytes(png[start : start + 4])
+        kind = png[start + 4 : start + 8]
+        is_exif = not has_exif and png.startswith(OLD_EXIF, start + 8)
+        if is_exif or kind not in PNG_NOTES:
+            kept.append(png[start:end])
+        if kind == b"IEND" or end >= len(png):
+            return b"".join(kept)
+        start, has_exif = end, has_exif or is_exif
+    raise PictureError(f"is a PNG of more than {limits.MAX_PNG_CHUNKS} chunks.")
 
 
 def _as_rgb(image: Opened) -> Opened:

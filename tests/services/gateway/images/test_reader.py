@@ -14,7 +14,7 @@ from urllib.parse import quote_from_bytes
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from sluice.services.gateway.http import limits
 from sluice.services.gateway.http.budgets import Budgets
@@ -117,6 +117,17 @@ def test_exif_turns_a_picture_upright(folder, kind):
         assert np.array_equal(pixels_of(pictures, data), upright)
     damaged = file_of(PICTURE, kind, exif=b"Exif\0\0nonsense")
     assert pixels_of(pictures, damaged).shape == PICTURE.shape
+
+
+def test_a_pngs_notes_may_be_of_any_size_and_only_its_exif_counts(folder):
+    pictures, notes, exif = reader_of(folder), PngImagePlugin.PngInfo(), Image.Exif()
+    exif[0x0112] = 3
+    notes.add_itxt("XML:com.adobe.xmp", "ancestor " * 2**18, zip=True)
+    notes.add_text("workflow", "node " * 2**18, zip=True)
+    notes.add_text("Raw profile type exif", f"\nexif\n 32\n{exif.tobytes().hex()}", zip=True)
+    data = file_of(PICTURE, pnginfo=notes, icc_profile=bytes(2**21))
+    assert np.array_equal(pixels_of(pictures, data), PICTURE[::-1, ::-1])
+    assert "chunks" in refusal(pictures, PNG[:33] + b"\0\0\0\0tEXt1234" * limits.MAX_PNG_CHUNKS)
 
 
 def test_a_data_url_may_be_written_in_any_common_way(folder):
