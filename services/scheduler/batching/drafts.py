@@ -26,6 +26,7 @@ LEAST_CHANCE = 0.05  # below this a draft is not worth even planning
 MARGIN = 1.3  # by which a draft must seem to pay, as its chance is measured on few trials
 MEMORY = 8  # trials over which a row's chances are averaged
 PROBE_STEPS = 32  # a draft head that does not pay is tried again after so many
+PATIENCE, LOOKUP_STEPS = 16, 8  # lookups that all missed for so many steps run once in so many
 CONTEXT_SHARE = 0.5  # of its row's KV, which a draft reads again, if mostly from the card's cache
 MASK_COST = 0.01  # of a grammar's mask for a draft, in the units of `StepCosts`
 
@@ -77,6 +78,7 @@ class DraftPlanner:
         self._by_row: dict[int, Acceptance] = {}
         self._ready: dict[int, int] = {}  # the serials of the rows that have drafts...
         self._depth = 0  # ...and how many each has
+        self._last_hope = 0  # the last step that admitted a row, or whose token a draft had guessed
         self._rewinds: list[tuple[Request, int, int]] = []  # (request, serial, wrong drafts)
 
     def add(self, plan: Plan, step: StepInFlight, decodes: list[Request]) -> None:
@@ -85,6 +87,7 @@ class DraftPlanner:
         for admit in plan.admit:
             admit.scope = _scope_of(running.by_row[admit.row])
             self._by_row[admit.row] = Acceptance(Chance(self._typical.value))
+            self._last_hope = plan.step
         plan.rewind = [(r.row, wrong) for r, serial, wrong in self._rewinds if r.serial == serial]
         self._rewinds = []
         spare = min(capacity.max_step_tokens, capacity.max_draws) - step.tokens
@@ -99,14 +102,15 @@ class DraftPlanner:
                     plan.counts[run] += count
                     request.planned += count
                 step.drafted.append((request, request.serial, count))
-        probes = not self._costs.draft_pass or plan.step % PROBE_STEPS == 0
-        self._depth = plan.draft_depth = max(wanted.values(), default=int(probes))
+        self._depth = plan.draft_depth = max(wanted.values(), default=int(self._probes(plan.step)))
         drawing = (request for request, _, _ in step.runs if request.planned >= len(request.tokens))
         self._ready = {request.row: request.serial for request in drawing} if self._depth else {}
 
     def commit(self, step: StepInFlight, result: Result) -> None:
         """Count the drafts that were right as computed, and take the rest back."""
         made, guessed = Counter(result.rows), set(result.guessed)
+        if guessed:
+            self._last_hope = max(self._last_hope, result.step)
         for request, serial, count in step.drafted:
             if request.serial != serial:
                 continue
@@ -120,6 +124,12 @@ class DraftPlanner:
             if kept < count:
                 request.planned -= count - kept
                 self._rewinds.append((request, serial, count - kept))
+
+    def _probes(self, step: int) -> bool:
+        """Tell whether a step that wants no drafts still makes some, to measure their chance."""
+        if self._costs.draft_pass:
+            return step % PROBE_STEPS == 0
+        return step - self._last_hope < PATIENCE or step % LOOKUP_STEPS == 0
 
     def _choose(self, decodes: list[Request], tokens: int, spare: int) -> dict[int, int]:
         """Choose how many drafts each run should have: first drafts first, and the best first."""

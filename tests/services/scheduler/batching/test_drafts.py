@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sluice.services.scheduler.batching.drafts import PROBE_STEPS
+from sluice.services.scheduler.batching.drafts import LOOKUP_STEPS, PATIENCE, PROBE_STEPS
 from sluice.shared.protocol.messages import Plan
 from sluice.shared.speculation import StepCosts
 from tests.services.scheduler.world import World, capacity
@@ -72,6 +72,17 @@ def test_drafts_that_would_read_many_more_experts_must_be_better():
 def test_a_head_that_misses_is_only_probed():
     plans = plans_of(1, right=0, costs=replace(CARD, draft_pass=0.2), tokens=20 + 3 * PROBE_STEPS)
     assert sum(plan.draft_depth for plan in plans[20:]) == 3
+
+
+def test_lookups_that_miss_are_made_seldom_until_one_is_right():
+    world, depths = World(replace(capacity(drafts=4), step_costs=CARD)), []
+    world.worker.is_right = lambda token: len(depths) > PATIENCE + 4 * LOOKUP_STEPS
+    world.submit([1], 200)
+    while world.to_worker:
+        depths.append(world.to_worker[0].draft_depth)
+        world.step()
+    assert sum(depths[:PATIENCE]) == PATIENCE and sum(depths[PATIENCE:][: 4 * LOOKUP_STEPS]) == 4
+    assert len(depths) < PATIENCE + 6 * LOOKUP_STEPS + 40
 
 
 def test_a_scope_is_a_key_with_a_salt():
