@@ -21,6 +21,8 @@ WAYS = 4
 TAG_BITS, BUCKET_BITS = 23, 40
 MIXERS = 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85
 WINDOW = 64  # at least the longest of LENGTHS
+BACK = np.arange(LENGTHS[-1] + 1)
+MOST_WAITING = 64  # calls of `learn` whose tokens are not yet in the index
 
 
 class SuffixIndex:
@@ -30,18 +32,21 @@ class SuffixIndex:
         self._tokens, self._scopes = tokens, scopes
         self._records = np.zeros((history, 2), np.int32)
         self._index = np.zeros((2 * history, WAYS), np.int64)
+        self._waiting: list[tuple[np.ndarray, ...]] = []
 
     def learn(self, rows: np.ndarray, positions: np.ndarray, records: np.ndarray) -> None:
-        """Record the token at each of these places, under these numbers."""
-        seen = self._tokens[rows, positions], self._scopes[rows]
-        self._records[records % len(self._records)] = np.stack(seen, axis=1)
-        buckets, tags = self._hash(rows, positions)
-        records = records[:, None]
-        np.maximum.at(self._index, (buckets, records % WAYS), records << TAG_BITS | tags)
+        """Record the token at each of these places, under these numbers.
+
+        They wait for the next draft, as NumPy takes as long for one token as for dozens.
+        """
+        self._waiting.append((self._windows(rows, positions), self._scopes[rows], records))
+        if len(self._waiting) == MOST_WAITING:
+            self._catch_up()
 
     def draft(self, rows: np.ndarray, positions: np.ndarray, end: int) -> None:
         """Write the likeliest token at each of these places, or 0. `end` is past all records."""
-        buckets, tags = self._hash(rows, positions)
+        self._catch_up()
+        buckets, tags = self._hash(self._windows(rows, positions)[:, 1:], self._scopes[rows])
         entries, history = self._index[buckets], len(self._records)
         records = entries >> TAG_BITS
         tokens, scopes = np.moveaxis(self._records[records % history], -1, 0)
@@ -52,13 +57,25 @@ class SuffixIndex:
         votes = ((tokens[:, :, None] == tokens[:, None]) * weights[:, None]).sum(axis=2)
         self._tokens[rows, positions] = (votes << 32 | tokens).max(axis=1) % (1 << 32)
 
-    def _hash(self, rows: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Find the bucket and the tag of each suffix that ends before each place."""
-        back = np.arange(LENGTHS[-1])
-        before = positions[:, None] - 1 - back
-        tokens = np.where(before >= 0, self._tokens[rows[:, None], np.maximum(before, 0)], -1)
-        sums = _mix(tokens.astype(np.int64) * WINDOW + back).cumsum(axis=1)
-        keys = _mix(sums[:, np.subtract(LENGTHS, 1)] + self._scopes[rows, None])
+    def _windows(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """List the token at each place, and then those before it, with -1 before a row's start."""
+        places = positions[:, None] - BACK
+        return np.where(places >= 0, self._tokens[rows[:, None], np.maximum(places, 0)], -1)
+
+    def _catch_up(self) -> None:
+        if not self._waiting:
+            return
+        windows, scopes, records = map(np.concatenate, zip(*self._waiting, strict=True))
+        self._waiting = []
+        self._records[records % len(self._records)] = np.stack([windows[:, 0], scopes], axis=1)
+        buckets, tags = self._hash(windows[:, 1:], scopes)
+        records = records[:, None]
+        np.maximum.at(self._index, (buckets, records % WAYS), records << TAG_BITS | tags)
+
+    def _hash(self, before: np.ndarray, scopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Find the bucket and the tag of each suffix, from the tokens before each place."""
+        sums = _mix(before.astype(np.int64) * WINDOW + BACK[:-1]).cumsum(axis=1)
+        keys = _mix(sums[:, np.subtract(LENGTHS, 1)] + scopes[:, None])
         return keys % (1 << BUCKET_BITS) % len(self._index), (keys >> BUCKET_BITS) % (1 << TAG_BITS)
 
 
