@@ -63,8 +63,8 @@ class HeadOps(Protocol):
     def take_next_ids(self, batch: Any) -> None:
         """Replace each token's id by that of the token or draft after it."""
 
-    def keep(self, x: Tensor, column: int, width: int) -> None:
-        """In the forward pass, copy hidden states to some columns of the head's features."""
+    def keep(self, x: Tensor, column: int, width: int, norm: Norm | None = None) -> None:
+        """Copy hidden states, or their norm, to some columns of the head's features."""
 
     def features(self, tokens: int, width: int) -> Tensor:
         """Return what `keep` has put together."""

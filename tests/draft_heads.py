@@ -13,8 +13,8 @@ PROMPT = PROMPTS[2]
 DEPTH, STEPS = 3, 6  # of the goldens: drafts from each position, and positions
 # For each family, a layer of the kind that its head has.
 MTP_LAYERS = {"qwen3_5_moe": 2, "glm4_moe": 2, "deepseek_v3": 2, "deepseek_v32": 2}
-EAGLE_FORMS = ("specforge", "speculators")
-EAGLE_VOCAB, EAGLE_TAPS = 300, [1, 0, 1]
+EAGLE_FORMS = ("specforge", "speculators", "modelopt")
+EAGLE_VOCAB, EAGLE_TAPS, MODELOPT_TAPS = 300, [1, 0, 1], [0, 1, 2]
 LISTED = np.arange(3, 300, 37)  # the columns of the logits that the goldens have
 
 
@@ -70,7 +70,11 @@ def eagle_layer(hidden):
 
 
 def write_eagle(form, model, folder, size=EAGLE_VOCAB):
-    """Write a head for the model in another folder. That of speculators has its own embedding."""
+    """Write a head for the model in another folder.
+
+    That of speculators is of EAGLE-3.1, with its own embedding. ModelOpt's uses the model's LM
+    head, and reads the last layer's output.
+    """
     target = change_config(model)
     hidden, layer = target["hidden_size"], "midlayer" if form == "specforge" else "layers.0"
     shapes = {
@@ -89,14 +93,22 @@ def write_eagle(form, model, folder, size=EAGLE_VOCAB):
     config = eagle_layer(hidden) | {"vocab_size": target["vocab_size"]}
     if form == "specforge":
         config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [n - 1 for n in EAGLE_TAPS]}
+    elif form == "modelopt":
+        shapes["input_norm"], size = (3 * hidden,), target["vocab_size"]
+        del shapes["lm_head"]
+        config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": MODELOPT_TAPS}
+        config["eagle_config"]["norm_before_fc"] = True
     else:
+        shapes |= {f"fc_norm.{n}": (hidden,) for n in range(3)}
         shapes["embed_tokens"] = target["vocab_size"], hidden
         config = {"speculators_model_type": "eagle3", "transformer_layer_config": config}
         config |= {"norm_before_residual": True, "eagle_aux_hidden_state_layer_ids": EAGLE_TAPS}
+        config |= {"fc_norm": True, "norm_output": True}
     tensors = draw_tensors({f"{name}.weight": shape for name, shape in shapes.items()}, 7)
     ids = np.r_[3:9, np.linspace(9, target["vocab_size"] - 1, size - 6).astype(np.int64)]
-    tensors["d2t"] = ids - np.arange(size)
-    tensors["t2d"] = np.isin(range(target["vocab_size"]), ids)
+    if form != "modelopt":
+        tensors["d2t"] = ids - np.arange(size)
+        tensors["t2d"] = np.isin(range(target["vocab_size"]), ids)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": size}))

@@ -38,8 +38,8 @@ class HostHeads:
             batch, "ids", 0, self._tokens[at.token_rows, after] * at.token_live
         )
 
-    def keep(self, x: Tensor, column: int, width: int) -> None:
-        self._features(width)[: x.shape[0], column : column + x.shape[1]] = self._read(x)
+    def keep(self, x: Tensor, column: int, width: int, norm: Norm | None = None) -> None:
+        self._features(width)[: x.shape[0], column : column + x.shape[1]] = self._normed(x, norm)
 
     def features(self, tokens: int, width: int) -> Tensor:
         return self._ops.result("draft inputs", self._features(width)[:tokens])

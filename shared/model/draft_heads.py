@@ -18,6 +18,7 @@ from sluice.shared.model.quantization import UnsupportedError
 QWEN_TYPES = ("qwen3_5", "qwen3_next")  # how the model types start, whose head is `mtp.*`
 DEEPSEEK_TYPES = ("deepseek_", "kimi_k2", "glm4_moe", "glm_moe")  # ...or one more layer
 EAGLE_TYPES = ("llama", "qwen3")
+EAGLE_NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -40,8 +41,11 @@ class EagleConfig:
 
     folder: Path
     model: ModelConfig  # of that layer. Its vocabulary is the head's own
-    taps: tuple[int, ...]  # the model's layers whose inputs it reads
+    taps: tuple[int, ...]  # the model's layers whose inputs it reads. One past the last is the end
     norm_before_residual: bool
+    norm_before_fc: bool  # it norms those states as one...
+    fc_norm: bool  # ...or each by itself
+    norm_output: bool  # a later draft starts from its final norm
 
 
 def read_mtp_config(folder: Path, config: ModelConfig, overrides: Overrides) -> MtpConfig:
@@ -62,7 +66,7 @@ def read_mtp_config(folder: Path, config: ModelConfig, overrides: Overrides) -> 
 
 
 def read_eagle_config(folder: Path, target: ModelConfig) -> EagleConfig:
-    """Read the config.json that EAGLE's own code or SpecForge writes, or that of speculators."""
+    """Read the config.json that EAGLE's own code, SpecForge, ModelOpt or speculators writes."""
     outer, path = without_nulls(read_config_json(folder, NO_OVERRIDES)), folder / "config.json"
     try:
         raw = without_nulls(dict(outer.get("transformer_layer_config", outer)))
@@ -73,7 +77,13 @@ def read_eagle_config(folder: Path, target: ModelConfig) -> EagleConfig:
         fields["max_position_embeddings"] = target.max_position_embeddings
         model = replace(msgspec.convert(fields, ModelConfig), layers=(family.read_layer(raw, 0),))
         taps = _read_taps(outer, target.num_hidden_layers)
-        return EagleConfig(folder, model, taps, read_bool(outer, "norm_before_residual"))
+        options = outer | without_nulls(dict(outer.get("eagle_config", {})))
+        config = EagleConfig(folder, model, taps, *(read_bool(options, key) for key in EAGLE_NORMS))
+        if not read_bool(options, "use_aux_hidden_state", True):
+            raise UnsupportedError("a head that reads only the last hidden state")
+        if config.norm_before_fc and config.fc_norm:
+            raise UnsupportedError("both norm_before_fc and fc_norm")
+        return config
     except UnsupportedError as error:
         raise SluiceError(f"{path} asks for {error}, which Sluice does not support.") from error
     except KeyError as error:
@@ -101,11 +111,14 @@ def _check_eagle(outer: RawConfig, raw: RawConfig, target: ModelConfig) -> None:
 
 
 def _read_taps(raw: RawConfig, layers: int) -> tuple[int, ...]:
-    """Within `eagle_config` the ids name the layers whose outputs are read, and not the inputs."""
+    """Within `eagle_config` the ids name the layers whose outputs are read, and not the inputs.
+
+    But ids that reach one past the last layer can only be of inputs.
+    """
     taps, nested = (2, layers // 2, layers - 3), dict(raw.get("eagle_config", {})).get(TAPS)
     if ids := raw.get(TAPS, nested):
         listed = convert(TAPS, ids, list[int], "a list of layers")
-        taps = tuple(layer + (TAPS not in raw) for layer in listed)
-    if not all(0 <= tap < layers for tap in taps):
+        taps = tuple(layer + (TAPS not in raw and layers not in listed) for layer in listed)
+    if not all(0 <= tap <= layers for tap in taps):
         raise ValueError(f"it reads the inputs of layers {list(taps)}, and the model has {layers}")
     return taps

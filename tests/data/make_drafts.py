@@ -75,10 +75,19 @@ def eagle(form, folder):
     config = transformers.LlamaConfig(**tiny.eagle_layer(model.config.hidden_size))
     rope, eps = llama.LlamaRotaryEmbedding(config), config.rms_norm_eps
     embedding = head.get("embed_tokens", model.model.embed_tokens.weight)
+    lm_head, last = head.get("lm_head", model.lm_head.weight), {}
+    offsets = head.get("d2t", torch.zeros(len(lm_head), dtype=torch.long))
+    model.model.norm.register_forward_pre_hook(lambda _, args: last.update(output=args[0]))
 
     def states(ids):
-        inputs = model(ids[None], output_hidden_states=True).hidden_states
-        return torch.cat([inputs[tap][0] for tap in tiny.EAGLE_TAPS], -1) @ head["fc"].T
+        inputs = [*model(ids[None], output_hidden_states=True).hidden_states[:-1], last["output"]]
+        read = [
+            inputs[n][0] for n in (tiny.MODELOPT_TAPS if form == "modelopt" else tiny.EAGLE_TAPS)
+        ]
+        if form == "speculators":
+            read = [rms_norm(x, head[f"fc_norm.{n}"], eps) for n, x in enumerate(read)]
+        x = torch.cat(read, -1)
+        return (rms_norm(x, head["input_norm"], eps) if form == "modelopt" else x) @ head["fc"].T
 
     def run(hidden, ids):
         normed = rms_norm(hidden, head["hidden_norm"], eps)
@@ -96,8 +105,9 @@ def eagle(form, folder):
         y = rms_norm(x, head["post_attention_layernorm"], eps)
         gated = torch.nn.functional.silu(head["mlp.gate_proj"] @ y) * (head["mlp.up_proj"] @ y)
         x = x + head["mlp.down_proj"] @ gated
-        logits = head["lm_head"] @ rms_norm(x, head["norm"], eps)
-        return logits, logits.argmax() + head["d2t"][logits.argmax()], x
+        logits = lm_head @ (final := rms_norm(x, head["norm"], eps))
+        token = logits.argmax() + offsets[logits.argmax()]
+        return logits, token, final if form == "speculators" else x
 
     return model, states, run
 

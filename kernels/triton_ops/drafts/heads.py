@@ -183,8 +183,8 @@ class TritonHeads:
         grid = (triton.cdiv(batch.shape.tokens, BLOCK.value),)
         self._launch(_next_ids, grid, *tables, batch.shape.tokens, self._bounds.context)
 
-    def keep(self, x: Tensor, column: int, width: int) -> None:
-        self._place(self.features(x.shape[0], width), column, x, None)
+    def keep(self, x: Tensor, column: int, width: int, norm: Norm | None = None) -> None:
+        self._place(self.features(x.shape[0], width), column, x, norm)
 
     def features(self, tokens: int, width: int) -> Tensor:
         return self._buffer("draft features", tokens, width)

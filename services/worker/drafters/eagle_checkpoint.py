@@ -1,4 +1,4 @@
-"""Reads an EAGLE-3 head from its folder, as EAGLE's own code, SpecForge or speculators saves it."""
+"""Reads an EAGLE-3 head from its folder, as SpecForge, ModelOpt or speculators saves it."""
 
 import numpy as np
 import safetensors
@@ -22,6 +22,7 @@ class EagleCheckpoint:
         stored = {} if is_dummy else self._tensors()
         self.has_embedding = f"{EAGLE}.embed_tokens.weight" in stored
         count, offsets = config.model.vocab_size, None if is_dummy else self._offsets()
+        self.shares_head = count == vocab_size and f"{EAGLE}.lm_head.weight" not in stored
         if offsets is None and (is_dummy or count == vocab_size):
             offsets = np.zeros(count, np.int64)
         if offsets is None or offsets.shape != (count,) or offsets.dtype.kind not in "iu":

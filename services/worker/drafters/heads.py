@@ -114,7 +114,7 @@ class EagleScope(Scope):
 
 
 class EagleHead(DraftHead):
-    """An EAGLE-3 head. It reads the inputs of some layers, and has a small vocabulary."""
+    """An EAGLE-3 head. It reads the inputs of some layers, and may have a small vocabulary."""
 
     def __init__(self, model: DecoderModel, checkpoint: EagleCheckpoint, ranks: int) -> None:
         config, served = checkpoint.config, model.scope
@@ -122,23 +122,35 @@ class EagleHead(DraftHead):
         scope = EagleScope(own, served.params, served.layout, served.context, EAGLE, served.ropes)
         scope.params.names.draft = f"{EAGLE}."
         self.width = width = own.hidden_size
+        read = served.config.hidden_size
         self.embedding = model.embedding
-        if checkpoint.has_embedding or width != served.config.hidden_size:
+        if checkpoint.has_embedding or width != read:
             self.embedding = scope.tensor("embed_tokens.weight", vocab, width)
-        self._features = len(config.taps) * served.config.hidden_size
+        self._features = len(config.taps) * read
         self.projection = scope.linear("", self._features, False, fc=width)
         self.layer = DecoderLayer(replace(scope, name=f"{EAGLE}.layers.0"), own.layers[0])
         self.hidden_norm = scope.norm("layers.0.hidden_norm", width)
         self.norm = scope.norm("norm", width)
-        self.head = Linear(scope.tensor("lm_head.weight", own.vocab_size, width))
         self._residual_norm = self.hidden_norm if config.norm_before_residual else None
-        columns = np.full(vocab, -1, np.int32)
-        columns[checkpoint.token_ids] = np.arange(own.vocab_size)
-        self.columns = scope.params.runtime.tensor(columns, "int32")
+        self._input_norm = (
+            scope.norm("input_norm", self._features) if config.norm_before_fc else None
+        )
+        self._carries_norm = config.norm_output
+        if not checkpoint.shares_head or width != read:
+            self.head = Linear(scope.tensor("lm_head.weight", own.vocab_size, width))
+            columns = np.full(vocab, -1, np.int32)
+            columns[checkpoint.token_ids] = np.arange(own.vocab_size)
+            self.columns = scope.params.runtime.tensor(columns, "int32")
+        places = [*(layer.taps for layer in model.layers), model.final_taps]
         for index, tap in enumerate(config.taps):
-            model.layers[tap].taps.append((index * served.config.hidden_size, self._features))
+            norm = scope.norm(f"fc_norm.{index}", read) if config.fc_norm else None
+            places[tap].append((index * read, self._features, norm))
 
     def from_model(self, ops: Ops, tokens: int) -> Tensor:
+        if self._input_norm:
+            ops.heads.keep(
+                ops.heads.features(tokens, self._features), 0, self._features, self._input_norm
+            )
         return ops.linear(ops.heads.features(tokens, self._features), self.projection)
 
     def enter(self, ops: Ops, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Input]:
@@ -146,4 +158,4 @@ class EagleHead(DraftHead):
         return ops.heads.start_residual(hidden, self._residual_norm), joined
 
     def to_carry(self, residual: Tensor, normed: Tensor) -> Tensor:
-        return residual
+        return normed if self._carries_norm else residual

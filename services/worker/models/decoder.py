@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from copy import copy
 from typing import Any, Self
 
-from sluice.kernels.layers import Branch, Linear
+from sluice.kernels.layers import Branch, Linear, Norm
 from sluice.kernels.ops import Batch, MixerSpec, Ops
 from sluice.kernels.runtime.base import Tensor
 from sluice.kernels.state.kv_pool import CacheLayout
@@ -22,6 +22,9 @@ from sluice.services.worker.weights.renames import TensorNames
 from sluice.shared.model.config import ModelConfig
 from sluice.shared.model.layers import LayerConfig
 from sluice.shared.vision.config import VisionConfig
+
+# Where a draft head wants a hidden state: a column of its features, their width, and any norm.
+Tap = tuple[int, int, Norm | None]
 
 
 class DecoderLayer:
@@ -40,7 +43,7 @@ class DecoderLayer:
             self.mlp_post_norm = scope.norm("post_feedforward_layernorm", hidden)
         self.gate = EmbeddingGate(scope) if scope.config.layer_embedding else None
         self.scale = scope.tensor("layer_scalar", 1) if config.scaled else None
-        self.taps: list[tuple[int, int]] = []  # where a draft head wants its input: column, width
+        self.taps: list[Tap] = []  # of its input
 
     @property
     def kind(self) -> Hashable:
@@ -57,8 +60,8 @@ class DecoderLayer:
         """Add x, the previous layer's output, to the residual, and run the mixer on its norm."""
         x = step.ops.add_norm(residual, x, self.input_norm, self.mixer.reader)
         mixed = self.mixer.forward(step, x)  # only now has x surely been added
-        for column, width in self.taps:
-            step.ops.heads.keep(residual, column, width)
+        for tap in self.taps:
+            step.ops.heads.keep(residual, *tap)
         return mixed
 
     def feed_forward(
@@ -93,6 +96,7 @@ class DecoderModel:
         params.names = TensorNames(config, vision.modules if vision else ())
         self.scope, self.ropes = scope, scope.ropes
         self.keeps_final_state = False  # of every token, for a draft head
+        self.final_taps: list[Tap] = []  # of the last layer's output
         self.tower = TOWERS[type(vision)](vision, params, config.hidden_size) if vision else None
         self.embedding = params.declare({EMBEDDING: table})
         self.layer_embeddings = LayerEmbeddings(scope) if config.layer_embedding else None
@@ -153,9 +157,12 @@ class DecoderModel:
             if images:
                 images.feed(residual, done)
         results = [residual, self.layers[-1].mix(step, residual, x), *embeddings]
-        if self.keeps_final_state:
+        if self.keeps_final_state or self.final_taps:
             final = self.finish(ops, *results)
-            ops.heads.keep(final, 0, final.shape[1])
+            for tap in self.final_taps:
+                ops.heads.keep(residual, *tap)
+            if self.keeps_final_state:
+                ops.heads.keep(final, 0, final.shape[1])
             return [final]
         # Where routed experts are kept, every token needs the last MLP.
         return [self.finish(ops, *results)] if ops.rows.bounds.routes else results

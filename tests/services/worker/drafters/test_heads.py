@@ -94,7 +94,7 @@ def assert_golden(worker, name, steps=tiny.STEPS):
         assert token == golden["drafts"][index]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "specforge"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "specforge", "modelopt"])
 def test_a_heads_logits_are_those_of_a_plain_reference(start, tmp_path, name):
     folder, settings = write(name, tmp_path)
     assert_golden(start(folder, **settings), name)
@@ -108,8 +108,8 @@ def test_so_are_those_of_the_other_heads(cpu_runtime, start, tmp_path, name):
 
 
 def test_tritons_ops_give_a_head_those_logits(triton_runtime, tmp_path):
-    folder, settings = write("specforge", tmp_path)
-    assert_golden(start_worker(triton_runtime, folder, True, **settings), "specforge", steps=2)
+    folder, settings = write("modelopt", tmp_path)
+    assert_golden(start_worker(triton_runtime, folder, True, **settings), "modelopt", steps=2)
 
 
 def assert_eagle3_changes_no_bit(start, folder):
@@ -204,6 +204,7 @@ def test_mtp_is_refused_for_a_model_without_a_head(cpu_runtime, start, tmp_path,
         ({"hidden_size": 64}, {}, "hidden size of 64"),
         ({"num_hidden_layers": 2}, {}, "a head of 2 layers"),
         ({"eagle_config": None}, {}, r"layers \[2, 1, -1\]"),
+        ({"use_aux_hidden_state": False}, {}, "only the last hidden state"),
         ({"intermediate_size": 8}, {}, "has the shape"),
         ({}, {"fc_norm.weight": np.ones(3, "f4")}, "fc_norm.weight, which"),
         ({}, {"d2t": np.full(tiny.EAGLE_VOCAB, 2400)}, "tokens that the model has not"),
