@@ -232,8 +232,12 @@ def test_an_outage_and_its_failover_are_listed_once(pair, gateway, scheduler, ow
     def kinds():
         return [event["kind"] for event in read("events") if event["kind"] != "start"]
 
+    def parked_states():
+        return [request["state"] for request in read(request_id="parked")]
+
     scheduler.will_say([100], finish=None)
-    with gateway.stream() as events, pair.gateways[1].stream() as others:
+    second, other = pair.gateways[1], {"X-Request-Id": "parked"}
+    with ThreadPoolExecutor(1) as threads, gateway.stream() as events, second.stream() as others:
         next(events), next(others)
         pair.redis.close()
         assert read("state", seen="serving")[0]["state"] == "redis_down"
@@ -241,7 +245,9 @@ def test_an_outage_and_its_failover_are_listed_once(pair, gateway, scheduler, ow
             'sluice:redis_up{model_name="smol"} 0.0' in pair.gateways[1].http.get("/metrics").text
         )
         wait_for(lambda: {"redis_down", "failover"} <= set(kinds()), "events while Redis is down")
-        scheduler.script = lambda s: (scheduler.accept(s), scheduler.emit(s, 1, [100], "stop"))
+        threads.submit(second.http.post, "/v1/completions", json={"prompt": [5]}, headers=other)
+        wait_for(lambda: parked_states() == ["no_replica"], "a request that waits for Redis")
+        scheduler.script = lambda s: scheduler.emit(s, len(s.output), [100], "stop")
         pair.redis.enter_context(running_redis(pair.folder / "redis.sock"))
         list(events), list(others)
     request = own(ending="stop", attempts=2, failovers=["redis_lost"])
