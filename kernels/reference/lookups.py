@@ -1,7 +1,5 @@
 """The ops of `LookupOps` in NumPy, for both op sets of the CPU. Triton's agree with them."""
 
-from functools import cached_property
-
 import numpy as np
 
 from sluice.kernels.reference import ngram
@@ -17,6 +15,8 @@ class HostLookups:
         self._state, self._tokens, self._runs, self._drawn, self._scopes = map(
             rows.tables.host_view, ["rows", "tokens", "runs", "drawn", "scopes"]
         )
+        history = self._speculation.history if self._speculation.method == "suffix" else 0
+        self._index = SuffixIndex(self._tokens, self._scopes[:, 0], history)
 
     def compile(self) -> None:
         pass
@@ -49,10 +49,6 @@ class HostLookups:
             rows = rows[self._state[rows, Row.LENGTH] + ahead < self._state[rows, Row.LIMIT]]
             if len(rows):
                 self._index.draft(rows, self._state[rows, Row.LENGTH] + ahead, record)
-
-    @cached_property
-    def _index(self) -> SuffixIndex:
-        return SuffixIndex(self._tokens, self._scopes[:, 0], self._speculation.history)
 
     def _going_on(self, runs: int) -> np.ndarray:
         """List the rows that have drawn in this step, and are not done."""

@@ -31,7 +31,7 @@ class SuffixIndex:
     def __init__(self, tokens: np.ndarray, scopes: np.ndarray, history: int) -> None:
         self._tokens, self._scopes = tokens, scopes
         self._records = np.zeros((history, 2), np.int32)
-        self._index = np.zeros((2 * history, WAYS), np.int64)
+        self._index = np.full((2 * history, WAYS), 0, np.int64)  # a new page would slow a step
         self._waiting: list[tuple[np.ndarray, ...]] = []
 
     def learn(self, rows: np.ndarray, positions: np.ndarray, records: np.ndarray) -> None:
