@@ -7,7 +7,8 @@
 `taught` suits random weights. Each workload runs at a temperature so high that the noise decides
 every draw. No lookup is then right, which times drafts that miss. A head has the same noise and is
 mostly right, which times its steps; at `--temperature 0` it misses. Unless `--wrong` is 0, the
-workload runs again, after `suffix` has seen each answer with that share of its tokens changed.
+workload runs again, after `suffix` has seen each answer with that share of its tokens changed. The
+default share gives a lone request about 2.5 tokens a step.
 
 `text` needs a trained chat model. It runs a repeated request, edits and groups of rollouts, one at
 a time, as in a rollout's tail. Both stop if drafts change a token or a logprob. Neither streams.
@@ -163,7 +164,7 @@ async def main() -> None:
         mode.add_argument("drafts_url")
         mode.add_argument("--scale", type=float, default=1.0)
     taught_mode.add_argument("workloads", nargs="*", default=["single", "reasoning"])
-    taught_mode.add_argument("--wrong", type=float, default=0.15, help="0 for a head")
+    taught_mode.add_argument("--wrong", type=float, default=0.21, help="0 for a head")
     taught_mode.add_argument("--temperature", type=float, default=100.0)
     greedy_mode.add_argument("drafts_url")
     greedy_mode.add_argument("prompts", type=Path)

@@ -14,6 +14,8 @@ OTHER_NAMES: dict[str, Method] = {"ngram_gpu": "ngram", "[ngram]": "ngram"}
 MTP_FAMILIES = "deepseek", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5"
 OTHER_NAMES |= {f"{family}_mtp": "mtp" for family in MTP_FAMILIES}
 MOST_RUNS_WITH_DRAFTS = 256  # beyond this a step is bound by arithmetic, so drafts are not free
+# How a step's reading and arithmetic overlap on an H200: 1 adds them, infinity takes the larger.
+OVERLAP = 1.3
 
 
 class Speculation(NamedTuple):
@@ -44,7 +46,8 @@ class StepCosts(msgspec.Struct, frozen=True):
     def of_tokens(self, tokens: int) -> float:
         """The time of a step of so many tokens, attention aside."""
         more_experts = 1 - (1 - self.chosen) ** tokens - self.chosen
-        return 1 + self.experts * more_experts + self.token * tokens
+        reading, arithmetic = 1 + self.experts * more_experts, self.token * tokens
+        return float((reading**OVERLAP + arithmetic**OVERLAP) ** (1 / OVERLAP))
 
 
 class _Config(msgspec.Struct, forbid_unknown_fields=True):

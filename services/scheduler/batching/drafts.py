@@ -23,11 +23,11 @@ from sluice.shared.protocol.messages import Capacity, Plan, Result
 from sluice.shared.protocol.status import ReplicaStats
 
 LEAST_CHANCE = 0.05  # below this a draft is not worth even planning
-MARGIN = 1.3  # by which a draft must seem to pay, as its chance is measured on few trials
+MARGIN = 1.6  # by which a draft must seem to pay: trials are few, and a batch awaits its last row
 MEMORY = 8  # trials over which a row's chances are averaged
 PROBE_STEPS = 32  # a draft head that does not pay is tried again after so many
-PATIENCE, LOOKUP_STEPS = 16, 8  # lookups that all missed for so many steps run once in so many
-CONTEXT_SHARE = 0.5  # of its row's KV, which a draft reads again, if mostly from the card's cache
+PATIENCE, LOOKUP_STEPS = 32, 8  # lookups that all missed for so many steps run once in so many
+CONTEXT_SHARE = 0.2  # of its row's KV, which a draft reads again, if mostly from the card's cache
 MASK_COST = 0.01  # of a grammar's mask for a draft, in the units of `StepCosts`
 
 
@@ -145,16 +145,18 @@ class DraftPlanner:
         made = float(len(decodes))
         time = costs.of_tokens(tokens) + costs.context * sum(r.planned for r in decodes)
         for depth in range(1, self._capacity.max_drafts + 1):
-            chosen, gained, spent = [], 0.0, costs.draft_pass
-            marginal = costs.of_tokens(tokens + 1) - costs.of_tokens(tokens)
+            before, most = costs.of_tokens(tokens), max(min(len(hopeful), spare), 1)
+            chosen, gained, spent = [], 0.0, costs.draft_pass - before
+            marginal = (costs.of_tokens(tokens + most) - before) / most
             for chance, run in sorted(hopeful, reverse=True)[:spare]:
                 request = decodes[run]
-                cost = marginal + CONTEXT_SHARE * costs.context * request.planned
+                cost = CONTEXT_SHARE * costs.context * request.planned
                 cost += 0 if request.grammar is None else MASK_COST
-                if chance >= LEAST_CHANCE and chance * time > MARGIN * made * cost:
+                if chance >= LEAST_CHANCE and chance * time > MARGIN * made * (marginal + cost):
                     chosen.append((chance * by_row[request.row].onward.value, run))
                     gained, spent = gained + chance, spent + cost
-            if gained * time <= made * spent:
+            spent += costs.of_tokens(tokens + len(chosen))
+            if not chosen or gained * time <= made * spent:
                 break
             counts.update((run, depth) for _, run in chosen)
             hopeful, made, time = chosen, made + gained, time + spent
