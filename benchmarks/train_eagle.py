@@ -122,6 +122,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     torch.manual_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # which plans anew for each length of a reply
     device, dtype = (
         ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     )

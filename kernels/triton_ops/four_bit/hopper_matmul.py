@@ -6,8 +6,8 @@ One widens STEP columns into registers while the tensor cores multiply the last.
 rings fill with weights before its input exists, so the card's memory stays busy between two
 matmuls. A program takes tiles in turn, and the rings run on while it stores one.
 
-A warpgroup's product takes as long for 8 tokens as for 64, and longer than its weights take to
-arrive. So few tokens are multiplied BY_WARP, with the older instruction, which gives the same bits.
+A warpgroup's product takes about as long for 8 tokens as for 64, and as its weights take to arrive.
+So few tokens are multiplied BY_WARP, with the older instruction, which gives the same bits.
 
 The loop over turns has no branch, or the assembler would wait for each product before the next.
 """

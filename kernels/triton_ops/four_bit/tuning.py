@@ -19,6 +19,7 @@ LEAST_WIDENED = 1536  # tokens, from which widening an INT4 weight once costs le
 MOST_WIDENED = 1 << 28  # elements of such a weight, which needs a buffer
 RING_BYTES = 216 << 10  # of a Hopper processor's shared memory
 MOST_TURNED = 32 << 10  # bytes of it through which a result is transposed
+MOST_SHARING = 3  # programs on a processor
 MOST_BY_WARP = 16  # tokens of a tile
 LARGE_TOKENS = 128  # of a tile for many tokens...
 LARGE_ROWS = {128: 9.5, 192: 13.5}  # ...and its rows, with their time for a column, in cycles
@@ -61,7 +62,11 @@ def tune_dense(
         )
     if tokens <= 64:
         size, programs = triton.next_power_of_2(tokens), triton.cdiv(weight.shape[0], 64) * splits
-        tile = streaming_tile(device, weight, max(size, 8), 64, _sharing(device, programs))
+        tile = streaming_tile(
+            device, weight, max(size, 8), 64, sharing := _sharing(device, programs)
+        )
+        if size <= 8 and sharing == MOST_SHARING:  # deeper rings were measured to be slower
+            tile = replace(tile, stages=min(tile.stages, 4))
         return replace(tile, splits=splits)
     tiles = [large_tile(device, weight, rows) for rows in LARGE_ROWS]
     folded = replace(tiles[0], folds=splits)  # three consumers lack the registers for that
@@ -122,7 +127,7 @@ def stage_bytes(weight: FourBitWeight, tokens: int, rows: int, columns: int) -> 
 
 def _sharing(device: Device, programs: int) -> int:
     """Count the programs on a processor. With room for more, they would crowd on the first free."""
-    return min(int(triton.cdiv(programs, device.processors)), 3)
+    return min(int(triton.cdiv(programs, device.processors)), MOST_SHARING)
 
 
 def _estimate_cycles(tile: FourBitTile, tokens: int, weight: FourBitWeight) -> float:
