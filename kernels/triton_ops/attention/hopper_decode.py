@@ -28,6 +28,8 @@ from sluice.kernels.triton_ops.attention.softmax import NO_SCORE, add_weights, w
 from sluice.kernels.triton_ops.hopper_rings import give_back
 from sluice.kernels.triton_ops.launch import await_inputs
 
+LEFT = gl.constexpr(64)  # the fewest rows of a left operand
+
 
 @gluon.jit
 def hopper_decode(
@@ -75,12 +77,15 @@ def _attend(
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, QUERIES, 16])
     PLAIN: gl.constexpr = gl.BlockedLayout([1, geometry.WIDTH // 32], [1, 32], [4, 1], [1, 0])
     q, wide = operand_buffers(inputs[0], rings, QUERIES, geometry)
-    narrow = gl.allocate_shared_memory(q.dtype, [QUERIES, KEYS], OPERAND_LAYOUT)
+    SCORED: gl.constexpr = max(KEYS, LEFT)
+    NARROW: gl.constexpr = gl.NVMMASharedLayout(min(2 * KEYS, 128), 16)
+    published = gl.allocate_shared_memory(q.dtype, [QUERIES, SCORED], NARROW)
+    narrow = published if KEYS >= LEFT else published._reinterpret(q.dtype, [QUERIES, KEYS], NARROW)
     head = gl.arange(0, QUERIES, gl.SliceLayout(1, PLAIN))
     column = gl.arange(0, geometry.WIDTH, gl.SliceLayout(0, PLAIN))[None, :]
     lanes = head, head < geometry.GROUP, column
-    key = gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCT))[:, None]
-    unset = gl.zeros([KEYS, QUERIES], gl.float32, PRODUCT)
+    key = gl.arange(0, SCORED, gl.SliceLayout(1, PRODUCT))[:, None]
+    unset = gl.zeros([SCORED, QUERIES], gl.float32, PRODUCT)
     scale, turn = score_scale(inputs[1], geometry), 0
     # Addresses that were hoisted out of these loops would take more registers than there are.
     for round in tl.range(gl.cdiv(work[0], gl.num_programs(1)), disable_licm=True):
@@ -96,11 +101,11 @@ def _attend(
                 acc, best, denom = _transposed(begun, PRODUCT, 0)
             for first in tl.range(part.start, part.end, KEYS, disable_licm=True):
                 k = take_operand(rings[0], turn, wide)
-                scores = hopper.warpgroup_mma(k, q.permute([1, 0]), unset, use_acc=False)
+                scores = _score(k, q, unset, key)
                 give_back(rings[0], turn)
                 scores = hide_unseen(scores, key, part.position - first, geometry)
                 weights, best, fade = weigh(scores, best, scale, 0)
-                publish(narrow, weights.to(q.dtype).permute(1, 0))
+                publish(published, weights.to(q.dtype).permute(1, 0))
                 v, acc = take_operand(rings[1], turn, wide).permute([1, 0]), acc * fade[None, :]
                 mixing = hopper.warpgroup_mma(v, narrow.permute([1, 0]), acc, is_async=True)
                 denom = add_weights(denom, fade, weights, 0)
@@ -113,6 +118,26 @@ def _attend(
                     acc, best, denom = _empty(QUERIES, geometry.WIDTH, PRODUCT)
             out, arrivals = results[0], results[3]
             end_part(out, part, folded, scratch, arrivals, inputs[2], inputs[1], geometry, AT_ONCE)
+
+
+@gluon.jit
+def _score(k, q, unset, key):
+    """Multiply keys by queries. Under heads of 512, a tile has only half of the keys that it takes.
+
+    It lies as a row of tiles of 64 columns. Each is multiplied together with whatever follows it in
+    shared memory, and those scores are hidden.
+    """
+    if k.shape[0] >= LEFT:
+        return hopper.warpgroup_mma(k, q.permute([1, 0]), unset, use_acc=False)
+    else:
+        TILES: gl.constexpr = k.shape[1] // 64
+        keys = k._reinterpret(k.dtype, [TILES, k.shape[0], 64], OPERAND_LAYOUT)
+        queries, scores = q._reinterpret(q.dtype, [TILES, q.shape[0], 64], OPERAND_LAYOUT), unset
+        for tile in gl.static_range(TILES):
+            left = keys.index(tile)._reinterpret(k.dtype, [LEFT, 64], OPERAND_LAYOUT)
+            right = queries.index(tile).permute([1, 0])
+            scores = hopper.warpgroup_mma(left, right, scores, use_acc=tile > 0, is_async=True)
+        return gl.where(key < k.shape[0], hopper.warpgroup_mma_wait(0, [scores]), -float("inf"))
 
 
 @gluon.jit

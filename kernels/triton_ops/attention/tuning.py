@@ -47,6 +47,9 @@ def tune_attention(
     if not in_fp8 and width in (64, 128, 256, 512):
         prefill = AttentionTile(64 if width == 512 else 128, 4, 2, processors, hopper=True)
         tuning = replace(tuning, keys=min(16384 // width, 128), prefill=prefill)
+    if not in_fp8 and width == 512 and heads.group <= 16:  # a program takes a whole processor
+        widest = AttentionTile(8 if heads.group <= 8 else 16, 4, 2, processors, hopper=True)
+        return replace(tuning, decode=widest, lone_decode=widest)
     if width not in ((128,) if in_fp8 else (64, 128, 256)):
         return tuning
     # The buffers of a program that shares its processor with two more. FP8 needs one to widen into.
