@@ -29,7 +29,9 @@ SHARED_MEMORY = {
 }  # sm_86 takes sm_80's tiles, and has less
 FOR_HOPPER = {"_hopper_matmul", "hopper_attention", "hopper_latent", "hopper_decode"}
 FOR_HOPPER |= {"hopper_four_bit", "hopper_cascade", "hopper_shrink", "hopper_expand"}
-FOR_HOPPER |= {"_large_matmul", "lone_expert"}
+FOR_HOPPER |= {"_large_matmul", "lone_expert", "hopper_experts"}
+NOT_FOR_HOPPER = {"_matmul", "four_bit_matmul", "cascade_attention", "decode_attention"}
+NOT_FOR_HOPPER |= {"lora_shrink", "lora_expand"}
 FAMILIES = {"_gate_heads", "_mean_squares", "_embed_layers", "_gate"}
 LATENT = {"_norm", "_latent_inputs", "_index_inputs", "_index_scores", "_choose", "_window"}
 LATENT |= {"_by_head", "latent_attention", "merge_latent"}
@@ -49,7 +51,7 @@ def kernel_names():
     folder = Path(sluice.kernels.__file__).parent / "triton_ops"
     source = "\n".join(path.read_text() for path in folder.rglob("*.py"))
     jitted = re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source)
-    called = r"(?<!def )(?<![\w.]){0}\(|\({0}, \((\w+, work|feed)"  # or made a group of warps
+    called = r"(?<!def )(?<![\w.]){0}\(|(?<!\w)\({0}, \("  # or made a group of warps
     return {name for name in jitted if not re.search(called.format(name), source)}
 
 
@@ -64,7 +66,7 @@ def test_every_kernel_compiles_and_fits_the_card(cpu_runtime, triton_runtime, tm
     unused = {
         80: {"_quantize", *FOR_HOPPER, *EXTRAS, *NGRAMS},
         89: FOR_HOPPER | LORA | LATENT | FAMILIES | EXTRAS | FOUR_BIT,  # with no FP8
-        90: {"_matmul", "four_bit_matmul", "cascade_attention", "lora_shrink", "lora_expand"},
+        90: NOT_FOR_HOPPER,
     }[arch] | (set() if arch == 90 else DELTA | DRAFTS)
     assert {kernel["name"] for kernel in kernels} == kernel_names() - unused
     for kernel in kernels:

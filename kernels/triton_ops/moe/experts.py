@@ -6,6 +6,8 @@
 A program takes a tile of one expert's pairs past some weight rows. The grid allows for the worst
 spread of tokens, and spare programs end at once. As [chosen, tokens, hidden], the second result is
 split-K partials, so the next norm combines the experts. No sum's order depends on the step.
+
+On Hopper, 16-bit weights have faster kernels for many tokens and for a lone one, beside this file.
 """
 
 from collections.abc import Callable
@@ -21,8 +23,10 @@ from sluice.kernels.triton_ops.launch import Launcher, await_inputs
 from sluice.kernels.triton_ops.linear.epilogue import activate, epilogue_of
 from sluice.kernels.triton_ops.linear.matmul import dot
 from sluice.kernels.triton_ops.linear.quantize import quantize, with_scales
+from sluice.kernels.triton_ops.moe.hopper_experts import multiply_many
+from sluice.kernels.triton_ops.moe.hopper_weights import can_describe
 from sluice.kernels.triton_ops.moe.routing import COUNT_STRIDE, ExpertPairs
-from sluice.kernels.triton_ops.moe.tuning import tune_experts
+from sluice.kernels.triton_ops.moe.tuning import MANY_TOKENS, tune_experts
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -150,7 +154,11 @@ def mix_experts(
     def multiply(
         out: Tensor, x: Input, linear: Linear, plus: Tensor | None, delta: Tensor | None
     ) -> None:
-        tile = tune_experts(buffer.runtime.device, pairs / count, linear)
+        device, is_plain = buffer.runtime.device, linear.bias is None and delta is None
+        if pairs > MANY_TOKENS * count and is_plain and can_describe(device, linear, count, 64):
+            multiply_many(launch, device.processors, out, x, linear, plus, groups, tokens)
+            return
+        tile = tune_experts(device, pairs / count, linear)
         outputs, rows, inputs = out.shape[1], linear.weight.shape[0] // count, x.shape[1]
         grid = triton.cdiv(rows, tile.rows), begun + (pairs - begun) // tile.tokens
         launch(

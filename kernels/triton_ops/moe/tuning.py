@@ -16,6 +16,7 @@ EXPERT_TILES = {
     64: MatmulTile(64, 128, 128, 4, 3),
     float("inf"): MatmulTile(128, 256, 128, 8, 4),
 }
+MANY_TOKENS = 48  # for an expert. Beyond this, `hopper_experts.py` takes what it can
 MOST_LONE_INPUTS = 2048  # of `hopper_lone.py`, which holds a whole token in shared memory
 LONE_TILES = {True: (128, 96), False: (128, 112)}  # columns and a program's KiB, by whether gated
 
