@@ -164,7 +164,7 @@ async def main() -> None:
         mode.add_argument("drafts_url")
         mode.add_argument("--scale", type=float, default=1.0)
     taught_mode.add_argument("workloads", nargs="*", default=["single", "reasoning"])
-    taught_mode.add_argument("--wrong", type=float, default=0.21, help="0 for a head")
+    taught_mode.add_argument("--wrong", type=float, default=0.18, help="0 for a head")
     taught_mode.add_argument("--temperature", type=float, default=100.0)
     greedy_mode.add_argument("drafts_url")
     greedy_mode.add_argument("prompts", type=Path)

@@ -94,13 +94,15 @@ def assert_golden(worker, name, steps=tiny.STEPS):
         assert token == golden["drafts"][index]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "specforge", "modelopt"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "specforge"])
 def test_a_heads_logits_are_those_of_a_plain_reference(start, tmp_path, name):
     folder, settings = write(name, tmp_path)
     assert_golden(start(folder, **settings), name)
 
 
-@pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3", "deepseek_v32", "speculators"])
+@pytest.mark.parametrize(
+    "name", ["glm4_moe", "deepseek_v3", "deepseek_v32", "speculators", "modelopt"]
+)
 def test_so_are_those_of_the_other_heads(cpu_runtime, start, tmp_path, name):
     ops = "kernels" if name.startswith("deepseek") or cpu_runtime.name == "torch" else "paddle"
     folder, settings = write(name, tmp_path)
