@@ -80,6 +80,7 @@ def hopper_expand(
 ):  # fmt: skip
     """As `lora_expand`. A warp takes 64 columns at a time."""
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
+    gl.static_assert(64 * gl.num_warps() <= sizes.COLUMNS)
     ROWS: gl.constexpr = _by_rows(sizes.TOKENS, sizes.COLUMNS, gl.num_warps())
     gdc_launch_dependents()
     slot, count = find_slot(tiles)

@@ -16,12 +16,12 @@ class LoraTile(NamedTuple):
     inputs: int  # columns of a turn of `shrink`; on Hopper, of each warp
     shrink_warps: int
     outputs: int  # columns of a program of `expand`, or of gate and up together
-    expand_warps: int
+    expand_warps: int  # on Hopper, at most one for each 128 outputs
     lines: int = 64  # of A in a program of `shrink`, at most
     registers: tuple[int | None, int | None] = None, None  # the most for each kernel
 
 
-# By the step's tokens, at most. Hopper's are measured on an H200.
+# By the step's tokens, at most. Hopper's first and last are measured on an H200.
 LORA_TILES = {
     64: LoraTile(8, 128, 2, 256, 4),
     FEW_TOKENS: LoraTile(16, 128, 2, 256, 4),
@@ -29,7 +29,7 @@ LORA_TILES = {
 }
 HOPPER_TILES = {
     64: LoraTile(8, 256, SHRINK_WARPS, 512, 4, 16, (None, 96)),
-    FEW_TOKENS: LoraTile(16, 256, SHRINK_WARPS, 512, 4, 16, (168, 128)),
+    FEW_TOKENS: LoraTile(16, 256, SHRINK_WARPS, 512, 4, 16, (168, 144)),
     float("inf"): LoraTile(16, 128, SHRINK_WARPS, 512, 4, 64, (128, 128)),
 }
 

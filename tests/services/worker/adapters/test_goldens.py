@@ -49,9 +49,10 @@ def test_so_do_the_reference_ops(cpu_runtime, start, name):
     assert_golden(run(worker, requests)[-1], name)
 
 
-def test_so_do_the_triton_ops(triton_runtime, start):
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "glm4_moe_lite"])
+def test_so_do_the_triton_ops(triton_runtime, start, name):
     """The interpreter is slow, and scores only the start of the prompt."""
-    worker, golden, other = start(name := "qwen3_5_moe", True)
+    worker, golden, other = start(name, True)
     prompt, expected = (adapter_goldens()[name][key] for key in ("prompt", "logprobs"))
     if triton_runtime.device.kind == "cpu":
         requests = [(other, OTHER[:1]), (golden, prompt[:3])]
@@ -60,26 +61,35 @@ def test_so_do_the_triton_ops(triton_runtime, start):
         assert_golden(run(worker, [(other, OTHER), (None, OTHER), (golden, prompt)])[-1], name)
 
 
-def test_no_bit_follows_the_room_for_adapters(runtime, start, name="glm4_moe_lite"):
-    """So neither flag is in the KV fingerprint."""
-    on_card, found = runtime.device.kind == "cuda", []
-    for room in ({}, {"max_lora_rank": 64, "max_loras": 3}):
-        worker, golden, other = start(
-            name, on_card, **room, **{"dtype": "bfloat16"} if on_card else {}
-        )
+def test_no_bit_follows_the_room_for_adapters(cpu_runtime, start, name="glm4_moe_lite"):
+    """So neither flag is in the KV fingerprint. tests/kernels/test_lora.py has this for a card."""
+    found = []
+    for room in ({}, {"max_lora_rank": 64, "max_loras": 5}):
+        worker, golden, other = start(name, **room)
         found.append(run(worker, [(other, OTHER), (golden, adapter_goldens()[name]["prompt"])]))
     assert found[0] == found[1]
-    expected = adapter_goldens()[name]["logprobs"][:47]
-    assert np.abs(np.subtract(found[0][1][1][:47], expected)).mean() < 0.2
+
+
+def distance(found, right):
+    return np.abs(np.subtract(found, right[: len(found)])).mean()
+
+
+def test_in_16_bits_it_is_near_peft_and_has_the_same_bits_in_any_mix(runtime, start):
+    if runtime.device.kind != "cuda":
+        pytest.skip("the CPU computes in float32")
+    small = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
+    worker, golden, other = start("mistral", True, dtype="bfloat16", **small)
+    prompt, expected = (adapter_goldens()["mistral"][key] for key in ("prompt", "logprobs"))
+    requests = [(other, OTHER), (None, prompt), (golden, prompt)]
+    mixed = run(worker, requests)
+    assert mixed == [run(worker, [request])[0] for request in requests]
+    base, adapted = (distance(one[1][: len(prompt) - 1], expected) for one in mixed[1:])
+    assert adapted < base / 5
 
 
 def test_over_fp8_weights_it_is_as_close_to_peft_as_the_base_is_to_transformers(cpu_runtime, start):
     worker, golden, _ = start("mistral", quantization="fp8")
     prompt, expected = (adapter_goldens()["mistral"][key] for key in ("prompt", "logprobs"))
     adapted, base = (one[1][:-1] for one in run(worker, [(golden, prompt), (None, prompt)], 1))
-
-    def distance(found, right):
-        return np.abs(np.subtract(found, right[: len(found)])).mean()
-
     rounding = distance(base, family_golden("mistral")["prompt_logprobs"])
     assert distance(adapted, expected) < 1.5 * rounding < distance(base, expected)
