@@ -133,7 +133,7 @@ class SchedulerService:
         to_worker, outputs = replica.take_messages()
         for message in to_worker:
             packed = message.packed() if isinstance(message, Plan) else message
-            mailbox.send(redis_keys.worker_inbox(self.name), packed)
+            mailbox.send_first(redis_keys.worker_inbox(self.name), packed)
         for gateway, output in outputs.items():  # second, so that a Content follows its Load
             mailbox.send(redis_keys.gateway_inbox(gateway), output)
         while replica.to_replicas:

@@ -108,8 +108,12 @@ def _listed(masks: list[Extras], vocab_size: int) -> bytes:
 @cache
 def _id_cells(vocab_size: int) -> np.ndarray:
     """Return a comma and each id, padded with zeros, and last what stands between two lists."""
-    texts = [b",%d" % token for token in range(vocab_size)] + [b"],["]
-    return np.array(texts, f"S{max(len(texts[-2]), 8)}")
+    ids, width = np.arange(vocab_size, dtype=INT32), max(len(str(vocab_size)) + 1, 8)
+    cells = np.zeros((vocab_size + 1, width), np.uint8)
+    cells[:-1, 0], cells[0, -1], cells[-1, :3] = ord(","), ord("0"), list(b"],[")
+    for place in range(len(str(vocab_size))):
+        cells[10**place : -1, -1 - place] = ids[10**place :] // 10**place % 10 + ord("0")
+    return cells.view(f"S{width}")[:, 0]
 
 
 def _experts(routed: RoutedExperts, dtype: np.dtype) -> Iterator[bytes]:

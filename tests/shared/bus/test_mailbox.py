@@ -4,7 +4,7 @@ import redis
 
 from sluice.shared.bus import inboxes, redis_keys
 from sluice.shared.bus.connection import connect
-from sluice.shared.bus.mailbox import Mailbox
+from sluice.shared.bus.mailbox import TURN_BYTES, Mailbox
 from tests.support import running_redis
 
 
@@ -47,3 +47,29 @@ def test_only_an_inbox_that_nobody_writes_to_is_dropped_and_a_full_redis_does_it
             inboxes.sweep(client)
         assert (client.llen("abandoned"), client.llen("in use")) == (0, 2)
         assert client.zrange(redis_keys.INBOXES, 0, -1) == [b"in use"]
+
+
+def test_large_messages_leave_over_several_turns_in_order_and_a_plan_does_not_wait(monkeypatch):
+    monkeypatch.setattr("sluice.shared.bus.mailbox.MOST_DELAY", 60)
+    with running_redis() as url:
+        mailbox = Mailbox(client := connect(url), "inbox", int)
+
+        def send_large():
+            for letter in b"abc":
+                mailbox.send("gateway", bytes([letter]) * TURN_BYTES)
+
+        send_large()
+        mailbox.publish("status", 1, 60)
+        assert mailbox.exchange(60) == []  # at once, as there is more to send
+        mailbox.send_first("worker", 7)
+        client.rpush("inbox", b"\x05")
+        assert mailbox.exchange(60) == [5]
+        assert (client.llen("gateway"), client.llen("worker"), client.get("status")) == (2, 1, None)
+        mailbox.flush()
+        assert bytes(one[-1] for one in client.lrange("gateway", 0, -1)) == b"abc"
+        assert client.get("status")
+
+        monkeypatch.setattr("sluice.shared.bus.mailbox.MOST_DELAY", 0)
+        send_large()
+        mailbox.exchange(0.01)
+        assert client.llen("gateway") == 6
