@@ -52,7 +52,7 @@ def _large_matmul(
     """`out_tiles` describes `out`, if that is in 16 bits."""
     gdc_launch_dependents()
     weights = make_ring(weight, STAGES * product.GROUPS, ROWS)
-    rings = (make_ring(head, STAGES, head.block_type.shape[0]),)
+    rings = (make_ring(head, STAGES, head.block_type.shape[0]),)  # type: tuple
     if tail is not None:
         rings += (make_ring(tail, STAGES, tail.block_type.shape[0]),)
     filled, emptied = make_barriers(STAGES, 1), make_barriers(STAGES, product.GROUPS)

@@ -62,7 +62,7 @@ def _hopper_matmul(
     FETCHED: gl.constexpr = product.TOKENS if pending is None else 0
     weights = make_ring(weight, STAGES, ROWS)
     if pending is None:
-        rings = (make_ring(head, STAGES + WARMS, head.block_type.shape[0]),)
+        rings = (make_ring(head, STAGES + WARMS, head.block_type.shape[0]),)  # type: tuple
     if tail is not None:
         rings += (make_ring(tail, STAGES, tail.block_type.shape[0]),)
     filled = make_barriers(STAGES + WARMS, 1)
