@@ -32,7 +32,7 @@ from sluice.shared.protocol.messages import Delta, Output, Submit, ToScheduler
 from tests.services.gateway import stand_in
 from tests.support import SMOLLM2, running_redis
 
-CLIENTS, ROUNDS = 16, 7
+CLIENTS, ROUNDS = 16, 8
 SIDES = ("with", "without")
 CHEAPEST = {"prompt": [5, 6], "max_tokens": 1}
 MIXED = [CHEAPEST, CHEAPEST, CHEAPEST | {"top_p": 7}, CHEAPEST | {"seed": 500}]  # 500: it fails
@@ -146,7 +146,7 @@ def cpu(requests: int = 4000, preludes: tuple[str, str] = (FULL_SHELVES, CUT_OUT
 
     In the rounds both make the plots and watch for events, which cost by the second: an error in
     that rate would otherwise pass for a cost of the requests. Each round has new processes, as two
-    of the same code can differ by more than the record costs.
+    of the same code can differ by more than the record costs. Each side starts first as often.
     """
     with _warm_pair(("", NO_LOOPS)) as pair:
         seconds, amounts = _spent(pair, 10 * POINT_SECONDS, 0)
