@@ -13,6 +13,8 @@ from sluice.services.worker.builder import WorkerBuilder
 # Raise this with any change, in a kernel or a model, that changes the bits of the KV.
 # tests/kernels/test_kv_bits.py holds the bits of this revision.
 ARITHMETIC_REVISION = 2
+# Raise one of these instead, if only the KV of adapters on a card, or of images, changes.
+LORA_REVISION, VISION_REVISION = 2, 2
 
 
 def kv_fingerprint(builder: WorkerBuilder, layout: CacheLayout) -> str:
@@ -29,6 +31,9 @@ def kv_fingerprint(builder: WorkerBuilder, layout: CacheLayout) -> str:
     }
     if builder.vision:
         parts["vision"] = builder.vision, tower_ops(builder.runtime, builder.dtype).describe()
+        parts["vision revision"] = VISION_REVISION
+    if builder.bounds.lora and builder.runtime.device.kind == "cuda":
+        parts["lora revision"] = LORA_REVISION
     if builder.bounds.lora and builder.dtype != "float32":
         parts["rounds gate and up"] = True  # see `epilogue_of`
     return msgspec.json.encode(parts).decode()
