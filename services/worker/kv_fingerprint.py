@@ -12,7 +12,7 @@ from sluice.services.worker.builder import WorkerBuilder
 
 # Raise this with any change, in a kernel or a model, that changes the bits of the KV.
 # tests/kernels/test_kv_bits.py holds the bits of this revision.
-ARITHMETIC_REVISION = 2
+ARITHMETIC_REVISION = 3
 # Raise one of these instead, if only the KV of adapters on a card, or of images, changes.
 LORA_REVISION, VISION_REVISION = 2, 2
 

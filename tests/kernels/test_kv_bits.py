@@ -17,7 +17,7 @@ from sluice.shared.protocol.messages import Admit, ChoiceParams, Plan, Reset
 from tests.services.worker.driver import start_worker
 from tests.tiny_models import PROMPTS
 
-REVISION = 2
+REVISION = 3
 # By model, and by what is in FP8 or otherwise differs from the default.
 ON_THE_CPU = {
     "llama-llama3-rope": "3012e4aa6bedeb6f",

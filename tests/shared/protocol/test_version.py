@@ -18,7 +18,7 @@ from sluice.shared.protocol.version import PROTOCOL_VERSION
 HEARTBEATS = [ReplicaStatus, WorkerBeat, TransferStatus, StageStatus]
 MESSAGES = [ToScheduler, ToWorker, Output, ToStage, FromStage, Transfer, Control, *HEARTBEATS]
 MESSAGES += [PushCall, PushReport]
-SCHEMAS = {1: "e646f3319d25d353"}  # the digest of each version's
+SCHEMAS = {1: "b91a1f140fc56e22"}  # the digest of each version's
 
 
 def wire_form(kind):
