@@ -40,11 +40,16 @@ class HostCopy:
 
     def begin(self) -> None:
         """Give up the present set, and pin the memory for another."""
+        self.reserve()
         self.digest, self._tied = None, set(self._meta_params.ties)
+
+    def reserve(self) -> None:
+        """Pin the memory for a set, unless that is done."""
         if not self._chunks:
+            ties = self._meta_params.ties
             what = "a copy of the weights in host memory"
             CpuDevice().require(self._meta_params.nbytes, what, "Free some.")
-            self._pin([name for name in self._meta_params.named if name not in self._tied])
+            self._pin([name for name in self._meta_params.named if name not in ties])
 
     def pieces(self, name: str) -> list[np.ndarray]:
         """Return the memory of a tensor as arrays of bytes, to read or to fill."""

@@ -165,6 +165,12 @@ class WeightKeeper:
         with self._lock:
             return self._open_sink(on_disk=False)
 
+    def expect_push(self) -> None:
+        """Pin the host copy before a first push needs it. That push reports any failure."""
+        with self._lock, contextlib.suppress(SluiceError):
+            if not self._sleep_level:
+                self._host.reserve()
+
     def wait_for_disk(self) -> None:
         """Return once the last push has its copy on disk, or has failed to get one."""
         wait(self._saving)

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from threading import RLock
+from threading import RLock, Thread
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from sluice.services.worker.weights.raw import RawTensor
 from sluice.shared.errors import SluiceError
 from sluice.shared.protocol.control import PUSH
 from sluice.shared.protocol.push_calls import PushCall, PushProgress
+from sluice.shared.protocol.pushes import JoinGroup
 
 CALLS_KEPT = 64  # of a push, by which a "fail" finds it
 
@@ -119,6 +120,8 @@ class PushSession:
                 self._fail_call(*call.failed)
                 return PushProgress()
             self._replace(None, "The trainer has changed its group.")
+        if isinstance(call.order, JoinGroup):  # which takes seconds, as the pinning does
+            Thread(target=self._keeper.expect_push, daemon=True).start()
         receive(Bucket())
         return PushProgress()
 

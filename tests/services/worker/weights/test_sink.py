@@ -26,6 +26,7 @@ from sluice.shared.model.quantization import Quantization, read_quantization
 from sluice.shared.protocol.control import Weights
 from sluice.shared.protocol.messages import StageWeights
 from sluice.shared.protocol.push_calls import PushCall
+from sluice.shared.protocol.pushes import JoinGroup
 from tests.services.worker.weights import test_fp8
 from tests.services.worker.weights.pushing import Pusher, in_buckets
 from tests.services.worker.weights.test_sparse_checkpoints import (
@@ -34,6 +35,7 @@ from tests.services.worker.weights.test_sparse_checkpoints import (
     publish,
     stacked,
 )
+from tests.support import wait_for
 from tests.tiny_models import COMMON, SPARSE, tiny_tensors, write_tiny_model
 
 NORM, UP = "model.norm.weight", "model.layers.1.mlp.up_proj.weight"
@@ -303,7 +305,7 @@ def test_weights_that_the_last_release_committed_still_load(serve, monkeypatch):
     assert serve("qwen2", ones).keeper.digest == RELEASED_DIGEST
 
 
-def test_small_tensors_share_pinned_slabs_which_a_deep_sleep_frees(serve, runtime, monkeypatch):
+def test_a_join_pins_shared_slabs_which_a_deep_sleep_frees(serve, runtime, monkeypatch):
     served, slabs, pin = serve("qwen3_moe"), [], runtime.device.pinned_beside_work
     monkeypatch.setattr(copies, "SLAB_BYTES", 1 << 18)
 
@@ -312,10 +314,13 @@ def test_small_tensors_share_pinned_slabs_which_a_deep_sleep_frees(serve, runtim
         return slab
 
     monkeypatch.setattr(runtime.device, "pinned_beside_work", pinned)
+    served.call("send", order=JoinGroup("trainer", "gloo", "127.0.0.1", 1, 1, 2))
+    wait_for(lambda: sum(n for _, n in slabs) >= served.meta.nbytes, "the pinning")
+    pinned_ahead = len(slabs)
     for step in (1, 2):
         new = trained(tiny_tensors("qwen3_moe"), step)
         served.assert_loads_as(served.push(new), new)
-    assert max(nbytes for _, nbytes in slabs) <= 1 << 18
+    assert len(slabs) == pinned_ahead and max(nbytes for _, nbytes in slabs) <= 1 << 18
     assert len(slabs) <= served.meta.nbytes // (1 << 18) + 2 and all(slab() for slab, _ in slabs)
     served.keeper.offload(served.params, None, 2)
     assert not any(slab() for slab, _ in slabs)
