@@ -145,8 +145,8 @@ def cpu(requests: int = 4000, preludes: tuple[str, str] = (FULL_SHELVES, CUT_OUT
     """Print each gateway's microseconds in a second at rest, and beyond those for a request.
 
     In the rounds both make the plots and watch for events, which cost by the second: an error in
-    that rate would otherwise pass for a cost of the requests. Each round has new processes, as two
-    of the same code can differ by more than the record costs. Each side starts first as often.
+    that rate would otherwise pass for a cost of the requests. Each round has new processes, and
+    each side starts first as often: with the same code, the first has taken 1 to 2% more.
     """
     with _warm_pair(("", NO_LOOPS)) as pair:
         seconds, amounts = _spent(pair, 10 * POINT_SECONDS, 0)
@@ -159,7 +159,7 @@ def cpu(requests: int = 4000, preludes: tuple[str, str] = (FULL_SHELVES, CUT_OUT
         each = [(amount - rate * seconds) / requests for amount in amounts[order]]
         percents.append(round(100 * (each[0] / each[1] - 1), 2))
         print(json.dumps(_by_side(each) | {"percent": percents[-1]}), flush=True)
-    print(json.dumps({"median percent": statistics.median(percents)}))
+    print(json.dumps({"median percent": round(statistics.median(percents), 2)}))
 
 
 def noise(requests: int = 4000) -> None:

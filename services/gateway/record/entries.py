@@ -22,7 +22,7 @@ REFUSALS = ("queue_full", "too_long", "asleep")  # by a replica
 RANKS = {"error": 0, "": 1, "abort": 2, "stop": 4}  # a request ends as its lowest choice does
 
 
-class RequestEntry(Struct, array_like=True, omit_defaults=True, gc=False):
+class RequestEntry(Struct, array_like=True, gc=False):
     """One request, as it is stored. A new field goes last, with a default."""
 
     started_at: float

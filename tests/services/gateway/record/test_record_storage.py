@@ -18,7 +18,7 @@ from sluice.shared.telemetry.events import ServerEvent
 
 def entry(at, seconds=0.01, ending="stop", status=200, key="k", name="name"):
     fields = "/v1/completions", False, key, f"id-{at}", [name], "", status, ending
-    return RequestEntry(at, at, seconds, *fields, failovers=[], marks=[])
+    return RequestEntry(at, at, seconds, *fields, failovers=[], marks=[], adapters=[])
 
 
 def write(engine, entries):
