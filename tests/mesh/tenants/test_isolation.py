@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from sluice.services.gateway.admin.aliases.server_info import ServerInfoRoutes
 from sluice.services.gateway.admin.mount import FAMILIES
 from sluice.services.gateway.admin.record import RecordRoutes
 from tests.mesh.tenants.support import COMPLETIONS, request_line
@@ -65,7 +66,8 @@ def test_a_stranger_reaches_only_public_routes_and_no_key_reaches_an_admin_route
         else:
             assert {status(c) for c in (*keyed, admin)} <= {200, 400, 404}, (method, path)
     assert admin.http.get("/admin/operations").json() == before
-    families = [RecordRoutes(None), *(family(None, None) for family in FAMILIES)]
+    families = [RecordRoutes(None), ServerInfoRoutes(None, None, None)]
+    families += [family(None, None) for family in FAMILIES]
     guarded = {(route.method, route.path) for family in families for route in family.routes()}
     assert guarded == {(m, path) for m, path in routes if kind_of(path) == "admin" and m != "HEAD"}
 
